@@ -1,0 +1,133 @@
+//! One frame's string table, object map and key/value metadata, in buffers that the next frame reuses.
+
+use mvcc_log_format::portable::{self, Field, Stamp};
+use mvcc_log_format::{FormatError, TableId};
+
+use crate::Frame;
+
+/// A range of [`Metadata::text`].
+type Span = (u32, u32);
+const NOT_UTF8: Span = (1, 0);
+
+#[derive(Default)]
+pub(crate) struct Metadata {
+    portable: bool,
+    /// The bytes that the fields below were decoded from. Equal bytes need no second decoding.
+    decoded_from: Vec<u8>,
+    reusable: bool,
+    revision: u64,
+    text: String,
+    strings: Vec<Span>,
+    /// Sorted by id. The references are checked indexes into `strings`.
+    objects: Vec<(TableId, u32)>,
+    meta: Vec<(u32, u32)>,
+}
+
+impl Metadata {
+    #[inline]
+    pub(crate) fn load(&mut self, block: &[u8], frame: &Frame) -> Result<(), FormatError> {
+        let message = portable::find_message(block, frame.header.extension_records)?;
+        self.portable = message.is_some();
+        let mut fields = message.unwrap_or_default();
+        if let Some((stamp, rest)) = Stamp::split(fields) {
+            if stamp != (Stamp { end_offset: frame.end.offset, commit_ts: frame.header.commit_ts })
+            {
+                return Err(FormatError::MetadataMismatch);
+            }
+            fields = rest;
+        }
+        if self.reusable && fields == self.decoded_from {
+            Ok(())
+        } else {
+            self.decode(fields, frame)
+        }
+    }
+
+    fn decode(&mut self, fields: &[u8], frame: &Frame) -> Result<(), FormatError> {
+        self.reusable = false;
+        self.revision += 1;
+        self.text.clear();
+        self.strings.clear();
+        self.objects.clear();
+        self.meta.clear();
+        let narrow = |reference| u32::try_from(reference).map_err(|_| FormatError::StringReference);
+        let (mut rest, mut has_stamp) = (fields, false);
+        while let Some(field) = Field::take(&mut rest)? {
+            match field {
+                Field::EndOffset(offset) if offset == frame.end.offset => has_stamp = true,
+                Field::CommitTs(ts) if ts == frame.header.commit_ts => has_stamp = true,
+                Field::EndOffset(_) | Field::CommitTs(_) => {
+                    return Err(FormatError::MetadataMismatch);
+                }
+                Field::String(bytes) => self.push_string(bytes),
+                Field::Object { id, name_ref } => {
+                    let id = i32::try_from(id).ok().and_then(TableId::new);
+                    self.objects.push((id.ok_or(FormatError::ObjectMap)?, narrow(name_ref)?));
+                }
+                Field::Meta { key_ref, value_ref } => {
+                    self.meta.push((narrow(key_ref)?, narrow(value_ref)?))
+                }
+                _ => {}
+            }
+        }
+        self.check_references()?;
+        self.decoded_from.clear();
+        self.decoded_from.extend_from_slice(fields);
+        self.reusable = !has_stamp;
+        Ok(())
+    }
+
+    /// A string that is not UTF-8 is an error only if a field that we know refers to it.
+    fn push_string(&mut self, bytes: &[u8]) {
+        let start = self.text.len() as u32;
+        self.strings.push(str::from_utf8(bytes).map_or(NOT_UTF8, |string| {
+            self.text.push_str(string);
+            (start, self.text.len() as u32)
+        }));
+    }
+
+    fn check_references(&mut self) -> Result<(), FormatError> {
+        let names = self.objects.iter().map(|&(_, name)| name);
+        let mut references = names.chain(self.meta.iter().flat_map(|&(key, value)| [key, value]));
+        if !references
+            .all(|index| self.strings.get(index as usize).is_some_and(|&span| span != NOT_UTF8))
+        {
+            return Err(FormatError::StringReference);
+        }
+        self.objects.sort_unstable();
+        self.objects.dedup();
+        let ambiguous = self.objects.windows(2).any(|pair| pair[0].0 == pair[1].0);
+        if ambiguous { Err(FormatError::ObjectMap) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn string(&self, index: u32) -> &str {
+        let (start, end) = self.strings[index as usize];
+        &self.text[start as usize..end as usize]
+    }
+
+    #[inline]
+    pub(crate) fn is_portable(&self) -> bool {
+        self.portable
+    }
+
+    #[inline]
+    pub(crate) fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    #[inline]
+    pub(crate) fn name(&self, id: TableId) -> Option<&str> {
+        let index = self.objects.binary_search_by_key(&id, |&(id, _)| id).ok()?;
+        Some(self.string(self.objects[index].1))
+    }
+
+    pub(crate) fn objects(&self) -> impl ExactSizeIterator<Item = (TableId, &str)> + Clone {
+        self.objects.iter().map(|&(id, name)| (id, self.string(name)))
+    }
+
+    #[inline]
+    pub(crate) fn meta(&self) -> impl ExactSizeIterator<Item = (&str, &str)> + Clone {
+        self.meta.iter().map(|&(key, value)| (self.string(key), self.string(value)))
+    }
+}

@@ -1,0 +1,116 @@
+//! What verifying a frame's ops finds out on the way, so that consumers need no pass of their own.
+
+use mvcc_log_format::{DatabaseHeader, FormatError, Op, OpBody, SchemaRow, TableId};
+
+/// How many of the latest entries are searched before a new one is added.
+const RECENT: usize = 8;
+
+/// The row ops of one transaction on one table.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TableUse {
+    /// The table.
+    pub id: TableId,
+    /// Rows written.
+    pub upserts: u32,
+    /// Rows deleted, including the first half of each update.
+    pub deletes: u32,
+    /// The most values in any written row.
+    pub widest_row: u32,
+}
+
+#[derive(Default)]
+pub(crate) struct Summary {
+    pub(crate) tables: Vec<TableUse>,
+    pub(crate) has_schema_ops: bool,
+    pub(crate) header: Option<[u8; DatabaseHeader::LEN]>,
+    merged_len: usize,
+}
+
+impl Summary {
+    #[inline]
+    pub(crate) fn clear(&mut self) {
+        self.tables.clear();
+        self.has_schema_ops = false;
+        self.header = None;
+        self.merged_len = 0;
+    }
+
+    /// Checks what parsing the op did not, and counts it.
+    #[inline(always)]
+    pub(crate) fn add(&mut self, op: &Op<'_>) -> Result<(), FormatError> {
+        match op.body {
+            OpBody::UpsertRow { .. } | OpBody::DeleteRow { .. } if op.table == TableId::SCHEMA => {
+                self.add_schema_op(*op)?;
+            }
+            OpBody::UpsertRow { record, .. } => {
+                let table = self.table(op.table);
+                table.upserts += 1;
+                table.widest_row = table.widest_row.max(record.len() as u32);
+            }
+            OpBody::DeleteRow { .. } => {
+                op.delete_identity()?;
+                self.table(op.table).deletes += 1;
+            }
+            OpBody::Header(header) if self.header.replace(*header.as_bytes()).is_some() => {
+                return Err(FormatError::DatabaseHeader);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn add_schema_op(&mut self, op: Op<'_>) -> Result<(), FormatError> {
+        self.has_schema_ops = true;
+        let record = match op.body {
+            OpBody::UpsertRow { record, .. } => Some(record),
+            _ => op.delete_identity()?.old_record,
+        };
+        record.map(SchemaRow::parse).transpose().map(drop)
+    }
+
+    #[inline(always)]
+    fn table(&mut self, id: TableId) -> &mut TableUse {
+        let index = match self.tables.last() {
+            Some(last) if last.id == id => self.tables.len() - 1,
+            _ => self.find_or_add(id),
+        };
+        &mut self.tables[index]
+    }
+
+    #[inline]
+    fn find_or_add(&mut self, id: TableId) -> usize {
+        if let Some(back) = self.tables.iter().rev().take(RECENT).position(|table| table.id == id) {
+            return self.tables.len() - 1 - back;
+        }
+        // Repeats are merged each time that the list doubles, which keeps any mix of ids at n log n.
+        if self.tables.len() > 2 * self.merged_len + 8 * RECENT {
+            self.finish();
+        }
+        self.tables.push(TableUse { id, upserts: 0, deletes: 0, widest_row: 0 });
+        self.tables.len() - 1
+    }
+
+    /// Leaves one entry for each table, sorted by id.
+    #[inline]
+    pub(crate) fn finish(&mut self) {
+        if self.tables.len() > 1 {
+            self.merge();
+        }
+    }
+
+    fn merge(&mut self) {
+        self.tables.sort_unstable_by_key(|table| table.id);
+        self.tables.dedup_by(|repeat, first| {
+            let same = repeat.id == first.id;
+            if same {
+                first.upserts += repeat.upserts;
+                first.deletes += repeat.deletes;
+                first.widest_row = first.widest_row.max(repeat.widest_row);
+            }
+            same
+        });
+        self.merged_len = self.tables.len();
+    }
+}
