@@ -1,0 +1,207 @@
+//! Moving wide rows to the narrow shape, one bounded transaction at a time.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use rusqlite::{Connection, TransactionBehavior};
+use serde::Serialize;
+
+use crate::checkpoint::{self, Checkpoint};
+use crate::error::{CorruptRow, Error, Result};
+use crate::ledger::Ledger;
+use crate::record::{Binding, Record};
+use crate::schema::{Layout, Table, Tables};
+use crate::shape::Shape;
+use crate::wide::{self, Position, Scan};
+use crate::{narrow, sql};
+
+pub(crate) const DEFAULT_ROWS_PER_STEP: usize = 256;
+const BYTES_PER_STEP: usize = 1 << 20;
+
+/// What one run of a migration has done.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct MigrationReport {
+    /// The ledger's name.
+    pub table: String,
+    /// Whether every row was visited. If so, only corrupt rows are still wide.
+    pub finished: bool,
+    /// The rows that this run moved.
+    pub moved: u64,
+    /// The corrupt wide rows that this run came to and, once finished, the corrupt checkpoints.
+    /// They are unchanged, and every run names them again.
+    pub corrupt: Vec<CorruptRow>,
+    /// Once finished, the SQL of the triggers and indexes of the wide table, which the narrow one
+    /// does not have.
+    pub retired: Vec<String>,
+}
+
+/// One pass over a ledger's wide rows, for a background task that does its own scheduling.
+/// [`migrate`](crate::migrate) drives one to its end.
+///
+/// It can be dropped at any time, and several can run at once. A row is either wide or narrow, so
+/// the tables themselves say what is left to do.
+///
+/// ```
+/// # use mvcc_log_ledger::{Ledger, Migration};
+/// # let mut db = rusqlite::Connection::open_in_memory()?;
+/// let mut migration = Migration::new(&Ledger::open(&db, "ledger")?);
+/// while let Some(pause) = migration.step(&mut db)? {
+///     std::thread::sleep(pause);
+/// }
+/// assert!(migration.report().corrupt.is_empty());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug)]
+pub struct Migration {
+    tables: Tables,
+    rows_per_step: usize,
+    /// Every wide row up to here is corrupt and in the report. `None` after the last row.
+    visited: Option<Position>,
+    report: MigrationReport,
+}
+
+/// What a step adds to the migration once its transaction has committed.
+#[derive(Default)]
+struct Step {
+    moved: u64,
+    corrupt: Vec<CorruptRow>,
+    resume_after: Option<Position>,
+}
+
+impl Migration {
+    /// A migration that has not taken a step.
+    pub fn new(ledger: &Ledger) -> Self {
+        Self {
+            tables: ledger.tables.clone(),
+            rows_per_step: DEFAULT_ROWS_PER_STEP,
+            visited: Some(Position::new()),
+            report: MigrationReport {
+                table: ledger.name().to_owned(),
+                finished: false,
+                moved: 0,
+                corrupt: Vec::new(),
+                retired: Vec::new(),
+            },
+        }
+    }
+
+    /// Sets the most rows that a step visits: 256 by default, and at least 1.
+    /// A step also ends once it has read 1 MiB.
+    #[must_use]
+    pub fn rows_per_step(mut self, rows: usize) -> Self {
+        self.rows_per_step = rows.max(1);
+        self
+    }
+
+    /// What the steps so far have done.
+    pub fn report(&self) -> &MigrationReport {
+        &self.report
+    }
+
+    /// Takes one step, in a transaction of its own. Returns how long to pause so that waiting
+    /// writers get their turn, or `None` when the migration has finished.
+    ///
+    /// A step that fails, as with [`Error::Busy`], changes nothing and can be tried again.
+    pub fn step(&mut self, db: &mut Connection) -> Result<Option<Duration>> {
+        if self.report.finished {
+            return Ok(None);
+        }
+        let tables = &self.tables;
+        let shape = sql::atomically(db, || tables.layout(db))?.shape();
+        let Some(visited) = self.visited.as_ref().filter(|_| shape != Shape::Narrow) else {
+            return self.finish(db).map(|()| None);
+        };
+
+        let tx = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let locked_at = Instant::now();
+        let mut layout = tables.layout(&tx)?;
+        if !layout.has_narrow {
+            tables.switch(&tx, &layout)?;
+            layout = tables.layout(&tx)?;
+        }
+        let step = match &layout.wide {
+            Some(wide) => self.move_batch(&tx, &layout, wide, visited)?,
+            None => Step::default(),
+        };
+        tx.commit()?;
+
+        self.report.moved += step.moved;
+        self.report.corrupt.extend(step.corrupt);
+        self.visited = step.resume_after;
+        Ok(Some(fair_pause(locked_at.elapsed())))
+    }
+
+    /// Only reads, so a run with nothing to move takes no write lock.
+    fn finish(&mut self, db: &Connection) -> Result<()> {
+        let tables = &self.tables;
+        let (corrupt, retired) = sql::atomically(db, || {
+            Ok((checkpoint::corrupt_rows(db, tables, &tables.layout(db)?)?, tables.retired(db)?))
+        })?;
+        self.report.corrupt.extend(corrupt);
+        self.report.retired = retired;
+        self.report.finished = true;
+        Ok(())
+    }
+
+    fn move_batch(
+        &self,
+        tx: &Connection,
+        layout: &Layout,
+        wide: &Table,
+        after: &Position,
+    ) -> Result<Step> {
+        let tables = &self.tables;
+        let scan = Scan::new(tx, wide)?;
+        let batch = scan.read(after, self.rows_per_step, BYTES_PER_STEP)?;
+        let mut step = Step::default();
+        let mut reached = HashMap::new();
+        for (position, row) in batch.rows {
+            match row.map_err(Error::CorruptRow).and_then(|row| unique(tx, tables, wide, row)) {
+                Ok(record) => {
+                    let shard = narrow::intern(tx, tables, &record.binding.shard)?;
+                    narrow::insert(tx, tables, shard, &record)?;
+                    scan.delete(&position)?;
+                    step.moved += 1;
+
+                    let Binding { shard: json, incarnation, epoch } = record.binding;
+                    let moved = Checkpoint { epoch, sequence: record.sequence };
+                    let (_, highest) = reached.entry((json, incarnation)).or_insert((shard, moved));
+                    *highest = highest.highest(moved);
+                }
+                Err(Error::CorruptRow(row)) => step.corrupt.push(*row),
+                Err(error) => return Err(error),
+            }
+            step.resume_after = Some(position);
+        }
+        for ((json, incarnation), (shard, moved)) in reached {
+            let inherited = checkpoint::inherited(tx, layout, &json, incarnation, moved)?;
+            checkpoint::raise(tx, tables, shard, incarnation, inherited)?;
+        }
+        if batch.is_last {
+            step.resume_after = None;
+            tables.drop_wide_if_empty(tx)?;
+        }
+        Ok(step)
+    }
+}
+
+/// Passes on a wide record unless a narrow one has its identity.
+pub(crate) fn unique(
+    db: &Connection,
+    tables: &Tables,
+    wide: &Table,
+    record: Record,
+) -> Result<Record> {
+    match narrow::find(db, tables, &record.binding, &record.key) {
+        Ok(None) => Ok(record),
+        Ok(Some(_)) | Err(Error::CorruptRow(_)) => Err(wide::duplicate(wide, &record).into()),
+        Err(error) => Err(error),
+    }
+}
+
+/// SQLite has no queue for its lock. A waiter polls, and sleeps at most 2 ms longer than it has
+/// waited so far, up to 100 ms. Pausing that long lets it wake while the lock is free.
+fn fair_pause(held: Duration) -> Duration {
+    held.min(Duration::from_millis(100)) + Duration::from_millis(3)
+}

@@ -1,0 +1,221 @@
+//! Reading, writing and pruning rows in the narrow shape.
+
+use rusqlite::{Connection, OptionalExtension, Row, params};
+
+use crate::error::{CorruptRow, Error, Result};
+use crate::json::Json;
+use crate::receipt;
+use crate::record::{Binding, Epoch, Incarnation, Record};
+use crate::schema::Tables;
+use crate::scope::Scope;
+use crate::sql::{self, Cell, Strict};
+
+pub(crate) const COLUMNS: [&str; 13] = [
+    "shard",
+    "shard_incarnation",
+    "epoch",
+    "key",
+    "digest",
+    "sequence",
+    "operation",
+    "durability",
+    "committed_at",
+    "transaction_id",
+    "priority",
+    "opened_before",
+    "verbatim",
+];
+
+const PRUNED_PER_WRITE: u32 = 64;
+
+/// At 4 KiB pages, a `WITHOUT ROWID` row or an index entry spills above 1,002 bytes and an ordinary
+/// row above 4,061. A record's texts add up to 864, which leaves room for its integers and header.
+pub(crate) fn require_no_overflow(record: &Record) -> Result<()> {
+    require_within("key", &record.key, 256)?;
+    require_within("digest", &record.digest, 160)?;
+    require_within("operation id", &record.operation_id, 160)?;
+    require_within("durability", record.durability.as_str(), 64)?;
+    match &record.scope {
+        Scope::Verbatim(scope) => require_within("scope", scope.as_str(), 4000),
+        Scope::Compact { transaction_id, priority, .. } => {
+            require_within("transaction id", transaction_id, 160)?;
+            require_within("priority", priority, 64)
+        }
+    }
+}
+
+pub(crate) fn require_small_shard(shard: &Json) -> Result<()> {
+    require_within("shard", shard.as_str(), 960)
+}
+
+fn require_within(field: &'static str, text: &str, limit: usize) -> Result<()> {
+    match text.len() {
+        bytes if bytes > limit => Err(Error::FieldTooLong { field, bytes, limit }),
+        _ => Ok(()),
+    }
+}
+
+/// The number that stands for a shard's JSON.
+#[derive(Clone, Copy)]
+pub(crate) struct ShardId(pub(crate) i64);
+
+/// Stores `shard` unless it is there already.
+pub(crate) fn intern(db: &Connection, tables: &Tables, shard: &Json) -> Result<ShardId> {
+    let find = format!("SELECT id FROM {} WHERE json = ?1", tables.shards);
+    let id = db.prepare_cached(&find)?.query_row([shard.as_str()], |row| row.get(0)).optional()?;
+    if let Some(id) = id {
+        return Ok(ShardId(id));
+    }
+    sql::execute(
+        db,
+        &format!("INSERT INTO {}(json) VALUES (?1)", tables.shards),
+        [shard.as_str()],
+    )?;
+    Ok(ShardId(db.last_insert_rowid()))
+}
+
+pub(crate) fn select(tables: &Tables) -> String {
+    let Tables { records, shards, verbatim, .. } = tables;
+    format!(
+        "SELECT coalesce(s.json, r.shard) AS shard, shard_incarnation, epoch, key, digest, sequence,
+            operation, durability, committed_at, transaction_id, priority, opened_before, verbatim,
+            receipt, scope
+         FROM {records} r LEFT JOIN {shards} s ON s.id = r.shard
+         LEFT JOIN {verbatim} v ON v.id = r.verbatim"
+    )
+}
+
+/// Validates a row of [`select`].
+pub(crate) fn decode(tables: &Tables, row: &Row<'_>) -> Result<Record, Box<CorruptRow>> {
+    let row = Strict(row);
+    let record = || {
+        if !row.is_null(12) && row.is_null(13) && row.is_null(14) {
+            return Err("its verbatim text is gone".to_owned());
+        }
+        let scope = match row.is_null(14) {
+            true => Scope::Compact {
+                transaction_id: row.text(9)?.to_owned(),
+                priority: row.text(10)?.to_owned(),
+                opened_before: row.integer(11)?,
+            },
+            false => Scope::Verbatim(row.json(14)?),
+        };
+        let mut record = Record {
+            binding: Binding::new(
+                row.json(0)?,
+                Incarnation(row.integer(1)?),
+                Epoch(row.integer(2)?),
+            ),
+            key: row.text(3)?.to_owned(),
+            digest: row.text(4)?.to_owned(),
+            sequence: row.at_least(5, 1)?,
+            operation_id: row.text(6)?.to_owned(),
+            durability: row.json(7)?,
+            committed_at: row.integer(8)?,
+            scope,
+            verbatim_receipt: None,
+        };
+        if !row.is_null(13) {
+            let stored = row.text(13)?;
+            if receipt::validate(stored, &record)? != record.sequence {
+                return Err("the receipt's commit_sequence differs from the row's".to_owned());
+            }
+            record.verbatim_receipt = Some(stored.to_owned());
+        }
+        Ok(record)
+    };
+    record().map_err(|cause| row.corrupt(&tables.records.name, 4, cause).into())
+}
+
+pub(crate) fn find(
+    db: &Connection,
+    tables: &Tables,
+    binding: &Binding,
+    key: &str,
+) -> Result<Option<Record>> {
+    let query = format!(
+        "{} WHERE s.json = ?1 AND shard_incarnation = ?2 AND epoch = ?3
+         AND key IN (?4, CAST(?4 AS BLOB))",
+        select(tables)
+    );
+    let identity = (binding.shard.as_str(), binding.incarnation.0, binding.epoch.0, key);
+    let mut found = sql::collect(db, &query, identity, |row| Ok(decode(tables, row)))?;
+    found.pop().transpose().map_err(Error::CorruptRow)
+}
+
+pub(crate) fn has_rows(
+    db: &Connection,
+    tables: &Tables,
+    shard: &Json,
+    incarnation: Incarnation,
+) -> Result<bool> {
+    let query = format!(
+        "SELECT 1 FROM {} s CROSS JOIN {} r
+         WHERE s.json = ?1 AND r.shard = s.id AND shard_incarnation = ?2",
+        tables.shards, tables.records
+    );
+    sql::exists(db, &query, (shard.as_str(), incarnation.0))
+}
+
+pub(crate) fn insert(
+    db: &Connection,
+    tables: &Tables,
+    shard: ShardId,
+    record: &Record,
+) -> Result<()> {
+    let (transaction_id, priority, opened_before, scope) = match &record.scope {
+        Scope::Compact { transaction_id, priority, opened_before } => {
+            (Some(transaction_id), Some(priority), Some(opened_before), None)
+        }
+        Scope::Verbatim(scope) => (None, None, None, Some(scope.as_str())),
+    };
+    // Text that cannot be rebuilt goes to a rowid table, where four times as much fits in a page.
+    let mut verbatim = None;
+    if scope.is_some() || record.verbatim_receipt.is_some() {
+        let keep = format!("INSERT INTO {}(receipt, scope) VALUES (?1, ?2)", tables.verbatim);
+        sql::execute(db, &keep, (&record.verbatim_receipt, scope))?;
+        verbatim = Some(db.last_insert_rowid());
+    }
+    let insert = format!("INSERT INTO {} VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?)", tables.records);
+    let values = params![
+        shard.0,
+        record.binding.incarnation.0,
+        record.binding.epoch.0,
+        record.key,
+        record.digest,
+        record.sequence,
+        record.operation_id,
+        record.durability.as_str(),
+        record.committed_at,
+        transaction_id,
+        priority,
+        opened_before,
+        verbatim,
+    ];
+    sql::execute(db, &insert, values).map(drop)
+}
+
+/// Deletes a bounded number of the records that the epoch of `current` supersedes.
+pub(crate) fn prune(
+    db: &Connection,
+    tables: &Tables,
+    shard: ShardId,
+    current: &Binding,
+) -> Result<()> {
+    let Tables { records, verbatim, .. } = tables;
+    let rows = format!("FROM {records} WHERE shard = ?1 AND shard_incarnation = ?2");
+    let superseded: Vec<(Cell, Cell, Option<Cell>)> = sql::collect(
+        db,
+        &format!("SELECT epoch, key, verbatim {rows} AND epoch < ?3 LIMIT {PRUNED_PER_WRITE}"),
+        (shard.0, current.incarnation.0, current.epoch.0),
+        |row| row.try_into(),
+    )?;
+    for (epoch, key, verbatim_id) in superseded {
+        let delete = format!("DELETE {rows} AND epoch = ?3 AND key = ?4");
+        sql::execute(db, &delete, (shard.0, current.incarnation.0, epoch, key))?;
+        if let Some(id) = verbatim_id {
+            sql::execute(db, &format!("DELETE FROM {verbatim} WHERE id = ?1"), [id])?;
+        }
+    }
+    Ok(())
+}
