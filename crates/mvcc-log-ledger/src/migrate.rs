@@ -13,8 +13,6 @@ use crate::migration::{DEFAULT_ROWS_PER_STEP, Migration, MigrationReport};
 use crate::wide::{Position, Scan};
 use crate::{file, sql};
 
-/// Short, because a step that waits for readers to leave keeps everyone else out meanwhile.
-const LOCK_WAIT: Duration = Duration::from_millis(20);
 const RETRY_PAUSE: Duration = Duration::from_millis(5);
 const ROWS_COUNTED_PER_READ: u64 = 1024;
 
@@ -68,7 +66,7 @@ pub fn migrate(
     mut progress: impl FnMut(Progress) -> ControlFlow<()>,
 ) -> Result<MigrationReport> {
     let mut db = file::open_writable(path.as_ref())?;
-    db.busy_timeout(LOCK_WAIT.min(options.busy_timeout))?;
+    db.busy_handler(Some(poll_briefly))?;
     let ledger = patiently(options, || Ledger::find(&db, table))?;
     let total = count_wide_rows(&db, &ledger, options)?;
 
@@ -83,6 +81,13 @@ pub fn migrate(
         }
         pause = patiently(options, || migration.step(&mut db))?;
     }
+}
+
+/// Polls often, to find the gaps between a busy writer's commits, and not for long, because a step
+/// that waits for readers to leave keeps everyone else out meanwhile.
+fn poll_briefly(polls: i32) -> bool {
+    sleep(Duration::from_micros(50));
+    polls < 200
 }
 
 fn patiently<T>(options: &MigrateOptions, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {

@@ -36,7 +36,7 @@ pub struct MigrationReport {
     pub retired: Vec<String>,
 }
 
-/// One pass over a ledger's wide rows, for a background task that does its own scheduling.
+/// The move of a ledger's wide rows, for a background task that does its own scheduling.
 /// [`migrate`](crate::migrate) drives one to its end.
 ///
 /// It can be dropped at any time, and several can run at once. A row is either wide or narrow, so
@@ -58,6 +58,7 @@ pub struct Migration {
     rows_per_step: usize,
     /// Every wide row up to here is corrupt and in the report. `None` after the last row.
     visited: Option<Position>,
+    moved_before_this_pass: Option<u64>,
     report: MigrationReport,
 }
 
@@ -76,6 +77,7 @@ impl Migration {
             tables: ledger.tables.clone(),
             rows_per_step: DEFAULT_ROWS_PER_STEP,
             visited: Some(Position::new()),
+            moved_before_this_pass: None,
             report: MigrationReport {
                 table: ledger.name().to_owned(),
                 finished: false,
@@ -110,7 +112,7 @@ impl Migration {
         let tables = &self.tables;
         let shape = sql::atomically(db, || tables.layout(db))?.shape();
         let Some(visited) = self.visited.as_ref().filter(|_| shape != Shape::Narrow) else {
-            return self.finish(db).map(|()| None);
+            return self.finish(db);
         };
 
         let tx = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
@@ -133,15 +135,34 @@ impl Migration {
     }
 
     /// Only reads, so a run with nothing to move takes no write lock.
-    fn finish(&mut self, db: &Connection) -> Result<()> {
-        let tables = &self.tables;
-        let (corrupt, retired) = sql::atomically(db, || {
-            Ok((checkpoint::corrupt_rows(db, tables, &tables.layout(db)?)?, tables.retired(db)?))
+    fn finish(&mut self, db: &Connection) -> Result<Option<Duration>> {
+        let Self { tables, report, .. } = self;
+        let findings = sql::atomically(db, || {
+            let layout = tables.layout(db)?;
+            if let Some(wide) = &layout.wide {
+                let unreported = format!("SELECT 1 FROM {wide} LIMIT 1 OFFSET ?1");
+                if sql::exists(db, &unreported, [report.corrupt.len()])? {
+                    return Ok(None);
+                }
+            }
+            Ok(Some((checkpoint::corrupt_rows(db, tables, &layout)?, tables.retired(db)?)))
         })?;
-        self.report.corrupt.extend(corrupt);
-        self.report.retired = retired;
-        self.report.finished = true;
-        Ok(())
+        let Some((corrupt, retired)) = findings else { return self.start_over() };
+        report.corrupt.extend(corrupt);
+        report.retired = retired;
+        report.finished = true;
+        Ok(None)
+    }
+
+    /// Rows got behind the position, as when a `VACUUM` between two steps renumbers rowids.
+    fn start_over(&mut self) -> Result<Option<Duration>> {
+        if self.moved_before_this_pass.replace(self.report.moved) == Some(self.report.moved) {
+            let table = &self.tables.wide.name;
+            return Err(Error::Damaged(format!("some rows of {table:?} cannot be reached")));
+        }
+        self.visited = Some(Position::new());
+        self.report.corrupt.clear();
+        Ok(Some(Duration::ZERO))
     }
 
     fn move_batch(

@@ -2,7 +2,7 @@
 
 use mvcc_log_ledger::{Epoch, Error, Outcome, Shape, Submission};
 
-use crate::store::{Row, Store, WIDE_TABLE, new_sequence, rows};
+use crate::store::{Row, Store, WIDE_TABLE, new_sequence, rows, wide_table_without_key};
 
 /// Damages the second of three rows with an SQL assignment.
 #[track_caller]
@@ -152,8 +152,7 @@ fn a_repaired_row_moves_in_the_next_run() {
 
 #[test]
 fn two_records_with_one_identity() {
-    let without_key = format!("{})", WIDE_TABLE.split(",\n    PRIMARY KEY").next().unwrap());
-    let store = Store::declared_as(&without_key, &[Row::new(1), Row::new(1)]);
+    let store = Store::declared_as(&wide_table_without_key(), &[Row::new(1), Row::new(1)]);
     assert!(matches!(store.commit(&Row::new(1).submission()), Outcome::Corrupt(_)));
     let report = store.migrate();
     assert_eq!((report.moved, report.corrupt.len()), (1, 1));

@@ -8,7 +8,7 @@ use std::time::Duration;
 use mvcc_log_ledger::{Error, MigrateOptions, Migration, Outcome, Shape, Submission, migrate};
 use rusqlite::Connection;
 
-use crate::store::{Row, Store, commit, new_sequence, rows};
+use crate::store::{Row, Store, commit, new_sequence, rows, wide_table_without_key};
 
 fn in_steps_of(rows: usize) -> MigrateOptions {
     let mut options = MigrateOptions::default();
@@ -163,4 +163,15 @@ fn a_lock_that_is_never_released_ends_in_busy() {
         store.sql("ROLLBACK");
         assert_resumes(&store, &rows(3));
     }
+}
+
+#[test]
+fn a_vacuum_between_steps_hides_no_row() {
+    let mut store = Store::declared_as(&wide_table_without_key(), &rows(20));
+    let mut migration = Migration::new(&store.ledger()).rows_per_step(3);
+    while migration.step(&mut store.db).unwrap().is_some() {
+        store.sql("VACUUM");
+    }
+    assert_eq!(migration.report().moved, 20);
+    assert_resumes(&store, &rows(20));
 }

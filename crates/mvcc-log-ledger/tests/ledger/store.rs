@@ -17,6 +17,10 @@ pub(crate) const WIDE_TABLE: &str = "CREATE TABLE idempotency(
     operation_id TEXT NOT NULL, durability_json TEXT NOT NULL, committed_at_micros INTEGER NOT NULL,
     PRIMARY KEY(shard_json, incarnation, authority_epoch, idempotency_key)) WITHOUT ROWID";
 
+pub(crate) fn wide_table_without_key() -> String {
+    format!("{})", WIDE_TABLE.split(",\n    PRIMARY KEY").next().unwrap())
+}
+
 /// With columns that the ledger cannot fill, in an order that it cannot assume.
 const CHECKPOINT_TABLE: &str = "CREATE TABLE checkpoint(
     watermark_json TEXT NOT NULL, commit_sequence INTEGER NOT NULL, shard_json TEXT NOT NULL,
