@@ -65,6 +65,33 @@ pub struct SchemaRow<'a> {
 }
 
 impl<'a> SchemaRow<'a> {
+    /// A row with these columns.
+    pub const fn new(
+        kind: ObjectKind,
+        name: &'a str,
+        table_name: &'a str,
+        root_page: i64,
+        sql: Option<&'a str>,
+    ) -> Self {
+        Self { kind, name, table_name, root_page, sql }
+    }
+
+    /// Appends the row to `out` as a record, and returns that record.
+    pub fn encode<'o>(&self, out: &'o mut Vec<u8>) -> Record<'o> {
+        let text = |text: &'a str| Value::Text(text.as_bytes());
+        let sql = self.sql.map_or(Value::Null, text);
+        Record::encode(
+            [
+                text(self.kind.as_str()),
+                text(self.name),
+                text(self.table_name),
+                Value::Integer(self.root_page),
+                sql,
+            ],
+            out,
+        )
+    }
+
     /// Reads a `sqlite_schema` record.
     pub fn parse(record: Record<'a>) -> Result<Self, FormatError> {
         Self::from_values(record.values()).ok_or(FormatError::SchemaRow)

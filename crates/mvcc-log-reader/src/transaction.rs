@@ -51,6 +51,11 @@ impl<'a> Transaction<'a> {
         self.reader.metadata.is_portable()
     }
 
+    /// The cipher that sealed the frame. A frame with an empty body shows none by itself.
+    pub fn cipher(&self) -> Option<crate::Cipher> {
+        self.reader.cipher()
+    }
+
     /// The committing connection's metadata, as keys and values.
     #[inline]
     pub fn meta(&self) -> impl ExactSizeIterator<Item = (&'a str, &'a str)> + Clone + use<'a> {

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use mvcc_log_writer::format::{CommitTs, Record, Rowid, TableId, Value};
+use mvcc_log_writer::format::{CommitTs, ObjectKind, Record, Rowid, SchemaRow, TableId, Value};
 use mvcc_log_writer::{Commit, KeyLayout, LogWriter, SchemaContext, TableInfo, WriterOptions};
 
 const NOTES: TableId = TableId::new(-3).unwrap();
@@ -22,16 +22,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     };
     let mut log = LogWriter::create(file, WriterOptions::new())?;
     let (mut definition, mut note) = (Vec::new(), Vec::new());
-    let definition = Record::encode(
-        [
-            Value::Text(b"table"),
-            Value::Text(b"notes"),
-            Value::Text(b"notes"),
-            Value::Integer(NOTES.get().into()),
-            Value::Text(b"CREATE TABLE notes (id INTEGER PRIMARY KEY, body TEXT)"),
-        ],
-        &mut definition,
-    );
+    let sql = "CREATE TABLE notes (id INTEGER PRIMARY KEY, body TEXT)";
+    let definition =
+        SchemaRow::new(ObjectKind::Table, "notes", "notes", NOTES.get().into(), Some(sql))
+            .encode(&mut definition);
     let note = Record::encode([Value::Null, Value::Text(b"buy milk")], &mut note);
 
     let mut commit = Commit::portable(CommitTs(1));

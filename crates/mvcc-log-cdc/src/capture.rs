@@ -1,0 +1,127 @@
+//! One consistent look at a live database and its log.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+
+use mvcc_log_format::{LogHeader, Salt};
+use mvcc_log_reader::ReadAt;
+
+use crate::database::{Base, DatabaseImage, FileStamp, LiveDatabase, present};
+use crate::spool::{Spool, Stretch};
+use crate::{CdcError, Position, StreamOptions};
+
+/// A log up to this long is copied, so that a checkpoint cannot take it from a slow consumer. That is twice the
+/// engine's default threshold; a longer log means that checkpoints are rare.
+const COPIED_LOG_LEN: u64 = 8 << 20;
+const SNAPSHOT_MEMORY: usize = 8 << 20;
+
+/// What is needed besides the schema.
+#[derive(Clone, Copy)]
+pub(crate) enum Need<'a> {
+    Nothing,
+    /// A private copy of the database: rows already passed on cannot be taken back for a retry.
+    Snapshot,
+    /// The fingerprint, if only that can show that this position still holds.
+    ProofFor(&'a Position),
+}
+
+pub(crate) struct Capture {
+    pub(crate) base: Base,
+    pub(crate) log: LogCopy,
+    pub(crate) image: Option<DatabaseImage>,
+    pub(crate) fingerprint: Option<u64>,
+    pub(crate) stamp: Option<FileStamp>,
+}
+
+impl Capture {
+    pub(crate) fn take(
+        database: &mut LiveDatabase,
+        need: Need<'_>,
+        options: &StreamOptions,
+    ) -> Result<Self, CdcError> {
+        let (path, log_path) = (database.path.clone(), database.log_path.clone());
+        let (base, (log, copy, mut fingerprint, stamp)) = database.read(|image, base| {
+            let stamp = FileStamp::of(&path)?;
+            let mut copy = None;
+            if matches!(need, Need::Snapshot) {
+                let spool = copy.insert(Spool::new(SNAPSHOT_MEMORY));
+                image.copy_to(spool).and_then(|()| spool.flush()).map_err(Spool::failed)?;
+            }
+            let Some(log) = LogCopy::take(&log_path, options.follow)? else { return Ok(None) };
+            let fingerprint = match need {
+                Need::ProofFor(position)
+                    if position.fingerprint.is_some()
+                        && position.boundary == Some(base.boundary)
+                        && position.log.is_none_or(|at| Some(at.salt) != log.salt) =>
+                {
+                    image.fingerprint(base, || true)?
+                }
+                _ => None,
+            };
+            Ok(Some((log, copy, fingerprint, stamp)))
+        })?;
+        let image = copy
+            .map(|copy| {
+                DatabaseImage::new(&path, copy.finish().map_err(Spool::failed)?, None, options)
+            })
+            .transpose()?;
+        if let Some(image) = image.as_ref().filter(|_| log.len <= LogHeader::LEN as u64) {
+            fingerprint = image.fingerprint(&base, || true)?;
+        }
+        Ok(Self { base, log, image, fingerprint, stamp })
+    }
+
+    /// The position before the log's first frame.
+    pub(crate) fn start(&self) -> Position {
+        Position::at_base(self.base.boundary, self.log.salt, self.fingerprint)
+    }
+}
+
+/// A log as it was at one moment.
+pub(crate) struct LogCopy {
+    pub(crate) exists: bool,
+    pub(crate) salt: Option<Salt>,
+    pub(crate) len: u64,
+    pub(crate) bytes: Arc<dyn ReadAt>,
+}
+
+impl LogCopy {
+    /// `None` if the log was cut meanwhile. With `in_place`, the bytes stay in the file.
+    pub(crate) fn take(path: &Path, in_place: bool) -> Result<Option<Self>, CdcError> {
+        let failed = CdcError::io(path);
+        let Some(file) = present(File::open(path)).map_err(&failed)? else {
+            return Ok(Some(Self {
+                exists: false,
+                salt: None,
+                len: 0,
+                bytes: Arc::new(Vec::new()),
+            }));
+        };
+        let file = Arc::new(file);
+        let salt = read_salt(&*file).map_err(&failed)?;
+        let len = file.size().map_err(&failed)?;
+        let bytes: Arc<dyn ReadAt> = if in_place || len > COPIED_LOG_LEN {
+            Arc::new(Stretch { bytes: file.clone(), start: 0, len })
+        } else {
+            let mut copy = vec![0; len as usize];
+            let length = file.read_fully_at(&mut copy, 0).map_err(&failed)?;
+            copy.truncate(length);
+            Arc::new(copy)
+        };
+        Ok((read_salt(&*file).map_err(&failed)? == salt).then_some(Self {
+            exists: true,
+            salt,
+            len,
+            bytes,
+        }))
+    }
+}
+
+/// A bad header has no salt here; reading the log reports it.
+fn read_salt(log: &dyn ReadAt) -> std::io::Result<Option<Salt>> {
+    let mut bytes = [0; LogHeader::LEN];
+    let length = log.read_fully_at(&mut bytes, 0)?;
+    Ok(LogHeader::parse(&bytes[..length]).ok().flatten().map(|header| header.salt))
+}

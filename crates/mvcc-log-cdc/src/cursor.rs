@@ -1,0 +1,210 @@
+//! Reads one generation: skips what the consumer has already, and names the rest.
+
+use std::collections::VecDeque;
+use std::path::Path;
+
+use mvcc_log_format::CommitTs;
+use mvcc_log_reader::{Input, LogEnd, Reader, ReaderOptions};
+
+use crate::decoder::Decoder;
+use crate::plan::Generation;
+use crate::{Base, CdcError, Notice, Position, StreamOptions};
+
+pub(crate) struct Cursor {
+    pub(crate) reader: Reader<'static>,
+    reader_options: ReaderOptions,
+    pub(crate) decoder: Decoder,
+    pub(crate) len: u64,
+    /// The position after the latest frame that was read.
+    pub(crate) position: Position,
+    /// The consumer's position, until the reader gets there.
+    pub(crate) resume: Option<Position>,
+    /// Frames up to the boundary are in the database file. The consumer has those up to this one.
+    covered: Option<CommitTs>,
+    later_base: Option<Base>,
+    skipped: u64,
+}
+
+impl Cursor {
+    /// Returns the generation's feed and notices too.
+    pub(crate) fn new(
+        generation: Generation,
+        resume: Option<Position>,
+        options: &StreamOptions,
+    ) -> Result<(Self, crate::plan::Feed, Vec<Notice>), CdcError> {
+        let Generation {
+            path,
+            input,
+            len,
+            reader_options,
+            schema,
+            start,
+            later_base,
+            feed,
+            notices,
+        } = generation;
+        let cursor = Self {
+            reader: Reader::new(input, reader_options.clone()),
+            reader_options,
+            decoder: Decoder::new(&path, schema, options)?,
+            len,
+            position: start,
+            resume: resume.filter(|resume| resume.log != start.log),
+            covered: resume.map_or(start.boundary, |resume| resume.boundary),
+            later_base,
+            skipped: 0,
+        };
+        Ok((cursor, feed, notices))
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.decoder.path
+    }
+
+    pub(crate) fn cipher(&self) -> Option<mvcc_log_crypto::Cipher> {
+        self.reader_options.cipher.or(self.reader.cipher())
+    }
+
+    /// Moves to the next frame that the consumer needs; `false` at the end of the input.
+    #[inline]
+    pub(crate) fn advance(&mut self, options: &StreamOptions) -> Result<bool, CdcError> {
+        if self.resume.is_some() {
+            self.check_generation()?;
+        }
+        loop {
+            let (commit_ts, end) = match self.reader.next_transaction() {
+                Ok(Some(frame)) => (frame.commit_ts(), frame.position()),
+                Ok(None) => return Ok(false),
+                Err(error) => return Err(CdcError::from_read(&self.decoder.path, error)),
+            };
+            options.progress.set(end.offset);
+            if let Some(base) = self.later_base.take_if(|base| commit_ts > base.boundary) {
+                self.rebase(base, options)?;
+            }
+            let is_checkpointed = Some(commit_ts) <= self.position.boundary;
+            let is_new = self.resume.is_none() && !is_checkpointed;
+            if let Some(frame) = self.reader.current().filter(|_| !is_checkpointed) {
+                if is_new {
+                    self.decoder.prepare(&frame)?
+                } else {
+                    self.decoder.pass(&frame)?
+                }
+                self.position = Position {
+                    log: Some(end),
+                    highest: self.position.highest.max(commit_ts),
+                    fingerprint: None,
+                    ..self.position
+                };
+            }
+            if is_new {
+                return Ok(true);
+            }
+            self.pass_over(commit_ts, end)?;
+        }
+    }
+
+    #[cold]
+    fn pass_over(
+        &mut self,
+        commit_ts: CommitTs,
+        end: mvcc_log_format::Position,
+    ) -> Result<(), CdcError> {
+        match self.resume.and_then(|resume| resume.log) {
+            Some(wanted) if end == wanted => self.resume = None,
+            Some(wanted) if end.offset < wanted.offset => {}
+            Some(_) => return Err(self.not_reached()),
+            None if Some(commit_ts) <= self.covered => self.skipped += 1,
+            None => {
+                let cause = format!(
+                    "a checkpoint has taken commit {commit_ts} into the database file, with the schema that names its rows"
+                );
+                return Err(CdcError::gap(self.path(), cause));
+            }
+        }
+        Ok(())
+    }
+
+    /// A log by itself may be of another generation; a pipe shows that only now.
+    fn check_generation(&mut self) -> Result<(), CdcError> {
+        let header = self.reader.header().map_err(CdcError::reading(&self.decoder.path))?;
+        let (Some(header), Some(wanted)) = (header, self.resume.and_then(|resume| resume.log))
+        else {
+            return Ok(());
+        };
+        if header.salt != wanted.salt {
+            return Err(CdcError::gap(
+                self.path(),
+                "the position is in another generation of the log, or in another log",
+            ));
+        }
+        if self.reader.position() == Some(wanted) {
+            self.resume = None;
+        }
+        Ok(())
+    }
+
+    /// The error for a log that ends before the consumer's position, or does not pass through it.
+    pub(crate) fn not_reached(&self) -> CdcError {
+        let offset = self.resume.and_then(|resume| resume.log).map_or(0, |log| log.offset);
+        if self.reader.position().is_none() && self.position.boundary.is_none() {
+            return CdcError::gap(
+                self.path(),
+                "the log is empty, so a checkpoint has cut the position away",
+            );
+        }
+        CdcError::diverged(
+            self.path(),
+            format!("the frame that ended at offset {offset} was overwritten or taken back"),
+        )
+    }
+
+    /// Goes on in the same log with the ids that a checkpoint assigned.
+    pub(crate) fn rebase(&mut self, base: Base, options: &StreamOptions) -> Result<(), CdcError> {
+        let mut decoder = Decoder::new(self.path(), Some(base.objects.into()), options)?;
+        if !decoder.catalog.defines_same_objects(&self.decoder.catalog) {
+            return Err(CdcError::gap(
+                self.path(),
+                "after a checkpoint the database's schema is not the one that the log led to",
+            ));
+        }
+        decoder.tolerant = self.decoder.tolerant;
+        (self.decoder, self.later_base) = (decoder, None);
+        self.position = Position {
+            boundary: Some(base.boundary),
+            highest: self.position.highest.max(base.boundary),
+            ..self.position
+        };
+        self.covered = Some(base.boundary);
+        Ok(())
+    }
+
+    /// Goes on in a log that was cut, with nothing missed.
+    pub(crate) fn restart(
+        &mut self,
+        input: Input<'static>,
+        base: Base,
+        options: &StreamOptions,
+    ) -> Result<(), CdcError> {
+        if self.resume.is_some() {
+            return Err(self.not_reached());
+        }
+        let boundary = base.boundary;
+        self.rebase(base, options)?;
+        self.position = Position::at_base(boundary, None, None);
+        self.reader = Reader::new(input, self.reader_options.clone());
+        Ok(())
+    }
+
+    /// What is worth saying now that the input has ended, for now or for good.
+    pub(crate) fn report(&mut self, is_final: bool, notices: &mut VecDeque<Notice>) {
+        notices.extend(self.decoder.take_unnamed());
+        if is_final && self.skipped > 0 {
+            notices.push_back(Notice::AlreadyCheckpointed {
+                frames: std::mem::take(&mut self.skipped),
+            });
+        }
+        if let (true, Some(LogEnd::Torn { offset, len, .. })) = (is_final, self.reader.end()) {
+            notices.push_back(Notice::TornTail { offset, len });
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! The pages of a database at one moment: the file, with its WAL's committed pages laid over it.
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use mvcc_log_crypto::{Cipher, Sealer};
+use mvcc_log_format::DatabaseHeader;
+use mvcc_log_reader::ReadAt;
+
+use super::wal::{WalIndex, is_page_size, word};
+use crate::error::GIVE_KEY;
+use crate::{CdcError, ErrorKind, StreamOptions};
+
+const ENCRYPTED_MAGIC: &[u8] = b"Turso\0";
+/// The read and write version of a database in MVCC mode.
+const MVCC_VERSIONS: [u8; 2] = [255, 255];
+/// SQLite's least usable page size is 480, and Turso's ciphers take up to 48 bytes of 512.
+const MIN_USABLE_LEN: usize = 464;
+const COPY_LEN: usize = 256 * 1024;
+
+pub(crate) fn is_database(start: &[u8]) -> bool {
+    start.starts_with(DatabaseHeader::MAGIC) || start.starts_with(ENCRYPTED_MAGIC)
+}
+
+/// A database that nothing is writing to, read through handles that the caller owns.
+///
+/// This is for code inside the engine's process, where closing any descriptor of a database file drops the engine's
+/// lock on it. Everyone else uses [`Source`](crate::Source), which copes with a running engine.
+pub struct DatabaseImage {
+    pub(crate) path: PathBuf,
+    file: Arc<dyn ReadAt>,
+    wal: Option<Arc<dyn ReadAt>>,
+    overlay: Arc<HashMap<u32, u64>>,
+    pub(super) header: [u8; DatabaseHeader::LEN],
+    page_size: usize,
+    pub(super) usable_len: usize,
+    pub(super) page_count: u32,
+    pub(super) sealer: Option<Sealer>,
+    pub(super) depth_limit: usize,
+    pub(super) row_limit: u64,
+}
+
+impl DatabaseImage {
+    /// Reads the header and the WAL. `path` is for messages only.
+    pub fn new(
+        path: &Path,
+        file: Arc<dyn ReadAt>,
+        wal: Option<Arc<dyn ReadAt>>,
+        options: &StreamOptions,
+    ) -> Result<Self, CdcError> {
+        let mut index = WalIndex::default();
+        index.refresh(wal.as_deref()).map_err(CdcError::io(path))?;
+        Self::with_index(path, file, wal, &index, options)
+    }
+
+    pub(super) fn with_index(
+        path: &Path,
+        file: Arc<dyn ReadAt>,
+        wal: Option<Arc<dyn ReadAt>>,
+        index: &WalIndex,
+        options: &StreamOptions,
+    ) -> Result<Self, CdcError> {
+        let mut image = Self {
+            path: path.to_owned(),
+            file,
+            wal,
+            overlay: index.pages.clone(),
+            header: [0; DatabaseHeader::LEN],
+            page_size: 0,
+            usable_len: 0,
+            page_count: 0,
+            sealer: None,
+            depth_limit: options.limits.btree_depth,
+            row_limit: options.reader.limits.op,
+        };
+        let mut header = [0; DatabaseHeader::LEN];
+        image.read_stored(1, &mut header)?;
+        image.header = header;
+        image.page_size = match usize::from(u16::from_be_bytes([header[16], header[17]])) {
+            1 => 65_536,
+            size => size,
+        };
+        image.usable_len = image.page_size.saturating_sub(header[20].into());
+        if !is_database(&header)
+            || !is_page_size(image.page_size)
+            || image.usable_len < MIN_USABLE_LEN
+        {
+            return Err(image.corrupt(1, "the header has a bad magic or page size"));
+        }
+        if index.page_count.is_some() && index.page_size() != image.page_size {
+            return Err(image.corrupt(1, "the WAL has another page size"));
+        }
+        // No more pages than the files hold, whatever they claim.
+        let in_file = image.file.size().map_err(CdcError::io(path))? / image.page_size as u64;
+        let held = u32::try_from(in_file + index.pages.len() as u64).unwrap_or(u32::MAX);
+        image.page_count = index.page_count.unwrap_or(held).min(held);
+        image.sealer = image.unlock(options)?;
+        if word(&header, 56) > 1 {
+            return Err(CdcError::new(
+                ErrorKind::Unsupported,
+                path,
+                "its text is UTF-16, which Turso does not support",
+            ));
+        }
+        Ok(image)
+    }
+
+    /// Whether the database is in MVCC mode, the only one with a log.
+    pub fn is_mvcc(&self) -> bool {
+        self.header[18..20] == MVCC_VERSIONS
+    }
+
+    /// The length of the database as one file.
+    pub fn byte_len(&self) -> u64 {
+        u64::from(self.page_count) * self.page_size as u64
+    }
+
+    /// Writes the database as one file that needs no WAL. Encrypted pages stay encrypted.
+    pub fn copy_to(&self, out: &mut impl Write) -> io::Result<()> {
+        let mut buffer = vec![0; COPY_LEN];
+        let per_run = (COPY_LEN / self.page_size) as u32;
+        for first in (1..=self.page_count).step_by(per_run as usize) {
+            let count = per_run.min(self.page_count - first + 1);
+            let run = &mut buffer[..count as usize * self.page_size];
+            let length = self.file.read_fully_at(run, self.offset(first))?;
+            run[length..].fill(0);
+            for (number, page) in (first..).zip(run.chunks_exact_mut(self.page_size)) {
+                if self.overlay.contains_key(&number) {
+                    self.read_stored(number, page).map_err(io::Error::other)?;
+                }
+            }
+            out.write_all(run)?;
+        }
+        Ok(())
+    }
+
+    /// The usable bytes of a page, decrypted, in `page`.
+    pub(super) fn read_page(&self, number: u32, page: &mut Vec<u8>) -> Result<(), CdcError> {
+        if !(1..=self.page_count).contains(&number) {
+            return Err(self.corrupt(number, "it is referred to, but the file has no such page"));
+        }
+        page.resize(self.page_size, 0);
+        self.read_stored(number, page)?;
+        if let Some(sealer) = &self.sealer {
+            sealer.open_page(page, number).map_err(|cause| self.corrupt(number, cause))?;
+        }
+        page.truncate(self.usable_len);
+        Ok(())
+    }
+
+    #[cold]
+    pub(super) fn corrupt(&self, page: u32, cause: impl std::fmt::Display) -> CdcError {
+        let message =
+            format!("corrupt at page {page}: {cause}; restore the database from a backup");
+        CdcError::new(ErrorKind::Corrupt, &self.path, message)
+    }
+
+    fn offset(&self, number: u32) -> u64 {
+        u64::from(number - 1) * self.page_size as u64
+    }
+
+    fn read_stored(&self, number: u32, out: &mut [u8]) -> Result<(), CdcError> {
+        let read = match (self.overlay.get(&number), &self.wal) {
+            (Some(&offset), Some(wal)) => wal.read_fully_at(out, offset),
+            _ => self.file.read_fully_at(out, self.offset(number)),
+        };
+        match read.map_err(CdcError::io(&self.path))? {
+            length if length == out.len() => Ok(()),
+            _ => Err(self.corrupt(number, "the file ends within it")),
+        }
+    }
+
+    fn unlock(&self, options: &StreamOptions) -> Result<Option<Sealer>, CdcError> {
+        let refuse = |message: String| CdcError::new(ErrorKind::Key, &self.path, message);
+        let Some(&[id, ..]) = self.header.strip_prefix(ENCRYPTED_MAGIC) else {
+            return match options.reader.cipher {
+                Some(cipher) => Err(refuse(format!(
+                    "it is not encrypted, although {cipher} is expected; leave the cipher out"
+                ))),
+                None => Ok(None),
+            };
+        };
+        let cipher = Cipher::from_id(id)
+            .ok_or_else(|| self.corrupt(1, format!("unknown cipher id {id}")))?;
+        if let Some(named) = options.reader.cipher.filter(|&named| named != cipher) {
+            return Err(refuse(format!(
+                "it is encrypted with {cipher}, not {named}; leave the cipher out"
+            )));
+        }
+        let key = options
+            .reader
+            .key
+            .as_ref()
+            .ok_or_else(|| refuse(format!("it is encrypted with {cipher}; {GIVE_KEY}")))?;
+        let sealer =
+            Sealer::new(cipher, key).map_err(|cause| refuse(format!("wrong key: {cause}")))?;
+        let mut page = vec![0; self.page_size];
+        let mut opens = |number| {
+            self.read_stored(number, &mut page).is_ok()
+                && sealer.open_page(&mut page, number).is_ok()
+        };
+        // If page 2 opens, the key is right and page 1 is damaged, which reading it will report.
+        if opens(1) || opens(2) {
+            return Ok(Some(sealer));
+        }
+        Err(refuse(format!("the key does not open it ({cipher}); check the key")))
+    }
+}

@@ -1,0 +1,127 @@
+//! SQLite's write-ahead log: which pages it holds newer than the database file does.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+
+use mvcc_log_reader::ReadAt;
+
+const HEADER_LEN: usize = 32;
+const FRAME_HEADER_LEN: usize = 24;
+/// The low bit says in which byte order checksums read their words.
+const MAGIC: u32 = 0x377f_0682;
+const READ_LEN: usize = 256 * 1024;
+
+type Checksum = [u32; 2];
+
+/// The committed frames of a WAL. It is kept between looks, so that a growing WAL is read once.
+#[derive(Default)]
+pub(crate) struct WalIndex {
+    header: [u8; HEADER_LEN],
+    /// The end of the valid frames, and the checksum there.
+    scanned: u64,
+    checksum: Checksum,
+    uncommitted: Vec<(u32, u64)>,
+    /// Where the newest committed copy of each page starts.
+    pub(super) pages: Arc<HashMap<u32, u64>>,
+    /// The database's size in pages as of the last commit; `None` without one.
+    pub(super) page_count: Option<u32>,
+    last_commit: Checksum,
+}
+
+impl WalIndex {
+    pub(super) fn page_size(&self) -> usize {
+        word(&self.header, 8) as usize
+    }
+
+    /// What tells one committed state of the WAL from another; `None` while it has no commit.
+    pub(super) fn identity(&self) -> Option<([u8; HEADER_LEN], Checksum)> {
+        self.page_count.map(|_| (self.header, self.last_commit))
+    }
+
+    /// As in SQLite's recovery, the WAL ends at the first frame that is not valid.
+    pub(super) fn refresh(&mut self, wal: Option<&dyn ReadAt>) -> io::Result<()> {
+        let mut header = [0; HEADER_LEN];
+        let length = wal.map_or(Ok(0), |wal| wal.read_fully_at(&mut header, 0))?;
+        let Some(wal) = wal.filter(|_| length == HEADER_LEN && is_valid(&header)) else {
+            *self = Self::default();
+            return Ok(());
+        };
+        if header != self.header || !self.chain_holds(wal)? {
+            let checksum = [word(&header, 24), word(&header, 28)];
+            *self = Self { header, scanned: HEADER_LEN as u64, checksum, ..Self::default() };
+        }
+        let frame_len = FRAME_HEADER_LEN + self.page_size();
+        if wal.size()? < self.scanned + frame_len as u64 {
+            return Ok(());
+        }
+        let mut buffer = vec![0; READ_LEN / frame_len * frame_len];
+        loop {
+            let length = wal.read_fully_at(&mut buffer, self.scanned)?;
+            if !buffer[..length].chunks_exact(frame_len).all(|frame| self.add(frame))
+                || length < buffer.len()
+            {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Frames that were never committed can be written over.
+    fn chain_holds(&self, wal: &dyn ReadAt) -> io::Result<bool> {
+        let Some(last) = self.scanned.checked_sub((FRAME_HEADER_LEN + self.page_size()) as u64)
+        else {
+            return Ok(true);
+        };
+        let mut header = [0; FRAME_HEADER_LEN];
+        wal.read_fully_at(&mut header, last)?;
+        Ok([word(&header, 16), word(&header, 20)] == self.checksum && wal.size()? >= self.scanned)
+    }
+
+    fn add(&mut self, frame: &[u8]) -> bool {
+        let (header, page) = frame.split_at(FRAME_HEADER_LEN);
+        let checksum = continue_checksum(
+            &self.header,
+            continue_checksum(&self.header, self.checksum, &header[..8]),
+            page,
+        );
+        let number = word(header, 0);
+        if number == 0
+            || header[8..16] != self.header[16..24]
+            || checksum != [word(header, 16), word(header, 20)]
+        {
+            return false;
+        }
+        self.uncommitted.push((number, self.scanned + FRAME_HEADER_LEN as u64));
+        (self.scanned, self.checksum) = (self.scanned + frame.len() as u64, checksum);
+        if let page_count @ 1.. = word(header, 4) {
+            Arc::make_mut(&mut self.pages).extend(self.uncommitted.drain(..));
+            (self.page_count, self.last_commit) = (Some(page_count), checksum);
+        }
+        true
+    }
+}
+
+fn is_valid(header: &[u8; HEADER_LEN]) -> bool {
+    word(header, 0) & !1 == MAGIC
+        && is_page_size(word(header, 8) as usize)
+        && continue_checksum(header, [0, 0], &header[..24]) == [word(header, 24), word(header, 28)]
+}
+
+pub(super) fn is_page_size(size: usize) -> bool {
+    size.is_power_of_two() && (512..=65_536).contains(&size)
+}
+
+fn continue_checksum(wal_header: &[u8; HEADER_LEN], start: Checksum, bytes: &[u8]) -> Checksum {
+    let big_endian = wal_header[3] & 1 == 1;
+    let read =
+        |bytes| if big_endian { u32::from_be_bytes(bytes) } else { u32::from_le_bytes(bytes) };
+    bytes.as_chunks::<4>().0.as_chunks::<2>().0.iter().fold(start, |[first, second], &[a, b]| {
+        let first = first.wrapping_add(read(a)).wrapping_add(second);
+        [first, second.wrapping_add(read(b)).wrapping_add(first)]
+    })
+}
+
+/// The big-endian word at `at`; 0 past the end.
+pub(super) fn word(bytes: &[u8], at: usize) -> u32 {
+    bytes.get(at..).and_then(<[u8]>::first_chunk).map_or(0, |word| u32::from_be_bytes(*word))
+}

@@ -1,0 +1,324 @@
+//! Names a verified frame: applies its schema ops and decides, before any event, what each of its table ids means.
+
+use std::collections::{BTreeSet, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use mvcc_log_format::{TableId, is_reserved_name};
+use mvcc_log_reader::{TableUse, Transaction};
+
+use crate::schema::{Catalog, SchemaFault, TableEntry};
+use crate::{
+    CdcError, ErrorKind, Notice, SchemaChange, SchemaObject, StreamOptions, Table, TableFilter,
+};
+
+/// How many unnamed ids a notice lists.
+const LISTED_IDS: usize = 16;
+
+/// Where the key of a deleted row comes from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum KeySource {
+    /// There is no key, it is the rowid, or nothing tells it.
+    None,
+    Extension,
+    /// The frame's delete on this index.
+    Index(TableId),
+}
+
+/// What one id means in one frame.
+#[derive(Debug)]
+pub(crate) struct TablePlan {
+    pub(crate) id: TableId,
+    /// The name, whether or not the rows are wanted.
+    pub(crate) named: Option<Arc<Table>>,
+    /// Whether its rows give events.
+    pub(crate) wanted: bool,
+    pub(crate) keys: KeySource,
+    /// The most values that a row may have.
+    width: usize,
+}
+
+pub(crate) struct Decoder {
+    pub(crate) path: PathBuf,
+    pub(crate) base_schema: Option<Arc<[SchemaObject]>>,
+    pub(crate) catalog: Catalog,
+    filter: TableFilter,
+    /// Tables that are wanted whatever the filter says of their present name.
+    pub(crate) carried: HashSet<TableId>,
+    /// Counts what a plain frame does not name, instead of failing.
+    pub(crate) tolerant: bool,
+    pub(crate) key_memory: usize,
+    column_limit: usize,
+    pub(crate) schema_changes: Vec<SchemaChange>,
+    /// One for each of the frame's tables, in the same order.
+    pub(crate) plans: Vec<TablePlan>,
+    /// The metadata revision and frame kind that the plans were made for, if the catalog has not changed since.
+    planned_for: Option<(u64, bool)>,
+    warned: HashSet<TableId>,
+    unnamed_count: u64,
+    unnamed_ids: BTreeSet<TableId>,
+}
+
+impl Decoder {
+    /// `schema` is what the generation begins with, or `None` for a log by itself.
+    pub(crate) fn new(
+        path: &Path,
+        schema: Option<Arc<[SchemaObject]>>,
+        options: &StreamOptions,
+    ) -> Result<Self, CdcError> {
+        let column_limit = options.limits.columns;
+        Ok(Self {
+            path: path.to_owned(),
+            catalog: Catalog::new(schema.as_deref(), column_limit)
+                .map_err(|fault| explain(fault, path, 0, column_limit))?,
+            base_schema: schema,
+            filter: options.filter.clone(),
+            carried: HashSet::new(),
+            tolerant: false,
+            key_memory: options.limits.key_memory,
+            column_limit,
+            schema_changes: Vec::new(),
+            plans: Vec::new(),
+            planned_for: None,
+            warned: HashSet::new(),
+            unnamed_count: 0,
+            unnamed_ids: BTreeSet::new(),
+        })
+    }
+
+    /// Follows a frame's schema ops without looking at its rows.
+    #[inline]
+    pub(crate) fn pass(&mut self, transaction: &Transaction<'_>) -> Result<(), CdcError> {
+        if transaction.has_schema_ops()
+            || !self.catalog.superseded.is_empty()
+            || !self.schema_changes.is_empty()
+        {
+            self.change_schema(transaction)?;
+        }
+        Ok(())
+    }
+
+    /// Gets ready to give the frame's events. After this, nothing in the frame can turn out to be nameless.
+    #[inline]
+    pub(crate) fn prepare(&mut self, transaction: &Transaction<'_>) -> Result<(), CdcError> {
+        self.pass(transaction)?;
+        let (tables, context) =
+            (transaction.tables(), (transaction.metadata_revision(), transaction.is_portable()));
+        let same_tables =
+            self.plans.iter().map(|plan| plan.id).eq(tables.iter().map(|table| table.id));
+        if !same_tables || self.planned_for != Some(context) {
+            self.plans.clear();
+            for table in tables {
+                let plan = self.plan(transaction, table.id)?;
+                self.plans.push(plan);
+            }
+            self.planned_for = Some(context);
+        }
+        for (index, table) in tables.iter().enumerate() {
+            if self.plans[index].named.is_none()
+                || table.widest_row as usize > self.plans[index].width
+            {
+                self.note_misfit(transaction, index, table)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gets ready to give the catalog as a snapshot's events. Tables come first, so that each object follows its table.
+    pub(crate) fn prepare_snapshot(&mut self) {
+        let mut objects: Vec<_> =
+            self.catalog.objects().filter(|object| self.keeps(object)).cloned().collect();
+        objects.sort_by_key(SchemaObject::kind);
+        self.schema_changes = objects.into_iter().map(SchemaChange::Create).collect();
+    }
+
+    /// Whether the filter, or an exception to it, keeps an object.
+    pub(crate) fn keeps(&self, object: &SchemaObject) -> bool {
+        let is_carried = || {
+            self.catalog
+                .named(&object.table_name)
+                .and_then(SchemaObject::id)
+                .is_some_and(|id| self.carried.contains(&id))
+        };
+        !object.is_reserved()
+            && (self.filter.keeps(&object.table_name) || (!self.carried.is_empty() && is_carried()))
+    }
+
+    /// The notice for the ops left out since the last call.
+    pub(crate) fn take_unnamed(&mut self) -> Option<Notice> {
+        let (count, ids) =
+            (std::mem::take(&mut self.unnamed_count), std::mem::take(&mut self.unnamed_ids));
+        (count > 0).then(|| Notice::UnnamedOps { count, ids: ids.into_iter().rev().collect() })
+    }
+
+    #[cold]
+    fn change_schema(&mut self, transaction: &Transaction<'_>) -> Result<(), CdcError> {
+        self.planned_for = None;
+        self.schema_changes.clear();
+        self.catalog.superseded.clear();
+        if !transaction.has_schema_ops() {
+            return Ok(());
+        }
+        let changes = match self.catalog.apply(transaction, self.tolerant) {
+            Ok(changes) => changes,
+            Err(fault) => {
+                return Err(explain(
+                    fault,
+                    &self.path,
+                    transaction.frame().offset,
+                    self.column_limit,
+                ));
+            }
+        };
+        let is_carried =
+            |object: &SchemaObject| object.id().is_some_and(|id| self.carried.contains(&id));
+        let shows = |object: Option<&SchemaObject>| {
+            object.is_some_and(|object| self.keeps(object) || is_carried(object))
+        };
+        self.schema_changes = changes
+            .into_iter()
+            .filter(|change| shows(change.before()) || shows(change.after()))
+            .collect();
+        Ok(())
+    }
+
+    fn plan(&mut self, transaction: &Transaction<'_>, id: TableId) -> Result<TablePlan, CdcError> {
+        let offset = transaction.frame().offset;
+        let mapped = transaction.name(id);
+        let before = self.catalog.superseded.get(&id).cloned();
+        let mut plan =
+            TablePlan { id, named: None, wanted: false, keys: KeySource::None, width: usize::MAX };
+        match (self.catalog.table(id), before, mapped) {
+            (Some(now), before, _) => {
+                if transaction.is_portable() {
+                    self.check_map(offset, &now, mapped);
+                }
+                plan.wanted = !now.is_reserved
+                    && (self.filter.keeps(now.table.name()) || self.carried.contains(&id));
+                plan.keys = key_source(
+                    &now,
+                    before.as_ref(),
+                    transaction.is_portable() && is_named(&now, mapped),
+                );
+                plan.width = now.table.columns().map_or(usize::MAX, <[_]>::len);
+                plan.named = Some(now.table);
+            }
+            // Deletes that a transaction made before it dropped their table stay in the frame.
+            (None, Some(dropped), _) => plan.named = Some(dropped.table),
+            (None, None, _) if self.catalog.is_complete => match self.catalog.object(id) {
+                Some(view) if view.kind == mvcc_log_format::ObjectKind::View => {
+                    plan.named = Some(Arc::new(Table::named(id, &view.name)));
+                }
+                _ => {
+                    let alias =
+                        mapped.map(|name| format!(" ({name:?} in its map)")).unwrap_or_default();
+                    let cause = format!(
+                        "has rows of table id {id}{alias}, which the database's schema does not explain"
+                    );
+                    return Err(CdcError::mismatch(&self.path, offset, cause));
+                }
+            },
+            (None, None, Some(name)) => {
+                plan.wanted = !is_reserved_name(name) && self.filter.keeps(name);
+                plan.keys = KeySource::Extension;
+                plan.named = Some(Arc::new(Table::named(id, name)));
+            }
+            (None, None, None) if transaction.is_portable() || self.tolerant => {}
+            (None, None, None) => {
+                return Err(needs_database(
+                    &self.path,
+                    offset,
+                    &format!("has rows of table id {id}"),
+                ));
+            }
+        }
+        Ok(plan)
+    }
+
+    fn check_map(&mut self, offset: u64, entry: &TableEntry, mapped: Option<&str>) {
+        let (id, table) = (entry.table.id(), entry.table.name());
+        if is_named(entry, mapped)
+            || (entry.is_reserved && mapped.is_none())
+            || !self.warned.insert(id)
+        {
+            return;
+        }
+        self.catalog.notices.push(match mapped {
+            Some(mapped) => Notice::MapMisnames {
+                offset,
+                id,
+                table: table.to_owned(),
+                mapped: mapped.to_owned(),
+            },
+            None => Notice::MapOmits { offset, id, table: table.to_owned() },
+        });
+    }
+
+    #[cold]
+    fn note_misfit(
+        &mut self,
+        transaction: &Transaction<'_>,
+        index: usize,
+        table: &TableUse,
+    ) -> Result<(), CdcError> {
+        let plan = &self.plans[index];
+        let Some(named) = &plan.named else {
+            self.unnamed_count += u64::from(table.upserts) + u64::from(table.deletes);
+            if self.unnamed_ids.len() < LISTED_IDS {
+                self.unnamed_ids.insert(table.id);
+            }
+            return Ok(());
+        };
+        let (values, name, columns) = (table.widest_row, named.name(), plan.width);
+        let cause = format!(
+            "has a row of {values} values for table {name:?}, which has {columns} stored columns"
+        );
+        Err(CdcError::mismatch(&self.path, transaction.frame().offset, cause))
+    }
+}
+
+fn is_named(entry: &TableEntry, mapped: Option<&str>) -> bool {
+    mapped.is_some_and(|name| name.eq_ignore_ascii_case(entry.table.name()))
+}
+
+/// The engine projects a delete's key through the table that it believes in, as that is after the transaction.
+/// So the logged key is wrong if it took the table for another, or if a dropped column has moved the key.
+fn key_source(now: &TableEntry, before: Option<&TableEntry>, engine_named_it: bool) -> KeySource {
+    let table = &now.table;
+    let before = before.unwrap_or(now);
+    if table.rowid_alias().is_some() || (table.columns().is_some() && table.key().is_empty()) {
+        KeySource::None
+    } else if engine_named_it && before.table.key() == table.key() {
+        KeySource::Extension
+    } else {
+        before.key_index.map_or(KeySource::None, KeySource::Index)
+    }
+}
+
+fn needs_database(path: &Path, offset: u64, what: &str) -> CdcError {
+    let message = format!(
+        "the plain frame at offset {offset} {what}, which this log does not name; the database file is needed, so \
+         give its path instead of the log's"
+    );
+    CdcError::new(ErrorKind::NeedsDatabase, path, message)
+}
+
+fn explain(fault: SchemaFault, path: &Path, offset: u64, column_limit: usize) -> CdcError {
+    match fault {
+        SchemaFault::Read(error) => CdcError::from_read(path, error),
+        SchemaFault::Format(cause) => {
+            CdcError::mismatch(path, offset, format!("is malformed: {cause}"))
+        }
+        SchemaFault::UnknownRow(rowid) => {
+            needs_database(path, offset, &format!("changes schema row {rowid}"))
+        }
+        SchemaFault::Mismatch(cause) => CdcError::mismatch(path, offset, cause),
+        SchemaFault::TooManyColumns(table) => CdcError::new(
+            ErrorKind::Unsupported,
+            path,
+            format!(
+                "table {table:?} has more than {column_limit} columns; raise the limit in the library's options"
+            ),
+        ),
+    }
+}

@@ -1,0 +1,51 @@
+use globset::{GlobBuilder, GlobMatcher};
+
+/// Which tables a consumer wants. Indexes and triggers follow their table; views go by their own name.
+#[derive(Debug, Clone, Default)]
+pub struct TableFilter {
+    include: Vec<GlobMatcher>,
+    exclude: Vec<GlobMatcher>,
+}
+
+/// A pattern is not a glob.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{0}")]
+pub struct PatternError(String);
+
+impl TableFilter {
+    /// Keeps the tables that match any of `include`, or all if that is empty, and none of `exclude`.
+    /// As in SQL, the case of ASCII letters does not matter. A pattern also matches the table that it spells.
+    pub fn new<S: AsRef<str>>(include: &[S], exclude: &[S]) -> Result<Self, PatternError> {
+        Ok(Self { include: compile(include)?, exclude: compile(exclude)? })
+    }
+
+    /// Whether this table is wanted.
+    pub fn keeps(&self, table: &str) -> bool {
+        let matches = |glob: &GlobMatcher| {
+            glob.is_match(table) || glob.glob().glob().eq_ignore_ascii_case(table)
+        };
+        (self.include.is_empty() || self.include.iter().any(matches))
+            && !self.exclude.iter().any(matches)
+    }
+
+    /// The patterns that include tables.
+    pub fn included(&self) -> impl Iterator<Item = &str> {
+        self.include.iter().map(|glob| glob.glob().glob())
+    }
+
+    /// The patterns that exclude tables.
+    pub fn excluded(&self) -> impl Iterator<Item = &str> {
+        self.exclude.iter().map(|glob| glob.glob().glob())
+    }
+}
+
+fn compile<S: AsRef<str>>(patterns: &[S]) -> Result<Vec<GlobMatcher>, PatternError> {
+    let compile_one = |pattern: &S| {
+        let glob = GlobBuilder::new(pattern.as_ref())
+            .case_insensitive(true)
+            .backslash_escape(true)
+            .build();
+        glob.map(|glob| glob.compile_matcher()).map_err(|error| PatternError(error.to_string()))
+    };
+    patterns.iter().map(compile_one).collect()
+}

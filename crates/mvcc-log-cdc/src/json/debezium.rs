@@ -1,0 +1,60 @@
+//! Debezium's envelope, without its schema part. It has row events only.
+
+use super::writer::{EventWriter, TableNames};
+use super::{EventKind, EventPiece, text};
+use crate::{CdcError, KeyValues, RowAction, RowChange, Transaction};
+
+impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
+    pub(super) fn debezium(&mut self, transaction: &Transaction<'_>) -> Result<(), E> {
+        transaction.for_each_row(|row| match (row.action(), row.old_key()) {
+            // Consumers go by the key, so a row under a new key is another row to them.
+            (RowAction::Update, Some(old_key)) if row.key().is_some() => {
+                self.envelope(transaction, row, "d", Some(old_key))?;
+                self.envelope(transaction, row, "c", None)
+            }
+            (RowAction::Update, old_key) => {
+                self.envelope(transaction, row, "u", old_key.or(row.key()))
+            }
+            (RowAction::Delete, _) => self.envelope(transaction, row, "d", row.key()),
+            (RowAction::Insert, _) => self.envelope(transaction, row, "c", None),
+            (RowAction::Read, _) => self.envelope(transaction, row, "r", None),
+        })
+    }
+
+    fn envelope(
+        &mut self,
+        transaction: &Transaction<'_>,
+        row: &RowChange<'_>,
+        op: &str,
+        before: Option<KeyValues<'_>>,
+    ) -> Result<(), E> {
+        let table = row.table();
+        self.raw(r#"{"before":"#);
+        match before {
+            Some(key) => self.values(table, table.key().iter().copied(), key)?,
+            None => self.raw("null"),
+        }
+        self.raw(r#","after":"#);
+        match row.values().filter(|_| op != "d") {
+            Some(values) => self.values(table, 0.., values)?,
+            None => self.raw("null"),
+        }
+        self.raw(r#","source":{"connector":"turso","table":"#);
+        self.out.extend_from_slice(&TableNames::of(table).table);
+        self.raw(r#","rowid":"#);
+        self.wide_integer(row.rowid().0);
+        self.raw(r#","commit_ts":"#);
+        text::integer(transaction.commit_ts().0, self.out);
+        self.raw(if transaction.is_snapshot() {
+            r#","snapshot":"true""#
+        } else {
+            r#","snapshot":"false""#
+        });
+        self.raw(r#","position":""#);
+        transaction.position.write(self.out);
+        self.raw(r#""},"op":""#);
+        self.raw(op);
+        self.raw("\"}");
+        self.finish(EventKind::Row(table.name()))
+    }
+}

@@ -1,0 +1,101 @@
+//! Events as JSON.
+
+mod debezium;
+mod native;
+mod text;
+mod writer;
+
+use self::writer::EventWriter;
+pub(crate) use self::writer::TableNames;
+use crate::{CdcError, Position, Transaction};
+
+/// The shape of events.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum JsonFormat {
+    /// Schema, row, header and commit events.
+    #[default]
+    Native,
+    /// Debezium's envelope, for rows only.
+    Debezium,
+}
+
+/// How events are written.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct JsonOptions {
+    /// The shape.
+    pub format: JsonFormat,
+    /// Writes rowids and integer values as strings, for readers whose numbers are doubles.
+    pub int_strings: bool,
+}
+
+/// What an event is about.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EventKind<'a> {
+    /// A schema change.
+    Schema,
+    /// A row of this table.
+    Row(&'a str),
+    /// The database header.
+    Header,
+    /// The end of a transaction.
+    Commit,
+}
+
+/// An event without a line ending, or a piece of a very long one.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct EventPiece<'a> {
+    /// The next bytes.
+    pub bytes: &'a [u8],
+    /// Set on the piece that completes an event.
+    pub ends: Option<EventKind<'a>>,
+}
+
+/// Writes transactions as events. The same transaction always gives the same bytes.
+#[derive(Debug, Default)]
+pub struct JsonEncoder {
+    options: JsonOptions,
+    buffer: Vec<u8>,
+}
+
+impl JsonEncoder {
+    /// An encoder with these options.
+    pub fn new(options: JsonOptions) -> Self {
+        Self { options, buffer: Vec::new() }
+    }
+
+    /// Gives each of the transaction's events to `emit`, in order.
+    #[inline]
+    pub fn encode<E: From<CdcError>>(
+        &mut self,
+        transaction: &Transaction<'_>,
+        emit: impl FnMut(EventPiece<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.buffer.clear();
+        let mut writer = EventWriter { out: &mut self.buffer, options: self.options, emit };
+        match self.options.format {
+            JsonFormat::Native => writer.native(transaction),
+            JsonFormat::Debezium => writer.debezium(transaction),
+        }
+    }
+
+    /// The event for a [`Step::Gap`](crate::Step::Gap). Debezium's format has none.
+    pub fn gap(&mut self, reason: &CdcError) -> Option<&[u8]> {
+        self.single_field(r#"{"op":"gap","reason":"#, &reason.to_string())
+    }
+
+    /// The event for a [`Step::Checkpoint`](crate::Step::Checkpoint). Debezium's format has none.
+    pub fn checkpoint(&mut self, position: &Position) -> Option<&[u8]> {
+        self.single_field(r#"{"op":"checkpoint","position":"#, &position.to_string())
+    }
+
+    fn single_field(&mut self, start: &str, value: &str) -> Option<&[u8]> {
+        start.as_bytes().clone_into(&mut self.buffer);
+        text::string(value, &mut self.buffer);
+        self.buffer.push(b'}');
+        (self.options.format == JsonFormat::Native).then_some(&self.buffer)
+    }
+}

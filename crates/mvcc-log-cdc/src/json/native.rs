@@ -1,0 +1,110 @@
+//! The project's own events.
+
+use super::writer::{EventWriter, TableNames};
+use super::{EventKind, EventPiece, text};
+use crate::{CdcError, HeaderValues, RowAction, RowChange, SchemaChange, Transaction};
+
+impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
+    #[inline]
+    pub(super) fn native(&mut self, transaction: &Transaction<'_>) -> Result<(), E> {
+        let mut digits = itoa::Buffer::new();
+        let commit_ts = digits.format(transaction.commit_ts().0);
+        for change in transaction.schema_changes() {
+            self.schema(change)?;
+            self.end_with(commit_ts, EventKind::Schema)?;
+        }
+        transaction.for_each_row(|row| {
+            self.row(row)?;
+            self.end_with(commit_ts, EventKind::Row(row.table().name()))
+        })?;
+        if let Some(header) = transaction.header() {
+            self.header(header);
+            self.end_with(commit_ts, EventKind::Header)?;
+        }
+        self.raw(r#"{"op":"commit","commit_ts":"#);
+        self.raw(commit_ts);
+        self.raw(r#","position":""#);
+        transaction.position.write(self.out);
+        self.raw(r#"","meta":{"#);
+        for (index, (key, value)) in transaction.meta().enumerate() {
+            self.raw(if index == 0 { "" } else { "," });
+            self.string(key)?;
+            self.raw(":");
+            self.string(value)?;
+        }
+        self.raw("}}");
+        self.finish(EventKind::Commit)
+    }
+
+    #[inline(always)]
+    fn end_with(&mut self, commit_ts: &str, kind: EventKind<'_>) -> Result<(), E> {
+        self.raw(r#","commit_ts":"#);
+        self.raw(commit_ts);
+        self.raw("}");
+        self.finish(kind)
+    }
+
+    fn schema(&mut self, change: &SchemaChange) -> Result<(), E> {
+        let object = change.object();
+        self.raw(r#"{"op":"schema""#);
+        let is_alter = change.before().is_some() && change.after().is_some();
+        let fields = [
+            ("action", Some(change.action())),
+            ("type", Some(object.kind().as_str())),
+            ("name", Some(object.name())),
+            ("sql", change.after().and_then(|new| new.sql())),
+            ("old_name", change.before().filter(|_| is_alter).map(|old| old.name())),
+            ("old_sql", change.before().and_then(|old| old.sql())),
+        ];
+        for (name, value) in fields {
+            if let Some(value) = value {
+                self.raw(&format!(",\"{name}\":"));
+                self.string(value)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn row(&mut self, row: &RowChange<'_>) -> Result<(), E> {
+        let table = row.table();
+        match row.action() {
+            RowAction::Read => self.raw(r#"{"op":"read","table":"#),
+            RowAction::Insert => self.raw(r#"{"op":"insert","table":"#),
+            RowAction::Update => self.raw(r#"{"op":"update","table":"#),
+            RowAction::Delete => self.raw(r#"{"op":"delete","table":"#),
+        }
+        self.out.extend_from_slice(&TableNames::of(table).table);
+        self.raw(r#","rowid":"#);
+        self.wide_integer(row.rowid().0);
+        let is_named = table.columns().is_some();
+        if let Some(key) = row.key() {
+            if is_named {
+                self.raw(r#","key":"#)
+            } else {
+                self.raw(r#","key_values":"#)
+            }
+            self.values(table, table.key().iter().copied(), key)?;
+        }
+        if let Some(key) = row.old_key() {
+            self.raw(if is_named { r#","old_key":"# } else { r#","old_key_values":"# });
+            self.values(table, table.key().iter().copied(), key)?;
+        }
+        if let Some(values) = row.values() {
+            if is_named {
+                self.raw(r#","row":"#)
+            } else {
+                self.raw(r#","values":"#)
+            }
+            self.values(table, 0.., values)?;
+        }
+        Ok(())
+    }
+
+    fn header(&mut self, header: HeaderValues) {
+        self.raw(r#"{"op":"header","user_version":"#);
+        text::integer(header.user_version, self.out);
+        self.raw(r#","application_id":"#);
+        text::integer(header.application_id, self.out);
+    }
+}

@@ -1,0 +1,74 @@
+//! A Turso log, database or archive as one ordered stream of named changes.
+//!
+//! Open a [`Source`], then pull [`Step`]s from a [`ChangeStream`]. Each [`Transaction`] has its schema changes, its
+//! rows and a [`Position`] to resume from.
+//!
+//! # Invariants
+//!
+//! - The source is never written or locked, and its engine may keep running.
+//! - Each change comes once and in log order, or the stream says that it cannot: it crosses a checkpoint only with
+//!   evidence that nothing was missed.
+//! - Names and columns come from the schema as of each frame, which outranks the frame's object map. A key is never
+//!   a guess.
+//! - A snapshot is one consistent state, and the log goes on from it with no gap and no overlap.
+//! - Temporary files hold only bytes as the source stores them, so nothing decrypted.
+//!
+//! # Example
+//!
+//! ```
+//! use mvcc_log_cdc::{CdcError, ChangeStream, Source, Start, Step, StreamOptions};
+//!
+//! # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/shop.db");
+//! let source = Source::open(path)?;
+//! let mut stream = ChangeStream::open(&source, StreamOptions::new().starting(Start::Snapshot))?;
+//! let mut changes = Vec::new();
+//! while let Some(step) = stream.next_step()? {
+//!     if let Step::Transaction(transaction) = step {
+//!         transaction.for_each_row(|row| {
+//!             changes.push(format!("{} {} {}", row.action().as_str(), row.table().name(), row.rowid()));
+//!             Ok::<_, CdcError>(())
+//!         })?;
+//!     }
+//! }
+//! assert_eq!(changes.last().unwrap(), "delete orders 2");
+//! # Ok::<(), CdcError>(())
+//! ```
+
+pub mod archive;
+mod capture;
+mod cursor;
+mod database;
+mod decoder;
+mod error;
+mod filter;
+mod frame_rows;
+mod index_keys;
+mod json;
+mod live;
+mod notice;
+mod options;
+mod plan;
+mod position;
+mod row;
+mod schema;
+mod source;
+mod spool;
+mod stream;
+mod survey;
+mod transaction;
+
+pub use database::{Base, DatabaseImage};
+pub use error::{CdcError, ErrorKind};
+pub use filter::{PatternError, TableFilter};
+pub use json::{EventKind, EventPiece, JsonEncoder, JsonFormat, JsonOptions};
+pub use mvcc_log_format::{CommitTs, ObjectKind, Rowid, TableId, Value};
+pub use mvcc_log_reader::{self as reader, Cipher, Key};
+pub use notice::Notice;
+pub use options::{OnGap, Progress, SourceLimits, Start, StreamOptions};
+pub use position::{ParsePositionError, Position};
+pub use row::{KeyValues, RowAction, RowChange, RowValues};
+pub use schema::{Affinity, Column, SchemaChange, SchemaObject, Table, parse_statement};
+pub use source::{Source, SourceKind};
+pub use stream::{ChangeStream, Step};
+pub use survey::{Depth, Survey, TableTotals};
+pub use transaction::{HeaderValues, Transaction};

@@ -1,0 +1,74 @@
+use std::fmt;
+
+use mvcc_log_format::TableId;
+
+/// Something that a person should hear of, and that does not stop the stream.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the fields are explained by their variant")]
+pub enum Notice {
+    /// The log ends in `len` bytes from `offset` that are no whole frame.
+    #[non_exhaustive]
+    TornTail { offset: u64, len: u64 },
+    /// So many row ops were left out because nothing in the log names their tables.
+    #[non_exhaustive]
+    UnnamedOps { count: u64, ids: Vec<TableId> },
+    /// The frame at `offset` has no name for a user table, which the schema supplies.
+    #[non_exhaustive]
+    MapOmits { offset: u64, id: TableId, table: String },
+    /// The frame at `offset` calls a table `mapped`, and the schema outranks it.
+    #[non_exhaustive]
+    MapMisnames { offset: u64, id: TableId, table: String, mapped: String },
+    /// A table's CREATE statement was not understood, so its rows come without column names.
+    #[non_exhaustive]
+    ColumnsUnknown { table: String, cause: String },
+    /// So many frames were skipped because the database file holds them already.
+    #[non_exhaustive]
+    AlreadyCheckpointed { frames: u64 },
+    /// The database has no log beside it, which is read as an empty one.
+    LogMissing,
+    /// A key was given, and the source is not encrypted.
+    KeyUnused,
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::TornTail { offset, len } => write!(
+                f,
+                "torn tail: the {len} bytes from offset {offset} are no whole frame, which is normal during a \
+                 write or after a crash"
+            ),
+            Self::UnnamedOps { count, ids } => {
+                let ids: Vec<String> = ids.iter().map(TableId::to_string).collect();
+                write!(
+                    f,
+                    "{count} unnamed row ops were left out (table ids {}). These are normally internal tables, \
+                     but Turso can omit a user table; give the database file to be sure",
+                    ids.join(", ")
+                )
+            }
+            Self::MapOmits { offset, id, table } => write!(
+                f,
+                "the object map of the frame at offset {offset} omits table {table:?} (id {id}); the schema names it"
+            ),
+            Self::MapMisnames { offset, id, table, mapped } => write!(
+                f,
+                "the object map of the frame at offset {offset} misnames table {table:?} (id {id}) as {mapped:?}; \
+                 the schema's name is used"
+            ),
+            Self::ColumnsUnknown { table, cause } => {
+                write!(f, "the columns of table {table:?} are unknown, so its rows come as arrays: {cause}")
+            }
+            Self::AlreadyCheckpointed { frames } => write!(
+                f,
+                "skipped {frames} frames that the database file already holds. That is normal during or after an \
+                 interrupted checkpoint; otherwise the log is not this database's"
+            ),
+            Self::LogMissing => {
+                f.write_str("there is no log beside the database, so any commits since its last checkpoint are missing")
+            }
+            Self::KeyUnused => f.write_str("the source is not encrypted, so the key is not used"),
+        }
+    }
+}

@@ -1,0 +1,167 @@
+use std::sync::Arc;
+
+use mvcc_log_format::{Record, Rowid, Value, Values};
+
+use crate::{Affinity, Column, Table};
+
+/// What happened to a row.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RowAction {
+    /// It is part of a snapshot.
+    Read,
+    /// It is new.
+    Insert,
+    /// It was replaced under the same rowid.
+    Update,
+    /// It is gone.
+    Delete,
+}
+
+impl RowAction {
+    /// `read`, `insert`, `update` or `delete`.
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Read => "read",
+            Self::Insert => "insert",
+            Self::Update => "update",
+            Self::Delete => "delete",
+        }
+    }
+}
+
+/// The net effect of a transaction on one row, borrowed from the source. The log has no before-images.
+#[derive(Debug, Clone, Copy)]
+pub struct RowChange<'a> {
+    pub(crate) action: RowAction,
+    pub(crate) table: &'a Arc<Table>,
+    pub(crate) rowid: Rowid,
+    pub(crate) record: Option<Record<'a>>,
+    /// The key of the deleted or replaced row, where the log tells it and it is not the rowid.
+    pub(crate) former_key: Option<Record<'a>>,
+}
+
+impl<'a> RowChange<'a> {
+    /// What happened.
+    #[inline]
+    pub fn action(&self) -> RowAction {
+        self.action
+    }
+
+    /// The table, as it is after the transaction.
+    #[inline]
+    pub fn table(&self) -> &'a Arc<Table> {
+        self.table
+    }
+
+    /// The rowid, which alone identifies the row.
+    #[inline]
+    pub fn rowid(&self) -> Rowid {
+        self.rowid
+    }
+
+    /// The row's stored columns as `SELECT` would return them; nothing for a delete. When the table's columns are
+    /// unknown, these are the record's values as they are stored.
+    #[inline]
+    pub fn values(&self) -> Option<RowValues<'a>> {
+        let columns = self.table.columns().unwrap_or_default();
+        Some(RowValues {
+            stored: self.record?.values(),
+            columns: columns.iter(),
+            until_alias: self.table.rowid_alias().unwrap_or(usize::MAX),
+            rowid: self.rowid,
+        })
+    }
+
+    /// The primary key in declared order. Absent for a table without one, or when the source does not tell it.
+    #[inline]
+    pub fn key(&self) -> Option<KeyValues<'a>> {
+        if self.table.rowid_alias().is_some() {
+            return Some(KeyValues(KeyOrigin::Rowid(Some(self.rowid))));
+        }
+        match self.values() {
+            None => self.former_key(),
+            Some(_) if self.table.key().is_empty() => None,
+            Some(row) => Some(KeyValues(KeyOrigin::Row(row, self.table.key().iter()))),
+        }
+    }
+
+    /// The key before an update, if that differs from the key now. When the table's columns are unknown the new key
+    /// is too, so the old one is given whenever the log has it.
+    #[inline]
+    pub fn old_key(&self) -> Option<KeyValues<'a>> {
+        let old = self.former_key().filter(|_| self.action == RowAction::Update)?;
+        self.key().is_none_or(|new| !new.eq(old.clone())).then_some(old)
+    }
+
+    #[inline]
+    fn former_key(&self) -> Option<KeyValues<'a>> {
+        Some(KeyValues(KeyOrigin::Logged(self.former_key?.values(), self.table, 0)))
+    }
+}
+
+/// A REAL column may store a whole number as an integer.
+#[inline]
+fn as_selected<'a>(value: Value<'a>, column: &Column) -> Value<'a> {
+    match value {
+        Value::Integer(integer) if column.affinity() == Affinity::Real => {
+            Value::Real(integer as f64)
+        }
+        other => other,
+    }
+}
+
+/// The values of a row, in table order.
+#[derive(Debug, Clone)]
+pub struct RowValues<'a> {
+    stored: Values<'a>,
+    columns: std::slice::Iter<'a, Column>,
+    until_alias: usize,
+    rowid: Rowid,
+}
+
+impl<'a> Iterator for RowValues<'a> {
+    type Item = Value<'a>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Value<'a>> {
+        let stored = self.stored.next();
+        let Some(column) = self.columns.next() else { return stored };
+        let is_alias = self.until_alias == 0;
+        self.until_alias = self.until_alias.wrapping_sub(1);
+        Some(match stored {
+            _ if is_alias => Value::Integer(self.rowid.0),
+            Some(value) => as_selected(value, column),
+            None => column.value_in_older_rows(),
+        })
+    }
+}
+
+/// The values of a primary key, in declared order.
+#[derive(Debug, Clone)]
+pub struct KeyValues<'a>(KeyOrigin<'a>);
+
+#[derive(Debug, Clone)]
+enum KeyOrigin<'a> {
+    Rowid(Option<Rowid>),
+    Row(RowValues<'a>, std::slice::Iter<'a, usize>),
+    /// A delete's key record, or an index entry, which has the rowid after the key.
+    Logged(Values<'a>, &'a Table, usize),
+}
+
+impl<'a> Iterator for KeyValues<'a> {
+    type Item = Value<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Value<'a>> {
+        match &mut self.0 {
+            KeyOrigin::Rowid(rowid) => rowid.take().map(|rowid| Value::Integer(rowid.0)),
+            KeyOrigin::Row(row, slots) => row.clone().nth(*slots.next()?),
+            KeyOrigin::Logged(values, table, index) => {
+                let Some(columns) = table.columns() else { return values.next() };
+                let slot = *table.key().get(*index)?;
+                *index += 1;
+                values.next().map(|value| as_selected(value, &columns[slot]))
+            }
+        }
+    }
+}

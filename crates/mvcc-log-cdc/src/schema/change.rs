@@ -1,0 +1,145 @@
+use std::sync::Arc;
+
+use mvcc_log_format::{ObjectKind, Rowid, SchemaRow, TableId, is_reserved_name};
+
+use super::Table;
+
+/// A table, index, view or trigger: one row of `sqlite_schema`.
+#[derive(Debug, Clone)]
+pub struct SchemaObject {
+    pub(crate) rowid: Rowid,
+    pub(crate) kind: ObjectKind,
+    pub(crate) name: String,
+    pub(crate) table_name: String,
+    pub(crate) root_page: i64,
+    pub(crate) sql: Option<String>,
+    pub(crate) table: Option<Arc<Table>>,
+}
+
+impl SchemaObject {
+    pub(crate) fn from_row(rowid: Rowid, row: &SchemaRow<'_>) -> Self {
+        Self {
+            rowid,
+            kind: row.kind,
+            name: row.name.to_owned(),
+            table_name: row.table_name.to_owned(),
+            root_page: row.root_page,
+            sql: row.sql.map(str::to_owned),
+            table: None,
+        }
+    }
+
+    /// Its row in `sqlite_schema`.
+    pub fn rowid(&self) -> Rowid {
+        self.rowid
+    }
+
+    /// What it is.
+    pub fn kind(&self) -> ObjectKind {
+        self.kind
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The table that an index or trigger belongs to; otherwise the name again.
+    pub fn table_name(&self) -> &str {
+        &self.table_name
+    }
+
+    /// `sqlite_schema.rootpage`.
+    pub fn root_page(&self) -> i64 {
+        self.root_page
+    }
+
+    /// The CREATE statement as the engine reprinted it. Automatic indexes have none.
+    pub fn sql(&self) -> Option<&str> {
+        self.sql.as_deref()
+    }
+
+    /// The columns and key, if this is a table with rows of its own and comes from a stream.
+    pub fn table(&self) -> Option<&Arc<Table>> {
+        self.table.as_ref()
+    }
+
+    /// Appends its `sqlite_schema` record to `out`, and returns that record.
+    pub fn encode<'a>(&self, out: &'a mut Vec<u8>) -> mvcc_log_format::Record<'a> {
+        SchemaRow::new(self.kind, &self.name, &self.table_name, self.root_page, self.sql())
+            .encode(out)
+    }
+
+    pub(crate) fn id(&self) -> Option<TableId> {
+        TableId::from_root_page(self.root_page)
+    }
+
+    pub(crate) fn is_reserved(&self) -> bool {
+        is_reserved_name(&self.name) || is_reserved_name(&self.table_name)
+    }
+
+    /// Whether `later`, in the same schema row, is this object still. A new table can take a dropped one's rowid,
+    /// but not its root page; views and triggers have no root page, and cannot be renamed.
+    pub(crate) fn continues_as(&self, later: &Self) -> bool {
+        self.kind == later.kind
+            && self.id() == later.id()
+            && (self.id().is_some() || self.name.eq_ignore_ascii_case(&later.name))
+    }
+
+    /// Everything that a checkpoint leaves as it is.
+    pub(crate) fn definition(&self) -> (ObjectKind, &str, &str, Option<&str>) {
+        (self.kind, &self.name, &self.table_name, self.sql())
+    }
+}
+
+/// What one transaction did to one object, all in all. A transaction's schema changes take effect together.
+#[derive(Debug, Clone)]
+#[allow(clippy::large_enum_variant, reason = "schema changes are rare")]
+pub enum SchemaChange {
+    /// The object is gone, with its rows.
+    Drop(SchemaObject),
+    /// The object has another name or definition. Rows that the transaction leaves alone keep their values by
+    /// column position.
+    Alter {
+        /// As it was.
+        old: SchemaObject,
+        /// As it is.
+        new: SchemaObject,
+    },
+    /// The object is new.
+    Create(SchemaObject),
+}
+
+impl SchemaChange {
+    /// The object before the transaction.
+    pub fn before(&self) -> Option<&SchemaObject> {
+        match self {
+            Self::Drop(old) | Self::Alter { old, .. } => Some(old),
+            Self::Create(_) => None,
+        }
+    }
+
+    /// The object after the transaction.
+    pub fn after(&self) -> Option<&SchemaObject> {
+        match self {
+            Self::Create(new) | Self::Alter { new, .. } => Some(new),
+            Self::Drop(_) => None,
+        }
+    }
+
+    /// The object as it is, or as it was if it is gone.
+    pub fn object(&self) -> &SchemaObject {
+        match self {
+            Self::Drop(object) | Self::Alter { new: object, .. } | Self::Create(object) => object,
+        }
+    }
+
+    /// `create`, `alter` or `drop`.
+    pub fn action(&self) -> &'static str {
+        match self {
+            Self::Drop(_) => "drop",
+            Self::Alter { .. } => "alter",
+            Self::Create(_) => "create",
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! The schema as of each frame.
+
+mod catalog;
+mod change;
+mod constant;
+mod parse;
+mod table;
+
+pub(crate) use catalog::{Catalog, SchemaFault, TableEntry};
+pub use change::{SchemaChange, SchemaObject};
+pub use parse::parse_statement;
+pub use table::{Affinity, Column, Table};

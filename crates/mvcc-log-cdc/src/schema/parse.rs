@@ -1,0 +1,156 @@
+//! Reads a table's columns and key from its CREATE statement, by the engine's rules.
+
+use mvcc_log_format::TableId;
+use turso_parser::ast::{
+    Cmd, ColumnConstraint, ColumnDefinition, CreateTableBody, Expr, GeneratedColumnType, Literal,
+    Name, SortOrder, SortedColumn, Stmt, TableConstraint,
+};
+use turso_parser::lexer::Lexer;
+use turso_parser::parser::Parser;
+use turso_parser::token::TokenType;
+
+use super::constant::Constant;
+use super::{Affinity, Column, Table};
+
+/// The parser bounds expressions but recurses freely on nested subqueries. It allows 100 levels of expression.
+const MAX_NESTING: usize = 110;
+
+/// Parses one statement of a schema with Turso's parser, guarded against input that would overflow its stack.
+///
+/// For this workspace's own crates: its types follow the pinned parser and are outside the compatibility promise.
+#[doc(hidden)]
+pub fn parse_statement(sql: &str) -> Result<Stmt, String> {
+    let mut depth = 0usize;
+    for token in Lexer::new(sql.as_bytes()) {
+        match token.map_err(|error| error.to_string())?.token_type {
+            TokenType::TK_LP if depth == MAX_NESTING => {
+                return Err("it is nested too deeply".into());
+            }
+            TokenType::TK_LP => depth += 1,
+            TokenType::TK_RP => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+    }
+    match Parser::new(sql.as_bytes()).next_cmd().map_err(|error| error.to_string())? {
+        Some(Cmd::Stmt(statement)) => Ok(statement),
+        _ => Err("it is not a statement".into()),
+    }
+}
+
+/// A PRIMARY KEY or UNIQUE constraint, with its columns' names in lower case.
+struct UniqueSet {
+    columns: Vec<String>,
+    is_key: bool,
+}
+
+pub(super) fn parse_table(id: TableId, name: &str, sql: &str) -> Result<Table, String> {
+    let Stmt::CreateTable {
+        body: CreateTableBody::ColumnsAndConstraints { columns, constraints, options },
+        ..
+    } = parse_statement(sql)?
+    else {
+        return Err("it is not a CREATE TABLE statement with columns".into());
+    };
+    let mut sets = Vec::new();
+    let mut descending_key = false;
+    for column in &columns {
+        for constraint in &column.constraints {
+            let is_key = match constraint.constraint {
+                ColumnConstraint::PrimaryKey { order, .. } => {
+                    descending_key = order == Some(SortOrder::Desc);
+                    true
+                }
+                ColumnConstraint::Unique(_) => false,
+                _ => continue,
+            };
+            sets.push(UniqueSet {
+                columns: vec![column.col_name.as_str().to_ascii_lowercase()],
+                is_key,
+            });
+        }
+    }
+    for constraint in &constraints {
+        let (listed, is_key) = match &constraint.constraint {
+            TableConstraint::PrimaryKey { columns, .. } => (columns, true),
+            TableConstraint::Unique { columns, .. } => (columns, false),
+            _ => continue,
+        };
+        let names = listed.iter().map(|SortedColumn { expr, .. }| listed_name(expr));
+        sets.push(UniqueSet {
+            columns: names.collect::<Option<_>>().ok_or("a key is not a list of columns")?,
+            is_key,
+        });
+    }
+
+    let strict = options.contains_strict();
+    let stored: Vec<Column> = columns
+        .iter()
+        .filter(|column| !is_virtual(column))
+        .map(|column| stored_column(column, strict))
+        .collect();
+    let key_names = sets.iter().find(|set| set.is_key).map_or(&[][..], |set| &set.columns);
+    let slot =
+        |name: &String| stored.iter().position(|column| column.name.eq_ignore_ascii_case(name));
+
+    let mut table = Table::named(id, name);
+    table.key = key_names
+        .iter()
+        .map(slot)
+        .collect::<Option<_>>()
+        .ok_or("the key is not made of stored columns")?;
+    table.without_rowid = options.contains_without_rowid();
+    // Unlike SQLite, Turso takes INTEGER(5) for an alias and a quoted "INTEGER" for none.
+    if let [only] = table.key[..]
+        && stored[only].declared_type.eq_ignore_ascii_case("INTEGER")
+        && !(descending_key || table.without_rowid)
+    {
+        table.rowid_alias = Some(only);
+    } else if !table.key.is_empty() {
+        table.key_index_number = Some(index_number(&sets, key_names));
+    }
+    table.columns = Some(stored);
+    Ok(table)
+}
+
+/// Constraints get their indexes in order of declaration, and those on the same columns share one.
+fn index_number(sets: &[UniqueSet], key: &[String]) -> usize {
+    let before = sets.iter().map(|set| &set.columns[..]).take_while(|&columns| columns != key);
+    before.collect::<std::collections::HashSet<_>>().len() + 1
+}
+
+fn listed_name(expression: &Expr) -> Option<String> {
+    match expression {
+        Expr::Id(name) | Expr::Name(name) => Some(name.as_str().to_ascii_lowercase()),
+        Expr::Literal(Literal::String(quoted)) => {
+            Some(Name::from_string(quoted).as_str().to_ascii_lowercase())
+        }
+        Expr::Collate(inner, _) => listed_name(inner),
+        Expr::Parenthesized(inner) if inner.len() == 1 => listed_name(&inner[0]),
+        _ => None,
+    }
+}
+
+fn is_virtual(column: &ColumnDefinition) -> bool {
+    column.constraints.iter().any(|named| {
+        matches!(&named.constraint, ColumnConstraint::Generated { typ, .. } if *typ != Some(GeneratedColumnType::Stored))
+    })
+}
+
+fn stored_column(definition: &ColumnDefinition, strict: bool) -> Column {
+    let declared_type =
+        definition.col_type.as_ref().map(|declared| declared.name.clone()).unwrap_or_default();
+    let affinity = Affinity::of(&declared_type, strict);
+    let name = definition.col_name.as_str().to_owned();
+    let mut column =
+        Column { name, declared_type, affinity, not_null: false, default: Constant::Null };
+    for named in &definition.constraints {
+        match &named.constraint {
+            ColumnConstraint::Default(default) => {
+                column.default = Constant::of_default(default, affinity)
+            }
+            ColumnConstraint::NotNull { nullable, .. } => column.not_null = !nullable,
+            _ => {}
+        }
+    }
+    column
+}

@@ -1,0 +1,133 @@
+use std::sync::OnceLock;
+
+use mvcc_log_format::{TableId, Value};
+
+use super::constant::Constant;
+use crate::json::TableNames;
+
+/// The storage class that a column prefers, by SQLite's rules for declared types.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the variants are SQLite's five affinities")]
+pub enum Affinity {
+    Integer,
+    Text,
+    Blob,
+    Real,
+    Numeric,
+}
+
+impl Affinity {
+    pub(super) fn of(declared_type: &str, strict: bool) -> Self {
+        let name = declared_type.to_ascii_uppercase();
+        let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
+        match () {
+            () if has(&["INT"]) => Self::Integer,
+            () if has(&["CHAR", "CLOB", "TEXT"]) => Self::Text,
+            () if has(&["BLOB"]) || name.is_empty() || (strict && name == "ANY") => Self::Blob,
+            () if has(&["REAL", "FLOA", "DOUB"]) => Self::Real,
+            () => Self::Numeric,
+        }
+    }
+}
+
+/// A stored column. Virtual columns have no slot in a row, and no `Column`.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Column {
+    pub(super) name: String,
+    pub(super) declared_type: String,
+    pub(super) affinity: Affinity,
+    pub(super) not_null: bool,
+    pub(super) default: Constant,
+}
+
+impl Column {
+    /// The name, without quotes.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The declared type's name without any size; empty if there is none.
+    pub fn declared_type(&self) -> &str {
+        &self.declared_type
+    }
+
+    /// The affinity.
+    #[inline]
+    pub fn affinity(&self) -> Affinity {
+        self.affinity
+    }
+
+    /// Whether it is declared NOT NULL.
+    pub fn is_not_null(&self) -> bool {
+        self.not_null
+    }
+
+    /// What the engine reads in a row that was written before this column was added.
+    #[inline]
+    pub fn value_in_older_rows(&self) -> Value<'_> {
+        self.default.as_value()
+    }
+}
+
+/// A table as of one transaction. A change to it makes a new `Table`.
+#[derive(Debug)]
+pub struct Table {
+    pub(super) id: TableId,
+    pub(super) name: String,
+    pub(super) columns: Option<Vec<Column>>,
+    pub(super) key: Vec<usize>,
+    pub(super) rowid_alias: Option<usize>,
+    pub(super) without_rowid: bool,
+    /// Which of the table's automatic indexes is its primary key's, counted from 1.
+    pub(super) key_index_number: Option<usize>,
+    pub(crate) json_names: OnceLock<TableNames>,
+}
+
+impl Table {
+    /// A table of which only the name is known.
+    pub(crate) fn named(id: TableId, name: &str) -> Self {
+        Self {
+            id,
+            name: name.to_owned(),
+            columns: None,
+            key: Vec::new(),
+            rowid_alias: None,
+            without_rowid: false,
+            key_index_number: None,
+            json_names: OnceLock::new(),
+        }
+    }
+
+    /// Its id in the current generation of the log.
+    pub fn id(&self) -> TableId {
+        self.id
+    }
+
+    /// The name as `sqlite_schema` has it.
+    #[inline]
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The stored columns in table order; `None` when the source does not tell them.
+    #[inline]
+    pub fn columns(&self) -> Option<&[Column]> {
+        self.columns.as_deref()
+    }
+
+    /// The primary key, as indexes into [`columns`](Self::columns) in declared order; empty if none is known.
+    #[inline]
+    pub fn key(&self) -> &[usize] {
+        &self.key
+    }
+
+    /// The INTEGER PRIMARY KEY column, which is the rowid under another name.
+    #[inline]
+    pub fn rowid_alias(&self) -> Option<usize> {
+        self.rowid_alias
+    }
+
+    pub(crate) fn is_without_rowid(&self) -> bool {
+        self.without_rowid
+    }
+}

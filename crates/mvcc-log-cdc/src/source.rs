@@ -1,0 +1,179 @@
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use mvcc_log_reader::Input;
+
+use crate::archive::{ArchiveFolder, Part};
+use crate::database::{LiveDatabase, is_database};
+use crate::{CdcError, ErrorKind, StreamOptions};
+
+/// What a [`Source`] turned out to be.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SourceKind {
+    /// A database file, with the log beside it.
+    Database,
+    /// A log file, read by itself.
+    Log,
+    /// A log on a stream, which can be read once.
+    Pipe,
+    /// An archive folder.
+    Archive,
+}
+
+type Pipe = Arc<Mutex<Option<Box<dyn Read + Send>>>>;
+
+/// Where changes come from. Its files are never written or locked.
+///
+/// Do not open a database from the process that runs its engine: POSIX drops the engine's lock on a file when the
+/// process closes any descriptor of it.
+#[derive(Clone)]
+pub struct Source {
+    kind: SourceKind,
+    path: PathBuf,
+    pipe: Pipe,
+    pub(crate) archive: Option<ArchiveFolder>,
+}
+
+impl Source {
+    /// Looks at what `path` is. Its contents decide, not its name.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, CdcError> {
+        let path = path.as_ref();
+        let failed = CdcError::io(path);
+        let mut source = Self {
+            kind: SourceKind::Log,
+            path: path.to_owned(),
+            pipe: Pipe::default(),
+            archive: None,
+        };
+        if path.metadata().map_err(&failed)?.is_dir() {
+            (source.kind, source.archive) = (SourceKind::Archive, Some(ArchiveFolder::open(path)?));
+            return Ok(source);
+        }
+        let file = File::open(path).map_err(&failed)?;
+        if !file.metadata().map_err(&failed)?.is_file() {
+            return Ok(Self::pipe(file, path));
+        }
+        let mut start = Vec::new();
+        file.take(16).read_to_end(&mut start).map_err(&failed)?;
+        if is_database(&start) {
+            source.kind = SourceKind::Database;
+        }
+        Ok(source)
+    }
+
+    /// A log on a stream, under a name for messages.
+    pub fn pipe(stream: impl Read + Send + 'static, name: impl Into<PathBuf>) -> Self {
+        let pipe = Arc::new(Mutex::new(Some(Box::new(stream) as Box<dyn Read + Send>)));
+        Self { kind: SourceKind::Pipe, path: name.into(), pipe, archive: None }
+    }
+
+    /// Joins a database with its archive, so that history goes back beyond the live log.
+    pub fn with_archive(self, folder: impl AsRef<Path>) -> Result<Self, CdcError> {
+        if self.kind != SourceKind::Database {
+            let message = "only a database file can be joined with an archive; give the database, or the archive alone";
+            return Err(CdcError::new(ErrorKind::Unsupported, &self.path, message));
+        }
+        Ok(Self { archive: Some(ArchiveFolder::open(folder.as_ref())?), ..self })
+    }
+
+    /// What it is.
+    pub fn kind(&self) -> SourceKind {
+        self.kind
+    }
+
+    /// The path as it was given.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Whether it holds the database's contents too, and not only changes.
+    pub fn has_snapshot(&self) -> bool {
+        matches!(self.kind, SourceKind::Database | SourceKind::Archive)
+    }
+
+    /// Whether writing to `path` would change this source, under any name and even if it does not exist yet.
+    pub fn owns(&self, path: &Path) -> bool {
+        let mut owned = vec![self.path.clone()];
+        if let (SourceKind::Database, Ok(database)) =
+            (self.kind, LiveDatabase::new(&self.path, &StreamOptions::new()))
+        {
+            owned.extend([database.log_path, database.wal_path]);
+        }
+        let Some(target) = resolved(path) else { return false };
+        let in_archive = self
+            .archive
+            .as_ref()
+            .and_then(|archive| resolved(archive.path()))
+            .is_some_and(|folder| target.starts_with(folder));
+        in_archive
+            || owned
+                .iter()
+                .any(|own| resolved(own).as_ref() == Some(&target) || is_same_file(own, path))
+    }
+
+    /// The source's logs in order, each with its path, for reading frames with no regard to their meaning.
+    pub fn logs(
+        &self,
+    ) -> Result<impl Iterator<Item = Result<(PathBuf, Input<'static>), CdcError>>, CdcError> {
+        let mut paths = Vec::new();
+        if let Some(archive) = &self.archive {
+            paths.extend(
+                archive
+                    .sequences_with(Part::Log)?
+                    .into_iter()
+                    .map(|sequence| archive.file(sequence, Part::Log)),
+            );
+        }
+        paths.extend(match self.kind {
+            SourceKind::Database => {
+                Some(LiveDatabase::new(&self.path, &StreamOptions::new())?.log_path)
+                    .filter(|log| log.exists())
+            }
+            SourceKind::Log | SourceKind::Pipe => Some(self.path.clone()),
+            SourceKind::Archive => None,
+        });
+        Ok(paths.into_iter().map(|path| {
+            let input = if self.kind == SourceKind::Pipe {
+                self.take_pipe()
+            } else {
+                Input::open(&path).map_err(CdcError::io(&path))
+            };
+            input.map(|input| (path, input))
+        }))
+    }
+
+    pub(crate) fn take_pipe(&self) -> Result<Input<'static>, CdcError> {
+        let stream = self.pipe.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let message =
+            "this needs to read the log twice, which a pipe does not allow; give it as a file";
+        stream
+            .map(Input::pipe)
+            .ok_or_else(|| CdcError::new(ErrorKind::Unsupported, &self.path, message))
+    }
+}
+
+impl std::fmt::Debug for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Source")
+            .field("kind", &self.kind)
+            .field("path", &self.path)
+            .finish_non_exhaustive()
+    }
+}
+
+fn resolved(path: &Path) -> Option<PathBuf> {
+    path.canonicalize().ok().or_else(|| {
+        let path = std::path::absolute(path).ok()?;
+        Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?))
+    })
+}
+
+/// Sees through hard links.
+fn is_same_file(first: &Path, second: &Path) -> bool {
+    let identity =
+        |path| crate::database::FileStamp::of(path).ok().flatten().map(|stamp| stamp.identity);
+    cfg!(unix) && identity(first).is_some() && identity(first) == identity(second)
+}

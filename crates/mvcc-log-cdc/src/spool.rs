@@ -1,0 +1,92 @@
+//! Private copies of a source's bytes, exactly as they are stored: what is encrypted there is encrypted here.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use mvcc_log_reader::ReadAt;
+
+use crate::{CdcError, ErrorKind};
+
+/// Bytes in memory, or past a limit in a temporary file that has no name.
+pub(crate) struct Spool {
+    memory: Vec<u8>,
+    file: Option<File>,
+    memory_limit: usize,
+    len: u64,
+}
+
+impl Spool {
+    pub(crate) fn new(memory_limit: usize) -> Self {
+        Self { memory: Vec::new(), file: None, memory_limit, len: 0 }
+    }
+
+    pub(crate) fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// The bytes, if none have gone to the file.
+    pub(crate) fn in_memory(&self) -> Option<&[u8]> {
+        self.file.is_none().then_some(&self.memory)
+    }
+
+    pub(crate) fn finish(mut self) -> io::Result<Arc<dyn ReadAt>> {
+        self.flush()?;
+        Ok(match self.file {
+            Some(file) => Arc::new(file),
+            None => Arc::new({
+                self.memory.shrink_to_fit();
+                self.memory
+            }),
+        })
+    }
+
+    pub(crate) fn failed(cause: impl std::fmt::Display) -> CdcError {
+        let message = format!(
+            "cannot keep a temporary copy of the source here: {cause}; set TMPDIR to a folder with room"
+        );
+        CdcError::new(ErrorKind::Io, &std::env::temp_dir(), message)
+    }
+}
+
+impl Write for Spool {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.memory.len() + bytes.len() > self.memory_limit {
+            if self.file.is_none() {
+                self.file = Some(tempfile::tempfile()?);
+            }
+            self.flush()?;
+        }
+        self.memory.extend_from_slice(bytes);
+        self.len += bytes.len() as u64;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        if let Some(file) = &mut self.file {
+            file.write_all(&self.memory)?;
+            self.memory.clear();
+        }
+        Ok(())
+    }
+}
+
+/// A stretch of other bytes.
+pub(crate) struct Stretch {
+    pub(crate) bytes: Arc<dyn ReadAt>,
+    pub(crate) start: u64,
+    pub(crate) len: u64,
+}
+
+impl ReadAt for Stretch {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        match self.len.saturating_sub(offset).min(buffer.len() as u64) as usize {
+            0 => Ok(0),
+            length => self.bytes.read_at(&mut buffer[..length], self.start + offset),
+        }
+    }
+
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.len.min(self.bytes.size()?.saturating_sub(self.start)))
+    }
+}

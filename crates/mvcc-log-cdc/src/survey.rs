@@ -1,0 +1,188 @@
+//! Reads a whole source to check it or to describe it.
+
+use std::collections::BTreeMap;
+
+use mvcc_log_crypto::Cipher;
+use mvcc_log_format::{CommitTs, LogHeader, OpBody, TableId};
+use mvcc_log_reader::LogEnd;
+
+use crate::{
+    CdcError, ChangeStream, Notice, Position, Source, SourceKind, Start, Step, StreamOptions,
+    Transaction,
+};
+
+/// How much a [`Survey`] looks at.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Depth {
+    /// Checks every frame and name, and every row of the database's user tables.
+    Verify,
+    /// Checks the frames and names, and counts rows and bytes for each table.
+    Describe,
+}
+
+/// The row ops on one table.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TableTotals {
+    /// Rows written, by inserts and updates.
+    pub upserts: u64,
+    /// Rows deleted, by deletes and updates.
+    pub deletes: u64,
+    /// Bytes of the rows written.
+    pub bytes: u64,
+}
+
+/// What a source holds. When reading fails, it describes all up to the failure.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Survey {
+    /// The header of the last log, unless that is empty.
+    pub header: Option<LogHeader>,
+    /// The cipher of an encrypted source.
+    pub cipher: Option<Cipher>,
+    /// The replay boundary under the last log; a log by itself does not tell it.
+    pub boundary: Option<CommitTs>,
+    /// Frames, not counting those that the database file holds already.
+    pub transactions: u64,
+    /// Those with portable metadata.
+    pub portable_transactions: u64,
+    /// The lowest and highest commit timestamp.
+    pub commit_range: Option<(CommitTs, CommitTs)>,
+    /// Ops of all kinds.
+    pub ops: u64,
+    /// Stored bytes of all frames.
+    pub frame_bytes: u64,
+    /// Bytes that portability costs in frame headers and extension blocks, and with [`Depth::Describe`] in op
+    /// extensions.
+    pub metadata_bytes: u64,
+    /// Rows of the snapshot, with [`Depth::Verify`].
+    pub snapshot_rows: Option<u64>,
+    /// Totals by table name, with [`Depth::Describe`]. An unnamed table stands as its id.
+    pub tables: BTreeMap<String, TableTotals>,
+    /// How the last log ends, if its end was reached.
+    pub end: Option<LogEnd>,
+    /// The position after the last transaction.
+    pub position: Option<Position>,
+    /// What the stream had to say.
+    pub notices: Vec<Notice>,
+    /// Why reading stopped early.
+    pub failure: Option<CdcError>,
+}
+
+impl Survey {
+    /// Reads the source from its start. Plain frames that a log by itself cannot name are counted, not refused.
+    pub fn take(source: &Source, options: StreamOptions, depth: Depth) -> Self {
+        let mut survey = Self::default();
+        survey.failure = survey.read(source, options, depth).err();
+        survey
+    }
+
+    fn read(
+        &mut self,
+        source: &Source,
+        options: StreamOptions,
+        depth: Depth,
+    ) -> Result<(), CdcError> {
+        let mut options =
+            StreamOptions { follow: false, until: None, start: Start::Log, ..options };
+        if depth == Depth::Verify && source.has_snapshot() {
+            self.verify_bases(source, &options)?;
+            if source.kind() == SourceKind::Database && source.archive.is_none() {
+                options.start = Start::Snapshot;
+            }
+        }
+        let mut stream = ChangeStream::open(source, options)?;
+        stream.cursor().decoder.tolerant = true;
+        let result = self.drain(&mut stream, depth);
+        self.position = stream.position();
+        let cursor = stream.cursor();
+        self.boundary = cursor.position.boundary;
+        self.cipher = cursor.cipher();
+        self.header = cursor.reader.header().ok().flatten();
+        self.end = cursor.reader.end().filter(|_| result.is_ok());
+        result
+    }
+
+    fn drain(&mut self, stream: &mut ChangeStream, depth: Depth) -> Result<(), CdcError> {
+        while let Some(step) = stream.next_step()? {
+            match step {
+                Step::Transaction(transaction) => self.add(&transaction, depth)?,
+                Step::Notice(notice) => self.notices.push(notice),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn verify_bases(&mut self, source: &Source, options: &StreamOptions) -> Result<(), CdcError> {
+        let Some(archive) = &source.archive else { return Ok(()) };
+        let planner = crate::plan::Planner { source, options };
+        for manifest in archive.newest_first()? {
+            let manifest = manifest?;
+            if manifest.base_checksum.is_some() {
+                let (image, base) = planner.open_base(archive, &manifest)?;
+                image.fingerprint(&base, || true)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn add(&mut self, transaction: &Transaction<'_>, depth: Depth) -> Result<(), CdcError> {
+        let Some(frame) = transaction.frame() else { return self.count_snapshot(transaction) };
+        let (header, commit_ts) = (frame.frame().header, frame.commit_ts());
+        self.transactions += 1;
+        self.portable_transactions += u64::from(frame.is_portable());
+        self.ops += u64::from(header.op_count);
+        self.frame_bytes += frame.position().offset - frame.frame().offset;
+        self.metadata_bytes += header.extension_len + if header.extended { 16 } else { 0 };
+        let (low, high) = self.commit_range.unwrap_or((commit_ts, commit_ts));
+        self.commit_range = Some((low.min(commit_ts), high.max(commit_ts)));
+        if depth == Depth::Describe { self.count_rows(transaction, &frame) } else { Ok(()) }
+    }
+
+    fn count_snapshot(&mut self, snapshot: &Transaction<'_>) -> Result<(), CdcError> {
+        let rows = self.snapshot_rows.insert(0);
+        snapshot.for_each_row(|_| {
+            *rows += 1;
+            Ok(())
+        })
+    }
+
+    fn count_rows(
+        &mut self,
+        transaction: &Transaction<'_>,
+        frame: &mvcc_log_reader::Transaction<'_>,
+    ) -> Result<(), CdcError> {
+        let mut by_id: BTreeMap<TableId, TableTotals> = BTreeMap::new();
+        let mut ops = frame.ops();
+        while let Some(op) = ops.next_op().map_err(CdcError::reading(&transaction.decoder.path))? {
+            if !op.extension.is_empty() {
+                self.metadata_bytes += (mvcc_log_format::varint::len(op.extension.len() as u64)
+                    + op.extension.len()) as u64;
+            }
+            match op.body {
+                OpBody::UpsertRow { record, .. } => {
+                    let totals = by_id.entry(op.table).or_default();
+                    totals.upserts += 1;
+                    totals.bytes += record.as_bytes().len() as u64;
+                }
+                OpBody::DeleteRow { .. } => by_id.entry(op.table).or_default().deletes += 1,
+                _ => {}
+            }
+        }
+        for (id, counted) in by_id {
+            let name = match transaction.table(id) {
+                _ if id == TableId::SCHEMA => "sqlite_schema".to_owned(),
+                Some(table) => table.name().to_owned(),
+                None => format!("(id {id})"),
+            };
+            let totals = self.tables.entry(name).or_default();
+            totals.upserts += counted.upserts;
+            totals.deletes += counted.deletes;
+            totals.bytes += counted.bytes;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,204 @@
+use std::sync::Arc;
+
+use mvcc_log_format::{CommitTs, Op, OpBody, Record, TableId};
+use mvcc_log_reader as reader;
+
+use crate::decoder::Decoder;
+use crate::frame_rows::{self, PlanFinder};
+use crate::index_keys::IndexKeys;
+use crate::{
+    CdcError, DatabaseImage, ErrorKind, Position, Progress, RowAction, RowChange, SchemaChange,
+    SchemaObject, Table,
+};
+
+/// The fields of the database header that an application sets.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HeaderValues {
+    /// `PRAGMA user_version`.
+    pub user_version: i32,
+    /// `PRAGMA application_id`.
+    pub application_id: i32,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Origin<'a> {
+    Frame(reader::Transaction<'a>),
+    Snapshot { image: &'a DatabaseImage, header: HeaderValues, progress: &'a Progress },
+}
+
+/// One source transaction, or a snapshot: schema changes, then rows, then the header.
+#[derive(Clone, Copy)]
+pub struct Transaction<'a> {
+    pub(crate) origin: Origin<'a>,
+    pub(crate) decoder: &'a Decoder,
+    pub(crate) position: &'a Position,
+}
+
+impl<'a> Transaction<'a> {
+    /// Whether this is the whole database, and so replaces all that came before.
+    #[inline]
+    pub fn is_snapshot(&self) -> bool {
+        matches!(self.origin, Origin::Snapshot { .. })
+    }
+
+    /// The commit timestamp; for a snapshot, the highest that it covers.
+    #[inline]
+    pub fn commit_ts(&self) -> CommitTs {
+        self.frame().map_or(self.position.highest, |frame| frame.commit_ts())
+    }
+
+    /// The position after this transaction.
+    #[inline]
+    pub fn position(&self) -> Position {
+        *self.position
+    }
+
+    /// The committing connection's metadata.
+    #[inline]
+    pub fn meta(&self) -> impl Iterator<Item = (&'a str, &'a str)> + use<'a> {
+        self.frame().into_iter().flat_map(|frame| frame.meta())
+    }
+
+    /// The net changes to the user's objects: drops, then alters, then creates.
+    #[inline]
+    pub fn schema_changes(&self) -> &'a [SchemaChange] {
+        &self.decoder.schema_changes
+    }
+
+    /// The user's objects after this transaction that the filter keeps, as far as the source tells them.
+    pub fn objects(&self) -> impl Iterator<Item = &'a SchemaObject> + use<'a> {
+        let decoder = self.decoder;
+        decoder.catalog.objects().filter(|object| decoder.keeps(object))
+    }
+
+    /// The header's values if the transaction sets the header, or if a snapshot's are not zero.
+    #[inline]
+    pub fn header(&self) -> Option<HeaderValues> {
+        match self.origin {
+            Origin::Snapshot { header, .. } => {
+                (header != HeaderValues::default()).then_some(header)
+            }
+            Origin::Frame(frame) => frame.database_header().map(|header| HeaderValues {
+                user_version: header.user_version(),
+                application_id: header.application_id(),
+            }),
+        }
+    }
+
+    /// Visits the changed rows in log order, or a snapshot's by table and rowid. It can be called more than once.
+    ///
+    /// A frame is verified before it is lent. A snapshot's pages are checked as they are read, so that can fail midway.
+    #[inline]
+    pub fn for_each_row<E: From<CdcError>>(
+        &self,
+        mut visit: impl FnMut(&RowChange<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        match self.origin {
+            Origin::Frame(frame) => frame_rows::for_each_row(frame, self.decoder, visit),
+            Origin::Snapshot { image, progress, .. } => {
+                progress.restart(image.byte_len());
+                let mut done = 0;
+                for object in self.schema_changes().iter().map(SchemaChange::object) {
+                    let Some(table) = object.table() else { continue };
+                    let width = snapshot_width(image, table)?;
+                    image.for_each_record(object.root_page, |rowid, record| {
+                        if record.len() > width {
+                            return Err(too_wide(image, table, rowid).into());
+                        }
+                        done += record.as_bytes().len() as u64;
+                        progress.set(done);
+                        visit(&RowChange {
+                            action: RowAction::Read,
+                            table,
+                            rowid,
+                            record: Some(record),
+                            former_key: None,
+                        })
+                    })?;
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// The frame under this transaction; a snapshot has none.
+    #[inline]
+    pub fn frame(&self) -> Option<reader::Transaction<'a>> {
+        match self.origin {
+            Origin::Frame(frame) => Some(frame),
+            Origin::Snapshot { .. } => None,
+        }
+    }
+
+    /// The table that one of the frame's row ops addresses, reserved and filtered ones included.
+    pub fn table(&self, id: TableId) -> Option<&'a Arc<Table>> {
+        let plans = &self.decoder.plans;
+        plans[plans.binary_search_by_key(&id, |plan| plan.id).ok()?].named.as_ref()
+    }
+
+    /// Every `sqlite_schema` row that the frame's ids and schema rowids build on; `None` for a log by itself.
+    /// It is another `Arc` whenever a checkpoint has given them new meanings.
+    pub fn base_schema(&self) -> Option<&'a Arc<[SchemaObject]>> {
+        self.decoder.base_schema.as_ref()
+    }
+
+    /// Visits every op of the frame. An op on a wanted user table comes with its meaning, as an insert or a delete.
+    pub fn for_each_op<E: From<CdcError>>(
+        &self,
+        mut visit: impl FnMut(&Op<'_>, Option<&RowChange<'_>>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let Some(frame) = self.frame() else { return Ok(()) };
+        let failed = CdcError::reading(&self.decoder.path);
+        let mut plans = PlanFinder::new(&self.decoder.plans);
+        let mut index_keys = IndexKeys::new(frame, &self.decoder.plans, self.decoder.key_memory);
+        let mut ops = frame.ops();
+        while let Some(op) = ops.next_op().map_err(&failed)? {
+            let row = match (op.body, plans.wanted(op.table)) {
+                (OpBody::UpsertRow { rowid, record }, Some((table, _))) => Some(RowChange {
+                    action: RowAction::Insert,
+                    table,
+                    rowid,
+                    record: Some(record),
+                    former_key: None,
+                }),
+                (OpBody::DeleteRow { rowid }, Some((table, source))) => {
+                    let bytes = frame_rows::logged_key(&op, rowid, source, &mut index_keys)
+                        .map_err(&failed)?;
+                    let former_key: Option<Record<'_>> =
+                        frame_rows::checked_key(bytes, table, source);
+                    Some(RowChange {
+                        action: RowAction::Delete,
+                        table,
+                        rowid,
+                        record: None,
+                        former_key,
+                    })
+                }
+                _ => None,
+            };
+            visit(&op, row.as_ref())?;
+        }
+        Ok(())
+    }
+}
+
+fn snapshot_width(image: &DatabaseImage, table: &Table) -> Result<usize, CdcError> {
+    if table.is_without_rowid() {
+        let message = format!(
+            "table {:?} is WITHOUT ROWID, which the log cannot describe; leave it out with --exclude",
+            table.name()
+        );
+        return Err(CdcError::new(ErrorKind::Unsupported, &image.path, message));
+    }
+    Ok(table.columns().map_or(usize::MAX, <[_]>::len))
+}
+
+#[cold]
+fn too_wide(image: &DatabaseImage, table: &Table, rowid: mvcc_log_format::Rowid) -> CdcError {
+    let message = format!(
+        "row {rowid} of table {:?} has more values than the table has columns; restore the database from a backup",
+        table.name()
+    );
+    CdcError::new(ErrorKind::Corrupt, &image.path, message)
+}
