@@ -1,0 +1,99 @@
+//! Keeps each object's table id and schema rowid the same throughout the output.
+//!
+//! A checkpoint renumbers both without logging it. An archive's generations become one log, so there the later
+//! generations' numbers are translated, matching objects by name at each checkpoint. One generation keeps its own.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+use mvcc_log_cdc::SchemaObject;
+use mvcc_log_format::{FormatError, ObjectKind, Record, Rowid, SchemaRow, TableId};
+
+#[derive(Default)]
+pub(super) struct Identities {
+    base: Option<Arc<[SchemaObject]>>,
+    /// `sqlite_schema` as the output has it.
+    records: BTreeMap<Rowid, Vec<u8>>,
+    /// From the source's numbers to the output's.
+    rowids: HashMap<Rowid, Rowid>,
+    ids: HashMap<TableId, TableId>,
+    taken_rowids: HashSet<Rowid>,
+    taken_ids: HashSet<TableId>,
+}
+
+impl Identities {
+    pub(super) fn enter(&mut self, base: Option<&Arc<[SchemaObject]>>) -> Result<(), FormatError> {
+        let Some(base) =
+            base.filter(|base| !self.base.as_ref().is_some_and(|known| Arc::ptr_eq(known, base)))
+        else {
+            return Ok(());
+        };
+        self.base = Some(base.clone());
+        let earlier = std::mem::take(&mut self.records);
+        let mut by_name = HashMap::new();
+        for (&rowid, record) in &earlier {
+            let row = SchemaRow::parse(Record::parse(record)?)?;
+            by_name.insert((row.kind == ObjectKind::Trigger, row.name), (rowid, row.id()));
+        }
+        (self.rowids, self.ids, self.taken_rowids, self.taken_ids) = Default::default();
+        for object in base.iter() {
+            let Some(&(rowid, id)) =
+                by_name.get(&(object.kind() == ObjectKind::Trigger, object.name()))
+            else {
+                continue;
+            };
+            self.rowids.insert(object.rowid(), rowid);
+            self.taken_rowids.insert(rowid);
+            self.ids.extend(TableId::from_root_page(object.root_page()).zip(id));
+            self.taken_ids.extend(id);
+        }
+        for object in base.iter() {
+            self.put(object.rowid(), object.encode(&mut Vec::new()))?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn id(&mut self, id: TableId) -> TableId {
+        *self.ids.entry(id).or_insert_with(|| {
+            let mut candidates = (i32::MIN..=id.get()).rev().filter_map(TableId::new);
+            candidates.find(|&free| self.taken_ids.insert(free)).unwrap_or(id)
+        })
+    }
+
+    /// Notes a schema row, and returns it as the output has it.
+    pub(super) fn put(
+        &mut self,
+        rowid: Rowid,
+        record: Record<'_>,
+    ) -> Result<(Rowid, &[u8]), FormatError> {
+        let rowid = self.rowid(rowid);
+        let mut row = SchemaRow::parse(record)?;
+        let mut bytes = record.as_bytes().to_vec();
+        if let Some(id) = row.id().map(|id| self.id(id)).filter(|&id| Some(id) != row.id()) {
+            row.root_page = id.get().into();
+            bytes.clear();
+            row.encode(&mut bytes);
+        }
+        Ok((rowid, self.records.entry(rowid).insert_entry(bytes).into_mut()))
+    }
+
+    /// Forgets a schema row, and returns what it was.
+    pub(super) fn remove(&mut self, rowid: Rowid) -> Option<(Rowid, Vec<u8>)> {
+        let rowid = self.rowid(rowid);
+        self.records.remove_entry(&rowid)
+    }
+
+    pub(super) fn knows(&mut self, rowid: Rowid) -> bool {
+        let rowid = self.rowid(rowid);
+        self.records.contains_key(&rowid)
+    }
+
+    fn rowid(&mut self, rowid: Rowid) -> Rowid {
+        *self.rowids.entry(rowid).or_insert_with(|| {
+            (rowid.0..=i64::MAX)
+                .map(Rowid)
+                .find(|&free| self.taken_rowids.insert(free))
+                .unwrap_or(rowid)
+        })
+    }
+}

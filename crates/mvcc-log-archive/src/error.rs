@@ -1,0 +1,55 @@
+use std::io;
+use std::path::{Path, PathBuf};
+
+use mvcc_log_cdc::CdcError;
+use mvcc_log_writer::WriteError;
+
+/// Why a log was not converted, archived or pruned.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ArchiveError {
+    /// The source or the archive cannot be read.
+    #[error(transparent)]
+    Source(#[from] CdcError),
+    /// A frame cannot be built or written.
+    #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
+    Write {
+        /// The file that it was for.
+        path: PathBuf,
+        /// The writer's error.
+        cause: WriteError,
+    },
+    /// The file system refused.
+    #[error("{}: cannot write it: {cause}; check the folder's permissions and free space", path.display())]
+    #[non_exhaustive]
+    Io {
+        /// The file or folder.
+        path: PathBuf,
+        /// The system's error.
+        cause: io::Error,
+    },
+    /// Going on would destroy something, so nothing was done.
+    #[error("{}: {reason}", path.display())]
+    #[non_exhaustive]
+    Refused {
+        /// The file or folder.
+        path: PathBuf,
+        /// Why, and what to do.
+        reason: String,
+    },
+}
+
+impl ArchiveError {
+    pub(crate) fn io(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Io { path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn write(path: &Path) -> impl Fn(WriteError) -> Self {
+        move |cause| Self::Write { path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn refused(path: &Path, reason: impl Into<String>) -> Self {
+        Self::Refused { path: path.to_owned(), reason: reason.into() }
+    }
+}
