@@ -100,6 +100,9 @@ impl Cursor {
                 return Ok(true);
             }
             self.pass_over(commit_ts, end)?;
+            if self.resume.is_none() && options.ends_at(&self.position) {
+                return Ok(false);
+            }
         }
     }
 

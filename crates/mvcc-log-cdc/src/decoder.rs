@@ -134,14 +134,13 @@ impl Decoder {
 
     /// Whether the filter, or an exception to it, keeps an object.
     pub(crate) fn keeps(&self, object: &SchemaObject) -> bool {
-        let is_carried = || {
-            self.catalog
-                .named(&object.table_name)
-                .and_then(SchemaObject::id)
-                .is_some_and(|id| self.carried.contains(&id))
-        };
+        let is_carried =
+            |object: &SchemaObject| object.id().is_some_and(|id| self.carried.contains(&id));
+        let owner = || self.catalog.named(&object.table_name);
         !object.is_reserved()
-            && (self.filter.keeps(&object.table_name) || (!self.carried.is_empty() && is_carried()))
+            && (self.filter.keeps(&object.table_name)
+                || is_carried(object)
+                || owner().is_some_and(is_carried))
     }
 
     /// The notice for the ops left out since the last call.
@@ -170,11 +169,7 @@ impl Decoder {
                 ));
             }
         };
-        let is_carried =
-            |object: &SchemaObject| object.id().is_some_and(|id| self.carried.contains(&id));
-        let shows = |object: Option<&SchemaObject>| {
-            object.is_some_and(|object| self.keeps(object) || is_carried(object))
-        };
+        let shows = |object: Option<&SchemaObject>| object.is_some_and(|object| self.keeps(object));
         self.schema_changes = changes
             .into_iter()
             .filter(|change| shows(change.before()) || shows(change.after()))

@@ -48,6 +48,12 @@ impl CdcError {
         &self.0.path
     }
 
+    /// What went wrong, without the file and the next step.
+    pub fn cause(&self) -> String {
+        let message = self.0.message.strip_prefix("gap: ").unwrap_or(&self.0.message);
+        message.rsplit_once("; ").map_or(message, |(cause, _)| cause).to_owned()
+    }
+
     /// A reader's error about the log at `path`, with its kind and next step.
     #[cold]
     pub fn from_read(path: &Path, error: ReadError) -> Self {

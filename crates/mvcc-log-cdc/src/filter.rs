@@ -5,6 +5,7 @@ use globset::{GlobBuilder, GlobMatcher};
 pub struct TableFilter {
     include: Vec<GlobMatcher>,
     exclude: Vec<GlobMatcher>,
+    outer: Option<Box<Self>>,
 }
 
 /// A pattern is not a glob.
@@ -16,7 +17,16 @@ impl TableFilter {
     /// Keeps the tables that match any of `include`, or all if that is empty, and none of `exclude`.
     /// As in SQL, the case of ASCII letters does not matter. A pattern also matches the table that it spells.
     pub fn new<S: AsRef<str>>(include: &[S], exclude: &[S]) -> Result<Self, PatternError> {
-        Ok(Self { include: compile(include)?, exclude: compile(exclude)? })
+        Ok(Self { include: compile(include)?, exclude: compile(exclude)?, outer: None })
+    }
+
+    /// Keeps only the tables that `outer` keeps too.
+    pub fn within(mut self, outer: Self) -> Self {
+        self.outer = Some(Box::new(match self.outer {
+            Some(inner) => inner.within(outer),
+            None => outer,
+        }));
+        self
     }
 
     /// Whether this table is wanted.
@@ -26,6 +36,7 @@ impl TableFilter {
         };
         (self.include.is_empty() || self.include.iter().any(matches))
             && !self.exclude.iter().any(matches)
+            && self.outer.as_ref().is_none_or(|outer| outer.keeps(table))
     }
 
     /// The patterns that include tables.

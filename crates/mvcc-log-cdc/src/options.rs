@@ -73,6 +73,17 @@ impl StreamOptions {
         Self { start, ..self }
     }
 
+    /// Whether `position` is where `until` says to end.
+    #[inline]
+    pub(crate) fn ends_at(&self, position: &Position) -> bool {
+        self.until.is_some_and(|until| {
+            // With one writer, a generation's last commit and the base after it are the same state.
+            let is_its_base =
+                self.single_writer && position.is_at_base() && position.highest == until.highest;
+            until.same_place(position) || is_its_base
+        })
+    }
+
     #[inline]
     pub(crate) fn stopped(&self) -> bool {
         self.stop.load(Ordering::Relaxed)

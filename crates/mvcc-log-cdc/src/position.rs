@@ -46,9 +46,14 @@ impl Position {
     /// Whether both stand at the same place, even if one was read with less knowledge of the source.
     pub(crate) fn same_place(&self, other: &Self) -> bool {
         match (self.log, other.log) {
-            (Some(this), Some(that)) => this == that,
-            _ => self.boundary == other.boundary && self.highest == other.highest,
+            (Some(this), Some(that)) if this.salt == that.salt => this == that,
+            // A checkpoint with nothing to do changes the salt, and not the place.
+            _ => self.highest == other.highest && self.is_at_base() && other.is_at_base(),
         }
+    }
+
+    pub(crate) fn is_at_base(&self) -> bool {
+        self.boundary == Some(self.highest)
     }
 
     /// Appends the text form: seven hex fields. This runs for every transaction, hence no `fmt`.

@@ -208,6 +208,7 @@ impl ChangeStream {
                     return Ok(Next::Frame);
                 }
                 Ok(true) => Ok(Some(Next::Frame)),
+                Ok(false) if self.is_at_until() => Ok(None),
                 Ok(false) => self.refill(),
                 Err(error) => Err(error),
             };
@@ -232,10 +233,8 @@ impl ChangeStream {
 
     #[inline]
     fn is_at_until(&self) -> bool {
-        self.options.until.is_some_and(|until| {
-            until.same_place(&self.cursor.resume.unwrap_or(self.cursor.position))
-                || self.delivered.is_some_and(|at| until.same_place(&at))
-        })
+        // A position that the reader has yet to reach is not known to be in this history.
+        self.cursor.resume.is_none() && self.options.ends_at(&self.cursor.position)
     }
 
     fn end(&mut self) {

@@ -72,6 +72,11 @@ impl<'a> Transaction<'a> {
         decoder.catalog.objects().filter(|object| decoder.keeps(object))
     }
 
+    /// Whether the filter keeps an object. A rename across the filter is an alter with only one side kept.
+    pub fn keeps(&self, object: &SchemaObject) -> bool {
+        self.decoder.keeps(object)
+    }
+
     /// The header's values if the transaction sets the header, or if a snapshot's are not zero.
     #[inline]
     pub fn header(&self) -> Option<HeaderValues> {
@@ -135,6 +140,12 @@ impl<'a> Transaction<'a> {
     pub fn table(&self, id: TableId) -> Option<&'a Arc<Table>> {
         let plans = &self.decoder.plans;
         plans[plans.binary_search_by_key(&id, |plan| plan.id).ok()?].named.as_ref()
+    }
+
+    /// The same, but only if its rows give events.
+    #[inline]
+    pub fn wanted_table(&self, id: TableId) -> Option<&'a Arc<Table>> {
+        PlanFinder::new(&self.decoder.plans).wanted(id).map(|(table, _)| table)
     }
 
     /// Every `sqlite_schema` row that the frame's ids and schema rowids build on; `None` for a log by itself.

@@ -33,7 +33,7 @@ pub(crate) fn open_read_only(path: &Path) -> Result<Reader> {
     match db.execute_batch("SELECT 1 FROM sqlite_schema LIMIT 0") {
         Ok(()) => Ok(Reader { db, _copy: None }),
         Err(rusqlite::Error::SqliteFailure(error, _))
-            if error.extended_code == ffi::SQLITE_READONLY_ROLLBACK =>
+            if error.extended_code.get() == ffi::SQLITE_READONLY_ROLLBACK =>
         {
             open_recovered_copy(&path)
         }

@@ -1,6 +1,6 @@
 //! Small helpers over rusqlite.
 
-use rusqlite::types::{FromSql, FromSqlResult, ToSqlOutput, Value, ValueRef};
+use rusqlite::types::{Assign, FromSql, FromSqlResult, Value, ValueRef};
 use rusqlite::{Connection, Params, Row, ToSql};
 
 use crate::error::{CorruptRow, Result};
@@ -69,17 +69,17 @@ impl FromSql for Cell {
     fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
         Ok(match value {
             ValueRef::Text(bytes) => Self::Text(bytes.to_vec()),
-            other => Self::Other(other.into()),
+            other => Self::Other(other.try_into()?),
         })
     }
 }
 
 impl ToSql for Cell {
-    fn to_sql(&self) -> rusqlite::Result<ToSqlOutput<'_>> {
-        Ok(ToSqlOutput::Borrowed(match self {
-            Self::Text(bytes) => ValueRef::Text(bytes),
-            Self::Other(value) => value.into(),
-        }))
+    fn to_sql(&self, target: Assign) -> rusqlite::Result<()> {
+        match self {
+            Self::Text(bytes) => ValueRef::Text(bytes).to_sql(target),
+            Self::Other(value) => value.to_sql(target),
+        }
     }
 }
 

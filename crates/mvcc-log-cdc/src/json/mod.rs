@@ -84,7 +84,7 @@ impl JsonEncoder {
 
     /// The event for a [`Step::Gap`](crate::Step::Gap). Debezium's format has none.
     pub fn gap(&mut self, reason: &CdcError) -> Option<&[u8]> {
-        self.single_field(r#"{"op":"gap","reason":"#, &reason.to_string())
+        self.single_field(r#"{"op":"gap","reason":"#, &reason.cause())
     }
 
     /// The event for a [`Step::Checkpoint`](crate::Step::Checkpoint). Debezium's format has none.

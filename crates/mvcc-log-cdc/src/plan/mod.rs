@@ -76,7 +76,7 @@ impl Planner<'_> {
         log: Arc<dyn ReadAt>,
         from: &Position,
     ) -> Result<(), CdcError> {
-        let Some(until) = self.options.until.filter(|until| !until.same_place(from)) else {
+        let Some(until) = self.options.until.filter(|_| !self.options.ends_at(from)) else {
             return Ok(());
         };
         let offset = |position: &Position| position.log.map_or(0, |log| log.offset);
