@@ -1,0 +1,179 @@
+//! The source's contents at one position. It shares no code with the targets, so that it can show their faults.
+
+use std::collections::HashMap;
+
+use mvcc_log_cdc::{
+    ChangeStream, Column, HeaderValues, OnGap, Position, RowChange, Rowid, SchemaChange,
+    SchemaObject, Source, Start, Step, StreamOptions, Table, TableFilter, Transaction, Value,
+};
+use mvcc_log_format::Record;
+use rusqlite::Connection;
+
+use crate::{ErrorKind, ReplicateError};
+
+/// Rows as records, by table and rowid, in a scratch database.
+pub(crate) struct Expected {
+    store: Connection,
+    /// Each table's key in the store, by name.
+    keys: HashMap<String, i64>,
+    next_key: i64,
+    filter: TableFilter,
+    objects: Vec<SchemaObject>,
+    pub(crate) header: HeaderValues,
+}
+
+impl Expected {
+    /// Folds the source up to `position`. `options.filter` says what is wanted in the end.
+    pub(crate) fn at(
+        source: &Source,
+        position: Position,
+        options: &StreamOptions,
+    ) -> Result<Self, ReplicateError> {
+        let mut options = options.clone().starting(if source.has_snapshot() {
+            Start::LatestSnapshot
+        } else {
+            Start::Log
+        });
+        (options.follow, options.until, options.on_gap) = (false, Some(position), OnGap::Fail);
+        let filter = options.filter.clone();
+        if let Some(expected) = Self::fold(source, options.clone(), &filter)? {
+            return Ok(expected);
+        }
+        options.filter = TableFilter::default();
+        let message = "the log alters a table that it did not create; give the database file";
+        Self::fold(source, options, &filter)?
+            .ok_or_else(|| ReplicateError::new(ErrorKind::Failed, source.path().display(), message))
+    }
+
+    /// `None` if a table comes in whose earlier rows the stream did not give.
+    fn fold(
+        source: &Source,
+        options: StreamOptions,
+        filter: &TableFilter,
+    ) -> Result<Option<Self>, ReplicateError> {
+        // An empty name is a temporary file, where decrypted data must not go.
+        let name = if options.reader.key.is_some() { ":memory:" } else { "" };
+        let stop = options.stop.clone();
+        let mut stream = ChangeStream::open(source, options)?;
+        let store = Connection::open(name).map_err(scratch)?;
+        let setup =
+            "PRAGMA journal_mode = OFF; CREATE TABLE rows(key, id, record, UNIQUE(key, id)); BEGIN";
+        store.execute_batch(setup).map_err(scratch)?;
+        let mut expected = Self {
+            store,
+            keys: HashMap::new(),
+            next_key: 0,
+            filter: filter.clone(),
+            objects: Vec::new(),
+            header: HeaderValues::default(),
+        };
+        let mut record = Vec::new();
+        while let Some(step) = stream.next_step()? {
+            let Step::Transaction(transaction) = step else { continue };
+            if !transaction.schema_changes().is_empty() && !expected.change_schema(&transaction) {
+                return Ok(None);
+            }
+            transaction.for_each_row(|row| expected.change_row(row, &mut record))?;
+            expected.header = transaction.header().unwrap_or(expected.header);
+        }
+        if stop.load(std::sync::atomic::Ordering::Relaxed) {
+            return Err(ReplicateError::new(
+                ErrorKind::Failed,
+                source.path().display(),
+                "interrupted before the comparison",
+            ));
+        }
+        Ok(Some(expected))
+    }
+
+    fn change_schema(&mut self, transaction: &Transaction<'_>) -> bool {
+        let tables = || {
+            transaction.schema_changes().iter().filter(|change| change.object().table().is_some())
+        };
+        let taken: Vec<_> = tables()
+            .map(|change| change.before().and_then(|old| self.keys.remove(old.name())))
+            .collect();
+        for (change, key) in tables().zip(taken) {
+            let key = match (change, key) {
+                (SchemaChange::Drop(_), _) => continue,
+                (SchemaChange::Alter { .. }, None) => return false,
+                (SchemaChange::Alter { .. }, Some(key)) => key,
+                (SchemaChange::Create(_), _) => self.next_key,
+            };
+            self.next_key += 1;
+            self.keys.insert(change.object().name().to_owned(), key);
+        }
+        self.objects = transaction
+            .objects()
+            .filter(|object| self.filter.keeps(object.table_name()))
+            .cloned()
+            .collect();
+        true
+    }
+
+    fn change_row(&self, row: &RowChange<'_>, record: &mut Vec<u8>) -> Result<(), ReplicateError> {
+        let Some(&key) = self.keys.get(row.table().name()) else {
+            let message = format!(
+                "the log has rows of table {:?}, which it did not create; give the database file",
+                row.table().name()
+            );
+            return Err(ReplicateError::new(ErrorKind::Failed, "diff", message));
+        };
+        record.clear();
+        let changed = match row.values() {
+            Some(values) => self
+                .store
+                .prepare_cached("INSERT OR REPLACE INTO rows VALUES(?, ?, ?)")
+                .and_then(|mut put| {
+                    put.execute((key, row.rowid().0, Record::encode(values, record).as_bytes()))
+                }),
+            None => self
+                .store
+                .prepare_cached("DELETE FROM rows WHERE key = ? AND id = ?")
+                .and_then(|mut delete| delete.execute((key, row.rowid().0))),
+        };
+        changed.map(drop).map_err(scratch)
+    }
+
+    /// The objects that the filter keeps.
+    pub(crate) fn objects(&self) -> &[SchemaObject] {
+        &self.objects
+    }
+
+    /// Whether the filter keeps a table of this name.
+    pub(crate) fn keeps(&self, table: &str) -> bool {
+        self.filter.keeps(table)
+    }
+
+    /// Visits a table's rows in rowid order, each with a value for every stored column.
+    pub(crate) fn for_each_row(
+        &self,
+        table: &Table,
+        mut visit: impl FnMut(Rowid, &[Value<'_>]) -> Result<(), ReplicateError>,
+    ) -> Result<(), ReplicateError> {
+        let mut select = self
+            .store
+            .prepare("SELECT id, record FROM rows WHERE key = ? ORDER BY id")
+            .map_err(scratch)?;
+        let mut rows = select.query([self.keys.get(table.name())]).map_err(scratch)?;
+        while let Some(row) = rows.next().map_err(scratch)? {
+            let bytes = row.get_ref(1).map_err(scratch)?.as_blob().map_err(scratch)?;
+            let mut values: Vec<_> = Record::parse(bytes).map_err(scratch)?.values().collect();
+            let added =
+                table.columns().and_then(|columns| columns.get(values.len()..)).unwrap_or_default();
+            values.extend(added.iter().map(Column::value_in_older_rows));
+            visit(Rowid(row.get(0).map_err(scratch)?), &values)?;
+        }
+        Ok(())
+    }
+}
+
+fn scratch(cause: impl std::fmt::Display) -> ReplicateError {
+    ReplicateError::new(
+        ErrorKind::Failed,
+        "diff",
+        format!(
+            "cannot keep the source's rows in a scratch database: {cause}; set TMPDIR to a folder with room"
+        ),
+    )
+}

@@ -1,0 +1,56 @@
+use std::fmt;
+use std::time::Duration;
+
+use mvcc_log_cdc::{Notice, ObjectKind};
+
+/// Something that a person should hear of during replication.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the fields are explained by their variant")]
+pub enum Event {
+    /// A notice of the source's stream.
+    Source(Notice),
+    /// Changes were missed, and a snapshot will take their place.
+    #[non_exhaustive]
+    Gap { reason: String },
+    /// A target with data was brought to a snapshot by writing and deleting so many rows.
+    #[non_exhaustive]
+    Reconciled { written: u64, deleted: u64 },
+    /// The target has an object, or `part` of it, otherwise than the source, or not at all.
+    #[non_exhaustive]
+    LeftOut { kind: ObjectKind, name: String, part: Option<String>, cause: String },
+    /// The source changed a column's default. Rows older than the column take the new one there, without a frame.
+    #[non_exhaustive]
+    DefaultChanged { table: String, column: String },
+    /// The source is encrypted, and the target is not.
+    PlaintextTarget,
+    /// The source is a log by itself, so the target has only what that log shows.
+    NoSnapshot,
+    /// The target is unavailable, and will be tried again after `delay`.
+    #[non_exhaustive]
+    Retrying { cause: String, delay: Duration },
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Source(notice) => notice.fmt(f),
+            Self::Gap { reason } => write!(f, "gap: {reason}; reconciling with a snapshot"),
+            Self::Reconciled { written, deleted } => {
+                write!(f, "reconciled with a snapshot: {written} rows written, {deleted} deleted")
+            }
+            Self::LeftOut { kind, name, part: None, cause } => write!(f, "left out {kind} {name:?}: {cause}"),
+            Self::LeftOut { kind, name, part: Some(part), cause } => write!(f, "left out `{part}` of {kind} {name:?}: {cause}"),
+            Self::DefaultChanged { table, column } => write!(
+                f,
+                "the default of column {column:?} in table {table:?} changed, and the log does not say which rows \
+                 were older than the column; check with `mvcc-log diff`, and repair with --resync after a checkpoint"
+            ),
+            Self::PlaintextTarget => f.write_str("the source is encrypted, and the target holds its data in plaintext"),
+            Self::NoSnapshot => f.write_str(
+                "a log by itself has no snapshot, so anything from before the database's last checkpoint is missing",
+            ),
+            Self::Retrying { cause, delay } => write!(f, "{cause}; trying again in {delay:?}"),
+        }
+    }
+}

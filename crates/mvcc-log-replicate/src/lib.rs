@@ -1,0 +1,47 @@
+//! Keeps a target equal to a Turso database, with each source transaction applied exactly once.
+//!
+//! [`replicate`] drives any [`Target`]. [`Address`] opens the built-in ones, and [`lag`] and [`diff`] report on
+//! them.
+//!
+//! # Invariants
+//!
+//! - Data and position commit together, so a run that stops at any moment loses and doubles nothing.
+//! - Source transactions are batched but never split: a target only ever shows a state that the source had.
+//! - A replicator takes a new epoch when it first has something to write, which fences any older one.
+//! - After a missed checkpoint the target is reconciled with a snapshot in one step. A source that was rewound or
+//!   replaced, and a target with other data, are refused with the target untouched.
+//!
+//! # Example
+//!
+//! ```
+//! use mvcc_log_cdc::Source;
+//! use mvcc_log_replicate::{ReplicateOptions, SqliteTarget, replicate};
+//!
+//! # let database = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/shop.db");
+//! let folder = tempfile::tempdir()?;
+//! let path = folder.path().join("replica.db");
+//! let mut target = SqliteTarget::new(&path);
+//! replicate(&Source::open(database)?, &mut target, &ReplicateOptions::new(), |event| eprintln!("{event}"))?;
+//!
+//! let replica = rusqlite::Connection::open(&path)?;
+//! assert_eq!(replica.query_row("SELECT count(*) FROM orders", [], |row| row.get(0)), Ok(2));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod address;
+mod diff;
+mod error;
+mod event;
+mod run;
+mod sqlite;
+mod status;
+mod target;
+
+pub use address::Address;
+pub use diff::{DiffReport, Difference, RowDifferences, diff};
+pub use error::{ErrorKind, ReplicateError};
+pub use event::Event;
+pub use run::{ReplicateOptions, Summary, replicate};
+pub use sqlite::SqliteTarget;
+pub use status::{Lag, lag};
+pub use target::{Context, Selection, Target, TargetState};

@@ -1,0 +1,318 @@
+//! Makes Turso's SQL fit for SQLite. SQL that SQLite takes with the same meaning is kept as it is.
+//!
+//! SQLite itself is the judge: statements are tried in an empty database in memory.
+
+use mvcc_log_cdc::{ObjectKind, SchemaObject, Table, parse_statement};
+use rusqlite::Connection;
+use turso_parser::ast::{
+    ColumnConstraint, ColumnDefinition, CreateTableBody, NamedColumnConstraint,
+    NamedTableConstraint, QualifiedName, SortedColumn, Stmt, TableConstraint, TableOptions, Type,
+};
+
+use super::fault::Fault;
+use crate::Event;
+
+pub(super) struct Adapted {
+    pub(super) sql: String,
+    /// What was left out.
+    pub(super) events: Vec<Event>,
+}
+
+/// An empty database in which statements are tried and taken back.
+pub(super) struct Trial(Connection);
+
+impl Trial {
+    pub(super) fn new() -> Result<Self, Fault> {
+        Ok(Self(Connection::open_in_memory()?))
+    }
+
+    /// Runs the statements, asks `look`, and takes it all back. The error is SQLite's objection.
+    pub(super) fn run<T>(
+        &self,
+        statements: &[&str],
+        look: impl FnOnce(&Connection) -> rusqlite::Result<T>,
+    ) -> Result<T, String> {
+        let attempt = || {
+            let transaction = self.0.unchecked_transaction()?;
+            statements.iter().try_for_each(|sql| transaction.execute(sql, []).map(drop))?;
+            look(&transaction)
+        };
+        attempt().map_err(objection)
+    }
+
+    pub(super) fn table(&self, object: &SchemaObject, table: &Table) -> Result<Adapted, Fault> {
+        let sql = object.sql().unwrap_or_default();
+        let unusable = |cause: String| {
+            Fault::failed(format!(
+                "SQLite cannot hold table {:?}: {cause}; leave it out with --exclude",
+                object.name()
+            ))
+        };
+        let Ok(Stmt::CreateTable {
+            tbl_name,
+            body: CreateTableBody::ColumnsAndConstraints { columns, constraints, options },
+            ..
+        }) = parse_statement(sql)
+        else {
+            return Err(unusable("its SQL is not understood".into()));
+        };
+        if options.contains_without_rowid() {
+            return Err(unusable("it is WITHOUT ROWID, which the log cannot describe".into()));
+        }
+        if self.judge(sql, table).is_ok() {
+            return Ok(Adapted { sql: sql.to_owned(), events: Vec::new() });
+        }
+        let mut draft = Draft {
+            trial: self,
+            object,
+            table,
+            name: tbl_name,
+            columns: Vec::new(),
+            constraints: Vec::new(),
+            options: TableOptions::empty(),
+            events: Vec::new(),
+        };
+        draft.build(columns, constraints, options).map_err(unusable)?;
+        Ok(Adapted { sql: draft.sql(), events: draft.events })
+    }
+
+    /// SQLite has to take the statement, and to agree on whether the key is the rowid.
+    fn judge(&self, sql: &str, table: &Table) -> Result<(), String> {
+        let has_alias = "SELECT EXISTS(SELECT 1 FROM pragma_table_info(?1) WHERE pk)
+                         AND NOT EXISTS(SELECT 1 FROM pragma_index_list(?1) WHERE origin = 'pk')";
+        let has_alias: bool =
+            self.run(&[sql], |db| db.query_row(has_alias, [table.name()], |row| row.get(0)))?;
+        if has_alias == table.rowid_alias().is_some() {
+            Ok(())
+        } else {
+            Err("SQLite would treat the key otherwise".into())
+        }
+    }
+}
+
+/// An index without the clauses that only Turso has.
+pub(super) fn index(object: &SchemaObject) -> Adapted {
+    let sql = object.sql().unwrap_or_default();
+    let mut events = Vec::new();
+    if let Ok(mut statement) = parse_statement(sql)
+        && let Stmt::CreateIndex { columns, .. } = &mut statement
+        && drop_null_orders(columns, object, &mut events)
+    {
+        return Adapted { sql: statement.to_string(), events };
+    }
+    Adapted { sql: sql.to_owned(), events }
+}
+
+/// Whether `sql` creates this very index, view or trigger, in a form that SQLite has too.
+pub(super) fn creates(sql: &str, object: &SchemaObject) -> bool {
+    let (kind, name) = match parse_statement(sql) {
+        Ok(Stmt::CreateIndex { idx_name, using: None, .. }) => (ObjectKind::Index, idx_name),
+        Ok(Stmt::CreateView { view_name, temporary: false, .. }) => (ObjectKind::View, view_name),
+        Ok(Stmt::CreateTrigger { trigger_name, temporary: false, .. }) => {
+            (ObjectKind::Trigger, trigger_name)
+        }
+        _ => return false,
+    };
+    kind == object.kind() && name.name.as_str().eq_ignore_ascii_case(object.name())
+}
+
+/// SQLite cannot load a stored statement that names its object's schema.
+pub(super) fn names_a_schema(sql: &str) -> bool {
+    match parse_statement(sql) {
+        Ok(
+            Stmt::CreateTable { tbl_name: name, .. }
+            | Stmt::CreateIndex { idx_name: name, .. }
+            | Stmt::CreateView { view_name: name, .. }
+            | Stmt::CreateTrigger { trigger_name: name, .. },
+        ) => name.db_name.is_some(),
+        _ => true,
+    }
+}
+
+pub(super) fn objection(error: rusqlite::Error) -> String {
+    match error {
+        rusqlite::Error::SqlInputError { msg, .. } => msg,
+        other => other.to_string(),
+    }
+}
+
+pub(super) fn left_out(object: &SchemaObject, part: Option<String>, cause: String) -> Event {
+    Event::LeftOut { kind: object.kind(), name: object.name().to_owned(), part, cause }
+}
+
+fn drop_null_orders(
+    columns: &mut [SortedColumn],
+    object: &SchemaObject,
+    events: &mut Vec<Event>,
+) -> bool {
+    let dropped = columns.iter_mut().filter_map(|column| column.nulls.take()).count() > 0;
+    if dropped {
+        events.push(left_out(
+            object,
+            Some("NULLS FIRST/LAST".into()),
+            "SQLite has no such order in an index".into(),
+        ));
+    }
+    dropped
+}
+
+/// A table that starts from its stored columns and key, and gains each further clause that SQLite takes.
+struct Draft<'a> {
+    trial: &'a Trial,
+    object: &'a SchemaObject,
+    table: &'a Table,
+    name: QualifiedName,
+    /// `None` for a virtual column that is not in yet.
+    columns: Vec<Option<ColumnDefinition>>,
+    constraints: Vec<NamedTableConstraint>,
+    options: TableOptions,
+    events: Vec<Event>,
+}
+
+impl Draft<'_> {
+    fn build(
+        &mut self,
+        columns: Vec<ColumnDefinition>,
+        mut constraints: Vec<NamedTableConstraint>,
+        options: TableOptions,
+    ) -> Result<(), String> {
+        for constraint in &mut constraints {
+            if let TableConstraint::PrimaryKey { columns, .. }
+            | TableConstraint::Unique { columns, .. } = &mut constraint.constraint
+            {
+                drop_null_orders(columns, self.object, &mut self.events);
+            }
+        }
+        let (keys, constraints): (Vec<_>, Vec<_>) = constraints
+            .into_iter()
+            .partition(|named| matches!(named.constraint, TableConstraint::PrimaryKey { .. }));
+        self.constraints = keys.into_iter().map(without_collations_unknown_to_sqlite).collect();
+        let mut cores = Vec::new();
+        let mut clauses = Vec::new();
+        for mut column in columns {
+            let is_core = |named: &NamedColumnConstraint| {
+                matches!(
+                    named.constraint,
+                    ColumnConstraint::PrimaryKey { .. } | ColumnConstraint::Generated { .. }
+                )
+            };
+            let others: Vec<_>;
+            (column.constraints, others) =
+                std::mem::take(&mut column.constraints).into_iter().partition(is_core);
+            self.fix_type(&mut column);
+            let is_stored = self
+                .table
+                .columns()
+                .unwrap_or_default()
+                .iter()
+                .any(|stored| stored.name() == column.col_name.as_str());
+            self.columns.push(is_stored.then(|| column.clone()));
+            cores.push(column);
+            clauses.push(others);
+        }
+        self.trial.judge(&self.sql(), self.table)?;
+        self.add_virtual_columns(&cores);
+        for (slot, clause) in clauses
+            .into_iter()
+            .enumerate()
+            .flat_map(|(slot, clauses)| clauses.into_iter().map(move |clause| (slot, clause)))
+        {
+            let Some(column) = &mut self.columns[slot] else { continue };
+            let part = format!("{} {clause}", column.col_name);
+            column.constraints.push(clause);
+            self.keep_or_undo(part, |draft| {
+                draft.columns[slot].as_mut().and_then(|column| column.constraints.pop()).map(drop)
+            });
+        }
+        for constraint in constraints {
+            let part = constraint.to_string();
+            self.constraints.push(constraint);
+            self.keep_or_undo(part, |draft| draft.constraints.pop().map(drop));
+        }
+        self.options = options;
+        self.keep_or_undo("STRICT".into(), |draft| draft.options.strict_text.take().map(drop));
+        Ok(())
+    }
+
+    /// A virtual column may use one that stands after it, so go round until no more can be added.
+    fn add_virtual_columns(&mut self, cores: &[ColumnDefinition]) {
+        let mut objections = Vec::new();
+        loop {
+            let missing: Vec<usize> =
+                (0..cores.len()).filter(|&slot| self.columns[slot].is_none()).collect();
+            objections.clear();
+            for &slot in &missing {
+                self.columns[slot] = Some(cores[slot].clone());
+                if let Err(cause) = self.trial.judge(&self.sql(), self.table) {
+                    self.columns[slot] = None;
+                    objections.push(left_out(self.object, Some(cores[slot].to_string()), cause));
+                }
+            }
+            if objections.len() == missing.len() {
+                return self.events.append(&mut objections);
+            }
+        }
+    }
+
+    fn keep_or_undo(&mut self, part: String, undo: impl FnOnce(&mut Self) -> Option<()>) {
+        if let Err(cause) = self.trial.judge(&self.sql(), self.table) {
+            undo(self);
+            self.events.push(left_out(self.object, Some(part), cause));
+        }
+    }
+
+    /// SQLite has no array types, and its own rule for which spellings of INTEGER make a key the rowid.
+    fn fix_type(&mut self, column: &mut ColumnDefinition) {
+        let Some(declared) = &column.col_type else { return };
+        let is_key = matches!((self.table.key(), self.table.columns()), (&[key], Some(columns)) if columns[key].name() == column.col_name.as_str());
+        let is_integer =
+            declared.name.trim_matches(['"', '\'', '`', '[', ']']).eq_ignore_ascii_case("INTEGER");
+        let name = match () {
+            () if declared.array_dimensions > 0 => "BLOB",
+            () if is_key && self.table.rowid_alias().is_some() => "INTEGER",
+            () if is_key && is_integer => "INT",
+            () => return,
+        };
+        let plain = Type { name: name.into(), size: None, array_dimensions: 0 };
+        if !declared.to_string().eq_ignore_ascii_case(name) {
+            let cause = format!("SQLite would read that type otherwise, so it is {name}");
+            self.events.push(left_out(
+                self.object,
+                Some(format!("{} {declared}", column.col_name)),
+                cause,
+            ));
+            column.col_type = Some(plain);
+        }
+    }
+
+    fn sql(&self) -> String {
+        let body = CreateTableBody::ColumnsAndConstraints {
+            columns: self.columns.iter().flatten().cloned().collect(),
+            constraints: self.constraints.clone(),
+            options: self.options.clone(),
+        };
+        Stmt::CreateTable {
+            temporary: false,
+            if_not_exists: false,
+            tbl_name: self.name.clone(),
+            body,
+        }
+        .to_string()
+    }
+}
+
+/// Comparing bytes never makes two keys equal that the source keeps apart.
+fn without_collations_unknown_to_sqlite(mut key: NamedTableConstraint) -> NamedTableConstraint {
+    if let TableConstraint::PrimaryKey { columns, .. } = &mut key.constraint {
+        for column in columns {
+            if let turso_parser::ast::Expr::Collate(inner, name) = &*column.expr
+                && !["binary", "nocase", "rtrim"]
+                    .iter()
+                    .any(|known| name.as_str().eq_ignore_ascii_case(known))
+            {
+                column.expr = inner.clone();
+            }
+        }
+    }
+    key
+}

@@ -1,0 +1,165 @@
+//! The replica's own tables: its position, and the ledger that fences replicators.
+
+use std::time::SystemTime;
+
+use mvcc_log_cdc::Position;
+use mvcc_log_ledger::{Binding, Incarnation, Json, Ledger, Outcome, Submission};
+use rusqlite::{Connection, OptionalExtension};
+
+use super::fault::Fault;
+use crate::{ErrorKind, Selection, TargetState};
+
+/// Every table and index that is ours starts with this.
+pub(super) const PREFIX: &str = "_mvcc_log_";
+const LEDGER: &str = "_mvcc_log_ledger";
+const FORMAT: i64 = 1;
+const INCARNATION: Incarnation = Incarnation(1);
+/// Only records of earlier epochs can be pruned, so a long run takes a new one this often.
+const COMMITS_PER_EPOCH: u32 = 16;
+
+const CREATE: &str = "
+    CREATE TABLE _mvcc_log_state(
+        id INTEGER PRIMARY KEY CHECK (id = 1), format INTEGER NOT NULL, position TEXT NOT NULL,
+        selection TEXT NOT NULL, epoch INTEGER NOT NULL, updated_at INTEGER NOT NULL, last_error TEXT);
+    CREATE TABLE _mvcc_log_catalog(type TEXT NOT NULL, name TEXT NOT NULL, sql TEXT, left_out INTEGER NOT NULL)";
+
+pub(super) enum Claim {
+    Held,
+    /// The epoch is ours now, but the position is not the one that we read.
+    Moved,
+    Fenced,
+}
+
+#[derive(Default)]
+pub(super) struct Books {
+    /// The committed position, as we know it.
+    pub(super) position: Option<Position>,
+    /// Our committed epoch, and the one in the open transaction.
+    held: Option<Binding>,
+    current: Option<(Ledger, Binding)>,
+    commits: u32,
+}
+
+impl Books {
+    /// The first thing in a write transaction.
+    pub(super) fn claim(&mut self, db: &Connection) -> Result<Claim, Fault> {
+        let stored = read(db)?.map(|state| state.position);
+        if stored.is_none() && !has_books(db)? {
+            db.execute_batch(CREATE)?;
+        }
+        let (ledger, shard) = (Ledger::open(db, LEDGER)?, Json::string("replica"));
+        let epoch =
+            ledger.checkpoint(db, &shard, INCARNATION)?.map(|checkpoint| checkpoint.epoch());
+        let binding = match &self.held {
+            Some(held) if Some(held.epoch) != epoch => return Ok(Claim::Fenced),
+            Some(held) if self.commits < COMMITS_PER_EPOCH => held.clone(),
+            _ => ledger.take_epoch(db, &shard, INCARNATION)?,
+        };
+        self.current = Some((ledger, binding));
+        Ok(if stored == self.position { Claim::Held } else { Claim::Moved })
+    }
+
+    /// The last thing in a write transaction.
+    pub(super) fn record(
+        &self,
+        db: &Connection,
+        position: &Position,
+        selection: &Selection,
+    ) -> Result<(), Fault> {
+        let Some((ledger, binding)) = &self.current else {
+            return Err(Fault::failed("no epoch is held".into()));
+        };
+        // A snapshot may bring the replica to the same position twice, but never as the same commit.
+        let (to, from) =
+            (position.to_string(), self.position.map(|from| from.to_string()).unwrap_or_default());
+        let key = format!("{}:{to}", self.commits);
+        match ledger.commit(db, &Submission::new(binding, &key, &from))? {
+            Outcome::New(_) => {}
+            other => {
+                let message = format!(
+                    "its ledger refuses position {to} ({other:?}); delete the replica, and run again"
+                );
+                return Err(Fault::Message(ErrorKind::Corrupt, message));
+            }
+        }
+        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs() as i64);
+        let mut put = db.prepare_cached(
+            "INSERT OR REPLACE INTO _mvcc_log_state VALUES(1, ?, ?, ?, ?, ?, NULL)",
+        )?;
+        put.execute((FORMAT, to, selection.encode(), binding.epoch.0, now))?;
+        Ok(())
+    }
+
+    /// The transaction has committed.
+    pub(super) fn confirm(&mut self) {
+        let binding = self.current.take().map(|(_, binding)| binding);
+        self.commits = if binding == self.held { self.commits + 1 } else { 1 };
+        self.held = binding;
+    }
+
+    pub(super) fn abandon(&mut self) {
+        self.current = None;
+    }
+}
+
+fn has_books(db: &Connection) -> Result<bool, Fault> {
+    Ok(db
+        .prepare_cached("SELECT 1 FROM sqlite_schema WHERE name = '_mvcc_log_state'")?
+        .exists([])?)
+}
+
+/// `None` for an empty database; an error for one with other data.
+pub(super) fn read(db: &Connection) -> Result<Option<TargetState>, Fault> {
+    if !has_books(db)? {
+        let first = "SELECT type || ' ' || name FROM sqlite_schema WHERE name NOT LIKE 'sqlite\\_%' ESCAPE '\\'
+                     UNION ALL SELECT 'a user_version' FROM pragma_user_version WHERE user_version
+                     UNION ALL SELECT 'an application_id' FROM pragma_application_id WHERE application_id";
+        return match db.query_row(first, [], |row| row.get::<_, String>(0)).optional()? {
+            None => Ok(None),
+            Some(found) => Err(Fault::Message(
+                ErrorKind::Refused,
+                format!(
+                    "it holds other data ({found}) and is no replica, so it is left as it is; choose another target"
+                ),
+            )),
+        };
+    }
+    let damaged = |what: &str| {
+        Fault::Message(
+            ErrorKind::Corrupt,
+            format!("_mvcc_log_state {what}; delete the replica, and run again"),
+        )
+    };
+    let mut select = db.prepare_cached(
+        "SELECT format, position, selection, epoch, updated_at, last_error FROM _mvcc_log_state",
+    )?;
+    let mut rows = select.query([])?;
+    let row = rows.next()?.ok_or_else(|| damaged("is empty"))?;
+    if row.get(0) != Ok(FORMAT) {
+        return Err(Fault::Message(
+            ErrorKind::Refused,
+            "it was written by a newer mvcc-log; use that version".into(),
+        ));
+    }
+    let text = |index| row.get::<_, String>(index).ok();
+    let position = text(1)
+        .and_then(|text| text.parse().ok())
+        .ok_or_else(|| damaged("has no valid position"))?;
+    let selection = text(2)
+        .and_then(|text| Selection::parse(&text))
+        .ok_or_else(|| damaged("has no valid selection"))?;
+    let number =
+        |index| row.get::<_, i64>(index).ok().and_then(|number| u64::try_from(number).ok());
+    let mut state = TargetState::new(
+        position,
+        selection,
+        number(3).ok_or_else(|| damaged("has no valid epoch"))?,
+    );
+    (state.updated_at, state.last_error) = (number(4), text(5));
+    Ok(Some(state))
+}
+
+pub(super) fn record_error(db: &Connection, message: Option<&str>) -> Result<(), Fault> {
+    db.execute("UPDATE _mvcc_log_state SET last_error = ?1 WHERE last_error IS NOT ?1", [message])?;
+    Ok(())
+}

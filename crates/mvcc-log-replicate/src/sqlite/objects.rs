@@ -1,0 +1,253 @@
+//! Creates and drops objects so that `sqlite_schema` spells them as the source does, and keeps the catalog of which
+//! objects are the source's.
+
+use std::collections::{HashMap, HashSet};
+
+use mvcc_log_cdc::{ObjectKind, SchemaObject, Transaction};
+use rusqlite::{Connection, ErrorCode};
+
+use super::adapt::{self, Adapted, left_out, objection};
+use super::books::PREFIX;
+use super::fault::Fault;
+use super::quoted;
+use super::schema::has_rows;
+use crate::Event;
+
+/// An object's kind and lower-case name.
+pub(super) type ObjectKey = (ObjectKind, String);
+
+pub(super) fn key_of(object: &SchemaObject) -> ObjectKey {
+    (object.kind(), object.name().to_ascii_lowercase())
+}
+
+/// The replica's objects, with their names and SQL, apart from SQLite's and our own.
+pub(super) fn present(db: &Connection) -> Result<HashMap<ObjectKey, (String, String)>, Fault> {
+    let mut objects = HashMap::new();
+    let mut select =
+        db.prepare_cached("SELECT type, name, sql FROM sqlite_schema WHERE sql IS NOT NULL")?;
+    for row in select.query_map([], |row| {
+        Ok((row.get::<_, String>(0)?, row.get::<_, String>(1)?, row.get(2)?))
+    })? {
+        let (kind, name, sql) = row?;
+        if let Some(kind) = ObjectKind::parse(&kind)
+            .filter(|_| !name.starts_with(PREFIX) && !name.starts_with("sqlite_"))
+        {
+            objects.insert((kind, name.to_ascii_lowercase()), (name, sql));
+        }
+    }
+    Ok(objects)
+}
+
+/// The source's objects as of the replica's position: each one's SQL there, and whether it was left out.
+pub(super) fn catalog(
+    db: &Connection,
+) -> Result<HashMap<ObjectKey, (Option<String>, bool)>, Fault> {
+    let mut objects = HashMap::new();
+    let mut select =
+        db.prepare_cached("SELECT type, name, sql, left_out FROM _mvcc_log_catalog")?;
+    for row in select.query_map([], |row| {
+        Ok((row.get::<_, String>(0)?, row.get::<_, String>(1)?, row.get(2)?, row.get(3)?))
+    })? {
+        let (kind, name, sql, left_out) = row?;
+        objects.extend(
+            ObjectKind::parse(&kind)
+                .map(|kind| ((kind, name.to_ascii_lowercase()), (sql, left_out))),
+        );
+    }
+    Ok(objects)
+}
+
+pub(super) fn exists(db: &Connection, object: &SchemaObject) -> Result<bool, Fault> {
+    let mut select = db
+        .prepare_cached("SELECT 1 FROM sqlite_schema WHERE type = ? AND name = ? COLLATE NOCASE")?;
+    Ok(select.exists([object.kind().as_str(), object.name()])?)
+}
+
+pub(super) fn drop_object(db: &Connection, kind: ObjectKind, name: &str) -> Result<(), Fault> {
+    if !name.to_ascii_lowercase().starts_with(PREFIX) {
+        db.execute(&format!("DROP {kind} IF EXISTS {}", quoted(name)), [])?;
+    }
+    Ok(())
+}
+
+/// New columns for one row of `sqlite_schema`.
+pub(super) struct Edit {
+    pub(super) rowid: i64,
+    pub(super) name: String,
+    pub(super) table_name: String,
+    pub(super) sql: Option<String>,
+}
+
+/// Makes all the edits at once, so that names can swap. Every connection then reads the schema again.
+pub(super) fn edit_schema(db: &Connection, edits: &[Edit]) -> Result<(), Fault> {
+    if edits.is_empty() {
+        return Ok(());
+    }
+    let mut counters = Vec::new();
+    if db.table_exists(None, "sqlite_sequence")? {
+        let find = "SELECT q.rowid FROM sqlite_sequence q JOIN sqlite_schema s ON s.name = q.name AND s.type = 'table' WHERE s.rowid = ?";
+        for edit in edits {
+            for counter in
+                db.prepare_cached(find)?.query_map([edit.rowid], |row| row.get::<_, i64>(0))?
+            {
+                counters.push((&edit.name, counter?));
+            }
+        }
+    }
+    for counter in counters {
+        db.execute("UPDATE sqlite_sequence SET name = ? WHERE rowid = ?", counter)?;
+    }
+    let version: i32 = db.pragma_query_value(None, "schema_version", |row| row.get(0))?;
+    db.execute_batch("PRAGMA writable_schema = ON")?;
+    let mut update =
+        db.prepare("UPDATE sqlite_schema SET name = ?, tbl_name = ?, sql = ? WHERE rowid = ?")?;
+    for edit in edits {
+        update.execute((&edit.name, &edit.table_name, &edit.sql, edit.rowid))?;
+    }
+    db.execute_batch(&format!(
+        "PRAGMA schema_version = {}; PRAGMA writable_schema = RESET",
+        version.wrapping_add(1)
+    ))?;
+    // Fail now, inside the transaction, if SQLite cannot read the result.
+    db.prepare("SELECT 1 FROM _mvcc_log_state")?;
+    Ok(())
+}
+
+/// SQLite takes names from the statement and rewrites its first words; the source's spelling is put back.
+pub(super) fn create(db: &Connection, object: &SchemaObject, sql: &str) -> Result<(), Fault> {
+    db.execute(sql, [])?;
+    let find = "SELECT rowid, name = ?2 AND tbl_name = ?3 AND sql = ?4 FROM sqlite_schema
+                WHERE type = ?1 AND name = ?2 COLLATE NOCASE AND tbl_name = ?3 COLLATE NOCASE";
+    let (name, table_name) = (object.name(), object.table_name());
+    let (rowid, is_same): (i64, bool) =
+        db.query_row(find, [object.kind().as_str(), name, table_name, sql], |row| {
+            Ok((row.get(0)?, row.get(1)?))
+        })?;
+    if !is_same {
+        let stored = || {
+            db.query_row("SELECT sql FROM sqlite_schema WHERE rowid = ?", [rowid], |row| row.get(0))
+        };
+        let sql = if adapt::names_a_schema(sql) { stored()? } else { sql.to_owned() };
+        edit_schema(
+            db,
+            &[Edit {
+                rowid,
+                name: name.to_owned(),
+                table_name: table_name.to_owned(),
+                sql: Some(sql),
+            }],
+        )?;
+    }
+    Ok(())
+}
+
+/// Building an index afterwards is faster, but sorts through a temporary file, or all in memory.
+pub(super) fn create_indexes_of_empty_tables(
+    db: &Connection,
+    transaction: &Transaction<'_>,
+) -> Result<(), Fault> {
+    for index in transaction.objects().filter(|object| object.kind() == ObjectKind::Index) {
+        if !exists(db, index)? && !has_rows(db, index.table_name())? {
+            // Whatever SQLite objects to is met again, and reported, by `complete`.
+            let _objection = try_create(db, index)?;
+        }
+    }
+    Ok(())
+}
+
+/// Creates the indexes, views and triggers that the replica lacks, and records the catalog.
+pub(super) fn complete(
+    db: &Connection,
+    transaction: &Transaction<'_>,
+    events: &mut Vec<Event>,
+) -> Result<(), Fault> {
+    let (present, recorded) = (present(db)?, catalog(db)?);
+    let mut objects: Vec<&SchemaObject> = transaction.objects().collect();
+    objects.sort_by_key(|object| object.kind());
+    let mut omitted = HashSet::new();
+    for &object in &objects {
+        let key = key_of(object);
+        let known = recorded.get(&key).filter(|(sql, _)| sql.as_deref() == object.sql());
+        let outcome = match present.contains_key(&key) {
+            true if known.is_none() && object.kind() == ObjectKind::Index => {
+                Ok(adapt::index(object).events)
+            }
+            true => continue,
+            false => try_create(db, object)?,
+        };
+        let news = outcome.unwrap_or_else(|cause| {
+            omitted.insert(key);
+            vec![left_out(object, None, cause)]
+        });
+        events.extend(news.into_iter().filter(|_| known.is_none()));
+    }
+    let wanted: HashMap<_, _> = objects
+        .iter()
+        .map(|object| {
+            (key_of(object), (object.sql().map(str::to_owned), omitted.contains(&key_of(object))))
+        })
+        .collect();
+    if wanted != recorded {
+        db.execute("DELETE FROM _mvcc_log_catalog", [])?;
+        let mut insert = db.prepare_cached("INSERT INTO _mvcc_log_catalog VALUES(?, ?, ?, ?)")?;
+        for object in objects {
+            insert.execute((
+                object.kind().as_str(),
+                object.name(),
+                object.sql(),
+                omitted.contains(&key_of(object)),
+            ))?;
+        }
+    }
+    Ok(())
+}
+
+/// The SQL that the replica has for an index, view or trigger.
+pub(super) fn adapted(object: &SchemaObject) -> Adapted {
+    match object.kind() {
+        ObjectKind::Index => adapt::index(object),
+        _ => Adapted { sql: object.sql().unwrap_or_default().to_owned(), events: Vec::new() },
+    }
+}
+
+/// The inner error is why the object has to be left out.
+fn try_create(db: &Connection, object: &SchemaObject) -> Result<Result<Vec<Event>, String>, Fault> {
+    let Adapted { sql, events } = adapted(object);
+    if object.name().to_ascii_lowercase().starts_with(PREFIX) {
+        return Ok(Err("its name is kept for the replica's own tables".into()));
+    }
+    // The text comes from a file, and must do nothing but create this object.
+    if !adapt::creates(&sql, object) {
+        return Ok(Err("SQLite has no such kind of object".into()));
+    }
+    match create(db, object, &sql) {
+        Ok(()) => {}
+        Err(Fault::Sqlite(error, _)) if is_about_the_sql(&error) => {
+            return Ok(Err(objection(*error)));
+        }
+        Err(fault) => {
+            return Err(fault.during(format_args!(
+                "cannot create {} {:?}",
+                object.kind(),
+                object.name()
+            )));
+        }
+    }
+    // SQLite looks at a view's functions only when it is used. Its tables may be missing in the source too.
+    if object.kind() == ObjectKind::View
+        && let Err(cause) =
+            db.prepare(&format!("SELECT * FROM {}", quoted(object.name()))).map_err(objection)
+        && cause.starts_with("no such function")
+    {
+        drop_object(db, ObjectKind::View, object.name())?;
+        return Ok(Err(cause));
+    }
+    Ok(Ok(events))
+}
+
+fn is_about_the_sql(error: &rusqlite::Error) -> bool {
+    match error {
+        rusqlite::Error::SqlInputError { .. } | rusqlite::Error::MultipleStatement => true,
+        other => other.sqlite_error_code() == Some(ErrorCode::Unknown),
+    }
+}
