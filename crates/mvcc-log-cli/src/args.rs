@@ -1,0 +1,129 @@
+//! Arguments that several commands share.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Args;
+use mvcc_log_cdc::{Cipher, Key, Source, SourceKind, StreamOptions, TableFilter};
+use zeroize::Zeroizing;
+
+use crate::exit::{Exit, Failure, usage};
+use crate::signals;
+
+const KEY_VARIABLE: &str = "MVCC_LOG_KEY";
+/// Far more than a key in any encoding.
+const MAX_KEY_FILE_LEN: usize = 4096;
+
+#[derive(Args)]
+#[command(next_help_heading = "Source")]
+pub(crate) struct SourceArgs {
+    /// Join the database with its archive, for history beyond the live log.
+    #[arg(long, value_name = "DIR")]
+    archive: Option<PathBuf>,
+    /// Read the key, in hex, from this file instead of MVCC_LOG_KEY.
+    #[arg(long, value_name = "FILE")]
+    key_file: Option<PathBuf>,
+    /// The cipher of an encrypted log; otherwise it comes from the database file, or by trial.
+    #[arg(long)]
+    cipher: Option<Cipher>,
+}
+
+impl SourceArgs {
+    pub(crate) fn open(&self, path: &Path) -> Result<(Source, StreamOptions)> {
+        let source = if path == "-" {
+            Source::pipe(std::io::stdin(), "standard input")
+        } else {
+            Source::open(path)?
+        };
+        let source = match &self.archive {
+            Some(_) if source.kind() != SourceKind::Database => {
+                return Err(usage(
+                    "--archive goes with a database file; an archive alone is a SOURCE",
+                ));
+            }
+            Some(folder) => source.with_archive(folder)?,
+            None => source,
+        };
+        let mut options = StreamOptions::new();
+        options.reader.cipher = self.cipher;
+        options.reader.key = read_key(self.key_file.as_deref(), KEY_VARIABLE)?;
+        Ok((source, options))
+    }
+}
+
+/// The key in `file`, or else in the environment variable.
+pub(crate) fn read_key(file: Option<&Path>, variable: &str) -> Result<Option<Key>> {
+    let mut text = Zeroizing::new(Vec::with_capacity(2 * MAX_KEY_FILE_LEN));
+    let origin = file.map_or(variable.to_owned(), |file| file.display().to_string());
+    match (file, std::env::var_os(variable)) {
+        (Some(file), _) => {
+            let read = File::open(file)
+                .and_then(|file| file.take(MAX_KEY_FILE_LEN as u64).read_to_end(&mut text));
+            // A key typed in place of the file's name must not be echoed.
+            let shown = if Key::from_hex(&origin).is_ok() { "the key file" } else { &origin };
+            read.map_err(|cause| Failure(Exit::Key, format!("{shown}: cannot read it: {cause}; give the path of a file that holds the key")))?;
+        }
+        (None, Some(value)) if !value.is_empty() => *text = value.into_encoded_bytes(),
+        (None, _) => return Ok(None),
+    }
+    Ok(Some(Key::from_hex(&*text).map_err(|cause| {
+        Failure(Exit::Key, format!("{origin}: not a key: {cause}, with nothing else"))
+    })?))
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Tables")]
+pub(crate) struct FilterArgs {
+    /// Only tables that match this glob. Can be repeated.
+    #[arg(long, value_name = "GLOB")]
+    table: Vec<String>,
+    /// No tables that match this glob. Can be repeated.
+    #[arg(long, value_name = "GLOB")]
+    exclude: Vec<String>,
+}
+
+impl FilterArgs {
+    pub(crate) fn filter(&self) -> Result<TableFilter> {
+        TableFilter::new(&self.table, &self.exclude).map_err(|error| {
+            usage(format!("{error}; put a backslash before a character that is meant as it is"))
+        })
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct WriterArgs {
+    /// Declare that write transactions never overlap, so that a checkpoint which was not watched can be crossed
+    /// when its boundary is the last commit read.
+    #[arg(long)]
+    pub(crate) single_writer: bool,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Following")]
+pub(crate) struct FollowArgs {
+    /// Keep running, and pass on new commits as they are made.
+    #[arg(long, short)]
+    follow: bool,
+    #[command(flatten)]
+    writers: WriterArgs,
+    /// Look at the files every so many milliseconds, where there are no file events.
+    #[arg(long, value_name = "MS", requires = "follow", value_parser = clap::value_parser!(u64).range(1..))]
+    poll: Option<u64>,
+}
+
+impl FollowArgs {
+    /// Also has Ctrl-C end the stream on a transaction boundary.
+    pub(crate) fn apply(&self, source: &Source, options: &mut StreamOptions) -> Result<()> {
+        options.follow = self.follow;
+        options.single_writer = self.writers.single_writer;
+        options.poll = self.poll.map(Duration::from_millis);
+        // A read from a pipe may block for ever, and would not see the flag.
+        if source.kind() != SourceKind::Pipe {
+            signals::stop_gently(&options.stop)?;
+        }
+        Ok(())
+    }
+}

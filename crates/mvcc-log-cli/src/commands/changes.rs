@@ -1,0 +1,158 @@
+use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use mvcc_log_cdc::{
+    ChangeStream, JsonEncoder, JsonFormat, JsonOptions, OnGap, Position, Start, Step,
+};
+
+use crate::args::{FilterArgs, FollowArgs, SourceArgs};
+use crate::exit::{Exit, usage};
+use crate::output::{self, Stdout};
+use crate::progress::Bar;
+use crate::text;
+
+const EXAMPLES: &str = "\
+Examples:
+  mvcc-log changes app.db --format text
+  mvcc-log changes app.db --snapshot --follow --on-gap snapshot
+  mvcc-log changes app.db --from \"$position\" --table 'order*'
+  MVCC_LOG_KEY=$(cat key.hex) mvcc-log changes - < app.db-log";
+
+/// Print the changes, one event a line.
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Changes {
+    /// A database file, a log, an archive folder, or - for a log on standard input.
+    source: PathBuf,
+    /// Start with the database's contents as one transaction.
+    #[arg(long, conflicts_with = "from")]
+    snapshot: bool,
+    /// Start after the commit that gave this position.
+    #[arg(long, value_name = "POSITION")]
+    from: Option<Position>,
+    /// End after the commit that gave this position.
+    #[arg(long, value_name = "POSITION")]
+    until: Option<Position>,
+    /// What to do when a checkpoint has removed changes that were not read.
+    #[arg(long, value_enum, default_value_t = GapChoice::Fail)]
+    on_gap: GapChoice,
+    /// The shape of the events.
+    #[arg(long, value_enum, default_value_t = Format::Json)]
+    format: Format,
+    /// Write rowids and integer values as strings, for JavaScript.
+    #[arg(long)]
+    int_strings: bool,
+    /// Print an event with a new position at each checkpoint that is crossed.
+    #[arg(long)]
+    checkpoints: bool,
+    #[command(flatten)]
+    follow: FollowArgs,
+    #[command(flatten)]
+    filter: FilterArgs,
+    #[command(flatten)]
+    reading: SourceArgs,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Format {
+    /// One JSON object a line.
+    Json,
+    /// For a person. Long values are cut.
+    Text,
+    /// Debezium's envelope, for rows only.
+    Debezium,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum GapChoice {
+    /// Exit with code 5.
+    Fail,
+    /// Print a gap event, then a fresh snapshot.
+    Snapshot,
+}
+
+impl Changes {
+    pub(crate) fn run(self) -> Result<Exit> {
+        let filter = self.filter.filter()?;
+        let (source, mut options) = self.reading.open(&self.source)?;
+        if (self.snapshot || self.on_gap == GapChoice::Snapshot) && !source.has_snapshot() {
+            return Err(usage(format!(
+                "{}: a log by itself has no snapshot; give the database file",
+                source.path().display()
+            )));
+        }
+        options.start = if self.snapshot {
+            Start::Snapshot
+        } else {
+            self.from.map_or(Start::Log, Start::After)
+        };
+        options.on_gap =
+            if self.on_gap == GapChoice::Snapshot { OnGap::Snapshot } else { OnGap::Fail };
+        (options.until, options.filter) = (self.until, filter);
+        self.follow.apply(&source, &mut options)?;
+
+        let _bar = if io::stdout().is_terminal() { Bar::none() } else { Bar::of_stream(&options) };
+        let is_pipe = source.kind() == mvcc_log_cdc::SourceKind::Pipe;
+        let flush_each = is_pipe && options.follow;
+        let mut stream = ChangeStream::open(&source, options)?;
+        let mut out = output::stdout();
+        let printed = self.print(&mut stream, &mut out, flush_each);
+        // What came before an error is sound, and is passed on.
+        let flushed = out.flush();
+        printed.and(flushed.map_err(Into::into)).map(|()| Exit::Done)
+    }
+
+    fn print(&self, stream: &mut ChangeStream, out: &mut Stdout, flush_each: bool) -> Result<()> {
+        let mut json = JsonOptions::default();
+        json.int_strings = self.int_strings;
+        json.format =
+            if self.format == Format::Debezium { JsonFormat::Debezium } else { JsonFormat::Native };
+        let mut encoder = JsonEncoder::new(json);
+        let is_text = self.format == Format::Text;
+        while let Some(step) = stream.next_step()? {
+            match step {
+                Step::Transaction(transaction) if is_text => {
+                    text::write_transaction(out, &transaction)?
+                }
+                Step::Transaction(transaction) => encoder.encode(&transaction, |piece| {
+                    out.write_all(piece.bytes)?;
+                    if piece.ends.is_some() {
+                        out.write_all(b"\n")?;
+                    }
+                    anyhow::Ok(())
+                })?,
+                Step::Gap(reason) => {
+                    output::warn(format_args!(
+                        "gap: {}; going on with a fresh snapshot",
+                        reason.cause()
+                    ));
+                    if is_text {
+                        writeln!(out, "gap")?
+                    } else {
+                        write_line(out, encoder.gap(&reason))?
+                    }
+                }
+                Step::Checkpoint(_) if !self.checkpoints => {}
+                Step::Checkpoint(position) if is_text => {
+                    writeln!(out, "checkpoint position {position}")?
+                }
+                Step::Checkpoint(position) => write_line(out, encoder.checkpoint(&position))?,
+                Step::Notice(notice) => {
+                    out.flush()?;
+                    output::notice(&notice);
+                }
+                _ => out.flush()?,
+            }
+            if flush_each {
+                out.flush()?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn write_line(out: &mut Stdout, event: Option<&[u8]>) -> io::Result<()> {
+    event.map_or(Ok(()), |event| out.write_all(event).and_then(|()| out.write_all(b"\n")))
+}

@@ -1,0 +1,51 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use mvcc_log_replicate::diff;
+
+use super::status::describe_lag;
+use crate::args::{FilterArgs, SourceArgs, WriterArgs};
+use crate::exit::Exit;
+use crate::output;
+use crate::progress::Bar;
+use crate::target_args::TargetArgs;
+
+/// Compare a replica with what its source held at the replica's position.
+#[derive(Args)]
+#[command(after_help = "Example:\n  mvcc-log diff app.db replica.db --table orders")]
+pub(crate) struct Diff {
+    /// A database file, a log, or an archive folder.
+    source: PathBuf,
+    #[command(flatten)]
+    writers: WriterArgs,
+    #[command(flatten)]
+    target: TargetArgs,
+    #[command(flatten)]
+    filter: FilterArgs,
+    #[command(flatten)]
+    reading: SourceArgs,
+}
+
+impl Diff {
+    pub(crate) fn run(self) -> Result<Exit> {
+        let filter = self.filter.filter()?;
+        let (source, mut options) = self.reading.open(&self.source)?;
+        (options.filter, options.single_writer) = (filter, self.writers.single_writer);
+        let address = self.target.address(Some(&source))?;
+        let bar = Bar::of_stream(&options);
+        let report = diff(&source, &address, &options)?;
+        drop(bar);
+        let is_equal = report.differences.is_empty();
+        let verdict = if is_equal { "equal to the source" } else { "different from the source" };
+        let last = format!(
+            "{verdict} as of commit {}; {}",
+            report.position.commit_ts(),
+            describe_lag(&report.lag)
+        );
+        // A closed pipe must not turn a difference into success.
+        let printed =
+            output::print_lines(report.differences.iter().map(ToString::to_string).chain([last]));
+        if is_equal { printed.map(|()| Exit::Done).map_err(Into::into) } else { Ok(Exit::Failed) }
+    }
+}

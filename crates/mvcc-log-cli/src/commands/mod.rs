@@ -1,0 +1,64 @@
+//! One file for each command.
+
+mod changes;
+mod convert;
+mod diff;
+mod frames;
+mod inspect;
+mod ledger;
+mod replicate;
+mod status;
+mod verify;
+
+use std::io::Write;
+
+use anyhow::Result;
+use clap::{CommandFactory, Subcommand};
+
+use crate::exit::Exit;
+use crate::{Cli, output, signals};
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    Changes(changes::Changes),
+    Inspect(inspect::Inspect),
+    Verify(verify::Verify),
+    Convert(convert::Convert),
+    Replicate(replicate::Replicate),
+    Status(status::Status),
+    Diff(diff::Diff),
+    #[command(subcommand)]
+    Ledger(ledger::Ledger),
+    /// Print a shell's completion script.
+    #[command(
+        after_help = "Example:\n  mvcc-log completions bash > ~/.local/share/bash-completion/completions/mvcc-log"
+    )]
+    Completions {
+        /// The shell.
+        shell: clap_complete::Shell,
+    },
+}
+
+impl Command {
+    pub(crate) fn run(self) -> Result<Exit> {
+        signals::survive_size_limit()?;
+        match self {
+            Self::Changes(command) => command.run(),
+            Self::Inspect(command) => command.run(),
+            Self::Verify(command) => command.run(),
+            Self::Convert(command) => command.run(),
+            Self::Replicate(command) => command.run(),
+            Self::Status(command) => command.run(),
+            Self::Diff(command) => command.run(),
+            Self::Ledger(command) => command.run(),
+            Self::Completions { shell } => {
+                // The generator panics on a closed pipe, so it writes to memory.
+                let (mut script, mut out) = (Vec::new(), output::stdout());
+                clap_complete::generate(shell, &mut Cli::command(), "mvcc-log", &mut script);
+                out.write_all(&script)?;
+                out.flush()?;
+                Ok(Exit::Done)
+            }
+        }
+    }
+}

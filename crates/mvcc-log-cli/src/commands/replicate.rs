@@ -1,0 +1,70 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use mvcc_log_cdc::Position;
+use mvcc_log_replicate::{Event, ReplicateOptions, replicate};
+
+use crate::args::{FilterArgs, FollowArgs, SourceArgs};
+use crate::exit::Exit;
+use crate::output;
+use crate::progress::Bar;
+use crate::target_args::TargetArgs;
+use crate::text::count;
+
+const EXAMPLES: &str = "\
+Examples:
+  mvcc-log replicate app.db replica.db --follow
+  mvcc-log replicate archive/ restored.db --until \"$position\"";
+
+/// Bring a target up to date, with each transaction applied exactly once.
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Replicate {
+    /// A database file, a log, an archive folder, or - for a log on standard input.
+    source: PathBuf,
+    /// Stop after the commit that gave this position.
+    #[arg(long, value_name = "POSITION")]
+    until: Option<Position>,
+    /// Disregard the target's position, and make it equal to the source as that is now.
+    #[arg(long)]
+    resync: bool,
+    #[command(flatten)]
+    target: TargetArgs,
+    #[command(flatten)]
+    follow: FollowArgs,
+    #[command(flatten)]
+    filter: FilterArgs,
+    #[command(flatten)]
+    reading: SourceArgs,
+}
+
+impl Replicate {
+    pub(crate) fn run(self) -> Result<Exit> {
+        let filter = self.filter.filter()?;
+        let mut options = ReplicateOptions::new();
+        let source;
+        (source, options.stream) = self.reading.open(&self.source)?;
+        (options.resync, options.stream.until, options.stream.filter) =
+            (self.resync, self.until, filter);
+        self.follow.apply(&source, &mut options.stream)?;
+        let address = self.target.address(Some(&source))?;
+
+        let bar = Bar::of_stream(&options.stream);
+        let summary = replicate(&source, &mut *address.target(), &options, |event| match event {
+            Event::Source(notice) => output::notice(&notice),
+            Event::Reconciled { .. } | Event::PlaintextTarget => output::note(event),
+            _ => output::warn(event),
+        })?;
+        drop(bar);
+        let at = summary
+            .position
+            .map(|position| format!(", now at position {position}"))
+            .unwrap_or_default();
+        output::note(format_args!(
+            "{address}: applied {}{at}",
+            count(summary.transactions, "transaction")
+        ));
+        Ok(Exit::Done)
+    }
+}

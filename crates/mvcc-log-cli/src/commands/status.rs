@@ -1,0 +1,103 @@
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Result, bail};
+use clap::Args;
+use mvcc_log_replicate::{Lag, TargetState, lag};
+use serde_json::json;
+
+use crate::args::{SourceArgs, WriterArgs};
+use crate::exit::Exit;
+use crate::output;
+use crate::target_args::TargetArgs;
+use crate::text::count;
+
+/// Show a target's position, its last error and, with a source, its lag.
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  mvcc-log status replica.db\n  mvcc-log status replica.db --source app.db --json"
+)]
+pub(crate) struct Status {
+    /// The source to measure the lag against.
+    #[arg(long)]
+    source: Option<PathBuf>,
+    /// Print one JSON object.
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    writers: WriterArgs,
+    #[command(flatten)]
+    target: TargetArgs,
+    #[command(flatten)]
+    reading: SourceArgs,
+}
+
+impl Status {
+    pub(crate) fn run(self) -> Result<Exit> {
+        let source = self.source.as_ref().map(|path| self.reading.open(path)).transpose()?;
+        let address = self.target.address(source.as_ref().map(|(source, _)| source))?;
+        let Some(state) = address.target().state()? else {
+            bail!(
+                "{address}: it is no replica yet; check the target, or run `mvcc-log replicate` first"
+            );
+        };
+        let measured = source.map(|(source, mut options)| {
+            options.single_writer = self.writers.single_writer;
+            lag(&source, state.position, &options)
+        });
+        let lag = measured.as_ref().and_then(|measured| measured.as_ref().ok());
+        if self.json {
+            output::print_json(&as_json(&state, lag))?
+        } else {
+            output::print_lines(as_text(&state, lag))?
+        }
+        measured.transpose()?;
+        Ok(Exit::Done)
+    }
+}
+
+fn as_json(state: &TargetState, lag: Option<&Lag>) -> serde_json::Value {
+    json!({
+        "position": state.position.to_string(),
+        "commit_ts": state.position.commit_ts().0,
+        "epoch": state.epoch,
+        "updated_at": state.updated_at,
+        "table": state.selection.include,
+        "exclude": state.selection.exclude,
+        "last_error": state.last_error,
+        "lag": lag.map(|lag| match lag {
+            Lag::Transactions { count, bytes, .. } => json!({ "transactions": count, "bytes": bytes }),
+            _ => json!({ "gap": describe_lag(lag) }),
+        }),
+    })
+}
+
+fn as_text(state: &TargetState, lag: Option<&Lag>) -> Vec<String> {
+    let age = state.updated_at.and_then(|at| {
+        SystemTime::UNIX_EPOCH.elapsed().ok().map(|now| now.saturating_sub(Duration::from_secs(at)))
+    });
+    let patterns = |patterns: &[String]| (!patterns.is_empty()).then(|| patterns.join(" "));
+    let facts = [
+        ("position", Some(state.position.to_string())),
+        ("commit_ts", Some(state.position.commit_ts().to_string())),
+        ("updated", age.map(|age| format!("{} ago", indicatif::HumanDuration(age)))),
+        ("table", patterns(&state.selection.include)),
+        ("exclude", patterns(&state.selection.exclude)),
+        ("last error", Some(state.last_error.clone().unwrap_or("none".into()))),
+        ("lag", lag.map(describe_lag)),
+    ];
+    facts.into_iter().filter_map(|(label, fact)| Some(format!("{label:<11} {}", fact?))).collect()
+}
+
+pub(super) fn describe_lag(lag: &Lag) -> String {
+    match lag {
+        Lag::Transactions { count: 0, .. } => "up to date".into(),
+        Lag::Transactions { count: number, bytes, .. } => {
+            format!("behind by {} ({})", count(*number, "transaction"), count(*bytes, "byte"))
+        }
+        Lag::Gap(reason) => {
+            format!("behind a checkpoint, so the next run reconciles with a snapshot: {reason}")
+        }
+        _ => "behind".into(),
+    }
+}

@@ -1,0 +1,100 @@
+//! Exit codes, and which error gives which.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use mvcc_log_archive::ArchiveError;
+use mvcc_log_cdc::{CdcError, ErrorKind};
+use mvcc_log_replicate::ReplicateError;
+
+use crate::output;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Exit {
+    Done = 0,
+    Failed = 1,
+    Usage = 2,
+    Corrupt = 3,
+    Key = 4,
+    History = 5,
+}
+
+impl From<Exit> for ExitCode {
+    fn from(exit: Exit) -> Self {
+        Self::from(exit as u8)
+    }
+}
+
+/// An error of the command line's own, with its exit code.
+#[derive(Debug)]
+pub(crate) struct Failure(pub(crate) Exit, pub(crate) String);
+
+impl std::fmt::Display for Failure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.1)
+    }
+}
+
+impl std::error::Error for Failure {}
+
+pub(crate) fn usage(message: impl Into<String>) -> anyhow::Error {
+    Failure(Exit::Usage, message.into()).into()
+}
+
+/// clap quotes the arguments that it refuses, and a URL among them may hold a password.
+pub(crate) fn usage_error(error: &clap::Error) -> ! {
+    let has_secret = |argument: &str| {
+        argument.contains("://") && (argument.contains('@') || argument.contains("password"))
+    };
+    let secrets: Vec<String> = std::env::args_os()
+        .map(|argument| argument.to_string_lossy().into_owned())
+        .filter(|argument| has_secret(argument))
+        .collect();
+    if secrets.is_empty() || !error.use_stderr() {
+        error.exit();
+    }
+    let message = secrets.iter().fold(error.to_string(), |message, secret| {
+        message.replace(
+            secret
+                .split_once('=')
+                .filter(|(flag, _)| flag.starts_with("--"))
+                .map_or(secret.as_str(), |(_, value)| value),
+            "<URL>",
+        )
+    });
+    let _ = io::stderr().write_all(message.as_bytes());
+    std::process::exit(Exit::Usage as i32)
+}
+
+pub(crate) fn report(error: &anyhow::Error) -> ExitCode {
+    // Whoever closed the pipe has seen enough.
+    if error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    {
+        return Exit::Done.into();
+    }
+    output::say("error", format_args!("{error:#}"));
+    classify(error).into()
+}
+
+fn classify(error: &anyhow::Error) -> Exit {
+    if let Some(Failure(exit, _)) = error.downcast_ref() {
+        return *exit;
+    }
+    if let Some(error) = error.downcast_ref::<mvcc_log_ledger::Error>() {
+        return if error.is_corrupt() { Exit::Corrupt } else { Exit::Failed };
+    }
+    let kind = match (error.downcast_ref(), error.downcast_ref().map(ReplicateError::kind)) {
+        (Some(ArchiveError::Source(error)), _) => Some(error.kind()),
+        (_, Some(mvcc_log_replicate::ErrorKind::Source(kind))) => Some(kind),
+        (_, Some(mvcc_log_replicate::ErrorKind::Corrupt)) => Some(ErrorKind::Corrupt),
+        _ => error.downcast_ref().map(CdcError::kind),
+    };
+    match kind {
+        Some(ErrorKind::Corrupt) => Exit::Corrupt,
+        Some(ErrorKind::Key) => Exit::Key,
+        Some(ErrorKind::Gap | ErrorKind::Diverged) => Exit::History,
+        _ => Exit::Failed,
+    }
+}

@@ -1,0 +1,45 @@
+//! The `mvcc-log` command: arguments and presentation. The logic is in the libraries.
+
+mod args;
+mod commands;
+mod exit;
+mod output;
+mod progress;
+mod signals;
+mod target_args;
+mod text;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::commands::Command;
+
+const AFTER_HELP: &str = "\
+SOURCE is a database file, a -log file, an archive folder, or - for a log on standard input.
+
+Examples:
+  mvcc-log changes app.db --snapshot --follow
+  mvcc-log replicate app.db replica.db --follow
+  mvcc-log verify app.db
+
+Exit codes:
+  0  done
+  1  any other failure, or diff found a difference
+  2  usage
+  3  corrupt input
+  4  key missing or wrong
+  5  the position is not in this source's history";
+
+/// See a Turso database's changes and keep replicas of it, from its MVCC log.
+#[derive(Parser)]
+#[command(name = "mvcc-log", version, after_help = AFTER_HELP, arg_required_else_help = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+fn main() -> ExitCode {
+    let command = Cli::try_parse().unwrap_or_else(|error| exit::usage_error(&error)).command;
+    command.run().map_or_else(|error| exit::report(&error), ExitCode::from)
+}

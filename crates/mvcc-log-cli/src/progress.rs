@@ -1,0 +1,80 @@
+//! A progress bar for long work, on a terminal only.
+
+use std::io::{self, IsTerminal};
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+use std::sync::{Mutex, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+/// Work that ends sooner shows no bar.
+const DELAY: Duration = Duration::from_millis(400);
+const TICK: Duration = Duration::from_millis(100);
+
+static SHOWN: Mutex<Option<ProgressBar>> = Mutex::new(None);
+
+/// Shows a bar until it is dropped.
+pub(crate) struct Bar(Option<(Sender<()>, JoinHandle<()>)>);
+
+impl Bar {
+    pub(crate) fn none() -> Self {
+        Self(None)
+    }
+
+    /// For a stream's bytes.
+    pub(crate) fn of_stream(options: &mvcc_log_cdc::StreamOptions) -> Self {
+        let progress = options.progress.clone();
+        Self::start("{bytes}/{total_bytes}", move || progress.bytes())
+    }
+
+    /// `read` gives what is done and what there is in all. The bar hides while nothing is left.
+    pub(crate) fn start(counts: &str, read: impl Fn() -> (u64, u64) + Send + 'static) -> Self {
+        let style = ProgressStyle::with_template(&format!("{{wide_bar}} {counts} {{eta}}"));
+        let (Ok(style), true) = (style, io::stderr().is_terminal()) else { return Self::none() };
+        let (stop, stopped) = channel();
+        let draw = move || {
+            let mut wait = DELAY;
+            while stopped.recv_timeout(std::mem::replace(&mut wait, TICK))
+                == Err(RecvTimeoutError::Timeout)
+            {
+                match read() {
+                    (done, total) if done + total / 100 + 64 < total => {
+                        let mut shown = SHOWN.lock().unwrap_or_else(PoisonError::into_inner);
+                        let bar = shown.get_or_insert_with(|| {
+                            ProgressBar::new(total).with_style(style.clone())
+                        });
+                        bar.set_length(total);
+                        bar.set_position(done);
+                    }
+                    _ => hide(),
+                }
+            }
+            hide();
+        };
+        Self(std::thread::Builder::new().spawn(draw).ok().map(|thread| (stop, thread)))
+    }
+}
+
+impl Drop for Bar {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.0.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}
+
+/// Runs `print` with the bar out of the way.
+pub(crate) fn suspend(print: impl FnOnce()) {
+    match &*SHOWN.lock().unwrap_or_else(PoisonError::into_inner) {
+        Some(bar) => bar.suspend(print),
+        None => print(),
+    }
+}
+
+fn hide() {
+    if let Some(bar) = SHOWN.lock().unwrap_or_else(PoisonError::into_inner).take() {
+        bar.finish_and_clear();
+    }
+}
