@@ -1,1 +1,16 @@
-//! x
+//! What the workspace's tests share: engine-written fixtures with their right answers, a strict model that folds
+//! events, random workloads, and a handle on the real engine. It judges the product, so it uses none of it beyond
+//! the frame layout.
+
+mod contents;
+mod corpus;
+mod engine;
+pub mod logs;
+mod model;
+mod workload;
+
+pub use contents::Contents;
+pub use corpus::{Case, KEY_128, KEY_256, case, corpus, crashed, fixtures};
+pub use engine::{Engine, Setup};
+pub use model::{Model, parse_events};
+pub use workload::Workload;
