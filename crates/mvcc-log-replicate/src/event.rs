@@ -22,6 +22,9 @@ pub enum Event {
     /// The source changed a column's default. Rows older than the column take the new one there, without a frame.
     #[non_exhaustive]
     DefaultChanged { table: String, column: String },
+    /// So many values did not fit their columns, and went into the target's side table.
+    #[non_exhaustive]
+    Parked { values: u64 },
     /// The source is encrypted, and the target is not.
     PlaintextTarget,
     /// The source is a log by itself, so the target has only what that log shows.
@@ -46,6 +49,7 @@ impl fmt::Display for Event {
                 "the default of column {column:?} in table {table:?} changed, and the log does not say which rows \
                  were older than the column; check with `mvcc-log diff`, and repair with --resync after a checkpoint"
             ),
+            Self::Parked { values } => write!(f, "values that do not fit their columns went into _mvcc_log_parked: {values}"),
             Self::PlaintextTarget => f.write_str("the source is encrypted, and the target holds its data in plaintext"),
             Self::NoSnapshot => f.write_str(
                 "a log by itself has no snapshot, so anything from before the database's last checkpoint is missing",

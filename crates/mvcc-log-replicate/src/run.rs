@@ -189,6 +189,16 @@ impl Run<'_> {
                     "it was built with --table {include:?} and --exclude {exclude:?}; give the same, or change them with --resync"
                 ));
             }
+            _ if self.target.needs_snapshot() && !self.source.has_snapshot() => {
+                return refuse(
+                    "it can go on only with a snapshot, which a log by itself lacks; give the database file",
+                );
+            }
+            Some(state) if !self.options.resync && self.target.needs_snapshot() => {
+                // Another history is still refused.
+                crate::lag(self.source, state.position, &self.options.stream)?;
+                Start::LatestSnapshot
+            }
             Some(state) if !self.options.resync => Start::After(state.position),
             _ if self.source.has_snapshot() && self.target.is_event_stream() && state.is_none() => {
                 Start::Snapshot

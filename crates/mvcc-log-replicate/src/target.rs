@@ -118,6 +118,11 @@ pub trait Target: Display {
         Ok(())
     }
 
+    /// Whether only a snapshot can follow what [`state`](Self::state) found, as when the target shows half of one.
+    fn needs_snapshot(&self) -> bool {
+        false
+    }
+
     /// Whether it holds the events themselves, not the tables that they lead to. It then starts from the oldest
     /// snapshot, and a table that is renamed into the filter comes without its older rows.
     fn is_event_stream(&self) -> bool {
