@@ -33,6 +33,12 @@ pub(crate) struct SourceArgs {
 
 impl SourceArgs {
     pub(crate) fn open(&self, path: &Path) -> Result<(Source, StreamOptions)> {
+        // Swapped arguments must not put a password into an error.
+        if path.to_string_lossy().contains("://") && !path.exists() {
+            return Err(usage(
+                "the source is a URL, and has to be a file or folder; give SOURCE before TARGET",
+            ));
+        }
         let source = if path == "-" {
             Source::pipe(std::io::stdin(), "standard input")
         } else {
