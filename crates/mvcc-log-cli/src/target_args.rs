@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use anyhow::Result;
-use clap::Args;
+use clap::{Args, ValueEnum};
 use mvcc_log_cdc::Source;
 use mvcc_log_replicate::Address;
 
@@ -11,8 +11,12 @@ use crate::exit::{Exit, Failure, usage};
 
 #[derive(Args)]
 pub(crate) struct TargetArgs {
-    /// A SQLite file.
+    /// A SQLite file, postgres://USER@HOST/DATABASE or nats://HOST/STREAM. Credentials and TLS settings come from
+    /// the URL, or from the usual PG* and NATS_* variables.
     target: OsString,
+    /// The schema of the tables [default: public].
+    #[arg(long, value_name = "NAME", help_heading = "PostgreSQL")]
+    schema: Option<String>,
 }
 
 impl TargetArgs {
@@ -24,6 +28,75 @@ impl TargetArgs {
             );
             return Err(Failure(Exit::Failed, message).into());
         }
-        Ok(address)
+        match (address, &self.schema) {
+            (address, None) => Ok(address),
+            #[cfg(feature = "postgres")]
+            (Address::Postgres(mut address), Some(schema)) => {
+                address.schema = schema.clone();
+                Ok(Address::Postgres(address))
+            }
+            _ => Err(usage("--schema goes with a postgres:// target")),
+        }
+    }
+}
+
+/// The options that matter only when the target is written.
+#[derive(Args)]
+pub(crate) struct WritingArgs {
+    /// What to do with a value that its column's type cannot hold [default: stop].
+    #[arg(long, value_enum, value_name = "ACTION", help_heading = "PostgreSQL")]
+    on_bad_value: Option<BadValueChoice>,
+    /// The shape of the events [default: json].
+    #[arg(long, value_enum, help_heading = "NATS")]
+    format: Option<EventFormat>,
+    /// Write rowids and integer values as strings, for JavaScript.
+    #[arg(long, help_heading = "NATS")]
+    int_strings: bool,
+    /// How many servers keep a stream that is created [default: 3 in a cluster, else 1].
+    #[arg(long, value_name = "COUNT", help_heading = "NATS", value_parser = clap::value_parser!(u8).range(1..=5))]
+    replicas: Option<u8>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum BadValueChoice {
+    /// Stop before its transaction, and name its table, column and rowid.
+    Stop,
+    /// Leave NULL in the column, and keep the value in the table _mvcc_log_parked.
+    Park,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum EventFormat {
+    /// The events of `mvcc-log changes`.
+    Json,
+    /// Debezium's envelope, for rows only.
+    Debezium,
+}
+
+impl WritingArgs {
+    pub(crate) fn applied_to(&self, address: Address) -> Result<Address> {
+        let for_postgres = self.on_bad_value.is_some();
+        let for_nats = self.format.is_some() || self.int_strings || self.replicas.is_some();
+        match (address, for_postgres, for_nats) {
+            (address, false, false) => Ok(address),
+            #[cfg(feature = "postgres")]
+            (Address::Postgres(mut address), true, false) => {
+                if self.on_bad_value == Some(BadValueChoice::Park) {
+                    address.on_bad_value = mvcc_log_replicate::OnBadValue::Park;
+                }
+                Ok(Address::Postgres(address))
+            }
+            #[cfg(feature = "nats")]
+            (Address::Nats(mut address), false, true) => {
+                if self.format == Some(EventFormat::Debezium) {
+                    address.events.format = mvcc_log_cdc::JsonFormat::Debezium;
+                }
+                (address.events.int_strings, address.replicas) = (self.int_strings, self.replicas);
+                Ok(Address::Nats(address))
+            }
+            _ => Err(usage(
+                "--on-bad-value goes with a postgres:// target, and --format, --int-strings and --replicas with a nats:// one",
+            )),
+        }
     }
 }

@@ -4,26 +4,48 @@ use std::path::{Path, PathBuf};
 
 use crate::{ErrorKind, ReplicateError, SqliteTarget, Target};
 
-/// Where a built-in target is. It displays without any password.
+const SCHEMES: [&str; 4] = ["postgres", "postgresql", "nats", "tls"];
+
+/// Where a built-in target is. Neither `Display` nor `Debug` shows a password.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub enum Address {
     /// A SQLite file.
     Sqlite(PathBuf),
+    /// A schema in a PostgreSQL database: `postgres://` or `postgresql://`.
+    #[cfg(feature = "postgres")]
+    Postgres(crate::PostgresAddress),
+    /// A NATS JetStream stream: `nats://` or `tls://`.
+    #[cfg(feature = "nats")]
+    Nats(crate::NatsAddress),
 }
 
 impl Address {
-    /// A URL of a supported scheme, or else a path.
+    /// A URL of a supported scheme, or else a path. What a URL leaves out comes from the environment.
     pub fn parse(text: &OsStr) -> Result<Self, ReplicateError> {
-        match text.to_str().and_then(|text| text.split_once("://")) {
-            Some((scheme, _)) if scheme.bytes().all(|byte| byte.is_ascii_alphanumeric()) => {
-                Err(ReplicateError::new(
-                    ErrorKind::Refused,
-                    format_args!("{scheme}://"),
-                    "this build has no such target",
-                ))
+        // Text that is refused is never shown: nothing tells which part of it is the password.
+        let refuse = |message: &str| ReplicateError::new(ErrorKind::Refused, "the target", message);
+        let lossy = text.to_string_lossy();
+        let scheme = lossy.split_once(':').map(|(scheme, _)| scheme.trim().to_ascii_lowercase());
+        let scheme = scheme.filter(|scheme| SCHEMES.contains(&scheme.as_str()));
+        if scheme.is_none() && !lossy.contains("://") && !lossy.contains("password=") {
+            return Ok(Self::Sqlite(text.into()));
+        }
+        match (scheme.as_deref(), text.to_str()) {
+            #[cfg(feature = "postgres")]
+            (Some("postgres" | "postgresql"), Some(url)) => {
+                crate::PostgresAddress::parse(url).map(Self::Postgres).map_err(|why| refuse(&why))
             }
-            _ => Ok(Self::Sqlite(text.into())),
+            #[cfg(feature = "nats")]
+            (Some("nats" | "tls"), Some(url)) => {
+                crate::NatsAddress::parse(url).map(Self::Nats).map_err(|why| refuse(&why))
+            }
+            (Some(scheme), Some(_)) => Err(refuse(&format!(
+                "this build has no {scheme}:// target; build with the default features"
+            ))),
+            _ => Err(refuse(
+                "there is no such target; give a file's path, a postgres:// URL or a nats:// URL",
+            )),
         }
     }
 
@@ -31,6 +53,8 @@ impl Address {
     pub fn path(&self) -> Option<&Path> {
         match self {
             Self::Sqlite(path) => Some(path),
+            #[cfg(any(feature = "nats", feature = "postgres"))]
+            _ => None,
         }
     }
 
@@ -38,6 +62,10 @@ impl Address {
     pub fn target(&self) -> Box<dyn Target> {
         match self {
             Self::Sqlite(path) => Box::new(SqliteTarget::new(path)),
+            #[cfg(feature = "postgres")]
+            Self::Postgres(address) => Box::new(crate::postgres::PostgresTarget::new(address)),
+            #[cfg(feature = "nats")]
+            Self::Nats(address) => Box::new(crate::nats::NatsTarget::new(address)),
         }
     }
 }
@@ -45,5 +73,47 @@ impl Address {
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.target().fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_spelling_of_an_address_shows_its_password() {
+        let passwords = [
+            "s3cret",
+            "s3@cret",
+            "s3/cret",
+            "12/s3cret",
+            "s3?cret",
+            "s3#cret",
+            "s3&cret",
+            "s3%cret",
+            "s3:cret",
+        ];
+        let shapes = [
+            "postgres://u:PW@127.0.0.1/db",
+            "POSTGRESQL://u:PW@127.0.0.1:5/db?sslmode=what",
+            "postgres://127.0.0.1/db?password=PW",
+            "postgres:/u:PW@127.0.0.1/db",
+            "postgresql+psycopg://u:PW@127.0.0.1/db",
+            "jdbc:postgresql://127.0.0.1/db?password=PW",
+            "host=127.0.0.1 password=PW",
+            "nats://u:PW@127.0.0.1/S",
+            "tls://PW@127.0.0.1/S",
+            "nats://127.0.0.1/S?token=PW",
+            "nats://u:PW@127.0.0.1:1,nats://u:PW@127.0.0.1:2/S",
+            "mysql://u:PW@127.0.0.1/db",
+        ];
+        for (shape, password) in shapes.iter().flat_map(|shape| passwords.map(|word| (shape, word)))
+        {
+            let shown = match Address::parse(shape.replace("PW", password).as_ref()) {
+                Ok(address) => format!("{address} {address:?}"),
+                Err(error) => format!("{error} {error:?}"),
+            };
+            assert!(!shown.contains("s3") && !shown.contains("cret"), "{shape}: {shown}");
+        }
     }
 }

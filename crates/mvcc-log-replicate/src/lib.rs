@@ -3,6 +3,11 @@
 //! [`replicate`] drives any [`Target`]. [`Address`] opens the built-in ones, and [`lag`] and [`diff`] report on
 //! them.
 //!
+//! # Features
+//!
+//! SQLite is always there. `postgres` adds `postgres://` addresses and `nats` adds `nats://` ones. Both block like the
+//! rest of this crate, each on a runtime of its own, so call them outside any async task.
+//!
 //! # Invariants
 //!
 //! - Data and position commit together, so a run that stops at any moment loses and doubles nothing.
@@ -32,6 +37,12 @@ mod address;
 mod diff;
 mod error;
 mod event;
+#[cfg(feature = "nats")]
+mod nats;
+#[cfg(any(feature = "nats", feature = "postgres"))]
+mod net;
+#[cfg(feature = "postgres")]
+mod postgres;
 mod run;
 mod sqlite;
 mod status;
@@ -41,6 +52,10 @@ pub use address::Address;
 pub use diff::{DiffReport, Difference, RowDifferences, diff};
 pub use error::{ErrorKind, ReplicateError};
 pub use event::Event;
+#[cfg(feature = "nats")]
+pub use nats::NatsAddress;
+#[cfg(feature = "postgres")]
+pub use postgres::{OnBadValue, PostgresAddress};
 pub use run::{ReplicateOptions, Summary, replicate};
 pub use sqlite::SqliteTarget;
 pub use status::{Lag, lag};

@@ -9,12 +9,14 @@ use crate::args::{FilterArgs, FollowArgs, SourceArgs};
 use crate::exit::Exit;
 use crate::output;
 use crate::progress::Bar;
-use crate::target_args::TargetArgs;
+use crate::target_args::{TargetArgs, WritingArgs};
 use crate::text::count;
 
 const EXAMPLES: &str = "\
 Examples:
   mvcc-log replicate app.db replica.db --follow
+  mvcc-log replicate app.db postgres://app@localhost/reports --schema shop --follow
+  mvcc-log replicate app.db nats://localhost:4222/SHOP --format debezium --follow
   mvcc-log replicate archive/ restored.db --until \"$position\"";
 
 /// Bring a target up to date, with each transaction applied exactly once.
@@ -32,6 +34,8 @@ pub(crate) struct Replicate {
     #[command(flatten)]
     target: TargetArgs,
     #[command(flatten)]
+    writing: WritingArgs,
+    #[command(flatten)]
     follow: FollowArgs,
     #[command(flatten)]
     filter: FilterArgs,
@@ -48,7 +52,7 @@ impl Replicate {
         (options.resync, options.stream.until, options.stream.filter) =
             (self.resync, self.until, filter);
         self.follow.apply(&source, &mut options.stream)?;
-        let address = self.target.address(Some(&source))?;
+        let address = self.writing.applied_to(self.target.address(Some(&source))?)?;
 
         let bar = Bar::of_stream(&options.stream);
         let summary = replicate(&source, &mut *address.target(), &options, |event| match event {

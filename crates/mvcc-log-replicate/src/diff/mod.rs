@@ -122,6 +122,13 @@ pub fn diff(
 ) -> Result<DiffReport, ReplicateError> {
     let mut target: Box<dyn Comparable> = match address {
         Address::Sqlite(path) => Box::new(SqliteTarget::new(path)),
+        #[cfg(feature = "postgres")]
+        Address::Postgres(address) => Box::new(crate::postgres::PostgresTarget::new(address)),
+        #[cfg(feature = "nats")]
+        Address::Nats(_) => {
+            let message = "a stream holds events, not tables to compare; use `mvcc-log status`";
+            return Err(ReplicateError::new(ErrorKind::Refused, address, message));
+        }
     };
     let refuse = |message: &str| ReplicateError::new(ErrorKind::Refused, address, message);
     let state = target

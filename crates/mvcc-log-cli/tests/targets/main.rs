@@ -1,0 +1,55 @@
+//! One suite for every target, through the real binary, and what is particular to each server.
+//!
+//! Tests that need a server or the engine are ignored unless asked for; `cargo xtask services` runs them all.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod nats;
+mod postgres;
+mod proxy;
+mod servers;
+mod sinks;
+mod sources;
+mod suite;
+
+/// A module with each of the suite's named tests, run against one sink.
+macro_rules! run_suite {
+    ($module:ident, $sink:ty, $($(#[$attribute:meta])* $test:ident),* $(,)?) => {
+        mod $module {
+            $(#[test] $(#[$attribute])* fn $test() { crate::suite::$test::<$sink>() })*
+        }
+    };
+}
+
+macro_rules! run_suite_on_server {
+    ($module:ident, $sink:ty) => {
+        run_suite!(
+            $module,
+            $sink,
+            #[ignore = "needs a server"] every_scenario_arrives,
+            #[ignore = "needs a server"] a_log_that_grows_frame_by_frame_arrives,
+            #[ignore = "needs a server"] another_history_is_refused_until_resync,
+            #[ignore = "needs a server"] other_data_is_refused,
+            #[ignore = "needs a server"] a_newer_replicator_fences_the_older,
+            #[ignore = "needs a server"] random_workloads_with_gaps_arrive,
+            #[ignore = "needs a server"] kills_lose_and_double_nothing,
+            #[ignore = "needs a server"] server_restarts_lose_and_double_nothing,
+            #[ignore = "needs a server"] lost_acknowledgements_lose_and_double_nothing,
+            #[ignore = "needs a server"] a_silent_server_is_an_error,
+        );
+    };
+}
+
+run_suite!(
+    on_sqlite,
+    crate::sinks::Sqlite,
+    every_scenario_arrives,
+    a_log_that_grows_frame_by_frame_arrives,
+    another_history_is_refused_until_resync,
+    other_data_is_refused,
+    a_newer_replicator_fences_the_older,
+    #[ignore = "needs the engine"] random_workloads_with_gaps_arrive,
+    #[ignore = "needs the engine"] kills_lose_and_double_nothing,
+);
+run_suite_on_server!(on_postgres, crate::servers::Postgres);
+run_suite_on_server!(on_nats, crate::servers::Nats);

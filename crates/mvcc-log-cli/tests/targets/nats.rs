@@ -1,0 +1,263 @@
+//! What is particular to NATS.
+
+use async_nats::HeaderMap;
+use mvcc_log_testkit::{Model, case, fixtures, parse_events};
+use serde_json::{Value, json};
+
+use crate::common::{eventually, mvcc_log};
+use crate::proxy::{Proxy, Then};
+use crate::servers::{Nats, make_certificates};
+use crate::sinks::{Served, Sink, whole_transactions};
+use crate::sources::{Growing, Written};
+
+/// Leaves the stream with about 50 more messages, in the middle of a transaction.
+fn stop_midway(server: &Nats, source: &Written, options: &[&str]) {
+    let (proxy, before) = (Proxy::start(server.port, Nats::WRITE, 50, Then::Down), server.last_sequence("S"));
+    Nats::replicate_at(proxy.port, &source.engine.db, "S").args(options).run().exits(1);
+    assert!((before + 40..before + 60).contains(&server.last_sequence("S")));
+}
+
+fn gaps(server: &Nats) -> usize {
+    server.messages("S").iter().filter(|message| message.subject.as_str() == "S.gap").count()
+}
+
+fn publish(server: &Nats, subject: &str, mark: Option<String>, payload: String) {
+    let mut headers = HeaderMap::new();
+    headers.insert(if mark.is_some() { "Mvcc-Log" } else { "Other" }, mark.unwrap_or("x".into()));
+    server.with_client(async |context| context.publish_with_headers(subject.to_owned(), headers, payload.into()).await.unwrap().await.unwrap());
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn names_are_escaped_in_subjects() {
+    let server = Nats::start();
+    let script = ["plain_1", "a.b", "*", ">", "é %"].map(|name| format!("CREATE TABLE \"{name}\"(x)\nINSERT INTO \"{name}\" VALUES(1)\n"));
+    let source = Written::by(&script.concat());
+    server.create("S", json!({ "subjects": ["cdc.shop.>"] }));
+    server.replicate(&source.engine.db, "S").ok();
+    let subjects: std::collections::BTreeSet<_> = server.messages("S").iter().map(|message| message.subject.replace("cdc.shop.", "")).collect();
+    assert_eq!(Vec::from_iter(subjects), ["commit", "row.%2A", "row.%3E", "row.%C3%A9%20%25", "row.a%2Eb", "row.plain_1", "schema"]);
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn a_stop_midway_resumes_beyond_the_duplicate_window() {
+    for (is_snapshot, format) in [(false, "json"), (true, "json"), (false, "debezium"), (true, "debezium")] {
+        let (server, source, options) = (Nats::start(), Written::orders(2, 200), ["--format", format, "--int-strings"]);
+        let db = &source.engine.db;
+        if is_snapshot {
+            source.checkpoint();
+        }
+        server.create("S", json!({ "duplicate_window": 100_000_000 }));
+        stop_midway(&server, &source, &options);
+        stop_midway(&server, &source, &options);
+        server.replicate(db, "S").fails(1, &format!("--format {format} --int-strings"));
+        server.replicate(db, "S").args(&options).ok();
+        assert_eq!(server.lines("S"), mvcc_log!["changes", db, "--snapshot"].args(&options).ok().text());
+    }
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn half_a_transaction_or_snapshot_that_is_gone_is_closed_by_one_gap() {
+    for is_snapshot in [false, true] {
+        let (server, source) = (Nats::start(), Written::orders(1, 200));
+        if is_snapshot {
+            source.checkpoint();
+        }
+        stop_midway(&server, &source, &[]);
+        source.engine.run("DELETE FROM orders WHERE id < 9\nPRAGMA wal_checkpoint(TRUNCATE)\n");
+        stop_midway(&server, &source, &[]);
+        server.replicate(&source.engine.db, "S").ok();
+        server.assert_holds("S", source.engine.contents());
+        assert_eq!(gaps(&server), 1);
+    }
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn half_a_transaction_that_the_source_took_back_is_closed_by_a_gap() {
+    let (server, source) = (Nats::start(), Written::orders(1, 200));
+    stop_midway(&server, &source, &[]);
+    Growing::of(source.engine.db.clone()).grow(1);
+    source.engine.run("INSERT INTO orders SELECT value, 'other', 0 FROM generate_series(1, 200)\n");
+    server.replicate(&source.engine.db, "S").ok().says("gap");
+    server.assert_holds("S", source.engine.contents());
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn an_interrupted_resync_is_finished_without_being_asked_again() {
+    let (server, source) = (Nats::start(), Written::orders(1, 200));
+    source.checkpoint();
+    server.replicate(&source.engine.db, "S").ok();
+    stop_midway(&server, &source, &["--resync"]);
+    server.replicate(&source.engine.db, "S").ok();
+    server.assert_holds("S", source.engine.contents());
+    assert_eq!(gaps(&server), 1);
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn trimmed_and_deleted_streams_go_on() {
+    let (server, source) = (Nats::start(), Written::orders(1, 200));
+    let (db, purge) = (&source.engine.db, || assert_eq!(server.api("STREAM.PURGE.S", json!({}))["success"], true));
+    server.replicate(db, "S").ok();
+    purge();
+    source.engine.run("DELETE FROM orders WHERE id = 5\n");
+    server.replicate(db, "S").ok();
+    let ops: Vec<_> = parse_events(server.lines("S").as_bytes()).iter().map(|event| event["op"].clone()).collect();
+    assert_eq!(ops, ["delete", "commit"]);
+
+    source.engine.run("UPDATE orders SET n = 9\n");
+    stop_midway(&server, &source, &[]);
+    purge();
+    server.replicate(db, "S").ok().says("gap");
+    server.assert_holds("S", source.engine.contents());
+
+    for stream in ["S", "S_mvcc_log"] {
+        assert_eq!(server.api(&format!("STREAM.DELETE.{stream}"), json!({}))["success"], true);
+        server.replicate(db, "S").ok();
+        server.assert_exact("S", db, None);
+    }
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn a_checkpoint_that_is_crossed_gives_no_gap() {
+    let (server, source) = (Nats::start(), Written::orders(1, 5));
+    let db = &source.engine.db;
+    server.replicate(db, "S").ok();
+    source.checkpoint();
+    source.engine.run("DELETE FROM orders WHERE id = 2\n");
+    server.replicate(db, "S").arg("--single-writer").ok();
+    server.assert_holds("S", source.engine.contents());
+    assert_eq!(gaps(&server), 0);
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn nothing_is_stored_behind_a_message_that_a_full_stream_refuses() {
+    let server = Nats::start();
+    let source = Written::by("CREATE TABLE t(x)\nINSERT INTO t VALUES(1), (zeroblob(30000)), (2), (3)\n");
+    let mut config = json!({ "name": "S", "subjects": ["S.>"], "discard": "new", "max_bytes": 20_000 });
+    server.create("S", config.clone());
+    server.replicate(&source.engine.db, "S").fails(1, "limits");
+    assert_eq!(parse_events(server.lines("S").as_bytes()).pop().unwrap()["rowid"], 1);
+    config["max_bytes"] = json!(-1);
+    assert!(server.api("STREAM.UPDATE.S", config)["error"].is_null());
+    server.replicate(&source.engine.db, "S").ok();
+    server.assert_exact("S", &source.engine.db, None);
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn a_foreign_or_stray_message_among_ours_is_never_passed_over() {
+    for is_ours in [false, true] {
+        let (server, source) = (Nats::start(), Written::orders(1, 200));
+        stop_midway(&server, &source, &[]);
+        let last = server.messages("S").pop().unwrap();
+        let (mark, payload) = (last.headers.get("Mvcc-Log").unwrap().to_string(), String::from_utf8(last.payload.into()).unwrap());
+        publish(&server, "S.row.orders", is_ours.then(|| mark.clone()), payload.clone());
+        publish(&server, "S.row.orders", Some(mark), payload);
+        if !is_ours {
+            server.replicate(&source.engine.db, "S").fails(1, &format!("message {} is not", last.sequence + 1));
+            assert_eq!(server.api("STREAM.MSG.DELETE.S", json!({ "seq": last.sequence + 1 }))["success"], true);
+        }
+        server.replicate(&source.engine.db, "S").ok().says("gap");
+        server.api("STREAM.PURGE.S", json!({ "seq": last.sequence + 3 }));
+        server.assert_holds("S", source.engine.contents());
+    }
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn an_event_over_the_limit_is_named_and_its_transaction_not_begun() {
+    let server = Nats::start_with(|_| "max_payload: 400000".into());
+    let source = Written::by("CREATE TABLE t(x)\nINSERT INTO t VALUES(zeroblob(250000))\nINSERT INTO t VALUES(2), (zeroblob(300000))\n");
+    let db = &source.engine.db;
+    server.replicate(db, "S").fails(1, r#"table "t", rowid 3: event too large"#);
+    assert_eq!(Model::of(&whole_transactions(&server.lines("S"))).contents().tables["t"].len(), 1);
+    server.status(db, "S").ok().prints("event too large");
+    server.create("SMALL", json!({ "max_msg_size": 2000 }));
+    server.replicate(db, "SMALL").args(&["--format", "debezium"]).fails(1, "rowid 1: event too large");
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn a_stored_stream_of_format_1_goes_on_and_a_newer_one_is_refused() {
+    let (server, case) = (Nats::start(), case("shop", "portable"));
+    server.create("S", json!({}));
+    server.create("S_mvcc_log", json!({ "subjects": ["S_mvcc_log.bookmark"], "max_msgs": 1 }));
+    for message in parse_events(&std::fs::read(fixtures().join("targets/nats-1.jsonl")).unwrap()) {
+        let text = |name: &str| message[name].as_str().map(str::to_owned);
+        publish(&server, &text("subject").unwrap(), text("mark"), text("payload").unwrap());
+    }
+    server.replicate(&case.db(), "S").ok();
+    server.assert_exact("S", &case.db(), None);
+    publish(&server, "S.commit", Some(r#"{"format":2}"#.into()), "{}".into());
+    server.replicate(&case.db(), "S").fails(1, "newer");
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn a_cluster_survives_the_loss_of_its_leader() {
+    let (mut nodes, written) = (Nats::cluster(), Written::orders(30, 400));
+    let mut source = Growing::of(written.engine.db.clone());
+    let info = |node: &Nats| -> Value { node.api("STREAM.INFO.S", json!({})) };
+    eventually("the cluster to form", || nodes[0].replicate(&source.db, "S").run().code == Some(0));
+    assert_eq!(info(&nodes[0])["config"]["num_replicas"], 3);
+    let name = info(&nodes[0])["cluster"]["leader"].clone();
+    let mut leader = nodes.remove(nodes.iter().position(|node| name == format!("n{}", node.port)).unwrap());
+
+    // It is told of the leader only, and has to find the others.
+    let mut follower = leader.replicate(&source.db, "S").arg("--follow").spawn();
+    source.grow(25);
+    eventually("some messages", || nodes[0].last_sequence("S") > 1000);
+    leader.kill();
+    source.grow(usize::MAX);
+    nodes[0].await_end(&source.db, "S");
+    follower.stop().says("trying again");
+    assert_ne!(info(&nodes[0])["cluster"]["leader"], name);
+    nodes[0].assert_exact("S", &source.db, None);
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn tls_and_credentials_come_from_the_url_or_the_environment() {
+    let run = |server: &Nats, start: &str, variables: &[(&str, &str)]| {
+        let mut command = mvcc_log!["replicate", case("shop", "portable").db(), format!("{start}127.0.0.1:{}/S", server.port)];
+        command.0.current_dir(server.folder()).envs(variables.iter().copied());
+        let outcome = command.run();
+        assert!(!outcome.stderr.contains("s3"), "{}", outcome.stderr);
+        outcome
+    };
+    let refusal = "check the URL, the credentials and the TLS settings";
+    let secured = Nats::start_with(|folder| {
+        make_certificates(folder);
+        "tls { cert_file: server.pem, key_file: server.key, ca_file: ca.pem, verify: true }\nauthorization { user: u, password: \"s3@cret\" }".into()
+    });
+    let [ca, certificate, key] = [("NATS_CA", "ca.pem"), ("NATS_CERT", "client.pem"), ("NATS_KEY", "client.key")];
+    run(&secured, "tls://u:s3%40cret@", &[ca, certificate, key]).exits(0);
+    run(&secured, "nats://", &[ca, certificate, key, ("NATS_USER", "u"), ("NATS_PASSWORD", "s3@cret")]).exits(0);
+    run(&secured, "tls://u:s3wrong@", &[ca, certificate, key]).exits(1).says(refusal);
+    run(&secured, "tls://u:s3%40cret@", &[("NATS_CA", "other-ca.pem"), certificate, key]).exits(1).says(refusal);
+    run(&secured, "tls://u:s3%40cret@", &[ca]).exits(1);
+
+    let with_token = Nats::start_with(|_| "authorization { token: s3token }".into());
+    run(&with_token, "nats://s3token@", &[]).exits(0);
+    run(&with_token, "nats://", &[("NATS_TOKEN", "s3token")]).exits(0);
+    run(&with_token, "tls://s3token@", &[]).exits(1);
+    run(&with_token, "nats://", &[("NATS_CREDS", "s3 in place of a path")]).exits(1).says("creds file");
+
+    let pair = nkeys::KeyPair::new_user();
+    let with_nkey = Nats::start_with(|folder| {
+        let (seed, stranger) = (pair.seed().unwrap(), nkeys::KeyPair::new_user().seed().unwrap());
+        let block = |what: &str, text: &str| format!("-----BEGIN {what}-----\n{text}\n------END {what}------\n\n");
+        std::fs::write(folder.join("user.creds"), block("NATS USER JWT", "s3.jwt.x") + &block("USER NKEY SEED", &stranger)).unwrap();
+        std::fs::write(folder.join("user.nk"), seed + "\n").unwrap();
+        format!("authorization {{ users: [{{ nkey: {} }}] }}", pair.public_key())
+    });
+    run(&with_nkey, "nats://", &[("NATS_NKEY", "user.nk")]).exits(0);
+    run(&with_nkey, "nats://", &[("NATS_CREDS", "user.creds")]).exits(1).says(refusal);
+}

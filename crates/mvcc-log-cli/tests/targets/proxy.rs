@@ -1,0 +1,77 @@
+//! Stands between the replicator and a test server, and loses answers.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+/// What follows the request whose answer is lost.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Then {
+    /// The connection closes, and so does each later one at its request of that number.
+    Again,
+    /// The connection closes, and no other is accepted.
+    Down,
+    /// The connection stays open and says nothing.
+    Silence,
+}
+
+pub(crate) struct Proxy {
+    pub(crate) port: u16,
+    cuts: Arc<AtomicUsize>,
+}
+
+impl Proxy {
+    /// The server gets a connection's requests up to the `count`th that has `needle`, and its answer is lost.
+    pub(crate) fn start(server_port: u16, needle: &'static str, count: usize, then: Then) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let proxy = Self { port: listener.local_addr().unwrap().port(), cuts: Arc::default() };
+        let cuts = proxy.cuts.clone();
+        std::thread::spawn(move || {
+            for client in listener.incoming().flatten().filter(|_| then != Then::Down || cuts.load(SeqCst) == 0) {
+                let (server, cuts) = (TcpStream::connect(("127.0.0.1", server_port)).unwrap(), cuts.clone());
+                std::thread::spawn(move || relay(&client, &server, needle.as_bytes(), count, then, &cuts));
+            }
+        });
+        proxy
+    }
+
+    pub(crate) fn cuts(&self) -> usize {
+        self.cuts.load(SeqCst)
+    }
+}
+
+fn relay(mut client: &TcpStream, mut server: &TcpStream, needle: &[u8], mut left: usize, then: Then, cuts: &AtomicUsize) {
+    let is_muted = &AtomicBool::new(false);
+    let _ = (client.set_nodelay(true), server.set_nodelay(true));
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            let mut buffer = [0; 8192];
+            while let Ok(len @ 1..) = server.read(&mut buffer) {
+                if !is_muted.load(SeqCst) && client.write_all(&buffer[..len]).is_err() {
+                    break;
+                }
+            }
+        });
+        let mut buffer = vec![0; 1 << 20];
+        while let Ok(len @ 1..) = client.read(&mut buffer) {
+            if is_muted.load(SeqCst) {
+                continue;
+            }
+            let hits: Vec<_> = (0..len).filter(|&at| buffer[at..len].starts_with(needle)).collect();
+            is_muted.store(hits.len() >= left, SeqCst);
+            let _ = server.write_all(&buffer[..hits.get(left).copied().unwrap_or(len)]);
+            left = left.saturating_sub(hits.len());
+            if left == 0 {
+                // Time for the server to act on it.
+                std::thread::sleep(Duration::from_millis(200));
+                cuts.fetch_add(1, SeqCst);
+                if then != Then::Silence {
+                    break;
+                }
+            }
+        }
+        let _ = (client.shutdown(Shutdown::Both), server.shutdown(Shutdown::Both));
+    });
+}

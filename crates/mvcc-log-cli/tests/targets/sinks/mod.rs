@@ -1,0 +1,106 @@
+//! What the suite needs to know of each kind of target. Contents are read without any of the product's code.
+
+mod nats;
+mod postgres;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use mvcc_log_testkit::Contents;
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub(crate) use self::nats::whole_transactions;
+use crate::common::{Invocation, eventually, execute, mvcc_log};
+
+pub(crate) type Tables = BTreeMap<String, BTreeMap<i64, Vec<Value>>>;
+
+/// A place for any number of targets, each with a name.
+pub(crate) trait Sink: Sized {
+    /// Options that `replicate` needs to take any source.
+    const OPTIONS: &[&str] = &[];
+
+    fn start() -> Self;
+
+    fn target(&self, name: &str) -> Vec<String>;
+
+    /// The stored columns of every row.
+    fn tables(&self, name: &str) -> Tables;
+
+    /// Fills a target with data that is no replica's, and returns a check that it is still just that.
+    fn plant_other_data(&self, name: &str) -> impl Fn() -> bool;
+
+    /// Checks, after a history without gaps, whatever else shows that nothing was lost or doubled.
+    fn assert_exact(&self, name: &str, db: &Path, key: Option<&str>) {
+        on(mvcc_log!["diff", db], self.target(name)).key(key).ok();
+    }
+
+    fn replicate(&self, db: &Path, name: &str) -> Invocation {
+        on(mvcc_log!["replicate", db], self.target(name)).args(Self::OPTIONS)
+    }
+
+    fn status(&self, db: &Path, name: &str) -> Invocation {
+        on(mvcc_log!["status", "--json", "--source", db], self.target(name))
+    }
+
+    #[track_caller]
+    fn await_end(&self, db: &Path, name: &str) {
+        eventually("the target to catch up", || {
+            let status = self.status(db, name).run();
+            status.code == Some(0) && status.json()["lag"]["transactions"] == 0
+        });
+    }
+
+    #[track_caller]
+    fn assert_holds(&self, name: &str, expected: Contents) {
+        let expected = expected.without_virtual_columns();
+        let held = Contents { schema: expected.schema.clone(), tables: self.tables(name) };
+        assert!(held.tables.keys().eq(expected.tables.keys()), "{name}: {:?}", held.tables.keys());
+        held.assert_is(&expected, name);
+    }
+}
+
+/// A sink that is reached over the network.
+pub(crate) trait Served: Sink {
+    /// What each request that makes changes durable has in it.
+    const WRITE: &str;
+    /// A number of those that a run gets past its preparations with.
+    const WRITES_TO_PROGRESS: usize;
+
+    fn port(&self) -> u16;
+
+    fn target_at(port: u16, name: &str) -> Vec<String>;
+
+    fn crash_and_restart(&mut self);
+
+    fn replicate_at(port: u16, db: &Path, name: &str) -> Invocation {
+        on(mvcc_log!["replicate", db], Self::target_at(port, name)).args(Self::OPTIONS)
+    }
+}
+
+pub(crate) fn on(command: Invocation, target: Vec<String>) -> Invocation {
+    target.iter().fold(command, Invocation::arg)
+}
+
+pub(crate) struct Sqlite(TempDir);
+
+impl Sink for Sqlite {
+    fn start() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    fn target(&self, name: &str) -> Vec<String> {
+        vec![self.0.path().join(name).display().to_string()]
+    }
+
+    fn tables(&self, name: &str) -> Tables {
+        Contents::of_sqlite(&self.0.path().join(name)).without_virtual_columns().tables
+    }
+
+    fn plant_other_data(&self, name: &str) -> impl Fn() -> bool {
+        let path = self.0.path().join(name);
+        execute(&path, "CREATE TABLE mine(x); INSERT INTO mine VALUES(1)");
+        let before = std::fs::read(&path).unwrap();
+        move || std::fs::read(&path).unwrap() == before
+    }
+}

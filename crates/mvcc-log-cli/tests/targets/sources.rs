@@ -1,0 +1,69 @@
+//! Sources for the tests.
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use mvcc_log_testkit::{Case, Engine, Setup, logs};
+use tempfile::TempDir;
+
+use crate::common::append;
+
+/// A database that the engine writes, in a folder of its own.
+pub(crate) struct Written {
+    pub(crate) engine: Engine,
+    _folder: TempDir,
+}
+
+impl Written {
+    pub(crate) fn by(script: &str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let engine = Engine::new(folder.path(), Setup::default());
+        engine.run(script);
+        Self { engine, _folder: folder }
+    }
+
+    /// So many transactions, each of which inserts `rows` rows and changes and deletes some older ones.
+    pub(crate) fn orders(transactions: usize, rows: usize) -> Self {
+        let transaction = |number: usize| {
+            let (first, last) = (number * rows + 1, (number + 1) * rows);
+            format!(
+                "BEGIN\nINSERT INTO orders SELECT value, 'new', 0 FROM generate_series({first}, {last})\n\
+                 UPDATE orders SET n = n + 1 WHERE id IN (1, {}, {first} - 2)\nDELETE FROM orders WHERE id = {first} - 1\nCOMMIT\n",
+                first / 2
+            )
+        };
+        let create = "PRAGMA synchronous = OFF\nCREATE TABLE orders(id INTEGER PRIMARY KEY, status TEXT, n INT)\n";
+        Self::by(&(create.to_owned() + &(0..transactions).map(transaction).collect::<String>()))
+    }
+
+    pub(crate) fn checkpoint(&self) {
+        self.engine.run("PRAGMA wal_checkpoint(TRUNCATE)\n");
+    }
+}
+
+/// An unencrypted database whose log gets its frames back a few at a time.
+pub(crate) struct Growing {
+    pub(crate) db: PathBuf,
+    log: Vec<u8>,
+    frames: std::vec::IntoIter<Range<usize>>,
+}
+
+impl Growing {
+    pub(crate) fn of_case(case: &Case, folder: &TempDir) -> Self {
+        Self::of(case.copy_to(folder.path()))
+    }
+
+    pub(crate) fn of(db: PathBuf) -> Self {
+        let log = std::fs::read(db.with_extension("db-log")).unwrap();
+        let frames = logs::frames(&log, 0);
+        std::fs::write(db.with_extension("db-log"), &log[..frames[0].start]).unwrap();
+        Self { db, log, frames: frames.into_iter() }
+    }
+
+    /// `false` if no frame was left.
+    pub(crate) fn grow(&mut self, count: usize) -> bool {
+        let bytes: Vec<u8> = self.frames.by_ref().take(count).flat_map(|frame| &self.log[frame]).copied().collect();
+        append(&self.db.with_extension("db-log"), &bytes);
+        !bytes.is_empty()
+    }
+}

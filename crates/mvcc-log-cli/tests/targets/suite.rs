@@ -1,0 +1,144 @@
+//! The promises that every target keeps.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use mvcc_log_testkit::{Workload, case, corpus, crashed};
+
+use crate::common::eventually;
+use crate::proxy::{Proxy, Then};
+use crate::sinks::{Served, Sink};
+use crate::sources::{Growing, Written};
+
+pub(crate) fn every_scenario_arrives<S: Sink>() {
+    let sink = S::start();
+    for case in corpus().into_iter().chain(crashed()) {
+        let (db, name) = (case.db(), case.to_string().replace(['/', '.'], "_"));
+        sink.replicate(&db, &name).key(case.key()).ok();
+        sink.replicate(&db, &name).key(case.key()).ok().says("applied 0 transactions");
+        sink.assert_holds(&name, case.expected());
+        sink.assert_exact(&name, &db, case.key());
+        let status = sink.status(&db, &name).key(case.key()).ok().json();
+        assert_eq!((&status["lag"]["transactions"], &status["epoch"]), (&0.into(), &1.into()), "{case}");
+    }
+}
+
+pub(crate) fn a_log_that_grows_frame_by_frame_arrives<S: Sink>() {
+    let sink = S::start();
+    for scenario in ["checkpoint", "columns", "keys", "recreate", "rename", "reused", "shifted"] {
+        let (case, folder) = (case(scenario, "plain"), tempfile::tempdir().unwrap());
+        let mut source = Growing::of_case(&case, &folder);
+        while source.grow(1) {
+            sink.replicate(&source.db, scenario).ok();
+        }
+        sink.assert_holds(scenario, case.expected());
+        sink.assert_exact(scenario, &source.db, None);
+    }
+}
+
+pub(crate) fn another_history_is_refused_until_resync<S: Sink>() {
+    let (sink, first, second) = (S::start(), case("keys", "portable"), case("shop", "portable"));
+    sink.replicate(&first.db(), "r").ok();
+    sink.replicate(&second.db(), "r").fails(5, "error");
+    sink.replicate(&first.db(), "r").args(&["--table", "swap"]).fails(1, "--resync");
+    sink.assert_exact("r", &first.db(), None);
+    sink.replicate(&second.db(), "r").arg("--resync").ok();
+    sink.assert_holds("r", second.expected());
+}
+
+pub(crate) fn other_data_is_refused<S: Sink>() {
+    let sink = S::start();
+    let is_untouched = sink.plant_other_data("r");
+    for options in [&[][..], &["--resync"], &["--follow"]] {
+        sink.replicate(&case("shop", "portable").db(), "r").args(options).fails(1, "other data");
+    }
+    assert!(is_untouched());
+}
+
+pub(crate) fn a_newer_replicator_fences_the_older<S: Sink>() {
+    let (sink, case, folder) = (S::start(), case("keys", "portable"), tempfile::tempdir().unwrap());
+    let mut source = Growing::of_case(&case, &folder);
+    source.grow(3);
+    let mut older = sink.replicate(&source.db, "r").arg("--follow").spawn();
+    // The time is recorded last, so the older one is idle after it.
+    sink.await_end(&source.db, "r");
+    eventually("the commit", || sink.status(&source.db, "r").ok().json()["updated_at"].is_u64());
+    older.signal("STOP");
+    source.grow(3);
+    sink.replicate(&source.db, "r").ok();
+    let fenced_at = sink.tables("r");
+    source.grow(usize::MAX);
+    older.signal("CONT");
+    older.wait().exits(1).says("fenced");
+    assert_eq!(sink.tables("r"), fenced_at);
+    sink.replicate(&source.db, "r").ok();
+    sink.assert_holds("r", case.expected());
+    sink.assert_exact("r", &source.db, None);
+}
+
+pub(crate) fn random_workloads_with_gaps_arrive<S: Sink>() {
+    let (sink, mut gaps) = (S::start(), 0);
+    let seeds = std::env::var("MVCC_LOG_TARGET_SEEDS").map_or(4, |count| count.parse().unwrap());
+    for seed in 0..seeds {
+        let (source, mut workload, name) = (Written::by(""), Workload::new(seed), format!("seed{seed}"));
+        for _ in 0..6 {
+            source.engine.try_run(&workload.script(15)).unwrap();
+            gaps += sink.replicate(&source.engine.db, &name).ok().stderr.matches("gap: ").count();
+            sink.assert_holds(&name, source.engine.contents());
+        }
+    }
+    assert!(gaps > 0);
+}
+
+pub(crate) fn kills_lose_and_double_nothing<S: Sink>() {
+    let (sink, written, mut random) = (S::start(), Written::orders(40, 300), fastrand::Rng::with_seed(7));
+    let (expected, mut source) = (written.engine.contents(), Growing::of(written.engine.db.clone()));
+    while source.grow(2) {
+        let follower = sink.replicate(&source.db, "r").arg("--follow").spawn();
+        sleep(Duration::from_millis(random.u64(10..200)));
+        assert!(follower.kill(), "the follower ended by itself");
+    }
+    sink.replicate(&source.db, "r").ok();
+    sink.assert_holds("r", expected);
+    sink.assert_exact("r", &source.db, None);
+}
+
+pub(crate) fn server_restarts_lose_and_double_nothing<S: Served>() {
+    let (mut sink, written) = (S::start(), Written::orders(30, 300));
+    let (expected, mut source) = (written.engine.contents(), Growing::of(written.engine.db.clone()));
+    let mut follower = sink.replicate(&source.db, "r").arg("--follow").spawn();
+    for pause in [0, 40, 120] {
+        sink.await_end(&source.db, "r");
+        source.grow(9);
+        sleep(Duration::from_millis(pause));
+        sink.crash_and_restart();
+    }
+    source.grow(usize::MAX);
+    sink.await_end(&source.db, "r");
+    follower.stop().says("trying again");
+    sink.assert_holds("r", expected);
+    sink.assert_exact("r", &source.db, None);
+}
+
+pub(crate) fn lost_acknowledgements_lose_and_double_nothing<S: Served>() {
+    let (sink, written) = (S::start(), Written::orders(4, 200));
+    let (expected, mut source) = (written.engine.contents(), Growing::of(written.engine.db.clone()));
+    let proxy = Proxy::start(sink.port(), S::WRITE, S::WRITES_TO_PROGRESS, Then::Again);
+    source.grow(2);
+    let mut follower = S::replicate_at(proxy.port, &source.db, "r").arg("--follow").spawn();
+    while source.grow(1) {
+        sink.await_end(&source.db, "r");
+    }
+    eventually("three lost answers", || proxy.cuts() >= 3);
+    follower.stop().says("trying again");
+    sink.assert_holds("r", expected);
+    sink.assert_exact("r", &source.db, None);
+}
+
+pub(crate) fn a_silent_server_is_an_error<S: Served>() {
+    let (sink, case) = (S::start(), case("shop", "portable"));
+    let proxy = Proxy::start(sink.port(), S::WRITE, 1, Then::Silence);
+    S::replicate_at(proxy.port, &case.db(), "r").spawn().wait().exits(1).says("answer");
+    sink.replicate(&case.db(), "r").ok();
+    sink.assert_exact("r", &case.db(), None);
+}

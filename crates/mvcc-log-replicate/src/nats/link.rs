@@ -1,0 +1,241 @@
+//! The connection, and JetStream's calls as blocking ones that cannot hang.
+
+use std::error::Error as _;
+use std::pin::pin;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use async_nats::connection::State;
+use async_nats::jetstream::context::{PublishAckFuture, PublishError, PublishErrorKind};
+use async_nats::jetstream::message::StreamMessage;
+use async_nats::jetstream::response::Response;
+use async_nats::jetstream::stream::{Config, Info, RawMessageErrorKind};
+use async_nats::jetstream::{self, ErrorCode};
+use async_nats::{ConnectError, ConnectErrorKind, HeaderMap, Subject};
+use bytes::Bytes;
+use futures_util::future::try_join_all;
+
+use super::NatsAddress;
+use super::address::DEFAULT_PORT;
+use crate::ErrorKind;
+use crate::net::{Fault, Reactor, Server, with_causes};
+
+/// For the answer to one request.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+/// For anything that the client's own timeouts miss.
+const OUTER_TIMEOUT: Duration = Duration::from_secs(12);
+const BREAK_CHECK: Duration = Duration::from_millis(100);
+const REPLICAS_IN_A_CLUSTER: usize = 3;
+
+pub(super) struct Link {
+    client: async_nats::Client,
+    context: jetstream::Context,
+    reactor: Reactor,
+}
+
+impl Link {
+    /// Tries the address's servers, then `peers`: those that earlier connections were told of, and this one's too.
+    pub(super) fn open(address: &NatsAddress, peers: &mut Vec<Server>) -> Result<Self, Fault> {
+        let mut first_fault = None;
+        for server in address
+            .servers
+            .iter()
+            .chain(peers.iter().filter(|peer| !address.servers.contains(peer)))
+        {
+            match Self::connect(address, server) {
+                Ok(link) => {
+                    let told = link.client.server_info().connect_urls;
+                    let told: Vec<_> = told
+                        .iter()
+                        .flat_map(|url| Server::list(url, DEFAULT_PORT))
+                        .flatten()
+                        .collect();
+                    if !told.is_empty() {
+                        *peers = told;
+                    }
+                    return Ok(link);
+                }
+                Err(fault) => drop(first_fault.get_or_insert(fault)),
+            }
+        }
+        Err(first_fault.unwrap_or_else(|| Fault::refused("it names no host")))
+    }
+
+    fn connect(address: &NatsAddress, server: &Server) -> Result<Self, Fault> {
+        let (reactor, options) = (Reactor::new()?, address.connect_options()?);
+        let connect = async {
+            let client = options.connect(format!("nats://{server}")).await?;
+            let context =
+                jetstream::ContextBuilder::new().timeout(ANSWER_TIMEOUT).build(client.clone());
+            Ok((client, context))
+        };
+        let (client, context) = reactor.within(OUTER_TIMEOUT, connect)?.map_err(connect_fault)?;
+        Ok(Self { client, context, reactor })
+    }
+
+    /// The client reconnects by itself, but answers that were on their way are lost, so a break ends the wait.
+    fn wait<T>(&self, work: impl IntoFuture<Output = T>) -> Result<T, Fault> {
+        let (mut work, start) = (pin!(work.into_future()), Instant::now());
+        while start.elapsed() < OUTER_TIMEOUT {
+            if let Ok(done) = self.reactor.within(BREAK_CHECK, &mut work) {
+                return Ok(done);
+            }
+            let connects = self.client.statistics().connects.load(Ordering::Relaxed);
+            if connects > 1 || self.client.connection_state() == State::Disconnected {
+                return Err(Fault::unavailable("the connection was lost"));
+            }
+        }
+        Err(Fault::silent(OUTER_TIMEOUT))
+    }
+
+    /// The most bytes of headers and payload that the server takes.
+    pub(super) fn max_payload(&self) -> usize {
+        self.client.max_payload()
+    }
+
+    /// `None` if there is no such stream.
+    pub(super) fn info(&self, stream: &str) -> Result<Option<Info>, Fault> {
+        match self.request(format!("STREAM.INFO.{stream}"), &())? {
+            // Without a leader, a replica answers with what it happens to have.
+            Response::Ok(info)
+                if info.config.num_replicas > 1
+                    && info.cluster.as_ref().is_none_or(|cluster| cluster.leader.is_none()) =>
+            {
+                Err(Fault::unavailable("the stream has no leader"))
+            }
+            Response::Ok(info) => Ok(Some(info)),
+            Response::Err { error } if error.error_code() == ErrorCode::STREAM_NOT_FOUND => {
+                Ok(None)
+            }
+            Response::Err { error } => Err(server_fault(&error)),
+        }
+    }
+
+    /// Creates the stream unless it is there. No number of replicas stands for the default.
+    pub(super) fn ensure(&self, mut config: Config) -> Result<Info, Fault> {
+        if let Some(info) = self.info(&config.name)? {
+            return Ok(info);
+        }
+        let is_default = config.num_replicas == 0;
+        config.num_replicas = if is_default { REPLICAS_IN_A_CLUSTER } else { config.num_replicas };
+        match self.request(format!("STREAM.CREATE.{}", config.name), &config)? {
+            Response::Ok(info) => Ok(info),
+            Response::Err { error } => match error.error_code() {
+                ErrorCode::STREAM_REPLICAS_NOT_SUPPORTED if is_default => {
+                    self.ensure(Config { num_replicas: 1, ..config })
+                }
+                ErrorCode::STREAM_NAME_EXIST => Err(Fault::Moved),
+                _ => Err(match server_fault(&error) {
+                    Fault::Message(kind, _) => Fault::Message(
+                        kind,
+                        format!(
+                            "cannot create stream {}: {error}; check --replicas and the account's limits, or create it yourself",
+                            config.name
+                        ),
+                    ),
+                    other => other,
+                }),
+            },
+        }
+    }
+
+    fn request(
+        &self,
+        subject: String,
+        body: &impl serde::Serialize,
+    ) -> Result<Response<Info>, Fault> {
+        self.wait(self.context.request(subject, body))?.map_err(|error| unanswered(&error))
+    }
+
+    /// The messages with these sequence numbers, where the stream still has them.
+    pub(super) fn messages(
+        &self,
+        stream: &str,
+        sequences: &[u64],
+    ) -> Result<Vec<Option<StreamMessage>>, Fault> {
+        let fetch = async {
+            let stream = &self.context.get_stream_no_info(stream).await.map_err(Fault::refused)?;
+            let one = async |sequence: &u64| match stream.get_raw_message(*sequence).await {
+                Ok(message) => Ok(Some(message)),
+                Err(error) => match error.kind() {
+                    RawMessageErrorKind::NoMessageFound => Ok(None),
+                    RawMessageErrorKind::JetStream(error) => Err(server_fault(&error)),
+                    _ => Err(unanswered(&error)),
+                },
+            };
+            try_join_all(sequences.iter().map(one)).await
+        };
+        self.wait(fetch)?
+    }
+
+    /// Sends a message that the server stores only as number `sequence`.
+    pub(super) fn publish(
+        &self,
+        subject: Subject,
+        mut headers: HeaderMap,
+        payload: Bytes,
+        sequence: u64,
+    ) -> Result<PublishAckFuture, Fault> {
+        headers.insert(async_nats::header::NATS_EXPECTED_LAST_SEQUENCE, (sequence - 1).to_string());
+        self.wait(self.context.publish_with_headers(subject, headers, payload))?
+            .map_err(publish_fault)
+    }
+
+    pub(super) fn confirm(&self, ack: PublishAckFuture, sequence: u64) -> Result<(), Fault> {
+        let ack = self.wait(ack)?.map_err(publish_fault)?;
+        if ack.sequence == sequence && !ack.duplicate { Ok(()) } else { Err(Fault::Moved) }
+    }
+}
+
+fn connect_fault(error: ConnectError) -> Fault {
+    let cause = with_causes(&error);
+    let io_cause = error.source().and_then(|cause| cause.downcast_ref::<std::io::Error>());
+    let is_tls = io_cause
+        .and_then(|cause| cause.get_ref())
+        .is_some_and(|cause| cause.is::<async_nats::rustls::Error>());
+    match error.kind() {
+        ConnectErrorKind::Io | ConnectErrorKind::Dns | ConnectErrorKind::TimedOut if !is_tls => {
+            Fault::unavailable(cause)
+        }
+        _ => Fault::refused(format_args!(
+            "{cause}; check the URL, the credentials and the TLS settings"
+        )),
+    }
+}
+
+/// A request that the user has no right to make gets no answer either.
+fn unanswered(error: &(dyn std::error::Error + 'static)) -> Fault {
+    let advice =
+        "check that the server is up with JetStream enabled, and that the user may publish there";
+    Fault::Message(
+        ErrorKind::Unavailable,
+        format!("JetStream does not answer: {}; {advice}", with_causes(error)),
+    )
+}
+
+fn server_fault(error: &jetstream::Error) -> Fault {
+    match error.error_code() {
+        ErrorCode::JETSTREAM_NOT_ENABLED | ErrorCode::JETSTREAM_NOT_ENABLED_FOR_ACCOUNT => {
+            Fault::refused(format_args!("{error}; enable it"))
+        }
+        ErrorCode::STREAM_NOT_FOUND => Fault::unavailable(error),
+        ErrorCode::CLUSTER_NO_PEERS => Fault::unavailable(error),
+        _ if error.code() >= 500 || error.code() == 429 => Fault::Message(
+            ErrorKind::Unavailable,
+            format!("{error}; check the stream's limits and its servers, and run again"),
+        ),
+        _ => {
+            Fault::failed(format_args!("{error}; check the stream's configuration, and run again"))
+        }
+    }
+}
+
+fn publish_fault(error: PublishError) -> Fault {
+    match (error.kind(), error.source().and_then(|cause| cause.downcast_ref())) {
+        (PublishErrorKind::WrongLastSequence | PublishErrorKind::WrongLastMessageId, _) => {
+            Fault::Moved
+        }
+        (_, Some(reported)) => server_fault(reported),
+        _ => unanswered(&error),
+    }
+}

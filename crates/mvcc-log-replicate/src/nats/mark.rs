@@ -1,0 +1,120 @@
+//! What each message says of its place, in a header. The last message alone tells where to go on.
+
+use async_nats::jetstream::message::StreamMessage;
+use mvcc_log_cdc::{JsonFormat, JsonOptions, Position};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::Selection;
+use crate::net::Fault;
+
+pub(super) const HEADER: &str = "Mvcc-Log";
+pub(super) const FORMAT: u32 = 1;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Part {
+    /// More of its transaction follows.
+    More,
+    /// It completes its transaction.
+    Last,
+    /// A snapshot follows, which replaces all before it.
+    Gap,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Mark {
+    pub(super) format: u32,
+    pub(super) epoch: u64,
+    pub(super) part: Part,
+    /// Its number within its transaction, from 1.
+    pub(super) index: u64,
+    pub(super) snapshot: bool,
+    /// The positions before and after its transaction.
+    pub(super) from: Option<StoredPosition>,
+    pub(super) to: StoredPosition,
+    /// The running digest of the stream's payloads before its transaction, and up to this message.
+    pub(super) base: u64,
+    pub(super) digest: u64,
+    pub(super) options: Options,
+}
+
+impl Mark {
+    /// `None` for someone else's message.
+    pub(super) fn of(message: &StreamMessage) -> Result<Option<Self>, Fault> {
+        message.headers.get(HEADER).map_or(Ok(None), |header| decode(header.as_str().as_bytes()))
+    }
+}
+
+pub(super) fn chained(digest: u64, payload: &[u8]) -> u64 {
+    xxhash_rust::xxh3::xxh3_64_with_seed(payload, digest)
+}
+
+pub(super) fn encode(stored: &impl Serialize) -> Result<String, Fault> {
+    serde_json::to_string(stored).map_err(Fault::failed)
+}
+
+/// `None` if it is nothing of ours; an error if it is of a later format.
+pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<Option<T>, Fault> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        format: u32,
+    }
+    match serde_json::from_slice(bytes) {
+        Ok(Versioned { format }) if format > FORMAT => Err(Fault::newer_format()),
+        _ => Ok(serde_json::from_slice(bytes).ok()),
+    }
+}
+
+/// The options that decide which events a transaction gives.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Options {
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(super) debezium: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(super) int_strings: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    table: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    exclude: Vec<String>,
+}
+
+impl Options {
+    pub(super) fn new(events: JsonOptions, selection: &Selection) -> Self {
+        Self {
+            debezium: events.format == JsonFormat::Debezium,
+            int_strings: events.int_strings,
+            table: selection.include.clone(),
+            exclude: selection.exclude.clone(),
+        }
+    }
+
+    pub(super) fn selection(&self) -> Selection {
+        Selection { include: self.table.clone(), exclude: self.exclude.clone() }
+    }
+
+    /// The arguments that give events of this shape.
+    pub(super) fn shape(&self) -> String {
+        let format = if self.debezium { "debezium" } else { "json" };
+        format!("--format {format}{}", if self.int_strings { " --int-strings" } else { "" })
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub(super) struct StoredPosition(pub(super) Position);
+
+impl TryFrom<String> for StoredPosition {
+    type Error = mvcc_log_cdc::ParsePositionError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse().map(Self)
+    }
+}
+
+impl From<StoredPosition> for String {
+    fn from(position: StoredPosition) -> Self {
+        position.0.to_string()
+    }
+}

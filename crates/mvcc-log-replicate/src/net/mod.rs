@@ -1,0 +1,125 @@
+//! What the targets on other machines share.
+
+mod url;
+
+use std::fmt::Display;
+use std::time::{Duration, SystemTime};
+
+use mvcc_log_cdc::CdcError;
+
+pub(crate) use self::url::{Server, Url};
+use crate::{ErrorKind, ReplicateError};
+
+/// An error that does not know its target yet.
+#[derive(Debug)]
+pub(crate) enum Fault {
+    Message(ErrorKind, String),
+    Moved,
+    Fenced,
+    Other(ReplicateError),
+}
+
+impl Fault {
+    pub(crate) fn failed(message: impl Display) -> Self {
+        Self::Message(ErrorKind::Failed, message.to_string())
+    }
+
+    pub(crate) fn refused(message: impl Display) -> Self {
+        Self::Message(ErrorKind::Refused, message.to_string())
+    }
+
+    pub(crate) fn unavailable(cause: impl Display) -> Self {
+        let message =
+            format!("{cause}; check that the server is up and within reach, and run again");
+        Self::Message(ErrorKind::Unavailable, message)
+    }
+
+    pub(crate) fn silent(waited: Duration) -> Self {
+        Self::unavailable(format_args!("no answer within {waited:?}"))
+    }
+
+    pub(crate) fn newer_format() -> Self {
+        Self::refused("it was written by a newer mvcc-log; use that version")
+    }
+
+    pub(crate) fn is_unavailable(&self) -> bool {
+        matches!(self, Self::Message(ErrorKind::Unavailable, _))
+    }
+
+    pub(crate) fn about(self, target: impl Display) -> ReplicateError {
+        match self {
+            Self::Message(kind, message) => ReplicateError::new(kind, target, message),
+            Self::Moved => ReplicateError::moved(target),
+            Self::Fenced => ReplicateError::fenced(target),
+            Self::Other(error) => error,
+        }
+    }
+}
+
+impl From<CdcError> for Fault {
+    fn from(error: CdcError) -> Self {
+        Self::Other(error.into())
+    }
+}
+
+/// A thread for one connection's traffic. Dropping it closes the connection, whatever that is waiting for.
+pub(crate) struct Reactor {
+    runtime: Option<tokio::runtime::Runtime>,
+    handle: tokio::runtime::Handle,
+}
+
+impl Reactor {
+    pub(crate) fn new() -> Result<Self, Fault> {
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()
+            .map_err(|error| Fault::failed(format_args!("cannot start a thread: {error}")))?;
+        Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })
+    }
+
+    pub(crate) fn within<T>(
+        &self,
+        limit: Duration,
+        work: impl IntoFuture<Output = T>,
+    ) -> Result<T, Fault> {
+        let limited = self.handle.block_on(async { tokio::time::timeout(limit, work).await });
+        limited.map_err(|_| Fault::silent(limit))
+    }
+
+    #[cfg(feature = "postgres")]
+    pub(crate) fn spawn<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> tokio::task::JoinHandle<T> {
+        self.handle.spawn(work)
+    }
+}
+
+impl Drop for Reactor {
+    fn drop(&mut self) {
+        // Only a name lookup can outlast this.
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_timeout(Duration::from_secs(1));
+        }
+    }
+}
+
+/// Seconds since 1970.
+pub(crate) fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
+}
+
+/// `start` cut to leave room within `limit` bytes, then `~` and a hash of the whole `name`.
+pub(crate) fn with_hash(start: &str, name: &str, limit: usize) -> String {
+    let hash = format!("~{:016x}", xxhash_rust::xxh3::xxh3_64(name.as_bytes()));
+    format!("{}{hash}", &start[..start.floor_char_boundary(limit - hash.len())])
+}
+
+/// An error with its causes, each said once.
+pub(crate) fn with_causes(error: &(dyn std::error::Error + 'static)) -> String {
+    let causes = std::iter::successors(error.source(), |cause| cause.source());
+    causes.map(ToString::to_string).fold(error.to_string(), |text, cause| {
+        if text.contains(&cause) { text } else { format!("{text}: {cause}") }
+    })
+}

@@ -1,0 +1,196 @@
+//! Reads the replica back and compares it with what is expected. It decodes, and so shows faults of the encoding.
+
+use std::pin::pin;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use futures_util::{FutureExt, StreamExt};
+use mvcc_log_cdc::{HeaderValues, ObjectKind, Rowid, Table, Value};
+use tokio_postgres::Row;
+
+use super::books::{self, PARKED};
+use super::layout::{Layout, Type, quoted};
+use super::link::Link;
+use super::schema::held_columns;
+use crate::diff::Expected;
+use crate::net::Fault;
+use crate::{Difference, RowDifferences, TargetState};
+
+/// Opens the transaction that is compared. DDL is not isolated, so the tables are locked before a replicator goes on.
+pub(super) fn freeze(link: &mut Link) -> Result<Option<(TargetState, HeaderValues)>, Fault> {
+    let key = books::lock_key(link);
+    link.run(&format!("SELECT pg_advisory_lock_shared({key})"))?;
+    link.run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")?;
+    let state = books::read(link)?;
+    for (name, _) in if state.is_some() { books::tables(link)? } else { Vec::new() } {
+        if !held_columns(link, &name)?.is_empty() {
+            link.run(&format!("LOCK {} IN ACCESS SHARE MODE", link.qualified(&name)))?;
+        }
+    }
+    link.run(&format!("SELECT pg_advisory_unlock_shared({key})"))?;
+    Ok(state)
+}
+
+pub(super) fn compare(
+    link: &mut Link,
+    expected: &Expected,
+    header: HeaderValues,
+) -> Result<Vec<Difference>, Fault> {
+    let (mut extra, mut differences) = (books::tables(link)?, Vec::new());
+    let table_difference = |name: &str, detail| Difference::Object {
+        kind: ObjectKind::Table,
+        name: name.to_owned(),
+        detail,
+    };
+    for table in expected.objects().iter().filter_map(|object| object.table()) {
+        let layout = Layout::of(table)?;
+        extra.retain(|(name, _)| *name != layout.name);
+        let held = held_columns(link, &layout.name)?;
+        if held.is_empty() {
+            differences.push(table_difference(table.name(), Difference::MISSING));
+        } else if held.len() != layout.fields.len()
+            || !held.iter().zip(&layout.fields).all(|(column, field)| column.is(field))
+        {
+            differences.push(table_difference(table.name(), Difference::REDEFINED));
+        } else {
+            differences.extend(compare_rows(link, expected, table, &layout)?);
+        }
+    }
+    let extra = extra.iter().filter(|(_, name)| expected.keeps(name));
+    differences.extend(extra.map(|(_, name)| table_difference(name, Difference::EXTRA)));
+    let fields = [
+        ("user_version", expected.header.user_version, header.user_version),
+        ("application_id", expected.header.application_id, header.application_id),
+    ];
+    let unequal = fields.into_iter().filter(|(_, source, replica)| source != replica);
+    differences.extend(unequal.map(|(field, source, replica)| Difference::Header {
+        field,
+        source,
+        replica,
+    }));
+    Ok(differences)
+}
+
+fn compare_rows(
+    link: &mut Link,
+    expected: &Expected,
+    table: &Table,
+    layout: &Layout,
+) -> Result<Option<Difference>, Fault> {
+    let columns = layout.list(|field| {
+        let cast = if matches!(field.kind, Type::Numeric | Type::Jsonb) { "::text" } else { "" };
+        format!("held.{}{cast}", quoted(&field.name))
+    });
+    let (key, rows, parked) =
+        (quoted(layout.key_name()), link.qualified(&layout.name), link.qualified(PARKED));
+    let select = format!(
+        "SELECT {columns}, parked.names, parked.texts FROM {rows} held LEFT JOIN (
+             SELECT rowid, array_agg(column_name) names, array_agg(value::text) texts FROM {parked} WHERE table_name = $1 GROUP BY rowid
+         ) parked ON parked.rowid = held.{key} ORDER BY held.{key}"
+    );
+    let client = link.client()?;
+    let mut rows = pin!(link.wait(client.query_raw(&select, [&layout.name]))??);
+    let mut next = || -> Result<Option<(Rowid, Row)>, Fault> {
+        let row = match rows.next().now_or_never() {
+            Some(ready) => ready,
+            None => link.wait(rows.next())?,
+        };
+        row.transpose()?.map(|row| Ok((Rowid(row.try_get(layout.key)?), row))).transpose()
+    };
+    let [mut missing, mut extra, mut changed]: [RowDifferences; 3] = Default::default();
+    let mut current = next()?;
+    let mut visit = |rowid: Option<Rowid>, values: &[Value<'_>]| -> Result<(), Fault> {
+        while let Some((held, row)) =
+            current.take_if(|(held, _)| rowid.is_none_or(|rowid| *held <= rowid))
+        {
+            current = next()?;
+            if rowid == Some(held) {
+                if !row_is(&row, layout, values)? {
+                    changed.add(held);
+                }
+                return Ok(());
+            }
+            extra.add(held);
+        }
+        rowid.into_iter().for_each(|rowid| missing.add(rowid));
+        Ok(())
+    };
+    expected
+        .for_each_row(table, |rowid, values| {
+            visit(Some(rowid), values).map_err(|fault| fault.about(&link.address))
+        })
+        .map_err(Fault::Other)?;
+    visit(None, &[])?;
+    Ok(Difference::rows(table.name(), [missing, extra, changed]))
+}
+
+/// A parked value counts as its column's while that holds NULL.
+fn row_is(row: &Row, layout: &Layout, values: &[Value<'_>]) -> Result<bool, Fault> {
+    let list = |at| {
+        row.try_get::<_, Option<Vec<&str>>>(layout.fields.len() + at).map(Option::unwrap_or_default)
+    };
+    let (parked_names, parked_texts) = (list(0)?, list(1)?);
+    for ((index, field), &value) in
+        layout.fields.iter().enumerate().skip(layout.first_stored).zip(values)
+    {
+        let is = |held: Value<'_>| is_identical(held, value);
+        let in_column = match field.kind {
+            Type::Bigint => row.try_get::<_, Option<_>>(index)?.map(Value::Integer).map(is),
+            Type::Double => row.try_get::<_, Option<_>>(index)?.map(Value::Real).map(is),
+            Type::Bytea => row.try_get::<_, Option<_>>(index)?.map(Value::Blob).map(is),
+            Type::Boolean => {
+                row.try_get::<_, Option<bool>>(index)?.map(|flag| is(Value::Integer(flag.into())))
+            }
+            Type::Text => {
+                row.try_get::<_, Option<&str>>(index)?.map(|text| is(Value::Text(text.as_bytes())))
+            }
+            Type::Numeric => {
+                row.try_get::<_, Option<_>>(index)?.map(|text| number(text).is_some_and(is))
+            }
+            Type::Jsonb => row.try_get::<_, Option<_>>(index)?.map(|text| json_is(text, value)),
+        };
+        let parked = parked_names.iter().zip(&parked_texts).find(|(name, _)| **name == field.name);
+        let is_equal = match (in_column, parked) {
+            (Some(is_equal), None) => is_equal,
+            (None, Some((_, text))) => json_is(text, value),
+            (None, None) => value == Value::Null,
+            (Some(_), Some(_)) => false,
+        };
+        if !is_equal {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn is_identical(this: Value<'_>, that: Value<'_>) -> bool {
+    match (this, that) {
+        (Value::Real(this), Value::Real(that)) => this.to_bits() == that.to_bits(),
+        _ => this == that,
+    }
+}
+
+fn number(text: &str) -> Option<Value<'static>> {
+    text.parse().map(Value::Integer).or_else(|_| text.parse().map(Value::Real)).ok()
+}
+
+fn json_is(text: &str, value: Value<'_>) -> bool {
+    if let Some(held) = number(text) {
+        return is_identical(held, value);
+    }
+    let Ok(json) = serde_json::from_str::<serde_json::Value>(text) else { return false };
+    let tagged = |tag: &str| json.get(tag)?.as_str();
+    let decodes_to = |tag, bytes: &[u8]| {
+        tagged(tag).is_some_and(|text| BASE64_STANDARD.decode(text).is_ok_and(|held| held == bytes))
+    };
+    match value {
+        Value::Text(bytes) => {
+            json.as_str().map(str::as_bytes) == Some(bytes) || decodes_to("text_base64", bytes)
+        }
+        Value::Blob(bytes) => decodes_to("base64", bytes),
+        Value::Real(_) => {
+            tagged("real").and_then(number).is_some_and(|held| is_identical(held, value))
+        }
+        Value::Null | Value::Integer(_) => false,
+    }
+}

@@ -1,0 +1,157 @@
+//! A schema in a PostgreSQL database as a replica.
+
+mod address;
+mod books;
+mod compare;
+mod layout;
+mod link;
+mod reconcile;
+mod rows;
+mod schema;
+mod session;
+mod tls;
+mod value;
+
+use std::fmt;
+
+use mvcc_log_cdc::{HeaderValues, Position, Transaction};
+
+pub use self::address::{OnBadValue, PostgresAddress};
+use self::link::Link;
+use self::session::Batch;
+use crate::diff::{Comparable, Expected};
+use crate::net::Fault;
+use crate::{Context, Difference, Event, ReplicateError, Target, TargetState};
+
+pub(crate) struct PostgresTarget {
+    address: PostgresAddress,
+    /// The connection between write transactions. During one, the batch has it.
+    idle: Option<Link>,
+    batch: Option<Batch>,
+    /// The committed position, as we know it.
+    position: Option<Position>,
+    /// Our epoch, once it is committed.
+    epoch: Option<u64>,
+    frozen_header: HeaderValues,
+    events: Vec<Event>,
+}
+
+impl PostgresTarget {
+    pub(crate) fn new(address: &PostgresAddress) -> Self {
+        Self {
+            address: address.clone(),
+            idle: None,
+            batch: None,
+            position: None,
+            epoch: None,
+            frozen_header: HeaderValues::default(),
+            events: Vec::new(),
+        }
+    }
+
+    fn take_link(&mut self) -> Result<Link, Fault> {
+        self.idle.take().map_or_else(|| Link::open(&self.address), Ok)
+    }
+
+    /// The connection is kept only if all goes well.
+    fn with_link<T>(
+        &mut self,
+        work: impl FnOnce(&mut Link) -> Result<T, Fault>,
+    ) -> Result<T, ReplicateError> {
+        let done = self.take_link().and_then(|mut link| Ok((work(&mut link)?, link)));
+        let (result, link) = done.map_err(|fault| fault.about(&self.address))?;
+        self.idle = Some(link);
+        Ok(result)
+    }
+
+    /// Opens a write transaction in which this replicator is known to be the current one.
+    fn begin(&mut self) -> Result<Batch, Fault> {
+        let mut link = self.take_link()?;
+        link.run(&format!("BEGIN; SELECT pg_advisory_xact_lock({})", books::lock_key(&link)))?;
+        let (stored, header) = books::read(&mut link)?.unzip();
+        let stored_epoch = stored.as_ref().map_or(0, |state| state.epoch);
+        let epoch = match self.epoch {
+            Some(ours) if ours < stored_epoch => return Err(Fault::Fenced),
+            Some(ours) => ours,
+            None => stored_epoch + 1,
+        };
+        match stored {
+            None if self.position.is_none() => books::create(&mut link)?,
+            None => return Err(Fault::Moved),
+            Some(state) if Some(state.position) == self.position => {}
+            Some(_) => {
+                books::record_epoch(&mut link, epoch)?;
+                link.run("COMMIT")?;
+                self.epoch = Some(epoch);
+                return Err(Fault::Moved);
+            }
+        }
+        Ok(Batch::new(link, epoch, header.unwrap_or_default()))
+    }
+
+    fn try_commit(&mut self, position: &Position, context: &Context) -> Result<(), Fault> {
+        let batch = self.batch.take().map_or_else(|| self.begin(), Ok)?;
+        let epoch = batch.epoch;
+        let (link, events) = batch.commit(position, &context.selection)?;
+        (self.idle, self.position, self.epoch) = (Some(link), Some(*position), Some(epoch));
+        self.events.extend(events);
+        Ok(())
+    }
+}
+
+impl Target for PostgresTarget {
+    fn state(&mut self) -> Result<Option<TargetState>, ReplicateError> {
+        self.rollback();
+        self.position = None;
+        let state = self.with_link(books::read)?.map(|(state, _)| state);
+        self.position = state.as_ref().map(|state| state.position);
+        Ok(state)
+    }
+
+    fn apply(&mut self, transaction: &Transaction<'_>, _: &Context) -> Result<(), ReplicateError> {
+        let applied = match &mut self.batch {
+            Some(batch) => batch.apply(transaction),
+            None => self.begin().and_then(|batch| self.batch.insert(batch).apply(transaction)),
+        };
+        applied.map_err(|fault| fault.about(&self.address))
+    }
+
+    fn commit(&mut self, position: &Position, context: &Context) -> Result<(), ReplicateError> {
+        self.try_commit(position, context).map_err(|fault| fault.about(&self.address))
+    }
+
+    /// Closing the connection rolls back, and needs no answer from the server.
+    fn rollback(&mut self) {
+        self.batch = None;
+    }
+
+    fn record_error(&mut self, message: Option<&str>) {
+        if self.position.is_some() {
+            // The caller has the error itself; this copy is a courtesy.
+            let _ = self.with_link(|link| books::record_error(link, message));
+        }
+    }
+
+    fn take_events(&mut self) -> Vec<Event> {
+        std::mem::take(&mut self.events)
+    }
+}
+
+impl Comparable for PostgresTarget {
+    fn freeze(&mut self) -> Result<Option<TargetState>, ReplicateError> {
+        let (state, header) = self.with_link(compare::freeze)?.unzip();
+        self.frozen_header = header.unwrap_or_default();
+        Ok(state)
+    }
+
+    fn compare(&mut self, expected: &Expected) -> Result<Vec<Difference>, ReplicateError> {
+        let header = self.frozen_header;
+        self.with_link(|link| compare::compare(link, expected, header))
+    }
+}
+
+impl fmt::Display for PostgresTarget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.address.fmt(f)
+    }
+}
