@@ -83,7 +83,7 @@ impl Workload {
             match self.rng.u32(..100) {
                 0..5 if self.checkpoints => self.line("PRAGMA wal_checkpoint(TRUNCATE)"),
                 5 if self.checkpoints && self.rng.bool() => {
-                    self.line("PRAGMA wal_checkpoint(TRUNCATE)\nVACUUM")
+                    self.line("PRAGMA wal_checkpoint(TRUNCATE)\n-- restart\nVACUUM")
                 }
                 6..9 => self.line("-- restart"),
                 9..11 => {

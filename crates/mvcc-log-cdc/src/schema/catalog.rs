@@ -150,7 +150,7 @@ impl Catalog {
         tolerant: bool,
     ) -> Result<HashMap<Rowid, Touched>, SchemaFault> {
         let mut touched: HashMap<Rowid, Touched> = HashMap::new();
-        let mut ops = transaction.ops();
+        let (mut ops, mut unknown) = (transaction.ops(), Vec::new());
         while let Some(op) = ops.next_op().map_err(SchemaFault::Read)? {
             let (rowid, record, is_delete) = match op.body {
                 _ if op.table != TableId::SCHEMA => continue,
@@ -165,7 +165,7 @@ impl Catalog {
             if !touched.contains_key(&rowid) {
                 let before = match is_delete.then(|| self.deleted(rowid, logged.clone())) {
                     None => self.objects.get(&rowid).cloned(),
-                    Some(Err(SchemaFault::UnknownRow(_))) if tolerant => None,
+                    Some(Err(SchemaFault::UnknownRow(_))) => { unknown.push(rowid); None }
                     Some(deleted) => deleted?,
                 };
                 touched.insert(rowid, Touched { order: touched.len(), before, after: None });
@@ -174,7 +174,13 @@ impl Catalog {
                 logged.filter(|_| !is_delete).map(|object| self.describe(object)).transpose()?;
             touched.entry(rowid).and_modify(|row| row.after = after);
         }
-        Ok(touched)
+        // A rename rewrites every schema row. One that comes back with a real root page is the object that it was,
+        // since a new object has none yet, and if that is reserved nobody needs to know more of it.
+        let is_internal = |rowid: &Rowid| touched[rowid].after.as_ref().is_some_and(|after| after.is_reserved() && after.root_page > 0);
+        match unknown.into_iter().find(|rowid| !tolerant && !is_internal(rowid)) {
+            Some(rowid) => Err(SchemaFault::UnknownRow(rowid)),
+            None => Ok(touched),
+        }
     }
 
     /// The object that a delete removes. `logged` is the old record, which only portable frames carry.

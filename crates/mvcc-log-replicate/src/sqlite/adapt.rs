@@ -5,9 +5,12 @@
 use mvcc_log_cdc::{ObjectKind, SchemaObject, Table, parse_statement};
 use rusqlite::Connection;
 use turso_parser::ast::{
-    ColumnConstraint, ColumnDefinition, CreateTableBody, NamedColumnConstraint,
+    ColumnConstraint, ColumnDefinition, CreateTableBody, Name, NamedColumnConstraint,
     NamedTableConstraint, QualifiedName, SortedColumn, Stmt, TableConstraint, TableOptions, Type,
 };
+
+use turso_parser::lexer::Lexer;
+use turso_parser::token::TokenType;
 
 use super::fault::Fault;
 use crate::Event;
@@ -41,7 +44,7 @@ impl Trial {
     }
 
     pub(super) fn table(&self, object: &SchemaObject, table: &Table) -> Result<Adapted, Fault> {
-        let sql = object.sql().unwrap_or_default();
+        let sql = &respelled(object);
         let unusable = |cause: String| {
             Fault::failed(format!(
                 "SQLite cannot hold table {:?}: {cause}; leave it out with --exclude",
@@ -92,7 +95,7 @@ impl Trial {
 
 /// An index without the clauses that only Turso has.
 pub(super) fn index(object: &SchemaObject) -> Adapted {
-    let sql = object.sql().unwrap_or_default();
+    let sql = &respelled(object);
     let mut events = Vec::new();
     if let Ok(mut statement) = parse_statement(sql)
         && let Stmt::CreateIndex { columns, .. } = &mut statement
@@ -116,17 +119,33 @@ pub(super) fn creates(sql: &str, object: &SchemaObject) -> bool {
     kind == object.kind() && name.name.as_str().eq_ignore_ascii_case(object.name())
 }
 
-/// SQLite cannot load a stored statement that names its object's schema.
-pub(super) fn names_a_schema(sql: &str) -> bool {
-    match parse_statement(sql) {
-        Ok(
-            Stmt::CreateTable { tbl_name: name, .. }
-            | Stmt::CreateIndex { idx_name: name, .. }
-            | Stmt::CreateView { view_name: name, .. }
-            | Stmt::CreateTrigger { trigger_name: name, .. },
-        ) => name.db_name.is_some(),
-        _ => true,
-    }
+/// The object's SQL with its name as `sqlite_schema` spells it, and with no schema before that.
+///
+/// Turso lets the two spellings differ in case. SQLite takes the name from the SQL and finds its own schema rows by
+/// exact comparison, so with two spellings a DROP or ALTER would corrupt the file.
+pub(super) fn respelled(object: &SchemaObject) -> String {
+    let sql = object.sql().unwrap_or_default();
+    let mut end = 0;
+    let tokens = Lexer::new(sql.as_bytes()).map_while(Result::ok).filter_map(|token| {
+        // The lexer leaves the quotes off some tokens, so go by where each one lies in the text.
+        let start = (token.value.as_ptr() as usize).wrapping_sub(sql.as_ptr() as usize).max(end);
+        end = start.saturating_add(token.value.len());
+        (token.token_type != TokenType::TK_NONE).then_some(start..end)
+    });
+    let words: Vec<_> = tokens.take(10).filter(|word| sql.get(word.clone()).is_some()).collect();
+    let is = |at: usize, text: &str| words.get(at).is_some_and(|word| sql[word.clone()].eq_ignore_ascii_case(text));
+    let Some(kind) = (0..words.len()).find(|&at| is(at, object.kind().as_str())) else { return sql.to_owned() };
+    let first = if is(kind + 1, "IF") && is(kind + 2, "NOT") { kind + 4 } else { kind + 1 };
+    let (Some(start), Some(name)) = (words.get(first), words.get(if is(first + 1, ".") { first + 2 } else { first })) else {
+        return sql.to_owned();
+    };
+    let written = &sql[name.clone()];
+    let spelled = match Name::from_string(written) {
+        parsed if parsed.as_str() == object.name() => written.to_owned(),
+        _ if written.eq_ignore_ascii_case(object.name()) => object.name().to_owned(),
+        _ => super::quoted(object.name()),
+    };
+    format!("{}{spelled}{}", &sql[..start.start], &sql[name.end..])
 }
 
 pub(super) fn objection(error: rusqlite::Error) -> String {

@@ -33,7 +33,7 @@ pub(super) fn compare(
                 continue;
             }
             None => Difference::MISSING,
-            Some((_, sql)) if sql != wanted.sql && !super::adapt::names_a_schema(&wanted.sql) => {
+            Some((_, sql)) if sql != wanted.sql => {
                 Difference::REDEFINED
             }
             Some(_) => {

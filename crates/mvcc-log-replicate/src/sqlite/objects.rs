@@ -113,32 +113,15 @@ pub(super) fn edit_schema(db: &Connection, edits: &[Edit]) -> Result<(), Fault> 
     Ok(())
 }
 
-/// SQLite takes names from the statement and rewrites its first words; the source's spelling is put back.
+/// SQLite rewrites a statement's first words; the source's are put back.
 pub(super) fn create(db: &Connection, object: &SchemaObject, sql: &str) -> Result<(), Fault> {
     db.execute(sql, [])?;
-    let find = "SELECT rowid, name = ?2 AND tbl_name = ?3 AND sql = ?4 FROM sqlite_schema
-                WHERE type = ?1 AND name = ?2 COLLATE NOCASE AND tbl_name = ?3 COLLATE NOCASE";
-    let (name, table_name) = (object.name(), object.table_name());
-    let (rowid, is_same): (i64, bool) =
-        db.query_row(find, [object.kind().as_str(), name, table_name, sql], |row| {
-            Ok((row.get(0)?, row.get(1)?))
-        })?;
-    if !is_same {
-        let stored = || {
-            db.query_row("SELECT sql FROM sqlite_schema WHERE rowid = ?", [rowid], |row| row.get(0))
-        };
-        let sql = if adapt::names_a_schema(sql) { stored()? } else { sql.to_owned() };
-        edit_schema(
-            db,
-            &[Edit {
-                rowid,
-                name: name.to_owned(),
-                table_name: table_name.to_owned(),
-                sql: Some(sql),
-            }],
-        )?;
+    let find = "SELECT rowid, tbl_name, sql = ? FROM sqlite_schema WHERE type = ? AND name = ?";
+    let (rowid, table_name, is_same) = db.query_row(find, [sql, object.kind().as_str(), object.name()], |row| row.try_into())?;
+    if is_same {
+        return Ok(());
     }
-    Ok(())
+    edit_schema(db, &[Edit { rowid, name: object.name().to_owned(), table_name, sql: Some(sql.to_owned()) }])
 }
 
 /// Building an index afterwards is faster, but sorts through a temporary file, or all in memory.
@@ -206,7 +189,7 @@ pub(super) fn complete(
 pub(super) fn adapted(object: &SchemaObject) -> Adapted {
     match object.kind() {
         ObjectKind::Index => adapt::index(object),
-        _ => Adapted { sql: object.sql().unwrap_or_default().to_owned(), events: Vec::new() },
+        _ => Adapted { sql: adapt::respelled(object), events: Vec::new() },
     }
 }
 
