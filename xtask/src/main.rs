@@ -1,6 +1,46 @@
 //! `cargo xtask`: the workspace's own tools.
+
+mod ci;
 mod codegen;
+mod dependencies;
+mod engine;
+mod package;
 mod shell;
-fn main() -> anyhow::Result<()> {
-    codegen::run(false)
+
+use anyhow::Result;
+use clap::Parser;
+
+#[derive(Parser)]
+enum Task {
+    /// Generate the wire types from proto/.
+    Codegen {
+        /// Fail if the committed code is not what would be generated.
+        #[arg(long)]
+        check: bool,
+    },
+    /// Run every check that needs no server, or only the named ones.
+    Ci {
+        #[arg(value_enum)]
+        checks: Vec<ci::Check>,
+    },
+    /// Compare changes, replicas and conversions with the real engine on random workloads.
+    Differential {
+        /// A count, or a range such as 17..18.
+        #[arg(long, default_value = "1000")]
+        seeds: String,
+    },
+    /// Run us and Turso's own tools side by side, and print the ratios.
+    Bench {
+        /// Only the jobs whose name contains one of these.
+        jobs: Vec<String>,
+    },
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Codegen { check } => codegen::run(check),
+        Task::Ci { checks } => ci::run(&checks),
+        Task::Differential { seeds } => engine::differential(&seeds),
+        Task::Bench { jobs } => engine::bench(&jobs),
+    }
 }

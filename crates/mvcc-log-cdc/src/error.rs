@@ -61,7 +61,7 @@ impl CdcError {
             ReadError::Io { .. } => (ErrorKind::Io, "check that the file is readable"),
             ReadError::Corrupt { offset: 0, .. } => (
                 ErrorKind::Corrupt,
-                "check that this is a Turso database or log, or restore it from a backup",
+                "check that this is a Turso database or log (a database cannot be read from a pipe), or restore it from a backup",
             ),
             ReadError::Corrupt { next_sound_frame: Some(_), .. } => (
                 ErrorKind::Corrupt,

@@ -90,7 +90,13 @@ impl Contents {
     #[track_caller]
     pub fn assert_is(&self, expected: &Self, context: impl std::fmt::Display) {
         // A replica spells an object's name in its SQL as in the `name` column, which the engine does not.
-        let schema = |contents: &Self| -> Vec<_> { contents.schema.iter().map(|(key, sql)| (key.clone(), sql.to_ascii_lowercase())).collect() };
+        let schema = |contents: &Self| -> Vec<_> {
+            contents
+                .schema
+                .iter()
+                .map(|(key, sql)| (key.clone(), sql.to_ascii_lowercase()))
+                .collect()
+        };
         assert_eq!(schema(self), schema(expected), "{context}: the schema");
         for (name, rows) in &expected.tables {
             for rowid in rows.keys().chain(self.tables[name].keys()) {

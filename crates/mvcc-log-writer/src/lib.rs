@@ -32,7 +32,7 @@
 //! commit.set_meta("client", "till-1");
 //! commit.upsert_row(NOTES, Rowid(1), Record::encode([Value::Null, Value::Text(b"hi")], &mut row))?;
 //! let position = log.commit(&commit, &Schema)?;
-//! assert_eq!(position.offset, 175);
+//! assert_eq!(position.offset, log.file().metadata()?.len());
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 

@@ -165,7 +165,10 @@ impl Catalog {
             if !touched.contains_key(&rowid) {
                 let before = match is_delete.then(|| self.deleted(rowid, logged.clone())) {
                     None => self.objects.get(&rowid).cloned(),
-                    Some(Err(SchemaFault::UnknownRow(_))) => { unknown.push(rowid); None }
+                    Some(Err(SchemaFault::UnknownRow(_))) => {
+                        unknown.push(rowid);
+                        None
+                    }
                     Some(deleted) => deleted?,
                 };
                 touched.insert(rowid, Touched { order: touched.len(), before, after: None });
@@ -176,7 +179,12 @@ impl Catalog {
         }
         // A rename rewrites every schema row. One that comes back with a real root page is the object that it was,
         // since a new object has none yet, and if that is reserved nobody needs to know more of it.
-        let is_internal = |rowid: &Rowid| touched[rowid].after.as_ref().is_some_and(|after| after.is_reserved() && after.root_page > 0);
+        let is_internal = |rowid: &Rowid| {
+            touched[rowid]
+                .after
+                .as_ref()
+                .is_some_and(|after| after.is_reserved() && after.root_page > 0)
+        };
         match unknown.into_iter().find(|rowid| !tolerant && !is_internal(rowid)) {
             Some(rowid) => Err(SchemaFault::UnknownRow(rowid)),
             None => Ok(touched),

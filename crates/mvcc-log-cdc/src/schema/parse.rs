@@ -14,13 +14,16 @@ use super::{Affinity, Column, Table};
 
 /// The parser bounds expressions but recurses freely on nested subqueries. It allows 100 levels of expression.
 const MAX_NESTING: usize = 110;
+/// The parser's frames are large, so a statement that may nest deeper than this gets a stack of its own.
+const SHALLOW: usize = 6;
+const PARSER_STACK: usize = 64 << 20;
 
 /// Parses one statement of a schema with Turso's parser, guarded against input that would overflow its stack.
 ///
 /// For this workspace's own crates: its types follow the pinned parser and are outside the compatibility promise.
 #[doc(hidden)]
 pub fn parse_statement(sql: &str) -> Result<Stmt, String> {
-    let mut depth = 0usize;
+    let (mut depth, mut deepest, mut prefixes) = (0usize, 0, 0);
     for token in Lexer::new(sql.as_bytes()) {
         match token.map_err(|error| error.to_string())?.token_type {
             TokenType::TK_LP if depth == MAX_NESTING => {
@@ -28,13 +31,31 @@ pub fn parse_statement(sql: &str) -> Result<Stmt, String> {
             }
             TokenType::TK_LP => depth += 1,
             TokenType::TK_RP => depth = depth.saturating_sub(1),
+            TokenType::TK_NOT
+            | TokenType::TK_MINUS
+            | TokenType::TK_PLUS
+            | TokenType::TK_BITNOT
+            | TokenType::TK_CASE
+            | TokenType::TK_BETWEEN => prefixes += 1,
             _ => {}
         }
+        deepest = deepest.max(depth);
     }
-    match Parser::new(sql.as_bytes()).next_cmd().map_err(|error| error.to_string())? {
-        Some(Cmd::Stmt(statement)) => Ok(statement),
-        _ => Err("it is not a statement".into()),
-    }
+    let parse =
+        || match Parser::new(sql.as_bytes()).next_cmd().map_err(|error| error.to_string())? {
+            Some(Cmd::Stmt(statement)) => Ok(statement),
+            _ => Err("it is not a statement".to_owned()),
+        };
+    let parsed = if deepest + prefixes <= SHALLOW {
+        std::panic::catch_unwind(parse)
+    } else {
+        std::thread::scope(|scope| {
+            let thread =
+                std::thread::Builder::new().stack_size(PARSER_STACK).spawn_scoped(scope, parse);
+            thread.map_or_else(|cause| Ok(Err(cause.to_string())), |thread| thread.join())
+        })
+    };
+    parsed.unwrap_or_else(|_| Err("the parser failed on it".into()))
 }
 
 /// A PRIMARY KEY or UNIQUE constraint, with its columns' names in lower case.

@@ -133,10 +133,16 @@ pub(super) fn respelled(object: &SchemaObject) -> String {
         (token.token_type != TokenType::TK_NONE).then_some(start..end)
     });
     let words: Vec<_> = tokens.take(10).filter(|word| sql.get(word.clone()).is_some()).collect();
-    let is = |at: usize, text: &str| words.get(at).is_some_and(|word| sql[word.clone()].eq_ignore_ascii_case(text));
-    let Some(kind) = (0..words.len()).find(|&at| is(at, object.kind().as_str())) else { return sql.to_owned() };
+    let is = |at: usize, text: &str| {
+        words.get(at).is_some_and(|word| sql[word.clone()].eq_ignore_ascii_case(text))
+    };
+    let Some(kind) = (0..words.len()).find(|&at| is(at, object.kind().as_str())) else {
+        return sql.to_owned();
+    };
     let first = if is(kind + 1, "IF") && is(kind + 2, "NOT") { kind + 4 } else { kind + 1 };
-    let (Some(start), Some(name)) = (words.get(first), words.get(if is(first + 1, ".") { first + 2 } else { first })) else {
+    let (Some(start), Some(name)) =
+        (words.get(first), words.get(if is(first + 1, ".") { first + 2 } else { first }))
+    else {
         return sql.to_owned();
     };
     let written = &sql[name.clone()];

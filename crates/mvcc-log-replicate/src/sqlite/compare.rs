@@ -33,9 +33,7 @@ pub(super) fn compare(
                 continue;
             }
             None => Difference::MISSING,
-            Some((_, sql)) if sql != wanted.sql => {
-                Difference::REDEFINED
-            }
+            Some((_, sql)) if sql != wanted.sql => Difference::REDEFINED,
             Some(_) => {
                 let rows = object
                     .table()

@@ -117,11 +117,15 @@ pub(super) fn edit_schema(db: &Connection, edits: &[Edit]) -> Result<(), Fault> 
 pub(super) fn create(db: &Connection, object: &SchemaObject, sql: &str) -> Result<(), Fault> {
     db.execute(sql, [])?;
     let find = "SELECT rowid, tbl_name, sql = ? FROM sqlite_schema WHERE type = ? AND name = ?";
-    let (rowid, table_name, is_same) = db.query_row(find, [sql, object.kind().as_str(), object.name()], |row| row.try_into())?;
+    let (rowid, table_name, is_same) =
+        db.query_row(find, [sql, object.kind().as_str(), object.name()], |row| row.try_into())?;
     if is_same {
         return Ok(());
     }
-    edit_schema(db, &[Edit { rowid, name: object.name().to_owned(), table_name, sql: Some(sql.to_owned()) }])
+    edit_schema(
+        db,
+        &[Edit { rowid, name: object.name().to_owned(), table_name, sql: Some(sql.to_owned()) }],
+    )
 }
 
 /// Building an index afterwards is faster, but sorts through a temporary file, or all in memory.

@@ -1,0 +1,42 @@
+//! The reader and the writer on the same frames, in memory.
+
+use std::hint::black_box;
+
+use criterion::{Criterion, Throughput};
+use mvcc_log_bench::{Orders, WORKLOADS, fill, transactions, workload};
+use mvcc_log_reader::format::{CommitTs, Position, Salt};
+use mvcc_log_reader::{Input, Reader, ReaderOptions};
+use mvcc_log_writer::{Commit, FrameEncoder};
+
+fn main() -> anyhow::Result<()> {
+    let mut criterion = Criterion::default().sample_size(20).configure_from_args();
+    for name in WORKLOADS {
+        let log = std::fs::read(workload(name, None)?.log())?;
+        let transactions = transactions(&log)?;
+        let mut group = criterion.benchmark_group(name);
+        group.throughput(Throughput::Bytes(log.len() as u64));
+        group.bench_function("read", |bencher| {
+            bencher.iter(|| {
+                let mut reader = Reader::new(Input::slice(&log), ReaderOptions::new());
+                while let Some(transaction) = reader.next_transaction().unwrap() {
+                    let mut ops = transaction.ops();
+                    while let Some(op) = ops.next_op().unwrap() {
+                        black_box(transaction.target(&op));
+                    }
+                }
+            });
+        });
+        let (mut encoder, mut commit) = (FrameEncoder::new(None), Commit::portable(CommitTs(0)));
+        group.bench_function("write", |bencher| {
+            bencher.iter(|| {
+                let mut at = Position::start(Salt(1));
+                for (ts, ops) in (1..).zip(&transactions) {
+                    fill(&mut commit, CommitTs(ts), ops.iter().copied()).unwrap();
+                    at = black_box(encoder.encode(&commit, &Orders, at).unwrap()).end;
+                }
+            });
+        });
+        group.finish();
+    }
+    Ok(())
+}

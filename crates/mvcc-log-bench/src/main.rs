@@ -1,0 +1,133 @@
+//! Runs `mvcc-log` and its peers as whole processes, in turns, and prints ratios. `cargo xtask bench` starts it.
+
+mod floors;
+mod follow;
+mod measure;
+
+use std::fs;
+use std::process::Command;
+
+use anyhow::Result;
+use mvcc_log_bench::{WORKLOADS, data_folder, tenfold, workload};
+use mvcc_log_testkit::Engine;
+
+use crate::measure::{Goal, Usage, in_turns, ours, process, report};
+
+fn main() -> Result<()> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["--floor", log] => return floors::read_and_checksum(log),
+        ["--bare", log, target] => return floors::bare_statements(log, target),
+        _ => {}
+    }
+    let jobs: [(&str, fn(&str) -> Result<()>); 5] = [
+        ("verify", verify),
+        ("encrypted", encrypted),
+        ("changes", changes),
+        ("replicate", replicate),
+        ("tenfold", scaling),
+    ];
+    let is_wanted =
+        |job: &str| arguments.is_empty() || arguments.iter().any(|wanted| job.contains(wanted));
+    for (_, job) in jobs.into_iter().filter(|(name, _)| is_wanted(name)) {
+        WORKLOADS.into_iter().try_for_each(job)?;
+    }
+    if is_wanted("follow") { follow::run() } else { Ok(()) }
+}
+
+fn myself(option: &str, engine: &Engine) -> Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.arg(option).arg(engine.log());
+    Ok(command)
+}
+
+fn decode(engine: &Engine) -> Result<Usage> {
+    process(Engine::driver().arg("decode").arg(engine.log()))
+}
+
+fn verify(name: &str) -> Result<()> {
+    let engine = workload(name, None)?;
+    let [us, decode, floor] = in_turns(
+        9,
+        [&|| process(ours("verify").arg(engine.log())), &|| decode(&engine), &|| {
+            process(&mut myself("--floor", &engine)?)
+        }],
+    )?;
+    report(&format!("verify, {name}"), us, "the sync engine's decode", decode, Goal::Faster(10.0));
+    report(&format!("verify, {name}"), us, "read and one CRC32C pass", floor, Goal::Within(2.5));
+    Ok(())
+}
+
+fn encrypted(name: &str) -> Result<()> {
+    for (cipher, goal) in [("aes256gcm", Goal::Faster(2.0)), ("aegis256", Goal::None)] {
+        let engine = workload(name, Some(cipher))?;
+        let log = Engine { db: engine.log(), setup: engine.setup };
+        let verify = || {
+            process(
+                ours("verify")
+                    .arg(engine.log())
+                    .envs(engine.setup.key().map(|key| ("MVCC_LOG_KEY", key))),
+            )
+        };
+        let [us, scan] = in_turns(9, [&verify, &|| process(&mut log.command("scan"))])?;
+        report(&format!("verify {cipher}, {name}"), us, "the engine's scan", scan, goal);
+    }
+    Ok(())
+}
+
+fn changes(name: &str) -> Result<()> {
+    let engine = workload(name, None)?;
+    let [us, decode] =
+        in_turns(5, [&|| process(ours("changes").arg(engine.log())), &|| decode(&engine)])?;
+    report(&format!("changes, {name}"), us, "the sync engine's decode", decode, Goal::Faster(2.0));
+    Ok(())
+}
+
+/// Runs `work` with the path of a target that does not exist yet.
+fn into_new_target(work: impl FnOnce(&std::path::Path) -> Result<Usage>) -> Result<Usage> {
+    work(&tempfile::tempdir_in(data_folder())?.path().join("target.db"))
+}
+
+fn replicate_once(engine: &Engine) -> Result<Usage> {
+    into_new_target(|target| process(ours("replicate").arg(&engine.db).arg(target)))
+}
+
+fn replicate(name: &str) -> Result<()> {
+    let engine = workload(name, None)?;
+    let replay = || {
+        into_new_target(|target| {
+            process(Engine::driver().arg("replay").arg(engine.log()).arg(target))
+        })
+    };
+    let bare =
+        || into_new_target(|target| measure::self_timed(myself("--bare", &engine)?.arg(target)));
+    let [us, replay, bare] = in_turns(3, [&|| replicate_once(&engine), &replay, &bare])?;
+    report(
+        &format!("replicate, {name}"),
+        us,
+        "the sync engine's replay",
+        replay,
+        Goal::Faster(6.0),
+    );
+    report(&format!("replicate, {name}"), us, "bare prepared statements", bare, Goal::Within(1.5));
+    Ok(())
+}
+
+fn scaling(name: &str) -> Result<()> {
+    let (once, tenfold) = (workload(name, None)?, tenfold(name)?);
+    let bytes = |engine: &Engine| fs::metadata(engine.log()).map(|metadata| metadata.len());
+    let peer =
+        format!("an input of 1/{:.1} the bytes", bytes(&tenfold)? as f64 / bytes(&once)? as f64);
+    for job in ["verify", "changes", "replicate"] {
+        let run = |engine: &Engine| {
+            if job == "replicate" {
+                replicate_once(engine)
+            } else {
+                process(ours(job).arg(engine.log()))
+            }
+        };
+        let [large, small] = in_turns(3, [&|| run(&tenfold), &|| run(&once)])?;
+        report(&format!("{job} tenfold, {name}"), large, &peer, small, Goal::Within(11.0));
+    }
+    Ok(())
+}

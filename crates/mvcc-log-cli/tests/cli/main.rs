@@ -1,0 +1,16 @@
+//! The binary on files that the real engine wrote, and on logs from our writer where size or damage is the point.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod changes;
+mod convert;
+mod crashes;
+mod follow;
+mod inspect;
+mod ledger;
+mod limits;
+mod replicate;
+mod stored;
+mod synthetic;
+mod unhappy;

@@ -1,0 +1,155 @@
+//! Seeded random workloads, with the engine's own recovery as the right answer.
+
+use std::fs;
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use mvcc_log_testkit::{Contents, Engine, Model, Setup, Workload};
+use serde_json::Value;
+
+use crate::common::{Invocation, mvcc_log, query, row_events};
+
+const ROUNDS: usize = 4;
+const STEPS: usize = 25;
+
+/// `MVCC_LOG_SEEDS` is a count or a range, such as `1000` or `17..18`.
+fn seeds() -> std::ops::Range<u64> {
+    let wanted = std::env::var("MVCC_LOG_SEEDS").unwrap_or("24".into());
+    let (start, end) = wanted.split_once("..").unwrap_or(("0", &wanted));
+    start.parse().unwrap()..end.parse().unwrap()
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn random_workloads_give_the_engines_contents() {
+    let (seeds, next, cut_short) = (seeds(), AtomicU64::new(seeds().start), AtomicU64::new(0));
+    let failed = std::sync::Mutex::new(Vec::new());
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(|| {
+                while let seed = next.fetch_add(1, Ordering::Relaxed)
+                    && seeds.contains(&seed)
+                {
+                    let named = std::thread::Builder::new().name(format!("seed {seed}"));
+                    match named.spawn(move || run(seed)).unwrap().join() {
+                        Ok(Ok(())) => {}
+                        Ok(Err(fault)) => {
+                            println!("seed {seed} was cut short by the engine: {fault}");
+                            cut_short.fetch_add(1, Ordering::Relaxed);
+                        }
+                        Err(_) => failed.lock().unwrap().push(seed),
+                    }
+                }
+            });
+        }
+    });
+    assert_eq!(failed.into_inner().unwrap(), [0; 0], "these seeds differ");
+    let (cut_short, count) = (cut_short.into_inner(), seeds.end - seeds.start);
+    println!("{count} seeds, no difference; {cut_short} cut short by the engine");
+    assert!(cut_short * 4 <= count, "too few seeds ran to their end");
+}
+
+/// The error is the engine's own: it died, or cannot recover its files, and so leaves no right answer.
+fn run(seed: u64) -> Result<(), String> {
+    let folder = tempfile::tempdir().unwrap();
+    let cipher = [None, None, None, Some("aes256gcm"), Some("aegis128l")][seed as usize % 5];
+    let engine = Engine::new(folder.path(), Setup { plain: seed % 2 == 1, cipher });
+    let (mut workload, mut rng) = (Workload::new(seed), fastrand::Rng::with_seed(seed));
+    workload.checkpoints = seed % 3 != 0;
+    let replica = folder.path().join("replica.db");
+    let mut consumer: Option<Model> = None;
+    let ours = |invocation: Invocation| invocation.key(engine.setup.key()).ok();
+
+    for _ in 0..ROUNDS {
+        let script = workload.script(STEPS);
+        if std::env::var_os("MVCC_LOG_SHOW_SCRIPT").is_some() {
+            println!("{script}-- restart");
+        }
+        engine.try_run(&script)?;
+        let expected = engine.try_contents()?;
+        let stored = expected.clone().without_virtual_columns();
+
+        let events = ours(mvcc_log!["changes", "--snapshot", engine.db]).events();
+        let model = Model::of(&events);
+        model.contents().assert_is(&stored, "a snapshot and the log");
+        assert_eq!(model.keyless_deletes, 0, "with the database file, every delete has its key");
+        if !workload.checkpoints {
+            Model::of(&ours(mvcc_log!["changes", engine.log()]).events())
+                .contents()
+                .assert_is(&stored, "the log alone");
+        }
+        let resumed = match &mut consumer {
+            Some(consumer) => {
+                let from = consumer.positions.last().unwrap().clone();
+                consumer.fold(
+                    &ours(mvcc_log!["changes", engine.db, "--from", from, "--on-gap", "snapshot"])
+                        .events(),
+                );
+                consumer
+            }
+            None => consumer.insert(Model::of(&events)),
+        };
+        resumed.contents().assert_is(&stored, "a resumed consumer");
+
+        replicate_in_stages(&engine, &replica, &events, &mut rng);
+        Contents::of_sqlite(&replica).assert_is(&expected, "the replica");
+        assert_eq!(
+            query(&replica, "SELECT * FROM pragma_user_version"),
+            Some(model.header.0.to_string())
+        );
+        ours(mvcc_log!["diff", engine.db, replica]);
+        check_conversion(&engine, &events, &expected);
+    }
+    Ok(())
+}
+
+/// Stops at random positions, where the replica has to be in the state that the source had.
+fn replicate_in_stages(engine: &Engine, replica: &Path, events: &[Value], rng: &mut fastrand::Rng) {
+    let reached = query(replica, "SELECT position FROM _mvcc_log_state").map_or(0, |position| {
+        events.iter().position(|event| event["position"] == *position).unwrap_or(0)
+    });
+    for (index, commit) in events
+        .iter()
+        .enumerate()
+        .skip(reached)
+        .filter(|(_, event)| event["op"] == "commit" && rng.u8(..8) == 0)
+    {
+        mvcc_log!["replicate", engine.db, replica, "--until", commit["position"].as_str().unwrap()]
+            .key(engine.setup.key())
+            .ok();
+        Contents::of_sqlite(replica)
+            .without_virtual_columns()
+            .assert_is(&Model::of(&events[..=index]).contents(), "a stopped replica");
+    }
+    mvcc_log!["replicate", engine.db, replica].key(engine.setup.key()).ok();
+}
+
+/// The converted log gives the same rows by itself, and the engine recovers it in place of its own.
+fn check_conversion(engine: &Engine, events: &[Value], expected: &Contents) {
+    let folder = tempfile::tempdir().unwrap();
+    let converted = Engine::new(folder.path(), engine.setup);
+    fs::copy(&engine.db, &converted.db).unwrap();
+    mvcc_log!["convert", engine.db, converted.log()].key(engine.setup.key()).ok();
+    converted.contents().assert_is(expected, "the engine's recovery of the converted log");
+
+    let alone = mvcc_log!["changes", converted.log()].key(engine.setup.key()).ok().events();
+    let gist = |event: &Value| {
+        let values = event["row"]
+            .as_object()
+            .map_or(event["values"].clone(), |row| row.values().cloned().collect());
+        [event["op"].clone(), event["table"].clone(), event["rowid"].clone(), values]
+    };
+    let logged = row_events(events).into_iter().filter(|event| event["op"] != "read");
+    assert_eq!(
+        row_events(&alone).into_iter().map(gist).collect::<Vec<_>>(),
+        logged.map(gist).collect::<Vec<_>>()
+    );
+    if engine.setup.cipher.is_none() {
+        let decoded = Engine::driver().arg("decode").arg(converted.log()).output().unwrap();
+        assert!(
+            decoded.status.success(),
+            "the sync engine refuses it: {}",
+            String::from_utf8_lossy(&decoded.stderr)
+        );
+    }
+}

@@ -1,0 +1,9 @@
+//! The binary against the real engine. These need the engine driver, which takes minutes to build, so they are ignored
+//! by default: `cargo test -p mvcc-log-cli --test engine -- --ignored`.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod differential;
+mod follow;
+mod recovery;
+mod schema;
