@@ -7,15 +7,14 @@ use anyhow::Result;
 use crate::shell::{cargo, run, target_folder};
 
 /// Names a driver that is built already.
-const DRIVER_VARIABLE: &str = "MVCC_LOG_ENGINE";
+pub(crate) const DRIVER_VARIABLE: &str = "MVCC_LOG_ENGINE";
 /// Built together, these share one build of turso_core.
 const WITH_ENGINE: &str = "--locked --package mvcc-log-turso --package mvcc-log-engine-driver";
 const ENGINE_TESTS: &str = "--locked --package mvcc-log-cli --test engine -- --ignored";
 
 pub(crate) fn test() -> Result<()> {
     run(&mut cargo(&format!("test {WITH_ENGINE}")))?;
-    let driver = driver("debug", &format!("build {WITH_ENGINE} --all-targets"))?;
-    run(cargo(&format!("test {ENGINE_TESTS}")).env(DRIVER_VARIABLE, driver))
+    run(cargo(&format!("test {ENGINE_TESTS}")).env(DRIVER_VARIABLE, debug_driver()?))
 }
 
 pub(crate) fn differential(seeds: &str) -> Result<()> {
@@ -28,6 +27,10 @@ pub(crate) fn bench(jobs: &[String]) -> Result<()> {
     run(&mut cargo("build --release --locked --package mvcc-log-cli --package mvcc-log-bench"))?;
     let mut bench = std::process::Command::new(target_folder().join("release/mvcc-log-bench"));
     run(bench.args(jobs).env(DRIVER_VARIABLE, driver))
+}
+
+pub(crate) fn debug_driver() -> Result<PathBuf> {
+    driver("debug", &format!("build {WITH_ENGINE} --all-targets"))
 }
 
 fn release_driver() -> Result<PathBuf> {

@@ -5,6 +5,7 @@ mod codegen;
 mod dependencies;
 mod engine;
 mod package;
+mod services;
 mod shell;
 
 use anyhow::Result;
@@ -23,6 +24,8 @@ enum Task {
         #[arg(value_enum)]
         checks: Vec<ci::Check>,
     },
+    /// Run the suite of all three targets against real PostgreSQL and NATS servers.
+    Services,
     /// Compare changes, replicas and conversions with the real engine on random workloads.
     Differential {
         /// A count, or a range such as 17..18.
@@ -40,6 +43,7 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Codegen { check } => codegen::run(check),
         Task::Ci { checks } => ci::run(&checks),
+        Task::Services => services::run(),
         Task::Differential { seeds } => engine::differential(&seeds),
         Task::Bench { jobs } => engine::bench(&jobs),
     }
