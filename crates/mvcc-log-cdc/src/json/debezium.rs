@@ -6,17 +6,30 @@ use crate::{CdcError, KeyValues, RowAction, RowChange, Transaction};
 
 impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
     pub(super) fn debezium(&mut self, transaction: &Transaction<'_>) -> Result<(), E> {
-        transaction.for_each_row(|row| match (row.action(), row.old_key()) {
-            // Consumers go by the key, so a row under a new key is another row to them.
-            (RowAction::Update, Some(old_key)) if row.key().is_some() => {
-                self.envelope(transaction, row, "d", Some(old_key))?;
+        // Consumers go by the key, so a row under a new key is another row to them, and a key has to be given up
+        // before another row takes it. Log order sees to that only where the key is the rowid.
+        let leaves_its_key = |row: &RowChange<'_>| match row.action() {
+            RowAction::Delete => row.table().rowid_alias().is_none() && row.key().is_some(),
+            _ => row.old_key().is_some() && row.key().is_some(),
+        };
+        if transaction
+            .frame()
+            .is_some_and(|frame| frame.tables().iter().any(|used| used.deletes > 0))
+        {
+            transaction.for_each_row(|row| match leaves_its_key(row) {
+                true => self.envelope(transaction, row, "d", row.old_key().or(row.key())),
+                false => Ok(()),
+            })?;
+        }
+        transaction.for_each_row(|row| match (row.action(), leaves_its_key(row)) {
+            (RowAction::Delete, true) => Ok(()),
+            (RowAction::Delete, false) => self.envelope(transaction, row, "d", row.key()),
+            (RowAction::Update, false) => {
+                self.envelope(transaction, row, "u", row.old_key().or(row.key()))
+            }
+            (RowAction::Update | RowAction::Insert, _) => {
                 self.envelope(transaction, row, "c", None)
             }
-            (RowAction::Update, old_key) => {
-                self.envelope(transaction, row, "u", old_key.or(row.key()))
-            }
-            (RowAction::Delete, _) => self.envelope(transaction, row, "d", row.key()),
-            (RowAction::Insert, _) => self.envelope(transaction, row, "c", None),
             (RowAction::Read, _) => self.envelope(transaction, row, "r", None),
         })
     }
