@@ -16,7 +16,8 @@ const NEEDED: [(&str, &str, Option<&str>); 3] = [
     ("openssl", "openssl", None),
 ];
 /// Much of a test's time goes to waiting for timeouts and elections, so more run at once than a small machine has cores.
-const SUITE: &str = "test --locked --package mvcc-log-cli --test targets -- --include-ignored --test-threads 4";
+const SUITE: &str =
+    "test --locked --package mvcc-log-cli --test targets -- --include-ignored --test-threads 4";
 
 pub(crate) fn run() -> Result<()> {
     let search = std::env::var_os("PATH").unwrap_or_default();

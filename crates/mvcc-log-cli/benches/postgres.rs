@@ -43,7 +43,12 @@ fn main() {
     let server = Postgres::start_with(|_| "");
     let rows = folder.path().join("rows.txt").display().to_string();
     let replicate = || {
-        succeed(Command::new(env!("CARGO_BIN_EXE_mvcc-log")).arg("replicate").arg(&db).arg(Postgres::url_at(server.port)));
+        succeed(
+            Command::new(env!("CARGO_BIN_EXE_mvcc-log"))
+                .arg("replicate")
+                .arg(&db)
+                .arg(Postgres::url_at(server.port)),
+        );
     };
     let copy = || drop(server.sql(&format!(r"\copy orders FROM '{rows}'")));
     let digest = || server.sql("SELECT count(*), sum(hashtext(orders::text)) FROM orders");
@@ -53,8 +58,16 @@ fn main() {
 
     let jobs: [(&str, String, &dyn Fn()); 3] = [
         ("mvcc-log replicate", String::new(), &replicate),
-        (r"psql \copy, same table", format!("CREATE TABLE orders(id bigint PRIMARY KEY, {COLUMNS})"), &copy),
-        (r"psql \copy, no primary key", format!("CREATE TABLE orders(id bigint, {COLUMNS})"), &copy),
+        (
+            r"psql \copy, same table",
+            format!("CREATE TABLE orders(id bigint PRIMARY KEY, {COLUMNS})"),
+            &copy,
+        ),
+        (
+            r"psql \copy, no primary key",
+            format!("CREATE TABLE orders(id bigint, {COLUMNS})"),
+            &copy,
+        ),
     ];
     let mut times = [const { Vec::new() }; 3];
     for _ in 0..ROUNDS {
@@ -71,6 +84,11 @@ fn main() {
     println!("{} rows, medians of {ROUNDS} rounds", expected.split('|').next().unwrap_or_default());
     for ((name, ..), own) in jobs.iter().zip(&times) {
         let (median, ours) = (own[ROUNDS / 2], times[0][ROUNDS / 2]);
-        println!("{name:<28}{median:6.2} s ({:.2} to {:.2})   ours / this = {:.2}", own[0], own[ROUNDS - 1], ours / median);
+        println!(
+            "{name:<28}{median:6.2} s ({:.2} to {:.2})   ours / this = {:.2}",
+            own[0],
+            own[ROUNDS - 1],
+            ours / median
+        );
     }
 }

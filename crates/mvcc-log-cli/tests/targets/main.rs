@@ -26,16 +26,28 @@ macro_rules! run_suite_on_server {
         run_suite!(
             $module,
             $sink,
-            #[ignore = "needs a server"] every_scenario_arrives,
-            #[ignore = "needs a server"] a_log_that_grows_frame_by_frame_arrives,
-            #[ignore = "needs a server"] another_history_is_refused_until_resync,
-            #[ignore = "needs a server"] other_data_is_refused,
-            #[ignore = "needs a server"] a_newer_replicator_fences_the_older,
-            #[ignore = "needs a server"] random_workloads_with_gaps_arrive,
-            #[ignore = "needs a server"] kills_lose_and_double_nothing,
-            #[ignore = "needs a server"] server_restarts_lose_and_double_nothing,
-            #[ignore = "needs a server"] lost_acknowledgements_lose_and_double_nothing,
-            #[ignore = "needs a server"] a_silent_server_is_an_error,
+            #[ignore = "needs a server"]
+            every_scenario_arrives,
+            #[ignore = "needs a server"]
+            a_log_that_grows_frame_by_frame_arrives,
+            #[ignore = "needs a server"]
+            another_history_is_refused_until_resync,
+            #[ignore = "needs a server"]
+            other_data_is_refused,
+            #[ignore = "needs a server"]
+            a_newer_replicator_fences_the_older,
+            #[ignore = "needs a server"]
+            replicators_that_start_together_double_nothing,
+            #[ignore = "needs a server"]
+            random_workloads_with_gaps_arrive,
+            #[ignore = "needs a server"]
+            kills_lose_and_double_nothing,
+            #[ignore = "needs a server"]
+            server_restarts_lose_and_double_nothing,
+            #[ignore = "needs a server"]
+            lost_acknowledgements_lose_and_double_nothing,
+            #[ignore = "needs a server"]
+            a_silent_server_is_an_error,
         );
     };
 }
@@ -48,8 +60,11 @@ run_suite!(
     another_history_is_refused_until_resync,
     other_data_is_refused,
     a_newer_replicator_fences_the_older,
-    #[ignore = "needs the engine"] random_workloads_with_gaps_arrive,
-    #[ignore = "needs the engine"] kills_lose_and_double_nothing,
+    replicators_that_start_together_double_nothing,
+    #[ignore = "needs the engine"]
+    random_workloads_with_gaps_arrive,
+    #[ignore = "needs the engine"]
+    kills_lose_and_double_nothing,
 );
 run_suite_on_server!(on_postgres, crate::servers::Postgres);
 run_suite_on_server!(on_nats, crate::servers::Nats);

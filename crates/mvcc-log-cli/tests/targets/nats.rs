@@ -1,7 +1,12 @@
 //! What is particular to NATS.
 
+use std::path::Path;
+
 use async_nats::HeaderMap;
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
 use mvcc_log_testkit::{Model, case, fixtures, parse_events};
+use nkeys::KeyPair;
 use serde_json::{Value, json};
 
 use crate::common::{eventually, mvcc_log};
@@ -12,7 +17,8 @@ use crate::sources::{Growing, Written};
 
 /// Leaves the stream with about 50 more messages, in the middle of a transaction.
 fn stop_midway(server: &Nats, source: &Written, options: &[&str]) {
-    let (proxy, before) = (Proxy::start(server.port, Nats::WRITE, 50, Then::Down), server.last_sequence("S"));
+    let (proxy, before) =
+        (Proxy::start(server.port, Nats::WRITE, 50, Then::Down), server.last_sequence("S"));
     Nats::replicate_at(proxy.port, &source.engine.db, "S").args(options).run().exits(1);
     assert!((before + 40..before + 60).contains(&server.last_sequence("S")));
 }
@@ -24,26 +30,53 @@ fn gaps(server: &Nats) -> usize {
 fn publish(server: &Nats, subject: &str, mark: Option<String>, payload: String) {
     let mut headers = HeaderMap::new();
     headers.insert(if mark.is_some() { "Mvcc-Log" } else { "Other" }, mark.unwrap_or("x".into()));
-    server.with_client(async |context| context.publish_with_headers(subject.to_owned(), headers, payload.into()).await.unwrap().await.unwrap());
+    server.with_client(async |context| {
+        context
+            .publish_with_headers(subject.to_owned(), headers, payload.into())
+            .await
+            .unwrap()
+            .await
+            .unwrap()
+    });
 }
 
 #[test]
 #[ignore = "needs a server"]
 fn names_are_escaped_in_subjects() {
     let server = Nats::start();
-    let script = ["plain_1", "a.b", "*", ">", "é %"].map(|name| format!("CREATE TABLE \"{name}\"(x)\nINSERT INTO \"{name}\" VALUES(1)\n"));
+    let script = ["plain_1", "a.b", "*", ">", "é %"]
+        .map(|name| format!("CREATE TABLE \"{name}\"(x)\nINSERT INTO \"{name}\" VALUES(1)\n"));
     let source = Written::by(&script.concat());
     server.create("S", json!({ "subjects": ["cdc.shop.>"] }));
     server.replicate(&source.engine.db, "S").ok();
-    let subjects: std::collections::BTreeSet<_> = server.messages("S").iter().map(|message| message.subject.replace("cdc.shop.", "")).collect();
-    assert_eq!(Vec::from_iter(subjects), ["commit", "row.%2A", "row.%3E", "row.%C3%A9%20%25", "row.a%2Eb", "row.plain_1", "schema"]);
+    let subjects: std::collections::BTreeSet<_> = server
+        .messages("S")
+        .iter()
+        .map(|message| message.subject.replace("cdc.shop.", ""))
+        .collect();
+    assert_eq!(
+        Vec::from_iter(subjects),
+        [
+            "commit",
+            "header",
+            "row.%2A",
+            "row.%3E",
+            "row.%C3%A9%20%25",
+            "row.a%2Eb",
+            "row.plain_1",
+            "schema"
+        ]
+    );
 }
 
 #[test]
 #[ignore = "needs a server"]
 fn a_stop_midway_resumes_beyond_the_duplicate_window() {
-    for (is_snapshot, format) in [(false, "json"), (true, "json"), (false, "debezium"), (true, "debezium")] {
-        let (server, source, options) = (Nats::start(), Written::orders(2, 200), ["--format", format, "--int-strings"]);
+    for (is_snapshot, format) in
+        [(false, "json"), (true, "json"), (false, "debezium"), (true, "debezium")]
+    {
+        let (server, source, options) =
+            (Nats::start(), Written::orders(2, 200), ["--format", format, "--int-strings"]);
         let db = &source.engine.db;
         if is_snapshot {
             source.checkpoint();
@@ -53,7 +86,10 @@ fn a_stop_midway_resumes_beyond_the_duplicate_window() {
         stop_midway(&server, &source, &options);
         server.replicate(db, "S").fails(1, &format!("--format {format} --int-strings"));
         server.replicate(db, "S").args(&options).ok();
-        assert_eq!(server.lines("S"), mvcc_log!["changes", db, "--snapshot"].args(&options).ok().text());
+        assert_eq!(
+            server.lines("S"),
+            mvcc_log!["changes", db, "--snapshot"].args(&options).ok().text()
+        );
     }
 }
 
@@ -101,12 +137,17 @@ fn an_interrupted_resync_is_finished_without_being_asked_again() {
 #[ignore = "needs a server"]
 fn trimmed_and_deleted_streams_go_on() {
     let (server, source) = (Nats::start(), Written::orders(1, 200));
-    let (db, purge) = (&source.engine.db, || assert_eq!(server.api("STREAM.PURGE.S", json!({}))["success"], true));
+    let (db, purge) = (&source.engine.db, || {
+        assert_eq!(server.api("STREAM.PURGE.S", json!({}))["success"], true)
+    });
     server.replicate(db, "S").ok();
     purge();
     source.engine.run("DELETE FROM orders WHERE id = 5\n");
     server.replicate(db, "S").ok();
-    let ops: Vec<_> = parse_events(server.lines("S").as_bytes()).iter().map(|event| event["op"].clone()).collect();
+    let ops: Vec<_> = parse_events(server.lines("S").as_bytes())
+        .iter()
+        .map(|event| event["op"].clone())
+        .collect();
     assert_eq!(ops, ["delete", "commit"]);
 
     source.engine.run("UPDATE orders SET n = 9\n");
@@ -139,8 +180,10 @@ fn a_checkpoint_that_is_crossed_gives_no_gap() {
 #[ignore = "needs a server"]
 fn nothing_is_stored_behind_a_message_that_a_full_stream_refuses() {
     let server = Nats::start();
-    let source = Written::by("CREATE TABLE t(x)\nINSERT INTO t VALUES(1), (zeroblob(30000)), (2), (3)\n");
-    let mut config = json!({ "name": "S", "subjects": ["S.>"], "discard": "new", "max_bytes": 20_000 });
+    let source =
+        Written::by("CREATE TABLE t(x)\nINSERT INTO t VALUES(1), (zeroblob(30000)), (2), (3)\n");
+    let mut config =
+        json!({ "name": "S", "subjects": ["S.>"], "discard": "new", "max_bytes": 20_000 });
     server.create("S", config.clone());
     server.replicate(&source.engine.db, "S").fails(1, "limits");
     assert_eq!(parse_events(server.lines("S").as_bytes()).pop().unwrap()["rowid"], 1);
@@ -157,12 +200,20 @@ fn a_foreign_or_stray_message_among_ours_is_never_passed_over() {
         let (server, source) = (Nats::start(), Written::orders(1, 200));
         stop_midway(&server, &source, &[]);
         let last = server.messages("S").pop().unwrap();
-        let (mark, payload) = (last.headers.get("Mvcc-Log").unwrap().to_string(), String::from_utf8(last.payload.into()).unwrap());
+        let (mark, payload) = (
+            last.headers.get("Mvcc-Log").unwrap().to_string(),
+            String::from_utf8(last.payload.into()).unwrap(),
+        );
         publish(&server, "S.row.orders", is_ours.then(|| mark.clone()), payload.clone());
         publish(&server, "S.row.orders", Some(mark), payload);
         if !is_ours {
-            server.replicate(&source.engine.db, "S").fails(1, &format!("message {} is not", last.sequence + 1));
-            assert_eq!(server.api("STREAM.MSG.DELETE.S", json!({ "seq": last.sequence + 1 }))["success"], true);
+            server
+                .replicate(&source.engine.db, "S")
+                .fails(1, &format!("message {} is not", last.sequence + 1));
+            assert_eq!(
+                server.api("STREAM.MSG.DELETE.S", json!({ "seq": last.sequence + 1 }))["success"],
+                true
+            );
         }
         server.replicate(&source.engine.db, "S").ok().says("gap");
         server.api("STREAM.PURGE.S", json!({ "seq": last.sequence + 3 }));
@@ -174,13 +225,18 @@ fn a_foreign_or_stray_message_among_ours_is_never_passed_over() {
 #[ignore = "needs a server"]
 fn an_event_over_the_limit_is_named_and_its_transaction_not_begun() {
     let server = Nats::start_with(|_| "max_payload: 400000".into());
-    let source = Written::by("CREATE TABLE t(x)\nINSERT INTO t VALUES(zeroblob(250000))\nINSERT INTO t VALUES(2), (zeroblob(300000))\n");
+    let source = Written::by(
+        "CREATE TABLE t(x)\nINSERT INTO t VALUES(zeroblob(250000))\nINSERT INTO t VALUES(2), (zeroblob(300000))\n",
+    );
     let db = &source.engine.db;
     server.replicate(db, "S").fails(1, r#"table "t", rowid 3: event too large"#);
     assert_eq!(Model::of(&whole_transactions(&server.lines("S"))).contents().tables["t"].len(), 1);
     server.status(db, "S").ok().prints("event too large");
     server.create("SMALL", json!({ "max_msg_size": 2000 }));
-    server.replicate(db, "SMALL").args(&["--format", "debezium"]).fails(1, "rowid 1: event too large");
+    server
+        .replicate(db, "SMALL")
+        .args(&["--format", "debezium"])
+        .fails(1, "rowid 1: event too large");
 }
 
 #[test]
@@ -204,11 +260,13 @@ fn a_stored_stream_of_format_1_goes_on_and_a_newer_one_is_refused() {
 fn a_cluster_survives_the_loss_of_its_leader() {
     let (mut nodes, written) = (Nats::cluster(), Written::orders(30, 400));
     let mut source = Growing::of(written.engine.db.clone());
+    source.grow(1);
     let info = |node: &Nats| -> Value { node.api("STREAM.INFO.S", json!({})) };
     eventually("the cluster to form", || nodes[0].replicate(&source.db, "S").run().code == Some(0));
     assert_eq!(info(&nodes[0])["config"]["num_replicas"], 3);
     let name = info(&nodes[0])["cluster"]["leader"].clone();
-    let mut leader = nodes.remove(nodes.iter().position(|node| name == format!("n{}", node.port)).unwrap());
+    let mut leader =
+        nodes.remove(nodes.iter().position(|node| name == format!("n{}", node.port)).unwrap());
 
     // It is told of the leader only, and has to find the others.
     let mut follower = leader.replicate(&source.db, "S").arg("--follow").spawn();
@@ -226,7 +284,11 @@ fn a_cluster_survives_the_loss_of_its_leader() {
 #[ignore = "needs a server"]
 fn tls_and_credentials_come_from_the_url_or_the_environment() {
     let run = |server: &Nats, start: &str, variables: &[(&str, &str)]| {
-        let mut command = mvcc_log!["replicate", case("shop", "portable").db(), format!("{start}127.0.0.1:{}/S", server.port)];
+        let mut command = mvcc_log![
+            "replicate",
+            case("shop", "portable").db(),
+            format!("{start}127.0.0.1:{}/S", server.port)
+        ];
         command.0.current_dir(server.folder()).envs(variables.iter().copied());
         let outcome = command.run();
         assert!(!outcome.stderr.contains("s3"), "{}", outcome.stderr);
@@ -237,27 +299,96 @@ fn tls_and_credentials_come_from_the_url_or_the_environment() {
         make_certificates(folder);
         "tls { cert_file: server.pem, key_file: server.key, ca_file: ca.pem, verify: true }\nauthorization { user: u, password: \"s3@cret\" }".into()
     });
-    let [ca, certificate, key] = [("NATS_CA", "ca.pem"), ("NATS_CERT", "client.pem"), ("NATS_KEY", "client.key")];
+    let [ca, certificate, key] =
+        [("NATS_CA", "ca.pem"), ("NATS_CERT", "client.pem"), ("NATS_KEY", "client.key")];
     run(&secured, "tls://u:s3%40cret@", &[ca, certificate, key]).exits(0);
-    run(&secured, "nats://", &[ca, certificate, key, ("NATS_USER", "u"), ("NATS_PASSWORD", "s3@cret")]).exits(0);
+    run(
+        &secured,
+        "nats://",
+        &[ca, certificate, key, ("NATS_USER", "u"), ("NATS_PASSWORD", "s3@cret")],
+    )
+    .exits(0);
     run(&secured, "tls://u:s3wrong@", &[ca, certificate, key]).exits(1).says(refusal);
-    run(&secured, "tls://u:s3%40cret@", &[("NATS_CA", "other-ca.pem"), certificate, key]).exits(1).says(refusal);
+    run(&secured, "tls://u:s3%40cret@", &[("NATS_CA", "other-ca.pem"), certificate, key])
+        .exits(1)
+        .says(refusal);
     run(&secured, "tls://u:s3%40cret@", &[ca]).exits(1);
 
     let with_token = Nats::start_with(|_| "authorization { token: s3token }".into());
     run(&with_token, "nats://s3token@", &[]).exits(0);
     run(&with_token, "nats://", &[("NATS_TOKEN", "s3token")]).exits(0);
     run(&with_token, "tls://s3token@", &[]).exits(1);
-    run(&with_token, "nats://", &[("NATS_CREDS", "s3 in place of a path")]).exits(1).says("creds file");
+    run(&with_token, "nats://", &[("NATS_CREDS", "s3 in place of a path")])
+        .exits(1)
+        .says("creds file");
 
-    let pair = nkeys::KeyPair::new_user();
+    let user = KeyPair::new_user();
     let with_nkey = Nats::start_with(|folder| {
-        let (seed, stranger) = (pair.seed().unwrap(), nkeys::KeyPair::new_user().seed().unwrap());
-        let block = |what: &str, text: &str| format!("-----BEGIN {what}-----\n{text}\n------END {what}------\n\n");
-        std::fs::write(folder.join("user.creds"), block("NATS USER JWT", "s3.jwt.x") + &block("USER NKEY SEED", &stranger)).unwrap();
-        std::fs::write(folder.join("user.nk"), seed + "\n").unwrap();
-        format!("authorization {{ users: [{{ nkey: {} }}] }}", pair.public_key())
+        std::fs::write(folder.join("user.nk"), user.seed().unwrap() + "\n").unwrap();
+        format!("authorization {{ users: [{{ nkey: {} }}] }}", user.public_key())
     });
     run(&with_nkey, "nats://", &[("NATS_NKEY", "user.nk")]).exits(0);
-    run(&with_nkey, "nats://", &[("NATS_CREDS", "user.creds")]).exits(1).says(refusal);
+    run(&with_nkey, "nats://", &[]).exits(1).says(refusal);
+
+    let with_creds = Nats::start_with(|folder| operator_settings(folder, &user));
+    run(&with_creds, "nats://", &[("NATS_CREDS", "user.creds")]).exits(0);
+    run(&with_creds, "nats://", &[]).exits(1).says(refusal);
+}
+
+/// Settings for a server that admits this user by JWT, whose credentials go into `user.creds`.
+fn operator_settings(folder: &Path, user: &KeyPair) -> String {
+    let jwt = |issuer: &KeyPair, subject: &KeyPair, mut claims: Value| {
+        claims["version"] = json!(2);
+        let body =
+            json!({ "iss": issuer.public_key(), "sub": subject.public_key(), "nats": claims });
+        let signed = [json!({ "typ": "JWT", "alg": "ed25519-nkey" }), body]
+            .map(|part| BASE64.encode(part.to_string()))
+            .join(".");
+        format!("{signed}.{}", BASE64.encode(issuer.sign(signed.as_bytes()).unwrap()))
+    };
+    let (operator, system, account) =
+        (KeyPair::new_operator(), KeyPair::new_account(), KeyPair::new_account());
+    let token =
+        jwt(&account, user, json!({ "type": "user", "subs": -1, "data": -1, "payload": -1 }));
+    let block = |what: &str, text: &str| {
+        format!("-----BEGIN {what}-----\n{text}\n------END {what}------\n\n")
+    };
+    std::fs::write(
+        folder.join("user.creds"),
+        block("NATS USER JWT", &token) + &block("USER NKEY SEED", &user.seed().unwrap()),
+    )
+    .unwrap();
+    let limits = json!({ "subs": -1, "data": -1, "payload": -1, "conn": -1, "disk_storage": -1, "streams": -1 });
+    format!(
+        "operator: {:?}\nsystem_account: {system_key}\nresolver: MEMORY\nresolver_preload {{ {system_key}: {:?}, {}: {:?} }}",
+        jwt(&operator, &operator, json!({ "type": "operator" })),
+        jwt(&operator, &system, json!({ "type": "account" })),
+        account.public_key(),
+        jwt(&operator, &account, json!({ "type": "account", "limits": limits })),
+        system_key = system.public_key(),
+    )
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn a_consumer_of_debezium_events_that_goes_by_key_survives_swapped_keys() {
+    let (server, source) = (
+        Nats::start(),
+        Written::by(
+            "CREATE TABLE t(k TEXT PRIMARY KEY, v INT)\nINSERT INTO t VALUES('a', 1), ('b', 2), ('c', 3), ('d', 4)\nBEGIN\n\
+         UPDATE t SET k = 'x' WHERE v = 1\nUPDATE t SET k = 'a' WHERE v = 2\nUPDATE t SET k = 'b' WHERE v = 1\n\
+         DELETE FROM t WHERE v = 4\nUPDATE t SET k = 'd' WHERE v = 3\nCOMMIT\nUPDATE t SET v = 5 WHERE k = 'd'\n",
+        ),
+    );
+    server.replicate(&source.engine.db, "S").args(&["--format", "debezium"]).ok();
+    let mut rows = serde_json::Map::new();
+    for event in parse_events(server.lines("S").as_bytes()) {
+        if let Some(key) = event["before"]["k"].as_str() {
+            assert!(rows.remove(key).is_some(), "{event}");
+        }
+        if let Some(key) = event["after"]["k"].as_str() {
+            assert_eq!(rows.insert(key.into(), event["after"]["v"].clone()), None, "{event}");
+        }
+    }
+    assert_eq!(Value::from(rows), json!({ "a": 2, "b": 1, "d": 5 }));
 }

@@ -47,7 +47,10 @@ ALTER TABLE t ADD q TEXT DEFAULT 'it''s \ $1'
         ),
     );
     let types = "SELECT string_agg(format_type(atttypid, NULL), ',' ORDER BY attnum) FROM pg_attribute WHERE attrelid = 't'::regclass AND attnum > 0";
-    assert_eq!(server.sql(types), "bigint,bigint,double precision,text,bytea,numeric,boolean,jsonb,jsonb,text");
+    assert_eq!(
+        server.sql(types),
+        "bigint,bigint,double precision,text,bytea,numeric,boolean,jsonb,jsonb,text"
+    );
     assert_eq!(server.sql("SELECT count(*) FROM _mvcc_log_parked"), "0");
 }
 
@@ -55,20 +58,34 @@ ALTER TABLE t ADD q TEXT DEFAULT 'it''s \ $1'
 #[ignore = "needs a server"]
 fn a_bad_value_stops_or_is_parked_until_its_row_changes() {
     let server = Postgres::start();
-    let source = Written::by("CREATE TABLE t(id INTEGER PRIMARY KEY, n INT, s TEXT)\nINSERT INTO t VALUES(1, 1, 'a')\nINSERT INTO t VALUES(2, 2, 'b'), (7, 'secret', char(0))\n");
+    let source = Written::by(
+        "CREATE TABLE t(id INTEGER PRIMARY KEY, n INT, s TEXT)\nINSERT INTO t VALUES(1, 1, 'a')\nINSERT INTO t VALUES(2, 2, 'b'), (7, 'secret', char(0))\n",
+    );
     let db = &source.engine.db;
-    let stopped = mvcc_log!["replicate", db, Postgres::url_at(server.port)].fails(1, r#"table "t", column "n", rowid 7"#);
+    let stopped = mvcc_log!["replicate", db, Postgres::url_at(server.port)]
+        .fails(1, r#"table "t", column "n", rowid 7"#);
     assert!(!stopped.stderr.contains("secret"));
     assert_eq!(server.sql("TABLE t"), "1|1|a");
     server.status(db, "public").ok().prints("rowid 7");
 
     assert!(follow(&server, &source, "").contains("_mvcc_log_parked: 2"));
     assert!(server.status(db, "public").ok().json()["last_error"].is_null());
-    follow(&server, &source, "ALTER TABLE t RENAME TO u\nALTER TABLE u RENAME COLUMN n TO m\nALTER TABLE u ADD x INT DEFAULT 'none'\n");
-    assert_eq!(server.sql("SELECT table_name, value FROM _mvcc_log_parked WHERE column_name = 'm'"), r#"u|"secret""#);
+    follow(
+        &server,
+        &source,
+        "ALTER TABLE t RENAME TO u\nALTER TABLE u RENAME COLUMN n TO m\nALTER TABLE u ADD x INT DEFAULT 'none'\n",
+    );
+    assert_eq!(
+        server.sql("SELECT table_name, value FROM _mvcc_log_parked WHERE column_name = 'm'"),
+        r#"u|"secret""#
+    );
     server.sql(r#"UPDATE _mvcc_log_parked SET value = '"other"' WHERE column_name = 'm'"#);
     diff(&server, &source).run().exits(1).prints("1 with other values (rowid 7)");
-    follow(&server, &source, "UPDATE u SET m = 7, s = 'c', x = 0 WHERE id = 7\nDELETE FROM u WHERE id = 1\n");
+    follow(
+        &server,
+        &source,
+        "UPDATE u SET m = 7, s = 'c', x = 0 WHERE id = 7\nDELETE FROM u WHERE id = 1\n",
+    );
     assert_eq!(server.sql("SELECT rowid, column_name FROM _mvcc_log_parked"), "2|x");
     follow(&server, &source, "DROP TABLE u\n");
     assert_eq!(server.sql("SELECT count(*) FROM _mvcc_log_parked"), "0");
@@ -78,7 +95,11 @@ fn a_bad_value_stops_or_is_parked_until_its_row_changes() {
 #[ignore = "needs a server"]
 fn swapped_names_follow_identity_and_keep_the_users_index() {
     let (server, source) = (Postgres::start(), Written::by(""));
-    follow(&server, &source, "CREATE TABLE a(l TEXT, r INT, z INT)\nCREATE TABLE b(x TEXT)\nINSERT INTO a VALUES('l', 'parked', 0), ('m', 2, 0)\nINSERT INTO b VALUES('b')\n");
+    follow(
+        &server,
+        &source,
+        "CREATE TABLE a(l TEXT, r INT, z INT)\nCREATE TABLE b(x TEXT)\nINSERT INTO a VALUES('l', 'parked', 0), ('m', 2, 0)\nINSERT INTO b VALUES('b')\n",
+    );
     server.sql("CREATE INDEX mine ON a(l)");
     follow(
         &server,
@@ -86,18 +107,29 @@ fn swapped_names_follow_identity_and_keep_the_users_index() {
         "BEGIN\nALTER TABLE a RENAME TO c\nALTER TABLE b RENAME TO a\nALTER TABLE c RENAME TO b\nALTER TABLE b RENAME COLUMN l TO t\n\
          ALTER TABLE b RENAME COLUMN r TO l\nALTER TABLE b RENAME COLUMN t TO r\nUPDATE b SET z = 1 WHERE l = 2\nCOMMIT\nALTER TABLE b DROP COLUMN l\n",
     );
-    assert!(server.sql("SELECT pg_get_indexdef('mine'::regclass)").ends_with("public.b USING btree (r)"));
+    assert!(
+        server
+            .sql("SELECT pg_get_indexdef('mine'::regclass)")
+            .ends_with("public.b USING btree (r)")
+    );
 }
 
 #[test]
 #[ignore = "needs a server"]
 fn a_snapshot_writes_only_what_differs_and_repairs_what_diff_finds() {
     let (server, source) = (Postgres::start(), Written::by(""));
-    follow(&server, &source, "CREATE TABLE t(id INTEGER PRIMARY KEY, v)\nINSERT INTO t SELECT value, 1 FROM generate_series(1, 100)\nCREATE TABLE u(x INT)\n");
+    follow(
+        &server,
+        &source,
+        "CREATE TABLE t(id INTEGER PRIMARY KEY, v)\nINSERT INTO t SELECT value, 1 FROM generate_series(1, 100)\nCREATE TABLE u(x INT)\n",
+    );
     let loaded_by = server.sql("SELECT xmin FROM t LIMIT 1");
     let script = "UPDATE t SET v = 1.0 WHERE id = 1\nDELETE FROM t WHERE id = 2\nINSERT INTO t VALUES(200, 0)\nPRAGMA wal_checkpoint(TRUNCATE)\n";
     assert!(follow(&server, &source, script).contains("2 rows written, 1 deleted"));
-    assert_eq!(server.sql(&format!("SELECT count(*) FROM t WHERE xmin::text = '{loaded_by}'")), "98");
+    assert_eq!(
+        server.sql(&format!("SELECT count(*) FROM t WHERE xmin::text = '{loaded_by}'")),
+        "98"
+    );
 
     server.sql("DELETE FROM t WHERE id = 3; UPDATE t SET v = '1.0' WHERE id = 4; INSERT INTO t VALUES(300, NULL); DROP TABLE u");
     let found = "1 missing in the replica (rowid 3); 1 only in the replica (rowid 300); 1 with other values (rowid 4)";
@@ -111,12 +143,20 @@ fn a_snapshot_writes_only_what_differs_and_repairs_what_diff_finds() {
 #[test]
 #[ignore = "needs a server"]
 fn a_table_is_renamed_into_and_out_of_the_filter() {
-    let (server, source) = (Postgres::start(), Written::by("CREATE TABLE kept(x INT)\nCREATE TABLE other(x INT)\nINSERT INTO other VALUES(5)\n"));
+    let (server, source) = (
+        Postgres::start(),
+        Written::by(
+            "CREATE TABLE kept(x INT)\nCREATE TABLE other(x INT)\nINSERT INTO other VALUES(5)\n",
+        ),
+    );
     let replicate = || server.replicate(&source.engine.db, "public").args(&["--table", "k*"]).ok();
     replicate();
     source.engine.run("ALTER TABLE other RENAME TO k2\nALTER TABLE kept RENAME TO gone\n");
     replicate();
-    assert_eq!(server.tables("public").into_iter().collect::<Vec<_>>(), [("k2".into(), [(1, vec![5.into()])].into())]);
+    assert_eq!(
+        server.tables("public").into_iter().collect::<Vec<_>>(),
+        [("k2".into(), [(1, vec![5.into()])].into())]
+    );
     diff(&server, &source).ok();
 }
 
@@ -145,9 +185,14 @@ fn tls_and_passwords_work_as_in_libpq() {
     let (home, port) = (tempfile::tempdir().unwrap(), server.port);
     let run = |start: &str, query: &str, variables: &[(&str, &str)]| {
         let url = format!("postgresql://{start}:{port}/postgres?{query}");
-        let mut command = mvcc_log!["replicate", case("shop", "portable").db(), url, "--schema", "s", "--follow"];
+        let mut command =
+            mvcc_log!["replicate", case("shop", "portable").db(), url, "--schema", "s", "--follow"];
         command = command.arg("--until").arg(mvcc_log!["changes", case("shop", "portable").db()].ok().events().pop().unwrap()["position"].as_str().unwrap());
-        command.0.current_dir(server.data()).env("HOME", home.path()).envs(variables.iter().copied());
+        command
+            .0
+            .current_dir(server.data())
+            .env("HOME", home.path())
+            .envs(variables.iter().copied());
         let outcome = command.spawn().wait();
         assert!(!outcome.stderr.contains("s3"), "{}", outcome.stderr);
         outcome

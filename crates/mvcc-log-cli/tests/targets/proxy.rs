@@ -29,9 +29,16 @@ impl Proxy {
         let proxy = Self { port: listener.local_addr().unwrap().port(), cuts: Arc::default() };
         let cuts = proxy.cuts.clone();
         std::thread::spawn(move || {
-            for client in listener.incoming().flatten().filter(|_| then != Then::Down || cuts.load(SeqCst) == 0) {
-                let (server, cuts) = (TcpStream::connect(("127.0.0.1", server_port)).unwrap(), cuts.clone());
-                std::thread::spawn(move || relay(&client, &server, needle.as_bytes(), count, then, &cuts));
+            for client in listener
+                .incoming()
+                .flatten()
+                .filter(|_| then != Then::Down || cuts.load(SeqCst) == 0)
+            {
+                let (server, cuts) =
+                    (TcpStream::connect(("127.0.0.1", server_port)).unwrap(), cuts.clone());
+                std::thread::spawn(move || {
+                    relay(&client, &server, needle.as_bytes(), count, then, &cuts)
+                });
             }
         });
         proxy
@@ -42,7 +49,14 @@ impl Proxy {
     }
 }
 
-fn relay(mut client: &TcpStream, mut server: &TcpStream, needle: &[u8], mut left: usize, then: Then, cuts: &AtomicUsize) {
+fn relay(
+    mut client: &TcpStream,
+    mut server: &TcpStream,
+    needle: &[u8],
+    mut left: usize,
+    then: Then,
+    cuts: &AtomicUsize,
+) {
     let is_muted = &AtomicBool::new(false);
     let _ = (client.set_nodelay(true), server.set_nodelay(true));
     std::thread::scope(|scope| {

@@ -62,7 +62,8 @@ impl Growing {
 
     /// `false` if no frame was left.
     pub(crate) fn grow(&mut self, count: usize) -> bool {
-        let bytes: Vec<u8> = self.frames.by_ref().take(count).flat_map(|frame| &self.log[frame]).copied().collect();
+        let bytes: Vec<u8> =
+            self.frames.by_ref().take(count).flat_map(|frame| &self.log[frame]).copied().collect();
         append(&self.db.with_extension("db-log"), &bytes);
         !bytes.is_empty()
     }

@@ -19,7 +19,11 @@ pub(crate) fn every_scenario_arrives<S: Sink>() {
         sink.assert_holds(&name, case.expected());
         sink.assert_exact(&name, &db, case.key());
         let status = sink.status(&db, &name).key(case.key()).ok().json();
-        assert_eq!((&status["lag"]["transactions"], &status["epoch"]), (&0.into(), &1.into()), "{case}");
+        assert_eq!(
+            (&status["lag"]["transactions"], &status["epoch"]),
+            (&0.into(), &1.into()),
+            "{case}"
+        );
     }
 }
 
@@ -76,11 +80,25 @@ pub(crate) fn a_newer_replicator_fences_the_older<S: Sink>() {
     sink.assert_exact("r", &source.db, None);
 }
 
+pub(crate) fn replicators_that_start_together_double_nothing<S: Sink>() {
+    let (sink, case) = (S::start(), case("keys", "portable"));
+    for name in ["a", "b", "c", "d", "e"] {
+        for mut racer in [(); 3].map(|()| sink.replicate(&case.db(), name).spawn()) {
+            let outcome = racer.wait();
+            assert!(outcome.code == Some(0) || outcome.stderr.contains("fenced"), "{outcome:?}");
+        }
+        sink.replicate(&case.db(), name).ok();
+        sink.assert_holds(name, case.expected());
+        sink.assert_exact(name, &case.db(), None);
+    }
+}
+
 pub(crate) fn random_workloads_with_gaps_arrive<S: Sink>() {
     let (sink, mut gaps) = (S::start(), 0);
     let seeds = std::env::var("MVCC_LOG_TARGET_SEEDS").map_or(4, |count| count.parse().unwrap());
     for seed in 0..seeds {
-        let (source, mut workload, name) = (Written::by(""), Workload::new(seed), format!("seed{seed}"));
+        let (source, mut workload, name) =
+            (Written::by(""), Workload::new(seed), format!("seed{seed}"));
         for _ in 0..6 {
             source.engine.try_run(&workload.script(15)).unwrap();
             gaps += sink.replicate(&source.engine.db, &name).ok().stderr.matches("gap: ").count();
@@ -91,8 +109,10 @@ pub(crate) fn random_workloads_with_gaps_arrive<S: Sink>() {
 }
 
 pub(crate) fn kills_lose_and_double_nothing<S: Sink>() {
-    let (sink, written, mut random) = (S::start(), Written::orders(40, 300), fastrand::Rng::with_seed(7));
-    let (expected, mut source) = (written.engine.contents(), Growing::of(written.engine.db.clone()));
+    let (sink, written, mut random) =
+        (S::start(), Written::orders(40, 300), fastrand::Rng::with_seed(7));
+    let (expected, mut source) =
+        (written.engine.contents(), Growing::of(written.engine.db.clone()));
     while source.grow(2) {
         let follower = sink.replicate(&source.db, "r").arg("--follow").spawn();
         sleep(Duration::from_millis(random.u64(10..200)));
@@ -105,7 +125,9 @@ pub(crate) fn kills_lose_and_double_nothing<S: Sink>() {
 
 pub(crate) fn server_restarts_lose_and_double_nothing<S: Served>() {
     let (mut sink, written) = (S::start(), Written::orders(30, 300));
-    let (expected, mut source) = (written.engine.contents(), Growing::of(written.engine.db.clone()));
+    let (expected, mut source) =
+        (written.engine.contents(), Growing::of(written.engine.db.clone()));
+    source.grow(1);
     let mut follower = sink.replicate(&source.db, "r").arg("--follow").spawn();
     for pause in [0, 40, 120] {
         sink.await_end(&source.db, "r");
@@ -122,7 +144,8 @@ pub(crate) fn server_restarts_lose_and_double_nothing<S: Served>() {
 
 pub(crate) fn lost_acknowledgements_lose_and_double_nothing<S: Served>() {
     let (sink, written) = (S::start(), Written::orders(4, 200));
-    let (expected, mut source) = (written.engine.contents(), Growing::of(written.engine.db.clone()));
+    let (expected, mut source) =
+        (written.engine.contents(), Growing::of(written.engine.db.clone()));
     let proxy = Proxy::start(sink.port(), S::WRITE, S::WRITES_TO_PROGRESS, Then::Again);
     source.grow(2);
     let mut follower = S::replicate_at(proxy.port, &source.db, "r").arg("--follow").spawn();

@@ -13,10 +13,17 @@ pub(crate) use self::postgres::{Postgres, free_port};
 /// (for the user `app`), each as `.pem` and `.key`.
 pub(crate) fn make_certificates(folder: &Path) {
     let signed = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1";
-    for (name, subject, more) in [("ca", "ca", ""), ("other-ca", "other", ""), ("server", "server", signed), ("client", "app", signed)] {
+    for (name, subject, more) in [
+        ("ca", "ca", ""),
+        ("other-ca", "other", ""),
+        ("server", "server", signed),
+        ("client", "app", signed),
+    ] {
         let arguments = format!(
             "req -x509 -nodes -days 2 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN={subject} -keyout {name}.key -out {name}.pem {more}"
         );
-        postgres::succeed(Command::new("openssl").args(arguments.split_whitespace()).current_dir(folder));
+        postgres::succeed(
+            Command::new("openssl").args(arguments.split_whitespace()).current_dir(folder),
+        );
     }
 }

@@ -23,7 +23,10 @@ impl Nats {
     /// `prepare` may add files to the server's folder, and returns lines for the configuration.
     pub(crate) fn start_with(prepare: impl FnOnce(&Path) -> String) -> Self {
         let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
-        let settings = format!("listen: 127.0.0.1:{port}\nserver_name: n{port}\njetstream {{ store_dir: store }}\n{}\n", prepare(folder.path()));
+        let settings = format!(
+            "listen: 127.0.0.1:{port}\nserver_name: n{port}\njetstream {{ store_dir: store }}\n{}\n",
+            prepare(folder.path())
+        );
         std::fs::write(folder.path().join("server.conf"), settings).unwrap();
         let mut server = Self { folder, process: None, port };
         server.launch();
@@ -33,7 +36,13 @@ impl Nats {
     pub(crate) fn cluster() -> Vec<Self> {
         let ports = [(); 3].map(|()| free_port());
         let routes = ports.map(|port| format!("\"nats://127.0.0.1:{port}\"")).join(", ");
-        let node = |port| Self::start_with(|_| format!("cluster {{ name: test, listen: \"127.0.0.1:{port}\", routes: [{routes}] }}"));
+        let node = |port| {
+            Self::start_with(|_| {
+                format!(
+                    "cluster {{ name: test, listen: \"127.0.0.1:{port}\", routes: [{routes}] }}"
+                )
+            })
+        };
         ports.into_iter().map(node).collect()
     }
 
@@ -43,11 +52,15 @@ impl Nats {
 
     pub(crate) fn launch(&mut self) {
         // Debian puts it in /usr/sbin, which only root has on the PATH.
-        let program = Some("/usr/sbin/nats-server").filter(|path| Path::new(path).exists()).unwrap_or("nats-server");
+        let program = Some("/usr/sbin/nats-server")
+            .filter(|path| Path::new(path).exists())
+            .unwrap_or("nats-server");
         let mut command = Command::new(program);
         command.args(["--config", "server.conf"]).current_dir(self.folder()).stderr(Stdio::null());
         self.process = Some(command.spawn().expect("nats-server is installed"));
-        eventually("nats-server to listen", || TcpStream::connect(("127.0.0.1", self.port)).is_ok());
+        eventually("nats-server to listen", || {
+            TcpStream::connect(("127.0.0.1", self.port)).is_ok()
+        });
     }
 
     pub(crate) fn kill(&mut self) {
@@ -59,12 +72,19 @@ impl Nats {
 
     pub(crate) fn with_client<T>(&self, work: impl AsyncFnOnce(Context) -> T) -> T {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        runtime.block_on(async { work(jetstream::new(async_nats::connect(format!("127.0.0.1:{}", self.port)).await.unwrap())).await })
+        runtime.block_on(async {
+            work(jetstream::new(
+                async_nats::connect(format!("127.0.0.1:{}", self.port)).await.unwrap(),
+            ))
+            .await
+        })
     }
 
     /// JetStream's answer; null if there is none.
     pub(crate) fn api(&self, subject: &str, body: Value) -> Value {
-        self.with_client(async |context| context.request(subject.to_owned(), &body).await.unwrap_or_default())
+        self.with_client(async |context| {
+            context.request(subject.to_owned(), &body).await.unwrap_or_default()
+        })
     }
 
     /// Creates a stream with these settings besides its name and subjects.
@@ -75,21 +95,32 @@ impl Nats {
     }
 
     pub(crate) fn last_sequence(&self, stream: &str) -> u64 {
-        self.api(&format!("STREAM.INFO.{stream}"), json!({}))["state"]["last_seq"].as_u64().unwrap_or(0)
+        self.api(&format!("STREAM.INFO.{stream}"), json!({}))["state"]["last_seq"]
+            .as_u64()
+            .unwrap_or(0)
     }
 
     pub(crate) fn messages(&self, stream: &str) -> Vec<StreamMessage> {
         self.with_client(async |context| {
             let stream = context.get_stream(stream).await.unwrap();
             let state = &stream.cached_info().state;
-            let sequences = futures_util::stream::iter(state.first_sequence.max(1)..=state.last_sequence);
-            sequences.map(|sequence| stream.get_raw_message(sequence)).buffered(64).try_collect().await.unwrap()
+            let sequences =
+                futures_util::stream::iter(state.first_sequence.max(1)..=state.last_sequence);
+            sequences
+                .map(|sequence| stream.get_raw_message(sequence))
+                .buffered(64)
+                .try_collect()
+                .await
+                .unwrap()
         })
     }
 
     /// The payloads, one a line.
     pub(crate) fn lines(&self, stream: &str) -> String {
-        self.messages(stream).iter().map(|message| format!("{}\n", str::from_utf8(&message.payload).unwrap())).collect()
+        self.messages(stream)
+            .iter()
+            .map(|message| format!("{}\n", str::from_utf8(&message.payload).unwrap()))
+            .collect()
     }
 }
 

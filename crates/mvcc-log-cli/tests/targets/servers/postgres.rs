@@ -21,9 +21,18 @@ impl Postgres {
         let is_root = folder.path().metadata().unwrap().uid() == 0;
         let server = Self { folder, is_root, port: free_port() };
         server.hand_over();
-        succeed(server.tool("initdb").args(["--no-sync", "--auth=trust", "--username=admin", "--encoding=UTF8", "--locale=C"]));
+        succeed(server.tool("initdb").args([
+            "--no-sync",
+            "--auth=trust",
+            "--username=admin",
+            "--encoding=UTF8",
+            "--locale=C",
+        ]));
         let (port, data) = (server.port, server.data());
-        let settings = format!("listen_addresses = '127.0.0.1'\nport = {port}\nunix_socket_directories = ''\n{}\n", prepare(&data));
+        let settings = format!(
+            "listen_addresses = '127.0.0.1'\nport = {port}\nunix_socket_directories = ''\n{}\n",
+            prepare(&data)
+        );
         std::fs::write(data.join("postgresql.auto.conf"), settings).unwrap();
         server.hand_over();
         server.control("start");
@@ -40,15 +49,29 @@ impl Postgres {
 
     /// A stop or restart is a crash: there is no checkpoint and no goodbye.
     pub(crate) fn control(&self, action: &str) {
-        succeed(self.tool("pg_ctl").args([action, "--wait", "--mode=immediate", "--log=server.log"]));
+        succeed(self.tool("pg_ctl").args([
+            action,
+            "--wait",
+            "--mode=immediate",
+            "--log=server.log",
+        ]));
     }
 
     /// What `psql` prints, without headings.
     #[track_caller]
     pub(crate) fn sql(&self, statement: &str) -> String {
         let mut psql = Command::new(program("psql"));
-        psql.args(["--no-psqlrc", "--quiet", "--no-align", "--tuples-only", "--command", statement]);
-        succeed(psql.arg(Self::url_at(self.port)).env("PGCLIENTENCODING", "UTF8")).trim_end().to_owned()
+        psql.args([
+            "--no-psqlrc",
+            "--quiet",
+            "--no-align",
+            "--tuples-only",
+            "--command",
+            statement,
+        ]);
+        succeed(psql.arg(Self::url_at(self.port)).env("PGCLIENTENCODING", "UTF8"))
+            .trim_end()
+            .to_owned()
     }
 
     /// The server refuses to run as root.
@@ -77,12 +100,18 @@ impl Drop for Postgres {
 /// Debian keeps the server's programs off the PATH.
 fn program(name: &str) -> PathBuf {
     let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
-    versions.map(|version| version.path().join("bin").join(name)).filter(|path| path.exists()).max().unwrap_or(name.into())
+    versions
+        .map(|version| version.path().join("bin").join(name))
+        .filter(|path| path.exists())
+        .max()
+        .unwrap_or(name.into())
 }
 
 #[track_caller]
 pub(crate) fn succeed(command: &mut Command) -> String {
-    let output = command.output().unwrap_or_else(|error| panic!("cannot start {command:?}: {error}; is it installed?"));
+    let output = command
+        .output()
+        .unwrap_or_else(|error| panic!("cannot start {command:?}: {error}; is it installed?"));
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
 }

@@ -12,7 +12,9 @@ pub(crate) fn whole_transactions(lines: &str) -> Vec<Value> {
     let mut kept: Vec<Value> = Vec::new();
     for event in parse_events(lines.as_bytes()) {
         if event["op"] == "gap" {
-            kept.truncate(kept.iter().rposition(|event| event["op"] == "commit").map_or(0, |at| at + 1));
+            kept.truncate(
+                kept.iter().rposition(|event| event["op"] == "commit").map_or(0, |at| at + 1),
+            );
         }
         kept.push(event);
     }
@@ -34,13 +36,20 @@ impl Sink for Nats {
 
     fn plant_other_data(&self, name: &str) -> impl Fn() -> bool {
         self.create(name, json!({}));
-        self.with_client(async |context| context.publish(format!("{name}.mine"), "x".into()).await.unwrap().await.unwrap());
-        move || self.lines(name) == "x\n" && self.api("STREAM.NAMES", json!({}))["streams"] == json!([name])
+        self.with_client(async |context| {
+            context.publish(format!("{name}.mine"), "x".into()).await.unwrap().await.unwrap()
+        });
+        move || {
+            self.lines(name) == "x\n"
+                && self.api("STREAM.NAMES", json!({}))["streams"] == json!([name])
+        }
     }
 
     fn assert_exact(&self, name: &str, db: &Path, key: Option<&str>) {
-        let (held, changes) = (self.lines(name), mvcc_log!["changes", db, "--snapshot"].key(key).ok());
-        let first_difference = held.lines().zip(changes.text().lines()).find(|(held, printed)| held != printed);
+        let (held, changes) =
+            (self.lines(name), mvcc_log!["changes", db, "--snapshot"].key(key).ok());
+        let first_difference =
+            held.lines().zip(changes.text().lines()).find(|(held, printed)| held != printed);
         assert_eq!((first_difference, held.len()), (None, changes.text().len()), "{name}");
     }
 }

@@ -26,7 +26,7 @@ impl Sink for Postgres {
             tokio::spawn(connection);
             client.batch_execute(&format!("SET search_path = \"{name}\"")).await.unwrap();
             let mut tables = Tables::new();
-            let list = r"SELECT coalesce(source_name, tablename), tablename::text, quote_ident(tablename)
+            let list = r"SELECT coalesce(source_name, tablename), tablename::text, format('%I.%I', schemaname, tablename)
                          FROM pg_tables LEFT JOIN _mvcc_log_tables ON name = tablename
                          WHERE schemaname = current_schema AND tablename !~ '^_mvcc_log_(state|tables|parked)$'";
             for table in client.query(list, &[]).await.unwrap() {
@@ -38,7 +38,9 @@ impl Sink for Postgres {
 
     fn plant_other_data(&self, name: &str) -> impl Fn() -> bool {
         self.sql(&format!("CREATE SCHEMA {name}; CREATE TABLE {name}.mine AS SELECT 1 x"));
-        let objects = format!("SELECT relname, (TABLE {name}.mine) FROM pg_class WHERE relnamespace = '{name}'::regnamespace");
+        let objects = format!(
+            "SELECT relname, (TABLE {name}.mine) FROM pg_class WHERE relnamespace = '{name}'::regnamespace"
+        );
         move || self.sql(&objects) == "mine|1"
     }
 }
@@ -48,17 +50,27 @@ async fn rows(client: &Client, table: &str, quoted: &str) -> BTreeMap<i64, Vec<V
     let key = "SELECT attname::text FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0]
                WHERE indrelid = to_regclass($1) AND indisprimary";
     let key: String = client.query_one(key, &[&quoted]).await.unwrap().get(0);
-    let parked = client.query("SELECT rowid, column_name, value::text FROM _mvcc_log_parked WHERE table_name = $1", &[&table]).await.unwrap();
-    let mut parked: BTreeMap<(i64, &str), &str> = parked.iter().map(|row| ((row.get(0), row.get(1)), row.get(2))).collect();
+    let parked = client
+        .query(
+            "SELECT rowid, column_name, value::text FROM _mvcc_log_parked WHERE table_name = $1",
+            &[&table],
+        )
+        .await
+        .unwrap();
+    let mut parked: BTreeMap<(i64, &str), &str> =
+        parked.iter().map(|row| ((row.get(0), row.get(1)), row.get(2))).collect();
     let select = format!("TABLE {quoted}");
     let (statement, mut rows) = (client.prepare(&select).await.unwrap(), BTreeMap::new());
     for message in client.simple_query(&select).await.unwrap() {
         let SimpleQueryMessage::Row(row) = message else { continue };
         let rowid = row.get(key.as_str()).unwrap().parse().unwrap();
-        let stored = statement.columns().iter().enumerate().filter(|(_, column)| column.name() != "_rowid");
+        let stored =
+            statement.columns().iter().enumerate().filter(|(_, column)| column.name() != "_rowid");
         let values = stored.map(|(index, column)| match row.get(index) {
             Some(text) => dumped(text, column.type_().name()),
-            None => parked.remove(&(rowid, column.name())).map_or(Value::Null, |text| dumped(text, "jsonb")),
+            None => parked
+                .remove(&(rowid, column.name()))
+                .map_or(Value::Null, |text| dumped(text, "jsonb")),
         });
         rows.insert(rowid, values.collect());
     }
@@ -73,10 +85,16 @@ fn dumped(text: &str, type_name: &str) -> Value {
         "float8" => real(text),
         "bool" => i64::from(text == "t").into(),
         "bytea" => json!({ "blob": text.strip_prefix(r"\x").unwrap() }),
-        _ if !text.starts_with(['"', '{']) => text.parse::<i64>().map_or_else(|_| real(text), Value::from),
+        _ if !text.starts_with(['"', '{']) => {
+            text.parse::<i64>().map_or_else(|_| real(text), Value::from)
+        }
         _ => {
             let value: Value = serde_json::from_str(text).unwrap();
-            let bytes = |tag| value.get(tag).map(|text: &Value| BASE64_STANDARD.decode(text.as_str().unwrap()).unwrap());
+            let bytes = |tag| {
+                value
+                    .get(tag)
+                    .map(|text: &Value| BASE64_STANDARD.decode(text.as_str().unwrap()).unwrap())
+            };
             match (bytes("base64"), bytes("text_base64")) {
                 (Some(blob), _) => json!({ "blob": hex::encode(blob) }),
                 (_, Some(text)) => String::from_utf8_lossy(&text).into(),
