@@ -170,10 +170,34 @@ fn a_checkpoint_that_is_crossed_gives_no_gap() {
     let db = &source.engine.db;
     server.replicate(db, "S").ok();
     source.checkpoint();
+    server.replicate(db, "S").arg("--single-writer").ok().says("applied 0");
+    // No message has the position after the checkpoint, and without it this run would see a gap.
     source.engine.run("DELETE FROM orders WHERE id = 2\n");
-    server.replicate(db, "S").arg("--single-writer").ok();
+    server.replicate(db, "S").ok();
     server.assert_holds("S", source.engine.contents());
     assert_eq!(gaps(&server), 0);
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn a_stream_that_keeps_little_or_nothing_gets_each_event_once() {
+    let (server, source) = (Nats::start(), Written::orders(2, 20));
+    let settings = [
+        json!({ "retention": "interest" }),
+        json!({ "max_msgs": 1 }),
+        json!({ "max_msgs_per_subject": 1 }),
+    ];
+    for (stream, settings) in ["A", "B", "C"].into_iter().zip(settings) {
+        server.create(stream, settings);
+        server.replicate(&source.engine.db, stream).ok();
+        source.engine.run("UPDATE orders SET n = n + 1\n");
+        server.replicate(&source.engine.db, stream).ok();
+        let events = mvcc_log!["changes", source.engine.db, "--snapshot"].ok().events();
+        assert_eq!(server.last_sequence(stream), events.len() as u64, "{stream}");
+    }
+    let impossible =
+        server.replicate(&source.engine.db, "D").args(&["--replicas", "3", "--follow"]);
+    impossible.spawn().wait().exits(1).says("--replicas");
 }
 
 #[test]

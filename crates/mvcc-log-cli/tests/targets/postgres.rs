@@ -162,6 +162,18 @@ fn a_table_is_renamed_into_and_out_of_the_filter() {
 
 #[test]
 #[ignore = "needs a server"]
+fn a_statement_that_takes_long_is_waited_for() {
+    let (server, source) = (Postgres::start(), Written::by(""));
+    follow(&server, &source, "CREATE TABLE t(x INT)\n");
+    server.sql(
+        "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(18); RETURN NULL; END';
+         CREATE TRIGGER slow AFTER INSERT ON t EXECUTE FUNCTION slow()",
+    );
+    follow(&server, &source, "INSERT INTO t VALUES(1)\n");
+}
+
+#[test]
+#[ignore = "needs a server"]
 fn a_stored_replica_of_format_1_goes_on_and_a_newer_one_is_refused() {
     let (server, case) = (Postgres::start(), case("shop", "portable"));
     server.sql(&std::fs::read_to_string(fixtures().join("targets/postgres-1.sql")).unwrap());

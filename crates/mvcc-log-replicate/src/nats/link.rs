@@ -218,8 +218,11 @@ fn server_fault(error: &jetstream::Error) -> Fault {
         ErrorCode::JETSTREAM_NOT_ENABLED | ErrorCode::JETSTREAM_NOT_ENABLED_FOR_ACCOUNT => {
             Fault::refused(format_args!("{error}; enable it"))
         }
-        ErrorCode::STREAM_NOT_FOUND => Fault::unavailable(error),
-        ErrorCode::CLUSTER_NO_PEERS => Fault::unavailable(error),
+        ErrorCode::STREAM_NOT_FOUND | ErrorCode::CLUSTER_NO_PEERS => Fault::unavailable(error),
+        // The server reports these as its own faults, but no wait mends them.
+        ErrorCode::STREAM_REPLICAS_NOT_SUPPORTED | ErrorCode::STREAM_INVALID_CONFIG => {
+            Fault::refused(format_args!("{error}; check the stream's configuration"))
+        }
         _ if error.code() >= 500 || error.code() == 429 => Fault::Message(
             ErrorKind::Unavailable,
             format!("{error}; check the stream's limits and its servers, and run again"),

@@ -251,7 +251,8 @@ impl From<tokio_postgres::Error> for Fault {
                 (ErrorKind::Refused, "check the user, the password and the server's pg_hba.conf")
             }
             ("3D", _) => (ErrorKind::Refused, "create it, or give another"),
-            (_, "42501" | "42939") => {
+            (_, "42939") => (ErrorKind::Refused, "give another --schema"),
+            (_, "42501") => {
                 (ErrorKind::Refused, "grant the user that right, or give another --schema")
             }
             (_, "42P07" | "42710") => (
