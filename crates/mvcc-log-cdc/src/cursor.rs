@@ -17,6 +17,8 @@ pub(crate) struct Cursor {
     pub(crate) len: u64,
     /// The position after the latest frame that was read.
     pub(crate) position: Position,
+    /// The position before that frame, if notices are to come before it.
+    before: Option<Position>,
     /// The consumer's position, until the reader gets there.
     pub(crate) resume: Option<Position>,
     /// Frames up to the boundary are in the database file. The consumer has those up to this one.
@@ -49,6 +51,7 @@ impl Cursor {
             decoder: Decoder::new(&path, schema, options)?,
             len,
             position: start,
+            before: None,
             resume: resume.filter(|resume| resume.log != start.log),
             covered: resume.map_or(start.boundary, |resume| resume.boundary),
             later_base,
@@ -66,44 +69,65 @@ impl Cursor {
     }
 
     /// Moves to the next frame that the consumer needs; `false` at the end of the input.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn advance(&mut self, options: &StreamOptions) -> Result<bool, CdcError> {
         if self.resume.is_some() {
             self.check_generation()?;
         }
         loop {
-            let (commit_ts, end) = match self.reader.next_transaction() {
-                Ok(Some(frame)) => (frame.commit_ts(), frame.position()),
+            let frame = match self.reader.next_transaction() {
+                Ok(Some(frame)) => frame,
                 Ok(None) => return Ok(false),
                 Err(error) => return Err(CdcError::from_read(&self.decoder.path, error)),
             };
-            options.progress.set(end.offset);
-            if let Some(base) = self.later_base.take_if(|base| commit_ts > base.boundary) {
-                self.rebase(base, options)?;
-            }
-            let is_checkpointed = Some(commit_ts) <= self.position.boundary;
-            let is_new = self.resume.is_none() && !is_checkpointed;
-            if let Some(frame) = self.reader.current().filter(|_| !is_checkpointed) {
-                if is_new {
-                    self.decoder.prepare(&frame)?
-                } else {
-                    self.decoder.pass(&frame)?
-                }
-                self.position = Position {
-                    log: Some(end),
-                    highest: self.position.highest.max(commit_ts),
-                    fingerprint: None,
-                    ..self.position
-                };
-            }
-            if is_new {
+            options.progress.set(frame.position().offset);
+            if self.resume.is_none()
+                && self.later_base.is_none()
+                && Some(frame.commit_ts()) > self.position.boundary
+            {
+                self.decoder.prepare(&frame)?;
+                pass(&mut self.position, &mut self.before, &frame, &self.decoder);
                 return Ok(true);
             }
-            self.pass_over(commit_ts, end)?;
+            if self.take_with_care(options)? {
+                return Ok(true);
+            }
             if self.resume.is_none() && options.ends_at(&self.position) {
                 return Ok(false);
             }
         }
+    }
+
+    /// The position before a frame that has notices.
+    pub(crate) fn previous(&self) -> Position {
+        self.before.unwrap_or(self.position)
+    }
+
+    /// Whether the consumer needs the current frame, which may be one that it has or that follows a checkpoint.
+    #[inline(never)]
+    fn take_with_care(&mut self, options: &StreamOptions) -> Result<bool, CdcError> {
+        let Some((commit_ts, end)) =
+            self.reader.current().map(|frame| (frame.commit_ts(), frame.position()))
+        else {
+            return Ok(false);
+        };
+        if let Some(base) = self.later_base.take_if(|base| commit_ts > base.boundary) {
+            self.rebase(base, options)?;
+        }
+        let is_checkpointed = Some(commit_ts) <= self.position.boundary;
+        let is_new = self.resume.is_none() && !is_checkpointed;
+        if let Some(frame) = self.reader.current().filter(|_| !is_checkpointed) {
+            if is_new {
+                self.decoder.prepare(&frame)?
+            } else {
+                self.decoder.pass(&frame)?
+            }
+            pass(&mut self.position, &mut self.before, &frame, &self.decoder);
+        }
+        if !is_new {
+            self.pass_over(commit_ts, end)?;
+        }
+        Ok(is_new)
     }
 
     #[cold]
@@ -210,4 +234,20 @@ impl Cursor {
             notices.push_back(Notice::TornTail { offset, len });
         }
     }
+}
+
+#[inline(always)]
+fn pass(
+    position: &mut Position,
+    before: &mut Option<Position>,
+    frame: &mvcc_log_reader::Transaction<'_>,
+    decoder: &Decoder,
+) {
+    if !decoder.catalog.notices.is_empty() {
+        *before = Some(*position);
+    }
+    let mvcc_log_format::Position { salt, offset, checksum } = frame.position();
+    position.log = Some(mvcc_log_format::Position { salt, offset, checksum });
+    position.highest = position.highest.max(frame.commit_ts());
+    position.fingerprint = None;
 }

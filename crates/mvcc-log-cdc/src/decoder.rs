@@ -99,7 +99,7 @@ impl Decoder {
     }
 
     /// Gets ready to give the frame's events. After this, nothing in the frame can turn out to be nameless.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn prepare(&mut self, transaction: &Transaction<'_>) -> Result<(), CdcError> {
         self.pass(transaction)?;
         let (tables, context) =
@@ -177,6 +177,7 @@ impl Decoder {
         Ok(())
     }
 
+    #[inline(never)]
     fn plan(&mut self, transaction: &Transaction<'_>, id: TableId) -> Result<TablePlan, CdcError> {
         let offset = transaction.frame().offset;
         let mapped = transaction.name(id);

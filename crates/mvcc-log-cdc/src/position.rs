@@ -72,11 +72,12 @@ impl Position {
             match field {
                 None => out.extend_from_slice(ABSENT.as_bytes()),
                 Some(value) => {
-                    let digits = (0..=(value | 1).ilog2() / 4).rev();
-                    out.extend(
-                        digits
-                            .map(|digit| b"0123456789abcdef"[(value >> (4 * digit)) as usize & 15]),
+                    let unused = (value | 1).leading_zeros() / 4;
+                    let (shifted, end) = (value << (4 * unused), out.len() + 16 - unused as usize);
+                    out.extend_from_slice(
+                        [(shifted >> 32) as u32, shifted as u32].map(hex_digits).as_flattened(),
                     );
+                    out.truncate(end);
                 }
             }
         }
@@ -106,6 +107,17 @@ impl Position {
             fingerprint,
         })
     }
+}
+
+/// Spreads the eight nibbles over the bytes of a word, and makes digits of them all at once.
+fn hex_digits(value: u32) -> [u8; 8] {
+    const ONES: u64 = 0x0101_0101_0101_0101;
+    let mut spread = u64::from(value);
+    spread = (spread | spread << 16) & 0x0000_ffff_0000_ffff;
+    spread = (spread | spread << 8) & 0x00ff_00ff_00ff_00ff;
+    spread = (spread | spread << 4) & (15 * ONES);
+    let letters = (spread + 6 * ONES) >> 4 & ONES;
+    (spread + u64::from(b'0') * ONES + letters * u64::from(b'a' - b'0' - 10)).to_be_bytes()
 }
 
 impl fmt::Display for Position {

@@ -61,7 +61,7 @@ impl<'a> RowChange<'a> {
 
     /// The row's stored columns as `SELECT` would return them; nothing for a delete. When the table's columns are
     /// unknown, these are the record's values as they are stored.
-    #[inline]
+    #[inline(always)]
     pub fn values(&self) -> Option<RowValues<'a>> {
         let columns = self.table.columns().unwrap_or_default();
         Some(RowValues {
@@ -73,7 +73,7 @@ impl<'a> RowChange<'a> {
     }
 
     /// The primary key in declared order. Absent for a table without one, or when the source does not tell it.
-    #[inline]
+    #[inline(always)]
     pub fn key(&self) -> Option<KeyValues<'a>> {
         if self.table.rowid_alias().is_some() {
             return Some(KeyValues(KeyOrigin::Rowid(Some(self.rowid))));
@@ -87,7 +87,7 @@ impl<'a> RowChange<'a> {
 
     /// The key before an update, if that differs from the key now. When the table's columns are unknown the new key
     /// is too, so the old one is given whenever the log has it.
-    #[inline]
+    #[inline(always)]
     pub fn old_key(&self) -> Option<KeyValues<'a>> {
         let old = self.former_key().filter(|_| self.action == RowAction::Update)?;
         self.key().is_none_or(|new| !new.eq(old.clone())).then_some(old)
@@ -151,7 +151,7 @@ enum KeyOrigin<'a> {
 impl<'a> Iterator for KeyValues<'a> {
     type Item = Value<'a>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Value<'a>> {
         match &mut self.0 {
             KeyOrigin::Rowid(rowid) => rowid.take().map(|rowid| Value::Integer(rowid.0)),

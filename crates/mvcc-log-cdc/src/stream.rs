@@ -56,6 +56,8 @@ pub struct ChangeStream {
     delivered: Option<Position>,
     /// Where the archive was last searched after a gap.
     retried_at: Option<Position>,
+    /// The latest step was a frame, so `delivered` is stale and the cursor's position stands for it.
+    is_after_frame: bool,
     is_idle: bool,
     has_ended: bool,
     has_failed: bool,
@@ -86,6 +88,7 @@ impl ChangeStream {
             },
             gap,
             retried_at: None,
+            is_after_frame: false,
             is_idle: false,
             has_ended: false,
             has_failed: false,
@@ -101,27 +104,64 @@ impl ChangeStream {
 
     /// The next step; `None` at the end of the source, at `until`, or once the stop flag is set.
     /// After an error the stream gives nothing more.
-    #[inline]
+    #[inline(always)]
     pub fn next_step(&mut self) -> Result<Option<Step<'_>>, CdcError> {
-        let next = self.advance().inspect_err(|_| self.has_failed = true)?;
-        let origin = match next {
+        let mut read = None;
+        // Most steps are one frame after another, and those need none of the checks in `advance`.
+        if self.is_after_frame && !self.options.stopped() && self.options.until.is_none() {
+            match self.cursor.advance(&self.options) {
+                Ok(true) if self.cursor.decoder.catalog.notices.is_empty() => {
+                    return Ok(self.lend(self.cursor.reader.current().map(Origin::Frame)));
+                }
+                other => read = Some(other),
+            }
+        }
+        self.other_step(read)
+    }
+
+    /// `read` is what the cursor has just found, if it was moved.
+    #[inline(never)]
+    fn other_step(
+        &mut self,
+        read: Option<Result<bool, CdcError>>,
+    ) -> Result<Option<Step<'_>>, CdcError> {
+        if std::mem::take(&mut self.is_after_frame) {
+            self.delivered = Some(if matches!(read, Some(Ok(true))) {
+                self.cursor.previous()
+            } else {
+                self.cursor.position
+            });
+        }
+        let next = read.map_or(Ok(()), |read| self.digest(read)).and_then(|()| self.advance());
+        let origin = match next.inspect_err(|_| self.has_failed = true)? {
             Next::End => return Ok(None),
             Next::Other(step) => return Ok(Some(step)),
-            Next::Frame => self.cursor.reader.current().map(Origin::Frame),
-            Next::Snapshot => self.snapshot.as_ref().map(|(image, base)| Origin::Snapshot {
-                image,
-                header: base.header,
-                progress: &self.options.progress,
-            }),
+            Next::Frame => {
+                self.is_after_frame = true;
+                self.cursor.reader.current().map(Origin::Frame)
+            }
+            Next::Snapshot => {
+                self.delivered = Some(self.cursor.position);
+                let progress = &self.options.progress;
+                self.snapshot.as_ref().map(|(image, base)| Origin::Snapshot {
+                    image,
+                    header: base.header,
+                    progress,
+                })
+            }
         };
-        self.delivered = Some(self.cursor.position);
+        Ok(self.lend(origin))
+    }
+
+    #[inline(always)]
+    fn lend<'a>(&'a self, origin: Option<Origin<'a>>) -> Option<Step<'a>> {
         let (decoder, position) = (&self.cursor.decoder, &self.cursor.position);
-        Ok(origin.map(|origin| Step::Transaction(Transaction { origin, decoder, position })))
+        origin.map(|origin| Step::Transaction(Transaction { origin, decoder, position }))
     }
 
     /// The position of the latest transaction or checkpoint, or else the one that the stream started after.
     pub fn position(&self) -> Option<Position> {
-        self.delivered
+        if self.is_after_frame { Some(self.cursor.position) } else { self.delivered }
     }
 
     /// The cipher of an encrypted source. A log by itself shows it with its first frame.
@@ -135,6 +175,7 @@ impl ChangeStream {
         let (boundary, mut carried) =
             (self.cursor.position.boundary, self.cursor.decoder.carried.clone());
         carried.extend(tables);
+        (self.delivered, self.is_after_frame) = (self.position(), false);
         let plan = self.planner().plan(Start::LatestSnapshot)?;
         if plan.generation.start.boundary != boundary {
             carried.clear();
@@ -173,7 +214,6 @@ impl ChangeStream {
         Ok(())
     }
 
-    #[inline]
     fn advance(&mut self) -> Result<Next, CdcError> {
         if self.has_failed {
             return Err(CdcError::new(
@@ -202,24 +242,26 @@ impl ChangeStream {
                 self.end();
                 continue;
             }
-            let advanced = match self.cursor.advance(&self.options) {
-                Ok(true) if self.cursor.decoder.catalog.notices.is_empty() => {
-                    self.is_idle = false;
-                    return Ok(Next::Frame);
-                }
-                Ok(true) => Ok(Some(Next::Frame)),
-                Ok(false) if self.is_at_until() => Ok(None),
-                Ok(false) => self.refill(),
-                Err(error) => Err(error),
-            };
-            match advanced {
-                Ok(Some(next)) => {
-                    self.is_idle = matches!(next, Next::Other(Step::Idle));
-                    self.ready = Some(next);
-                }
-                Ok(None) => {}
-                Err(error) => self.recover(error)?,
+            let read = self.cursor.advance(&self.options);
+            self.digest(read)?;
+        }
+    }
+
+    /// Acts on what the cursor found.
+    fn digest(&mut self, read: Result<bool, CdcError>) -> Result<(), CdcError> {
+        let next = read.and_then(|has_frame| match has_frame {
+            true => Ok(Some(Next::Frame)),
+            false if self.is_at_until() => Ok(None),
+            false => self.refill(),
+        });
+        match next {
+            Ok(Some(next)) => {
+                self.is_idle = matches!(next, Next::Other(Step::Idle));
+                self.ready = Some(next);
+                Ok(())
             }
+            Ok(None) => Ok(()),
+            Err(error) => self.recover(error),
         }
     }
 

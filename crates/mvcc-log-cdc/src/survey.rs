@@ -128,10 +128,10 @@ impl Survey {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, transaction: &Transaction<'_>, depth: Depth) -> Result<(), CdcError> {
-        let Some(frame) = transaction.frame() else { return self.count_snapshot(transaction) };
-        let (header, commit_ts) = (frame.frame().header, frame.commit_ts());
+        let Some(frame) = transaction.frame() else { return self.count_snapshot(*transaction) };
+        let (header, commit_ts) = (&frame.frame().header, frame.commit_ts());
         self.transactions += 1;
         self.portable_transactions += u64::from(frame.is_portable());
         self.ops += u64::from(header.op_count);
@@ -139,10 +139,10 @@ impl Survey {
         self.metadata_bytes += header.extension_len + if header.extended { 16 } else { 0 };
         let (low, high) = self.commit_range.unwrap_or((commit_ts, commit_ts));
         self.commit_range = Some((low.min(commit_ts), high.max(commit_ts)));
-        if depth == Depth::Describe { self.count_rows(transaction, &frame) } else { Ok(()) }
+        if depth == Depth::Describe { self.count_rows(*transaction, frame) } else { Ok(()) }
     }
 
-    fn count_snapshot(&mut self, snapshot: &Transaction<'_>) -> Result<(), CdcError> {
+    fn count_snapshot(&mut self, snapshot: Transaction<'_>) -> Result<(), CdcError> {
         let rows = self.snapshot_rows.insert(0);
         snapshot.for_each_row(|_| {
             *rows += 1;
@@ -152,8 +152,8 @@ impl Survey {
 
     fn count_rows(
         &mut self,
-        transaction: &Transaction<'_>,
-        frame: &mvcc_log_reader::Transaction<'_>,
+        transaction: Transaction<'_>,
+        frame: mvcc_log_reader::Transaction<'_>,
     ) -> Result<(), CdcError> {
         let mut by_id: BTreeMap<TableId, TableTotals> = BTreeMap::new();
         let mut ops = frame.ops();

@@ -19,7 +19,7 @@ pub struct DeleteIdentity<'a> {
 
 impl<'a> DeleteIdentity<'a> {
     /// Parses an op's extension bytes.
-    #[inline]
+    #[inline(always)]
     pub fn parse(mut extension: &'a [u8]) -> Result<Self, FormatError> {
         let (mut old_record, mut key, mut rowid): (&[u8], &[u8], _) = (&[], &[], None);
         while !extension.is_empty() {

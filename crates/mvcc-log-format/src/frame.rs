@@ -9,12 +9,6 @@ const HAS_BLOCK: u32 = 1;
 /// An encrypted body is cut into chunks of this many plaintext bytes.
 pub const CHUNK_LEN: usize = 32 * 1024;
 
-/// Continues the CRC32C `seed` over `bytes`.
-#[inline]
-pub fn checksum(seed: u32, bytes: &[u8]) -> u32 {
-    crc32c::crc32c_append(seed, bytes)
-}
-
 /// The start of a frame. Its lengths count plaintext.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
@@ -55,29 +49,37 @@ impl FrameHeader {
     }
 
     /// Parses the header that `bytes` start with; `None` if they end before it does.
-    #[inline]
     pub fn parse(bytes: &[u8]) -> Result<Option<Self>, FormatError> {
-        let Some(common) = bytes.first_chunk::<PLAIN_LEN>() else { return Ok(None) };
+        let (length, cause) =
+            match bytes.first_chunk::<PLAIN_LEN>().map(|common| le_bytes(common, 0)) {
+                None => return Ok(None),
+                Some(EXTENDED_MAGIC) => (Self::MAX_LEN, FormatError::FrameFlags),
+                Some(_) => (PLAIN_LEN, FormatError::FrameMagic),
+            };
+        let Some(stored) = bytes.get(..length) else { return Ok(None) };
+        let mut padded = [0; Self::MAX_LEN];
+        padded[..length].copy_from_slice(stored);
+        Self::from_bytes(&padded).map(Some).ok_or(cause)
+    }
+
+    /// The header that `bytes` start with, if it is valid. This is [`parse`](Self::parse) for the hot path.
+    #[inline(always)]
+    pub fn from_bytes(bytes: &[u8; Self::MAX_LEN]) -> Option<Self> {
         let plain = Self::plain(
-            CommitTs(u64::from_le_bytes(le_bytes(common, 16))),
-            u32::from_le_bytes(le_bytes(common, 12)),
-            u64::from_le_bytes(le_bytes(common, 4)),
+            CommitTs(u64::from_le_bytes(le_bytes(bytes, 16))),
+            u32::from_le_bytes(le_bytes(bytes, 12)),
+            u64::from_le_bytes(le_bytes(bytes, 4)),
         );
-        match le_bytes(common, 0) {
-            PLAIN_MAGIC => return Ok(Some(plain)),
-            EXTENDED_MAGIC => {}
-            _ => return Err(FormatError::FrameMagic),
-        }
-        let Some(whole) = bytes.first_chunk::<{ Self::MAX_LEN }>() else { return Ok(None) };
-        let length = u64::from_le_bytes(le_bytes(whole, 24));
-        let records = u32::from_le_bytes(le_bytes(whole, 32));
-        let flags = u32::from_le_bytes(le_bytes(whole, 36));
-        let consistent =
+        let length = u64::from_le_bytes(le_bytes(bytes, 24));
+        let records = u32::from_le_bytes(le_bytes(bytes, 32));
+        let flags = u32::from_le_bytes(le_bytes(bytes, 36));
+        let is_consistent =
             if length == 0 { records == 0 && flags <= HAS_BLOCK } else { flags == HAS_BLOCK };
-        if !consistent {
-            return Err(FormatError::FrameFlags);
+        match le_bytes(bytes, 0) {
+            PLAIN_MAGIC => Some(plain),
+            EXTENDED_MAGIC if is_consistent => Some(plain.with_extension(length, records)),
+            _ => None,
         }
-        Ok(Some(plain.with_extension(length, records)))
     }
 
     /// Appends the stored form.

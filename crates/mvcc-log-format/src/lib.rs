@@ -29,6 +29,7 @@
 //! # Ok::<(), mvcc_log_format::FormatError>(())
 //! ```
 
+mod checksum;
 pub mod damage;
 mod delete;
 mod error;
@@ -44,9 +45,10 @@ pub mod varint;
 #[rustfmt::skip]
 pub mod wire;
 
+pub use checksum::checksum;
 pub use delete::DeleteIdentity;
 pub use error::FormatError;
-pub use frame::{CHUNK_LEN, FrameHeader, Trailer, checksum};
+pub use frame::{CHUNK_LEN, FrameHeader, Trailer};
 pub use header::{LogHeader, Version};
 pub use ids::{CommitTs, Position, Rowid, Salt, TableId};
 pub use op::{DatabaseHeader, Op, OpBody};

@@ -139,7 +139,7 @@ impl<'a> Op<'a> {
     }
 
     /// What a row delete's extension says about the deleted row. Other ops say nothing.
-    #[inline]
+    #[inline(always)]
     pub fn delete_identity(&self) -> Result<DeleteIdentity<'a>, FormatError> {
         let OpBody::DeleteRow { rowid } = self.body else { return Ok(DeleteIdentity::default()) };
         let identity = DeleteIdentity::parse(self.extension)?;

@@ -15,7 +15,7 @@ const OBJECT: u64 = 13;
 const META: u64 = 14;
 
 /// Checks a block of `record_count` records and returns its `PortableTxn` message, if it has one.
-#[inline]
+#[inline(always)]
 pub fn find_message(mut block: &[u8], record_count: u32) -> Result<Option<&[u8]>, FormatError> {
     let mut message = None;
     for _ in 0..record_count {
@@ -55,7 +55,7 @@ pub struct Stamp {
 impl Stamp {
     /// Splits the stamp off a message that starts with it, as the engine's do. The rest mostly repeats from
     /// frame to frame, and comparing it is cheaper than decoding it.
-    #[inline]
+    #[inline(always)]
     pub fn split(mut message: &[u8]) -> Option<(Self, &[u8])> {
         let mut take = |number| {
             message = message.strip_prefix(&[varint_key(number)])?;

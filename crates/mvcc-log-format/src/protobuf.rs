@@ -33,7 +33,7 @@ impl<'a> Wire<'a> {
 }
 
 /// Takes the next field's number and value off `message`.
-#[inline]
+#[inline(always)]
 pub(crate) fn take_field<'a>(message: &mut &'a [u8]) -> Result<(u64, Wire<'a>), FormatError> {
     let field = take_key(message).and_then(|key| Some((key >> 3, take_value(message, key, 0)?)));
     field.ok_or(FormatError::Protobuf)
@@ -44,7 +44,7 @@ fn take_key(message: &mut &[u8]) -> Option<u64> {
     take_varint(message).filter(|key| (8..=u64::from(u32::MAX)).contains(key))
 }
 
-#[inline]
+#[inline(always)]
 fn take_value<'a>(message: &mut &'a [u8], key: u64, depth: u32) -> Option<Wire<'a>> {
     match key & 7 {
         VARINT => take_varint(message).map(Wire::Varint),
@@ -73,8 +73,12 @@ pub(crate) fn take_delimited<'a>(message: &mut &'a [u8]) -> Option<&'a [u8]> {
     message.split_off(..length)
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn take_varint(message: &mut &[u8]) -> Option<u64> {
+    if let [byte @ ..0x80, ref rest @ ..] = **message {
+        *message = rest;
+        return Some(byte.into());
+    }
     let mut value = 0;
     for (index, &byte) in message.iter().take(10).enumerate() {
         value |= u64::from(byte & 0x7f) << (7 * index);

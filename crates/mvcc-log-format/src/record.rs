@@ -26,12 +26,12 @@ pub struct Record<'a> {
 
 impl<'a> Record<'a> {
     /// Checks that `bytes` are exactly one record.
-    #[inline]
+    #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, FormatError> {
         Self::check(bytes).ok_or(FormatError::Record)
     }
 
-    #[inline]
+    #[inline(always)]
     fn check(bytes: &'a [u8]) -> Option<Self> {
         let (header_len, after) = varint::parse(bytes)?;
         let header_len = u32::try_from(header_len).ok()?;
@@ -118,7 +118,7 @@ pub struct Values<'a> {
 impl<'a> Iterator for Values<'a> {
     type Item = Value<'a>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Value<'a>> {
         let (serial_type, content);
         (serial_type, self.types) = varint::parse(self.types)?;

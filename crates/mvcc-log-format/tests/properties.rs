@@ -124,7 +124,7 @@ proptest! {
         let bytes = bytes.get(skip..).unwrap_or_default();
         let bit = |sum: u32, _| (sum >> 1) ^ (0x82f6_3b78 * (sum & 1));
         let bitwise = !bytes.iter().fold(!seed, |sum, &byte| (0..8).fold(sum ^ u32::from(byte), bit));
-        prop_assert_eq!(checksum(seed, bytes), bitwise);
+        prop_assert_eq!((checksum(seed, bytes), crc32c::crc32c_append(seed, bytes)), (bitwise, bitwise));
     }
 }
 

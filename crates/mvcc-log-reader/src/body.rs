@@ -22,14 +22,14 @@ impl Body {
         self.sealer.as_ref().map(Sealer::cipher)
     }
 
-    /// Decrypts the frame, if it is in memory, and decodes its metadata.
-    #[inline]
-    pub(crate) fn open(
-        &mut self,
-        frames: &Frames<'_>,
+    /// Decodes the frame's metadata. If the frame is in memory, also decrypts it and returns its payload.
+    #[inline(always)]
+    pub(crate) fn open<'a>(
+        &'a mut self,
+        frames: &'a Frames<'_>,
         frame: &Frame,
         metadata: &mut Metadata,
-    ) -> Result<(), ReadError> {
+    ) -> Result<Option<&'a [u8]>, ReadError> {
         let limit = self.options.limits.metadata.min(u32::MAX.into());
         if frame.header.extension_len > limit {
             return Err(ReadError::TooLarge {
@@ -43,20 +43,34 @@ impl Body {
             self.sealer = Some(self.find_sealer(frames, frame)?);
         }
         let block_len = frame.header.extension_len as usize;
-        let loaded = match (stored_body(frames, frame), &self.sealer) {
-            (Some(plaintext), None) => metadata.load(&plaintext[..block_len], frame),
+        let plaintext = match (stored_body(frames, frame), &self.sealer) {
+            (Some(plaintext), None) => plaintext,
             (Some(stored), Some(sealer)) => {
                 self.decrypted.clear();
                 self.decrypted.extend_from_slice(stored);
                 unlock::open_in_place(sealer, frame, 0, &mut self.decrypted, 0)?;
-                metadata.load(&self.decrypted[..block_len], frame)
+                &self.decrypted
             }
-            (None, _) => metadata.load(self.streamed(frames, frame, 0).take(block_len)?, frame),
+            (None, _) => return self.open_streamed(frames, frame, metadata).map(|()| None),
         };
-        loaded.map_err(|cause| ReadError::corrupt(frame.offset, cause))
+        let (block, payload) = plaintext.split_at(block_len);
+        metadata.load(block, frame).map_err(|cause| ReadError::corrupt(frame.offset, cause))?;
+        Ok(Some(payload))
     }
 
-    #[inline]
+    #[cold]
+    fn open_streamed(
+        &self,
+        frames: &Frames<'_>,
+        frame: &Frame,
+        metadata: &mut Metadata,
+    ) -> Result<(), ReadError> {
+        let mut body = self.streamed(frames, frame, 0);
+        let block = body.take(frame.header.extension_len as usize)?;
+        metadata.load(block, frame).map_err(|cause| ReadError::corrupt(frame.offset, cause))
+    }
+
+    #[inline(always)]
     pub(crate) fn ops<'a>(&'a self, frames: &'a Frames<'a>, frame: &'a Frame) -> Ops<'a> {
         let block_len = frame.header.extension_len;
         match (stored_body(frames, frame), &self.sealer) {

@@ -4,7 +4,9 @@ use std::io::Write;
 
 use mvcc_log_crypto::Cipher;
 use mvcc_log_format::damage::Tail;
-use mvcc_log_format::{FormatError, FrameHeader, LogHeader, Position, Trailer, Version, checksum};
+use mvcc_log_format::{
+    CommitTs, FormatError, FrameHeader, LogHeader, Position, Salt, Trailer, Version, checksum,
+};
 
 use crate::large::Windows;
 use crate::{Input, Limits, ReadError};
@@ -43,6 +45,9 @@ pub struct Frames<'a> {
     limits: Limits,
     header: Option<LogHeader>,
     position: Option<Position>,
+    /// The frame that was found last, and the checksum that it continues.
+    pub(crate) latest: Frame,
+    seed: u32,
     /// What encryption adds to each chunk. The log does not say, so the first frame with a body shows it.
     overhead: Option<usize>,
     pub(crate) windows: Windows,
@@ -58,6 +63,12 @@ impl<'a> Frames<'a> {
             limits,
             header: None,
             position: None,
+            latest: Frame {
+                header: FrameHeader::plain(CommitTs(0), 0, 0),
+                offset: 0,
+                end: Position::start(Salt(0)),
+            },
+            seed: 0,
             overhead: None,
             windows: Windows::default(),
             end: None,
@@ -103,13 +114,51 @@ impl<'a> Frames<'a> {
     /// The next sound frame; `None` at the end, which [`end`](Self::end) describes.
     #[inline]
     pub fn next_frame(&mut self) -> Result<Option<Frame>, ReadError> {
-        if let (Some(at), None) = (self.position, self.end)
-            && let Ok(frame) = self.probe(at)?
-        {
-            self.position = Some(frame.end);
-            return Ok(Some(frame));
+        Ok(self.advance()?.then_some(self.latest))
+    }
+
+    /// Moves [`latest`](Self::latest) to the next sound frame; `false` at the end.
+    #[inline(always)]
+    pub(crate) fn advance(&mut self) -> Result<bool, ReadError> {
+        if self.advance_in_buffer().is_some() { Ok(true) } else { self.advance_with_reads() }
+    }
+
+    /// The common case: a small sound frame of the known layout that is in memory already. The frame is written where
+    /// it stays, because passing it up through layers of `Result` took a third of the time for a small one.
+    #[inline(always)]
+    fn advance_in_buffer(&mut self) -> Option<()> {
+        let (at, overhead) =
+            self.position.as_mut().zip(self.overhead).filter(|_| self.end.is_none())?;
+        let bytes = self.input.buffered(at.offset);
+        let header = FrameHeader::from_bytes(bytes.first_chunk()?)?;
+        let length = header.frame_len(overhead);
+        let is_allowed =
+            !header.extended || self.header.is_some_and(|log| log.version != Version::V2);
+        if !is_allowed || length > self.limits.buffered_frame.min(self.limits.pipe_frame) {
+            return None;
         }
-        self.next_frame_afresh()
+        let (covered, trailer) = bytes.get(..length as usize)?.split_last_chunk()?;
+        let stored = Trailer::parse(trailer)?.checksum;
+        if checksum(at.checksum, covered) != stored {
+            return None;
+        }
+        let end = Position { salt: at.salt, offset: at.offset + length, checksum: stored };
+        self.latest = Frame { header, offset: at.offset, end };
+        (self.seed, at.offset, at.checksum) = (at.checksum, end.offset, stored);
+        Some(())
+    }
+
+    #[inline(never)]
+    fn advance_with_reads(&mut self) -> Result<bool, ReadError> {
+        let probed =
+            self.position.filter(|_| self.end.is_none()).map(|at| self.probe(at)).transpose()?;
+        let frame = match probed {
+            Some(Ok(frame)) => Some(frame),
+            _ => self.next_frame_afresh()?,
+        };
+        let (Some(frame), Some(before)) = (frame, self.position) else { return Ok(false) };
+        (self.latest, self.seed, self.position) = (frame, before.checksum, Some(frame.end));
+        Ok(true)
     }
 
     /// After [`ReadError::Corrupt`], moves to the next sound frame and returns its offset, if there is one.
@@ -164,10 +213,11 @@ impl<'a> Frames<'a> {
         self.overhead.unwrap_or(0)
     }
 
-    /// Steps back to `before` a frame whose contents are bad, so that it cannot be passed by accident.
-    pub(crate) fn reject(&mut self, before: Option<Position>, frame: &Frame) {
-        self.position = before.or(Some(Position::start(frame.end.salt)));
-        self.after_damage = Some(frame.end);
+    /// Steps back before the latest frame, whose contents are bad, so that it cannot be passed by accident.
+    pub(crate) fn reject(&mut self) {
+        self.position =
+            Some(Position { offset: self.latest.offset, checksum: self.seed, ..self.latest.end });
+        self.after_damage = Some(self.latest.end);
     }
 
     #[inline]
@@ -189,10 +239,7 @@ impl<'a> Frames<'a> {
         loop {
             self.input.forget();
             let cause = match self.probe(at)? {
-                Ok(frame) => {
-                    self.position = Some(frame.end);
-                    return Ok(Some(frame));
-                }
+                Ok(frame) => return Ok(Some(frame)),
                 Err(cause) => cause,
             };
             let found = self.search_tail(at);

@@ -24,7 +24,7 @@ pub(crate) struct Metadata {
 }
 
 impl Metadata {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn load(&mut self, block: &[u8], frame: &Frame) -> Result<(), FormatError> {
         let message = portable::find_message(block, frame.header.extension_records)?;
         self.portable = message.is_some();
@@ -43,6 +43,7 @@ impl Metadata {
         }
     }
 
+    #[inline(never)]
     fn decode(&mut self, fields: &[u8], frame: &Frame) -> Result<(), FormatError> {
         self.reusable = false;
         self.revision += 1;

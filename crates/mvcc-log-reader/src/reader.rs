@@ -4,7 +4,7 @@ use mvcc_log_format::{LogHeader, Position};
 use crate::body::Body;
 use crate::metadata::Metadata;
 use crate::summary::Summary;
-use crate::{Frame, Frames, Input, LogEnd, ReadError, ReaderOptions, Transaction};
+use crate::{Frames, Input, LogEnd, ReadError, ReaderOptions, Transaction};
 
 /// Lends a log's transactions one at a time, each verified whole.
 pub struct Reader<'a> {
@@ -12,7 +12,7 @@ pub struct Reader<'a> {
     pub(crate) body: Body,
     pub(crate) metadata: Metadata,
     pub(crate) summary: Summary,
-    current: Option<Frame>,
+    has_current: bool,
 }
 
 impl<'a> Reader<'a> {
@@ -23,7 +23,7 @@ impl<'a> Reader<'a> {
             body: Body::new(options),
             metadata: Metadata::default(),
             summary: Summary::default(),
-            current: None,
+            has_current: false,
         }
     }
 
@@ -34,28 +34,28 @@ impl<'a> Reader<'a> {
 
     /// Goes on from `position`, after checking that this log's salt and checksum chain lead there.
     pub fn resume(&mut self, position: Position) -> Result<(), ReadError> {
-        self.current = None;
+        self.has_current = false;
         self.frames.resume(position)
     }
 
     /// The next transaction; `None` at the end, which [`end`](Self::end) describes.
-    #[inline]
+    #[inline(always)]
     pub fn next_transaction(&mut self) -> Result<Option<Transaction<'_>>, ReadError> {
-        self.current = None;
-        let before = self.frames.position();
-        let Some(frame) = self.frames.next_frame()? else { return Ok(None) };
-        if let Err(error) = self.verify(&frame) {
-            self.frames.reject(before, &frame);
-            return Err(error);
+        self.has_current = false;
+        if self.frames.advance()? {
+            if let Err(error) = self.verify() {
+                self.frames.reject();
+                return Err(error);
+            }
+            self.has_current = true;
         }
-        self.current = Some(frame);
         Ok(self.current())
     }
 
     /// The transaction that [`next_transaction`](Self::next_transaction) last returned, again.
     #[inline]
     pub fn current(&self) -> Option<Transaction<'_>> {
-        self.current.as_ref().map(|frame| Transaction { reader: self, frame })
+        self.has_current.then_some(Transaction { reader: self, frame: &self.frames.latest })
     }
 
     /// Where the next frame starts; `None` before the header is read.
@@ -80,12 +80,20 @@ impl<'a> Reader<'a> {
     }
 
     #[inline]
-    fn verify(&mut self, frame: &Frame) -> Result<(), ReadError> {
-        self.body.open(&self.frames, frame, &mut self.metadata)?;
+    fn verify(&mut self) -> Result<(), ReadError> {
+        let frame = &self.frames.latest;
+        let corrupt = |cause| ReadError::corrupt(frame.offset, cause);
         self.summary.clear();
-        let mut ops = self.body.ops(&self.frames, frame);
-        while let Some(op) = ops.next_op()? {
-            self.summary.add(&op).map_err(|cause| ReadError::corrupt(frame.offset, cause))?;
+        match self.body.open(&self.frames, frame, &mut self.metadata)? {
+            Some(payload) => {
+                self.summary.add_payload(payload, frame.header.op_count).map_err(corrupt)?
+            }
+            None => {
+                let mut ops = self.body.ops(&self.frames, frame);
+                while let Some(op) = ops.next_op()? {
+                    self.summary.add(&op).map_err(corrupt)?;
+                }
+            }
         }
         self.summary.finish();
         Ok(())

@@ -1,6 +1,6 @@
 //! What verifying a frame's ops finds out on the way, so that consumers need no pass of their own.
 
-use mvcc_log_format::{DatabaseHeader, FormatError, Op, OpBody, SchemaRow, TableId};
+use mvcc_log_format::{DatabaseHeader, FormatError, Op, OpBody, Record, SchemaRow, TableId};
 
 /// How many of the latest entries are searched before a new one is added.
 const RECENT: usize = 8;
@@ -36,12 +36,30 @@ impl Summary {
         self.merged_len = 0;
     }
 
+    /// Checks and counts the ops of a frame that is in memory.
+    #[inline(always)]
+    pub(crate) fn add_payload(
+        &mut self,
+        mut payload: &[u8],
+        op_count: u32,
+    ) -> Result<(), FormatError> {
+        for _ in 0..op_count {
+            if payload.is_empty() {
+                return Err(FormatError::OpCount);
+            }
+            let op;
+            (op, payload) = Op::parse(payload)?;
+            self.add(&op)?;
+        }
+        if payload.is_empty() { Ok(()) } else { Err(FormatError::OpCount) }
+    }
+
     /// Checks what parsing the op did not, and counts it.
     #[inline(always)]
     pub(crate) fn add(&mut self, op: &Op<'_>) -> Result<(), FormatError> {
         match op.body {
-            OpBody::UpsertRow { .. } | OpBody::DeleteRow { .. } if op.table == TableId::SCHEMA => {
-                self.add_schema_op(*op)?;
+            OpBody::UpsertRow { record, .. } if op.table == TableId::SCHEMA => {
+                self.add_schema_op(Some(record.as_bytes()))?;
             }
             OpBody::UpsertRow { record, .. } => {
                 let table = self.table(op.table);
@@ -49,7 +67,10 @@ impl Summary {
                 table.widest_row = table.widest_row.max(record.len() as u32);
             }
             OpBody::DeleteRow { .. } => {
-                op.delete_identity()?;
+                let identity = op.delete_identity()?;
+                if op.table == TableId::SCHEMA {
+                    return self.add_schema_op(identity.old_record.map(|record| record.as_bytes()));
+                }
                 self.table(op.table).deletes += 1;
             }
             OpBody::Header(header) if self.header.replace(*header.as_bytes()).is_some() => {
@@ -60,14 +81,11 @@ impl Summary {
         Ok(())
     }
 
+    /// Takes bytes, not the op, so that the common ops never have to be stored for this call.
     #[cold]
-    fn add_schema_op(&mut self, op: Op<'_>) -> Result<(), FormatError> {
+    fn add_schema_op(&mut self, record: Option<&[u8]>) -> Result<(), FormatError> {
         self.has_schema_ops = true;
-        let record = match op.body {
-            OpBody::UpsertRow { record, .. } => Some(record),
-            _ => op.delete_identity()?.old_record,
-        };
-        record.map(SchemaRow::parse).transpose().map(drop)
+        record.map_or(Ok(()), |bytes| SchemaRow::parse(Record::parse(bytes)?).map(drop))
     }
 
     #[inline(always)]

@@ -155,12 +155,12 @@ impl Workload {
             (6, _) => format!("CREATE UNIQUE INDEX i{serial} ON {name}(k) WHERE k > 3"),
             (7, _) => format!("DROP INDEX IF EXISTS i{other}"),
             (8, _) => format!(
-                "DROP VIEW IF EXISTS v{}\nCREATE VIEW v{} AS SELECT {serial} AS n",
+                "DROP VIEW IF EXISTS v{}\nDROP VIEW IF EXISTS v{1}\nCREATE VIEW v{} AS SELECT {serial} AS n",
                 other % 2,
                 serial % 2
             ),
             (9, _) => format!(
-                "CREATE TABLE IF NOT EXISTS audit(what)\nDROP TRIGGER IF EXISTS g{}\n\
+                "CREATE TABLE IF NOT EXISTS audit(what)\nDROP TRIGGER IF EXISTS g{}\nDROP TRIGGER IF EXISTS g{1}\n\
                  CREATE TRIGGER g{} AFTER INSERT ON {name} BEGIN INSERT INTO audit VALUES(new.k); END",
                 other % 2,
                 serial % 2

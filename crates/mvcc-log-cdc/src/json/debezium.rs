@@ -40,7 +40,7 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
             None => self.raw("null"),
         }
         self.raw(r#","source":{"connector":"turso","table":"#);
-        self.out.extend_from_slice(&TableNames::of(table).table);
+        TableNames::of(table).table.write(0, self.out);
         self.raw(r#","rowid":"#);
         self.wide_integer(row.rowid().0);
         self.raw(r#","commit_ts":"#);

@@ -26,11 +26,15 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
         self.raw(r#","position":""#);
         transaction.position.write(self.out);
         self.raw(r#"","meta":{"#);
-        for (index, (key, value)) in transaction.meta().enumerate() {
-            self.raw(if index == 0 { "" } else { "," });
-            self.string(key)?;
-            self.raw(":");
-            self.string(value)?;
+        if let Some(frame) = transaction.frame() {
+            for (index, (key, value)) in frame.meta().enumerate() {
+                if index > 0 {
+                    self.raw(",");
+                }
+                self.string(key)?;
+                self.raw(":");
+                self.string(value)?;
+            }
         }
         self.raw("}}");
         self.finish(EventKind::Commit)
@@ -74,7 +78,7 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
             RowAction::Update => self.raw(r#"{"op":"update","table":"#),
             RowAction::Delete => self.raw(r#"{"op":"delete","table":"#),
         }
-        self.out.extend_from_slice(&TableNames::of(table).table);
+        TableNames::of(table).table.write(0, self.out);
         self.raw(r#","rowid":"#);
         self.wide_integer(row.rowid().0);
         let is_named = table.columns().is_some();

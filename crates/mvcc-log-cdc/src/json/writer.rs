@@ -8,12 +8,39 @@ use crate::Table;
 /// A multiple of three, so that base64 pieces join up.
 const PIECE_LEN: usize = 3 * 32 * 1024;
 
+/// Bytes with room after them, so that short ones are copied as one block of fixed size instead of by a call.
+#[derive(Debug)]
+pub(super) struct Padded {
+    bytes: Vec<u8>,
+    len: usize,
+}
+
+impl Padded {
+    const BLOCK: usize = 32;
+
+    fn new(mut bytes: Vec<u8>) -> Self {
+        let len = bytes.len();
+        bytes.resize(len + Self::BLOCK, 0);
+        Self { bytes, len }
+    }
+
+    #[inline(always)]
+    pub(super) fn write(&self, skip: usize, out: &mut Vec<u8>) {
+        let (bytes, end) = (&self.bytes[skip..], out.len() + self.len - skip);
+        match bytes.first_chunk::<{ Self::BLOCK }>() {
+            Some(block) if self.len <= Self::BLOCK => out.extend_from_slice(block),
+            _ => out.extend_from_slice(bytes),
+        }
+        out.truncate(end);
+    }
+}
+
 /// A table's names as JSON, escaped once.
 #[derive(Debug)]
 pub(crate) struct TableNames {
-    pub(super) table: Vec<u8>,
+    pub(super) table: Padded,
     /// Each `,"name":`.
-    columns: Vec<Vec<u8>>,
+    columns: Vec<Padded>,
 }
 
 impl TableNames {
@@ -24,7 +51,7 @@ impl TableNames {
                 let mut out = before.to_vec();
                 text::string(name, &mut out);
                 out.extend_from_slice(after);
-                out
+                Padded::new(out)
             };
             let columns = table
                 .columns()
@@ -78,9 +105,14 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
         self.out.push(if is_object { b'{' } else { b'[' });
         let mut skipped_comma = 1;
         for value in values {
-            let prefix =
-                slots.next().and_then(|slot| columns.get(slot)).map_or(&b","[..], Vec::as_slice);
-            self.out.extend_from_slice(&prefix[std::mem::take(&mut skipped_comma)..]);
+            match (
+                slots.next().and_then(|slot| columns.get(slot)),
+                std::mem::take(&mut skipped_comma),
+            ) {
+                (Some(name), skip) => name.write(skip, self.out),
+                (None, 0) => self.raw(","),
+                (None, _) => {}
+            }
             self.value(value)?;
         }
         self.out.push(if is_object { b'}' } else { b']' });
@@ -93,7 +125,7 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
             Value::Null => self.raw("null"),
             Value::Integer(integer) => self.wide_integer(integer),
             Value::Real(real) if real.is_finite() => {
-                self.raw(ryu::Buffer::new().format_finite(real))
+                self.raw(zmij::Buffer::new().format_finite(real))
             }
             Value::Text(bytes)
                 if bytes.len() + self.out.len() < PIECE_LEN && text::is_plain(bytes) =>

@@ -256,11 +256,11 @@ fn values_lose_nothing_and_no_control_character_reaches_the_terminal() {
         ],
     );
     author.end_transaction();
-    let row = r#""rowid":9223372036854775807,"row":{"a":-9223372036854775808,"b":1e21,"c":{"real":"-inf"},"d":{"text_base64":"/w=="},"\u001b[31m":"\u007f\u0085é"}"#;
+    let row = r#""rowid":9223372036854775807,"row":{"a":-9223372036854775808,"b":1e+21,"c":{"real":"-inf"},"d":{"text_base64":"/w=="},"\u001b[31m":"\u007f\u0085é"}"#;
     mvcc_log!["changes", author.log].ok().prints(row);
     mvcc_log!["changes", author.log, "--int-strings"]
         .ok()
-        .prints(r#""rowid":"9223372036854775807","row":{"a":"-9223372036854775808","b":1e21"#);
+        .prints(r#""rowid":"9223372036854775807","row":{"a":"-9223372036854775808","b":1e+21"#);
     for arguments in [
         &["changes"][..],
         &["changes", "--format", "text"],
