@@ -1,11 +1,14 @@
 //! Logs that outlive their database.
 //!
-//! [`convert`] rewrites any source's log as a portable one that needs no database beside it.
+//! [`convert`] rewrites any source's log as a portable one that needs no database beside it. An
+//! [`ArchiveWriter`] keeps each generation of an engine's log in a folder, and [`prune`] drops the old ones.
 //!
 //! # Invariants
 //!
 //! - A file appears whole and durable, or not at all.
 //! - The source is never written.
+//! - A generation links to the one before only if no change was lost between them. Otherwise it has a base.
+//! - Pruning keeps a base and everything after it.
 //! - What was encrypted stays encrypted, unless the caller asks otherwise.
 //!
 //! # Example
@@ -24,7 +27,14 @@
 
 mod convert;
 mod error;
+mod live;
+mod parts;
+mod prune;
 mod staged;
+mod writer;
 
 pub use convert::{ConvertOptions, ConvertReport, Encryption, convert};
 pub use error::ArchiveError;
+pub use live::LiveFiles;
+pub use prune::{PruneOptions, PruneReport, prune};
+pub use writer::{ArchiveOptions, ArchiveWriter};

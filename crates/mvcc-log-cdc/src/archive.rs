@@ -7,7 +7,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use mvcc_log_format::{CommitTs, OpBody, Position as LogPosition, Salt, SchemaRow, checksum};
-use mvcc_log_reader::{Input, LogEnd, ReadAt, Reader, ReaderOptions};
+use mvcc_log_reader::{Frames, Input, Limits, LogEnd, ReadAt, Reader, ReaderOptions};
 use serde::{Deserialize, Serialize};
 
 use crate::database::present;
@@ -138,7 +138,7 @@ impl Manifest {
     }
 
     /// How much of its log belongs to the generation before.
-    fn shared_len(&self) -> u64 {
+    pub fn shared_len(&self) -> u64 {
         self.previous.filter(|&(salt, _)| salt == self.salt).map_or(0, |(_, seal)| seal.offset)
     }
 }
@@ -229,6 +229,24 @@ impl ArchiveFolder {
             .transpose()
     }
 
+    /// The same, with an error that says why if there is none.
+    pub fn holder(&self, position: &Position) -> Result<Manifest, CdcError> {
+        self.find(position)?.map_or_else(|| Err(self.absent(position)?), Ok)
+    }
+
+    /// The error for a position that no generation holds.
+    pub(crate) fn absent(&self, position: &Position) -> Result<CdcError, CdcError> {
+        let newest = self.newest_first()?.next().transpose()?;
+        let reached =
+            newest.map_or(0, |newest| newest.seal.map_or(newest.boundary, |seal| seal.boundary));
+        Ok(if position.highest.0 > reached {
+            CdcError::diverged(&self.path, "the position is ahead of this archive")
+        } else {
+            let cause = "the archive does not hold the position; its generation was pruned or lost";
+            CdcError::gap(&self.path, cause)
+        })
+    }
+
     /// Opens a part that the manifest promises.
     pub(crate) fn open_part(
         &self,
@@ -245,8 +263,27 @@ impl ArchiveFolder {
         }
     }
 
+    /// Opens a generation's base, having checked it against the manifest.
+    pub fn open_base(&self, manifest: &Manifest) -> Result<(PathBuf, fs::File), CdcError> {
+        let (path, file) = self.open_part(manifest.sequence, Part::Base)?;
+        if Some(file_checksum(&file).map_err(CdcError::io(&path))?) != manifest.base_checksum {
+            return Err(damaged(&path, "its checksum does not match the manifest's"));
+        }
+        Ok((path, file))
+    }
+
+    /// Checks a generation's schema as far as can be done without a key.
+    pub fn check_schema(&self, manifest: &Manifest) -> Result<(), CdcError> {
+        let (path, file) = self.open_part(manifest.sequence, Part::Schema)?;
+        let mut frames = Frames::new(Input::file(file), Limits::default());
+        match frames.next_frame().map_err(CdcError::reading(&path))? {
+            Some(frame) if frame.header.commit_ts.0 == manifest.boundary => Ok(()),
+            _ => Err(damaged(&path, "it does not hold this generation's schema")),
+        }
+    }
+
     /// The schema that a generation starts from, and the options that opened it, with the cipher filled in.
-    pub(crate) fn schema(
+    pub fn schema(
         &self,
         manifest: &Manifest,
         options: &ReaderOptions,
@@ -287,6 +324,14 @@ pub(crate) fn damaged(path: &Path, cause: impl std::fmt::Display) -> CdcError {
         path,
         format!("damaged archive file: {cause}; restore it from a copy of the archive"),
     )
+}
+
+/// Whether two schemas have the same rows, down to rowids and root pages. VACUUM changes those and logs nothing.
+pub fn same_schema(first: &[SchemaObject], second: &[SchemaObject]) -> bool {
+    let rows = |objects| {
+        <[SchemaObject]>::iter(objects).map(|row| (row.rowid, row.root_page, row.definition()))
+    };
+    rows(first).eq(rows(second))
 }
 
 /// The CRC32C of a whole file. Database pages have no checksums of their own.

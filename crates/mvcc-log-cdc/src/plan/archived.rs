@@ -6,7 +6,7 @@ use mvcc_log_format::{CommitTs, Salt};
 use mvcc_log_reader::{Input, ReadAt};
 
 use super::{Feed, Generation, Plan, Planner};
-use crate::archive::{ArchiveFolder, Manifest, Part, damaged};
+use crate::archive::{ArchiveFolder, Manifest, Part, damaged, same_schema};
 use crate::capture::Need;
 use crate::{CdcError, DatabaseImage, ErrorKind, Position, SourceKind, Start};
 
@@ -34,7 +34,7 @@ impl Planner<'_> {
                 Some(manifest) if position.log.is_some() => (manifest, Some(position)),
                 Some(manifest) => (self.confirm_saltless(archive, manifest, &position)?, None),
                 None if has_database && last.is_none() => return self.plan_live(start),
-                None => return Err(absent(archive, &position)?),
+                None => return Err(archive.absent(&position)?),
             },
         };
         if let Some(last) = &last {
@@ -95,17 +95,26 @@ impl Planner<'_> {
                     "the archive is ahead of this database",
                 ));
             }
+            let is_at_boundary = capture.base.boundary == expected;
             return match (manifest, same_log) {
-                (_, None | Some(true)) if capture.base.boundary == expected => {
+                (None, _) if is_at_boundary => {
                     self.live_generation(database, &capture, Some(expected))
                 }
-                // A checkpoint is under way, or was interrupted: the log is whole, and the archive has its schema.
-                (Some(open), Some(true)) => Ok(Generation {
-                    schema: Some(archive.schema(&open, &self.options.reader)?.0.into()),
-                    start: open.start(),
-                    later_base: Some(capture.base.clone()),
-                    ..self.live_generation(database, &capture, Some(expected))?
-                }),
+                (Some(open), Some(true)) => {
+                    let (schema, _) = archive.schema(&open, &self.options.reader)?;
+                    let live = self.live_generation(database, &capture, Some(expected))?;
+                    if is_at_boundary && same_schema(&schema, capture.base.objects()) {
+                        return Ok(live);
+                    }
+                    // A checkpoint or a VACUUM has moved the tables, and the log is not cut yet. It is whole, and
+                    // the archive has the schema that it and its base start from.
+                    Ok(Generation {
+                        schema: Some(schema.into()),
+                        start: open.start(),
+                        later_base: Some(capture.base.clone()),
+                        ..live
+                    })
+                }
                 _ => Err(CdcError::gap(
                     self.source.path(),
                     "the database was checkpointed without its archive",
@@ -164,12 +173,7 @@ impl Planner<'_> {
         archive: &ArchiveFolder,
         manifest: &Manifest,
     ) -> Result<(DatabaseImage, crate::Base), CdcError> {
-        let (path, file) = archive.open_part(manifest.sequence, Part::Base)?;
-        if Some(crate::archive::file_checksum(&file).map_err(CdcError::io(&path))?)
-            != manifest.base_checksum
-        {
-            return Err(damaged(&path, "its checksum does not match the manifest's"));
-        }
+        let (path, file) = archive.open_base(manifest)?;
         let image = DatabaseImage::new(&path, Arc::new(file), None, self.options)?;
         let base = image.base()?;
         Ok((image, base))
@@ -251,20 +255,6 @@ fn find_base(
     }
     found.ok_or_else(|| {
         damaged(archive.path(), "a generation is missing, so no base leads to the end")
-    })
-}
-
-fn absent(archive: &ArchiveFolder, position: &Position) -> Result<CdcError, CdcError> {
-    let newest = archive.newest_first()?.next().transpose()?;
-    let reached =
-        newest.map_or(0, |newest| newest.seal.map_or(newest.boundary, |seal| seal.boundary));
-    Ok(if position.highest.0 > reached {
-        CdcError::diverged(archive.path(), "the position is ahead of this archive")
-    } else {
-        CdcError::gap(
-            archive.path(),
-            "the archive does not hold the position; its generation was pruned or lost",
-        )
     })
 }
 
