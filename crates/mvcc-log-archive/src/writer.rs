@@ -45,7 +45,7 @@ pub struct ArchiveWriter {
     folder: ArchiveFolder,
     options: ArchiveOptions,
     key: Option<Key>,
-    _lock: File,
+    lock: File,
     /// The newest manifest, as far as it is known to be durable.
     newest: Option<Manifest>,
     /// The bytes of log that may still be archived before a new base is due; worked out when first needed.
@@ -79,7 +79,7 @@ impl ArchiveWriter {
             folder: ArchiveFolder::at(&absolute),
             options,
             key,
-            _lock: lock,
+            lock,
             newest: None,
             allowance: None,
             prepared: None,
@@ -257,6 +257,13 @@ impl ArchiveWriter {
         let sealer = self.key.as_ref().and_then(|key| Sealer::new(cipher, key).ok());
         let reason = "the database is encrypted, so its archive needs its key";
         sealer.map(Some).ok_or_else(|| ArchiveError::refused(self.folder.path(), reason))
+    }
+}
+
+/// Closing would not do: a child process that is being started shares the descriptor, and so the lock.
+impl Drop for ArchiveWriter {
+    fn drop(&mut self) {
+        let _ = self.lock.unlock();
     }
 }
 
