@@ -1,18 +1,17 @@
 //! Runs standard input on a database, one statement a line: `shell DB [--archive DIR]`.
 
-use std::collections::BTreeMap;
 use std::io::{BufRead, Write};
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use mvcc_log_turso::turso_core::{Connection, DatabaseOpts};
+use mvcc_log_turso::turso_core::DatabaseOpts;
 use mvcc_log_turso::{Cipher, Database, Key, OpenOptions};
 
 #[path = "support/dump.rs"]
 mod dump;
+#[path = "support/script.rs"]
+mod script;
 
 /// Runs standard input in MVCC mode, one statement a line, and exits without a checkpoint.
 ///
@@ -33,27 +32,21 @@ struct Arguments {
     cipher: Option<Cipher>,
 }
 
-struct Shell {
-    database: Database,
-    connections: BTreeMap<String, Arc<Connection>>,
-    current: Arc<Connection>,
-}
-
 fn main() -> Result<()> {
     let database = open(Arguments::parse())?;
     if let Some(copy) = database.damaged_log() {
         eprintln!("the log has frames after a bad one; it is kept as {}", copy.display());
     }
-    let current = database.connect()?;
-    let connections = BTreeMap::from([("0".to_owned(), current.clone())]);
-    let mut shell = Shell { database, connections, current };
+    let mut runner = script::Runner::new(|| Ok(database.connect()?))?;
     for (number, line) in (1..).zip(std::io::stdin().lock().split(b'\n')) {
         let line = String::from_utf8(line?).context("it is not UTF-8");
-        if let Err(error) = line.and_then(|line| shell.run(line.trim())) {
-            eprintln!("line {number}: {error:#}");
+        match line.and_then(|line| runner.run(&line)) {
+            // Whoever closed the pipe still wants the statements run.
+            Ok(rows) => drop(rows.iter().try_for_each(|row| writeln!(std::io::stdout(), "{row}"))),
+            Err(error) => eprintln!("line {number}: {error:#}"),
         }
     }
-    if let Some(failure) = shell.database.archive_failure() {
+    if let Some(failure) = database.archive_failure() {
         eprintln!("archiving failed, so the log was kept: {failure}");
     }
     Ok(())
@@ -76,32 +69,4 @@ fn open(arguments: Arguments) -> Result<Database> {
         options = options.archive(folder);
     }
     Ok(options.open(arguments.database)?)
-}
-
-impl Shell {
-    fn run(&mut self, line: &str) -> Result<()> {
-        let connection = &self.current;
-        match line.split_once(' ').unwrap_or((line, "")) {
-            _ if line.is_empty() || line.starts_with("--") => {}
-            (".conn", name) => {
-                if !self.connections.contains_key(name) {
-                    self.connections.insert(name.to_owned(), self.database.connect()?);
-                }
-                self.current = self.connections[name].clone();
-            }
-            (".meta", entry) => match entry.split_once(' ') {
-                Some((key, value)) => connection.set_mvcc_log_meta(key.into(), Some(value.into())),
-                None => connection.set_mvcc_log_meta(entry.into(), None),
-            },
-            (".portable", state) => connection.set_portable_logical_changes_enabled(state == "on"),
-            (".sleep", millis) => std::thread::sleep(Duration::from_millis(millis.parse()?)),
-            (".dump", path) => std::fs::write(path, dump::contents(connection)?.to_string())?,
-            _ => {
-                for row in dump::rows(connection, line)? {
-                    writeln!(std::io::stdout(), "{row}")?;
-                }
-            }
-        }
-        Ok(())
-    }
 }

@@ -8,4 +8,7 @@ mod faulty_io;
 mod kills;
 mod opening;
 mod pruning;
+mod scenarios;
+#[path = "../../examples/support/script.rs"]
+mod script;
 mod support;
