@@ -7,7 +7,7 @@ use mvcc_log_crypto::{Key, Sealer};
 use mvcc_log_format::{Position, Salt};
 
 use crate::staged::{StagedFile, sync_folder};
-use crate::{ArchiveError, LiveFiles, parts};
+use crate::{ArchiveError, LiveFiles, lineage, parts};
 
 const LOCK_FILE: &str = "writer.lock";
 
@@ -133,9 +133,8 @@ impl ArchiveWriter {
         let Some(open) = self.open_generation(live).filter(|open| open.boundary == boundary) else {
             return Ok(false);
         };
-        let mut options = ReaderOptions::new();
-        (options.key, options.cipher) = (self.key.clone(), live.base.cipher());
-        Ok(same_schema(&self.folder.schema(&open, &options)?.0, live.base.objects()))
+        let (schema, _) = self.folder.schema(&open, &self.reader_options(live))?;
+        Ok(same_schema(&schema, live.base.objects()))
     }
 
     /// Whether the live log is the open generation, whatever has become of the database file.
@@ -174,13 +173,14 @@ impl ArchiveWriter {
 
     /// The newest generation's salt and seal, if the live files go on from exactly there.
     fn link(&self, live: &LiveFiles<'_>) -> Result<Option<(u64, Seal)>, ArchiveError> {
-        let Some(&Manifest { salt, seal: Some(seal), .. }) = self.newest.as_ref() else {
+        let Some(sealed @ &Manifest { salt, seal: Some(seal), .. }) = self.newest.as_ref() else {
             return Ok(None);
         };
         let end = Position { salt: Salt(salt), offset: seal.offset, checksum: seal.checksum };
         let continues = !self.is_broken
             && seal.boundary == live.base.boundary().0
-            && (end.salt != live.end.salt || live.passes(end)?);
+            && (end.salt != live.end.salt || live.passes(end)?)
+            && lineage::leads_to(&self.folder, sealed, &self.reader_options(live), &live.base)?;
         Ok(continues.then_some((salt, seal)))
     }
 
@@ -250,6 +250,14 @@ impl ArchiveWriter {
         }
         let due_at = base_len.saturating_mul(percent.into()) / 100;
         Ok(*self.allowance.insert(due_at.saturating_sub(logged)))
+    }
+
+    fn reader_options(&self, live: &LiveFiles<'_>) -> ReaderOptions {
+        let mut options = ReaderOptions::new();
+        (options.key, options.cipher) = (self.key.clone(), live.base.cipher());
+        // No frame that the engine committed is too large to archive.
+        (options.limits.metadata, options.limits.op) = (u32::MAX.into(), u64::MAX);
+        options
     }
 
     fn sealer(&self, live: &LiveFiles<'_>) -> Result<Option<Sealer>, ArchiveError> {

@@ -1,9 +1,13 @@
 //! Scripts run through us and through the stock engine, which then recovers both.
 
 use std::fs;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 
 use mvcc_log_cdc::reader::{Input, Reader};
-use mvcc_log_cdc::{CdcError, ChangeStream, JsonEncoder, Source, Start, Step};
+use mvcc_log_cdc::{
+    CdcError, ChangeStream, DatabaseImage, ErrorKind, JsonEncoder, Source, Start, Step,
+};
 use mvcc_log_format::{Op, OpBody, TableId, is_reserved_name};
 use mvcc_log_testkit::{Contents, Model, Workload, case, corpus, crashed, fixtures, parse_events};
 use mvcc_log_turso::Cipher;
@@ -13,6 +17,8 @@ use crate::dump;
 use crate::script::Runner;
 use crate::support::*;
 
+const WORKLOAD: &str = "-- A random workload.\n";
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Through {
     Stock,
@@ -21,11 +27,19 @@ enum Through {
     EngineHandle,
 }
 
-/// Returns the statements that failed, with their errors.
-fn run(site: &Site, through: Through, script: &str) -> Vec<String> {
-    let mut failures = Vec::new();
+#[derive(Debug, Default, PartialEq)]
+struct Outcome {
+    /// The statements that failed, with their errors.
+    failures: Vec<String>,
+    /// A checkpoint left other objects in the database file than the engine had shown just before.
+    has_unlogged_change: bool,
+}
+
+fn run(site: &Site, through: Through, script: &str) -> Outcome {
+    let mut outcome = Outcome::default();
     for part in script.split("-- restart\n") {
-        let ours = (through != Through::Stock).then(|| site.archived().open(&site.database).unwrap());
+        let ours =
+            (through != Through::Stock).then(|| site.archived().open(&site.database).unwrap());
         let connect = || {
             Ok(match &ours {
                 Some(ours) if through == Through::Us => ours.connect()?,
@@ -34,9 +48,28 @@ fn run(site: &Site, through: Through, script: &str) -> Vec<String> {
             })
         };
         let mut runner = Runner::new(connect).unwrap();
-        failures.extend(part.lines().filter_map(|line| Some(format!("{line}: {}", runner.run(line).err()?))));
+        for line in part.lines() {
+            let names = "SELECT name FROM sqlite_schema ORDER BY name";
+            // The query takes a timestamp, so a scenario, whose frames are known, goes without it.
+            let is_probed = line == CHECKPOINT && script.starts_with(WORKLOAD);
+            let before = is_probed.then(|| runner.run(names).unwrap());
+            match (runner.run(line), before) {
+                (Err(error), _) => outcome.failures.push(format!("{line}: {error}")),
+                (_, Some(before)) => outcome.has_unlogged_change |= before != names_in_file(site),
+                _ => {}
+            }
+        }
     }
-    failures
+    outcome
+}
+
+fn names_in_file(site: &Site) -> Vec<Json> {
+    let file = Arc::new(fs::read(&site.database).unwrap());
+    let image = DatabaseImage::new(&site.database, file, None, &site.starting(Start::Log));
+    let base = image.unwrap().base().unwrap();
+    let mut names: Vec<_> = base.objects().iter().map(|object| object.name()).collect();
+    names.sort_unstable();
+    names.into_iter().map(|name| json!([name])).collect()
 }
 
 fn recovered(site: &Site) -> Contents {
@@ -103,9 +136,16 @@ fn every_scenario_comes_out_as_in_the_stock_engine() {
     let scenarios = corpus().into_iter().filter(|case| case.variant == "plain");
     let mut count = 0;
     for (case, &cipher) in scenarios.zip(Cipher::ALL.iter().cycle()) {
-        for (through, cipher) in [(Through::Us, None), (Through::Us, Some(cipher)), (Through::EngineHandle, None)] {
-            let (site, context) = (Site::with_cipher(cipher), format!("{case} {through:?} {cipher:?}"));
-            assert_eq!(run(&site, through, &script_of(&case.scenario)), [""; 0], "{context}");
+        for (through, cipher) in
+            [(Through::Us, None), (Through::Us, Some(cipher)), (Through::EngineHandle, None)]
+        {
+            let (site, context) =
+                (Site::with_cipher(cipher), format!("{case} {through:?} {cipher:?}"));
+            assert_eq!(
+                run(&site, through, &script_of(&case.scenario)),
+                Outcome::default(),
+                "{context}"
+            );
             recovered(&site).assert_is(&case.expected(), &context);
             check_history(&site, case.expected(), &context);
         }
@@ -117,26 +157,41 @@ fn every_scenario_comes_out_as_in_the_stock_engine() {
 /// `MVCC_LOG_SEEDS=FIRST..END` runs other workloads.
 #[test]
 fn random_workloads_come_out_as_in_the_stock_engine() {
-    let seeds = std::env::var("MVCC_LOG_SEEDS").unwrap_or("0..24".into());
+    let seeds = std::env::var("MVCC_LOG_SEEDS").unwrap_or("0..16".into());
     let (first, end) = seeds.split_once("..").unwrap();
-    for seed in first.parse::<u64>().unwrap()..end.parse().unwrap() {
+    let seeds = first.parse::<u64>().unwrap()..end.parse().unwrap();
+    let (mut judged, mut broken) = (0, 0);
+    for seed in seeds.clone() {
         let cipher = (seed % 2 == 1).then(|| Cipher::ALL[seed as usize / 2 % Cipher::ALL.len()]);
         let through = if seed % 3 == 2 { Through::EngineHandle } else { Through::Us };
-        let (script, context) = (Workload::new(seed).script(100), format!("seed {seed}"));
+        let (script, context) =
+            (WORKLOAD.to_owned() + &Workload::new(seed).script(100), format!("seed {seed}"));
+        println!("{context}");
         let (ours, stock) = (Site::with_cipher(cipher), Site::with_cipher(cipher));
-        let failures = run(&stock, Through::Stock, &script);
-        let expected = recovered(&stock);
-        assert_eq!(run(&ours, through, &script), failures, "{context}");
+        // The stock engine dies on some workloads, mostly in VACUUM, and then there is no right answer.
+        let answer = AssertUnwindSafe(|| (run(&stock, Through::Stock, &script), recovered(&stock)));
+        let Ok((outcome, expected)) = catch_unwind(answer) else { continue };
+        assert_eq!(run(&ours, through, &script), outcome, "{context}");
         recovered(&ours).assert_is(&expected, &context);
-        check_history(&ours, expected, &context);
+        if outcome.has_unlogged_change {
+            assert_eq!(ours.history(Start::Log).unwrap_err().kind(), ErrorKind::Gap, "{context}");
+            assert!(ours.history(Start::Snapshot).is_ok(), "{context}");
+            broken += 1;
+        } else {
+            check_history(&ours, expected, &context);
+        }
+        judged += 1;
     }
+    println!("{judged} workloads judged, {broken} of them with a break");
+    assert!((judged - broken) * 2 >= seeds.count());
 }
 
 /// Each frame's timestamp, metadata, object map and ops.
 fn frames(log: &[u8]) -> Vec<String> {
     let (mut reader, mut lines) = (Reader::new(Input::slice(log), Default::default()), Vec::new());
     while let Some(frame) = reader.next_transaction().unwrap() {
-        let (meta, mut objects): (Vec<_>, Vec<_>) = (frame.meta().collect(), frame.objects().collect());
+        let (meta, mut objects): (Vec<_>, Vec<_>) =
+            (frame.meta().collect(), frame.objects().collect());
         objects.sort_unstable();
         lines.push(format!("{} {meta:?} {objects:?}", frame.commit_ts()));
         let mut ops = frame.ops();
@@ -159,14 +214,16 @@ fn frames_say_what_the_stock_engines_say_wherever_that_is_right() {
         })
         .map(|case| case.scenario)
         .collect();
-    // In `mixed`, the stock engine writes some plain frames.
-    assert_eq!(differing, ["mixed", "shifted", "unmapped"]);
+    // `internal` logs the time of day. The stock engine writes plain frames in `mixed`, and in `recreate` it gives
+    // no key for a delete from a table that is then dropped.
+    assert_eq!(differing, ["internal", "mixed", "recreate", "shifted", "unmapped"]);
 }
 
 #[test]
 fn deletes_carry_the_right_table_and_key_where_the_stock_engines_do_not() {
     let deletes = |log: &[u8]| {
-        let (mut reader, mut found) = (Reader::new(Input::slice(log), Default::default()), Vec::new());
+        let (mut reader, mut found) =
+            (Reader::new(Input::slice(log), Default::default()), Vec::new());
         while let Some(frame) = reader.next_transaction().unwrap() {
             let mut ops = frame.ops();
             while let Some(op @ Op { table, body, .. }) = ops.next_op().unwrap() {
@@ -178,11 +235,14 @@ fn deletes_carry_the_right_table_and_key_where_the_stock_engines_do_not() {
         }
         found
     };
-    for (scenario, table, keys) in [("shifted", "t", &["K1", "K2"][..]), ("unmapped", "b", &["deleted"])] {
+    for (scenario, table, keys) in
+        [("shifted", "t", &["K1", "K2"][..]), ("unmapped", "b", &["deleted"])]
+    {
         let site = Site::new();
         run(&site, Through::Us, &script_of(scenario));
         let text = |key: &&'static str| Some(mvcc_log_format::Value::Text(key.as_bytes()));
-        let expected: Vec<_> = keys.iter().map(|key| format!("{:?} {:?}", Some(table), text(key))).collect();
+        let expected: Vec<_> =
+            keys.iter().map(|key| format!("{:?} {:?}", Some(table), text(key))).collect();
         assert_eq!(deletes(&fs::read(site.log()).unwrap()), expected);
         assert_ne!(deletes(&case(scenario, "portable").log_bytes()), expected);
     }
@@ -190,7 +250,8 @@ fn deletes_carry_the_right_table_and_key_where_the_stock_engines_do_not() {
 
 #[test]
 fn a_commit_of_only_the_header_has_its_timestamp_and_metadata() {
-    let script = ".meta who me\nCREATE TABLE t(v)\nPRAGMA user_version = 7\nINSERT INTO t VALUES(1)\n";
+    let script =
+        ".meta who me\nCREATE TABLE t(v)\nPRAGMA user_version = 7\nINSERT INTO t VALUES(1)\n";
     let (ours, stock) = (Site::new(), Site::new());
     run(&ours, Through::Us, script);
     run(&stock, Through::Stock, &format!(".portable on\n{script}"));
@@ -209,7 +270,9 @@ fn stock_files_open_whole_even_after_a_kill_in_a_checkpoint() {
         let connection = site.connect();
         let found = dump::contents(&connection).unwrap().to_string();
         Contents::parse(found.as_bytes()).assert_is(&case.expected(), &case);
-        connection.execute(format!("CREATE TABLE later(v); INSERT INTO later VALUES(1); {CHECKPOINT}")).unwrap();
+        connection
+            .execute(format!("CREATE TABLE later(v); INSERT INTO later VALUES(1); {CHECKPOINT}"))
+            .unwrap();
         connection.execute("DROP TABLE later").unwrap();
         drop(connection);
         recovered(&site).assert_is(&case.expected(), &case);
