@@ -229,12 +229,17 @@ impl ArchiveFolder {
             .transpose()
     }
 
-    /// The same, with an error that says why if there is none.
+    /// The generation of a position to restore to, or an error that says why there is none.
     pub fn holder(&self, position: &Position) -> Result<Manifest, CdcError> {
-        self.find(position)?.map_or_else(|| Err(self.absent(position)?), Ok)
+        if let Some(manifest) = self.find(position)? {
+            return Ok(manifest);
+        }
+        let message = "the archive does not hold that position: its generation was pruned or lost, or it is of \
+                       another history; `mvcc-log changes` on the archive shows those that it holds";
+        Err(CdcError::new(self.absent(position)?.kind(), &self.path, message))
     }
 
-    /// The error for a position that no generation holds.
+    /// The error for a position to resume from that no generation holds.
     pub(crate) fn absent(&self, position: &Position) -> Result<CdcError, CdcError> {
         let newest = self.newest_first()?.next().transpose()?;
         let reached =

@@ -17,12 +17,13 @@ impl Planner<'_> {
         start: Start,
     ) -> Result<Plan, CdcError> {
         let has_database = self.source.kind() == SourceKind::Database;
-        let last = self.options.until.map(|until| archive.find(&until)).transpose()?;
-        // The archive does not hold the position to stop at, so only the live log can.
-        if last == Some(None) {
-            return if has_database { self.plan_live(start) } else { Err(self.until_is_behind()) };
-        }
-        let last = last.flatten();
+        let last = match self.options.until {
+            // The archive does not hold the position to stop at, so only the live log can.
+            Some(until) if has_database && archive.find(&until)?.is_none() => {
+                return self.plan_live(start);
+            }
+            until => until.map(|until| archive.holder(&until)).transpose()?,
+        };
         let (first, resume) = match start {
             Start::Log => (oldest(archive)?, None),
             Start::LatestSnapshot if has_database && last.is_none() => {
