@@ -1,5 +1,6 @@
 //! One file for each command.
 
+mod archive;
 mod changes;
 mod convert;
 mod diff;
@@ -28,6 +29,8 @@ pub(crate) enum Command {
     Status(status::Status),
     Diff(diff::Diff),
     #[command(subcommand)]
+    Archive(archive::Archive),
+    #[command(subcommand)]
     Ledger(ledger::Ledger),
     /// Print a shell's completion script.
     #[command(
@@ -50,6 +53,7 @@ impl Command {
             Self::Replicate(command) => command.run(),
             Self::Status(command) => command.run(),
             Self::Diff(command) => command.run(),
+            Self::Archive(command) => command.run(),
             Self::Ledger(command) => command.run(),
             Self::Completions { shell } => {
                 // The generator panics on a closed pipe, so it writes to memory.
