@@ -57,6 +57,25 @@ fn any_position_can_be_restored_to() {
 }
 
 #[test]
+fn checkpoints_that_leave_the_wal_in_place_are_archived_too() {
+    let site = filled(None);
+    for (mode, id) in [("FULL", 11), ("RESTART", 13)] {
+        let (connection, checkpoint) = (site.connect(), format!("PRAGMA wal_checkpoint({mode})"));
+        connection
+            .execute(format!("CREATE TABLE by_{mode}(v); {}; {checkpoint}", insert_sql(id)))
+            .unwrap();
+        connection
+            .execute(format!(
+                "INSERT INTO by_{mode} VALUES(1); {}; {checkpoint}",
+                insert_sql(id + 1)
+            ))
+            .unwrap();
+    }
+    assert_eq!(stored_ids(&site.stock()), ids(1..=14));
+    assert_eq!((site.history(Start::Log).unwrap().ids, site.manifests().len()), (ids(1..=14), 8));
+}
+
+#[test]
 fn an_encrypted_database_has_an_encrypted_archive() {
     for &cipher in Cipher::ALL {
         let site = filled(Some(cipher));

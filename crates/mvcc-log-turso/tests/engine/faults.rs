@@ -1,6 +1,7 @@
 //! Every write, sync and cut of a workload fails in turn.
 
 use std::collections::BTreeSet;
+use std::sync::Barrier;
 
 use mvcc_log_cdc::Start;
 
@@ -38,6 +39,40 @@ fn a_dead_disk_and_a_power_cut_lose_nothing() {
 #[test]
 fn failures_without_an_archive_lose_nothing() {
     sweep(Trial { length: 1, is_archived: false, ends_in_power_cut: true });
+}
+
+/// One thread writes and syncs the frames of a group, so its failure is the others' too.
+#[test]
+fn a_failure_in_a_group_commit_loses_nothing() {
+    for first in 0..30 {
+        let (site, io) = (Site::new(), FaultyIo::new());
+        let database = site.archived().io(io.clone()).open(&site.database).unwrap();
+        database.connect().unwrap().execute(CREATE).unwrap();
+        io.fail(first..first + 1);
+        let together = Barrier::new(4);
+        let commit_some = |thread: i64| {
+            let connection = database.connect().unwrap();
+            let commit = |&id: &i64| {
+                let began = connection.execute(format!("BEGIN CONCURRENT; {}", insert_sql(id)));
+                together.wait();
+                let result = began.and_then(|()| connection.execute("COMMIT"));
+                result.inspect_err(|_| drop(connection.execute("ROLLBACK"))).is_ok()
+            };
+            (thread * 100..).take(8).filter(commit).collect::<Vec<_>>()
+        };
+        let acknowledged = std::thread::scope(|scope| {
+            let threads = [0, 1, 2, 3].map(|thread| scope.spawn(move || commit_some(thread)));
+            threads.map(|thread| thread.join().unwrap()).concat()
+        });
+        drop(database);
+        io.cut_power();
+        assert_eq!(io.failed().len(), 1);
+        let stored = stored_ids(&site.connect());
+        assert!(acknowledged.iter().all(|id| stored.contains(id)), "operation {first}");
+        let mut history = site.history(Start::Snapshot).unwrap().ids;
+        history.sort_unstable();
+        assert_eq!(history, stored, "operation {first}");
+    }
 }
 
 fn sweep(trial: Trial) {
