@@ -1,5 +1,5 @@
 //! Checks that a checkpoint left the schema as the log did. Turso 0.8.3 can bring back a dropped trigger or view
-//! there, and no frame shows it.
+//! there, and its VACUUM can respell an object's SQL. No frame shows either.
 
 use std::collections::BTreeMap;
 

@@ -31,7 +31,7 @@ enum Through {
 struct Outcome {
     /// The statements that failed, with their errors.
     failures: Vec<String>,
-    /// A checkpoint left other objects in the database file than the engine had shown just before.
+    /// A checkpoint or VACUUM left other definitions in the database file than the engine had shown just before.
     has_unlogged_change: bool,
 }
 
@@ -49,13 +49,13 @@ fn run(site: &Site, through: Through, script: &str) -> Outcome {
         };
         let mut runner = Runner::new(connect).unwrap();
         for line in part.lines() {
-            let names = "SELECT name FROM sqlite_schema ORDER BY name";
+            let schema = "SELECT name, sql FROM sqlite_schema ORDER BY 1, 2";
             // The query takes a timestamp, so a scenario, whose frames are known, goes without it.
-            let is_probed = line == CHECKPOINT && script.starts_with(WORKLOAD);
-            let before = is_probed.then(|| runner.run(names).unwrap());
+            let is_probed = [CHECKPOINT, "VACUUM"].contains(&line) && script.starts_with(WORKLOAD);
+            let before = is_probed.then(|| runner.run(schema).unwrap());
             match (runner.run(line), before) {
                 (Err(error), _) => outcome.failures.push(format!("{line}: {error}")),
-                (_, Some(before)) => outcome.has_unlogged_change |= before != names_in_file(site),
+                (_, Some(before)) => outcome.has_unlogged_change |= before != schema_in_file(site),
                 _ => {}
             }
         }
@@ -63,13 +63,13 @@ fn run(site: &Site, through: Through, script: &str) -> Outcome {
     outcome
 }
 
-fn names_in_file(site: &Site) -> Vec<Json> {
+fn schema_in_file(site: &Site) -> Vec<Json> {
     let file = Arc::new(fs::read(&site.database).unwrap());
     let image = DatabaseImage::new(&site.database, file, None, &site.starting(Start::Log));
     let base = image.unwrap().base().unwrap();
-    let mut names: Vec<_> = base.objects().iter().map(|object| object.name()).collect();
-    names.sort_unstable();
-    names.into_iter().map(|name| json!([name])).collect()
+    let mut rows: Vec<_> = base.objects().iter().map(|row| (row.name(), row.sql())).collect();
+    rows.sort_unstable();
+    rows.into_iter().map(|(name, sql)| json!([name, sql])).collect()
 }
 
 fn recovered(site: &Site) -> Contents {
