@@ -79,6 +79,10 @@ fn round(statements: &[String]) -> Result<[f64; 2]> {
 }
 
 fn main() -> Result<()> {
+    // `cargo test --all-targets` runs this too, unoptimized.
+    if !std::env::args().any(|argument| argument == "--bench") {
+        return Ok(());
+    }
     let rounds = std::env::args().find_map(|argument| argument.parse().ok()).unwrap_or(5).max(1);
     for (name, statements) in [("small", small()), ("bulk", bulk())] {
         let mut results = (0..rounds).map(|_| round(&statements)).collect::<Result<Vec<_>>>()?;
