@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mvcc_log_cdc::Start;
 use mvcc_log_turso::Database;
@@ -11,7 +11,8 @@ use mvcc_log_turso::turso_core::LimboError;
 
 use crate::support::*;
 
-const KILLS: i64 = 100;
+/// One in six is aimed at a checkpoint, which leaves 100 at random moments.
+const KILLS: i64 = 120;
 const THREADS: i64 = 4;
 const ROUND: &str = "MVCC_LOG_TEST_ROUND";
 
@@ -58,9 +59,14 @@ fn run_and_kill(site: &Site, round: i64, random: &mut fastrand::Rng) -> Vec<i64>
         .lines()
         .filter_map(|line| line.unwrap().strip_prefix("committed ")?.parse().ok());
     // With no commit to wait for, the kill comes during recovery or soon after.
-    let awaited = if round % 5 == 4 { 0 } else { random.usize(1..40) };
+    let awaited = if round % 6 == 4 { 0 } else { random.usize(1..40) };
     let mut ids: Vec<i64> = acknowledged.by_ref().take(awaited).collect();
-    std::thread::sleep(Duration::from_micros(random.u64(..30_000)));
+    let is_aimed = round % 6 == 5;
+    let deadline = Instant::now() + Duration::from_secs(1);
+    while is_aimed && site.wal().metadata().unwrap().len() == 0 && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_micros(100));
+    }
+    std::thread::sleep(Duration::from_micros(random.u64(..if is_aimed { 5_000 } else { 30_000 })));
     assert_eq!(child.try_wait().unwrap(), None, "it ended by itself");
     child.kill().unwrap();
     child.wait().unwrap();

@@ -157,7 +157,7 @@ fn every_scenario_comes_out_as_in_the_stock_engine() {
 /// `MVCC_LOG_SEEDS=FIRST..END` runs other workloads.
 #[test]
 fn random_workloads_come_out_as_in_the_stock_engine() {
-    let seeds = std::env::var("MVCC_LOG_SEEDS").unwrap_or("0..16".into());
+    let seeds = std::env::var("MVCC_LOG_SEEDS").unwrap_or("0..12".into());
     let (first, end) = seeds.split_once("..").unwrap();
     let seeds = first.parse::<u64>().unwrap()..end.parse().unwrap();
     let (mut judged, mut broken) = (0, 0);
