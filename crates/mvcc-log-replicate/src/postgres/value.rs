@@ -19,7 +19,7 @@ pub(super) fn write(value: Value<'_>, kind: Type, out: &mut Vec<u8>) -> bool {
             out.extend_from_slice(if real < 0.0 { b"-Infinity" } else { b"Infinity" })
         }
         (Value::Real(real), Type::Double) => {
-            out.extend_from_slice(ryu::Buffer::new().format(real).as_bytes())
+            out.extend_from_slice(zmij::Buffer::new().format(real).as_bytes())
         }
         (Value::Real(real), Type::Numeric | Type::Jsonb) if is_decimal(real) => {
             // `numeric` keeps a point, which tells a real from an integer, but drops an exponent.
