@@ -168,9 +168,11 @@ fn trimmed_and_deleted_streams_go_on() {
 fn a_checkpoint_that_is_crossed_gives_no_gap() {
     let (server, source) = (Nats::start(), Written::orders(1, 5));
     let db = &source.engine.db;
-    server.replicate(db, "S").ok();
+    let mut follower = server.replicate(db, "S").args(&["--follow", "--single-writer"]).spawn();
+    server.await_end(db, "S");
     source.checkpoint();
-    server.replicate(db, "S").arg("--single-writer").ok().says("applied 0");
+    server.await_end(db, "S");
+    follower.stop();
     // No message has the position after the checkpoint, and without it this run would see a gap.
     source.engine.run("DELETE FROM orders WHERE id = 2\n");
     server.replicate(db, "S").ok();

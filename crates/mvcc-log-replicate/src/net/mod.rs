@@ -42,6 +42,7 @@ impl Fault {
         Self::refused("it was written by a newer mvcc-log; use that version")
     }
 
+    #[cfg(feature = "postgres")]
     pub(crate) fn is_unavailable(&self) -> bool {
         matches!(self, Self::Message(ErrorKind::Unavailable, _))
     }
