@@ -4,6 +4,7 @@ mod ci;
 mod codegen;
 mod dependencies;
 mod engine;
+mod fuzz;
 mod package;
 mod shell;
 
@@ -29,6 +30,14 @@ enum Task {
         #[arg(long, default_value = "1000")]
         seeds: String,
     },
+    /// Fuzz the parsers. Needs `cargo install cargo-fuzz`.
+    Fuzz {
+        /// Only these targets.
+        targets: Vec<String>,
+        /// How long to run each.
+        #[arg(long, default_value_t = 300)]
+        seconds: u64,
+    },
     /// Run us and Turso's own tools side by side, and print the ratios.
     Bench {
         /// Only the jobs whose name contains one of these.
@@ -41,6 +50,7 @@ fn main() -> Result<()> {
         Task::Codegen { check } => codegen::run(check),
         Task::Ci { checks } => ci::run(&checks),
         Task::Differential { seeds } => engine::differential(&seeds),
+        Task::Fuzz { targets, seconds } => fuzz::run(&targets, seconds),
         Task::Bench { jobs } => engine::bench(&jobs),
     }
 }
