@@ -8,7 +8,7 @@ use crate::archive::{Manifest, damaged};
 use crate::cursor::Cursor;
 use crate::live::Message;
 use crate::plan::{Feed, Plan, Planner};
-use crate::transaction::Origin;
+use crate::transaction::Snapshot;
 use crate::{
     Base, CdcError, DatabaseImage, ErrorKind, Notice, OnGap, Position, Source, Start,
     StreamOptions, Transaction,
@@ -47,7 +47,7 @@ pub struct ChangeStream {
     options: StreamOptions,
     cursor: Cursor,
     feed: Feed,
-    snapshot: Option<(DatabaseImage, Base)>,
+    snapshot: Option<Snapshot>,
     /// A step that waits for the notices before it.
     ready: Option<Next>,
     notices: VecDeque<Notice>,
@@ -111,7 +111,10 @@ impl ChangeStream {
         if self.is_after_frame && !self.options.stopped() && self.options.until.is_none() {
             match self.cursor.advance(&self.options) {
                 Ok(true) if self.cursor.decoder.catalog.notices.is_empty() => {
-                    return Ok(self.lend(self.cursor.reader.current().map(Origin::Frame)));
+                    return Ok(Some(Step::Transaction(Transaction {
+                        cursor: &self.cursor,
+                        snapshot: None,
+                    })));
                 }
                 other => read = Some(other),
             }
@@ -133,30 +136,21 @@ impl ChangeStream {
             });
         }
         let next = read.map_or(Ok(()), |read| self.digest(read)).and_then(|()| self.advance());
-        let origin = match next.inspect_err(|_| self.has_failed = true)? {
-            Next::End => return Ok(None),
-            Next::Other(step) => return Ok(Some(step)),
+        Ok(match next.inspect_err(|_| self.has_failed = true)? {
+            Next::End => None,
+            Next::Other(step) => Some(step),
             Next::Frame => {
                 self.is_after_frame = true;
-                self.cursor.reader.current().map(Origin::Frame)
+                Some(Step::Transaction(Transaction { cursor: &self.cursor, snapshot: None }))
             }
             Next::Snapshot => {
                 self.delivered = Some(self.cursor.position);
-                let progress = &self.options.progress;
-                self.snapshot.as_ref().map(|(image, base)| Origin::Snapshot {
-                    image,
-                    header: base.header,
-                    progress,
-                })
+                Some(Step::Transaction(Transaction {
+                    cursor: &self.cursor,
+                    snapshot: self.snapshot.as_ref(),
+                }))
             }
-        };
-        Ok(self.lend(origin))
-    }
-
-    #[inline(always)]
-    fn lend<'a>(&'a self, origin: Option<Origin<'a>>) -> Option<Step<'a>> {
-        let (decoder, position) = (&self.cursor.decoder, &self.cursor.position);
-        origin.map(|origin| Step::Transaction(Transaction { origin, decoder, position }))
+        })
     }
 
     /// The position of the latest transaction or checkpoint, or else the one that the stream started after.
@@ -196,7 +190,11 @@ impl ChangeStream {
 
     fn begin(&mut self, snapshot: Option<(DatabaseImage, Base)>) {
         self.options.progress.restart(self.cursor.len);
-        self.snapshot = snapshot;
+        self.snapshot = snapshot.map(|(image, base)| Snapshot {
+            image,
+            header: base.header,
+            progress: self.options.progress.clone(),
+        });
         if self.snapshot.is_some() {
             self.cursor.decoder.prepare_snapshot();
             self.ready = Some(Next::Snapshot);

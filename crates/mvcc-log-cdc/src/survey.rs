@@ -157,7 +157,9 @@ impl Survey {
     ) -> Result<(), CdcError> {
         let mut by_id: BTreeMap<TableId, TableTotals> = BTreeMap::new();
         let mut ops = frame.ops();
-        while let Some(op) = ops.next_op().map_err(CdcError::reading(&transaction.decoder.path))? {
+        while let Some(op) =
+            ops.next_op().map_err(CdcError::reading(&transaction.cursor.decoder.path))?
+        {
             if !op.extension.is_empty() {
                 self.metadata_bytes += (mvcc_log_format::varint::len(op.extension.len() as u64)
                     + op.extension.len()) as u64;

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use mvcc_log_format::{CommitTs, Op, OpBody, Record, TableId};
 use mvcc_log_reader as reader;
 
-use crate::decoder::Decoder;
+use crate::cursor::Cursor;
 use crate::frame_rows::{self, PlanFinder};
 use crate::index_keys::IndexKeys;
 use crate::{
@@ -21,37 +21,38 @@ pub struct HeaderValues {
     pub application_id: i32,
 }
 
-#[derive(Clone, Copy)]
-pub(crate) enum Origin<'a> {
-    Frame(reader::Transaction<'a>),
-    Snapshot { image: &'a DatabaseImage, header: HeaderValues, progress: &'a Progress },
+/// A database's contents, ready to be given as one transaction.
+pub(crate) struct Snapshot {
+    pub(crate) image: DatabaseImage,
+    pub(crate) header: HeaderValues,
+    pub(crate) progress: Arc<Progress>,
 }
 
 /// One source transaction, or a snapshot: schema changes, then rows, then the header.
 #[derive(Clone, Copy)]
 pub struct Transaction<'a> {
-    pub(crate) origin: Origin<'a>,
-    pub(crate) decoder: &'a Decoder,
-    pub(crate) position: &'a Position,
+    // Two words, so that it is passed in registers.
+    pub(crate) cursor: &'a Cursor,
+    pub(crate) snapshot: Option<&'a Snapshot>,
 }
 
 impl<'a> Transaction<'a> {
     /// Whether this is the whole database, and so replaces all that came before.
     #[inline]
     pub fn is_snapshot(&self) -> bool {
-        matches!(self.origin, Origin::Snapshot { .. })
+        self.snapshot.is_some()
     }
 
     /// The commit timestamp; for a snapshot, the highest that it covers.
     #[inline]
     pub fn commit_ts(&self) -> CommitTs {
-        self.frame().map_or(self.position.highest, |frame| frame.commit_ts())
+        self.frame().map_or(self.cursor.position.highest, |frame| frame.commit_ts())
     }
 
     /// The position after this transaction.
     #[inline]
     pub fn position(&self) -> Position {
-        *self.position
+        self.cursor.position
     }
 
     /// The committing connection's metadata.
@@ -63,32 +64,31 @@ impl<'a> Transaction<'a> {
     /// The net changes to the user's objects: drops, then alters, then creates.
     #[inline]
     pub fn schema_changes(&self) -> &'a [SchemaChange] {
-        &self.decoder.schema_changes
+        &self.cursor.decoder.schema_changes
     }
 
     /// The user's objects after this transaction that the filter keeps, as far as the source tells them.
     pub fn objects(&self) -> impl Iterator<Item = &'a SchemaObject> + use<'a> {
-        let decoder = self.decoder;
+        let decoder = &self.cursor.decoder;
         decoder.catalog.objects().filter(|object| decoder.keeps(object))
     }
 
     /// Whether the filter keeps an object. A rename across the filter is an alter with only one side kept.
     pub fn keeps(&self, object: &SchemaObject) -> bool {
-        self.decoder.keeps(object)
+        self.cursor.decoder.keeps(object)
     }
 
     /// The header's values if the transaction sets the header, or if a snapshot's are not zero.
     #[inline]
     pub fn header(&self) -> Option<HeaderValues> {
-        match self.origin {
-            Origin::Snapshot { header, .. } => {
-                (header != HeaderValues::default()).then_some(header)
-            }
-            Origin::Frame(frame) => frame.database_header().map(|header| HeaderValues {
-                user_version: header.user_version(),
-                application_id: header.application_id(),
-            }),
+        if let Some(snapshot) = self.snapshot {
+            return Some(snapshot.header).filter(|&header| header != HeaderValues::default());
         }
+        let header = self.frame()?.database_header()?;
+        Some(HeaderValues {
+            user_version: header.user_version(),
+            application_id: header.application_id(),
+        })
     }
 
     /// Visits the changed rows in log order, or a snapshot's by table and rowid. It can be called more than once.
@@ -99,9 +99,11 @@ impl<'a> Transaction<'a> {
         &self,
         mut visit: impl FnMut(&RowChange<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
-        match self.origin {
-            Origin::Frame(frame) => frame_rows::for_each_row(frame, self.decoder, visit),
-            Origin::Snapshot { image, progress, .. } => {
+        match self.snapshot {
+            None => self.frame().map_or(Ok(()), |frame| {
+                frame_rows::for_each_row(frame, &self.cursor.decoder, visit)
+            }),
+            Some(Snapshot { image, progress, .. }) => {
                 progress.restart(image.byte_len());
                 let mut done = 0;
                 for object in self.schema_changes().iter().map(SchemaChange::object) {
@@ -130,28 +132,25 @@ impl<'a> Transaction<'a> {
     /// The frame under this transaction; a snapshot has none.
     #[inline]
     pub fn frame(&self) -> Option<reader::Transaction<'a>> {
-        match self.origin {
-            Origin::Frame(frame) => Some(frame),
-            Origin::Snapshot { .. } => None,
-        }
+        self.cursor.reader.current().filter(|_| self.snapshot.is_none())
     }
 
     /// The table that one of the frame's row ops addresses, reserved and filtered ones included.
     pub fn table(&self, id: TableId) -> Option<&'a Arc<Table>> {
-        let plans = &self.decoder.plans;
+        let plans = &self.cursor.decoder.plans;
         plans[plans.binary_search_by_key(&id, |plan| plan.id).ok()?].named.as_ref()
     }
 
     /// The same, but only if its rows give events.
     #[inline]
     pub fn wanted_table(&self, id: TableId) -> Option<&'a Arc<Table>> {
-        PlanFinder::new(&self.decoder.plans).wanted(id).map(|(table, _)| table)
+        PlanFinder::new(&self.cursor.decoder.plans).wanted(id).map(|(table, _)| table)
     }
 
     /// Every `sqlite_schema` row that the frame's ids and schema rowids build on; `None` for a log by itself.
     /// It is another `Arc` whenever a checkpoint has given them new meanings.
     pub fn base_schema(&self) -> Option<&'a Arc<[SchemaObject]>> {
-        self.decoder.base_schema.as_ref()
+        self.cursor.decoder.base_schema.as_ref()
     }
 
     /// Visits every op of the frame. An op on a wanted user table comes with its meaning, as an insert or a delete.
@@ -160,9 +159,10 @@ impl<'a> Transaction<'a> {
         mut visit: impl FnMut(&Op<'_>, Option<&RowChange<'_>>) -> Result<(), E>,
     ) -> Result<(), E> {
         let Some(frame) = self.frame() else { return Ok(()) };
-        let failed = CdcError::reading(&self.decoder.path);
-        let mut plans = PlanFinder::new(&self.decoder.plans);
-        let mut index_keys = IndexKeys::new(frame, &self.decoder.plans, self.decoder.key_memory);
+        let failed = CdcError::reading(&self.cursor.decoder.path);
+        let mut plans = PlanFinder::new(&self.cursor.decoder.plans);
+        let mut index_keys =
+            IndexKeys::new(frame, &self.cursor.decoder.plans, self.cursor.decoder.key_memory);
         let mut ops = frame.ops();
         while let Some(op) = ops.next_op().map_err(&failed)? {
             let row = match (op.body, plans.wanted(op.table)) {

@@ -14,6 +14,19 @@ pub(crate) fn stop_gently(stop: &Arc<AtomicBool>) -> io::Result<()> {
     Ok(())
 }
 
+/// A follower ends by a signal, but a single run that was cut short must not look complete.
+pub(crate) fn require_finished(
+    options: &mvcc_log_cdc::StreamOptions,
+    next_step: &str,
+) -> anyhow::Result<()> {
+    let was_stopped = options.stop.load(std::sync::atomic::Ordering::Relaxed);
+    anyhow::ensure!(
+        options.follow || !was_stopped,
+        "interrupted after a whole transaction; {next_step}"
+    );
+    Ok(())
+}
+
 /// Makes a file size limit an error to report, like a full disk, instead of a sudden death.
 pub(crate) fn survive_size_limit() -> io::Result<()> {
     #[cfg(unix)]

@@ -51,7 +51,7 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
             r#","snapshot":"false""#
         });
         self.raw(r#","position":""#);
-        transaction.position.write(self.out);
+        transaction.cursor.position.write(self.out);
         self.raw(r#""},"op":""#);
         self.raw(op);
         self.raw("\"}");

@@ -7,8 +7,7 @@ use crate::{CdcError, HeaderValues, RowAction, RowChange, SchemaChange, Transact
 impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
     #[inline]
     pub(super) fn native(&mut self, transaction: &Transaction<'_>) -> Result<(), E> {
-        let mut digits = itoa::Buffer::new();
-        let commit_ts = digits.format(transaction.commit_ts().0);
+        let commit_ts = transaction.commit_ts().0;
         for change in transaction.schema_changes() {
             self.schema(change)?;
             self.end_with(commit_ts, EventKind::Schema)?;
@@ -22,9 +21,9 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
             self.end_with(commit_ts, EventKind::Header)?;
         }
         self.raw(r#"{"op":"commit","commit_ts":"#);
-        self.raw(commit_ts);
+        text::integer(commit_ts, self.out);
         self.raw(r#","position":""#);
-        transaction.position.write(self.out);
+        transaction.cursor.position.write(self.out);
         self.raw(r#"","meta":{"#);
         if let Some(frame) = transaction.frame() {
             for (index, (key, value)) in frame.meta().enumerate() {
@@ -41,9 +40,9 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
     }
 
     #[inline(always)]
-    fn end_with(&mut self, commit_ts: &str, kind: EventKind<'_>) -> Result<(), E> {
+    fn end_with(&mut self, commit_ts: u64, kind: EventKind<'_>) -> Result<(), E> {
         self.raw(r#","commit_ts":"#);
-        self.raw(commit_ts);
+        text::integer(commit_ts, self.out);
         self.raw("}");
         self.finish(kind)
     }

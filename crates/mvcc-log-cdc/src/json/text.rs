@@ -3,9 +3,53 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
-#[inline]
-pub(super) fn integer(value: impl itoa::Integer, out: &mut Vec<u8>) {
-    out.extend_from_slice(itoa::Buffer::new().format(value).as_bytes());
+const EIGHT_DIGITS: u64 = 100_000_000;
+const ZEROS: u64 = u64::from_le_bytes([b'0'; 8]);
+
+#[inline(always)]
+pub(super) fn integer(value: impl itoa::Integer + TryInto<u64>, out: &mut Vec<u8>) {
+    match value.try_into() {
+        Ok(small @ ..EIGHT_DIGITS) => {
+            let digits = digits_of(small);
+            let leading_zeros = (digits | 1 << 56).trailing_zeros() as usize / 8;
+            push_digits(digits >> (8 * leading_zeros), 8 - leading_zeros, out);
+        }
+        _ => out.extend_from_slice(itoa::Buffer::new().format(value).as_bytes()),
+    }
+}
+
+/// The shortest decimal that reads back as this finite real, always with a point or an exponent.
+#[inline(always)]
+pub(super) fn real(value: f64, out: &mut Vec<u8>) {
+    // Prices and measures mostly have few decimals. With under 16 digits, a decimal that reads back is the shortest.
+    let thousandths = (value * 1000.0 + 0.5) as i64;
+    if !(1..EIGHT_DIGITS as i64 * 1000).contains(&thousandths)
+        || thousandths as f64 / 1000.0 != value
+    {
+        return out.extend_from_slice(zmij::Buffer::new().format_finite(value).as_bytes());
+    }
+    integer(thousandths / 1000, out);
+    out.push(b'.');
+    let decimals = digits_of(thousandths as u64 % 1000) >> 40;
+    push_digits(decimals, (decimals | 1).ilog2() as usize / 8 + 1, out);
+}
+
+/// Eight decimal digits, one to a byte with the first lowest. They stay in a register: copying digits that were just
+/// stored one by one stalls the processor.
+#[inline(always)]
+fn digits_of(value: u64) -> u64 {
+    let fours = (value / 10_000) | (value % 10_000) << 32;
+    let hundreds = ((fours * 10_486) >> 20) & 0x0000_007f_0000_007f;
+    let twos = hundreds | (fours - 100 * hundreds) << 16;
+    let tens = ((twos * 103) >> 10) & 0x000f_000f_000f_000f;
+    tens | (twos - 10 * tens) << 8
+}
+
+#[inline(always)]
+fn push_digits(digits: u64, count: usize, out: &mut Vec<u8>) {
+    let end = out.len() + count;
+    out.extend_from_slice(&(digits + ZEROS).to_le_bytes());
+    out.truncate(end);
 }
 
 pub(super) fn string(text: &str, out: &mut Vec<u8>) {
@@ -15,7 +59,7 @@ pub(super) fn string(text: &str, out: &mut Vec<u8>) {
 }
 
 /// Whether `bytes` are ASCII that can stand between quotes as it is.
-#[inline]
+#[inline(always)]
 pub(super) fn is_plain(bytes: &[u8]) -> bool {
     // Without an early exit, this compiles to vector instructions.
     let is_special = |byte: u8| {
@@ -63,4 +107,53 @@ pub(super) fn base64(bytes: &[u8], out: &mut Vec<u8>) {
     out.resize(start + bytes.len().div_ceil(3) * 4, 0);
     let written = STANDARD.encode_slice(bytes, &mut out[start..]).unwrap_or(0);
     out.truncate(start + written);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn written(write: impl FnOnce(&mut Vec<u8>)) -> String {
+        let mut out = Vec::new();
+        write(&mut out);
+        String::from_utf8(out).unwrap()
+    }
+
+    #[test]
+    fn the_short_paths_write_what_the_general_ones_do() {
+        let powers =
+            (0..19).flat_map(|exponent| [-1, 0, 1].map(|offset| 10i64.pow(exponent) + offset));
+        for number in (-20..30_000)
+            .chain((0..200_000_000_000).step_by(7_654_321))
+            .chain((0..100_000_000).step_by(9_973))
+            .chain(powers)
+        {
+            assert_eq!(written(|out| integer(number, out)), number.to_string());
+            for value in
+                [1.0, 8.0, 100.0, 1000.0, 10_000.0, 3.0].map(|divisor| number as f64 / divisor)
+            {
+                assert_eq!(
+                    written(|out| real(value, out)),
+                    zmij::Buffer::new().format_finite(value)
+                );
+            }
+        }
+        assert_eq!(written(|out| real(-0.0, out)), "-0.0");
+    }
+
+    #[test]
+    fn one_special_byte_is_seen_anywhere() {
+        for (length, special) in (1..50)
+            .flat_map(|length| [0, 0x1f, b'"', b'\\', 0x7f, 0xff].map(|special| (length, special)))
+        {
+            assert!(is_plain(&vec![b'~'; length]));
+            assert!((0..length).all(|at| {
+                !is_plain(
+                    &(0..length)
+                        .map(|index| if index == at { special } else { b' ' })
+                        .collect::<Vec<_>>(),
+                )
+            }));
+        }
+    }
 }

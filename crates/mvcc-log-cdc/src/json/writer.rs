@@ -124,9 +124,7 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
         match value {
             Value::Null => self.raw("null"),
             Value::Integer(integer) => self.wide_integer(integer),
-            Value::Real(real) if real.is_finite() => {
-                self.raw(zmij::Buffer::new().format_finite(real))
-            }
+            Value::Real(real) if real.is_finite() => text::real(real, self.out),
             Value::Text(bytes)
                 if bytes.len() + self.out.len() < PIECE_LEN && text::is_plain(bytes) =>
             {

@@ -11,7 +11,7 @@ use crate::args::{FilterArgs, FollowArgs, SourceArgs};
 use crate::exit::{Exit, usage};
 use crate::output::{self, Stdout};
 use crate::progress::Bar;
-use crate::text;
+use crate::{signals, text};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -96,12 +96,14 @@ impl Changes {
         let _bar = if io::stdout().is_terminal() { Bar::none() } else { Bar::of_stream(&options) };
         let is_pipe = source.kind() == mvcc_log_cdc::SourceKind::Pipe;
         let flush_each = is_pipe && options.follow;
-        let mut stream = ChangeStream::open(&source, options)?;
+        let mut stream = ChangeStream::open(&source, options.clone())?;
         let mut out = output::stdout();
         let printed = self.print(&mut stream, &mut out, flush_each);
         // What came before an error is sound, and is passed on.
         let flushed = out.flush();
-        printed.and(flushed.map_err(Into::into)).map(|()| Exit::Done)
+        printed.and(flushed.map_err(Into::into))?;
+        signals::require_finished(&options, "go on with --from and the last commit's position")
+            .map(|()| Exit::Done)
     }
 
     fn print(&self, stream: &mut ChangeStream, out: &mut Stdout, flush_each: bool) -> Result<()> {

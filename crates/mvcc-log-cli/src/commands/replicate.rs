@@ -65,6 +65,6 @@ impl Replicate {
             "{address}: applied {}{at}",
             count(summary.transactions, "transaction")
         ));
-        Ok(Exit::Done)
+        crate::signals::require_finished(&options.stream, "run again to go on").map(|()| Exit::Done)
     }
 }

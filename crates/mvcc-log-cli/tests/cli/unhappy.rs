@@ -220,3 +220,30 @@ fn every_command_has_help_with_an_example_and_completions() {
         assert!(command.split(' ').all(|word| completions.text().contains(word)));
     }
 }
+
+#[test]
+fn sigterm_ends_a_single_run_on_a_transaction_boundary_and_not_as_a_success() {
+    use std::io::Read;
+    // The output is far more than a pipe holds, so the run is within a transaction when the signal comes.
+    let mut child = mvcc_log!["changes", case("chunks", "portable").log()].0.spawn().unwrap();
+    let mut start = vec![0; 1000];
+    child.stdout.as_mut().unwrap().read_exact(&mut start).unwrap();
+    assert!(
+        std::process::Command::new("bash")
+            .args(["-c", &format!("kill -TERM {}", child.id())])
+            .status()
+            .unwrap()
+            .success()
+    );
+    let output = child.wait_with_output().unwrap();
+    assert!(
+        output.status.code() == Some(1)
+            && String::from_utf8(output.stderr).unwrap().contains("--from")
+    );
+    assert!(
+        Model::of(&mvcc_log_testkit::parse_events(&[start, output.stdout].concat()))
+            .positions
+            .len()
+            < 4
+    );
+}

@@ -70,6 +70,7 @@ fn run(seed: u64) -> Result<(), String> {
         let stored = expected.clone().without_virtual_columns();
 
         let events = ours(mvcc_log!["changes", "--snapshot", engine.db]).events();
+        refuse_resurrected_trigger(&events)?;
         let model = Model::of(&events);
         model.contents().assert_is(&stored, "a snapshot and the log");
         assert_eq!(model.keyless_deletes, 0, "with the database file, every delete has its key");
@@ -99,6 +100,23 @@ fn run(seed: u64) -> Result<(), String> {
         );
         ours(mvcc_log!["diff", engine.db, replica]);
         check_conversion(&engine, &events, &expected);
+    }
+    Ok(())
+}
+
+/// A checkpoint after a restart can bring back a dropped trigger, beside its namesake or without its table.
+fn refuse_resurrected_trigger(events: &[Value]) -> Result<(), String> {
+    let snapshot = || events.iter().take_while(|event| event["op"] == "schema");
+    let count = |kind: &str, name: &str| {
+        snapshot().filter(|event| event["type"] == kind && event["name"] == name).count()
+    };
+    for trigger in snapshot().filter(|event| event["type"] == "trigger") {
+        let sql = trigger["sql"].as_str().unwrap().to_lowercase();
+        let table =
+            sql.split(" on ").nth(1).unwrap().split(" begin").next().unwrap().trim_matches('"');
+        if count("trigger", trigger["name"].as_str().unwrap()) > 1 || count("table", table) == 0 {
+            return Err(format!("its database file has a stray trigger: {sql}"));
+        }
     }
     Ok(())
 }

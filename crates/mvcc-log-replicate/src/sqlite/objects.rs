@@ -168,23 +168,29 @@ pub(super) fn complete(
         });
         events.extend(news.into_iter().filter(|_| known.is_none()));
     }
-    let wanted: HashMap<_, _> = objects
-        .iter()
-        .map(|object| {
-            (key_of(object), (object.sql().map(str::to_owned), omitted.contains(&key_of(object))))
+    let is_recorded = |object: &SchemaObject| {
+        let key = key_of(object);
+        recorded.get(&key).is_some_and(|(sql, left_out)| {
+            sql.as_deref() == object.sql() && *left_out == omitted.contains(&key)
         })
-        .collect();
-    if wanted != recorded {
-        db.execute("DELETE FROM _mvcc_log_catalog", [])?;
-        let mut insert = db.prepare_cached("INSERT INTO _mvcc_log_catalog VALUES(?, ?, ?, ?)")?;
-        for object in objects {
-            insert.execute((
-                object.kind().as_str(),
-                object.name(),
-                object.sql(),
-                omitted.contains(&key_of(object)),
-            ))?;
-        }
+    };
+    let (unchanged, changed): (Vec<_>, Vec<_>) =
+        objects.into_iter().partition(|object| is_recorded(object));
+    let unchanged: HashSet<ObjectKey> = unchanged.into_iter().map(key_of).collect();
+    for (kind, name) in recorded.keys().filter(|key| !unchanged.contains(key)) {
+        db.prepare_cached(
+            "DELETE FROM _mvcc_log_catalog WHERE type = ? AND name = ? COLLATE NOCASE",
+        )?
+        .execute([kind.as_str(), name])?;
+    }
+    for object in changed {
+        let row = (
+            object.kind().as_str(),
+            object.name(),
+            object.sql(),
+            omitted.contains(&key_of(object)),
+        );
+        db.prepare_cached("INSERT INTO _mvcc_log_catalog VALUES(?, ?, ?, ?)")?.execute(row)?;
     }
     Ok(())
 }
