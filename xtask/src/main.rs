@@ -6,6 +6,7 @@ mod dependencies;
 mod engine;
 mod fuzz;
 mod package;
+mod services;
 mod shell;
 
 use anyhow::Result;
@@ -24,6 +25,8 @@ enum Task {
         #[arg(value_enum)]
         checks: Vec<ci::Check>,
     },
+    /// Run the suite of all three targets against real PostgreSQL and NATS servers.
+    Services,
     /// Compare changes, replicas and conversions with the real engine on random workloads.
     Differential {
         /// A count, or a range such as 17..18.
@@ -49,6 +52,7 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Codegen { check } => codegen::run(check),
         Task::Ci { checks } => ci::run(&checks),
+        Task::Services => services::run(),
         Task::Differential { seeds } => engine::differential(&seeds),
         Task::Fuzz { targets, seconds } => fuzz::run(&targets, seconds),
         Task::Bench { jobs } => engine::bench(&jobs),
