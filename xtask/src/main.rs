@@ -4,6 +4,7 @@ mod ci;
 mod codegen;
 mod dependencies;
 mod engine;
+mod fuzz;
 mod package;
 mod services;
 mod shell;
@@ -32,6 +33,14 @@ enum Task {
         #[arg(long, default_value = "1000")]
         seeds: String,
     },
+    /// Fuzz the parsers. Needs `cargo install cargo-fuzz`.
+    Fuzz {
+        /// Only these targets.
+        targets: Vec<String>,
+        /// How long to run each.
+        #[arg(long, default_value_t = 300)]
+        seconds: u64,
+    },
     /// Run us and Turso's own tools side by side, and print the ratios.
     Bench {
         /// Only the jobs whose name contains one of these.
@@ -45,6 +54,7 @@ fn main() -> Result<()> {
         Task::Ci { checks } => ci::run(&checks),
         Task::Services => services::run(),
         Task::Differential { seeds } => engine::differential(&seeds),
+        Task::Fuzz { targets, seconds } => fuzz::run(&targets, seconds),
         Task::Bench { jobs } => engine::bench(&jobs),
     }
 }
