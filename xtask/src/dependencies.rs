@@ -42,6 +42,9 @@ const PERMISSIVE: &[&str] = &[
     "Zlib",
 ];
 
+/// Packages that have a licence file instead of an expression, and what that file is.
+const BY_FILE: &[(&str, &str)] = &[("cfg_block v0.1.1", "Apache-2.0")];
+
 /// One line for the crate and each of its dependencies, direct or not, leaving out those of tests.
 fn tree(name: &str, format: &str) -> Result<String> {
     output(
@@ -74,6 +77,10 @@ pub(crate) fn check_licences() -> Result<()> {
         for (licence, package) in
             tree(name, "{l}|{p}")?.lines().filter_map(|line| line.split_once('|'))
         {
+            let licence = BY_FILE
+                .iter()
+                .find(|(known, _)| package.starts_with(known))
+                .map_or(licence, |(_, licence)| licence);
             let is_permissive =
                 Expression::parse_mode(licence, ParseMode::LAX).is_ok_and(|expression| {
                     expression.evaluate(|term| {

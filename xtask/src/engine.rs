@@ -14,7 +14,9 @@ const ENGINE_TESTS: &str = "--locked --package mvcc-log-cli --test engine -- --i
 
 pub(crate) fn test() -> Result<()> {
     run(&mut cargo(&format!("test {WITH_ENGINE}")))?;
-    run(cargo(&format!("test {ENGINE_TESTS}")).env(DRIVER_VARIABLE, debug_driver()?))
+    // One at a time, since a follower that is starved of the processor misses checkpoints.
+    run(cargo(&format!("test {ENGINE_TESTS} --test-threads 1"))
+        .env(DRIVER_VARIABLE, debug_driver()?))
 }
 
 pub(crate) fn differential(seeds: &str) -> Result<()> {
