@@ -19,7 +19,7 @@ pub(crate) enum Check {
     /// Every dependency has a permissive licence.
     Licences,
     /// cargo check, with and without the network targets.
-    Check,
+    Compile,
     /// clippy on all code, with warnings denied.
     Clippy,
     /// rustdoc, with warnings denied.
@@ -49,12 +49,12 @@ fn run_one(check: Check) -> Result<()> {
         Check::Codegen => codegen::run(true),
         Check::Layers => dependencies::check_layers(),
         Check::Licences => dependencies::check_licences(),
-        Check::Check => all(&[
+        Check::Compile => all(&[
             "check --locked --workspace --all-targets",
             "check --locked --package mvcc-log-cli --no-default-features",
         ]),
         Check::Clippy => all(&[
-            "clippy --locked --workspace --all-targets -- --deny warnings",
+            "clippy --locked --workspace --all-targets --keep-going -- --deny warnings",
             &format!("clippy {FUZZ} -- --deny warnings"),
         ]),
         Check::Docs => execute(

@@ -55,7 +55,7 @@ fn run(seed: u64) -> Result<(), String> {
     let cipher = [None, None, None, Some("aes256gcm"), Some("aegis128l")][seed as usize % 5];
     let engine = Engine::new(folder.path(), Setup { plain: seed % 2 == 1, cipher });
     let (mut workload, mut rng) = (Workload::new(seed), fastrand::Rng::with_seed(seed));
-    workload.checkpoints = seed % 3 != 0;
+    workload.checkpoints = !seed.is_multiple_of(3);
     let replica = folder.path().join("replica.db");
     let mut consumer: Option<Model> = None;
     let ours = |invocation: Invocation| invocation.key(engine.setup.key()).ok();
