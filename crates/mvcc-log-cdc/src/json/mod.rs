@@ -2,6 +2,7 @@
 
 mod debezium;
 mod native;
+mod plain_row;
 mod text;
 mod writer;
 
@@ -55,16 +56,25 @@ pub struct EventPiece<'a> {
 }
 
 /// Writes transactions as events. The same transaction always gives the same bytes.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct JsonEncoder {
     options: JsonOptions,
     buffer: Vec<u8>,
+    scratch: Vec<u8>,
+}
+
+impl Default for JsonEncoder {
+    fn default() -> Self {
+        Self::new(JsonOptions::default())
+    }
 }
 
 impl JsonEncoder {
     /// An encoder with these options.
     pub fn new(options: JsonOptions) -> Self {
-        Self { options, buffer: Vec::new() }
+        // With no room, every row takes the general path.
+        let room = if options.int_strings { 0 } else { plain_row::SCRATCH_LEN };
+        Self { options, buffer: Vec::new(), scratch: vec![0; room] }
     }
 
     /// Gives each of the transaction's events to `emit`, in order.
@@ -75,7 +85,12 @@ impl JsonEncoder {
         emit: impl FnMut(EventPiece<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
         self.buffer.clear();
-        let mut writer = EventWriter { out: &mut self.buffer, options: self.options, emit };
+        let mut writer = EventWriter {
+            out: &mut self.buffer,
+            scratch: &mut self.scratch,
+            options: self.options,
+            emit,
+        };
         match self.options.format {
             JsonFormat::Native => writer.native(transaction),
             JsonFormat::Debezium => writer.debezium(transaction),
@@ -97,5 +112,34 @@ impl JsonEncoder {
         text::string(value, &mut self.buffer);
         self.buffer.push(b'}');
         (self.options.format == JsonFormat::Native).then_some(&self.buffer)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{ChangeStream, Source, Start, Step, StreamOptions};
+
+    #[test]
+    fn the_plain_row_path_writes_what_the_general_one_does() {
+        for case in mvcc_log_testkit::corpus().into_iter().filter(|case| case.key().is_none()) {
+            let [fast, general] = [plain_row::SCRATCH_LEN, 0].map(|room| {
+                let (mut encoder, mut out) =
+                    (JsonEncoder { scratch: vec![0; room], ..JsonEncoder::default() }, Vec::new());
+                let options = StreamOptions::new().starting(Start::Snapshot);
+                let mut stream =
+                    ChangeStream::open(&Source::open(case.db()).unwrap(), options).unwrap();
+                while let Some(step) = stream.next_step().unwrap() {
+                    let Step::Transaction(transaction) = step else { continue };
+                    let collect = |piece: EventPiece<'_>| {
+                        out.extend_from_slice(piece.bytes);
+                        Ok::<_, CdcError>(())
+                    };
+                    encoder.encode(&transaction, collect).unwrap();
+                }
+                out
+            });
+            assert!(!fast.is_empty() && fast == general, "{case}");
+        }
     }
 }

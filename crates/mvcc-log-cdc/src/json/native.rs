@@ -1,7 +1,7 @@
 //! The project's own events.
 
 use super::writer::{EventWriter, TableNames};
-use super::{EventKind, EventPiece, text};
+use super::{EventKind, EventPiece, plain_row, text};
 use crate::{CdcError, HeaderValues, RowAction, RowChange, SchemaChange, Transaction};
 
 impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
@@ -13,8 +13,12 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
             self.end_with(commit_ts, EventKind::Schema)?;
         }
         transaction.for_each_row(|row| {
+            let kind = EventKind::Row(row.table().name());
+            if let Some(bytes) = plain_row::write(row, commit_ts, self.scratch) {
+                return (self.emit)(EventPiece { bytes, ends: Some(kind) });
+            }
             self.row(row)?;
-            self.end_with(commit_ts, EventKind::Row(row.table().name()))
+            self.end_with(commit_ts, kind)
         })?;
         if let Some(header) = transaction.header() {
             self.header(header);
@@ -68,7 +72,7 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn row(&mut self, row: &RowChange<'_>) -> Result<(), E> {
         let table = row.table();
         match row.action() {

@@ -3,35 +3,63 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
+/// Somewhere to append to.
+pub(super) trait Sink {
+    fn put(&mut self, bytes: &[u8]);
+
+    /// Appends the first `used` bytes. A copy of fixed size needs no call.
+    fn put_block<const N: usize>(&mut self, block: &[u8; N], used: usize);
+}
+
+impl Sink for Vec<u8> {
+    #[inline(always)]
+    fn put(&mut self, bytes: &[u8]) {
+        self.extend_from_slice(bytes);
+    }
+
+    #[inline(always)]
+    fn put_block<const N: usize>(&mut self, block: &[u8; N], used: usize) {
+        self.extend_from_slice(block);
+        self.truncate(self.len() - N + used);
+    }
+}
+
 const EIGHT_DIGITS: u64 = 100_000_000;
 const ZEROS: u64 = u64::from_le_bytes([b'0'; 8]);
 
 #[inline(always)]
-pub(super) fn integer(value: impl itoa::Integer + TryInto<u64>, out: &mut Vec<u8>) {
+pub(super) fn integer(value: impl itoa::Integer + TryInto<u64>, out: &mut impl Sink) {
     match value.try_into() {
         Ok(small @ ..EIGHT_DIGITS) => {
             let digits = digits_of(small);
             let leading_zeros = (digits | 1 << 56).trailing_zeros() as usize / 8;
-            push_digits(digits >> (8 * leading_zeros), 8 - leading_zeros, out);
+            out.put_block(
+                &((digits + ZEROS) >> (8 * leading_zeros)).to_le_bytes(),
+                8 - leading_zeros,
+            );
         }
-        _ => out.extend_from_slice(itoa::Buffer::new().format(value).as_bytes()),
+        _ => out.put(itoa::Buffer::new().format(value).as_bytes()),
     }
 }
 
 /// The shortest decimal that reads back as this finite real, always with a point or an exponent.
 #[inline(always)]
-pub(super) fn real(value: f64, out: &mut Vec<u8>) {
+pub(super) fn real(value: f64, out: &mut impl Sink) {
     // Prices and measures mostly have few decimals. With under 16 digits, a decimal that reads back is the shortest.
     let thousandths = (value * 1000.0 + 0.5) as i64;
     if !(1..EIGHT_DIGITS as i64 * 1000).contains(&thousandths)
         || thousandths as f64 / 1000.0 != value
     {
-        return out.extend_from_slice(zmij::Buffer::new().format_finite(value).as_bytes());
+        return out.put(zmij::Buffer::new().format_finite(value).as_bytes());
     }
     integer(thousandths / 1000, out);
-    out.push(b'.');
-    let decimals = digits_of(thousandths as u64 % 1000) >> 40;
-    push_digits(decimals, (decimals | 1).ilog2() as usize / 8 + 1, out);
+    out.put(b".");
+    let fraction = (thousandths % 1000) as u32;
+    let decimals = (fraction / 100) | (fraction / 10 % 10) << 8 | (fraction % 10) << 16;
+    out.put_block(
+        &(decimals + ZEROS as u32).to_le_bytes(),
+        (decimals | 1).ilog2() as usize / 8 + 1,
+    );
 }
 
 /// Eight decimal digits, one to a byte with the first lowest. They stay in a register: copying digits that were just
@@ -43,13 +71,6 @@ fn digits_of(value: u64) -> u64 {
     let twos = hundreds | (fours - 100 * hundreds) << 16;
     let tens = ((twos * 103) >> 10) & 0x000f_000f_000f_000f;
     tens | (twos - 10 * tens) << 8
-}
-
-#[inline(always)]
-fn push_digits(digits: u64, count: usize, out: &mut Vec<u8>) {
-    let end = out.len() + count;
-    out.extend_from_slice(&(digits + ZEROS).to_le_bytes());
-    out.truncate(end);
 }
 
 pub(super) fn string(text: &str, out: &mut Vec<u8>) {
@@ -65,13 +86,16 @@ pub(super) fn is_plain(bytes: &[u8]) -> bool {
     let is_special = |byte: u8| {
         u8::from(!(0x20..0x7f).contains(&byte)) | u8::from(byte == b'"') | u8::from(byte == b'\\')
     };
-    let any_special = |block: &[u8]| block.iter().fold(0, |any, &byte| any | is_special(byte)) != 0;
-    match bytes.last_chunk::<16>() {
-        Some(last) => {
-            !any_special(last) && !bytes.as_chunks::<16>().0.iter().any(|block| any_special(block))
-        }
-        None => !any_special(bytes),
+    let any_special =
+        |block: &[u8; 16]| block.iter().fold(0, |any, &byte| any | is_special(byte)) != 0;
+    let Some(last) = bytes.last_chunk() else {
+        return bytes.iter().all(|&byte| is_special(byte) == 0);
+    };
+    let mut has_special = any_special(last);
+    for block in bytes.as_chunks().0 {
+        has_special |= any_special(block);
     }
+    !has_special
 }
 
 /// Besides what JSON demands, this escapes every control character and line separator, so that an event is safe on

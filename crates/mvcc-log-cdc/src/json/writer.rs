@@ -2,6 +2,7 @@
 
 use mvcc_log_format::Value;
 
+use super::text::Sink;
 use super::{EventKind, EventPiece, JsonFormat, JsonOptions, text};
 use crate::Table;
 
@@ -25,13 +26,11 @@ impl Padded {
     }
 
     #[inline(always)]
-    pub(super) fn write(&self, skip: usize, out: &mut Vec<u8>) {
-        let (bytes, end) = (&self.bytes[skip..], out.len() + self.len - skip);
-        match bytes.first_chunk::<{ Self::BLOCK }>() {
-            Some(block) if self.len <= Self::BLOCK => out.extend_from_slice(block),
-            _ => out.extend_from_slice(bytes),
+    pub(super) fn write(&self, skip: usize, out: &mut impl Sink) {
+        match self.bytes[skip..].first_chunk::<{ Self::BLOCK }>() {
+            Some(block) if self.len <= Self::BLOCK => out.put_block(block, self.len - skip),
+            _ => out.put(&self.bytes[skip..self.len]),
         }
-        out.truncate(end);
     }
 }
 
@@ -40,7 +39,9 @@ impl Padded {
 pub(crate) struct TableNames {
     pub(super) table: Padded,
     /// Each `,"name":`.
-    columns: Vec<Padded>,
+    pub(super) columns: Vec<Padded>,
+    /// The length of all of these.
+    pub(super) total_len: usize,
 }
 
 impl TableNames {
@@ -58,13 +59,20 @@ impl TableNames {
                 .unwrap_or_default()
                 .iter()
                 .map(|column| quoted(b",", column.name(), b":"));
-            Self { table: quoted(b"", table.name(), b""), columns: columns.collect() }
+            let (table, columns): (_, Vec<Padded>) =
+                (quoted(b"", table.name(), b""), columns.collect());
+            Self {
+                total_len: columns.iter().chain([&table]).map(|name| name.len).sum(),
+                table,
+                columns,
+            }
         })
     }
 }
 
 pub(super) struct EventWriter<'a, F> {
     pub(super) out: &'a mut Vec<u8>,
+    pub(super) scratch: &'a mut [u8],
     pub(super) options: JsonOptions,
     pub(super) emit: F,
 }
