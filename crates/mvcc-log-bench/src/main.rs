@@ -13,6 +13,9 @@ use mvcc_log_testkit::Engine;
 
 use crate::measure::{Goal, Usage, in_turns, ours, process, report};
 
+/// Measures one thing on the named workload.
+type Job = fn(&str) -> Result<()>;
+
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
@@ -20,7 +23,7 @@ fn main() -> Result<()> {
         ["--bare", log, target] => return floors::bare_statements(log, target),
         _ => {}
     }
-    let jobs: [(&str, fn(&str) -> Result<()>); 5] = [
+    let jobs: [(&str, Job); 5] = [
         ("verify", verify),
         ("encrypted", encrypted),
         ("changes", changes),

@@ -143,6 +143,13 @@ impl Decoder {
                 || owner().is_some_and(is_carried))
     }
 
+    /// Whether tables were asked for by pattern, and the whole schema has none of them.
+    pub(crate) fn keeps_nothing(&self) -> bool {
+        self.catalog.is_complete
+            && self.filter.included().next().is_some()
+            && !self.catalog.objects().any(|object| self.keeps(object))
+    }
+
     /// The notice for the ops left out since the last call.
     pub(crate) fn take_unnamed(&mut self) -> Option<Notice> {
         let (count, ids) =

@@ -27,6 +27,8 @@ pub enum Notice {
     AlreadyCheckpointed { frames: u64 },
     /// The database has no log beside it, which is read as an empty one.
     LogMissing,
+    /// The filter has patterns that include tables, and keeps no object of the schema.
+    FilterKeepsNothing,
     /// A key was given, and the source is not encrypted.
     KeyUnused,
 }
@@ -68,6 +70,7 @@ impl fmt::Display for Notice {
             Self::LogMissing => {
                 f.write_str("there is no log beside the database, so any commits since its last checkpoint are missing")
             }
+            Self::FilterKeepsNothing => f.write_str("no table matches --table yet; check the pattern"),
             Self::KeyUnused => f.write_str("the source is not encrypted, so the key is not used"),
         }
     }

@@ -59,6 +59,7 @@ pub struct ChangeStream {
     /// The latest step was a frame, so `delivered` is stale and the cursor's position stands for it.
     is_after_frame: bool,
     is_idle: bool,
+    has_checked_filter: bool,
     has_ended: bool,
     has_failed: bool,
 }
@@ -90,6 +91,7 @@ impl ChangeStream {
             retried_at: None,
             is_after_frame: false,
             is_idle: false,
+            has_checked_filter: false,
             has_ended: false,
             has_failed: false,
             options,
@@ -279,6 +281,7 @@ impl ChangeStream {
 
     fn end(&mut self) {
         self.has_ended = true;
+        self.check_filter();
         self.cursor.report(!self.options.follow, &mut self.notices);
         let has_read_a_frame =
             self.cursor.position.log.is_some_and(|log| log != LogPosition::start(log.salt));
@@ -300,7 +303,7 @@ impl ChangeStream {
                     Some(Message::CaughtUp) if self.cursor.resume.is_some() => {
                         return Err(self.cursor.not_reached());
                     }
-                    Some(Message::CaughtUp) => {}
+                    Some(Message::CaughtUp) => self.check_filter(),
                     Some(Message::Rebase(base)) => self.cursor.rebase(base, &self.options)?,
                     Some(Message::NewGeneration(base)) => {
                         self.cursor.restart(follower.new_input(), base, &self.options)?
@@ -335,6 +338,15 @@ impl ChangeStream {
             Feed::Nothing => self.end(),
         }
         Ok(None)
+    }
+
+    /// Once, when the stream first has the present schema.
+    fn check_filter(&mut self) {
+        if !std::mem::replace(&mut self.has_checked_filter, true)
+            && self.cursor.decoder.keeps_nothing()
+        {
+            self.notices.push_back(Notice::FilterKeepsNothing);
+        }
     }
 
     fn idle(&mut self) -> Option<Next> {

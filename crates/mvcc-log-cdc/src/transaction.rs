@@ -197,7 +197,7 @@ impl<'a> Transaction<'a> {
 fn snapshot_width(image: &DatabaseImage, table: &Table) -> Result<usize, CdcError> {
     if table.is_without_rowid() {
         let message = format!(
-            "table {:?} is WITHOUT ROWID, which the log cannot describe; leave it out with --exclude",
+            "table {:?} is WITHOUT ROWID, which the log cannot describe; `changes` and `replicate` can leave it out with --exclude",
             table.name()
         );
         return Err(CdcError::new(ErrorKind::Unsupported, &image.path, message));

@@ -16,6 +16,9 @@ use mvcc_log_testkit::{Case, KEY_128, KEY_256, case, corpus, logs};
 /// Each transaction spelled out, and how reading ended.
 type Reading = (Vec<String>, Result<LogEnd, ReadError>);
 
+/// A type and its bytes.
+type ExtensionRecord<'a> = (u16, &'a [u8]);
+
 /// A pipe that gives a few bytes at a time.
 struct Trickle<'a>(&'a [u8]);
 
@@ -102,7 +105,7 @@ fn frames_of(case: &Case) -> Vec<std::ops::Range<usize>> {
 }
 
 /// A log of plain or extension frames, each an extension block's records and its ops.
-fn build(frames: &[(&[(u16, &[u8])], &[Op<'_>])]) -> Vec<u8> {
+fn build(frames: &[(&[ExtensionRecord<'_>], &[Op<'_>])]) -> Vec<u8> {
     let mut log = LogHeader::new(Version::V3, Salt(1)).encode().to_vec();
     for (ts, (records, ops)) in (1..).zip(frames) {
         let framed = records.iter().map(|(kind, bytes)| {

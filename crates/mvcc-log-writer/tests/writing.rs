@@ -224,7 +224,8 @@ fn a_commit_that_cannot_be_named_or_is_incomplete_writes_nothing() {
 
     let mut bare_delete = Vec::new();
     Op::new(TableId::SCHEMA, OpBody::DeleteRow { rowid: Rowid(2) }).encode(&mut bare_delete);
-    let refusals: [&dyn Fn(&mut Commit) -> Result<(), WriteError>; 5] = [
+    type Refusal<'a> = &'a dyn Fn(&mut Commit) -> Result<(), WriteError>;
+    let refusals: [Refusal<'_>; 5] = [
         &|commit| commit.delete_row(id(-6), Rowid(1), row(), &Schema),
         &|commit| commit.upsert_row(TableId::SCHEMA, Rowid(1), row()),
         &|commit| commit.upsert_row(TableId::NONE, Rowid(1), row()),

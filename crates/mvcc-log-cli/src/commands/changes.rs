@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use mvcc_log_cdc::{
-    ChangeStream, JsonEncoder, JsonFormat, JsonOptions, OnGap, Position, Start, Step,
+    ChangeStream, JsonEncoder, JsonFormat, JsonOptions, OnGap, Position, Start, Step, Transaction,
 };
 
 use crate::args::{FilterArgs, FollowArgs, SourceArgs};
@@ -114,6 +114,9 @@ impl Changes {
         let mut encoder = JsonEncoder::new(json);
         let is_text = self.format == Format::Text;
         while let Some(step) = stream.next_step()? {
+            if let Step::Transaction(transaction) = &step {
+                warn_of_tables_renamed_in(transaction);
+            }
             match step {
                 Step::Transaction(transaction) if is_text => {
                     text::write_transaction(out, &transaction)?
@@ -152,6 +155,20 @@ impl Changes {
             }
         }
         Ok(())
+    }
+}
+
+#[inline]
+fn warn_of_tables_renamed_in(transaction: &Transaction<'_>) {
+    for change in transaction.schema_changes() {
+        if let Some(old) =
+            change.before().filter(|old| old.table().is_some() && !transaction.keeps(old))
+        {
+            let (old, new) = (old.name(), change.object().name());
+            output::warn(format_args!(
+                "table {old:?} was renamed to {new:?}, into the filter; its earlier rows are not in this output"
+            ));
+        }
     }
 }
 

@@ -280,3 +280,81 @@ fn the_replicas_own_tables_do_not_grow_with_history() {
     assert!((1..=16).contains(&records), "{records}");
     mvcc_log!["ledger", "check", replica].ok();
 }
+
+#[test]
+fn every_way_of_quoting_a_name_replicates() {
+    use mvcc_log_format::{ObjectKind, TableId};
+    for name in ["[T]", "[t]", "`T`", "'t'", "\"T\"", "main.[t]", "IF NOT EXISTS /* c */ [main].T"]
+    {
+        let folder = tempfile::tempdir().unwrap();
+        let (mut author, replica) =
+            (Author::new(folder.path(), false, portable()), folder.path().join("replica.db"));
+        let table = format!(
+            "CREATE TABLE {name}([Id] integer PRIMARY KEY, n_1 DEFAULT 1_000, s DEFAULT '1_0')"
+        );
+        author.define(ObjectKind::Table, "t", crate::synthetic::TABLE, Some(&table));
+        author.define(
+            ObjectKind::Index,
+            "i x",
+            TableId::new(-4).unwrap(),
+            Some("CREATE INDEX [I x] ON [t]([n_1])"),
+        );
+        author.insert(4, &[Value::Null]);
+        author.end_transaction();
+        mvcc_log!["replicate", author.db(), replica].ok();
+        mvcc_log!["diff", author.db(), replica].ok();
+        let contents = Contents::of_sqlite(&replica);
+        assert_eq!(
+            (contents.schema.len(), &contents.tables["t"][&4]),
+            (2, &vec![json!(4), json!(1000), json!("1_0")]),
+            "{name}"
+        );
+        assert!(
+            contents.schema.values().all(|sql| !sql.contains("1_000")),
+            "older SQLite could not open it"
+        );
+    }
+}
+
+#[test]
+fn a_default_that_sqlite_versions_read_differently_is_written_out() {
+    let folder = tempfile::tempdir().unwrap();
+    let (mut author, replica) =
+        (Author::new(folder.path(), false, portable()), folder.path().join("replica.db"));
+    author.define_table("a");
+    author.insert(1, &[Value::Null]);
+    author.end_transaction();
+    author.define_table("a, b TEXT DEFAULT 0.00, c TEXT DEFAULT false");
+    author.end_transaction();
+    mvcc_log!["replicate", author.db(), replica].ok();
+    execute(
+        &replica,
+        "PRAGMA writable_schema = ON; UPDATE sqlite_schema SET sql = 'CREATE TABLE t(a, b, c)' WHERE name = 't'",
+    );
+    assert_eq!(
+        Contents::of_sqlite(&replica).tables["t"][&1],
+        [json!(null), json!("0.0"), json!("0")]
+    );
+}
+
+#[test]
+fn a_pattern_that_matches_nothing_or_a_rename_into_the_filter_is_not_passed_over() {
+    let source = Growing::shop(8);
+    mvcc_log!["changes", source.db, "--table", "ordrs"].ok().says("no table matches");
+    mvcc_log!["replicate", source.db, source.replica, "--table", "orders"].ok();
+    mvcc_log!["diff", source.db, source.replica, "--table", "customers"]
+        .fails(1, "nothing was compared");
+    mvcc_log!["changes", case("rename", "plain").db(), "--table", "renamed"]
+        .ok()
+        .says("its earlier rows are not in this output");
+}
+
+#[test]
+fn a_follower_notices_that_its_replica_was_deleted() {
+    let source = Growing::shop(4);
+    let mut follower = follow(&source);
+    wait_for(&source, "SELECT count(*) FROM customers", "2");
+    fs::remove_file(&source.replica).unwrap();
+    source.grow_to(5);
+    follower.wait().exits(1).says("deleted while in use");
+}

@@ -134,6 +134,7 @@ pub fn diff(
     let state = target
         .freeze()?
         .ok_or_else(|| refuse("it is no replica yet; run `mvcc-log replicate` first"))?;
+    let is_narrowed = options.filter.included().next().is_some();
     let mut options = options.clone();
     let held: TableFilter = state.selection.filter().map_err(|error| refuse(&error.to_string()))?;
     options.filter = options.filter.within(held);
@@ -149,5 +150,10 @@ pub fn diff(
         ));
     }
     let expected = Expected::at(source, state.position, &options)?;
+    if is_narrowed && expected.objects().is_empty() {
+        return Err(refuse(
+            "no table that it replicates matches --table, so nothing was compared; check the pattern",
+        ));
+    }
     Ok(DiffReport { position: state.position, lag, differences: target.compare(&expected)? })
 }

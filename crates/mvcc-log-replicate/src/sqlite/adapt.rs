@@ -124,15 +124,12 @@ pub(super) fn creates(sql: &str, object: &SchemaObject) -> bool {
 /// Turso lets the two spellings differ in case. SQLite takes the name from the SQL and finds its own schema rows by
 /// exact comparison, so with two spellings a DROP or ALTER would corrupt the file.
 pub(super) fn respelled(object: &SchemaObject) -> String {
-    let sql = object.sql().unwrap_or_default();
-    let mut end = 0;
-    let tokens = Lexer::new(sql.as_bytes()).map_while(Result::ok).filter_map(|token| {
-        // The lexer leaves the quotes off some tokens, so go by where each one lies in the text.
-        let start = (token.value.as_ptr() as usize).wrapping_sub(sql.as_ptr() as usize).max(end);
-        end = start.saturating_add(token.value.len());
-        (token.token_type != TokenType::TK_NONE).then_some(start..end)
-    });
-    let words: Vec<_> = tokens.take(10).filter(|word| sql.get(word.clone()).is_some()).collect();
+    let sql = &without_digit_separators(object.sql().unwrap_or_default());
+    let words: Vec<_> = tokens(sql)
+        .filter(|(kind, _)| *kind != TokenType::TK_NONE)
+        .map(|(_, span)| span)
+        .take(10)
+        .collect();
     let is = |at: usize, text: &str| {
         words.get(at).is_some_and(|word| sql[word.clone()].eq_ignore_ascii_case(text))
     };
@@ -152,6 +149,30 @@ pub(super) fn respelled(object: &SchemaObject) -> String {
         _ => super::quoted(object.name()),
     };
     format!("{}{spelled}{}", &sql[..start.start], &sql[name.end..])
+}
+
+/// Each token's type and place, white space and comments included. A token's own text can lack its quotes.
+fn tokens(sql: &str) -> impl Iterator<Item = (TokenType, std::ops::Range<usize>)> {
+    let mut lexer = Lexer::new(sql.as_bytes());
+    std::iter::from_fn(move || {
+        let start = sql.len() - lexer.remaining().len();
+        let kind = lexer.next()?.ok()?.token_type;
+        let span = start..sql.len() - lexer.remaining().len();
+        sql.get(span.clone()).map(|_| (kind, span))
+    })
+}
+
+/// Before 3.46, SQLite cannot open a file that has `1_000` anywhere in its schema.
+fn without_digit_separators(sql: &str) -> String {
+    let (mut out, mut copied) = (String::new(), 0);
+    for (_, span) in
+        tokens(sql).filter(|(kind, _)| matches!(kind, TokenType::TK_INTEGER | TokenType::TK_FLOAT))
+    {
+        out.push_str(&sql[copied..span.start]);
+        out.extend(sql[span.clone()].chars().filter(|&character| character != '_'));
+        copied = span.end;
+    }
+    out + &sql[copied..]
 }
 
 pub(super) fn objection(error: rusqlite::Error) -> String {

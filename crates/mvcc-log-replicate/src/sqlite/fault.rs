@@ -56,7 +56,10 @@ impl Fault {
                     Some(ErrorCode::DatabaseCorrupt) => {
                         (ErrorKind::Corrupt, "delete the replica, and run again")
                     }
-                    _ => (ErrorKind::Failed, REPAIR),
+                    _ => (
+                        ErrorKind::Failed,
+                        "repair the replica with --resync; if it fails again, SQLite cannot hold this, so add --exclude for the table",
+                    ),
                 };
                 (kind, format!("{what}{error}; {advice}"))
             }

@@ -19,7 +19,7 @@ use self::books::{Books, Claim};
 use self::fault::Fault;
 use self::session::Session;
 use crate::diff::{Comparable, Expected};
-use crate::{Context, Difference, Event, ReplicateError, Target, TargetState};
+use crate::{Context, Difference, ErrorKind, Event, ReplicateError, Target, TargetState};
 
 /// A SQLite file with the source's objects, rows, rowids and storage classes. It is created with the first write.
 pub struct SqliteTarget {
@@ -65,6 +65,13 @@ impl SqliteTarget {
         };
         let session = self.session.insert(session);
         if session.db().is_autocommit() {
+            // SQLite goes on writing to a file that has lost its name.
+            if self.books.position.is_some() && !self.path.try_exists()? {
+                return Err(Fault::Message(
+                    ErrorKind::Refused,
+                    "it was deleted while in use; run again to build it anew".into(),
+                ));
+            }
             session.begin_writing(context)?;
             match self.books.claim(session.db())? {
                 Claim::Held => {}

@@ -7,7 +7,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use mvcc_log_cdc::{ObjectKind, SchemaChange, SchemaObject, Table, TableId, Transaction};
+use mvcc_log_cdc::{
+    Column, ObjectKind, SchemaChange, SchemaObject, Table, TableId, Transaction, Value,
+};
 use rusqlite::{Connection, OptionalExtension};
 
 use super::adapt::{self, Trial};
@@ -214,13 +216,27 @@ fn check_defaults(
             }
             Some(_) => {}
             None => {
-                if !db.query_row(&format!("SELECT {name} FROM {table} LIMIT 1"), [], |row| {
-                    Ok(row.get_ref(0)? == value)
-                })? {
+                let is_read_alike =
+                    db.query_row(&format!("SELECT {name} FROM {table} LIMIT 1"), [], |row| {
+                        Ok(row.get_ref(0)? == value)
+                    })?;
+                if !is_read_alike || depends_on_sqlite_version(db, new, column)? {
                     db.execute(&format!("UPDATE OR FAIL {table} SET {name} = ?"), [value])?;
                 }
             }
         }
     }
     Ok(())
+}
+
+/// Versions of SQLite disagree on the text that a default such as `0.00` or `false` gives.
+fn depends_on_sqlite_version(
+    db: &Connection,
+    table: &SchemaObject,
+    column: &Column,
+) -> Result<bool, Fault> {
+    let Value::Text(text) = column.value_in_older_rows() else { return Ok(false) };
+    let find = "SELECT coalesce(dflt_value, '') FROM pragma_table_xinfo(?) WHERE name = ?";
+    let written: String = db.query_row(find, [table.name(), column.name()], |row| row.get(0))?;
+    Ok(!written.trim_start_matches('(').starts_with(['\'', '"']) && written.as_bytes() != text)
 }
