@@ -5,14 +5,12 @@
 use mvcc_log_cdc::{ObjectKind, SchemaObject, Table, parse_statement};
 use rusqlite::Connection;
 use turso_parser::ast::{
-    ColumnConstraint, ColumnDefinition, CreateTableBody, Name, NamedColumnConstraint,
+    ColumnConstraint, ColumnDefinition, CreateTableBody, NamedColumnConstraint,
     NamedTableConstraint, QualifiedName, SortedColumn, Stmt, TableConstraint, TableOptions, Type,
 };
 
-use turso_parser::lexer::Lexer;
-use turso_parser::token::TokenType;
-
 use super::fault::Fault;
+use super::spelling::respelled;
 use crate::Event;
 
 pub(super) struct Adapted {
@@ -117,62 +115,6 @@ pub(super) fn creates(sql: &str, object: &SchemaObject) -> bool {
         _ => return false,
     };
     kind == object.kind() && name.name.as_str().eq_ignore_ascii_case(object.name())
-}
-
-/// The object's SQL with its name as `sqlite_schema` spells it, and with no schema before that.
-///
-/// Turso lets the two spellings differ in case. SQLite takes the name from the SQL and finds its own schema rows by
-/// exact comparison, so with two spellings a DROP or ALTER would corrupt the file.
-pub(super) fn respelled(object: &SchemaObject) -> String {
-    let sql = &without_digit_separators(object.sql().unwrap_or_default());
-    let words: Vec<_> = tokens(sql)
-        .filter(|(kind, _)| *kind != TokenType::TK_NONE)
-        .map(|(_, span)| span)
-        .take(10)
-        .collect();
-    let is = |at: usize, text: &str| {
-        words.get(at).is_some_and(|word| sql[word.clone()].eq_ignore_ascii_case(text))
-    };
-    let Some(kind) = (0..words.len()).find(|&at| is(at, object.kind().as_str())) else {
-        return sql.to_owned();
-    };
-    let first = if is(kind + 1, "IF") && is(kind + 2, "NOT") { kind + 4 } else { kind + 1 };
-    let (Some(start), Some(name)) =
-        (words.get(first), words.get(if is(first + 1, ".") { first + 2 } else { first }))
-    else {
-        return sql.to_owned();
-    };
-    let written = &sql[name.clone()];
-    let spelled = match Name::from_string(written) {
-        parsed if parsed.as_str() == object.name() => written.to_owned(),
-        _ if written.eq_ignore_ascii_case(object.name()) => object.name().to_owned(),
-        _ => super::quoted(object.name()),
-    };
-    format!("{}{spelled}{}", &sql[..start.start], &sql[name.end..])
-}
-
-/// Each token's type and place, white space and comments included. A token's own text can lack its quotes.
-fn tokens(sql: &str) -> impl Iterator<Item = (TokenType, std::ops::Range<usize>)> {
-    let mut lexer = Lexer::new(sql.as_bytes());
-    std::iter::from_fn(move || {
-        let start = sql.len() - lexer.remaining().len();
-        let kind = lexer.next()?.ok()?.token_type;
-        let span = start..sql.len() - lexer.remaining().len();
-        sql.get(span.clone()).map(|_| (kind, span))
-    })
-}
-
-/// Before 3.46, SQLite cannot open a file that has `1_000` anywhere in its schema.
-fn without_digit_separators(sql: &str) -> String {
-    let (mut out, mut copied) = (String::new(), 0);
-    for (_, span) in
-        tokens(sql).filter(|(kind, _)| matches!(kind, TokenType::TK_INTEGER | TokenType::TK_FLOAT))
-    {
-        out.push_str(&sql[copied..span.start]);
-        out.extend(sql[span.clone()].chars().filter(|&character| character != '_'));
-        copied = span.end;
-    }
-    out + &sql[copied..]
 }
 
 pub(super) fn objection(error: rusqlite::Error) -> String {

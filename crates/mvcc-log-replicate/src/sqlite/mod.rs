@@ -9,6 +9,7 @@ mod reconcile;
 mod rows;
 mod schema;
 mod session;
+mod spelling;
 
 use std::fmt;
 use std::path::{Path, PathBuf};

@@ -199,7 +199,7 @@ pub(super) fn complete(
 pub(super) fn adapted(object: &SchemaObject) -> Adapted {
     match object.kind() {
         ObjectKind::Index => adapt::index(object),
-        _ => Adapted { sql: adapt::respelled(object), events: Vec::new() },
+        _ => Adapted { sql: super::spelling::respelled(object), events: Vec::new() },
     }
 }
 
