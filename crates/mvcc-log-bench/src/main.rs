@@ -13,6 +13,8 @@ use mvcc_log_testkit::Engine;
 
 use crate::measure::{Goal, Usage, in_turns, ours, process, report};
 
+const CIPHERS: [(&str, Goal); 2] = [("aes256gcm", Goal::Faster(2.0)), ("aegis256", Goal::None)];
+
 /// Measures one thing on the named workload.
 type Job = fn(&str) -> Result<()>;
 
@@ -21,8 +23,14 @@ fn main() -> Result<()> {
     match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["--floor", log] => return floors::read_and_checksum(log),
         ["--bare", log, target] => return floors::bare_statements(log, target),
+        ["--prepare"] => return prepare(),
         _ => {}
     }
+    // A child's peak memory starts at its parent's, so this process leaves the heavy work to another.
+    anyhow::ensure!(
+        Command::new(std::env::current_exe()?).arg("--prepare").status()?.success(),
+        "the workloads were not written"
+    );
     let jobs: [(&str, Job); 5] = [
         ("verify", verify),
         ("encrypted", encrypted),
@@ -36,6 +44,14 @@ fn main() -> Result<()> {
         WORKLOADS.into_iter().try_for_each(job)?;
     }
     if is_wanted("follow") { follow::run() } else { Ok(()) }
+}
+
+fn prepare() -> Result<()> {
+    for name in WORKLOADS {
+        tenfold(name)?;
+        CIPHERS.iter().try_for_each(|&(cipher, _)| workload(name, Some(cipher)).map(drop))?;
+    }
+    Ok(())
 }
 
 fn myself(option: &str, engine: &Engine) -> Result<Command> {
@@ -62,7 +78,7 @@ fn verify(name: &str) -> Result<()> {
 }
 
 fn encrypted(name: &str) -> Result<()> {
-    for (cipher, goal) in [("aes256gcm", Goal::Faster(2.0)), ("aegis256", Goal::None)] {
+    for (cipher, goal) in CIPHERS {
         let engine = workload(name, Some(cipher))?;
         let log = Engine { db: engine.log(), setup: engine.setup };
         let verify = || {

@@ -23,7 +23,8 @@ fn last_position(engine: &Engine) -> String {
 #[test]
 #[ignore = "needs the engine"]
 fn fifty_checkpoints_at_the_default_threshold_with_concurrent_writers() {
-    let (folder, engine) = engine_with("CREATE TABLE load(id INTEGER PRIMARY KEY, padding)\n");
+    let (folder, engine) =
+        engine_with("CREATE TABLE load(id INTEGER PRIMARY KEY, padding)\nCREATE TABLE done(x)\n");
     let replica = folder.path().join("replica.db");
     let mut replicator = mvcc_log!["replicate", engine.db, replica, "--follow"].spawn();
     // The rows are left out here, since the test would spend its time parsing them.
@@ -39,22 +40,29 @@ fn fifty_checkpoints_at_the_default_threshold_with_concurrent_writers() {
     ]
     .spawn();
     follower.read_until(|_| true);
-    let load = engine
-        .command("load")
-        .args(["--threads", "4", "--commits", "1500", "--padding", "40000"])
-        .status();
-    assert!(load.unwrap().success());
-    engine.run("CREATE TABLE done(x)\n");
-
-    follower.read_until(|event| event["name"] == "done");
-    let count = |op| follower.events.iter().filter(|event| event["op"] == op).count();
-    let (crossed, gaps) = (count("checkpoint"), count("gap"));
-    println!("{crossed} checkpoints crossed, {gaps} needed a snapshot");
-    assert!(crossed + gaps >= 50 && gaps * 10 <= crossed + gaps, "{crossed} crossed, {gaps} gaps");
-    if gaps == 0 {
-        assert_eq!(count("commit"), 2 + 4 * 1500);
+    let count =
+        |events: &[serde_json::Value], op| events.iter().filter(|event| event["op"] == op).count();
+    let mut rounds = 0;
+    // The engine puts a checkpoint off while any transaction is open, so how many a round has varies.
+    while count(&follower.events, "checkpoint") + count(&follower.events, "gap") < 50 {
+        rounds += 1;
+        assert!(rounds <= 100, "the engine does not checkpoint");
+        let load = engine
+            .command("load")
+            .args(["--threads", "4", "--commits", "100", "--padding", "40000"])
+            .status();
+        assert!(load.unwrap().success());
+        engine.run(&format!("INSERT INTO done VALUES({rounds})\n"));
+        follower.read_until(|event| event["row"]["x"] == rounds);
     }
-    eventually("the replica", || query(&replica, "SELECT count(*) FROM done").is_some());
+    let [crossed, gaps, commits] =
+        ["checkpoint", "gap", "commit"].map(|op| count(&follower.events, op));
+    println!("{crossed} checkpoints crossed, {gaps} needed a snapshot");
+    assert!(gaps * 10 <= crossed + gaps, "{crossed} crossed, {gaps} gaps");
+    assert!(gaps > 0 || commits == 2 + rounds * 401, "{commits} commits in {rounds} rounds");
+    eventually("the replica", || {
+        query(&replica, "SELECT max(x) FROM done") == Some(rounds.to_string())
+    });
     replicator.stop();
     Contents::of_sqlite(&replica).assert_is(&engine.contents(), "the replica");
 }
