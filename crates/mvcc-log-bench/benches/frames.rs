@@ -4,7 +4,7 @@ use std::hint::black_box;
 
 use criterion::{Criterion, Throughput};
 use mvcc_log_bench::{Orders, WORKLOADS, fill, transactions, workload};
-use mvcc_log_reader::format::{CommitTs, Position, Salt};
+use mvcc_log_reader::format::{CommitTs, Position, Salt, checksum};
 use mvcc_log_reader::{Input, Reader, ReaderOptions};
 use mvcc_log_writer::{Commit, FrameEncoder};
 
@@ -36,6 +36,16 @@ fn main() -> anyhow::Result<()> {
                 }
             });
         });
+        let frames = mvcc_log_testkit::logs::frames(&log, 0);
+        for (name, sum) in [
+            ("checksum", checksum as fn(u32, &[u8]) -> u32),
+            ("checksum by the crc32c crate", crc32c::crc32c_append),
+        ] {
+            group.bench_function(name, |bencher| {
+                bencher
+                    .iter(|| frames.iter().fold(0, |all, frame| all ^ sum(0, &log[frame.clone()])))
+            });
+        }
         group.finish();
     }
     Ok(())

@@ -17,12 +17,16 @@ pub(super) struct Identities {
     /// From the source's numbers to the output's.
     rowids: HashMap<Rowid, Rowid>,
     ids: HashMap<TableId, TableId>,
+    /// What the current frame has deleted from each of the output's schema rows.
+    vacated: HashMap<Rowid, ObjectKind>,
     taken_rowids: HashSet<Rowid>,
     taken_ids: HashSet<TableId>,
 }
 
 impl Identities {
+    /// Starts a frame.
     pub(super) fn enter(&mut self, base: Option<&Arc<[SchemaObject]>>) -> Result<(), FormatError> {
+        self.vacated.clear();
         let Some(base) =
             base.filter(|base| !self.base.as_ref().is_some_and(|known| Arc::ptr_eq(known, base)))
         else {
@@ -66,8 +70,17 @@ impl Identities {
         rowid: Rowid,
         record: Record<'_>,
     ) -> Result<(Rowid, &[u8]), FormatError> {
-        let rowid = self.rowid(rowid);
         let mut row = SchemaRow::parse(record)?;
+        // Turso's sync engine refuses a frame in which a schema row changes type, so the newcomer gets another row.
+        if self
+            .rowids
+            .get(&rowid)
+            .and_then(|out| self.vacated.get(out))
+            .is_some_and(|&kind| kind != row.kind)
+        {
+            self.rowids.remove(&rowid);
+        }
+        let rowid = self.rowid(rowid);
         let mut bytes = record.as_bytes().to_vec();
         if let Some(id) = row.id().map(|id| self.id(id)).filter(|&id| Some(id) != row.id()) {
             row.root_page = id.get().into();
@@ -80,7 +93,10 @@ impl Identities {
     /// Forgets a schema row, and returns what it was.
     pub(super) fn remove(&mut self, rowid: Rowid) -> Option<(Rowid, Vec<u8>)> {
         let rowid = self.rowid(rowid);
-        self.records.remove_entry(&rowid)
+        let record = self.records.remove(&rowid)?;
+        self.vacated
+            .extend(Record::parse(&record).and_then(SchemaRow::parse).map(|row| (rowid, row.kind)));
+        Some((rowid, record))
     }
 
     pub(super) fn knows(&mut self, rowid: Rowid) -> bool {

@@ -1,4 +1,4 @@
-//! The commonest event, written without a growing buffer's bookkeeping, which is most of the general path's time.
+//! The commonest event, written without a growing buffer's bookkeeping. A test holds it equal to the general path.
 
 use mvcc_log_format::Value;
 

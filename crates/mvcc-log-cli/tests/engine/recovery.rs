@@ -48,3 +48,17 @@ fn checkpointed_databases_are_read_at_both_ends_of_the_page_sizes_and_encrypted(
         mvcc_log_testkit::Model::of(&events).contents().assert_is(&engine.contents(), page_size);
     }
 }
+
+#[test]
+#[ignore = "needs the engine"]
+fn the_sync_engine_takes_a_table_in_a_dropped_views_schema_row() {
+    let folder = tempfile::tempdir().unwrap();
+    let (engine, out) = (Engine::new(folder.path(), Setup::default()), folder.path().join("out"));
+    engine.run("CREATE VIEW v AS SELECT 1\nPRAGMA wal_checkpoint(TRUNCATE)\n-- restart\nBEGIN\nDROP VIEW v\nCREATE TABLE t(a)\nCOMMIT\nCREATE TABLE u(a)\nDROP TABLE t\n");
+    mvcc_log!["convert", engine.db, out].ok();
+    let decodes = |log| Engine::driver().arg("decode").arg(log).output().unwrap().status.success();
+    assert!(decodes(out.clone()) && !decodes(engine.log()), "it refuses the engine's own log");
+    let expected = engine.contents();
+    std::fs::rename(out, engine.log()).unwrap();
+    engine.contents().assert_is(&expected, "converted");
+}
