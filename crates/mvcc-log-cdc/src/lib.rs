@@ -67,7 +67,9 @@ pub use notice::Notice;
 pub use options::{OnGap, Progress, SourceLimits, Start, StreamOptions};
 pub use position::{ParsePositionError, Position};
 pub use row::{KeyValues, RowAction, RowChange, RowValues};
-pub use schema::{Affinity, Column, SchemaChange, SchemaObject, Table, parse_statement};
+pub use schema::{
+    Affinity, Column, SchemaChange, SchemaObject, Table, parse_statement, sql_tokens,
+};
 pub use source::{Source, SourceKind};
 pub use stream::{ChangeStream, Step};
 pub use survey::{Depth, Survey, TableTotals};

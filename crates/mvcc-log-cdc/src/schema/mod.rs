@@ -8,5 +8,5 @@ mod table;
 
 pub(crate) use catalog::{Catalog, SchemaFault, TableEntry};
 pub use change::{SchemaChange, SchemaObject};
-pub use parse::parse_statement;
+pub use parse::{parse_statement, sql_tokens};
 pub use table::{Affinity, Column, Table};

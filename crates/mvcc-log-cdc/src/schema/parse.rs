@@ -24,11 +24,15 @@ const PARSER_STACK: usize = 64 << 20;
 #[doc(hidden)]
 pub fn parse_statement(sql: &str) -> Result<Stmt, String> {
     let (mut depth, mut deepest, mut prefixes) = (0usize, 0, 0);
-    for token in Lexer::new(sql.as_bytes()) {
-        match token.map_err(|error| error.to_string())?.token_type {
-            TokenType::TK_LP if depth == MAX_NESTING => {
-                return Err("it is nested too deeply".into());
-            }
+    for (kind, span) in sql_tokens(sql) {
+        // Brackets may hold an expression as well as a name.
+        if kind == TokenType::TK_LBRACKET {
+            depth += sql[span.clone()].matches('(').count();
+            prefixes += span.len() / 4;
+        }
+        match kind {
+            _ if depth > MAX_NESTING => return Err("it is nested too deeply".into()),
+
             TokenType::TK_LP => depth += 1,
             TokenType::TK_RP => depth = depth.saturating_sub(1),
             TokenType::TK_NOT
@@ -56,6 +60,25 @@ pub fn parse_statement(sql: &str) -> Result<Stmt, String> {
         })
     };
     parsed.unwrap_or_else(|_| Err("the parser failed on it".into()))
+}
+
+/// Each token's type and place, white space and comments included, up to any that is malformed. The lexer leaves
+/// `[bracketed names]` to the parser; here each is one token of type `TK_LBRACKET`.
+///
+/// For this workspace's own crates, like [`parse_statement`].
+#[doc(hidden)]
+pub fn sql_tokens(sql: &str) -> impl Iterator<Item = (TokenType, std::ops::Range<usize>)> {
+    let mut end = 0;
+    std::iter::from_fn(move || {
+        let (start, rest) = (end, sql.get(end..)?);
+        let mut lexer = Lexer::new(rest.as_bytes());
+        let kind = lexer.next()?.ok()?.token_type;
+        end = match kind {
+            TokenType::TK_LBRACKET => rest.find(']').map_or(sql.len(), |close| start + close + 1),
+            _ => sql.len() - lexer.remaining().len(),
+        };
+        sql.get(start..end).map(|_| (kind, start..end))
+    })
 }
 
 /// A PRIMARY KEY or UNIQUE constraint, with its columns' names in lower case.

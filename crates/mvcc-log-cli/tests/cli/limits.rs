@@ -157,7 +157,7 @@ fn too_much_metadata_too_many_columns_and_too_deep_sql_are_refused_or_set_aside(
         )
     })
     .says("columns");
-    for opening in ["(", "(SELECT * FROM ", "NOT ", "-", "CASE WHEN "] {
+    for opening in ["(", "(SELECT * FROM ", "NOT ", "-", "CASE WHEN ", "a[(SELECT * FROM ", "a["] {
         written(&|author| author.define_table(&format!("a CHECK ({}", opening.repeat(100_000))))
             .exits(0)
             .says("come as arrays");

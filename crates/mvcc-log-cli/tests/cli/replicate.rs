@@ -290,7 +290,7 @@ fn every_way_of_quoting_a_name_replicates() {
         let (mut author, replica) =
             (Author::new(folder.path(), false, portable()), folder.path().join("replica.db"));
         let table = format!(
-            "CREATE TABLE {name}([Id] integer PRIMARY KEY, n_1 DEFAULT 1_000, s DEFAULT '1_0')"
+            "CREATE TABLE {name}([Id] integer PRIMARY KEY, n_1 DEFAULT 1_000, [it's (#1)] DEFAULT '1_0')"
         );
         author.define(ObjectKind::Table, "t", crate::synthetic::TABLE, Some(&table));
         author.define(

@@ -1,8 +1,6 @@
 //! Changes to how a statement is spelled, which leave its meaning as it is.
 
-use mvcc_log_cdc::SchemaObject;
-use turso_parser::ast::Name;
-use turso_parser::lexer::Lexer;
+use mvcc_log_cdc::{SchemaObject, sql_tokens};
 use turso_parser::token::TokenType;
 
 /// The object's SQL with its name as `sqlite_schema` spells it, and with no schema before that.
@@ -11,7 +9,7 @@ use turso_parser::token::TokenType;
 /// exact comparison, so with two spellings a DROP or ALTER would corrupt the file.
 pub(super) fn respelled(object: &SchemaObject) -> String {
     let sql = &without_digit_separators(object.sql().unwrap_or_default());
-    let words: Vec<_> = tokens(sql)
+    let words: Vec<_> = sql_tokens(sql)
         .filter(|(kind, _)| *kind != TokenType::TK_NONE)
         .map(|(_, span)| span)
         .take(10)
@@ -29,30 +27,24 @@ pub(super) fn respelled(object: &SchemaObject) -> String {
         return sql.to_owned();
     };
     let written = &sql[name.clone()];
-    let spelled = match Name::from_string(written) {
-        parsed if parsed.as_str() == object.name() => written.to_owned(),
-        _ if written.eq_ignore_ascii_case(object.name()) => object.name().to_owned(),
-        _ => super::quoted(object.name()),
+    // Only letter case can differ, so the name may stay in whatever quotes it has.
+    let bare = written
+        .get(1..written.len() - 1)
+        .filter(|_| written.starts_with(['"', '\'', '`', '[']))
+        .unwrap_or(written);
+    let spelled = if bare.eq_ignore_ascii_case(object.name()) {
+        written.replacen(bare, object.name(), 1)
+    } else {
+        super::quoted(object.name())
     };
     format!("{}{spelled}{}", &sql[..start.start], &sql[name.end..])
-}
-
-/// Each token's type and place, white space and comments included. A token's own text can lack its quotes.
-fn tokens(sql: &str) -> impl Iterator<Item = (TokenType, std::ops::Range<usize>)> {
-    let mut lexer = Lexer::new(sql.as_bytes());
-    std::iter::from_fn(move || {
-        let start = sql.len() - lexer.remaining().len();
-        let kind = lexer.next()?.ok()?.token_type;
-        let span = start..sql.len() - lexer.remaining().len();
-        sql.get(span.clone()).map(|_| (kind, span))
-    })
 }
 
 /// Before 3.46, SQLite cannot open a file that has `1_000` anywhere in its schema.
 fn without_digit_separators(sql: &str) -> String {
     let (mut out, mut copied) = (String::new(), 0);
-    for (_, span) in
-        tokens(sql).filter(|(kind, _)| matches!(kind, TokenType::TK_INTEGER | TokenType::TK_FLOAT))
+    for (_, span) in sql_tokens(sql)
+        .filter(|(kind, _)| matches!(kind, TokenType::TK_INTEGER | TokenType::TK_FLOAT))
     {
         out.push_str(&sql[copied..span.start]);
         out.extend(sql[span.clone()].chars().filter(|&character| character != '_'));
