@@ -104,18 +104,30 @@ fn run(seed: u64) -> Result<(), String> {
     Ok(())
 }
 
-/// A checkpoint after a restart can bring back a dropped trigger, beside its namesake or without its table.
+/// A checkpoint after a restart can bring back a dropped trigger without its table, and the engine then lets a
+/// namesake be created. No SQL database can hold either.
 fn refuse_resurrected_trigger(events: &[Value]) -> Result<(), String> {
-    let snapshot = || events.iter().take_while(|event| event["op"] == "schema");
-    let count = |kind: &str, name: &str| {
-        snapshot().filter(|event| event["type"] == kind && event["name"] == name).count()
-    };
-    for trigger in snapshot().filter(|event| event["type"] == "trigger") {
-        let sql = trigger["sql"].as_str().unwrap().to_lowercase();
-        let table =
-            sql.split(" on ").nth(1).unwrap().split(" begin").next().unwrap().trim_matches('"');
-        if count("trigger", trigger["name"].as_str().unwrap()) > 1 || count("table", table) == 0 {
-            return Err(format!("its database file has a stray trigger: {sql}"));
+    let mut objects: Vec<(&Value, &str)> = Vec::new();
+    for transaction in events.split(|event| event["op"] == "commit") {
+        let changes = || transaction.iter().filter(|event| event["op"] == "schema");
+        for gone in changes().filter(|event| event["action"] != "create") {
+            objects.retain(|&(kind, name)| {
+                *kind != gone["type"] || *gone.get("old_name").unwrap_or(&gone["name"]) != name
+            });
+        }
+        let added = || changes().filter(|event| event["action"] != "drop");
+        objects.extend(added().map(|event| (&event["type"], event["name"].as_str().unwrap())));
+        let count = |kind: &str, name: &str| {
+            objects.iter().filter(|object| object.0 == kind && object.1 == name).count()
+        };
+        for trigger in added().filter(|event| event["type"] == "trigger") {
+            let sql = trigger["sql"].as_str().unwrap().to_lowercase();
+            let table =
+                sql.split(" on ").nth(1).unwrap().split(" begin").next().unwrap().trim_matches('"');
+            if count("trigger", trigger["name"].as_str().unwrap()) > 1 || count("table", table) == 0
+            {
+                return Err(format!("it has a stray trigger: {sql:?}"));
+            }
         }
     }
     Ok(())
