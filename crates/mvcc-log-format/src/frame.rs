@@ -75,10 +75,11 @@ impl FrameHeader {
         let flags = u32::from_le_bytes(le_bytes(bytes, 36));
         let is_consistent =
             if length == 0 { records == 0 && flags <= HAS_BLOCK } else { flags == HAS_BLOCK };
-        match le_bytes(bytes, 0) {
-            PLAIN_MAGIC => Some(plain),
-            EXTENDED_MAGIC if is_consistent => Some(plain.with_extension(length, records)),
-            _ => None,
+        let magic = le_bytes(bytes, 0);
+        if magic == EXTENDED_MAGIC {
+            is_consistent.then_some(plain.with_extension(length, records))
+        } else {
+            (magic == PLAIN_MAGIC).then_some(plain)
         }
     }
 
@@ -116,8 +117,10 @@ impl FrameHeader {
     /// An absurd length saturates at `u64::MAX`, which no file reaches.
     #[inline]
     pub const fn frame_len(&self, chunk_overhead: usize) -> u64 {
-        let sealing =
-            self.body_len().div_ceil(CHUNK_LEN as u64).saturating_mul(chunk_overhead as u64);
+        let sealing = match chunk_overhead {
+            0 => 0,
+            _ => self.body_len().div_ceil(CHUNK_LEN as u64).saturating_mul(chunk_overhead as u64),
+        };
         let framing = (self.header_len() + Trailer::LEN) as u64;
         self.body_len().saturating_add(sealing).saturating_add(framing)
     }

@@ -57,11 +57,10 @@ impl Stamp {
     /// frame to frame, and comparing it is cheaper than decoding it.
     #[inline(always)]
     pub fn split(mut message: &[u8]) -> Option<(Self, &[u8])> {
-        let mut take = |number| {
-            message = message.strip_prefix(&[varint_key(number)])?;
-            protobuf::take_varint(&mut message)
-        };
-        let stamp = Self { end_offset: take(END_OFFSET)?, commit_ts: CommitTs(take(COMMIT_TS)?) };
+        message = message.strip_prefix(&[varint_key(END_OFFSET)])?;
+        let end_offset = protobuf::take_varint(&mut message)?;
+        message = message.strip_prefix(&[varint_key(COMMIT_TS)])?;
+        let stamp = Self { end_offset, commit_ts: CommitTs(protobuf::take_varint(&mut message)?) };
         Some((stamp, message))
     }
 

@@ -1,5 +1,7 @@
 //! The protobuf wire format, borrowed. prost cannot borrow, so the hot path uses this; tests hold the two equal.
 
+use std::num::NonZeroUsize;
+
 use crate::FormatError;
 
 const VARINT: u64 = 0;
@@ -39,7 +41,7 @@ pub(crate) fn take_field<'a>(message: &mut &'a [u8]) -> Result<(u64, Wire<'a>), 
     field.ok_or(FormatError::Protobuf)
 }
 
-#[inline]
+#[inline(always)]
 fn take_key(message: &mut &[u8]) -> Option<u64> {
     take_varint(message).filter(|key| (8..=u64::from(u32::MAX)).contains(key))
 }
@@ -51,23 +53,27 @@ fn take_value<'a>(message: &mut &'a [u8], key: u64, depth: u32) -> Option<Wire<'
         BYTES => take_delimited(message).map(Wire::Bytes),
         FIXED64 => message.split_off(..8).map(|_| Wire::Other),
         FIXED32 => message.split_off(..4).map(|_| Wire::Other),
-        GROUP_START if depth < MAX_GROUP_DEPTH => skip_group(message, key >> 3, depth + 1),
+        GROUP_START if depth < MAX_GROUP_DEPTH => {
+            *message = after_group(message, key >> 3, depth + 1)?;
+            Some(Wire::Other)
+        }
         _ => None,
     }
 }
 
+/// Takes the message by value, so that its callers can keep theirs in registers.
 #[cold]
-fn skip_group<'a>(message: &mut &'a [u8], number: u64, depth: u32) -> Option<Wire<'a>> {
+fn after_group(mut message: &[u8], number: u64, depth: u32) -> Option<&[u8]> {
     loop {
-        let key = take_key(message)?;
+        let key = take_key(&mut message)?;
         if key & 7 == GROUP_END {
-            return (key >> 3 == number).then_some(Wire::Other);
+            return (key >> 3 == number).then_some(message);
         }
-        take_value(message, key, depth)?;
+        take_value(&mut message, key, depth)?;
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn take_delimited<'a>(message: &mut &'a [u8]) -> Option<&'a [u8]> {
     let length = usize::try_from(take_varint(message)?).ok()?;
     message.split_off(..length)
@@ -75,16 +81,31 @@ pub(crate) fn take_delimited<'a>(message: &mut &'a [u8]) -> Option<&'a [u8]> {
 
 #[inline(always)]
 pub(crate) fn take_varint(message: &mut &[u8]) -> Option<u64> {
-    if let [byte @ ..0x80, ref rest @ ..] = **message {
-        *message = rest;
-        return Some(byte.into());
-    }
+    let low = |byte: u8| u64::from(byte & 0x7f);
+    let value;
+    (value, *message) = match **message {
+        [a @ ..0x80, ref rest @ ..] => (a.into(), rest),
+        [a, b @ ..0x80, ref rest @ ..] => (low(a) | low(b) << 7, rest),
+        [a, b, c @ ..0x80, ref rest @ ..] => (low(a) | low(b) << 7 | low(c) << 14, rest),
+        [a, b, c, d @ ..0x80, ref rest @ ..] => {
+            (low(a) | low(b) << 7 | low(c) << 14 | low(d) << 21, rest)
+        }
+        [a, b, c, d, e @ ..0x80, ref rest @ ..] => {
+            (low(a) | low(b) << 7 | low(c) << 14 | low(d) << 21 | low(e) << 28, rest)
+        }
+        _ => parse_long(message)
+            .and_then(|(value, length)| Some((value, message.get(length.get()..)?)))?,
+    };
+    Some(value)
+}
+
+#[inline(never)]
+fn parse_long(bytes: &[u8]) -> Option<(u64, NonZeroUsize)> {
     let mut value = 0;
-    for (index, &byte) in message.iter().take(10).enumerate() {
+    for (index, &byte) in bytes.iter().take(10).enumerate() {
         value |= u64::from(byte & 0x7f) << (7 * index);
         if byte < 0x80 {
-            *message = &message[index + 1..];
-            return (index < 9 || byte <= 1).then_some(value);
+            return (index < 9 || byte <= 1).then_some((value, NonZeroUsize::new(index + 1)?));
         }
     }
     None

@@ -37,12 +37,19 @@ impl<'a> Record<'a> {
         let header_len = u32::try_from(header_len).ok()?;
         let mut types = bytes.get(bytes.len() - after.len()..header_len as usize)?;
         let mut total = u64::from(header_len);
-        let mut value_count = 0;
-        while !types.is_empty() {
-            let serial_type;
-            (serial_type, types) = varint::parse(types)?;
-            total = total.checked_add(content_len(serial_type))?;
-            value_count += 1;
+        let mut value_count = types.len() as u32;
+        while let [first, rest @ ..] = types {
+            let length = SHORT_LENS[usize::from(*first)];
+            if length != NOT_SHORT {
+                (total, types) = (total + u64::from(length), rest);
+            } else {
+                let (serial_type, rest) = varint::parse(types)?;
+                value_count -= (types.len() - rest.len() - 1) as u32;
+                total = total
+                    .checked_add(content_len(serial_type))
+                    .filter(|&total| total <= bytes.len() as u64)?;
+                types = rest;
+            }
         }
         (total == bytes.len() as u64).then_some(Self { bytes, header_len, value_count })
     }
@@ -95,7 +102,7 @@ impl<'a> Record<'a> {
     }
 
     /// The values, in order.
-    #[inline]
+    #[inline(always)]
     pub fn values(&self) -> Values<'a> {
         let (header, contents) = self.bytes.split_at(self.header_len as usize);
         Values { types: varint::parse(header).map_or(&[], |(_, types)| types), contents }
@@ -120,34 +127,56 @@ impl<'a> Iterator for Values<'a> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Value<'a>> {
-        let (serial_type, content);
-        (serial_type, self.types) = varint::parse(self.types)?;
-        (content, self.contents) =
-            self.contents.split_at_checked(content_len(serial_type) as usize)?;
+        let (&first, rest) = self.types.split_first()?;
+        let (serial_type, length);
+        (serial_type, length, self.types) = match SHORT_LENS[usize::from(first)] {
+            NOT_SHORT => {
+                let (serial_type, rest) = varint::parse(self.types)?;
+                (serial_type, content_len(serial_type) as usize, rest)
+            }
+            length => (first.into(), length.into(), rest),
+        };
+        let (from_here, content) = (self.contents, self.contents.split_off(..length)?);
         Some(match serial_type {
+            12.. if serial_type % 2 == 0 => Value::Blob(content),
+            12.. => Value::Text(content),
+            1..=6 => Value::Integer(signed_big_endian(from_here, length)),
             0 => Value::Null,
-            1..=6 => Value::Integer(signed_big_endian(content)),
             7 => match f64::from_be_bytes(*content.first_chunk()?) {
                 real if real.is_nan() => Value::Null,
                 real => Value::Real(real),
             },
-            8 => Value::Integer(0),
-            9 => Value::Integer(1),
-            even if even % 2 == 0 => Value::Blob(content),
-            _ => Value::Text(content),
+            _ => Value::Integer(serial_type as i64 - 8),
         })
     }
 }
 
-#[inline]
-fn signed_big_endian(bytes: &[u8]) -> i64 {
-    let sign = -i64::from(bytes.first().is_some_and(|&byte| byte >= 0x80));
-    bytes.iter().fold(sign, |value, &byte| value << 8 | i64::from(byte))
+/// The integer in the first `length` bytes, which are 1 to 8. Reading past them saves a branch on the length.
+#[inline(always)]
+fn signed_big_endian(bytes: &[u8], length: usize) -> i64 {
+    let word = match bytes.first_chunk() {
+        Some(word) => i64::from_be_bytes(*word),
+        None => bytes.iter().rev().fold(0, |word, &byte| word >> 8 | u64::from(byte) << 56) as i64,
+    };
+    word >> (64 - 8 * length)
 }
+
+/// The content length for each serial type of one byte, which most are.
+const SHORT_LENS: [u8; 256] = {
+    let (mut lens, mut serial_type) = ([NOT_SHORT; 256], 0);
+    while serial_type < 0x80 {
+        if content_len(serial_type) < NOT_SHORT as u64 {
+            lens[serial_type as usize] = content_len(serial_type) as u8;
+        }
+        serial_type += 1;
+    }
+    lens
+};
+const NOT_SHORT: u8 = u8::MAX;
 
 /// The reserved types 10 and 11 get a length that no record has, so the sum rejects them.
 #[inline]
-fn content_len(serial_type: u64) -> u64 {
+const fn content_len(serial_type: u64) -> u64 {
     const FIXED: [u64; 12] = [0, 1, 2, 3, 4, 6, 8, 8, 0, 0, u64::MAX, u64::MAX];
     if serial_type < 12 { FIXED[serial_type as usize] } else { (serial_type - 12) / 2 }
 }

@@ -1,28 +1,36 @@
 //! SQLite's variable-length integers: big-endian, seven bits a byte, and eight in a ninth.
 
+use std::num::NonZeroUsize;
+
 /// Splits a varint off the front of `bytes`; `None` if they end before it does.
-#[inline]
+#[inline(always)]
 pub fn parse(bytes: &[u8]) -> Option<(u64, &[u8])> {
+    let low = |byte: u8| u64::from(byte & 0x7f);
     match *bytes {
-        [a, ..] if a < 0x80 => Some((a.into(), &bytes[1..])),
-        [a, b, ..] if b < 0x80 => Some((u64::from(a & 0x7f) << 7 | u64::from(b), &bytes[2..])),
-        [a, b, c, ..] if c < 0x80 => {
-            let value = u64::from(a & 0x7f) << 14 | u64::from(b & 0x7f) << 7 | u64::from(c);
-            Some((value, &bytes[3..]))
+        [a @ ..0x80, ref rest @ ..] => Some((a.into(), rest)),
+        [a, b @ ..0x80, ref rest @ ..] => Some((low(a) << 7 | low(b), rest)),
+        [a, b, c @ ..0x80, ref rest @ ..] => Some((low(a) << 14 | low(b) << 7 | low(c), rest)),
+        [a, b, c, d @ ..0x80, ref rest @ ..] => {
+            Some((low(a) << 21 | low(b) << 14 | low(c) << 7 | low(d), rest))
         }
-        _ => parse_long(bytes),
+        _ => {
+            parse_long(bytes).and_then(|(value, length)| Some((value, bytes.get(length.get()..)?)))
+        }
     }
 }
 
-fn parse_long(bytes: &[u8]) -> Option<(u64, &[u8])> {
+/// The value and its length. They come back in registers, so that the short cases need no memory either.
+#[inline(never)]
+fn parse_long(bytes: &[u8]) -> Option<(u64, NonZeroUsize)> {
     let mut value = 0;
-    for (index, &byte) in bytes.iter().enumerate() {
-        if index == 8 {
-            return Some((value << 8 | u64::from(byte), &bytes[9..]));
-        }
-        value = value << 7 | u64::from(byte & 0x7f);
-        if byte < 0x80 {
-            return Some((value, &bytes[index + 1..]));
+    for (length, &byte) in (1..).zip(bytes) {
+        value = if length == 9 {
+            value << 8 | u64::from(byte)
+        } else {
+            value << 7 | u64::from(byte & 0x7f)
+        };
+        if length == 9 || byte < 0x80 {
+            return Some((value, NonZeroUsize::new(length)?));
         }
     }
     None
@@ -48,7 +56,7 @@ pub fn encode(value: u64, out: &mut Vec<u8>) {
 }
 
 /// Splits off a varint length and that many bytes.
-#[inline]
+#[inline(always)]
 pub(crate) fn parse_prefixed(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     let (length, rest) = parse(bytes)?;
     rest.split_at_checked(usize::try_from(length).ok()?)
