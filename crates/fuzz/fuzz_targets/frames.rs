@@ -4,10 +4,14 @@
 use mvcc_log_cdc::{Source, Start};
 use mvcc_log_reader::{Input, Reader, ReaderOptions};
 
-fn outline(input: Input<'_>, buffered_frame: u64) -> (usize, bool) {
+fn reader(input: Input<'_>, buffered_frame: u64) -> Reader<'_> {
     let mut options = ReaderOptions::new();
     options.limits.buffered_frame = buffered_frame;
-    let (mut reader, mut op_count) = (Reader::new(input, options), 0);
+    Reader::new(input, options)
+}
+
+fn outline(mut reader: Reader<'_>) -> (usize, bool) {
+    let mut op_count = 0;
     while let Ok(Some(transaction)) = reader.next_transaction() {
         let mut ops = transaction.ops();
         while ops.next_op().expect("the frame was verified").is_some() {
@@ -18,9 +22,11 @@ fn outline(input: Input<'_>, buffered_frame: u64) -> (usize, bool) {
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    outline(Input::pipe(bytes), u64::MAX);
+    outline(reader(Input::pipe(bytes), u64::MAX));
     let mut log = bytes.to_vec();
     mvcc_log_fuzz::repair_frames(&mut log);
-    assert_eq!(outline(Input::slice(&log), u64::MAX), outline(Input::file(log.clone()), 0));
+    let expected = outline(reader(Input::slice(&log), u64::MAX));
+    assert_eq!(outline(reader(Input::file(log.clone()), 0)), expected);
+    assert_eq!(outline(reader(Input::file(log.clone()), 1024).verifying_ahead()), expected);
     mvcc_log_fuzz::drain(Ok(Source::pipe(std::io::Cursor::new(log), "log")), Start::Log);
 });

@@ -46,7 +46,7 @@ impl Cursor {
             notices,
         } = generation;
         let cursor = Self {
-            reader: Reader::new(input, reader_options.clone()),
+            reader: new_reader(input, &reader_options, options),
             reader_options,
             decoder: Decoder::new(&path, schema, options)?,
             len,
@@ -218,7 +218,7 @@ impl Cursor {
         let boundary = base.boundary;
         self.rebase(base, options)?;
         self.position = Position::at_base(boundary, None, None);
-        self.reader = Reader::new(input, self.reader_options.clone());
+        self.reader = new_reader(input, &self.reader_options, options);
         Ok(())
     }
 
@@ -234,6 +234,16 @@ impl Cursor {
             notices.push_back(Notice::TornTail { offset, len });
         }
     }
+}
+
+fn new_reader(
+    input: Input<'static>,
+    reader_options: &ReaderOptions,
+    options: &StreamOptions,
+) -> Reader<'static> {
+    let reader = Reader::new(input, reader_options.clone());
+    let has_spare_core = || std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
+    if !options.verify_inline && has_spare_core() { reader.verifying_ahead() } else { reader }
 }
 
 #[inline(always)]

@@ -38,6 +38,13 @@ pub(crate) struct TablePlan {
     width: usize,
 }
 
+impl TablePlan {
+    #[inline(always)]
+    fn fits(&self, table: &TableUse) -> bool {
+        self.named.is_some() && table.widest_row as usize <= self.width
+    }
+}
+
 pub(crate) struct Decoder {
     pub(crate) path: PathBuf,
     pub(crate) base_schema: Option<Arc<[SchemaObject]>>,
@@ -104,6 +111,22 @@ impl Decoder {
         self.pass(transaction)?;
         let (tables, context) =
             (transaction.tables(), (transaction.metadata_revision(), transaction.is_portable()));
+        if let ([plan], [table]) = (&self.plans[..], tables)
+            && (plan.id, self.planned_for) == (table.id, Some(context))
+            && plan.fits(table)
+        {
+            return Ok(());
+        }
+        self.prepare_plans(transaction, context)
+    }
+
+    #[inline(never)]
+    fn prepare_plans(
+        &mut self,
+        transaction: &Transaction<'_>,
+        context: (u64, bool),
+    ) -> Result<(), CdcError> {
+        let tables = transaction.tables();
         let same_tables =
             self.plans.iter().map(|plan| plan.id).eq(tables.iter().map(|table| table.id));
         if !same_tables || self.planned_for != Some(context) {
@@ -115,9 +138,7 @@ impl Decoder {
             self.planned_for = Some(context);
         }
         for (index, table) in tables.iter().enumerate() {
-            if self.plans[index].named.is_none()
-                || table.widest_row as usize > self.plans[index].width
-            {
+            if !self.plans[index].fits(table) {
                 self.note_misfit(transaction, index, table)?;
             }
         }

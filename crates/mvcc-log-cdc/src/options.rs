@@ -56,6 +56,8 @@ pub struct StreamOptions {
     pub limits: SourceLimits,
     /// Look at the files this often instead of waking on file events, which network file systems lack.
     pub poll: Option<Duration>,
+    /// Verify every frame on the caller's thread. Otherwise a second one helps with a long log, given a second core.
+    pub verify_inline: bool,
     /// Setting this ends the stream at the next transaction boundary.
     pub stop: Arc<AtomicBool>,
     /// Kept up to date by the stream, for another thread to show.

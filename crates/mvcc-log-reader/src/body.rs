@@ -22,6 +22,20 @@ impl Body {
         self.sealer.as_ref().map(Sealer::cipher)
     }
 
+    pub(crate) fn metadata_limit(&self) -> u64 {
+        self.options.limits.metadata.min(u32::MAX.into())
+    }
+
+    /// What opens frames with this overhead, if anything has to; `None` while that is not settled.
+    pub(crate) fn sealer_for(&self, overhead: usize) -> Option<Option<&Sealer>> {
+        (self.sealer.is_some() == self.expects_sealer(overhead)).then_some(self.sealer.as_ref())
+    }
+
+    #[inline]
+    fn expects_sealer(&self, overhead: usize) -> bool {
+        overhead > 0 || self.options.cipher.is_some()
+    }
+
     /// Decodes the frame's metadata. If the frame is in memory, also decrypts it and returns its payload.
     #[inline(always)]
     pub(crate) fn open<'a>(
@@ -30,7 +44,7 @@ impl Body {
         frame: &Frame,
         metadata: &mut Metadata,
     ) -> Result<Option<&'a [u8]>, ReadError> {
-        let limit = self.options.limits.metadata.min(u32::MAX.into());
+        let limit = self.metadata_limit();
         if frame.header.extension_len > limit {
             return Err(ReadError::TooLarge {
                 offset: frame.offset,
@@ -38,8 +52,10 @@ impl Body {
                 limit,
             });
         }
-        let expects_sealer = frames.overhead() > 0 || self.options.cipher.is_some();
-        if expects_sealer && self.sealer.is_none() && frame.header.body_len() > 0 {
+        if self.expects_sealer(frames.overhead())
+            && self.sealer.is_none()
+            && frame.header.body_len() > 0
+        {
             self.sealer = Some(self.find_sealer(frames, frame)?);
         }
         let block_len = frame.header.extension_len as usize;

@@ -9,6 +9,7 @@ use mvcc_log_format::{
 };
 
 use crate::large::Windows;
+use crate::layout::{Layout, sound_frame};
 use crate::{Input, Limits, ReadError};
 
 /// A frame whose checksum matched.
@@ -127,25 +128,31 @@ impl<'a> Frames<'a> {
     /// it stays, because passing it up through layers of `Result` took a third of the time for a small one.
     #[inline(always)]
     fn advance_in_buffer(&mut self) -> Option<()> {
-        let (at, overhead) =
-            self.position.as_mut().zip(self.overhead).filter(|_| self.end.is_none())?;
+        let (at, layout) = self.position.zip(self.layout()).filter(|_| self.end.is_none())?;
         let bytes = self.input.buffered(at.offset);
-        let header = FrameHeader::from_bytes(bytes.first_chunk()?)?;
-        let length = header.frame_len(overhead);
-        let is_allowed =
-            !header.extended || self.header.is_some_and(|log| log.version != Version::V2);
-        if !is_allowed || length > self.limits.buffered_frame.min(self.limits.pipe_frame) {
-            return None;
-        }
-        let (covered, trailer) = bytes.get(..length as usize)?.split_last_chunk()?;
-        let stored = Trailer::parse(trailer)?.checksum;
-        if checksum(at.checksum, covered) != stored {
-            return None;
-        }
-        let end = Position { salt: at.salt, offset: at.offset + length, checksum: stored };
-        self.latest = Frame { header, offset: at.offset, end };
-        (self.seed, at.offset, at.checksum) = (at.checksum, end.offset, stored);
+        let (header, length) = layout.measure(bytes)?;
+        self.accept(&sound_frame(header, bytes.get(..length)?, at)?);
         Some(())
+    }
+
+    /// `None` before a frame with a body has shown it.
+    #[inline(always)]
+    pub(crate) fn layout(&self) -> Option<Layout> {
+        Some(Layout {
+            overhead: self.overhead?,
+            allows_extended: self.header?.version != Version::V2,
+            longest_frame: self.limits.buffered_frame.min(self.limits.pipe_frame),
+        })
+    }
+
+    /// Makes the sound frame at the position the latest one.
+    #[inline(always)]
+    pub(crate) fn accept(&mut self, frame: &Frame) {
+        if let Some(at) = &mut self.position {
+            (self.seed, at.offset, at.checksum) =
+                (at.checksum, frame.end.offset, frame.end.checksum);
+        }
+        (self.latest, self.end) = (*frame, None);
     }
 
     #[inline(never)]
@@ -156,9 +163,7 @@ impl<'a> Frames<'a> {
             Some(Ok(frame)) => Some(frame),
             _ => self.next_frame_afresh()?,
         };
-        let (Some(frame), Some(before)) = (frame, self.position) else { return Ok(false) };
-        (self.latest, self.seed, self.position) = (frame, before.checksum, Some(frame.end));
-        Ok(true)
+        Ok(frame.inspect(|frame| self.accept(frame)).is_some())
     }
 
     /// After [`ReadError::Corrupt`], moves to the next sound frame and returns its offset, if there is one.

@@ -69,7 +69,7 @@ fn from(bytes: &[u8], offset: u64) -> &[u8] {
 
 enum Origin<'a> {
     Slice(&'a [u8]),
-    File(Box<dyn ReadAt + 'a>),
+    File(Arc<dyn ReadAt + 'a>),
     Pipe(Box<dyn Read + Send + 'a>),
 }
 
@@ -90,7 +90,7 @@ impl<'a> Input<'a> {
 
     /// A file, or anything else that can be read at any offset.
     pub fn file(file: impl ReadAt + 'a) -> Self {
-        Self::from_origin(Origin::File(Box::new(file)))
+        Self::from_origin(Origin::File(Arc::new(file)))
     }
 
     /// A stream that is read once, from the start of the log. Each frame is held whole.
@@ -110,6 +110,10 @@ impl<'a> Input<'a> {
 
     pub(crate) fn is_file(&self) -> bool {
         matches!(self.origin, Origin::File(_))
+    }
+
+    pub(crate) fn shared_file(&self) -> Option<Arc<dyn ReadAt + 'a>> {
+        if let Origin::File(file) = &self.origin { Some(file.clone()) } else { None }
     }
 
     pub(crate) fn is_pipe(&self) -> bool {

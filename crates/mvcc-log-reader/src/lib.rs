@@ -31,11 +31,13 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod ahead;
 mod body;
 mod error;
 mod frames;
 mod input;
 mod large;
+mod layout;
 mod metadata;
 mod ops;
 mod options;

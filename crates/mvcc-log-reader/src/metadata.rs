@@ -29,9 +29,9 @@ impl Metadata {
         let message = portable::find_message(block, frame.header.extension_records)?;
         self.portable = message.is_some();
         let mut fields = message.unwrap_or_default();
+        let expected = Stamp { end_offset: frame.end.offset, commit_ts: frame.header.commit_ts };
         if let Some((stamp, rest)) = Stamp::split(fields) {
-            if stamp != (Stamp { end_offset: frame.end.offset, commit_ts: frame.header.commit_ts })
-            {
+            if stamp != expected {
                 return Err(FormatError::MetadataMismatch);
             }
             fields = rest;
@@ -39,12 +39,12 @@ impl Metadata {
         if self.reusable && fields == self.decoded_from {
             Ok(())
         } else {
-            self.decode(fields, frame)
+            self.decode(fields, expected)
         }
     }
 
     #[inline(never)]
-    fn decode(&mut self, fields: &[u8], frame: &Frame) -> Result<(), FormatError> {
+    fn decode(&mut self, fields: &[u8], expected: Stamp) -> Result<(), FormatError> {
         self.reusable = false;
         self.revision += 1;
         self.text.clear();
@@ -55,8 +55,8 @@ impl Metadata {
         let (mut rest, mut has_stamp) = (fields, false);
         while let Some(field) = Field::take(&mut rest)? {
             match field {
-                Field::EndOffset(offset) if offset == frame.end.offset => has_stamp = true,
-                Field::CommitTs(ts) if ts == frame.header.commit_ts => has_stamp = true,
+                Field::EndOffset(offset) if offset == expected.end_offset => has_stamp = true,
+                Field::CommitTs(ts) if ts == expected.commit_ts => has_stamp = true,
                 Field::EndOffset(_) | Field::CommitTs(_) => {
                     return Err(FormatError::MetadataMismatch);
                 }

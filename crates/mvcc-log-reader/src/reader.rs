@@ -1,18 +1,35 @@
 use mvcc_log_crypto::Cipher;
 use mvcc_log_format::{LogHeader, Position};
 
+use crate::ahead::Ahead;
 use crate::body::Body;
 use crate::metadata::Metadata;
 use crate::summary::Summary;
-use crate::{Frames, Input, LogEnd, ReadError, ReaderOptions, Transaction};
+use crate::{Frames, Input, LogEnd, Ops, ReadError, ReaderOptions, TableUse, Transaction};
 
 /// Lends a log's transactions one at a time, each verified whole.
 pub struct Reader<'a> {
-    pub(crate) frames: Frames<'a>,
-    pub(crate) body: Body,
+    frames: Frames<'a>,
+    body: Body,
     pub(crate) metadata: Metadata,
     pub(crate) summary: Summary,
-    has_current: bool,
+    ahead: Ahead,
+    current: Option<VerifiedBy>,
+}
+
+/// Who holds the current frame's ops and summary.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum VerifiedBy {
+    Reader,
+    Ahead,
+}
+
+impl Reader<'static> {
+    /// Lets a second thread verify a long file's frames before they are asked for, which takes a few MiB more.
+    /// The transactions and errors are the same. It does nothing for a slice or a pipe, and does not pay on one core.
+    pub fn verifying_ahead(self) -> Self {
+        Self { ahead: Ahead::of(self.frames.input.shared_file()), current: None, ..self }
+    }
 }
 
 impl<'a> Reader<'a> {
@@ -23,7 +40,8 @@ impl<'a> Reader<'a> {
             body: Body::new(options),
             metadata: Metadata::default(),
             summary: Summary::default(),
-            has_current: false,
+            ahead: Ahead::default(),
+            current: None,
         }
     }
 
@@ -34,20 +52,24 @@ impl<'a> Reader<'a> {
 
     /// Goes on from `position`, after checking that this log's salt and checksum chain lead there.
     pub fn resume(&mut self, position: Position) -> Result<(), ReadError> {
-        self.has_current = false;
+        self.current = None;
+        self.ahead.forget();
         self.frames.resume(position)
     }
 
     /// The next transaction; `None` at the end, which [`end`](Self::end) describes.
     #[inline(always)]
     pub fn next_transaction(&mut self) -> Result<Option<Transaction<'_>>, ReadError> {
-        self.has_current = false;
-        if self.frames.advance()? {
+        self.current = None;
+        if self.ahead.take(&mut self.frames, &self.body, &mut self.metadata).is_some() {
+            self.summary.clear();
+            self.current = Some(VerifiedBy::Ahead);
+        } else if self.frames.advance()? {
             if let Err(error) = self.verify() {
                 self.frames.reject();
                 return Err(error);
             }
-            self.has_current = true;
+            self.current = Some(VerifiedBy::Reader);
         }
         Ok(self.current())
     }
@@ -55,7 +77,7 @@ impl<'a> Reader<'a> {
     /// The transaction that [`next_transaction`](Self::next_transaction) last returned, again.
     #[inline]
     pub fn current(&self) -> Option<Transaction<'_>> {
-        self.has_current.then_some(Transaction { reader: self, frame: &self.frames.latest })
+        self.current.map(|_| Transaction { reader: self, frame: &self.frames.latest })
     }
 
     /// Where the next frame starts; `None` before the header is read.
@@ -77,6 +99,26 @@ impl<'a> Reader<'a> {
     /// See [`Frames::skip_damage`].
     pub fn skip_damage(&mut self) -> Option<u64> {
         self.frames.skip_damage()
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_current_from_ahead(&self) -> bool {
+        self.current == Some(VerifiedBy::Ahead)
+    }
+
+    #[inline(always)]
+    pub(crate) fn tables(&self) -> &[TableUse] {
+        if self.is_current_from_ahead() { self.ahead.tables() } else { self.summary.tables() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn ops(&self) -> Ops<'_> {
+        let frame = &self.frames.latest;
+        if self.is_current_from_ahead() {
+            Ops::in_memory(frame, self.ahead.payload(frame))
+        } else {
+            self.body.ops(&self.frames, frame)
+        }
     }
 
     #[inline]

@@ -19,21 +19,48 @@ pub struct TableUse {
     pub widest_row: u32,
 }
 
-#[derive(Default)]
+impl TableUse {
+    const fn unused(id: TableId) -> Self {
+        Self { id, upserts: 0, deletes: 0, widest_row: 0 }
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.upserts += other.upserts;
+        self.deletes += other.deletes;
+        self.widest_row = self.widest_row.max(other.widest_row);
+    }
+}
+
 pub(crate) struct Summary {
-    pub(crate) tables: Vec<TableUse>,
+    /// The latest run of ops on one table. Most frames have no other, and then never touch the list.
+    run: TableUse,
+    tables: Vec<TableUse>,
     pub(crate) has_schema_ops: bool,
     pub(crate) header: Option<[u8; DatabaseHeader::LEN]>,
     merged_len: usize,
 }
 
+impl Default for Summary {
+    fn default() -> Self {
+        let run = TableUse::unused(TableId::NONE);
+        Self { run, tables: Vec::new(), has_schema_ops: false, header: None, merged_len: 0 }
+    }
+}
+
 impl Summary {
     #[inline]
     pub(crate) fn clear(&mut self) {
+        self.run.id = TableId::NONE;
         self.tables.clear();
         self.has_schema_ops = false;
         self.header = None;
         self.merged_len = 0;
+    }
+
+    /// After [`finish`](Self::finish), one entry for each table, sorted by id.
+    #[inline(always)]
+    pub(crate) fn tables(&self) -> &[TableUse] {
+        if self.run.id == TableId::NONE { &self.tables } else { std::slice::from_ref(&self.run) }
     }
 
     /// Checks and counts the ops of a frame that is in memory.
@@ -90,42 +117,43 @@ impl Summary {
 
     #[inline(always)]
     fn table(&mut self, id: TableId) -> &mut TableUse {
-        let index = match self.tables.last() {
-            Some(last) if last.id == id => self.tables.len() - 1,
-            _ => self.find_or_add(id),
-        };
-        &mut self.tables[index]
+        if self.run.id != id {
+            if self.run.id != TableId::NONE {
+                self.end_run();
+            }
+            self.run = TableUse::unused(id);
+        }
+        &mut self.run
     }
 
-    #[inline]
-    fn find_or_add(&mut self, id: TableId) -> usize {
-        if let Some(back) = self.tables.iter().rev().take(RECENT).position(|table| table.id == id) {
-            return self.tables.len() - 1 - back;
+    #[inline(never)]
+    fn end_run(&mut self) {
+        let run = std::mem::replace(&mut self.run, TableUse::unused(TableId::NONE));
+        match self.tables.iter_mut().rev().take(RECENT).find(|table| table.id == run.id) {
+            Some(table) => table.add(&run),
+            None => self.tables.push(run),
         }
         // Repeats are merged each time that the list doubles, which keeps any mix of ids at n log n.
         if self.tables.len() > 2 * self.merged_len + 8 * RECENT {
-            self.finish();
-        }
-        self.tables.push(TableUse { id, upserts: 0, deletes: 0, widest_row: 0 });
-        self.tables.len() - 1
-    }
-
-    /// Leaves one entry for each table, sorted by id.
-    #[inline]
-    pub(crate) fn finish(&mut self) {
-        if self.tables.len() > 1 {
             self.merge();
         }
     }
 
+    #[inline(always)]
+    pub(crate) fn finish(&mut self) {
+        if !self.tables.is_empty() {
+            self.end_run();
+            self.merge();
+        }
+    }
+
+    #[inline(never)]
     fn merge(&mut self) {
         self.tables.sort_unstable_by_key(|table| table.id);
         self.tables.dedup_by(|repeat, first| {
             let same = repeat.id == first.id;
             if same {
-                first.upserts += repeat.upserts;
-                first.deletes += repeat.deletes;
-                first.widest_row = first.widest_row.max(repeat.widest_row);
+                first.add(repeat);
             }
             same
         });

@@ -94,7 +94,7 @@ impl<'a> Transaction<'a> {
     /// The tables with row ops, `sqlite_schema` aside, sorted by id.
     #[inline]
     pub fn tables(&self) -> &'a [TableUse] {
-        &self.reader.summary.tables
+        self.reader.tables()
     }
 
     /// Whether any op writes or deletes a row of `sqlite_schema`.
@@ -112,6 +112,6 @@ impl<'a> Transaction<'a> {
     /// A new cursor at the first op.
     #[inline]
     pub fn ops(&self) -> Ops<'a> {
-        self.reader.body.ops(&self.reader.frames, self.frame)
+        self.reader.ops()
     }
 }

@@ -32,12 +32,22 @@ pub(crate) fn open_in_place(
     buffer: &mut Vec<u8>,
     start: usize,
 ) -> Result<(), ReadError> {
-    let opened = sealer
-        .open_chunks(&mut buffer[start..], first, &binding(frame))
-        .map_err(|_| ReadError::corrupt(frame.offset, Corruption::Authentication))?
-        .len();
+    let opened = open(sealer, frame, first, &mut buffer[start..])?.len();
     buffer.truncate(start + opened);
     Ok(())
+}
+
+/// Opens whole chunks from number `first` on. Their plaintext ends up at the front of `stored`.
+#[inline(always)]
+pub(crate) fn open<'a>(
+    sealer: &Sealer,
+    frame: &Frame,
+    first: u64,
+    stored: &'a mut [u8],
+) -> Result<&'a mut [u8], ReadError> {
+    sealer
+        .open_chunks(stored, first, &binding(frame))
+        .map_err(|_| ReadError::corrupt(frame.offset, Corruption::Authentication))
 }
 
 #[inline]

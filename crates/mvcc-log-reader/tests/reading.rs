@@ -1,4 +1,5 @@
-//! One table of cases through every way of reading: a slice, a file, a file whose frames are all streamed, and a pipe.
+//! One table of cases through every way of reading: a slice, a file, a file whose frames are all streamed, a file
+//! that is verified ahead, and a pipe.
 
 use std::io::Read;
 use std::sync::{Arc, Mutex};
@@ -79,10 +80,13 @@ fn drain(reader: &mut Reader<'_>) -> Reading {
 }
 
 fn read_from(log: &[u8], options: &ReaderOptions, position: Option<Position>) -> Reading {
+    let mut tiny_blocks = options.clone();
+    tiny_blocks.limits.buffered_frame = 512;
     let readers = [
         Reader::new(Input::slice(log), options.clone()),
         Reader::new(Input::file(log.to_vec()), options.clone()),
         Reader::new(Input::file(log.to_vec()), streaming(options.clone())),
+        Reader::new(Input::file(log.to_vec()), tiny_blocks).verifying_ahead(),
         Reader::new(Input::pipe(Trickle(log)), options.clone()),
     ];
     let [first, others @ ..] =
