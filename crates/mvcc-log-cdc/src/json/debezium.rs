@@ -1,6 +1,7 @@
 //! Debezium's envelope, without its schema part. It has row events only.
 
-use super::writer::{EventWriter, TableNames};
+use super::names::TableNames;
+use super::writer::EventWriter;
 use super::{EventKind, EventPiece, text};
 use crate::{CdcError, KeyValues, RowAction, RowChange, Transaction};
 
@@ -53,7 +54,7 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
             None => self.raw("null"),
         }
         self.raw(r#","source":{"connector":"turso","table":"#);
-        TableNames::of(table).table.write(0, self.out);
+        TableNames::of(table).table.write(self.out);
         self.raw(r#","rowid":"#);
         self.wide_integer(row.rowid().0);
         self.raw(r#","commit_ts":"#);

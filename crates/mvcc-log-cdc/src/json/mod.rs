@@ -1,13 +1,15 @@
 //! Events as JSON.
 
 mod debezium;
+mod names;
 mod native;
 mod plain_row;
 mod text;
 mod writer;
 
+pub(crate) use self::names::TableNames;
+use self::plain_row::PlainRows;
 use self::writer::EventWriter;
-pub(crate) use self::writer::TableNames;
 use crate::{CdcError, Position, Transaction};
 
 /// The shape of events.
@@ -60,7 +62,8 @@ pub struct EventPiece<'a> {
 pub struct JsonEncoder {
     options: JsonOptions,
     buffer: Vec<u8>,
-    scratch: Vec<u8>,
+    /// Without it, every row takes the general path.
+    plain_rows: Option<PlainRows>,
 }
 
 impl Default for JsonEncoder {
@@ -72,9 +75,11 @@ impl Default for JsonEncoder {
 impl JsonEncoder {
     /// An encoder with these options.
     pub fn new(options: JsonOptions) -> Self {
-        // With no room, every row takes the general path.
-        let room = if options.int_strings { 0 } else { plain_row::SCRATCH_LEN };
-        Self { options, buffer: Vec::new(), scratch: vec![0; room] }
+        Self {
+            options,
+            buffer: Vec::new(),
+            plain_rows: (!options.int_strings).then(PlainRows::new),
+        }
     }
 
     /// Gives each of the transaction's events to `emit`, in order.
@@ -87,7 +92,7 @@ impl JsonEncoder {
         self.buffer.clear();
         let mut writer = EventWriter {
             out: &mut self.buffer,
-            scratch: &mut self.scratch,
+            plain_rows: self.plain_rows.as_mut(),
             options: self.options,
             emit,
         };
@@ -123,9 +128,9 @@ mod tests {
     #[test]
     fn the_plain_row_path_writes_what_the_general_one_does() {
         for case in mvcc_log_testkit::corpus().into_iter().filter(|case| case.key().is_none()) {
-            let [fast, general] = [plain_row::SCRATCH_LEN, 0].map(|room| {
+            let [fast, general] = [Some(PlainRows::new()), None].map(|plain_rows| {
                 let (mut encoder, mut out) =
-                    (JsonEncoder { scratch: vec![0; room], ..JsonEncoder::default() }, Vec::new());
+                    (JsonEncoder { plain_rows, ..JsonEncoder::default() }, Vec::new());
                 let options = StreamOptions::new().starting(Start::Snapshot);
                 let mut stream =
                     ChangeStream::open(&Source::open(case.db()).unwrap(), options).unwrap();

@@ -1,20 +1,24 @@
 //! The project's own events.
 
-use super::writer::{EventWriter, TableNames};
-use super::{EventKind, EventPiece, plain_row, text};
+use super::names::TableNames;
+use super::text::Integer;
+use super::writer::EventWriter;
+use super::{EventKind, EventPiece, text};
 use crate::{CdcError, HeaderValues, RowAction, RowChange, SchemaChange, Transaction};
 
 impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
     #[inline]
     pub(super) fn native(&mut self, transaction: &Transaction<'_>) -> Result<(), E> {
-        let commit_ts = transaction.commit_ts().0;
+        let commit_ts = &Integer::new(transaction.commit_ts().0);
         for change in transaction.schema_changes() {
             self.schema(change)?;
             self.end_with(commit_ts, EventKind::Schema)?;
         }
         transaction.for_each_row(|row| {
             let kind = EventKind::Row(row.table().name());
-            if let Some(bytes) = plain_row::write(row, commit_ts, self.scratch) {
+            if let Some(bytes) =
+                self.plain_rows.as_mut().and_then(|rows| rows.write(row, commit_ts))
+            {
                 return (self.emit)(EventPiece { bytes, ends: Some(kind) });
             }
             self.row(row)?;
@@ -25,7 +29,7 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
             self.end_with(commit_ts, EventKind::Header)?;
         }
         self.raw(r#"{"op":"commit","commit_ts":"#);
-        text::integer(commit_ts, self.out);
+        commit_ts.write(self.out);
         self.raw(r#","position":""#);
         transaction.cursor.position.write(self.out);
         self.raw(r#"","meta":{"#);
@@ -44,9 +48,9 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
     }
 
     #[inline(always)]
-    fn end_with(&mut self, commit_ts: u64, kind: EventKind<'_>) -> Result<(), E> {
+    fn end_with(&mut self, commit_ts: &Integer<u64>, kind: EventKind<'_>) -> Result<(), E> {
         self.raw(r#","commit_ts":"#);
-        text::integer(commit_ts, self.out);
+        commit_ts.write(self.out);
         self.raw("}");
         self.finish(kind)
     }
@@ -81,7 +85,7 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
             RowAction::Update => self.raw(r#"{"op":"update","table":"#),
             RowAction::Delete => self.raw(r#"{"op":"delete","table":"#),
         }
-        TableNames::of(table).table.write(0, self.out);
+        TableNames::of(table).table.write(self.out);
         self.raw(r#","rowid":"#);
         self.wide_integer(row.rowid().0);
         let is_named = table.columns().is_some();

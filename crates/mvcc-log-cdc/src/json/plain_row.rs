@@ -1,18 +1,115 @@
-//! The commonest event, written without a growing buffer's bookkeeping. A test holds it equal to the general path.
+//! The commonest event, written from text that is prepared for each table. A test holds it equal to the general path.
 
 use mvcc_log_format::Value;
 
-use super::text::{self, Sink};
-use super::writer::TableNames;
-use crate::{RowAction, RowChange};
+use super::names::{Padded, TableNames};
+use super::text::{self, Integer, Sink};
+use crate::{RowAction, RowChange, Table};
 
-pub(super) const SCRATCH_LEN: usize = 16 * 1024;
-/// More than the event's fixed text and numbers, and than a number with the block that it is copied in.
-const FIXED_ROOM: usize = 256;
+/// A power of two, so that masking an offset shows the compiler that a block fits.
+const LINE_LEN: usize = 16 * 1024;
+const LONGEST_BLOCK: usize = 64;
+/// More than any number takes, or the quotes around a text.
 const ROOM_PER_VALUE: usize = 32;
 
+/// A table's events, with gaps for the rowid and the values.
+#[derive(Debug)]
+pub(super) struct Template {
+    /// Up to the rowid, for a read, an insert and an update.
+    heads: [Padded<LONGEST_BLOCK>; 3],
+    /// Up to the rowid as the key, if it is that.
+    key: Option<Padded>,
+    /// Up to each value.
+    columns: Vec<Padded>,
+    /// Enough for an event besides the bytes of its texts.
+    room: usize,
+}
+
+impl Template {
+    /// `None` unless the columns are known, and the key is the rowid or absent.
+    pub(super) fn new(table: &Table, name: &str, columns: &[String]) -> Option<Self> {
+        let (first, others) = columns.split_first()?;
+        let (key, first) = match table.rowid_alias() {
+            Some(alias) => {
+                let key = Padded::new(&format!(r#","key":{{{}"#, columns[alias]));
+                (Some(key), format!(r#"}},"row":{{{first}"#))
+            }
+            None if table.key().is_empty() => (None, format!(r#","row":{{{first}"#)),
+            None => return None,
+        };
+        let heads = [RowAction::Read, RowAction::Insert, RowAction::Update].map(|action| {
+            Padded::new(&format!(r#"{{"op":"{}","table":{name},"rowid":"#, action.as_str()))
+        });
+        let columns = std::iter::once(first).chain(others.iter().map(|other| format!(",{other}")));
+        let columns: Vec<Padded> = columns.map(|column| Padded::new(&column)).collect();
+        let gaps = columns.iter().chain(&key).map(|text| text.len() + ROOM_PER_VALUE);
+        let room = heads[1].len() + ROOM_PER_VALUE + gaps.sum::<usize>() + LONGEST_BLOCK;
+        Some(Self { heads, key, columns, room })
+    }
+}
+
+/// Where events are put together.
+#[derive(Debug)]
+pub(super) struct PlainRows {
+    line: Box<[u8; LINE_LEN + LONGEST_BLOCK]>,
+}
+
+impl PlainRows {
+    pub(super) fn new() -> Self {
+        Self { line: Box::new([0; _]) }
+    }
+
+    /// The event for a written row of moderate size, which has only NULLs, finite numbers and text that needs no
+    /// escapes. `None` for any other.
+    #[inline(always)]
+    pub(super) fn write(&mut self, row: &RowChange<'_>, commit_ts: &Integer<u64>) -> Option<&[u8]> {
+        let (template, record) = (TableNames::of(row.table()).template.as_ref()?, row.record?);
+        // A shorter record takes defaults, whose length is not counted here.
+        if template.room + record.as_bytes().len() > LINE_LEN
+            || record.len() != template.columns.len()
+        {
+            return None;
+        }
+        let mut line = Line { bytes: &mut self.line, len: 0 };
+        let head = match row.action() {
+            RowAction::Read => &template.heads[0],
+            RowAction::Update => &template.heads[2],
+            _ => &template.heads[1],
+        };
+        head.write(&mut line);
+        let rowid = Integer::new(row.rowid().0);
+        rowid.write(&mut line);
+        if let Some(key) = &template.key {
+            key.write(&mut line);
+            rowid.write(&mut line);
+        }
+        let mut values = row.values()?;
+        for before in &template.columns {
+            before.write(&mut line);
+            match values.next()? {
+                Value::Null => line.put_block(b"null", 4),
+                Value::Integer(integer) if integer == row.rowid().0 => rowid.write(&mut line),
+                Value::Integer(integer) => text::integer(integer, &mut line),
+                Value::Real(real) if real.is_finite() => text::real(real, &mut line),
+                Value::Text(bytes) if text::is_plain(bytes) => {
+                    line.put_block(b"\"", 1);
+                    line.put(bytes);
+                    line.put_block(b"\"", 1);
+                }
+                _ => return None,
+            }
+        }
+        line.put_block(br#"},"commit_ts":.."#, 14);
+        commit_ts.write(&mut line);
+        line.put_block(b"}", 1);
+        let len = line.len;
+        self.line.get(..len)
+    }
+}
+
+/// Whoever makes one has seen to it that the whole line fits.
 struct Line<'a> {
-    bytes: &'a mut [u8],
+    bytes: &'a mut [u8; LINE_LEN + LONGEST_BLOCK],
     len: usize,
 }
 
@@ -25,67 +122,7 @@ impl Sink for Line<'_> {
 
     #[inline(always)]
     fn put_block<const N: usize>(&mut self, block: &[u8; N], used: usize) {
-        self.bytes[self.len..self.len + N].copy_from_slice(block);
+        self.bytes[self.len % LINE_LEN..][..N].copy_from_slice(block);
         self.len += used;
     }
-}
-
-/// The event for a written row of moderate size, whose key is its rowid or absent, and which has only NULLs, finite
-/// numbers and text that needs no escapes. `None` for any other.
-#[inline(always)]
-pub(super) fn write<'a>(
-    row: &RowChange<'_>,
-    commit_ts: u64,
-    scratch: &'a mut [u8],
-) -> Option<&'a [u8]> {
-    let (table, record) = (row.table(), row.record?);
-    let names = TableNames::of(table);
-    let room =
-        FIXED_ROOM + 2 * names.total_len + ROOM_PER_VALUE * record.len() + record.as_bytes().len();
-    let has_plain_key = table.rowid_alias().is_some() || table.key().is_empty();
-    // A record of another length takes defaults, or has no column names.
-    if room > scratch.len()
-        || !has_plain_key
-        || record.is_empty()
-        || record.len() != names.columns.len()
-    {
-        return None;
-    }
-    let mut line = Line { bytes: scratch, len: 0 };
-    match row.action() {
-        RowAction::Read => line.put(br#"{"op":"read","table":"#),
-        RowAction::Update => line.put(br#"{"op":"update","table":"#),
-        _ => line.put(br#"{"op":"insert","table":"#),
-    }
-    names.table.write(0, &mut line);
-    line.put(br#","rowid":"#);
-    text::integer(row.rowid().0, &mut line);
-    if let Some(alias) = table.rowid_alias() {
-        line.put(br#","key":{"#);
-        names.columns[alias].write(1, &mut line);
-        text::integer(row.rowid().0, &mut line);
-        line.put(b"}");
-    }
-    line.put(br#","row":"#);
-    let first_comma = line.len;
-    for (name, value) in names.columns.iter().zip(row.values()?) {
-        name.write(0, &mut line);
-        match value {
-            Value::Null => line.put(b"null"),
-            Value::Integer(integer) => text::integer(integer, &mut line),
-            Value::Real(real) if real.is_finite() => text::real(real, &mut line),
-            Value::Text(bytes) if text::is_plain(bytes) => {
-                line.put(b"\"");
-                line.put(bytes);
-                line.put(b"\"");
-            }
-            _ => return None,
-        }
-    }
-    line.bytes[first_comma] = b'{';
-    line.put(br#"},"commit_ts":"#);
-    text::integer(commit_ts, &mut line);
-    line.put(b"}");
-    let len = line.len;
-    Some(&scratch[..len])
 }

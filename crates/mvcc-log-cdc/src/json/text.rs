@@ -27,19 +27,37 @@ impl Sink for Vec<u8> {
 const EIGHT_DIGITS: u64 = 100_000_000;
 const ZEROS: u64 = u64::from_le_bytes([b'0'; 8]);
 
+/// An integer whose digits are worked out once, to be written any number of times.
+pub(super) struct Integer<T> {
+    value: T,
+    /// Up to eight digits and their count, which is 0 for a longer or negative number.
+    digits: u64,
+    len: usize,
+}
+
+impl<T: itoa::Integer + TryInto<u64>> Integer<T> {
+    #[inline(always)]
+    pub(super) fn new(value: T) -> Self {
+        let Ok(small @ ..EIGHT_DIGITS) = value.try_into() else {
+            return Self { value, digits: 0, len: 0 };
+        };
+        let digits = digits_of(small);
+        let leading_zeros = (digits | 1 << 56).trailing_zeros() as usize / 8;
+        Self { value, digits: (digits + ZEROS) >> (8 * leading_zeros), len: 8 - leading_zeros }
+    }
+
+    #[inline(always)]
+    pub(super) fn write(&self, out: &mut impl Sink) {
+        match self.len {
+            0 => out.put(itoa::Buffer::new().format(self.value).as_bytes()),
+            len => out.put_block(&self.digits.to_le_bytes(), len),
+        }
+    }
+}
+
 #[inline(always)]
 pub(super) fn integer(value: impl itoa::Integer + TryInto<u64>, out: &mut impl Sink) {
-    match value.try_into() {
-        Ok(small @ ..EIGHT_DIGITS) => {
-            let digits = digits_of(small);
-            let leading_zeros = (digits | 1 << 56).trailing_zeros() as usize / 8;
-            out.put_block(
-                &((digits + ZEROS) >> (8 * leading_zeros)).to_le_bytes(),
-                8 - leading_zeros,
-            );
-        }
-        _ => out.put(itoa::Buffer::new().format(value).as_bytes()),
-    }
+    Integer::new(value).write(out);
 }
 
 /// The shortest decimal that reads back as this finite real, always with a point or an exponent.
@@ -53,7 +71,7 @@ pub(super) fn real(value: f64, out: &mut impl Sink) {
         return out.put(zmij::Buffer::new().format_finite(value).as_bytes());
     }
     integer(thousandths / 1000, out);
-    out.put(b".");
+    out.put_block(b".", 1);
     let fraction = (thousandths % 1000) as u32;
     let decimals = (fraction / 100) | (fraction / 10 % 10) << 8 | (fraction % 10) << 16;
     out.put_block(

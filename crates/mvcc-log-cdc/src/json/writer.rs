@@ -2,77 +2,17 @@
 
 use mvcc_log_format::Value;
 
-use super::text::Sink;
+use super::names::TableNames;
+use super::plain_row::PlainRows;
 use super::{EventKind, EventPiece, JsonFormat, JsonOptions, text};
 use crate::Table;
 
 /// A multiple of three, so that base64 pieces join up.
 const PIECE_LEN: usize = 3 * 32 * 1024;
 
-/// Bytes with room after them, so that short ones are copied as one block of fixed size instead of by a call.
-#[derive(Debug)]
-pub(super) struct Padded {
-    bytes: Vec<u8>,
-    len: usize,
-}
-
-impl Padded {
-    const BLOCK: usize = 32;
-
-    fn new(mut bytes: Vec<u8>) -> Self {
-        let len = bytes.len();
-        bytes.resize(len + Self::BLOCK, 0);
-        Self { bytes, len }
-    }
-
-    #[inline(always)]
-    pub(super) fn write(&self, skip: usize, out: &mut impl Sink) {
-        match self.bytes[skip..].first_chunk::<{ Self::BLOCK }>() {
-            Some(block) if self.len <= Self::BLOCK => out.put_block(block, self.len - skip),
-            _ => out.put(&self.bytes[skip..self.len]),
-        }
-    }
-}
-
-/// A table's names as JSON, escaped once.
-#[derive(Debug)]
-pub(crate) struct TableNames {
-    pub(super) table: Padded,
-    /// Each `,"name":`.
-    pub(super) columns: Vec<Padded>,
-    /// The length of all of these.
-    pub(super) total_len: usize,
-}
-
-impl TableNames {
-    #[inline]
-    pub(super) fn of(table: &Table) -> &Self {
-        table.json_names.get_or_init(|| {
-            let quoted = |before: &[u8], name: &str, after: &[u8]| {
-                let mut out = before.to_vec();
-                text::string(name, &mut out);
-                out.extend_from_slice(after);
-                Padded::new(out)
-            };
-            let columns = table
-                .columns()
-                .unwrap_or_default()
-                .iter()
-                .map(|column| quoted(b",", column.name(), b":"));
-            let (table, columns): (_, Vec<Padded>) =
-                (quoted(b"", table.name(), b""), columns.collect());
-            Self {
-                total_len: columns.iter().chain([&table]).map(|name| name.len).sum(),
-                table,
-                columns,
-            }
-        })
-    }
-}
-
 pub(super) struct EventWriter<'a, F> {
     pub(super) out: &'a mut Vec<u8>,
-    pub(super) scratch: &'a mut [u8],
+    pub(super) plain_rows: Option<&'a mut PlainRows>,
     pub(super) options: JsonOptions,
     pub(super) emit: F,
 }
@@ -111,15 +51,12 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
         let columns = &TableNames::of(table).columns;
         let is_object = table.columns().is_some();
         self.out.push(if is_object { b'{' } else { b'[' });
-        let mut skipped_comma = 1;
-        for value in values {
-            match (
-                slots.next().and_then(|slot| columns.get(slot)),
-                std::mem::take(&mut skipped_comma),
-            ) {
-                (Some(name), skip) => name.write(skip, self.out),
-                (None, 0) => self.raw(","),
-                (None, _) => {}
+        for (index, value) in values.enumerate() {
+            if index > 0 {
+                self.out.push(b',');
+            }
+            if let Some(name) = slots.next().and_then(|slot| columns.get(slot)) {
+                name.write(self.out);
             }
             self.value(value)?;
         }
