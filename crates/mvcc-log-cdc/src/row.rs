@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use mvcc_log_format::{Record, Rowid, Value, Values};
+use mvcc_log_format::{FormatError, Record, Rowid, Value, Values};
 
 use crate::{Affinity, Column, Table};
 
@@ -63,13 +63,16 @@ impl<'a> RowChange<'a> {
     /// unknown, these are the record's values as they are stored.
     #[inline(always)]
     pub fn values(&self) -> Option<RowValues<'a>> {
-        let columns = self.table.columns().unwrap_or_default();
-        Some(RowValues {
-            stored: self.record?.values(),
-            columns: columns.iter(),
-            until_alias: self.table.rowid_alias().unwrap_or(usize::MAX),
-            rowid: self.rowid,
-        })
+        Some(RowValues::new(self.table, self.rowid, self.record?))
+    }
+
+    /// The bytes that [`Table::read_record`] makes the values of; none for a delete.
+    ///
+    /// For this workspace's own crates, and outside the compatibility promise.
+    #[doc(hidden)]
+    #[inline]
+    pub fn stored_record(&self) -> &'a [u8] {
+        self.record.map_or(&[], |record| record.as_bytes())
     }
 
     /// The primary key in declared order. Absent for a table without one, or when the source does not tell it.
@@ -117,6 +120,33 @@ pub struct RowValues<'a> {
     columns: std::slice::Iter<'a, Column>,
     until_alias: usize,
     rowid: Rowid,
+}
+
+impl<'a> RowValues<'a> {
+    #[inline(always)]
+    fn new(table: &'a Table, rowid: Rowid, record: Record<'a>) -> Self {
+        Self {
+            stored: record.values(),
+            columns: table.columns().unwrap_or_default().iter(),
+            until_alias: table.rowid_alias().unwrap_or(usize::MAX),
+            rowid,
+        }
+    }
+}
+
+impl Table {
+    /// The values of a row whose [`RowChange::stored_record`] was kept.
+    ///
+    /// For this workspace's own crates, and outside the compatibility promise.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn read_record<'a>(
+        &'a self,
+        rowid: Rowid,
+        stored: &'a [u8],
+    ) -> Result<RowValues<'a>, FormatError> {
+        Ok(RowValues::new(self, rowid, Record::parse(stored)?))
+    }
 }
 
 impl<'a> Iterator for RowValues<'a> {

@@ -72,6 +72,7 @@ pub fn replicate(
         context,
         summary: Summary::default(),
         batch: Batch::default(),
+        limit: None,
     };
     let (mut delay, mut restarts) = (FIRST_DELAY, 0);
     loop {
@@ -128,6 +129,8 @@ struct Run<'a> {
     context: Context,
     summary: Summary,
     batch: Batch,
+    /// An attempt ends when its batch has this many transactions.
+    limit: Option<u64>,
 }
 
 impl Run<'_> {
@@ -138,7 +141,7 @@ impl Run<'_> {
         stream_options.on_gap = OnGap::Snapshot;
         let mut stream = ChangeStream::open(self.source, stream_options)?;
         let cipher = stream.cipher();
-        loop {
+        while self.limit != Some(self.batch.transactions) {
             let step = match stream.next_step() {
                 Ok(Some(step)) => step,
                 Ok(None) => break,
@@ -250,8 +253,8 @@ impl Run<'_> {
         let Some(end) = self.batch.end.filter(|_| self.batch.replay.is_none()) else {
             return Ok(());
         };
-        let batch = std::mem::take(&mut self.batch);
         self.target.commit(&end, &self.context)?;
+        let batch = std::mem::take(&mut self.batch);
         self.options.resync = false;
         self.summary.transactions += batch.transactions;
         self.summary.position = Some(end);
@@ -292,7 +295,7 @@ impl Run<'_> {
     }
 
     /// Commits what came before the failing transaction, and records the error unless the target is not ours to touch.
-    fn give_up(&mut self, error: ReplicateError, can_reopen: bool) -> ReplicateError {
+    fn give_up(&mut self, mut error: ReplicateError, can_reopen: bool) -> ReplicateError {
         let is_ours = matches!(
             error.kind(),
             ErrorKind::Failed
@@ -305,25 +308,48 @@ impl Run<'_> {
         if !is_ours {
             return error;
         }
-        if let (Some(last_good), true, None) = (self.batch.end, can_reopen, &self.batch.replay) {
-            (self.options.stream.until, self.options.stream.follow) = (Some(last_good), false);
-            let report = &mut |_| {};
-            let mut again = Run {
-                report,
-                target: &mut *self.target,
-                options: self.options.clone(),
-                context: self.context.clone(),
-                summary: Summary::default(),
-                batch: Batch::default(),
-                source: self.source,
-            };
-            // The first error is the one to report; if this fails too, the target only stays further behind.
-            if again.attempt().is_err() {
-                self.target.rollback();
-            }
+        if let (Some(end), true, None) = (self.batch.end, can_reopen, &self.batch.replay) {
+            error = self.salvage(end).unwrap_or(error);
         }
         self.target.record_error(Some(&error.to_string()));
         error
+    }
+
+    /// Applies the lost batch again, up to `end`. A target may put work off, so that a transaction's error came out
+    /// only at a later one. Then this finds it by halving, commits those before it, and returns its error.
+    fn salvage(&mut self, end: Position) -> Option<ReplicateError> {
+        let mut options = self.options.clone();
+        (options.stream.until, options.stream.follow) = (Some(end), false);
+        options.batch_time = Duration::MAX;
+        let mut again = Run {
+            report: &mut |_| {},
+            target: &mut *self.target,
+            options,
+            context: self.context.clone(),
+            summary: Summary::default(),
+            batch: Batch::default(),
+            limit: None,
+            source: self.source,
+        };
+        let (mut suspects, mut earliest) = (self.batch.transactions, None);
+        loop {
+            let tried = again.limit.unwrap_or(suspects);
+            match again.attempt() {
+                Ok(()) => suspects -= tried,
+                Err(error) => {
+                    again.target.rollback();
+                    // Any other trouble only leaves the target further behind.
+                    if error.kind() != ErrorKind::Failed {
+                        return earliest;
+                    }
+                    (suspects, earliest) = (tried.saturating_sub(1), Some(error));
+                }
+            }
+            if suspects == 0 {
+                return earliest;
+            }
+            again.limit = Some(suspects.div_ceil(2));
+        }
     }
 
     /// `false` if the stop flag was set meanwhile.

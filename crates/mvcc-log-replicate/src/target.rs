@@ -92,6 +92,8 @@ pub trait Target: Display {
     fn state(&mut self) -> Result<Option<TargetState>, ReplicateError>;
 
     /// Adds one whole source transaction to the batch. A snapshot replaces all that the target has.
+    ///
+    /// Work may be put off, and fail in a later call or in the commit. The run then finds the transaction at fault.
     fn apply(
         &mut self,
         transaction: &Transaction<'_>,

@@ -93,6 +93,19 @@ fn a_bad_value_stops_or_is_parked_until_its_row_changes() {
 
 #[test]
 #[ignore = "needs a server"]
+fn a_row_that_the_server_refuses_late_still_stops_after_the_transactions_before_it() {
+    let (server, source) = (Postgres::start(), Written::by(""));
+    follow(&server, &source, "CREATE TABLE t(id INTEGER PRIMARY KEY, n INT)\n");
+    server.sql("ALTER TABLE t ADD CHECK (n <> 14)");
+    source
+        .engine
+        .run(&(1..=20).map(|n| format!("INSERT INTO t VALUES({n}, {n})\n")).collect::<String>());
+    server.replicate(&source.engine.db, "public").fails(1, "t_n_check");
+    assert_eq!(server.sql("SELECT count(*) FROM t"), "13");
+}
+
+#[test]
+#[ignore = "needs a server"]
 fn swapped_names_follow_identity_and_keep_the_users_index() {
     let (server, source) = (Postgres::start(), Written::by(""));
     follow(

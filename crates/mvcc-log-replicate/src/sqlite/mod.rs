@@ -1,15 +1,18 @@
 //! An ordinary SQLite file as a replica.
 
 mod adapt;
+mod backlog;
 mod books;
 mod compare;
 mod fault;
+
 mod objects;
 mod reconcile;
 mod rows;
 mod schema;
 mod session;
 mod spelling;
+mod writers;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -90,7 +93,7 @@ impl SqliteTarget {
     }
 
     fn try_commit(&mut self, position: &Position, context: &Context) -> Result<(), Fault> {
-        self.begin(context)?;
+        self.begin(context)?.finish()?;
         let Some(session) = &self.session else { return Ok(()) };
         self.books.record(session.db(), position, &context.selection)?;
         session.db().execute_batch("COMMIT")?;

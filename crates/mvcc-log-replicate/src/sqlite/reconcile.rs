@@ -9,8 +9,9 @@ use rusqlite::{Connection, Statement};
 use super::adapt::Trial;
 use super::fault::Fault;
 use super::objects::{self, drop_object, key_of};
-use super::rows::{Names, Writers, to_sqlite};
+use super::rows::{Names, to_sqlite};
 use super::schema::{adapted_table, create_table, has_rows};
+use super::writers::Writers;
 use crate::{Context, Event};
 
 pub(super) fn apply_snapshot(
@@ -20,7 +21,7 @@ pub(super) fn apply_snapshot(
     context: &Context,
     events: &mut Vec<Event>,
 ) -> Result<(), Fault> {
-    writers.clear();
+    writers.clear()?;
     let is_first = !has_rows(db, "_mvcc_log_state")? && !has_rows(db, "_mvcc_log_catalog")?;
     let kept = match_objects(db, snapshot, events)?;
     if context.source_is_encrypted {
@@ -51,9 +52,9 @@ pub(super) fn apply_snapshot(
             return Ok(());
         }
         written += 1;
-        writers.of(row.table())?.insert(row)
+        writers.insert(row)
     })?;
-    writers.clear();
+    writers.clear()?;
     if !is_first {
         events.push(Event::Reconciled { written, deleted: sweep.removed });
     }

@@ -1,17 +1,19 @@
 //! Reads and writes rows by rowid, through statements that are prepared once for each table.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
-use mvcc_log_cdc::{RowChange, Rowid, Table, Transaction, Value};
+use mvcc_log_cdc::{RowAction, RowChange, Rowid, Table, Value};
 use rusqlite::types::ValueRef;
-use rusqlite::{Connection, Statement};
+use rusqlite::{Connection, PrepFlags, Statement};
 
 use super::fault::{Fault, REPAIR};
 use super::quoted;
 
-/// Each checkpoint makes the source's tables anew, so the writers are dropped when there are this many.
-const MAX_WRITERS: usize = 512;
+/// One statement inserts up to this many rows, and values. SQLite then keeps its cursor, and appends without a search.
+const GROUP_ROWS: usize = 32;
+const GROUP_VALUES: usize = 256;
+/// A statement keeps a copy of what was bound last, so long rows stay out of groups.
+const GROUPED_ROW_LEN: usize = 1024;
 
 #[inline]
 pub(super) fn to_sqlite(value: Value<'_>) -> ValueRef<'_> {
@@ -56,17 +58,36 @@ impl Names {
     }
 }
 
+/// A row as the source stores it. A delete needs no record.
+#[derive(Clone, Copy)]
+pub(super) struct Row<'a> {
+    pub(super) rowid: Rowid,
+    pub(super) record: &'a [u8],
+}
+
+impl<'a> Row<'a> {
+    #[inline]
+    pub(super) fn of(change: &RowChange<'a>) -> Self {
+        Self { rowid: change.rowid(), record: change.stored_record() }
+    }
+}
+
 pub(super) struct Writer<'c> {
-    table: Arc<Table>,
+    db: &'c Connection,
+    pub(super) table: Arc<Table>,
     pub(super) has_unique_index: bool,
     /// Each takes the stored columns and then, unless one of them is its alias, the rowid.
     insert: Statement<'c>,
     update: Statement<'c>,
     delete: Statement<'c>,
+    /// `insert` up to its values.
+    insert_head: String,
+    /// The same for a whole group, once there was one.
+    insert_group: Option<Statement<'c>>,
 }
 
 impl<'c> Writer<'c> {
-    fn new(db: &'c Connection, table: &Arc<Table>) -> Result<Self, Fault> {
+    pub(super) fn new(db: &'c Connection, table: &Arc<Table>) -> Result<Self, Fault> {
         let Names { table: name, rowid, mut columns } = Names::of(db, table)?;
         let rowid_slot = table.rowid_alias().unwrap_or_else(|| {
             columns.push(rowid.clone());
@@ -79,146 +100,139 @@ impl<'c> Writer<'c> {
             .map(|(slot, column)| format!("{column} = ?{}", slot + 1))
             .collect();
         // OR FAIL outranks the table's own conflict clauses, and needs no statement journal.
-        let insert = format!(
-            "INSERT OR FAIL INTO {name}({}) VALUES({})",
-            columns.join(", "),
-            vec!["?"; columns.len()].join(", ")
-        );
+        let insert_head = format!("INSERT OR FAIL INTO {name}({}) VALUES", columns.join(", "));
         let update = format!(
             "UPDATE OR FAIL {name} SET {} WHERE {rowid} = ?{}",
             assignments.join(", "),
             rowid_slot + 1
         );
         Ok(Self {
+            db,
             table: table.clone(),
             has_unique_index: db
                 .prepare_cached("SELECT 1 FROM pragma_index_list(?) WHERE \"unique\"")?
                 .exists([table.name()])?,
-            insert: db.prepare(&insert)?,
-            update: db.prepare(&update)?,
-            delete: db.prepare(&format!("DELETE FROM {name} WHERE {rowid} = ?"))?,
+            insert: prepare_insert(db, &insert_head, 1, columns.len())?,
+            update: prepare(db, &update)?,
+            delete: prepare(db, &format!("DELETE FROM {name} WHERE {rowid} = ?"))?,
+            insert_head,
+            insert_group: None,
         })
     }
 
     #[inline]
-    pub(super) fn insert(&mut self, row: &RowChange<'_>) -> Result<(), Fault> {
-        let result = write(&mut self.insert, row);
-        self.check(result, "insert", row.rowid())
-    }
-
-    #[inline]
-    pub(super) fn update(&mut self, row: &RowChange<'_>) -> Result<(), Fault> {
-        let result = write(&mut self.update, row);
-        self.check(result, "update", row.rowid())
-    }
-
-    #[inline]
-    pub(super) fn delete(&mut self, rowid: Rowid) -> Result<(), Fault> {
-        let result =
-            self.delete.raw_bind_parameter(1, rowid.0).and_then(|()| self.delete.raw_execute());
-        self.check(result, "delete or update", rowid)
-    }
-
-    #[inline]
-    fn check(
-        &self,
-        result: rusqlite::Result<usize>,
-        action: &str,
-        rowid: Rowid,
-    ) -> Result<(), Fault> {
-        let what = || format!("cannot {action} rowid {rowid} of table {:?}", self.table.name());
-        match result {
+    pub(super) fn write(&mut self, action: RowAction, row: Row<'_>) -> Result<(), Fault> {
+        let statement = match action {
+            RowAction::Delete => &mut self.delete,
+            RowAction::Update => &mut self.update,
+            RowAction::Insert | RowAction::Read => &mut self.insert,
+        };
+        let bound = match action {
+            RowAction::Delete => statement.raw_bind_parameter(1, row.rowid.0),
+            _ => bind(statement, 0, &self.table, row),
+        };
+        match bound.and_then(|()| statement.raw_execute()) {
             Ok(1) => Ok(()),
-            Ok(_) => {
-                Err(Fault::failed(format!("{}: the replica has no such row; {REPAIR}", what())))
-            }
-            Err(error) => Err(Fault::from(error).during(what())),
+            result => Err(self.failure(result.err(), action, row.rowid)),
         }
     }
-}
 
-#[inline]
-fn write(statement: &mut Statement<'_>, row: &RowChange<'_>) -> rusqlite::Result<usize> {
-    let mut index = 1;
-    if let Some(values) = row.values() {
-        for value in values {
-            statement.raw_bind_parameter(index, to_sqlite(value))?;
-            index += 1;
-        }
-    }
-    if row.table().rowid_alias().is_none() {
-        statement.raw_bind_parameter(index, row.rowid().0)?;
-    }
-    statement.raw_execute()
-}
-
-pub(super) struct Writers<'c> {
-    db: &'c Connection,
-    writers: Vec<Writer<'c>>,
-    /// By the address of the table, which its writer keeps alive.
-    slots: HashMap<*const Table, usize>,
-    latest: usize,
-    schema_version: i64,
-}
-
-impl<'c> Writers<'c> {
-    pub(super) fn new(db: &'c Connection) -> Self {
-        Self { db, writers: Vec::new(), slots: HashMap::new(), latest: 0, schema_version: 0 }
-    }
-
-    #[inline]
-    pub(super) fn of(&mut self, table: &Arc<Table>) -> Result<&mut Writer<'c>, Fault> {
-        if !self.writers.get(self.latest).is_some_and(|writer| Arc::ptr_eq(&writer.table, table)) {
-            self.latest = self.find(table)?;
-        }
-        Ok(&mut self.writers[self.latest])
-    }
-
-    /// Whether one row may take a unique value before the row that had it has given it up.
-    #[inline]
-    pub(super) fn may_swap_unique_values(
+    /// Inserts rows with different rowids, in any order.
+    pub(super) fn insert_all<'r>(
         &mut self,
-        transaction: &Transaction<'_>,
-    ) -> Result<bool, Fault> {
-        for used in transaction.frame().map_or(&[][..], |frame| frame.tables()) {
-            if used.deletes > 0
-                && used.upserts > 0
-                && let Some(table) = transaction.wanted_table(used.id)
-                && self.of(table)?.has_unique_index
-            {
-                return Ok(true);
+        rows: impl Iterator<Item = Row<'r>>,
+    ) -> Result<(), Fault> {
+        let group_len = (GROUP_VALUES / self.insert.parameter_count()).clamp(1, GROUP_ROWS);
+        let (mut group, mut waiting) = ([Row { rowid: Rowid(0), record: &[] }; GROUP_ROWS], 0);
+        for row in rows {
+            (group[waiting], waiting) = (row, waiting + 1);
+            if row.record.len() > GROUPED_ROW_LEN {
+                self.insert_each(&group[..std::mem::take(&mut waiting)])?;
+            } else if waiting == group_len {
+                self.insert_group(&group[..std::mem::take(&mut waiting)])?;
             }
         }
-        Ok(false)
+        self.insert_each(&group[..waiting])
     }
 
-    pub(super) fn clear(&mut self) {
-        self.writers.clear();
-        self.slots.clear();
+    fn insert_each(&mut self, rows: &[Row<'_>]) -> Result<(), Fault> {
+        rows.iter().try_for_each(|&row| self.write(RowAction::Insert, row))
     }
 
-    /// Someone may have added an index of their own since the last transaction.
-    pub(super) fn check_schema(&mut self) -> Result<(), Fault> {
-        let version =
-            self.db.prepare_cached("PRAGMA schema_version")?.query_row([], |row| row.get(0))?;
-        if std::mem::replace(&mut self.schema_version, version) != version {
-            self.clear();
+    fn insert_group(&mut self, rows: &[Row<'_>]) -> Result<(), Fault> {
+        let (db, width) = (self.db, self.insert.parameter_count());
+        let statement = match &mut self.insert_group {
+            Some(statement) => statement,
+            none => none.insert(prepare_insert(db, &self.insert_head, rows.len(), width)?),
+        };
+        let inserted_before = db.last_insert_rowid();
+        let mut numbered = rows.iter().enumerate();
+        let bound =
+            numbered.try_for_each(|(index, &row)| bind(statement, index * width, &self.table, row));
+        match bound.and_then(|()| statement.raw_execute()) {
+            Ok(count) if count == rows.len() => Ok(()),
+            result => {
+                // Some errors reset the count of changes, and none resets the last rowid.
+                let inserted = db.last_insert_rowid();
+                let accepted = match rows.iter().position(|row| row.rowid.0 == inserted) {
+                    Some(last) if inserted != inserted_before => last + 1,
+                    _ => db.changes() as usize,
+                };
+                let refused = rows[accepted.min(rows.len() - 1)].rowid;
+                Err(self.failure(result.err(), RowAction::Insert, refused))
+            }
         }
-        Ok(())
     }
 
-    fn find(&mut self, table: &Arc<Table>) -> Result<usize, Fault> {
-        if let Some(&slot) = self.slots.get(&Arc::as_ptr(table)) {
-            return Ok(slot);
+    /// Without an error from SQLite, the statement found no row.
+    #[cold]
+    fn failure(&self, error: Option<rusqlite::Error>, action: RowAction, rowid: Rowid) -> Fault {
+        let verb = if action == RowAction::Delete { "delete or update" } else { action.as_str() };
+        let what = format!("cannot {verb} rowid {rowid} of table {:?}", self.table.name());
+        match error {
+            Some(error) => Fault::from(error).during(what),
+            None => Fault::failed(format!("{what}: the replica has no such row; {REPAIR}")),
         }
-        if self.writers.len() == MAX_WRITERS {
-            self.clear();
-        }
-        self.writers.push(
-            Writer::new(self.db, table)
-                .map_err(|fault| fault.during(format_args!("table {:?}", table.name())))?,
-        );
-        self.slots.insert(Arc::as_ptr(table), self.writers.len() - 1);
-        Ok(self.writers.len() - 1)
     }
+}
+
+/// A persistent statement leaves SQLite's pool of small allocations to the rows.
+fn prepare<'c>(db: &'c Connection, sql: &str) -> rusqlite::Result<Statement<'c>> {
+    db.prepare_with_flags(sql, PrepFlags::SQLITE_PREPARE_PERSISTENT)
+}
+
+fn prepare_insert<'c>(
+    db: &'c Connection,
+    head: &str,
+    rows: usize,
+    width: usize,
+) -> rusqlite::Result<Statement<'c>> {
+    let row = format!("({})", vec!["?"; width].join(", "));
+    prepare(db, &format!("{head} {}", vec![row; rows].join(", ")))
+}
+
+/// Binds a row after `skipped` other parameters.
+#[inline]
+fn bind(
+    statement: &mut Statement<'_>,
+    skipped: usize,
+    table: &Table,
+    row: Row<'_>,
+) -> rusqlite::Result<()> {
+    let values = table.read_record(row.rowid, row.record);
+    let values = values.map_err(|cause| rusqlite::Error::ToSqlConversionFailure(cause.into()))?;
+    let mut index = skipped + 1;
+    for value in values {
+        // A type for each case spares rusqlite a second match.
+        match value {
+            Value::Integer(integer) => statement.raw_bind_parameter(index, integer)?,
+            Value::Real(real) => statement.raw_bind_parameter(index, real)?,
+            other => statement.raw_bind_parameter(index, to_sqlite(other))?,
+        }
+        index += 1;
+    }
+    if table.rowid_alias().is_none() {
+        statement.raw_bind_parameter(index, row.rowid.0)?;
+    }
+    Ok(())
 }

@@ -12,7 +12,7 @@ use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags};
 
 use super::fault::Fault;
-use super::rows::Writers;
+use super::writers::Writers;
 use super::{objects, reconcile, schema};
 use crate::{Context, ErrorKind, Event};
 
@@ -58,7 +58,8 @@ impl Session {
         if db.total_changes() == 0 {
             // WAL lets others read while we write. A user's later choice of journal mode stands.
             if db.query_row("PRAGMA page_count", [], |row| row.get::<_, i64>(0))? == 0 {
-                db.execute_batch("PRAGMA journal_mode = WAL")?;
+                // Twice the usual page halves the system calls of a large batch, and a small one still writes little.
+                db.execute_batch("PRAGMA page_size = 8192; PRAGMA journal_mode = WAL")?;
             }
             db.execute_batch("PRAGMA synchronous = FULL; PRAGMA cache_size = -8192; PRAGMA journal_size_limit = 67108864")?;
             if context.source_is_encrypted {
@@ -67,6 +68,11 @@ impl Session {
         }
         db.execute_batch("BEGIN IMMEDIATE")?;
         self.with_dependent_mut(|_, writers| writers.check_schema())
+    }
+
+    /// Writes the rows that wait. It has to come before a commit.
+    pub(super) fn finish(&mut self) -> Result<(), Fault> {
+        self.with_dependent_mut(|_, writers| writers.finish())
     }
 
     #[inline]
@@ -95,20 +101,19 @@ impl Session {
 fn apply_rows(writers: &mut Writers<'_>, transaction: &Transaction<'_>) -> Result<(), Fault> {
     let deletes_first = writers.may_swap_unique_values(transaction)?;
     if deletes_first {
-        transaction.for_each_row(|row| match writers.of(row.table())? {
-            writer if writer.has_unique_index && row.action() != RowAction::Insert => {
-                writer.delete(row.rowid())
+        transaction.for_each_row(|row| {
+            if row.action() != RowAction::Insert && writers.has_unique_index(row.table())? {
+                writers.delete(row.table(), row.rowid())?;
             }
-            _ => Ok(()),
+            Ok::<_, Fault>(())
         })?;
     }
     transaction.for_each_row(|row| {
-        let writer = writers.of(row.table())?;
-        match (row.action(), deletes_first && writer.has_unique_index) {
+        match (row.action(), deletes_first && writers.has_unique_index(row.table())?) {
             (RowAction::Delete, true) => Ok(()),
-            (RowAction::Delete, false) => writer.delete(row.rowid()),
-            (RowAction::Update, false) => writer.update(row),
-            _ => writer.insert(row),
+            (RowAction::Delete, false) => writers.delete(row.table(), row.rowid()),
+            (RowAction::Update, false) => writers.update(row),
+            _ => writers.insert(row),
         }
     })
 }
@@ -121,24 +126,23 @@ fn apply_with_schema(
     context: &Context,
     events: &mut Vec<Event>,
 ) -> Result<(), Fault> {
-    writers.clear();
+    writers.clear()?;
     let before = schema::tables_before(transaction);
     transaction.for_each_row(|row| match row.action() {
         RowAction::Insert => Ok(()),
         _ => writers
-            .of(before.get(&row.table().id()).copied().unwrap_or(row.table()))?
-            .delete(row.rowid()),
+            .delete(before.get(&row.table().id()).copied().unwrap_or(row.table()), row.rowid()),
     })?;
-    writers.clear();
+    writers.clear()?;
     schema::change_tables(db, transaction, events)?;
     if context.source_is_encrypted {
         objects::create_indexes_of_empty_tables(db, transaction)?;
     }
     transaction.for_each_row(|row| match row.action() {
         RowAction::Delete => Ok(()),
-        _ => writers.of(row.table())?.insert(row),
+        _ => writers.insert(row),
     })?;
-    writers.clear();
+    writers.clear()?;
     objects::complete(db, transaction, events)
 }
 

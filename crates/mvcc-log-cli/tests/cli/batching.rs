@@ -1,0 +1,129 @@
+//! A replica writes a batch's rows late, netted and in its own order. None of that may show.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use mvcc_log_format::{ObjectKind, TableId, Value};
+use tempfile::TempDir;
+
+use crate::common::{execute, mvcc_log, query};
+use crate::synthetic::{Author, portable};
+
+/// A source with the table `t`, and a replica that has the table and no rows yet.
+fn start(columns: &str, index: Option<&str>) -> (TempDir, Author, PathBuf) {
+    let folder = tempfile::tempdir().unwrap();
+    let mut author = Author::new(folder.path(), false, portable());
+    author.define_table(columns);
+    if index.is_some() {
+        author.define(ObjectKind::Index, "i", TableId::new(-4).unwrap(), index);
+    }
+    author.end_transaction();
+    let replica = folder.path().join("replica.db");
+    mvcc_log!["replicate", author.db(), replica].ok();
+    (folder, author, replica)
+}
+
+#[test]
+fn rows_that_come_change_swap_values_and_go_end_as_in_the_source() {
+    let unique = Some("CREATE UNIQUE INDEX i ON t(k)");
+    for (seed, index) in (0..).zip([None, unique, None, unique]) {
+        let (_folder, mut author, replica) = start("k INT, pad", index);
+        let (mut rng, mut rows) = (fastrand::Rng::with_seed(seed), BTreeMap::new());
+        for _ in 0..3 {
+            for _ in 0..500 {
+                // Each transaction deals the values of its rows out anew, and few values mean that they are used again.
+                let mut touched: Vec<i64> =
+                    (0..rng.usize(1..6)).map(|_| rng.i64(-150..150)).collect();
+                touched.sort_unstable();
+                touched.dedup();
+                rng.shuffle(&mut touched);
+                let existed: Vec<bool> =
+                    touched.iter().map(|rowid| rows.remove(rowid).is_some()).collect();
+                for (rowid, existed) in touched.into_iter().zip(existed) {
+                    if existed {
+                        author.delete(rowid);
+                    }
+                    if !existed || rng.bool() {
+                        let k =
+                            (0..).find(|k| !rows.values().any(|&(taken, _)| taken == *k)).unwrap();
+                        // The last two seeds have rows too long for a group or to wait, and fill the backlog.
+                        let len = match rng.u32(..1000) {
+                            0 if seed >= 2 => 70_000,
+                            1..150 if seed >= 2 => 60_000,
+                            150..170 if seed >= 2 => 2000,
+                            other => other as usize % 20,
+                        };
+                        author.insert(rowid, &[Value::Integer(k), Value::Blob(&vec![1; len])]);
+                        rows.insert(rowid, (k, len));
+                    }
+                }
+                author.end_transaction();
+            }
+            mvcc_log!["replicate", author.db(), replica].ok();
+            let expected = rows.iter().map(|(rowid, (k, len))| format!("{rowid}:{k}:{len}"));
+            let all = "SELECT group_concat(rowid || ':' || k || ':' || length(pad), ' ' ORDER BY rowid) FROM t";
+            assert_eq!(
+                query(&replica, all),
+                Some(Vec::from_iter(expected).join(" ")),
+                "seed {seed}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_row_that_came_and_went_in_one_batch_still_advances_the_sequence() {
+    let (_folder, mut author, replica) = start("id INTEGER PRIMARY KEY AUTOINCREMENT", None);
+    (1..=50).for_each(|rowid| author.insert(rowid, &[Value::Null]));
+    author.end_transaction();
+    author.delete(50);
+    author.end_transaction();
+    mvcc_log!["replicate", author.db(), replica].ok();
+    let counters = "SELECT seq || ' ' || (SELECT max(id) FROM t) FROM sqlite_sequence";
+    assert_eq!(query(&replica, counters).as_deref(), Some("50 49"));
+}
+
+#[test]
+fn a_refused_row_is_named_and_every_transaction_before_it_is_kept() {
+    let obstacles = [
+        "INSERT INTO t(rowid, k) VALUES({bad}, 0)",
+        "CREATE UNIQUE INDEX mine ON t(k); INSERT INTO t(rowid, k) VALUES(-1, {bad})",
+        // A function's error takes the whole statement back, unlike a constraint's.
+        "CREATE INDEX mine ON t(abs(k - {bad} - 9223372036854775807 - 1)) WHERE k >= {bad}",
+    ];
+    for (obstacle, bad) in
+        obstacles.into_iter().flat_map(|sql| [1, 33, 77, 200].map(|bad| (sql, bad)))
+    {
+        let (_folder, mut author, replica) = start("k INT", None);
+        execute(&replica, &obstacle.replace("{bad}", &bad.to_string()));
+        for rowid in 1..=200 {
+            author.insert(rowid, &[Value::Integer(rowid)]);
+            if rowid % 4 == 0 {
+                author.end_transaction();
+            }
+        }
+        let named = format!(r#"cannot insert rowid {bad} of table "t""#);
+        mvcc_log!["replicate", author.db(), replica].fails(1, &named);
+        mvcc_log!["status", replica].ok().prints(&named);
+        let arrived = query(&replica, "SELECT count(*) FROM t WHERE k = rowid");
+        assert_eq!(arrived, Some(((bad - 1) / 4 * 4).to_string()), "{obstacle} at {bad}");
+    }
+}
+
+#[test]
+fn changes_that_contradict_each_other_are_not_netted_away() {
+    for (deletes, cause) in [(0, "cannot insert rowid 1"), (2, "no such row")] {
+        let (_folder, mut author, replica) = start("k INT", None);
+        author.insert(1, &[Value::Integer(1)]);
+        author.end_transaction();
+        for _ in 0..deletes {
+            author.delete(1);
+            author.end_transaction();
+        }
+        author.insert(1, &[Value::Integer(2)]);
+        author.end_transaction();
+        mvcc_log!["replicate", author.db(), replica].fails(1, cause);
+        let left = if deletes == 0 { Some("1") } else { None };
+        assert_eq!(query(&replica, "SELECT k FROM t").as_deref(), left);
+    }
+}
