@@ -8,9 +8,16 @@ use mvcc_log_reader::format::{OpBody, TableId, Value};
 use rusqlite::Connection;
 use rusqlite::types::ValueRef;
 
+const PAGE_LEN: usize = 4096;
+const READ_LEN: usize = 256 * 1024;
+
 pub(crate) fn read_and_checksum(log: &str) -> Result<()> {
-    let (mut file, mut buffer, mut sum) = (std::fs::File::open(log)?, vec![0; 256 * 1024], 0);
-    while let length @ 1.. = file.read(&mut buffer)? {
+    let (mut file, mut room, mut sum) =
+        (std::fs::File::open(log)?, vec![0; READ_LEN + PAGE_LEN], 0);
+    // Some AMD processors copy four times slower to 16 bytes past a page's start, which is where malloc puts this.
+    let skipped = room.as_ptr().align_offset(PAGE_LEN);
+    let buffer = &mut room[skipped..][..READ_LEN];
+    while let length @ 1.. = file.read(buffer)? {
         sum = crc32c::crc32c_append(sum, &buffer[..length]);
     }
     println!("{sum}");
@@ -43,7 +50,7 @@ pub(crate) fn bare_statements(log: &str, target: &str) -> Result<()> {
     let start = Instant::now();
     let db = Connection::open(target)?;
     db.execute_batch(
-        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -8192; BEGIN;
+        "PRAGMA page_size = 8192; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -8192; BEGIN;
          CREATE TABLE orders(id INTEGER PRIMARY KEY, customer INTEGER, status TEXT, total REAL, note TEXT)",
     )?;
     let mut statements = [
