@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::path::Path;
 
 use mvcc_log_format::CommitTs;
-use mvcc_log_reader::{Input, LogEnd, Reader, ReaderOptions};
+use mvcc_log_reader::{Frame, Input, LogEnd, Reader, ReaderOptions};
 
 use crate::decoder::Decoder;
 use crate::plan::Generation;
@@ -96,6 +96,25 @@ impl Cursor {
                 return Ok(false);
             }
         }
+    }
+
+    /// After a frame, moves past those like it that need no closer look, and shows only their headers.
+    #[inline(always)]
+    pub(crate) fn skim(&mut self, mut visit: impl FnMut(&Frame)) {
+        if self.later_base.is_some() {
+            return;
+        }
+        let (decoder, boundary, mut highest) =
+            (&self.decoder, self.position.boundary, self.position.highest);
+        self.reader.skip_while(|frame, tables| {
+            let is_alike = Some(frame.header.commit_ts) > boundary && decoder.is_ready_for(tables);
+            if is_alike {
+                highest = highest.max(frame.header.commit_ts);
+                visit(frame);
+            }
+            is_alike
+        });
+        (self.position.log, self.position.highest) = (self.reader.position(), highest);
     }
 
     /// The position before a frame that has notices.

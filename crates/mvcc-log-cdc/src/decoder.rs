@@ -111,13 +111,21 @@ impl Decoder {
         self.pass(transaction)?;
         let (tables, context) =
             (transaction.tables(), (transaction.metadata_revision(), transaction.is_portable()));
-        if let ([plan], [table]) = (&self.plans[..], tables)
-            && (plan.id, self.planned_for) == (table.id, Some(context))
-            && plan.fits(table)
-        {
+        if self.planned_for == Some(context) && self.is_ready_for(tables) {
             return Ok(());
         }
         self.prepare_plans(transaction, context)
+    }
+
+    /// Whether the plans name just these tables, and have room for their rows.
+    #[inline(always)]
+    pub(crate) fn is_ready_for(&self, tables: &[TableUse]) -> bool {
+        let suits =
+            |(plan, table): (&TablePlan, &TableUse)| plan.id == table.id && plan.fits(table);
+        match (&self.plans[..], tables) {
+            ([plan], [table]) => suits((plan, table)),
+            (plans, _) => plans.len() == tables.len() && plans.iter().zip(tables).all(suits),
+        }
     }
 
     #[inline(never)]

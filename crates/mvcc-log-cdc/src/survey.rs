@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use mvcc_log_crypto::Cipher;
 use mvcc_log_format::{CommitTs, LogHeader, OpBody, TableId};
-use mvcc_log_reader::LogEnd;
+use mvcc_log_reader::{Frame, LogEnd};
 
 use crate::{
     CdcError, ChangeStream, Notice, Position, Source, SourceKind, Start, Step, StreamOptions,
@@ -105,16 +105,25 @@ impl Survey {
     }
 
     fn drain(&mut self, stream: &mut ChangeStream, depth: Depth) -> Result<(), CdcError> {
-        loop {
-            // Matched where it lies: a step is large, and moving one took a tenth of the time for a small frame.
-            match stream.next_step() {
-                Ok(Some(Step::Transaction(transaction))) => self.add(&transaction, depth)?,
-                Ok(Some(Step::Notice(notice))) => self.notices.push(notice),
-                Ok(Some(_)) => {}
-                Ok(None) => return Ok(()),
-                Err(error) => return Err(error),
+        while let Some(step) = stream.next_step()? {
+            match step {
+                Step::Transaction(transaction) => match (transaction.frame(), depth) {
+                    (None, _) => self.count_snapshot(transaction)?,
+                    (Some(frame), Depth::Describe) => {
+                        self.count_frame(frame.frame(), frame.is_portable());
+                        self.count_rows(transaction, frame)?;
+                    }
+                    (Some(frame), Depth::Verify) => {
+                        let is_portable = frame.is_portable();
+                        self.count_frame(frame.frame(), is_portable);
+                        stream.cursor().skim(|alike| self.count_frame(alike, is_portable));
+                    }
+                },
+                Step::Notice(notice) => self.notices.push(notice),
+                _ => {}
             }
         }
+        Ok(())
     }
 
     fn verify_bases(&mut self, source: &Source, options: &StreamOptions) -> Result<(), CdcError> {
@@ -131,17 +140,15 @@ impl Survey {
     }
 
     #[inline(always)]
-    fn add(&mut self, transaction: &Transaction<'_>, depth: Depth) -> Result<(), CdcError> {
-        let Some(frame) = transaction.frame() else { return self.count_snapshot(*transaction) };
-        let (header, commit_ts) = (&frame.frame().header, frame.commit_ts());
+    fn count_frame(&mut self, frame: &Frame, is_portable: bool) {
+        let (header, commit_ts) = (&frame.header, frame.header.commit_ts);
         self.transactions += 1;
-        self.portable_transactions += u64::from(frame.is_portable());
+        self.portable_transactions += u64::from(is_portable);
         self.ops += u64::from(header.op_count);
-        self.frame_bytes += frame.position().offset - frame.frame().offset;
+        self.frame_bytes += frame.end.offset - frame.offset;
         self.metadata_bytes += header.extension_len + if header.extended { 16 } else { 0 };
         let (low, high) = self.commit_range.unwrap_or((commit_ts, commit_ts));
         self.commit_range = Some((low.min(commit_ts), high.max(commit_ts)));
-        if depth == Depth::Describe { self.count_rows(*transaction, frame) } else { Ok(()) }
     }
 
     fn count_snapshot(&mut self, snapshot: Transaction<'_>) -> Result<(), CdcError> {

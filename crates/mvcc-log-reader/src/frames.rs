@@ -155,6 +155,12 @@ impl<'a> Frames<'a> {
         (self.latest, self.end) = (*frame, None);
     }
 
+    /// Moves past frames that are known to be sound.
+    #[inline]
+    pub(crate) fn skip_to(&mut self, position: Position) {
+        self.position = Some(position);
+    }
+
     #[inline(never)]
     fn advance_with_reads(&mut self) -> Result<bool, ReadError> {
         let probed =

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 /// Large enough to make system calls rare, small enough to stay in the processor's cache.
 const READ_AHEAD: usize = 256 * 1024;
+/// Reads double from this, so that a short look at a log touches little memory.
+const FIRST_READ: usize = 32 * 1024;
 
 /// Bytes that can be read at any offset, and that may change or grow between reads.
 pub trait ReadAt: Send + Sync {
@@ -80,6 +82,7 @@ pub struct Input<'a> {
     buffer: Vec<u8>,
     start: u64,
     filled: usize,
+    read_ahead: usize,
 }
 
 impl<'a> Input<'a> {
@@ -105,7 +108,7 @@ impl<'a> Input<'a> {
     }
 
     fn from_origin(origin: Origin<'a>) -> Self {
-        Self { origin, buffer: Vec::new(), start: 0, filled: 0 }
+        Self { origin, buffer: Vec::new(), start: 0, filled: 0, read_ahead: FIRST_READ }
     }
 
     pub(crate) fn is_file(&self) -> bool {
@@ -150,17 +153,20 @@ impl<'a> Input<'a> {
             }
             _ => {}
         }
+        if self.filled >= self.read_ahead {
+            self.read_ahead = (2 * self.read_ahead).min(READ_AHEAD);
+        }
         let kept = self.buffered(offset).len();
         self.buffer.copy_within(self.filled - kept..self.filled, 0);
         (self.start, self.filled) = (offset, kept);
         while self.filled < wanted {
-            if self.filled == self.buffer.len() {
+            if self.filled == self.buffer.len() || self.buffer.len() < self.read_ahead {
                 // Grow with the bytes that really arrive, never by what a header claims.
-                let grown = (self.filled * 2).min(wanted).max(READ_AHEAD);
-                self.buffer.try_reserve_exact(grown - self.filled)?;
+                let grown = (self.filled * 2).min(wanted).max(self.read_ahead);
+                self.buffer.try_reserve_exact(grown - self.buffer.len())?;
                 self.buffer.resize(grown, 0);
             }
-            let limit = self.buffer.len().min(wanted.max(READ_AHEAD));
+            let limit = self.buffer.len().min(wanted.max(self.read_ahead));
             let free = &mut self.buffer[self.filled..limit];
             let read = match &mut self.origin {
                 Origin::Slice(_) => Ok(0),

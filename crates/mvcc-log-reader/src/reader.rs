@@ -5,7 +5,7 @@ use crate::ahead::Ahead;
 use crate::body::Body;
 use crate::metadata::Metadata;
 use crate::summary::Summary;
-use crate::{Frames, Input, LogEnd, Ops, ReadError, ReaderOptions, TableUse, Transaction};
+use crate::{Frame, Frames, Input, LogEnd, Ops, ReadError, ReaderOptions, TableUse, Transaction};
 
 /// Lends a log's transactions one at a time, each verified whole.
 pub struct Reader<'a> {
@@ -72,6 +72,18 @@ impl<'a> Reader<'a> {
             self.current = Some(VerifiedBy::Reader);
         }
         Ok(self.current())
+    }
+
+    /// Moves past the transactions that are verified ahead already and have the latest one's metadata, no schema ops
+    /// and no header, for as long as `is_skipped` says so. It is for counting: no transaction is current afterwards.
+    ///
+    /// For this workspace's own crates, and outside the compatibility promise.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn skip_while(&mut self, is_skipped: impl FnMut(&Frame, &[TableUse]) -> bool) {
+        if self.current.take() == Some(VerifiedBy::Ahead) {
+            self.frames.skip_to(self.ahead.skip_while(self.frames.latest.end, is_skipped));
+        }
     }
 
     /// The transaction that [`next_transaction`](Self::next_transaction) last returned, again.

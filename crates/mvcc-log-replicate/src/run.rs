@@ -26,7 +26,7 @@ pub struct ReplicateOptions {
     pub stream: StreamOptions,
     /// Disregard the target's position, and reconcile it with a snapshot.
     pub resync: bool,
-    /// While the source has more, a batch is committed after this long. One second by default.
+    /// While the source has more, a batch is committed after this long, or when the target asks. One second by default.
     pub batch_time: Duration,
 }
 
@@ -242,7 +242,7 @@ impl Run<'_> {
         let started = *batch.started.get_or_insert_with(Instant::now);
         if batch.ops_since_clock >= OPS_BETWEEN_CLOCKS || self.options.batch_time.is_zero() {
             batch.ops_since_clock = 0;
-            if started.elapsed() >= self.options.batch_time {
+            if started.elapsed() >= self.options.batch_time || self.target.is_batch_full() {
                 self.commit()?;
             }
         }

@@ -103,6 +103,11 @@ pub trait Target: Display {
     /// Makes the batch durable together with `position`, and clears any recorded error. The batch may be empty.
     fn commit(&mut self, position: &Position, context: &Context) -> Result<(), ReplicateError>;
 
+    /// Whether the batch should be committed now, before its time is up. It is asked between transactions.
+    fn is_batch_full(&self) -> bool {
+        false
+    }
+
     /// Forgets the batch.
     fn rollback(&mut self);
 

@@ -16,6 +16,7 @@ const BETWEEN_FRAMES: &[u8] = b"MVTEMV";
 const CHECKSUM_LEN: usize = size_of::<u32>();
 /// Read beyond a block, so that its last frame mostly needs no read of its own.
 const SLACK: usize = 1024;
+const SHORT_FRAME: usize = 64;
 
 /// A stretch of a log, cut into blocks of equal length.
 pub(super) struct Blocks {
@@ -45,7 +46,7 @@ pub(super) struct Verified {
     extension: u32,
     /// Frames of one block with the same number have the same metadata.
     pub(super) metadata: u32,
-    /// A range of [`Block::tables`].
+    /// For [`Block::tables`].
     pub(super) tables: (u32, u32),
 }
 
@@ -70,12 +71,14 @@ impl Verified {
 #[derive(Default)]
 pub(super) struct Block {
     pub(super) index: u64,
+    /// Whose cache its buffers are in.
+    pub(super) is_helpers: bool,
     /// `bytes[..filled]` are the log's from offset `start`, with the bodies decrypted where they are.
     bytes: Vec<u8>,
     start: u64,
     filled: usize,
     pub(super) frames: Vec<Verified>,
-    pub(super) tables: Vec<TableUse>,
+    tables: Vec<TableUse>,
     metadata: Metadata,
     summary: Summary,
 }
@@ -85,6 +88,10 @@ impl Blocks {
     pub(super) fn verify(&self, index: u64, block: &mut Block) {
         block.frames.clear();
         block.tables.clear();
+        // Room that is never used is never touched, and growing would copy.
+        let usual_count = self.block_len as usize / SHORT_FRAME;
+        block.frames.reserve(usual_count);
+        block.tables.reserve(usual_count);
         let start = self.origin + index * self.block_len;
         (block.index, block.start, block.filled) = (index, start - Trailer::LEN as u64, 0);
         let Some(mut at) = self.first_frame(block) else { return };
@@ -180,6 +187,11 @@ impl Block {
     #[inline(always)]
     pub(super) fn offset_of(&self, frame: &Verified) -> u64 {
         self.start + u64::from(frame.from)
+    }
+
+    #[inline(always)]
+    pub(super) fn tables(&self, (from, to): (u32, u32)) -> &[TableUse] {
+        &self.tables[from as usize..to as usize]
     }
 
     /// The extension block and the ops of one of its frames.

@@ -9,7 +9,7 @@ use std::thread::JoinHandle;
 use super::block::{Block, Blocks};
 
 /// How many blocks may be verified before the reader has taken them.
-const WINDOW: u64 = 4;
+const WINDOW: u64 = 8;
 
 #[derive(Default)]
 struct Queue {
@@ -58,7 +58,7 @@ impl Crew {
                 break queue.ready.swap_remove(found);
             }
             let next = queue.claim(shared.blocks.count).unwrap_or(index);
-            queue = shared.verify(queue, next);
+            queue = shared.verify(queue, next, false);
         };
         queue.skip_to(index + 1);
         // Waking a thread costs as much as a part of a block, so it gets several to do.
@@ -85,7 +85,7 @@ impl Shared {
         let mut queue = self.lock();
         while !queue.is_closed && queue.unclaimed < self.blocks.count {
             queue = match queue.claim(self.blocks.count) {
-                Some(index) => self.verify(queue, index),
+                Some(index) => self.verify(queue, index, true),
                 None => {
                     queue.is_helper_asleep = true;
                     self.has_room.wait(queue).unwrap_or_else(PoisonError::into_inner)
@@ -95,9 +95,18 @@ impl Shared {
     }
 
     /// Lets go of the queue for the time of the work.
-    fn verify(&self, mut queue: MutexGuard<'_, Queue>, index: u64) -> MutexGuard<'_, Queue> {
-        let mut block = queue.spare.pop().unwrap_or_default();
+    fn verify(
+        &self,
+        mut queue: MutexGuard<'_, Queue>,
+        index: u64,
+        is_helper: bool,
+    ) -> MutexGuard<'_, Queue> {
+        let own = queue.spare.iter().rposition(|block| block.is_helpers == is_helper);
+        let spare =
+            own.or(queue.spare.len().checked_sub(1).filter(|&last| last as u64 >= WINDOW / 2));
+        let mut block = spare.map_or_else(Block::default, |spare| queue.spare.remove(spare));
         drop(queue);
+        block.is_helpers = is_helper;
         self.blocks.verify(index, &mut block);
         let mut queue = self.lock();
         queue.ready.push(block);

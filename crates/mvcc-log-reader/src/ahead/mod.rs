@@ -8,6 +8,7 @@ mod crew;
 #[cfg(test)]
 mod tests;
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use mvcc_log_format::Position;
@@ -19,11 +20,14 @@ use crate::layout::Layout;
 use crate::metadata::Metadata;
 use crate::{Frame, Frames, ReadAt, TableUse};
 
-/// A reader that is told to hold little has blocks to match.
-const BLOCKS_PER_BUFFERED_FRAME: u64 = 8;
-/// This stays in the processor's cache. It is no multiple of a page, since some processors copy four times slower at
-/// a few alignments, and a log must not have one of those in every block.
-const LONGEST_BLOCK: u64 = 250_000;
+/// A block reads what is left of the frame that it starts in, in vain, so it is many frames long.
+const FRAMES_PER_BLOCK: u64 = 8;
+/// Short, because touching fresh memory costs more than verifying it. Neither is a multiple of a page: some processors
+/// copy four times slower at a few alignments, and a log must not have one of those in every block.
+const BLOCK_LENS: RangeInclusive<u64> = 62_500..=250_000;
+/// Each block in flight holds its last frame whole.
+const LONGEST_FRAME: u64 = 1 << 20;
+/// A reader that is told to hold little has blocks to match, down to this.
 const SHORTEST_BLOCK: u64 = 64;
 /// Fewer blocks than this are done before a thread has started.
 const FEWEST_BLOCKS: u64 = 8;
@@ -80,10 +84,30 @@ impl Ahead {
         Some(())
     }
 
+    /// See [`Reader::skip_while`](crate::Reader::skip_while).
+    #[inline(always)]
+    pub(crate) fn skip_while(
+        &mut self,
+        mut at: Position,
+        mut is_skipped: impl FnMut(&Frame, &[TableUse]) -> bool,
+    ) -> Position {
+        let (block, mut next) = (&self.block, self.next);
+        while let Some(verified) = block
+            .frame_at(next, at)
+            .filter(|verified| self.loaded_metadata == Some(verified.metadata))
+            && let frame = verified.frame(at)
+            && is_skipped(&frame, block.tables(verified.tables))
+        {
+            (at, next) = (frame.end, next + 1);
+        }
+        self.next = next;
+        at
+    }
+
     /// The tables of the frame that was taken last.
     #[inline(always)]
     pub(crate) fn tables(&self) -> &[TableUse] {
-        &self.block.tables[self.tables.0 as usize..self.tables.1 as usize]
+        self.block.tables(self.tables)
     }
 
     /// The ops of the frame that was taken last.
@@ -122,19 +146,27 @@ impl Ahead {
     fn plan(&mut self, at: Position, frames: &Frames<'_>, body: &Body) -> Option<Blocks> {
         let (layout, file) = frames.layout().zip(self.file.clone())?;
         let sealer = body.sealer_for(layout.overhead)?;
-        let block_len = (layout.longest_frame / BLOCKS_PER_BUFFERED_FRAME).min(LONGEST_BLOCK);
-        if block_len < SHORTEST_BLOCK {
+        let longest_block = layout.longest_frame / FRAMES_PER_BLOCK;
+        if longest_block < SHORTEST_BLOCK {
             self.file = None;
             return None;
         }
-        self.next_block_at = at.offset + block_len;
+        // A log starts with short frames of DDL. The one that lies across a later offset is a fair sample of the bytes.
+        let shortest = longest_block.min(*BLOCK_LENS.start());
+        let is_first_look =
+            std::mem::replace(&mut self.next_block_at, at.offset + shortest / 4) == 0;
+        if is_first_look {
+            return None;
+        }
+        let sample = frames.latest.end.offset - frames.latest.offset;
+        let block_len = sample
+            .saturating_mul(FRAMES_PER_BLOCK)
+            .clamp(shortest, longest_block.min(*BLOCK_LENS.end()));
         let count = file.size().ok()?.checked_sub(at.offset)?.div_ceil(block_len);
-        // Each block in flight holds its last frame whole.
-        let longest_frame = layout.longest_frame.min(4 * block_len);
         (count >= FEWEST_BLOCKS).then(|| Blocks {
             file,
             salt: at.salt,
-            layout: Layout { longest_frame, ..layout },
+            layout: Layout { longest_frame: layout.longest_frame.min(LONGEST_FRAME), ..layout },
             sealer: sealer.cloned(),
             metadata_limit: body.metadata_limit(),
             origin: at.offset,

@@ -126,6 +126,13 @@ impl Target for SqliteTarget {
         self.try_commit(position, context).map_err(|fault| fault.about(&self.path))
     }
 
+    /// A long batch pays by changing a page many times and writing it once. Appends gain nothing that way, and in
+    /// short batches they use the same stretch of WAL again and never outgrow SQLite's cache.
+    #[inline]
+    fn is_batch_full(&self) -> bool {
+        self.session.as_ref().is_some_and(Session::is_appending)
+    }
+
     /// Closing the connection rolls back, and drops whatever it knew of the schema.
     fn rollback(&mut self) {
         self.session = None;

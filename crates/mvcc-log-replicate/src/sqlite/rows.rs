@@ -9,7 +9,7 @@ use rusqlite::{Connection, PrepFlags, Statement};
 use super::fault::{Fault, REPAIR};
 use super::quoted;
 
-/// One statement inserts up to this many rows, and values. SQLite then keeps its cursor, and appends without a search.
+/// One statement inserts up to this many rows, and values. SQLite then keeps its cursor open.
 const GROUP_ROWS: usize = 32;
 const GROUP_VALUES: usize = 256;
 /// A statement keeps a copy of what was bound last, so long rows stay out of groups.
@@ -75,6 +75,7 @@ impl<'a> Row<'a> {
 pub(super) struct Writer<'c> {
     db: &'c Connection,
     pub(super) table: Arc<Table>,
+    pub(super) has_index: bool,
     pub(super) has_unique_index: bool,
     /// Each takes the stored columns and then, unless one of them is its alias, the rowid.
     insert: Statement<'c>,
@@ -84,6 +85,7 @@ pub(super) struct Writer<'c> {
     insert_head: String,
     /// The same for a whole group, once there was one.
     insert_group: Option<Statement<'c>>,
+    select_highest: String,
 }
 
 impl<'c> Writer<'c> {
@@ -106,17 +108,20 @@ impl<'c> Writer<'c> {
             assignments.join(", "),
             rowid_slot + 1
         );
+        let any_unique: Option<bool> = db
+            .prepare_cached("SELECT max(\"unique\") FROM pragma_index_list(?)")?
+            .query_row([table.name()], |row| row.get(0))?;
         Ok(Self {
             db,
             table: table.clone(),
-            has_unique_index: db
-                .prepare_cached("SELECT 1 FROM pragma_index_list(?) WHERE \"unique\"")?
-                .exists([table.name()])?,
+            has_index: any_unique.is_some(),
+            has_unique_index: any_unique == Some(true),
             insert: prepare_insert(db, &insert_head, 1, columns.len())?,
             update: prepare(db, &update)?,
             delete: prepare(db, &format!("DELETE FROM {name} WHERE {rowid} = ?"))?,
             insert_head,
             insert_group: None,
+            select_highest: format!("SELECT max({rowid}) FROM {name}"),
         })
     }
 
@@ -129,7 +134,7 @@ impl<'c> Writer<'c> {
         };
         let bound = match action {
             RowAction::Delete => statement.raw_bind_parameter(1, row.rowid.0),
-            _ => bind(statement, 0, &self.table, row),
+            _ => bind(statement, 0, &self.table, row, Some(row.rowid.0)),
         };
         match bound.and_then(|()| statement.raw_execute()) {
             Ok(1) => Ok(()),
@@ -137,19 +142,24 @@ impl<'c> Writer<'c> {
         }
     }
 
-    /// Inserts rows with different rowids, in any order.
+    /// Inserts rows, which come with ascending rowids.
     pub(super) fn insert_all<'r>(
         &mut self,
         rows: impl Iterator<Item = Row<'r>>,
     ) -> Result<(), Fault> {
         let group_len = (GROUP_VALUES / self.insert.parameter_count()).clamp(1, GROUP_ROWS);
         let (mut group, mut waiting) = ([Row { rowid: Rowid(0), record: &[] }; GROUP_ROWS], 0);
+        let mut highest = None;
         for row in rows {
             (group[waiting], waiting) = (row, waiting + 1);
             if row.record.len() > GROUPED_ROW_LEN {
                 self.insert_each(&group[..std::mem::take(&mut waiting)])?;
             } else if waiting == group_len {
-                self.insert_group(&group[..std::mem::take(&mut waiting)])?;
+                let highest = match highest {
+                    Some(known) => known,
+                    None => *highest.insert(self.highest_rowid()?),
+                };
+                self.insert_group(&group[..std::mem::take(&mut waiting)], highest)?;
             }
         }
         self.insert_each(&group[..waiting])
@@ -159,7 +169,24 @@ impl<'c> Writer<'c> {
         rows.iter().try_for_each(|&row| self.write(RowAction::Insert, row))
     }
 
-    fn insert_group(&mut self, rows: &[Row<'_>]) -> Result<(), Fault> {
+    /// SQLite's next own rowid is above this, which is never negative.
+    pub(super) fn highest_rowid(&self) -> Result<i64, Fault> {
+        let first = |row: &rusqlite::Row<'_>| row.get::<_, Option<i64>>(0);
+        let held = self.db.prepare_cached(&self.select_highest)?.query_row([], first)?;
+        let mut counter = None;
+        if self.db.table_exists(None, "sqlite_sequence")? {
+            let select = "SELECT max(CAST(seq AS INTEGER)) FROM sqlite_sequence WHERE name = ? COLLATE NOCASE";
+            counter = self.db.prepare_cached(select)?.query_row([self.table.name()], first)?;
+        }
+        Ok(held.max(counter).unwrap_or(0).max(0))
+    }
+
+    /// SQLite searches for each rowid that it is given, and not for one that it picks. So where it would pick the
+    /// same, it is left to, and checked.
+    fn insert_group(&mut self, rows: &[Row<'_>], highest_before: i64) -> Result<(), Fault> {
+        let (first, last) = (rows[0].rowid, rows[rows.len() - 1].rowid);
+        let is_appended =
+            first.0 > highest_before && (last.0 - first.0) as u64 == rows.len() as u64 - 1;
         let (db, width) = (self.db, self.insert.parameter_count());
         let statement = match &mut self.insert_group {
             Some(statement) => statement,
@@ -167,11 +194,17 @@ impl<'c> Writer<'c> {
         };
         let inserted_before = db.last_insert_rowid();
         let mut numbered = rows.iter().enumerate();
-        let bound =
-            numbered.try_for_each(|(index, &row)| bind(statement, index * width, &self.table, row));
+        let bound = numbered.try_for_each(|(index, &row)| {
+            let rowid = (index == 0 || !is_appended).then_some(row.rowid.0);
+            bind(statement, index * width, &self.table, row, rowid)
+        });
         match bound.and_then(|()| statement.raw_execute()) {
-            Ok(count) if count == rows.len() => Ok(()),
-            result => {
+            Ok(count) if count == rows.len() && db.last_insert_rowid() == last.0 => Ok(()),
+            Ok(_) => Err(Fault::failed(format!(
+                "rowids {first} to {last} of table {:?} did not go in as they are; {REPAIR}",
+                self.table.name()
+            ))),
+            Err(error) => {
                 // Some errors reset the count of changes, and none resets the last rowid.
                 let inserted = db.last_insert_rowid();
                 let accepted = match rows.iter().position(|row| row.rowid.0 == inserted) {
@@ -179,7 +212,7 @@ impl<'c> Writer<'c> {
                     _ => db.changes() as usize,
                 };
                 let refused = rows[accepted.min(rows.len() - 1)].rowid;
-                Err(self.failure(result.err(), RowAction::Insert, refused))
+                Err(self.failure(Some(error), RowAction::Insert, refused))
             }
         }
     }
@@ -211,28 +244,28 @@ fn prepare_insert<'c>(
     prepare(db, &format!("{head} {}", vec![row; rows].join(", ")))
 }
 
-/// Binds a row after `skipped` other parameters.
+/// Binds a row after `skipped` other parameters. Without a `rowid`, SQLite picks one.
 #[inline]
 fn bind(
     statement: &mut Statement<'_>,
     skipped: usize,
     table: &Table,
     row: Row<'_>,
+    rowid: Option<i64>,
 ) -> rusqlite::Result<()> {
     let values = table.read_record(row.rowid, row.record);
     let values = values.map_err(|cause| rusqlite::Error::ToSqlConversionFailure(cause.into()))?;
-    let mut index = skipped + 1;
+    let (alias, mut slot) = (table.rowid_alias(), 0);
     for value in values {
+        let index = skipped + slot + 1;
         // A type for each case spares rusqlite a second match.
         match value {
+            _ if alias == Some(slot) => {}
             Value::Integer(integer) => statement.raw_bind_parameter(index, integer)?,
             Value::Real(real) => statement.raw_bind_parameter(index, real)?,
             other => statement.raw_bind_parameter(index, to_sqlite(other))?,
         }
-        index += 1;
+        slot += 1;
     }
-    if table.rowid_alias().is_none() {
-        statement.raw_bind_parameter(index, row.rowid.0)?;
-    }
-    Ok(())
+    statement.raw_bind_parameter(skipped + alias.unwrap_or(slot) + 1, rowid)
 }

@@ -76,6 +76,11 @@ impl Session {
     }
 
     #[inline]
+    pub(super) fn is_appending(&self) -> bool {
+        self.borrow_dependent().is_appending
+    }
+
+    #[inline]
     pub(super) fn apply(
         &mut self,
         transaction: &Transaction<'_>,

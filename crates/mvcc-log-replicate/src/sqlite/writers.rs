@@ -23,12 +23,14 @@ pub(super) struct Writers<'c> {
     schema_version: i64,
     /// Its tables are slots.
     backlog: Backlog,
+    /// Whether the backlog, when it last ran full, held only rows that fill new pages.
+    pub(super) is_appending: bool,
 }
 
 impl<'c> Writers<'c> {
     pub(super) fn new(db: &'c Connection) -> Self {
         let (writers, slots, backlog) = Default::default();
-        Self { db, writers, slots, latest: 0, schema_version: 0, backlog }
+        Self { db, writers, slots, latest: 0, schema_version: 0, backlog, is_appending: false }
     }
 
     #[inline]
@@ -69,8 +71,13 @@ impl<'c> Writers<'c> {
         Ok(false)
     }
 
-    /// Writes the changes that wait.
+    /// Writes the changes that wait. It has to come before a commit.
     pub(super) fn finish(&mut self) -> Result<(), Fault> {
+        self.is_appending = false;
+        self.write_backlog()
+    }
+
+    fn write_backlog(&mut self) -> Result<(), Fault> {
         self.backlog.sort();
         for changes in self.backlog.tables() {
             write_table(&mut self.writers[usize::from(changes[0].table)], changes, &self.backlog)?;
@@ -79,9 +86,9 @@ impl<'c> Writers<'c> {
         Ok(())
     }
 
-    /// Finishes, and drops the statements.
+    /// Writes the changes that wait, and drops the statements.
     pub(super) fn clear(&mut self) -> Result<(), Fault> {
-        self.finish()?;
+        self.write_backlog()?;
         self.writers.clear();
         self.slots.clear();
         Ok(())
@@ -101,11 +108,24 @@ impl<'c> Writers<'c> {
     fn add(&mut self, table: &Arc<Table>, action: RowAction, row: Row<'_>) -> Result<(), Fault> {
         let slot = self.slot(table)?;
         if row.record.len() > backlog::MAX_ROW_LEN {
-            self.finish()?;
+            self.write_backlog()?;
             return self.writers[slot].write(action, row);
         }
         self.backlog.push(slot as u16, action, row.rowid, row.record);
-        if self.backlog.is_full() { self.finish() } else { Ok(()) }
+        if self.backlog.is_full() { self.overflow() } else { Ok(()) }
+    }
+
+    #[cold]
+    fn overflow(&mut self) -> Result<(), Fault> {
+        self.backlog.sort();
+        self.is_appending = true;
+        for changes in self.backlog.tables() {
+            let writer = &self.writers[usize::from(changes[0].table)];
+            self.is_appending &= !writer.has_index
+                && changes.iter().all(|change| change.action == RowAction::Insert)
+                && changes[0].rowid.0 > writer.highest_rowid()?;
+        }
+        self.write_backlog()
     }
 
     #[inline]
