@@ -12,7 +12,10 @@ fn main() -> anyhow::Result<()> {
     let mut criterion = Criterion::default().sample_size(20).configure_from_args();
     for name in WORKLOADS {
         let log = std::fs::read(workload(name, None)?.log())?;
+        // In one array, as the reader's input is. With an allocation for each, half of the time went to fetching them.
         let transactions = transactions(&log)?;
+        let (ops, lens): (_, Vec<usize>) =
+            (transactions.concat(), transactions.iter().map(Vec::len).collect());
         let mut group = criterion.benchmark_group(name);
         group.throughput(Throughput::Bytes(log.len() as u64));
         group.bench_function("read", |bencher| {
@@ -29,9 +32,9 @@ fn main() -> anyhow::Result<()> {
         let (mut encoder, mut commit) = (FrameEncoder::new(None), Commit::portable(CommitTs(0)));
         group.bench_function("write", |bencher| {
             bencher.iter(|| {
-                let mut at = Position::start(Salt(1));
-                for (ts, ops) in (1..).zip(&transactions) {
-                    fill(&mut commit, CommitTs(ts), ops.iter().copied()).unwrap();
+                let (mut at, mut ops) = (Position::start(Salt(1)), ops.iter().copied());
+                for (ts, &len) in (1..).zip(&lens) {
+                    fill(&mut commit, CommitTs(ts), ops.by_ref().take(len)).unwrap();
                     at = black_box(encoder.encode(&commit, &Orders, at).unwrap()).end;
                 }
             });

@@ -34,7 +34,7 @@ pub struct Commit {
     pub(crate) row_tables: Vec<TableId>,
     pub(crate) named_tables: Vec<NamedTable>,
     /// Sorted by key.
-    meta: Vec<(Range<usize>, Range<usize>)>,
+    pub(crate) meta: Vec<(Range<usize>, Range<usize>)>,
     /// What the ranges above index.
     pub(crate) text: String,
     key: Vec<u8>,

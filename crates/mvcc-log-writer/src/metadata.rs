@@ -27,16 +27,75 @@ pub(crate) struct MetadataEncoder {
     strings: Vec<(Range<usize>, u64)>,
     meta: Vec<(u64, u64)>,
     objects: Vec<(TableId, u64)>,
+    /// What `fields` were made from, if a later commit can have the same.
+    inputs: Inputs,
+}
+
+/// Consecutive commits mostly have the same metadata and tables, and comparing is cheaper than encoding.
+#[derive(Debug, Default)]
+struct Inputs {
+    is_valid: bool,
+    text: String,
+    meta: Vec<(Range<usize>, Range<usize>)>,
+    /// The commit's row tables, each with the range of its name in `names`.
+    tables: Vec<(TableId, Range<usize>)>,
+    names: String,
+}
+
+impl Inputs {
+    #[inline(always)]
+    fn are_those_of(&self, commit: &Commit, schema: &(impl SchemaContext + ?Sized)) -> bool {
+        let is_same_table = |((known, name), &id): (&(TableId, Range<usize>), &TableId)| {
+            *known == id
+                && schema.table(id).map(|table| table.name.as_bytes())
+                    == self.names.as_bytes().get(name.clone())
+        };
+        self.is_valid
+            && commit.named_tables.is_empty()
+            && self.tables.len() == commit.row_tables.len()
+            && self.tables.iter().zip(&commit.row_tables).all(is_same_table)
+            && self.meta == commit.meta
+            && self.text == commit.text
+    }
+
+    /// `None` for a commit that its own schema rows name, or whose tables the schema lacks.
+    fn remember(&mut self, commit: &Commit, schema: &(impl SchemaContext + ?Sized)) -> Option<()> {
+        commit.named_tables.is_empty().then_some(())?;
+        self.text.clone_from(&commit.text);
+        self.meta.clone_from(&commit.meta);
+        self.tables.clear();
+        self.names.clear();
+        for &id in &commit.row_tables {
+            let start = self.names.len();
+            self.names.push_str(schema.table(id)?.name);
+            self.tables.push((id, start..self.names.len()));
+        }
+        Some(())
+    }
 }
 
 impl MetadataEncoder {
     /// The fields of the commit's `PortableTxn` that follow its stamp.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn encode(
         &mut self,
         commit: &Commit,
         schema: &(impl SchemaContext + ?Sized),
     ) -> Result<&[u8], WriteError> {
+        if !self.inputs.are_those_of(commit, schema) {
+            self.inputs.is_valid = false;
+            self.encode_afresh(commit, schema)?;
+            self.inputs.is_valid = self.inputs.remember(commit, schema).is_some();
+        }
+        Ok(&self.fields)
+    }
+
+    #[inline(never)]
+    fn encode_afresh(
+        &mut self,
+        commit: &Commit,
+        schema: &(impl SchemaContext + ?Sized),
+    ) -> Result<(), WriteError> {
         self.fields.clear();
         self.strings.clear();
         self.meta.clear();
@@ -68,7 +127,7 @@ impl MetadataEncoder {
         for &(key_ref, value_ref) in &self.meta {
             Field::Meta { key_ref, value_ref }.encode(&mut self.fields);
         }
-        Ok(&self.fields)
+        Ok(())
     }
 
     #[inline]

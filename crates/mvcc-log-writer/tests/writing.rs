@@ -396,3 +396,35 @@ fn a_warm_writer_allocates_nothing() {
         assert_eq!(allocation_counter::measure(|| (1..200).for_each(&mut write)).count_total, 0);
     }
 }
+
+#[test]
+fn a_frame_is_the_same_whatever_its_encoder_wrote_before() {
+    /// Id -2 has this name, if any, and -3 is always there.
+    struct Renaming(Option<&'static str>);
+    impl SchemaContext for Renaming {
+        fn table(&self, table: TableId) -> Option<TableInfo<'_>> {
+            let name = if table == id(-2) { self.0? } else { "other" };
+            Some(TableInfo::new(name, KeyLayout::None))
+        }
+    }
+    let names = [Some("a"), Some("b"), Some("sqlite_a"), None];
+    let metas: [&[(&str, &str)]; 4] = [&[], &[("k", "v")], &[("kv", "")], &[("k", "w")]];
+    let tables: [&[i32]; 4] = [&[-2], &[-3], &[-2, -3], &[-1, -2]];
+    let (mut stored, created) = (Vec::new(), SchemaRow::new(ObjectKind::Table, "v", "v", -2, None));
+    let created = created.encode(&mut stored);
+    let frame = |encoder: &mut FrameEncoder, case: usize| {
+        let mut commit = Commit::portable(CommitTs(7));
+        metas[case % 4].iter().for_each(|(key, value)| commit.set_meta(key, value));
+        for &table in tables[case / 4 % 4] {
+            commit
+                .upsert_row(id(table), Rowid(1), if table == -1 { created } else { row() })
+                .unwrap();
+        }
+        let frame = encoder.encode(&commit, &Renaming(names[case / 16]), Position::start(Salt(1)));
+        frame.map(|frame| frame.bytes.to_vec()).map_err(|error| error.to_string())
+    };
+    let mut used = FrameEncoder::new(None);
+    for case in (0..64 * 64).flat_map(|pair| [pair / 64, pair % 64]) {
+        assert_eq!(frame(&mut used, case), frame(&mut FrameEncoder::new(None), case), "{case}");
+    }
+}
