@@ -1,6 +1,6 @@
 //! Names a verified frame: applies its schema ops and decides, before any event, what each of its table ids means.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -14,6 +14,9 @@ use crate::{
 
 /// How many unnamed ids a notice lists.
 const LISTED_IDS: usize = 16;
+/// A log by itself can bring any number of ids, with names of any length.
+const REMEMBERED_PLANS: usize = 1024;
+const REMEMBERED_NAME_LEN: usize = 256;
 
 /// Where the key of a deleted row comes from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -26,7 +29,7 @@ pub(crate) enum KeySource {
 }
 
 /// What one id means in one frame.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct TablePlan {
     pub(crate) id: TableId,
     /// The name, whether or not the rows are wanted.
@@ -45,6 +48,13 @@ impl TablePlan {
     }
 }
 
+/// A plan, with all that its frame contributed to it.
+struct Remembered {
+    plan: TablePlan,
+    mapped: Option<String>,
+    is_portable: bool,
+}
+
 pub(crate) struct Decoder {
     pub(crate) path: PathBuf,
     pub(crate) base_schema: Option<Arc<[SchemaObject]>>,
@@ -61,6 +71,8 @@ pub(crate) struct Decoder {
     pub(crate) plans: Vec<TablePlan>,
     /// The metadata revision and frame kind that the plans were made for, if the catalog has not changed since.
     planned_for: Option<(u64, bool)>,
+    /// Earlier plans under the present catalog, for frames that take turns between tables.
+    remembered: BTreeMap<TableId, Remembered>,
     warned: HashSet<TableId>,
     unnamed_count: u64,
     unnamed_ids: BTreeSet<TableId>,
@@ -87,6 +99,7 @@ impl Decoder {
             schema_changes: Vec::new(),
             plans: Vec::new(),
             planned_for: None,
+            remembered: BTreeMap::new(),
             warned: HashSet::new(),
             unnamed_count: 0,
             unnamed_ids: BTreeSet::new(),
@@ -140,7 +153,7 @@ impl Decoder {
         if !same_tables || self.planned_for != Some(context) {
             self.plans.clear();
             for table in tables {
-                let plan = self.plan(transaction, table.id)?;
+                let plan = self.recall_or_plan(transaction, table.id)?;
                 self.plans.push(plan);
             }
             self.planned_for = Some(context);
@@ -189,6 +202,7 @@ impl Decoder {
     #[cold]
     fn change_schema(&mut self, transaction: &Transaction<'_>) -> Result<(), CdcError> {
         self.planned_for = None;
+        self.remembered.clear();
         self.schema_changes.clear();
         self.catalog.superseded.clear();
         if !transaction.has_schema_ops() {
@@ -211,6 +225,27 @@ impl Decoder {
             .filter(|change| shows(change.before()) || shows(change.after()))
             .collect();
         Ok(())
+    }
+
+    fn recall_or_plan(
+        &mut self,
+        transaction: &Transaction<'_>,
+        id: TableId,
+    ) -> Result<TablePlan, CdcError> {
+        let (mapped, is_portable) = (transaction.name(id), transaction.is_portable());
+        if let Some(known) = self.remembered.get(&id)
+            && (known.mapped.as_deref(), known.is_portable) == (mapped, is_portable)
+        {
+            return Ok(known.plan.clone());
+        }
+        let plan = self.plan(transaction, id)?;
+        if self.remembered.len() < REMEMBERED_PLANS
+            && mapped.is_none_or(|name| name.len() <= REMEMBERED_NAME_LEN)
+        {
+            let mapped = mapped.map(str::to_owned);
+            self.remembered.insert(id, Remembered { plan: plan.clone(), mapped, is_portable });
+        }
+        Ok(plan)
     }
 
     #[inline(never)]

@@ -120,7 +120,11 @@ pub(super) fn is_plain(bytes: &[u8]) -> bool {
 /// a terminal and is one line to every tool.
 pub(super) fn escaped(text: &str, out: &mut Vec<u8>) {
     let mut written = 0;
-    for (at, character) in text.char_indices() {
+    // The last two start the characters beyond ASCII that are escaped, and others.
+    let is_suspect =
+        |&(_, byte): &(usize, u8)| matches!(byte, ..b' ' | b'"' | b'\\' | 0x7f | 0xc2 | 0xe2);
+    for (at, _) in text.bytes().enumerate().filter(is_suspect) {
+        let Some(character) = text[at..].chars().next() else { break };
         let short = match character {
             '"' | '\\' => character as u8,
             '\n' => b'n',
@@ -181,6 +185,17 @@ mod tests {
             }
         }
         assert_eq!(written(|out| real(-0.0, out)), "-0.0");
+    }
+
+    #[test]
+    fn just_the_controls_and_line_separators_are_escaped() {
+        for character in '\0'..'\u{3000}' {
+            let text = format!("é{character}…");
+            let quoted = written(|out| string(&text, out));
+            assert_eq!(serde_json::from_str::<String>(&quoted).unwrap(), text);
+            let is_escaped = character.is_control() || "\"\\\u{2028}\u{2029}".contains(character);
+            assert_eq!(quoted.contains('\\'), is_escaped, "{character:?}");
+        }
     }
 
     #[test]
