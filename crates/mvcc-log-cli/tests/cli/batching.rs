@@ -84,20 +84,76 @@ fn a_row_that_came_and_went_in_one_batch_still_advances_the_sequence() {
 }
 
 #[test]
-fn a_refused_row_is_named_and_every_transaction_before_it_is_kept() {
-    let obstacles = [
-        "INSERT INTO t(rowid, k) VALUES({bad}, 0)",
-        "CREATE UNIQUE INDEX mine ON t(k); INSERT INTO t(rowid, k) VALUES(-1, {bad})",
-        // A function's error takes the whole statement back, unlike a constraint's.
-        "CREATE INDEX mine ON t(abs(k - {bad} - 9223372036854775807 - 1)) WHERE k >= {bad}",
+fn runs_of_rows_keep_their_rowids_wherever_they_lie() {
+    let runs = [
+        -200..=-101,
+        -40..=40,
+        5000..=5099,
+        1000..=1099,
+        5100..=5199,
+        5300..=5399,
+        i64::MAX - 63..=i64::MAX,
     ];
-    for (obstacle, bad) in
+    for columns in ["id, k", "id INTEGER PRIMARY KEY, k", "id INTEGER PRIMARY KEY AUTOINCREMENT, k"]
+    {
+        let (_folder, mut author, replica) = start(columns, None);
+        // The highest row goes again, which leaves an AUTOINCREMENT counter above all rows.
+        author.insert(5250, &[Value::Null, Value::Null]);
+        author.end_transaction();
+        author.delete(5250);
+        author.end_transaction();
+        let mut count = 0;
+        for run in runs.clone() {
+            for rowid in run.filter(|&rowid| rowid != 5340) {
+                author.insert(rowid, &[Value::Null, Value::Integer(rowid)]);
+                count += 1;
+            }
+            author.end_transaction();
+            mvcc_log!["replicate", author.db(), replica].ok();
+            let counts = query(&replica, "SELECT count(*) || ' ' || sum(k = rowid) FROM t");
+            assert_eq!(counts, Some(format!("{count} {count}")), "{columns}");
+        }
+    }
+}
+
+#[test]
+fn a_long_log_of_appends_is_committed_in_whole_transactions_and_counted_right() {
+    let (_folder, mut author, replica) = start("pad", None);
+    for rowid in 1..=21_000 {
+        author.insert(rowid, &[Value::Blob(&[7; 500])]);
+        if rowid % 7 == 0 {
+            author.end_transaction();
+        }
+    }
+    // A row that the table has no room for, far enough in to be verified ahead.
+    author.insert(21_001, &[Value::Null, Value::Null]);
+    author.end_transaction();
+    mvcc_log!["verify", author.log].fails(3, "a row of 2 values").says("3001 transactions before");
+    mvcc_log!["replicate", author.db(), replica].fails(3, "a row of 2 values");
+    let counts = query(&replica, "SELECT count(*) || ' ' || max(rowid) FROM t");
+    assert_eq!(counts.as_deref(), Some("21000 21000"));
+}
+
+#[test]
+fn a_refused_row_is_named_and_every_transaction_before_it_is_kept() {
+    // The table, what was done to the replica, and the bad row's value. A wrong type takes the whole statement back.
+    let obstacles = [
+        ("k INT", "INSERT INTO t(rowid, k) VALUES({bad}, 0)", Value::Integer(0)),
+        (
+            "k INT",
+            "CREATE UNIQUE INDEX mine ON t(k); INSERT INTO t(rowid, k) VALUES(-1, 0)",
+            Value::Integer(0),
+        ),
+        ("k INT NOT NULL", "", Value::Null),
+        ("k INT) STRICT --(", "", Value::Text(b"x")),
+    ];
+    for ((columns, obstacle, value), bad) in
         obstacles.into_iter().flat_map(|sql| [1, 33, 77, 200].map(|bad| (sql, bad)))
     {
-        let (_folder, mut author, replica) = start("k INT", None);
+        let (_folder, mut author, replica) = start(columns, None);
         execute(&replica, &obstacle.replace("{bad}", &bad.to_string()));
         for rowid in 1..=200 {
-            author.insert(rowid, &[Value::Integer(rowid)]);
+            author.insert(rowid, &[if rowid == bad { value } else { Value::Integer(rowid) }]);
             if rowid % 4 == 0 {
                 author.end_transaction();
             }
@@ -106,7 +162,11 @@ fn a_refused_row_is_named_and_every_transaction_before_it_is_kept() {
         mvcc_log!["replicate", author.db(), replica].fails(1, &named);
         mvcc_log!["status", replica].ok().prints(&named);
         let arrived = query(&replica, "SELECT count(*) FROM t WHERE k = rowid");
-        assert_eq!(arrived, Some(((bad - 1) / 4 * 4).to_string()), "{obstacle} at {bad}");
+        assert_eq!(
+            arrived,
+            Some(((bad - 1) / 4 * 4).to_string()),
+            "{columns}, {obstacle} at {bad}"
+        );
     }
 }
 

@@ -14,6 +14,8 @@ const GROUP_ROWS: usize = 32;
 const GROUP_VALUES: usize = 256;
 /// A statement keeps a copy of what was bound last, so long rows stay out of groups.
 const GROUPED_ROW_LEN: usize = 1024;
+const SELECT_COUNTER: &str =
+    "SELECT max(CAST(seq AS INTEGER)) FROM sqlite_sequence WHERE name = ? COLLATE NOCASE";
 
 #[inline]
 pub(super) fn to_sqlite(value: Value<'_>) -> ValueRef<'_> {
@@ -101,7 +103,7 @@ impl<'c> Writer<'c> {
             .filter(|&(slot, _)| slot != rowid_slot || columns.len() == 1)
             .map(|(slot, column)| format!("{column} = ?{}", slot + 1))
             .collect();
-        // OR FAIL outranks the table's own conflict clauses, and needs no statement journal.
+        // OR FAIL outranks the table's own conflict clauses, and one row needs no statement journal.
         let insert_head = format!("INSERT OR FAIL INTO {name}({}) VALUES", columns.join(", "));
         let update = format!(
             "UPDATE OR FAIL {name} SET {} WHERE {rowid} = ?{}",
@@ -143,24 +145,28 @@ impl<'c> Writer<'c> {
     }
 
     /// Inserts rows, which come with ascending rowids.
+    ///
+    /// Only rows at the end of a table with no index go in groups. Others touch many pages, which a statement of several
+    /// rows may first have to copy to a journal of its own.
     pub(super) fn insert_all<'r>(
         &mut self,
-        rows: impl Iterator<Item = Row<'r>>,
+        mut rows: impl Iterator<Item = Row<'r>>,
     ) -> Result<(), Fault> {
+        if self.has_index {
+            return rows.try_for_each(|row| self.write(RowAction::Insert, row));
+        }
         let group_len = (GROUP_VALUES / self.insert.parameter_count()).clamp(1, GROUP_ROWS);
         let (mut group, mut waiting) = ([Row { rowid: Rowid(0), record: &[] }; GROUP_ROWS], 0);
-        let mut highest = None;
+        let mut is_at_end = false;
         for row in rows {
             (group[waiting], waiting) = (row, waiting + 1);
-            if row.record.len() > GROUPED_ROW_LEN {
-                self.insert_each(&group[..std::mem::take(&mut waiting)])?;
-            } else if waiting == group_len {
-                let highest = match highest {
-                    Some(known) => known,
-                    None => *highest.insert(self.highest_rowid()?),
-                };
-                self.insert_group(&group[..std::mem::take(&mut waiting)], highest)?;
+            let is_short = row.record.len() <= GROUPED_ROW_LEN;
+            if is_short && waiting < group_len {
+                continue;
             }
+            let rows = &group[..std::mem::take(&mut waiting)];
+            is_at_end = is_at_end || (is_short && rows[0].rowid.0 > self.highest_rowid()?);
+            if is_short && is_at_end { self.append_group(rows)? } else { self.insert_each(rows)? }
         }
         self.insert_each(&group[..waiting])
     }
@@ -175,18 +181,17 @@ impl<'c> Writer<'c> {
         let held = self.db.prepare_cached(&self.select_highest)?.query_row([], first)?;
         let mut counter = None;
         if self.db.table_exists(None, "sqlite_sequence")? {
-            let select = "SELECT max(CAST(seq AS INTEGER)) FROM sqlite_sequence WHERE name = ? COLLATE NOCASE";
-            counter = self.db.prepare_cached(select)?.query_row([self.table.name()], first)?;
+            let mut select = self.db.prepare_cached(SELECT_COUNTER)?;
+            counter = select.query_row([self.table.name()], first)?;
         }
         Ok(held.max(counter).unwrap_or(0).max(0))
     }
 
     /// SQLite searches for each rowid that it is given, and not for one that it picks. So where it would pick the
     /// same, it is left to, and checked.
-    fn insert_group(&mut self, rows: &[Row<'_>], highest_before: i64) -> Result<(), Fault> {
+    fn append_group(&mut self, rows: &[Row<'_>]) -> Result<(), Fault> {
         let (first, last) = (rows[0].rowid, rows[rows.len() - 1].rowid);
-        let is_appended =
-            first.0 > highest_before && (last.0 - first.0) as u64 == rows.len() as u64 - 1;
+        let has_gaps = last.0.abs_diff(first.0) >= rows.len() as u64;
         let (db, width) = (self.db, self.insert.parameter_count());
         let statement = match &mut self.insert_group {
             Some(statement) => statement,
@@ -195,7 +200,7 @@ impl<'c> Writer<'c> {
         let inserted_before = db.last_insert_rowid();
         let mut numbered = rows.iter().enumerate();
         let bound = numbered.try_for_each(|(index, &row)| {
-            let rowid = (index == 0 || !is_appended).then_some(row.rowid.0);
+            let rowid = (index == 0 || has_gaps).then_some(row.rowid.0);
             bind(statement, index * width, &self.table, row, rowid)
         });
         match bound.and_then(|()| statement.raw_execute()) {
