@@ -1,5 +1,7 @@
 //! The two benchmark workloads, as the real engine wrote them.
 
+pub mod frames;
+
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
@@ -81,7 +83,7 @@ pub fn transactions(log: &[u8]) -> Result<Vec<Vec<Op<'_>>>> {
 
 /// Starts `commit` anew with these ops and the workloads' metadata.
 #[inline]
-pub fn fill<'a>(
+fn fill<'a>(
     commit: &mut Commit,
     commit_ts: CommitTs,
     mut ops: impl Iterator<Item = Op<'a>>,
@@ -92,7 +94,7 @@ pub fn fill<'a>(
 }
 
 /// The workloads' schema.
-pub struct Orders;
+struct Orders;
 
 impl SchemaContext for Orders {
     fn table(&self, _: TableId) -> Option<TableInfo<'_>> {

@@ -4,14 +4,16 @@ mod floors;
 mod follow;
 mod measure;
 
+use std::cell::RefCell;
 use std::fs;
 use std::process::Command;
 
 use anyhow::Result;
+use mvcc_log_bench::frames::{Rewriter, read};
 use mvcc_log_bench::{WORKLOADS, data_folder, tenfold, workload};
 use mvcc_log_testkit::Engine;
 
-use crate::measure::{Goal, Usage, in_turns, ours, process, report};
+use crate::measure::{Goal, Usage, in_turns, ours, process, report, timed};
 
 const CIPHERS: [(&str, Goal); 2] = [("aes256gcm", Goal::Faster(2.0)), ("aegis256", Goal::None)];
 
@@ -43,7 +45,14 @@ fn main() -> Result<()> {
     for (_, job) in jobs.into_iter().filter(|(name, _)| is_wanted(name)) {
         WORKLOADS.into_iter().try_for_each(job)?;
     }
-    if is_wanted("follow") { follow::run() } else { Ok(()) }
+    if is_wanted("follow") {
+        follow::run()?;
+    }
+    // Last, because it makes this process large.
+    if is_wanted("writer") {
+        WORKLOADS.into_iter().try_for_each(writer)?;
+    }
+    Ok(())
 }
 
 fn prepare() -> Result<()> {
@@ -67,7 +76,7 @@ fn decode(engine: &Engine) -> Result<Usage> {
 fn verify(name: &str) -> Result<()> {
     let engine = workload(name, None)?;
     let [us, decode, floor] = in_turns(
-        9,
+        21,
         [&|| process(ours("verify").arg(engine.log())), &|| decode(&engine), &|| {
             process(&mut myself("--floor", &engine)?)
         }],
@@ -88,7 +97,7 @@ fn encrypted(name: &str) -> Result<()> {
                     .envs(engine.setup.key().map(|key| ("MVCC_LOG_KEY", key))),
             )
         };
-        let [us, scan] = in_turns(9, [&verify, &|| process(&mut log.command("scan"))])?;
+        let [us, scan] = in_turns(21, [&verify, &|| process(&mut log.command("scan"))])?;
         report(&format!("verify {cipher}, {name}"), us, "the engine's scan", scan, goal);
     }
     Ok(())
@@ -97,7 +106,7 @@ fn encrypted(name: &str) -> Result<()> {
 fn changes(name: &str) -> Result<()> {
     let engine = workload(name, None)?;
     let [us, decode] =
-        in_turns(5, [&|| process(ours("changes").arg(engine.log())), &|| decode(&engine)])?;
+        in_turns(9, [&|| process(ours("changes").arg(engine.log())), &|| decode(&engine)])?;
     report(&format!("changes, {name}"), us, "the sync engine's decode", decode, Goal::Faster(2.0));
     Ok(())
 }
@@ -120,7 +129,7 @@ fn replicate(name: &str) -> Result<()> {
     };
     let bare =
         || into_new_target(|target| measure::self_timed(myself("--bare", &engine)?.arg(target)));
-    let [us, replay, bare] = in_turns(3, [&|| replicate_once(&engine), &replay, &bare])?;
+    let [us, replay, bare] = in_turns(5, [&|| replicate_once(&engine), &replay, &bare])?;
     report(
         &format!("replicate, {name}"),
         us,
@@ -145,8 +154,17 @@ fn scaling(name: &str) -> Result<()> {
                 process(ours(job).arg(engine.log()))
             }
         };
-        let [large, small] = in_turns(3, [&|| run(&tenfold), &|| run(&once)])?;
+        let [large, small] = in_turns(5, [&|| run(&tenfold), &|| run(&once)])?;
         report(&format!("{job} tenfold, {name}"), large, &peer, small, Goal::Within(11.0));
     }
+    Ok(())
+}
+
+fn writer(name: &str) -> Result<()> {
+    let log = fs::read(workload(name, None)?.log())?;
+    let rewriter = RefCell::new(Rewriter::new(&log)?);
+    let [us, reader] =
+        in_turns(21, [&|| timed(|| rewriter.borrow_mut().write()), &|| timed(|| read(&log))])?;
+    report(&format!("writer, {name}"), us, "our reader, on one thread", reader, Goal::Within(2.0));
     Ok(())
 }

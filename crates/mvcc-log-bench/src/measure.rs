@@ -35,6 +35,11 @@ pub(crate) fn process(command: &mut Command) -> Result<Usage> {
     Ok(Usage { time, memory: Some(ended.rusage.maxrss) })
 }
 
+pub(crate) fn timed(work: impl FnOnce() -> Result<()>) -> Result<Usage> {
+    let start = Instant::now();
+    work().map(|()| Usage { time: start.elapsed(), memory: None })
+}
+
 /// For a process that prints the seconds that count.
 pub(crate) fn self_timed(command: &mut Command) -> Result<Usage> {
     let output = command.stderr(Stdio::inherit()).output()?;
