@@ -8,7 +8,7 @@ use crate::{codegen, dependencies, engine, package};
 
 const FUZZ: &str = "--manifest-path crates/fuzz/Cargo.toml";
 
-#[derive(Debug, Clone, Copy, ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Check {
     /// rustfmt.
     Format,
@@ -32,8 +32,9 @@ pub(crate) enum Check {
     Package,
 }
 
-pub(crate) fn run(checks: &[Check]) -> Result<()> {
-    for &check in if checks.is_empty() { Check::value_variants() } else { checks } {
+pub(crate) fn run(checks: &[Check], skipped: &[Check]) -> Result<()> {
+    let checks = if checks.is_empty() { Check::value_variants() } else { checks };
+    for &check in checks.iter().filter(|check| !skipped.contains(check)) {
         eprintln!("== {check:?}");
         run_one(check).with_context(|| format!("the {check:?} check failed"))?;
     }

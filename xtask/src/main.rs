@@ -24,6 +24,9 @@ enum Task {
     Ci {
         #[arg(value_enum)]
         checks: Vec<ci::Check>,
+        /// Leave this check out.
+        #[arg(long, value_enum)]
+        skip: Vec<ci::Check>,
     },
     /// Run the suite of all three targets against real PostgreSQL and NATS servers.
     Services,
@@ -51,7 +54,7 @@ enum Task {
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Codegen { check } => codegen::run(check),
-        Task::Ci { checks } => ci::run(&checks),
+        Task::Ci { checks, skip } => ci::run(&checks, &skip),
         Task::Services => services::run(),
         Task::Differential { seeds } => engine::differential(&seeds),
         Task::Fuzz { targets, seconds } => fuzz::run(&targets, seconds),
