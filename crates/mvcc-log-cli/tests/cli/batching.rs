@@ -171,6 +171,44 @@ fn a_refused_row_is_named_and_every_transaction_before_it_is_kept() {
 }
 
 #[test]
+fn of_two_rows_that_clash_the_later_is_named_whatever_their_rowids() {
+    for [earlier, later] in [[10, 5], [5, 10]] {
+        let (_folder, mut author, replica) = start("k", None);
+        execute(&replica, "CREATE UNIQUE INDEX mine ON t(k)");
+        for rowid in [earlier, later] {
+            author.insert(rowid, &[Value::Integer(1)]);
+            author.end_transaction();
+        }
+        mvcc_log!["replicate", author.db(), replica].fails(1, &format!("insert rowid {later} of"));
+        assert_eq!(query(&replica, "SELECT rowid FROM t"), Some(earlier.to_string()));
+    }
+}
+
+#[test]
+fn a_late_failure_keeps_a_table_that_was_renamed_into_the_filter_in_the_same_batch() {
+    let folder = tempfile::tempdir().unwrap();
+    let (mut author, replica) =
+        (Author::new(folder.path(), false, portable()), folder.path().join("replica.db"));
+    let (other, db) = (TableId::new(-4).unwrap(), author.db());
+    let replicate = || mvcc_log!["replicate", db, replica, "--table", "t*"];
+    author.define_table("k NOT NULL");
+    author.define(ObjectKind::Table, "other", other, Some("CREATE TABLE other (k)"));
+    author.end_transaction();
+    replicate().ok();
+    for rowid in 1..=26 {
+        author.insert(rowid, &[if rowid == 26 { Value::Null } else { Value::Integer(rowid) }]);
+        author.end_transaction();
+        if rowid == 20 {
+            author.define(ObjectKind::Table, "taken", other, Some("CREATE TABLE taken (k)"));
+            author.end_transaction();
+        }
+    }
+    replicate().fails(1, "insert rowid 26 of");
+    let counts = query(&replica, "SELECT count(*) || ' ' || (SELECT count(*) FROM taken) FROM t");
+    assert_eq!(counts.as_deref(), Some("25 0"));
+}
+
+#[test]
 fn changes_that_contradict_each_other_are_not_netted_away() {
     for (deletes, cause) in [(0, "cannot insert rowid 1"), (2, "no such row")] {
         let (_folder, mut author, replica) = start("k INT", None);

@@ -103,7 +103,9 @@ impl Author {
 
     /// Writes the schema row of the object with this id, over any that is there. Root page 2 has row 1.
     pub(crate) fn define(&mut self, kind: ObjectKind, name: &str, id: TableId, sql: Option<&str>) {
-        let (mut stored, row) = (Vec::new(), SchemaRow::new(kind, name, "t", id.get().into(), sql));
+        let table = if kind == ObjectKind::Table { name } else { "t" };
+        let (mut stored, row) =
+            (Vec::new(), SchemaRow::new(kind, name, table, id.get().into(), sql));
         self.commit
             .upsert_row(TableId::SCHEMA, Rowid((-id.get() - 1).into()), row.encode(&mut stored))
             .unwrap();

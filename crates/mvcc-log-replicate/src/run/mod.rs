@@ -1,5 +1,7 @@
 //! Drives a target from a stream: batching, restarts and what to do after each kind of failure.
 
+mod salvage;
+
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
@@ -74,6 +76,7 @@ pub fn replicate(
         batch: Batch::default(),
         limit: None,
     };
+    run.options.stream.on_gap = OnGap::Snapshot;
     let (mut delay, mut restarts) = (FIRST_DELAY, 0);
     loop {
         let committed_before = run.summary.position;
@@ -129,7 +132,7 @@ struct Run<'a> {
     context: Context,
     summary: Summary,
     batch: Batch,
-    /// An attempt ends when its batch has this many transactions.
+    /// An attempt ends as soon as its batch has this many transactions and can be committed.
     limit: Option<u64>,
 }
 
@@ -137,11 +140,12 @@ impl Run<'_> {
     fn attempt(&mut self) -> Result<(), ReplicateError> {
         self.batch = Batch::default();
         let (start, had_error) = self.start()?;
-        let mut stream_options = self.options.stream.clone().starting(start);
-        stream_options.on_gap = OnGap::Snapshot;
-        let mut stream = ChangeStream::open(self.source, stream_options)?;
+        let mut stream =
+            ChangeStream::open(self.source, self.options.stream.clone().starting(start))?;
         let cipher = stream.cipher();
-        while self.limit != Some(self.batch.transactions) {
+        while self.limit.is_none_or(|limit| self.batch.transactions < limit)
+            || self.batch.replay.is_some()
+        {
             let step = match stream.next_step() {
                 Ok(Some(step)) => step,
                 Ok(None) => break,
@@ -292,64 +296,6 @@ impl Run<'_> {
         stream.restart_carrying(&tables)?;
         self.batch.replay = Some((position, tables));
         Ok(())
-    }
-
-    /// Commits what came before the failing transaction, and records the error unless the target is not ours to touch.
-    fn give_up(&mut self, mut error: ReplicateError, can_reopen: bool) -> ReplicateError {
-        let is_ours = matches!(
-            error.kind(),
-            ErrorKind::Failed
-                | ErrorKind::Source(
-                    SourceErrorKind::Corrupt
-                        | SourceErrorKind::NeedsDatabase
-                        | SourceErrorKind::Unsupported
-                )
-        );
-        if !is_ours {
-            return error;
-        }
-        if let (Some(end), true, None) = (self.batch.end, can_reopen, &self.batch.replay) {
-            error = self.salvage(end).unwrap_or(error);
-        }
-        self.target.record_error(Some(&error.to_string()));
-        error
-    }
-
-    /// Applies the lost batch again, up to `end`. A target may put work off, so that a transaction's error came out
-    /// only at a later one. Then this finds it by halving, commits those before it, and returns its error.
-    fn salvage(&mut self, end: Position) -> Option<ReplicateError> {
-        let mut options = self.options.clone();
-        (options.stream.until, options.stream.follow) = (Some(end), false);
-        options.batch_time = Duration::MAX;
-        let mut again = Run {
-            report: &mut |_| {},
-            target: &mut *self.target,
-            options,
-            context: self.context.clone(),
-            summary: Summary::default(),
-            batch: Batch::default(),
-            limit: None,
-            source: self.source,
-        };
-        let (mut suspects, mut earliest) = (self.batch.transactions, None);
-        loop {
-            let tried = again.limit.unwrap_or(suspects);
-            match again.attempt() {
-                Ok(()) => suspects -= tried,
-                Err(error) => {
-                    again.target.rollback();
-                    // Any other trouble only leaves the target further behind.
-                    if error.kind() != ErrorKind::Failed {
-                        return earliest;
-                    }
-                    (suspects, earliest) = (tried.saturating_sub(1), Some(error));
-                }
-            }
-            if suspects == 0 {
-                return earliest;
-            }
-            again.limit = Some(suspects.div_ceil(2));
-        }
     }
 
     /// `false` if the stop flag was set meanwhile.

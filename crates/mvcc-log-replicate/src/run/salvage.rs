@@ -1,0 +1,94 @@
+//! Ends a run that cannot go on: as near to the transaction at fault as it can, and with that transaction's error.
+
+use std::time::Duration;
+
+use mvcc_log_cdc::ErrorKind as SourceErrorKind;
+use mvcc_log_cdc::{OnGap, Position};
+
+use super::{Batch, Run, Summary};
+use crate::{ErrorKind, ReplicateError};
+
+impl Run<'_> {
+    /// Commits what came before the failing transaction, and records the error unless the target is not ours to touch.
+    pub(super) fn give_up(
+        &mut self,
+        mut error: ReplicateError,
+        can_reopen: bool,
+    ) -> ReplicateError {
+        let is_ours = matches!(
+            error.kind(),
+            ErrorKind::Failed
+                | ErrorKind::Source(
+                    SourceErrorKind::Corrupt
+                        | SourceErrorKind::NeedsDatabase
+                        | SourceErrorKind::Unsupported
+                )
+        );
+        if !is_ours {
+            return error;
+        }
+        if let (Some(end), true, None) = (self.batch.end, can_reopen, &self.batch.replay) {
+            error = self.salvage(end, error);
+        }
+        self.target.record_error(Some(&error.to_string()));
+        error
+    }
+
+    /// Applies the lost batch again, up to `end`. A target may put work off and reorder it, so that an error comes out
+    /// at a later transaction, or blames the wrong one of two rows that clash.
+    fn salvage(&mut self, end: Position, error: ReplicateError) -> ReplicateError {
+        let mut options = self.options.clone();
+        (options.stream.until, options.stream.follow) = (Some(end), false);
+        options.batch_time = Duration::MAX;
+        let mut again = Run {
+            report: &mut |_| {},
+            target: &mut *self.target,
+            options,
+            context: self.context.clone(),
+            summary: Summary::default(),
+            batch: Batch::default(),
+            limit: None,
+            source: self.source,
+        };
+        // Any other trouble only leaves the target further behind, and the first error is the one to report.
+        if again.commit_sound_part(self.batch.transactions).is_err()
+            || error.kind() != ErrorKind::Failed
+        {
+            return error;
+        }
+        // Nothing is reported from here, so a gap must not be bridged.
+        (again.options.stream.until, again.options.stream.on_gap) =
+            (self.options.stream.until, OnGap::Fail);
+        again.limit = Some(1);
+        again
+            .attempt_or_roll_back()
+            .err()
+            .filter(|own| own.kind() == ErrorKind::Failed)
+            .unwrap_or(error)
+    }
+
+    /// Commits the longest sound start of the next `suspects` transactions, which it finds by halving.
+    fn commit_sound_part(&mut self, mut suspects: u64) -> Result<(), ReplicateError> {
+        loop {
+            let (tried, committed_before) =
+                (self.limit.unwrap_or(suspects), self.summary.transactions);
+            let outcome = self.attempt_or_roll_back();
+            let committed = self.summary.transactions - committed_before;
+            suspects = match outcome {
+                Ok(()) => suspects.saturating_sub(committed.max(tried)),
+                Err(error) if error.kind() == ErrorKind::Failed => {
+                    tried.saturating_sub(committed + 1)
+                }
+                Err(error) => return Err(error),
+            };
+            if suspects == 0 {
+                return Ok(());
+            }
+            self.limit = Some(suspects.div_ceil(2));
+        }
+    }
+
+    fn attempt_or_roll_back(&mut self) -> Result<(), ReplicateError> {
+        self.attempt().inspect_err(|_| self.target.rollback())
+    }
+}
