@@ -171,15 +171,22 @@ fn damage_and_cuts_give_the_same_errors_at_the_same_places() {
 fn frames_of_another_history_are_not_taken_although_each_is_sound() {
     let ours = random_log(30, None);
     let frames = logs::frames(&ours, 0);
-    // The second half has the same offsets and another chain, as when a file is overwritten during the read.
+    let (whole, _) = outline(&mut reader(ours.clone()));
+    // The same salt and offsets, and another chain.
     let mut theirs = ours.clone();
     theirs[frames[0].start + 16] ^= 1;
     logs::repair(&mut theirs, &frames);
-    for cut in frames[200..230].iter().map(|frame| frame.start) {
-        let log = [&ours[..cut], &theirs[cut..]].concat();
-        let (expected, _) = outline(&mut reader(log.clone()));
-        assert!(expected.iter().any(|line| line.starts_with("Corrupt")));
-        assert_eq!(outline(&mut reader(log).verifying_ahead()).0, expected);
+    for done in (20..200).step_by(9) {
+        let file = Moody::new(&ours, || Ok(()));
+        let mut overtaken = reader(file.clone()).verifying_ahead();
+        (0..done).for_each(|_| assert!(overtaken.next_transaction().unwrap().is_some()));
+        file.bytes.lock().unwrap().clone_from(&theirs);
+        let (rest, _) = outline(&mut overtaken);
+        let [lent @ .., error, _] = &rest[..] else { panic!("{rest:?}") };
+        assert!(
+            error.starts_with("Rewritten") && whole[done..].starts_with(lent),
+            "{done}: {error}"
+        );
     }
 }
 
