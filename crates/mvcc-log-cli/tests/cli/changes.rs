@@ -301,3 +301,23 @@ fn filters_keep_commits_and_take_indexes_along() {
     assert_eq!(names(&["--table", "*", "--exclude", "orders"]), ["customers"]);
     mvcc_log!["changes", shop.db(), "--table", "[a"].fails(2, "glob");
 }
+
+#[test]
+fn long_names_extreme_numbers_and_rows_around_the_line_buffers_size_come_out_whole() {
+    use Cell::{Integer, Null, Real, Text};
+    let (folder, key, name) = (tempfile::tempdir().unwrap(), "k".repeat(70), "n".repeat(29));
+    let mut author = Author::new(folder.path(), false, portable());
+    author.define_table(&format!("{name}, {key} INTEGER PRIMARY KEY, r, i"));
+    let real = -f64::MIN_POSITIVE;
+    let written = || (i64::MIN..).zip((15_600..16_500).step_by(7).map(|len| "x".repeat(len)));
+    for (rowid, text) in written() {
+        author.insert(rowid, &[Text(text.as_bytes()), Null, Real(real), Integer(i64::MIN)]);
+    }
+    author.end_transaction();
+    let expected = written().map(|(rowid, text)| {
+        let row = json!({ &name: text, &key: rowid, "r": real, "i": i64::MIN });
+        json!({ "op": "insert", "table": "t", "rowid": rowid, "key": { &key: rowid }, "row": row, "commit_ts": 1 })
+    });
+    let events = mvcc_log!["changes", author.log].ok().events();
+    assert!(row_events(&events).into_iter().cloned().eq(expected));
+}
