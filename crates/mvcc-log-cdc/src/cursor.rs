@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use mvcc_log_format::CommitTs;
 use mvcc_log_reader::{Frame, Input, LogEnd, Reader, ReaderOptions};
@@ -9,6 +10,10 @@ use mvcc_log_reader::{Frame, Input, LogEnd, Reader, ReaderOptions};
 use crate::decoder::Decoder;
 use crate::plan::Generation;
 use crate::{Base, CdcError, Notice, Position, StreamOptions};
+
+/// Asked once: finding out reads several files, and each checkpoint brings a new reader.
+static HAS_SPARE_CORE: LazyLock<bool> =
+    LazyLock::new(|| std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1));
 
 pub(crate) struct Cursor {
     pub(crate) reader: Reader<'static>,
@@ -261,8 +266,8 @@ fn new_reader(
     options: &StreamOptions,
 ) -> Reader<'static> {
     let reader = Reader::new(input, reader_options.clone());
-    let has_spare_core = || std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
-    if !options.verify_inline && has_spare_core() { reader.verifying_ahead() } else { reader }
+
+    if !options.verify_inline && *HAS_SPARE_CORE { reader.verifying_ahead() } else { reader }
 }
 
 #[inline(always)]

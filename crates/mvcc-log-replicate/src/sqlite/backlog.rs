@@ -18,12 +18,10 @@ pub(super) struct Change {
     pub(super) action: RowAction,
 }
 
-/// What all the changes to one row come to.
+/// What all the changes to one row come to. The last of them has the values to write.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Outcome {
-    /// The last change has the row's values.
     Insert,
-    /// So has it here.
     Update,
     Delete,
     /// The row came and went, or the changes contradict each other. They are made one by one, so that a counter

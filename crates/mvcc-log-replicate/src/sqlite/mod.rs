@@ -5,7 +5,6 @@ mod backlog;
 mod books;
 mod compare;
 mod fault;
-
 mod objects;
 mod reconcile;
 mod rows;

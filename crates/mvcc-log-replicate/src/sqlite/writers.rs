@@ -79,6 +79,10 @@ impl<'c> Writers<'c> {
 
     fn write_backlog(&mut self) -> Result<(), Fault> {
         self.backlog.sort();
+        self.write_sorted()
+    }
+
+    fn write_sorted(&mut self) -> Result<(), Fault> {
         for changes in self.backlog.tables() {
             write_table(&mut self.writers[usize::from(changes[0].table)], changes, &self.backlog)?;
         }
@@ -125,7 +129,7 @@ impl<'c> Writers<'c> {
                 && changes.iter().all(|change| change.action == RowAction::Insert)
                 && changes[0].rowid.0 > writer.highest_rowid()?;
         }
-        self.write_backlog()
+        self.write_sorted()
     }
 
     #[inline]
