@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 
 use crate::shell::{cargo, run as execute};
-use crate::{codegen, dependencies, engine, package};
+use crate::{codegen, compat, dependencies, engine, package};
 
 const FUZZ: &str = "--manifest-path crates/fuzz/Cargo.toml";
 
@@ -26,6 +26,10 @@ pub(crate) enum Check {
     Docs,
     /// The tests that need neither the engine nor a server.
     Test,
+    /// Released code compiles against today's libraries, and released fixtures are unchanged and open.
+    Compat,
+    /// Released code that needs the engine compiles against today's libraries.
+    CompatEngine,
     /// The tests against the real engine.
     Engine,
     /// The packaged crates install, and the binary works outside the checkout.
@@ -63,6 +67,8 @@ fn run_one(check: Check) -> Result<()> {
                 .env("RUSTDOCFLAGS", "--deny warnings"),
         ),
         Check::Test => all(&["test --locked"]),
+        Check::Compat => compat::check(),
+        Check::CompatEngine => compat::check_with_engine(),
         Check::Engine => engine::test(),
         Check::Package => package::check(),
     }
