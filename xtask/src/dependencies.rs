@@ -18,12 +18,13 @@ const RULES: &[(&str, &str, &[&[&str]])] = &[
     ("crypto", "", &[SQL_PARSER, ENGINE, DRIVERS]),
     ("writer", "format crypto", &[SQL_PARSER, ENGINE, DRIVERS]),
     ("reader", "format crypto", &[SQL_PARSER, ENGINE, DRIVERS]),
-    ("cdc", "format crypto reader", &[ENGINE, DRIVERS]),
-    ("archive", "format crypto reader cdc writer", &[ENGINE, DRIVERS]),
+    ("history", "format crypto reader", &[SQL_PARSER, ENGINE, DRIVERS]),
+    ("cdc", "format crypto reader history", &[ENGINE, DRIVERS]),
+    ("archive", "format crypto reader history cdc writer", &[ENGINE, DRIVERS]),
     ("ledger", "", &[SQL_PARSER, ENGINE]),
-    ("replicate", "format crypto reader cdc ledger", &[ENGINE]),
-    ("turso", "format crypto reader cdc writer archive", &[DRIVERS]),
-    ("cli", "format crypto reader cdc writer archive ledger replicate", &[ENGINE]),
+    ("replicate", "format crypto reader history cdc ledger", &[ENGINE]),
+    ("turso", "format crypto reader history cdc writer archive", &[DRIVERS]),
+    ("cli", "format crypto reader history cdc writer archive ledger replicate", &[ENGINE]),
 ];
 
 const PERMISSIVE: &[&str] = &[

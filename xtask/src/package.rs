@@ -13,6 +13,7 @@ const CRATES: &[&str] = &[
     "crypto",
     "writer",
     "reader",
+    "history",
     "cdc",
     "archive",
     "ledger",

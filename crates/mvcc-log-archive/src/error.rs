@@ -1,7 +1,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use mvcc_log_cdc::CdcError;
+use mvcc_log_cdc::{CdcError, Remedy};
 use mvcc_log_writer::WriteError;
 
 /// Why a log was not converted, archived or pruned.
@@ -18,6 +18,7 @@ pub enum ArchiveError {
         /// The file that it was for.
         path: PathBuf,
         /// The writer's error.
+        #[source]
         cause: WriteError,
     },
     /// The file system refused.
@@ -27,16 +28,19 @@ pub enum ArchiveError {
         /// The file or folder.
         path: PathBuf,
         /// The system's error.
+        #[source]
         cause: io::Error,
     },
     /// Going on would destroy something, so nothing was done.
-    #[error("{}: {reason}", path.display())]
+    #[error("{}: {reason}; {remedy}", path.display())]
     #[non_exhaustive]
     Refused {
         /// The file or folder.
         path: PathBuf,
-        /// Why, and what to do.
+        /// Why.
         reason: String,
+        /// What to do.
+        remedy: Remedy,
     },
 }
 
@@ -49,7 +53,11 @@ impl ArchiveError {
         move |cause| Self::Write { path: path.to_owned(), cause }
     }
 
-    pub(crate) fn refused(path: &Path, reason: impl Into<String>) -> Self {
-        Self::Refused { path: path.to_owned(), reason: reason.into() }
+    pub(crate) fn refused(
+        path: &Path,
+        reason: impl Into<String>,
+        remedy: impl Into<Remedy>,
+    ) -> Self {
+        Self::Refused { path: path.to_owned(), reason: reason.into(), remedy: remedy.into() }
     }
 }

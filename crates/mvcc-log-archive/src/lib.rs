@@ -27,7 +27,7 @@
 
 mod convert;
 mod error;
-mod lineage;
+
 mod live;
 mod parts;
 mod prune;

@@ -30,6 +30,11 @@ impl<'a> LiveFiles<'a> {
         &self.base
     }
 
+    /// The Unix mode for the archive's files.
+    pub(crate) fn mode(&self) -> u32 {
+        mvcc_log_history::store::private_mode(self.image.pages().path())
+    }
+
     /// The end of the frames that the database file holds. A checkpoint locks writers out, so those come first.
     pub(crate) fn checkpointed_end(&self) -> Result<Position, CdcError> {
         walk(self.log.clone(), self.end, self.base.boundary(), self.log_path)

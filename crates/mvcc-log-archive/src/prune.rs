@@ -2,8 +2,8 @@ use std::path::Path;
 
 use mvcc_log_cdc::archive::{ArchiveFolder, Manifest, Part};
 use mvcc_log_cdc::{CommitTs, Position};
+use mvcc_log_history::store::sync_folder;
 
-use crate::staged::sync_folder;
 use crate::{ArchiveError, parts};
 
 /// What [`prune`] must keep. Whatever is asked, it keeps the newest base and all that follows.
@@ -86,5 +86,7 @@ fn first_kept(folder: &ArchiveFolder, options: &PruneOptions) -> Result<Manifest
         }
         oldest = Some(manifest);
     }
-    oldest.ok_or_else(|| ArchiveError::refused(folder.path(), "it was emptied meanwhile"))
+    oldest.ok_or_else(|| {
+        ArchiveError::refused(folder.path(), "it was emptied meanwhile", "check the path")
+    })
 }

@@ -1,13 +1,16 @@
 use std::fs::{self, File, TryLockError};
 use std::path::Path;
 
-use mvcc_log_cdc::archive::{ArchiveFolder, Manifest, Part, Seal, same_schema};
-use mvcc_log_cdc::reader::ReaderOptions;
+use mvcc_log_cdc::CdcError;
+use mvcc_log_cdc::reader::{Input, Reader, ReaderOptions};
 use mvcc_log_crypto::{Key, Sealer};
-use mvcc_log_format::{Position, Salt};
+use mvcc_log_format::{CommitTs, Position, Salt};
+use mvcc_log_history::archive::{Archive, Manifest, Part, Seal};
+use mvcc_log_history::schema::Schema;
+use mvcc_log_history::store::sync_folder;
 
-use crate::staged::{StagedFile, sync_folder};
-use crate::{ArchiveError, LiveFiles, lineage, parts};
+use crate::staged::StagedFile;
+use crate::{ArchiveError, LiveFiles, parts};
 
 const LOCK_FILE: &str = "writer.lock";
 
@@ -42,7 +45,7 @@ impl Default for ArchiveOptions {
 ///
 /// Each step starts from what the files say, so any of them can be tried again after an error or a kill.
 pub struct ArchiveWriter {
-    folder: ArchiveFolder,
+    folder: Archive,
     options: ArchiveOptions,
     key: Option<Key>,
     lock: File,
@@ -72,11 +75,12 @@ impl ArchiveWriter {
             TryLockError::Error(cause) => failed(cause),
             TryLockError::WouldBlock => ArchiveError::refused(
                 path,
-                "another open database writes to this archive; give each its own folder",
+                "another open database writes to this archive",
+                "give each its own folder",
             ),
         })?;
         Ok(Self {
-            folder: ArchiveFolder::at(&absolute),
+            folder: Archive::at(&absolute),
             options,
             key,
             lock,
@@ -109,7 +113,7 @@ impl ArchiveWriter {
         self.begin(live)?;
         if let Some(open) = self.open_generation(live) {
             let path = self.folder.file(open.sequence, Part::Log);
-            self.prepared = Some((live.end, parts::stage_log(&path, live, live.end)?));
+            self.prepared = Some((live.end, parts::stage_log(&path, live.mode(), live, live.end)?));
         }
         Ok(())
     }
@@ -121,7 +125,8 @@ impl ArchiveWriter {
             Some(open) => self.seal_at(open, live, live.end),
             None => Err(ArchiveError::refused(
                 self.folder.path(),
-                "the archive changed during a checkpoint, so the log was kept; the next checkpoint tries again",
+                "the archive changed during a checkpoint, so the log was kept",
+                "the next checkpoint tries again",
             )),
         }
     }
@@ -134,7 +139,7 @@ impl ArchiveWriter {
             return Ok(false);
         };
         let (schema, _) = self.folder.schema(&open, &self.reader_options(live))?;
-        Ok(same_schema(&schema, live.base.objects()))
+        Ok(schema == live.base.stored().schema)
     }
 
     /// Whether the live log is the open generation, whatever has become of the database file.
@@ -180,8 +185,24 @@ impl ArchiveWriter {
         let continues = !self.is_broken
             && seal.boundary == live.base.boundary().0
             && (end.salt != live.end.salt || live.passes(end)?)
-            && lineage::leads_to(&self.folder, sealed, &self.reader_options(live), &live.base)?;
+            && self.leads_to(sealed, end, live)?;
         Ok(continues.then_some((salt, seal)))
+    }
+
+    /// Whether a sealed generation's schema and log lead to the user's objects in the live database.
+    fn leads_to(
+        &self,
+        sealed: &Manifest,
+        end: Position,
+        live: &LiveFiles<'_>,
+    ) -> Result<bool, CdcError> {
+        let (start, options) = self.folder.schema(sealed, &self.reader_options(live))?;
+        let (path, log) = self.folder.open_part(sealed.sequence, Part::Log)?;
+        let mut schema: Schema = Schema::of(&start);
+        let is_whole = schema
+            .replay(&mut Reader::new(Input::file(log), options), CommitTs(sealed.boundary), end)
+            .map_err(CdcError::reading(&path))?;
+        Ok(is_whole && schema.defines_same_objects(&live.base.stored().schema))
     }
 
     fn start_generation(
@@ -194,15 +215,15 @@ impl ArchiveWriter {
         manifest.previous = previous;
         let base_path = self.folder.file(sequence, Part::Base);
         if previous.is_none() || self.allowance()? == 0 {
-            manifest.base_checksum = Some(parts::write_base(&base_path, &live.image)?);
+            manifest.base_checksum = Some(parts::write_base(&base_path, live.mode(), &live.image)?);
             self.allowance = None;
         } else {
             // An attempt that was stopped may have left one.
             parts::remove(&base_path)?;
         }
         let schema_path = self.folder.file(sequence, Part::Schema);
-        parts::write_schema(&schema_path, &live.base, self.sealer(live)?)?;
-        self.publish(manifest)?;
+        parts::write_schema(&schema_path, live.mode(), &live.base, self.sealer(live)?)?;
+        self.publish(manifest, live)?;
         self.is_broken = false;
         Ok(())
     }
@@ -216,18 +237,22 @@ impl ArchiveWriter {
         let path = self.folder.file(manifest.sequence, Part::Log);
         let staged = match self.prepared.take() {
             Some((prepared_end, staged)) if prepared_end == end => staged,
-            _ => parts::stage_log(&path, live, end)?,
+            _ => parts::stage_log(&path, live.mode(), live, end)?,
         };
-        staged.publish().map_err(ArchiveError::io(&path))?;
+        staged.commit().map_err(ArchiveError::io(&path))?;
         manifest.seal = Some(Seal::new(end, live.base.boundary()));
         self.allowance = self.allowance.map(|left| left.saturating_sub(own_len(&manifest)));
-        self.publish(manifest)
+        self.publish(manifest, live)
     }
 
-    fn publish(&mut self, manifest: Manifest) -> Result<(), ArchiveError> {
+    fn publish(&mut self, manifest: Manifest, live: &LiveFiles<'_>) -> Result<(), ArchiveError> {
         // After an error it may or may not be there.
         self.newest = None;
-        parts::write_manifest(&self.folder.file(manifest.sequence, Part::Manifest), &manifest)?;
+        parts::write_manifest(
+            &self.folder.file(manifest.sequence, Part::Manifest),
+            live.mode(),
+            &manifest,
+        )?;
         self.newest = Some(manifest);
         Ok(())
     }
@@ -264,7 +289,7 @@ impl ArchiveWriter {
         let Some(cipher) = live.base.cipher() else { return Ok(None) };
         let sealer = self.key.as_ref().and_then(|key| Sealer::new(cipher, key).ok());
         let reason = "the database is encrypted, so its archive needs its key";
-        sealer.map(Some).ok_or_else(|| ArchiveError::refused(self.folder.path(), reason))
+        sealer.map(Some).ok_or_else(|| ArchiveError::refused(self.folder.path(), reason, "give it"))
     }
 }
 

@@ -1,15 +1,15 @@
 //! Reads one generation: skips what the consumer has already, and names the rest.
 
-use std::collections::VecDeque;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use mvcc_log_format::CommitTs;
+use mvcc_log_format::{CommitTs, LogHeader};
+use mvcc_log_history::{Base, Feed, Generation};
 use mvcc_log_reader::{Frame, Input, LogEnd, Reader, ReaderOptions};
 
 use crate::decoder::Decoder;
-use crate::plan::Generation;
-use crate::{Base, CdcError, Notice, Position, StreamOptions};
+
+use crate::{CdcError, Notice, Position, StreamOptions};
 
 /// Asked once: finding out reads several files, and each checkpoint brings a new reader.
 static HAS_SPARE_CORE: LazyLock<bool> =
@@ -18,12 +18,15 @@ static HAS_SPARE_CORE: LazyLock<bool> =
 pub(crate) struct Cursor {
     pub(crate) reader: Reader<'static>,
     reader_options: ReaderOptions,
+    pub(crate) feed: Feed,
     pub(crate) decoder: Decoder,
     pub(crate) len: u64,
+    /// The header of the latest log before this one that had any.
+    earlier_header: Option<LogHeader>,
     /// The position after the latest frame that was read.
     pub(crate) position: Position,
-    /// The position before that frame, if notices are to come before it.
-    before: Option<Position>,
+    /// The position before that frame, kept only if notices are to come before it.
+    before_notices: Option<Position>,
     /// The consumer's position, until the reader gets there.
     pub(crate) resume: Option<Position>,
     /// Frames up to the boundary are in the database file. The consumer has those up to this one.
@@ -33,40 +36,40 @@ pub(crate) struct Cursor {
 }
 
 impl Cursor {
-    /// Returns the generation's feed and notices too.
+    /// `earlier` is the cursor that this one takes over from.
     pub(crate) fn new(
         generation: Generation,
         resume: Option<Position>,
+        mut earlier: Option<&mut Self>,
         options: &StreamOptions,
-    ) -> Result<(Self, crate::plan::Feed, Vec<Notice>), CdcError> {
+    ) -> Result<Self, CdcError> {
         let Generation {
-            path,
-            input,
-            len,
-            reader_options,
-            schema,
-            start,
-            later_base,
-            feed,
-            notices,
+            path, input, len, reader_options, schema, start, later_base, feed, ..
         } = generation;
-        let cursor = Self {
+        let earlier_header = earlier.as_mut().and_then(|earlier| earlier.header());
+        Ok(Self {
+            feed,
+            earlier_header,
             reader: new_reader(input, &reader_options, options),
             reader_options,
-            decoder: Decoder::new(&path, schema, options)?,
+            decoder: Decoder::new(&path, schema, earlier.map(|earlier| &earlier.decoder), options)?,
             len,
             position: start,
-            before: None,
-            resume: resume.filter(|resume| resume.log != start.log),
-            covered: resume.map_or(start.boundary, |resume| resume.boundary),
+            before_notices: None,
+            resume: resume.filter(|resume| resume.log() != start.log()),
+            covered: resume.map_or(start.boundary(), |resume| resume.boundary()),
             later_base,
             skipped: 0,
-        };
-        Ok((cursor, feed, notices))
+        })
     }
 
     pub(crate) fn path(&self) -> &Path {
         &self.decoder.path
+    }
+
+    /// The header of the latest log that has one. An archive ends in a generation with no log yet.
+    pub(crate) fn header(&mut self) -> Option<LogHeader> {
+        self.reader.header().ok().flatten().or(self.earlier_header)
     }
 
     pub(crate) fn cipher(&self) -> Option<mvcc_log_crypto::Cipher> {
@@ -88,13 +91,13 @@ impl Cursor {
             options.progress.set(frame.position().offset);
             if self.resume.is_none()
                 && self.later_base.is_none()
-                && Some(frame.commit_ts()) > self.position.boundary
+                && Some(frame.commit_ts()) > self.position.boundary()
             {
                 self.decoder.prepare(&frame)?;
-                pass(&mut self.position, &mut self.before, &frame, &self.decoder);
+                pass(&mut self.position, &mut self.before_notices, &frame, &self.decoder);
                 return Ok(true);
             }
-            if self.take_with_care(options)? {
+            if self.take_or_skip(options)? {
                 return Ok(true);
             }
             if self.resume.is_none() && options.ends_at(&self.position) {
@@ -110,7 +113,7 @@ impl Cursor {
             return;
         }
         let (decoder, boundary, mut highest) =
-            (&self.decoder, self.position.boundary, self.position.highest);
+            (&self.decoder, self.position.boundary(), self.position.commit_ts());
         self.reader.skip_while(|frame, tables| {
             let is_alike = Some(frame.header.commit_ts) > boundary && decoder.is_ready_for(tables);
             if is_alike {
@@ -119,17 +122,19 @@ impl Cursor {
             }
             is_alike
         });
-        (self.position.log, self.position.highest) = (self.reader.position(), highest);
+        if let Some(end) = self.reader.position() {
+            self.position.advance(end, highest);
+        }
     }
 
     /// The position before a frame that has notices.
     pub(crate) fn previous(&self) -> Position {
-        self.before.unwrap_or(self.position)
+        self.before_notices.unwrap_or(self.position)
     }
 
     /// Whether the consumer needs the current frame, which may be one that it has or that follows a checkpoint.
     #[inline(never)]
-    fn take_with_care(&mut self, options: &StreamOptions) -> Result<bool, CdcError> {
+    fn take_or_skip(&mut self, options: &StreamOptions) -> Result<bool, CdcError> {
         let Some((commit_ts, end)) =
             self.reader.current().map(|frame| (frame.commit_ts(), frame.position()))
         else {
@@ -138,7 +143,7 @@ impl Cursor {
         if let Some(base) = self.later_base.take_if(|base| commit_ts > base.boundary) {
             self.rebase(base, options)?;
         }
-        let is_checkpointed = Some(commit_ts) <= self.position.boundary;
+        let is_checkpointed = Some(commit_ts) <= self.position.boundary();
         let is_new = self.resume.is_none() && !is_checkpointed;
         if let Some(frame) = self.reader.current().filter(|_| !is_checkpointed) {
             if is_new {
@@ -146,7 +151,7 @@ impl Cursor {
             } else {
                 self.decoder.pass(&frame)?
             }
-            pass(&mut self.position, &mut self.before, &frame, &self.decoder);
+            pass(&mut self.position, &mut self.before_notices, &frame, &self.decoder);
         }
         if !is_new {
             self.pass_over(commit_ts, end)?;
@@ -160,7 +165,7 @@ impl Cursor {
         commit_ts: CommitTs,
         end: mvcc_log_format::Position,
     ) -> Result<(), CdcError> {
-        match self.resume.and_then(|resume| resume.log) {
+        match self.resume.and_then(|resume| resume.log()) {
             Some(wanted) if end == wanted => self.resume = None,
             Some(wanted) if end.offset < wanted.offset => {}
             Some(_) => return Err(self.not_reached()),
@@ -178,7 +183,7 @@ impl Cursor {
     /// A log by itself may be of another generation; a pipe shows that only now.
     fn check_generation(&mut self) -> Result<(), CdcError> {
         let header = self.reader.header().map_err(CdcError::reading(&self.decoder.path))?;
-        let (Some(header), Some(wanted)) = (header, self.resume.and_then(|resume| resume.log))
+        let (Some(header), Some(wanted)) = (header, self.resume.and_then(|resume| resume.log()))
         else {
             return Ok(());
         };
@@ -196,8 +201,8 @@ impl Cursor {
 
     /// The error for a log that ends before the consumer's position, or does not pass through it.
     pub(crate) fn not_reached(&self) -> CdcError {
-        let offset = self.resume.and_then(|resume| resume.log).map_or(0, |log| log.offset);
-        if self.reader.position().is_none() && self.position.boundary.is_none() {
+        let offset = self.resume.and_then(|resume| resume.log()).map_or(0, |log| log.offset);
+        if self.reader.position().is_none() && self.position.boundary().is_none() {
             return CdcError::gap(
                 self.path(),
                 "the log is empty, so a checkpoint has cut the position away",
@@ -211,20 +216,17 @@ impl Cursor {
 
     /// Goes on in the same log with the ids that a checkpoint assigned.
     pub(crate) fn rebase(&mut self, base: Base, options: &StreamOptions) -> Result<(), CdcError> {
-        let mut decoder = Decoder::new(self.path(), Some(base.objects.into()), options)?;
-        if !decoder.catalog.defines_same_objects(&self.decoder.catalog) {
+        let decoder =
+            Decoder::new(self.path(), Some(base.schema.clone()), Some(&self.decoder), options)?;
+        if !self.decoder.catalog.objects.defines_same_objects(&base.schema) {
             return Err(CdcError::gap(
                 self.path(),
                 "after a checkpoint the database's schema is not the one that the log led to",
             ));
         }
-        decoder.tolerant = self.decoder.tolerant;
+
         (self.decoder, self.later_base) = (decoder, None);
-        self.position = Position {
-            boundary: Some(base.boundary),
-            highest: self.position.highest.max(base.boundary),
-            ..self.position
-        };
+        self.position.rebase(base.boundary);
         self.covered = Some(base.boundary);
         Ok(())
     }
@@ -241,22 +243,21 @@ impl Cursor {
         }
         let boundary = base.boundary;
         self.rebase(base, options)?;
-        self.position = Position::at_base(boundary, None, None);
+        self.position = Position::at_base(boundary, None);
         self.reader = new_reader(input, &self.reader_options, options);
         Ok(())
     }
 
     /// What is worth saying now that the input has ended, for now or for good.
-    pub(crate) fn report(&mut self, is_final: bool, notices: &mut VecDeque<Notice>) {
-        notices.extend(self.decoder.take_unnamed());
+    pub(crate) fn report(&mut self, is_final: bool) -> Vec<Notice> {
+        let mut notices = Vec::from_iter(self.decoder.take_unnamed());
         if is_final && self.skipped > 0 {
-            notices.push_back(Notice::AlreadyCheckpointed {
-                frames: std::mem::take(&mut self.skipped),
-            });
+            notices.push(Notice::AlreadyCheckpointed { frames: std::mem::take(&mut self.skipped) });
         }
         if let (true, Some(LogEnd::Torn { offset, len, .. })) = (is_final, self.reader.end()) {
-            notices.push_back(Notice::TornTail { offset, len });
+            notices.push(Notice::TornTail { offset, len });
         }
+        notices
     }
 }
 
@@ -280,8 +281,5 @@ fn pass(
     if !decoder.catalog.notices.is_empty() {
         *before = Some(*position);
     }
-    let mvcc_log_format::Position { salt, offset, checksum } = frame.position();
-    position.log = Some(mvcc_log_format::Position { salt, offset, checksum });
-    position.highest = position.highest.max(frame.commit_ts());
-    position.fingerprint = None;
+    position.advance(frame.position(), frame.commit_ts());
 }

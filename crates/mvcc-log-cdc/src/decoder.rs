@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use mvcc_log_format::{TableId, is_reserved_name};
+use mvcc_log_history::SchemaEntry;
 use mvcc_log_reader::{TableUse, Transaction};
 
+use crate::carried::Carried;
 use crate::schema::{Catalog, SchemaFault, TableEntry};
 use crate::{
     CdcError, ErrorKind, Notice, SchemaChange, SchemaObject, StreamOptions, Table, TableFilter,
@@ -57,11 +59,12 @@ struct Remembered {
 
 pub(crate) struct Decoder {
     pub(crate) path: PathBuf,
-    pub(crate) base_schema: Option<Arc<[SchemaObject]>>,
+    /// The schema that the generation began with.
+    base_entries: Option<Arc<[SchemaEntry]>>,
+    base_objects: OnceLock<Arc<[SchemaObject]>>,
     pub(crate) catalog: Catalog,
     filter: TableFilter,
-    /// Tables that are wanted whatever the filter says of their present name.
-    pub(crate) carried: HashSet<TableId>,
+    pub(crate) carried: Carried,
     /// Counts what a plain frame does not name, instead of failing.
     pub(crate) tolerant: bool,
     pub(crate) key_memory: usize,
@@ -79,21 +82,27 @@ pub(crate) struct Decoder {
 }
 
 impl Decoder {
-    /// `schema` is what the generation begins with, or `None` for a log by itself.
+    /// `schema` is what the generation begins with, or `None` for a log by itself. `earlier` read the one before.
     pub(crate) fn new(
         path: &Path,
-        schema: Option<Arc<[SchemaObject]>>,
+        schema: Option<Arc<[SchemaEntry]>>,
+        earlier: Option<&Self>,
         options: &StreamOptions,
     ) -> Result<Self, CdcError> {
         let column_limit = options.limits.columns;
+        let catalog =
+            Catalog::new(schema.as_deref(), earlier.map(|earlier| &earlier.catalog), column_limit)
+                .map_err(|fault| explain(fault, path, 0, column_limit))?;
         Ok(Self {
             path: path.to_owned(),
-            catalog: Catalog::new(schema.as_deref(), column_limit)
-                .map_err(|fault| explain(fault, path, 0, column_limit))?,
-            base_schema: schema,
+            carried: earlier.map_or_else(Carried::default, |earlier| {
+                earlier.carried.translated(&earlier.catalog, &catalog)
+            }),
+            catalog,
+            base_entries: schema,
+            base_objects: OnceLock::new(),
             filter: options.filter.clone(),
-            carried: HashSet::new(),
-            tolerant: false,
+            tolerant: earlier.is_some_and(|earlier| earlier.tolerant),
             key_memory: options.limits.key_memory,
             column_limit,
             schema_changes: Vec::new(),
@@ -104,6 +113,11 @@ impl Decoder {
             unnamed_count: 0,
             unnamed_ids: BTreeSet::new(),
         })
+    }
+
+    pub(crate) fn base_schema(&self) -> Option<&Arc<[SchemaObject]>> {
+        let entries = self.base_entries.as_ref()?;
+        Some(self.base_objects.get_or_init(|| SchemaObject::all_of(entries).into()))
     }
 
     /// Follows a frame's schema ops without looking at its rows.
@@ -169,7 +183,7 @@ impl Decoder {
     /// Gets ready to give the catalog as a snapshot's events. Tables come first, so that each object follows its table.
     pub(crate) fn prepare_snapshot(&mut self) {
         let mut objects: Vec<_> =
-            self.catalog.objects().filter(|object| self.keeps(object)).cloned().collect();
+            self.catalog.objects.iter().filter(|object| self.keeps(object)).cloned().collect();
         objects.sort_by_key(SchemaObject::kind);
         self.schema_changes = objects.into_iter().map(SchemaChange::Create).collect();
     }
@@ -177,10 +191,10 @@ impl Decoder {
     /// Whether the filter, or an exception to it, keeps an object.
     pub(crate) fn keeps(&self, object: &SchemaObject) -> bool {
         let is_carried =
-            |object: &SchemaObject| object.id().is_some_and(|id| self.carried.contains(&id));
-        let owner = || self.catalog.named(&object.table_name);
+            |object: &SchemaObject| object.id().is_some_and(|id| self.carried.contains(id));
+        let owner = || self.catalog.objects.named(object.table_name());
         !object.is_reserved()
-            && (self.filter.keeps(&object.table_name)
+            && (self.filter.keeps(object.table_name())
                 || is_carried(object)
                 || owner().is_some_and(is_carried))
     }
@@ -189,7 +203,7 @@ impl Decoder {
     pub(crate) fn keeps_nothing(&self) -> bool {
         self.catalog.is_complete
             && self.filter.included().next().is_some()
-            && !self.catalog.objects().any(|object| self.keeps(object))
+            && !self.catalog.objects.iter().any(|object| self.keeps(object))
     }
 
     /// The notice for the ops left out since the last call.
@@ -205,6 +219,7 @@ impl Decoder {
         self.remembered.clear();
         self.schema_changes.clear();
         self.catalog.superseded.clear();
+        self.carried.drop_arrived();
         if !transaction.has_schema_ops() {
             return Ok(());
         }
@@ -219,6 +234,7 @@ impl Decoder {
                 ));
             }
         };
+        self.carried.follow(Some(transaction.position()), &self.catalog);
         let shows = |object: Option<&SchemaObject>| object.is_some_and(|object| self.keeps(object));
         self.schema_changes = changes
             .into_iter()
@@ -261,7 +277,7 @@ impl Decoder {
                     self.check_map(offset, &now, mapped);
                 }
                 plan.wanted = !now.is_reserved
-                    && (self.filter.keeps(now.table.name()) || self.carried.contains(&id));
+                    && (self.filter.keeps(now.table.name()) || self.carried.contains(id));
                 plan.keys = key_source(
                     &now,
                     before.as_ref(),
@@ -272,9 +288,9 @@ impl Decoder {
             }
             // Deletes that a transaction made before it dropped their table stay in the frame.
             (None, Some(dropped), _) => plan.named = Some(dropped.table),
-            (None, None, _) if self.catalog.is_complete => match self.catalog.object(id) {
-                Some(view) if view.kind == mvcc_log_format::ObjectKind::View => {
-                    plan.named = Some(Arc::new(Table::named(id, &view.name)));
+            (None, None, _) if self.catalog.is_complete => match self.catalog.objects.with_id(id) {
+                Some(view) if view.kind() == mvcc_log_format::ObjectKind::View => {
+                    plan.named = Some(Arc::new(Table::named(id, view.name())));
                 }
                 _ => {
                     let alias =
@@ -340,7 +356,7 @@ impl Decoder {
         let cause = format!(
             "has a row of {values} values for table {name:?}, which has {columns} stored columns"
         );
-        Err(CdcError::mismatch(&self.path, transaction.frame().offset, cause))
+        Err(CdcError::mismatch(&self.path, transaction.frame().offset, cause).in_table(name))
     }
 }
 
@@ -363,29 +379,22 @@ fn key_source(now: &TableEntry, before: Option<&TableEntry>, engine_named_it: bo
 }
 
 fn needs_database(path: &Path, offset: u64, what: &str) -> CdcError {
-    let message = format!(
-        "the plain frame at offset {offset} {what}, which this log does not name; the database file is needed, so \
-         give its path instead of the log's"
-    );
-    CdcError::new(ErrorKind::NeedsDatabase, path, message)
+    let cause = format!("the plain frame at offset {offset} {what}, which this log does not name");
+    let remedy = "the database file is needed, so give its path instead of the log's";
+    CdcError::new(ErrorKind::NeedsDatabase, path, cause, remedy).at_offset(offset)
 }
 
 fn explain(fault: SchemaFault, path: &Path, offset: u64, column_limit: usize) -> CdcError {
     match fault {
         SchemaFault::Read(error) => CdcError::from_read(path, error),
-        SchemaFault::Format(cause) => {
-            CdcError::mismatch(path, offset, format!("is malformed: {cause}"))
-        }
         SchemaFault::UnknownRow(rowid) => {
             needs_database(path, offset, &format!("changes schema row {rowid}"))
         }
         SchemaFault::Mismatch(cause) => CdcError::mismatch(path, offset, cause),
-        SchemaFault::TooManyColumns(table) => CdcError::new(
-            ErrorKind::Unsupported,
-            path,
-            format!(
-                "table {table:?} has more than {column_limit} columns; raise the limit in the library's options"
-            ),
-        ),
+        SchemaFault::TooManyColumns(table) => {
+            let cause = format!("table {table:?} has more than {column_limit} columns");
+            CdcError::unsupported(path, cause, "raise the limit in the library's options")
+                .in_table(&table)
+        }
     }
 }

@@ -29,6 +29,11 @@ impl TableFilter {
         self
     }
 
+    /// The filter that this one is [`within`](Self::within).
+    pub fn outer(&self) -> Option<&Self> {
+        self.outer.as_deref()
+    }
+
     /// Whether this table is wanted.
     pub fn keeps(&self, table: &str) -> bool {
         let matches = |glob: &GlobMatcher| {

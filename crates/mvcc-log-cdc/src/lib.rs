@@ -1,7 +1,8 @@
 //! A Turso log, database or archive as one ordered stream of named changes.
 //!
 //! Open a [`Source`], then pull [`Step`]s from a [`ChangeStream`]. Each [`Transaction`] has its schema changes, its
-//! rows and a [`Position`] to resume from.
+//! rows and a [`Position`] to resume from. Steps borrow from the stream, which is the fast way;
+//! [`ChangeStream::into_events`] gives owned [`Event`]s instead.
 //!
 //! # Invariants
 //!
@@ -35,42 +36,40 @@
 //! ```
 
 pub mod archive;
-mod capture;
+mod carried;
 mod cursor;
 mod database;
 mod decoder;
-mod error;
+mod events;
 mod filter;
 mod frame_rows;
 mod index_keys;
 mod json;
-mod live;
 mod notice;
 mod options;
-mod plan;
-mod position;
 mod row;
 mod schema;
-mod source;
-mod spool;
+mod snapshot;
 mod stream;
 mod survey;
 mod transaction;
 
 pub use database::{Base, DatabaseImage};
-pub use error::{CdcError, ErrorKind};
+pub use events::{Commit, Event, Events, OwnedValue, Row};
 pub use filter::{PatternError, TableFilter};
 pub use json::{EventKind, EventPiece, JsonEncoder, JsonFormat, JsonOptions};
 pub use mvcc_log_format::{CommitTs, ObjectKind, Rowid, TableId, Value};
+pub use mvcc_log_history::{
+    ErrorKind, HeaderValues, HistoryError as CdcError, ParsePositionError, Position, Progress,
+    Remedy, Source, SourceKind, Start,
+};
 pub use mvcc_log_reader::{self as reader, Cipher, Key};
 pub use notice::Notice;
-pub use options::{OnGap, Progress, SourceLimits, Start, StreamOptions};
-pub use position::{ParsePositionError, Position};
+pub use options::{OnGap, SourceLimits, StreamOptions};
 pub use row::{KeyValues, RowAction, RowChange, RowValues};
 pub use schema::{
     Affinity, Column, SchemaChange, SchemaObject, Table, parse_statement, sql_tokens,
 };
-pub use source::{Source, SourceKind};
 pub use stream::{ChangeStream, Step};
 pub use survey::{Depth, Survey, TableTotals};
-pub use transaction::{HeaderValues, Transaction};
+pub use transaction::Transaction;

@@ -1,6 +1,7 @@
 use std::fmt;
 
 use mvcc_log_format::TableId;
+use mvcc_log_history::Warning;
 
 /// Something that a person should hear of, and that does not stop the stream.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -31,6 +32,14 @@ pub enum Notice {
     FilterKeepsNothing,
     /// A key was given, and the source is not encrypted.
     KeyUnused,
+}
+
+impl Notice {
+    pub(crate) fn of(warning: Warning) -> Self {
+        match warning {
+            Warning::LogMissing => Self::LogMissing,
+        }
+    }
 }
 
 impl fmt::Display for Notice {
@@ -70,7 +79,7 @@ impl fmt::Display for Notice {
             Self::LogMissing => {
                 f.write_str("there is no log beside the database, so any commits since its last checkpoint are missing")
             }
-            Self::FilterKeepsNothing => f.write_str("no table matches --table yet; check the pattern"),
+            Self::FilterKeepsNothing => f.write_str("no table matches the filter yet; check its patterns"),
             Self::KeyUnused => f.write_str("the source is not encrypted, so the key is not used"),
         }
     }

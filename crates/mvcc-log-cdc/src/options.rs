@@ -1,26 +1,11 @@
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use mvcc_log_history::HistoryOptions;
 use mvcc_log_reader::ReaderOptions;
 
-use crate::{Position, TableFilter};
-
-/// Where a stream starts.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Start {
-    /// At the oldest change that the source's logs still hold.
-    #[default]
-    Log,
-    /// With the database's contents as one transaction, and then the log. In an archive, this is the oldest base
-    /// from which history is unbroken.
-    Snapshot,
-    /// The same, but from the newest contents that will do: the shortest way to the end.
-    LatestSnapshot,
-    /// After the transaction that gave this position.
-    After(Position),
-}
+use crate::{Position, Progress, Start, TableFilter};
 
 /// What a stream does when a checkpoint has removed changes that it had not read.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -75,15 +60,24 @@ impl StreamOptions {
         Self { start, ..self }
     }
 
+    /// The part that is about bytes and not their meaning.
+    pub(crate) fn for_history(&self) -> HistoryOptions {
+        HistoryOptions {
+            until: self.until,
+            follow: self.follow,
+            single_writer: self.single_writer,
+            reader: self.reader.clone(),
+            btree_depth: self.limits.btree_depth,
+            patience: self.limits.patience,
+            poll: self.poll,
+            stop: self.stop.clone(),
+        }
+    }
+
     /// Whether `position` is where `until` says to end.
     #[inline]
     pub(crate) fn ends_at(&self, position: &Position) -> bool {
-        self.until.is_some_and(|until| {
-            // With one writer, a generation's last commit and the base after it are the same state.
-            let is_its_base =
-                self.single_writer && position.is_at_base() && position.highest == until.highest;
-            until.same_place(position) || is_its_base
-        })
+        self.until.is_some_and(|until| position.stands_at(&until, self.single_writer))
     }
 
     #[inline]
@@ -109,35 +103,7 @@ pub struct SourceLimits {
 
 impl Default for SourceLimits {
     fn default() -> Self {
-        Self {
-            columns: 32_767,
-            btree_depth: 64,
-            key_memory: 16 << 20,
-            patience: Duration::from_secs(30),
-        }
-    }
-}
-
-/// How far a stream is through the snapshot or the log that it is reading.
-#[derive(Debug, Default)]
-pub struct Progress {
-    done: AtomicU64,
-    total: AtomicU64,
-}
-
-impl Progress {
-    /// Bytes read and bytes in all. The total is 0 when it is not known.
-    pub fn bytes(&self) -> (u64, u64) {
-        (self.done.load(Ordering::Relaxed), self.total.load(Ordering::Relaxed))
-    }
-
-    pub(crate) fn restart(&self, total: u64) {
-        self.total.store(total, Ordering::Relaxed);
-        self.set(0);
-    }
-
-    #[inline]
-    pub(crate) fn set(&self, done: u64) {
-        self.done.store(done, Ordering::Relaxed);
+        let HistoryOptions { btree_depth, patience, .. } = HistoryOptions::default();
+        Self { columns: 32_767, btree_depth, key_memory: 16 << 20, patience }
     }
 }

@@ -1,17 +1,17 @@
 use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use mvcc_log_format::{Position as LogPosition, Salt, TableId};
-use mvcc_log_reader::LogEnd;
+use mvcc_log_format::{Position as LogPosition, TableId};
+use mvcc_log_history::{Base, DatabaseImage, Generation, History, Plan, Turn};
 
-use crate::archive::{Manifest, damaged};
+use crate::carried::Carried;
 use crate::cursor::Cursor;
-use crate::live::Message;
-use crate::plan::{Feed, Plan, Planner};
-use crate::transaction::Snapshot;
+use crate::snapshot::Snapshot;
 use crate::{
-    Base, CdcError, DatabaseImage, ErrorKind, Notice, OnGap, Position, Source, Start,
-    StreamOptions, Transaction,
+    CdcError, ErrorKind, Notice, OnGap, Position, Source, Start, StreamOptions, TableFilter,
+    Transaction,
 };
 
 /// How long a wait goes on before the stop flag is looked at.
@@ -34,73 +34,82 @@ pub enum Step<'a> {
 }
 
 /// A [`Step`] that borrows nothing yet.
-enum Next {
+enum Queued {
+    /// The cursor's current frame.
     Frame,
     Snapshot,
-    Other(Step<'static>),
-    End,
+    Checkpoint(Position),
+    Gap(CdcError),
+    Notice(Notice),
+    Idle,
 }
 
-/// A source's changes, in order: each once, or else an error or a [`Step::Gap`].
+/// What the stream does once its queue is empty.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum State {
+    /// Looks for the next frame.
+    Reading,
+    /// The same, right after lending a frame. The cursor is then at the consumer's position.
+    LentFrame,
+    /// Has said that it is idle, and waits for more.
+    Waiting,
+    /// Gives `None`.
+    Ended,
+    /// Gives an error.
+    Failed,
+}
+
+/// A source's changes, in order: each once, or else an error or a [`Step::Gap`]. It can move to another thread.
 pub struct ChangeStream {
-    source: Source,
+    history: History,
     options: StreamOptions,
     cursor: Cursor,
-    feed: Feed,
+    state: State,
+    /// The steps to give before anything more is read.
+    queue: VecDeque<Queued>,
+    /// What [`Queued::Snapshot`] lends.
     snapshot: Option<Snapshot>,
-    /// A step that waits for the notices before it.
-    ready: Option<Next>,
-    notices: VecDeque<Notice>,
-    gap: Option<CdcError>,
-    /// The latest position that the consumer was given, or started from.
+    /// The latest position that the consumer was given, or started from. It is not kept up for each frame.
     delivered: Option<Position>,
     /// Where the archive was last searched after a gap.
     retried_at: Option<Position>,
-    /// The latest step was a frame, so `delivered` is stale and the cursor's position stands for it.
-    is_after_frame: bool,
-    is_idle: bool,
     has_checked_filter: bool,
-    has_ended: bool,
-    has_failed: bool,
+    /// Set once nobody waits for the stream's events.
+    pub(crate) is_abandoned: Arc<AtomicBool>,
 }
 
 impl ChangeStream {
     /// Finds the start in the source. With [`StreamOptions::follow`], a thread begins to watch its files.
     pub fn open(source: &Source, options: StreamOptions) -> Result<Self, CdcError> {
-        let planner = Planner { source, options: &options };
-        let (plan, gap) = match planner.plan(options.start) {
-            Err(error) if recovers_by_snapshot(&error, source, &options) => {
-                (planner.plan(Start::LatestSnapshot)?, Some(error))
+        let history = History { source: source.clone(), options: options.for_history() };
+        let mut queue = VecDeque::new();
+        let (mut plan, delivered) = match (history.plan(options.start), options.start) {
+            (Err(gap), _) if recovers_by_snapshot(&gap, source, &options) => {
+                queue.push_back(announce_gap(gap));
+                (history.plan(Start::LatestSnapshot)?, None)
             }
-            plan => (plan?, None),
+            (plan, Start::After(position)) => (plan?, Some(position)),
+            (plan, _) => (plan?, None),
         };
-        let (cursor, feed, notices) = Cursor::new(plan.generation, plan.resume, &options)?;
+        let warnings = std::mem::take(&mut plan.generation.warnings);
         let mut stream = Self {
-            source: source.clone(),
-            cursor,
-            feed,
-            snapshot: None,
-            ready: None,
-            notices: notices.into(),
-            delivered: if let (Start::After(position), None) = (options.start, &gap) {
-                Some(position)
-            } else {
-                None
-            },
-            gap,
-            retried_at: None,
-            is_after_frame: false,
-            is_idle: false,
-            has_checked_filter: false,
-            has_ended: false,
-            has_failed: false,
+            history,
+            cursor: Cursor::new(plan.generation, plan.resume, None, &options)?,
             options,
+            state: State::Reading,
+            queue,
+            snapshot: None,
+            delivered,
+            retried_at: None,
+            has_checked_filter: false,
+            is_abandoned: Arc::default(),
         };
-        stream.begin(plan.snapshot);
+        stream.tell(warnings.into_iter().map(Notice::of));
         if source.has_snapshot() && stream.options.reader.key.is_some() && stream.cipher().is_none()
         {
-            stream.notices.push_back(Notice::KeyUnused);
+            stream.tell([Notice::KeyUnused]);
         }
+        stream.begin(plan.snapshot);
         Ok(stream)
     }
 
@@ -109,8 +118,9 @@ impl ChangeStream {
     #[inline(always)]
     pub fn next_step(&mut self) -> Result<Option<Step<'_>>, CdcError> {
         let mut read = None;
-        // Most steps are one frame after another, and those need none of the checks in `advance`.
-        if self.is_after_frame && !self.options.stopped() && self.options.until.is_none() {
+        // Most steps are one frame after another, and those need none of the checks in `next_queued`.
+        if self.state == State::LentFrame && !self.options.stopped() && self.options.until.is_none()
+        {
             match self.cursor.advance(&self.options) {
                 Ok(true) if self.cursor.decoder.catalog.notices.is_empty() => {
                     return Ok(Some(Step::Transaction(Transaction {
@@ -130,22 +140,24 @@ impl ChangeStream {
         &mut self,
         read: Option<Result<bool, CdcError>>,
     ) -> Result<Option<Step<'_>>, CdcError> {
-        if std::mem::take(&mut self.is_after_frame) {
-            self.delivered = Some(if matches!(read, Some(Ok(true))) {
-                self.cursor.previous()
-            } else {
-                self.cursor.position
-            });
+        if self.state == State::LentFrame {
+            let has_moved = matches!(read, Some(Ok(true)));
+            self.delivered =
+                Some(if has_moved { self.cursor.previous() } else { self.cursor.position });
+            self.state = State::Reading;
         }
-        let next = read.map_or(Ok(()), |read| self.digest(read)).and_then(|()| self.advance());
-        Ok(match next.inspect_err(|_| self.has_failed = true)? {
-            Next::End => None,
-            Next::Other(step) => Some(step),
-            Next::Frame => {
-                self.is_after_frame = true;
+        let next = read.map_or(Ok(()), |read| self.act_on(read)).and_then(|()| self.next_queued());
+        Ok(match next.inspect_err(|_| self.state = State::Failed)? {
+            None => None,
+            Some(Queued::Checkpoint(position)) => Some(Step::Checkpoint(position)),
+            Some(Queued::Gap(reason)) => Some(Step::Gap(reason)),
+            Some(Queued::Notice(notice)) => Some(Step::Notice(notice)),
+            Some(Queued::Idle) => Some(Step::Idle),
+            Some(Queued::Frame) => {
+                self.state = State::LentFrame;
                 Some(Step::Transaction(Transaction { cursor: &self.cursor, snapshot: None }))
             }
-            Next::Snapshot => {
+            Some(Queued::Snapshot) => {
                 self.delivered = Some(self.cursor.position);
                 Some(Step::Transaction(Transaction {
                     cursor: &self.cursor,
@@ -157,7 +169,7 @@ impl ChangeStream {
 
     /// The position of the latest transaction or checkpoint, or else the one that the stream started after.
     pub fn position(&self) -> Option<Position> {
-        if self.is_after_frame { Some(self.cursor.position) } else { self.delivered }
+        if self.state == State::LentFrame { Some(self.cursor.position) } else { self.delivered }
     }
 
     /// The cipher of an encrypted source. A log by itself shows it with its first frame.
@@ -165,112 +177,143 @@ impl ChangeStream {
         self.cursor.cipher()
     }
 
-    /// Starts again from the latest snapshot, and keeps these tables of the current generation whatever the filter
-    /// says of their names. This is how a consumer gets the rows of a table that is renamed into its filter.
+    /// Starts again from the latest snapshot, and keeps these tables of the latest transaction whatever the filter
+    /// says of their names, up to that transaction. This is how a consumer gets the rows of a table that is renamed
+    /// into its filter.
     pub fn restart_carrying(&mut self, tables: &[TableId]) -> Result<(), CdcError> {
-        let (boundary, mut carried) =
-            (self.cursor.position.boundary, self.cursor.decoder.carried.clone());
-        carried.extend(tables);
-        (self.delivered, self.is_after_frame) = (self.position(), false);
-        let plan = self.planner().plan(Start::LatestSnapshot)?;
-        if plan.generation.start.boundary != boundary {
-            carried.clear();
-        }
-        self.switch(Plan { snapshot: None, ..Plan::from(plan.generation) })?;
-        self.cursor.decoder.carried = carried;
+        let (renamed_at, decoder) = (self.cursor.position, &self.cursor.decoder);
+        let objects = tables.iter().filter_map(|&id| decoder.catalog.objects.with_id(id));
+        let names: Vec<String> = objects.map(|object| object.name().to_owned()).collect();
+        let plan = self.history.plan(Start::LatestSnapshot)?;
+        let start = plan.generation.start;
+        let unfiltered = StreamOptions {
+            start: Start::After(start),
+            until: Some(renamed_at),
+            follow: false,
+            on_gap: OnGap::Fail,
+            filter: TableFilter::default(),
+            ..self.options.clone()
+        };
+        let traced = Self::open(&self.history.source, unfiltered)
+            .and_then(|history| decoder.carried.adding(&names, (start, renamed_at), history));
+        let carried = match traced {
+            // The snapshot is past the rename, so it has the tables under their new names.
+            Err(error) if matches!(error.kind(), ErrorKind::Diverged | ErrorKind::Gap) => {
+                Carried::default()
+            }
+            traced => traced?,
+        };
+        (self.delivered, self.state) = (self.position(), State::Reading);
+        self.switch(plan.generation, None)?;
+        let decoder = &mut self.cursor.decoder;
+        decoder.carried = carried;
+        decoder.carried.follow(None, &decoder.catalog);
         self.begin(plan.snapshot);
         Ok(())
+    }
+
+    pub(crate) fn source(&self) -> &Source {
+        &self.history.source
+    }
+
+    /// Whether the next step may be long in coming.
+    pub(crate) fn is_waiting(&self) -> bool {
+        self.state == State::Waiting
     }
 
     pub(crate) fn cursor(&mut self) -> &mut Cursor {
         &mut self.cursor
     }
 
-    fn planner(&self) -> Planner<'_> {
-        Planner { source: &self.source, options: &self.options }
-    }
-
+    /// Queues what comes before the first frame of a new cursor.
     fn begin(&mut self, snapshot: Option<(DatabaseImage, Base)>) {
         self.options.progress.restart(self.cursor.len);
-        self.snapshot = snapshot.map(|(image, base)| Snapshot {
-            image,
-            header: base.header,
-            progress: self.options.progress.clone(),
-        });
-        if self.snapshot.is_some() {
+        let progress = self.options.progress.clone();
+        self.snapshot = snapshot.map(|(image, base)| Snapshot { image, base, progress });
+        self.tell([]);
+        if let Some(Snapshot { image, base, .. }) = &self.snapshot {
+            tracing::info!(
+                boundary = base.boundary.0,
+                bytes = image.byte_len(),
+                "starting from a snapshot"
+            );
             self.cursor.decoder.prepare_snapshot();
-            self.ready = Some(Next::Snapshot);
+            self.queue.push_back(Queued::Snapshot);
         }
     }
 
-    fn switch(&mut self, plan: Plan) -> Result<(), CdcError> {
-        let tolerant = self.cursor.decoder.tolerant;
-        let notices;
-        (self.cursor, self.feed, notices) =
-            Cursor::new(plan.generation, plan.resume, &self.options)?;
-        self.cursor.decoder.tolerant = tolerant;
-        self.notices.extend(notices);
+    /// Reads on in another generation.
+    fn switch(
+        &mut self,
+        mut generation: Generation,
+        resume: Option<Position>,
+    ) -> Result<(), CdcError> {
+        self.tell(std::mem::take(&mut generation.warnings).into_iter().map(Notice::of));
+        self.cursor = Cursor::new(generation, resume, Some(&mut self.cursor), &self.options)?;
+        Ok(())
+    }
+
+    fn start_over(&mut self, plan: Plan) -> Result<(), CdcError> {
+        self.switch(plan.generation, plan.resume)?;
+        if plan.snapshot.is_some() {
+            self.cursor.decoder.carried = Carried::default();
+        }
         self.begin(plan.snapshot);
         Ok(())
     }
 
-    fn advance(&mut self) -> Result<Next, CdcError> {
-        if self.has_failed {
-            return Err(CdcError::new(
-                ErrorKind::Unsupported,
-                self.source.path(),
-                "the stream has failed; open a new one from its position",
-            ));
-        }
+    /// Queues these notices, and any that the catalog has.
+    fn tell(&mut self, notices: impl IntoIterator<Item = Notice>) {
+        let all = notices.into_iter().chain(self.cursor.decoder.catalog.notices.drain(..));
+        self.queue.extend(all.map(Queued::Notice));
+    }
+
+    fn next_queued(&mut self) -> Result<Option<Queued>, CdcError> {
         loop {
-            if self.gap.is_some()
-                || !self.notices.is_empty()
-                || !self.cursor.decoder.catalog.notices.is_empty()
-            {
-                return Ok(self.announcement());
+            if self.state == State::Failed {
+                let (path, remedy) =
+                    (self.history.source.path(), "open a new one from its position");
+                return Err(CdcError::unsupported(path, "the stream has failed", remedy));
             }
-            if let Some(next) = self.ready.take() {
-                return Ok(next);
+            if let Some(next) = self.queue.pop_front() {
+                return Ok(Some(next));
             }
             if self.snapshot.take().is_some() {
                 self.options.progress.restart(self.cursor.len);
             }
-            if self.has_ended {
-                return Ok(Next::End);
+            if self.state == State::Ended {
+                return Ok(None);
             }
-            if self.options.stopped() || self.is_at_until() {
+            if self.options.stopped()
+                || self.is_abandoned.load(Ordering::Relaxed)
+                || self.is_at_until()
+            {
                 self.end();
-                continue;
+            } else {
+                let read = self.cursor.advance(&self.options);
+                self.act_on(read)?;
             }
-            let read = self.cursor.advance(&self.options);
-            self.digest(read)?;
         }
     }
 
-    /// Acts on what the cursor found.
-    fn digest(&mut self, read: Result<bool, CdcError>) -> Result<(), CdcError> {
-        let next = read.and_then(|has_frame| match has_frame {
-            true => Ok(Some(Next::Frame)),
-            false if self.is_at_until() => Ok(None),
-            false => self.refill(),
-        });
-        match next {
-            Ok(Some(next)) => {
-                self.is_idle = matches!(next, Next::Other(Step::Idle));
-                self.ready = Some(next);
+    /// `read` says whether the cursor has found a frame.
+    fn act_on(&mut self, read: Result<bool, CdcError>) -> Result<(), CdcError> {
+        self.tell([]);
+        let outcome = read.and_then(|has_frame| match has_frame {
+            true => {
+                self.give(Queued::Frame);
                 Ok(())
             }
-            Ok(None) => Ok(()),
-            Err(error) => self.recover(error),
-        }
+            false if self.is_at_until() => Ok(()),
+            false => self.refill(),
+        });
+        outcome.or_else(|error| self.recover(error))
     }
 
-    #[cold]
-    fn announcement(&mut self) -> Next {
-        self.notices.extend(self.cursor.decoder.catalog.notices.drain(..));
-        let step =
-            self.gap.take().map(Step::Gap).or_else(|| self.notices.pop_front().map(Step::Notice));
-        step.map_or(Next::End, Next::Other)
+    /// Queues a step that the consumer will want to flush.
+    fn give(&mut self, step: Queued) {
+        self.state = State::Reading;
+        self.queue.push_back(step);
     }
 
     #[inline]
@@ -280,64 +323,47 @@ impl ChangeStream {
     }
 
     fn end(&mut self) {
-        self.has_ended = true;
+        self.state = State::Ended;
         self.check_filter();
-        self.cursor.report(!self.options.follow, &mut self.notices);
+        let notices = self.cursor.report(!self.options.follow);
+        self.tell(notices);
         let has_read_a_frame =
-            self.cursor.position.log.is_some_and(|log| log != LogPosition::start(log.salt));
-        if !self.source.has_snapshot()
+            self.cursor.position.log().is_some_and(|log| log != LogPosition::start(log.salt));
+        if !self.history.source.has_snapshot()
             && self.options.reader.key.is_some()
             && has_read_a_frame
             && self.cipher().is_none()
         {
-            self.notices.push_back(Notice::KeyUnused);
+            self.tell([Notice::KeyUnused]);
         }
     }
 
     /// The input has ended: gets more, or waits, or ends the stream.
-    fn refill(&mut self) -> Result<Option<Next>, CdcError> {
-        match &mut self.feed {
-            Feed::Live(follower) => {
-                match follower.receive(if self.is_idle { WAIT } else { Duration::ZERO }) {
-                    Some(Message::Frames(_)) => {}
-                    Some(Message::CaughtUp) if self.cursor.resume.is_some() => {
-                        return Err(self.cursor.not_reached());
-                    }
-                    Some(Message::CaughtUp) => self.check_filter(),
-                    Some(Message::Rebase(base)) => self.cursor.rebase(base, &self.options)?,
-                    Some(Message::NewGeneration(base)) => {
-                        self.cursor.restart(follower.new_input(), base, &self.options)?
-                    }
-                    Some(Message::Anchor(position)) => {
-                        self.cursor.position = position;
-                        return Ok(self.checkpoint());
-                    }
-                    Some(Message::Failed(error)) => return Err(error),
-                    None => return Ok(self.idle()),
-                }
-            }
-            Feed::Archive(manifest) => {
-                let manifest = manifest.clone();
-                self.check_seal(&manifest)?;
-                return self.go_on_to(manifest.sequence + 1, Some(&manifest), None);
-            }
-            Feed::Awaited(sequence, previous) if self.options.follow => {
-                let (sequence, previous) = (*sequence, previous.clone());
-                if !self.is_idle {
-                    return Ok(self.idle());
-                }
-                std::thread::sleep(WAIT);
-                return self.go_on_to(sequence, previous.as_ref(), self.cursor.resume);
-            }
-            // The position is in the live log, so the archive has nothing after it yet.
-            Feed::Awaited(..) => self.end(),
-            Feed::Nothing if self.cursor.resume.is_some() => return Err(self.cursor.not_reached()),
-            Feed::Nothing if self.options.until.is_some() => {
-                return Err(self.planner().until_is_behind());
-            }
-            Feed::Nothing => self.end(),
+    fn refill(&mut self) -> Result<(), CdcError> {
+        let cursor = &mut self.cursor;
+        if cursor.feed.is_exhausted(cursor.path(), &cursor.reader)? && cursor.resume.is_some() {
+            return Err(cursor.not_reached());
         }
-        Ok(None)
+        let wait = if self.state == State::Waiting { WAIT } else { Duration::ZERO };
+        match self.history.turn(&mut cursor.feed, wait)? {
+            Turn::More => {}
+            Turn::CaughtUp if cursor.resume.is_some() => return Err(cursor.not_reached()),
+            Turn::CaughtUp => self.check_filter(),
+            Turn::Rebase(base) => cursor.rebase(base, &self.options)?,
+            Turn::Cut(input, base) => cursor.restart(input, base, &self.options)?,
+            Turn::Anchor(position) => {
+                cursor.position = position;
+                self.give_checkpoint();
+            }
+            Turn::Next(generation) => {
+                let resume = cursor.resume;
+                self.start_over(Plan { resume, ..(*generation).into() })?;
+                self.give_checkpoint();
+            }
+            Turn::Idle => self.idle(),
+            Turn::End => self.end(),
+        }
+        Ok(())
     }
 
     /// Once, when the stream first has the present schema.
@@ -345,79 +371,59 @@ impl ChangeStream {
         if !std::mem::replace(&mut self.has_checked_filter, true)
             && self.cursor.decoder.keeps_nothing()
         {
-            self.notices.push_back(Notice::FilterKeepsNothing);
+            self.tell([Notice::FilterKeepsNothing]);
         }
     }
 
-    fn idle(&mut self) -> Option<Next> {
-        self.cursor.report(false, &mut self.notices);
-        (!self.is_idle && self.cursor.resume.is_none()).then_some(Next::Other(Step::Idle)).or_else(
-            || {
-                self.is_idle = true;
-                None
-            },
-        )
+    fn idle(&mut self) {
+        let notices = self.cursor.report(false);
+        self.tell(notices);
+        if self.state != State::Waiting && self.cursor.resume.is_none() {
+            self.queue.push_back(Queued::Idle);
+        }
+        self.state = State::Waiting;
     }
 
-    /// A step for the cursor's position at the start of a generation, unless the consumer has that already.
-    fn checkpoint(&mut self) -> Option<Next> {
+    /// Queues the cursor's position at the start of a generation, unless the consumer has that already.
+    fn give_checkpoint(&mut self) {
         let position = self.cursor.position;
-        let is_usable = position.log.is_some() || position.fingerprint.is_some();
-        let is_news = self.delivered != Some(position) && self.cursor.resume.is_none();
-        (is_usable && is_news).then(|| {
+        if position.is_provable()
+            && self.delivered != Some(position)
+            && self.cursor.resume.is_none()
+        {
             self.delivered = Some(position);
-            Next::Other(Step::Checkpoint(position))
-        })
-    }
-
-    /// An archived log has to end exactly where its manifest says: a torn tail there is lost history.
-    fn check_seal(&mut self, manifest: &Manifest) -> Result<(), CdcError> {
-        let end = manifest.seal.map(|seal| LogPosition {
-            salt: Salt(manifest.salt),
-            offset: seal.offset,
-            checksum: seal.checksum,
-        });
-        if self.cursor.reader.position() != end || self.cursor.reader.end() != Some(LogEnd::Clean) {
-            return Err(damaged(self.cursor.path(), "it does not end where its manifest says"));
+            self.give(Queued::Checkpoint(position));
         }
-        if self.cursor.resume.is_some() { Err(self.cursor.not_reached()) } else { Ok(()) }
-    }
-
-    fn go_on_to(
-        &mut self,
-        sequence: u64,
-        previous: Option<&Manifest>,
-        resume: Option<Position>,
-    ) -> Result<Option<Next>, CdcError> {
-        let Some(archive) = &self.source.archive else { return Ok(None) };
-        let generation = self.planner().generation(archive, sequence, previous)?;
-        self.switch(Plan { resume, ..generation.into() })?;
-        Ok(self.checkpoint())
     }
 
     #[cold]
     fn recover(&mut self, mut error: CdcError) -> Result<(), CdcError> {
-        let reached = self.delivered.or(self.cursor.resume).or(Some(self.cursor.position));
+        let reached = self.delivered.or(self.cursor.resume).unwrap_or(self.cursor.position);
         // What the live log has lost, the archive has.
-        if let (ErrorKind::Gap, Some(_), Some(position)) =
-            (error.kind(), &self.source.archive, reached)
-            && self.retried_at.replace(position) != Some(position)
+        if error.kind() == ErrorKind::Gap
+            && self.history.source.archive().is_some()
+            && self.retried_at.replace(reached) != Some(reached)
         {
-            match self.planner().plan(Start::After(position)) {
-                Ok(plan) => return self.switch(plan),
+            tracing::info!(position = %reached, "looking in the archive for what a checkpoint cut");
+            match self.history.plan(Start::After(reached)) {
+                Ok(plan) => return self.start_over(plan),
                 Err(again) => error = again,
             }
         }
-        if !recovers_by_snapshot(&error, &self.source, &self.options) {
+        if !recovers_by_snapshot(&error, &self.history.source, &self.options) {
             return Err(error);
         }
-        let plan = self.planner().plan(Start::LatestSnapshot)?;
-        self.gap = Some(error);
-        self.is_idle = false;
-        self.switch(plan)
+        let plan = self.history.plan(Start::LatestSnapshot)?;
+        self.give(announce_gap(error));
+        self.start_over(plan)
     }
 }
 
 fn recovers_by_snapshot(error: &CdcError, source: &Source, options: &StreamOptions) -> bool {
     error.kind() == ErrorKind::Gap && options.on_gap == OnGap::Snapshot && source.has_snapshot()
+}
+
+fn announce_gap(gap: CdcError) -> Queued {
+    tracing::info!(cause = gap.cause(), "gap");
+    Queued::Gap(gap)
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use mvcc_log_crypto::Cipher;
 use mvcc_log_format::{CommitTs, LogHeader, OpBody, TableId};
+use mvcc_log_history::History;
 use mvcc_log_reader::{Frame, LogEnd};
 
 use crate::{
@@ -88,7 +89,7 @@ impl Survey {
             StreamOptions { follow: false, until: None, start: Start::Log, ..options };
         if depth == Depth::Verify && source.has_snapshot() {
             self.verify_bases(source, &options)?;
-            if source.kind() == SourceKind::Database && source.archive.is_none() {
+            if source.kind() == SourceKind::Database && source.archive().is_none() {
                 options.start = Start::Snapshot;
             }
         }
@@ -97,9 +98,9 @@ impl Survey {
         let result = self.drain(&mut stream, depth);
         self.position = stream.position();
         let cursor = stream.cursor();
-        self.boundary = cursor.position.boundary;
+        self.boundary = cursor.position.boundary();
         self.cipher = cursor.cipher();
-        self.header = cursor.reader.header().ok().flatten();
+        self.header = cursor.header();
         self.end = cursor.reader.end().filter(|_| result.is_ok());
         result
     }
@@ -127,12 +128,12 @@ impl Survey {
     }
 
     fn verify_bases(&mut self, source: &Source, options: &StreamOptions) -> Result<(), CdcError> {
-        let Some(archive) = &source.archive else { return Ok(()) };
-        let planner = crate::plan::Planner { source, options };
+        let Some(archive) = source.archive() else { return Ok(()) };
+        let history = History { source: source.clone(), options: options.for_history() };
         for manifest in archive.newest_first()? {
             let manifest = manifest?;
             if manifest.base_checksum.is_some() {
-                let (image, base) = planner.open_base(archive, &manifest)?;
+                let (image, base) = history.open_base(archive, &manifest)?;
                 image.fingerprint(&base, || true)?;
             }
         }

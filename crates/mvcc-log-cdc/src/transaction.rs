@@ -6,27 +6,10 @@ use mvcc_log_reader as reader;
 use crate::cursor::Cursor;
 use crate::frame_rows::{self, PlanFinder};
 use crate::index_keys::IndexKeys;
+use crate::snapshot::Snapshot;
 use crate::{
-    CdcError, DatabaseImage, ErrorKind, Position, Progress, RowAction, RowChange, SchemaChange,
-    SchemaObject, Table,
+    CdcError, HeaderValues, Position, RowAction, RowChange, SchemaChange, SchemaObject, Table,
 };
-
-/// The fields of the database header that an application sets.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct HeaderValues {
-    /// `PRAGMA user_version`.
-    pub user_version: i32,
-    /// `PRAGMA application_id`.
-    pub application_id: i32,
-}
-
-/// A database's contents, ready to be given as one transaction.
-pub(crate) struct Snapshot {
-    pub(crate) image: DatabaseImage,
-    pub(crate) header: HeaderValues,
-    pub(crate) progress: Arc<Progress>,
-}
 
 /// One source transaction, or a snapshot: schema changes, then rows, then the header.
 #[derive(Clone, Copy)]
@@ -46,7 +29,7 @@ impl<'a> Transaction<'a> {
     /// The commit timestamp; for a snapshot, the highest that it covers.
     #[inline]
     pub fn commit_ts(&self) -> CommitTs {
-        self.frame().map_or(self.cursor.position.highest, |frame| frame.commit_ts())
+        self.frame().map_or(self.cursor.position.commit_ts(), |frame| frame.commit_ts())
     }
 
     /// The position after this transaction.
@@ -70,7 +53,7 @@ impl<'a> Transaction<'a> {
     /// The user's objects after this transaction that the filter keeps, as far as the source tells them.
     pub fn objects(&self) -> impl Iterator<Item = &'a SchemaObject> + use<'a> {
         let decoder = &self.cursor.decoder;
-        decoder.catalog.objects().filter(|object| decoder.keeps(object))
+        decoder.catalog.objects.iter().filter(|object| decoder.keeps(object))
     }
 
     /// Whether the filter keeps an object. A rename across the filter is an alter with only one side kept.
@@ -82,13 +65,9 @@ impl<'a> Transaction<'a> {
     #[inline]
     pub fn header(&self) -> Option<HeaderValues> {
         if let Some(snapshot) = self.snapshot {
-            return Some(snapshot.header).filter(|&header| header != HeaderValues::default());
+            return Some(snapshot.base.header).filter(|&header| header != HeaderValues::default());
         }
-        let header = self.frame()?.database_header()?;
-        Some(HeaderValues {
-            user_version: header.user_version(),
-            application_id: header.application_id(),
-        })
+        Some(HeaderValues::of(self.frame()?.database_header()?.as_bytes()))
     }
 
     /// Visits the changed rows in log order, or a snapshot's by table and rowid. It can be called more than once.
@@ -103,29 +82,7 @@ impl<'a> Transaction<'a> {
             None => self.frame().map_or(Ok(()), |frame| {
                 frame_rows::for_each_row(frame, &self.cursor.decoder, visit)
             }),
-            Some(Snapshot { image, progress, .. }) => {
-                progress.restart(image.byte_len());
-                let mut done = 0;
-                for object in self.schema_changes().iter().map(SchemaChange::object) {
-                    let Some(table) = object.table() else { continue };
-                    let width = snapshot_width(image, table)?;
-                    image.for_each_record(object.root_page, |rowid, record| {
-                        if record.len() > width {
-                            return Err(too_wide(image, table, rowid).into());
-                        }
-                        done += record.as_bytes().len() as u64;
-                        progress.set(done);
-                        visit(&RowChange {
-                            action: RowAction::Read,
-                            table,
-                            rowid,
-                            record: Some(record),
-                            former_key: None,
-                        })
-                    })?;
-                }
-                Ok(())
-            }
+            Some(snapshot) => snapshot.for_each_row(self.schema_changes(), &mut visit),
         }
     }
 
@@ -150,7 +107,7 @@ impl<'a> Transaction<'a> {
     /// Every `sqlite_schema` row that the frame's ids and schema rowids build on; `None` for a log by itself.
     /// It is another `Arc` whenever a checkpoint has given them new meanings.
     pub fn base_schema(&self) -> Option<&'a Arc<[SchemaObject]>> {
-        self.cursor.decoder.base_schema.as_ref()
+        self.cursor.decoder.base_schema()
     }
 
     /// Visits every op of the frame. An op on a wanted user table comes with its meaning, as an insert or a delete.
@@ -192,24 +149,4 @@ impl<'a> Transaction<'a> {
         }
         Ok(())
     }
-}
-
-fn snapshot_width(image: &DatabaseImage, table: &Table) -> Result<usize, CdcError> {
-    if table.is_without_rowid() {
-        let message = format!(
-            "table {:?} is WITHOUT ROWID, which the log cannot describe; `changes` and `replicate` can leave it out with --exclude",
-            table.name()
-        );
-        return Err(CdcError::new(ErrorKind::Unsupported, &image.path, message));
-    }
-    Ok(table.columns().map_or(usize::MAX, <[_]>::len))
-}
-
-#[cold]
-fn too_wide(image: &DatabaseImage, table: &Table, rowid: mvcc_log_format::Rowid) -> CdcError {
-    let message = format!(
-        "row {rowid} of table {:?} has more values than the table has columns; restore the database from a backup",
-        table.name()
-    );
-    CdcError::new(ErrorKind::Corrupt, &image.path, message)
 }

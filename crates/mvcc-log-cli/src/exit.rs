@@ -7,7 +7,7 @@ use mvcc_log_archive::ArchiveError;
 use mvcc_log_cdc::{CdcError, ErrorKind};
 use mvcc_log_replicate::ReplicateError;
 
-use crate::output;
+use crate::{advice, logging};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Exit {
@@ -74,7 +74,7 @@ pub(crate) fn report(error: &anyhow::Error) -> ExitCode {
     {
         return Exit::Done.into();
     }
-    output::say("error", format_args!("{error:#}"));
+    logging::say(tracing::Level::ERROR, &advice::explain(error));
     classify(error).into()
 }
 

@@ -1,8 +1,10 @@
 //! The `mvcc-log` command: arguments and presentation. The logic is in the libraries.
 
+mod advice;
 mod args;
 mod commands;
 mod exit;
+mod logging;
 mod output;
 mod progress;
 mod signals;
@@ -37,9 +39,12 @@ Exit codes:
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    #[command(flatten)]
+    logs: logging::LogArgs,
 }
 
 fn main() -> ExitCode {
-    let command = Cli::try_parse().unwrap_or_else(|error| exit::usage_error(&error)).command;
+    let Cli { command, logs } = Cli::try_parse().unwrap_or_else(|error| exit::usage_error(&error));
+    logs.start();
     command.run().map_or_else(|error| exit::report(&error), ExitCode::from)
 }

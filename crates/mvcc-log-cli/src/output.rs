@@ -3,7 +3,9 @@
 use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
 
-use crate::{progress, text};
+use tracing::Level;
+
+use crate::{advice, logging, text};
 
 const BUFFER_LEN: usize = 64 * 1024;
 
@@ -42,7 +44,7 @@ pub(crate) fn print_lines<T: Display>(lines: impl IntoIterator<Item = T>) -> io:
     out.flush()
 }
 
-/// Prints one JSON value. JSON lets some control characters through, which a terminal would obey.
+/// Prints one JSON value.
 pub(crate) fn print_json(value: &serde_json::Value) -> io::Result<()> {
     let mut out = stdout();
     write_json(&mut out, value)?;
@@ -50,36 +52,23 @@ pub(crate) fn print_json(value: &serde_json::Value) -> io::Result<()> {
 }
 
 pub(crate) fn write_json(out: &mut impl Write, value: &serde_json::Value) -> io::Result<()> {
-    for character in value.to_string().chars() {
-        if character.is_control() {
-            write!(out, "\\u{:04x}", character as u32)?
-        } else {
-            write!(out, "{character}")?
-        }
-    }
-    writeln!(out)
+    writeln!(out, "{}", text::escaped_json(&value.to_string()))
 }
 
 pub(crate) fn note(message: impl Display) {
-    say("note", message);
+    logging::say(Level::INFO, &message.to_string());
 }
 
 pub(crate) fn warn(message: impl Display) {
-    say("warning", message);
+    logging::say(Level::WARN, &message.to_string());
 }
 
 /// A notice that may mean missing or misnamed rows is a warning.
 pub(crate) fn notice(notice: &mvcc_log_cdc::Notice) {
     use mvcc_log_cdc::Notice::{AlreadyCheckpointed, KeyUnused, TornTail};
     if matches!(notice, TornTail { .. } | AlreadyCheckpointed { .. } | KeyUnused) {
-        note(notice)
+        note(advice::notice(notice))
     } else {
-        warn(notice)
+        warn(advice::notice(notice))
     }
-}
-
-pub(crate) fn say(level: &str, message: impl Display) {
-    let line = format!("mvcc-log: {level}: {}\n", text::escaped(&message.to_string()));
-    // With standard error gone there is nowhere left to complain.
-    progress::suspend(|| drop(io::stderr().write_all(line.as_bytes())));
 }

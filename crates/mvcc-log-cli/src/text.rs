@@ -24,6 +24,19 @@ pub(crate) fn escaped(text: &str) -> String {
     out
 }
 
+/// JSON lets some control characters through, which a terminal would obey.
+pub(crate) fn escaped_json(json: &str) -> String {
+    let mut out = String::with_capacity(json.len());
+    for character in json.chars() {
+        if character.is_control() {
+            let _ = write!(out, "\\u{:04x}", character as u32);
+        } else {
+            out.push(character);
+        }
+    }
+    out
+}
+
 /// A value as SQL would spell it.
 pub(crate) fn value(value: Value<'_>) -> String {
     let (bytes, is_text) = match value {

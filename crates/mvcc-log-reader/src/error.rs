@@ -13,6 +13,7 @@ pub enum ReadError {
         /// Where the read was to start.
         offset: u64,
         /// The system's error.
+        #[source]
         cause: io::Error,
     },
     /// A bad header, a bad frame with sound frames after it, or bad contents under a good checksum.
@@ -71,8 +72,10 @@ pub enum Corruption {
 }
 
 impl ReadError {
+    /// For this workspace's own crates, and outside the compatibility promise.
+    #[doc(hidden)]
     #[cold]
-    pub(crate) fn corrupt(offset: u64, cause: impl Into<Corruption>) -> Self {
+    pub fn corrupt(offset: u64, cause: impl Into<Corruption>) -> Self {
         Self::Corrupt { offset, cause: cause.into(), next_sound_frame: None }
     }
 

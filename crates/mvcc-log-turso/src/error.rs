@@ -17,6 +17,7 @@ pub enum Error {
         /// The database.
         path: PathBuf,
         /// The engine's error.
+        #[source]
         cause: LimboError,
     },
     /// The database or its log cannot be read, or the key is wrong.
@@ -29,6 +30,7 @@ pub enum Error {
         /// The log.
         path: PathBuf,
         /// The writer's error.
+        #[source]
         cause: WriteError,
     },
     /// The archive cannot be written.
@@ -41,6 +43,7 @@ pub enum Error {
         /// The file or folder.
         path: PathBuf,
         /// The system's error.
+        #[source]
         cause: io::Error,
     },
     /// This process has the database open already.

@@ -40,6 +40,7 @@ pub enum WriteError {
         /// What was tried.
         action: &'static str,
         /// The system's error.
+        #[source]
         cause: io::Error,
     },
     /// [`LogWriter::create`](crate::LogWriter::create) was given a file with contents.

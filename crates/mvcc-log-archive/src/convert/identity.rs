@@ -3,17 +3,27 @@
 //! A checkpoint renumbers both without logging it. An archive's generations become one log, so there the later
 //! generations' numbers are translated, matching objects by name at each checkpoint. One generation keeps its own.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use mvcc_log_cdc::SchemaObject;
-use mvcc_log_format::{FormatError, ObjectKind, Record, Rowid, SchemaRow, TableId};
+use mvcc_log_format::{FormatError, ObjectKind, Record, Rowid, TableId};
+use mvcc_log_history::schema::{Schema, SchemaEntry};
+
+/// A schema row with its record, whose bytes are the source's unless its root page is translated.
+struct Written(SchemaEntry, Vec<u8>);
+
+impl AsRef<SchemaEntry> for Written {
+    fn as_ref(&self) -> &SchemaEntry {
+        &self.0
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Identities {
     base: Option<Arc<[SchemaObject]>>,
     /// `sqlite_schema` as the output has it.
-    records: BTreeMap<Rowid, Vec<u8>>,
+    written: Schema<Written>,
     /// From the source's numbers to the output's.
     rowids: HashMap<Rowid, Rowid>,
     ids: HashMap<TableId, TableId>,
@@ -33,12 +43,13 @@ impl Identities {
             return Ok(());
         };
         self.base = Some(base.clone());
-        let earlier = std::mem::take(&mut self.records);
-        let mut by_name = HashMap::new();
-        for (&rowid, record) in &earlier {
-            let row = SchemaRow::parse(Record::parse(record)?)?;
-            by_name.insert((row.kind == ObjectKind::Trigger, row.name), (rowid, row.id()));
-        }
+        let earlier = std::mem::take(&mut self.written);
+        let by_name: HashMap<_, _> = earlier
+            .iter()
+            .map(|Written(row, _)| {
+                ((row.kind == ObjectKind::Trigger, &*row.name), (row.rowid, row.id()))
+            })
+            .collect();
         (self.rowids, self.ids, self.taken_rowids, self.taken_ids) = Default::default();
         for object in base.iter() {
             let Some(&(rowid, id)) =
@@ -69,8 +80,8 @@ impl Identities {
         &mut self,
         rowid: Rowid,
         record: Record<'_>,
-    ) -> Result<(Rowid, &[u8]), FormatError> {
-        let mut row = SchemaRow::parse(record)?;
+    ) -> Result<(Rowid, Vec<u8>), FormatError> {
+        let mut row = SchemaEntry::parse(rowid, record)?;
         // Turso's sync engine refuses a frame in which a schema row changes type, so the newcomer gets another row.
         if self
             .rowids
@@ -87,21 +98,21 @@ impl Identities {
             bytes.clear();
             row.encode(&mut bytes);
         }
-        Ok((rowid, self.records.entry(rowid).insert_entry(bytes).into_mut()))
+        self.written.insert(Written(SchemaEntry { rowid, ..row }, bytes.clone()));
+        Ok((rowid, bytes))
     }
 
     /// Forgets a schema row, and returns what it was.
     pub(super) fn remove(&mut self, rowid: Rowid) -> Option<(Rowid, Vec<u8>)> {
         let rowid = self.rowid(rowid);
-        let record = self.records.remove(&rowid)?;
-        self.vacated
-            .extend(Record::parse(&record).and_then(SchemaRow::parse).map(|row| (rowid, row.kind)));
+        let Written(row, record) = self.written.remove(rowid)?;
+        self.vacated.insert(rowid, row.kind);
         Some((rowid, record))
     }
 
     pub(super) fn knows(&mut self, rowid: Rowid) -> bool {
         let rowid = self.rowid(rowid);
-        self.records.contains_key(&rowid)
+        self.written.row(rowid).is_some()
     }
 
     fn rowid(&mut self, rowid: Rowid) -> Rowid {

@@ -8,14 +8,16 @@ use std::path::Path;
 use std::sync::atomic::Ordering;
 
 use mvcc_log_cdc::{
-    ChangeStream, Cipher, Key, Notice, OnGap, Source, Start, Step, StreamOptions, TableFilter,
+    ChangeStream, Cipher, Key, Notice, OnGap, Remedy, Source, Start, Step, StreamOptions,
+    TableFilter,
 };
 use mvcc_log_format::{CommitTs, LogHeader, Position, Salt, Version};
+use mvcc_log_history::store::private_mode;
 use mvcc_log_writer::{Commit, FrameEncoder, Sealer, WriteError};
 
 use self::rewrite::{Names, Rewriter};
 use crate::ArchiveError;
-use crate::staged::StagedFile;
+use crate::staged::stage;
 
 /// How the output is encrypted.
 #[derive(Debug, Clone, Default)]
@@ -81,18 +83,16 @@ pub fn convert(
     if source.owns(out) {
         return Err(ArchiveError::refused(
             out,
-            "this is a file of the source; choose another output",
+            "this is a file of the source",
+            "choose another output",
         ));
     }
     match out.metadata() {
         Ok(existing) if !existing.is_file() => {
-            return Err(ArchiveError::refused(out, "this is not a file; choose another output"));
+            return Err(ArchiveError::refused(out, "this is not a file", "choose another output"));
         }
         Ok(existing) if existing.len() > 0 && !options.overwrite => {
-            return Err(ArchiveError::refused(
-                out,
-                "it exists; choose another output, or replace it with --force",
-            ));
+            return Err(ArchiveError::refused(out, "it exists", Remedy::Overwrite));
         }
         _ => {}
     }
@@ -101,8 +101,8 @@ pub fn convert(
     let (source_key, stop) = (reading.reader.key.clone(), reading.stop.clone());
     let mut stream = ChangeStream::open(source, reading)?;
 
-    let staged = StagedFile::new(out).map_err(ArchiveError::io(out))?;
-    let mut output = Output::start(BufWriter::with_capacity(256 * 1024, staged.file()), out)?;
+    let staged = stage(out, private_mode(source.path())).map_err(ArchiveError::io(out))?;
+    let mut output = Output::start(BufWriter::with_capacity(256 * 1024, staged.as_file()), out)?;
     let mut report = ConvertReport::default();
     let mut rewriter = Rewriter::new();
     let known_cipher = stream.cipher();
@@ -130,13 +130,17 @@ pub fn convert(
         }
     }
     if stop.load(Ordering::Relaxed) {
-        return Err(ArchiveError::refused(out, "interrupted, so nothing was written"));
+        return Err(ArchiveError::refused(
+            out,
+            "interrupted, so nothing was written",
+            "run it again",
+        ));
     }
     output.open(|| choose_sealer(&options.encryption, known_cipher, source_key.as_ref(), out))?;
     output.file.flush().map_err(ArchiveError::io(out))?;
     (report.bytes, report.cipher) = (output.end.offset, output.cipher);
     drop(output);
-    staged.publish().map_err(ArchiveError::io(out))?;
+    staged.commit().map_err(ArchiveError::io(out))?;
     Ok(report)
 }
 
@@ -205,7 +209,7 @@ fn choose_sealer(
         Encryption::Change { key, cipher } => (key.as_ref().or(source_key), *cipher),
     };
     let key = key.ok_or_else(|| {
-        ArchiveError::refused(out, "encrypting it needs a key; give one with --new-key-file")
+        ArchiveError::refused(out, "encrypting it needs a key", Remedy::GiveNewKey)
     })?;
     let fits = |cipher: &Cipher| cipher.key_len() == key.expose().len();
     let cipher = cipher

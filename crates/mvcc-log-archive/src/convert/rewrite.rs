@@ -101,7 +101,7 @@ impl Rewriter {
         match op.body {
             OpBody::UpsertRow { rowid, record } => {
                 let (rowid, bytes) = self.identities.put(rowid, record)?;
-                let record = Record::parse(bytes)?;
+                let record = Record::parse(&bytes)?;
                 self.defined.extend(SchemaRow::parse(record)?.id());
                 op.body = OpBody::UpsertRow { rowid, record };
                 self.commit.push(op)

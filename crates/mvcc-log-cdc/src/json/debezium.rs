@@ -1,12 +1,16 @@
 //! Debezium's envelope, without its schema part. It has row events only.
 
-use super::names::TableNames;
+use super::names::{NameCache, TableNames};
 use super::writer::EventWriter;
 use super::{EventKind, EventPiece, text};
 use crate::{CdcError, KeyValues, RowAction, RowChange, Transaction};
 
 impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
-    pub(super) fn debezium(&mut self, transaction: &Transaction<'_>) -> Result<(), E> {
+    pub(super) fn debezium(
+        &mut self,
+        transaction: &Transaction<'_>,
+        cache: &mut NameCache,
+    ) -> Result<(), E> {
         // Consumers go by the key, so a row under a new key is another row to them, and a key has to be given up
         // before another row takes it. Log order sees to that only where the key is the rowid.
         let leaves_its_key = |row: &RowChange<'_>| match row.action() {
@@ -18,20 +22,34 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
             .is_some_and(|frame| frame.tables().iter().any(|used| used.deletes > 0))
         {
             transaction.for_each_row(|row| match leaves_its_key(row) {
-                true => self.envelope(transaction, row, "d", row.old_key().or(row.key())),
+                true => self.envelope(
+                    transaction,
+                    row,
+                    cache.of(row.table()),
+                    "d",
+                    row.old_key().or(row.key()),
+                ),
                 false => Ok(()),
             })?;
         }
         transaction.for_each_row(|row| match (row.action(), leaves_its_key(row)) {
             (RowAction::Delete, true) => Ok(()),
-            (RowAction::Delete, false) => self.envelope(transaction, row, "d", row.key()),
-            (RowAction::Update, false) => {
-                self.envelope(transaction, row, "u", row.old_key().or(row.key()))
+            (RowAction::Delete, false) => {
+                self.envelope(transaction, row, cache.of(row.table()), "d", row.key())
             }
+            (RowAction::Update, false) => self.envelope(
+                transaction,
+                row,
+                cache.of(row.table()),
+                "u",
+                row.old_key().or(row.key()),
+            ),
             (RowAction::Update | RowAction::Insert, _) => {
-                self.envelope(transaction, row, "c", None)
+                self.envelope(transaction, row, cache.of(row.table()), "c", None)
             }
-            (RowAction::Read, _) => self.envelope(transaction, row, "r", None),
+            (RowAction::Read, _) => {
+                self.envelope(transaction, row, cache.of(row.table()), "r", None)
+            }
         })
     }
 
@@ -39,22 +57,23 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
         &mut self,
         transaction: &Transaction<'_>,
         row: &RowChange<'_>,
+        names: &TableNames,
         op: &str,
         before: Option<KeyValues<'_>>,
     ) -> Result<(), E> {
         let table = row.table();
         self.raw(r#"{"before":"#);
         match before {
-            Some(key) => self.values(table, table.key().iter().copied(), key)?,
+            Some(key) => self.values(names, table.key().iter().copied(), key)?,
             None => self.raw("null"),
         }
         self.raw(r#","after":"#);
         match row.values().filter(|_| op != "d") {
-            Some(values) => self.values(table, 0.., values)?,
+            Some(values) => self.values(names, 0.., values)?,
             None => self.raw("null"),
         }
         self.raw(r#","source":{"connector":"turso","table":"#);
-        TableNames::of(table).table.write(self.out);
+        names.table.write(self.out);
         self.raw(r#","rowid":"#);
         self.wide_integer(row.rowid().0);
         self.raw(r#","commit_ts":"#);

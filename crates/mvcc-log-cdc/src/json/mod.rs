@@ -7,7 +7,7 @@ mod plain_row;
 mod text;
 mod writer;
 
-pub(crate) use self::names::TableNames;
+use self::names::NameCache;
 use self::plain_row::PlainRows;
 use self::writer::EventWriter;
 use crate::{CdcError, Position, Transaction};
@@ -62,6 +62,7 @@ pub struct EventPiece<'a> {
 pub struct JsonEncoder {
     options: JsonOptions,
     buffer: Vec<u8>,
+    names: NameCache,
     /// Without it, every row takes the general path.
     plain_rows: Option<PlainRows>,
 }
@@ -78,6 +79,7 @@ impl JsonEncoder {
         Self {
             options,
             buffer: Vec::new(),
+            names: NameCache::default(),
             plain_rows: (!options.int_strings).then(PlainRows::new),
         }
     }
@@ -97,8 +99,8 @@ impl JsonEncoder {
             emit,
         };
         match self.options.format {
-            JsonFormat::Native => writer.native(transaction),
-            JsonFormat::Debezium => writer.debezium(transaction),
+            JsonFormat::Native => writer.native(transaction, &mut self.names),
+            JsonFormat::Debezium => writer.debezium(transaction, &mut self.names),
         }
     }
 

@@ -1,5 +1,8 @@
 //! A table's names as JSON, escaped once.
 
+use std::collections::HashMap;
+use std::sync::Arc;
+
 use super::plain_row::Template;
 use super::text::{self, Sink};
 use crate::Table;
@@ -34,7 +37,8 @@ impl<const BLOCK: usize> Padded<BLOCK> {
 }
 
 #[derive(Debug)]
-pub(crate) struct TableNames {
+pub(super) struct TableNames {
+    pub(super) of: Arc<Table>,
     pub(super) table: Padded,
     /// Each `"name":`.
     pub(super) columns: Vec<Padded>,
@@ -42,17 +46,49 @@ pub(crate) struct TableNames {
 }
 
 impl TableNames {
+    fn new(table: &Arc<Table>) -> Self {
+        let name = quoted(table.name());
+        let columns = table.columns().unwrap_or_default().iter();
+        let columns: Vec<String> = columns.map(|column| quoted(column.name()) + ":").collect();
+        Self {
+            of: table.clone(),
+            table: Padded::new(&name),
+            columns: columns.iter().map(|column| Padded::new(column)).collect(),
+            template: Template::new(table, &name, &columns),
+        }
+    }
+}
+
+/// The names of the tables that an encoder has met. A changed table is another `Arc`, so its address identifies it.
+#[derive(Debug, Default)]
+pub(super) struct NameCache {
+    tables: Vec<TableNames>,
+    by_address: HashMap<usize, usize>,
+    /// The index of the table that was last asked for, by the low bits of its id.
+    recent: [usize; 16],
+}
+
+impl NameCache {
+    /// Altered and dropped tables would otherwise be held for ever.
+    const CAPACITY: usize = 4096;
+
     #[inline(always)]
-    pub(super) fn of(table: &Table) -> &Self {
-        table.json_names.get_or_init(|| {
-            let name = quoted(table.name());
-            let columns = table.columns().unwrap_or_default().iter();
-            let columns: Vec<String> = columns.map(|column| quoted(column.name()) + ":").collect();
-            Self {
-                table: Padded::new(&name),
-                columns: columns.iter().map(|column| Padded::new(column)).collect(),
-                template: Template::new(table, &name, &columns),
-            }
+    pub(super) fn of(&mut self, table: &Arc<Table>) -> &TableNames {
+        let slot = table.id().get() as usize % self.recent.len();
+        if !self.tables.get(self.recent[slot]).is_some_and(|names| Arc::ptr_eq(&names.of, table)) {
+            self.recent[slot] = self.find(table);
+        }
+        &self.tables[self.recent[slot]]
+    }
+
+    #[inline(never)]
+    fn find(&mut self, table: &Arc<Table>) -> usize {
+        if self.tables.len() >= Self::CAPACITY {
+            *self = Self::default();
+        }
+        *self.by_address.entry(Arc::as_ptr(table).addr()).or_insert_with(|| {
+            self.tables.push(TableNames::new(table));
+            self.tables.len() - 1
         })
     }
 }

@@ -1,6 +1,6 @@
 //! The project's own events.
 
-use super::names::TableNames;
+use super::names::{NameCache, TableNames};
 use super::text::Integer;
 use super::writer::EventWriter;
 use super::{EventKind, EventPiece, text};
@@ -8,20 +8,24 @@ use crate::{CdcError, HeaderValues, RowAction, RowChange, SchemaChange, Transact
 
 impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
     #[inline]
-    pub(super) fn native(&mut self, transaction: &Transaction<'_>) -> Result<(), E> {
+    pub(super) fn native(
+        &mut self,
+        transaction: &Transaction<'_>,
+        cache: &mut NameCache,
+    ) -> Result<(), E> {
         let commit_ts = &Integer::new(transaction.commit_ts().0);
         for change in transaction.schema_changes() {
             self.schema(change)?;
             self.end_with(commit_ts, EventKind::Schema)?;
         }
         transaction.for_each_row(|row| {
-            let kind = EventKind::Row(row.table().name());
+            let (kind, names) = (EventKind::Row(row.table().name()), cache.of(row.table()));
             if let Some(bytes) =
-                self.plain_rows.as_mut().and_then(|rows| rows.write(row, commit_ts))
+                self.plain_rows.as_mut().and_then(|rows| rows.write(row, names, commit_ts))
             {
                 return (self.emit)(EventPiece { bytes, ends: Some(kind) });
             }
-            self.row(row)?;
+            self.row(row, names)?;
             self.end_with(commit_ts, kind)
         })?;
         if let Some(header) = transaction.header() {
@@ -77,7 +81,7 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
     }
 
     #[inline(never)]
-    fn row(&mut self, row: &RowChange<'_>) -> Result<(), E> {
+    fn row(&mut self, row: &RowChange<'_>, names: &TableNames) -> Result<(), E> {
         let table = row.table();
         match row.action() {
             RowAction::Read => self.raw(r#"{"op":"read","table":"#),
@@ -85,7 +89,7 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
             RowAction::Update => self.raw(r#"{"op":"update","table":"#),
             RowAction::Delete => self.raw(r#"{"op":"delete","table":"#),
         }
-        TableNames::of(table).table.write(self.out);
+        names.table.write(self.out);
         self.raw(r#","rowid":"#);
         self.wide_integer(row.rowid().0);
         let is_named = table.columns().is_some();
@@ -95,11 +99,11 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
             } else {
                 self.raw(r#","key_values":"#)
             }
-            self.values(table, table.key().iter().copied(), key)?;
+            self.values(names, table.key().iter().copied(), key)?;
         }
         if let Some(key) = row.old_key() {
             self.raw(if is_named { r#","old_key":"# } else { r#","old_key_values":"# });
-            self.values(table, table.key().iter().copied(), key)?;
+            self.values(names, table.key().iter().copied(), key)?;
         }
         if let Some(values) = row.values() {
             if is_named {
@@ -107,7 +111,7 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
             } else {
                 self.raw(r#","values":"#)
             }
-            self.values(table, 0.., values)?;
+            self.values(names, 0.., values)?;
         }
         Ok(())
     }

@@ -62,8 +62,13 @@ impl PlainRows {
     /// The event for a written row of moderate size, which has only NULLs, finite numbers and text that needs no
     /// escapes. `None` for any other.
     #[inline(always)]
-    pub(super) fn write(&mut self, row: &RowChange<'_>, commit_ts: &Integer<u64>) -> Option<&[u8]> {
-        let (template, record) = (TableNames::of(row.table()).template.as_ref()?, row.record?);
+    pub(super) fn write(
+        &mut self,
+        row: &RowChange<'_>,
+        names: &TableNames,
+        commit_ts: &Integer<u64>,
+    ) -> Option<&[u8]> {
+        let (template, record) = (names.template.as_ref()?, row.record?);
         // A shorter record takes defaults, whose length is not counted here.
         if template.room + record.as_bytes().len() > LINE_LEN
             || record.len() != template.columns.len()

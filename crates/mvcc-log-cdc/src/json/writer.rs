@@ -5,7 +5,6 @@ use mvcc_log_format::Value;
 use super::names::TableNames;
 use super::plain_row::PlainRows;
 use super::{EventKind, EventPiece, JsonFormat, JsonOptions, text};
-use crate::Table;
 
 /// A multiple of three, so that base64 pieces join up.
 const PIECE_LEN: usize = 3 * 32 * 1024;
@@ -44,12 +43,12 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
     #[inline(always)]
     pub(super) fn values<'v>(
         &mut self,
-        table: &Table,
+        names: &TableNames,
         mut slots: impl Iterator<Item = usize>,
         values: impl Iterator<Item = Value<'v>>,
     ) -> Result<(), E> {
-        let columns = &TableNames::of(table).columns;
-        let is_object = table.columns().is_some();
+        let columns = &names.columns;
+        let is_object = names.of.columns().is_some();
         self.out.push(if is_object { b'{' } else { b'[' });
         for (index, value) in values.enumerate() {
             if index > 0 {

@@ -1,9 +1,10 @@
 //! `sqlite_schema` as of the latest frame, and what each id means in it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use mvcc_log_format::{FormatError, ObjectKind, OpBody, Rowid, SchemaRow, TableId};
+use mvcc_log_format::{ObjectKind, Rowid, TableId};
+use mvcc_log_history::schema::{Schema, SchemaEdit, SchemaEntry};
 use mvcc_log_reader::{ReadError, Transaction};
 
 use super::parse::parse_table;
@@ -13,7 +14,7 @@ use crate::Notice;
 /// Why a frame's schema ops cannot be applied.
 pub(crate) enum SchemaFault {
     Read(ReadError),
-    Format(FormatError),
+
     /// A plain frame deletes a row that the catalog never saw.
     UnknownRow(Rowid),
     /// The frame does not fit the catalog. The text goes on from "the frame at offset N".
@@ -40,67 +41,39 @@ pub(crate) struct Catalog {
     /// Whether it began from a database's whole schema, or knows only what the log has shown.
     pub(crate) is_complete: bool,
     column_limit: usize,
-    objects: BTreeMap<Rowid, SchemaObject>,
-    /// The schema rows of the objects with a b-tree.
-    by_id: HashMap<TableId, Rowid>,
-    /// The schema rows by lower-case name. Triggers have names of their own, so they are left out.
-    by_name: HashMap<String, Rowid>,
+    pub(crate) objects: Schema<SchemaObject>,
     /// The tables that the latest schema frame changed or dropped, as they were before it.
     pub(crate) superseded: HashMap<TableId, TableEntry>,
     pub(crate) notices: Vec<Notice>,
 }
 
 impl Catalog {
-    /// `objects` is the whole schema, or `None` for a log by itself.
+    /// `entries` is the whole schema, or `None` for a log by itself. Tables that `earlier` has are not parsed again.
     pub(crate) fn new(
-        objects: Option<&[SchemaObject]>,
+        entries: Option<&[SchemaEntry]>,
+        earlier: Option<&Self>,
         column_limit: usize,
     ) -> Result<Self, SchemaFault> {
         let mut catalog = Self {
-            is_complete: objects.is_some(),
+            is_complete: entries.is_some(),
             column_limit,
-            objects: BTreeMap::new(),
-            by_id: HashMap::new(),
-            by_name: HashMap::new(),
+            objects: Schema::default(),
             superseded: HashMap::new(),
             notices: Vec::new(),
         };
-        for object in objects.unwrap_or_default() {
-            let object = catalog.describe(object.clone())?;
-            catalog.insert(object);
+        for entry in entries.unwrap_or_default() {
+            let known = earlier.and_then(|earlier| earlier.objects.row(entry.rowid));
+            let object = match known.filter(|known| known.entry() == entry) {
+                Some(known) => known.clone(),
+                None => catalog.describe(entry.clone())?,
+            };
+            catalog.objects.insert(object);
         }
         Ok(catalog)
     }
 
-    /// In the order of `sqlite_schema`.
-    pub(crate) fn objects(&self) -> impl Iterator<Item = &SchemaObject> {
-        self.objects.values()
-    }
-
-    pub(crate) fn object(&self, id: TableId) -> Option<&SchemaObject> {
-        self.objects.get(self.by_id.get(&id)?)
-    }
-
-    pub(crate) fn named(&self, name: &str) -> Option<&SchemaObject> {
-        self.objects.get(self.by_name.get(&name.to_ascii_lowercase())?)
-    }
-
     pub(crate) fn table(&self, id: TableId) -> Option<TableEntry> {
-        self.entry(self.object(id)?)
-    }
-
-    /// Whether the user's objects are defined as in `other`, whatever their pages and rowids.
-    pub(crate) fn defines_same_objects(&self, other: &Self) -> bool {
-        fn definitions(catalog: &Catalog) -> Vec<(ObjectKind, &str, &str, Option<&str>)> {
-            let mut all: Vec<_> = catalog
-                .objects()
-                .filter(|object| !object.is_reserved())
-                .map(SchemaObject::definition)
-                .collect();
-            all.sort_unstable();
-            all
-        }
-        definitions(self) == definitions(other)
+        self.entry(self.objects.with_id(id)?)
     }
 
     /// Applies a frame's schema ops. Returns their net effect on user objects: drops, then alters, then creates.
@@ -119,19 +92,19 @@ impl Catalog {
             .map(|entry| (entry.table.id, entry))
             .collect();
         for object in touched.iter().filter_map(|row| row.before.as_ref()) {
-            self.remove(object.rowid);
+            self.objects.remove(object.rowid());
         }
         let mut changes = Vec::new();
         for Touched { before, after, .. } in touched {
             if let Some(object) = &after {
                 self.refuse_twin(object)?;
-                self.insert(object.clone());
+                self.objects.insert(object.clone());
             }
             let visible =
                 |object: Option<SchemaObject>| object.filter(|object| !object.is_reserved());
             match (visible(before), visible(after)) {
                 (Some(old), Some(new)) if old.continues_as(&new) => {
-                    if old.definition() != new.definition() {
+                    if old.entry().definition() != new.entry().definition() {
                         changes.push(SchemaChange::Alter { old, new });
                     }
                 }
@@ -150,31 +123,26 @@ impl Catalog {
         tolerant: bool,
     ) -> Result<HashMap<Rowid, Touched>, SchemaFault> {
         let mut touched: HashMap<Rowid, Touched> = HashMap::new();
-        let (mut ops, mut unknown) = (transaction.ops(), Vec::new());
-        while let Some(op) = ops.next_op().map_err(SchemaFault::Read)? {
-            let (rowid, record, is_delete) = match op.body {
-                _ if op.table != TableId::SCHEMA => continue,
-                OpBody::UpsertRow { rowid, record } => (rowid, Some(record), false),
-                OpBody::DeleteRow { rowid } => {
-                    (rowid, op.delete_identity().map_err(SchemaFault::Format)?.old_record, true)
-                }
-                _ => continue,
-            };
-            let row = record.map(SchemaRow::parse).transpose().map_err(SchemaFault::Format)?;
-            let logged = row.map(|row| SchemaObject::from_row(rowid, &row));
+        let mut unknown = Vec::new();
+        for edit in SchemaEdit::all_in(transaction).map_err(SchemaFault::Read)? {
+            let (SchemaEdit::Put(SchemaEntry { rowid, .. }) | SchemaEdit::Remove(rowid, _)) = edit;
             if !touched.contains_key(&rowid) {
-                let before = match is_delete.then(|| self.deleted(rowid, logged.clone())) {
-                    None => self.objects.get(&rowid).cloned(),
-                    Some(Err(SchemaFault::UnknownRow(_))) => {
-                        unknown.push(rowid);
-                        None
-                    }
-                    Some(deleted) => deleted?,
+                let before = match &edit {
+                    SchemaEdit::Put(_) => self.objects.row(rowid).cloned(),
+                    SchemaEdit::Remove(_, logged) => match self.deleted(rowid, logged.clone()) {
+                        Err(SchemaFault::UnknownRow(_)) => {
+                            unknown.push(rowid);
+                            None
+                        }
+                        deleted => deleted?,
+                    },
                 };
                 touched.insert(rowid, Touched { order: touched.len(), before, after: None });
             }
-            let after =
-                logged.filter(|_| !is_delete).map(|object| self.describe(object)).transpose()?;
+            let after = match edit {
+                SchemaEdit::Put(entry) => Some(self.describe(entry)?),
+                SchemaEdit::Remove(..) => None,
+            };
             touched.entry(rowid).and_modify(|row| row.after = after);
         }
         // A rename rewrites every schema row. One that comes back with a real root page is the object that it was,
@@ -183,7 +151,7 @@ impl Catalog {
             touched[rowid]
                 .after
                 .as_ref()
-                .is_some_and(|after| after.is_reserved() && after.root_page > 0)
+                .is_some_and(|after| after.is_reserved() && after.root_page() > 0)
         };
         match unknown.into_iter().find(|rowid| !tolerant && !is_internal(rowid)) {
             Some(rowid) => Err(SchemaFault::UnknownRow(rowid)),
@@ -195,16 +163,17 @@ impl Catalog {
     fn deleted(
         &mut self,
         rowid: Rowid,
-        logged: Option<SchemaObject>,
+        logged: Option<SchemaEntry>,
     ) -> Result<Option<SchemaObject>, SchemaFault> {
-        match (self.objects.get(&rowid), logged) {
+        match (self.objects.row(rowid), logged) {
             (Some(known), Some(logged))
-                if known.kind != logged.kind || !known.name.eq_ignore_ascii_case(&logged.name) =>
+                if known.kind() != logged.kind
+                    || !known.name().eq_ignore_ascii_case(&logged.name) =>
             {
                 if !self.is_complete {
                     return self.describe(logged).map(Some);
                 }
-                let (logged, known) = (&logged.name, &known.name);
+                let (logged, known) = (&logged.name, known.name());
                 Err(SchemaFault::Mismatch(format!(
                     "deletes {logged:?} from the schema, whose row {rowid} is {known:?}"
                 )))
@@ -222,30 +191,34 @@ impl Catalog {
     }
 
     fn refuse_twin(&self, object: &SchemaObject) -> Result<(), SchemaFault> {
-        let same_name = self.named(&object.name).filter(|_| object.kind == ObjectKind::Table);
-        match same_name.or(object.id().and_then(|id| self.object(id))) {
+        let same_name =
+            self.objects.named(object.name()).filter(|_| object.kind() == ObjectKind::Table);
+        match same_name.or(object.id().and_then(|id| self.objects.with_id(id))) {
             Some(twin) if self.is_complete && !object.is_reserved() => {
                 Err(SchemaFault::Mismatch(format!(
                     "creates {} {:?}, but the schema has {:?} under that name or root page",
-                    object.kind, object.name, twin.name
+                    object.kind(),
+                    object.name(),
+                    twin.name()
                 )))
             }
             _ => Ok(()),
         }
     }
 
-    fn describe(&mut self, mut object: SchemaObject) -> Result<SchemaObject, SchemaFault> {
-        let (ObjectKind::Table, Some(id)) = (object.kind, object.id()) else { return Ok(object) };
-        let table = parse_table(id, &object.name, object.sql().unwrap_or_default()).unwrap_or_else(
-            |cause| {
+    fn describe(&mut self, entry: SchemaEntry) -> Result<SchemaObject, SchemaFault> {
+        let mut object = SchemaObject::from(entry);
+        let (ObjectKind::Table, Some(id)) = (object.kind(), object.id()) else { return Ok(object) };
+        let table = parse_table(id, object.name(), object.sql().unwrap_or_default())
+            .unwrap_or_else(|cause| {
                 if !object.is_reserved() {
-                    self.notices.push(Notice::ColumnsUnknown { table: object.name.clone(), cause });
+                    self.notices
+                        .push(Notice::ColumnsUnknown { table: object.name().to_owned(), cause });
                 }
-                Table::named(id, &object.name)
-            },
-        );
+                Table::named(id, object.name())
+            });
         if table.columns().is_some_and(|columns| columns.len() > self.column_limit) {
-            return Err(SchemaFault::TooManyColumns(object.name));
+            return Err(SchemaFault::TooManyColumns(object.name().to_owned()));
         }
         object.table = Some(Arc::new(table));
         Ok(object)
@@ -253,34 +226,12 @@ impl Catalog {
 
     fn entry(&self, object: &SchemaObject) -> Option<TableEntry> {
         let table = object.table.clone()?;
-        let index = table
-            .key_index_number
-            .and_then(|number| self.named(&format!("sqlite_autoindex_{}_{number}", table.name)));
+        let index = table.key_index_number.and_then(|number| {
+            self.objects.named(&format!("sqlite_autoindex_{}_{number}", table.name))
+        });
         let key_index = index
-            .filter(|index| index.table_name.eq_ignore_ascii_case(&table.name))
+            .filter(|index| index.table_name().eq_ignore_ascii_case(&table.name))
             .and_then(SchemaObject::id);
         Some(TableEntry { table, is_reserved: object.is_reserved(), key_index })
-    }
-
-    fn insert(&mut self, object: SchemaObject) {
-        self.remove(object.rowid);
-        if let Some(id) = object.id() {
-            self.by_id.insert(id, object.rowid);
-        }
-        if object.kind != ObjectKind::Trigger {
-            self.by_name.insert(object.name.to_ascii_lowercase(), object.rowid);
-        }
-        self.objects.insert(object.rowid, object);
-    }
-
-    fn remove(&mut self, rowid: Rowid) {
-        let Some(object) = self.objects.remove(&rowid) else { return };
-        if let Some(id) = object.id().filter(|id| self.by_id.get(id) == Some(&rowid)) {
-            self.by_id.remove(&id);
-        }
-        let name = object.name.to_ascii_lowercase();
-        if self.by_name.get(&name) == Some(&rowid) {
-            self.by_name.remove(&name);
-        }
     }
 }

@@ -1,62 +1,68 @@
 use std::sync::Arc;
 
-use mvcc_log_format::{ObjectKind, Rowid, SchemaRow, TableId, is_reserved_name};
+use mvcc_log_format::{ObjectKind, Rowid, TableId};
+use mvcc_log_history::SchemaEntry;
 
 use super::Table;
 
 /// A table, index, view or trigger: one row of `sqlite_schema`.
 #[derive(Debug, Clone)]
 pub struct SchemaObject {
-    pub(crate) rowid: Rowid,
-    pub(crate) kind: ObjectKind,
-    pub(crate) name: String,
-    pub(crate) table_name: String,
-    pub(crate) root_page: i64,
-    pub(crate) sql: Option<String>,
+    entry: SchemaEntry,
     pub(crate) table: Option<Arc<Table>>,
 }
 
+#[doc(hidden)]
+impl From<SchemaEntry> for SchemaObject {
+    fn from(entry: SchemaEntry) -> Self {
+        Self { entry, table: None }
+    }
+}
+
+#[doc(hidden)]
+impl AsRef<SchemaEntry> for SchemaObject {
+    fn as_ref(&self) -> &SchemaEntry {
+        &self.entry
+    }
+}
+
 impl SchemaObject {
-    pub(crate) fn from_row(rowid: Rowid, row: &SchemaRow<'_>) -> Self {
-        Self {
-            rowid,
-            kind: row.kind,
-            name: row.name.to_owned(),
-            table_name: row.table_name.to_owned(),
-            root_page: row.root_page,
-            sql: row.sql.map(str::to_owned),
-            table: None,
-        }
+    pub(crate) fn all_of(entries: &[SchemaEntry]) -> Vec<Self> {
+        entries.iter().cloned().map(Self::from).collect()
+    }
+
+    pub(crate) fn entry(&self) -> &SchemaEntry {
+        &self.entry
     }
 
     /// Its row in `sqlite_schema`.
     pub fn rowid(&self) -> Rowid {
-        self.rowid
+        self.entry.rowid
     }
 
     /// What it is.
     pub fn kind(&self) -> ObjectKind {
-        self.kind
+        self.entry.kind
     }
 
     /// Its name.
     pub fn name(&self) -> &str {
-        &self.name
+        &self.entry.name
     }
 
     /// The table that an index or trigger belongs to; otherwise the name again.
     pub fn table_name(&self) -> &str {
-        &self.table_name
+        &self.entry.table_name
     }
 
     /// `sqlite_schema.rootpage`.
     pub fn root_page(&self) -> i64 {
-        self.root_page
+        self.entry.root_page
     }
 
     /// The CREATE statement as the engine reprinted it. Automatic indexes have none.
     pub fn sql(&self) -> Option<&str> {
-        self.sql.as_deref()
+        self.entry.sql.as_deref()
     }
 
     /// The columns and key, if this is a table with rows of its own and comes from a stream.
@@ -66,29 +72,23 @@ impl SchemaObject {
 
     /// Appends its `sqlite_schema` record to `out`, and returns that record.
     pub fn encode<'a>(&self, out: &'a mut Vec<u8>) -> mvcc_log_format::Record<'a> {
-        SchemaRow::new(self.kind, &self.name, &self.table_name, self.root_page, self.sql())
-            .encode(out)
+        self.entry.encode(out)
     }
 
     pub(crate) fn id(&self) -> Option<TableId> {
-        TableId::from_root_page(self.root_page)
+        self.entry.id()
     }
 
     pub(crate) fn is_reserved(&self) -> bool {
-        is_reserved_name(&self.name) || is_reserved_name(&self.table_name)
+        self.entry.is_reserved()
     }
 
     /// Whether `later`, in the same schema row, is this object still. A new table can take a dropped one's rowid,
     /// but not its root page; views and triggers have no root page, and cannot be renamed.
     pub(crate) fn continues_as(&self, later: &Self) -> bool {
-        self.kind == later.kind
+        self.entry.kind == later.entry.kind
             && self.id() == later.id()
-            && (self.id().is_some() || self.name.eq_ignore_ascii_case(&later.name))
-    }
-
-    /// Everything that a checkpoint leaves as it is.
-    pub(crate) fn definition(&self) -> (ObjectKind, &str, &str, Option<&str>) {
-        (self.kind, &self.name, &self.table_name, self.sql())
+            && (self.id().is_some() || self.entry.name.eq_ignore_ascii_case(&later.entry.name))
     }
 }
 

@@ -1,9 +1,6 @@
-use std::sync::OnceLock;
-
 use mvcc_log_format::{TableId, Value};
 
 use super::constant::Constant;
-use crate::json::TableNames;
 
 /// The storage class that a column prefers, by SQLite's rules for declared types.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -80,7 +77,6 @@ pub struct Table {
     pub(super) without_rowid: bool,
     /// Which of the table's automatic indexes is its primary key's, counted from 1.
     pub(super) key_index_number: Option<usize>,
-    pub(crate) json_names: OnceLock<TableNames>,
 }
 
 impl Table {
@@ -94,7 +90,6 @@ impl Table {
             rowid_alias: None,
             without_rowid: false,
             key_index_number: None,
-            json_names: OnceLock::new(),
         }
     }
 

@@ -13,7 +13,7 @@ use super::Message;
 use super::backlog::Backlog;
 use crate::capture::Capture;
 use crate::database::{Base, FileStamp, LiveDatabase, Stamp};
-use crate::{CdcError, Position};
+use crate::{HistoryError, Position};
 
 /// A log that stays empty this long gets a position by fingerprint, which costs a pass over the database.
 const IDLE_BEFORE_FINGERPRINT: Duration = Duration::from_millis(50);
@@ -73,13 +73,13 @@ impl Checkpoints {
     }
 
     /// Reads the boundary again if the files have changed. File times are coarse, so a decision passes `force`.
-    pub(super) fn refresh(&mut self, force: bool) -> Result<(), CdcError> {
+    pub(super) fn refresh(&mut self, force: bool) -> Result<(), HistoryError> {
         let stamp = self.database.stamp()?;
         if force || self.seen != Some(stamp) {
             let base = self.database.base()?;
             if base.boundary < self.newest.boundary {
                 let (before, now) = (self.newest.boundary, base.boundary);
-                return Err(CdcError::diverged(
+                return Err(HistoryError::diverged(
                     &self.database.path,
                     format!("its boundary went back from {before} to {now}"),
                 ));
@@ -105,7 +105,7 @@ impl Checkpoints {
     }
 
     /// Decides whether the consumer may go on after a cut.
-    pub(super) fn cross(&mut self, log_path: &Path, backlog: &Backlog) -> Result<(), CdcError> {
+    pub(super) fn cross(&mut self, log_path: &Path, backlog: &Backlog) -> Result<(), HistoryError> {
         self.refresh(true)?;
         let boundary = self.newest.boundary;
         if self.highest > boundary {
@@ -113,11 +113,11 @@ impl Checkpoints {
                 "the log was cut, and the database lacks commit {}, which was in it",
                 self.highest
             );
-            return Err(CdcError::diverged(log_path, cause));
+            return Err(HistoryError::diverged(log_path, cause));
         }
         let passes_weaker_test = self.single_writer && self.highest == boundary;
         if self.covered != Some(boundary) && !passes_weaker_test {
-            return Err(CdcError::gap(
+            return Err(HistoryError::gap(
                 log_path,
                 "a checkpoint cut the log before its end was seen",
             ));
@@ -125,6 +125,7 @@ impl Checkpoints {
         (self.covered, self.highest, self.in_use) = (Some(boundary), boundary, boundary);
         let stamp = FileStamp::of(&self.database.path)?;
         self.unlogged.get_or_insert(Unlogged { since: Instant::now(), stamp, fingerprint: None });
+        tracing::info!(boundary = boundary.0, "crossed a checkpoint");
         backlog.push(Message::NewGeneration(self.newest.clone()));
         Ok(())
     }
@@ -135,11 +136,11 @@ impl Checkpoints {
         salt: Option<Salt>,
         log_path: &Path,
         backlog: &Backlog,
-    ) -> Result<(), CdcError> {
+    ) -> Result<(), HistoryError> {
         self.refresh(salt.is_some())?;
         let boundary = self.newest.boundary;
         if self.covered != Some(boundary) {
-            return Err(CdcError::gap(
+            return Err(HistoryError::gap(
                 log_path,
                 "a checkpoint covered commits that were never seen in the log",
             ));
@@ -156,7 +157,7 @@ impl Checkpoints {
             let (base, fingerprint) =
                 self.database.read(|image, base| image.fingerprint(base, go_on).map(Some))?;
             if base.boundary != boundary || (was_written && fingerprint != unlogged.fingerprint) {
-                return Err(CdcError::gap(
+                return Err(HistoryError::gap(
                     &self.database.path,
                     "the database file changed without a frame in its log",
                 ));
@@ -168,7 +169,11 @@ impl Checkpoints {
             }
         }
         if salt.is_some() || (wants_anchor && unlogged.fingerprint.is_some()) {
-            backlog.push(Message::Anchor(Position::at_base(boundary, salt, unlogged.fingerprint)));
+            let fingerprint = unlogged.fingerprint;
+            backlog.push(Message::Anchor(Position {
+                fingerprint,
+                ..Position::at_base(boundary, salt)
+            }));
         }
         Ok(())
     }

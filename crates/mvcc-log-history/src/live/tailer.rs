@@ -15,7 +15,7 @@ use super::mirror::Segment;
 use super::watch::Watch;
 use crate::database::{FileStamp, present};
 use crate::spool::{Spool, Stretch};
-use crate::{CdcError, StreamOptions};
+use crate::{HistoryError, HistoryOptions};
 
 const BATCH_LEN: u64 = 1 << 20;
 /// Beyond this backlog, frames wait in a temporary file.
@@ -55,7 +55,7 @@ impl Tailer {
         salt: Option<Salt>,
         checkpoints: Option<Checkpoints>,
         backlog: Arc<Backlog>,
-        options: &StreamOptions,
+        options: &HistoryOptions,
     ) -> Self {
         Self {
             path: path.to_owned(),
@@ -69,22 +69,21 @@ impl Tailer {
         }
     }
 
-    pub(super) fn run(mut self) {
+    pub(super) fn run(mut self) -> Result<(), HistoryError> {
         let mut files = vec![self.path.as_path()];
         files.extend(self.checkpoints.iter().flat_map(Checkpoints::files));
         let watch = Watch::new(&files, self.poll);
-        let mut result = self.catch_up().map(|()| self.backlog.push(Message::CaughtUp));
-        while result.is_ok() && !self.backlog.is_closed() {
+        self.catch_up()?;
+        self.backlog.push(Message::CaughtUp);
+        while !self.backlog.is_closed() {
             watch.wait();
-            result = self.catch_up();
+            self.catch_up()?;
         }
-        if let Err(error) = result {
-            self.backlog.push(Message::Failed(error));
-        }
+        Ok(())
     }
 
     /// Passes on everything that the files show now.
-    fn catch_up(&mut self) -> Result<(), CdcError> {
+    fn catch_up(&mut self) -> Result<(), HistoryError> {
         while !self.backlog.is_closed() {
             let seen_before = self.checkpoints.as_ref().map(Checkpoints::boundary);
             let stop = match self.open_log()? {
@@ -107,21 +106,25 @@ impl Tailer {
                 }
                 (Stop::Failed(ReadError::OtherGeneration), None, _) => {
                     let cause = "a checkpoint cut the log, and only the database file can show that nothing was missed";
-                    return Err(CdcError::gap(&self.path, cause));
+                    return Err(HistoryError::gap(&self.path, cause));
                 }
-                (Stop::Failed(error), ..) => return Err(CdcError::from_read(&self.path, error)),
+                (Stop::Failed(error), ..) => {
+                    return Err(HistoryError::from_read(&self.path, error));
+                }
             }
         }
         Ok(())
     }
 
     /// Whether the log has a header. The file is opened anew if another has taken its name.
-    fn open_log(&mut self) -> Result<Result<bool, ReadError>, CdcError> {
+    fn open_log(&mut self) -> Result<Result<bool, ReadError>, HistoryError> {
         let identity = FileStamp::of(&self.path)?.map(|stamp| stamp.identity);
         if self.log.as_ref().map(|(_, stamp)| stamp.identity) != identity {
             self.log = None;
-            if let Some(file) = present(File::open(&self.path)).map_err(CdcError::io(&self.path))? {
-                let stamp = FileStamp::new(&file.metadata().map_err(CdcError::io(&self.path))?);
+            if let Some(file) =
+                present(File::open(&self.path)).map_err(HistoryError::io(&self.path))?
+            {
+                let stamp = FileStamp::new(&file.metadata().map_err(HistoryError::io(&self.path))?);
                 let (frames, _) =
                     self.log.insert((Frames::new(Input::file(file), self.limits), stamp));
                 if let Some(Err(error)) = self.position.map(|position| frames.resume(position)) {
@@ -133,7 +136,7 @@ impl Tailer {
             return Ok(self.log.as_ref().map(|_| true).ok_or(ReadError::OtherGeneration));
         }
         let header = self.log.as_mut().map_or(Ok(None), |(frames, _)| frames.header());
-        let Some(header) = header.map_err(CdcError::reading(&self.path))? else {
+        let Some(header) = header.map_err(HistoryError::reading(&self.path))? else {
             return Ok(Ok(false));
         };
         self.check_start(Some(header.salt))?;
@@ -141,13 +144,13 @@ impl Tailer {
         Ok(Ok(true))
     }
 
-    fn check_start(&mut self, salt: Option<Salt>) -> Result<(), CdcError> {
+    fn check_start(&mut self, salt: Option<Salt>) -> Result<(), HistoryError> {
         self.checkpoints
             .as_mut()
             .map_or(Ok(()), |checkpoints| checkpoints.check_start(salt, &self.path, &self.backlog))
     }
 
-    fn pass_on_batch(&mut self) -> Result<Stop, CdcError> {
+    fn pass_on_batch(&mut self) -> Result<Stop, HistoryError> {
         let Some((frames, _)) = &mut self.log else { return Ok(Stop::End) };
         let mut batch = Batch { bytes: Spool::new(2 * BATCH_LEN as usize), frames: Vec::new() };
         let stop = loop {
@@ -164,7 +167,7 @@ impl Tailer {
                 Err(error) => break Stop::Failed(error),
             }
         };
-        let header = frames.header().map_err(CdcError::reading(&self.path))?;
+        let header = frames.header().map_err(HistoryError::reading(&self.path))?;
         // After the frames were read, so that none is passed on under ids that a checkpoint had changed before it.
         if let Some(checkpoints) = &mut self.checkpoints {
             checkpoints.refresh(false)?;

@@ -7,6 +7,7 @@ mod mirror;
 mod tailer;
 mod watch;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,7 +19,7 @@ pub(crate) use self::backlog::Message;
 pub(crate) use self::checkpoints::Checkpoints;
 use self::mirror::Mirror;
 use self::tailer::Tailer;
-use crate::{CdcError, StreamOptions};
+use crate::{ErrorKind, HistoryError, HistoryOptions};
 
 /// The consumer's end.
 pub(crate) struct Follower {
@@ -32,14 +33,11 @@ impl Follower {
         log_path: &Path,
         salt: Option<mvcc_log_format::Salt>,
         checkpoints: Option<Checkpoints>,
-        options: &StreamOptions,
-    ) -> Result<Self, CdcError> {
+        options: &HistoryOptions,
+    ) -> Result<Self, HistoryError> {
         let backlog = Arc::new(Backlog::default());
         let tailer = Tailer::new(log_path, salt, checkpoints, backlog.clone(), options);
-        std::thread::Builder::new()
-            .name("mvcc-log-tail".into())
-            .spawn(move || tailer.run())
-            .map_err(CdcError::io(log_path))?;
+        spawn_reporting(log_path, backlog.clone(), move || tailer.run())?;
         Ok(Self { backlog, mirror: Arc::default() })
     }
 
@@ -62,5 +60,41 @@ impl Follower {
 impl Drop for Follower {
     fn drop(&mut self) {
         self.backlog.close();
+    }
+}
+
+/// Runs `work` on a thread. Its error is the backlog's last message, and so is a panic, or the consumer would wait for ever.
+fn spawn_reporting(
+    path: &Path,
+    backlog: Arc<Backlog>,
+    work: impl FnOnce() -> Result<(), HistoryError> + Send + 'static,
+) -> Result<(), HistoryError> {
+    let panicked = HistoryError::new(
+        ErrorKind::Io,
+        path,
+        "the thread that follows it panicked",
+        "please report this",
+    );
+    let report = move || {
+        if let Err(error) = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(panicked)) {
+            backlog.push(Message::Failed(error));
+        }
+    };
+    let thread = std::thread::Builder::new().name("mvcc-log-tail".into());
+    thread.spawn(report).map(drop).map_err(HistoryError::io(path))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_of_the_tailer_reaches_its_consumer() {
+        let backlog = Arc::new(Backlog::default());
+        spawn_reporting(Path::new("app.db-log"), backlog.clone(), || panic!("on purpose")).unwrap();
+        let Some(Message::Failed(error)) = backlog.pop(Duration::from_secs(60)) else {
+            panic!("the consumer was left waiting");
+        };
+        assert!(error.cause().contains("panicked"), "{error}");
     }
 }

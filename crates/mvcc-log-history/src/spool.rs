@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use mvcc_log_reader::ReadAt;
 
-use crate::{CdcError, ErrorKind};
+use crate::{ErrorKind, HistoryError};
 
 /// Bytes in memory, or past a limit in a temporary file that has no name.
 pub(crate) struct Spool {
@@ -41,11 +41,10 @@ impl Spool {
         })
     }
 
-    pub(crate) fn failed(cause: impl std::fmt::Display) -> CdcError {
-        let message = format!(
-            "cannot keep a temporary copy of the source here: {cause}; set TMPDIR to a folder with room"
-        );
-        CdcError::new(ErrorKind::Io, &std::env::temp_dir(), message)
+    pub(crate) fn failed(error: io::Error) -> HistoryError {
+        let cause = format!("cannot keep a temporary copy of the source here: {error}");
+        let remedy = "set TMPDIR to a folder with room";
+        HistoryError::new(ErrorKind::Io, &std::env::temp_dir(), cause, remedy).caused_by(error)
     }
 }
 
@@ -89,4 +88,14 @@ impl ReadAt for Stretch {
     fn size(&self) -> io::Result<u64> {
         Ok(self.len.min(self.bytes.size()?.saturating_sub(self.start)))
     }
+}
+
+/// Writes all of `bytes` to `out`.
+pub(crate) fn copy_all(bytes: &dyn ReadAt, out: &mut impl Write) -> io::Result<()> {
+    let (mut offset, mut buffer) = (0, vec![0; bytes.size()?.clamp(1, 256 * 1024) as usize]);
+    while let length @ 1.. = bytes.read_fully_at(&mut buffer, offset)? {
+        out.write_all(&buffer[..length])?;
+        offset += length as u64;
+    }
+    Ok(())
 }

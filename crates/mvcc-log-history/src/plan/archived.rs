@@ -5,17 +5,17 @@ use std::sync::Arc;
 use mvcc_log_format::{CommitTs, Salt};
 use mvcc_log_reader::{Input, ReadAt};
 
-use super::{Feed, Generation, Plan, Planner};
-use crate::archive::{ArchiveFolder, Manifest, Part, damaged, same_schema};
+use super::{Feed, Generation, History, Plan, Supply};
+use crate::archive::{Archive, Manifest, Part, damaged};
 use crate::capture::Need;
-use crate::{CdcError, DatabaseImage, ErrorKind, Position, SourceKind, Start};
+use crate::{DatabaseImage, ErrorKind, HistoryError, Position, SourceKind, Start};
 
-impl Planner<'_> {
+impl History {
     pub(super) fn plan_with_archive(
         &self,
-        archive: &ArchiveFolder,
+        archive: &Archive,
         start: Start,
-    ) -> Result<Plan, CdcError> {
+    ) -> Result<Plan, HistoryError> {
         let has_database = self.source.kind() == SourceKind::Database;
         let last = match self.options.until {
             // The archive does not hold the position to stop at, so only the live log can.
@@ -57,10 +57,10 @@ impl Planner<'_> {
     /// The generation of this number, from the archive if it is sealed and else from the live log.
     pub(crate) fn generation(
         &self,
-        archive: &ArchiveFolder,
+        archive: &Archive,
         sequence: u64,
         previous: Option<&Manifest>,
-    ) -> Result<Generation, CdcError> {
+    ) -> Result<Generation, HistoryError> {
         loop {
             let manifest = archive.manifest(sequence)?;
             match (&manifest, previous) {
@@ -91,7 +91,7 @@ impl Planner<'_> {
                 CommitTs(manifest.as_ref().map(|open| open.boundary).or(sealed_at).unwrap_or(0));
             let same_log = manifest.as_ref().map(|open| capture.log.salt == Some(Salt(open.salt)));
             if capture.base.boundary < expected {
-                return Err(CdcError::diverged(
+                return Err(HistoryError::diverged(
                     self.source.path(),
                     "the archive is ahead of this database",
                 ));
@@ -104,19 +104,19 @@ impl Planner<'_> {
                 (Some(open), Some(true)) => {
                     let (schema, _) = archive.schema(&open, &self.options.reader)?;
                     let live = self.live_generation(database, &capture, Some(expected))?;
-                    if is_at_boundary && same_schema(&schema, capture.base.objects()) {
+                    if is_at_boundary && schema == capture.base.schema {
                         return Ok(live);
                     }
                     // A checkpoint or a VACUUM has moved the tables, and the log is not cut yet. It is whole, and
                     // the archive has the schema that it and its base start from.
                     Ok(Generation {
-                        schema: Some(schema.into()),
+                        schema: Some(schema),
                         start: open.start(),
                         later_base: Some(capture.base.clone()),
                         ..live
                     })
                 }
-                _ => Err(CdcError::gap(
+                _ => Err(HistoryError::gap(
                     self.source.path(),
                     "the database was checkpointed without its archive",
                 )),
@@ -126,56 +126,57 @@ impl Planner<'_> {
 
     fn archived_generation(
         &self,
-        archive: &ArchiveFolder,
+        archive: &Archive,
         manifest: &Manifest,
-    ) -> Result<Generation, CdcError> {
+    ) -> Result<Generation, HistoryError> {
         let (schema, reader_options) = archive.schema(manifest, &self.options.reader)?;
         let (path, file) = archive.open_part(manifest.sequence, Part::Log)?;
         Ok(Generation {
-            len: file.size().map_err(CdcError::io(&path))?,
+            len: file.size().map_err(HistoryError::io(&path))?,
             path,
             input: Input::file(file),
             reader_options,
-            schema: Some(schema.into()),
+            schema: Some(schema),
             start: manifest.start(),
             later_base: None,
-            feed: Feed::Archive(manifest.clone()),
-            notices: Vec::new(),
+            feed: Feed(Supply::Archive(manifest.clone())),
+            warnings: Vec::new(),
         })
     }
 
     /// Stands in for a generation whose log is still the live one, which an archive alone cannot show.
     fn awaited_generation(
         &self,
-        archive: &ArchiveFolder,
+        archive: &Archive,
         sequence: u64,
         manifest: Option<Manifest>,
         previous: Option<&Manifest>,
-    ) -> Result<Generation, CdcError> {
+    ) -> Result<Generation, HistoryError> {
         let schema =
             manifest.as_ref().map(|open| archive.schema(open, &self.options.reader)).transpose()?;
         let (schema, reader_options) =
-            schema.unwrap_or_else(|| (Vec::new(), self.options.reader.clone()));
+            schema.unwrap_or_else(|| (Arc::default(), self.options.reader.clone()));
         Ok(Generation {
             path: archive.file(sequence, Part::Log),
             input: Input::slice(&[]),
             len: 0,
             reader_options,
-            schema: Some(schema.into()),
+            schema: Some(schema),
             start: manifest.map_or(super::bare_start(None), |open| open.start()),
             later_base: None,
-            feed: Feed::Awaited(sequence, previous.cloned()),
-            notices: Vec::new(),
+            feed: Feed(Supply::Awaited(sequence, previous.cloned())),
+            warnings: Vec::new(),
         })
     }
 
-    pub(crate) fn open_base(
+    /// A generation's base, checked against its manifest.
+    pub fn open_base(
         &self,
-        archive: &ArchiveFolder,
+        archive: &Archive,
         manifest: &Manifest,
-    ) -> Result<(DatabaseImage, crate::Base), CdcError> {
+    ) -> Result<(DatabaseImage, crate::Base), HistoryError> {
         let (path, file) = archive.open_base(manifest)?;
-        let image = DatabaseImage::new(&path, Arc::new(file), None, self.options)?;
+        let image = DatabaseImage::new(&path, file, None, &self.options)?;
         let base = image.base()?;
         Ok((image, base))
     }
@@ -183,10 +184,10 @@ impl Planner<'_> {
     /// A position at an empty log fits any generation with its boundary. After a break, that is not evidence enough.
     fn confirm_saltless(
         &self,
-        archive: &ArchiveFolder,
+        archive: &Archive,
         manifest: Manifest,
         position: &Position,
-    ) -> Result<Manifest, CdcError> {
+    ) -> Result<Manifest, HistoryError> {
         if manifest.previous.is_none() {
             let (image, base) = self.open_base(archive, &manifest)?;
             if image.fingerprint(&base, || true)? != position.fingerprint {
@@ -198,18 +199,16 @@ impl Planner<'_> {
 
     fn check_until(
         &self,
-        archive: &ArchiveFolder,
+        archive: &Archive,
         last: &Manifest,
         first: &Manifest,
         from: &Position,
-    ) -> Result<(), CdcError> {
+    ) -> Result<(), HistoryError> {
         if last.sequence < first.sequence {
             return Err(self.until_is_behind());
         }
         let (path, log): (_, Arc<dyn ReadAt>) = match (last.seal, self.source.kind()) {
-            (Some(_), _) => archive
-                .open_part(last.sequence, Part::Log)
-                .map(|(path, file)| (path, Arc::new(file) as _))?,
+            (Some(_), _) => archive.open_part(last.sequence, Part::Log)?,
             (None, SourceKind::Database) => self
                 .capture(Need::Nothing)
                 .map(|(database, capture)| (database.log_path, capture.log.bytes))?,
@@ -223,7 +222,7 @@ impl Planner<'_> {
     }
 }
 
-fn oldest(archive: &ArchiveFolder) -> Result<Manifest, CdcError> {
+fn oldest(archive: &Archive) -> Result<Manifest, HistoryError> {
     let manifests = archive
         .sequences()?
         .into_iter()
@@ -236,10 +235,10 @@ fn oldest(archive: &ArchiveFolder) -> Result<Manifest, CdcError> {
 
 /// A base from which history is unbroken up to `last`, or up to the end: the oldest such, or the newest.
 fn find_base(
-    archive: &ArchiveFolder,
+    archive: &Archive,
     last: Option<&Manifest>,
     oldest: bool,
-) -> Result<Manifest, CdcError> {
+) -> Result<Manifest, HistoryError> {
     let (mut found, mut later) = (None, None::<Manifest>);
     for manifest in archive.newest_first()? {
         let manifest = manifest?;
@@ -259,8 +258,8 @@ fn find_base(
     })
 }
 
-fn broken(archive: &ArchiveFolder, sequence: u64) -> CdcError {
-    CdcError::gap(
+fn broken(archive: &Archive, sequence: u64) -> HistoryError {
+    HistoryError::gap(
         archive.path(),
         format!(
             "history breaks at generation {sequence}: it was pruned, or the database was checkpointed without its archive"

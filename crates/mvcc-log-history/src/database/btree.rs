@@ -4,7 +4,7 @@ use mvcc_log_format::{DatabaseHeader, Record, Rowid, varint};
 
 use super::DatabaseImage;
 use super::wal::word;
-use crate::{CdcError, ErrorKind};
+use crate::HistoryError;
 
 const INTERIOR: u8 = 5;
 const LEAF: u8 = 13;
@@ -48,7 +48,7 @@ pub(crate) struct TableCursor<'a> {
 }
 
 impl<'a> TableCursor<'a> {
-    pub(crate) fn new(image: &'a DatabaseImage, root_page: i64) -> Result<Self, CdcError> {
+    pub(crate) fn new(image: &'a DatabaseImage, root_page: i64) -> Result<Self, HistoryError> {
         let mut cursor = Self {
             image,
             path: Vec::new(),
@@ -63,7 +63,7 @@ impl<'a> TableCursor<'a> {
         Ok(cursor)
     }
 
-    pub(crate) fn next_row(&mut self) -> Result<Option<(Rowid, Record<'_>)>, CdcError> {
+    pub(crate) fn next_row(&mut self) -> Result<Option<(Rowid, Record<'_>)>, HistoryError> {
         loop {
             let Some(page) = self.path.last_mut() else { return Ok(None) };
             if page.next_cell >= page.cell_count + usize::from(!page.is_leaf) {
@@ -82,7 +82,7 @@ impl<'a> TableCursor<'a> {
         }
     }
 
-    fn descend(&mut self, number: u32) -> Result<(), CdcError> {
+    fn descend(&mut self, number: u32) -> Result<(), HistoryError> {
         let image = self.image;
         if self.path.iter().any(|page| page.number == number) {
             return Err(image.corrupt(number, "it is its own ancestor"));
@@ -107,7 +107,7 @@ impl<'a> TableCursor<'a> {
         Ok(())
     }
 
-    fn read_cell(&mut self) -> Result<(Rowid, Record<'_>), CdcError> {
+    fn read_cell(&mut self) -> Result<(Rowid, Record<'_>), HistoryError> {
         let (image, page) = (self.image, &self.path[self.path.len() - 1]);
         let outside = || image.corrupt(page.number, "a cell is outside the page");
         let (length, rest) =
@@ -127,16 +127,21 @@ impl<'a> TableCursor<'a> {
                 );
             }
             if length > image.row_limit {
-                let message = format!(
+                let cause = format!(
                     "row {rowid} on page {} is over the limit of {} bytes",
                     page.number, image.row_limit
                 );
-                return Err(CdcError::new(ErrorKind::Unsupported, &image.path, message));
+                let error = HistoryError::unsupported(
+                    &image.path,
+                    cause,
+                    "raise the limit in the library's options",
+                );
+                return Err(error.on_page(page.number).in_row(rowid));
             }
             self.row.clear();
             self.row
                 .try_reserve_exact(length as usize)
-                .map_err(|cause| CdcError::io(&image.path)(cause.into()))?;
+                .map_err(|cause| HistoryError::io(&image.path)(cause.into()))?;
             self.row.extend_from_slice(payload);
             let mut next = word(rest, 0);
             while let missing @ 1.. = length as usize - self.row.len() {
@@ -157,7 +162,7 @@ fn visit(
     pages_left: &mut u32,
     number: u32,
     bytes: &mut Vec<u8>,
-) -> Result<(), CdcError> {
+) -> Result<(), HistoryError> {
     *pages_left = pages_left
         .checked_sub(1)
         .ok_or_else(|| image.corrupt(number, "a table uses more pages than the file has"))?;

@@ -5,7 +5,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use super::mirror::Segment;
-use crate::{Base, CdcError, Position};
+use crate::{Base, HistoryError, Position};
 
 /// With this much waiting, the tailer waits too, and may then miss a checkpoint.
 const MAX_BYTES: u64 = 256 << 20;
@@ -23,7 +23,7 @@ pub(crate) enum Message {
     /// A position at the start of the new generation.
     Anchor(Position),
     /// The last message.
-    Failed(CdcError),
+    Failed(HistoryError),
 }
 
 impl Message {

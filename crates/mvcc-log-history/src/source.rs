@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use mvcc_log_reader::Input;
 
-use crate::archive::{ArchiveFolder, Part};
+use crate::archive::Archive;
 use crate::database::{LiveDatabase, is_database};
-use crate::{CdcError, ErrorKind, StreamOptions};
+use crate::{HistoryError, HistoryOptions};
 
 /// What a [`Source`] turned out to be.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -34,14 +34,14 @@ pub struct Source {
     kind: SourceKind,
     path: PathBuf,
     pipe: Pipe,
-    pub(crate) archive: Option<ArchiveFolder>,
+    pub(crate) archive: Option<Archive>,
 }
 
 impl Source {
     /// Looks at what `path` is. Its contents decide, not its name.
-    pub fn open(path: impl AsRef<Path>) -> Result<Self, CdcError> {
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, HistoryError> {
         let path = path.as_ref();
-        let failed = CdcError::io(path);
+        let failed = HistoryError::io(path);
         let mut source = Self {
             kind: SourceKind::Log,
             path: path.to_owned(),
@@ -49,7 +49,7 @@ impl Source {
             archive: None,
         };
         if path.metadata().map_err(&failed)?.is_dir() {
-            (source.kind, source.archive) = (SourceKind::Archive, Some(ArchiveFolder::open(path)?));
+            (source.kind, source.archive) = (SourceKind::Archive, Some(Archive::open(path)?));
             return Ok(source);
         }
         let file = File::open(path).map_err(&failed)?;
@@ -71,12 +71,16 @@ impl Source {
     }
 
     /// Joins a database with its archive, so that history goes back beyond the live log.
-    pub fn with_archive(self, folder: impl AsRef<Path>) -> Result<Self, CdcError> {
+    pub fn with_archive(self, folder: impl AsRef<Path>) -> Result<Self, HistoryError> {
         if self.kind != SourceKind::Database {
-            let message = "only a database file can be joined with an archive; give the database, or the archive alone";
-            return Err(CdcError::new(ErrorKind::Unsupported, &self.path, message));
+            let cause = "only a database file can be joined with an archive";
+            return Err(HistoryError::unsupported(
+                &self.path,
+                cause,
+                "give the database, or the archive alone",
+            ));
         }
-        Ok(Self { archive: Some(ArchiveFolder::open(folder.as_ref())?), ..self })
+        Ok(Self { archive: Some(Archive::open(folder.as_ref())?), ..self })
     }
 
     /// What it is.
@@ -89,6 +93,12 @@ impl Source {
         &self.path
     }
 
+    /// The archive that it is, or is joined with.
+    #[doc(hidden)]
+    pub fn archive(&self) -> Option<&Archive> {
+        self.archive.as_ref()
+    }
+
     /// Whether it holds the database's contents too, and not only changes.
     pub fn has_snapshot(&self) -> bool {
         matches!(self.kind, SourceKind::Database | SourceKind::Archive)
@@ -98,7 +108,7 @@ impl Source {
     pub fn owns(&self, path: &Path) -> bool {
         let mut owned = vec![self.path.clone()];
         if let (SourceKind::Database, Ok(database)) =
-            (self.kind, LiveDatabase::new(&self.path, &StreamOptions::new()))
+            (self.kind, LiveDatabase::new(&self.path, &HistoryOptions::default()))
         {
             owned.extend([database.log_path, database.wal_path]);
         }
@@ -117,41 +127,33 @@ impl Source {
     /// The source's logs in order, each with its path, for reading frames with no regard to their meaning.
     pub fn logs(
         &self,
-    ) -> Result<impl Iterator<Item = Result<(PathBuf, Input<'static>), CdcError>>, CdcError> {
-        let mut paths = Vec::new();
-        if let Some(archive) = &self.archive {
-            paths.extend(
-                archive
-                    .sequences_with(Part::Log)?
-                    .into_iter()
-                    .map(|sequence| archive.file(sequence, Part::Log)),
-            );
-        }
-        paths.extend(match self.kind {
+    ) -> Result<impl Iterator<Item = Result<(PathBuf, Input<'static>), HistoryError>>, HistoryError>
+    {
+        let archived = self.archive.as_ref().map(Archive::logs).transpose()?;
+        let own = match self.kind {
             SourceKind::Database => {
-                Some(LiveDatabase::new(&self.path, &StreamOptions::new())?.log_path)
+                Some(LiveDatabase::new(&self.path, &HistoryOptions::default())?.log_path)
                     .filter(|log| log.exists())
             }
             SourceKind::Log | SourceKind::Pipe => Some(self.path.clone()),
             SourceKind::Archive => None,
-        });
-        Ok(paths.into_iter().map(|path| {
+        };
+        Ok(archived.into_iter().flatten().chain(own.into_iter().map(|path| {
             let input = if self.kind == SourceKind::Pipe {
                 self.take_pipe()
             } else {
-                Input::open(&path).map_err(CdcError::io(&path))
+                Input::open(&path).map_err(HistoryError::io(&path))
             };
             input.map(|input| (path, input))
-        }))
+        })))
     }
 
-    pub(crate) fn take_pipe(&self) -> Result<Input<'static>, CdcError> {
+    pub(crate) fn take_pipe(&self) -> Result<Input<'static>, HistoryError> {
         let stream = self.pipe.lock().unwrap_or_else(PoisonError::into_inner).take();
-        let message =
-            "this needs to read the log twice, which a pipe does not allow; give it as a file";
+        let cause = "this needs to read the log twice, which a pipe does not allow";
         stream
             .map(Input::pipe)
-            .ok_or_else(|| CdcError::new(ErrorKind::Unsupported, &self.path, message))
+            .ok_or_else(|| HistoryError::unsupported(&self.path, cause, "give it as a file"))
     }
 }
 

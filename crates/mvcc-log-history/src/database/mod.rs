@@ -6,7 +6,7 @@ mod image;
 mod live;
 mod wal;
 
-pub use base::Base;
+pub use base::{Base, HeaderValues};
 pub use image::DatabaseImage;
 pub(crate) use image::is_database;
 pub(crate) use live::{FileStamp, LiveDatabase, Stamp, present};

@@ -1,31 +1,32 @@
 //! Plans for a database and its log, and for a log by itself.
 
-use std::sync::Arc;
-
 use mvcc_log_format::{CommitTs, Position as LogPosition};
 use mvcc_log_reader::Input;
 
-use super::{Feed, Generation, Plan, Planner, bare_start};
+use super::{Feed, Generation, History, Plan, Supply, Warning, bare_start};
 use crate::capture::{Capture, LogCopy, Need};
 use crate::database::LiveDatabase;
 use crate::live::{Checkpoints, Follower};
-use crate::{CdcError, ErrorKind, Notice, Position, SourceKind, Start};
+use crate::{ErrorKind, HistoryError, Position, Remedy, SourceKind, Start};
 
-impl Planner<'_> {
-    pub(super) fn plan_bare(&self, start: Start) -> Result<Plan, CdcError> {
+impl History {
+    pub(super) fn plan_bare(&self, start: Start) -> Result<Plan, HistoryError> {
         let path = self.source.path();
         let resume = match start {
             Start::Log => None,
             Start::After(position) if position.log.is_some() => Some(position),
             Start::After(_) => {
-                return Err(CdcError::gap(
+                return Err(HistoryError::gap(
                     path,
                     "only the database file can confirm a position at an empty log",
                 ));
             }
             Start::Snapshot | Start::LatestSnapshot => {
-                let message = "a log by itself has no snapshot; give the database file";
-                return Err(CdcError::new(ErrorKind::Unsupported, path, message));
+                return Err(HistoryError::unsupported(
+                    path,
+                    "a log by itself has no snapshot",
+                    "give the database file",
+                ));
             }
         };
         let mut generation = Generation {
@@ -36,27 +37,26 @@ impl Planner<'_> {
             schema: None,
             start: bare_start(None),
             later_base: None,
-            feed: Feed::Nothing,
-            notices: Vec::new(),
+            feed: Feed(Supply::Nothing),
+            warnings: Vec::new(),
         };
         if self.source.kind() == SourceKind::Pipe {
             if self.options.until.is_some() {
-                let message =
-                    "a pipe cannot be searched for the position to stop at; give the log as a file";
-                return Err(CdcError::new(ErrorKind::Unsupported, path, message));
+                let cause = "a pipe cannot be searched for the position to stop at";
+                return Err(HistoryError::unsupported(path, cause, "give the log as a file"));
             }
             generation.input = self.source.take_pipe()?;
             return Ok(Plan { resume, ..generation.into() });
         }
         let log = LogCopy::take(path, self.options.follow)?
-            .ok_or_else(|| CdcError::gap(path, "a checkpoint cut the log as it was opened"))?;
+            .ok_or_else(|| HistoryError::gap(path, "a checkpoint cut the log as it was opened"))?;
         generation.start = bare_start(log.salt.map(LogPosition::start));
         self.check_until_in(path, log.bytes.clone(), &resume.unwrap_or(generation.start))?;
         self.connect(&mut generation, &log, None)?;
         Ok(Plan { resume, ..generation.into() })
     }
 
-    pub(super) fn plan_live(&self, start: Start) -> Result<Plan, CdcError> {
+    pub(super) fn plan_live(&self, start: Start) -> Result<Plan, HistoryError> {
         let need = match &start {
             Start::Log => Need::Nothing,
             Start::Snapshot | Start::LatestSnapshot => Need::Snapshot,
@@ -81,9 +81,9 @@ impl Planner<'_> {
         })
     }
 
-    pub(super) fn capture(&self, need: Need<'_>) -> Result<(LiveDatabase, Capture), CdcError> {
-        let mut database = LiveDatabase::new(self.source.path(), self.options)?;
-        let capture = Capture::take(&mut database, need, self.options)?;
+    pub(super) fn capture(&self, need: Need<'_>) -> Result<(LiveDatabase, Capture), HistoryError> {
+        let mut database = LiveDatabase::new(self.source.path(), &self.options)?;
+        let capture = Capture::take(&mut database, need, &self.options)?;
         Ok((database, capture))
     }
 
@@ -92,7 +92,7 @@ impl Planner<'_> {
         database: LiveDatabase,
         capture: &Capture,
         covered: Option<CommitTs>,
-    ) -> Result<Generation, CdcError> {
+    ) -> Result<Generation, HistoryError> {
         let mut reader_options = self.options.reader.clone();
         reader_options.cipher = capture.base.cipher;
         let mut generation = Generation {
@@ -100,11 +100,11 @@ impl Planner<'_> {
             input: Input::slice(&[]),
             len: 0,
             reader_options,
-            schema: Some(Arc::from(capture.base.objects.clone())),
+            schema: Some(capture.base.schema.clone()),
             start: capture.start(),
             later_base: None,
-            feed: Feed::Nothing,
-            notices: (!capture.log.exists).then_some(Notice::LogMissing).into_iter().collect(),
+            feed: Feed(Supply::Nothing),
+            warnings: (!capture.log.exists).then_some(Warning::LogMissing).into_iter().collect(),
         };
         let checkpoints = Checkpoints::new(database, capture, covered, self.options.single_writer);
         self.connect(&mut generation, &capture.log, Some(checkpoints))?;
@@ -116,13 +116,13 @@ impl Planner<'_> {
         generation: &mut Generation,
         log: &LogCopy,
         checkpoints: Option<Checkpoints>,
-    ) -> Result<(), CdcError> {
+    ) -> Result<(), HistoryError> {
         generation.len = log.len;
         if self.options.follow {
             let mut follower =
-                Follower::start(&generation.path, log.salt, checkpoints, self.options)?;
+                Follower::start(&generation.path, log.salt, checkpoints, &self.options)?;
             generation.input = follower.new_input();
-            generation.feed = Feed::Live(follower);
+            generation.feed = Feed(Supply::Live(follower));
         } else {
             generation.input = Input::file(log.bytes.clone());
         }
@@ -130,7 +130,11 @@ impl Planner<'_> {
     }
 
     /// Where `position` is in the captured log; `None` if it is equal to the log's start.
-    fn place(&self, position: &Position, capture: &Capture) -> Result<Option<Position>, CdcError> {
+    fn place(
+        &self,
+        position: &Position,
+        capture: &Capture,
+    ) -> Result<Option<Position>, HistoryError> {
         let (path, boundary) = (self.source.path(), capture.base.boundary);
         let in_this_log = position.log.is_some_and(|log| Some(log.salt) == capture.log.salt);
         let needed =
@@ -139,24 +143,25 @@ impl Planner<'_> {
             let cause = format!(
                 "the position is after commit {needed}, which this source does not have; it was rewound or replaced"
             );
-            return Err(CdcError::diverged(path, cause));
+            return Err(HistoryError::diverged(path, cause));
         }
         if in_this_log {
             return Ok(Some(*position));
         }
         match (position.fingerprint, capture.fingerprint) {
             (Some(then), Some(now)) if then == now => Ok(None),
-            (Some(_), Some(_)) => Err(CdcError::diverged(
+            (Some(_), Some(_)) => Err(HistoryError::diverged(
                 path,
                 "its contents changed without a commit; it was replaced, or written outside MVCC mode",
             )),
             _ if self.options.single_writer && position.highest == boundary => Ok(None),
-            _ if position.highest == boundary => Err(CdcError::gap(
+            _ if position.highest == boundary => Err(HistoryError::new(
+                ErrorKind::Gap,
                 path,
-                "a checkpoint cut the log after the position, and nothing proves that no commit was missed \
-                 (if writers never overlap, --single-writer accepts this)",
+                "a checkpoint cut the log after the position, and nothing proves that no commit was missed",
+                Remedy::TakeSnapshotOrDeclareSingleWriter,
             )),
-            _ => Err(CdcError::gap(
+            _ => Err(HistoryError::gap(
                 path,
                 format!(
                     "a checkpoint cut the log, with the commits after {} up to {boundary}",

@@ -10,7 +10,7 @@ use mvcc_log_reader::ReadAt;
 
 use crate::database::{Base, DatabaseImage, FileStamp, LiveDatabase, present};
 use crate::spool::{Spool, Stretch};
-use crate::{CdcError, Position, StreamOptions};
+use crate::{HistoryError, HistoryOptions, Position};
 
 /// A log up to this long is copied, so that a checkpoint cannot take it from a slow consumer. That is twice the
 /// engine's default threshold; a longer log means that checkpoints are rare.
@@ -39,8 +39,8 @@ impl Capture {
     pub(crate) fn take(
         database: &mut LiveDatabase,
         need: Need<'_>,
-        options: &StreamOptions,
-    ) -> Result<Self, CdcError> {
+        options: &HistoryOptions,
+    ) -> Result<Self, HistoryError> {
         let (path, log_path) = (database.path.clone(), database.log_path.clone());
         let (base, (log, copy, mut fingerprint, stamp)) = database.read(|image, base| {
             let stamp = FileStamp::of(&path)?;
@@ -75,7 +75,10 @@ impl Capture {
 
     /// The position before the log's first frame.
     pub(crate) fn start(&self) -> Position {
-        Position::at_base(self.base.boundary, self.log.salt, self.fingerprint)
+        Position {
+            fingerprint: self.fingerprint,
+            ..Position::at_base(self.base.boundary, self.log.salt)
+        }
     }
 }
 
@@ -89,8 +92,8 @@ pub(crate) struct LogCopy {
 
 impl LogCopy {
     /// `None` if the log was cut meanwhile. With `in_place`, the bytes stay in the file.
-    pub(crate) fn take(path: &Path, in_place: bool) -> Result<Option<Self>, CdcError> {
-        let failed = CdcError::io(path);
+    pub(crate) fn take(path: &Path, in_place: bool) -> Result<Option<Self>, HistoryError> {
+        let failed = HistoryError::io(path);
         let Some(file) = present(File::open(path)).map_err(&failed)? else {
             return Ok(Some(Self {
                 exists: false,

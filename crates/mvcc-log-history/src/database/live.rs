@@ -14,7 +14,7 @@ use mvcc_log_reader::ReadAt;
 
 use super::wal::WalIndex;
 use super::{Base, DatabaseImage};
-use crate::{CdcError, ErrorKind, StreamOptions};
+use crate::{ErrorKind, HistoryError, HistoryOptions};
 
 /// What the file system says of a file without reading it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -27,10 +27,10 @@ pub(crate) struct FileStamp {
 
 impl FileStamp {
     /// `None` if there is no such file.
-    pub(crate) fn of(path: &Path) -> Result<Option<Self>, CdcError> {
+    pub(crate) fn of(path: &Path) -> Result<Option<Self>, HistoryError> {
         present(path.metadata())
             .map(|found| found.map(|metadata| Self::new(&metadata)))
-            .map_err(CdcError::io(path))
+            .map_err(HistoryError::io(path))
     }
 
     pub(crate) fn new(metadata: &Metadata) -> Self {
@@ -55,14 +55,14 @@ pub(crate) struct LiveDatabase {
     pub(crate) path: PathBuf,
     pub(crate) log_path: PathBuf,
     pub(crate) wal_path: PathBuf,
-    options: StreamOptions,
+    options: HistoryOptions,
     index: WalIndex,
 }
 
 impl LiveDatabase {
     /// The engine puts the log beside the file itself, but the WAL beside the name that it was opened by.
-    pub(crate) fn new(path: &Path, options: &StreamOptions) -> Result<Self, CdcError> {
-        let canonical = path.canonicalize().map_err(CdcError::io(path))?;
+    pub(crate) fn new(path: &Path, options: &HistoryOptions) -> Result<Self, HistoryError> {
+        let canonical = path.canonicalize().map_err(HistoryError::io(path))?;
         let is_link = path.is_symlink();
         let wal_of = |path: &Path| {
             let mut wal_path = path.as_os_str().to_owned();
@@ -84,15 +84,15 @@ impl LiveDatabase {
         })
     }
 
-    pub(crate) fn stamp(&self) -> Result<Stamp, CdcError> {
+    pub(crate) fn stamp(&self) -> Result<Stamp, HistoryError> {
         Ok(Stamp { file: FileStamp::of(&self.path)?, wal: FileStamp::of(&self.wal_path)? })
     }
 
     /// Runs `read` until no checkpoint interrupts it. It returns `None` to be run again for reasons of its own.
     pub(crate) fn read<T>(
         &mut self,
-        mut read: impl FnMut(&DatabaseImage, &Base) -> Result<Option<T>, CdcError>,
-    ) -> Result<(Base, T), CdcError> {
+        mut read: impl FnMut(&DatabaseImage, &Base) -> Result<Option<T>, HistoryError>,
+    ) -> Result<(Base, T), HistoryError> {
         let started = Instant::now();
         let mut failed_before = false;
         for attempt in 0u32.. {
@@ -121,26 +121,31 @@ impl LiveDatabase {
                 _ => {}
             }
             if attempt >= 3 {
-                if started.elapsed() > self.options.limits.patience || self.options.stopped() {
+                if started.elapsed() > self.options.patience || self.options.stopped() {
                     break;
                 }
                 std::thread::sleep(Duration::from_millis(attempt.min(20).into()));
             }
         }
-        let message = "checkpoints kept changing it while it was read; try again when writes are slower, or raise \
-                       `PRAGMA mvcc_checkpoint_threshold`";
-        Err(CdcError::new(ErrorKind::Busy, &self.path, message))
+        let remedy =
+            "try again when writes are slower, or raise `PRAGMA mvcc_checkpoint_threshold`";
+        Err(HistoryError::new(
+            ErrorKind::Busy,
+            &self.path,
+            "checkpoints kept changing it while it was read",
+            remedy,
+        ))
     }
 
-    pub(crate) fn base(&mut self) -> Result<Base, CdcError> {
+    pub(crate) fn base(&mut self) -> Result<Base, HistoryError> {
         self.read(|_, _| Ok(Some(()))).map(|(base, ())| base)
     }
 
-    fn image(&mut self) -> Result<DatabaseImage, CdcError> {
-        let file = Arc::new(File::open(&self.path).map_err(CdcError::io(&self.path))?);
-        let wal = present(File::open(&self.wal_path)).map_err(CdcError::io(&self.wal_path))?;
+    fn image(&mut self) -> Result<DatabaseImage, HistoryError> {
+        let file = Arc::new(File::open(&self.path).map_err(HistoryError::io(&self.path))?);
+        let wal = present(File::open(&self.wal_path)).map_err(HistoryError::io(&self.wal_path))?;
         let wal = wal.map(|wal| Arc::new(wal) as Arc<dyn ReadAt>);
-        self.index.refresh(wal.as_deref()).map_err(CdcError::io(&self.wal_path))?;
+        self.index.refresh(wal.as_deref()).map_err(HistoryError::io(&self.wal_path))?;
         DatabaseImage::with_index(&self.path, file, wal, &self.index, &self.options)
     }
 }

@@ -1,57 +1,66 @@
 //! What a generation of the log builds on.
 
+use std::sync::Arc;
+
 use mvcc_log_crypto::Cipher;
-use mvcc_log_format::{CommitTs, ObjectKind, Record, Rowid, SchemaRow, Value};
+use mvcc_log_format::{CommitTs, ObjectKind, Record, Rowid, Value};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::DatabaseImage;
 use super::btree::TableCursor;
 use super::wal::word;
-use crate::{CdcError, ErrorKind, HeaderValues, SchemaObject};
+use crate::{HistoryError, SchemaEntry};
 
 const META_TABLE: &str = "__turso_internal_mvcc_meta";
 const BOUNDARY_KEY: &[u8] = b"persistent_tx_ts_max";
 
+/// The fields of the database header that an application sets.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HeaderValues {
+    /// `PRAGMA user_version`.
+    pub user_version: i32,
+    /// `PRAGMA application_id`.
+    pub application_id: i32,
+}
+
+impl HeaderValues {
+    /// The values in a database header.
+    #[doc(hidden)]
+    pub fn of(header: &[u8]) -> Self {
+        Self { user_version: word(header, 60) as i32, application_id: word(header, 68) as i32 }
+    }
+}
+
 /// A database's schema and replay boundary as of its last checkpoint.
 #[derive(Debug, Clone)]
 pub struct Base {
-    pub(crate) objects: Vec<SchemaObject>,
-    pub(crate) boundary: CommitTs,
-    pub(crate) header: HeaderValues,
-    pub(crate) cipher: Option<Cipher>,
+    /// Every row of `sqlite_schema`, reserved ones included.
+    pub schema: Arc<[SchemaEntry]>,
+    /// Frames with a commit timestamp up to this are in the database file already.
+    pub boundary: CommitTs,
+    /// What the application has set in the header.
+    pub header: HeaderValues,
+    /// The cipher of an encrypted database.
+    pub cipher: Option<Cipher>,
 }
 
 impl Base {
-    /// Every row of `sqlite_schema`, reserved ones included.
-    pub fn objects(&self) -> &[SchemaObject] {
-        &self.objects
-    }
-
-    /// Frames with a commit timestamp up to this are in the database file already.
-    pub fn boundary(&self) -> CommitTs {
-        self.boundary
-    }
-
-    /// The cipher of an encrypted database.
-    pub fn cipher(&self) -> Option<Cipher> {
-        self.cipher
-    }
-
     /// Whether there is nothing for a snapshot to give.
     pub fn is_empty(&self) -> bool {
-        self.header == HeaderValues::default() && self.objects.iter().all(SchemaObject::is_reserved)
+        self.header == HeaderValues::default() && self.schema.iter().all(SchemaEntry::is_reserved)
     }
 }
 
 impl DatabaseImage {
     /// Reads the schema and the boundary, and no other pages.
-    pub fn base(&self) -> Result<Base, CdcError> {
+    pub fn base(&self) -> Result<Base, HistoryError> {
         let mut objects = Vec::new();
         self.for_each_record(1, |rowid, record| {
-            let row = SchemaRow::parse(record)
-                .map_err(|cause| self.corrupt(1, format!("row {rowid}: {cause}")))?;
-            objects.push(SchemaObject::from_row(rowid, &row));
-            Ok::<_, CdcError>(())
+            let entry = SchemaEntry::parse(rowid, record)
+                .map_err(|cause| self.corrupt(1, format!("row {rowid}: {cause}")).in_row(rowid))?;
+            objects.push(entry);
+            Ok::<_, HistoryError>(())
         })?;
         let mut boundary = CommitTs(0);
         if let Some(meta) = objects.iter().find(|object| object.name == META_TABLE) {
@@ -71,20 +80,18 @@ impl DatabaseImage {
                 Ok(())
             })?;
         }
-        let header = HeaderValues {
-            user_version: word(&self.header, 60) as i32,
-            application_id: word(&self.header, 68) as i32,
-        };
+        let header = HeaderValues::of(&self.header);
         Ok(Base {
-            objects,
+            schema: objects.into(),
             boundary,
             header,
             cipher: self.sealer.as_ref().map(|sealer| sealer.cipher()),
         })
     }
 
+    /// Visits the rows of the table with this root page, in rowid order.
     #[inline]
-    pub(crate) fn for_each_record<E: From<CdcError>>(
+    pub fn for_each_record<E: From<HistoryError>>(
         &self,
         root_page: i64,
         mut visit: impl FnMut(Rowid, Record<'_>) -> Result<(), E>,
@@ -97,14 +104,14 @@ impl DatabaseImage {
     }
 
     /// A digest of the user's objects and rows, whatever pages they are on. `None` if `go_on` said no.
-    pub(crate) fn fingerprint(
+    pub fn fingerprint(
         &self,
         base: &Base,
         mut go_on: impl FnMut() -> bool,
-    ) -> Result<Option<u64>, CdcError> {
+    ) -> Result<Option<u64>, HistoryError> {
         const ROWS_BETWEEN_ASKING: u32 = 4096;
         let mut objects: Vec<_> =
-            base.objects.iter().filter(|object| !object.is_reserved()).collect();
+            base.schema.iter().filter(|object| !object.is_reserved()).collect();
         objects.sort_unstable_by_key(|object| (&object.name, object.kind.as_str()));
         let mut digest = Xxh3::new();
         let mut add = |number: i64, bytes: &[u8]| {
@@ -116,7 +123,7 @@ impl DatabaseImage {
         let mut rows = 0u32;
         for object in objects {
             add(0, object.name.as_bytes());
-            add(0, object.sql().unwrap_or_default().as_bytes());
+            add(0, object.sql.as_deref().unwrap_or_default().as_bytes());
             if object.kind != ObjectKind::Table
                 || object.root_page == 0
                 || !self.has_rowids(object)?
@@ -136,18 +143,21 @@ impl DatabaseImage {
     }
 
     /// A WITHOUT ROWID table is an index b-tree.
-    fn has_rowids(&self, table: &SchemaObject) -> Result<bool, CdcError> {
+    fn has_rowids(&self, table: &SchemaEntry) -> Result<bool, HistoryError> {
         let mut page = Vec::new();
         self.read_page(u32::try_from(table.root_page).unwrap_or(0), &mut page)?;
         Ok(!matches!(page[0], 2 | 10))
     }
 
-    pub(crate) fn require_mvcc(&self) -> Result<(), CdcError> {
+    pub(crate) fn require_mvcc(&self) -> Result<(), HistoryError> {
         if self.is_mvcc() {
             return Ok(());
         }
-        let message = "the database is not in MVCC mode, so it has no log; open it with Turso and run \
-                       `PRAGMA journal_mode = 'mvcc'`";
-        Err(CdcError::new(ErrorKind::Unsupported, &self.path, message))
+        let remedy = "open it with Turso and run `PRAGMA journal_mode = 'mvcc'`";
+        Err(HistoryError::unsupported(
+            &self.path,
+            "the database is not in MVCC mode, so it has no log",
+            remedy,
+        ))
     }
 }

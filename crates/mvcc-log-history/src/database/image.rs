@@ -10,8 +10,8 @@ use mvcc_log_format::DatabaseHeader;
 use mvcc_log_reader::ReadAt;
 
 use super::wal::{WalIndex, is_page_size, word};
-use crate::error::GIVE_KEY;
-use crate::{CdcError, ErrorKind, StreamOptions};
+
+use crate::{ErrorKind, HistoryError, HistoryOptions, Remedy};
 
 const ENCRYPTED_MAGIC: &[u8] = b"Turso\0";
 /// The read and write version of a database in MVCC mode.
@@ -48,10 +48,10 @@ impl DatabaseImage {
         path: &Path,
         file: Arc<dyn ReadAt>,
         wal: Option<Arc<dyn ReadAt>>,
-        options: &StreamOptions,
-    ) -> Result<Self, CdcError> {
+        options: &HistoryOptions,
+    ) -> Result<Self, HistoryError> {
         let mut index = WalIndex::default();
-        index.refresh(wal.as_deref()).map_err(CdcError::io(path))?;
+        index.refresh(wal.as_deref()).map_err(HistoryError::io(path))?;
         Self::with_index(path, file, wal, &index, options)
     }
 
@@ -60,8 +60,8 @@ impl DatabaseImage {
         file: Arc<dyn ReadAt>,
         wal: Option<Arc<dyn ReadAt>>,
         index: &WalIndex,
-        options: &StreamOptions,
-    ) -> Result<Self, CdcError> {
+        options: &HistoryOptions,
+    ) -> Result<Self, HistoryError> {
         let mut image = Self {
             path: path.to_owned(),
             file,
@@ -72,7 +72,7 @@ impl DatabaseImage {
             usable_len: 0,
             page_count: 0,
             sealer: None,
-            depth_limit: options.limits.btree_depth,
+            depth_limit: options.btree_depth,
             row_limit: options.reader.limits.op,
         };
         let mut header = [0; DatabaseHeader::LEN];
@@ -93,18 +93,20 @@ impl DatabaseImage {
             return Err(image.corrupt(1, "the WAL has another page size"));
         }
         // No more pages than the files hold, whatever they claim.
-        let in_file = image.file.size().map_err(CdcError::io(path))? / image.page_size as u64;
+        let in_file = image.file.size().map_err(HistoryError::io(path))? / image.page_size as u64;
         let held = u32::try_from(in_file + index.pages.len() as u64).unwrap_or(u32::MAX);
         image.page_count = index.page_count.unwrap_or(held).min(held);
         image.sealer = image.unlock(options)?;
         if word(&header, 56) > 1 {
-            return Err(CdcError::new(
-                ErrorKind::Unsupported,
-                path,
-                "its text is UTF-16, which Turso does not support",
-            ));
+            let cause = "its text is UTF-16, which Turso does not support";
+            return Err(HistoryError::unsupported(path, cause, "export it to a database in UTF-8"));
         }
         Ok(image)
+    }
+
+    /// The file that it stands for, for messages.
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     /// Whether the database is in MVCC mode, the only one with a log.
@@ -137,7 +139,7 @@ impl DatabaseImage {
     }
 
     /// The usable bytes of a page, decrypted, in `page`.
-    pub(super) fn read_page(&self, number: u32, page: &mut Vec<u8>) -> Result<(), CdcError> {
+    pub(super) fn read_page(&self, number: u32, page: &mut Vec<u8>) -> Result<(), HistoryError> {
         if !(1..=self.page_count).contains(&number) {
             return Err(self.corrupt(number, "it is referred to, but the file has no such page"));
         }
@@ -151,51 +153,60 @@ impl DatabaseImage {
     }
 
     #[cold]
-    pub(super) fn corrupt(&self, page: u32, cause: impl std::fmt::Display) -> CdcError {
-        let message =
-            format!("corrupt at page {page}: {cause}; restore the database from a backup");
-        CdcError::new(ErrorKind::Corrupt, &self.path, message)
+    pub(super) fn corrupt(&self, page: u32, cause: impl std::fmt::Display) -> HistoryError {
+        let cause = format!("corrupt at page {page}: {cause}");
+        HistoryError::new(
+            ErrorKind::Corrupt,
+            &self.path,
+            cause,
+            "restore the database from a backup",
+        )
+        .on_page(page)
     }
 
     fn offset(&self, number: u32) -> u64 {
         u64::from(number - 1) * self.page_size as u64
     }
 
-    fn read_stored(&self, number: u32, out: &mut [u8]) -> Result<(), CdcError> {
+    fn read_stored(&self, number: u32, out: &mut [u8]) -> Result<(), HistoryError> {
         let read = match (self.overlay.get(&number), &self.wal) {
             (Some(&offset), Some(wal)) => wal.read_fully_at(out, offset),
             _ => self.file.read_fully_at(out, self.offset(number)),
         };
-        match read.map_err(CdcError::io(&self.path))? {
+        match read.map_err(HistoryError::io(&self.path))? {
             length if length == out.len() => Ok(()),
             _ => Err(self.corrupt(number, "the file ends within it")),
         }
     }
 
-    fn unlock(&self, options: &StreamOptions) -> Result<Option<Sealer>, CdcError> {
-        let refuse = |message: String| CdcError::new(ErrorKind::Key, &self.path, message);
+    fn unlock(&self, options: &HistoryOptions) -> Result<Option<Sealer>, HistoryError> {
+        let refuse = |cause: String, remedy: Remedy| {
+            HistoryError::new(ErrorKind::Key, &self.path, cause, remedy)
+        };
         let Some(&[id, ..]) = self.header.strip_prefix(ENCRYPTED_MAGIC) else {
             return match options.reader.cipher {
-                Some(cipher) => Err(refuse(format!(
-                    "it is not encrypted, although {cipher} is expected; leave the cipher out"
-                ))),
+                Some(cipher) => Err(refuse(
+                    format!("it is not encrypted, although {cipher} is expected"),
+                    "leave the cipher out".into(),
+                )),
                 None => Ok(None),
             };
         };
         let cipher = Cipher::from_id(id)
             .ok_or_else(|| self.corrupt(1, format!("unknown cipher id {id}")))?;
         if let Some(named) = options.reader.cipher.filter(|&named| named != cipher) {
-            return Err(refuse(format!(
-                "it is encrypted with {cipher}, not {named}; leave the cipher out"
-            )));
+            return Err(refuse(
+                format!("it is encrypted with {cipher}, not {named}"),
+                "leave the cipher out".into(),
+            ));
         }
         let key = options
             .reader
             .key
             .as_ref()
-            .ok_or_else(|| refuse(format!("it is encrypted with {cipher}; {GIVE_KEY}")))?;
-        let sealer =
-            Sealer::new(cipher, key).map_err(|cause| refuse(format!("wrong key: {cause}")))?;
+            .ok_or_else(|| refuse(format!("it is encrypted with {cipher}"), Remedy::GiveKey))?;
+        let sealer = Sealer::new(cipher, key)
+            .map_err(|cause| refuse(format!("wrong key: {cause}"), "check the key".into()))?;
         let mut page = vec![0; self.page_size];
         let mut opens = |number| {
             self.read_stored(number, &mut page).is_ok()
@@ -205,6 +216,6 @@ impl DatabaseImage {
         if opens(1) || opens(2) {
             return Ok(Some(sealer));
         }
-        Err(refuse(format!("the key does not open it ({cipher}); check the key")))
+        Err(refuse(format!("the key does not open it ({cipher})"), "check the key".into()))
     }
 }

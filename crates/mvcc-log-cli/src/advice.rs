@@ -1,0 +1,64 @@
+//! The libraries' errors and notices, with the next step worded for the command line.
+
+use std::error::Error;
+
+use mvcc_log_archive::ArchiveError;
+use mvcc_log_cdc::{CdcError, Notice, Remedy};
+
+const TAKE_SNAPSHOT: &str = "start again from the database file with --snapshot or --on-gap snapshot, or add --archive if there is one";
+
+/// An error as one line. A library's error displays its own cause, so the chain ends at the first of those.
+pub(crate) fn explain(error: &anyhow::Error) -> String {
+    let mut parts = Vec::new();
+    for link in error.chain() {
+        parts.push(reworded(link).unwrap_or_else(|| link.to_string()));
+        if is_from_a_library(link) {
+            break;
+        }
+    }
+    parts.join(": ")
+}
+
+fn is_from_a_library(error: &(dyn Error + 'static)) -> bool {
+    error.is::<CdcError>()
+        || error.is::<ArchiveError>()
+        || error.is::<mvcc_log_replicate::ReplicateError>()
+        || error.is::<mvcc_log_ledger::Error>()
+}
+
+fn reworded(error: &(dyn Error + 'static)) -> Option<String> {
+    match (error.downcast_ref::<CdcError>(), error.downcast_ref()) {
+        (Some(error), _) | (_, Some(ArchiveError::Source(error))) => {
+            Some(format!("{}; {}", error.problem(), remedy(error.remedy())))
+        }
+        (_, Some(ArchiveError::Refused { path, reason, remedy: step, .. })) => {
+            Some(format!("{}: {reason}; {}", path.display(), remedy(*step)))
+        }
+        _ => None,
+    }
+}
+
+pub(crate) fn remedy(remedy: Remedy) -> String {
+    match remedy {
+        Remedy::GiveKey => "give its key with --key-file or MVCC_LOG_KEY".into(),
+        Remedy::TakeSnapshot => TAKE_SNAPSHOT.into(),
+        Remedy::TakeSnapshotOrDeclareSingleWriter => format!(
+            "if writers never overlap and the database has not left MVCC mode, --single-writer accepts this; \
+             otherwise {TAKE_SNAPSHOT}"
+        ),
+        Remedy::StartOver => "start again with --snapshot, or with --resync for a replica".into(),
+        Remedy::ExcludeTable => "`changes` and `replicate` can leave it out with --exclude".into(),
+        Remedy::InspectFrames => "`mvcc-log inspect --frames` shows the frames around it".into(),
+        Remedy::ListArchive => "`mvcc-log changes` on the archive shows those that it holds".into(),
+        Remedy::Overwrite => "choose another output, or replace it with --force".into(),
+        Remedy::GiveNewKey => "give one with --new-key-file".into(),
+        other => other.to_string(),
+    }
+}
+
+pub(crate) fn notice(notice: &Notice) -> String {
+    match notice {
+        Notice::FilterKeepsNothing => "no table matches --table yet; check the pattern".into(),
+        other => other.to_string(),
+    }
+}

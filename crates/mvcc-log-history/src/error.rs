@@ -1,0 +1,285 @@
+use std::error::Error;
+use std::path::{Path, PathBuf};
+use std::{fmt, io};
+
+use mvcc_log_format::Rowid;
+use mvcc_log_reader::ReadError;
+
+/// What kind of failure an error is, for deciding what to do about it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A file could not be read.
+    Io,
+    /// The source is damaged, or its files do not belong together.
+    Corrupt,
+    /// The key is missing or wrong.
+    Key,
+    /// A checkpoint removed changes that were not read yet. A snapshot recovers.
+    Gap,
+    /// The source was rewound or replaced: the position belongs to another history.
+    Diverged,
+    /// The log does not name its tables, and only its database file can.
+    NeedsDatabase,
+    /// The source is sound but cannot be used this way, or passes a limit.
+    Unsupported,
+    /// The source kept changing for too long to get a consistent picture. Trying again may work.
+    Busy,
+}
+
+/// The next step after an error. It displays in a library's terms; an application can word it in its own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Remedy {
+    /// Give the source's key.
+    GiveKey,
+    /// Start again from a snapshot, or join the source with its archive.
+    TakeSnapshot,
+    /// The same; or else declare a single writer, for which the evidence would do.
+    TakeSnapshotOrDeclareSingleWriter,
+    /// Drop the position, which belongs to another history.
+    StartOver,
+    /// Leave the error's table out.
+    ExcludeTable,
+    /// Look at the frames around the error's offset.
+    InspectFrames,
+    /// Look at which positions and times the archive holds.
+    ListArchive,
+    /// Choose another output, or allow replacing this one.
+    Overwrite,
+    /// Give a key for the output.
+    GiveNewKey,
+    /// A step that is the same in every application.
+    Other(&'static str),
+}
+
+impl fmt::Display for Remedy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::GiveKey => "give its key",
+            Self::TakeSnapshot => {
+                "start again from a snapshot, or join the source with its archive if there is one"
+            }
+            Self::TakeSnapshotOrDeclareSingleWriter => {
+                "start again from a snapshot, or declare a single writer if writers never overlap and the database \
+                 has not left MVCC mode"
+            }
+            Self::StartOver => "start again from a snapshot",
+            Self::ExcludeTable => "leave the table out with a filter",
+            Self::InspectFrames => "inspect the frames around it",
+            Self::ListArchive => "choose one that the archive holds",
+            Self::Overwrite => "choose another output, or allow replacing it",
+            Self::GiveNewKey => "give one for the output",
+            Self::Other(step) => step,
+        })
+    }
+}
+
+/// Why a source cannot be read on. It displays the file, the place, the cause and the next step.
+#[derive(Debug)]
+pub struct HistoryError(Box<Detail>);
+
+#[derive(Debug)]
+struct Detail {
+    kind: ErrorKind,
+    path: PathBuf,
+    cause: String,
+    remedy: Remedy,
+    offset: Option<u64>,
+    page: Option<u32>,
+    table: Option<String>,
+    rowid: Option<Rowid>,
+    source: Option<Box<dyn Error + Send + Sync>>,
+}
+
+impl HistoryError {
+    /// The kind of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The file that it concerns.
+    pub fn path(&self) -> &Path {
+        &self.0.path
+    }
+
+    /// What went wrong, without the file and the next step.
+    pub fn cause(&self) -> String {
+        self.0.cause.clone()
+    }
+
+    /// The next step.
+    pub fn remedy(&self) -> Remedy {
+        self.0.remedy
+    }
+
+    /// Where in a log it is: the start of the frame, mostly.
+    pub fn offset(&self) -> Option<u64> {
+        self.0.offset
+    }
+
+    /// The page of a database file that it is on, counted from 1.
+    pub fn page(&self) -> Option<u32> {
+        self.0.page
+    }
+
+    /// The table that it concerns.
+    pub fn table(&self) -> Option<&str> {
+        self.0.table.as_deref()
+    }
+
+    /// The row that it concerns.
+    pub fn rowid(&self) -> Option<Rowid> {
+        self.0.rowid
+    }
+
+    /// The file and the cause, for an application that words the [`remedy`](Self::remedy) itself.
+    pub fn problem(&self) -> String {
+        let label = if self.0.kind == ErrorKind::Gap { "gap: " } else { "" };
+        format!("{}: {label}{}", self.0.path.display(), self.0.cause)
+    }
+
+    /// A reader's error about the log at `path`, with its kind and next step.
+    #[cold]
+    pub fn from_read(path: &Path, error: ReadError) -> Self {
+        use ErrorKind::{Corrupt, Diverged, Gap, Io, Key, Unsupported};
+        let mut cause = error.to_string();
+        let (kind, remedy) = match &error {
+            ReadError::Io { .. } => (Io, "check that the file is readable".into()),
+            ReadError::Corrupt { offset: 0, .. } => (
+                Corrupt,
+                "check that this is a Turso database or log (a database cannot be read from a pipe), or restore it \
+                 from a backup"
+                    .into(),
+            ),
+            ReadError::Corrupt { next_sound_frame, .. } => {
+                cause.extend(next_sound_frame.map(|_| {
+                    ". The engine ignores all that follows a bad frame, and its next checkpoint clears it"
+                }));
+                (Corrupt, Remedy::InspectFrames)
+            }
+            ReadError::KeyMissing => (Key, Remedy::GiveKey),
+            ReadError::WrongKey => (Key, "check the key, and the cipher if you named one".into()),
+            ReadError::NotEncrypted => {
+                (Key, "leave the cipher out, or check that the log is this database's".into())
+            }
+            ReadError::OtherGeneration => (Gap, Remedy::TakeSnapshot),
+            ReadError::Rewritten { .. } => (Diverged, Remedy::StartOver),
+            _ => (
+                Unsupported,
+                "give the log as a file, not a pipe, or raise the limit in the library's options".into(),
+            ),
+        };
+        let mut converted = Self::new(kind, path, cause, remedy);
+        if let ReadError::Io { offset, .. }
+        | ReadError::Corrupt { offset, .. }
+        | ReadError::Rewritten { offset, .. }
+        | ReadError::TooLarge { offset, .. } = error
+        {
+            converted = converted.at_offset(offset);
+        }
+        converted.caused_by(error)
+    }
+}
+
+/// For this workspace's own crates, and outside the compatibility promise.
+#[doc(hidden)]
+impl HistoryError {
+    #[cold]
+    pub fn new(
+        kind: ErrorKind,
+        path: &Path,
+        cause: impl fmt::Display,
+        remedy: impl Into<Remedy>,
+    ) -> Self {
+        Self(Box::new(Detail {
+            kind,
+            path: path.to_owned(),
+            cause: cause.to_string(),
+            remedy: remedy.into(),
+            offset: None,
+            page: None,
+            table: None,
+            rowid: None,
+            source: None,
+        }))
+    }
+
+    pub fn io(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |error| {
+            let cause = format!("cannot read it: {error}");
+            Self::new(ErrorKind::Io, path, cause, "check the path and its permissions")
+                .caused_by(error)
+        }
+    }
+
+    pub fn reading(path: &Path) -> impl Fn(ReadError) -> Self {
+        move |error| Self::from_read(path, error)
+    }
+
+    pub fn unsupported(path: &Path, cause: impl fmt::Display, remedy: impl Into<Remedy>) -> Self {
+        Self::new(ErrorKind::Unsupported, path, cause, remedy)
+    }
+
+    pub fn gap(path: &Path, cause: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Gap, path, cause, Remedy::TakeSnapshot)
+    }
+
+    pub fn diverged(path: &Path, cause: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Diverged, path, format!("another history: {cause}"), Remedy::StartOver)
+    }
+
+    /// A frame does not fit the schema. `cause` goes on from "the frame at offset N".
+    pub fn mismatch(path: &Path, offset: u64, cause: impl fmt::Display) -> Self {
+        let cause = format!("the frame at offset {offset} {cause}");
+        let remedy = "check that the log and the database file belong together";
+        Self::new(ErrorKind::Corrupt, path, cause, remedy).at_offset(offset)
+    }
+
+    pub fn at_offset(mut self, offset: u64) -> Self {
+        self.0.offset = Some(offset);
+        self
+    }
+
+    pub fn on_page(mut self, page: u32) -> Self {
+        self.0.page = Some(page);
+        self
+    }
+
+    pub fn in_table(mut self, table: &str) -> Self {
+        self.0.table = Some(table.to_owned());
+        self
+    }
+
+    pub fn in_row(mut self, rowid: Rowid) -> Self {
+        self.0.rowid = Some(rowid);
+        self
+    }
+
+    pub fn caused_by(mut self, source: impl Error + Send + Sync + 'static) -> Self {
+        self.0.source = Some(Box::new(source));
+        self
+    }
+}
+
+impl From<&'static str> for Remedy {
+    fn from(step: &'static str) -> Self {
+        Self::Other(step)
+    }
+}
+
+impl fmt::Display for HistoryError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}; {}", self.problem(), self.0.remedy)
+    }
+}
+
+impl Error for HistoryError {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
+
+// The released error type could cross `catch_unwind`, and a boxed source does not change that: it is only ever read.
+impl std::panic::UnwindSafe for HistoryError {}
+impl std::panic::RefUnwindSafe for HistoryError {}

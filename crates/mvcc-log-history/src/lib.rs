@@ -1,0 +1,35 @@
+//! A Turso database's past as generations: each is a page image and the verified frames that build on it.
+//!
+//! A [`Source`] names a database, a log or an archive. [`History`] finds a start in it and hands out one
+//! [`Generation`] after another, with the evidence that no checkpoint between them lost a frame.
+//!
+//! This crate is the lower half of `mvcc-log-cdc`. Build on that one: what it re-exports from here keeps working in
+//! later releases, and the rest may change.
+//!
+//! # Invariants
+//!
+//! - The source is never written or locked, and its engine may keep running.
+//! - A checkpoint is crossed only with evidence that no frame was missed. Anything else is a gap.
+//! - It parses no SQL and knows no column.
+//! - Temporary files hold only bytes as the source stores them, so nothing decrypted.
+
+pub mod archive;
+mod capture;
+mod database;
+mod error;
+mod live;
+mod options;
+mod plan;
+mod position;
+pub mod schema;
+mod source;
+mod spool;
+pub mod store;
+
+pub use database::{Base, DatabaseImage, HeaderValues};
+pub use error::{ErrorKind, HistoryError, Remedy};
+pub use options::{HistoryOptions, Progress, Start};
+pub use plan::{Feed, Generation, History, Plan, Turn, Warning};
+pub use position::{ParsePositionError, Position};
+pub use schema::SchemaEntry;
+pub use source::{Source, SourceKind};

@@ -1,0 +1,91 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use mvcc_log_reader::ReaderOptions;
+
+use crate::Position;
+
+/// Where a stream starts.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Start {
+    /// At the oldest change that the source's logs still hold.
+    #[default]
+    Log,
+    /// With the database's contents as one transaction, and then the log. In an archive, this is the oldest base
+    /// from which history is unbroken.
+    Snapshot,
+    /// The same, but from the newest contents that will do: the shortest way to the end.
+    LatestSnapshot,
+    /// After the transaction that gave this position.
+    After(Position),
+}
+
+/// How to read a source's files.
+#[derive(Debug, Clone)]
+pub struct HistoryOptions {
+    /// The position to end at, which has to be ahead in the source's history.
+    pub until: Option<Position>,
+    /// Wait for more frames instead of ending.
+    pub follow: bool,
+    /// Cross a checkpoint that was not watched if its boundary is the highest commit timestamp read.
+    pub single_writer: bool,
+    /// The key, the cipher and the limits on frames.
+    pub reader: ReaderOptions,
+    /// The most levels of a b-tree.
+    pub btree_depth: usize,
+    /// How long to try for a look at the database that no checkpoint interrupts.
+    pub patience: Duration,
+    /// Look at the files this often instead of waking on file events.
+    pub poll: Option<Duration>,
+    /// Setting this ends any wait.
+    pub stop: Arc<AtomicBool>,
+}
+
+impl Default for HistoryOptions {
+    fn default() -> Self {
+        Self {
+            until: None,
+            follow: false,
+            single_writer: false,
+            reader: ReaderOptions::new(),
+            btree_depth: 64,
+            patience: Duration::from_secs(30),
+            poll: None,
+            stop: Arc::default(),
+        }
+    }
+}
+
+impl HistoryOptions {
+    pub(crate) fn stopped(&self) -> bool {
+        self.stop.load(Ordering::Relaxed)
+    }
+}
+
+/// How far a stream is through the snapshot or the log that it is reading.
+#[derive(Debug, Default)]
+pub struct Progress {
+    done: AtomicU64,
+    total: AtomicU64,
+}
+
+impl Progress {
+    /// Bytes read and bytes in all. The total is 0 when it is not known.
+    pub fn bytes(&self) -> (u64, u64) {
+        (self.done.load(Ordering::Relaxed), self.total.load(Ordering::Relaxed))
+    }
+
+    #[doc(hidden)]
+    pub fn restart(&self, total: u64) {
+        self.total.store(total, Ordering::Relaxed);
+        self.set(0);
+    }
+
+    #[inline]
+    #[doc(hidden)]
+    pub fn set(&self, done: u64) {
+        self.done.store(done, Ordering::Relaxed);
+    }
+}

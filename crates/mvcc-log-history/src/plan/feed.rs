@@ -1,0 +1,86 @@
+//! What follows when a generation's input ends.
+
+use std::path::Path;
+use std::time::Duration;
+
+use mvcc_log_reader::{Input, LogEnd, Reader};
+
+use super::{Generation, History};
+use crate::archive::{Manifest, damaged};
+use crate::live::{Follower, Message};
+use crate::{Base, HistoryError, Position};
+
+/// Where more frames come from once a generation's input ends. Give it to [`History::turn`].
+pub struct Feed(pub(super) Supply);
+
+pub(super) enum Supply {
+    Nothing,
+    /// The archive's next generation, which is to continue this sealed one.
+    Archive(Manifest),
+    /// The archive's generation of this number, once it is sealed. It is to continue the other.
+    Awaited(u64, Option<Manifest>),
+    Live(Follower),
+}
+
+/// What a source has after the frames that were read.
+pub enum Turn {
+    /// The same input has more.
+    More,
+    /// All that the source held at the start has been read.
+    CaughtUp,
+    /// A checkpoint left the log uncut. The frames from here on use this base's ids.
+    Rebase(Base),
+    /// A checkpoint cut the log with nothing missed. This input follows, on this base.
+    Cut(Input<'static>, Base),
+    /// A position for the start of the present generation, which a later run can confirm.
+    Anchor(Position),
+    /// The next generation with nothing missed, or the present one of an archive that may have more of it by now.
+    Next(Box<Generation>),
+    /// Nothing, for now.
+    Idle,
+    /// Nothing, and the source ends here.
+    End,
+}
+
+impl Feed {
+    /// Whether `reader`, at the end of the log at `path`, has had all the frames that this generation will ever have.
+    pub fn is_exhausted(&self, path: &Path, reader: &Reader<'_>) -> Result<bool, HistoryError> {
+        match &self.0 {
+            // A torn tail is normal in a live log, but here it is lost history.
+            Supply::Archive(sealed)
+                if reader.position() != sealed.end() || reader.end() != Some(LogEnd::Clean) =>
+            {
+                Err(damaged(path, "it does not end where its manifest says"))
+            }
+            supply => Ok(matches!(supply, Supply::Archive(_) | Supply::Nothing)),
+        }
+    }
+}
+
+impl History {
+    /// Call this when the generation's input has been read to its end. A follower waits up to `wait` for more.
+    pub fn turn(&self, feed: &mut Feed, wait: Duration) -> Result<Turn, HistoryError> {
+        Ok(match (&mut feed.0, &self.source.archive) {
+            (Supply::Live(follower), _) => match follower.receive(wait) {
+                Some(Message::Frames(_)) => Turn::More,
+                Some(Message::CaughtUp) => Turn::CaughtUp,
+                Some(Message::Rebase(base)) => Turn::Rebase(base),
+                Some(Message::NewGeneration(base)) => Turn::Cut(follower.new_input(), base),
+                Some(Message::Anchor(position)) => Turn::Anchor(position),
+                Some(Message::Failed(error)) => return Err(error),
+                None => Turn::Idle,
+            },
+            (Supply::Archive(sealed), Some(archive)) => {
+                Turn::Next(self.generation(archive, sealed.sequence + 1, Some(sealed))?.into())
+            }
+            (Supply::Awaited(..), _) if !self.options.follow => Turn::End,
+            (Supply::Awaited(..), _) if wait.is_zero() => Turn::Idle,
+            (Supply::Awaited(sequence, previous), Some(archive)) => {
+                std::thread::sleep(wait);
+                Turn::Next(self.generation(archive, *sequence, previous.as_ref())?.into())
+            }
+            _ if self.options.until.is_some() => return Err(self.until_is_behind()),
+            _ => Turn::End,
+        })
+    }
+}

@@ -1,0 +1,128 @@
+//! Works out where in a source's history a stream starts, and what follows each generation.
+
+mod archived;
+mod feed;
+mod live;
+
+use std::cmp::Ordering;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use mvcc_log_format::{CommitTs, Position as LogPosition};
+use mvcc_log_reader::{Frames, Input, ReadAt, ReaderOptions};
+
+use self::feed::Supply;
+pub use self::feed::{Feed, Turn};
+use crate::{
+    Base, DatabaseImage, ErrorKind, HistoryError, HistoryOptions, Position, SchemaEntry, Source,
+    SourceKind, Start,
+};
+
+/// Something about a source's files that a person should hear of.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Warning {
+    /// The database has no log beside it, which is read as an empty one.
+    LogMissing,
+}
+
+/// One stretch of log, read under one schema.
+pub struct Generation {
+    /// The log, for messages.
+    pub path: PathBuf,
+    /// The log's bytes.
+    pub input: Input<'static>,
+    /// How many there are for now.
+    pub len: u64,
+    /// What opens its frames.
+    pub reader_options: ReaderOptions,
+    /// The schema before its first frame; `None` for a log by itself.
+    pub schema: Option<Arc<[SchemaEntry]>>,
+    /// The position before the first frame. Frames up to its boundary are in the database file already.
+    pub start: Position,
+    /// The base for the frames above its boundary, when a checkpoint has left the log uncut.
+    pub later_base: Option<Base>,
+    /// What comes after the input ends.
+    pub feed: Feed,
+    /// What there is to tell.
+    pub warnings: Vec<Warning>,
+}
+
+/// How to begin reading.
+pub struct Plan {
+    /// The first generation.
+    pub generation: Generation,
+    /// The contents that it starts from, if a snapshot was asked for.
+    pub snapshot: Option<(DatabaseImage, Base)>,
+    /// A position within the generation, up to which frames are passed over.
+    pub resume: Option<Position>,
+}
+
+impl From<Generation> for Plan {
+    fn from(generation: Generation) -> Self {
+        Self { generation, snapshot: None, resume: None }
+    }
+}
+
+/// A source's generations, in order.
+#[derive(Debug, Clone)]
+pub struct History {
+    /// Where they are.
+    pub source: Source,
+    /// How they are read.
+    pub options: HistoryOptions,
+}
+
+impl History {
+    /// Finds `start`. When following, a thread begins to watch the source's files.
+    pub fn plan(&self, start: Start) -> Result<Plan, HistoryError> {
+        match (&self.source.archive, self.source.kind()) {
+            (Some(archive), _) => self.plan_with_archive(archive, start),
+            (None, SourceKind::Database) => self.plan_live(start),
+            (None, _) => self.plan_bare(start),
+        }
+    }
+
+    /// Refuses an `until` that reading on from `from` in this log would not meet, before anything is passed on.
+    fn check_until_in(
+        &self,
+        path: &std::path::Path,
+        log: Arc<dyn ReadAt>,
+        from: &Position,
+    ) -> Result<(), HistoryError> {
+        let has_arrived = |until: &Position| from.stands_at(until, self.options.single_writer);
+        let Some(until) = self.options.until.filter(|until| !has_arrived(until)) else {
+            return Ok(());
+        };
+        let is_behind = until.order(from) == Some(Ordering::Less);
+        match until.log {
+            Some(log_position) if !is_behind => self.check_in(path, log, log_position),
+            _ => Err(self.until_is_behind()),
+        }
+    }
+
+    fn check_in(
+        &self,
+        path: &std::path::Path,
+        log: Arc<dyn ReadAt>,
+        position: LogPosition,
+    ) -> Result<(), HistoryError> {
+        Frames::new(Input::file(log), self.options.reader.limits).resume(position).map_err(
+            |error| match error {
+                mvcc_log_reader::ReadError::OtherGeneration => self.until_is_behind(),
+                other => HistoryError::from_read(path, other),
+            },
+        )
+    }
+
+    fn until_is_behind(&self) -> HistoryError {
+        let cause = "the position to stop at is not ahead in this source's history";
+        let remedy =
+            "to go back, restore into a new target from an archive that holds the position";
+        HistoryError::new(ErrorKind::Diverged, self.source.path(), cause, remedy)
+    }
+}
+
+/// The position before the first frame of a log by itself.
+fn bare_start(log: Option<LogPosition>) -> Position {
+    Position { log, boundary: None, highest: CommitTs(0), fingerprint: None }
+}
