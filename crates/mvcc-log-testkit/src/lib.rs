@@ -1,16 +1,18 @@
 //! What the workspace's tests share: engine-written fixtures with their right answers, a strict model that folds
-//! events, random workloads, and a handle on the real engine. It judges the product, so it uses none of it beyond
-//! the frame layout.
+//! events, random workloads, and a handle on the real engine. It judges the product, so its answers use none of it
+//! beyond the frame layout. Only [`synthetic`] uses the writer, to make inputs.
 
 mod contents;
 mod corpus;
 mod engine;
 pub mod logs;
 mod model;
+pub mod synthetic;
+pub mod wait;
 mod workload;
 
 pub use contents::Contents;
 pub use corpus::{Case, KEY_128, KEY_256, case, corpus, crashed, fixtures};
 pub use engine::{Engine, Setup};
-pub use model::{Model, parse_events};
+pub use model::{Model, parse_events, row_events};
 pub use workload::Workload;

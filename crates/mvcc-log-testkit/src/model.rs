@@ -14,6 +14,11 @@ pub fn parse_events(output: &[u8]) -> Vec<Value> {
         .collect()
 }
 
+/// The events that change rows.
+pub fn row_events(events: &[Value]) -> Vec<&Value> {
+    events.iter().filter(|event| event.get("rowid").is_some()).collect()
+}
+
 struct Table {
     /// The stored columns now, and before the transaction.
     columns: Vec<ColumnFacts>,

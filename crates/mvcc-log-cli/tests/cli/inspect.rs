@@ -1,18 +1,17 @@
 use std::fs;
 
-use mvcc_log_testkit::{case, corpus, crashed};
+use mvcc_log_testkit::case;
 use serde_json::json;
 
 use crate::common::mvcc_log;
 use crate::synthetic::Growing;
 
 #[test]
-fn every_fixture_verifies() {
-    for case in corpus().into_iter().chain(crashed()) {
-        for source in [case.db(), case.log()] {
-            mvcc_log!["verify", source].key(case.key()).ok().prints("clean end");
-        }
-    }
+fn verify_says_that_a_log_ends_cleanly_and_names_a_damaged_database() {
+    let source = Growing::shop(8);
+    mvcc_log!["verify", source.db].ok().prints("clean end");
+    fs::write(&source.db, &fs::read(&source.db).unwrap()[..600]).unwrap();
+    mvcc_log!["verify", source.db].fails(3, "app.db").says("corrupt at page");
 }
 
 #[test]

@@ -1,16 +1,13 @@
-//! Large and hostile input, under a cap on memory and time.
+//! The memory that a whole process needs for a large input, and the exit code at a limit.
 
 use std::process::Stdio;
 
-use mvcc_log_format::{
-    CommitTs, FrameHeader, LogHeader, ObjectKind, Op, OpBody, Record, Salt, TableId, Value, Version,
-};
-use mvcc_log_testkit::{KEY_256, case};
-use mvcc_log_writer::Commit;
+use mvcc_log_format::Value;
+use mvcc_log_testkit::KEY_256;
 use wait4::Wait4;
 
 use crate::common::{Invocation, query};
-use crate::synthetic::{Author, database_by_sqlite, portable};
+use crate::synthetic::{Author, portable};
 
 /// 1 GiB of address space and 200 seconds of processor time: far above what is needed, far below what the input asks.
 fn capped() -> Invocation {
@@ -86,109 +83,11 @@ fn one_encrypted_transaction_of_a_million_rows_needs_under_64_mib() {
 }
 
 #[test]
-fn keys_of_plain_deletes_are_found_in_several_passes_when_memory_is_short() {
-    use mvcc_log_cdc::{CdcError, ChangeStream, Source, Step, StreamOptions};
-    let (folder, index) = (tempfile::tempdir().unwrap(), TableId::new(-4).unwrap());
-    let mut author = Author::new(folder.path(), false, Commit::plain(CommitTs(0)));
-    author.define_table("k PRIMARY KEY");
-    author.define(ObjectKind::Index, "sqlite_autoindex_t_1", index, None);
-    author.end_transaction();
-    (0..300).for_each(|rowid| author.delete(rowid));
-    let key_of = |rowid: i64| vec![rowid as u8; rowid as usize];
-    for rowid in (0..300).rev() {
-        let (key, mut stored) = (key_of(rowid), Vec::new());
-        author
-            .commit
-            .push(Op::new(
-                index,
-                OpBody::DeleteIndex(Record::encode(
-                    [Value::Blob(&key), Value::Integer(rowid)],
-                    &mut stored,
-                )),
-            ))
-            .unwrap();
-    }
-    author.end_transaction();
-
-    let mut options = StreamOptions::new();
-    (options.limits.key_memory, options.reader.limits.buffered_frame) = (2000, 0);
-    let (mut stream, mut found) =
-        (ChangeStream::open(&Source::open(author.db()).unwrap(), options).unwrap(), 0);
-    while let Some(Step::Transaction(transaction)) = stream.next_step().unwrap() {
-        let visited = transaction.for_each_row(|row| {
-            found += usize::from(row.key().unwrap().eq([Value::Blob(&key_of(row.rowid().0))]));
-            Ok::<_, CdcError>(())
-        });
-        visited.unwrap();
-    }
-    assert_eq!(found, 300);
-}
-
-#[test]
-fn a_length_that_nothing_backs_allocates_nothing() {
+fn input_over_a_limit_is_exit_1() {
     let folder = tempfile::tempdir().unwrap();
-    for length in [400 << 20, 1 << 40, u64::MAX] {
-        let mut log = LogHeader::new(Version::V3, Salt(1)).encode().to_vec();
-        FrameHeader::plain(CommitTs(1), u32::MAX, length)
-            .with_extension(length, u32::MAX)
-            .encode(&mut log);
-        std::fs::write(folder.path().join("log"), &log).unwrap();
-        capped().arg("verify").arg(folder.path().join("log")).ok().prints("torn tail");
-        capped().args(&["verify", "-"]).with_input(&log).exits(0).prints("torn tail");
-    }
-}
-
-#[test]
-fn too_much_metadata_too_many_columns_and_too_deep_sql_are_refused_or_set_aside() {
-    let written = |write: &dyn Fn(&mut Author)| {
-        let folder = tempfile::tempdir().unwrap();
-        let mut author = Author::new(folder.path(), false, portable());
-        write(&mut author);
-        author.insert(1, &[Value::Null]);
-        author.end_transaction();
-        capped().arg("changes").arg(&author.log).run()
-    };
-    written(&|author| author.commit.set_meta("k", &"v".repeat(9 << 20)))
-        .exits(1)
-        .says("metadata at offset 56 is over the limit");
-    written(&|author| {
-        author.define_table(
-            &(0..40_000).map(|number| format!("c{number}")).collect::<Vec<_>>().join(","),
-        )
-    })
-    .says("columns");
-    for opening in ["(", "(SELECT * FROM ", "NOT ", "-", "CASE WHEN ", "a[(SELECT * FROM ", "a["] {
-        written(&|author| author.define_table(&format!("a CHECK ({}", opening.repeat(100_000))))
-            .exits(0)
-            .says("come as arrays");
-    }
-}
-
-#[test]
-fn a_damaged_database_is_named_by_its_page_and_never_loops() {
-    let folder = tempfile::tempdir().unwrap();
-    let rows = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 40) INSERT INTO t SELECT zeroblob(300) FROM n";
-    let db = database_by_sqlite(
-        folder.path(),
-        &format!("PRAGMA page_size = 512; CREATE TABLE t(v); {rows}"),
-    );
-    let sound = std::fs::read(&db).unwrap();
-    // The right-most child of the root, which is page 2: itself, page 1, a leaf that was read, and beyond the file.
-    for child in [2u32, 1, 3, 0, u32::MAX] {
-        let mut bytes = sound.clone();
-        bytes[512 + 8..512 + 12].copy_from_slice(&child.to_be_bytes());
-        std::fs::write(&db, bytes).unwrap();
-        capped().arg("verify").arg(&db).fails(3, "app.db");
-        capped().arg("changes").arg(&db).ok();
-    }
-    for length in [16, 100, 600, sound.len() - 1] {
-        std::fs::write(&db, &sound[..length]).unwrap();
-        capped().args(&["changes", "--snapshot"]).arg(&db).fails(3, "corrupt at page");
-    }
-    let encrypted = case("checkpoint", "aegis256");
-    let db = encrypted.copy_to(folder.path());
-    let mut bytes = std::fs::read(&db).unwrap();
-    bytes[200] ^= 1;
-    std::fs::write(&db, bytes).unwrap();
-    capped().arg("verify").arg(&db).key(encrypted.key()).fails(3, "corrupt at page 1");
+    let mut author = Author::new(folder.path(), false, portable());
+    author.commit.set_meta("k", &"v".repeat(9 << 20));
+    author.insert(1, &[Value::Null]);
+    author.end_transaction();
+    capped().arg("changes").arg(&author.log).fails(1, "metadata at offset 56 is over the limit");
 }

@@ -1,18 +1,17 @@
 //! Runs the real binary as a user would.
-#![allow(dead_code, reason = "each test target uses a part")]
+#![allow(dead_code, unused_imports, reason = "each test target uses a part")]
 
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{Receiver, channel};
-use std::time::{Duration, Instant};
 
 use mvcc_log_testkit::parse_events;
+pub(crate) use mvcc_log_testkit::row_events;
+use mvcc_log_testkit::wait::PATIENCE;
+pub(crate) use mvcc_log_testkit::wait::eventually;
 use serde_json::Value;
-
-/// Only a broken build waits this long.
-const PATIENCE: Duration = Duration::from_secs(60);
 
 /// `mvcc_log!["changes", path]`: arguments of mixed types.
 macro_rules! mvcc_log {
@@ -212,22 +211,8 @@ impl Drop for Running {
     }
 }
 
-#[track_caller]
-pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_millis(5));
-    }
-}
-
 pub(crate) fn append(path: &Path, bytes: &[u8]) {
     std::fs::OpenOptions::new().append(true).open(path).unwrap().write_all(bytes).unwrap();
-}
-
-/// The events that change rows.
-pub(crate) fn row_events(events: &[Value]) -> Vec<&Value> {
-    events.iter().filter(|event| event.get("rowid").is_some()).collect()
 }
 
 /// The first column of the first row, as text; `None` if the query fails or finds nothing.
