@@ -20,8 +20,14 @@ impl Key {
     /// Reads hex digits as people save them. Letter case, `0x`, surrounding white space and a byte-order mark do
     /// not matter, and UTF-16, which Windows PowerShell writes, is read too.
     pub fn from_hex(text: impl AsRef<[u8]>) -> Result<Self, CryptoError> {
-        let ascii = to_ascii(text.as_ref())?;
-        let digits = match ascii.trim_ascii() {
+        let (text, mut decoder) = (text.as_ref(), encoding_rs::UTF_8.new_decoder());
+        // The decoder never grows this buffer, so the only copy of the text is the one that is wiped.
+        let capacity =
+            decoder.max_utf8_buffer_length(text.len()).ok_or(CryptoError::MalformedKey)?;
+        let mut decoded = Zeroizing::new(String::with_capacity(capacity));
+        // Malformed text becomes U+FFFD, which is no hex digit.
+        let _ = decoder.decode_to_string(text, &mut decoded, true);
+        let digits = match decoded.trim().as_bytes() {
             [b'0', b'x' | b'X', digits @ ..] | digits => digits,
         };
         let mut buffer = Zeroizing::new([0; 32]);
@@ -34,19 +40,6 @@ impl Key {
     pub fn expose(&self) -> &[u8] {
         &self.0
     }
-}
-
-fn to_ascii(text: &[u8]) -> Result<Zeroizing<Vec<u8>>, CryptoError> {
-    let (units, low_byte) = match text {
-        [0xff, 0xfe, units @ ..] => (units, 0),
-        [0xfe, 0xff, units @ ..] => (units, 1),
-        [0xef, 0xbb, 0xbf, bytes @ ..] | bytes => return Ok(Zeroizing::new(bytes.to_vec())),
-    };
-    let (units, odd_byte) = units.as_chunks::<2>();
-    if !odd_byte.is_empty() || units.iter().any(|unit| unit[1 - low_byte] != 0) {
-        return Err(CryptoError::MalformedKey);
-    }
-    Ok(Zeroizing::new(units.iter().map(|unit| unit[low_byte]).collect()))
 }
 
 impl fmt::Debug for Key {

@@ -65,8 +65,13 @@ fn keys_are_read_as_people_save_them() {
     let utf16 = |bytes: fn(u16) -> [u8; 2]| {
         format!("\u{feff}{HEX}\r\n").encode_utf16().flat_map(bytes).collect::<Vec<u8>>()
     };
-    let texts = [HEX.to_uppercase(), format!("  0x{HEX}\n"), format!("\u{feff}0X{HEX}\r\n")]
-        .map(String::into_bytes);
+    let texts = [
+        HEX.to_uppercase(),
+        format!("{HEX}\u{a0}{}", " ".repeat(5000)),
+        format!("  0x{HEX}\n"),
+        format!("\u{feff}0X{HEX}\r\n"),
+    ]
+    .map(String::into_bytes);
     for text in texts.into_iter().chain([utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)]) {
         assert_eq!(Key::from_hex(&text).unwrap().expose(), (0..16).collect::<Vec<u8>>());
     }
@@ -80,6 +85,16 @@ fn keys_are_read_as_people_save_them() {
         &format!("{HEX}\n{HEX}"),
     ] {
         assert_eq!(Key::from_hex(text).unwrap_err(), CryptoError::MalformedKey);
+    }
+    // Half a UTF-16 unit, a unit whose low byte is a digit, UTF-16 with no mark, and a byte that is no UTF-8.
+    let sound = utf16(u16::to_le_bytes);
+    for bytes in [
+        [&sound[..], b" "].concat(),
+        [&sound[..3], &[1], &sound[4..]].concat(),
+        sound[2..].to_vec(),
+        [HEX.as_bytes(), &[0xff]].concat(),
+    ] {
+        assert_eq!(Key::from_hex(bytes).unwrap_err(), CryptoError::MalformedKey);
     }
 }
 
