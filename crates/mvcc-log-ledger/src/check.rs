@@ -6,9 +6,10 @@ use std::path::Path;
 use rusqlite::Connection;
 use serde::Serialize;
 
+use crate::binding::Binding;
 use crate::error::{CorruptRow, Error, Result};
 use crate::ledger::Ledger;
-use crate::record::{Binding, Record};
+use crate::record::Record;
 use crate::schema::{Layout, Table, Tables};
 use crate::shape::Shape;
 use crate::{checkpoint, file, migration, narrow, sql, wide};
@@ -49,7 +50,7 @@ pub struct CheckReport {
 pub fn check(path: impl AsRef<Path>, table: Option<&str>) -> Result<CheckReport> {
     let reader = file::open_read_only(path.as_ref())?;
     let db = &reader.db;
-    // A row that breaks a constraint is to be named, not to fail the check of the pages.
+    // Otherwise SQLite's integrity check calls the file damaged for one bad row, which we can name.
     db.pragma_update(None, "ignore_check_constraints", true)?;
     sql::atomically(db, || inspect(db, &Ledger::find(db, table)?.tables))
 }
@@ -127,9 +128,11 @@ fn check_wide_rows(
         report.wide_rows += 1;
         let mut record = wide::decode(table, row).map_err(Error::CorruptRow);
         if layout.has_narrow {
-            record = record.and_then(|record| migration::unique(db, tables, table, record));
+            record = record.and_then(|record| {
+                migration::require_no_narrow_duplicate(db, tables, table, record)
+            });
         }
-        report.sound(record).map(drop)
+        report.keep_if_sound(record).map(drop)
     })
 }
 
@@ -137,7 +140,8 @@ fn check_narrow_rows(db: &Connection, tables: &Tables, report: &mut CheckReport)
     let mut last_sequences = BTreeMap::new();
     sql::for_each(db, &narrow::select(tables), |row| {
         report.narrow_rows += 1;
-        let record = report.sound(narrow::decode(tables, row).map_err(Error::CorruptRow))?;
+        let record =
+            report.keep_if_sound(narrow::decode(tables, row).map_err(Error::CorruptRow))?;
         if let Some(Record { binding: Binding { shard, incarnation, .. }, sequence, .. }) = record {
             let last = last_sequences.entry((shard, incarnation)).or_insert(sequence);
             *last = sequence.max(*last);
@@ -145,14 +149,14 @@ fn check_narrow_rows(db: &Connection, tables: &Tables, report: &mut CheckReport)
         Ok(())
     })?;
     for ((shard, incarnation), last) in last_sequences {
-        report.corrupt.extend(checkpoint::falls_behind(db, tables, &shard, incarnation, last)?);
+        report.corrupt.extend(checkpoint::fault_if_behind(db, tables, &shard, incarnation, last)?);
     }
     Ok(())
 }
 
 impl CheckReport {
     /// The record if it is sound; a corrupt one goes into the report.
-    fn sound(&mut self, record: Result<Record>) -> Result<Option<Record>> {
+    fn keep_if_sound(&mut self, record: Result<Record>) -> Result<Option<Record>> {
         match record {
             Err(Error::CorruptRow(row)) => {
                 self.corrupt.push(*row);

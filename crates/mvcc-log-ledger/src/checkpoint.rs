@@ -6,12 +6,12 @@
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Row};
 
+use crate::binding::{Epoch, Incarnation};
 use crate::error::{CorruptRow, Error, Result};
 use crate::json::Json;
 use crate::narrow::{self, ShardId};
-use crate::record::{Epoch, Incarnation};
 use crate::schema::{Layout, Table, Tables};
-use crate::sql::{self, Strict};
+use crate::sql::{self, StrictRow};
 use crate::wide;
 
 /// How far a shard's incarnation has come.
@@ -38,14 +38,15 @@ impl Checkpoint {
 }
 
 /// One checkpoint table.
-struct Source<'a> {
+struct CheckpointTable<'a> {
     table: &'a Table,
     select: String,
     filter: &'static str,
+    /// A lower sequence is corrupt.
     least_sequence: i64,
 }
 
-impl<'a> Source<'a> {
+impl<'a> CheckpointTable<'a> {
     fn own(tables: &'a Tables) -> Self {
         let select = format!(
             "SELECT coalesce(s.json, c.shard) AS shard, incarnation, epoch, sequence
@@ -61,11 +62,11 @@ impl<'a> Source<'a> {
         let select = format!(
             "SELECT shard_json, incarnation, authority_epoch, commit_sequence FROM {table}"
         );
-        Self { table, select, filter: wide::OF_INCARNATION, least_sequence: 1 }
+        Self { table, select, filter: wide::MATCHES_INCARNATION, least_sequence: 1 }
     }
 
     fn decode(&self, row: &Row<'_>) -> Result<Checkpoint, Box<CorruptRow>> {
-        let row = Strict(row);
+        let row = StrictRow(row);
         let checkpoint = || {
             row.text(0)?;
             row.integer(1)?;
@@ -93,6 +94,7 @@ fn corrupt(table: &Table, shard: &Json, incarnation: Incarnation, cause: &str) -
     CorruptRow::new(&table.name, [shard.as_str().into(), ValueRef::Integer(incarnation.0)], cause)
 }
 
+/// What the legacy checkpoint tables say. If there are several, they have to agree.
 fn read_legacy(
     db: &Connection,
     layout: &Layout,
@@ -101,7 +103,7 @@ fn read_legacy(
 ) -> Result<Option<Checkpoint>> {
     let mut agreed = None;
     for table in &layout.legacy_checkpoints {
-        for checkpoint in Source::legacy(table).read(db, shard, incarnation)? {
+        for checkpoint in CheckpointTable::legacy(table).read(db, shard, incarnation)? {
             if *agreed.get_or_insert(checkpoint) != checkpoint {
                 let cause = "another checkpoint table disagrees; rename the one of another ledger";
                 return Err(corrupt(table, shard, incarnation, cause).into());
@@ -130,7 +132,7 @@ pub(crate) fn read(
     if !layout.has_narrow {
         return Ok(legacy);
     }
-    let own = Source::own(tables).read(db, shard, incarnation)?.pop();
+    let own = CheckpointTable::own(tables).read(db, shard, incarnation)?.pop();
     if own.is_none() && narrow::has_rows(db, tables, shard, incarnation)? {
         let cause = "it is missing, although there are records";
         return Err(corrupt(&tables.checkpoints, shard, incarnation, cause).into());
@@ -138,7 +140,8 @@ pub(crate) fn read(
     Ok(own.into_iter().chain(legacy).reduce(Checkpoint::highest))
 }
 
-/// Raises the ledger's own checkpoint to at least `to`. Damage in it is left to be seen.
+/// Raises the ledger's own checkpoint to at least `to`. A corrupt one is not overwritten, so
+/// that it is still reported.
 pub(crate) fn raise(
     db: &Connection,
     tables: &Tables,
@@ -157,7 +160,7 @@ pub(crate) fn raise(
 
 /// The checkpoint that covers moved rows, whose highest values are `moved`. A legacy checkpoint
 /// alone decides the epoch, so that moving a row fences nobody.
-pub(crate) fn inherited(
+pub(crate) fn covering_moved_rows(
     db: &Connection,
     layout: &Layout,
     shard: &Json,
@@ -177,9 +180,9 @@ pub(crate) fn corrupt_rows(
     tables: &Tables,
     layout: &Layout,
 ) -> Result<Vec<CorruptRow>> {
-    let own = layout.has_narrow.then(|| Source::own(tables));
+    let own = layout.has_narrow.then(|| CheckpointTable::own(tables));
     let mut corrupt = Vec::new();
-    for source in layout.legacy_checkpoints.iter().map(Source::legacy).chain(own) {
+    for source in layout.legacy_checkpoints.iter().map(CheckpointTable::legacy).chain(own) {
         sql::for_each(db, &source.select, |row| {
             corrupt.extend(source.decode(row).err().map(|row| *row));
             Ok(())
@@ -189,14 +192,14 @@ pub(crate) fn corrupt_rows(
 }
 
 /// The fault of the ledger's own checkpoint, if it would hand out a sequence up to `last` again.
-pub(crate) fn falls_behind(
+pub(crate) fn fault_if_behind(
     db: &Connection,
     tables: &Tables,
     shard: &Json,
     incarnation: Incarnation,
     last: i64,
 ) -> Result<Option<CorruptRow>> {
-    match Source::own(tables).read(db, shard, incarnation) {
+    match CheckpointTable::own(tables).read(db, shard, incarnation) {
         Ok(own) if own.iter().all(|own| own.sequence < last) => {
             let cause = format!("it is missing or behind the record with sequence {last}");
             Ok(Some(corrupt(&tables.checkpoints, shard, incarnation, &cause)))

@@ -1,4 +1,4 @@
-//! JSON that keeps its bytes, and a reading of it that hides no duplicate key and rounds no number.
+//! JSON kept as text. It is compared without `serde_json::Value`, which drops duplicate keys and rounds numbers.
 
 use std::collections::BTreeMap;
 use std::fmt;

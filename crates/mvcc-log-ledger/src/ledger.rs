@@ -2,10 +2,11 @@
 
 use rusqlite::Connection;
 
+use crate::binding::{Binding, Epoch, Incarnation};
 use crate::checkpoint::{self, Checkpoint};
 use crate::error::{CorruptRow, Error, Result};
 use crate::json::{self, Json};
-use crate::record::{Binding, Epoch, Incarnation, Record};
+use crate::record::Record;
 use crate::schema::{self, Layout, Tables};
 use crate::submission::Submission;
 use crate::{narrow, scope, shape, sql, wide};
@@ -104,7 +105,7 @@ impl Ledger {
         incarnation: Incarnation,
     ) -> Result<Binding> {
         self.write(tx, |layout| {
-            let current = self.current(tx, layout, shard, incarnation)?;
+            let current = self.checkpoint_for_write(tx, layout, shard, incarnation)?;
             let epoch = current.map_or(0, |current| current.epoch.0);
             let epoch = Epoch(epoch.checked_add(1).ok_or(Error::Exhausted("authority epoch"))?);
             let binding = Binding::new(shard.clone(), incarnation, epoch);
@@ -115,7 +116,7 @@ impl Ledger {
 
     /// The record with this identity, fenced or not. A corrupt one is [`Error::CorruptRow`].
     pub fn get(&self, db: &Connection, binding: &Binding, key: &str) -> Result<Option<Record>> {
-        sql::atomically(db, || self.record(db, &self.tables.layout(db)?, binding, key))
+        sql::atomically(db, || self.find_record(db, &self.tables.layout(db)?, binding, key))
     }
 
     /// The current epoch and last sequence, or `None` if the incarnation was never written to.
@@ -138,7 +139,7 @@ impl Ledger {
         sql::atomically(tx, || work(&self.tables.layout(tx)?))
     }
 
-    /// Moves the checkpoint up to `binding` and `sequence`, and prunes behind it.
+    /// Moves the checkpoint up to `binding` and `sequence`, and prunes records of earlier epochs.
     fn advance(
         &self,
         tx: &Connection,
@@ -147,9 +148,9 @@ impl Ledger {
         sequence: i64,
     ) -> Result<narrow::ShardId> {
         if !layout.has_narrow {
-            self.tables.switch(tx, layout)?;
+            self.tables.switch_to_narrow(tx, layout)?;
         }
-        let shard = narrow::intern(tx, &self.tables, &binding.shard)?;
+        let shard = narrow::find_or_add_shard(tx, &self.tables, &binding.shard)?;
         let reached = Checkpoint { epoch: binding.epoch, sequence };
         checkpoint::raise(tx, &self.tables, shard, binding.incarnation, reached)?;
         narrow::prune(tx, &self.tables, shard, binding)?;
@@ -157,7 +158,7 @@ impl Ledger {
     }
 
     /// The checkpoint that a write starts from.
-    fn current(
+    fn checkpoint_for_write(
         &self,
         db: &Connection,
         layout: &Layout,
@@ -171,7 +172,7 @@ impl Ledger {
         Ok(current)
     }
 
-    fn record(
+    fn find_record(
         &self,
         db: &Connection,
         layout: &Layout,
@@ -198,15 +199,16 @@ impl Ledger {
 
     fn classify(&self, db: &Connection, layout: &Layout, submitted: Record) -> Result<Outcome> {
         let binding = &submitted.binding;
-        let original = self.record(db, layout, binding, &submitted.key)?;
-        match (self.current(db, layout, &binding.shard, binding.incarnation), original) {
-            // Ahead of a replay, so that the answer does not depend on how far pruning has come.
+        let original = self.find_record(db, layout, binding, &submitted.key)?;
+        match (self.checkpoint_for_write(db, layout, &binding.shard, binding.incarnation), original)
+        {
+            // Fencing outranks a replay. Otherwise the answer would change once the record is pruned.
             (Ok(Some(current)), _) if binding.epoch < current.epoch => {
                 Ok(Outcome::Fenced(current.epoch))
             }
-            // A sound record answers even beside a corrupt checkpoint: that admits no write.
+            // A known record is answered even if the checkpoint is corrupt, since nothing is written.
             (Ok(_) | Err(Error::CorruptRow(_)), Some(original)) => {
-                Ok(compare(original, &submitted))
+                Ok(answer_retry(original, &submitted))
             }
             (Err(error), _) => Err(error),
             (Ok(current), None) => {
@@ -219,7 +221,7 @@ impl Ledger {
     }
 }
 
-fn compare(original: Record, retry: &Record) -> Outcome {
+fn answer_retry(original: Record, retry: &Record) -> Outcome {
     if original.digest != retry.digest {
         Outcome::Conflict(original)
     } else if json::same(original.durability.as_str(), retry.durability.as_str())

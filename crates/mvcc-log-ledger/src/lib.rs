@@ -40,6 +40,7 @@
 //! - Opening, a commit and a migration step each touch a bounded number of rows.
 //! - The name of every table and index that a ledger creates starts with the ledger's name.
 
+mod binding;
 mod check;
 mod checkpoint;
 mod error;
@@ -58,6 +59,7 @@ mod sql;
 mod submission;
 mod wide;
 
+pub use binding::{Binding, Epoch, Incarnation};
 pub use check::{CheckReport, check};
 pub use checkpoint::Checkpoint;
 pub use error::{CorruptRow, Error};
@@ -65,6 +67,6 @@ pub use json::Json;
 pub use ledger::{Ledger, Outcome};
 pub use migrate::{MigrateOptions, Progress, migrate};
 pub use migration::{Migration, MigrationReport};
-pub use record::{Binding, Epoch, Incarnation, Record};
+pub use record::Record;
 pub use shape::Shape;
 pub use submission::Submission;

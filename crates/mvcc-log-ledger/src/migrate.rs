@@ -10,7 +10,7 @@ use rusqlite::Connection;
 use crate::error::{Error, Result};
 use crate::ledger::Ledger;
 use crate::migration::{DEFAULT_ROWS_PER_STEP, Migration, MigrationReport};
-use crate::wide::{Position, Scan};
+use crate::wide::{RowKey, Scan};
 use crate::{file, sql};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(5);
@@ -67,7 +67,7 @@ pub fn migrate(
 ) -> Result<MigrationReport> {
     let mut db = file::open_writable(path.as_ref())?;
     db.busy_handler(Some(poll_briefly))?;
-    let ledger = patiently(options, || Ledger::find(&db, table))?;
+    let ledger = retry_while_busy(options, || Ledger::find(&db, table))?;
     let total = count_wide_rows(&db, &ledger, options)?;
 
     let mut migration = Migration::new(&ledger).rows_per_step(options.rows_per_step);
@@ -79,7 +79,7 @@ pub fn migrate(
             (ControlFlow::Continue(()), Some(pause)) => sleep(pause),
             _ => return Ok(report.clone()),
         }
-        pause = patiently(options, || migration.step(&mut db))?;
+        pause = retry_while_busy(options, || migration.step(&mut db))?;
     }
 }
 
@@ -90,7 +90,10 @@ fn poll_briefly(polls: i32) -> bool {
     polls < 200
 }
 
-fn patiently<T>(options: &MigrateOptions, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+fn retry_while_busy<T>(
+    options: &MigrateOptions,
+    mut attempt: impl FnMut() -> Result<T>,
+) -> Result<T> {
     let start = Instant::now();
     loop {
         match attempt() {
@@ -102,13 +105,13 @@ fn patiently<T>(options: &MigrateOptions, mut attempt: impl FnMut() -> Result<T>
 
 /// Counts in short reads: with a rollback journal, one long read would hold up every commit.
 fn count_wide_rows(db: &Connection, ledger: &Ledger, options: &MigrateOptions) -> Result<u64> {
-    let (mut total, mut next) = (0, Some(Position::new()));
+    let (mut total, mut next) = (0, Some(RowKey::new()));
     while let Some(after) = next {
         let count = || match ledger.tables.layout(db)?.wide {
             Some(table) => Scan::new(db, &table)?.count(&after, ROWS_COUNTED_PER_READ),
             None => Ok((0, None)),
         };
-        let (rows, last) = patiently(options, || sql::atomically(db, count))?;
+        let (rows, last) = retry_while_busy(options, || sql::atomically(db, count))?;
         (total, next) = (total + rows, last);
     }
     Ok(total)

@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 use rusqlite::{Connection, TransactionBehavior};
 use serde::Serialize;
 
+use crate::binding::Binding;
 use crate::checkpoint::{self, Checkpoint};
 use crate::error::{CorruptRow, Error, Result};
 use crate::ledger::Ledger;
-use crate::record::{Binding, Record};
+use crate::record::Record;
 use crate::schema::{Layout, Table, Tables};
 use crate::shape::Shape;
-use crate::wide::{self, Position, Scan};
+use crate::wide::{self, RowKey, Scan};
 use crate::{narrow, sql};
 
 pub(crate) const DEFAULT_ROWS_PER_STEP: usize = 256;
@@ -57,8 +58,8 @@ pub struct Migration {
     tables: Tables,
     rows_per_step: usize,
     /// Every wide row up to here is corrupt and in the report. `None` after the last row.
-    visited: Option<Position>,
-    moved_before_this_pass: Option<u64>,
+    visited: Option<RowKey>,
+    moved_at_last_restart: Option<u64>,
     report: MigrationReport,
 }
 
@@ -67,7 +68,7 @@ pub struct Migration {
 struct Step {
     moved: u64,
     corrupt: Vec<CorruptRow>,
-    resume_after: Option<Position>,
+    resume_after: Option<RowKey>,
 }
 
 impl Migration {
@@ -76,8 +77,8 @@ impl Migration {
         Self {
             tables: ledger.tables.clone(),
             rows_per_step: DEFAULT_ROWS_PER_STEP,
-            visited: Some(Position::new()),
-            moved_before_this_pass: None,
+            visited: Some(RowKey::new()),
+            moved_at_last_restart: None,
             report: MigrationReport {
                 table: ledger.name().to_owned(),
                 finished: false,
@@ -119,7 +120,7 @@ impl Migration {
         let locked_at = Instant::now();
         let mut layout = tables.layout(&tx)?;
         if !layout.has_narrow {
-            tables.switch(&tx, &layout)?;
+            tables.switch_to_narrow(&tx, &layout)?;
             layout = tables.layout(&tx)?;
         }
         let step = match &layout.wide {
@@ -131,7 +132,7 @@ impl Migration {
         self.report.moved += step.moved;
         self.report.corrupt.extend(step.corrupt);
         self.visited = step.resume_after;
-        Ok(Some(fair_pause(locked_at.elapsed())))
+        Ok(Some(pause_for_waiting_writers(locked_at.elapsed())))
     }
 
     /// Only reads, so a run with nothing to move takes no write lock.
@@ -145,7 +146,7 @@ impl Migration {
                     return Ok(None);
                 }
             }
-            Ok(Some((checkpoint::corrupt_rows(db, tables, &layout)?, tables.retired(db)?)))
+            Ok(Some((checkpoint::corrupt_rows(db, tables, &layout)?, tables.retired_objects(db)?)))
         })?;
         let Some((corrupt, retired)) = findings else { return self.start_over() };
         report.corrupt.extend(corrupt);
@@ -154,13 +155,14 @@ impl Migration {
         Ok(None)
     }
 
-    /// Rows got behind the position, as when a `VACUUM` between two steps renumbers rowids.
+    /// Scans again from the first row, since some were passed over: a `VACUUM` between two steps can
+    /// renumber rowids. If the last such scan moved nothing, another will not either.
     fn start_over(&mut self) -> Result<Option<Duration>> {
-        if self.moved_before_this_pass.replace(self.report.moved) == Some(self.report.moved) {
+        if self.moved_at_last_restart.replace(self.report.moved) == Some(self.report.moved) {
             let table = &self.tables.wide.name;
             return Err(Error::Damaged(format!("some rows of {table:?} cannot be reached")));
         }
-        self.visited = Some(Position::new());
+        self.visited = Some(RowKey::new());
         self.report.corrupt.clear();
         Ok(Some(Duration::ZERO))
     }
@@ -170,19 +172,22 @@ impl Migration {
         tx: &Connection,
         layout: &Layout,
         wide: &Table,
-        after: &Position,
+        after: &RowKey,
     ) -> Result<Step> {
         let tables = &self.tables;
         let scan = Scan::new(tx, wide)?;
         let batch = scan.read(after, self.rows_per_step, BYTES_PER_STEP)?;
         let mut step = Step::default();
         let mut reached = HashMap::new();
-        for (position, row) in batch.rows {
-            match row.map_err(Error::CorruptRow).and_then(|row| unique(tx, tables, wide, row)) {
+        for (row_key, row) in batch.rows {
+            match row
+                .map_err(Error::CorruptRow)
+                .and_then(|row| require_no_narrow_duplicate(tx, tables, wide, row))
+            {
                 Ok(record) => {
-                    let shard = narrow::intern(tx, tables, &record.binding.shard)?;
+                    let shard = narrow::find_or_add_shard(tx, tables, &record.binding.shard)?;
                     narrow::insert(tx, tables, shard, &record)?;
-                    scan.delete(&position)?;
+                    scan.delete(&row_key)?;
                     step.moved += 1;
 
                     let Binding { shard: json, incarnation, epoch } = record.binding;
@@ -193,10 +198,10 @@ impl Migration {
                 Err(Error::CorruptRow(row)) => step.corrupt.push(*row),
                 Err(error) => return Err(error),
             }
-            step.resume_after = Some(position);
+            step.resume_after = Some(row_key);
         }
         for ((json, incarnation), (shard, moved)) in reached {
-            let inherited = checkpoint::inherited(tx, layout, &json, incarnation, moved)?;
+            let inherited = checkpoint::covering_moved_rows(tx, layout, &json, incarnation, moved)?;
             checkpoint::raise(tx, tables, shard, incarnation, inherited)?;
         }
         if batch.is_last {
@@ -207,8 +212,8 @@ impl Migration {
     }
 }
 
-/// Passes on a wide record unless a narrow one has its identity.
-pub(crate) fn unique(
+/// Gives the wide record back, or calls it corrupt if a narrow one has its identity.
+pub(crate) fn require_no_narrow_duplicate(
     db: &Connection,
     tables: &Tables,
     wide: &Table,
@@ -223,6 +228,6 @@ pub(crate) fn unique(
 
 /// SQLite has no queue for its lock. A waiter polls, and sleeps at most 2 ms longer than it has
 /// waited so far, up to 100 ms. Pausing that long lets it wake while the lock is free.
-fn fair_pause(held: Duration) -> Duration {
+fn pause_for_waiting_writers(held: Duration) -> Duration {
     held.min(Duration::from_millis(100)) + Duration::from_millis(3)
 }

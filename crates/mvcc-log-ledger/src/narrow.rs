@@ -2,29 +2,14 @@
 
 use rusqlite::{Connection, OptionalExtension, Row, params};
 
+use crate::binding::{Binding, Epoch, Incarnation};
 use crate::error::{CorruptRow, Error, Result};
 use crate::json::Json;
 use crate::receipt;
-use crate::record::{Binding, Epoch, Incarnation, Record};
+use crate::record::Record;
 use crate::schema::Tables;
 use crate::scope::Scope;
-use crate::sql::{self, Cell, Strict};
-
-pub(crate) const COLUMNS: [&str; 13] = [
-    "shard",
-    "shard_incarnation",
-    "epoch",
-    "key",
-    "digest",
-    "sequence",
-    "operation",
-    "durability",
-    "committed_at",
-    "transaction_id",
-    "priority",
-    "opened_before",
-    "verbatim",
-];
+use crate::sql::{self, OwnedValue, StrictRow};
 
 const PRUNED_PER_WRITE: u32 = 64;
 
@@ -60,7 +45,7 @@ fn require_within(field: &'static str, text: &str, limit: usize) -> Result<()> {
 pub(crate) struct ShardId(pub(crate) i64);
 
 /// Stores `shard` unless it is there already.
-pub(crate) fn intern(db: &Connection, tables: &Tables, shard: &Json) -> Result<ShardId> {
+pub(crate) fn find_or_add_shard(db: &Connection, tables: &Tables, shard: &Json) -> Result<ShardId> {
     let find = format!("SELECT id FROM {} WHERE json = ?1", tables.shards);
     let id = db.prepare_cached(&find)?.query_row([shard.as_str()], |row| row.get(0)).optional()?;
     if let Some(id) = id {
@@ -87,7 +72,7 @@ pub(crate) fn select(tables: &Tables) -> String {
 
 /// Validates a row of [`select`].
 pub(crate) fn decode(tables: &Tables, row: &Row<'_>) -> Result<Record, Box<CorruptRow>> {
-    let row = Strict(row);
+    let row = StrictRow(row);
     let record = || {
         if !row.is_null(12) && row.is_null(13) && row.is_null(14) {
             return Err("its verbatim text is gone".to_owned());
@@ -204,7 +189,7 @@ pub(crate) fn prune(
 ) -> Result<()> {
     let Tables { records, verbatim, .. } = tables;
     let rows = format!("FROM {records} WHERE shard = ?1 AND shard_incarnation = ?2");
-    let superseded: Vec<(Cell, Cell, Option<Cell>)> = sql::collect(
+    let superseded: Vec<(OwnedValue, OwnedValue, Option<OwnedValue>)> = sql::collect(
         db,
         &format!("SELECT epoch, key, verbatim {rows} AND epoch < ?3 LIMIT {PRUNED_PER_WRITE}"),
         (shard.0, current.incarnation.0, current.epoch.0),

@@ -1,25 +1,10 @@
-//! Rebuilding a receipt from its record, and validating a stored one against it.
+//! Validating a stored receipt against its record.
 
-use crate::json::{self, Json, Object};
+use crate::json::{self, Object};
 use crate::record::Record;
 
-pub(crate) fn rebuild(record: &Record) -> String {
-    format!(
-        concat!(
-            r#"{{"operation_id":{},"idempotency":{{"key":{},"command_digest":{}}},"#,
-            r#"{},"commit_sequence":{},"committed_at":{}}}"#
-        ),
-        Json::string(&record.operation_id),
-        Json::string(&record.key),
-        Json::string(&record.digest),
-        record.binding.json_members(),
-        record.sequence,
-        record.committed_at,
-    )
-}
-
-/// Holds every field of `receipt` against `record`, and returns the one that a wide row does not
-/// repeat: the commit sequence.
+/// Compares every field of `receipt` with `record`. Returns the commit sequence, the one field for
+/// which a wide row has no column.
 pub(crate) fn validate(receipt: &str, record: &Record) -> Result<i64, String> {
     const FIELDS: [&str; 7] = [
         "operation_id",

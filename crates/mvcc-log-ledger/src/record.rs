@@ -1,53 +1,8 @@
-//! A recorded commit and its identity.
+//! A recorded commit.
 
-use rusqlite::types::ValueRef;
-
+use crate::binding::Binding;
 use crate::json::Json;
-use crate::receipt;
 use crate::scope::Scope;
-
-/// One life of a shard. Each incarnation has its own epochs and commit sequence.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Incarnation(pub i64);
-
-/// A writer's term of authority. A higher epoch fences every lower one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Epoch(pub i64);
-
-/// Who is writing. With an idempotency key, it identifies a record.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub struct Binding {
-    /// The shard. Two spellings of one JSON value are two shards.
-    pub shard: Json,
-    /// The shard's incarnation.
-    pub incarnation: Incarnation,
-    /// The writer's authority epoch.
-    pub epoch: Epoch,
-}
-
-impl Binding {
-    /// A binding whose epoch was granted elsewhere; see also
-    /// [`Ledger::take_epoch`](crate::Ledger::take_epoch).
-    pub fn new(shard: Json, incarnation: Incarnation, epoch: Epoch) -> Self {
-        Self { shard, incarnation, epoch }
-    }
-
-    /// The members that a receipt and a scope both spell out.
-    pub(crate) fn json_members(&self) -> String {
-        let Self { shard, incarnation: Incarnation(incarnation), epoch: Epoch(epoch) } = self;
-        format!(r#""shard_id":{shard},"incarnation":{incarnation},"authority_epoch":{epoch}"#)
-    }
-
-    pub(crate) fn identity<'a>(&'a self, key: &'a str) -> [ValueRef<'a>; 4] {
-        [
-            self.shard.as_str().into(),
-            ValueRef::Integer(self.incarnation.0),
-            ValueRef::Integer(self.epoch.0),
-            key.into(),
-        ]
-    }
-}
 
 /// A commit as the ledger remembers it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,7 +15,7 @@ pub struct Record {
     pub(crate) durability: Json,
     pub(crate) committed_at: i64,
     pub(crate) scope: Scope,
-    /// A valid receipt that was spelled otherwise than [`receipt::rebuild`] spells it.
+    /// A valid receipt whose spelling differs from [`Self::rebuilt_receipt`].
     pub(crate) verbatim_receipt: Option<String>,
 }
 
@@ -102,7 +57,23 @@ impl Record {
 
     /// The original receipt, byte for byte.
     pub fn receipt_json(&self) -> String {
-        self.verbatim_receipt.clone().unwrap_or_else(|| receipt::rebuild(self))
+        self.verbatim_receipt.clone().unwrap_or_else(|| self.rebuilt_receipt())
+    }
+
+    /// The receipt in its usual spelling, which needs nothing but the record's fields.
+    pub(crate) fn rebuilt_receipt(&self) -> String {
+        format!(
+            concat!(
+                r#"{{"operation_id":{},"idempotency":{{"key":{},"command_digest":{}}},"#,
+                r#"{},"commit_sequence":{},"committed_at":{}}}"#
+            ),
+            Json::string(&self.operation_id),
+            Json::string(&self.key),
+            Json::string(&self.digest),
+            self.binding.json_members(),
+            self.sequence,
+            self.committed_at,
+        )
     }
 
     /// The original transaction scope, byte for byte.

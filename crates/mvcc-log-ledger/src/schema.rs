@@ -5,8 +5,8 @@ use std::fmt;
 use rusqlite::Connection;
 
 use crate::error::{Error, Result};
-use crate::shape::{self, Columns, Shape};
-use crate::{sql, wide};
+use crate::shape::{self, Columns, Shape, WIDE_COLUMNS, WIDE_MARKER, WIDE_SUFFIX};
+use crate::sql;
 
 /// A table of the main database. It displays as SQL.
 #[derive(Clone, Debug)]
@@ -31,13 +31,14 @@ impl fmt::Display for Table {
     }
 }
 
+/// The names of one ledger's tables. `docs/ledger.md` says what each holds.
 #[derive(Clone, Debug)]
 pub(crate) struct Tables {
     pub(crate) records: Table,
     pub(crate) shards: Table,
     pub(crate) checkpoints: Table,
     pub(crate) verbatim: Table,
-    /// What the ledger inherited from the wide shape.
+    /// Lists the tables, triggers and indexes that came with a wide ledger.
     legacy: Table,
     /// The wide table, from the switch until it is empty.
     pub(crate) wide: Table,
@@ -70,7 +71,7 @@ impl Tables {
             checkpoints: table("_checkpoints"),
             verbatim: table("_verbatim"),
             legacy: table("_legacy"),
-            wide: table("_wide"),
+            wide: table(WIDE_SUFFIX),
         }
     }
 
@@ -85,7 +86,7 @@ impl Tables {
     pub(crate) fn layout(&self, db: &Connection) -> Result<Layout> {
         // A read makes SQLite refresh the in-memory schema that the tests below consult.
         sql::exists(db, "SELECT 1 FROM main.sqlite_schema LIMIT 1", [])?;
-        if db.column_exists(Some("main"), self.records.name.as_str(), wide::MARKER_COLUMN)? {
+        if db.column_exists(Some("main"), self.records.name.as_str(), WIDE_MARKER)? {
             let checkpoints = shape::legacy_checkpoint_tables(db, &self.records.name)?;
             return Ok(Layout {
                 has_narrow: false,
@@ -134,7 +135,7 @@ impl Tables {
     fn create_tables(&self, db: &Connection) -> Result<()> {
         let Self { records, shards, checkpoints, verbatim, legacy, .. } = self;
         let (index, indexed) = (sql::in_main(&self.shard_index()), sql::quote(&shards.name));
-        // The records share no column name with the wide shape, so that its statements fail.
+        // The records share no column name with the wide shape, so that SQL written for that fails.
         // Not STRICT, which would close the whole file to older versions of SQLite.
         Ok(db.execute_batch(&format!(
             "CREATE TABLE {records}(
@@ -156,7 +157,7 @@ impl Tables {
     }
 
     /// Sets the wide table aside and gives its name to an empty narrow one. No row is touched.
-    pub(crate) fn switch(&self, db: &Connection, before: &Layout) -> Result<()> {
+    pub(crate) fn switch_to_narrow(&self, db: &Connection, before: &Layout) -> Result<()> {
         let Self { records, legacy, wide, .. } = self;
         self.require_lossless_move(db)?;
         self.require_free_names(db)?;
@@ -172,7 +173,8 @@ impl Tables {
             db.execute_batch(&format!("DROP TRIGGER {}", sql::in_main(trigger)))?;
         }
 
-        // A modern rename would point views at the draining table, where rows seem to vanish.
+        // Without this pragma, the rename would point the user's views at the wide table, and they
+        // would silently lose rows as those move.
         const PRAGMA: &str = "legacy_alter_table";
         let setting: bool = db.pragma_query_value(None, PRAGMA, |row| row.get(0))?;
         db.pragma_update(None, PRAGMA, true)?;
@@ -196,7 +198,7 @@ impl Tables {
     fn require_lossless_move(&self, db: &Connection) -> Result<()> {
         let name = &self.records.name;
         let columns = Columns::of(db, name)?.all;
-        if let Some(extra) = columns.iter().find(|name| !wide::COLUMNS.contains(&name.as_str())) {
+        if let Some(extra) = columns.iter().find(|name| !WIDE_COLUMNS.contains(&name.as_str())) {
             let cause = format!("a narrow row has no place for its column {extra:?}; drop that");
             return Err(Error::unusable(name, cause));
         }
@@ -229,7 +231,7 @@ impl Tables {
     }
 
     /// The definitions of the triggers and indexes that the wide table had at the switch.
-    pub(crate) fn retired(&self, db: &Connection) -> Result<Vec<String>> {
+    pub(crate) fn retired_objects(&self, db: &Connection) -> Result<Vec<String>> {
         let query = format!("SELECT sql FROM {} WHERE sql NOT NULL", self.legacy);
         sql::collect(db, &query, [], |row| row.get(0))
     }

@@ -1,16 +1,18 @@
-//! A transaction scope, less what its record already says.
+//! A transaction scope, stored without the fields that its record has already.
 
+use crate::binding::Binding;
 use crate::json::{self, Json, Object};
-use crate::record::Binding;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Scope {
+    /// The parts from which the usual spelling is rebuilt.
     Compact {
         transaction_id: String,
         priority: String,
         /// Microseconds before the commit, wrapping: a small number takes fewer bytes than a time.
         opened_before: i64,
     },
+    /// Any other scope, as it was given.
     Verbatim(Json),
 }
 

@@ -1,4 +1,4 @@
-//! Recognising tables by their columns. The shape is the format's only version.
+//! Recognising tables by their columns. The format has no version number besides them.
 
 use std::fmt;
 
@@ -6,8 +6,42 @@ use rusqlite::Connection;
 use serde::Serialize;
 
 use crate::error::{Error, Result};
-use crate::schema::Tables;
-use crate::{narrow, sql, wide};
+use crate::sql;
+
+const NARROW_COLUMNS: [&str; 13] = [
+    "shard",
+    "shard_incarnation",
+    "epoch",
+    "key",
+    "digest",
+    "sequence",
+    "operation",
+    "durability",
+    "committed_at",
+    "transaction_id",
+    "priority",
+    "opened_before",
+    "verbatim",
+];
+
+/// A table with this column is wide.
+pub(crate) const WIDE_MARKER: &str = "original_receipt_json";
+
+pub(crate) const WIDE_COLUMNS: [&str; 10] = [
+    "shard_json",
+    "incarnation",
+    "authority_epoch",
+    "idempotency_key",
+    "request_digest",
+    WIDE_MARKER,
+    "transaction_scope_json",
+    "operation_id",
+    "durability_json",
+    "committed_at_micros",
+];
+
+/// Added to a ledger's name, it names the wide table while its rows are moved.
+pub(crate) const WIDE_SUFFIX: &str = "_wide";
 
 /// How a ledger's records are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -67,10 +101,10 @@ pub(crate) fn find_ledger(db: &Connection, wanted: Option<&str>) -> Result<Strin
         tables.iter().filter(move |(_, columns)| columns.include(names)).map(|(name, _)| name)
     };
     let is_being_moved = |table: &String| {
-        with_columns(&narrow::COLUMNS).any(|name| Tables::new(name).wide.name == *table)
+        with_columns(&NARROW_COLUMNS).any(|name| table.strip_suffix(WIDE_SUFFIX) == Some(name))
     };
-    let mut ledgers: Vec<String> = with_columns(&narrow::COLUMNS)
-        .chain(with_columns(&wide::COLUMNS).filter(|table| !is_being_moved(table)))
+    let mut ledgers: Vec<String> = with_columns(&NARROW_COLUMNS)
+        .chain(with_columns(&WIDE_COLUMNS).filter(|table| !is_being_moved(table)))
         .cloned()
         .collect();
 
@@ -100,7 +134,7 @@ pub(crate) fn legacy_checkpoint_tables(db: &Connection, ledger: &str) -> Result<
         .filter(|(name, columns)| {
             // Other tables of a wide store have these columns too, under a longer key.
             columns.include(&["shard_json", "incarnation", "authority_epoch", "commit_sequence"])
-                && !columns.include(&wide::COLUMNS)
+                && !columns.include(&WIDE_COLUMNS)
                 && (name.to_ascii_lowercase().contains("checkpoint")
                     || columns.primary_key == ["shard_json", "incarnation"]
                     || columns.primary_key == ["incarnation", "shard_json"])

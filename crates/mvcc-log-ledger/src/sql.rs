@@ -60,12 +60,12 @@ pub(crate) fn atomically<T>(db: &Connection, work: impl FnOnce() -> Result<T>) -
 
 /// An owned SQL value. Unlike [`Value`], it can hold text that is not UTF-8.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Cell {
+pub(crate) enum OwnedValue {
     Text(Vec<u8>),
     Other(Value),
 }
 
-impl FromSql for Cell {
+impl FromSql for OwnedValue {
     fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
         Ok(match value {
             ValueRef::Text(bytes) => Self::Text(bytes.to_vec()),
@@ -74,7 +74,7 @@ impl FromSql for Cell {
     }
 }
 
-impl ToSql for Cell {
+impl ToSql for OwnedValue {
     fn to_sql(&self, target: Assign) -> rusqlite::Result<()> {
         match self {
             Self::Text(bytes) => ValueRef::Text(bytes).to_sql(target),
@@ -85,9 +85,9 @@ impl ToSql for Cell {
 
 /// A stored row, read without coercion. An error is the cause for which the row is corrupt.
 #[derive(Clone, Copy)]
-pub(crate) struct Strict<'a>(pub(crate) &'a Row<'a>);
+pub(crate) struct StrictRow<'a>(pub(crate) &'a Row<'a>);
 
-impl<'a> Strict<'a> {
+impl<'a> StrictRow<'a> {
     pub(crate) fn value(self, column: usize) -> ValueRef<'a> {
         self.0.get_ref(column).unwrap_or(ValueRef::Null)
     }

@@ -2,8 +2,9 @@
 
 use std::time::SystemTime;
 
+use crate::binding::Binding;
 use crate::json::Json;
-use crate::record::{Binding, Record};
+use crate::record::Record;
 use crate::scope::Scope;
 
 /// One attempt at a commit.
@@ -76,7 +77,7 @@ impl Submission {
         self
     }
 
-    /// The record to be, still without a sequence.
+    /// The record that a commit would store. Its sequence is not set yet.
     pub(crate) fn to_record(&self) -> Record {
         let mut record = self.draft.clone();
         if let Some(scope) = self.scope.clone() {

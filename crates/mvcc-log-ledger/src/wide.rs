@@ -1,42 +1,29 @@
-//! Reading and draining rows in the wide shape.
+//! Reading and deleting rows in the wide shape.
 
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, OptionalExtension, Row, params_from_iter};
 
+use crate::binding::{Binding, Epoch, Incarnation};
 use crate::error::{CorruptRow, Error, Result};
 use crate::json::Json;
 use crate::receipt;
-use crate::record::{Binding, Epoch, Incarnation, Record};
+use crate::record::Record;
 use crate::schema::Table;
 use crate::scope::Scope;
-use crate::shape::Columns;
-use crate::sql::{self, Cell, Strict};
-
-pub(crate) const MARKER_COLUMN: &str = "original_receipt_json";
-
-pub(crate) const COLUMNS: [&str; 10] = [
-    "shard_json",
-    "incarnation",
-    "authority_epoch",
-    "idempotency_key",
-    "request_digest",
-    MARKER_COLUMN,
-    "transaction_scope_json",
-    "operation_id",
-    "durability_json",
-    "committed_at_micros",
-];
+use crate::shape::{Columns, WIDE_COLUMNS};
+use crate::sql::{self, OwnedValue, StrictRow};
 
 /// Text that was stored as a blob must be found, to be called corrupt and not absent.
-pub(crate) const OF_INCARNATION: &str = "shard_json IN (?1, CAST(?1 AS BLOB)) AND incarnation = ?2";
+pub(crate) const MATCHES_INCARNATION: &str =
+    "shard_json IN (?1, CAST(?1 AS BLOB)) AND incarnation = ?2";
 
 pub(crate) fn select(table: &Table) -> String {
-    format!("SELECT {} FROM {table}", COLUMNS.join(", "))
+    format!("SELECT {} FROM {table}", WIDE_COLUMNS.join(", "))
 }
 
-/// Validates in full a row that starts with [`COLUMNS`].
+/// Validates in full a row that starts with [`WIDE_COLUMNS`].
 pub(crate) fn decode(table: &Table, row: &Row<'_>) -> Result<Record, Box<CorruptRow>> {
-    let row = Strict(row);
+    let row = StrictRow(row);
     let record = || {
         let binding =
             Binding::new(row.json(0)?, Incarnation(row.integer(1)?), Epoch(row.integer(2)?));
@@ -54,7 +41,7 @@ pub(crate) fn decode(table: &Table, row: &Row<'_>) -> Result<Record, Box<Corrupt
         };
         let stored = row.text(5)?;
         record.sequence = receipt::validate(stored, &record)?;
-        record.verbatim_receipt = (stored != receipt::rebuild(&record)).then(|| stored.to_owned());
+        record.verbatim_receipt = (stored != record.rebuilt_receipt()).then(|| stored.to_owned());
         Ok(record)
     };
     record().map_err(|cause| row.corrupt(&table.name, 4, cause).into())
@@ -72,8 +59,8 @@ pub(crate) fn find(
     binding: &Binding,
     key: &str,
 ) -> Result<Option<Record>> {
-    // A row whose incarnation or epoch is no number may be this record. Such rows sort from '' on,
-    // so looking for them reads no sound row.
+    // A row whose incarnation or epoch is no number may be this record. SQLite sorts text and
+    // blobs after all numbers, so `>= ''` finds those rows and reads no sound one.
     let query = [
         "incarnation = ?2 AND authority_epoch = ?3",
         "incarnation = ?2 AND authority_epoch >= ''",
@@ -101,15 +88,15 @@ pub(crate) fn has_rows(
     shard: &Json,
     incarnation: Incarnation,
 ) -> Result<bool> {
-    let query = format!("SELECT 1 FROM {table} WHERE {OF_INCARNATION}");
+    let query = format!("SELECT 1 FROM {table} WHERE {MATCHES_INCARNATION}");
     sql::exists(db, &query, (shard.as_str(), incarnation.0))
 }
 
-/// A row's place in its b-tree: its rowid or primary key. Empty is before the first row.
-pub(crate) type Position = Vec<Cell>;
+/// A row's rowid or primary key. An empty one stands before the first row.
+pub(crate) type RowKey = Vec<OwnedValue>;
 
 pub(crate) struct Batch {
-    pub(crate) rows: Vec<(Position, Result<Record, Box<CorruptRow>>)>,
+    pub(crate) rows: Vec<(RowKey, Result<Record, Box<CorruptRow>>)>,
     pub(crate) is_last: bool,
 }
 
@@ -131,23 +118,22 @@ impl<'a> Scan<'a> {
         Ok(Self { db, table, order: order.join(", "), placeholders })
     }
 
-    fn rows_after(&self, position: &Position) -> String {
+    fn rows_after(&self, key: &RowKey) -> String {
         let Self { table, order, placeholders, .. } = self;
-        match position.is_empty() {
+        match key.is_empty() {
             true => format!("FROM {table} ORDER BY {order}"),
             false => format!("FROM {table} WHERE ({order}) > ({placeholders}) ORDER BY {order}"),
         }
     }
 
     /// Reads rows until either limit is reached, and at least one.
-    pub(crate) fn read(
-        &self,
-        after: &Position,
-        max_rows: usize,
-        max_bytes: usize,
-    ) -> Result<Batch> {
-        let query =
-            format!("SELECT {}, {} {}", COLUMNS.join(", "), self.order, self.rows_after(after));
+    pub(crate) fn read(&self, after: &RowKey, max_rows: usize, max_bytes: usize) -> Result<Batch> {
+        let query = format!(
+            "SELECT {}, {} {}",
+            WIDE_COLUMNS.join(", "),
+            self.order,
+            self.rows_after(after)
+        );
         let mut statement = self.db.prepare_cached(&query)?;
         let mut cursor = statement.query(params_from_iter(after))?;
         let (mut rows, mut bytes) = (Vec::new(), 0);
@@ -155,40 +141,40 @@ impl<'a> Scan<'a> {
             if rows.len() >= max_rows || bytes >= max_bytes {
                 return Ok(Batch { rows, is_last: false });
             }
-            for column in 0..COLUMNS.len() {
+            for column in 0..WIDE_COLUMNS.len() {
                 if let ValueRef::Text(value) | ValueRef::Blob(value) = row.get_ref(column)? {
                     bytes += value.len();
                 }
             }
-            let position = self.advance(after, position_at(row, COLUMNS.len())?)?;
-            rows.push((position, decode(self.table, row)));
+            let key = self.require_progress(after, row_key_at(row, WIDE_COLUMNS.len())?)?;
+            rows.push((key, decode(self.table, row)));
         }
         Ok(Batch { rows, is_last: true })
     }
 
-    /// Counts up to `max_rows` rows, and gives the last one's position if there may be more.
-    pub(crate) fn count(&self, after: &Position, max_rows: u64) -> Result<(u64, Option<Position>)> {
+    /// Counts up to `max_rows` rows, and gives the last one's key if there may be more.
+    pub(crate) fn count(&self, after: &RowKey, max_rows: u64) -> Result<(u64, Option<RowKey>)> {
         let (order, rows) = (&self.order, self.rows_after(after));
         let last = format!("SELECT {order} {rows} LIMIT 1 OFFSET {}", max_rows - 1);
-        let last = self.db.query_row(&last, params_from_iter(after), |row| position_at(row, 0));
+        let last = self.db.query_row(&last, params_from_iter(after), |row| row_key_at(row, 0));
         if let Some(last) = last.optional()? {
-            return Ok((max_rows, Some(self.advance(after, last)?)));
+            return Ok((max_rows, Some(self.require_progress(after, last)?)));
         }
         let rest = format!("SELECT count(*) FROM (SELECT 1 {rows})");
         Ok((self.db.query_row(&rest, params_from_iter(after), |row| row.get(0))?, None))
     }
 
-    pub(crate) fn delete(&self, position: &Position) -> Result<()> {
+    pub(crate) fn delete(&self, key: &RowKey) -> Result<()> {
         let Self { db, table, order, placeholders } = self;
         let delete = format!("DELETE FROM {table} WHERE ({order}) = ({placeholders})");
-        match sql::execute(db, &delete, params_from_iter(position))? {
+        match sql::execute(db, &delete, params_from_iter(key))? {
             1 => Ok(()),
             _ => Err(self.out_of_order()),
         }
     }
 
     /// A damaged b-tree could otherwise serve the same rows for ever.
-    fn advance(&self, from: &Position, to: Position) -> Result<Position> {
+    fn require_progress(&self, from: &RowKey, to: RowKey) -> Result<RowKey> {
         if *from == to { Err(self.out_of_order()) } else { Ok(to) }
     }
 
@@ -197,6 +183,6 @@ impl<'a> Scan<'a> {
     }
 }
 
-fn position_at(row: &Row<'_>, first_column: usize) -> rusqlite::Result<Position> {
+fn row_key_at(row: &Row<'_>, first_column: usize) -> rusqlite::Result<RowKey> {
     (first_column..row.as_ref().column_count()).map(|column| row.get(column)).collect()
 }
