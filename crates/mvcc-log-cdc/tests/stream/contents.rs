@@ -33,7 +33,7 @@ fn every_fixture_verifies() {
         for source in [case.db(), case.log()] {
             let survey = verify(source, keyed(case.key()));
             assert!(
-                matches!(survey, Survey { end: Some(LogEnd::Clean { .. }), failure: None, .. }),
+                matches!(survey, Survey { end: Some(LogEnd::Clean), failure: None, .. }),
                 "{case}: {survey:?}"
             );
         }
