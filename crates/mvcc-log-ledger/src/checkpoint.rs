@@ -42,8 +42,7 @@ struct CheckpointTable<'a> {
     table: &'a Table,
     select: String,
     filter: &'static str,
-    /// A lower sequence is corrupt.
-    least_sequence: i64,
+    is_legacy: bool,
 }
 
 impl<'a> CheckpointTable<'a> {
@@ -53,24 +52,27 @@ impl<'a> CheckpointTable<'a> {
              FROM {} c LEFT JOIN {} s ON s.id = c.shard",
             tables.checkpoints, tables.shards
         );
-        // An epoch can be taken before any commit.
         let filter = "s.json = ?1 AND incarnation = ?2";
-        Self { table: &tables.checkpoints, select, filter, least_sequence: 0 }
+        Self { table: &tables.checkpoints, select, filter, is_legacy: false }
     }
 
     fn legacy(table: &'a Table) -> Self {
         let select = format!(
             "SELECT shard_json, incarnation, authority_epoch, commit_sequence FROM {table}"
         );
-        Self { table, select, filter: wide::MATCHES_INCARNATION, least_sequence: 1 }
+        Self { table, select, filter: wide::MATCHES_INCARNATION, is_legacy: true }
     }
 
     fn decode(&self, row: &Row<'_>) -> Result<Checkpoint, Box<CorruptRow>> {
         let row = StrictRow(row);
         let checkpoint = || {
+            if !self.is_legacy {
+                narrow::require_joined_shard(row)?;
+            }
             row.text(0)?;
             row.integer(1)?;
-            let sequence = row.at_least(3, self.least_sequence)?;
+            // Only our own table has sequence 0, for an epoch that was taken before any commit.
+            let sequence = row.at_least(3, if self.is_legacy { 1 } else { 0 })?;
             Ok(Checkpoint { epoch: Epoch(row.integer(2)?), sequence })
         };
         checkpoint().map_err(|cause| row.corrupt(&self.table.name, 2, cause).into())
@@ -133,9 +135,12 @@ pub(crate) fn read(
         return Ok(legacy);
     }
     let own = CheckpointTable::own(tables).read(db, shard, incarnation)?.pop();
-    if own.is_none() && narrow::has_rows(db, tables, shard, incarnation)? {
-        let cause = "it is missing, although there are records";
-        return Err(corrupt(&tables.checkpoints, shard, incarnation, cause).into());
+    if own.is_none() {
+        narrow::require_shard_not_lost(db, tables, shard)?;
+        if narrow::has_rows(db, tables, shard, incarnation)? {
+            let cause = "it is missing, although there are records";
+            return Err(corrupt(&tables.checkpoints, shard, incarnation, cause).into());
+        }
     }
     Ok(own.into_iter().chain(legacy).reduce(Checkpoint::highest))
 }

@@ -1,6 +1,6 @@
 //! What can go wrong, and how a corrupt row is named.
 
-use std::fmt;
+use std::{fmt, io};
 
 use rusqlite::ErrorCode;
 use rusqlite::types::ValueRef;
@@ -9,38 +9,34 @@ use serde::Serialize;
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failed ledger operation. The operation changed nothing, apart from finished migration steps.
-#[derive(Debug, thiserror::Error)]
+///
+/// The message does not repeat what [`source`](std::error::Error::source) says, so show both.
+#[derive(Debug)]
 #[non_exhaustive]
 pub enum Error {
     /// A row that the operation needs cannot be read.
-    #[error("{0}")]
     CorruptRow(Box<CorruptRow>),
     /// The file is not a SQLite database, its pages are damaged, or a ledger table is gone.
-    #[error("damaged or not a SQLite database: {0}; check the path or restore a backup")]
     Damaged(String),
     /// Another connection held a lock for too long.
-    #[error("another connection holds the database's lock; try again")]
     Busy,
     /// No table has a ledger's shape.
-    #[error("no table has the shape of an idempotency ledger")]
     NoLedger,
     /// These tables all have a ledger's shape, and none was named.
-    #[error("several tables have the shape of a ledger: {0:?}; name one")]
     SeveralLedgers(Vec<String>),
     /// The named table cannot be used as a ledger, or cannot be migrated without loss.
-    #[error("cannot use table {table:?} as a ledger: {cause}")]
     #[non_exhaustive]
     Unusable {
         /// The ledger's name.
         table: String,
         /// What is in the way.
+        obstacle: Obstacle,
+        /// The same, as a sentence for a person.
         cause: String,
     },
     /// A write was asked for outside a transaction, where it could not be atomic with the data.
-    #[error("the ledger writes only inside the caller's transaction; begin one first")]
     NoTransaction,
     /// A field of a new record would push its row into an overflow page.
-    #[error("the {field} has {bytes} bytes, and the limit is {limit}")]
     #[non_exhaustive]
     FieldTooLong {
         /// Which field.
@@ -51,16 +47,12 @@ pub enum Error {
         limit: usize,
     },
     /// The text given to [`Json::parse`](crate::Json::parse) is not one JSON value.
-    #[error("invalid JSON: {0}")]
     InvalidJson(String),
     /// The named counter has reached `i64::MAX`.
-    #[error("the {0} cannot go any higher; start a new incarnation")]
     Exhausted(&'static str),
     /// The file cannot be reached.
-    #[error(transparent)]
-    Io(#[from] std::io::Error),
+    Io(io::Error),
     /// Any other failure of SQLite.
-    #[error(transparent)]
     Sqlite(rusqlite::Error),
 }
 
@@ -70,8 +62,62 @@ impl Error {
         matches!(self, Self::CorruptRow(_) | Self::Damaged(_))
     }
 
-    pub(crate) fn unusable(table: &str, cause: impl Into<String>) -> Self {
-        Self::Unusable { table: table.to_owned(), cause: cause.into() }
+    pub(crate) fn unusable(table: &str, obstacle: Obstacle) -> Self {
+        Self::Unusable { table: table.to_owned(), cause: obstacle.to_string(), obstacle }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::CorruptRow(row) => row.fmt(f),
+            Self::Damaged(fault) => write!(
+                f,
+                "damaged or not a SQLite database: {fault}; check the path or restore a backup"
+            ),
+            Self::Busy => f.write_str("another connection holds the database's lock; try again"),
+            Self::NoLedger => f.write_str("no table has the shape of an idempotency ledger"),
+            Self::SeveralLedgers(tables) => {
+                write!(f, "several tables have the shape of a ledger: {tables:?}; name one")
+            }
+            Self::Unusable { table, cause, .. } => {
+                write!(f, "cannot use table {table:?} as a ledger: {cause}")
+            }
+            Self::NoTransaction => f.write_str(
+                "the ledger writes only inside the caller's transaction; begin one first",
+            ),
+            Self::FieldTooLong { field, bytes, limit } => {
+                write!(f, "the {field} has {bytes} bytes, and the limit is {limit}")
+            }
+            Self::InvalidJson(fault) => write!(f, "invalid JSON: {fault}"),
+            Self::Exhausted(counter) => {
+                write!(f, "the {counter} cannot go any higher; start a new incarnation")
+            }
+            Self::Io(_) => f.write_str("cannot open or copy the file"),
+            // SQLite's message is often just the text of its result code, which is the source.
+            Self::Sqlite(error) => match std::error::Error::source(error) {
+                Some(code) if code.to_string().ends_with(&error.to_string()) => {
+                    f.write_str("SQLite failed")
+                }
+                _ => error.fmt(f),
+            },
+        }
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::Io(error) => Some(error),
+            Self::Sqlite(error) => error.source(),
+            _ => None,
+        }
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
     }
 }
 
@@ -90,6 +136,47 @@ impl From<rusqlite::Error> for Error {
 impl From<CorruptRow> for Error {
     fn from(row: CorruptRow) -> Self {
         Self::CorruptRow(Box::new(row))
+    }
+}
+
+/// Why a table cannot be used as a ledger, or cannot be migrated.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Obstacle {
+    /// There is no table of that name.
+    NoSuchTable,
+    /// Its columns are those of neither shape.
+    UnknownShape,
+    /// It holds the wide rows of another ledger.
+    PartOfAnotherLedger,
+    /// The ledger needs this name, and another object has it.
+    NameTaken(String),
+    /// The wide table has this column, for which a narrow row has no place.
+    ExtraColumn(String),
+    /// This table has a foreign key to the wide one.
+    ReferencedBy(String),
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoSuchTable => f.write_str("there is no such table"),
+            Self::UnknownShape => {
+                f.write_str("its columns are neither the wide shape nor the narrow one")
+            }
+            Self::PartOfAnotherLedger => {
+                f.write_str("it is part of another ledger; leave out the suffix _wide")
+            }
+            Self::NameTaken(name) => {
+                write!(f, "it needs the name {name:?}, which is taken; rename that")
+            }
+            Self::ExtraColumn(column) => {
+                write!(f, "a narrow row has no place for its column {column:?}; drop that")
+            }
+            Self::ReferencedBy(child) => {
+                write!(f, "moving its rows would break a foreign key of {child:?}; remove that key")
+            }
+        }
     }
 }
 

@@ -116,7 +116,14 @@ impl Ledger {
 
     /// The record with this identity, fenced or not. A corrupt one is [`Error::CorruptRow`].
     pub fn get(&self, db: &Connection, binding: &Binding, key: &str) -> Result<Option<Record>> {
-        sql::atomically(db, || self.find_record(db, &self.tables.layout(db)?, binding, key))
+        sql::atomically(db, || {
+            let layout = self.tables.layout(db)?;
+            let record = self.find_record(db, &layout, binding, key)?;
+            if record.is_none() && layout.has_narrow {
+                narrow::require_shard_not_lost(db, &self.tables, &binding.shard)?;
+            }
+            Ok(record)
+        })
     }
 
     /// The current epoch and last sequence, or `None` if the incarnation was never written to.

@@ -37,7 +37,8 @@
 //! - A record that cannot be read is corrupt, never absent.
 //! - A record is deleted only when its epoch is superseded, because only then is it unreachable.
 //! - A receipt, scope and shard come back byte for byte.
-//! - Opening, a commit and a migration step each touch a bounded number of rows.
+//! - Opening, a commit and a migration step each read a bounded number of records. A shard's first
+//!   commit and a migration step also count the shards.
 //! - The name of every table and index that a ledger creates starts with the ledger's name.
 
 mod binding;
@@ -62,7 +63,7 @@ mod wide;
 pub use binding::{Binding, Epoch, Incarnation};
 pub use check::{CheckReport, check};
 pub use checkpoint::Checkpoint;
-pub use error::{CorruptRow, Error};
+pub use error::{CorruptRow, Error, Obstacle};
 pub use json::Json;
 pub use ledger::{Ledger, Outcome};
 pub use migrate::{MigrateOptions, Progress, migrate};

@@ -47,7 +47,8 @@ pub struct Progress {
 ///
 /// `progress` is called before the first step and after each, with no lock held. If it breaks, the
 /// report is not [`finished`](MigrationReport::finished), and the next run goes on from there.
-/// Corrupt rows are no error: they are in the report.
+/// Corrupt rows are no error: they are in the report. Only a deleted shard row stops the run, with
+/// [`Error::CorruptRow`].
 ///
 /// ```no_run
 /// use std::ops::ControlFlow;

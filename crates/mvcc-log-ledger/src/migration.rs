@@ -175,6 +175,7 @@ impl Migration {
         after: &RowKey,
     ) -> Result<Step> {
         let tables = &self.tables;
+        narrow::require_no_lost_shard(tx, tables)?;
         let scan = Scan::new(tx, wide)?;
         let batch = scan.read(after, self.rows_per_step, BYTES_PER_STEP)?;
         let mut step = Step::default();

@@ -11,6 +11,7 @@ use crate::schema::Tables;
 use crate::scope::Scope;
 use crate::sql::{self, OwnedValue, StrictRow};
 
+const SHARD_IS_GONE: &str = "its shard's row is gone; restore that from a backup";
 const PRUNED_PER_WRITE: u32 = 64;
 
 /// At 4 KiB pages, a `WITHOUT ROWID` row or an index entry spills above 1,002 bytes and an ordinary
@@ -44,12 +45,44 @@ fn require_within(field: &'static str, text: &str, limit: usize) -> Result<()> {
 #[derive(Clone, Copy)]
 pub(crate) struct ShardId(pub(crate) i64);
 
-/// Stores `shard` unless it is there already.
-pub(crate) fn find_or_add_shard(db: &Connection, tables: &Tables, shard: &Json) -> Result<ShardId> {
+fn find_shard(db: &Connection, tables: &Tables, shard: &Json) -> Result<Option<ShardId>> {
     let find = format!("SELECT id FROM {} WHERE json = ?1", tables.shards);
     let id = db.prepare_cached(&find)?.query_row([shard.as_str()], |row| row.get(0)).optional()?;
-    if let Some(id) = id {
-        return Ok(ShardId(id));
+    Ok(id.map(ShardId))
+}
+
+/// Fails if `shard` has no row and some shard's row was deleted. It may be that shard, whose
+/// records would then look absent.
+pub(crate) fn require_shard_not_lost(db: &Connection, tables: &Tables, shard: &Json) -> Result<()> {
+    match find_shard(db, tables, shard)? {
+        Some(_) => Ok(()),
+        None => require_no_lost_shard(db, tables),
+    }
+}
+
+/// Fails if a checkpoint refers to a shard's row that was deleted. A new shard could take over its
+/// id, and with that its records.
+pub(crate) fn require_no_lost_shard(db: &Connection, tables: &Tables) -> Result<()> {
+    let Tables { shards, checkpoints, .. } = tables;
+    // Ids count up from 1, so the checkpoints are searched only if an id is missing.
+    let lacks_an_id = format!(
+        "SELECT 1 WHERE (SELECT count(*) FROM {shards}) < (SELECT max(shard) FROM {checkpoints})"
+    );
+    if !sql::exists(db, &lacks_an_id, [])? {
+        return Ok(());
+    }
+    let orphans = format!(
+        "SELECT shard, incarnation FROM {checkpoints} WHERE shard NOT IN (SELECT id FROM {shards})"
+    );
+    sql::for_each(db, &orphans, |row| {
+        Err(StrictRow(row).corrupt(&checkpoints.name, 2, SHARD_IS_GONE.to_owned()).into())
+    })
+}
+
+/// Stores `shard` unless it is there already.
+pub(crate) fn find_or_add_shard(db: &Connection, tables: &Tables, shard: &Json) -> Result<ShardId> {
+    if let Some(id) = find_shard(db, tables, shard)? {
+        return Ok(id);
     }
     sql::execute(
         db,
@@ -70,10 +103,16 @@ pub(crate) fn select(tables: &Tables) -> String {
     )
 }
 
+/// For a query that puts a shard's JSON in the first column, or else the id that it did not find.
+pub(crate) fn require_joined_shard(row: StrictRow<'_>) -> Result<(), String> {
+    if row.integer(0).is_ok() { Err(SHARD_IS_GONE.to_owned()) } else { Ok(()) }
+}
+
 /// Validates a row of [`select`].
 pub(crate) fn decode(tables: &Tables, row: &Row<'_>) -> Result<Record, Box<CorruptRow>> {
     let row = StrictRow(row);
     let record = || {
+        require_joined_shard(row)?;
         if !row.is_null(12) && row.is_null(13) && row.is_null(14) {
             return Err("its verbatim text is gone".to_owned());
         }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use rusqlite::Connection;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Obstacle, Result};
 use crate::shape::{self, Columns, Shape, WIDE_COLUMNS, WIDE_MARKER, WIDE_SUFFIX};
 use crate::sql;
 
@@ -125,8 +125,7 @@ impl Tables {
         let tables = [shards, checkpoints, verbatim, legacy, wide].map(|table| &table.name);
         for name in tables.into_iter().chain([&index]) {
             if is_taken(db, name)? {
-                let cause = format!("it needs the name {name:?}, which is taken; rename that");
-                return Err(Error::unusable(&self.records.name, cause));
+                return Err(Error::unusable(&self.records.name, Obstacle::NameTaken(name.clone())));
             }
         }
         Ok(())
@@ -199,8 +198,7 @@ impl Tables {
         let name = &self.records.name;
         let columns = Columns::of(db, name)?.all;
         if let Some(extra) = columns.iter().find(|name| !WIDE_COLUMNS.contains(&name.as_str())) {
-            let cause = format!("a narrow row has no place for its column {extra:?}; drop that");
-            return Err(Error::unusable(name, cause));
+            return Err(Error::unusable(name, Obstacle::ExtraColumn(extra.clone())));
         }
         let children: Vec<String> = sql::collect(
             db,
@@ -212,10 +210,7 @@ impl Tables {
             |row| row.get(0),
         )?;
         match children.first() {
-            Some(child) => Err(Error::unusable(
-                name,
-                format!("moving its rows would break a foreign key of {child:?}; remove that key"),
-            )),
+            Some(child) => Err(Error::unusable(name, Obstacle::ReferencedBy(child.clone()))),
             None => Ok(()),
         }
     }

@@ -5,7 +5,7 @@ use std::fmt;
 use rusqlite::Connection;
 use serde::Serialize;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Obstacle, Result};
 use crate::sql;
 
 const NARROW_COLUMNS: [&str; 13] = [
@@ -115,14 +115,12 @@ pub(crate) fn find_ledger(db: &Connection, wanted: Option<&str>) -> Result<Strin
         };
     };
     ledgers.into_iter().find(|name| name.eq_ignore_ascii_case(wanted)).ok_or_else(|| {
-        let cause = match tables.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted)) {
-            None => "there is no such table",
-            Some((name, _)) if is_being_moved(name) => {
-                "it is part of another ledger; leave out the suffix _wide"
-            }
-            Some(_) => "its columns are neither the wide shape nor the narrow one",
+        let obstacle = match tables.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted)) {
+            None => Obstacle::NoSuchTable,
+            Some((name, _)) if is_being_moved(name) => Obstacle::PartOfAnotherLedger,
+            Some(_) => Obstacle::UnknownShape,
         };
-        Error::unusable(wanted, cause)
+        Error::unusable(wanted, obstacle)
     })
 }
 

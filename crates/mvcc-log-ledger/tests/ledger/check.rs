@@ -1,10 +1,11 @@
 //! The read-only report, and files that are no sound database.
 
-use std::fs;
+use std::error::Error as _;
+use std::{fs, io};
 
 use mvcc_log_ledger::{Error, check};
 
-use crate::store::{Store, rows};
+use crate::store::{Row, Store, new_sequence, rows};
 
 #[test]
 fn the_report_accounts_for_the_file_and_says_how_to_shrink_it() {
@@ -60,6 +61,28 @@ fn a_damaged_file_is_corrupt_input_and_a_missing_one_is_not() {
     assert!(matches!(store.try_migrate(None), Err(Error::Io(_))));
     assert!(!store.path.exists());
     assert!(!check(store.path.parent().unwrap(), None).unwrap_err().is_corrupt());
+}
+
+#[test]
+fn an_underlying_error_is_the_source_and_is_told_once() {
+    let store = Store::wide(&rows(1));
+    let absent = check(store.path.with_extension("absent"), None).unwrap_err();
+    let source = absent.source().unwrap().downcast_ref::<io::Error>().unwrap();
+    assert_eq!(source.kind(), io::ErrorKind::NotFound);
+    assert!(!absent.to_string().contains(&source.to_string()));
+
+    let submission = Row::new(2).submission();
+    new_sequence(store.commit(&Row::new(3).submission()));
+    store.sql(
+        "CREATE TRIGGER no BEFORE INSERT ON idempotency BEGIN SELECT RAISE(FAIL, 'closed'); END",
+    );
+    let refused = store.try_commit(&submission).unwrap_err();
+    store.sql("PRAGMA query_only = ON");
+    let read_only = store.try_commit(&submission).unwrap_err();
+    for (error, cause) in [(refused, "closed"), (read_only, "readonly database")] {
+        let code = error.source().unwrap().downcast_ref::<rusqlite::ffi::Error>().unwrap();
+        assert_eq!(format!("{error}: {code}").matches(cause).count(), 1, "{error}: {code}");
+    }
 }
 
 #[test]

@@ -211,6 +211,101 @@ fn damage_to_the_narrow_shape() {
 }
 
 #[test]
+fn a_wide_row_with_a_changed_identity_column_is_named_and_not_moved() {
+    for (assignment, field) in [
+        (r#"shard_json = '"other"'"#, "shard_id"),
+        ("shard_json = json_set(shard_json, '$.scope.project', 0)", "shard_id"),
+        ("incarnation = 2", "incarnation"),
+        ("authority_epoch = 6", "authority_epoch"),
+        ("authority_epoch = 8", "authority_epoch"),
+        ("idempotency_key = upper(idempotency_key)", "idempotency.key"),
+    ] {
+        let rows = rows(3);
+        let store = Store::wide(&rows);
+        let operation = &rows[1].operation;
+        store.sql(&format!(
+            "UPDATE idempotency SET {assignment} WHERE operation_id = '{operation}'"
+        ));
+        for (table, moved) in [("idempotency", 2), ("idempotency_wide", 0)] {
+            let corrupt = store.check().corrupt;
+            assert!(
+                matches!(&corrupt[..], [row] if row.table == table && row.cause.contains(field)),
+                "{assignment}: {corrupt:?}"
+            );
+            assert_eq!(store.migrate().moved, moved, "{assignment}");
+        }
+    }
+}
+
+/// Three shards with two records and two checkpoints each. Returns a record of the shard whose row is deleted.
+fn without_shard_row(id: i64) -> (Store, Row) {
+    let store = Store::wide(&rows(6));
+    store.migrate();
+    let delete = "DELETE FROM idempotency_shards WHERE id = ?1 RETURNING json";
+    let lost: String = store.db.query_row(delete, [id], |row| row.get(0)).unwrap();
+    (store, rows(6).into_iter().find(|row| row.binding.shard.as_str() == lost).unwrap())
+}
+
+#[test]
+fn a_deleted_shard_row_is_named_by_its_records_and_checkpoints() {
+    for id in 1..=3 {
+        let corrupt = without_shard_row(id).0.check().corrupt;
+        let tables: Vec<_> = corrupt.iter().map(|row| row.table.as_str()).collect();
+        assert_eq!(tables, [["idempotency_checkpoints"; 2], ["idempotency"; 2]].concat());
+        for row in corrupt {
+            assert!(
+                row.shard == id.to_string() && row.cause.contains("shard's row is gone"),
+                "{row}"
+            );
+        }
+    }
+}
+
+#[test]
+fn the_records_of_a_deleted_shard_row_are_neither_absent_nor_given_to_a_new_shard() {
+    for id in 1..=3 {
+        let (store, lost) = without_shard_row(id);
+        for submission in [lost.submission(), Row::with(1, "0", "of a new shard").submission()] {
+            let outcome = store.commit(&submission);
+            assert!(matches!(outcome, Outcome::Corrupt(_)), "shard {id}: {outcome:?}");
+        }
+        let found = store.ledger().get(&store.db, &lost.binding, &lost.key);
+        assert!(matches!(found, Err(Error::CorruptRow(_))), "{found:?}");
+
+        let others: Vec<_> =
+            rows(6).into_iter().filter(|row| row.binding.shard != lost.binding.shard).collect();
+        store.assert_replays(&others);
+        new_sequence(store.commit(&Submission::new(&others[0].binding, "new", "digest")));
+
+        store
+            .db
+            .execute(
+                "INSERT INTO idempotency_shards VALUES (?1, ?2)",
+                (id, lost.binding.shard.as_str()),
+            )
+            .unwrap();
+        store.assert_replays(&rows(6));
+    }
+}
+
+#[test]
+fn a_migration_stops_at_a_deleted_shard_row() {
+    let store = Store::wide(&rows(3));
+    new_sequence(store.commit(&Row::with(1, "0", "switches").submission()));
+    store.sql("DELETE FROM idempotency_shards");
+    assert!(matches!(store.try_migrate(None), Err(Error::CorruptRow(_))));
+    assert_eq!(store.check().wide_rows, 3);
+}
+
+#[test]
+fn a_shard_that_was_deleted_with_all_its_rows_is_no_damage() {
+    let (store, lost) = without_shard_row(2);
+    store.sql("DELETE FROM idempotency WHERE shard = 2; DELETE FROM idempotency_checkpoints WHERE shard = 2");
+    assert_eq!(store.check().corrupt, []);
+    new_sequence(store.commit(&lost.submission()));
+}
+
+#[test]
 fn a_dropped_table_is_damage_and_not_absence() {
     for table in ["idempotency_wide", "idempotency_shards"] {
         let store = Store::wide(&rows(1));

@@ -5,7 +5,10 @@ use std::ops::ControlFlow;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use mvcc_log_ledger::{Error, MigrateOptions, Migration, Outcome, Shape, Submission, migrate};
+use mvcc_log_ledger::{
+    Error, MigrateOptions, Migration, Outcome, Progress, Shape, Submission, migrate,
+};
+use mvcc_log_testkit::wait;
 use rusqlite::Connection;
 
 use crate::store::{Row, Store, commit, new_sequence, rows, wide_table_without_key};
@@ -70,17 +73,20 @@ fn a_failure_at_each_row_inside_a_step() {
 fn a_kill_at_any_moment() {
     const VICTIM: &str = "LEDGER_TEST_VICTIM";
     if let Some(path) = std::env::var_os(VICTIM) {
-        let tell = |_| {
+        // Two steps at most, so that rows are left for every kill, however late it comes.
+        let tell = |progress: Progress| {
             eprintln!("step");
-            ControlFlow::Continue(())
+            if progress.done < 30 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
-        migrate(path, None, &in_steps_of(20), tell).unwrap();
+        migrate(path, None, &in_steps_of(15), tell).unwrap();
         return;
     }
     let rows = rows(300);
     let mut random = fastrand::Rng::with_seed(9);
     for mode in ["delete", "wal"] {
         let store = Store::wide(&rows).journal(mode);
+        let files =
+            ["db", "db-journal", "db-wal"].map(|extension| store.path.with_extension(extension));
         for _ in 0..8 {
             let mut victim = Command::new(std::env::current_exe().unwrap())
                 .args(["interruption::a_kill_at_any_moment", "--exact", "--nocapture"])
@@ -91,7 +97,7 @@ fn a_kill_at_any_moment() {
                 .unwrap();
             let mut said = BufReader::new(victim.stderr.take().unwrap()).lines();
             assert_eq!(said.next().unwrap().unwrap(), "step");
-            std::thread::sleep(Duration::from_micros(random.u64(..25_000)));
+            wait::file_changes(&files, random.usize(..8), || victim.try_wait().unwrap().is_some());
             victim.kill().unwrap();
             victim.wait().unwrap();
             let left = store.check();

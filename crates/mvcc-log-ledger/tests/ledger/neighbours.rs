@@ -1,6 +1,6 @@
 //! The other tables, views, triggers and programs that share the file.
 
-use mvcc_log_ledger::{Error, Ledger, Migration, Outcome, check};
+use mvcc_log_ledger::{Error, Ledger, Migration, Obstacle, Outcome, check};
 
 use crate::store::{Row, Store, WIDE_TABLE, new_sequence, rows};
 
@@ -53,18 +53,27 @@ fn no_trigger_fires_and_unrelated_objects_stay() {
 
 #[test]
 fn a_move_that_would_lose_or_take_something_is_refused() {
-    for (obstacle, named) in [
-        ("ALTER TABLE idempotency ADD COLUMN remark", "remark"),
-        ("CREATE TABLE child(key REFERENCES idempotency ON DELETE CASCADE)", "child"),
-        ("CREATE TABLE idempotency_wide(x)", "idempotency_wide"),
-        ("CREATE VIEW Idempotency_Shards AS SELECT 1", "idempotency_shards"),
+    for (sql, named, expected) in [
+        (
+            "ALTER TABLE idempotency ADD COLUMN remark",
+            "remark",
+            Obstacle::ExtraColumn as fn(_) -> _,
+        ),
+        (
+            "CREATE TABLE child(key REFERENCES idempotency ON DELETE CASCADE)",
+            "child",
+            Obstacle::ReferencedBy,
+        ),
+        ("CREATE TABLE idempotency_wide(x)", "idempotency_wide", Obstacle::NameTaken),
+        ("CREATE VIEW Idempotency_Shards AS SELECT 1", "idempotency_shards", Obstacle::NameTaken),
     ] {
         let store = Store::wide(&rows(2));
-        store.sql(obstacle);
+        store.sql(sql);
         let before = store.bytes();
         let error = store.try_migrate(None).unwrap_err();
         assert!(
-            matches!(&error, Error::Unusable { cause, .. } if cause.contains(named)),
+            matches!(&error, Error::Unusable { cause, obstacle, .. }
+                if cause.contains(named) && *obstacle == expected(named.into())),
             "{error}"
         );
         assert!(store.bytes() == before);
@@ -88,8 +97,16 @@ fn the_ledger_is_found_by_shape() {
 
     store.sql(WIDE_TABLE);
     assert!(matches!(store.try_migrate(None), Err(Error::SeveralLedgers(all)) if all.len() == 2));
-    for other in ["heads", "absent", r#"My "Keys"_wide"#] {
-        assert!(matches!(store.try_migrate(Some(other)), Err(Error::Unusable { .. })), "{other}");
+    for (other, expected) in [
+        ("heads", Obstacle::UnknownShape),
+        ("absent", Obstacle::NoSuchTable),
+        (r#"My "Keys"_wide"#, Obstacle::PartOfAnotherLedger),
+    ] {
+        let error = store.try_migrate(Some(other)).unwrap_err();
+        assert!(
+            matches!(&error, Error::Unusable { obstacle, .. } if *obstacle == expected),
+            "{error}"
+        );
     }
     assert!(matches!(Ledger::open(&store.db, "heads"), Err(Error::Unusable { .. })));
     assert_eq!(store.try_migrate(Some(r#"my "keys""#)).unwrap().moved, 6);
