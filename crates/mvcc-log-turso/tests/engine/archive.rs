@@ -1,11 +1,11 @@
 //! History across checkpoints, restarts and breaks, as consumers see it.
 
 use std::fs;
-use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use mvcc_log_cdc::archive::{ArchiveFolder, Part};
 use mvcc_log_cdc::{ChangeStream, ErrorKind, OnGap, Source, Start, Step};
+use mvcc_log_testkit::wait;
 use mvcc_log_turso::{Cipher, Error};
 
 use crate::support::*;
@@ -269,6 +269,7 @@ fn followers_miss_nothing_however_fast_checkpoints_come() {
     let site = Site::new();
     let connection = site.connect();
     connection.execute(format!("CREATE TABLE gone(v); {CREATE}")).unwrap();
+    let idle_after_drop = &AtomicUsize::new(0);
     std::thread::scope(|scope| {
         let followers = [site.joined(), Source::open(&site.archive).unwrap()].map(|source| {
             let mut options = site.starting(Start::Snapshot);
@@ -276,11 +277,18 @@ fn followers_miss_nothing_however_fast_checkpoints_come() {
             let stop = options.stop.clone();
             let follower = scope.spawn(move || {
                 let mut stream = ChangeStream::open(&source, options).unwrap();
-                let mut history = History::default();
+                let (mut history, mut is_after_drop) = (History::default(), false);
                 while history.ids.last() != Some(&120)
                     && let Some(step) = stream.next_step().unwrap()
                 {
                     assert!(!matches!(step, Step::Gap(_)));
+                    if let Step::Transaction(transaction) = &step {
+                        let changes = transaction.schema_changes();
+                        is_after_drop |= changes.iter().any(|change| change.after().is_none());
+                    }
+                    if matches!(step, Step::Idle) && std::mem::take(&mut is_after_drop) {
+                        idle_after_drop.fetch_add(1, Ordering::Relaxed);
+                    }
                     history.add(step).unwrap();
                 }
                 history.ids
@@ -289,20 +297,16 @@ fn followers_miss_nothing_however_fast_checkpoints_come() {
         });
         insert_with_checkpoints(&connection, 1..=60);
         connection.execute(format!("DROP TABLE gone; {CHECKPOINT}")).unwrap();
-        std::thread::sleep(Duration::from_millis(200));
+        // VACUUM is to meet followers that wait at an empty log.
+        let were_idle = wait::comes_true(|| idle_after_drop.load(Ordering::Relaxed) >= 2);
         connection.execute("VACUUM").unwrap();
         connection.execute("PRAGMA mvcc_checkpoint_threshold = 0").unwrap();
         insert(&connection, 61..=120);
-        // Only a follower that hangs meets this deadline.
-        let deadline = std::time::Instant::now() + Duration::from_secs(60);
-        while followers.iter().any(|(follower, _)| !follower.is_finished())
-            && std::time::Instant::now() < deadline
-        {
-            std::thread::sleep(Duration::from_millis(10));
-        }
+        wait::comes_true(|| followers.iter().all(|(follower, _)| follower.is_finished()));
         followers.iter().for_each(|(_, stop)| stop.store(true, Ordering::Relaxed));
         for (follower, _) in followers {
             assert_eq!(follower.join().unwrap(), ids(1..=120));
         }
+        assert!(were_idle, "a follower did not catch up before the VACUUM");
     });
 }

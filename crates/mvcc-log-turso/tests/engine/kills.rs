@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, RwLock};
 
 use mvcc_log_cdc::Start;
+use mvcc_log_testkit::wait;
 use mvcc_log_turso::Database;
 use mvcc_log_turso::turso_core::LimboError;
 
@@ -61,12 +62,16 @@ fn run_and_kill(site: &Site, round: i64, random: &mut fastrand::Rng) -> Vec<i64>
     // With no commit to wait for, the kill comes during recovery or soon after.
     let awaited = if round % 6 == 4 { 0 } else { random.usize(1..40) };
     let mut ids: Vec<i64> = acknowledged.by_ref().take(awaited).collect();
-    let is_aimed = round % 6 == 5;
-    let deadline = Instant::now() + Duration::from_secs(1);
-    while is_aimed && site.wal().metadata().unwrap().len() == 0 && Instant::now() < deadline {
-        std::thread::sleep(Duration::from_micros(100));
+    let files = [site.database.clone(), site.log(), site.wal(), site.archive.clone()];
+    let mut has_ended = || child.try_wait().unwrap().is_some();
+    if round % 6 == 5 {
+        // Only a checkpoint fills the WAL.
+        let is_in_checkpoint = || site.wal().metadata().unwrap().len() > 0;
+        wait::file_changes(&files, 200, || is_in_checkpoint() || has_ended());
+        wait::file_changes(&files, random.usize(..3), has_ended);
+    } else {
+        wait::file_changes(&files, random.usize(..12), has_ended);
     }
-    std::thread::sleep(Duration::from_micros(random.u64(..if is_aimed { 5_000 } else { 30_000 })));
     assert_eq!(child.try_wait().unwrap(), None, "it ended by itself");
     child.kill().unwrap();
     child.wait().unwrap();
@@ -86,20 +91,25 @@ fn commit_until_killed(site: &Site, round: i64) {
     // New tables make each checkpoint change what the ids mean.
     connection.execute(format!("DROP TABLE IF EXISTS side{}", round % 3)).unwrap();
     connection.execute(format!("CREATE TABLE side{}(id INTEGER PRIMARY KEY)", round % 3)).unwrap();
+    let turns = Arc::new(RwLock::new(()));
     for thread in 0..THREADS {
-        let database = database.clone();
-        std::thread::spawn(move || commit_forever(&database, round, thread));
+        let (database, turns) = (database.clone(), turns.clone());
+        std::thread::spawn(move || commit_forever(&database, &turns, round, thread));
     }
     // Standard input ends if the test does, so nothing is left running.
     std::io::stdin().lines().for_each(drop);
     std::process::exit(1);
 }
 
-fn commit_forever(database: &Database, round: i64, thread: i64) {
+fn commit_forever(database: &Database, turns: &RwLock<()>, round: i64, thread: i64) {
     let connection = database.connect().unwrap();
     connection.execute("PRAGMA synchronous = FULL").unwrap();
     let mut random = fastrand::Rng::with_seed((round * THREADS + thread) as u64);
     for id in (round * THREADS + thread) * 1_000_000.. {
+        // The engine checkpoints only while no other transaction is open, so some commits run alone.
+        let is_alone = random.u8(..8) == 0;
+        let _alone = is_alone.then(|| turns.write().unwrap());
+        let _beside_others = (!is_alone).then(|| turns.read().unwrap());
         let side = format!("INSERT INTO side{} VALUES({id})", round % 3);
         match connection.execute(format!("BEGIN CONCURRENT; {}; {side}; COMMIT", insert_sql(id))) {
             Ok(()) => std::io::stdout().write_all(format!("committed {id}\n").as_bytes()).unwrap(),
@@ -108,7 +118,5 @@ fn commit_forever(database: &Database, round: i64, thread: i64) {
             }
             Err(error) => panic!("{error}"),
         }
-        // A checkpoint needs a moment with no transaction open.
-        std::thread::sleep(Duration::from_micros(random.u64(..12_000)));
     }
 }
