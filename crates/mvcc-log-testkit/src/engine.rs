@@ -24,6 +24,17 @@ impl Setup {
     }
 }
 
+/// A row of the engine's `sqlite_schema`.
+#[derive(Debug)]
+pub struct SchemaEntry {
+    /// `table`, `index`, `view` or `trigger`.
+    pub kind: String,
+    /// The object's name.
+    pub name: String,
+    /// The table that it belongs to.
+    pub table: String,
+}
+
 /// The real engine on one database, in a process of its own each time.
 pub struct Engine {
     /// The database file.
@@ -74,15 +85,28 @@ impl Engine {
 
     /// What the engine recovers from a copy of the files; the error is its refusal.
     pub fn try_contents(&self) -> Result<Contents, String> {
+        self.dump_copy(&["db", "db-log", "db-wal"]).map(|dump| Contents::parse(&dump))
+    }
+
+    /// The user's objects as the engine lists them, namesakes included.
+    pub fn try_schema(&self) -> Result<Vec<SchemaEntry>, String> {
+        self.dump_copy(&["db", "db-log", "db-wal"]).map(|dump| schema_of(&dump))
+    }
+
+    /// The same without the log, so as of the last checkpoint.
+    pub fn try_checkpointed_schema(&self) -> Result<Vec<SchemaEntry>, String> {
+        self.dump_copy(&["db", "db-wal"]).map(|dump| schema_of(&dump))
+    }
+
+    fn dump_copy(&self, extensions: &[&str]) -> Result<Vec<u8>, String> {
         let folder = tempfile::tempdir().unwrap();
         let copy = Self::new(folder.path(), self.setup);
-        for extension in ["db", "db-log", "db-wal"] {
+        for extension in extensions {
             if let Ok(bytes) = std::fs::read(self.db.with_extension(extension)) {
                 std::fs::write(copy.db.with_extension(extension), bytes).unwrap();
             }
         }
-        checked(copy.command("dump").output().unwrap())
-            .map(|output| Contents::parse(&output.stdout))
+        checked(copy.command("dump").output().unwrap()).map(|output| output.stdout)
     }
 
     /// What the engine recovers from a copy of the files.
@@ -110,6 +134,15 @@ impl Engine {
         command.env("RUST_BACKTRACE", "0");
         command
     }
+}
+
+fn schema_of(dump: &[u8]) -> Vec<SchemaEntry> {
+    let dump: serde_json::Value = serde_json::from_slice(dump).unwrap();
+    let entry = |row: &serde_json::Value| {
+        let [kind, name, table] = [0, 1, 2].map(|at| row[at].as_str().unwrap().to_owned());
+        SchemaEntry { kind, name, table }
+    };
+    dump["schema"].as_array().unwrap().iter().map(entry).collect()
 }
 
 fn build_driver() -> PathBuf {

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use mvcc_log_testkit::{Contents, Engine, Model, Setup, Workload};
+use mvcc_log_testkit::{Contents, Engine, Model, SchemaEntry, Setup, Workload};
 use serde_json::Value;
 
 use crate::common::{Invocation, mvcc_log, query, row_events};
@@ -49,7 +49,8 @@ fn random_workloads_give_the_engines_contents() {
     assert!(cut_short * 4 <= count, "too few seeds ran to their end");
 }
 
-/// The error is the engine's own: it died, or cannot recover its files, and so leaves no right answer.
+/// The error is the engine's own evidence that it leaves no right answer: it died, cannot recover its files, or lists
+/// an impossible schema. Nothing that we print can excuse a seed.
 fn run(seed: u64) -> Result<(), String> {
     let folder = tempfile::tempdir().unwrap();
     let cipher = [None, None, None, Some("aes256gcm"), Some("aegis128l")][seed as usize % 5];
@@ -67,10 +68,10 @@ fn run(seed: u64) -> Result<(), String> {
         }
         engine.try_run(&script)?;
         let expected = engine.try_contents()?;
+        refuse_stray_triggers(&engine)?;
         let stored = expected.clone().without_virtual_columns();
 
         let events = ours(mvcc_log!["changes", "--snapshot", engine.db]).events();
-        refuse_resurrected_trigger(&events)?;
         let model = Model::of(&events);
         model.contents().assert_is(&stored, "a snapshot and the log");
         assert_eq!(model.keyless_deletes, 0, "with the database file, every delete has its key");
@@ -105,28 +106,21 @@ fn run(seed: u64) -> Result<(), String> {
 }
 
 /// A checkpoint after a restart can bring back a dropped trigger without its table, and the engine then lets a
-/// namesake be created. No SQL database can hold either.
-fn refuse_resurrected_trigger(events: &[Value]) -> Result<(), String> {
-    let mut objects: Vec<(&Value, &str)> = Vec::new();
-    for transaction in events.split(|event| event["op"] == "commit") {
-        let changes = || transaction.iter().filter(|event| event["op"] == "schema");
-        for gone in changes().filter(|event| event["action"] != "create") {
-            objects.retain(|&(kind, name)| {
-                *kind != gone["type"] || *gone.get("old_name").unwrap_or(&gone["name"]) != name
-            });
-        }
-        let added = || changes().filter(|event| event["action"] != "drop");
-        objects.extend(added().map(|event| (&event["type"], event["name"].as_str().unwrap())));
+/// namesake be created. No SQL database can hold either. The log may drop the trigger again, so the engine is also
+/// asked about the database file alone.
+fn refuse_stray_triggers(engine: &Engine) -> Result<(), String> {
+    // It was we who took the log away, so a refusal of the file alone excuses nothing.
+    let checkpointed = engine.try_checkpointed_schema().unwrap_or_default();
+    for objects in [engine.try_schema()?, checkpointed] {
         let count = |kind: &str, name: &str| {
-            objects.iter().filter(|object| object.0 == kind && object.1 == name).count()
+            let is_it = |object: &&SchemaEntry| {
+                object.kind == kind && object.name.eq_ignore_ascii_case(name)
+            };
+            objects.iter().filter(is_it).count()
         };
-        for trigger in added().filter(|event| event["type"] == "trigger") {
-            let sql = trigger["sql"].as_str().unwrap().to_lowercase();
-            let table =
-                sql.split(" on ").nth(1).unwrap().split(" begin").next().unwrap().trim_matches('"');
-            if count("trigger", trigger["name"].as_str().unwrap()) > 1 || count("table", table) == 0
-            {
-                return Err(format!("it has a stray trigger: {sql:?}"));
+        for trigger in objects.iter().filter(|object| object.kind == "trigger") {
+            if count("trigger", &trigger.name) > 1 || count("table", &trigger.table) == 0 {
+                return Err(format!("its schema has a stray trigger: {trigger:?}"));
             }
         }
     }
