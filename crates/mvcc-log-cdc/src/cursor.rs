@@ -8,6 +8,7 @@ use mvcc_log_history::{Base, Feed, Generation};
 use mvcc_log_reader::{Frame, Input, LogEnd, Reader, ReaderOptions};
 
 use crate::decoder::Decoder;
+use crate::doubt::Doubt;
 
 use crate::{CdcError, Notice, Position, StreamOptions};
 
@@ -44,15 +45,27 @@ impl Cursor {
         options: &StreamOptions,
     ) -> Result<Self, CdcError> {
         let Generation {
-            path, input, len, reader_options, schema, start, later_base, feed, ..
+            path,
+            input,
+            len,
+            reader_options,
+            schema,
+            start,
+            is_in_wal,
+            later_base,
+            feed,
+            ..
         } = generation;
         let earlier_header = earlier.as_mut().and_then(|earlier| earlier.header());
+        let mut decoder =
+            Decoder::new(&path, schema, earlier.map(|earlier| &earlier.decoder), options)?;
+        decoder.doubt = is_in_wal.then(Doubt::default);
         Ok(Self {
             feed,
             earlier_header,
             reader: new_reader(input, &reader_options, options),
             reader_options,
-            decoder: Decoder::new(&path, schema, earlier.map(|earlier| &earlier.decoder), options)?,
+            decoder,
             len,
             position: start,
             before_notices: None,
@@ -145,7 +158,9 @@ impl Cursor {
         }
         let is_checkpointed = Some(commit_ts) <= self.position.boundary();
         let is_new = self.resume.is_none() && !is_checkpointed;
-        if let Some(frame) = self.reader.current().filter(|_| !is_checkpointed) {
+        if let Some(frame) = self.reader.current().filter(|_| is_checkpointed) {
+            self.decoder.skip(&frame)?;
+        } else if let Some(frame) = self.reader.current() {
             if is_new {
                 self.decoder.prepare(&frame)?
             } else {
@@ -216,7 +231,7 @@ impl Cursor {
 
     /// Goes on in the same log with the ids that a checkpoint assigned.
     pub(crate) fn rebase(&mut self, base: Base, options: &StreamOptions) -> Result<(), CdcError> {
-        let decoder =
+        let mut decoder =
             Decoder::new(self.path(), Some(base.schema.clone()), Some(&self.decoder), options)?;
         if !self.decoder.catalog.objects.defines_same_objects(&base.schema) {
             return Err(CdcError::gap(
@@ -225,6 +240,10 @@ impl Cursor {
             ));
         }
 
+        if base.is_in_wal {
+            let doubt = decoder.doubt.insert(self.decoder.doubt.take().unwrap_or_default());
+            self.decoder.catalog.objects.iter().for_each(|object| doubt.note_entry(object.entry()));
+        }
         (self.decoder, self.later_base) = (decoder, None);
         self.position.rebase(base.boundary);
         self.covered = Some(base.boundary);
@@ -242,7 +261,7 @@ impl Cursor {
             return Err(self.not_reached());
         }
         let boundary = base.boundary;
-        self.rebase(base, options)?;
+        self.rebase(Base { is_in_wal: false, ..base }, options)?;
         self.position = Position::at_base(boundary, None);
         self.reader = new_reader(input, &self.reader_options, options);
         Ok(())

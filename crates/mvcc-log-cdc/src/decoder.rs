@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use mvcc_log_format::{TableId, is_reserved_name};
-use mvcc_log_history::SchemaEntry;
+use mvcc_log_history::schema::{SchemaEdit, SchemaEntry};
 use mvcc_log_reader::{TableUse, Transaction};
 
 use crate::carried::Carried;
+use crate::doubt::Doubt;
 use crate::schema::{Catalog, SchemaFault, TableEntry};
 use crate::{
     CdcError, ErrorKind, Notice, SchemaChange, SchemaObject, StreamOptions, Table, TableFilter,
@@ -65,6 +66,8 @@ pub(crate) struct Decoder {
     pub(crate) catalog: Catalog,
     filter: TableFilter,
     pub(crate) carried: Carried,
+    /// `None` unless a passive checkpoint may be at work.
+    pub(crate) doubt: Option<Doubt>,
     /// Counts what a plain frame does not name, instead of failing.
     pub(crate) tolerant: bool,
     pub(crate) key_memory: usize,
@@ -101,6 +104,7 @@ impl Decoder {
             catalog,
             base_entries: schema,
             base_objects: OnceLock::new(),
+            doubt: None,
             filter: options.filter.clone(),
             tolerant: earlier.is_some_and(|earlier| earlier.tolerant),
             key_memory: options.limits.key_memory,
@@ -120,6 +124,45 @@ impl Decoder {
         Some(self.base_objects.get_or_init(|| SchemaObject::all_of(entries).into()))
     }
 
+    /// Passes over a frame that the database file has already.
+    pub(crate) fn skip(&mut self, transaction: &Transaction<'_>) -> Result<(), CdcError> {
+        if let Some(doubt) = &mut self.doubt {
+            let edits = SchemaEdit::all_in(transaction).map_err(CdcError::reading(&self.path))?;
+            edits.iter().for_each(|edit| doubt.note(edit));
+        }
+        Ok(())
+    }
+
+    /// A frame that does not fit the schema is no sign of damage beside a passive checkpoint.
+    #[cold]
+    pub(crate) fn excuse(&self, error: CdcError) -> CdcError {
+        let is_misfit =
+            error.kind() == ErrorKind::Corrupt && std::error::Error::source(&error).is_none();
+        match (error.offset(), &self.doubt) {
+            (Some(offset), Some(doubt)) if is_misfit && doubt.is_possible() => {
+                self.ambiguous(offset)
+            }
+            _ => error,
+        }
+    }
+
+    fn ambiguous(&self, offset: u64) -> CdcError {
+        let cause = format!(
+            "the frame at offset {offset} was written beside a passive checkpoint that changed table ids, so its tables cannot be told"
+        );
+        CdcError::new(
+            ErrorKind::Gap,
+            &self.path,
+            cause,
+            "start again from a snapshot after the next checkpoint",
+        )
+        .at_offset(offset)
+    }
+
+    fn is_ambiguous(&self, id: TableId) -> bool {
+        self.doubt.as_ref().is_some_and(|doubt| doubt.touches(id, &self.catalog))
+    }
+
     /// Follows a frame's schema ops without looking at its rows.
     #[inline]
     pub(crate) fn pass(&mut self, transaction: &Transaction<'_>) -> Result<(), CdcError> {
@@ -127,7 +170,7 @@ impl Decoder {
             || !self.catalog.superseded.is_empty()
             || !self.schema_changes.is_empty()
         {
-            self.change_schema(transaction)?;
+            self.change_schema(transaction).map_err(|error| self.excuse(error))?;
         }
         Ok(())
     }
@@ -141,7 +184,7 @@ impl Decoder {
         if self.planned_for == Some(context) && self.is_ready_for(tables) {
             return Ok(());
         }
-        self.prepare_plans(transaction, context)
+        self.prepare_plans(transaction, context).map_err(|error| self.excuse(error))
     }
 
     /// Whether the plans name just these tables, and have room for their rows.
@@ -223,6 +266,13 @@ impl Decoder {
         if !transaction.has_schema_ops() {
             return Ok(());
         }
+        if self.doubt.is_some() {
+            let edits = SchemaEdit::all_in(transaction).map_err(CdcError::reading(&self.path))?;
+            let has_old_id = |edit: &SchemaEdit| matches!(edit, SchemaEdit::Put(entry) if entry.root_page < 0 && entry.id().is_some_and(|id| self.is_ambiguous(id)));
+            if edits.iter().any(has_old_id) {
+                return Err(self.ambiguous(transaction.frame().offset));
+            }
+        }
         let changes = match self.catalog.apply(transaction, self.tolerant) {
             Ok(changes) => changes,
             Err(fault) => {
@@ -268,6 +318,11 @@ impl Decoder {
     fn plan(&mut self, transaction: &Transaction<'_>, id: TableId) -> Result<TablePlan, CdcError> {
         let offset = transaction.frame().offset;
         let mapped = transaction.name(id);
+        if self.is_ambiguous(id)
+            && !self.catalog.table(id).is_some_and(|now| is_named(&now, mapped))
+        {
+            return Err(self.ambiguous(offset));
+        }
         let before = self.catalog.superseded.get(&id).cloned();
         let mut plan =
             TablePlan { id, named: None, wanted: false, keys: KeySource::None, width: usize::MAX };

@@ -34,6 +34,13 @@ impl TableFilter {
         self.outer.as_deref()
     }
 
+    /// Whether it may leave any table out.
+    pub(crate) fn is_selective(&self) -> bool {
+        !self.include.is_empty()
+            || !self.exclude.is_empty()
+            || self.outer().is_some_and(Self::is_selective)
+    }
+
     /// Whether this table is wanted.
     pub fn keeps(&self, table: &str) -> bool {
         let matches = |glob: &GlobMatcher| {

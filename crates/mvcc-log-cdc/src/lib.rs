@@ -40,6 +40,7 @@ mod carried;
 mod cursor;
 mod database;
 mod decoder;
+mod doubt;
 mod events;
 mod filter;
 mod frame_rows;

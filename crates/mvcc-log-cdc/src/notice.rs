@@ -32,12 +32,21 @@ pub enum Notice {
     FilterKeepsNothing,
     /// A key was given, and the source is not encrypted.
     KeyUnused,
+    /// A checkpoint has cut the log and not the WAL. If it was killed there, stock Turso refuses to open the files.
+    WalWithoutLog,
+    /// There are no file events, for this reason, so a follower polls and may miss checkpoints.
+    #[non_exhaustive]
+    Polling { cause: String },
 }
 
 impl Notice {
-    pub(crate) fn of(warning: Warning) -> Self {
+    /// For this workspace's own crates, and outside the compatibility promise.
+    #[doc(hidden)]
+    pub fn of(warning: Warning) -> Self {
         match warning {
             Warning::LogMissing => Self::LogMissing,
+            Warning::WalWithoutLog => Self::WalWithoutLog,
+            Warning::Polling { cause } => Self::Polling { cause },
         }
     }
 }
@@ -80,6 +89,13 @@ impl fmt::Display for Notice {
                 f.write_str("there is no log beside the database, so any commits since its last checkpoint are missing")
             }
             Self::FilterKeepsNothing => f.write_str("no table matches the filter yet; check its patterns"),
+            Self::Polling { cause } => write!(f, "{cause}, so the files are polled instead. That takes more processor time, and misses checkpoints that are over within a few milliseconds, each of which is a gap"),
+            Self::WalWithoutLog => f.write_str(
+                "a checkpoint has cut the log but not the WAL. That is normal for a moment while the application runs. If \
+                 it was killed there, no row is lost, but stock Turso refuses to open the database (\"WAL has committed \
+                 frames but logical log header is missing\"). With nothing running, move the -wal file away, or restore \
+                 from a backup",
+            ),
             Self::KeyUnused => f.write_str("the source is not encrypted, so the key is not used"),
         }
     }

@@ -2,7 +2,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use mvcc_log_history::HistoryOptions;
+use mvcc_log_history::{HistoryOptions, TableChoice};
 use mvcc_log_reader::ReaderOptions;
 
 use crate::{Position, Progress, Start, TableFilter};
@@ -30,8 +30,9 @@ pub struct StreamOptions {
     pub follow: bool,
     /// What to do about a gap.
     pub on_gap: OnGap,
-    /// Declares that the source's write transactions never overlap. A checkpoint that was not watched is then
-    /// crossed when its boundary equals the highest commit timestamp read, which overlapping writers can fake.
+    /// Declares that the source's write transactions never overlap, and that it is never written outside MVCC mode.
+    /// A checkpoint that was not watched is then crossed when its boundary equals the highest commit timestamp read.
+    /// Overlapping writers can fake that, and leaving MVCC mode leaves no trace.
     pub single_writer: bool,
     /// The tables to report.
     pub filter: TableFilter,
@@ -70,6 +71,10 @@ impl StreamOptions {
             btree_depth: self.limits.btree_depth,
             patience: self.limits.patience,
             poll: self.poll,
+            tables: self.filter.is_selective().then(|| {
+                let filter = self.filter.clone();
+                TableChoice(Arc::new(move |table| filter.keeps(table)))
+            }),
             stop: self.stop.clone(),
         }
     }

@@ -4,14 +4,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use mvcc_log_format::{Position as LogPosition, TableId};
-use mvcc_log_history::{Base, DatabaseImage, Generation, History, Plan, Turn};
+use mvcc_log_history::{self as history, Generation, History, Plan, Turn};
 
 use crate::carried::Carried;
 use crate::cursor::Cursor;
 use crate::snapshot::Snapshot;
 use crate::{
-    CdcError, ErrorKind, Notice, OnGap, Position, Source, Start, StreamOptions, TableFilter,
-    Transaction,
+    CdcError, ErrorKind, Notice, OnGap, Position, Source, SourceKind, Start, StreamOptions,
+    TableFilter, Transaction,
 };
 
 /// How long a wait goes on before the stop flag is looked at.
@@ -23,7 +23,7 @@ pub enum Step<'a> {
     /// A transaction or a snapshot.
     Transaction(Transaction<'a>),
     /// A checkpoint was crossed with nothing missed. Resume from this position rather than the last transaction's,
-    /// whose log is gone.
+    /// whose log is gone. A stream that starts at [`Start::Now`] gives its first position this way too.
     Checkpoint(Position),
     /// Changes were missed, for this reason, and a snapshot follows. Only with [`OnGap::Snapshot`].
     Gap(CdcError),
@@ -45,7 +45,6 @@ enum Queued {
 }
 
 /// What the stream does once its queue is empty.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum State {
     /// Looks for the next frame.
     Reading,
@@ -53,6 +52,8 @@ enum State {
     LentFrame,
     /// Has said that it is idle, and waits for more.
     Waiting,
+    /// Has met this gap, and would meet it again after a snapshot until there is another checkpoint.
+    AwaitingCheckpoint(CdcError),
     /// Gives `None`.
     Ended,
     /// Gives an error.
@@ -92,6 +93,8 @@ impl ChangeStream {
             (plan, _) => (plan?, None),
         };
         let warnings = std::mem::take(&mut plan.generation.warnings);
+        let now =
+            (options.start == Start::Now).then(|| plan.resume.unwrap_or(plan.generation.start));
         let mut stream = Self {
             history,
             cursor: Cursor::new(plan.generation, plan.resume, None, &options)?,
@@ -110,6 +113,10 @@ impl ChangeStream {
             stream.tell([Notice::KeyUnused]);
         }
         stream.begin(plan.snapshot);
+        if let Some(position) = now.filter(Position::is_provable) {
+            stream.delivered = now;
+            stream.give(Queued::Checkpoint(position));
+        }
         Ok(stream)
     }
 
@@ -119,7 +126,9 @@ impl ChangeStream {
     pub fn next_step(&mut self) -> Result<Option<Step<'_>>, CdcError> {
         let mut read = None;
         // Most steps are one frame after another, and those need none of the checks in `next_queued`.
-        if self.state == State::LentFrame && !self.options.stopped() && self.options.until.is_none()
+        if matches!(self.state, State::LentFrame)
+            && !self.options.stopped()
+            && self.options.until.is_none()
         {
             match self.cursor.advance(&self.options) {
                 Ok(true) if self.cursor.decoder.catalog.notices.is_empty() => {
@@ -140,7 +149,7 @@ impl ChangeStream {
         &mut self,
         read: Option<Result<bool, CdcError>>,
     ) -> Result<Option<Step<'_>>, CdcError> {
-        if self.state == State::LentFrame {
+        if matches!(self.state, State::LentFrame) {
             let has_moved = matches!(read, Some(Ok(true)));
             self.delivered =
                 Some(if has_moved { self.cursor.previous() } else { self.cursor.position });
@@ -169,7 +178,11 @@ impl ChangeStream {
 
     /// The position of the latest transaction or checkpoint, or else the one that the stream started after.
     pub fn position(&self) -> Option<Position> {
-        if self.state == State::LentFrame { Some(self.cursor.position) } else { self.delivered }
+        if matches!(self.state, State::LentFrame) {
+            Some(self.cursor.position)
+        } else {
+            self.delivered
+        }
     }
 
     /// The cipher of an encrypted source. A log by itself shows it with its first frame.
@@ -184,7 +197,10 @@ impl ChangeStream {
         let (renamed_at, decoder) = (self.cursor.position, &self.cursor.decoder);
         let objects = tables.iter().filter_map(|&id| decoder.catalog.objects.with_id(id));
         let names: Vec<String> = objects.map(|object| object.name().to_owned()).collect();
-        let plan = self.history.plan(Start::LatestSnapshot)?;
+        // The tables have other names in the snapshot, so it needs the pages of all.
+        let mut unchosen = self.history.clone();
+        unchosen.options.tables = None;
+        let plan = unchosen.plan(Start::LatestSnapshot)?;
         let start = plan.generation.start;
         let unfiltered = StreamOptions {
             start: Start::After(start),
@@ -218,7 +234,7 @@ impl ChangeStream {
 
     /// Whether the next step may be long in coming.
     pub(crate) fn is_waiting(&self) -> bool {
-        self.state == State::Waiting
+        matches!(self.state, State::Waiting | State::AwaitingCheckpoint(_))
     }
 
     pub(crate) fn cursor(&mut self) -> &mut Cursor {
@@ -226,12 +242,14 @@ impl ChangeStream {
     }
 
     /// Queues what comes before the first frame of a new cursor.
-    fn begin(&mut self, snapshot: Option<(DatabaseImage, Base)>) {
+    fn begin(&mut self, snapshot: Option<history::Snapshot>) {
         self.options.progress.restart(self.cursor.len);
         let progress = self.options.progress.clone();
-        self.snapshot = snapshot.map(|(image, base)| Snapshot { image, base, progress });
+        self.snapshot = snapshot.map(|stored| Snapshot { stored, progress });
         self.tell([]);
-        if let Some(Snapshot { image, base, .. }) = &self.snapshot {
+        if let Some(history::Snapshot { image, base, .. }) =
+            self.snapshot.as_ref().map(|snapshot| &snapshot.stored)
+        {
             tracing::info!(
                 boundary = base.boundary.0,
                 bytes = image.byte_len(),
@@ -270,7 +288,7 @@ impl ChangeStream {
 
     fn next_queued(&mut self) -> Result<Option<Queued>, CdcError> {
         loop {
-            if self.state == State::Failed {
+            if matches!(self.state, State::Failed) {
                 let (path, remedy) =
                     (self.history.source.path(), "open a new one from its position");
                 return Err(CdcError::unsupported(path, "the stream has failed", remedy));
@@ -281,7 +299,7 @@ impl ChangeStream {
             if self.snapshot.take().is_some() {
                 self.options.progress.restart(self.cursor.len);
             }
-            if self.state == State::Ended {
+            if matches!(self.state, State::Ended) {
                 return Ok(None);
             }
             if self.options.stopped()
@@ -289,6 +307,13 @@ impl ChangeStream {
                 || self.is_at_until()
             {
                 self.end();
+            } else if let State::AwaitingCheckpoint(_) = self.state {
+                std::thread::sleep(WAIT);
+                if let State::AwaitingCheckpoint(gap) =
+                    std::mem::replace(&mut self.state, State::Waiting)
+                {
+                    self.bridge(gap)?;
+                }
             } else {
                 let read = self.cursor.advance(&self.options);
                 self.act_on(read)?;
@@ -344,7 +369,7 @@ impl ChangeStream {
         if cursor.feed.is_exhausted(cursor.path(), &cursor.reader)? && cursor.resume.is_some() {
             return Err(cursor.not_reached());
         }
-        let wait = if self.state == State::Waiting { WAIT } else { Duration::ZERO };
+        let wait = if matches!(self.state, State::Waiting) { WAIT } else { Duration::ZERO };
         match self.history.turn(&mut cursor.feed, wait)? {
             Turn::More => {}
             Turn::CaughtUp if cursor.resume.is_some() => return Err(cursor.not_reached()),
@@ -378,7 +403,7 @@ impl ChangeStream {
     fn idle(&mut self) {
         let notices = self.cursor.report(false);
         self.tell(notices);
-        if self.state != State::Waiting && self.cursor.resume.is_none() {
+        if !matches!(self.state, State::Waiting) && self.cursor.resume.is_none() {
             self.queue.push_back(Queued::Idle);
         }
         self.state = State::Waiting;
@@ -413,8 +438,24 @@ impl ChangeStream {
         if !recovers_by_snapshot(&error, &self.history.source, &self.options) {
             return Err(error);
         }
+        self.bridge(error)
+    }
+
+    /// Goes on after a gap with a snapshot, unless that would only lead to the same frame.
+    fn bridge(&mut self, gap: CdcError) -> Result<(), CdcError> {
+        let is_live = self.history.source.kind() == SourceKind::Database;
+        if let (Some(_), Some(boundary)) = (gap.offset(), self.cursor.position.boundary())
+            && !(is_live && self.history.has_checkpointed_since(boundary)?)
+        {
+            if !(is_live && self.options.follow) {
+                return Err(gap);
+            }
+            self.idle();
+            self.state = State::AwaitingCheckpoint(gap);
+            return Ok(());
+        }
         let plan = self.history.plan(Start::LatestSnapshot)?;
-        self.give(announce_gap(error));
+        self.give(announce_gap(gap));
         self.start_over(plan)
     }
 }

@@ -7,6 +7,7 @@ use mvcc_log_format::{CommitTs, LogHeader, OpBody, TableId};
 use mvcc_log_history::History;
 use mvcc_log_reader::{Frame, LogEnd};
 
+use crate::snapshot::Scrutiny;
 use crate::{
     CdcError, ChangeStream, Notice, Position, Source, SourceKind, Start, Step, StreamOptions,
     Transaction,
@@ -16,7 +17,7 @@ use crate::{
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Depth {
-    /// Checks every frame and name, and every row of the database's user tables.
+    /// Checks every frame and name, and every page of the database.
     Verify,
     /// Checks the frames and names, and counts rows and bytes for each table.
     Describe,
@@ -133,8 +134,8 @@ impl Survey {
         for manifest in archive.newest_first()? {
             let manifest = manifest?;
             if manifest.base_checksum.is_some() {
-                let (image, base) = history.open_base(archive, &manifest)?;
-                image.fingerprint(&base, || true)?;
+                let stored = history.open_base(archive, &manifest)?;
+                stored.image.walk().check_rest(&stored.base, |_| false)?;
             }
         }
         Ok(())
@@ -154,7 +155,8 @@ impl Survey {
 
     fn count_snapshot(&mut self, snapshot: Transaction<'_>) -> Result<(), CdcError> {
         let rows = self.snapshot_rows.insert(0);
-        snapshot.for_each_row(|_| {
+        let Some(stored) = snapshot.snapshot else { return Ok(()) };
+        stored.for_each_row(snapshot.schema_changes(), Scrutiny::Verifying, &mut |_| {
             *rows += 1;
             Ok(())
         })

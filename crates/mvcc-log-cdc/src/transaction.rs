@@ -6,7 +6,7 @@ use mvcc_log_reader as reader;
 use crate::cursor::Cursor;
 use crate::frame_rows::{self, PlanFinder};
 use crate::index_keys::IndexKeys;
-use crate::snapshot::Snapshot;
+use crate::snapshot::{Scrutiny, Snapshot};
 use crate::{
     CdcError, HeaderValues, Position, RowAction, RowChange, SchemaChange, SchemaObject, Table,
 };
@@ -65,7 +65,8 @@ impl<'a> Transaction<'a> {
     #[inline]
     pub fn header(&self) -> Option<HeaderValues> {
         if let Some(snapshot) = self.snapshot {
-            return Some(snapshot.base.header).filter(|&header| header != HeaderValues::default());
+            return Some(snapshot.stored.base.header)
+                .filter(|&header| header != HeaderValues::default());
         }
         Some(HeaderValues::of(self.frame()?.database_header()?.as_bytes()))
     }
@@ -82,7 +83,9 @@ impl<'a> Transaction<'a> {
             None => self.frame().map_or(Ok(()), |frame| {
                 frame_rows::for_each_row(frame, &self.cursor.decoder, visit)
             }),
-            Some(snapshot) => snapshot.for_each_row(self.schema_changes(), &mut visit),
+            Some(snapshot) => {
+                snapshot.for_each_row(self.schema_changes(), Scrutiny::Reading, &mut visit)
+            }
         }
     }
 

@@ -46,6 +46,9 @@ pub(crate) fn remedy(remedy: Remedy) -> String {
             "if writers never overlap and the database has not left MVCC mode, --single-writer accepts this; \
              otherwise {TAKE_SNAPSHOT}"
         ),
+        Remedy::TakeSnapshotOrHoldCheckpoints => format!(
+            "{TAKE_SNAPSHOT}. If checkpoints are often too quick to watch, `mvcc-log backup DATABASE ARCHIVE -- COMMAND` holds each until it is saved"
+        ),
         Remedy::StartOver => "start again with --snapshot, or with --resync for a replica".into(),
         Remedy::ExcludeTable => "`changes` and `replicate` can leave it out with --exclude".into(),
         Remedy::InspectFrames => "`mvcc-log inspect --frames` shows the frames around it".into(),

@@ -101,8 +101,8 @@ impl FilterArgs {
 
 #[derive(Args)]
 pub(crate) struct WriterArgs {
-    /// Declare that write transactions never overlap, so that a checkpoint which was not watched can be crossed
-    /// when its boundary is the last commit read.
+    /// Declare that write transactions never overlap, and that the database is never written outside MVCC mode. A
+    /// checkpoint which was not watched is then crossed when its boundary is the last commit read.
     #[arg(long)]
     pub(crate) single_writer: bool,
 }

@@ -1,21 +1,21 @@
 //! One consistent look at a live database and its log.
 
 use std::fs::File;
-use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
 use mvcc_log_format::{LogHeader, Salt};
 use mvcc_log_reader::ReadAt;
 
-use crate::database::{Base, DatabaseImage, FileStamp, LiveDatabase, present};
+use crate::database::{Base, Fingerprint, LiveDatabase, Look, Scope, present};
 use crate::spool::{Spool, Stretch};
-use crate::{HistoryError, HistoryOptions, Position};
+use crate::{DatabaseImage, HistoryError, Position, Warning};
 
 /// A log up to this long is copied, so that a checkpoint cannot take it from a slow consumer. That is twice the
 /// engine's default threshold; a longer log means that checkpoints are rare.
 const COPIED_LOG_LEN: u64 = 8 << 20;
-const SNAPSHOT_MEMORY: usize = 8 << 20;
+/// A database up to this long is copied to memory in one look. A longer one takes a [`Mender`](crate::mend::Mender).
+pub(crate) const SNAPSHOT_MEMORY: u64 = 8 << 20;
 
 /// What is needed besides the schema.
 #[derive(Clone, Copy)]
@@ -25,52 +25,52 @@ pub(crate) enum Need<'a> {
     Snapshot,
     /// The fingerprint, if only that can show that this position still holds.
     ProofFor(&'a Position),
+    /// The fingerprint, if the log is empty.
+    Position,
 }
 
 pub(crate) struct Capture {
+    pub(crate) look: Look,
     pub(crate) base: Base,
     pub(crate) log: LogCopy,
-    pub(crate) image: Option<DatabaseImage>,
-    pub(crate) fingerprint: Option<u64>,
-    pub(crate) stamp: Option<FileStamp>,
+    /// The private copy. It has no pages unless one was needed.
+    pub(crate) image: DatabaseImage,
+    pub(crate) fingerprint: Option<Fingerprint>,
 }
 
 impl Capture {
-    pub(crate) fn take(
-        database: &mut LiveDatabase,
-        need: Need<'_>,
-        options: &HistoryOptions,
-    ) -> Result<Self, HistoryError> {
-        let (path, log_path) = (database.path.clone(), database.log_path.clone());
-        let (base, (log, copy, mut fingerprint, stamp)) = database.read(|image, base| {
-            let stamp = FileStamp::of(&path)?;
-            let mut copy = None;
+    pub(crate) fn take(database: &mut LiveDatabase, need: Need<'_>) -> Result<Self, HistoryError> {
+        let (log_path, options) = (database.log_path.clone(), database.options.clone());
+        let (_, capture) = database.read(|image, &look| {
+            let (base, mut copy) = (image.base()?, Spool::new(SNAPSHOT_MEMORY as usize));
             if matches!(need, Need::Snapshot) {
-                let spool = copy.insert(Spool::new(SNAPSHOT_MEMORY));
-                image.copy_to(spool).and_then(|()| spool.flush()).map_err(Spool::failed)?;
+                image.copy_to(&mut copy).map_err(Spool::failed)?;
             }
             let Some(log) = LogCopy::take(&log_path, options.follow)? else { return Ok(None) };
-            let fingerprint = match need {
+            let scope = match need {
                 Need::ProofFor(position)
-                    if position.fingerprint.is_some()
-                        && position.boundary == Some(base.boundary)
+                    if position.boundary == Some(base.boundary)
                         && position.log.is_none_or(|at| Some(at.salt) != log.salt) =>
                 {
-                    image.fingerprint(base, || true)?
+                    position.fingerprint.map(|fingerprint| fingerprint.scope)
                 }
+                Need::Position if log.is_empty() && !options.follow => Some(Scope::ALL),
                 _ => None,
             };
-            Ok(Some((log, copy, fingerprint, stamp)))
+            let fingerprint =
+                scope.map(|scope| image.fingerprint(&base, scope, || true)).transpose()?.flatten();
+            let image = image.over(copy.finish().map_err(Spool::failed)?);
+            Ok(Some(Self { look, base, log, image, fingerprint }))
         })?;
-        let image = copy
-            .map(|copy| {
-                DatabaseImage::new(&path, copy.finish().map_err(Spool::failed)?, None, options)
-            })
-            .transpose()?;
-        if let Some(image) = image.as_ref().filter(|_| log.len <= LogHeader::LEN as u64) {
-            fingerprint = image.fingerprint(&base, || true)?;
+        Ok(capture)
+    }
+
+    /// What is amiss with the files, although they can be read.
+    pub(crate) fn warning(&self) -> Option<Warning> {
+        if self.base.is_in_wal && self.log.salt.is_none() {
+            return Some(Warning::WalWithoutLog);
         }
-        Ok(Self { base, log, image, fingerprint, stamp })
+        (!self.log.exists).then_some(Warning::LogMissing)
     }
 
     /// The position before the log's first frame.
@@ -91,6 +91,10 @@ pub(crate) struct LogCopy {
 }
 
 impl LogCopy {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.len <= LogHeader::LEN as u64
+    }
+
     /// `None` if the log was cut meanwhile. With `in_place`, the bytes stay in the file.
     pub(crate) fn take(path: &Path, in_place: bool) -> Result<Option<Self>, HistoryError> {
         let failed = HistoryError::io(path);

@@ -37,6 +37,8 @@ pub enum Remedy {
     TakeSnapshot,
     /// The same; or else declare a single writer, for which the evidence would do.
     TakeSnapshotOrDeclareSingleWriter,
+    /// The same; and have a backup hold checkpoints that are too quick to watch.
+    TakeSnapshotOrHoldCheckpoints,
     /// Drop the position, which belongs to another history.
     StartOver,
     /// Leave the error's table out.
@@ -64,7 +66,8 @@ impl fmt::Display for Remedy {
                 "start again from a snapshot, or declare a single writer if writers never overlap and the database \
                  has not left MVCC mode"
             }
-            Self::StartOver => "start again from a snapshot",
+            Self::TakeSnapshotOrHoldCheckpoints => "start again from a snapshot. If checkpoints are often too quick to watch, read from a backup that holds them",
+Self::StartOver => "start again from a snapshot",
             Self::ExcludeTable => "leave the table out with a filter",
             Self::InspectFrames => "inspect the frames around it",
             Self::ListArchive => "choose one that the archive holds",

@@ -13,13 +13,25 @@ pub enum Start {
     /// At the oldest change that the source's logs still hold.
     #[default]
     Log,
-    /// With the database's contents as one transaction, and then the log. In an archive, this is the oldest base
-    /// from which history is unbroken.
+    /// With the rows of the last checkpoint as one transaction, and then the log: a row that has since been deleted
+    /// comes, and goes again. In an archive, this is the oldest base from which history is unbroken.
     Snapshot,
     /// The same, but from the newest contents that will do: the shortest way to the end.
     LatestSnapshot,
     /// After the transaction that gave this position.
     After(Position),
+    /// After the last transaction that the source has now.
+    Now,
+}
+
+/// Says by its name whether a table is wanted.
+#[derive(Clone)]
+pub struct TableChoice(pub Arc<dyn Fn(&str) -> bool + Send + Sync>);
+
+impl std::fmt::Debug for TableChoice {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("TableChoice")
+    }
 }
 
 /// How to read a source's files.
@@ -39,6 +51,8 @@ pub struct HistoryOptions {
     pub patience: Duration,
     /// Look at the files this often instead of waking on file events.
     pub poll: Option<Duration>,
+    /// The tables that a snapshot has to have; all if `None`.
+    pub tables: Option<TableChoice>,
     /// Setting this ends any wait.
     pub stop: Arc<AtomicBool>,
 }
@@ -53,6 +67,7 @@ impl Default for HistoryOptions {
             btree_depth: 64,
             patience: Duration::from_secs(30),
             poll: None,
+            tables: None,
             stop: Arc::default(),
         }
     }

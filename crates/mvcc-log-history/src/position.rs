@@ -4,7 +4,11 @@ use std::str::FromStr;
 
 use mvcc_log_format::{CommitTs, Position as LogPosition, Salt};
 
+use crate::database::{Fingerprint, Scope};
+
 const VERSION: &str = "1";
+/// Has one more field: the scope of a fingerprint that covers only some tables.
+const SCOPED_VERSION: &str = "2";
 const ABSENT: &str = "x";
 
 /// A transaction boundary in a source's history. Its text form is opaque, and every later release reads it.
@@ -17,7 +21,7 @@ pub struct Position {
     /// The highest commit timestamp up to here.
     pub(crate) highest: CommitTs,
     /// A digest of the database's contents, where no frame stands for them.
-    pub(crate) fingerprint: Option<u64>,
+    pub(crate) fingerprint: Option<Fingerprint>,
 }
 
 impl Position {
@@ -114,9 +118,13 @@ impl Position {
             self.log.map(|log| log.checksum.into()),
             self.boundary.map(|boundary| boundary.0),
             Some(self.highest.0),
-            self.fingerprint,
+            self.fingerprint.map(|fingerprint| fingerprint.digest),
         ];
-        out.extend_from_slice(VERSION.as_bytes());
+        let scope = self
+            .fingerprint
+            .map(|fingerprint| fingerprint.scope)
+            .filter(|&scope| scope != Scope::ALL);
+        out.extend_from_slice(if scope.is_some() { SCOPED_VERSION } else { VERSION }.as_bytes());
         for field in fields {
             out.push(b'-');
             match field {
@@ -131,18 +139,26 @@ impl Position {
                 }
             }
         }
+        if let Some(Scope(tables)) = scope {
+            out.extend_from_slice(format!("-{tables:x}").as_bytes());
+        }
     }
 
     fn parse(text: &str) -> Option<Self> {
-        let fields =
-            text.strip_prefix(VERSION)?.strip_prefix('-')?.split('-').map(|field| match field {
-                ABSENT => Some(None),
-                digits => u64::from_str_radix(digits, 16).ok().map(Some),
-            });
-        let fields: Vec<Option<u64>> = fields.take(7).collect::<Option<_>>()?;
-        let [salt, offset, checksum, boundary, highest, fingerprint] = fields[..] else {
-            return None;
+        let (version, fields) = text.split_once('-')?;
+        let fields = fields.split('-').map(|field| match field {
+            ABSENT => Some(None),
+            digits => u64::from_str_radix(digits, 16).ok().map(Some),
+        });
+        let fields: Vec<Option<u64>> = fields.take(8).collect::<Option<_>>()?;
+        let (&[salt, offset, checksum, boundary, highest, digest], rest) =
+            fields.split_first_chunk()?;
+        let scope = match (version, rest) {
+            (VERSION, []) => Scope::ALL,
+            (SCOPED_VERSION, &[Some(tables)]) if digest.is_some() => Scope(tables),
+            _ => return None,
         };
+        let fingerprint = digest.map(|digest| Fingerprint { digest, scope });
         let log = match (salt, offset, checksum) {
             (Some(salt), Some(offset), Some(checksum)) => {
                 Some(LogPosition { salt: Salt(salt), offset, checksum: checksum.try_into().ok()? })

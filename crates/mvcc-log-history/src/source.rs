@@ -3,10 +3,11 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use mvcc_log_format::LogHeader;
 use mvcc_log_reader::Input;
 
 use crate::archive::Archive;
-use crate::database::{LiveDatabase, is_database};
+use crate::database::{LiveDatabase, looks_like_database};
 use crate::{HistoryError, HistoryOptions};
 
 /// What a [`Source`] turned out to be.
@@ -57,8 +58,11 @@ impl Source {
             return Ok(Self::pipe(file, path));
         }
         let mut start = Vec::new();
-        file.take(16).read_to_end(&mut start).map_err(&failed)?;
-        if is_database(&start) {
+        file.take(24).read_to_end(&mut start).map_err(&failed)?;
+        // A `.db` file with a log beside it is a database, whatever has become of its header.
+        let has_log = path.extension().is_some_and(|extension| extension == "db")
+            && path.with_extension("db-log").is_file();
+        if (looks_like_database(&start) || has_log) && !start.starts_with(&LogHeader::MAGIC) {
             source.kind = SourceKind::Database;
         }
         Ok(source)
@@ -110,7 +114,7 @@ impl Source {
         if let (SourceKind::Database, Ok(database)) =
             (self.kind, LiveDatabase::new(&self.path, &HistoryOptions::default()))
         {
-            owned.extend([database.log_path, database.wal_path]);
+            owned.extend(database.wal_paths.into_iter().chain([database.log_path]));
         }
         let Some(target) = resolved(path) else { return false };
         let in_archive = self

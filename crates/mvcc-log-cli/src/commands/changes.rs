@@ -3,8 +3,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
+use mvcc_log_cdc::reader::Frames;
 use mvcc_log_cdc::{
-    ChangeStream, JsonEncoder, JsonFormat, JsonOptions, OnGap, Position, Start, Step, Transaction,
+    CdcError, ChangeStream, JsonEncoder, JsonFormat, JsonOptions, OnGap, ParsePositionError,
+    Position, Start, Step, Transaction,
 };
 
 use crate::args::{FilterArgs, FollowArgs, SourceArgs};
@@ -26,12 +28,13 @@ Examples:
 pub(crate) struct Changes {
     /// A database file, a log, an archive folder, or - for a log on standard input.
     source: PathBuf,
-    /// Start with the database's contents as one transaction.
+    /// Start with the rows of the last checkpoint as one transaction, and then the log. So a row that has since been
+    /// deleted comes, and goes again.
     #[arg(long, conflicts_with = "from")]
     snapshot: bool,
-    /// Start after the commit that gave this position.
-    #[arg(long, value_name = "POSITION")]
-    from: Option<Position>,
+    /// Start after the commit that gave this position, or with `now` after the latest one.
+    #[arg(long, value_name = "POSITION", value_parser = parse_start)]
+    from: Option<Start>,
     /// End after the commit that gave this position.
     #[arg(long, value_name = "POSITION")]
     until: Option<Position>,
@@ -78,16 +81,20 @@ impl Changes {
         let filter = self.filter.filter()?;
         let (source, mut options) = self.reading.open(&self.source)?;
         if (self.snapshot || self.on_gap == GapChoice::Snapshot) && !source.has_snapshot() {
+            // What is no log either may be a damaged database.
+            for log in source.logs()?.filter(|_| source.kind() == mvcc_log_cdc::SourceKind::Log) {
+                let (path, input) = log?;
+                Frames::new(input, options.reader.limits)
+                    .header()
+                    .map_err(|error| CdcError::from_read(&path, error))?;
+            }
             return Err(usage(format!(
                 "{}: a log by itself has no snapshot; give the database file",
                 source.path().display()
             )));
         }
-        options.start = if self.snapshot {
-            Start::Snapshot
-        } else {
-            self.from.map_or(Start::Log, Start::After)
-        };
+        options.start =
+            if self.snapshot { Start::Snapshot } else { self.from.unwrap_or(Start::Log) };
         options.on_gap =
             if self.on_gap == GapChoice::Snapshot { OnGap::Snapshot } else { OnGap::Fail };
         (options.until, options.filter) = (self.until, filter);
@@ -155,6 +162,14 @@ impl Changes {
             }
         }
         Ok(())
+    }
+}
+
+fn parse_start(text: &str) -> Result<Start, ParsePositionError> {
+    if text.trim().eq_ignore_ascii_case("now") {
+        Ok(Start::Now)
+    } else {
+        text.parse().map(Start::After)
     }
 }
 

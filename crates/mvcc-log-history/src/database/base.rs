@@ -3,16 +3,17 @@
 use std::sync::Arc;
 
 use mvcc_log_crypto::Cipher;
-use mvcc_log_format::{CommitTs, ObjectKind, Record, Rowid, Value};
-use xxhash_rust::xxh3::Xxh3;
+use mvcc_log_format::{CommitTs, ObjectKind, Value};
 
-use super::DatabaseImage;
-use super::btree::TableCursor;
 use super::wal::word;
+use super::{DatabaseImage, Walk};
 use crate::{HistoryError, SchemaEntry};
 
 const META_TABLE: &str = "__turso_internal_mvcc_meta";
 const BOUNDARY_KEY: &[u8] = b"persistent_tx_ts_max";
+
+/// The engine keeps one row there. After a VACUUM, the page may be the root of any large table.
+const MAX_META_ROWS: u32 = 1000;
 
 /// The fields of the database header that an application sets.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -43,6 +44,8 @@ pub struct Base {
     pub header: HeaderValues,
     /// The cipher of an encrypted database.
     pub cipher: Option<Cipher>,
+    /// Whether the WAL still has its checkpoint. If commits go on all the same, they ran beside a passive checkpoint.
+    pub is_in_wal: bool,
 }
 
 impl Base {
@@ -55,97 +58,62 @@ impl Base {
 impl DatabaseImage {
     /// Reads the schema and the boundary, and no other pages.
     pub fn base(&self) -> Result<Base, HistoryError> {
-        let mut objects = Vec::new();
-        self.for_each_record(1, |rowid, record| {
+        let mut schema = Vec::new();
+        self.walk().for_each_record(1, |rowid, record| {
             let entry = SchemaEntry::parse(rowid, record)
-                .map_err(|cause| self.corrupt(1, format!("row {rowid}: {cause}")).in_row(rowid))?;
-            objects.push(entry);
+                .map_err(|cause| cause.to_string())
+                .and_then(agreeing);
+            schema.push(
+                entry.map_err(|cause| {
+                    self.corrupt(1, format!("row {rowid}: {cause}")).in_row(rowid)
+                })?,
+            );
             Ok::<_, HistoryError>(())
         })?;
-        let mut boundary = CommitTs(0);
-        if let Some(meta) = objects.iter().find(|object| object.name == META_TABLE) {
-            self.for_each_record(meta.root_page, |_, record| {
-                match (record.get(0), record.get(1)) {
-                    (Some(Value::Text(BOUNDARY_KEY)), Some(Value::Integer(value @ 0..))) => {
-                        boundary = CommitTs(value as u64)
-                    }
-                    (Some(Value::Text(BOUNDARY_KEY)), _) => {
-                        return Err(self.corrupt(
-                            meta.root_page as u32,
-                            "the replay boundary is no timestamp",
-                        ));
-                    }
-                    _ => {}
-                }
-                Ok(())
-            })?;
-        }
-        let header = HeaderValues::of(&self.header);
+        let boundary = meta_root(&schema).map(|root| self.boundary_at(root)).transpose()?;
         Ok(Base {
-            schema: objects.into(),
-            boundary,
-            header,
+            schema: schema.into(),
+            boundary: boundary.flatten().unwrap_or_default(),
+            header: HeaderValues::of(&self.header),
             cipher: self.sealer.as_ref().map(|sealer| sealer.cipher()),
+            is_in_wal: self.has_wal_pages(),
         })
     }
 
-    /// Visits the rows of the table with this root page, in rowid order.
-    #[inline]
-    pub fn for_each_record<E: From<HistoryError>>(
-        &self,
-        root_page: i64,
-        mut visit: impl FnMut(Rowid, Record<'_>) -> Result<(), E>,
-    ) -> Result<(), E> {
-        let mut cursor = TableCursor::new(self, root_page)?;
-        while let Some((rowid, record)) = cursor.next_row()? {
-            visit(rowid, record)?;
-        }
-        Ok(())
-    }
-
-    /// A digest of the user's objects and rows, whatever pages they are on. `None` if `go_on` said no.
-    pub fn fingerprint(
-        &self,
-        base: &Base,
-        mut go_on: impl FnMut() -> bool,
-    ) -> Result<Option<u64>, HistoryError> {
-        const ROWS_BETWEEN_ASKING: u32 = 4096;
-        let mut objects: Vec<_> =
-            base.schema.iter().filter(|object| !object.is_reserved()).collect();
-        objects.sort_unstable_by_key(|object| (&object.name, object.kind.as_str()));
-        let mut digest = Xxh3::new();
-        let mut add = |number: i64, bytes: &[u8]| {
-            digest.update(&number.to_le_bytes());
-            digest.update(&(bytes.len() as u64).to_le_bytes());
-            digest.update(bytes);
-        };
-        add(base.header.user_version.into(), &base.header.application_id.to_le_bytes());
-        let mut rows = 0u32;
-        for object in objects {
-            add(0, object.name.as_bytes());
-            add(0, object.sql.as_deref().unwrap_or_default().as_bytes());
-            if object.kind != ObjectKind::Table
-                || object.root_page == 0
-                || !self.has_rowids(object)?
-            {
-                continue;
-            }
-            let mut cursor = TableCursor::new(self, object.root_page)?;
-            while let Some((rowid, record)) = cursor.next_row()? {
-                add(rowid.0, record.as_bytes());
-                rows = rows.wrapping_add(1);
-                if rows.is_multiple_of(ROWS_BETWEEN_ASKING) && !go_on() {
-                    return Ok(None);
+    /// The boundary, if the table with this root page is the one that holds it.
+    pub(super) fn boundary_at(&self, root_page: i64) -> Result<Option<CommitTs>, HistoryError> {
+        let mut rows_left = MAX_META_ROWS;
+        // The walk is ended as if by an error, which carries the outcome.
+        let walked = self.walk().for_each_record(root_page, |_, record| {
+            rows_left -= 1;
+            match (record.get(0), record.get(1)) {
+                (Some(Value::Text(BOUNDARY_KEY)), Some(Value::Integer(value @ 0..))) => {
+                    Err(Found(Ok(Some(CommitTs(value as u64)))))
                 }
+                (Some(Value::Text(BOUNDARY_KEY)), _) => Err(self
+                    .corrupt(root_page as u32, "the replay boundary is no timestamp")
+                    .into()),
+                _ if rows_left == 0 => Err(Found(Ok(None))),
+                _ => Ok(()),
             }
-        }
-        Ok(Some(digest.digest()))
+        });
+        walked.map_or_else(|Found(outcome)| outcome, |()| Ok(None))
     }
 
-    /// A WITHOUT ROWID table is an index b-tree.
-    fn has_rowids(&self, table: &SchemaEntry) -> Result<bool, HistoryError> {
+    /// Begins a pass over b-trees.
+    pub fn walk(&self) -> Walk<'_> {
+        Walk::new(self)
+    }
+
+    /// An index has none, and a WITHOUT ROWID table is stored as one. A damaged page must not pass for that.
+    pub(super) fn has_rowids(&self, tree: &SchemaEntry) -> Result<bool, HistoryError> {
+        let may_lack_them =
+            tree.sql.as_ref().is_some_and(|sql| sql.to_ascii_uppercase().contains("WITHOUT"));
+        if tree.kind == ObjectKind::Index || !may_lack_them {
+            return Ok(tree.kind != ObjectKind::Index);
+        }
         let mut page = Vec::new();
-        self.read_page(u32::try_from(table.root_page).unwrap_or(0), &mut page)?;
+        self.read_page(u32::try_from(tree.root_page).unwrap_or(0), &mut page)?;
         Ok(!matches!(page[0], 2 | 10))
     }
 
@@ -160,4 +128,33 @@ impl DatabaseImage {
             remedy,
         ))
     }
+}
+
+struct Found(Result<Option<CommitTs>, HistoryError>);
+
+impl From<HistoryError> for Found {
+    fn from(error: HistoryError) -> Self {
+        Self(Err(error))
+    }
+}
+
+/// The root page of the table that holds the boundary.
+pub(super) fn meta_root(schema: &[SchemaEntry]) -> Option<i64> {
+    schema.iter().find(|entry| entry.name == META_TABLE).map(|meta| meta.root_page)
+}
+
+/// A table's row has its name three times, so damage to one shows. A name that needs quotes has many spellings in SQL.
+fn agreeing(entry: SchemaEntry) -> Result<SchemaEntry, String> {
+    let SchemaEntry { name, sql, .. } = &entry;
+    let is_plain =
+        !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    let spells_it = |sql: &String| {
+        sql.as_bytes().windows(name.len()).any(|word| word.eq_ignore_ascii_case(name.as_bytes()))
+    };
+    let agrees = name.eq_ignore_ascii_case(&entry.table_name)
+        && (!is_plain || sql.as_ref().is_some_and(spells_it));
+    if entry.kind == ObjectKind::Table && !agrees {
+        return Err(format!("table {name:?} has another name in the rest of its row"));
+    }
+    Ok(entry)
 }

@@ -1,181 +1,291 @@
-//! Walks a table b-tree in rowid order, holding one page for each level.
+//! Walks b-trees in key order, holding one page for each level, and checks how their pages fit together.
 
-use mvcc_log_format::{DatabaseHeader, Record, Rowid, varint};
+use mvcc_log_format::{Record, Rowid};
 
 use super::DatabaseImage;
+use super::page::{Cell, Page, PageNumbers};
 use super::wal::word;
-use crate::HistoryError;
+use crate::{Base, HistoryError, SchemaEntry};
 
-const INTERIOR: u8 = 5;
-const LEAF: u8 = 13;
+/// SQLite leaves the page at this offset unused, since it takes its locks there.
+const LOCK_BYTE: u64 = 1 << 30;
 
-struct Page {
-    number: u32,
-    bytes: Vec<u8>,
-    is_leaf: bool,
-    /// Where the page's header starts: after the database header on page 1.
-    header_at: usize,
-    cell_count: usize,
+/// One pass over some of a database's b-trees. No page may turn up twice in it.
+pub struct Walk<'a> {
+    image: &'a DatabaseImage,
+    used: PageNumbers,
+    /// The pages from the root down, and after them spare ones.
+    levels: Vec<Level>,
+    /// A row that goes on in overflow pages, put together.
+    row: Vec<u8>,
+    overflow_page: Vec<u8>,
+}
+
+#[derive(Default)]
+struct Level {
+    page: Page,
     next_cell: usize,
 }
 
-impl Page {
-    fn cell(&self, index: usize) -> Option<&[u8]> {
-        let pointers_at = self.header_at + if self.is_leaf { 8 } else { 12 };
-        let pointer = self.bytes.get(pointers_at + 2 * index..)?.first_chunk()?;
-        let start = usize::from(u16::from_be_bytes(*pointer));
-        self.bytes.get(start..).filter(|_| start >= pointers_at + 2 * self.cell_count)
-    }
-
-    /// The next child of an interior page; the right-most one follows the cells.
-    fn child(&self) -> Option<u32> {
-        if self.next_cell == self.cell_count {
-            return Some(word(&self.bytes, self.header_at + 8));
-        }
-        self.cell(self.next_cell).map(|cell| word(cell, 0))
-    }
+/// What is known of the tree that is being walked.
+struct Tree {
+    is_table: bool,
+    leaf_depth: Option<usize>,
+    /// The latest rowid, of a row or of a divider between two subtrees.
+    latest: Option<i64>,
 }
 
-pub(crate) struct TableCursor<'a> {
-    image: &'a DatabaseImage,
-    path: Vec<Page>,
-    spare: Vec<u8>,
-    /// A row that goes on in overflow pages, put together.
-    row: Vec<u8>,
-    /// A sound tree uses no page twice, so running out of these means a cycle.
-    pages_left: u32,
-    previous: Option<Rowid>,
-}
-
-impl<'a> TableCursor<'a> {
-    pub(crate) fn new(image: &'a DatabaseImage, root_page: i64) -> Result<Self, HistoryError> {
-        let mut cursor = Self {
+impl<'a> Walk<'a> {
+    pub(super) fn new(image: &'a DatabaseImage) -> Self {
+        Self {
             image,
-            path: Vec::new(),
-            spare: Vec::new(),
+            used: PageNumbers::default(),
+            levels: Vec::new(),
             row: Vec::new(),
-            pages_left: image.page_count,
-            previous: None,
-        };
+            overflow_page: Vec::new(),
+        }
+    }
+
+    /// Visits the rows of the table with this root page, in rowid order.
+    #[inline]
+    pub fn for_each_record<E: From<HistoryError>>(
+        &mut self,
+        root_page: i64,
+        visit: impl FnMut(Rowid, Record<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.walk(root_page, true, visit)
+    }
+
+    /// Checks a table or index, and gives none of its rows.
+    pub fn check(&mut self, entry: &SchemaEntry) -> Result<(), HistoryError> {
+        let is_table = self.image.has_rowids(entry)?;
+        self.walk(entry.root_page, is_table, |_, _| Ok::<_, HistoryError>(()))
+            .map_err(|error| error.in_table(&entry.table_name))
+    }
+
+    #[inline]
+    fn walk<E: From<HistoryError>>(
+        &mut self,
+        root_page: i64,
+        is_table: bool,
+        mut visit: impl FnMut(Rowid, Record<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (image, mut depth) = (self.image, 0);
+        let mut tree = Tree { is_table, leaf_depth: None, latest: None };
         let root = u32::try_from(root_page)
             .map_err(|_| image.corrupt(1, format!("a table has root page {root_page}")))?;
-        cursor.descend(root)?;
-        Ok(cursor)
-    }
-
-    pub(crate) fn next_row(&mut self) -> Result<Option<(Rowid, Record<'_>)>, HistoryError> {
+        self.descend(root, 0, &mut tree)?;
         loop {
-            let Some(page) = self.path.last_mut() else { return Ok(None) };
-            if page.next_cell >= page.cell_count + usize::from(!page.is_leaf) {
-                self.spare = std::mem::take(&mut page.bytes);
-                self.path.pop();
-            } else if page.is_leaf {
-                page.next_cell += 1;
-                return self.read_cell().map(Some);
+            let Level { page, next_cell } = &mut self.levels[depth];
+            let (index, number) = (std::mem::replace(next_cell, *next_cell + 1), page.number);
+            let (cell, is_leaf) = (page.cells.get(index).copied(), page.is_leaf);
+            if let (Some(cell), true) = (cell, is_leaf) {
+                tree.pass(cell.rowid, true).map_err(|cause| image.corrupt(number, cause))?;
+                let (rowid, payload) = (Rowid(cell.rowid), self.payload(depth, cell)?);
+                if is_table {
+                    let record = Record::parse(payload).map_err(|cause| {
+                        image.corrupt(number, format!("row {rowid}: {cause}")).in_row(rowid)
+                    })?;
+                    visit(rowid, record)?;
+                }
+            } else if !is_leaf && index <= page.cells.len() {
+                let child = cell.map_or(page.right_child, |cell| cell.child);
+                // The cell before divides the subtree that was just left from this one.
+                if let Some(divider) = index.checked_sub(1).map(|before| page.cells[before]) {
+                    tree.pass(divider.rowid, false)
+                        .map_err(|cause| image.corrupt(number, cause))?;
+                    self.payload(depth, divider)?;
+                }
+                depth += 1;
+                self.descend(child, depth, &mut tree)?;
+            } else if depth == 0 {
+                return Ok(());
             } else {
-                let child = page
-                    .child()
-                    .ok_or_else(|| self.image.corrupt(page.number, "a cell is outside the page"))?;
-                page.next_cell += 1;
-                self.descend(child)?;
+                depth -= 1;
             }
         }
     }
 
-    fn descend(&mut self, number: u32) -> Result<(), HistoryError> {
+    fn descend(&mut self, number: u32, depth: usize, tree: &mut Tree) -> Result<(), HistoryError> {
         let image = self.image;
-        if self.path.iter().any(|page| page.number == number) {
+        if self.levels[..depth].iter().any(|level| level.page.number == number) {
             return Err(image.corrupt(number, "it is its own ancestor"));
         }
-        if self.path.len() >= image.depth_limit {
-            return Err(image.corrupt(
-                number,
-                format!("its b-tree is deeper than the limit of {} levels", image.depth_limit),
-            ));
+        if depth >= image.depth_limit {
+            let cause =
+                format!("its b-tree is deeper than the limit of {} levels", image.depth_limit);
+            return Err(image.corrupt(number, cause));
         }
-        let mut bytes = std::mem::take(&mut self.spare);
-        visit(image, &mut self.pages_left, number, &mut bytes)?;
-        let header_at = if number == 1 { DatabaseHeader::LEN } else { 0 };
-        let is_leaf = match bytes[header_at] {
-            LEAF => true,
-            INTERIOR => false,
-            other => return Err(image.corrupt(number, format!("a table's page has type {other}"))),
-        };
-        let cell_count =
-            usize::from(u16::from_be_bytes([bytes[header_at + 3], bytes[header_at + 4]]));
-        self.path.push(Page { number, bytes, is_leaf, header_at, cell_count, next_cell: 0 });
+        if self.levels.len() == depth {
+            self.levels.push(Level::default());
+        }
+        self.claim(number)?;
+        let Level { page, next_cell } = &mut self.levels[depth];
+        (page.number, *next_cell) = (number, 0);
+        image.read_page(number, &mut page.bytes)?;
+        page.parse().map_err(|cause| image.corrupt(number, cause))?;
+        if page.is_table != tree.is_table {
+            return Err(image
+                .corrupt(number, "a table has the page of an index, or an index that of a table"));
+        }
+        if page.is_leaf && *tree.leaf_depth.get_or_insert(depth) != depth {
+            return Err(
+                image.corrupt(number, "it is not as deep as the other leaves of its b-tree")
+            );
+        }
         Ok(())
     }
 
-    fn read_cell(&mut self) -> Result<(Rowid, Record<'_>), HistoryError> {
-        let (image, page) = (self.image, &self.path[self.path.len() - 1]);
-        let outside = || image.corrupt(page.number, "a cell is outside the page");
-        let (length, rest) =
-            page.cell(page.next_cell - 1).and_then(varint::parse).ok_or_else(outside)?;
-        let (rowid, rest) = varint::parse(rest).ok_or_else(outside)?;
-        let rowid = Rowid(rowid as i64);
-        if self.previous.replace(rowid) >= Some(rowid) {
-            return Err(image.corrupt(page.number, format!("rowid {rowid} is out of order")));
+    #[inline]
+    fn payload(&mut self, depth: usize, cell: Cell) -> Result<&[u8], HistoryError> {
+        if u64::from(cell.local_len) < cell.payload_len {
+            return self.gather(depth, cell);
         }
-        let (mut payload, rest) =
-            rest.split_at_checked(local_len(length, image.usable_len)).ok_or_else(outside)?;
-        if (payload.len() as u64) < length {
-            if length > u64::from(self.pages_left) * image.usable_len as u64 + payload.len() as u64
-            {
-                return Err(
-                    image.corrupt(page.number, format!("row {rowid} is longer than the file"))
-                );
-            }
-            if length > image.row_limit {
-                let cause = format!(
-                    "row {rowid} on page {} is over the limit of {} bytes",
-                    page.number, image.row_limit
-                );
-                let error = HistoryError::unsupported(
-                    &image.path,
-                    cause,
-                    "raise the limit in the library's options",
-                );
-                return Err(error.on_page(page.number).in_row(rowid));
-            }
-            self.row.clear();
-            self.row
-                .try_reserve_exact(length as usize)
-                .map_err(|cause| HistoryError::io(&image.path)(cause.into()))?;
-            self.row.extend_from_slice(payload);
-            let mut next = word(rest, 0);
-            while let missing @ 1.. = length as usize - self.row.len() {
-                visit(image, &mut self.pages_left, next, &mut self.spare)?;
-                next = word(&self.spare, 0);
-                self.row.extend_from_slice(&self.spare[4..self.spare.len().min(4 + missing)]);
-            }
-            payload = &self.row;
+        Ok(&self.levels[depth].page.bytes[cell.payload_at as usize..][..cell.local_len as usize])
+    }
+
+    /// Puts a payload together from its cell and its overflow pages.
+    fn gather(&mut self, depth: usize, cell: Cell) -> Result<&[u8], HistoryError> {
+        let (image, page, rowid) = (self.image, &self.levels[depth].page, Rowid(cell.rowid));
+        let (number, length) = (page.number, cell.payload_len);
+        if length > image.byte_len() {
+            return Err(image
+                .corrupt(number, format!("row {rowid} is longer than the file"))
+                .in_row(rowid));
         }
-        let record = Record::parse(payload)
-            .map_err(|cause| image.corrupt(page.number, format!("row {rowid}: {cause}")))?;
-        Ok((rowid, record))
+        if length > image.row_limit {
+            let cause = format!(
+                "row {rowid} on page {number} is over the limit of {} bytes",
+                image.row_limit
+            );
+            let error = HistoryError::unsupported(
+                &image.path,
+                cause,
+                "raise the limit in the library's options",
+            );
+            return Err(error.on_page(number).in_row(rowid));
+        }
+        let (local, rest) =
+            page.bytes[cell.payload_at as usize..].split_at(cell.local_len as usize);
+        self.row.clear();
+        self.row
+            .try_reserve_exact(length as usize)
+            .map_err(|cause| HistoryError::io(&image.path)(cause.into()))?;
+        self.row.extend_from_slice(local);
+        let mut next = word(rest, 0);
+        while let missing @ 1.. = length as usize - self.row.len() {
+            self.claim(next)?;
+            image.read_page(next, &mut self.overflow_page)?;
+            next = word(&self.overflow_page, 0);
+            self.row.extend_from_slice(
+                &self.overflow_page[4..self.overflow_page.len().min(4 + missing)],
+            );
+        }
+        if next != 0 {
+            return Err(image
+                .corrupt(number, format!("row {rowid} has more overflow pages than it needs"))
+                .in_row(rowid));
+        }
+        Ok(&self.row)
+    }
+
+    /// Notes a page as used.
+    fn claim(&mut self, number: u32) -> Result<(), HistoryError> {
+        self.image.require_page(number)?;
+        if self.used.insert(number) {
+            Ok(())
+        } else {
+            Err(self.image.corrupt(number, "it is used twice"))
+        }
+    }
+
+    /// Checks that no page of the pass so far belongs to the schema or is the root of one of `others`.
+    pub fn check_apart_from<'e>(
+        &mut self,
+        others: impl Iterator<Item = &'e SchemaEntry>,
+    ) -> Result<(), HistoryError> {
+        self.walk(1, true, |_, _| Ok::<_, HistoryError>(()))?;
+        others
+            .filter(|entry| entry.root_page > 0)
+            .try_for_each(|entry| self.claim(u32::try_from(entry.root_page).unwrap_or(0)))
+    }
+
+    /// Checks the list of free pages, and that the pass so far has used none of them.
+    pub fn check_free_pages(&mut self) -> Result<(), HistoryError> {
+        let (image, mut page) = (self.image, Vec::new());
+        let (mut trunk, mut count) = (word(&image.header, 32), 0u64);
+        while trunk != 0 {
+            self.claim(trunk)?;
+            image.read_page(trunk, &mut page)?;
+            let leaves = word(&page, 4) as usize;
+            if leaves > page.len() / 4 - 2 {
+                return Err(image.corrupt(trunk, "it lists more free pages than fit in it"));
+            }
+            (0..leaves).try_for_each(|leaf| self.claim(word(&page, 8 + 4 * leaf)))?;
+            (trunk, count) = (word(&page, 0), count + 1 + leaves as u64);
+        }
+        match word(&image.header, 36) {
+            stated if u64::from(stated) == count => Ok(()),
+            stated => Err(image.corrupt(
+                1,
+                format!("its header counts {stated} free pages, and their list has {count}"),
+            )),
+        }
+    }
+
+    /// Checks all that the pass has not reached: the trees for which `is_done` says no, and the free pages. Then
+    /// every page has to be accounted for.
+    pub fn check_rest(
+        mut self,
+        base: &Base,
+        is_done: impl Fn(&SchemaEntry) -> bool,
+    ) -> Result<(), HistoryError> {
+        let image = self.image;
+        self.check_apart_from(std::iter::empty())?;
+        let trees = base.schema.iter().filter(|entry| entry.root_page != 0 && !is_done(entry));
+        trees.into_iter().try_for_each(|entry| self.check(entry))?;
+        self.check_free_pages()?;
+        // The engine goes by the header's count, and may leave unused pages beyond it.
+        let stated = word(&image.header, 28);
+        let count = if stated == 0 { image.page_count } else { stated };
+        let lock_page = (LOCK_BYTE / image.page_size() as u64 + 1) as u32;
+        let (has_pointer_maps, map_span) =
+            (word(&image.header, 52) != 0, image.usable_len as u32 / 5 + 1);
+        let is_pointer_map =
+            |number: u32| has_pointer_maps && number >= 2 && (number - 2).is_multiple_of(map_span);
+        let is_special = |number| {
+            number == lock_page
+                || is_pointer_map(number)
+                || (number == lock_page + 1 && is_pointer_map(lock_page))
+        };
+        if let Some(number) =
+            (1..=count).find(|&number| !self.used.contains(number) && !is_special(number))
+        {
+            image.require_page(number)?;
+            return Err(image.corrupt(number, "no table, index or list of free pages has it"));
+        }
+        match (count..image.page_count)
+            .map(|before| before + 1)
+            .find(|&number| self.used.contains(number))
+        {
+            Some(number) => Err(image.corrupt(
+                number,
+                format!("it is in use, and the header counts only {count} pages"),
+            )),
+            None => Ok(()),
+        }
     }
 }
 
-fn visit(
-    image: &DatabaseImage,
-    pages_left: &mut u32,
-    number: u32,
-    bytes: &mut Vec<u8>,
-) -> Result<(), HistoryError> {
-    *pages_left = pages_left
-        .checked_sub(1)
-        .ok_or_else(|| image.corrupt(number, "a table uses more pages than the file has"))?;
-    image.read_page(number, bytes)
-}
-
-/// How much of a payload SQLite keeps on the leaf.
-fn local_len(payload_len: u64, usable_len: usize) -> usize {
-    let usable = usable_len as u64;
-    let (most, least) = (usable - 35, (usable - 12) * 32 / 255 - 23);
-    if payload_len <= most {
-        return payload_len as usize;
+impl Tree {
+    /// A row is above all that came before it. A divider may repeat the row before it.
+    #[inline]
+    fn pass(&mut self, rowid: i64, is_row: bool) -> Result<(), String> {
+        match self.latest.replace(rowid) {
+            Some(latest) if self.is_table && (latest > rowid || (latest == rowid && is_row)) => {
+                Err(format!("rowid {rowid} is out of order"))
+            }
+            _ => Ok(()),
+        }
     }
-    let filling = least + (payload_len - least) % (usable - 4);
-    (if filling <= most { filling } else { least }) as usize
 }

@@ -18,9 +18,19 @@ const ENCRYPTED_MAGIC: &[u8] = b"Turso\0";
 const MVCC_VERSIONS: [u8; 2] = [255, 255];
 /// SQLite's least usable page size is 480, and Turso's ciphers take up to 48 bytes of 512.
 const MIN_USABLE_LEN: usize = 464;
+/// Every database has these in its header.
+const PAYLOAD_FRACTIONS: [u8; 3] = [64, 32, 32];
+const RESTORE: &str = "restore the database from a backup";
+/// Without its WAL, a sound file looks torn during a checkpoint, or after a kill in one.
+const FIND_WAL: &str = "restore the database from a backup. But if the application opens it through a symbolic link, its WAL is beside that link, so give the link's path";
 const COPY_LEN: usize = 256 * 1024;
 
-pub(crate) fn is_database(start: &[u8]) -> bool {
+/// Whether a file starts like a database, be its magic damaged.
+pub(crate) fn looks_like_database(start: &[u8]) -> bool {
+    has_magic(start) || start.get(21..24) == Some(&PAYLOAD_FRACTIONS)
+}
+
+fn has_magic(start: &[u8]) -> bool {
     start.starts_with(DatabaseHeader::MAGIC) || start.starts_with(ENCRYPTED_MAGIC)
 }
 
@@ -40,6 +50,8 @@ pub struct DatabaseImage {
     pub(super) sealer: Option<Sealer>,
     pub(super) depth_limit: usize,
     pub(super) row_limit: u64,
+    /// What to do about damage.
+    remedy: &'static str,
 }
 
 impl DatabaseImage {
@@ -53,6 +65,7 @@ impl DatabaseImage {
         let mut index = WalIndex::default();
         index.refresh(wal.as_deref()).map_err(HistoryError::io(path))?;
         Self::with_index(path, file, wal, &index, options)
+            .map(|image| Self { remedy: RESTORE, ..image })
     }
 
     pub(super) fn with_index(
@@ -64,6 +77,7 @@ impl DatabaseImage {
     ) -> Result<Self, HistoryError> {
         let mut image = Self {
             path: path.to_owned(),
+            remedy: if wal.is_some() { RESTORE } else { FIND_WAL },
             file,
             wal,
             overlay: index.pages.clone(),
@@ -83,11 +97,22 @@ impl DatabaseImage {
             size => size,
         };
         image.usable_len = image.page_size.saturating_sub(header[20].into());
-        if !is_database(&header)
+        if !has_magic(&header)
             || !is_page_size(image.page_size)
             || image.usable_len < MIN_USABLE_LEN
         {
             return Err(image.corrupt(1, "the header has a bad magic or page size"));
+        }
+        let is_version = |version| matches!(version, 1 | 2 | 255);
+        if !header[18..20].iter().copied().all(is_version)
+            || header[21..24] != PAYLOAD_FRACTIONS
+            || word(&header, 44) > 4
+            || word(&header, 56) > 3
+        {
+            return Err(image.corrupt(
+                1,
+                "the header has a version, a format or an encoding that does not exist",
+            ));
         }
         if index.page_count.is_some() && index.page_size() != image.page_size {
             return Err(image.corrupt(1, "the WAL has another page size"));
@@ -119,30 +144,75 @@ impl DatabaseImage {
         u64::from(self.page_count) * self.page_size as u64
     }
 
+    /// The length of a page.
+    pub fn page_size(&self) -> usize {
+        self.page_size
+    }
+
+    /// How many pages the database has.
+    pub fn page_count(&self) -> u32 {
+        self.page_count
+    }
+
+    pub(super) fn has_wal_pages(&self) -> bool {
+        !self.overlay.is_empty()
+    }
+
+    /// The pages that the WAL holds from this offset of it on, in ascending order.
+    pub fn wal_pages(&self, from: u64) -> Vec<u32> {
+        let newer = self
+            .overlay
+            .iter()
+            .filter(|&(&number, &offset)| offset >= from && number <= self.page_count);
+        let mut numbers: Vec<u32> = newer.map(|(&number, _)| number).collect();
+        numbers.sort_unstable();
+        numbers
+    }
+
+    /// A copy of this database's pages as an image of its own.
+    pub(crate) fn over(&self, copy: Arc<dyn ReadAt>) -> Self {
+        let (path, sealer) = (self.path.clone(), self.sealer.clone());
+        Self { path, file: copy, wal: None, overlay: Arc::default(), sealer, ..*self }
+    }
+
+    /// Fills `run` with the pages from `first` on, as they are stored. Encrypted pages stay encrypted.
+    pub fn read_run(&self, first: u32, run: &mut [u8]) -> Result<(), HistoryError> {
+        if run.len() > self.page_size || !self.overlay.contains_key(&first) {
+            let length = self
+                .file
+                .read_fully_at(run, self.offset(first))
+                .map_err(HistoryError::io(&self.path))?;
+            run[length..].fill(0);
+        }
+        let pages = (first..).zip(run.chunks_exact_mut(self.page_size));
+        pages
+            .filter(|(number, _)| self.overlay.contains_key(number))
+            .try_for_each(|(number, page)| self.read_stored(number, page))
+    }
+
     /// Writes the database as one file that needs no WAL. Encrypted pages stay encrypted.
     pub fn copy_to(&self, out: &mut impl Write) -> io::Result<()> {
         let mut buffer = vec![0; COPY_LEN];
         let per_run = (COPY_LEN / self.page_size) as u32;
         for first in (1..=self.page_count).step_by(per_run as usize) {
-            let count = per_run.min(self.page_count - first + 1);
-            let run = &mut buffer[..count as usize * self.page_size];
-            let length = self.file.read_fully_at(run, self.offset(first))?;
-            run[length..].fill(0);
-            for (number, page) in (first..).zip(run.chunks_exact_mut(self.page_size)) {
-                if self.overlay.contains_key(&number) {
-                    self.read_stored(number, page).map_err(io::Error::other)?;
-                }
-            }
+            let run =
+                &mut buffer[..per_run.min(self.page_count - first + 1) as usize * self.page_size];
+            self.read_run(first, run).map_err(io::Error::other)?;
             out.write_all(run)?;
         }
         Ok(())
     }
 
+    pub(super) fn require_page(&self, number: u32) -> Result<(), HistoryError> {
+        if (1..=self.page_count).contains(&number) {
+            return Ok(());
+        }
+        Err(self.corrupt(number, "it is referred to, but the file has no such page"))
+    }
+
     /// The usable bytes of a page, decrypted, in `page`.
     pub(super) fn read_page(&self, number: u32, page: &mut Vec<u8>) -> Result<(), HistoryError> {
-        if !(1..=self.page_count).contains(&number) {
-            return Err(self.corrupt(number, "it is referred to, but the file has no such page"));
-        }
+        self.require_page(number)?;
         page.resize(self.page_size, 0);
         self.read_stored(number, page)?;
         if let Some(sealer) = &self.sealer {
@@ -155,13 +225,7 @@ impl DatabaseImage {
     #[cold]
     pub(super) fn corrupt(&self, page: u32, cause: impl std::fmt::Display) -> HistoryError {
         let cause = format!("corrupt at page {page}: {cause}");
-        HistoryError::new(
-            ErrorKind::Corrupt,
-            &self.path,
-            cause,
-            "restore the database from a backup",
-        )
-        .on_page(page)
+        HistoryError::new(ErrorKind::Corrupt, &self.path, cause, self.remedy).on_page(page)
     }
 
     fn offset(&self, number: u32) -> u64 {

@@ -10,17 +10,22 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use mvcc_log_format::CommitTs;
 use mvcc_log_reader::ReadAt;
+use serde::{Deserialize, Serialize};
 
-use super::wal::WalIndex;
+use super::base::meta_root;
+use super::wal::{WalIndex, WalState};
 use super::{Base, DatabaseImage};
 use crate::{ErrorKind, HistoryError, HistoryOptions};
 
 /// What the file system says of a file without reading it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct FileStamp {
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileStamp {
     pub(crate) len: u64,
-    modified: Option<SystemTime>,
+    /// The times of its birth and of the last write, in nanoseconds since 1970.
+    created: Option<u64>,
+    modified: Option<u64>,
     /// Device and inode, where there are such.
     pub(crate) identity: (u64, u64),
 }
@@ -41,7 +46,15 @@ impl FileStamp {
         };
         #[cfg(not(unix))]
         let identity = (0, 0);
-        Self { len: metadata.len(), modified: metadata.modified().ok(), identity }
+        let [created, modified] = [metadata.created(), metadata.modified()].map(|time| {
+            Some(time.ok()?.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_nanos() as u64)
+        });
+        Self { len: metadata.len(), created, modified, identity }
+    }
+
+    /// Whether both are of one file. Devices are numbered anew at a restart, and inodes are used again.
+    pub fn is_same_file(&self, other: &Self) -> bool {
+        (self.identity.1, self.created) == (other.identity.1, other.created)
     }
 }
 
@@ -51,67 +64,103 @@ pub(crate) struct Stamp {
     pub(crate) wal: Option<FileStamp>,
 }
 
+/// The state of a database's files during one whole read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Look {
+    pub(crate) boundary: CommitTs,
+    /// The database file's, while the WAL was in this state.
+    pub(crate) file: Option<FileStamp>,
+    pub(crate) wal: Option<WalState>,
+}
+
+impl Look {
+    /// The WAL, if it has a commit.
+    pub(crate) fn committed(&self) -> Option<WalState> {
+        self.wal.filter(|wal| wal.commit.is_some())
+    }
+
+    /// Whether both saw the same pages. A WAL's pages are the same before and after they are copied to the file.
+    pub(crate) fn shows_same_pages(&self, other: &Self) -> bool {
+        self.boundary == other.boundary
+            && self.committed() == other.committed()
+            && (self.committed().is_some() || self.file == other.file)
+    }
+}
+
+#[derive(Clone)]
 pub(crate) struct LiveDatabase {
     pub(crate) path: PathBuf,
     pub(crate) log_path: PathBuf,
-    pub(crate) wal_path: PathBuf,
-    options: HistoryOptions,
+    /// Beside the file itself, and beside the link if it was named by one.
+    pub(crate) wal_paths: Vec<PathBuf>,
+    pub(crate) options: HistoryOptions,
     index: WalIndex,
+    /// Where the boundary was last found, so that reading it takes two pages whatever the size of the schema.
+    meta_root: Option<i64>,
 }
 
 impl LiveDatabase {
     /// The engine puts the log beside the file itself, but the WAL beside the name that it was opened by.
     pub(crate) fn new(path: &Path, options: &HistoryOptions) -> Result<Self, HistoryError> {
         let canonical = path.canonicalize().map_err(HistoryError::io(path))?;
-        let is_link = path.is_symlink();
-        let wal_of = |path: &Path| {
-            let mut wal_path = path.as_os_str().to_owned();
+        let names = if path.is_symlink() { vec![&canonical, path] } else { vec![path] };
+        let wal_of = |name: &&Path| {
+            let mut wal_path = name.as_os_str().to_owned();
             wal_path.push("-wal");
             PathBuf::from(wal_path)
         };
-        let has_contents = |wal: &Path| wal.metadata().map(|metadata| metadata.len() > 0).ok();
-        let (by_name, by_file) = (wal_of(path), wal_of(&canonical));
         Ok(Self {
             path: path.to_owned(),
-            log_path: if is_link { &canonical } else { path }.with_extension("db-log"),
-            wal_path: if !is_link || has_contents(&by_name) > has_contents(&by_file) {
-                by_name
-            } else {
-                by_file
-            },
+            log_path: names[0].with_extension("db-log"),
+            wal_paths: names.iter().map(wal_of).collect(),
             options: options.clone(),
             index: WalIndex::default(),
+            meta_root: None,
         })
     }
 
+    /// The WAL that has contents, or else was written last.
+    fn wal_path(&self) -> &Path {
+        let rank =
+            |wal: &&PathBuf| wal.metadata().ok().map(|wal| (wal.len() > 0, wal.modified().ok()));
+        match &self.wal_paths[..] {
+            [only] => only,
+            all => all.iter().max_by_key(rank).unwrap_or(&all[0]),
+        }
+    }
+
     pub(crate) fn stamp(&self) -> Result<Stamp, HistoryError> {
-        Ok(Stamp { file: FileStamp::of(&self.path)?, wal: FileStamp::of(&self.wal_path)? })
+        Ok(Stamp { file: FileStamp::of(&self.path)?, wal: FileStamp::of(self.wal_path())? })
     }
 
     /// Runs `read` until no checkpoint interrupts it. It returns `None` to be run again for reasons of its own.
     pub(crate) fn read<T>(
         &mut self,
-        mut read: impl FnMut(&DatabaseImage, &Base) -> Result<Option<T>, HistoryError>,
-    ) -> Result<(Base, T), HistoryError> {
+        mut read: impl FnMut(&DatabaseImage, &Look) -> Result<Option<T>, HistoryError>,
+    ) -> Result<(Look, T), HistoryError> {
         let started = Instant::now();
         let mut failed_before = false;
         for attempt in 0u32.. {
+            crate::live::between_observations();
             let file_before = FileStamp::of(&self.path)?;
             let outcome = self.image().and_then(|image| {
                 image.require_mvcc()?;
-                let base = image.base()?;
-                Ok(read(&image, &base)?.map(|value| (base, value)))
+                let boundary = self.boundary(&image)?;
+                let look =
+                    Look { boundary, file: FileStamp::of(&self.path)?, wal: self.index.state() };
+                Ok(read(&image, &look)?.map(|value| (look, value)))
             });
-            let wal_before = self.index.identity();
+            let committed = |index: &WalIndex| index.state().filter(|wal| wal.commit.is_some());
+            let wal_before = committed(&self.index);
             let after = self.image();
-            let undisturbed = self.index.identity() == wal_before
+            let undisturbed = committed(&self.index) == wal_before
                 && (wal_before.is_some() || FileStamp::of(&self.path)? == file_before);
             match outcome {
-                Ok(Some((base, value))) if undisturbed => {
-                    let boundary =
-                        || after.and_then(|image| image.base()).ok().map(|base| base.boundary);
-                    if wal_before.is_some() || boundary() == Some(base.boundary) {
-                        return Ok((base, value));
+                Ok(Some((look, value))) if undisturbed => {
+                    if wal_before.is_some()
+                        || after.and_then(|image| self.boundary(&image)).ok() == Some(look.boundary)
+                    {
+                        return Ok((look, value));
                     }
                 }
                 // File times are coarse, so an error counts only when it repeats.
@@ -127,25 +176,56 @@ impl LiveDatabase {
                 std::thread::sleep(Duration::from_millis(attempt.min(20).into()));
             }
         }
+        Err(self.too_busy())
+    }
+
+    /// Runs `read` if the pages are still those that `then` saw.
+    pub(crate) fn read_as_of<T>(
+        &mut self,
+        then: Look,
+        mut read: impl FnMut(&DatabaseImage) -> Result<T, HistoryError>,
+    ) -> Result<Option<T>, HistoryError> {
+        let if_same = |image: &DatabaseImage, now: &Look| {
+            now.shows_same_pages(&then).then(|| read(image)).transpose().map(Some)
+        };
+        Ok(self.read(if_same)?.1)
+    }
+
+    pub(crate) fn too_busy(&self) -> HistoryError {
         let remedy =
             "try again when writes are slower, or raise `PRAGMA mvcc_checkpoint_threshold`";
-        Err(HistoryError::new(
+        HistoryError::new(
             ErrorKind::Busy,
             &self.path,
             "checkpoints kept changing it while it was read",
             remedy,
-        ))
+        )
     }
 
-    pub(crate) fn base(&mut self) -> Result<Base, HistoryError> {
-        self.read(|_, _| Ok(Some(()))).map(|(base, ())| base)
+    pub(crate) fn look(&mut self) -> Result<Look, HistoryError> {
+        self.read(|_, _| Ok(Some(()))).map(|(look, ())| look)
     }
 
-    fn image(&mut self) -> Result<DatabaseImage, HistoryError> {
+    pub(crate) fn base(&mut self) -> Result<(Look, Base), HistoryError> {
+        self.read(|image, _| image.base().map(Some))
+    }
+
+    fn boundary(&mut self, image: &DatabaseImage) -> Result<CommitTs, HistoryError> {
+        if let Some(Ok(Some(boundary))) = self.meta_root.map(|root| image.boundary_at(root)) {
+            return Ok(boundary);
+        }
+        let base = image.base()?;
+        self.meta_root = meta_root(&base.schema);
+        Ok(base.boundary)
+    }
+
+    /// The pages as they are now. A checkpoint may change them while they are read.
+    pub(crate) fn image(&mut self) -> Result<DatabaseImage, HistoryError> {
         let file = Arc::new(File::open(&self.path).map_err(HistoryError::io(&self.path))?);
-        let wal = present(File::open(&self.wal_path)).map_err(HistoryError::io(&self.wal_path))?;
+        let wal_path = self.wal_path().to_owned();
+        let wal = present(File::open(&wal_path)).map_err(HistoryError::io(&wal_path))?;
         let wal = wal.map(|wal| Arc::new(wal) as Arc<dyn ReadAt>);
-        self.index.refresh(wal.as_deref()).map_err(HistoryError::io(&self.wal_path))?;
+        self.index.refresh(wal.as_deref()).map_err(HistoryError::io(&wal_path))?;
         DatabaseImage::with_index(&self.path, file, wal, &self.index, &self.options)
     }
 }

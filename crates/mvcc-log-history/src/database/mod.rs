@@ -2,11 +2,18 @@
 
 mod base;
 mod btree;
+mod digest;
 mod image;
 mod live;
+mod page;
 mod wal;
 
 pub use base::{Base, HeaderValues};
+pub use btree::Walk;
+pub(crate) use digest::{Fingerprint, Scope};
 pub use image::DatabaseImage;
-pub(crate) use image::is_database;
-pub(crate) use live::{FileStamp, LiveDatabase, Stamp, present};
+pub(crate) use image::looks_like_database;
+pub use live::FileStamp;
+pub(crate) use live::{LiveDatabase, Look, Stamp, present};
+pub(crate) use page::PageNumbers;
+pub(crate) use wal::WalState;

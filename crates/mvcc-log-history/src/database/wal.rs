@@ -14,8 +14,30 @@ const READ_LEN: usize = 256 * 1024;
 
 type Checksum = [u32; 2];
 
+/// What tells one state of a WAL from another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct WalState {
+    header: [u8; HEADER_LEN],
+    /// The end of the last commit, and the checksum there.
+    pub(crate) commit: Option<(u64, Checksum)>,
+}
+
+impl WalState {
+    /// Whether both are states of one WAL, with no restart between them.
+    pub(crate) fn is_same_wal(&self, other: &Self) -> bool {
+        self.header == other.header
+    }
+
+    /// Whether this is the very next WAL after `earlier`. Each restart adds one to a counter and to the first salt.
+    pub(crate) fn succeeds(&self, earlier: &Self) -> bool {
+        [12, 16]
+            .into_iter()
+            .all(|at| word(&self.header, at) == word(&earlier.header, at).wrapping_add(1))
+    }
+}
+
 /// The committed frames of a WAL. It is kept between looks, so that a growing WAL is read once.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct WalIndex {
     header: [u8; HEADER_LEN],
     /// The end of the valid frames, and the checksum there.
@@ -26,7 +48,7 @@ pub(crate) struct WalIndex {
     pub(super) pages: Arc<HashMap<u32, u64>>,
     /// The database's size in pages as of the last commit; `None` without one.
     pub(super) page_count: Option<u32>,
-    last_commit: Checksum,
+    last_commit: (u64, Checksum),
 }
 
 impl WalIndex {
@@ -34,9 +56,12 @@ impl WalIndex {
         word(&self.header, 8) as usize
     }
 
-    /// What tells one committed state of the WAL from another; `None` while it has no commit.
-    pub(super) fn identity(&self) -> Option<([u8; HEADER_LEN], Checksum)> {
-        self.page_count.map(|_| (self.header, self.last_commit))
+    /// `None` while the WAL has no header.
+    pub(super) fn state(&self) -> Option<WalState> {
+        (self.scanned > 0).then(|| WalState {
+            header: self.header,
+            commit: self.page_count.map(|_| self.last_commit),
+        })
     }
 
     /// As in SQLite's recovery, the WAL ends at the first frame that is not valid.
@@ -95,7 +120,7 @@ impl WalIndex {
         (self.scanned, self.checksum) = (self.scanned + frame.len() as u64, checksum);
         if let page_count @ 1.. = word(header, 4) {
             Arc::make_mut(&mut self.pages).extend(self.uncommitted.drain(..));
-            (self.page_count, self.last_commit) = (Some(page_count), checksum);
+            (self.page_count, self.last_commit) = (Some(page_count), (self.scanned, checksum));
         }
         true
     }

@@ -4,8 +4,10 @@ use std::collections::VecDeque;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::mirror::Segment;
-use crate::{Base, HistoryError, Position};
+use super::FrameRun;
+use super::trail::PageNews;
+use super::unlogged::Promise;
+use crate::{Base, ErrorKind, HistoryError, Position};
 
 /// With this much waiting, the tailer waits too, and may then miss a checkpoint.
 const MAX_BYTES: u64 = 256 << 20;
@@ -13,7 +15,7 @@ const MAX_BYTES: u64 = 256 << 20;
 const MESSAGE_COST: u64 = 256;
 
 pub(crate) enum Message {
-    Frames(Segment),
+    Frames(FrameRun),
     /// The log was read to its end for the first time.
     CaughtUp,
     /// A checkpoint did not cut the log, and the frames from here on use this base's ids.
@@ -22,13 +24,26 @@ pub(crate) enum Message {
     NewGeneration(Base),
     /// A position at the start of the new generation.
     Anchor(Position),
+    /// Only if pages were asked for. The base that goes with them comes later.
+    Pages(PageNews),
+    /// Only if pages were asked for: the log has a bad frame before sound ones, and is taken to end there.
+    Damage(HistoryError),
+    /// The messages end here with this error, unless the promise is kept with a fingerprint.
+    Unless(Promise, HistoryError),
     /// The last message.
     Failed(HistoryError),
 }
 
 impl Message {
     fn cost(&self) -> u64 {
-        MESSAGE_COST + if let Self::Frames(segment) = self { segment.frames.len } else { 0 }
+        MESSAGE_COST
+            + match self {
+                Self::Frames(run) => run.end.offset - run.start.offset,
+                Self::Pages(PageNews::Changed(pages)) => {
+                    (pages.numbers.len() * pages.page_size) as u64
+                }
+                _ => 0,
+            }
     }
 }
 
@@ -46,10 +61,23 @@ pub(super) struct Backlog {
 }
 
 impl Backlog {
-    pub(super) fn push(&self, message: Message) {
+    /// Waits while the consumer is far behind; `false` once it is gone.
+    pub(super) fn wait_for_room(&self) -> bool {
         let is_full = |state: &mut State| state.bytes > MAX_BYTES && !state.closed;
-        let mut state =
-            self.changed.wait_while(self.lock(), is_full).unwrap_or_else(PoisonError::into_inner);
+        !self
+            .changed
+            .wait_while(self.lock(), is_full)
+            .unwrap_or_else(PoisonError::into_inner)
+            .closed
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        let state = self.lock();
+        state.bytes <= MAX_BYTES && !state.closed
+    }
+
+    pub(super) fn push(&self, message: Message) {
+        let mut state = self.lock();
         state.bytes += message.cost();
         state.messages.push_back(message);
         drop(state);
@@ -68,6 +96,20 @@ impl Backlog {
         Some(message)
     }
 
+    /// Waits for the tailer to catch up for the first time or to have a lot; `false` if it finds a gap before.
+    pub(super) fn wait_for_start(&self) -> bool {
+        let verdict = |state: &State| {
+            let first = state.messages.iter().find_map(|message| match message {
+                Message::CaughtUp => Some(true),
+                Message::Failed(error) => Some(error.kind() != ErrorKind::Gap),
+                _ => None,
+            });
+            first.or((state.bytes > MAX_BYTES / 8).then_some(true))
+        };
+        let waited = self.changed.wait_while(self.lock(), |state| verdict(state).is_none());
+        verdict(&waited.unwrap_or_else(PoisonError::into_inner)) == Some(true)
+    }
+
     pub(super) fn bytes(&self) -> u64 {
         self.lock().bytes
     }
@@ -75,10 +117,6 @@ impl Backlog {
     pub(super) fn close(&self) {
         self.lock().closed = true;
         self.changed.notify_all();
-    }
-
-    pub(super) fn is_closed(&self) -> bool {
-        self.lock().closed
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {

@@ -3,109 +3,194 @@
 //! A checkpoint locks writers out, commits a new boundary B to the WAL, and only then cuts the log. So whoever sees
 //! B, and afterwards reads the log to its end while it still has its salt, has read every frame that B covers.
 //! If the boundary is still B once the log is cut, and again once it has a new salt, no other checkpoint came between.
+//!
+//! Between B and the cut there are only milliseconds. Nothing that is done then grows with the schema or the database.
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
 use mvcc_log_format::{CommitTs, Salt};
 
 use super::Message;
 use super::backlog::Backlog;
-use crate::capture::Capture;
-use crate::database::{Base, FileStamp, LiveDatabase, Stamp};
-use crate::{HistoryError, Position};
-
-/// A log that stays empty this long gets a position by fingerprint, which costs a pass over the database.
-const IDLE_BEFORE_FINGERPRINT: Duration = Duration::from_millis(50);
+use super::trail::{PageNews, Trail};
+use super::unlogged::{Promise, Unlogged};
+use crate::database::{Base, LiveDatabase, Look, Stamp};
+use crate::{ErrorKind, HistoryError, Position, Remedy};
 
 pub(crate) struct Checkpoints {
-    database: LiveDatabase,
-    single_writer: bool,
-    /// The files' stamp when `newest` was read.
+    pub(super) database: LiveDatabase,
+    pub(super) backlog: Arc<Backlog>,
+    /// The files' stamp before `newest` was read.
     seen: Option<Stamp>,
-    newest: Base,
+    pub(super) newest: Look,
+    /// The files' stamp when the present generation began.
+    began: Option<Stamp>,
+    /// Whether the newest boundary was seen in the WAL. A file that is copied over the database brings one without.
+    came_through_wal: bool,
     /// The boundary of the base whose ids the consumer uses.
     in_use: CommitTs,
+    /// Whether the consumer changed to that base in the middle of this log.
+    has_rebased: bool,
     /// The consumer has, or will get, every commit up to this boundary.
     covered: Option<CommitTs>,
     /// The highest commit timestamp that was read.
     highest: CommitTs,
-    /// What shows writes made outside MVCC mode, while this generation has no frames.
+    /// What shows writes that are in no log, while this generation has no frames.
     unlogged: Option<Unlogged>,
-}
-
-struct Unlogged {
-    since: Instant,
-    stamp: Option<FileStamp>,
-    fingerprint: Option<u64>,
+    /// For a consumer that wants the changed pages too. They show such writes without any digest.
+    trail: Option<Trail>,
+    /// That consumer has had pages, and no base yet that goes with them.
+    has_new_pages: bool,
+    /// How often it has had news of pages.
+    pub(super) page_news: u64,
+    /// This log has a bad frame before sound ones, which may be stale or may be commits.
+    has_damage: bool,
 }
 
 impl Checkpoints {
-    /// `covered` is the boundary up to which the consumer needs nothing from the log.
+    /// Starts from what `look` saw. `covered` is the boundary up to which the consumer needs nothing from the log.
     pub(crate) fn new(
         database: LiveDatabase,
-        capture: &Capture,
+        look: Look,
         covered: Option<CommitTs>,
-        single_writer: bool,
+        fingerprint: Option<Promise>,
     ) -> Self {
         Self {
+            began: database.stamp().ok(),
             database,
-            single_writer,
+            backlog: Arc::default(),
             seen: None,
-            newest: capture.base.clone(),
-            in_use: capture.base.boundary,
+            newest: look,
+            came_through_wal: true,
+            in_use: look.boundary,
+            has_rebased: false,
             covered,
             highest: covered.unwrap_or_default(),
-            unlogged: Some(Unlogged {
-                since: Instant::now(),
-                stamp: capture.stamp,
-                fingerprint: capture.fingerprint,
-            }),
+            unlogged: Some(Unlogged::new(look.file, fingerprint)),
+            trail: None,
+            has_new_pages: false,
+            page_news: 0,
+            has_damage: false,
         }
     }
 
-    pub(super) fn files(&self) -> [&Path; 2] {
-        [&self.database.path, &self.database.wal_path]
+    /// The same for a backup, which gets the pages that checkpoints change. It has the base with this boundary, and
+    /// frames up to this commit.
+    pub(super) fn with_pages(mut self, in_use: CommitTs, highest: CommitTs) -> Self {
+        (self.trail, self.in_use, self.highest) = (Some(Trail::from(self.newest)), in_use, highest);
+        if in_use < self.newest.boundary {
+            self.pass_on_pages(PageNews::Lost);
+        }
+        self
     }
 
-    pub(super) fn boundary(&self) -> CommitTs {
-        self.newest.boundary
+    pub(super) fn is_for_backup(&self) -> bool {
+        self.trail.is_some()
+    }
+
+    fn pass_on_pages(&mut self, news: PageNews) {
+        (self.has_new_pages, self.page_news) = (true, self.page_news + 1);
+        self.backlog.push(Message::Pages(news));
+    }
+
+    pub(super) fn note_damage(&mut self, damage: HistoryError) {
+        if !std::mem::replace(&mut self.has_damage, true) {
+            self.backlog.push(Message::Damage(damage));
+        }
+    }
+
+    pub(super) fn files(&self) -> impl Iterator<Item = &Path> {
+        std::iter::once(&self.database.path).chain(&self.database.wal_paths).map(AsRef::as_ref)
     }
 
     /// Reads the boundary again if the files have changed. File times are coarse, so a decision passes `force`.
     pub(super) fn refresh(&mut self, force: bool) -> Result<(), HistoryError> {
         let stamp = self.database.stamp()?;
-        if force || self.seen != Some(stamp) {
-            let base = self.database.base()?;
-            if base.boundary < self.newest.boundary {
-                let (before, now) = (self.newest.boundary, base.boundary);
-                return Err(HistoryError::diverged(
-                    &self.database.path,
-                    format!("its boundary went back from {before} to {now}"),
-                ));
-            }
-            (self.newest, self.seen) = (base, Some(stamp));
+        if !force && self.seen == Some(stamp) {
+            return Ok(());
+        }
+        let (look, news) = match &mut self.trail {
+            Some(trail) => trail.advance(&mut self.database).map(|news| (trail.latest(), news))?,
+            None => (self.database.look()?, None),
+        };
+        let (before, now) = (self.newest.boundary, look.boundary);
+        if now < before {
+            let cause = format!("its boundary went back from {before} to {now}");
+            return Err(HistoryError::diverged(&self.database.path, cause));
+        }
+        if now > before {
+            self.came_through_wal = look.committed().is_some();
+        }
+        (self.newest, self.seen) = (look, Some(stamp));
+        match news {
+            Some(PageNews::Lost) if now == before => return Err(self.changed_unlogged()),
+            Some(news) => self.pass_on_pages(news),
+            None => {}
         }
         Ok(())
     }
 
     /// Notes a frame, and returns the base to switch to before it, if it follows a checkpoint that left the log uncut.
-    pub(super) fn note_frame(&mut self, commit_ts: CommitTs) -> Option<Base> {
+    pub(super) fn note_frame(
+        &mut self,
+        commit_ts: CommitTs,
+        log_path: &Path,
+    ) -> Result<Option<Base>, HistoryError> {
+        if self.has_rebased && commit_ts <= self.in_use {
+            let cause = format!(
+                "commit {commit_ts} came after later ones, beside a passive checkpoint that took it"
+            );
+            return Err(HistoryError::gap(log_path, cause));
+        }
+        let follows_checkpoint = self.is_base_stale() && commit_ts > self.newest.boundary;
+        let base = follows_checkpoint.then(|| self.rebase()).transpose()?;
         self.unlogged = None;
         self.highest = self.highest.max(commit_ts);
-        (self.in_use < self.newest.boundary && commit_ts > self.newest.boundary).then(|| {
-            self.in_use = self.newest.boundary;
-            self.newest.clone()
-        })
+        Ok(base)
     }
 
     /// The log was read to its end, with its salt intact, after `boundary` was seen.
-    pub(super) fn note_end(&mut self, boundary: CommitTs) {
+    pub(super) fn note_end(&mut self, boundary: CommitTs) -> Result<(), HistoryError> {
         self.covered = Some(boundary);
+        // A backup saves the new generation now, since the cut may be waiting for that.
+        if self.has_new_pages && boundary == self.newest.boundary {
+            let base = self.rebase()?;
+            self.backlog.push(Message::Rebase(base));
+        }
+        Ok(())
+    }
+
+    fn is_base_stale(&self) -> bool {
+        self.in_use < self.newest.boundary || self.has_new_pages
+    }
+
+    fn rebase(&mut self) -> Result<Base, HistoryError> {
+        if self.has_damage && self.highest < self.newest.boundary {
+            return Err(HistoryError::gap(
+                &self.database.log_path,
+                "a checkpoint covered commits beyond a bad frame",
+            ));
+        }
+        self.has_rebased = true;
+        self.take_base()
+    }
+
+    /// Reads the schema that goes with the newest look, and has the consumer use it.
+    fn take_base(&mut self) -> Result<Base, HistoryError> {
+        let (look, base) = self.database.base()?;
+        if look.boundary != self.newest.boundary {
+            return Err(self.missed(
+                &self.database.path,
+                "another checkpoint came before the schema of one was read",
+            ));
+        }
+        (self.in_use, self.has_new_pages) = (base.boundary, false);
+        Ok(base)
     }
 
     /// Decides whether the consumer may go on after a cut.
-    pub(super) fn cross(&mut self, log_path: &Path, backlog: &Backlog) -> Result<(), HistoryError> {
+    pub(super) fn cross(&mut self, log_path: &Path) -> Result<(), HistoryError> {
         self.refresh(true)?;
         let boundary = self.newest.boundary;
         if self.highest > boundary {
@@ -115,18 +200,19 @@ impl Checkpoints {
             );
             return Err(HistoryError::diverged(log_path, cause));
         }
-        let passes_weaker_test = self.single_writer && self.highest == boundary;
-        if self.covered != Some(boundary) && !passes_weaker_test {
-            return Err(HistoryError::gap(
-                log_path,
-                "a checkpoint cut the log before its end was seen",
-            ));
+        let is_last_commit = self.highest == boundary;
+        let was_watched =
+            self.covered == Some(boundary) && (self.came_through_wal || is_last_commit);
+        if !(was_watched || (self.database.options.single_writer && is_last_commit)) {
+            return Err(self.missed(log_path, "a checkpoint cut the log before its end was seen"));
         }
-        (self.covered, self.highest, self.in_use) = (Some(boundary), boundary, boundary);
-        let stamp = FileStamp::of(&self.database.path)?;
-        self.unlogged.get_or_insert(Unlogged { since: Instant::now(), stamp, fingerprint: None });
+        let stamp = self.newest.file;
+        let base = self.take_base()?;
+        (self.covered, self.highest, self.has_rebased) = (Some(boundary), boundary, false);
+        (self.began, self.has_damage) = (self.database.stamp().ok(), false);
+        self.unlogged.get_or_insert_with(|| Unlogged::new(stamp, None));
         tracing::info!(boundary = boundary.0, "crossed a checkpoint");
-        backlog.push(Message::NewGeneration(self.newest.clone()));
+        self.backlog.push(Message::NewGeneration(base));
         Ok(())
     }
 
@@ -135,46 +221,73 @@ impl Checkpoints {
         &mut self,
         salt: Option<Salt>,
         log_path: &Path,
-        backlog: &Backlog,
     ) -> Result<(), HistoryError> {
         self.refresh(salt.is_some())?;
-        let boundary = self.newest.boundary;
+        let Look { boundary, file, .. } = self.newest;
         if self.covered != Some(boundary) {
-            return Err(HistoryError::gap(
-                log_path,
-                "a checkpoint covered commits that were never seen in the log",
-            ));
+            return Err(self
+                .missed(log_path, "a checkpoint covered commits that were never seen in the log"));
+        }
+        if self.trail.is_some() {
+            return self.note_end(boundary);
         }
         let Some(unlogged) = &mut self.unlogged else { return Ok(()) };
-        let stamp = FileStamp::of(&self.database.path)?;
-        let was_written = stamp != unlogged.stamp;
-        let wants_anchor = salt.is_none()
-            && unlogged.fingerprint.is_none()
-            && unlogged.since.elapsed() > IDLE_BEFORE_FINGERPRINT;
-        if was_written || wants_anchor {
-            // A pass that only serves the anchor gives way to new frames.
-            let go_on = || was_written || log_path.metadata().map_or(true, |log| log.len() == 0);
-            let (base, fingerprint) =
-                self.database.read(|image, base| image.fingerprint(base, go_on).map(Some))?;
-            if base.boundary != boundary || (was_written && fingerprint != unlogged.fingerprint) {
-                return Err(HistoryError::gap(
-                    &self.database.path,
-                    "the database file changed without a frame in its log",
-                ));
-            }
-            (unlogged.stamp, unlogged.fingerprint) = (stamp, fingerprint);
-            if was_written {
-                // VACUUM keeps the contents and moves the root pages.
-                backlog.push(Message::NewGeneration(base));
-            }
+        if unlogged.was_written(file) {
+            let Some(verdict) = unlogged.compare(&self.database, boundary, file)? else {
+                return Err(self.changed_unlogged());
+            };
+            self.backlog.push(Message::Unless(verdict, self.changed_unlogged()));
+            // VACUUM keeps the contents and moves the root pages.
+            let base = self.take_base()?;
+            self.backlog.push(Message::NewGeneration(base));
         }
-        if salt.is_some() || (wants_anchor && unlogged.fingerprint.is_some()) {
-            let fingerprint = unlogged.fingerprint;
-            backlog.push(Message::Anchor(Position {
+        let Some(unlogged) = &mut self.unlogged else { return Ok(()) };
+        if salt.is_some() || unlogged.gains_anchor(&self.database, boundary)? {
+            let fingerprint = unlogged.fingerprint();
+            self.backlog.push(Message::Anchor(Position {
                 fingerprint,
                 ..Position::at_base(boundary, salt)
             }));
         }
         Ok(())
+    }
+
+    fn changed_unlogged(&self) -> HistoryError {
+        HistoryError::gap(
+            &self.database.path,
+            "the database file changed without a frame in its log",
+        )
+    }
+
+    /// The gap for a checkpoint that was not watched, with the reason if the files show one.
+    fn missed(&self, path: &Path, cause: &str) -> HistoryError {
+        let stamps = self.began.zip(self.database.stamp().ok());
+        if stamps.is_some_and(|(began, now)| began.wal == now.wal && began.file != now.file) {
+            let cause = format!(
+                "{cause}. The WAL beside the database took no part: either the file was overwritten, or the application \
+                 opens it through a symbolic link and has its WAL beside that"
+            );
+            let remedy = "give the link's path if there is one, and start again from a snapshot";
+            return HistoryError::new(ErrorKind::Gap, path, cause, remedy);
+        }
+        HistoryError::new(ErrorKind::Gap, path, cause, Remedy::TakeSnapshotOrHoldCheckpoints)
+    }
+
+    /// What an error comes down to if the database is no longer the file that was followed.
+    pub(super) fn explain(&self, error: HistoryError) -> HistoryError {
+        let files = self.began.and_then(|began| began.file).zip(self.database.stamp().ok());
+        let Some((before, Stamp { file: now, .. })) = files else { return error };
+        let is_unreadable =
+            matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::Key | ErrorKind::Io);
+        let what = match now {
+            None => "removed",
+            Some(now) if !now.is_same_file(&before) => "replaced by another file",
+            // Checkpoints write it too, but they leave it readable.
+            Some(now) if is_unreadable && now != before && !self.came_through_wal => "overwritten",
+            Some(now) if is_unreadable && now.len < before.len => "overwritten",
+            Some(_) => return error,
+        };
+        let cause = format!("the database was {what} while it was followed");
+        HistoryError::diverged(&self.database.path, cause).caused_by(error)
     }
 }

@@ -4,7 +4,12 @@
 mod backlog;
 mod checkpoints;
 mod mirror;
+mod tail;
 mod tailer;
+#[cfg(test)]
+mod tests;
+mod trail;
+mod unlogged;
 mod watch;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -18,13 +23,30 @@ use self::backlog::Backlog;
 pub(crate) use self::backlog::Message;
 pub(crate) use self::checkpoints::Checkpoints;
 use self::mirror::Mirror;
+pub use self::tail::{FrameRun, Opening, Tail, Tailed};
 use self::tailer::Tailer;
-use crate::{ErrorKind, HistoryError, HistoryOptions};
+pub use self::trail::{ChangedPages, PageNews};
+pub(crate) use self::trail::{Trail, copy_pages};
+pub(crate) use self::unlogged::{Promise, Promiser};
+pub(crate) use self::watch::Watch;
+use crate::{ErrorKind, HistoryError, HistoryOptions, Warning};
+
+/// How often a consumer looks whether a digest is ready.
+const PROMISE_POLL: Duration = Duration::from_millis(5);
+
+/// Here the tests let a simulated engine take its next steps.
+#[inline]
+pub(crate) fn between_observations() {
+    #[cfg(test)]
+    tests::let_the_engine_run();
+}
 
 /// The consumer's end.
 pub(crate) struct Follower {
     backlog: Arc<Backlog>,
     mirror: Arc<Mirror>,
+    /// A message that was taken from the backlog, and is not ready yet.
+    held: Option<Message>,
 }
 
 impl Follower {
@@ -34,11 +56,21 @@ impl Follower {
         salt: Option<mvcc_log_format::Salt>,
         checkpoints: Option<Checkpoints>,
         options: &HistoryOptions,
-    ) -> Result<Self, HistoryError> {
-        let backlog = Arc::new(Backlog::default());
-        let tailer = Tailer::new(log_path, salt, checkpoints, backlog.clone(), options);
-        spawn_reporting(log_path, backlog.clone(), move || tailer.run())?;
-        Ok(Self { backlog, mirror: Arc::default() })
+    ) -> Result<(Self, Option<Warning>), HistoryError> {
+        let mut tailer =
+            Tailer::new(log_path, salt.map(mvcc_log_format::Position::start), checkpoints, options);
+        let ((watch, warning), backlog) =
+            (Watch::new(&tailer.files(), options.poll), tailer.backlog.clone());
+        let shared = backlog.clone();
+        spawn_reporting(log_path, backlog.clone(), move || {
+            follow(|| tailer.step(), &shared, &watch)
+        })?;
+        Ok((Self { backlog, mirror: Arc::default(), held: None }, warning))
+    }
+
+    /// Waits until the thread has found its footing, or is far ahead; `false` if it met a checkpoint before that.
+    pub(crate) fn has_started_well(&self) -> bool {
+        self.backlog.wait_for_start()
     }
 
     /// The input for a generation that is about to begin.
@@ -49,9 +81,21 @@ impl Follower {
 
     /// Call this only when the reader is at its end: new frames take the place of those before.
     pub(crate) fn receive(&mut self, wait: Duration) -> Option<Message> {
-        let message = self.backlog.pop(wait)?;
-        if let Message::Frames(segment) = &message {
-            self.mirror.show(segment.clone());
+        let message = self.held.take().or_else(|| self.backlog.pop(wait))?;
+        match message {
+            Message::Frames(ref run) => self.mirror.show(run.clone()),
+            Message::Unless(promise, error) => {
+                return match promise.get() {
+                    Some(Some(_)) => self.receive(wait),
+                    Some(None) => Some(Message::Failed(error)),
+                    None => {
+                        std::thread::sleep(wait.min(PROMISE_POLL));
+                        self.held = Some(Message::Unless(promise, error));
+                        None
+                    }
+                };
+            }
+            _ => {}
         }
         Some(message)
     }
@@ -61,6 +105,24 @@ impl Drop for Follower {
     fn drop(&mut self) {
         self.backlog.close();
     }
+}
+
+/// Takes a tailer's steps until the consumer is gone.
+fn follow(
+    mut step: impl FnMut() -> Result<bool, HistoryError>,
+    backlog: &Backlog,
+    watch: &Watch,
+) -> Result<(), HistoryError> {
+    let mut has_caught_up = false;
+    while backlog.wait_for_room() {
+        if !step()? {
+            if !std::mem::replace(&mut has_caught_up, true) {
+                backlog.push(Message::CaughtUp);
+            }
+            watch.wait();
+        }
+    }
+    Ok(())
 }
 
 /// Runs `work` on a thread. Its error is the backlog's last message, and so is a panic, or the consumer would wait for ever.
@@ -82,19 +144,4 @@ fn spawn_reporting(
     };
     let thread = std::thread::Builder::new().name("mvcc-log-tail".into());
     thread.spawn(report).map(drop).map_err(HistoryError::io(path))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_panic_of_the_tailer_reaches_its_consumer() {
-        let backlog = Arc::new(Backlog::default());
-        spawn_reporting(Path::new("app.db-log"), backlog.clone(), || panic!("on purpose")).unwrap();
-        let Some(Message::Failed(error)) = backlog.pop(Duration::from_secs(60)) else {
-            panic!("the consumer was left waiting");
-        };
-        assert!(error.cause().contains("panicked"), "{error}");
-    }
 }

@@ -1,18 +1,18 @@
-//! The thread that copies frames out of the live log. It checks checksums only, and needs no key for that.
+//! Copies frames out of the live log. It checks checksums only, and needs no key for that.
 
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::SystemTime;
 
 use mvcc_log_format::{CommitTs, LogHeader, Position as LogPosition, Salt};
 use mvcc_log_reader::{Frames, Input, Limits, ReadAt, ReadError};
 
+use super::FrameRun;
 use super::backlog::{Backlog, Message};
 use super::checkpoints::Checkpoints;
-use super::mirror::Segment;
-use super::watch::Watch;
+
 use crate::database::{FileStamp, present};
 use crate::spool::{Spool, Stretch};
 use crate::{HistoryError, HistoryOptions};
@@ -40,9 +40,9 @@ enum Stop {
 pub(super) struct Tailer {
     path: PathBuf,
     limits: Limits,
-    poll: Option<Duration>,
-    backlog: Arc<Backlog>,
-    checkpoints: Option<Checkpoints>,
+
+    pub(super) backlog: Arc<Backlog>,
+    pub(super) checkpoints: Option<Checkpoints>,
     log: Option<(Frames<'static>, FileStamp)>,
     /// The end of what was passed on; `None` until this generation has a salt.
     position: Option<LogPosition>,
@@ -52,68 +52,73 @@ pub(super) struct Tailer {
 impl Tailer {
     pub(super) fn new(
         path: &Path,
-        salt: Option<Salt>,
+        position: Option<LogPosition>,
         checkpoints: Option<Checkpoints>,
-        backlog: Arc<Backlog>,
         options: &HistoryOptions,
     ) -> Self {
         Self {
             path: path.to_owned(),
             limits: options.reader.limits,
-            poll: options.poll,
-            backlog,
+
+            backlog: checkpoints
+                .as_ref()
+                .map(|checkpoints| checkpoints.backlog.clone())
+                .unwrap_or_default(),
             checkpoints,
             log: None,
-            position: salt.map(LogPosition::start),
+            position,
             overflow: None,
         }
     }
 
-    pub(super) fn run(mut self) -> Result<(), HistoryError> {
-        let mut files = vec![self.path.as_path()];
-        files.extend(self.checkpoints.iter().flat_map(Checkpoints::files));
-        let watch = Watch::new(&files, self.poll);
-        self.catch_up()?;
-        self.backlog.push(Message::CaughtUp);
-        while !self.backlog.is_closed() {
-            watch.wait();
-            self.catch_up()?;
-        }
-        Ok(())
+    pub(super) fn files(&self) -> Vec<&Path> {
+        self.checkpoints.iter().flat_map(Checkpoints::files).chain([&*self.path]).collect()
     }
 
-    /// Passes on everything that the files show now.
-    fn catch_up(&mut self) -> Result<(), HistoryError> {
-        while !self.backlog.is_closed() {
-            let seen_before = self.checkpoints.as_ref().map(Checkpoints::boundary);
-            let stop = match self.open_log()? {
-                Ok(false) => return self.check_start(None),
-                Ok(true) => self.pass_on_batch()?,
-                Err(error) => Stop::Failed(error),
-            };
-            match (stop, &mut self.checkpoints, seen_before) {
-                (Stop::Full, ..) => {}
-                (Stop::End, Some(checkpoints), Some(boundary)) => {
-                    checkpoints.note_end(boundary);
-                    if checkpoints.boundary() == boundary {
-                        break;
-                    }
-                }
-                (Stop::End, ..) => break,
-                (Stop::Failed(ReadError::OtherGeneration), Some(checkpoints), _) => {
-                    checkpoints.cross(&self.path, &self.backlog)?;
-                    (self.log, self.position) = (None, None);
-                }
-                (Stop::Failed(ReadError::OtherGeneration), None, _) => {
-                    let cause = "a checkpoint cut the log, and only the database file can show that nothing was missed";
-                    return Err(HistoryError::gap(&self.path, cause));
-                }
-                (Stop::Failed(error), ..) => {
-                    return Err(HistoryError::from_read(&self.path, error));
-                }
+    /// Passes on some of what the files show now; `false` if that was all.
+    pub(super) fn step(&mut self) -> Result<bool, HistoryError> {
+        self.try_step().map_err(|error| match &self.checkpoints {
+            Some(checkpoints) => checkpoints.explain(error),
+            None => error,
+        })
+    }
+
+    fn try_step(&mut self) -> Result<bool, HistoryError> {
+        let seen_before = self.checkpoints.as_ref().map(|checkpoints| checkpoints.newest.boundary);
+        super::between_observations();
+        let stop = match self.open_log()? {
+            Ok(false) => return self.check_start(None).map(|()| false),
+            Ok(true) => self.pass_on_batch()?,
+            Err(error) => Stop::Failed(error),
+        };
+        let stop = match (stop, &mut self.checkpoints) {
+            (
+                Stop::Failed(damage @ ReadError::Corrupt { next_sound_frame: Some(_), .. }),
+                Some(checkpoints),
+            ) if checkpoints.is_for_backup() => {
+                checkpoints.note_damage(HistoryError::from_read(&self.path, damage));
+                Stop::End
             }
+            (stop, _) => stop,
+        };
+        match (stop, &mut self.checkpoints, seen_before) {
+            (Stop::Full, ..) => Ok(true),
+            (Stop::End, Some(checkpoints), Some(boundary)) => {
+                checkpoints.note_end(boundary)?;
+                Ok(checkpoints.newest.boundary != boundary)
+            }
+            (Stop::End, ..) => Ok(false),
+            (Stop::Failed(ReadError::OtherGeneration), Some(checkpoints), _) => {
+                checkpoints.cross(&self.path)?;
+                (self.log, self.position) = (None, None);
+                Ok(true)
+            }
+            (Stop::Failed(ReadError::OtherGeneration), None, _) => {
+                let cause = "a checkpoint cut the log, and only the database file can show that nothing was missed";
+                Err(HistoryError::gap(&self.path, cause))
+            }
+            (Stop::Failed(error), ..) => Err(HistoryError::from_read(&self.path, error)),
         }
-        Ok(())
     }
 
     /// Whether the log has a header. The file is opened anew if another has taken its name.
@@ -147,12 +152,13 @@ impl Tailer {
     fn check_start(&mut self, salt: Option<Salt>) -> Result<(), HistoryError> {
         self.checkpoints
             .as_mut()
-            .map_or(Ok(()), |checkpoints| checkpoints.check_start(salt, &self.path, &self.backlog))
+            .map_or(Ok(()), |checkpoints| checkpoints.check_start(salt, &self.path))
     }
 
     fn pass_on_batch(&mut self) -> Result<Stop, HistoryError> {
         let Some((frames, _)) = &mut self.log else { return Ok(Stop::End) };
         let mut batch = Batch { bytes: Spool::new(2 * BATCH_LEN as usize), frames: Vec::new() };
+        super::between_observations();
         let stop = loop {
             if batch.bytes.len() >= BATCH_LEN {
                 break Stop::Full;
@@ -174,33 +180,53 @@ impl Tailer {
         }
         if let (Some(header), Some(start), false) = (header, self.position, batch.frames.is_empty())
         {
-            self.publish(header, start, batch).map_err(Spool::failed)?;
+            self.publish(header, start, batch)?;
         }
         Ok(stop)
     }
 
-    fn publish(&mut self, header: LogHeader, first: LogPosition, batch: Batch) -> io::Result<()> {
-        let (bytes, stored_at) = self.store(batch.bytes)?;
-        let segment = |start: LogPosition, end: LogPosition| {
-            let frames = Stretch {
-                bytes: bytes.clone(),
-                start: stored_at + start.offset - first.offset,
-                len: end.offset - start.offset,
-            };
-            Message::Frames(Segment { header, start, frames: Arc::new(frames) })
-        };
-        let (mut start, mut end) = (first, first);
-        for (commit_ts, frame_end) in batch.frames {
-            if let Some(base) =
-                self.checkpoints.as_mut().and_then(|checkpoints| checkpoints.note_frame(commit_ts))
-            {
-                self.backlog.push(segment(start, end));
-                self.backlog.push(Message::Rebase(base));
-                start = end;
+    fn publish(
+        &mut self,
+        header: LogHeader,
+        first: LogPosition,
+        batch: Batch,
+    ) -> Result<(), HistoryError> {
+        let (bytes, stored_at) = self.store(batch.bytes).map_err(Spool::failed)?;
+        let (mut start, mut end, mut highest) = (first, first, CommitTs(0));
+        let (backlog, seen_at) = (self.backlog.clone(), SystemTime::now());
+        let is_beside_wal = self
+            .checkpoints
+            .as_ref()
+            .is_some_and(|checkpoints| checkpoints.newest.committed().is_some());
+        let mut pass_on = |end: LogPosition, highest: CommitTs| {
+            let (offset, len) =
+                (stored_at + start.offset - first.offset, end.offset - start.offset);
+            if len > 0 {
+                let bytes = Arc::new(Stretch { bytes: bytes.clone(), start: offset, len });
+                backlog.push(Message::Frames(FrameRun {
+                    header,
+                    start,
+                    end,
+                    bytes,
+                    highest,
+                    seen_at,
+                    is_beside_wal,
+                }));
             }
-            end = frame_end;
+            start = end;
+        };
+        for (commit_ts, frame_end) in batch.frames {
+            let noted = self
+                .checkpoints
+                .as_mut()
+                .map(|checkpoints| checkpoints.note_frame(commit_ts, &self.path));
+            if let Some(base) = noted.and_then(Result::transpose) {
+                pass_on(end, std::mem::take(&mut highest));
+                backlog.push(Message::Rebase(base?));
+            }
+            (end, highest) = (frame_end, highest.max(commit_ts));
         }
-        self.backlog.push(segment(start, end));
+        pass_on(end, highest);
         self.position = Some(end);
         Ok(())
     }

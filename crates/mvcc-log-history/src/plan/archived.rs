@@ -5,10 +5,11 @@ use std::sync::Arc;
 use mvcc_log_format::{CommitTs, Salt};
 use mvcc_log_reader::{Input, ReadAt};
 
-use super::{Feed, Generation, History, Plan, Supply};
+use super::{Feed, Generation, History, Plan, Snapshot, Supply};
 use crate::archive::{Archive, Manifest, Part, damaged};
 use crate::capture::Need;
-use crate::{DatabaseImage, ErrorKind, HistoryError, Position, SourceKind, Start};
+use crate::database::Scope;
+use crate::{Base, DatabaseImage, ErrorKind, HistoryError, Position, SourceKind, Start};
 
 impl History {
     pub(super) fn plan_with_archive(
@@ -26,6 +27,10 @@ impl History {
         };
         let (first, resume) = match start {
             Start::Log => (oldest(archive)?, None),
+            Start::Now if has_database => return self.plan_live(start),
+            Start::Now => {
+                (archive.newest_first()?.next().unwrap_or_else(|| oldest(archive))?, None)
+            }
             Start::LatestSnapshot if has_database && last.is_none() => {
                 return self.plan_live(start);
             }
@@ -99,11 +104,11 @@ impl History {
             let is_at_boundary = capture.base.boundary == expected;
             return match (manifest, same_log) {
                 (None, _) if is_at_boundary => {
-                    self.live_generation(database, &capture, Some(expected))
+                    self.live_generation(database, &capture, Some(expected), None)
                 }
                 (Some(open), Some(true)) => {
                     let (schema, _) = archive.schema(&open, &self.options.reader)?;
-                    let live = self.live_generation(database, &capture, Some(expected))?;
+                    let live = self.live_generation(database, &capture, Some(expected), None)?;
                     if is_at_boundary && schema == capture.base.schema {
                         return Ok(live);
                     }
@@ -112,7 +117,8 @@ impl History {
                     Ok(Generation {
                         schema: Some(schema),
                         start: open.start(),
-                        later_base: Some(capture.base.clone()),
+                        is_in_wal: false,
+                        later_base: Some(Base { is_in_wal: false, ..capture.base.clone() }),
                         ..live
                     })
                 }
@@ -138,6 +144,7 @@ impl History {
             reader_options,
             schema: Some(schema),
             start: manifest.start(),
+            is_in_wal: false,
             later_base: None,
             feed: Feed(Supply::Archive(manifest.clone())),
             warnings: Vec::new(),
@@ -163,6 +170,7 @@ impl History {
             reader_options,
             schema: Some(schema),
             start: manifest.map_or(super::bare_start(None), |open| open.start()),
+            is_in_wal: false,
             later_base: None,
             feed: Feed(Supply::Awaited(sequence, previous.cloned())),
             warnings: Vec::new(),
@@ -174,11 +182,11 @@ impl History {
         &self,
         archive: &Archive,
         manifest: &Manifest,
-    ) -> Result<(DatabaseImage, crate::Base), HistoryError> {
+    ) -> Result<Snapshot, HistoryError> {
         let (path, file) = archive.open_base(manifest)?;
         let image = DatabaseImage::new(&path, file, None, &self.options)?;
         let base = image.base()?;
-        Ok((image, base))
+        Ok(Snapshot { image, base, is_whole: true })
     }
 
     /// A position at an empty log fits any generation with its boundary. After a break, that is not evidence enough.
@@ -189,8 +197,9 @@ impl History {
         position: &Position,
     ) -> Result<Manifest, HistoryError> {
         if manifest.previous.is_none() {
-            let (image, base) = self.open_base(archive, &manifest)?;
-            if image.fingerprint(&base, || true)? != position.fingerprint {
+            let Snapshot { image, base, .. } = self.open_base(archive, &manifest)?;
+            let scope = position.fingerprint.map_or(Scope::ALL, |fingerprint| fingerprint.scope);
+            if image.fingerprint(&base, scope, || true)? != position.fingerprint {
                 return Err(broken(archive, manifest.sequence));
             }
         }

@@ -3,10 +3,12 @@
 use std::path::Path;
 use std::time::Duration;
 
+use mvcc_log_format::CommitTs;
 use mvcc_log_reader::{Input, LogEnd, Reader};
 
 use super::{Generation, History};
 use crate::archive::{Manifest, damaged};
+use crate::database::LiveDatabase;
 use crate::live::{Follower, Message};
 use crate::{Base, HistoryError, Position};
 
@@ -58,6 +60,11 @@ impl Feed {
 }
 
 impl History {
+    /// Whether the live database's boundary is above this one by now.
+    pub fn has_checkpointed_since(&self, boundary: CommitTs) -> Result<bool, HistoryError> {
+        Ok(LiveDatabase::new(self.source.path(), &self.options)?.look()?.boundary > boundary)
+    }
+
     /// Call this when the generation's input has been read to its end. A follower waits up to `wait` for more.
     pub fn turn(&self, feed: &mut Feed, wait: Duration) -> Result<Turn, HistoryError> {
         Ok(match (&mut feed.0, &self.source.archive) {
@@ -68,7 +75,9 @@ impl History {
                 Some(Message::NewGeneration(base)) => Turn::Cut(follower.new_input(), base),
                 Some(Message::Anchor(position)) => Turn::Anchor(position),
                 Some(Message::Failed(error)) => return Err(error),
-                None => Turn::Idle,
+                Some(Message::Pages(_) | Message::Damage(_) | Message::Unless(..)) | None => {
+                    Turn::Idle
+                }
             },
             (Supply::Archive(sealed), Some(archive)) => {
                 Turn::Next(self.generation(archive, sealed.sequence + 1, Some(sealed))?.into())

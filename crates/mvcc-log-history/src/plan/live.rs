@@ -3,17 +3,21 @@
 use mvcc_log_format::{CommitTs, Position as LogPosition};
 use mvcc_log_reader::Input;
 
-use super::{Feed, Generation, History, Plan, Supply, Warning, bare_start};
-use crate::capture::{Capture, LogCopy, Need};
-use crate::database::LiveDatabase;
-use crate::live::{Checkpoints, Follower};
+use super::{Feed, Generation, History, Plan, Snapshot, Supply, bare_start};
+use crate::capture::{Capture, LogCopy, Need, SNAPSHOT_MEMORY};
+use crate::database::{LiveDatabase, Scope};
+use crate::live::{Checkpoints, Follower, Promise, Promiser};
+use crate::mend::Mender;
 use crate::{ErrorKind, HistoryError, Position, Remedy, SourceKind, Start};
+
+/// How often a snapshot is brought up to date again because its follower started too close to a checkpoint.
+const FOLLOWER_ATTEMPTS: u32 = 10;
 
 impl History {
     pub(super) fn plan_bare(&self, start: Start) -> Result<Plan, HistoryError> {
         let path = self.source.path();
-        let resume = match start {
-            Start::Log => None,
+        let mut resume = match start {
+            Start::Log | Start::Now => None,
             Start::After(position) if position.log.is_some() => Some(position),
             Start::After(_) => {
                 return Err(HistoryError::gap(
@@ -36,13 +40,14 @@ impl History {
             reader_options: self.options.reader.clone(),
             schema: None,
             start: bare_start(None),
+            is_in_wal: false,
             later_base: None,
             feed: Feed(Supply::Nothing),
             warnings: Vec::new(),
         };
         if self.source.kind() == SourceKind::Pipe {
-            if self.options.until.is_some() {
-                let cause = "a pipe cannot be searched for the position to stop at";
+            if self.options.until.is_some() || start == Start::Now {
+                let cause = "a pipe cannot be searched for the position to start or stop at";
                 return Err(HistoryError::unsupported(path, cause, "give the log as a file"));
             }
             generation.input = self.source.take_pipe()?;
@@ -51,20 +56,26 @@ impl History {
         let log = LogCopy::take(path, self.options.follow)?
             .ok_or_else(|| HistoryError::gap(path, "a checkpoint cut the log as it was opened"))?;
         generation.start = bare_start(log.salt.map(LogPosition::start));
+        if start == Start::Now {
+            resume = self.end_of(path, log.bytes.clone(), generation.start)?;
+        }
         self.check_until_in(path, log.bytes.clone(), &resume.unwrap_or(generation.start))?;
         self.connect(&mut generation, &log, None)?;
         Ok(Plan { resume, ..generation.into() })
     }
 
     pub(super) fn plan_live(&self, start: Start) -> Result<Plan, HistoryError> {
-        let need = match &start {
+        let (database, capture) = self.capture(match &start {
             Start::Log => Need::Nothing,
-            Start::Snapshot | Start::LatestSnapshot => Need::Snapshot,
+            Start::Now => Need::Position,
+            Start::Snapshot | Start::LatestSnapshot => return self.plan_snapshot(),
             Start::After(position) => Need::ProofFor(position),
-        };
-        let (database, mut capture) = self.capture(need)?;
+        })?;
         let resume = match start {
             Start::After(position) => self.place(&position, &capture)?,
+            Start::Now => {
+                self.end_of(&database.log_path, capture.log.bytes.clone(), capture.start())?
+            }
             _ => None,
         };
         self.check_until_in(
@@ -73,17 +84,56 @@ impl History {
             &resume.unwrap_or(capture.start()),
         )?;
         let covered = resume.map_or(Some(capture.base.boundary), |position| position.boundary);
-        let generation = self.live_generation(database, &capture, covered)?;
-        Ok(Plan {
-            generation,
-            snapshot: capture.image.take().map(|image| (image, capture.base)),
-            resume,
-        })
+        let fingerprint = capture.fingerprint.map(|known| Promise::new(Some(known).into()));
+        let generation = self.live_generation(database, &capture, covered, fingerprint)?;
+        Ok(Plan { resume, ..generation.into() })
+    }
+
+    fn plan_snapshot(&self) -> Result<Plan, HistoryError> {
+        let mut database = LiveDatabase::new(self.source.path(), &self.options)?;
+        let is_large = database.read(|image, _| Ok(Some(image.byte_len() > SNAPSHOT_MEMORY)))?.1;
+        let mut mender = is_large
+            .then(|| Mender::start(database.clone(), self.options.tables.clone()))
+            .transpose()?;
+        let mut attempts = 1..;
+        loop {
+            let (capture, scope) = match &mut mender {
+                Some(mender) => mender.catch_up()?,
+                None => (Capture::take(&mut database, Need::Snapshot)?, Scope::ALL),
+            };
+            // The follower starts before the digest, which may take long.
+            let promiser = capture.log.is_empty().then(|| Promiser(Promise::default()));
+            let promise = promiser.as_ref().map(|promiser| promiser.0.clone());
+            let mut generation = self.live_generation(
+                database.clone(),
+                &capture,
+                Some(capture.base.boundary),
+                promise,
+            )?;
+            if let Supply::Live(follower) = &generation.feed.0
+                && attempts.next() < Some(FOLLOWER_ATTEMPTS)
+                && !follower.has_started_well()
+            {
+                continue;
+            }
+            let is_whole = mender.take().is_none() || self.options.tables.is_none();
+            let Capture { image, base, log, .. } = capture;
+            if let Some(promiser) = promiser {
+                generation.start.fingerprint = image.fingerprint(&base, scope, || true)?;
+                promiser.keep(generation.start.fingerprint);
+            }
+            self.check_until_in(&database.log_path, log.bytes, &generation.start)?;
+            return Ok(Plan {
+                generation,
+                snapshot: Some(Snapshot { image, base, is_whole }),
+                resume: None,
+            });
+        }
     }
 
     pub(super) fn capture(&self, need: Need<'_>) -> Result<(LiveDatabase, Capture), HistoryError> {
         let mut database = LiveDatabase::new(self.source.path(), &self.options)?;
-        let capture = Capture::take(&mut database, need, &self.options)?;
+        let capture = Capture::take(&mut database, need)?;
         Ok((database, capture))
     }
 
@@ -92,6 +142,7 @@ impl History {
         database: LiveDatabase,
         capture: &Capture,
         covered: Option<CommitTs>,
+        fingerprint: Option<Promise>,
     ) -> Result<Generation, HistoryError> {
         let mut reader_options = self.options.reader.clone();
         reader_options.cipher = capture.base.cipher;
@@ -102,11 +153,12 @@ impl History {
             reader_options,
             schema: Some(capture.base.schema.clone()),
             start: capture.start(),
+            is_in_wal: capture.base.is_in_wal,
             later_base: None,
             feed: Feed(Supply::Nothing),
-            warnings: (!capture.log.exists).then_some(Warning::LogMissing).into_iter().collect(),
+            warnings: capture.warning().into_iter().collect(),
         };
-        let checkpoints = Checkpoints::new(database, capture, covered, self.options.single_writer);
+        let checkpoints = Checkpoints::new(database, capture.look, covered, fingerprint);
         self.connect(&mut generation, &capture.log, Some(checkpoints))?;
         Ok(generation)
     }
@@ -119,8 +171,9 @@ impl History {
     ) -> Result<(), HistoryError> {
         generation.len = log.len;
         if self.options.follow {
-            let mut follower =
+            let (mut follower, warning) =
                 Follower::start(&generation.path, log.salt, checkpoints, &self.options)?;
+            generation.warnings.extend(warning);
             generation.input = follower.new_input();
             generation.feed = Feed(Supply::Live(follower));
         } else {

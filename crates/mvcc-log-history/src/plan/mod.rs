@@ -23,6 +23,13 @@ use crate::{
 pub enum Warning {
     /// The database has no log beside it, which is read as an empty one.
     LogMissing,
+    /// The WAL has a commit and the log has no header, which stock Turso refuses to open.
+    WalWithoutLog,
+    /// There are no file events, so the files are polled.
+    Polling {
+        /// Why, and which limit to raise.
+        cause: String,
+    },
 }
 
 /// One stretch of log, read under one schema.
@@ -39,6 +46,8 @@ pub struct Generation {
     pub schema: Option<Arc<[SchemaEntry]>>,
     /// The position before the first frame. Frames up to its boundary are in the database file already.
     pub start: Position,
+    /// See [`Base::is_in_wal`].
+    pub is_in_wal: bool,
     /// The base for the frames above its boundary, when a checkpoint has left the log uncut.
     pub later_base: Option<Base>,
     /// What comes after the input ends.
@@ -47,12 +56,22 @@ pub struct Generation {
     pub warnings: Vec<Warning>,
 }
 
+/// A database's contents at one boundary, which nothing changes any more.
+pub struct Snapshot {
+    /// The pages.
+    pub image: DatabaseImage,
+    /// The schema and the boundary.
+    pub base: Base,
+    /// Whether it has every page, or only those of the schema and the chosen tables.
+    pub is_whole: bool,
+}
+
 /// How to begin reading.
 pub struct Plan {
     /// The first generation.
     pub generation: Generation,
     /// The contents that it starts from, if a snapshot was asked for.
-    pub snapshot: Option<(DatabaseImage, Base)>,
+    pub snapshot: Option<Snapshot>,
     /// A position within the generation, up to which frames are passed over.
     pub resume: Option<Position>,
 }
@@ -119,6 +138,23 @@ impl History {
         let remedy =
             "to go back, restore into a new target from an archive that holds the position";
         HistoryError::new(ErrorKind::Diverged, self.source.path(), cause, remedy)
+    }
+
+    /// The position after the last frame that `log` has now; `None` if it has none above the boundary.
+    fn end_of(
+        &self,
+        path: &std::path::Path,
+        log: Arc<dyn ReadAt>,
+        start: Position,
+    ) -> Result<Option<Position>, HistoryError> {
+        let (mut frames, mut end) =
+            (Frames::new(Input::file(log), self.options.reader.limits), start);
+        while let Some(frame) = frames.next_frame().map_err(HistoryError::reading(path))? {
+            if Some(frame.header.commit_ts) > start.boundary {
+                end.advance(frame.end, frame.header.commit_ts);
+            }
+        }
+        Ok((end != start).then_some(end))
     }
 }
 

@@ -1,0 +1,229 @@
+//! A live database's frames and changed pages as they are stored, for a backup.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, SystemTime};
+
+use mvcc_log_format::{CommitTs, LogHeader, Position as LogPosition};
+use mvcc_log_reader::{Frames, Input, ReadAt, ReadError};
+
+use super::backlog::Backlog;
+use super::{Checkpoints, Message, PageNews, Tailer, Watch, spawn_reporting};
+use crate::capture::{Capture, Need};
+use crate::database::LiveDatabase;
+use crate::{Base, DatabaseImage, FileStamp, HistoryError, HistoryOptions, Warning};
+
+/// Consecutive verified frames.
+#[derive(Clone)]
+pub struct FrameRun {
+    /// The header of their log.
+    pub header: LogHeader,
+    /// Where the first one starts.
+    pub start: LogPosition,
+    /// Where the last one ends.
+    pub end: LogPosition,
+    /// Their bytes.
+    pub bytes: Arc<dyn ReadAt>,
+    /// Their highest commit timestamp.
+    pub highest: CommitTs,
+    /// A moment after they were all committed.
+    pub seen_at: SystemTime,
+    /// See [`Base::is_in_wal`].
+    pub is_beside_wal: bool,
+}
+
+/// What a [`Tail`] has next.
+pub enum Tailed {
+    /// More of the log.
+    Frames(FrameRun),
+    /// A checkpoint has changed pages. They go with the next base.
+    Pages(PageNews),
+    /// Every frame that this base covers has been given. The log may still be uncut.
+    Base(Base),
+    /// The log has a bad frame with sound ones after it. Like the engine, the tail takes that for its end.
+    Damage(HistoryError),
+}
+
+/// A database and its log as they were at one moment, from which a [`Tail`] can start.
+pub struct Opening {
+    database: LiveDatabase,
+    capture: Capture,
+}
+
+impl Opening {
+    /// Looks at the database at `path`.
+    pub fn take(path: &Path, options: &HistoryOptions) -> Result<Self, HistoryError> {
+        let options = HistoryOptions { follow: true, ..options.clone() };
+        let mut database = LiveDatabase::new(path, &options)?;
+        Ok(Self { capture: Capture::take(&mut database, Need::Nothing)?, database })
+    }
+
+    /// The schema and the boundary.
+    pub fn base(&self) -> &Base {
+        &self.capture.base
+    }
+
+    /// The database file's stamp.
+    pub fn stamp(&self) -> Option<FileStamp> {
+        self.capture.look.file
+    }
+
+    /// The start of the log, unless it has no header.
+    pub fn log_start(&self) -> Option<LogPosition> {
+        self.capture.log.salt.map(LogPosition::start)
+    }
+
+    /// Whether the log's frames lead through `position`.
+    pub fn passes(&self, position: LogPosition) -> Result<bool, HistoryError> {
+        let mut frames = Frames::new(
+            Input::file(self.capture.log.bytes.clone()),
+            self.database.options.reader.limits,
+        );
+        match frames.resume(position) {
+            Err(ReadError::OtherGeneration | ReadError::Rewritten { .. }) => Ok(false),
+            resumed => {
+                resumed.map(|()| true).map_err(HistoryError::reading(&self.database.log_path))
+            }
+        }
+    }
+
+    /// Runs `read` on the pages; `None` if a checkpoint has changed them since.
+    pub fn read_pages<T>(
+        &mut self,
+        read: impl FnMut(&DatabaseImage) -> Result<T, HistoryError>,
+    ) -> Result<Option<T>, HistoryError> {
+        self.database.read_as_of(self.capture.look, read)
+    }
+
+    /// Whether stock Turso would refuse these files, as after a kill between the two cuts of a checkpoint.
+    pub fn warning(&self) -> Option<Warning> {
+        self.capture.warning()
+    }
+
+    /// A tail from the start of the log.
+    pub fn tail(self) -> Tail {
+        let (start, boundary) = (self.log_start(), self.capture.base.boundary);
+        self.tail_from(start, boundary, boundary)
+    }
+
+    /// A tail for a consumer that has the frames up to `position`, and the base with this boundary. If the database
+    /// has a later one, the tail gives it in its place among the frames, after saying that its pages are lost.
+    pub fn tail_from(
+        self,
+        position: Option<LogPosition>,
+        boundary: CommitTs,
+        highest: CommitTs,
+    ) -> Tail {
+        let (log_path, options) = (self.database.log_path.clone(), self.database.options.clone());
+        let checkpoints = Checkpoints::new(self.database, self.capture.look, Some(boundary), None)
+            .with_pages(boundary, highest);
+        let tailer = Tailer::new(&log_path, position, Some(checkpoints), &options);
+        let backlog = tailer.backlog.clone();
+        Tail {
+            tailer: Arc::new(Mutex::new(tailer)),
+            backlog,
+            log_path,
+            has_thread: false,
+            page_news: 0,
+        }
+    }
+}
+
+/// Follows a database with the same evidence as a stream does. A gap ends it with an error.
+pub struct Tail {
+    tailer: Arc<Mutex<Tailer>>,
+    backlog: Arc<Backlog>,
+    log_path: PathBuf,
+    has_thread: bool,
+    /// How many [`Tailed::Pages`] were given.
+    page_news: u64,
+}
+
+impl Tail {
+    /// Has a thread watch the files from now on. Otherwise they are looked at only when asked.
+    pub fn watch(&mut self, poll: Option<Duration>) -> Result<Option<Warning>, HistoryError> {
+        let (watch, warning) = Watch::new(&self.lock().files(), poll);
+        let (tailer, backlog) = (self.tailer.clone(), self.backlog.clone());
+        let step = move || tailer.lock().unwrap_or_else(PoisonError::into_inner).step();
+        spawn_reporting(&self.log_path, backlog.clone(), move || {
+            super::follow(step, &backlog, &watch)
+        })?;
+        self.has_thread = true;
+        Ok(warning)
+    }
+
+    /// Looks at the files, and keeps what they show for [`next`](Self::next), as far as there is room.
+    pub fn look(&mut self) {
+        while !self.has_thread && self.backlog.has_room() && self.step() {}
+    }
+
+    /// `false` if there is nothing more for now.
+    fn step(&mut self) -> bool {
+        let stepped = self.lock().step();
+        stepped.unwrap_or_else(|error| {
+            self.backlog.push(Message::Failed(error));
+            self.backlog.close();
+            false
+        })
+    }
+
+    /// What is next; `None` if the files show nothing more, or with a thread if nothing has come within `wait`.
+    pub fn next(&mut self, wait: Duration) -> Result<Option<Tailed>, HistoryError> {
+        let mut may_step = !self.has_thread;
+        loop {
+            return Ok(Some(
+                match self.backlog.pop(if self.has_thread { wait } else { Duration::ZERO }) {
+                    Some(Message::Frames(run)) => Tailed::Frames(run),
+                    Some(Message::Pages(news)) => {
+                        self.page_news += 1;
+                        Tailed::Pages(news)
+                    }
+                    Some(Message::Rebase(base) | Message::NewGeneration(base)) => {
+                        Tailed::Base(base)
+                    }
+                    Some(Message::Damage(error)) => Tailed::Damage(error),
+                    Some(Message::Failed(error)) => return Err(error),
+                    Some(Message::CaughtUp | Message::Anchor(_) | Message::Unless(..)) => continue,
+                    None if may_step => {
+                        may_step = self.step();
+                        continue;
+                    }
+                    None => return Ok(None),
+                },
+            ));
+        }
+    }
+
+    /// Runs `read` on the pages that the news so far leads to; `None` if the database has moved on from them.
+    pub fn read_pages<T>(
+        &mut self,
+        read: impl FnMut(&DatabaseImage) -> Result<T, HistoryError>,
+    ) -> Result<Option<T>, HistoryError> {
+        match &mut self.lock().checkpoints {
+            Some(checkpoints) if checkpoints.page_news == self.page_news => {
+                checkpoints.database.read_as_of(checkpoints.newest, read)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// The database file's stamp, if it has the pages that the news so far leads to, or is about to get them.
+    pub fn stamp(&self) -> Option<FileStamp> {
+        self.lock()
+            .checkpoints
+            .as_ref()
+            .filter(|checkpoints| checkpoints.page_news == self.page_news)?
+            .newest
+            .file
+    }
+
+    fn lock(&self) -> std::sync::MutexGuard<'_, Tailer> {
+        self.tailer.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for Tail {
+    fn drop(&mut self) {
+        self.backlog.close();
+    }
+}

@@ -1,0 +1,1 @@
+pub(super) fn let_the_engine_run() {}

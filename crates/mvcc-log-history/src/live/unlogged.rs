@@ -1,0 +1,132 @@
+//! Notices writes that no log shows. VACUUM makes them and keeps the contents; outside MVCC mode they can be anything.
+//!
+//! Both need an empty log, and only a digest of the contents tells them apart. That takes a pass over the database,
+//! so it runs on a thread of its own while the log goes on being watched.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use mvcc_log_format::CommitTs;
+
+use crate::HistoryError;
+use crate::database::{FileStamp, Fingerprint, LiveDatabase, Scope};
+
+/// A log that stays empty this long gets a position by fingerprint.
+const IDLE_BEFORE_FINGERPRINT: Duration = Duration::from_millis(50);
+
+/// A fingerprint that may still be in the making. It ends up as `None` if it could not be had.
+pub(crate) type Promise = Arc<OnceLock<Option<Fingerprint>>>;
+
+/// Keeps a promise with `None` unless something else has, so that nobody waits for ever after an error or a panic.
+pub(crate) struct Promiser(pub(crate) Promise);
+
+impl Promiser {
+    pub(crate) fn keep(self, fingerprint: Option<Fingerprint>) {
+        self.0.get_or_init(|| fingerprint);
+    }
+}
+
+impl Drop for Promiser {
+    fn drop(&mut self) {
+        self.0.get_or_init(|| None);
+    }
+}
+
+/// What is known of a database whose log has no frames.
+pub(super) struct Unlogged {
+    since: Instant,
+    stamp: Option<FileStamp>,
+    fingerprint: Option<Promise>,
+    /// Ends a pass that nobody needs any more.
+    is_obsolete: Arc<AtomicBool>,
+    has_anchor: bool,
+}
+
+impl Unlogged {
+    pub(super) fn new(stamp: Option<FileStamp>, fingerprint: Option<Promise>) -> Self {
+        let has_anchor = fingerprint.is_some();
+        Self { since: Instant::now(), stamp, fingerprint, is_obsolete: Arc::default(), has_anchor }
+    }
+
+    pub(super) fn was_written(&self, stamp: Option<FileStamp>) -> bool {
+        stamp != self.stamp
+    }
+
+    pub(super) fn fingerprint(&self) -> Option<Fingerprint> {
+        *self.fingerprint.as_ref()?.get()?
+    }
+
+    /// While the log stays empty: `true` once, when a fingerprint has become ready.
+    pub(super) fn gains_anchor(
+        &mut self,
+        database: &LiveDatabase,
+        boundary: CommitTs,
+    ) -> Result<bool, HistoryError> {
+        if self.fingerprint.is_none() && self.since.elapsed() > IDLE_BEFORE_FINGERPRINT {
+            let (stamp, is_obsolete) = (self.stamp, self.is_obsolete.clone());
+            self.fingerprint = Some(in_background(database, move |database| {
+                let fingerprint = take(database, boundary, Scope::ALL, &is_obsolete);
+                fingerprint.filter(|_| FileStamp::of(&database.path).is_ok_and(|now| now == stamp))
+            })?);
+        }
+        Ok(self.fingerprint().is_some() && !std::mem::replace(&mut self.has_anchor, true))
+    }
+
+    /// The file was written. The promise is kept with a fingerprint only if the contents are what they were; without
+    /// an earlier one to compare with, there is no promise.
+    pub(super) fn compare(
+        &mut self,
+        database: &LiveDatabase,
+        boundary: CommitTs,
+        stamp: Option<FileStamp>,
+    ) -> Result<Option<Promise>, HistoryError> {
+        let Some(before) = self.fingerprint.take() else { return Ok(None) };
+        self.stamp = stamp;
+        self.fingerprint = Some(in_background(database, move |database| {
+            let before = (*before.wait())?;
+            take(database, boundary, before.scope, &AtomicBool::new(false))
+                .filter(|&now| now == before)
+        })?);
+        Ok(self.fingerprint.clone())
+    }
+}
+
+impl Drop for Unlogged {
+    fn drop(&mut self) {
+        self.is_obsolete.store(true, Ordering::Relaxed);
+    }
+}
+
+fn in_background(
+    database: &LiveDatabase,
+    work: impl FnOnce(&mut LiveDatabase) -> Option<Fingerprint> + Send + 'static,
+) -> Result<Promise, HistoryError> {
+    let (promise, mut own) = (Promise::default(), database.clone());
+    let promiser = Promiser(promise.clone());
+    let thread = std::thread::Builder::new().name("mvcc-log-digest".into());
+    thread
+        .spawn(move || promiser.keep(work(&mut own)))
+        .map_err(HistoryError::io(&database.path))?;
+    Ok(promise)
+}
+
+/// The fingerprint of the database at `boundary`, unless it has moved on or cannot be read.
+fn take(
+    database: &mut LiveDatabase,
+    boundary: CommitTs,
+    scope: Scope,
+    is_obsolete: &AtomicBool,
+) -> Option<Fingerprint> {
+    let stop = database.options.stop.clone();
+    let go_on = || !is_obsolete.load(Ordering::Relaxed) && !stop.load(Ordering::Relaxed);
+    let read = database.read(|image, look| match look.boundary == boundary && go_on() {
+        true => image.fingerprint(&image.base()?, scope, go_on).map(Some),
+        false => Ok(Some(None)),
+    });
+    read.inspect_err(
+        |error| tracing::warn!(%error, "no position can be given while the log is empty"),
+    )
+    .ok()?
+    .1
+}
