@@ -5,11 +5,11 @@
 //! values can swap, and no step sees a state that breaks a constraint.
 
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mvcc_log_cdc::{HeaderValues, RowAction, Transaction};
 use rusqlite::config::DbConfig;
-use rusqlite::{Connection, OpenFlags};
+use rusqlite::{Connection, ErrorCode, OpenFlags};
 
 use super::fault::Fault;
 use super::writers::Writers;
@@ -17,6 +17,7 @@ use super::{objects, reconcile, schema};
 use crate::{Context, ErrorKind, Event};
 
 const LOCK_WAIT: Duration = Duration::from_secs(5);
+const LOCK_RETRY: Duration = Duration::from_millis(2);
 
 self_cell::self_cell! {
     /// Statements borrow their connection, and a cache lookup for each row would cost a fifth of the time.
@@ -56,11 +57,7 @@ impl Session {
     pub(super) fn begin_writing(&mut self, context: &Context) -> Result<(), Fault> {
         let db = self.db();
         if db.total_changes() == 0 {
-            // WAL lets others read while we write. A user's later choice of journal mode stands.
-            if db.query_row("PRAGMA page_count", [], |row| row.get::<_, i64>(0))? == 0 {
-                // Twice the usual page halves the system calls of a large batch, and a small one still writes little.
-                db.execute_batch("PRAGMA page_size = 8192; PRAGMA journal_mode = WAL")?;
-            }
+            set_up_if_new(db)?;
             db.execute_batch("PRAGMA synchronous = FULL; PRAGMA cache_size = -8192; PRAGMA journal_size_limit = 67108864")?;
             if context.source_is_encrypted {
                 db.execute_batch("PRAGMA temp_store = MEMORY")?;
@@ -100,6 +97,26 @@ impl Session {
             transaction.header().map_or(Ok(()), |header| set_header(db, header))
         })
     }
+}
+
+/// Puts a new file in WAL mode, which lets others read while we write. A user's later choice of mode stands.
+fn set_up_if_new(db: &Connection) -> rusqlite::Result<()> {
+    let deadline = Instant::now() + LOCK_WAIT;
+    while db.query_row("PRAGMA page_count", [], |row| row.get::<_, i64>(0))? == 0 {
+        // Twice the usual page halves the system calls of a large batch, and a small one still writes little.
+        match db.execute_batch("PRAGMA page_size = 8192; PRAGMA journal_mode = WAL") {
+            // The switch asks for the write lock while it holds a read lock. Waiting could deadlock then, so SQLite
+            // skips the busy timeout and fails at once if another replicator is making the same switch.
+            Err(error)
+                if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy)
+                    && Instant::now() < deadline =>
+            {
+                std::thread::sleep(LOCK_RETRY);
+            }
+            done => return done,
+        }
+    }
+    Ok(())
 }
 
 #[inline]
