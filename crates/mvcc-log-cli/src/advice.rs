@@ -3,7 +3,8 @@
 use std::error::Error;
 
 use mvcc_log_archive::ArchiveError;
-use mvcc_log_cdc::{CdcError, Notice, Remedy};
+use mvcc_log_cdc::{CdcError, JsonFormat, Notice, Remedy};
+use mvcc_log_replicate::{Event, Remedy as TargetRemedy, ReplicateError};
 
 const TAKE_SNAPSHOT: &str = "start again from the database file with --snapshot or --on-gap snapshot, or add --archive if there is one";
 
@@ -22,11 +23,17 @@ pub(crate) fn explain(error: &anyhow::Error) -> String {
 fn is_from_a_library(error: &(dyn Error + 'static)) -> bool {
     error.is::<CdcError>()
         || error.is::<ArchiveError>()
-        || error.is::<mvcc_log_replicate::ReplicateError>()
+        || error.is::<ReplicateError>()
         || error.is::<mvcc_log_ledger::Error>()
 }
 
 fn reworded(error: &(dyn Error + 'static)) -> Option<String> {
+    if let Some(error) = error.downcast_ref::<ReplicateError>() {
+        return match error.source_error() {
+            Some(error) => reworded(error),
+            None => Some(format!("{}; {}", error.problem(), target_remedy(error.remedy()?))),
+        };
+    }
     match (error.downcast_ref::<CdcError>(), error.downcast_ref()) {
         (Some(error), _) | (_, Some(ArchiveError::Source(error))) => {
             Some(format!("{}; {}", error.problem(), remedy(error.remedy())))
@@ -55,6 +62,58 @@ pub(crate) fn remedy(remedy: Remedy) -> String {
         Remedy::ListArchive => "`mvcc-log changes` on the archive shows those that it holds".into(),
         Remedy::Overwrite => "choose another output, or replace it with --force".into(),
         Remedy::GiveNewKey => "give one with --new-key-file".into(),
+        other => other.to_string(),
+    }
+}
+
+fn target_remedy(remedy: &TargetRemedy) -> String {
+    let words = match remedy {
+        TargetRemedy::Resync => "repair the replica with --resync",
+        TargetRemedy::ResyncOrExclude => {
+            "repair the replica with --resync; if it fails again, SQLite cannot hold this, so add --exclude for the table"
+        }
+        TargetRemedy::Exclude => "leave the table out with --exclude",
+        TargetRemedy::GiveDatabaseOrExclude => {
+            "give the database file, or leave the table out with --exclude"
+        }
+        TargetRemedy::RenameOrExclude => {
+            "rename that object, or leave the source's table out with --exclude"
+        }
+        TargetRemedy::SameFilterOrResync => {
+            "give the same --table and --exclude, or change them with --resync"
+        }
+        TargetRemedy::CheckFilter => "check the pattern of --table",
+        TargetRemedy::ReplicateFirst => "run `mvcc-log replicate` first",
+        TargetRemedy::MeasureLag => "use `mvcc-log status`",
+        TargetRemedy::OtherSchema => "choose another --schema",
+        TargetRemedy::GrantOrOtherSchema => "grant the user that right, or give another --schema",
+        TargetRemedy::ParkValues => "run again with --on-bad-value park",
+        TargetRemedy::SameEvents(events) => {
+            let format = if events.format == JsonFormat::Debezium { "debezium" } else { "json" };
+            let integers = if events.int_strings { " --int-strings" } else { "" };
+            return format!("give --format {format}{integers}, or choose another stream");
+        }
+        TargetRemedy::RaiseMessageLimit => {
+            "raise the server's max_payload and the stream's max_msg_size, or leave the table out with --exclude and --resync"
+        }
+        TargetRemedy::CheckReplicas => {
+            "check --replicas and the account's limits, or create it yourself"
+        }
+        other => return other.to_string(),
+    };
+    words.into()
+}
+
+pub(crate) fn event(event: &Event) -> String {
+    match event {
+        Event::DefaultChanged { .. } => {
+            format!(
+                "{event}; check with `mvcc-log diff`, and repair with --resync after a checkpoint"
+            )
+        }
+        Event::Retrying { problem, remedy: Some(remedy), delay, .. } => {
+            format!("{problem}; {}; trying again in {delay:?}", target_remedy(remedy))
+        }
         other => other.to_string(),
     }
 }

@@ -5,9 +5,9 @@ use std::ffi::OsString;
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use mvcc_log_cdc::Source;
-use mvcc_log_replicate::Address;
+use mvcc_log_replicate::{Address, check_separate};
 
-use crate::exit::{Exit, Failure, usage};
+use crate::exit::usage;
 
 #[derive(Args)]
 pub(crate) struct TargetArgs {
@@ -22,11 +22,8 @@ pub(crate) struct TargetArgs {
 impl TargetArgs {
     pub(crate) fn address(&self, source: Option<&Source>) -> Result<Address> {
         let address = Address::parse(&self.target).map_err(|error| usage(error.to_string()))?;
-        if address.path().zip(source).is_some_and(|(path, source)| source.owns(path)) {
-            let message = format!(
-                "{address}: the target is a file of the source, which is never written; choose another"
-            );
-            return Err(Failure(Exit::Failed, message).into());
+        if let Some(source) = source {
+            check_separate(source, &*address.target())?;
         }
         match (address, &self.schema) {
             (address, None) => Ok(address),

@@ -2,6 +2,7 @@ use std::ffi::OsStr;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use crate::compare::Comparable;
 use crate::{ErrorKind, ReplicateError, SqliteTarget, Target};
 
 const SCHEMES: [&str; 4] = ["postgres", "postgresql", "nats", "tls"];
@@ -58,14 +59,27 @@ impl Address {
         }
     }
 
-    /// The target. Nothing is opened before its first use.
-    pub fn target(&self) -> Box<dyn Target> {
+    /// The target, which can move to another thread. Nothing is opened before its first use.
+    pub fn target(&self) -> Box<dyn Target + Send> {
         match self {
             Self::Sqlite(path) => Box::new(SqliteTarget::new(path)),
             #[cfg(feature = "postgres")]
             Self::Postgres(address) => Box::new(crate::postgres::PostgresTarget::new(address)),
             #[cfg(feature = "nats")]
             Self::Nats(address) => Box::new(crate::nats::NatsTarget::new(address)),
+        }
+    }
+
+    /// The target, if it holds tables.
+    pub(crate) fn comparable(&self) -> Option<Box<dyn Comparable>> {
+        match self {
+            Self::Sqlite(path) => Some(Box::new(SqliteTarget::new(path))),
+            #[cfg(feature = "postgres")]
+            Self::Postgres(address) => {
+                Some(Box::new(crate::postgres::PostgresTarget::new(address)))
+            }
+            #[cfg(feature = "nats")]
+            Self::Nats(_) => None,
         }
     }
 }

@@ -3,6 +3,8 @@ use std::time::Duration;
 
 use mvcc_log_cdc::{Notice, ObjectKind};
 
+use crate::Remedy;
+
 /// Something that a person should hear of during replication.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
@@ -20,6 +22,7 @@ pub enum Event {
     #[non_exhaustive]
     LeftOut { kind: ObjectKind, name: String, part: Option<String>, cause: String },
     /// The source changed a column's default. Rows older than the column take the new one there, without a frame.
+    /// A [`diff`](crate::diff) shows whether there are any, and a resync after the next checkpoint repairs them.
     #[non_exhaustive]
     DefaultChanged { table: String, column: String },
     /// So many values did not fit their columns, and went into the target's side table.
@@ -29,9 +32,10 @@ pub enum Event {
     PlaintextTarget,
     /// The source is a log by itself, so the target has only what that log shows.
     NoSnapshot,
-    /// The target is unavailable, and will be tried again after `delay`.
+    /// The target is unavailable, and will be tried again after `delay`. `cause` is the whole message, and `problem`
+    /// and `remedy` are its parts, as in a [`ReplicateError`](crate::ReplicateError).
     #[non_exhaustive]
-    Retrying { cause: String, delay: Duration },
+    Retrying { cause: String, problem: String, remedy: Option<Remedy>, delay: Duration },
 }
 
 impl fmt::Display for Event {
@@ -47,14 +51,14 @@ impl fmt::Display for Event {
             Self::DefaultChanged { table, column } => write!(
                 f,
                 "the default of column {column:?} in table {table:?} changed, and the log does not say which rows \
-                 were older than the column; check with `mvcc-log diff`, and repair with --resync after a checkpoint"
+                 were older than the column"
             ),
             Self::Parked { values } => write!(f, "values that do not fit their columns went into _mvcc_log_parked: {values}"),
             Self::PlaintextTarget => f.write_str("the source is encrypted, and the target holds its data in plaintext"),
             Self::NoSnapshot => f.write_str(
                 "a log by itself has no snapshot, so anything from before the database's last checkpoint is missing",
             ),
-            Self::Retrying { cause, delay } => write!(f, "{cause}; trying again in {delay:?}"),
+            Self::Retrying { cause, delay, .. } => write!(f, "{cause}; trying again in {delay:?}"),
         }
     }
 }

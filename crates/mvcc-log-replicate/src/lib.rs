@@ -3,6 +3,8 @@
 //! [`replicate`] drives any [`Target`]. [`Address`] opens the built-in ones, and [`lag`] and [`diff`] report on
 //! them.
 //!
+//! A run logs through `tracing`: rare events at `info` and each batch at `debug`, never a value, key or password.
+//!
 //! # Features
 //!
 //! SQLite is always there. `postgres` adds `postgres://` addresses and `nats` adds `nats://` ones. Both block like the
@@ -10,6 +12,7 @@
 //!
 //! # Invariants
 //!
+//! - No file of the source is ever a target.
 //! - Data and position commit together, so a run that stops at any moment loses and doubles nothing.
 //! - Source transactions are batched but never split: a target only ever shows a state that the source had.
 //! - A replicator takes a new epoch when it first has something to write, which fences any older one.
@@ -34,29 +37,37 @@
 //! ```
 
 mod address;
+mod compare;
 mod diff;
 mod error;
 mod event;
+mod merge;
 #[cfg(feature = "nats")]
 mod nats;
 #[cfg(any(feature = "nats", feature = "postgres"))]
 mod net;
 #[cfg(feature = "postgres")]
 mod postgres;
+mod remedy;
 mod run;
+mod selection;
 mod sqlite;
 mod status;
+mod steps;
 mod target;
 
 pub use address::Address;
-pub use diff::{DiffReport, Difference, RowDifferences, diff};
+pub use compare::{Difference, RowDifferences};
+pub use diff::{DiffReport, diff};
 pub use error::{ErrorKind, ReplicateError};
 pub use event::Event;
 #[cfg(feature = "nats")]
 pub use nats::NatsAddress;
 #[cfg(feature = "postgres")]
 pub use postgres::{OnBadValue, PostgresAddress};
+pub use remedy::Remedy;
 pub use run::{ReplicateOptions, Summary, replicate};
+pub use selection::Selection;
 pub use sqlite::SqliteTarget;
 pub use status::{Lag, lag};
-pub use target::{Context, Selection, Target, TargetState};
+pub use target::{Context, Target, TargetState, check_separate};

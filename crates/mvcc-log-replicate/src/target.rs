@@ -1,47 +1,11 @@
 use std::fmt::Display;
+use std::path::PathBuf;
+use std::time::SystemTime;
 
-use mvcc_log_cdc::{CdcError, PatternError, Position, TableFilter, Transaction};
+use mvcc_log_cdc::{CdcError, Position, Source, Transaction};
 
-use crate::{Event, ReplicateError};
-
-/// The table patterns that a target was built with. They cannot change without a new snapshot.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Selection {
-    /// Patterns that include tables, sorted; all tables if there are none.
-    pub include: Vec<String>,
-    /// Patterns that exclude tables, sorted.
-    pub exclude: Vec<String>,
-}
-
-impl Selection {
-    /// The patterns of a filter.
-    pub fn of(filter: &TableFilter) -> Self {
-        fn sorted<'a>(patterns: impl Iterator<Item = &'a str>) -> Vec<String> {
-            patterns
-                .map(str::to_owned)
-                .collect::<std::collections::BTreeSet<_>>()
-                .into_iter()
-                .collect()
-        }
-        Self { include: sorted(filter.included()), exclude: sorted(filter.excluded()) }
-    }
-
-    /// The filter with these patterns.
-    pub fn filter(&self) -> Result<TableFilter, PatternError> {
-        TableFilter::new(&self.include, &self.exclude)
-    }
-
-    /// The stored form, which is JSON.
-    pub fn encode(&self) -> String {
-        serde_json::json!([self.include, self.exclude]).to_string()
-    }
-
-    /// Reads the stored form.
-    pub fn parse(stored: &str) -> Option<Self> {
-        serde_json::from_str(stored).ok().map(|(include, exclude)| Self { include, exclude })
-    }
-}
+use crate::error::Fault;
+use crate::{Event, ReplicateError, Selection};
 
 /// What a target has committed.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -64,6 +28,16 @@ impl TargetState {
     pub fn new(position: Position, selection: Selection, epoch: u64) -> Self {
         Self { position, selection, epoch, updated_at: None, last_error: None }
     }
+}
+
+/// Whether what is stored is no longer what a replicator last read or wrote. Any other position counts, earlier or later.
+pub(crate) fn has_moved(stored: Option<&TargetState>, known: Option<Position>) -> bool {
+    stored.map(|state| state.position) != known
+}
+
+/// Seconds since 1970.
+pub(crate) fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
 }
 
 /// What a target is told about the run.
@@ -135,4 +109,21 @@ pub trait Target: Display {
     fn is_event_stream(&self) -> bool {
         false
     }
+
+    /// The local files that it may create, change or delete. A run is refused if one of them is the source's.
+    fn written_files(&self) -> Vec<PathBuf> {
+        Vec::new()
+    }
+}
+
+/// Refuses a target that would write to a file of the source.
+///
+/// [`replicate`](crate::replicate) and [`diff`](crate::diff) check this themselves. Call it before using a target in
+/// another way: even reading a SQLite file can delete a journal beside it.
+pub fn check_separate(source: &Source, target: &dyn Target) -> Result<(), ReplicateError> {
+    let Some(file) = target.written_files().into_iter().find(|file| source.owns(file)) else {
+        return Ok(());
+    };
+    let cause = format!("{} is a file of the source, which is never written", file.display());
+    Err(Fault::refused(cause).advise("choose another target").about(target))
 }

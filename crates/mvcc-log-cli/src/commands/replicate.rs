@@ -7,10 +7,10 @@ use mvcc_log_replicate::{Event, ReplicateOptions, replicate};
 
 use crate::args::{FilterArgs, FollowArgs, SourceArgs};
 use crate::exit::Exit;
-use crate::output;
 use crate::progress::Bar;
 use crate::target_args::{TargetArgs, WritingArgs};
 use crate::text::count;
+use crate::{advice, output};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -58,7 +58,7 @@ impl Replicate {
         let summary = replicate(&source, &mut *address.target(), &options, |event| match event {
             Event::Source(notice) => output::notice(&notice),
             Event::Reconciled { .. } | Event::PlaintextTarget => output::note(event),
-            _ => output::warn(event),
+            _ => output::warn(advice::event(&event)),
         })?;
         drop(bar);
         let at = summary

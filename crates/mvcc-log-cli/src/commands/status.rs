@@ -57,6 +57,11 @@ impl Status {
 }
 
 fn as_json(state: &TargetState, lag: Option<&Lag>) -> serde_json::Value {
+    // Only a program that uses the library can build a target with one filter within another.
+    let within: Vec<_> =
+        std::iter::successors(state.selection.outer.as_ref(), |inner| inner.outer.as_ref())
+            .map(|outer| json!({ "table": outer.include, "exclude": outer.exclude }))
+            .collect();
     json!({
         "position": state.position.to_string(),
         "commit_ts": state.position.commit_ts().0,
@@ -64,6 +69,7 @@ fn as_json(state: &TargetState, lag: Option<&Lag>) -> serde_json::Value {
         "updated_at": state.updated_at,
         "table": state.selection.include,
         "exclude": state.selection.exclude,
+        "within": within,
         "last_error": state.last_error,
         "lag": lag.map(|lag| match lag {
             Lag::Transactions { count, bytes, .. } => json!({ "transactions": count, "bytes": bytes }),
@@ -83,6 +89,7 @@ fn as_text(state: &TargetState, lag: Option<&Lag>) -> Vec<String> {
         ("updated", age.map(|age| format!("{} ago", indicatif::HumanDuration(age)))),
         ("table", patterns(&state.selection.include)),
         ("exclude", patterns(&state.selection.exclude)),
+        ("within", state.selection.outer.as_ref().map(|outer| format!("a filter {outer}"))),
         ("last error", Some(state.last_error.clone().unwrap_or("none".into()))),
         ("lag", lag.map(describe_lag)),
     ];

@@ -5,7 +5,8 @@ use std::fmt;
 use async_nats::ConnectOptions;
 use mvcc_log_cdc::JsonOptions;
 
-use crate::net::{Fault, Server, Url};
+use crate::error::Fault;
+use crate::net::{Server, Url};
 
 pub(super) const DEFAULT_PORT: u16 = 4222;
 /// The server allows 255 bytes, and the bookmark's stream has a longer name.
@@ -62,9 +63,8 @@ impl NatsAddress {
         let url = &self.url;
         // A secret may have been given in place of its file, so the path is not shown.
         let unusable = |name: &str, cause: &dyn fmt::Display| {
-            Fault::refused(format_args!(
-                "cannot use the {name} file: {cause}; give the path of a valid one"
-            ))
+            Fault::refused(format_args!("cannot use the {name} file: {cause}"))
+                .advise("give the path of a valid one")
         };
         let read = |name| {
             url.get(name)
@@ -102,9 +102,8 @@ impl NatsAddress {
             }
             (None, None) => {}
             _ => {
-                return Err(Fault::refused(
-                    "a client certificate and its key go together; set NATS_CERT and NATS_KEY",
-                ));
+                return Err(Fault::refused("a client certificate and its key go together")
+                    .advise("set NATS_CERT and NATS_KEY"));
             }
         }
         Ok(options

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::link::Link;
 use super::mark::{self, FORMAT, Options, StoredPosition};
-use crate::net::Fault;
+use crate::ErrorKind;
+use crate::error::Fault;
 
 const MAX_BYTES: i64 = 1 << 20;
 /// How often a read or write is tried while another process writes the bookmark.
@@ -53,9 +54,8 @@ impl Bookmark {
     pub(super) fn read(link: &Link, stream: &str) -> Result<Self, Fault> {
         let name = stream_name(stream);
         let foreign = || {
-            Fault::refused(format_args!(
-                "stream {name} holds other data than its bookmark; choose another stream"
-            ))
+            Fault::refused(format_args!("stream {name} holds other data than its bookmark"))
+                .advise("choose another stream")
         };
         for _ in 0..TRIES {
             let Some(info) = link.info(&name)? else { return Ok(Self::default()) };
@@ -73,7 +73,7 @@ impl Bookmark {
                 });
             }
         }
-        Err(Fault::Moved)
+        Err(Fault::moved())
     }
 
     /// Stores a change to the latest bookmark. When that is not this one, it is read and changed again.
@@ -97,15 +97,17 @@ impl Bookmark {
                     *self = next;
                     return Ok(());
                 }
-                Err(Fault::Moved) => *self = Self::read(link, stream)?,
+                Err(fault) if fault.error().kind() == ErrorKind::Moved => {
+                    *self = Self::read(link, stream)?
+                }
                 Err(fault) => return Err(fault),
             }
         }
-        Err(Fault::Moved)
+        Err(Fault::moved())
     }
 
     pub(super) fn check_held_by(&self, epoch: u64) -> Result<(), Fault> {
-        if self.epoch > epoch { Err(Fault::Fenced) } else { Ok(()) }
+        if self.epoch > epoch { Err(Fault::fenced()) } else { Ok(()) }
     }
 }
 

@@ -1,8 +1,9 @@
 //! A transaction's events, each in one piece.
 
-use mvcc_log_cdc::{EventKind, JsonEncoder, JsonFormat, JsonOptions, Transaction};
+use mvcc_log_cdc::{EventKind, JsonEncoder, JsonFormat, JsonOptions, Rowid, Transaction};
 
-use crate::net::Fault;
+use crate::Remedy;
+use crate::error::Fault;
 
 pub(super) fn for_each(
     transaction: &Transaction<'_>,
@@ -27,18 +28,22 @@ pub(super) fn too_large(
     event: &[u8],
     room: usize,
 ) -> Fault {
-    let what = match kind {
-        EventKind::Row(table) => {
-            let pointer = if format == JsonFormat::Debezium { "/source/rowid" } else { "/rowid" };
-            let parsed = serde_json::from_slice::<serde_json::Value>(event).unwrap_or_default();
-            let rowid = parsed.pointer(pointer).map(ToString::to_string).unwrap_or_default();
-            format!("table {table:?}, rowid {}", rowid.trim_matches('"'))
-        }
-        _ => format!("commit {}", transaction.commit_ts()),
+    let cause =
+        format!("event too large: it has {} bytes, and a message has room for {room}", event.len());
+    let fault = Fault::failed(cause).advise(Remedy::RaiseMessageLimit);
+    let EventKind::Row(table) = kind else {
+        return fault.during(format_args!("commit {}", transaction.commit_ts()));
     };
-    Fault::failed(format_args!(
-        "{what}: event too large: it has {} bytes, and a message has room for {room}; raise the server's max_payload and \
-         the stream's max_msg_size, or leave the table out with --exclude and --resync",
-        event.len()
-    ))
+    // The encoder tells an event's table, but not its rowid.
+    let pointer = if format == JsonFormat::Debezium { "/source/rowid" } else { "/rowid" };
+    let parsed = serde_json::from_slice::<serde_json::Value>(event).unwrap_or_default();
+    let rowid = parsed
+        .pointer(pointer)
+        .and_then(|rowid| rowid.as_i64().or_else(|| rowid.as_str()?.parse().ok()));
+    match rowid.map(Rowid) {
+        Some(rowid) => {
+            fault.during(format_args!("table {table:?}, rowid {rowid}")).at(table, Some(rowid))
+        }
+        None => fault.in_table(table),
+    }
 }

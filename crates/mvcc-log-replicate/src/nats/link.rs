@@ -17,8 +17,9 @@ use futures_util::future::try_join_all;
 
 use super::NatsAddress;
 use super::address::DEFAULT_PORT;
-use crate::ErrorKind;
-use crate::net::{Fault, Reactor, Server, with_causes};
+use crate::error::Fault;
+use crate::net::{Reactor, Server, with_causes};
+use crate::{ErrorKind, Remedy};
 
 /// For the answer to one request.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -44,6 +45,7 @@ impl Link {
         {
             match Self::connect(address, server) {
                 Ok(link) => {
+                    tracing::info!(%server, "connected to NATS");
                     let told = link.client.server_info().connect_urls;
                     let told: Vec<_> = told
                         .iter()
@@ -55,7 +57,10 @@ impl Link {
                     }
                     return Ok(link);
                 }
-                Err(fault) => drop(first_fault.get_or_insert(fault)),
+                Err(fault) => {
+                    tracing::info!(%server, kind = ?fault.error().kind(), "cannot connect");
+                    first_fault.get_or_insert(fault);
+                }
             }
         }
         Err(first_fault.unwrap_or_else(|| Fault::refused("it names no host")))
@@ -124,17 +129,12 @@ impl Link {
                 ErrorCode::STREAM_REPLICAS_NOT_SUPPORTED if is_default => {
                     self.ensure(Config { num_replicas: 1, ..config })
                 }
-                ErrorCode::STREAM_NAME_EXIST => Err(Fault::Moved),
-                _ => Err(match server_fault(&error) {
-                    Fault::Message(kind, _) => Fault::Message(
-                        kind,
-                        format!(
-                            "cannot create stream {}: {error}; check --replicas and the account's limits, or create it yourself",
-                            config.name
-                        ),
-                    ),
-                    other => other,
-                }),
+                ErrorCode::STREAM_NAME_EXIST => Err(Fault::moved()),
+                _ => {
+                    let cause = format!("cannot create stream {}: {error}", config.name);
+                    let kind = server_fault(&error).error().kind();
+                    Err(Fault::new(kind, cause).advise(Remedy::CheckReplicas).caused_by(error))
+                }
             },
         }
     }
@@ -144,7 +144,7 @@ impl Link {
         subject: String,
         body: &impl serde::Serialize,
     ) -> Result<Response<Info>, Fault> {
-        self.wait(self.context.request(subject, body))?.map_err(|error| unanswered(&error))
+        self.wait(self.context.request(subject, body))?.map_err(unanswered)
     }
 
     /// The messages with these sequence numbers, where the stream still has them.
@@ -160,7 +160,7 @@ impl Link {
                 Err(error) => match error.kind() {
                     RawMessageErrorKind::NoMessageFound => Ok(None),
                     RawMessageErrorKind::JetStream(error) => Err(server_fault(&error)),
-                    _ => Err(unanswered(&error)),
+                    _ => Err(unanswered(error)),
                 },
             };
             try_join_all(sequences.iter().map(one)).await
@@ -183,7 +183,7 @@ impl Link {
 
     pub(super) fn confirm(&self, ack: PublishAckFuture, sequence: u64) -> Result<(), Fault> {
         let ack = self.wait(ack)?.map_err(publish_fault)?;
-        if ack.sequence == sequence && !ack.duplicate { Ok(()) } else { Err(Fault::Moved) }
+        if ack.sequence == sequence && !ack.duplicate { Ok(()) } else { Err(Fault::moved()) }
     }
 }
 
@@ -193,52 +193,48 @@ fn connect_fault(error: ConnectError) -> Fault {
     let is_tls = io_cause
         .and_then(|cause| cause.get_ref())
         .is_some_and(|cause| cause.is::<async_nats::rustls::Error>());
-    match error.kind() {
+    let fault = match error.kind() {
         ConnectErrorKind::Io | ConnectErrorKind::Dns | ConnectErrorKind::TimedOut if !is_tls => {
             Fault::unavailable(cause)
         }
-        _ => Fault::refused(format_args!(
-            "{cause}; check the URL, the credentials and the TLS settings"
-        )),
-    }
+        _ => Fault::refused(cause).advise("check the URL, the credentials and the TLS settings"),
+    };
+    fault.caused_by(error)
 }
 
 /// A request that the user has no right to make gets no answer either.
-fn unanswered(error: &(dyn std::error::Error + 'static)) -> Fault {
-    let advice =
-        "check that the server is up with JetStream enabled, and that the user may publish there";
-    Fault::Message(
-        ErrorKind::Unavailable,
-        format!("JetStream does not answer: {}; {advice}", with_causes(error)),
-    )
+fn unanswered(error: impl std::error::Error + Send + Sync + 'static) -> Fault {
+    let cause = format!("JetStream does not answer: {}", with_causes(&error));
+    Fault::new(ErrorKind::Unavailable, cause)
+        .advise("check that the server is up with JetStream enabled, and that the user may publish there")
+        .caused_by(error)
 }
 
 fn server_fault(error: &jetstream::Error) -> Fault {
-    match error.error_code() {
+    let fault = match error.error_code() {
         ErrorCode::JETSTREAM_NOT_ENABLED | ErrorCode::JETSTREAM_NOT_ENABLED_FOR_ACCOUNT => {
-            Fault::refused(format_args!("{error}; enable it"))
+            Fault::refused(error).advise("enable it")
         }
         ErrorCode::STREAM_NOT_FOUND | ErrorCode::CLUSTER_NO_PEERS => Fault::unavailable(error),
         // The server reports these as its own faults, but no wait mends them.
         ErrorCode::STREAM_REPLICAS_NOT_SUPPORTED | ErrorCode::STREAM_INVALID_CONFIG => {
-            Fault::refused(format_args!("{error}; check the stream's configuration"))
+            Fault::refused(error).advise("check the stream's configuration")
         }
-        _ if error.code() >= 500 || error.code() == 429 => Fault::Message(
-            ErrorKind::Unavailable,
-            format!("{error}; check the stream's limits and its servers, and run again"),
-        ),
-        _ => {
-            Fault::failed(format_args!("{error}; check the stream's configuration, and run again"))
+        _ if error.code() >= 500 || error.code() == 429 => {
+            Fault::new(ErrorKind::Unavailable, error)
+                .advise("check the stream's limits and its servers, and run again")
         }
-    }
+        _ => Fault::failed(error).advise("check the stream's configuration, and run again"),
+    };
+    fault.caused_by(error.clone())
 }
 
 fn publish_fault(error: PublishError) -> Fault {
     match (error.kind(), error.source().and_then(|cause| cause.downcast_ref())) {
         (PublishErrorKind::WrongLastSequence | PublishErrorKind::WrongLastMessageId, _) => {
-            Fault::Moved
+            Fault::moved()
         }
         (_, Some(reported)) => server_fault(reported),
-        _ => unanswered(&error),
+        _ => unanswered(error),
     }
 }

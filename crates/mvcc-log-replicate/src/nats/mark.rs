@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Selection;
-use crate::net::Fault;
+use crate::error::Fault;
 
 pub(super) const HEADER: &str = "Mvcc-Log";
 pub(super) const FORMAT: u32 = 1;
@@ -78,6 +78,9 @@ pub(super) struct Options {
     table: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     exclude: Vec<String>,
+    /// The included and the excluded patterns of each outer filter.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    within: Vec<Vec<String>>,
 }
 
 impl Options {
@@ -87,17 +90,21 @@ impl Options {
             int_strings: events.int_strings,
             table: selection.include.clone(),
             exclude: selection.exclude.clone(),
+            within: selection.outer.iter().flat_map(|outer| outer.lists()).cloned().collect(),
         }
     }
 
     pub(super) fn selection(&self) -> Selection {
-        Selection { include: self.table.clone(), exclude: self.exclude.clone() }
+        Selection::from_lists([&self.table, &self.exclude].into_iter().chain(&self.within).cloned())
     }
 
-    /// The arguments that give events of this shape.
-    pub(super) fn shape(&self) -> String {
-        let format = if self.debezium { "debezium" } else { "json" };
-        format!("--format {format}{}", if self.int_strings { " --int-strings" } else { "" })
+    pub(super) fn events(&self) -> JsonOptions {
+        let mut events = JsonOptions::default();
+        events.int_strings = self.int_strings;
+        if self.debezium {
+            events.format = JsonFormat::Debezium;
+        }
+        events
     }
 }
 

@@ -18,7 +18,7 @@ use std::fmt;
 use std::time::Duration;
 
 use async_nats::jetstream::stream::Config;
-use mvcc_log_cdc::{CdcError, Position, Transaction};
+use mvcc_log_cdc::{CdcError, JsonFormat, Position, Transaction};
 
 pub use self::address::NatsAddress;
 use self::bookmark::Bookmark;
@@ -27,8 +27,9 @@ use self::mark::Options;
 use self::publisher::{Outcome, Publisher};
 use self::subjects::Subjects;
 use self::tail::Tail;
-use crate::net::{Fault, Server};
-use crate::{Context, Event, ReplicateError, Target, TargetState};
+use crate::error::Fault;
+use crate::net::Server;
+use crate::{Context, ErrorKind, Event, Remedy, ReplicateError, Target, TargetState};
 
 /// Time for a fenced replicator to notice, or for messages that are still on their way to land.
 const SETTLING_TIME: Duration = Duration::from_millis(200);
@@ -40,7 +41,9 @@ pub(crate) struct NatsTarget {
     idle: Option<Link>,
     publisher: Option<Publisher>,
     /// The tail and the highest epoch that `state` found.
-    seen: (Tail, u64),
+    seen_tail: Tail,
+    seen_epoch: u64,
+    /// Our epoch, once it is stored.
     epoch: Option<u64>,
     /// A tail that the source's next transaction did not continue.
     dead_end: Option<Tail>,
@@ -55,7 +58,8 @@ impl NatsTarget {
             peers: Vec::new(),
             idle: None,
             publisher: None,
-            seen: Default::default(),
+            seen_tail: Tail::default(),
+            seen_epoch: 0,
             epoch: None,
             dead_end: None,
             gap: None,
@@ -71,7 +75,7 @@ impl NatsTarget {
         let link = self.take_link()?;
         // In this order, the bookmark is never ahead of the stream.
         let bookmark = Bookmark::read(&link, &self.address.stream)?;
-        self.seen = match link.info(&self.address.stream)? {
+        (self.seen_tail, self.seen_epoch) = match link.info(&self.address.stream)? {
             Some(info) => {
                 Subjects::of(&info.config)?;
                 Tail::read(&link, &info, &bookmark)?
@@ -79,9 +83,9 @@ impl NatsTarget {
             None => Default::default(),
         };
         self.idle = Some(link);
-        let (tail, epoch) = &self.seen;
+        let tail = &self.seen_tail;
         Ok(tail.position.zip(tail.options.as_ref()).map(|(position, options)| {
-            let mut state = TargetState::new(position, options.selection(), *epoch);
+            let mut state = TargetState::new(position, options.selection(), self.seen_epoch);
             (state.updated_at, state.last_error) = (bookmark.updated_at, bookmark.last_error);
             state
         }))
@@ -90,12 +94,19 @@ impl NatsTarget {
     /// Creates the streams, takes an epoch, and makes sure that the tail is still the one that `state` found.
     fn claim(&mut self, context: &Context) -> Result<Publisher, Fault> {
         let options = Options::new(self.address.events, &context.selection);
-        if let Some(held) =
-            self.seen.0.options.as_ref().map(Options::shape).filter(|held| *held != options.shape())
+        if let Some(held) = self
+            .seen_tail
+            .options
+            .as_ref()
+            .map(Options::events)
+            .filter(|&held| held != options.events())
         {
-            return Err(Fault::refused(format_args!(
-                "its events were written with {held}; give the same, or choose another stream"
-            )));
+            let format =
+                if held.format == JsonFormat::Debezium { "Debezium's" } else { "the native" };
+            let integers = if held.int_strings { "strings" } else { "numbers" };
+            let cause =
+                format!("its events were written in {format} format, with integers as {integers}");
+            return Err(Fault::refused(cause).advise(Remedy::SameEvents(held)));
         }
         let link = self.take_link()?;
         let name = &self.address.stream;
@@ -108,7 +119,7 @@ impl NatsTarget {
         Bookmark::prepare(&link, &info.config)?;
         let mut bookmark = Bookmark::read(&link, name)?;
         bookmark.update(&link, name, |bookmark| {
-            bookmark.epoch = bookmark.epoch.max(self.seen.1);
+            bookmark.epoch = bookmark.epoch.max(self.seen_epoch);
             let epoch = self.epoch.unwrap_or(bookmark.epoch + 1);
             bookmark.check_held_by(epoch)?;
             bookmark.epoch = epoch;
@@ -118,11 +129,16 @@ impl NatsTarget {
                 .take_if(|settled| info.state.last_sequence == 0 && settled.sequence > 0);
             Ok(())
         })?;
-        self.epoch = Some(bookmark.epoch);
-        let info = link.info(name)?.ok_or(Fault::Moved)?;
+        if self.epoch.replace(bookmark.epoch).is_none() {
+            tracing::info!(
+                epoch = bookmark.epoch,
+                "taking an epoch, which fences older replicators"
+            );
+        }
+        let info = link.info(name)?.ok_or_else(Fault::moved)?;
         let (tail, _) = Tail::read(&link, &info, &bookmark)?;
-        if tail != self.seen.0 {
-            return Err(Fault::Moved);
+        if tail != self.seen_tail {
+            return Err(Fault::moved());
         }
         Publisher::new(link, &info, bookmark, tail, self.address.events, options)
     }
@@ -138,7 +154,7 @@ impl NatsTarget {
                 self.claim(context).and_then(|publisher| work(self.publisher.insert(publisher)))
             }
         };
-        if matches!(done, Err(Fault::Moved)) {
+        if done.as_ref().is_err_and(|fault| fault.error().kind() == ErrorKind::Moved) {
             std::thread::sleep(SETTLING_TIME);
         }
         done.map_err(|fault| fault.about(&self.address))
@@ -164,9 +180,11 @@ impl Target for NatsTarget {
             }
             Outcome::Published | Outcome::PublishedAfterGap(_) => {}
             Outcome::DoesNotFit => {
-                self.dead_end = Some(self.seen.0.clone());
-                let message = "it ends in part of a transaction that this source does not give; give the database file";
-                return Err(ReplicateError::new(crate::ErrorKind::Moved, &self.address, message));
+                self.dead_end = Some(self.seen_tail.clone());
+                let cause = "it ends in part of a transaction that this source does not give";
+                return Err(Fault::new(ErrorKind::Moved, cause)
+                    .advise(Remedy::GiveDatabase)
+                    .about(&self.address));
             }
         }
         Ok(())
@@ -205,7 +223,7 @@ impl Target for NatsTarget {
     }
 
     fn needs_snapshot(&self) -> bool {
-        self.seen.0.needs_snapshot() || self.dead_end.as_ref() == Some(&self.seen.0)
+        self.seen_tail.needs_snapshot() || self.dead_end.as_ref() == Some(&self.seen_tail)
     }
 
     fn is_event_stream(&self) -> bool {

@@ -11,7 +11,8 @@ use super::mark::{self, FORMAT, Mark, Options, Part, StoredPosition, chained};
 use super::subjects::Subjects;
 use super::tail::{Ending, Tail};
 use super::window::{HEADER_OVERHEAD, Window};
-use crate::net::{Fault, now};
+use crate::error::Fault;
+use crate::target::now;
 
 /// Within a batch, a newer epoch is looked for after so many messages.
 const MESSAGES_BETWEEN_CHECKS: u64 = 2048;
@@ -38,7 +39,7 @@ pub(super) struct Publisher {
     tail: Tail,
     window: Window,
     /// Messages that may still be sent before the epoch is checked.
-    allowance: u64,
+    messages_until_check: u64,
 }
 
 impl Publisher {
@@ -58,7 +59,7 @@ impl Publisher {
             message_limit: stream_limit.unwrap_or(usize::MAX).min(link.max_payload()),
             window: Window::new(info.config.num_replicas > 1),
             epoch: bookmark.epoch,
-            allowance: MESSAGES_BETWEEN_CHECKS,
+            messages_until_check: MESSAGES_BETWEEN_CHECKS,
             link,
             events,
             options,
@@ -85,7 +86,7 @@ impl Publisher {
             digest: u64::MAX,
             options: self.options.clone(),
         };
-        let (count, present) = match self.rehearse(transaction, &mark) {
+        let (count, present) = match self.count_events(transaction, &mark) {
             Ok(counts) => counts,
             Err(fault) => return self.window.drain(&self.link).and(Err(fault)),
         };
@@ -121,7 +122,7 @@ impl Publisher {
 
     /// Counts the events, and those of them that the stream ends in already. A transaction that could not be published
     /// to its end fails here, before any of it is.
-    fn rehearse(
+    fn count_events(
         &self,
         transaction: &Transaction<'_>,
         longest_mark: &Mark,
@@ -148,12 +149,12 @@ impl Publisher {
     }
 
     fn send(&mut self, subject: Subject, mark: &mut Mark, event: &[u8]) -> Result<(), Fault> {
-        if self.allowance == 0 {
+        if self.messages_until_check == 0 {
             self.bookmark = Bookmark::read(&self.link, &self.stream)?;
             self.bookmark.check_held_by(self.epoch)?;
-            self.allowance = MESSAGES_BETWEEN_CHECKS;
+            self.messages_until_check = MESSAGES_BETWEEN_CHECKS;
         }
-        self.allowance -= 1;
+        self.messages_until_check -= 1;
         mark.digest = chained(self.tail.digest, event);
         (self.tail.sequence, self.tail.digest) = (self.tail.sequence + 1, mark.digest);
         self.window.send(&self.link, self.tail.sequence, subject, mark, event)
@@ -161,7 +162,7 @@ impl Publisher {
 
     pub(super) fn commit(&mut self, position: Position) -> Result<(), Fault> {
         self.window.drain(&self.link)?;
-        (self.tail.position, self.allowance) = (Some(position), 0);
+        (self.tail.position, self.messages_until_check) = (Some(position), 0);
         // A checkpoint can move the position while the rest of a transaction is still to come.
         let settled = (self.tail.ending == Ending::Whole).then(|| Settled {
             sequence: self.tail.sequence,

@@ -5,7 +5,8 @@ use async_nats::jetstream::stream::Config;
 use mvcc_log_cdc::EventKind;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use crate::net::{Fault, with_hash};
+use crate::error::Fault;
+use crate::net::with_hash;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-');
 /// A subject has to fit the server's line of 4,096 bytes.
@@ -41,7 +42,8 @@ impl Subjects {
             None => format!("it has no subject like {}", Self::pattern(&config.name)),
             Some(prefix) => return Ok(Self { prefix: prefix.to_owned() }),
         };
-        Err(Fault::refused(format_args!("{cause}, so it is left as it is; choose another stream")))
+        Err(Fault::refused(format_args!("{cause}, so it is left as it is"))
+            .advise("choose another stream"))
     }
 
     pub(super) fn event(&self, kind: EventKind<'_>) -> Subject {

@@ -7,7 +7,7 @@ use super::bookmark::{Bookmark, Settled};
 use super::link::Link;
 use super::mark::{Mark, Options, Part, chained};
 use super::window::MAX_MESSAGES;
-use crate::net::Fault;
+use crate::error::Fault;
 
 /// How many messages are fetched at once.
 const FETCH: usize = 32;
@@ -111,6 +111,7 @@ impl Tail {
 
 fn foreign(sequence: u64) -> Fault {
     Fault::refused(format_args!(
-        "it holds other data (message {sequence} is not from mvcc-log), so it is left as it is; choose another stream, or delete that message"
+        "it holds other data (message {sequence} is not from mvcc-log), so it is left as it is"
     ))
+    .advise("choose another stream, or delete that message")
 }

@@ -10,7 +10,7 @@ use bytes::Bytes;
 
 use super::link::Link;
 use super::mark::{self, HEADER, Mark};
-use crate::net::Fault;
+use crate::error::Fault;
 
 pub(super) const MAX_MESSAGES: usize = 512;
 const MAX_BYTES: usize = 8 << 20;

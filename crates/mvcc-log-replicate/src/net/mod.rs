@@ -3,63 +3,20 @@
 mod url;
 
 use std::fmt::Display;
-use std::time::{Duration, SystemTime};
-
-use mvcc_log_cdc::CdcError;
+use std::time::Duration;
 
 pub(crate) use self::url::{Server, Url};
-use crate::{ErrorKind, ReplicateError};
-
-/// An error that does not know its target yet.
-#[derive(Debug)]
-pub(crate) enum Fault {
-    Message(ErrorKind, String),
-    Moved,
-    Fenced,
-    Other(ReplicateError),
-}
+use crate::ErrorKind;
+use crate::error::Fault;
 
 impl Fault {
-    pub(crate) fn failed(message: impl Display) -> Self {
-        Self::Message(ErrorKind::Failed, message.to_string())
-    }
-
-    pub(crate) fn refused(message: impl Display) -> Self {
-        Self::Message(ErrorKind::Refused, message.to_string())
-    }
-
     pub(crate) fn unavailable(cause: impl Display) -> Self {
-        let message =
-            format!("{cause}; check that the server is up and within reach, and run again");
-        Self::Message(ErrorKind::Unavailable, message)
+        Self::new(ErrorKind::Unavailable, cause)
+            .advise("check that the server is up and within reach, and run again")
     }
 
     pub(crate) fn silent(waited: Duration) -> Self {
         Self::unavailable(format_args!("no answer within {waited:?}"))
-    }
-
-    pub(crate) fn newer_format() -> Self {
-        Self::refused("it was written by a newer mvcc-log; use that version")
-    }
-
-    #[cfg(feature = "postgres")]
-    pub(crate) fn is_unavailable(&self) -> bool {
-        matches!(self, Self::Message(ErrorKind::Unavailable, _))
-    }
-
-    pub(crate) fn about(self, target: impl Display) -> ReplicateError {
-        match self {
-            Self::Message(kind, message) => ReplicateError::new(kind, target, message),
-            Self::Moved => ReplicateError::moved(target),
-            Self::Fenced => ReplicateError::fenced(target),
-            Self::Other(error) => error,
-        }
-    }
-}
-
-impl From<CdcError> for Fault {
-    fn from(error: CdcError) -> Self {
-        Self::Other(error.into())
     }
 }
 
@@ -104,11 +61,6 @@ impl Drop for Reactor {
             runtime.shutdown_timeout(Duration::from_secs(1));
         }
     }
-}
-
-/// Seconds since 1970.
-pub(crate) fn now() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
 }
 
 /// `start` cut to leave room within `limit` bytes, then `~` and a hash of the whole `name`.

@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 
 use super::layout::NAME_LIMIT;
 use super::tls::Security;
-use crate::net::{Fault, Server, Url};
+use crate::Remedy;
+use crate::error::Fault;
+use crate::net::{Server, Url};
 
 const DEFAULT_PORT: u16 = 5432;
 const SOCKET_FOLDERS: [&str; 2] = ["/var/run/postgresql", "/tmp"];
@@ -99,9 +101,8 @@ impl PostgresAddress {
         if (1..=NAME_LIMIT).contains(&self.schema.len()) && !self.schema.contains('\0') {
             return Ok(());
         }
-        Err(Fault::refused(format_args!(
-            "a schema's name has 1 to {NAME_LIMIT} bytes; give another --schema"
-        )))
+        Err(Fault::refused(format_args!("a schema's name has 1 to {NAME_LIMIT} bytes"))
+            .advise(Remedy::OtherSchema))
     }
 
     /// The file is read at each connection, so a changed password needs no restart.
@@ -121,9 +122,8 @@ impl PostgresAddress {
         });
         if found.is_some() && is_open_to_others(&path) {
             let path = path.display();
-            return Err(Fault::refused(format_args!(
-                "others have access to {path}; run `chmod 600 {path}`"
-            )));
+            let remedy = Remedy::Other(format!("run `chmod 600 {path}`").into());
+            return Err(Fault::refused(format_args!("others have access to {path}")).advise(remedy));
         }
         Ok(found)
     }

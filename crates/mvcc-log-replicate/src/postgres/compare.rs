@@ -1,28 +1,29 @@
 //! Reads the replica back and compares it with what is expected. It decodes, and so shows faults of the encoding.
 
-use std::pin::pin;
+use std::pin::{Pin, pin};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use futures_util::{FutureExt, StreamExt};
 use mvcc_log_cdc::{HeaderValues, ObjectKind, Rowid, Table, Value};
-use tokio_postgres::Row;
+use tokio_postgres::{Row, RowStream};
 
-use super::books::{self, PARKED};
 use super::layout::{Layout, Type, quoted};
 use super::link::Link;
+use super::own_tables::{self, PARKED};
 use super::schema::held_columns;
-use crate::diff::Expected;
-use crate::net::Fault;
-use crate::{Difference, RowDifferences, TargetState};
+use crate::compare::Expected;
+use crate::error::Fault;
+use crate::merge::HeldRows;
+use crate::{Difference, TargetState};
 
 /// Opens the transaction that is compared. DDL is not isolated, so the tables are locked before a replicator goes on.
 pub(super) fn freeze(link: &mut Link) -> Result<Option<(TargetState, HeaderValues)>, Fault> {
-    let key = books::lock_key(link);
+    let key = own_tables::lock_key(link);
     link.run(&format!("SELECT pg_advisory_lock_shared({key})"))?;
     link.run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")?;
-    let state = books::read(link)?;
-    for (name, _) in if state.is_some() { books::tables(link)? } else { Vec::new() } {
+    let state = own_tables::read(link)?;
+    for (name, _) in if state.is_some() { own_tables::tables(link)? } else { Vec::new() } {
         if !held_columns(link, &name)?.is_empty() {
             link.run(&format!("LOCK {} IN ACCESS SHARE MODE", link.qualified(&name)))?;
         }
@@ -36,7 +37,7 @@ pub(super) fn compare(
     expected: &Expected,
     header: HeaderValues,
 ) -> Result<Vec<Difference>, Fault> {
-    let (mut extra, mut differences) = (books::tables(link)?, Vec::new());
+    let (mut extra, mut differences) = (own_tables::tables(link)?, Vec::new());
     let table_difference = |name: &str, detail| Difference::Object {
         kind: ObjectKind::Table,
         name: name.to_owned(),
@@ -58,16 +59,7 @@ pub(super) fn compare(
     }
     let extra = extra.iter().filter(|(_, name)| expected.keeps(name));
     differences.extend(extra.map(|(_, name)| table_difference(name, Difference::EXTRA)));
-    let fields = [
-        ("user_version", expected.header.user_version, header.user_version),
-        ("application_id", expected.header.application_id, header.application_id),
-    ];
-    let unequal = fields.into_iter().filter(|(_, source, replica)| source != replica);
-    differences.extend(unequal.map(|(field, source, replica)| Difference::Header {
-        field,
-        source,
-        replica,
-    }));
+    differences.extend(expected.compare_header(header));
     Ok(differences)
 }
 
@@ -89,48 +81,50 @@ fn compare_rows(
          ) parked ON parked.rowid = held.{key} ORDER BY held.{key}"
     );
     let client = link.client()?;
-    let mut rows = pin!(link.wait(client.query_raw(&select, [&layout.name]))??);
-    let mut next = || -> Result<Option<(Rowid, Row)>, Fault> {
-        let row = match rows.next().now_or_never() {
+    let rows = pin!(link.wait(client.query_raw(&select, [&layout.name]))??);
+    let mut held = Held { link, layout, rows, current: None };
+    held.advance()?;
+    expected.compare_rows(table, held)
+}
+
+/// Each row has the layout's fields, and then the names and texts of its parked values.
+struct Held<'a> {
+    link: &'a Link,
+    layout: &'a Layout,
+    rows: Pin<&'a mut RowStream>,
+    current: Option<Row>,
+}
+
+impl HeldRows for Held<'_> {
+    fn rowid(&self) -> Result<Option<Rowid>, Fault> {
+        Ok(self.current.as_ref().map(|row| row.try_get(self.layout.key)).transpose()?.map(Rowid))
+    }
+
+    fn has_values<'v>(&self, values: impl Iterator<Item = Value<'v>>) -> Result<bool, Fault> {
+        self.current.as_ref().map_or(Ok(false), |row| row_is(row, self.layout, values))
+    }
+
+    fn advance(&mut self) -> Result<(), Fault> {
+        let next = match self.rows.next().now_or_never() {
             Some(ready) => ready,
-            None => link.wait(rows.next())?,
+            None => self.link.wait(self.rows.next())?,
         };
-        row.transpose()?.map(|row| Ok((Rowid(row.try_get(layout.key)?), row))).transpose()
-    };
-    let [mut missing, mut extra, mut changed]: [RowDifferences; 3] = Default::default();
-    let mut current = next()?;
-    let mut visit = |rowid: Option<Rowid>, values: &[Value<'_>]| -> Result<(), Fault> {
-        while let Some((held, row)) =
-            current.take_if(|(held, _)| rowid.is_none_or(|rowid| *held <= rowid))
-        {
-            current = next()?;
-            if rowid == Some(held) {
-                if !row_is(&row, layout, values)? {
-                    changed.add(held);
-                }
-                return Ok(());
-            }
-            extra.add(held);
-        }
-        rowid.into_iter().for_each(|rowid| missing.add(rowid));
+        self.current = next.transpose()?;
         Ok(())
-    };
-    expected
-        .for_each_row(table, |rowid, values| {
-            visit(Some(rowid), values).map_err(|fault| fault.about(&link.address))
-        })
-        .map_err(Fault::Other)?;
-    visit(None, &[])?;
-    Ok(Difference::rows(table.name(), [missing, extra, changed]))
+    }
 }
 
 /// A parked value counts as its column's while that holds NULL.
-fn row_is(row: &Row, layout: &Layout, values: &[Value<'_>]) -> Result<bool, Fault> {
+fn row_is<'v>(
+    row: &Row,
+    layout: &Layout,
+    values: impl Iterator<Item = Value<'v>>,
+) -> Result<bool, Fault> {
     let list = |at| {
         row.try_get::<_, Option<Vec<&str>>>(layout.fields.len() + at).map(Option::unwrap_or_default)
     };
     let (parked_names, parked_texts) = (list(0)?, list(1)?);
-    for ((index, field), &value) in
+    for ((index, field), value) in
         layout.fields.iter().enumerate().skip(layout.first_stored).zip(values)
     {
         let is = |held: Value<'_>| is_identical(held, value);

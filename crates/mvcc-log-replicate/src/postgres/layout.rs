@@ -2,7 +2,9 @@
 
 use mvcc_log_cdc::{Affinity, Column, Table};
 
-use crate::net::{Fault, with_hash};
+use crate::Remedy;
+use crate::error::Fault;
+use crate::net::with_hash;
 
 /// PostgreSQL cuts longer names without an error.
 pub(super) const NAME_LIMIT: usize = 63;
@@ -76,10 +78,9 @@ pub(super) struct Layout {
 impl Layout {
     pub(super) fn of(table: &Table) -> Result<Self, Fault> {
         let columns = table.columns().ok_or_else(|| {
-            Fault::failed(format_args!(
-                "the columns of table {:?} are unknown; give the database file, or leave the table out with --exclude",
-                table.name()
-            ))
+            Fault::failed(format_args!("the columns of table {:?} are unknown", table.name()))
+                .at(table.name(), None)
+                .advise(Remedy::GiveDatabaseOrExclude)
         })?;
         let rowid =
             table.rowid_alias().is_none().then(|| Field { name: ROWID.into(), kind: Type::Bigint });

@@ -14,10 +14,10 @@ use tokio_postgres::{Client, Config, Row};
 use super::PostgresAddress;
 use super::layout::quoted;
 use super::tls::{self, Security};
-use crate::ErrorKind;
-use crate::net::{Fault, Reactor, Server, with_causes};
+use crate::error::Fault;
+use crate::net::{Reactor, Server, with_causes};
+use crate::{ErrorKind, Remedy};
 
-pub(super) const REPAIR: &str = "repair the replica with --resync";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// After so long without an answer, a second connection asks whether the server is still at work.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -46,9 +46,11 @@ impl Link {
         let mut outcome = Err(Fault::refused("it names no host"));
         for server in &address.servers {
             outcome = connect(&reactor, address, server).map(|client| (client, server.clone()));
-            if !outcome.as_ref().is_err_and(Fault::is_unavailable) {
+            let is_unavailable = |fault: &Fault| fault.error().kind() == ErrorKind::Unavailable;
+            if !outcome.as_ref().is_err_and(is_unavailable) {
                 break;
             }
+            tracing::info!(%server, "the server is out of reach");
         }
         let (client, server) = outcome?;
         let mut link = Self {
@@ -63,11 +65,13 @@ impl Link {
         let facts =
             link.query_one("SELECT pg_backend_pid(), current_setting('server_encoding')", &[])?;
         link.backend = facts.try_get(0)?;
+        tracing::info!(server = %link.server, backend = link.backend, "connected to PostgreSQL");
         match facts.try_get(1)? {
             "UTF8" | "SQL_ASCII" => Ok(link),
             other => Err(Fault::refused(format_args!(
-                "its encoding is {other}, which cannot hold all text; use a database with ENCODING 'UTF8'"
-            ))),
+                "its encoding is {other}, which cannot hold all text"
+            ))
+            .advise("use a database with ENCODING 'UTF8'")),
         }
     }
 
@@ -131,7 +135,10 @@ impl Link {
         let mut work = pin!(work);
         loop {
             match self.reactor.within(PATIENCE, &mut work) {
-                Err(_) if self.is_at_work() => {}
+                Err(_) if self.is_at_work() => tracing::info!(
+                    backend = self.backend,
+                    "the server is still at work on a statement"
+                ),
                 Err(silence) => {
                     return self.reactor.within(LAST_CHANCE, &mut work).or(Err(silence));
                 }
@@ -155,7 +162,7 @@ impl Link {
 fn connect(reactor: &Reactor, address: &PostgresAddress, server: &Server) -> Result<Client, Fault> {
     let url = &address.url;
     let invalid = |name: &str| {
-        Fault::refused(format_args!("its {name} is not valid; see libpq's values for it"))
+        Fault::refused(format_args!("its {name} is not valid")).advise("see libpq's values for it")
     };
     let mut config = Config::new();
     config.host(&server.host).port(server.port).user(&address.user).dbname(&address.database);
@@ -203,11 +210,10 @@ fn connect(reactor: &Reactor, address: &PostgresAddress, server: &Server) -> Res
         _ => attempt(SslMode::Require)?,
     };
     let (client, connection) = connected.map_err(|error| match Fault::from(error) {
-        Fault::Message(ErrorKind::Failed, message) => {
-            let cause = message.strip_suffix(REPAIR).unwrap_or(&message);
-            Fault::refused(format_args!("{cause}check the URL, the password and the TLS settings"))
+        fault if fault.error().kind() == ErrorKind::Failed => {
+            fault.into_refusal().advise("check the URL, the password and the TLS settings")
         }
-        other => other,
+        fault => fault,
     })?;
     reactor.spawn(connection);
     Ok(client)
@@ -229,43 +235,43 @@ impl From<tokio_postgres::Error> for Fault {
             let cause = with_causes(&error);
             let is_lost =
                 error.is_closed() || (io_cause(&error).is_some() && !is_tls_failure(&error));
-            return if is_lost {
+            let fault = if is_lost {
                 Self::unavailable(cause)
             } else {
-                Self::failed(format_args!("{cause}; {REPAIR}"))
+                Self::failed(cause).advise(Remedy::Resync)
             };
+            return fault.caused_by(error);
         };
-        // An error's detail may quote a row, so it is left out unless it is known to name objects only.
+        // An error's detail may quote a row. So the error is not kept as the source, and its detail is left out unless
+        // it is known to name objects only.
         let (code, cause) = (reported.code().code(), reported.message());
-        let (kind, advice) = match (code.get(..2).unwrap_or_default(), code) {
+        let (kind, remedy) = match (code.get(..2).unwrap_or_default(), code) {
             ("08" | "57", _) => return Self::unavailable(cause),
             ("53" | "58", _) => (
                 ErrorKind::Unavailable,
-                "check the server's disk, memory and limits, and run again",
+                "check the server's disk, memory and limits, and run again".into(),
             ),
-            ("40", _) | (_, "55P03") => {
-                (ErrorKind::Unavailable, "end the session that holds the lock, and run again")
-            }
-            (_, "25006") => (ErrorKind::Unavailable, "give the primary server"),
-            ("28", _) => {
-                (ErrorKind::Refused, "check the user, the password and the server's pg_hba.conf")
-            }
-            ("3D", _) => (ErrorKind::Refused, "create it, or give another"),
-            (_, "42939") => (ErrorKind::Refused, "give another --schema"),
-            (_, "42501") => {
-                (ErrorKind::Refused, "grant the user that right, or give another --schema")
-            }
-            (_, "42P07" | "42710") => (
-                ErrorKind::Failed,
-                "rename that object, or leave the source's table out with --exclude",
+            ("40", _) | (_, "55P03") => (
+                ErrorKind::Unavailable,
+                "end the session that holds the lock, and run again".into(),
             ),
-            ("54", _) => (ErrorKind::Failed, "leave the table out with --exclude"),
+            (_, "25006") => (ErrorKind::Unavailable, "give the primary server".into()),
+            ("28", _) => (
+                ErrorKind::Refused,
+                "check the user, the password and the server's pg_hba.conf".into(),
+            ),
+            ("3D", _) => (ErrorKind::Refused, "create it, or give another".into()),
+            (_, "42939") => (ErrorKind::Refused, Remedy::OtherSchema),
+            (_, "42501") => (ErrorKind::Refused, Remedy::GrantOrOtherSchema),
+            (_, "42P07" | "42710") => (ErrorKind::Failed, Remedy::RenameOrExclude),
+            ("54", _) => (ErrorKind::Failed, Remedy::Exclude),
             ("2B", _) => {
                 let detail = reported.detail().unwrap_or_default().replace('\n', ", ");
-                return Self::failed(format_args!("{cause} ({detail}); drop those, and run again"));
+                return Self::failed(format_args!("{cause} ({detail})"))
+                    .advise("drop those, and run again");
             }
-            _ => (ErrorKind::Failed, REPAIR),
+            _ => (ErrorKind::Failed, Remedy::Resync),
         };
-        Self::Message(kind, format!("{cause}; {advice}"))
+        Self::new(kind, cause).advise(remedy)
     }
 }

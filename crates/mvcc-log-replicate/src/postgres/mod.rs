@@ -1,10 +1,10 @@
 //! A schema in a PostgreSQL database as a replica.
 
 mod address;
-mod books;
 mod compare;
 mod layout;
 mod link;
+mod own_tables;
 mod reconcile;
 mod rows;
 mod schema;
@@ -19,9 +19,10 @@ use mvcc_log_cdc::{HeaderValues, Position, Transaction};
 pub use self::address::{OnBadValue, PostgresAddress};
 use self::link::Link;
 use self::session::Batch;
-use crate::diff::{Comparable, Expected};
-use crate::net::Fault;
-use crate::{Context, Difference, Event, ReplicateError, Target, TargetState};
+use crate::compare::{Comparable, Expected};
+use crate::error::Fault;
+use crate::target::has_moved;
+use crate::{Context, Difference, Event, ReplicateError, Target, TargetState, steps};
 
 pub(crate) struct PostgresTarget {
     address: PostgresAddress,
@@ -57,9 +58,9 @@ impl PostgresTarget {
     fn with_link<T>(
         &mut self,
         work: impl FnOnce(&mut Link) -> Result<T, Fault>,
-    ) -> Result<T, ReplicateError> {
-        let done = self.take_link().and_then(|mut link| Ok((work(&mut link)?, link)));
-        let (result, link) = done.map_err(|fault| fault.about(&self.address))?;
+    ) -> Result<T, Fault> {
+        let mut link = self.take_link()?;
+        let result = work(&mut link)?;
         self.idle = Some(link);
         Ok(result)
     }
@@ -67,23 +68,29 @@ impl PostgresTarget {
     /// Opens a write transaction in which this replicator is known to be the current one.
     fn begin(&mut self) -> Result<Batch, Fault> {
         let mut link = self.take_link()?;
-        link.run(&format!("BEGIN; SELECT pg_advisory_xact_lock({})", books::lock_key(&link)))?;
-        let (stored, header) = books::read(&mut link)?.unzip();
+        link.run(&format!("BEGIN; SELECT pg_advisory_xact_lock({})", own_tables::lock_key(&link)))?;
+        let (stored, header) = own_tables::read(&mut link)?.unzip();
         let stored_epoch = stored.as_ref().map_or(0, |state| state.epoch);
         let epoch = match self.epoch {
-            Some(ours) if ours < stored_epoch => return Err(Fault::Fenced),
+            Some(ours) if ours < stored_epoch => return Err(Fault::fenced()),
             Some(ours) => ours,
-            None => stored_epoch + 1,
+            None => {
+                tracing::info!(
+                    epoch = stored_epoch + 1,
+                    "taking an epoch, which fences older replicators"
+                );
+                stored_epoch + 1
+            }
         };
-        match stored {
-            None if self.position.is_none() => books::create(&mut link)?,
-            None => return Err(Fault::Moved),
-            Some(state) if Some(state.position) == self.position => {}
-            Some(_) => {
-                books::record_epoch(&mut link, epoch)?;
+        match (&stored, has_moved(stored.as_ref(), self.position)) {
+            (None, false) => own_tables::create(&mut link)?,
+            (None, true) => return Err(Fault::moved()),
+            (Some(_), false) => {}
+            (Some(_), true) => {
+                own_tables::record_epoch(&mut link, epoch)?;
                 link.run("COMMIT")?;
                 self.epoch = Some(epoch);
-                return Err(Fault::Moved);
+                return Err(Fault::moved());
             }
         }
         Ok(Batch::new(link, epoch, header.unwrap_or_default()))
@@ -103,15 +110,18 @@ impl Target for PostgresTarget {
     fn state(&mut self) -> Result<Option<TargetState>, ReplicateError> {
         self.rollback();
         self.position = None;
-        let state = self.with_link(books::read)?.map(|(state, _)| state);
+        let read = self.with_link(own_tables::read).map_err(|fault| fault.about(&self.address))?;
+        let state = read.map(|(state, _)| state);
         self.position = state.as_ref().map(|state| state.position);
         Ok(state)
     }
 
     fn apply(&mut self, transaction: &Transaction<'_>, _: &Context) -> Result<(), ReplicateError> {
         let applied = match &mut self.batch {
-            Some(batch) => batch.apply(transaction),
-            None => self.begin().and_then(|batch| self.batch.insert(batch).apply(transaction)),
+            Some(batch) => steps::apply(batch, transaction),
+            None => {
+                self.begin().and_then(|batch| steps::apply(self.batch.insert(batch), transaction))
+            }
         };
         applied.map_err(|fault| fault.about(&self.address))
     }
@@ -128,7 +138,7 @@ impl Target for PostgresTarget {
     fn record_error(&mut self, message: Option<&str>) {
         if self.position.is_some() {
             // The caller has the error itself; this copy is a courtesy.
-            let _ = self.with_link(|link| books::record_error(link, message));
+            let _ = self.with_link(|link| own_tables::record_error(link, message));
         }
     }
 
@@ -138,13 +148,13 @@ impl Target for PostgresTarget {
 }
 
 impl Comparable for PostgresTarget {
-    fn freeze(&mut self) -> Result<Option<TargetState>, ReplicateError> {
+    fn freeze(&mut self) -> Result<Option<TargetState>, Fault> {
         let (state, header) = self.with_link(compare::freeze)?.unzip();
         self.frozen_header = header.unwrap_or_default();
         Ok(state)
     }
 
-    fn compare(&mut self, expected: &Expected) -> Result<Vec<Difference>, ReplicateError> {
+    fn compare(&mut self, expected: &Expected) -> Result<Vec<Difference>, Fault> {
         let header = self.frozen_header;
         self.with_link(|link| compare::compare(link, expected, header))
     }

@@ -4,13 +4,13 @@ use std::collections::HashSet;
 
 use mvcc_log_cdc::Transaction;
 
-use super::books::{self, PARKED};
 use super::layout::{Field, Layout, PREFIX, quoted};
 use super::link::Link;
-use super::rows::{Destination, Writers, in_table};
+use super::own_tables::{self, PARKED};
+use super::rows::{Destination, Writers};
 use super::schema;
 use crate::Event;
-use crate::net::Fault;
+use crate::error::Fault;
 
 /// `writers` has nothing pending.
 pub(super) fn apply_snapshot(
@@ -19,7 +19,7 @@ pub(super) fn apply_snapshot(
     snapshot: &Transaction<'_>,
     events: &mut Vec<Event>,
 ) -> Result<(), Fault> {
-    let held: HashSet<_> = books::tables(link)?.into_iter().map(|(name, _)| name).collect();
+    let held: HashSet<_> = own_tables::tables(link)?.into_iter().map(|(name, _)| name).collect();
     if held.is_empty() {
         snapshot.objects().try_for_each(|object| schema::create(link, object, events))?;
         return snapshot.for_each_row(|row| writers.insert(link, row));
@@ -37,8 +37,7 @@ pub(super) fn apply_snapshot(
         let Some(table) = object.table() else { continue };
         let layout = Layout::of(table)?;
         if held.contains(&layout.name) {
-            schema::reshape(link, &layout, object)
-                .map_err(|fault| in_table(fault, table.name()))?;
+            schema::reshape(link, &layout, object).map_err(|fault| fault.in_table(table.name()))?;
         } else {
             schema::create(link, object, events)?;
         }
@@ -46,7 +45,7 @@ pub(super) fn apply_snapshot(
         if schema::first_rowid(link, &layout.name, layout.key_name())?.is_some() {
             rows = format!("pg_temp.{PREFIX}stage_{}", staged.len());
             link.run(&format!("CREATE TABLE {rows} ({})", layout.list(Field::definition)))?;
-            staged.push((layout, rows.clone()));
+            staged.push((table.name(), layout, rows.clone()));
         }
         writers.redirect(link, table, Destination { rows, parked: staged_parked.clone() })?;
     }
@@ -56,11 +55,11 @@ pub(super) fn apply_snapshot(
         writers.insert(link, row)
     })?;
     writers.finish(link)?;
-    for (layout, stage) in staged {
+    for (source_name, layout, stage) in staged {
         let (table, key) = (link.qualified(&layout.name), quoted(layout.key_name()));
         let columns: Vec<_> = layout.fields.iter().map(|field| quoted(&field.name)).collect();
         let merged = merge(link, &table, &stage, &[&key], &columns)
-            .map_err(|fault| in_table(fault, &layout.name))?;
+            .map_err(|fault| fault.in_table(source_name))?;
         (written, deleted) = (written - merged.unchanged, deleted + merged.deleted);
     }
     let key = ["table_name", "rowid", "column_name"];

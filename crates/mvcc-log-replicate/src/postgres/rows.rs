@@ -11,11 +11,12 @@ use mvcc_log_cdc::{RowChange, Rowid, Table, Value};
 use tokio_postgres::Client;
 
 use super::OnBadValue;
-use super::books::PARKED;
 use super::layout::{Layout, Type, quoted};
-use super::link::{Link, REPAIR};
+use super::link::Link;
+use super::own_tables::PARKED;
 use super::value;
-use crate::net::Fault;
+use crate::Remedy;
+use crate::error::Fault;
 
 /// About so much is held while as much again is on its way.
 const FLUSH_BYTES: usize = 2 << 20;
@@ -135,12 +136,13 @@ impl Writers {
         for writer in &mut self.writers {
             let pending = std::mem::take(&mut writer.pending);
             if !pending.deleted.is_empty() || !pending.line_of.is_empty() {
-                let (layout, destination) = (writer.layout.clone(), writer.destination.clone());
+                let (table, layout, destination) =
+                    (writer.table.clone(), writer.layout.clone(), writer.destination.clone());
                 link.start(|client| async move {
                     pending
                         .send(&client, &layout, &destination)
                         .await
-                        .map_err(|fault| in_table(fault, &layout.name))
+                        .map_err(|fault| fault.in_table(table.name()))
                 })?;
             }
         }
@@ -184,9 +186,8 @@ impl Pending {
                 quoted(layout.key_name())
             );
             if client.execute(&delete, &[&deleted, &layout.name]).await? != deleted.len() as u64 {
-                return Err(Fault::failed(format_args!(
-                    "the source changes a row that the replica lacks; {REPAIR}"
-                )));
+                return Err(Fault::failed("the source changes a row that the replica lacks")
+                    .advise(Remedy::Resync));
             }
         }
         let rows = format!("{} ({})", to.rows, layout.column_names());
@@ -244,18 +245,11 @@ pub(super) fn bad_value(
     let column =
         table.columns().and_then(|columns| columns.get(slot)).map_or("", |column| column.name());
     Fault::failed(format_args!(
-        "table {:?}, column {column:?}, rowid {rowid}: {} does not fit {}; run again with --on-bad-value park",
+        "table {:?}, column {column:?}, rowid {rowid}: {} does not fit {}",
         table.name(),
         value::describe(value),
         kind.name()
     ))
-}
-
-pub(super) fn in_table(fault: Fault, table: &str) -> Fault {
-    match fault {
-        Fault::Message(kind, message) if !message.starts_with("table \"") => {
-            Fault::Message(kind, format!("table {table:?}: {message}"))
-        }
-        other => other,
-    }
+    .advise(Remedy::ParkValues)
+    .at(table.name(), Some(rowid))
 }

@@ -6,13 +6,13 @@
 use mvcc_log_cdc::{ObjectKind, Rowid, SchemaObject, Table, Transaction};
 
 use super::OnBadValue;
-use super::books::{PARKED, TABLES, storable};
 use super::layout::{Field, Layout, PREFIX, Type, quoted};
-use super::link::{Link, REPAIR};
-use super::rows::{bad_value, in_table};
+use super::link::Link;
+use super::own_tables::{PARKED, TABLES, storable};
+use super::rows::bad_value;
 use super::value::literal;
-use crate::Event;
-use crate::net::Fault;
+use crate::error::Fault;
+use crate::{Event, Remedy};
 
 /// A column as the server has it.
 pub(super) struct HeldColumn {
@@ -51,7 +51,7 @@ pub(super) fn change_tables(
     rename_together(&names, |from, to| rename_table(link, from, to))?;
     for (old, new, object) in altered {
         parked += alter_table(link, old, new, object, events)
-            .map_err(|fault| in_table(fault, new.name()))?;
+            .map_err(|fault| fault.in_table(new.name()))?;
     }
     for object in created {
         create(link, object, events)?;
@@ -67,7 +67,7 @@ pub(super) fn create(
 ) -> Result<(), Fault> {
     match (object.table(), object.kind()) {
         (Some(table), _) => create_table(link, &Layout::of(table)?, object)
-            .map_err(|fault| in_table(fault, table.name())),
+            .map_err(|fault| fault.in_table(table.name())),
         (None, kind @ (ObjectKind::Table | ObjectKind::View)) => {
             let cause = "PostgreSQL gets only tables with rows of their own".into();
             events.push(Event::LeftOut { kind, name: object.name().into(), part: None, cause });
@@ -130,8 +130,10 @@ fn rename_table(link: &mut Link, from: &str, to: &str) -> Result<(), Fault> {
     )? == 0
     {
         return Err(Fault::failed(format_args!(
-            "the source renames table {from:?}, which the replica lacks; {REPAIR}"
-        )));
+            "the source renames table {from:?}, which the replica lacks"
+        ))
+        .at(from, None)
+        .advise(Remedy::Resync));
     }
     link.run(&format!("ALTER TABLE {} RENAME TO {}", link.qualified(from), quoted(to)))?;
     let parked =
@@ -160,9 +162,9 @@ fn alter_table(
         return reshape(link, &after, object).map(|()| 0);
     };
     if !extends {
-        return Err(Fault::failed(format_args!(
-            "it has rows that its new definition cannot hold; {REPAIR}"
-        )));
+        return Err(
+            Fault::failed("it has rows that its new definition cannot hold").advise(Remedy::Resync)
+        );
     }
     record(link, &after, object)?;
     rename_columns(link, &before, &after)?;

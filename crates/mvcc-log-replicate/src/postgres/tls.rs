@@ -16,7 +16,8 @@ use rustls::{
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::address::in_home;
-use crate::net::{Fault, Url};
+use crate::error::Fault;
+use crate::net::Url;
 
 const SYSTEM_ROOTS: &str = "system";
 
@@ -54,9 +55,8 @@ pub(super) fn connector(url: &Url, security: Security) -> Result<MakeRustlsConne
         (Some(path), _) if path != Path::new(SYSTEM_ROOTS) => Some(certificates(&path)?),
         (_, Security::VerifyFull) => Some(rustls_native_certs::load_native_certs().certs),
         _ => {
-            return Err(Fault::refused(
-                "sslmode=verify-ca needs a root certificate; give sslrootcert=FILE",
-            ));
+            return Err(Fault::refused("sslmode=verify-ca needs a root certificate")
+                .advise("give sslrootcert=FILE"));
         }
     };
     let mut roots = RootCertStore::empty();
@@ -88,7 +88,9 @@ pub(super) fn connector(url: &Url, security: Security) -> Result<MakeRustlsConne
                 .map_err(|cause| unreadable(&key, cause))?
         }
         (Some(_), None) => {
-            return Err(Fault::refused("the client certificate has no key; give sslkey=FILE"));
+            return Err(
+                Fault::refused("the client certificate has no key").advise("give sslkey=FILE")
+            );
         }
         (None, _) => builder.with_no_client_auth(),
     };
@@ -102,7 +104,7 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Fault> {
 }
 
 fn unreadable(path: &Path, cause: impl Display) -> Fault {
-    Fault::refused(format_args!("cannot use {}: {cause}; give a PEM file", path.display()))
+    Fault::refused(format_args!("cannot use {}: {cause}", path.display())).advise("give a PEM file")
 }
 
 #[derive(Debug)]

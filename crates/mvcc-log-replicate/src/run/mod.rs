@@ -10,8 +10,10 @@ use mvcc_log_cdc::{
     ChangeStream, OnGap, Position, SchemaChange, Source, Start, Step, StreamOptions, TableId,
     Transaction,
 };
+use tracing::{debug, info};
 
-use crate::{Context, ErrorKind, Event, ReplicateError, Selection, Target};
+use crate::error::Fault;
+use crate::{Context, ErrorKind, Event, Remedy, ReplicateError, Selection, Target, check_separate};
 
 const FIRST_DELAY: Duration = Duration::from_millis(100);
 const LONGEST_DELAY: Duration = Duration::from_secs(5);
@@ -64,6 +66,7 @@ pub fn replicate(
     options: &ReplicateOptions,
     mut report: impl FnMut(Event),
 ) -> Result<Summary, ReplicateError> {
+    check_separate(source, target)?;
     let context =
         Context { selection: Selection::of(&options.stream.filter), source_is_encrypted: false };
     let mut run = Run {
@@ -96,12 +99,15 @@ pub fn replicate(
                 } else {
                     restarts + 1
                 };
+                info!(kind = ?error.kind(), restarts, "starting again from the target's position");
             }
             ErrorKind::Unavailable | ErrorKind::Source(SourceErrorKind::Busy) if follows => {
                 if run.summary.position != committed_before {
                     delay = FIRST_DELAY;
                 }
-                (run.report)(Event::Retrying { cause: error.to_string(), delay });
+                info!(kind = ?error.kind(), ?delay, "waiting to try again");
+                let (problem, remedy) = (error.problem(), error.remedy().cloned());
+                (run.report)(Event::Retrying { cause: error.to_string(), problem, remedy, delay });
                 if !run.sleep(delay) {
                     return Ok(run.summary);
                 }
@@ -120,8 +126,15 @@ struct Batch {
     end: Option<Position>,
     started: Option<Instant>,
     ops_since_clock: u64,
-    /// The replay of tables that were renamed into the filter, which no reader may see half done.
-    replay: Option<(Position, Vec<TableId>)>,
+    /// While this is set, nothing is committed: no reader may see a replay half done.
+    replay: Option<Replay>,
+}
+
+/// A second pass from the snapshot, which fetches the rows of tables that were renamed into the filter.
+struct Replay {
+    /// The position after the rename.
+    end: Position,
+    tables: Vec<TableId>,
 }
 
 struct Run<'a> {
@@ -140,6 +153,8 @@ impl Run<'_> {
     fn attempt(&mut self) -> Result<(), ReplicateError> {
         self.batch = Batch::default();
         let (start, had_error) = self.start()?;
+        let position = self.summary.position.map(tracing::field::display);
+        info!(to = %self.target, position, resync = self.options.resync, "replicating");
         let mut stream =
             ChangeStream::open(self.source, self.options.stream.clone().starting(start))?;
         let cipher = stream.cipher();
@@ -175,6 +190,13 @@ impl Run<'_> {
                 _ => self.commit()?,
             }
         }
+        if self.batch.replay.is_some() && !self.is_stopped() {
+            let cause = "the source was rewound while the rows of a table that was renamed into the filter were fetched";
+            let kind = ErrorKind::Source(SourceErrorKind::Diverged);
+            return Err(Fault::new(kind, cause)
+                .advise("check the source, and run again")
+                .about(&self.target));
+        }
         self.commit()?;
         self.target.rollback();
         if had_error {
@@ -187,19 +209,17 @@ impl Run<'_> {
     fn start(&mut self) -> Result<(Start, bool), ReplicateError> {
         let state = self.target.state()?;
         self.summary.position = state.as_ref().map(|state| state.position);
-        let refuse =
-            |message: &str| Err(ReplicateError::new(ErrorKind::Refused, &self.target, message));
+        let refuse = |cause: &str, remedy: Remedy| {
+            Err(Fault::refused(cause).advise(remedy).about(&self.target))
+        };
         let start = match &state {
             Some(state) if !self.options.resync && state.selection != self.context.selection => {
-                let Selection { include, exclude } = &state.selection;
-                return refuse(&format!(
-                    "it was built with --table {include:?} and --exclude {exclude:?}; give the same, or change them with --resync"
-                ));
+                let cause = format!("it was built with a filter {}", state.selection);
+                return refuse(&cause, Remedy::SameFilterOrResync);
             }
             _ if self.target.needs_snapshot() && !self.source.has_snapshot() => {
-                return refuse(
-                    "it can go on only with a snapshot, which a log by itself lacks; give the database file",
-                );
+                let cause = "it can go on only with a snapshot, which a log by itself lacks";
+                return refuse(cause, Remedy::GiveDatabase);
             }
             Some(state) if !self.options.resync && self.target.needs_snapshot() => {
                 // Another history is still refused.
@@ -212,9 +232,8 @@ impl Run<'_> {
             }
             _ if self.source.has_snapshot() => Start::LatestSnapshot,
             Some(_) => {
-                return refuse(
-                    "--resync needs a snapshot, which a log by itself lacks; give the database file",
-                );
+                let cause = "a resync needs a snapshot, which a log by itself lacks";
+                return refuse(cause, Remedy::GiveDatabase);
             }
             None => {
                 (self.report)(Event::NoSnapshot);
@@ -233,13 +252,17 @@ impl Run<'_> {
 
     #[inline]
     fn apply(&mut self, transaction: &Transaction<'_>) -> Result<(), ReplicateError> {
+        if transaction.is_snapshot() {
+            info!(position = %transaction.position(), "bringing the target to a snapshot");
+        }
         self.target.apply(transaction, &self.context)?;
         let batch = &mut self.batch;
         let position = transaction.position();
         (batch.transactions, batch.end) = (batch.transactions + 1, Some(position));
-        batch.replay.take_if(|(renamed_at, _)| {
-            renamed_at.log() == position.log() || position.commit_ts() > renamed_at.commit_ts()
-        });
+        // After a checkpoint the rename's frame never comes again, and the snapshot that holds it ends the replay.
+        batch
+            .replay
+            .take_if(|replay| position.order(&replay.end).is_some_and(|order| order.is_ge()));
         batch.ops_since_clock += transaction
             .frame()
             .map_or(OPS_BETWEEN_CLOCKS, |frame| 1 + u64::from(frame.frame().header.op_count));
@@ -259,6 +282,8 @@ impl Run<'_> {
         };
         self.target.commit(&end, &self.context)?;
         let batch = std::mem::take(&mut self.batch);
+        let elapsed = batch.started.map(|started| tracing::field::debug(started.elapsed()));
+        debug!(transactions = batch.transactions, position = %end, elapsed, "committed a batch");
         self.options.resync = false;
         self.summary.transactions += batch.transactions;
         self.summary.position = Some(end);
@@ -288,20 +313,28 @@ impl Run<'_> {
         tables: Vec<TableId>,
     ) -> Result<(), ReplicateError> {
         self.commit()?;
-        let has_looped = self.batch.replay.as_ref().is_some_and(|(_, carried)| *carried == tables);
+        let earlier = self.batch.replay.as_ref();
+        let has_looped = earlier.is_some_and(|replay| replay.tables == tables);
+        // A replay can meet an older rename. It still has to come as far as its own.
+        let end = earlier.map_or(position, |replay| replay.end);
         if has_looped || !self.source.has_snapshot() {
-            let message = "a table was renamed into the filter, and this source lacks its rows; give the database file";
-            return Err(ReplicateError::new(ErrorKind::Failed, &self.target, message));
+            let cause = "a table was renamed into the filter, and this source lacks its rows";
+            return Err(Fault::failed(cause).advise(Remedy::GiveDatabase).about(&self.target));
         }
+        info!(%position, tables = tables.len(), "fetching tables that were renamed into the filter");
         stream.restart_carrying(&tables)?;
-        self.batch.replay = Some((position, tables));
+        self.batch.replay = Some(Replay { end, tables });
         Ok(())
+    }
+
+    fn is_stopped(&self) -> bool {
+        self.options.stream.stop.load(Ordering::Relaxed)
     }
 
     /// `false` if the stop flag was set meanwhile.
     fn sleep(&self, delay: Duration) -> bool {
         let until = Instant::now() + delay;
-        while !self.options.stream.stop.load(Ordering::Relaxed) {
+        while !self.is_stopped() {
             let Some(left) = until.checked_duration_since(Instant::now()) else { return true };
             std::thread::sleep(left.min(FIRST_DELAY));
         }

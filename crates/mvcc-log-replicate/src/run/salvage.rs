@@ -9,13 +9,13 @@ use super::{Batch, Run, Summary};
 use crate::{ErrorKind, ReplicateError};
 
 impl Run<'_> {
-    /// Commits what came before the failing transaction, and records the error unless the target is not ours to touch.
+    /// Commits what came before the failing transaction, and records the error. Other errors leave the target untouched.
     pub(super) fn give_up(
         &mut self,
         mut error: ReplicateError,
         can_reopen: bool,
     ) -> ReplicateError {
-        let is_ours = matches!(
+        let is_about_a_transaction = matches!(
             error.kind(),
             ErrorKind::Failed
                 | ErrorKind::Source(
@@ -24,7 +24,7 @@ impl Run<'_> {
                         | SourceErrorKind::Unsupported
                 )
         );
-        if !is_ours {
+        if !is_about_a_transaction {
             return error;
         }
         if let (Some(end), true, None) = (self.batch.end, can_reopen, &self.batch.replay) {
@@ -37,6 +37,10 @@ impl Run<'_> {
     /// Applies the lost batch again, up to `end`. A target may put work off and reorder it, so that an error comes out
     /// at a later transaction, or blames the wrong one of two rows that clash.
     fn salvage(&mut self, end: Position, error: ReplicateError) -> ReplicateError {
+        tracing::info!(
+            transactions = self.batch.transactions,
+            "halving a failed batch to find the transaction at fault"
+        );
         let mut options = self.options.clone();
         (options.stream.until, options.stream.follow) = (Some(end), false);
         options.batch_time = Duration::MAX;
@@ -67,7 +71,7 @@ impl Run<'_> {
             .unwrap_or(error)
     }
 
-    /// Commits the longest sound start of the next `suspects` transactions, which it finds by halving.
+    /// Commits the next `suspects` transactions up to the first that fails, which it finds by halving.
     fn commit_sound_part(&mut self, mut suspects: u64) -> Result<(), ReplicateError> {
         loop {
             let (tried, committed_before) =

@@ -9,9 +9,9 @@ use turso_parser::ast::{
     NamedTableConstraint, QualifiedName, SortedColumn, Stmt, TableConstraint, TableOptions, Type,
 };
 
-use super::fault::Fault;
 use super::spelling::respelled;
-use crate::Event;
+use crate::error::Fault;
+use crate::{Event, Remedy};
 
 pub(super) struct Adapted {
     pub(super) sql: String,
@@ -38,16 +38,15 @@ impl Trial {
             statements.iter().try_for_each(|sql| transaction.execute(sql, []).map(drop))?;
             look(&transaction)
         };
-        attempt().map_err(objection)
+        attempt().map_err(|error| objection(&error))
     }
 
     pub(super) fn table(&self, object: &SchemaObject, table: &Table) -> Result<Adapted, Fault> {
         let sql = &respelled(object);
         let unusable = |cause: String| {
-            Fault::failed(format!(
-                "SQLite cannot hold table {:?}: {cause}; leave it out with --exclude",
-                object.name()
-            ))
+            Fault::failed(format_args!("SQLite cannot hold table {:?}: {cause}", object.name()))
+                .at(object.name(), None)
+                .advise(Remedy::Exclude)
         };
         let Ok(Stmt::CreateTable {
             tbl_name,
@@ -117,9 +116,9 @@ pub(super) fn creates(sql: &str, object: &SchemaObject) -> bool {
     kind == object.kind() && name.name.as_str().eq_ignore_ascii_case(object.name())
 }
 
-pub(super) fn objection(error: rusqlite::Error) -> String {
+pub(super) fn objection(error: &rusqlite::Error) -> String {
     match error {
-        rusqlite::Error::SqlInputError { msg, .. } => msg,
+        rusqlite::Error::SqlInputError { msg, .. } => msg.clone(),
         other => other.to_string(),
     }
 }

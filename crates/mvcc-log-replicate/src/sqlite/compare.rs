@@ -1,24 +1,18 @@
 //! Reads the replica back and compares it with what is expected.
 
-use std::path::Path;
-
-use mvcc_log_cdc::{ObjectKind, Rowid, Table};
+use mvcc_log_cdc::ObjectKind;
 use rusqlite::Connection;
-use rusqlite::fallible_streaming_iterator::FallibleStreamingIterator;
 
 use super::adapt::Trial;
-use super::fault::Fault;
+use super::held::{Held, select_all};
 use super::objects::{self, key_of};
-use super::rows::{Names, to_sqlite};
 use super::schema::adapted_table;
-use crate::diff::Expected;
-use crate::{Difference, RowDifferences};
+use super::session::read_header;
+use crate::Difference;
+use crate::compare::Expected;
+use crate::error::Fault;
 
-pub(super) fn compare(
-    db: &Connection,
-    expected: &Expected,
-    path: &Path,
-) -> Result<Vec<Difference>, Fault> {
+pub(super) fn compare(db: &Connection, expected: &Expected) -> Result<Vec<Difference>, Fault> {
     let (trial, recorded, mut present) =
         (Trial::new()?, objects::catalog(db)?, objects::present(db)?);
     let mut differences = Vec::new();
@@ -35,11 +29,10 @@ pub(super) fn compare(
             None => Difference::MISSING,
             Some((_, sql)) if sql != wanted.sql => Difference::REDEFINED,
             Some(_) => {
-                let rows = object
-                    .table()
-                    .map(|table| compare_rows(db, expected, table, path))
-                    .transpose()?;
-                differences.extend(rows.flatten());
+                if let Some(table) = object.table() {
+                    let mut select = select_all(db, table)?;
+                    differences.extend(expected.compare_rows(table, Held::new(&mut select)?)?);
+                }
                 continue;
             }
         };
@@ -60,61 +53,6 @@ pub(super) fn compare(
         name,
         detail: Difference::EXTRA,
     }));
-    for (field, source) in [
-        ("user_version", expected.header.user_version),
-        ("application_id", expected.header.application_id),
-    ] {
-        let replica = db.pragma_query_value(None, field, |row| row.get(0))?;
-        differences.extend((replica != source).then_some(Difference::Header {
-            field,
-            source,
-            replica,
-        }));
-    }
+    differences.extend(expected.compare_header(read_header(db)?));
     Ok(differences)
-}
-
-fn compare_rows(
-    db: &Connection,
-    expected: &Expected,
-    table: &Table,
-    path: &Path,
-) -> Result<Option<Difference>, Fault> {
-    let Names { table: name, rowid, columns } = Names::of(db, table)?;
-    let mut select =
-        db.prepare(&format!("SELECT {rowid}, {} FROM {name} ORDER BY 1", columns.join(", ")))?;
-    let mut rows = select.query([])?;
-    let [mut missing, mut extra, mut changed]: [RowDifferences; 3] = Default::default();
-    rows.advance()?;
-    let mut visit =
-        |rowid: Option<Rowid>, values: &[mvcc_log_cdc::Value<'_>]| -> rusqlite::Result<()> {
-            while let Some(held) = rows.get() {
-                let held_rowid = Rowid(held.get(0)?);
-                if rowid.is_some_and(|rowid| rowid < held_rowid) {
-                    break;
-                }
-                if rowid != Some(held_rowid) {
-                    extra.add(held_rowid);
-                    rows.advance()?;
-                    continue;
-                }
-                if !values
-                    .iter()
-                    .enumerate()
-                    .all(|(slot, &value)| held.get_ref(slot + 1) == Ok(to_sqlite(value)))
-                {
-                    changed.add(held_rowid);
-                }
-                return rows.advance();
-            }
-            rowid.into_iter().for_each(|rowid| missing.add(rowid));
-            Ok(())
-        };
-    expected
-        .for_each_row(table, |rowid, values| {
-            visit(Some(rowid), values).map_err(|error| Fault::from(error).about(path))
-        })
-        .map_err(Fault::Other)?;
-    visit(None, &[])?;
-    Ok(Difference::rows(table.name(), [missing, extra, changed]))
 }

@@ -2,10 +2,11 @@
 
 mod adapt;
 mod backlog;
-mod books;
 mod compare;
 mod fault;
+mod held;
 mod objects;
+mod own_tables;
 mod reconcile;
 mod rows;
 mod schema;
@@ -18,41 +19,41 @@ use std::path::{Path, PathBuf};
 
 use mvcc_log_cdc::{Position, Transaction};
 
-use self::books::{Books, Claim};
-use self::fault::Fault;
+use self::fault::unreachable_path;
+use self::own_tables::{Claim, Fence};
 use self::session::Session;
-use crate::diff::{Comparable, Expected};
-use crate::{Context, Difference, ErrorKind, Event, ReplicateError, Target, TargetState};
+use crate::compare::{Comparable, Expected};
+use crate::error::Fault;
+use crate::{Context, Difference, Event, ReplicateError, Target, TargetState, steps};
+
+/// What SQLite adds to a database's name for the files that it keeps beside it.
+const COMPANIONS: [&str; 3] = ["-wal", "-journal", "-shm"];
+/// The longest chain of symbolic links that SQLite follows.
+const MAX_LINKS: usize = 200;
 
 /// A SQLite file with the source's objects, rows, rowids and storage classes. It is created with the first write.
 pub struct SqliteTarget {
     path: PathBuf,
     session: Option<Session>,
-    books: Books,
-    events: Vec<Event>,
+    fence: Fence,
 }
 
 impl SqliteTarget {
     /// Nothing is opened before the first use.
     pub fn new(path: impl AsRef<Path>) -> Self {
-        Self {
-            path: path.as_ref().to_owned(),
-            session: None,
-            books: Books::default(),
-            events: Vec::new(),
-        }
+        Self { path: path.as_ref().to_owned(), session: None, fence: Fence::default() }
     }
 
     fn read_state(&mut self, keep_open: bool) -> Result<Option<TargetState>, Fault> {
         self.session = None;
-        self.books.position = None;
-        if !self.path.try_exists()? {
+        self.fence.position = None;
+        if !self.path.try_exists().map_err(unreachable_path)? {
             return Ok(None);
         }
         let db = self.session.insert(Session::open(&self.path, false)?).db();
         db.execute_batch("BEGIN")?;
-        let state = books::read(db)?;
-        self.books.position = state.as_ref().map(|state| state.position);
+        let state = own_tables::read(db)?;
+        self.fence.position = state.as_ref().map(|state| state.position);
         if !keep_open {
             db.execute_batch("COMMIT")?;
         }
@@ -69,22 +70,18 @@ impl SqliteTarget {
         let session = self.session.insert(session);
         if session.db().is_autocommit() {
             // SQLite goes on writing to a file that has lost its name.
-            if self.books.position.is_some() && !self.path.try_exists()? {
-                return Err(Fault::Message(
-                    ErrorKind::Refused,
-                    "it was deleted while in use; run again to build it anew".into(),
-                ));
+            if self.fence.position.is_some() && !self.path.try_exists().map_err(unreachable_path)? {
+                return Err(Fault::refused("it was deleted while in use")
+                    .advise("run again to build it anew"));
             }
             session.begin_writing(context)?;
-            match self.books.claim(session.db())? {
+            match self.fence.claim(session.db())? {
                 Claim::Held => {}
-                Claim::Fenced => {
-                    return Err(Fault::Other(ReplicateError::fenced(self.path.display())));
-                }
+                Claim::Fenced => return Err(Fault::fenced()),
                 Claim::Moved => {
                     session.db().execute_batch("COMMIT")?;
-                    self.books.confirm();
-                    return Err(Fault::Other(ReplicateError::moved(self.path.display())));
+                    self.fence.confirm();
+                    return Err(Fault::moved());
                 }
             }
         }
@@ -94,17 +91,17 @@ impl SqliteTarget {
     fn try_commit(&mut self, position: &Position, context: &Context) -> Result<(), Fault> {
         self.begin(context)?.finish()?;
         let Some(session) = &self.session else { return Ok(()) };
-        self.books.record(session.db(), position, &context.selection)?;
+        self.fence.record(session.db(), position, &context.selection)?;
         session.db().execute_batch("COMMIT")?;
-        self.books.confirm();
-        self.books.position = Some(*position);
+        self.fence.confirm();
+        self.fence.position = Some(*position);
         Ok(())
     }
 }
 
 impl Target for SqliteTarget {
     fn state(&mut self) -> Result<Option<TargetState>, ReplicateError> {
-        self.read_state(false).map_err(|fault| fault.about(&self.path))
+        self.read_state(false).map_err(|fault| fault.about(self))
     }
 
     #[inline]
@@ -113,16 +110,12 @@ impl Target for SqliteTarget {
         transaction: &Transaction<'_>,
         context: &Context,
     ) -> Result<(), ReplicateError> {
-        let mut events = std::mem::take(&mut self.events);
-        let applied = self
-            .begin(context)
-            .and_then(|session| session.apply(transaction, context, &mut events));
-        self.events = events;
-        applied.map_err(|fault| fault.about(&self.path))
+        let applied = self.begin(context).and_then(|session| steps::apply(session, transaction));
+        applied.map_err(|fault| fault.about(self))
     }
 
     fn commit(&mut self, position: &Position, context: &Context) -> Result<(), ReplicateError> {
-        self.try_commit(position, context).map_err(|fault| fault.about(&self.path))
+        self.try_commit(position, context).map_err(|fault| fault.about(self))
     }
 
     /// A long batch pays by changing a page many times and writing it once. Appends gain nothing that way, and in
@@ -135,32 +128,43 @@ impl Target for SqliteTarget {
     /// Closing the connection rolls back, and drops whatever it knew of the schema.
     fn rollback(&mut self) {
         self.session = None;
-        self.books.abandon();
-        self.events.clear();
+        self.fence.abandon();
     }
 
     fn record_error(&mut self, message: Option<&str>) {
-        if self.books.position.is_some() {
+        if self.fence.position.is_some() {
             // The caller has the error itself; this copy is a courtesy.
             let _ = Session::open(&self.path, false)
-                .and_then(|session| books::record_error(session.db(), message));
+                .and_then(|session| own_tables::record_error(session.db(), message));
         }
     }
 
     fn take_events(&mut self) -> Vec<Event> {
-        std::mem::take(&mut self.events)
+        self.session.as_mut().map(Session::take_events).unwrap_or_default()
+    }
+
+    /// SQLite follows a symbolic link, even to a file that is not there yet, and keeps its companions beside that.
+    fn written_files(&self) -> Vec<PathBuf> {
+        let follow = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
+        let chain = std::iter::successors(Some(self.path.clone()), follow).take(MAX_LINKS);
+        let file = chain.last().unwrap_or_default();
+        let companions = COMPANIONS.map(|suffix| {
+            let mut name = file.clone().into_os_string();
+            name.push(suffix);
+            PathBuf::from(name)
+        });
+        [file].into_iter().chain(companions).collect()
     }
 }
 
 impl Comparable for SqliteTarget {
-    fn freeze(&mut self) -> Result<Option<TargetState>, ReplicateError> {
-        self.read_state(true).map_err(|fault| fault.about(&self.path))
+    fn freeze(&mut self) -> Result<Option<TargetState>, Fault> {
+        self.read_state(true)
     }
 
-    fn compare(&mut self, expected: &Expected) -> Result<Vec<Difference>, ReplicateError> {
+    fn compare(&mut self, expected: &Expected) -> Result<Vec<Difference>, Fault> {
         let Some(session) = &self.session else { return Ok(Vec::new()) };
-        compare::compare(session.db(), expected, &self.path)
-            .map_err(|fault| fault.about(&self.path))
+        compare::compare(session.db(), expected)
     }
 }
 

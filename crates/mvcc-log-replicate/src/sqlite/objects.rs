@@ -2,16 +2,17 @@
 //! objects are the source's.
 
 use std::collections::{HashMap, HashSet};
+use std::error::Error as _;
 
 use mvcc_log_cdc::{ObjectKind, SchemaObject, Transaction};
 use rusqlite::{Connection, ErrorCode};
 
 use super::adapt::{self, Adapted, left_out, objection};
-use super::books::PREFIX;
-use super::fault::Fault;
+use super::own_tables::PREFIX;
 use super::quoted;
 use super::schema::has_rows;
 use crate::Event;
+use crate::error::Fault;
 
 /// An object's kind and lower-case name.
 pub(super) type ObjectKey = (ObjectKind, String);
@@ -213,23 +214,19 @@ fn try_create(db: &Connection, object: &SchemaObject) -> Result<Result<Vec<Event
     if !adapt::creates(&sql, object) {
         return Ok(Err("SQLite has no such kind of object".into()));
     }
-    match create(db, object, &sql) {
-        Ok(()) => {}
-        Err(Fault::Sqlite(error, _)) if is_about_the_sql(&error) => {
-            return Ok(Err(objection(*error)));
+    if let Err(fault) = create(db, object, &sql) {
+        let from_sqlite = fault.error().source().and_then(|source| source.downcast_ref());
+        if let Some(error) = from_sqlite.filter(|error| is_about_the_sql(error)) {
+            return Ok(Err(objection(error)));
         }
-        Err(fault) => {
-            return Err(fault.during(format_args!(
-                "cannot create {} {:?}",
-                object.kind(),
-                object.name()
-            )));
-        }
+        let what = format!("cannot create {} {:?}", object.kind(), object.name());
+        return Err(fault.during(what).at(object.table_name(), None));
     }
     // SQLite looks at a view's functions only when it is used. Its tables may be missing in the source too.
     if object.kind() == ObjectKind::View
-        && let Err(cause) =
-            db.prepare(&format!("SELECT * FROM {}", quoted(object.name()))).map_err(objection)
+        && let Err(cause) = db
+            .prepare(&format!("SELECT * FROM {}", quoted(object.name())))
+            .map_err(|error| objection(&error))
         && cause.starts_with("no such function")
     {
         drop_object(db, ObjectKind::View, object.name())?;

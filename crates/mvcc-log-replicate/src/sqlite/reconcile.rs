@@ -3,39 +3,34 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use mvcc_log_cdc::{RowChange, Table, TableId, Transaction};
+use mvcc_log_cdc::{RowAction, Rowid, Table, TableId, Transaction};
 use rusqlite::{Connection, Statement};
 
 use super::adapt::Trial;
-use super::fault::Fault;
+use super::held::{Held, select_all};
 use super::objects::{self, drop_object, key_of};
-use super::rows::{Names, to_sqlite};
+use super::rows::{Names, Row};
 use super::schema::{adapted_table, create_table, has_rows};
 use super::writers::Writers;
-use crate::{Context, Event};
+use crate::Event;
+use crate::error::Fault;
+use crate::merge::{self, Verdict};
 
 pub(super) fn apply_snapshot(
     db: &Connection,
-    writers: &mut Writers<'_>,
+    writers: &mut Writers,
     snapshot: &Transaction<'_>,
-    context: &Context,
+    is_confidential: bool,
     events: &mut Vec<Event>,
 ) -> Result<(), Fault> {
-    writers.clear()?;
+    writers.clear(db)?;
     let is_first = !has_rows(db, "_mvcc_log_state")? && !has_rows(db, "_mvcc_log_catalog")?;
     let kept = match_objects(db, snapshot, events)?;
-    if context.source_is_encrypted {
+    if is_confidential {
         objects::create_indexes_of_empty_tables(db, snapshot)?;
     }
     // Rows that differ go first, so that the unique values they hold are free for the rows that come.
-    let mut sweep =
-        Sweep { db, unvisited: kept.clone(), current: None, complete: HashSet::new(), removed: 0 };
-    if !kept.is_empty() {
-        snapshot.for_each_row(|row| {
-            if kept.contains_key(&row.table().id()) { sweep.visit(row) } else { Ok(()) }
-        })?;
-        sweep.finish()?;
-    }
+    let pruned = if kept.is_empty() { Pruned::default() } else { prune(db, snapshot, &kept)? };
     let (mut written, mut lookup) = (0, None::<(TableId, Option<Statement<'_>>)>);
     snapshot.for_each_row(|row| {
         let id = row.table().id();
@@ -47,16 +42,16 @@ pub(super) fn apply_snapshot(
             lookup = Some((id, select.transpose()?));
         }
         if let Some((_, Some(select))) = &mut lookup
-            && (sweep.complete.contains(&id) || select.exists([row.rowid().0])?)
+            && (pruned.complete.contains(&id) || select.exists([row.rowid().0])?)
         {
             return Ok(());
         }
         written += 1;
-        writers.insert(row)
+        writers.add(db, row.table(), RowAction::Insert, Row::of(row))
     })?;
-    writers.clear()?;
+    writers.clear(db)?;
     if !is_first {
-        events.push(Event::Reconciled { written, deleted: sweep.removed });
+        events.push(Event::Reconciled { written, deleted: pruned.extra });
     }
     objects::complete(db, snapshot, events)
 }
@@ -97,83 +92,88 @@ fn match_objects(
     Ok(kept)
 }
 
-/// Deletes the replica's rows that the snapshot lacks or has otherwise.
-struct Sweep<'c> {
-    db: &'c Connection,
-    unvisited: HashMap<TableId, Arc<Table>>,
-    current: Option<TableSweep<'c>>,
+#[derive(Default)]
+struct Pruned {
     /// The tables that need no row written.
     complete: HashSet<TableId>,
-    /// Rows that the snapshot lacks.
-    removed: u64,
+    /// How many rows the snapshot lacks.
+    extra: u64,
 }
 
-struct TableSweep<'c> {
-    id: TableId,
-    select: Statement<'c>,
-    delete_range: Statement<'c>,
-    /// The lowest rowid not yet accounted for; `None` after the highest there is.
-    next: Option<i64>,
-    is_complete: bool,
-}
-
-impl<'c> Sweep<'c> {
-    fn visit(&mut self, row: &RowChange<'_>) -> Result<(), Fault> {
-        if let Some(table) = self.unvisited.remove(&row.table().id()) {
-            self.enter(Some(&table))?;
-        }
-        let Some(current) = &mut self.current else { return Ok(()) };
-        let rowid = row.rowid().0;
-        if let Some(next) = current.next.filter(|&next| next < rowid) {
-            self.removed += current.delete_range.execute([next, rowid - 1])? as u64;
-        }
-        current.next = rowid.checked_add(1);
-        let mut held = current.select.query([rowid])?;
-        let is_same = held.next()?.is_some_and(|held| {
-            row.values()
-                .into_iter()
-                .flatten()
-                .enumerate()
-                .all(|(slot, value)| held.get_ref(slot) == Ok(to_sqlite(value)))
-        });
-        drop(held);
-        if !is_same {
-            current.is_complete = false;
-            current.delete_range.execute([rowid, rowid])?;
-        }
-        Ok(())
-    }
-
-    fn enter(&mut self, table: Option<&Table>) -> Result<(), Fault> {
-        if let Some(mut done) = self.current.take() {
-            if let Some(next) = done.next {
-                self.removed += done.delete_range.execute([next, i64::MAX])? as u64;
+/// Deletes the rows of `tables` that the snapshot lacks or has otherwise.
+fn prune(
+    db: &Connection,
+    snapshot: &Transaction<'_>,
+    tables: &HashMap<TableId, Arc<Table>>,
+) -> Result<Pruned, Fault> {
+    let mut pruned = Pruned::default();
+    let selects = tables.values().map(|table| Ok((table, select_all(db, table)?)));
+    let mut selects = selects.collect::<Result<Vec<_>, Fault>>()?;
+    let mut unvisited: HashMap<_, _> =
+        selects.iter_mut().map(|(table, select)| (table.id(), (&**table, select))).collect();
+    let mut current: Option<(Held<'_>, Pruner<'_>)> = None;
+    snapshot.for_each_row(|row| {
+        let id = row.table().id();
+        if current.as_ref().is_none_or(|(_, pruner)| pruner.table != id) {
+            if let Some((held, pruner)) = current.take() {
+                pruner.finish(held, &mut pruned)?;
             }
-            self.complete.extend(done.is_complete.then_some(done.id));
+            if let Some((table, select)) = unvisited.remove(&id) {
+                current = Some((Held::new(select)?, Pruner::new(db, table)?));
+            }
         }
-        if let Some(table) = table {
-            let Names { table: name, rowid, columns } = Names::of(self.db, table)?;
-            self.current = Some(TableSweep {
-                id: table.id(),
-                select: self.db.prepare(&format!(
-                    "SELECT {} FROM {name} WHERE {rowid} = ?",
-                    columns.join(", ")
-                ))?,
-                delete_range: self
-                    .db
-                    .prepare(&format!("DELETE FROM {name} WHERE {rowid} BETWEEN ? AND ?"))?,
-                next: Some(i64::MIN),
-                is_complete: true,
-            });
+        let Some((held, pruner)) = &mut current else { return Ok(()) };
+        let values = row.values().into_iter().flatten();
+        merge::meet(held, row.rowid(), values, |verdict, rowid| pruner.take(verdict, rowid))
+    })?;
+    if let Some((held, pruner)) = current {
+        pruner.finish(held, &mut pruned)?;
+    }
+    // These are empty in the snapshot.
+    for (table, select) in unvisited.into_values() {
+        Pruner::new(db, table)?.finish(Held::new(select)?, &mut pruned)?;
+    }
+    Ok(pruned)
+}
+
+/// Deletes one table's rows that differ, each unbroken run of them with one statement.
+struct Pruner<'c> {
+    table: TableId,
+    delete_range: Statement<'c>,
+    /// The first and last rowid of the run that is not deleted yet.
+    run: Option<[i64; 2]>,
+    is_complete: bool,
+    extra: u64,
+}
+
+impl<'c> Pruner<'c> {
+    fn new(db: &'c Connection, table: &Table) -> Result<Self, Fault> {
+        let Names { table: name, rowid, .. } = Names::of(db, table)?;
+        let delete_range =
+            db.prepare(&format!("DELETE FROM {name} WHERE {rowid} BETWEEN ? AND ?"))?;
+        Ok(Self { table: table.id(), delete_range, run: None, is_complete: true, extra: 0 })
+    }
+
+    fn take(&mut self, verdict: Verdict, Rowid(rowid): Rowid) -> Result<(), Fault> {
+        self.is_complete &= matches!(verdict, Verdict::Same | Verdict::Extra);
+        self.extra += u64::from(verdict == Verdict::Extra);
+        match verdict {
+            Verdict::Same => self.delete_run()?,
+            Verdict::Extra | Verdict::Changed => self.run.get_or_insert([rowid; 2])[1] = rowid,
+            Verdict::Missing => {}
         }
         Ok(())
     }
 
-    /// The tables that were not visited are empty in the snapshot.
-    fn finish(&mut self) -> Result<(), Fault> {
-        for table in std::mem::take(&mut self.unvisited).into_values() {
-            self.enter(Some(&table))?;
-        }
-        self.enter(None)
+    fn delete_run(&mut self) -> rusqlite::Result<()> {
+        self.run.take().map_or(Ok(()), |run| self.delete_range.execute(run).map(drop))
+    }
+
+    fn finish(mut self, mut held: Held<'_>, pruned: &mut Pruned) -> Result<(), Fault> {
+        merge::finish(&mut held, |verdict, rowid| self.take(verdict, rowid))?;
+        self.delete_run()?;
+        pruned.complete.extend(self.is_complete.then_some(self.table));
+        pruned.extra += self.extra;
+        Ok(())
     }
 }

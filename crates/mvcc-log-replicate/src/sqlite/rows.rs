@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use mvcc_log_cdc::{RowAction, RowChange, Rowid, Table, Value};
 use rusqlite::types::ValueRef;
-use rusqlite::{Connection, PrepFlags, Statement};
+use rusqlite::{CachedStatement, Connection, Statement};
 
-use super::fault::{Fault, REPAIR};
 use super::quoted;
+use crate::Remedy;
+use crate::error::Fault;
 
 /// One statement inserts up to this many rows, and values. SQLite then keeps its cursor open.
 const GROUP_ROWS: usize = 32;
@@ -39,9 +40,8 @@ impl Names {
     pub(super) fn of(db: &Connection, table: &Table) -> Result<Self, Fault> {
         let name = table.name();
         let Some(columns) = table.columns() else {
-            return Err(Fault::failed(format!(
-                "the source does not tell the columns of table {name:?}; give the database file, or leave the table out with --exclude"
-            )));
+            let cause = format!("the source does not tell the columns of table {name:?}");
+            return Err(Fault::failed(cause).at(name, None).advise(Remedy::GiveDatabaseOrExclude));
         };
         let columns: Vec<String> = columns.iter().map(|column| quoted(column.name())).collect();
         // Virtual columns can hide a name for the rowid too.
@@ -54,7 +54,10 @@ impl Names {
             }
         };
         let rowid = rowid.ok_or_else(|| {
-            Fault::failed(format!("table {name:?} has columns called rowid, _rowid_ and oid, so SQL cannot reach its rowids; leave it out with --exclude"))
+            let cause = format!(
+                "table {name:?} has columns called rowid, _rowid_ and oid, so SQL cannot reach its rowids"
+            );
+            Fault::failed(cause).at(name, None).advise(Remedy::Exclude)
         })?;
         Ok(Self { table: quoted(name), rowid, columns })
     }
@@ -74,24 +77,22 @@ impl<'a> Row<'a> {
     }
 }
 
-pub(super) struct Writer<'c> {
-    db: &'c Connection,
+/// The statements that write one table, as text. The connection's cache keeps them prepared.
+pub(super) struct TableSql {
     pub(super) table: Arc<Table>,
     pub(super) has_index: bool,
     pub(super) has_unique_index: bool,
     /// Each takes the stored columns and then, unless one of them is its alias, the rowid.
-    insert: Statement<'c>,
-    update: Statement<'c>,
-    delete: Statement<'c>,
-    /// `insert` up to its values.
-    insert_head: String,
-    /// The same for a whole group, once there was one.
-    insert_group: Option<Statement<'c>>,
+    insert: String,
+    update: String,
+    delete: String,
+    /// What each further row adds to `insert`.
+    further_row: String,
     select_highest: String,
 }
 
-impl<'c> Writer<'c> {
-    pub(super) fn new(db: &'c Connection, table: &Arc<Table>) -> Result<Self, Fault> {
+impl TableSql {
+    pub(super) fn new(db: &Connection, table: &Arc<Table>) -> Result<Self, Fault> {
         let Names { table: name, rowid, mut columns } = Names::of(db, table)?;
         let rowid_slot = table.rowid_alias().unwrap_or_else(|| {
             columns.push(rowid.clone());
@@ -103,8 +104,9 @@ impl<'c> Writer<'c> {
             .filter(|&(slot, _)| slot != rowid_slot || columns.len() == 1)
             .map(|(slot, column)| format!("{column} = ?{}", slot + 1))
             .collect();
+        let row = format!("({})", vec!["?"; columns.len()].join(", "));
         // OR FAIL outranks the table's own conflict clauses, and one row needs no statement journal.
-        let insert_head = format!("INSERT OR FAIL INTO {name}({}) VALUES", columns.join(", "));
+        let insert = format!("INSERT OR FAIL INTO {name}({}) VALUES {row}", columns.join(", "));
         let update = format!(
             "UPDATE OR FAIL {name} SET {} WHERE {rowid} = ?{}",
             assignments.join(", "),
@@ -114,19 +116,56 @@ impl<'c> Writer<'c> {
             .prepare_cached("SELECT max(\"unique\") FROM pragma_index_list(?)")?
             .query_row([table.name()], |row| row.get(0))?;
         Ok(Self {
-            db,
             table: table.clone(),
             has_index: any_unique.is_some(),
             has_unique_index: any_unique == Some(true),
-            insert: prepare_insert(db, &insert_head, 1, columns.len())?,
-            update: prepare(db, &update)?,
-            delete: prepare(db, &format!("DELETE FROM {name} WHERE {rowid} = ?"))?,
-            insert_head,
-            insert_group: None,
+            insert,
+            update,
+            delete: format!("DELETE FROM {name} WHERE {rowid} = ?"),
+            further_row: format!(", {row}"),
             select_highest: format!("SELECT max({rowid}) FROM {name}"),
         })
     }
 
+    /// Takes the statements out of the cache for a run of rows. A lookup for each row would cost a fifth of the time.
+    pub(super) fn writer<'c>(&'c self, db: &'c Connection) -> Result<Writer<'c>, Fault> {
+        let prepare = |sql| {
+            db.prepare_cached(sql).map_err(|error| Fault::from(error).in_table(self.table.name()))
+        };
+        Ok(Writer {
+            db,
+            sql: self,
+            insert: prepare(&self.insert)?,
+            update: prepare(&self.update)?,
+            delete: prepare(&self.delete)?,
+            insert_group: None,
+        })
+    }
+
+    /// SQLite's next own rowid is above this, which is never negative.
+    pub(super) fn highest_rowid(&self, db: &Connection) -> Result<i64, Fault> {
+        let first = |row: &rusqlite::Row<'_>| row.get::<_, Option<i64>>(0);
+        let held = db.prepare_cached(&self.select_highest)?.query_row([], first)?;
+        let mut counter = None;
+        if db.table_exists(None, "sqlite_sequence")? {
+            let mut select = db.prepare_cached(SELECT_COUNTER)?;
+            counter = select.query_row([self.table.name()], first)?;
+        }
+        Ok(held.max(counter).unwrap_or(0).max(0))
+    }
+}
+
+pub(super) struct Writer<'c> {
+    db: &'c Connection,
+    sql: &'c TableSql,
+    insert: CachedStatement<'c>,
+    update: CachedStatement<'c>,
+    delete: CachedStatement<'c>,
+    /// `insert` for a whole group, once there was one.
+    insert_group: Option<CachedStatement<'c>>,
+}
+
+impl Writer<'_> {
     #[inline]
     pub(super) fn write(&mut self, action: RowAction, row: Row<'_>) -> Result<(), Fault> {
         let statement = match action {
@@ -136,7 +175,7 @@ impl<'c> Writer<'c> {
         };
         let bound = match action {
             RowAction::Delete => statement.raw_bind_parameter(1, row.rowid.0),
-            _ => bind(statement, 0, &self.table, row, Some(row.rowid.0)),
+            _ => bind(statement, 0, &self.sql.table, row, Some(row.rowid.0)),
         };
         match bound.and_then(|()| statement.raw_execute()) {
             Ok(1) => Ok(()),
@@ -152,7 +191,7 @@ impl<'c> Writer<'c> {
         &mut self,
         mut rows: impl Iterator<Item = Row<'r>>,
     ) -> Result<(), Fault> {
-        if self.has_index {
+        if self.sql.has_index {
             return rows.try_for_each(|row| self.write(RowAction::Insert, row));
         }
         let group_len = (GROUP_VALUES / self.insert.parameter_count()).clamp(1, GROUP_ROWS);
@@ -165,7 +204,8 @@ impl<'c> Writer<'c> {
                 continue;
             }
             let rows = &group[..std::mem::take(&mut waiting)];
-            is_at_end = is_at_end || (is_short && rows[0].rowid.0 > self.highest_rowid()?);
+            is_at_end =
+                is_at_end || (is_short && rows[0].rowid.0 > self.sql.highest_rowid(self.db)?);
             if is_short && is_at_end { self.append_group(rows)? } else { self.insert_each(rows)? }
         }
         self.insert_each(&group[..waiting])
@@ -173,18 +213,6 @@ impl<'c> Writer<'c> {
 
     fn insert_each(&mut self, rows: &[Row<'_>]) -> Result<(), Fault> {
         rows.iter().try_for_each(|&row| self.write(RowAction::Insert, row))
-    }
-
-    /// SQLite's next own rowid is above this, which is never negative.
-    pub(super) fn highest_rowid(&self) -> Result<i64, Fault> {
-        let first = |row: &rusqlite::Row<'_>| row.get::<_, Option<i64>>(0);
-        let held = self.db.prepare_cached(&self.select_highest)?.query_row([], first)?;
-        let mut counter = None;
-        if self.db.table_exists(None, "sqlite_sequence")? {
-            let mut select = self.db.prepare_cached(SELECT_COUNTER)?;
-            counter = select.query_row([self.table.name()], first)?;
-        }
-        Ok(held.max(counter).unwrap_or(0).max(0))
     }
 
     /// SQLite searches for each rowid that it is given, and not for one that it picks. So where it would pick the
@@ -195,20 +223,26 @@ impl<'c> Writer<'c> {
         let (db, width) = (self.db, self.insert.parameter_count());
         let statement = match &mut self.insert_group {
             Some(statement) => statement,
-            none => none.insert(prepare_insert(db, &self.insert_head, rows.len(), width)?),
+            none => {
+                let further_rows = self.sql.further_row.repeat(rows.len() - 1);
+                none.insert(db.prepare_cached(&format!("{}{further_rows}", self.sql.insert))?)
+            }
         };
         let inserted_before = db.last_insert_rowid();
         let mut numbered = rows.iter().enumerate();
         let bound = numbered.try_for_each(|(index, &row)| {
             let rowid = (index == 0 || has_gaps).then_some(row.rowid.0);
-            bind(statement, index * width, &self.table, row, rowid)
+            bind(statement, index * width, &self.sql.table, row, rowid)
         });
         match bound.and_then(|()| statement.raw_execute()) {
             Ok(count) if count == rows.len() && db.last_insert_rowid() == last.0 => Ok(()),
-            Ok(_) => Err(Fault::failed(format!(
-                "rowids {first} to {last} of table {:?} did not go in as they are; {REPAIR}",
-                self.table.name()
-            ))),
+            Ok(_) => {
+                let table = self.sql.table.name();
+                let cause = format!(
+                    "rowids {first} to {last} of table {table:?} did not go in as they are"
+                );
+                Err(Fault::failed(cause).at(table, None).advise(Remedy::Resync))
+            }
             Err(error) => {
                 // Some errors reset the count of changes, and none resets the last rowid.
                 let inserted = db.last_insert_rowid();
@@ -226,27 +260,15 @@ impl<'c> Writer<'c> {
     #[cold]
     fn failure(&self, error: Option<rusqlite::Error>, action: RowAction, rowid: Rowid) -> Fault {
         let verb = if action == RowAction::Delete { "delete or update" } else { action.as_str() };
-        let what = format!("cannot {verb} rowid {rowid} of table {:?}", self.table.name());
-        match error {
-            Some(error) => Fault::from(error).during(what),
-            None => Fault::failed(format!("{what}: the replica has no such row; {REPAIR}")),
-        }
+        let fault = error.map_or_else(
+            || Fault::failed("the replica has no such row").advise(Remedy::Resync),
+            Fault::from,
+        );
+        let table = self.sql.table.name();
+        fault
+            .during(format_args!("cannot {verb} rowid {rowid} of table {table:?}"))
+            .at(table, Some(rowid))
     }
-}
-
-/// A persistent statement leaves SQLite's pool of small allocations to the rows.
-fn prepare<'c>(db: &'c Connection, sql: &str) -> rusqlite::Result<Statement<'c>> {
-    db.prepare_with_flags(sql, PrepFlags::SQLITE_PREPARE_PERSISTENT)
-}
-
-fn prepare_insert<'c>(
-    db: &'c Connection,
-    head: &str,
-    rows: usize,
-    width: usize,
-) -> rusqlite::Result<Statement<'c>> {
-    let row = format!("({})", vec!["?"; width].join(", "));
-    prepare(db, &format!("{head} {}", vec![row; rows].join(", ")))
 }
 
 /// Binds a row after `skipped` other parameters. Without a `rowid`, SQLite picks one.

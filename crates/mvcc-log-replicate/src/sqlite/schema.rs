@@ -4,27 +4,16 @@
 //! A table that still has rows can only have been renamed or extended. Its definition is replaced in `sqlite_schema`,
 //! as SQLite's own ALTER TABLE does, but with the source's text and with no guess at what the statements were.
 
-use std::collections::HashMap;
-use std::sync::Arc;
-
-use mvcc_log_cdc::{
-    Column, ObjectKind, SchemaChange, SchemaObject, Table, TableId, Transaction, Value,
-};
+use mvcc_log_cdc::{Column, ObjectKind, SchemaChange, SchemaObject, Transaction, Value};
 use rusqlite::{Connection, OptionalExtension};
 
 use super::adapt::{self, Trial};
-use super::books::PREFIX;
-use super::fault::{Fault, REPAIR};
 use super::objects::{Edit, create, drop_object, edit_schema, exists};
+use super::own_tables::PREFIX;
 use super::quoted;
 use super::rows::to_sqlite;
-use crate::Event;
-
-/// The altered tables as they were.
-pub(super) fn tables_before<'a>(transaction: &Transaction<'a>) -> HashMap<TableId, &'a Arc<Table>> {
-    let altered = transaction.schema_changes().iter().filter(|change| change.after().is_some());
-    altered.filter_map(|change| change.before()?.table()).map(|table| (table.id(), table)).collect()
-}
+use crate::error::Fault;
+use crate::{Event, Remedy};
 
 pub(super) fn change_tables(
     db: &Connection,
@@ -37,10 +26,12 @@ pub(super) fn change_tables(
         let after = change.after().filter(|new| transaction.keeps(new));
         match (change.before(), after) {
             (Some(old), _) if old.table().is_some() && !exists(db, old)? => {
-                return Err(Fault::failed(format!(
-                    "the source changes table {:?}, which the replica lacks; {REPAIR}",
+                return Err(Fault::failed(format_args!(
+                    "the source changes table {:?}, which the replica lacks",
                     old.name()
-                )));
+                ))
+                .at(old.name(), None)
+                .advise(Remedy::Resync));
             }
             (Some(old), Some(new)) if new.table().is_some() && has_rows(db, old.name())? => {
                 in_place.push((old, new))
@@ -81,8 +72,10 @@ pub(super) fn create_table(
     events: &mut Vec<Event>,
 ) -> Result<(), Fault> {
     let adapted = adapted_table(trial, object)?;
-    create(db, object, &adapted.sql)
-        .map_err(|fault| fault.during(format_args!("cannot create table {:?}", object.name())))?;
+    create(db, object, &adapted.sql).map_err(|fault| {
+        let name = object.name();
+        fault.during(format_args!("cannot create table {name:?}")).at(name, None)
+    })?;
     events.extend(adapted.events);
     Ok(())
 }
@@ -92,10 +85,12 @@ pub(super) fn adapted_table(trial: &Trial, object: &SchemaObject) -> Result<adap
         Some(table) if !object.name().to_ascii_lowercase().starts_with(PREFIX) => {
             trial.table(object, table)
         }
-        _ => Err(Fault::failed(format!(
-            "the name of table {:?} is kept for the replica's own tables; leave it out with --exclude",
+        _ => Err(Fault::failed(format_args!(
+            "the name of table {:?} is kept for the replica's own tables",
             object.name()
-        ))),
+        ))
+        .at(object.name(), None)
+        .advise(Remedy::Exclude)),
     }
 }
 
@@ -138,10 +133,12 @@ fn plan_edits(
         || trial.run(&[&adapted.sql], |db| automatic(db, new.name())).ok()
             != Some(automatic(db, old.name())?)
     {
-        return Err(Fault::failed(format!(
-            "table {:?} has rows that its new definition cannot hold; {REPAIR}",
+        return Err(Fault::failed(format_args!(
+            "table {:?} has rows that its new definition cannot hold",
             old.name()
-        )));
+        ))
+        .at(old.name(), None)
+        .advise(Remedy::Resync));
     }
     let mut attached = db.prepare(
         "SELECT rowid, type, name, sql FROM sqlite_schema WHERE tbl_name = ? COLLATE NOCASE",

@@ -1,102 +1,143 @@
-//! The connection, and the order in which a transaction's parts are applied.
-//!
-//! Rows that go or change are deleted first, under the old schema. Then the schema changes, which leaves the other
-//! rows as they are, by position. Then rows are written, and last come new indexes, views and triggers. So unique
-//! values can swap, and no step sees a state that breaks a constraint.
+//! The connection, and how it takes each step of a transaction.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mvcc_log_cdc::{HeaderValues, RowAction, Transaction};
+use mvcc_log_cdc::{HeaderValues, RowAction, RowChange, Rowid, Table, Transaction};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
-use super::fault::Fault;
-use super::writers::Writers;
+use super::fault::unreachable_path;
+use super::rows::Row;
+use super::writers::{CACHED_STATEMENTS, Writers};
 use super::{objects, reconcile, schema};
-use crate::{Context, ErrorKind, Event};
+use crate::error::Fault;
+use crate::steps::Steps;
+use crate::{Context, Event};
 
 const LOCK_WAIT: Duration = Duration::from_secs(5);
 const LOCK_RETRY: Duration = Duration::from_millis(2);
 
-self_cell::self_cell! {
-    /// Statements borrow their connection, and a cache lookup for each row would cost a fifth of the time.
-    pub(super) struct Session {
-        owner: Connection,
-        #[covariant]
-        dependent: Writers,
-    }
+pub(super) struct Session {
+    db: Connection,
+    writers: Writers,
+    /// An encrypted source's data must stay out of SQLite's temporary files.
+    is_confidential: bool,
+    events: Vec<Event>,
 }
 
 impl Session {
     pub(super) fn open(path: &Path, create: bool) -> Result<Self, Fault> {
         if path.is_dir() {
-            return Err(Fault::Message(
-                ErrorKind::Refused,
-                "it is a folder; give the path of a file".into(),
-            ));
+            return Err(Fault::refused("it is a folder").advise("give the path of a file"));
         }
         let mut flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         flags.set(OpenFlags::SQLITE_OPEN_CREATE, create);
         // An absolute path is never taken for a URI or for `:memory:`.
-        let db = Connection::open_with_flags(std::path::absolute(path)?, flags)?;
+        let path = std::path::absolute(path).map_err(unreachable_path)?;
+        let db = Connection::open_with_flags(&path, flags)?;
+        tracing::debug!(path = ?path, "opened the replica");
         db.busy_timeout(LOCK_WAIT)?;
-        db.set_prepared_statement_cache_capacity(64);
+        db.set_prepared_statement_cache_capacity(CACHED_STATEMENTS);
         // The log holds what triggers and foreign keys did, and the source has checked every row.
         db.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_TRIGGER, false)?;
         db.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_FKEY, false)?;
         db.execute_batch("PRAGMA ignore_check_constraints = ON")?;
-        Ok(Self::new(db, |db| Writers::new(db)))
+        Ok(Self { db, writers: Writers::default(), is_confidential: false, events: Vec::new() })
     }
 
     #[inline]
     pub(super) fn db(&self) -> &Connection {
-        self.borrow_owner()
+        &self.db
     }
 
     pub(super) fn begin_writing(&mut self, context: &Context) -> Result<(), Fault> {
-        let db = self.db();
+        self.is_confidential = context.source_is_encrypted;
+        let db = &self.db;
         if db.total_changes() == 0 {
             set_up_if_new(db)?;
             db.execute_batch("PRAGMA synchronous = FULL; PRAGMA cache_size = -8192; PRAGMA journal_size_limit = 67108864")?;
-            if context.source_is_encrypted {
+            if self.is_confidential {
                 db.execute_batch("PRAGMA temp_store = MEMORY")?;
             }
         }
         db.execute_batch("BEGIN IMMEDIATE")?;
-        self.with_dependent_mut(|_, writers| writers.check_schema())
+        self.writers.check_schema(db)
     }
 
     /// Writes the rows that wait. It has to come before a commit.
     pub(super) fn finish(&mut self) -> Result<(), Fault> {
-        self.with_dependent_mut(|_, writers| writers.finish())
+        self.writers.finish(&self.db)
     }
 
     #[inline]
     pub(super) fn is_appending(&self) -> bool {
-        self.borrow_dependent().is_appending
+        self.writers.is_appending
+    }
+
+    pub(super) fn take_events(&mut self) -> Vec<Event> {
+        std::mem::take(&mut self.events)
+    }
+}
+
+impl Steps for Session {
+    fn reconcile(&mut self, snapshot: &Transaction<'_>) -> Result<(), Fault> {
+        let Self { db, writers, is_confidential, events } = self;
+        reconcile::apply_snapshot(db, writers, snapshot, *is_confidential, events)
     }
 
     #[inline]
-    pub(super) fn apply(
-        &mut self,
-        transaction: &Transaction<'_>,
-        context: &Context,
-        events: &mut Vec<Event>,
-    ) -> Result<(), Fault> {
-        self.with_dependent_mut(|db, writers| {
-            if transaction.is_snapshot() {
-                reconcile::apply_snapshot(db, writers, transaction, context, events)?;
-                return set_header(db, transaction.header().unwrap_or_default());
-            }
-            if transaction.schema_changes().is_empty() {
-                apply_rows(writers, transaction)?;
-            } else {
-                apply_with_schema(db, writers, transaction, context, events)?;
-            }
-            transaction.header().map_or(Ok(()), |header| set_header(db, header))
-        })
+    fn delete(&mut self, table: &Arc<Table>, rowid: Rowid) -> Result<(), Fault> {
+        self.writers.add(&self.db, table, RowAction::Delete, Row { rowid, record: &[] })
     }
+
+    #[inline]
+    fn insert(&mut self, row: &RowChange<'_>) -> Result<(), Fault> {
+        self.writers.add(&self.db, row.table(), RowAction::Insert, Row::of(row))
+    }
+
+    #[inline]
+    fn update(&mut self, row: &RowChange<'_>) -> Result<(), Fault> {
+        self.writers.add(&self.db, row.table(), RowAction::Update, Row::of(row))
+    }
+
+    fn change_tables(&mut self, transaction: &Transaction<'_>) -> Result<(), Fault> {
+        self.writers.clear(&self.db)?;
+        schema::change_tables(&self.db, transaction, &mut self.events)?;
+        if self.is_confidential {
+            objects::create_indexes_of_empty_tables(&self.db, transaction)?;
+        }
+        Ok(())
+    }
+
+    fn complete_schema(&mut self, transaction: &Transaction<'_>) -> Result<(), Fault> {
+        self.writers.clear(&self.db)?;
+        objects::complete(&self.db, transaction, &mut self.events)
+    }
+
+    fn set_header(&mut self, header: HeaderValues) -> Result<(), Fault> {
+        let held = read_header(&self.db)?;
+        if held.user_version != header.user_version {
+            self.db.pragma_update(None, "user_version", header.user_version)?;
+        }
+        if held.application_id != header.application_id {
+            self.db.pragma_update(None, "application_id", header.application_id)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn has_unique_index(&mut self, table: &Arc<Table>) -> Result<bool, Fault> {
+        self.writers.has_unique_index(&self.db, table)
+    }
+}
+
+pub(super) fn read_header(db: &Connection) -> rusqlite::Result<HeaderValues> {
+    let read = |pragma| db.pragma_query_value(None, pragma, |row| row.get(0));
+    let mut header = HeaderValues::default();
+    (header.user_version, header.application_id) = (read("user_version")?, read("application_id")?);
+    Ok(header)
 }
 
 /// Puts a new file in WAL mode, which lets others read while we write. A user's later choice of mode stands.
@@ -114,66 +155,6 @@ fn set_up_if_new(db: &Connection) -> rusqlite::Result<()> {
                 std::thread::sleep(LOCK_RETRY);
             }
             done => return done,
-        }
-    }
-    Ok(())
-}
-
-#[inline]
-fn apply_rows(writers: &mut Writers<'_>, transaction: &Transaction<'_>) -> Result<(), Fault> {
-    let deletes_first = writers.may_swap_unique_values(transaction)?;
-    if deletes_first {
-        transaction.for_each_row(|row| {
-            if row.action() != RowAction::Insert && writers.has_unique_index(row.table())? {
-                writers.delete(row.table(), row.rowid())?;
-            }
-            Ok::<_, Fault>(())
-        })?;
-    }
-    transaction.for_each_row(|row| {
-        match (row.action(), deletes_first && writers.has_unique_index(row.table())?) {
-            (RowAction::Delete, true) => Ok(()),
-            (RowAction::Delete, false) => writers.delete(row.table(), row.rowid()),
-            (RowAction::Update, false) => writers.update(row),
-            _ => writers.insert(row),
-        }
-    })
-}
-
-#[cold]
-fn apply_with_schema(
-    db: &Connection,
-    writers: &mut Writers<'_>,
-    transaction: &Transaction<'_>,
-    context: &Context,
-    events: &mut Vec<Event>,
-) -> Result<(), Fault> {
-    writers.clear()?;
-    let before = schema::tables_before(transaction);
-    transaction.for_each_row(|row| match row.action() {
-        RowAction::Insert => Ok(()),
-        _ => writers
-            .delete(before.get(&row.table().id()).copied().unwrap_or(row.table()), row.rowid()),
-    })?;
-    writers.clear()?;
-    schema::change_tables(db, transaction, events)?;
-    if context.source_is_encrypted {
-        objects::create_indexes_of_empty_tables(db, transaction)?;
-    }
-    transaction.for_each_row(|row| match row.action() {
-        RowAction::Delete => Ok(()),
-        _ => writers.insert(row),
-    })?;
-    writers.clear()?;
-    objects::complete(db, transaction, events)
-}
-
-fn set_header(db: &Connection, header: HeaderValues) -> Result<(), Fault> {
-    for (pragma, value) in
-        [("user_version", header.user_version), ("application_id", header.application_id)]
-    {
-        if db.pragma_query_value(None, pragma, |row| row.get::<_, i32>(0))? != value {
-            db.pragma_update(None, pragma, value)?;
         }
     }
     Ok(())

@@ -1,13 +1,13 @@
 //! The replica's own tables: its position, and the ledger that fences replicators.
 
-use std::time::SystemTime;
-
 use mvcc_log_cdc::Position;
 use mvcc_log_ledger::{Binding, Incarnation, Json, Ledger, Outcome, Submission};
 use rusqlite::{Connection, OptionalExtension};
 
-use super::fault::Fault;
-use crate::{ErrorKind, Selection, TargetState};
+use super::fault::damaged;
+use crate::error::Fault;
+use crate::target::{has_moved, now};
+use crate::{Selection, TargetState};
 
 /// Every table and index that is ours starts with this.
 pub(super) const PREFIX: &str = "_mvcc_log_";
@@ -23,6 +23,7 @@ const CREATE: &str = "
         selection TEXT NOT NULL, epoch INTEGER NOT NULL, updated_at INTEGER NOT NULL, last_error TEXT);
     CREATE TABLE _mvcc_log_catalog(type TEXT NOT NULL, name TEXT NOT NULL, sql TEXT, left_out INTEGER NOT NULL)";
 
+/// Whether this replicator may write.
 pub(super) enum Claim {
     Held,
     /// The epoch is ours now, but the position is not the one that we read.
@@ -30,8 +31,9 @@ pub(super) enum Claim {
     Fenced,
 }
 
+/// What this replicator knows of the replica, by which it notices another.
 #[derive(Default)]
-pub(super) struct Books {
+pub(super) struct Fence {
     /// The committed position, as we know it.
     pub(super) position: Option<Position>,
     /// Our committed epoch, and the one in the open transaction.
@@ -40,11 +42,11 @@ pub(super) struct Books {
     commits: u32,
 }
 
-impl Books {
+impl Fence {
     /// The first thing in a write transaction.
     pub(super) fn claim(&mut self, db: &Connection) -> Result<Claim, Fault> {
-        let stored = read(db)?.map(|state| state.position);
-        if stored.is_none() && !has_books(db)? {
+        let stored = read(db)?;
+        if stored.is_none() && !has_own_tables(db)? {
             db.execute_batch(CREATE)?;
         }
         let (ledger, shard) = (Ledger::open(db, LEDGER)?, Json::string("replica"));
@@ -55,8 +57,14 @@ impl Books {
             Some(held) if self.commits < COMMITS_PER_EPOCH => held.clone(),
             _ => ledger.take_epoch(db, &shard, INCARNATION)?,
         };
+        if self.held.is_none() {
+            tracing::info!(
+                epoch = binding.epoch.0,
+                "taking an epoch, which fences older replicators"
+            );
+        }
         self.current = Some((ledger, binding));
-        Ok(if stored == self.position { Claim::Held } else { Claim::Moved })
+        Ok(if has_moved(stored.as_ref(), self.position) { Claim::Moved } else { Claim::Held })
     }
 
     /// The last thing in a write transaction.
@@ -67,7 +75,7 @@ impl Books {
         selection: &Selection,
     ) -> Result<(), Fault> {
         let Some((ledger, binding)) = &self.current else {
-            return Err(Fault::failed("no epoch is held".into()));
+            return Err(Fault::failed("no epoch is held"));
         };
         // A snapshot may bring the replica to the same position twice, but never as the same commit.
         let (to, from) =
@@ -76,17 +84,13 @@ impl Books {
         match ledger.commit(db, &Submission::new(binding, &key, &from))? {
             Outcome::New(_) => {}
             other => {
-                let message = format!(
-                    "its ledger refuses position {to} ({other:?}); delete the replica, and run again"
-                );
-                return Err(Fault::Message(ErrorKind::Corrupt, message));
+                return Err(damaged(format_args!("its ledger refuses position {to} ({other:?})")));
             }
         }
-        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs() as i64);
         let mut put = db.prepare_cached(
             "INSERT OR REPLACE INTO _mvcc_log_state VALUES(1, ?, ?, ?, ?, ?, NULL)",
         )?;
-        put.execute((FORMAT, to, selection.encode(), binding.epoch.0, now))?;
+        put.execute((FORMAT, to, selection.encode(), binding.epoch.0, now()))?;
         Ok(())
     }
 
@@ -102,7 +106,7 @@ impl Books {
     }
 }
 
-fn has_books(db: &Connection) -> Result<bool, Fault> {
+fn has_own_tables(db: &Connection) -> Result<bool, Fault> {
     Ok(db
         .prepare_cached("SELECT 1 FROM sqlite_schema WHERE name = '_mvcc_log_state'")?
         .exists([])?)
@@ -110,36 +114,26 @@ fn has_books(db: &Connection) -> Result<bool, Fault> {
 
 /// `None` for an empty database; an error for one with other data.
 pub(super) fn read(db: &Connection) -> Result<Option<TargetState>, Fault> {
-    if !has_books(db)? {
+    if !has_own_tables(db)? {
         let first = "SELECT type || ' ' || name FROM sqlite_schema WHERE name NOT LIKE 'sqlite\\_%' ESCAPE '\\'
                      UNION ALL SELECT 'a user_version' FROM pragma_user_version WHERE user_version
                      UNION ALL SELECT 'an application_id' FROM pragma_application_id WHERE application_id";
         return match db.query_row(first, [], |row| row.get::<_, String>(0)).optional()? {
             None => Ok(None),
-            Some(found) => Err(Fault::Message(
-                ErrorKind::Refused,
-                format!(
-                    "it holds other data ({found}) and is no replica, so it is left as it is; choose another target"
-                ),
-            )),
+            Some(found) => Err(Fault::refused(format_args!(
+                "it holds other data ({found}) and is no replica, so it is left as it is"
+            ))
+            .advise("choose another target")),
         };
     }
-    let damaged = |what: &str| {
-        Fault::Message(
-            ErrorKind::Corrupt,
-            format!("_mvcc_log_state {what}; delete the replica, and run again"),
-        )
-    };
+    let damaged = |what: &str| damaged(format_args!("_mvcc_log_state {what}"));
     let mut select = db.prepare_cached(
         "SELECT format, position, selection, epoch, updated_at, last_error FROM _mvcc_log_state",
     )?;
     let mut rows = select.query([])?;
     let row = rows.next()?.ok_or_else(|| damaged("is empty"))?;
     if row.get(0) != Ok(FORMAT) {
-        return Err(Fault::Message(
-            ErrorKind::Refused,
-            "it was written by a newer mvcc-log; use that version".into(),
-        ));
+        return Err(Fault::newer_format());
     }
     let text = |index| row.get::<_, String>(index).ok();
     let position = text(1)

@@ -1,15 +1,18 @@
-//! The source's contents at one position. It shares no code with the targets, so that it can show their faults.
+//! The source's contents at one position. It shares no code with the targets' writing, so that it can show their faults.
 
 use std::collections::HashMap;
 
 use mvcc_log_cdc::{
     ChangeStream, Column, HeaderValues, OnGap, Position, RowChange, Rowid, SchemaChange,
-    SchemaObject, Source, Start, Step, StreamOptions, Table, TableFilter, Transaction, Value,
+    SchemaObject, Source, Start, Step, StreamOptions, Table, TableFilter, Transaction,
 };
 use mvcc_log_format::Record;
 use rusqlite::Connection;
 
-use crate::{ErrorKind, ReplicateError};
+use super::{Difference, RowDifferences};
+use crate::Remedy;
+use crate::error::Fault;
+use crate::merge::{self, HeldRows, Verdict};
 
 /// Rows as records, by table and rowid, in a scratch database.
 pub(crate) struct Expected {
@@ -19,7 +22,7 @@ pub(crate) struct Expected {
     next_key: i64,
     filter: TableFilter,
     objects: Vec<SchemaObject>,
-    pub(crate) header: HeaderValues,
+    header: HeaderValues,
 }
 
 impl Expected {
@@ -28,7 +31,7 @@ impl Expected {
         source: &Source,
         position: Position,
         options: &StreamOptions,
-    ) -> Result<Self, ReplicateError> {
+    ) -> Result<Self, Fault> {
         let mut options = options.clone().starting(if source.has_snapshot() {
             Start::LatestSnapshot
         } else {
@@ -40,9 +43,10 @@ impl Expected {
             return Ok(expected);
         }
         options.filter = TableFilter::default();
-        let message = "the log alters a table that it did not create; give the database file";
-        Self::fold(source, options, &filter)?
-            .ok_or_else(|| ReplicateError::new(ErrorKind::Failed, source.path().display(), message))
+        Self::fold(source, options, &filter)?.ok_or_else(|| {
+            Fault::failed("the log alters a table that it did not create")
+                .advise(Remedy::GiveDatabase)
+        })
     }
 
     /// `None` if a table comes in whose earlier rows the stream did not give.
@@ -50,7 +54,7 @@ impl Expected {
         source: &Source,
         options: StreamOptions,
         filter: &TableFilter,
-    ) -> Result<Option<Self>, ReplicateError> {
+    ) -> Result<Option<Self>, Fault> {
         // An empty name is a temporary file, where decrypted data must not go.
         let name = if options.reader.key.is_some() { ":memory:" } else { "" };
         let stop = options.stop.clone();
@@ -77,11 +81,7 @@ impl Expected {
             expected.header = transaction.header().unwrap_or(expected.header);
         }
         if stop.load(std::sync::atomic::Ordering::Relaxed) {
-            return Err(ReplicateError::new(
-                ErrorKind::Failed,
-                source.path().display(),
-                "interrupted before the comparison",
-            ));
+            return Err(Fault::failed("interrupted before the comparison"));
         }
         Ok(Some(expected))
     }
@@ -111,13 +111,11 @@ impl Expected {
         true
     }
 
-    fn change_row(&self, row: &RowChange<'_>, record: &mut Vec<u8>) -> Result<(), ReplicateError> {
+    fn change_row(&self, row: &RowChange<'_>, record: &mut Vec<u8>) -> Result<(), Fault> {
         let Some(&key) = self.keys.get(row.table().name()) else {
-            let message = format!(
-                "the log has rows of table {:?}, which it did not create; give the database file",
-                row.table().name()
-            );
-            return Err(ReplicateError::new(ErrorKind::Failed, "diff", message));
+            let table = row.table().name();
+            let cause = format!("the log has rows of table {table:?}, which it did not create");
+            return Err(Fault::failed(cause).at(table, None).advise(Remedy::GiveDatabase));
         };
         record.clear();
         let changed = match row.values() {
@@ -145,12 +143,33 @@ impl Expected {
         self.filter.keeps(table)
     }
 
-    /// Visits a table's rows in rowid order, each with a value for every stored column.
-    pub(crate) fn for_each_row(
+    /// How a replica's header values differ from the source's.
+    pub(crate) fn compare_header(&self, held: HeaderValues) -> impl Iterator<Item = Difference> {
+        let fields = [
+            ("user_version", self.header.user_version, held.user_version),
+            ("application_id", self.header.application_id, held.application_id),
+        ];
+        fields.into_iter().filter_map(|(field, source, replica)| {
+            (source != replica).then_some(Difference::Header { field, source, replica })
+        })
+    }
+
+    /// How a replica's rows differ from the source's; `None` if they do not.
+    pub(crate) fn compare_rows(
         &self,
         table: &Table,
-        mut visit: impl FnMut(Rowid, &[Value<'_>]) -> Result<(), ReplicateError>,
-    ) -> Result<(), ReplicateError> {
+        mut held: impl HeldRows,
+    ) -> Result<Option<Difference>, Fault> {
+        let [mut missing, mut extra, mut changed]: [RowDifferences; 3] = Default::default();
+        let mut note = |verdict, rowid| {
+            match verdict {
+                Verdict::Same => {}
+                Verdict::Missing => missing.add(rowid),
+                Verdict::Extra => extra.add(rowid),
+                Verdict::Changed => changed.add(rowid),
+            }
+            Ok(())
+        };
         let mut select = self
             .store
             .prepare("SELECT id, record FROM rows WHERE key = ? ORDER BY id")
@@ -158,22 +177,25 @@ impl Expected {
         let mut rows = select.query([self.keys.get(table.name())]).map_err(scratch)?;
         while let Some(row) = rows.next().map_err(scratch)? {
             let bytes = row.get_ref(1).map_err(scratch)?.as_blob().map_err(scratch)?;
-            let mut values: Vec<_> = Record::parse(bytes).map_err(scratch)?.values().collect();
+            let record = Record::parse(bytes).map_err(scratch)?;
             let added =
-                table.columns().and_then(|columns| columns.get(values.len()..)).unwrap_or_default();
-            values.extend(added.iter().map(Column::value_in_older_rows));
-            visit(Rowid(row.get(0).map_err(scratch)?), &values)?;
+                table.columns().and_then(|columns| columns.get(record.len()..)).unwrap_or_default();
+            let values = record.values().chain(added.iter().map(Column::value_in_older_rows));
+            merge::meet(&mut held, Rowid(row.get(0).map_err(scratch)?), values, &mut note)?;
         }
-        Ok(())
+        merge::finish(&mut held, note)?;
+        let differs = missing.count + extra.count + changed.count > 0;
+        Ok(differs.then(|| Difference::Rows {
+            table: table.name().to_owned(),
+            missing,
+            extra,
+            changed,
+        }))
     }
 }
 
-fn scratch(cause: impl std::fmt::Display) -> ReplicateError {
-    ReplicateError::new(
-        ErrorKind::Failed,
-        "diff",
-        format!(
-            "cannot keep the source's rows in a scratch database: {cause}; set TMPDIR to a folder with room"
-        ),
-    )
+fn scratch(error: impl std::error::Error + Send + Sync + 'static) -> Fault {
+    Fault::failed(format_args!("cannot keep the source's rows in a scratch database: {error}"))
+        .advise("set TMPDIR to a folder with room")
+        .caused_by(error)
 }

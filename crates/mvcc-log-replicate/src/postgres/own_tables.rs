@@ -4,8 +4,9 @@ use mvcc_log_cdc::{HeaderValues, Position};
 
 use super::layout::quoted;
 use super::link::Link;
-use crate::net::{Fault, now};
-use crate::{ErrorKind, Selection, TargetState};
+use crate::error::Fault;
+use crate::target::now;
+use crate::{ErrorKind, Remedy, Selection, TargetState};
 
 const STATE: &str = "_mvcc_log_state";
 pub(super) const TABLES: &str = "_mvcc_log_tables";
@@ -54,8 +55,9 @@ pub(super) fn read(link: &mut Link) -> Result<Option<(TargetState, HeaderValues)
         Some(STATE) => {}
         Some(other) => {
             return Err(Fault::refused(format_args!(
-                "it holds other data (table {other:?}) and is no replica, so it is left as it is; choose another --schema"
-            )));
+                "it holds other data (table {other:?}) and is no replica, so it is left as it is"
+            ))
+            .advise(Remedy::OtherSchema));
         }
     }
     let rows = link.query(&format!("SELECT * FROM {}", link.qualified(STATE)), &[])?;
@@ -81,10 +83,8 @@ pub(super) fn read(link: &mut Link) -> Result<Option<(TargetState, HeaderValues)
         Some((state, header))
     });
     let damaged = || {
-        Fault::Message(
-            ErrorKind::Corrupt,
-            format!("{STATE} is damaged; drop the schema, and run again"),
-        )
+        Fault::new(ErrorKind::Corrupt, format_args!("{STATE} is damaged"))
+            .advise("drop the schema, and run again")
     };
     parsed.map(Some).ok_or_else(damaged)
 }

@@ -1,0 +1,79 @@
+use std::collections::BTreeSet;
+use std::{fmt, iter};
+
+use mvcc_log_cdc::{PatternError, TableFilter};
+
+/// The table patterns that a target was built with. They cannot change without a new snapshot.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Selection {
+    /// Patterns that include tables, sorted; all tables if there are none.
+    pub include: Vec<String>,
+    /// Patterns that exclude tables, sorted.
+    pub exclude: Vec<String>,
+    /// A selection that has to keep a table too, as with [`TableFilter::within`].
+    pub outer: Option<Box<Self>>,
+}
+
+impl Selection {
+    /// The patterns of a filter, and of those that it is within.
+    pub fn of(filter: &TableFilter) -> Self {
+        fn sorted<'a>(patterns: impl Iterator<Item = &'a str>) -> Vec<String> {
+            patterns.collect::<BTreeSet<_>>().into_iter().map(str::to_owned).collect()
+        }
+        let filters = iter::successors(Some(filter), |filter| filter.outer());
+        Self::from_lists(
+            filters.flat_map(|filter| [sorted(filter.included()), sorted(filter.excluded())]),
+        )
+    }
+
+    /// The filter with these patterns.
+    pub fn filter(&self) -> Result<TableFilter, PatternError> {
+        let own = TableFilter::new(&self.include, &self.exclude)?;
+        Ok(match &self.outer {
+            Some(outer) => own.within(outer.filter()?),
+            None => own,
+        })
+    }
+
+    /// The stored form: a JSON array of the included and the excluded patterns, then the same of each outer selection.
+    pub fn encode(&self) -> String {
+        serde_json::json!(self.lists().collect::<Vec<_>>()).to_string()
+    }
+
+    /// Reads the stored form.
+    pub fn parse(stored: &str) -> Option<Self> {
+        let lists: Vec<Vec<String>> = serde_json::from_str(stored).ok()?;
+        (!lists.is_empty() && lists.len().is_multiple_of(2)).then(|| Self::from_lists(lists))
+    }
+
+    /// Itself, and then each outer selection.
+    pub(crate) fn layers(&self) -> impl Iterator<Item = &Self> {
+        iter::successors(Some(self), |layer| layer.outer.as_deref())
+    }
+
+    /// Each layer's included and then its excluded patterns.
+    pub(crate) fn lists(&self) -> impl Iterator<Item = &Vec<String>> {
+        self.layers().flat_map(|layer| [&layer.include, &layer.exclude])
+    }
+
+    /// The reverse of [`lists`](Self::lists). A layer without patterns keeps every table, and is dropped.
+    pub(crate) fn from_lists(lists: impl IntoIterator<Item = Vec<String>>) -> Self {
+        let mut lists = lists.into_iter();
+        let layers: Vec<_> = iter::from_fn(|| lists.next().zip(lists.next()))
+            .filter(|(include, exclude)| !include.is_empty() || !exclude.is_empty())
+            .collect();
+        let innermost =
+            layers.into_iter().rfold(None, |outer: Option<Self>, (include, exclude)| {
+                Some(Self { include, exclude, outer: outer.map(Box::new) })
+            });
+        innermost.unwrap_or_default()
+    }
+}
+
+impl fmt::Display for Selection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "including {:?} and excluding {:?}", self.include, self.exclude)?;
+        self.outer.iter().try_for_each(|outer| write!(f, ", within a filter {outer}"))
+    }
+}
