@@ -1,7 +1,7 @@
 //! Keeps a target equal to a Turso database, with each source transaction applied exactly once.
 //!
 //! [`replicate`] drives any [`Target`]. [`Address`] opens the built-in ones, and [`lag`] and [`diff`] report on
-//! them.
+//! them. To test a target of your own, write transactions with a [`LogBuilder`].
 //!
 //! A run logs through `tracing`: rare events at `info` and each batch at `debug`, never a value, key or password.
 //!
@@ -37,6 +37,7 @@
 //! ```
 
 mod address;
+mod builder;
 mod compare;
 mod diff;
 mod error;
@@ -57,6 +58,7 @@ mod steps;
 mod target;
 
 pub use address::Address;
+pub use builder::{BuildError, LogBuilder};
 pub use compare::{Difference, RowDifferences};
 pub use diff::{DiffReport, diff};
 pub use error::{ErrorKind, ReplicateError};
