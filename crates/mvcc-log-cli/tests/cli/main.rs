@@ -3,7 +3,6 @@
 #[path = "../common/mod.rs"]
 mod common;
 
-mod batching;
 mod changes;
 mod convert;
 mod crashes;

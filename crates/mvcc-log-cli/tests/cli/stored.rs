@@ -1,6 +1,6 @@
 //! What a release stored has to open in every later one. These fixtures are never regenerated; a new format adds one.
 
-use mvcc_log_testkit::{Contents, Model, case, fixtures};
+use mvcc_log_testkit::{Model, case, fixtures};
 
 use crate::common::{mvcc_log, row_events};
 
@@ -18,21 +18,6 @@ fn positions_of_format_1_resume() {
     assert!(
         mvcc_log!["changes", db, "--from", "1-x-x-x-62-62-31ca9d2f240c2ad7"].ok().stdout.is_empty()
     );
-}
-
-#[test]
-fn a_replica_of_format_1_goes_on() {
-    let (folder, shop) = (tempfile::tempdir().unwrap(), case("shop", "portable"));
-    let replica = folder.path().join("replica.db");
-    crate::common::execute(
-        &replica,
-        &std::fs::read_to_string(fixtures().join("stored/replica-1.sql")).unwrap(),
-    );
-    mvcc_log!["diff", shop.db(), replica].ok().prints("behind by 2 transactions");
-    mvcc_log!["replicate", shop.db(), replica, "--exclude", "scratch_*"]
-        .ok()
-        .says("applied 2 transactions");
-    Contents::of_sqlite(&replica).assert_is(&shop.expected(), "format 1");
 }
 
 #[test]

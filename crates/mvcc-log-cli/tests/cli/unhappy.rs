@@ -144,6 +144,7 @@ fn the_source_is_never_a_target() {
     symlink(&source.db, &source.replica).unwrap();
     for target in [&source.db, &source.log, &source.replica, &source.db.with_extension("db-wal")] {
         mvcc_log!["replicate", source.db, target].fails(1, "a file of the source");
+        mvcc_log!["status", target, "--source", source.db].fails(1, "a file of the source");
     }
     assert_eq!(fs::read_dir(source.folder.path()).unwrap().count(), 3);
 }

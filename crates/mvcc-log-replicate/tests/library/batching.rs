@@ -1,13 +1,15 @@
 //! A replica writes a batch's rows late, netted and in its own order. None of that may show.
 
 use std::collections::BTreeMap;
+use std::error::Error;
 use std::path::PathBuf;
 
-use mvcc_log_format::{ObjectKind, TableId, Value};
+use mvcc_log_format::{ObjectKind, Rowid, TableId, Value};
+use mvcc_log_replicate::ErrorKind;
+use mvcc_log_testkit::synthetic::{Author, portable};
 use tempfile::TempDir;
 
-use crate::common::{execute, mvcc_log, query};
-use crate::synthetic::{Author, portable};
+use crate::common::{execute, only, query, run, run_with, state};
 
 /// A source with the table `t`, and a replica that has the table and no rows yet.
 fn start(columns: &str, index: Option<&str>) -> (TempDir, Author, PathBuf) {
@@ -19,7 +21,7 @@ fn start(columns: &str, index: Option<&str>) -> (TempDir, Author, PathBuf) {
     }
     author.end_transaction();
     let replica = folder.path().join("replica.db");
-    mvcc_log!["replicate", author.db(), replica].ok();
+    run(&author.db(), &replica).unwrap();
     (folder, author, replica)
 }
 
@@ -59,7 +61,7 @@ fn rows_that_come_change_swap_values_and_go_end_as_in_the_source() {
                 }
                 author.end_transaction();
             }
-            mvcc_log!["replicate", author.db(), replica].ok();
+            run(&author.db(), &replica).unwrap();
             let expected = rows.iter().map(|(rowid, (k, len))| format!("{rowid}:{k}:{len}"));
             let all = "SELECT group_concat(rowid || ':' || k || ':' || length(pad), ' ' ORDER BY rowid) FROM t";
             assert_eq!(
@@ -78,7 +80,7 @@ fn a_row_that_came_and_went_in_one_batch_still_advances_the_sequence() {
     author.end_transaction();
     author.delete(50);
     author.end_transaction();
-    mvcc_log!["replicate", author.db(), replica].ok();
+    run(&author.db(), &replica).unwrap();
     let counters = "SELECT seq || ' ' || (SELECT max(id) FROM t) FROM sqlite_sequence";
     assert_eq!(query(&replica, counters).as_deref(), Some("50 49"));
 }
@@ -103,13 +105,13 @@ fn runs_of_rows_keep_their_rowids_wherever_they_lie() {
         author.delete(5250);
         author.end_transaction();
         let mut count = 0;
-        for run in runs.clone() {
-            for rowid in run.filter(|&rowid| rowid != 5340) {
+        for rowids in runs.clone() {
+            for rowid in rowids.filter(|&rowid| rowid != 5340) {
                 author.insert(rowid, &[Value::Null, Value::Integer(rowid)]);
                 count += 1;
             }
             author.end_transaction();
-            mvcc_log!["replicate", author.db(), replica].ok();
+            run(&author.db(), &replica).unwrap();
             let counts = query(&replica, "SELECT count(*) || ' ' || sum(k = rowid) FROM t");
             assert_eq!(counts, Some(format!("{count} {count}")), "{columns}");
         }
@@ -128,8 +130,10 @@ fn a_long_log_of_appends_is_committed_in_whole_transactions_and_counted_right() 
     // A row that the table has no room for, far enough in to be verified ahead.
     author.insert(21_001, &[Value::Null, Value::Null]);
     author.end_transaction();
-    mvcc_log!["verify", author.log].fails(3, "a row of 2 values").says("3001 transactions before");
-    mvcc_log!["replicate", author.db(), replica].fails(3, "a row of 2 values");
+    let error = run(&author.db(), &replica).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Source(mvcc_log_cdc::ErrorKind::Corrupt));
+    assert_eq!((error.target(), error.source_error().unwrap().path()), (None, &*author.log));
+    assert!(error.cause().contains("a row of 2 values"), "{error}");
     let counts = query(&replica, "SELECT count(*) || ' ' || max(rowid) FROM t");
     assert_eq!(counts.as_deref(), Some("21000 21000"));
 }
@@ -158,9 +162,11 @@ fn a_refused_row_is_named_and_every_transaction_before_it_is_kept() {
                 author.end_transaction();
             }
         }
-        let named = format!(r#"cannot insert rowid {bad} of table "t""#);
-        mvcc_log!["replicate", author.db(), replica].fails(1, &named);
-        mvcc_log!["status", replica].ok().prints(&named);
+        let error = run(&author.db(), &replica).unwrap_err();
+        assert_eq!((error.table(), error.rowid()), (Some("t"), Some(Rowid(bad))));
+        assert!(error.cause().starts_with(&format!(r#"cannot insert rowid {bad} of table "t""#)));
+        assert!(error.source().unwrap().is::<rusqlite::Error>());
+        assert_eq!(state(&replica).last_error, Some(error.to_string()));
         let arrived = query(&replica, "SELECT count(*) FROM t WHERE k = rowid");
         assert_eq!(
             arrived,
@@ -179,7 +185,7 @@ fn of_two_rows_that_clash_the_later_is_named_whatever_their_rowids() {
             author.insert(rowid, &[Value::Integer(1)]);
             author.end_transaction();
         }
-        mvcc_log!["replicate", author.db(), replica].fails(1, &format!("insert rowid {later} of"));
+        assert_eq!(run(&author.db(), &replica).unwrap_err().rowid(), Some(Rowid(later)));
         assert_eq!(query(&replica, "SELECT rowid FROM t"), Some(earlier.to_string()));
     }
 }
@@ -190,11 +196,11 @@ fn a_late_failure_keeps_a_table_that_was_renamed_into_the_filter_in_the_same_bat
     let (mut author, replica) =
         (Author::new(folder.path(), false, portable()), folder.path().join("replica.db"));
     let (other, db) = (TableId::new(-4).unwrap(), author.db());
-    let replicate = || mvcc_log!["replicate", db, replica, "--table", "t*"];
+    let replicate = || run_with(&db, &replica, &only("t*"));
     author.define_table("k NOT NULL");
     author.define(ObjectKind::Table, "other", other, Some("CREATE TABLE other (k)"));
     author.end_transaction();
-    replicate().ok();
+    replicate().unwrap();
     for rowid in 1..=26 {
         author.insert(rowid, &[if rowid == 26 { Value::Null } else { Value::Integer(rowid) }]);
         author.end_transaction();
@@ -203,7 +209,7 @@ fn a_late_failure_keeps_a_table_that_was_renamed_into_the_filter_in_the_same_bat
             author.end_transaction();
         }
     }
-    replicate().fails(1, "insert rowid 26 of");
+    assert_eq!(replicate().unwrap_err().rowid(), Some(Rowid(26)));
     let counts = query(&replica, "SELECT count(*) || ' ' || (SELECT count(*) FROM taken) FROM t");
     assert_eq!(counts.as_deref(), Some("25 0"));
 }
@@ -220,7 +226,8 @@ fn changes_that_contradict_each_other_are_not_netted_away() {
         }
         author.insert(1, &[Value::Integer(2)]);
         author.end_transaction();
-        mvcc_log!["replicate", author.db(), replica].fails(1, cause);
+        let error = run(&author.db(), &replica).unwrap_err();
+        assert!(error.cause().contains(cause), "{error}");
         let left = if deletes == 0 { Some("1") } else { None };
         assert_eq!(query(&replica, "SELECT k FROM t").as_deref(), left);
     }

@@ -1,0 +1,9 @@
+//! The library on SQLite replicas. The command line's suite kills processes, and has the real servers.
+
+mod batching;
+mod builder;
+mod common;
+mod guards;
+mod replica;
+mod rivals;
+mod selection;
