@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use mvcc_log_cdc::{Source, StreamOptions};
 use mvcc_log_format::{ObjectKind, TableId, Value};
 use mvcc_log_replicate::{ReplicateOptions, SqliteTarget, replicate};
-use mvcc_log_testkit::{Contents, Model};
+use mvcc_log_testkit::{Contents, Model, wait};
 
 use crate::common::{Invocation, eventually, mvcc_log, query};
 use crate::synthetic::{Author, Growing, database_by_sqlite, portable};
@@ -96,28 +96,24 @@ fn two_hundred_kills_lose_and_double_nothing() {
             .spawn()
             .unwrap()
     };
-    let timer = Instant::now();
+
     assert!(start().wait().unwrap().success());
-    let (mut longest, end) = (timer.elapsed() / 2, check(&replica, &states));
+    let end = check(&replica, &states);
+    let files = ["db", "db-wal", "db-shm"].map(|extension| replica.with_extension(extension));
 
     let (mut rng, mut kills, mut stops) =
         (fastrand::Rng::with_seed(5), 0, std::collections::HashSet::new());
     let mut position = end.clone();
     while kills < 200 {
         if position == end {
-            ["db", "db-wal", "db-shm"].into_iter().for_each(|extension| {
-                drop(std::fs::remove_file(replica.with_extension(extension)))
-            });
+            files.iter().for_each(|file| drop(std::fs::remove_file(file)));
         }
         let mut child = start();
-        std::thread::sleep(longest.mul_f64(rng.f64()));
+        wait::file_changes(&files, rng.usize(1..30), || child.try_wait().unwrap().is_some());
         child.kill().unwrap();
         match child.wait().unwrap().code() {
             None => kills += 1,
-            Some(code) => {
-                assert_eq!(code, 0);
-                longest = longest.mul_f64(0.98);
-            }
+            Some(code) => assert_eq!(code, 0),
         }
         position = check(&replica, &states);
         stops.insert(position.clone());

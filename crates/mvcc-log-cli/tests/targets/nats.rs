@@ -20,7 +20,9 @@ fn stop_midway(server: &Nats, source: &Written, options: &[&str]) {
     let (proxy, before) =
         (Proxy::start(server.port, Nats::WRITE, 50, Then::Down), server.last_sequence("S"));
     Nats::replicate_at(proxy.port, &source.engine.db, "S").args(options).run().exits(1);
-    assert!((before + 40..before + 60).contains(&server.last_sequence("S")));
+    eventually("the messages to be stored", || {
+        (before + 40..before + 60).contains(&server.last_sequence("S"))
+    });
 }
 
 fn gaps(server: &Nats) -> usize {

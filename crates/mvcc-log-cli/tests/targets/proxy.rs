@@ -4,7 +4,6 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::time::Duration;
 
 /// What follows the request whose answer is lost.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,33 +18,50 @@ pub(crate) enum Then {
 
 pub(crate) struct Proxy {
     pub(crate) port: u16,
-    cuts: Arc<AtomicUsize>,
+    counts: Arc<Counts>,
+}
+
+#[derive(Default)]
+struct Counts {
+    cuts: AtomicUsize,
+    sent_bytes: AtomicUsize,
 }
 
 impl Proxy {
-    /// The server gets a connection's requests up to the `count`th that has `needle`, and its answer is lost.
+    /// The server gets a connection's requests up to the `count`th that has `needle`, and its answer is lost. An
+    /// empty needle counts bytes.
     pub(crate) fn start(server_port: u16, needle: &'static str, count: usize, then: Then) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let proxy = Self { port: listener.local_addr().unwrap().port(), cuts: Arc::default() };
-        let cuts = proxy.cuts.clone();
+        let proxy = Self { port: listener.local_addr().unwrap().port(), counts: Arc::default() };
+        let counts = proxy.counts.clone();
         std::thread::spawn(move || {
             for client in listener
                 .incoming()
                 .flatten()
-                .filter(|_| then != Then::Down || cuts.load(SeqCst) == 0)
+                .filter(|_| then != Then::Down || counts.cuts.load(SeqCst) == 0)
             {
-                let (server, cuts) =
-                    (TcpStream::connect(("127.0.0.1", server_port)).unwrap(), cuts.clone());
+                let Ok(server) = TcpStream::connect(("127.0.0.1", server_port)) else { continue };
+                let counts = counts.clone();
                 std::thread::spawn(move || {
-                    relay(&client, &server, needle.as_bytes(), count, then, &cuts)
+                    relay(&client, &server, needle.as_bytes(), count, then, &counts)
                 });
             }
         });
         proxy
     }
 
+    /// Loses nothing.
+    pub(crate) fn counting(server_port: u16) -> Self {
+        Self::start(server_port, "", usize::MAX, Then::Again)
+    }
+
     pub(crate) fn cuts(&self) -> usize {
-        self.cuts.load(SeqCst)
+        self.counts.cuts.load(SeqCst)
+    }
+
+    /// How many bytes of requests it has seen.
+    pub(crate) fn sent_bytes(&self) -> usize {
+        self.counts.sent_bytes.load(SeqCst)
     }
 }
 
@@ -55,7 +71,7 @@ fn relay(
     needle: &[u8],
     mut left: usize,
     then: Then,
-    cuts: &AtomicUsize,
+    counts: &Counts,
 ) {
     let is_muted = &AtomicBool::new(false);
     let _ = (client.set_nodelay(true), server.set_nodelay(true));
@@ -67,6 +83,9 @@ fn relay(
                     break;
                 }
             }
+            if !(is_muted.load(SeqCst) && then == Then::Silence) {
+                let _ = client.shutdown(Shutdown::Both);
+            }
         });
         let mut buffer = vec![0; 1 << 20];
         while let Ok(len @ 1..) = client.read(&mut buffer) {
@@ -76,16 +95,16 @@ fn relay(
             let hits: Vec<_> = (0..len).filter(|&at| buffer[at..len].starts_with(needle)).collect();
             is_muted.store(hits.len() >= left, SeqCst);
             let _ = server.write_all(&buffer[..hits.get(left).copied().unwrap_or(len)]);
+            counts.sent_bytes.fetch_add(len, SeqCst);
             left = left.saturating_sub(hits.len());
             if left == 0 {
-                // Time for the server to act on it.
-                std::thread::sleep(Duration::from_millis(200));
-                cuts.fetch_add(1, SeqCst);
+                counts.cuts.fetch_add(1, SeqCst);
                 if then != Then::Silence {
                     break;
                 }
             }
         }
-        let _ = (client.shutdown(Shutdown::Both), server.shutdown(Shutdown::Both));
+        // The server acts on what it has got and then hangs up. Only then is the client cut off.
+        let _ = server.shutdown(Shutdown::Write);
     });
 }

@@ -1,8 +1,5 @@
 //! The promises that every target keeps.
 
-use std::thread::sleep;
-use std::time::Duration;
-
 use mvcc_log_testkit::{Workload, case, corpus, crashed};
 
 use crate::common::eventually;
@@ -118,8 +115,7 @@ pub(crate) fn kills_lose_and_double_nothing<S: Sink>() {
     let (expected, mut source) =
         (written.engine.contents(), Growing::of(written.engine.db.clone()));
     while source.grow(2) {
-        let follower = sink.replicate(&source.db, "r").arg("--follow").spawn();
-        sleep(Duration::from_millis(random.u64(10..200)));
+        let follower = sink.follow_partway(&source.db, "r", &mut random);
         assert!(follower.kill(), "the follower ended by itself");
     }
     sink.replicate(&source.db, "r").ok();
@@ -132,11 +128,14 @@ pub(crate) fn server_restarts_lose_and_double_nothing<S: Served>() {
     let (expected, mut source) =
         (written.engine.contents(), Growing::of(written.engine.db.clone()));
     source.grow(1);
-    let mut follower = sink.replicate(&source.db, "r").arg("--follow").spawn();
-    for pause in [0, 40, 120] {
+    let proxy = Proxy::counting(sink.port());
+    let mut follower = S::replicate_at(proxy.port, &source.db, "r").arg("--follow").spawn();
+    // Before a batch, at its first request, and among its rows.
+    for bytes in [0, 1, 20_000] {
         sink.await_end(&source.db, "r");
+        let goal = proxy.sent_bytes() + bytes;
         source.grow(9);
-        sleep(Duration::from_millis(pause));
+        eventually("the follower to write", || proxy.sent_bytes() >= goal);
         sink.crash_and_restart();
     }
     source.grow(usize::MAX);

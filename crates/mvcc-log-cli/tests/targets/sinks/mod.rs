@@ -6,12 +6,13 @@ mod postgres;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use mvcc_log_testkit::Contents;
+use mvcc_log_testkit::{Contents, wait};
 use serde_json::Value;
 use tempfile::TempDir;
 
 pub(crate) use self::nats::whole_transactions;
-use crate::common::{Invocation, eventually, execute, mvcc_log};
+use crate::common::{Invocation, Running, eventually, execute, mvcc_log};
+use crate::proxy::{Proxy, Then};
 
 pub(crate) type Tables = BTreeMap<String, BTreeMap<i64, Vec<Value>>>;
 
@@ -30,6 +31,9 @@ pub(crate) trait Sink: Sized {
     /// Fills a target with data that is no replica's, and returns a check that it is still just that.
     fn plant_other_data(&self, name: &str) -> impl Fn() -> bool;
 
+    /// Starts a follower, and returns it at a random point of its work, or when it has caught up.
+    fn follow_partway(&self, db: &Path, name: &str, random: &mut fastrand::Rng) -> Running;
+
     /// Checks, after a history without gaps, whatever else shows that nothing was lost or doubled.
     fn assert_exact(&self, name: &str, db: &Path, key: Option<&str>) {
         on(mvcc_log!["diff", db], self.target(name)).key(key).ok();
@@ -43,12 +47,14 @@ pub(crate) trait Sink: Sized {
         on(mvcc_log!["status", "--json", "--source", db], self.target(name))
     }
 
+    fn has_caught_up(&self, db: &Path, name: &str) -> bool {
+        let status = self.status(db, name).run();
+        status.code == Some(0) && status.json()["lag"]["transactions"] == 0
+    }
+
     #[track_caller]
     fn await_end(&self, db: &Path, name: &str) {
-        eventually("the target to catch up", || {
-            let status = self.status(db, name).run();
-            status.code == Some(0) && status.json()["lag"]["transactions"] == 0
-        });
+        eventually("the target to catch up", || self.has_caught_up(db, name));
     }
 
     #[track_caller]
@@ -73,6 +79,15 @@ pub(crate) trait Served: Sink {
 
     fn crash_and_restart(&mut self);
 
+    /// The follower is held up after a random number of bytes, from within its log-in to beyond a batch.
+    fn follow_until_held_up(&self, db: &Path, name: &str, random: &mut fastrand::Rng) -> Running {
+        let bytes = 2f64.powf(10.0 + 9.0 * random.f64()) as usize;
+        let proxy = Proxy::start(self.port(), "", bytes, Then::Silence);
+        let follower = Self::replicate_at(proxy.port, db, name).arg("--follow").spawn();
+        eventually("the follower to write", || proxy.cuts() > 0 || self.has_caught_up(db, name));
+        follower
+    }
+
     fn replicate_at(port: u16, db: &Path, name: &str) -> Invocation {
         on(mvcc_log!["replicate", db], Self::target_at(port, name)).args(Self::OPTIONS)
     }
@@ -91,6 +106,19 @@ impl Sink for Sqlite {
 
     fn target(&self, name: &str) -> Vec<String> {
         vec![self.0.path().join(name).display().to_string()]
+    }
+
+    fn follow_partway(&self, db: &Path, name: &str, random: &mut fastrand::Rng) -> Running {
+        let files =
+            ["", "-wal", "-shm"].map(|suffix| self.0.path().join(format!("{name}{suffix}")));
+        let follower = self.replicate(db, name).arg("--follow").spawn();
+        // Asking for the status takes longer than a batch, so most looks go to the files alone.
+        let mut looks = 0;
+        wait::file_changes(&files, random.usize(1..8), || {
+            looks += 1;
+            looks % 2000 == 0 && self.has_caught_up(db, name)
+        });
+        follower
     }
 
     fn tables(&self, name: &str) -> Tables {

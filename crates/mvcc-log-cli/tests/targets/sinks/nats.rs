@@ -4,7 +4,7 @@ use mvcc_log_testkit::{Model, parse_events};
 use serde_json::{Value, json};
 
 use super::{Served, Sink, Tables};
-use crate::common::mvcc_log;
+use crate::common::{Running, mvcc_log};
 use crate::servers::Nats;
 
 /// The events as a consumer keeps them: a gap voids the transaction that it interrupts.
@@ -28,6 +28,10 @@ impl Sink for Nats {
 
     fn target(&self, name: &str) -> Vec<String> {
         Self::target_at(self.port, name)
+    }
+
+    fn follow_partway(&self, db: &Path, name: &str, random: &mut fastrand::Rng) -> Running {
+        self.follow_until_held_up(db, name, random)
     }
 
     fn tables(&self, name: &str) -> Tables {

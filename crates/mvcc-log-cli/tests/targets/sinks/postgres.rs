@@ -1,4 +1,5 @@
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -6,6 +7,7 @@ use serde_json::{Value, json};
 use tokio_postgres::{Client, NoTls, SimpleQueryMessage};
 
 use super::{Served, Sink, Tables};
+use crate::common::Running;
 use crate::servers::Postgres;
 
 impl Sink for Postgres {
@@ -17,6 +19,10 @@ impl Sink for Postgres {
 
     fn target(&self, name: &str) -> Vec<String> {
         Self::target_at(self.port, name)
+    }
+
+    fn follow_partway(&self, db: &Path, name: &str, random: &mut fastrand::Rng) -> Running {
+        self.follow_until_held_up(db, name, random)
     }
 
     fn tables(&self, name: &str) -> Tables {
