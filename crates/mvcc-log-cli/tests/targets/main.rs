@@ -48,6 +48,8 @@ macro_rules! run_suite_on_server {
             lost_acknowledgements_lose_and_double_nothing,
             #[ignore = "needs a server"]
             a_silent_server_is_an_error,
+            #[ignore = "needs a server"]
+            the_log_tells_of_the_run_and_of_no_value,
         );
     };
 }
@@ -61,6 +63,7 @@ run_suite!(
     other_data_is_refused,
     a_newer_replicator_fences_the_older,
     replicators_that_start_together_double_nothing,
+    the_log_tells_of_the_run_and_of_no_value,
     #[ignore = "needs the engine"]
     random_workloads_with_gaps_arrive,
     #[ignore = "needs the engine"]

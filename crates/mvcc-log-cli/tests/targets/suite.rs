@@ -168,3 +168,16 @@ pub(crate) fn a_silent_server_is_an_error<S: Served>() {
     sink.replicate(&case.db(), "r").ok();
     sink.assert_exact("r", &case.db(), None);
 }
+
+pub(crate) fn the_log_tells_of_the_run_and_of_no_value<S: Sink>() {
+    let (sink, case) = (S::start(), case("shop", "portable"));
+    let log = sink.replicate(&case.db(), "detailed").arg("-vv").ok().stderr;
+    let usual = sink.replicate(&case.db(), "usual").ok().stderr;
+    for step in ["taking an epoch", "to a snapshot", "committed a batch"] {
+        assert!(log.contains(step) && !usual.contains(step), "{step}: {log}{usual}");
+    }
+    let rows = case.expected().tables.into_values().flat_map(|rows| rows.into_values());
+    let texts: Vec<_> =
+        rows.flatten().filter_map(|value| value.as_str().map(String::from)).collect();
+    assert!(!texts.is_empty() && !texts.iter().any(|text| log.contains(text)), "{texts:?}: {log}");
+}
