@@ -27,7 +27,8 @@
 
 mod convert;
 mod error;
-
+#[allow(dead_code)]
+mod hold;
 mod live;
 mod parts;
 mod prune;
