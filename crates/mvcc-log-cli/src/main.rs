@@ -4,12 +4,15 @@ mod advice;
 mod args;
 mod commands;
 mod exit;
+mod keeper;
 mod logging;
 mod output;
 mod progress;
 mod signals;
 mod target_args;
 mod text;
+#[allow(dead_code)]
+mod times;
 
 use std::process::ExitCode;
 

@@ -32,6 +32,9 @@ pub(crate) enum Command {
     Archive(archive::Archive),
     #[command(subcommand)]
     Ledger(ledger::Ledger),
+    #[cfg(unix)]
+    #[command(hide = true)]
+    Keeper(crate::keeper::Keeper),
     /// Print a shell's completion script.
     #[command(
         after_help = "Example:\n  mvcc-log completions bash > ~/.local/share/bash-completion/completions/mvcc-log"
@@ -55,6 +58,8 @@ impl Command {
             Self::Diff(command) => command.run(),
             Self::Archive(command) => command.run(),
             Self::Ledger(command) => command.run(),
+            #[cfg(unix)]
+            Self::Keeper(command) => command.run(),
             Self::Completions { shell } => {
                 // The generator panics on a closed pipe, so it writes to memory.
                 let (mut script, mut out) = (Vec::new(), output::stdout());

@@ -8,6 +8,8 @@ mod convert;
 mod crashes;
 mod follow;
 mod inspect;
+#[cfg(target_os = "linux")]
+mod keeper;
 mod ledger;
 mod limits;
 mod replicate;

@@ -1,0 +1,57 @@
+//! Runs a user's command so that it cannot outlive us.
+//!
+//! A process that is killed cannot clean up, so a second one, the keeper, stands between us and the command. It is this
+//! same program. All three stay in one process group, so the terminal treats the command as if it ran alone.
+
+#[cfg(unix)]
+mod family;
+#[cfg(unix)]
+mod inherit;
+#[cfg(unix)]
+mod unix;
+
+use std::process::ExitStatus;
+
+#[cfg(not(unix))]
+pub(crate) use self::elsewhere::{command, forward_signals};
+#[cfg(unix)]
+pub(crate) use self::unix::{Keeper, command, forward_signals};
+
+/// Ends this process as another one ended: with its exit code, or by its signal.
+pub(crate) fn exit_as(status: ExitStatus) -> ! {
+    #[cfg(unix)]
+    if let Some(signal) = std::os::unix::process::ExitStatusExt::signal(&status) {
+        use rustix::process::{Resource, Rlimit, setrlimit};
+        // A core file of ours could replace the command's, and would hold keys.
+        let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
+        // A container's first process cannot die of its own signal.
+        if std::process::id() != 1 {
+            let _ = signal_hook::low_level::emulate_default_handler(signal);
+        }
+        std::process::exit(128 + signal);
+    }
+    std::process::exit(status.code().unwrap_or(1))
+}
+
+/// Without Unix's signals there is no keeper, and the command runs directly.
+#[cfg(not(unix))]
+mod elsewhere {
+    use std::ffi::OsString;
+    use std::io;
+    use std::process::Command;
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicBool, AtomicU32};
+
+    pub(crate) fn command(words: &[OsString]) -> io::Result<Command> {
+        let (program, arguments) = words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+        let mut command = Command::new(program);
+        command.args(arguments);
+        Ok(command)
+    }
+
+    /// The console gives Ctrl-C to the command too, so we only have to outlive it.
+    pub(crate) fn forward_signals(_pid: Arc<AtomicU32>) -> io::Result<()> {
+        let is_seen = Arc::new(AtomicBool::new(false));
+        signal_hook::flag::register(signal_hook::consts::SIGINT, is_seen).map(drop)
+    }
+}

@@ -1,0 +1,155 @@
+//! Both ends of the way from us to the keeper.
+
+use std::ffi::{OsString, c_int};
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+use std::{env, io, thread};
+
+use anyhow::Result;
+use clap::Args;
+use rustix::process::{Pid, Signal, getpid, getsid, kill_process};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithOrigin;
+use signal_hook::low_level::emulate_default_handler;
+use signal_hook::low_level::siginfo::{Cause, Origin};
+
+use super::family::Family;
+use super::{exit_as, inherit};
+use crate::exit::Exit;
+use crate::logging;
+
+pub(super) const FORWARDED: [c_int; 6] = [SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2];
+/// Whoever signals this program by name hits both of its processes. Within this time, the two count as one.
+const ECHO: Duration = Duration::from_millis(250);
+
+/// A command that runs `words` under a keeper. The keeper ends as they do, once all that they started has ended.
+pub(crate) fn command(words: &[OsString]) -> io::Result<Command> {
+    let mut keeper = Command::new(env::current_exe()?);
+    keeper.args(["keeper", "--parent", &std::process::id().to_string(), "--"]).args(words);
+    inherit::keep_ignored_signals(&mut keeper);
+    Ok(keeper)
+}
+
+/// Passes signals on to the keeper with this id. While that is 0, they end this process as usual.
+pub(crate) fn forward_signals(pid: Arc<AtomicU32>) -> io::Result<()> {
+    let ignored = inherit::ignored_signals();
+    let mut signals = SignalsInfo::<WithOrigin>::new(FORWARDED)?;
+    thread::Builder::new().spawn(move || {
+        for origin in &mut signals {
+            match Pid::from_raw(pid.load(Ordering::SeqCst) as i32) {
+                None if ignored.contains(&origin.signal) => {}
+                // The second is for a container's first process, which cannot die of its own signal.
+                None if std::process::id() == 1 => std::process::exit(128 + origin.signal),
+                None => drop(emulate_default_handler(origin.signal)),
+                Some(_) if is_from_terminal(&origin) => {}
+                Some(keeper) => send(keeper, origin.signal),
+            }
+        }
+    })?;
+    Ok(())
+}
+
+/// Whether the terminal gave this signal to our whole process group. It tells only a session's leader of a hang-up.
+fn is_from_terminal(origin: &Origin) -> bool {
+    // macOS gives no cause, and names no sender for the terminal.
+    let is_kernels =
+        origin.cause == Cause::Kernel || cfg!(target_os = "macos") && origin.process.is_none();
+    is_kernels && !(origin.signal == SIGHUP && getsid(None) == Ok(getpid()))
+}
+
+pub(super) fn send(process: Pid, signal: c_int) {
+    if let Some(signal) = Signal::from_named_raw(signal) {
+        // It may have ended, or belong to another user by now.
+        let _ = kill_process(process, signal);
+    }
+}
+
+/// Run a command, and kill all of it if the process that started this one dies.
+#[derive(Args)]
+pub(crate) struct Keeper {
+    /// That process. Without it, this one plays that part, and starts a keeper.
+    #[arg(long)]
+    parent: Option<u32>,
+    /// The command and its arguments.
+    #[arg(last = true, required = true)]
+    words: Vec<OsString>,
+}
+
+impl Keeper {
+    pub(crate) fn run(self) -> Result<Exit> {
+        let Some(parent) = self.parent else {
+            let pid = Arc::new(AtomicU32::new(0));
+            super::forward_signals(pid.clone())?;
+            let mut keeper = super::command(&self.words)?.spawn()?;
+            pid.store(keeper.id(), Ordering::SeqCst);
+            exit_as(keeper.wait()?);
+        };
+        let is_orphaned = move || std::os::unix::process::parent_id() != parent;
+        let mut command = Command::new(&self.words[0]);
+        command.args(&self.words[1..]);
+        inherit::keep_ignored_signals(&mut command);
+        let mut signals = SignalsInfo::<WithOrigin>::new(FORWARDED.iter().chain(&[SIGCHLD]))?;
+        wake_when(is_orphaned)?;
+        anyhow::ensure!(
+            !is_orphaned(),
+            "process {parent} has ended, so its command is not started"
+        );
+        let mut family = Family::start(command).unwrap_or_else(|error| self.cannot_start(&error));
+
+        let mut last: Option<(Origin, Instant)> = None;
+        loop {
+            if is_orphaned() {
+                family.kill();
+                return Ok(Exit::Failed);
+            }
+            if let Some(status) = family.collect()? {
+                exit_as(status);
+            }
+            for origin in signals.wait().filter(|origin| origin.signal != SIGCHLD) {
+                if is_from_terminal(&origin) {
+                    family.signal_outside_our_group(origin.signal);
+                } else if !last.take().is_some_and(|(first, at)| {
+                    first.signal == origin.signal
+                        && first.process != origin.process
+                        && at.elapsed() < ECHO
+                }) {
+                    family.signal(origin.signal);
+                    last = Some((origin, Instant::now()));
+                }
+            }
+        }
+    }
+
+    /// Exits with the code that a shell would give.
+    fn cannot_start(&self, error: &io::Error) -> ! {
+        let (code, step) = match error.kind() {
+            io::ErrorKind::NotFound => {
+                (127, "check its name and PATH, and give its arguments as separate words")
+            }
+            _ => (126, "check that it is a program and may be run"),
+        };
+        let program = self.words[0].display();
+        logging::say(tracing::Level::ERROR, &format!("cannot start {program}: {error}; {step}"));
+        std::process::exit(code)
+    }
+}
+
+/// Has SIGCHLD sent to this process when its parent has died. It may come at other times too.
+#[cfg(target_os = "linux")]
+fn wake_when(_is_orphaned: impl Fn() -> bool) -> io::Result<()> {
+    Ok(rustix::process::set_parent_process_death_signal(Some(Signal::CHILD))?)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn wake_when(is_orphaned: impl Fn() -> bool + Send + 'static) -> io::Result<()> {
+    let watch = move || {
+        while !is_orphaned() {
+            thread::sleep(Duration::from_millis(100));
+        }
+        send(getpid(), SIGCHLD);
+    };
+    thread::Builder::new().spawn(watch).map(drop)
+}
