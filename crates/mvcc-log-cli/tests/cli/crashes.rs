@@ -99,7 +99,8 @@ fn two_hundred_kills_lose_and_double_nothing() {
 
     assert!(start().wait().unwrap().success());
     let end = check(&replica, &states);
-    let files = ["db", "db-wal", "db-shm"].map(|extension| replica.with_extension(extension));
+    let files =
+        ["db", "db-journal", "db-wal", "db-shm"].map(|extension| replica.with_extension(extension));
 
     let (mut rng, mut kills, mut stops) =
         (fastrand::Rng::with_seed(5), 0, std::collections::HashSet::new());
@@ -108,8 +109,10 @@ fn two_hundred_kills_lose_and_double_nothing() {
         if position == end {
             files.iter().for_each(|file| drop(std::fs::remove_file(file)));
         }
+        // A first load is over after a few changes.
+        let changes = if position == end { rng.usize(1..8) } else { rng.usize(1..30) };
         let mut child = start();
-        wait::file_changes(&files, rng.usize(1..30), || child.try_wait().unwrap().is_some());
+        wait::file_changes(&files, changes, || child.try_wait().unwrap().is_some());
         child.kill().unwrap();
         match child.wait().unwrap().code() {
             None => kills += 1,

@@ -4,6 +4,7 @@ mod adapt;
 mod backlog;
 mod compare;
 mod fault;
+mod first_load;
 mod held;
 mod objects;
 mod own_tables;
@@ -51,6 +52,10 @@ impl SqliteTarget {
             return Ok(None);
         }
         let db = self.session.insert(Session::open(&self.path, false)?).db();
+        if first_load::is_under_way(db)? {
+            self.session = None;
+            return Ok(None);
+        }
         db.execute_batch("BEGIN")?;
         let state = own_tables::read(db)?;
         self.fence.position = state.as_ref().map(|state| state.position);
@@ -79,7 +84,7 @@ impl SqliteTarget {
                 Claim::Held => {}
                 Claim::Fenced => return Err(Fault::fenced()),
                 Claim::Moved => {
-                    session.db().execute_batch("COMMIT")?;
+                    session.commit()?;
                     self.fence.confirm();
                     return Err(Fault::moved());
                 }
@@ -90,9 +95,9 @@ impl SqliteTarget {
 
     fn try_commit(&mut self, position: &Position, context: &Context) -> Result<(), Fault> {
         self.begin(context)?.finish()?;
-        let Some(session) = &self.session else { return Ok(()) };
+        let Some(session) = &mut self.session else { return Ok(()) };
         self.fence.record(session.db(), position, &context.selection)?;
-        session.db().execute_batch("COMMIT")?;
+        session.commit()?;
         self.fence.confirm();
         self.fence.position = Some(*position);
         Ok(())

@@ -2,28 +2,28 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use mvcc_log_cdc::{HeaderValues, RowAction, RowChange, Rowid, Table, Transaction};
 use rusqlite::config::DbConfig;
-use rusqlite::{Connection, ErrorCode, OpenFlags};
+use rusqlite::{Connection, OpenFlags};
 
 use super::fault::unreachable_path;
 use super::rows::Row;
 use super::writers::{CACHED_STATEMENTS, Writers};
-use super::{objects, reconcile, schema};
+use super::{first_load, objects, reconcile, schema};
 use crate::error::Fault;
 use crate::steps::Steps;
 use crate::{Context, Event};
 
-const LOCK_WAIT: Duration = Duration::from_secs(5);
-const LOCK_RETRY: Duration = Duration::from_millis(2);
+pub(super) const LOCK_WAIT: Duration = Duration::from_secs(5);
 
 pub(super) struct Session {
     db: Connection,
     writers: Writers,
     /// An encrypted source's data must stay out of SQLite's temporary files.
     is_confidential: bool,
+    is_first_load: bool,
     events: Vec<Event>,
 }
 
@@ -44,7 +44,13 @@ impl Session {
         db.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_TRIGGER, false)?;
         db.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_FKEY, false)?;
         db.execute_batch("PRAGMA ignore_check_constraints = ON")?;
-        Ok(Self { db, writers: Writers::default(), is_confidential: false, events: Vec::new() })
+        Ok(Self {
+            db,
+            writers: Writers::default(),
+            is_confidential: false,
+            is_first_load: false,
+            events: Vec::new(),
+        })
     }
 
     #[inline]
@@ -56,14 +62,30 @@ impl Session {
         self.is_confidential = context.source_is_encrypted;
         let db = &self.db;
         if db.total_changes() == 0 {
-            set_up_if_new(db)?;
+            first_load::finish(db)?;
+            self.is_first_load = first_load::prepare(db)?;
             db.execute_batch("PRAGMA synchronous = FULL; PRAGMA cache_size = -8192; PRAGMA journal_size_limit = 67108864")?;
             if self.is_confidential {
                 db.execute_batch("PRAGMA temp_store = MEMORY")?;
             }
         }
         db.execute_batch("BEGIN IMMEDIATE")?;
+
         self.writers.check_schema(db)
+    }
+
+    pub(super) fn commit(&mut self) -> Result<(), Fault> {
+        if self.is_first_load {
+            first_load::mark(&self.db)?;
+        }
+        self.db.execute_batch("COMMIT")?;
+        // The commit stands whatever becomes of this, and the next run that writes tries again.
+        if std::mem::take(&mut self.is_first_load)
+            && let Err(error) = first_load::finish(&self.db)
+        {
+            tracing::warn!(%error, "the new replica is not in WAL mode yet");
+        }
+        Ok(())
     }
 
     /// Writes the rows that wait. It has to come before a commit.
@@ -83,7 +105,7 @@ impl Session {
 
 impl Steps for Session {
     fn reconcile(&mut self, snapshot: &Transaction<'_>) -> Result<(), Fault> {
-        let Self { db, writers, is_confidential, events } = self;
+        let Self { db, writers, is_confidential, events, .. } = self;
         reconcile::apply_snapshot(db, writers, snapshot, *is_confidential, events)
     }
 
@@ -138,24 +160,4 @@ pub(super) fn read_header(db: &Connection) -> rusqlite::Result<HeaderValues> {
     let mut header = HeaderValues::default();
     (header.user_version, header.application_id) = (read("user_version")?, read("application_id")?);
     Ok(header)
-}
-
-/// Puts a new file in WAL mode, which lets others read while we write. A user's later choice of mode stands.
-fn set_up_if_new(db: &Connection) -> rusqlite::Result<()> {
-    let deadline = Instant::now() + LOCK_WAIT;
-    while db.query_row("PRAGMA page_count", [], |row| row.get::<_, i64>(0))? == 0 {
-        // Twice the usual page halves the system calls of a large batch, and a small one still writes little.
-        match db.execute_batch("PRAGMA page_size = 8192; PRAGMA journal_mode = WAL") {
-            // The switch asks for the write lock while it holds a read lock. Waiting could deadlock then, so SQLite
-            // skips the busy timeout and fails at once if another replicator is making the same switch.
-            Err(error)
-                if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy)
-                    && Instant::now() < deadline =>
-            {
-                std::thread::sleep(LOCK_RETRY);
-            }
-            done => return done,
-        }
-    }
-    Ok(())
 }

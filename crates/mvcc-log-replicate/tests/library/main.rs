@@ -3,6 +3,7 @@
 mod batching;
 mod builder;
 mod common;
+mod first_load;
 mod guards;
 mod replica;
 mod rivals;
