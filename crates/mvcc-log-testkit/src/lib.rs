@@ -1,12 +1,13 @@
 //! What the workspace's tests share: engine-written fixtures with their right answers, a strict model that folds
 //! events, random workloads, and a handle on the real engine. It judges the product, so its answers use none of it
-//! beyond the frame layout. Only [`synthetic`] uses the writer, to make inputs.
+//! beyond the frame layout. Only [`synthetic`] and [`simulated`] use the writer, to make inputs.
 
 mod contents;
 mod corpus;
 mod engine;
 pub mod logs;
 mod model;
+pub mod simulated;
 pub mod synthetic;
 pub mod wait;
 mod workload;
