@@ -82,6 +82,9 @@ fn target_remedy(remedy: &TargetRemedy) -> String {
         TargetRemedy::SameFilterOrResync => {
             "give the same --table and --exclude, or change them with --resync"
         }
+        TargetRemedy::SameSourceOrResync => {
+            "give the source or --source-name that it has, or replace its rows with this source's with --resync"
+        }
         TargetRemedy::CheckFilter => "check the pattern of --table",
         TargetRemedy::ReplicateFirst => "run `mvcc-log replicate` first",
         TargetRemedy::MeasureLag => "use `mvcc-log status`",

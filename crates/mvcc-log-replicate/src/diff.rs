@@ -5,7 +5,8 @@ use mvcc_log_cdc::{Position, Source, StreamOptions};
 use crate::compare::Expected;
 use crate::error::Fault;
 use crate::{
-    Address, Difference, ErrorKind, Lag, Remedy, ReplicateError, Selection, check_separate, lag,
+    Address, Difference, ErrorKind, Lag, Remedy, ReplicateError, Selection, check_separate,
+    check_source, lag,
 };
 
 /// What [`diff`] found.
@@ -49,6 +50,8 @@ fn compare(
     options.filter = options.filter.within(state.selection.filter().map_err(Fault::refused)?);
     let lag = lag(source, state.position, &options)?;
     if let Lag::Gap(reason) = &lag {
+        let name = state.origin.as_ref().and_then(|origin| origin.name.as_deref());
+        check_source(source, name, address, &state, &options)?;
         let cause = format!(
             "it is behind a checkpoint, so the source no longer shows its position ({reason})"
         );

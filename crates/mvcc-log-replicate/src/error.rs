@@ -213,6 +213,12 @@ impl Fault {
     }
 }
 
+impl From<ReplicateError> for Fault {
+    fn from(error: ReplicateError) -> Self {
+        Self(error)
+    }
+}
+
 impl From<CdcError> for Fault {
     #[cold]
     fn from(error: CdcError) -> Self {

@@ -17,7 +17,7 @@
 //! - Source transactions are batched but never split: a target only ever shows a state that the source had.
 //! - A replicator takes a new epoch when it first has something to write, which fences any older one.
 //! - After a missed checkpoint the target is reconciled with a snapshot in one step. A source that was rewound or
-//!   replaced, and a target with other data, are refused with the target untouched.
+//!   replaced, another source, and a target with other data, are refused with the target untouched.
 //!
 //! # Example
 //!
@@ -47,6 +47,7 @@ mod merge;
 mod nats;
 #[cfg(any(feature = "nats", feature = "postgres"))]
 mod net;
+mod origin;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod remedy;
@@ -65,6 +66,7 @@ pub use error::{ErrorKind, ReplicateError};
 pub use event::Event;
 #[cfg(feature = "nats")]
 pub use nats::NatsAddress;
+pub use origin::{Origin, check_source};
 #[cfg(feature = "postgres")]
 pub use postgres::{OnBadValue, PostgresAddress};
 pub use remedy::Remedy;

@@ -41,6 +41,8 @@ pub enum Remedy {
     CheckReplicas,
     /// A step outside the program, such as freeing disk space.
     Other(Cow<'static, str>),
+    /// Give the source, or the source's name, that the target has on record, or resync to change it.
+    SameSourceOrResync,
 }
 
 impl From<&'static str> for Remedy {
@@ -61,7 +63,8 @@ impl fmt::Display for Remedy {
             Self::GiveDatabaseOrExclude => "give the database file, or exclude the table",
             Self::RenameOrExclude => "rename that object, or exclude the source's table",
             Self::SameFilterOrResync => "give the same patterns, or change them with a resync",
-            Self::CheckFilter => "check the patterns",
+            Self::SameSourceOrResync => "give the source or name that it has, or replace its rows with a resync",
+Self::CheckFilter => "check the patterns",
             Self::ReplicateFirst => "replicate to it first",
             Self::MeasureLag => "measure its lag instead",
             Self::OtherSchema => "choose another schema",

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use mvcc_log_cdc::{CdcError, Position, Source, Transaction};
 
 use crate::error::Fault;
-use crate::{Event, ReplicateError, Selection};
+use crate::{Event, Origin, ReplicateError, Selection};
 
 /// What a target has committed.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -21,12 +21,14 @@ pub struct TargetState {
     pub updated_at: Option<u64>,
     /// Why the latest run failed, if it did.
     pub last_error: Option<String>,
+    /// The [`Context::origin`] of the latest commit, if that was stored.
+    pub origin: Option<Origin>,
 }
 
 impl TargetState {
-    /// A state with no time and no error.
+    /// A state with no time, error or origin.
     pub fn new(position: Position, selection: Selection, epoch: u64) -> Self {
-        Self { position, selection, epoch, updated_at: None, last_error: None }
+        Self { position, selection, epoch, updated_at: None, last_error: None, origin: None }
     }
 }
 
@@ -48,6 +50,8 @@ pub struct Context {
     pub selection: Selection,
     /// Whether the source is encrypted, so that its data must stay out of temporary files.
     pub source_is_encrypted: bool,
+    /// To be stored with each commit, by a target that [`keeps_origin`](Target::keeps_origin).
+    pub origin: Origin,
 }
 
 /// Somewhere that changes go. It displays as its address, without any password.
@@ -107,6 +111,12 @@ pub trait Target: Display {
     /// Whether it holds the events themselves, not the tables that they lead to. It then starts from the oldest
     /// snapshot, and a table that is renamed into the filter comes without its older rows.
     fn is_event_stream(&self) -> bool {
+        false
+    }
+
+    /// Whether it stores [`Context::origin`] and gives it back in its state. Only then is another source refused, and
+    /// only then are the stored forms of custom types that version 0.1.0 wrote mended with a snapshot.
+    fn keeps_origin(&self) -> bool {
         false
     }
 

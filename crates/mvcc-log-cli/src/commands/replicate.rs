@@ -31,6 +31,9 @@ pub(crate) struct Replicate {
     /// Disregard the target's position, and make it equal to the source as that is now.
     #[arg(long)]
     resync: bool,
+    /// What the target knows the source by, in place of its path. Another source is refused.
+    #[arg(long, value_name = "NAME")]
+    source_name: Option<String>,
     #[command(flatten)]
     target: TargetArgs,
     #[command(flatten)]
@@ -51,6 +54,7 @@ impl Replicate {
         (source, options.stream) = self.reading.open(&self.source)?;
         (options.resync, options.stream.until, options.stream.filter) =
             (self.resync, self.until, filter);
+        options.source_name = self.source_name;
         self.follow.apply(&source, &mut options.stream)?;
         let address = self.writing.applied_to(self.target.address(Some(&source))?)?;
 

@@ -3,7 +3,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail};
 use clap::Args;
-use mvcc_log_replicate::{Lag, TargetState, lag};
+use mvcc_log_replicate::{Lag, TargetState, check_source, lag};
 use serde_json::json;
 
 use crate::args::{SourceArgs, WriterArgs};
@@ -21,6 +21,9 @@ pub(crate) struct Status {
     /// The source to measure the lag against.
     #[arg(long)]
     source: Option<PathBuf>,
+    /// The name that `replicate` is given for that source.
+    #[arg(long, value_name = "NAME", requires = "source")]
+    source_name: Option<String>,
     /// Print one JSON object.
     #[arg(long)]
     json: bool,
@@ -43,7 +46,8 @@ impl Status {
         };
         let measured = source.map(|(source, mut options)| {
             options.single_writer = self.writers.single_writer;
-            lag(&source, state.position, &options)
+            check_source(&source, self.source_name.as_deref(), &address, &state, &options)?;
+            anyhow::Ok(lag(&source, state.position, &options)?)
         });
         let lag = measured.as_ref().and_then(|measured| measured.as_ref().ok());
         if self.json {
@@ -65,6 +69,7 @@ fn as_json(state: &TargetState, lag: Option<&Lag>) -> serde_json::Value {
     json!({
         "position": state.position.to_string(),
         "commit_ts": state.position.commit_ts().0,
+        "source": state.origin.as_ref().map(|origin| json!({ "name": origin.name, "database": origin.database, "archive": origin.archive })),
         "epoch": state.epoch,
         "updated_at": state.updated_at,
         "table": state.selection.include,
@@ -86,6 +91,7 @@ fn as_text(state: &TargetState, lag: Option<&Lag>) -> Vec<String> {
     let facts = [
         ("position", Some(state.position.to_string())),
         ("commit_ts", Some(state.position.commit_ts().to_string())),
+        ("source", state.origin.as_ref().map(ToString::to_string).filter(|text| !text.is_empty())),
         ("updated", age.map(|age| format!("{} ago", indicatif::HumanDuration(age)))),
         ("table", patterns(&state.selection.include)),
         ("exclude", patterns(&state.selection.exclude)),

@@ -279,6 +279,9 @@ fn a_stored_stream_of_format_1_goes_on_and_a_newer_one_is_refused() {
     }
     server.replicate(&case.db(), "S").ok();
     server.assert_exact("S", &case.db(), None);
+    server
+        .replicate(&mvcc_log_testkit::case("checkpoint", "portable").db(), "S")
+        .fails(5, "--source-name");
     publish(&server, "S.commit", Some(r#"{"format":2}"#.into()), "{}".into());
     server.replicate(&case.db(), "S").fails(1, "newer");
 }

@@ -1,5 +1,5 @@
-//! What no event can carry, in the one message of a second stream: the epoch, the last error, and a position that moved
-//! without an event. It also outlives messages that limits have removed. Losing it costs at most a snapshot.
+//! What no event can carry, in the one message of a second stream: the epoch, the origin, the last error, and a position
+//! that moved without an event. It also outlives messages that limits have removed. Losing it costs at most a snapshot.
 
 use async_nats::HeaderMap;
 use async_nats::jetstream::stream::Config;
@@ -21,6 +21,8 @@ pub(super) struct Bookmark {
     pub(super) settled: Option<Settled>,
     pub(super) updated_at: Option<u64>,
     pub(super) last_error: Option<String>,
+    /// An encoded [`Origin`](crate::Origin).
+    pub(super) origin: Option<String>,
     /// Its sequence number in its own stream.
     #[serde(skip)]
     revision: u64,

@@ -29,7 +29,7 @@ use self::subjects::Subjects;
 use self::tail::Tail;
 use crate::error::Fault;
 use crate::net::Server;
-use crate::{Context, ErrorKind, Event, Remedy, ReplicateError, Target, TargetState};
+use crate::{Context, ErrorKind, Event, Origin, Remedy, ReplicateError, Target, TargetState};
 
 /// Time for a fenced replicator to notice, or for messages that are still on their way to land.
 const SETTLING_TIME: Duration = Duration::from_millis(200);
@@ -87,6 +87,7 @@ impl NatsTarget {
         Ok(tail.position.zip(tail.options.as_ref()).map(|(position, options)| {
             let mut state = TargetState::new(position, options.selection(), self.seen_epoch);
             (state.updated_at, state.last_error) = (bookmark.updated_at, bookmark.last_error);
+            state.origin = bookmark.origin.as_deref().and_then(Origin::parse);
             state
         }))
     }
@@ -123,6 +124,10 @@ impl NatsTarget {
             let epoch = self.epoch.unwrap_or(bookmark.epoch + 1);
             bookmark.check_held_by(epoch)?;
             bookmark.epoch = epoch;
+            // Events show before the first commit, and a run may stop between the two.
+            if info.state.last_sequence == 0 {
+                bookmark.origin = Some(context.origin.encode());
+            }
             // It may be left from a stream that was deleted.
             bookmark
                 .settled
@@ -191,7 +196,7 @@ impl Target for NatsTarget {
     }
 
     fn commit(&mut self, position: &Position, context: &Context) -> Result<(), ReplicateError> {
-        self.write(context, |publisher| publisher.commit(*position))
+        self.write(context, |publisher| publisher.commit(*position, &context.origin))
     }
 
     /// What was published stays, and the next `state` finds it.
@@ -224,6 +229,10 @@ impl Target for NatsTarget {
 
     fn needs_snapshot(&self) -> bool {
         self.seen_tail.needs_snapshot() || self.dead_end.as_ref() == Some(&self.seen_tail)
+    }
+
+    fn keeps_origin(&self) -> bool {
+        true
     }
 
     fn is_event_stream(&self) -> bool {

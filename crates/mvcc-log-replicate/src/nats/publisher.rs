@@ -11,6 +11,7 @@ use super::mark::{self, FORMAT, Mark, Options, Part, StoredPosition, chained};
 use super::subjects::Subjects;
 use super::tail::{Ending, Tail};
 use super::window::{HEADER_OVERHEAD, Window};
+use crate::Origin;
 use crate::error::Fault;
 use crate::target::now;
 
@@ -160,7 +161,7 @@ impl Publisher {
         self.window.send(&self.link, self.tail.sequence, subject, mark, event)
     }
 
-    pub(super) fn commit(&mut self, position: Position) -> Result<(), Fault> {
+    pub(super) fn commit(&mut self, position: Position, origin: &Origin) -> Result<(), Fault> {
         self.window.drain(&self.link)?;
         (self.tail.position, self.messages_until_check) = (Some(position), 0);
         // A checkpoint can move the position while the rest of a transaction is still to come.
@@ -175,6 +176,7 @@ impl Publisher {
             bookmark.settled = settled.clone().or(bookmark.settled.take());
             (bookmark.epoch, bookmark.updated_at, bookmark.last_error) =
                 (self.epoch, Some(now()), None);
+            bookmark.origin = Some(origin.encode());
             Ok(())
         })
     }

@@ -1,14 +1,14 @@
 //! Drives a target from a stream: batching, restarts and what to do after each kind of failure.
 
 mod salvage;
+mod start;
 
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use mvcc_log_cdc::ErrorKind as SourceErrorKind;
 use mvcc_log_cdc::{
-    ChangeStream, OnGap, Position, SchemaChange, Source, Start, Step, StreamOptions, TableId,
-    Transaction,
+    ChangeStream, OnGap, Position, SchemaChange, Source, Step, StreamOptions, TableId, Transaction,
 };
 use tracing::{debug, info};
 
@@ -32,11 +32,18 @@ pub struct ReplicateOptions {
     pub resync: bool,
     /// While the source has more, a batch is committed after this long, or when the target asks. One second by default.
     pub batch_time: Duration,
+    /// What the target knows the source by, in place of its canonical path. At most 1,024 bytes.
+    pub source_name: Option<String>,
 }
 
 impl Default for ReplicateOptions {
     fn default() -> Self {
-        Self { stream: StreamOptions::new(), resync: false, batch_time: Duration::from_secs(1) }
+        Self {
+            stream: StreamOptions::new(),
+            resync: false,
+            batch_time: Duration::from_secs(1),
+            source_name: None,
+        }
     }
 }
 
@@ -68,7 +75,7 @@ pub fn replicate(
 ) -> Result<Summary, ReplicateError> {
     check_separate(source, target)?;
     let context =
-        Context { selection: Selection::of(&options.stream.filter), source_is_encrypted: false };
+        Context { selection: Selection::of(&options.stream.filter), ..Context::default() };
     let mut run = Run {
         source,
         target,
@@ -78,6 +85,7 @@ pub fn replicate(
         summary: Summary::default(),
         batch: Batch::default(),
         limit: None,
+        is_origin_stored: true,
     };
     run.options.stream.on_gap = OnGap::Snapshot;
     let (mut delay, mut restarts) = (FIRST_DELAY, 0);
@@ -147,6 +155,8 @@ struct Run<'a> {
     batch: Batch,
     /// An attempt ends as soon as its batch has this many transactions and can be committed.
     limit: Option<u64>,
+    /// Whether the target has the context's origin, or would not keep it.
+    is_origin_stored: bool,
 }
 
 impl Run<'_> {
@@ -187,7 +197,7 @@ impl Run<'_> {
                     self.target.gap(&reason, &self.context)?;
                 }
                 Step::Notice(notice) => (self.report)(Event::Source(notice)),
-                _ => self.commit()?,
+                _ => self.commit_when_caught_up()?,
             }
         }
         if self.batch.replay.is_some() && !self.is_stopped() {
@@ -197,50 +207,12 @@ impl Run<'_> {
                 .advise("check the source, and run again")
                 .about(&self.target));
         }
-        self.commit()?;
+        self.commit_when_caught_up()?;
         self.target.rollback();
         if had_error {
             self.target.record_error(None);
         }
         Ok(())
-    }
-
-    /// Where to start, and whether the target has an error on record.
-    fn start(&mut self) -> Result<(Start, bool), ReplicateError> {
-        let state = self.target.state()?;
-        self.summary.position = state.as_ref().map(|state| state.position);
-        let refuse = |cause: &str, remedy: Remedy| {
-            Err(Fault::refused(cause).advise(remedy).about(&self.target))
-        };
-        let start = match &state {
-            Some(state) if !self.options.resync && state.selection != self.context.selection => {
-                let cause = format!("it was built with a filter {}", state.selection);
-                return refuse(&cause, Remedy::SameFilterOrResync);
-            }
-            _ if self.target.needs_snapshot() && !self.source.has_snapshot() => {
-                let cause = "it can go on only with a snapshot, which a log by itself lacks";
-                return refuse(cause, Remedy::GiveDatabase);
-            }
-            Some(state) if !self.options.resync && self.target.needs_snapshot() => {
-                // Another history is still refused.
-                crate::lag(self.source, state.position, &self.options.stream)?;
-                Start::LatestSnapshot
-            }
-            Some(state) if !self.options.resync => Start::After(state.position),
-            _ if self.source.has_snapshot() && self.target.is_event_stream() && state.is_none() => {
-                Start::Snapshot
-            }
-            _ if self.source.has_snapshot() => Start::LatestSnapshot,
-            Some(_) => {
-                let cause = "a resync needs a snapshot, which a log by itself lacks";
-                return refuse(cause, Remedy::GiveDatabase);
-            }
-            None => {
-                (self.report)(Event::NoSnapshot);
-                Start::Log
-            }
-        };
-        Ok((start, state.is_some_and(|state| state.last_error.is_some())))
     }
 
     #[inline]
@@ -284,11 +256,19 @@ impl Run<'_> {
         let batch = std::mem::take(&mut self.batch);
         let elapsed = batch.started.map(|started| tracing::field::debug(started.elapsed()));
         debug!(transactions = batch.transactions, position = %end, elapsed, "committed a batch");
-        self.options.resync = false;
+        (self.options.resync, self.is_origin_stored) = (false, true);
         self.summary.transactions += batch.transactions;
         self.summary.position = Some(end);
         self.target.take_events().into_iter().for_each(&mut self.report);
         Ok(())
+    }
+
+    /// By now the source has shown the position to be its own, so a new origin is stored even with nothing to apply.
+    fn commit_when_caught_up(&mut self) -> Result<(), ReplicateError> {
+        if !self.is_origin_stored && !self.is_stopped() && !self.options.resync {
+            self.batch.end = self.batch.end.or(self.summary.position);
+        }
+        self.commit()
     }
 
     /// The tables that this transaction renames from outside the filter into it.

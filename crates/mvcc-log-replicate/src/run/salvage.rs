@@ -52,6 +52,7 @@ impl Run<'_> {
             summary: Summary::default(),
             batch: Batch::default(),
             limit: None,
+            is_origin_stored: true,
             source: self.source,
         };
         // Any other trouble only leaves the target further behind, and the first error is the one to report.

@@ -96,7 +96,7 @@ impl SqliteTarget {
     fn try_commit(&mut self, position: &Position, context: &Context) -> Result<(), Fault> {
         self.begin(context)?.finish()?;
         let Some(session) = &mut self.session else { return Ok(()) };
-        self.fence.record(session.db(), position, &context.selection)?;
+        self.fence.record(session.db(), position, context)?;
         session.commit()?;
         self.fence.confirm();
         self.fence.position = Some(*position);
@@ -146,6 +146,10 @@ impl Target for SqliteTarget {
 
     fn take_events(&mut self) -> Vec<Event> {
         self.session.as_mut().map(Session::take_events).unwrap_or_default()
+    }
+
+    fn keeps_origin(&self) -> bool {
+        true
     }
 
     /// SQLite follows a symbolic link, even to a file that is not there yet, and keeps its companions beside that.

@@ -7,12 +7,13 @@ use rusqlite::{Connection, OptionalExtension};
 use super::fault::damaged;
 use crate::error::Fault;
 use crate::target::{has_moved, now};
-use crate::{Selection, TargetState};
+use crate::{Context, Origin, Selection, TargetState};
 
 /// Every table and index that is ours starts with this.
 pub(super) const PREFIX: &str = "_mvcc_log_";
 const LEDGER: &str = "_mvcc_log_ledger";
-const FORMAT: i64 = 1;
+/// Format 1 has no origin. It becomes format 2 with its next commit.
+const FORMAT: i64 = 2;
 const INCARNATION: Incarnation = Incarnation(1);
 /// Only records of earlier epochs can be pruned, so a long run takes a new one this often.
 const COMMITS_PER_EPOCH: u32 = 16;
@@ -20,7 +21,7 @@ const COMMITS_PER_EPOCH: u32 = 16;
 const CREATE: &str = "
     CREATE TABLE _mvcc_log_state(
         id INTEGER PRIMARY KEY CHECK (id = 1), format INTEGER NOT NULL, position TEXT NOT NULL,
-        selection TEXT NOT NULL, epoch INTEGER NOT NULL, updated_at INTEGER NOT NULL, last_error TEXT);
+        selection TEXT NOT NULL, epoch INTEGER NOT NULL, updated_at INTEGER NOT NULL, last_error TEXT, origin TEXT);
     CREATE TABLE _mvcc_log_catalog(type TEXT NOT NULL, name TEXT NOT NULL, sql TEXT, left_out INTEGER NOT NULL)";
 
 /// Whether this replicator may write.
@@ -48,6 +49,8 @@ impl Fence {
         let stored = read(db)?;
         if stored.is_none() && !has_own_tables(db)? {
             db.execute_batch(CREATE)?;
+        } else if self.held.is_none() && !db.column_exists(None, "_mvcc_log_state", "origin")? {
+            db.execute_batch("ALTER TABLE _mvcc_log_state ADD COLUMN origin TEXT")?;
         }
         let (ledger, shard) = (Ledger::open(db, LEDGER)?, Json::string("replica"));
         let epoch =
@@ -72,7 +75,7 @@ impl Fence {
         &self,
         db: &Connection,
         position: &Position,
-        selection: &Selection,
+        context: &Context,
     ) -> Result<(), Fault> {
         let Some((ledger, binding)) = &self.current else {
             return Err(Fault::failed("no epoch is held"));
@@ -88,9 +91,10 @@ impl Fence {
             }
         }
         let mut put = db.prepare_cached(
-            "INSERT OR REPLACE INTO _mvcc_log_state VALUES(1, ?, ?, ?, ?, ?, NULL)",
+            "INSERT OR REPLACE INTO _mvcc_log_state VALUES(1, ?, ?, ?, ?, ?, NULL, ?)",
         )?;
-        put.execute((FORMAT, to, selection.encode(), binding.epoch.0, now()))?;
+        let (selection, origin) = (context.selection.encode(), context.origin.encode());
+        put.execute((FORMAT, to, selection, binding.epoch.0, now(), origin))?;
         Ok(())
     }
 
@@ -128,13 +132,11 @@ pub(super) fn read(db: &Connection) -> Result<Option<TargetState>, Fault> {
     }
     let damaged = |what: &str| damaged(format_args!("_mvcc_log_state {what}"));
     let mut select = db.prepare_cached(
-        "SELECT format, position, selection, epoch, updated_at, last_error FROM _mvcc_log_state",
+        "SELECT format, position, selection, epoch, updated_at, last_error, * FROM _mvcc_log_state",
     )?;
     let mut rows = select.query([])?;
     let row = rows.next()?.ok_or_else(|| damaged("is empty"))?;
-    if row.get(0) != Ok(FORMAT) {
-        return Err(Fault::newer_format());
-    }
+    let Ok(format @ 1..=FORMAT) = row.get(0) else { return Err(Fault::newer_format()) };
     let text = |index| row.get::<_, String>(index).ok();
     let position = text(1)
         .and_then(|text| text.parse().ok())
@@ -150,6 +152,10 @@ pub(super) fn read(db: &Connection) -> Result<Option<TargetState>, Fault> {
         number(3).ok_or_else(|| damaged("has no valid epoch"))?,
     );
     (state.updated_at, state.last_error) = (number(4), text(5));
+    if format > 1 {
+        let origin = row.get::<_, String>("origin").ok().and_then(|text| Origin::parse(&text));
+        state.origin = Some(origin.ok_or_else(|| damaged("has no valid origin"))?);
+    }
     Ok(Some(state))
 }
 

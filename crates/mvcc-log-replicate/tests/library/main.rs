@@ -5,6 +5,7 @@ mod builder;
 mod common;
 mod first_load;
 mod guards;
+mod origin;
 mod replica;
 mod rivals;
 mod selection;

@@ -245,4 +245,6 @@ fn a_replica_of_format_1_goes_on() {
     let events = run_with(&shop.db(), &replica, &filtered(filter(&[], &["scratch_*"]))).unwrap();
     assert_eq!(written_and_deleted(&events), None);
     Contents::of_sqlite(&replica).assert_is(&shop.expected(), "format 1");
+    let adopted = crate::common::state(&replica).origin.unwrap().database.unwrap();
+    assert_eq!(shop.db().canonicalize().unwrap(), std::path::Path::new(&adopted));
 }
