@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use mvcc_log_format::{TableId, is_reserved_name};
-use mvcc_log_history::schema::{SchemaEdit, SchemaEntry};
+use mvcc_log_history::{SchemaEntry, UnseenCheckpoint};
 use mvcc_log_reader::{TableUse, Transaction};
 
 use crate::carried::Carried;
@@ -68,6 +68,7 @@ pub(crate) struct Decoder {
     pub(crate) carried: Carried,
     /// `None` unless a passive checkpoint may be at work.
     pub(crate) doubt: Option<Doubt>,
+    pub(crate) unseen: Option<UnseenCheckpoint>,
     /// Counts what a plain frame does not name, instead of failing.
     pub(crate) tolerant: bool,
     pub(crate) key_memory: usize,
@@ -105,6 +106,7 @@ impl Decoder {
             base_entries: schema,
             base_objects: OnceLock::new(),
             doubt: None,
+            unseen: None,
             filter: options.filter.clone(),
             tolerant: earlier.is_some_and(|earlier| earlier.tolerant),
             key_memory: options.limits.key_memory,
@@ -124,43 +126,13 @@ impl Decoder {
         Some(self.base_objects.get_or_init(|| SchemaObject::all_of(entries).into()))
     }
 
-    /// Passes over a frame that the database file has already.
-    pub(crate) fn skip(&mut self, transaction: &Transaction<'_>) -> Result<(), CdcError> {
-        if let Some(doubt) = &mut self.doubt {
-            let edits = SchemaEdit::all_in(transaction).map_err(CdcError::reading(&self.path))?;
-            edits.iter().for_each(|edit| doubt.note(edit));
+    /// Says whether the frames from here on may follow a checkpoint that nobody saw.
+    pub(crate) fn set_unseen_checkpoint(&mut self, unseen: Option<UnseenCheckpoint>) {
+        if unseen.is_some() {
+            self.planned_for = None;
+            self.remembered.clear();
         }
-        Ok(())
-    }
-
-    /// A frame that does not fit the schema is no sign of damage beside a passive checkpoint.
-    #[cold]
-    pub(crate) fn excuse(&self, error: CdcError) -> CdcError {
-        let is_misfit =
-            error.kind() == ErrorKind::Corrupt && std::error::Error::source(&error).is_none();
-        match (error.offset(), &self.doubt) {
-            (Some(offset), Some(doubt)) if is_misfit && doubt.is_possible() => {
-                self.ambiguous(offset)
-            }
-            _ => error,
-        }
-    }
-
-    fn ambiguous(&self, offset: u64) -> CdcError {
-        let cause = format!(
-            "the frame at offset {offset} was written beside a passive checkpoint that changed table ids, so its tables cannot be told"
-        );
-        CdcError::new(
-            ErrorKind::Gap,
-            &self.path,
-            cause,
-            "start again from a snapshot after the next checkpoint",
-        )
-        .at_offset(offset)
-    }
-
-    fn is_ambiguous(&self, id: TableId) -> bool {
-        self.doubt.as_ref().is_some_and(|doubt| doubt.touches(id, &self.catalog))
+        self.unseen = unseen;
     }
 
     /// Follows a frame's schema ops without looking at its rows.
@@ -266,13 +238,7 @@ impl Decoder {
         if !transaction.has_schema_ops() {
             return Ok(());
         }
-        if self.doubt.is_some() {
-            let edits = SchemaEdit::all_in(transaction).map_err(CdcError::reading(&self.path))?;
-            let has_old_id = |edit: &SchemaEdit| matches!(edit, SchemaEdit::Put(entry) if entry.root_page < 0 && entry.id().is_some_and(|id| self.is_ambiguous(id)));
-            if edits.iter().any(has_old_id) {
-                return Err(self.ambiguous(transaction.frame().offset));
-            }
-        }
+        self.refuse_ambiguous_edits(transaction)?;
         let changes = match self.catalog.apply(transaction, self.tolerant) {
             Ok(changes) => changes,
             Err(fault) => {

@@ -371,7 +371,7 @@ impl ChangeStream {
         }
         let wait = if matches!(self.state, State::Waiting) { WAIT } else { Duration::ZERO };
         match self.history.turn(&mut cursor.feed, wait)? {
-            Turn::More => {}
+            Turn::More => cursor.decoder.set_unseen_checkpoint(cursor.feed.unseen_checkpoint()),
             Turn::CaughtUp if cursor.resume.is_some() => return Err(cursor.not_reached()),
             Turn::CaughtUp => self.check_filter(),
             Turn::Rebase(base) => cursor.rebase(base, &self.options)?,

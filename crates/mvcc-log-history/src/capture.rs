@@ -67,7 +67,7 @@ impl Capture {
 
     /// What is amiss with the files, although they can be read.
     pub(crate) fn warning(&self) -> Option<Warning> {
-        if self.base.is_in_wal && self.log.salt.is_none() {
+        if self.look.committed().is_some() && self.log.salt.is_none() {
             return Some(Warning::WalWithoutLog);
         }
         (!self.log.exists).then_some(Warning::LogMissing)

@@ -29,7 +29,7 @@ pub mod store;
 
 pub use database::{Base, DatabaseImage, FileStamp, HeaderValues, Walk};
 pub use error::{ErrorKind, HistoryError, Remedy};
-pub use live::{ChangedPages, FrameRun, Opening, PageNews, Tail, Tailed};
+pub use live::{ChangedPages, FrameRun, Opening, PageNews, Tail, Tailed, UnseenCheckpoint};
 pub use options::{HistoryOptions, Progress, Start, TableChoice};
 pub use plan::{Feed, Generation, History, Plan, Snapshot, Turn, Warning};
 pub use position::{ParsePositionError, Position};

@@ -3,6 +3,10 @@
 //! The file is copied once, with no regard to checkpoints. Meanwhile a thread takes the pages that they change from
 //! the WAL, and those are written over the copy. So the copy catches up at any rate of writing that can be followed.
 
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -11,13 +15,13 @@ use std::time::Instant;
 use mvcc_log_reader::ReadAt;
 
 use crate::capture::{Capture, Need};
-use crate::database::{LiveDatabase, Look, PageNumbers, Scope};
-use crate::live::{PageNews, Trail, Watch, copy_pages};
+use crate::database::{FileStamp, LiveDatabase, Look, PageNumbers, Scope};
+use crate::live::{PageNews, Trail, Watch, between_observations, copy_pages};
 use crate::spool::Spool;
-use crate::{HistoryError, TableChoice};
+use crate::{HistoryError, SchemaEntry, TableChoice};
 
-/// The file is copied in runs of this length.
-const RUN_LEN: usize = 1 << 20;
+/// The file is copied in runs of this length. The tests' databases are small, and need many runs too.
+const RUN_LEN: usize = if cfg!(test) { 1 << 10 } else { 1 << 20 };
 
 pub(crate) struct Mender {
     database: LiveDatabase,
@@ -27,6 +31,8 @@ pub(crate) struct Mender {
     tables: Option<TableChoice>,
     /// Whether the copy has every page that it needs, as of the latest news.
     is_complete: bool,
+    /// With a choice, the root pages of the tables that this goes for. A checkpoint can bring others into the choice.
+    roots: HashSet<i64>,
     /// When the watcher first lost its trail.
     first_loss: Option<Instant>,
 }
@@ -46,13 +52,16 @@ impl Watcher {
     }
 
     fn look(&mut self) -> Result<(), HistoryError> {
-        match self.trail.advance(&mut self.database)? {
+        // The trail stays where it is until its news is kept, so an error cannot make a loss go unnoticed.
+        let mut trail = self.trail.clone();
+        match trail.advance(&mut self.database)? {
             Some(PageNews::Lost) => {
-                let (trail, in_wal) = Self::start(&mut self.database)?;
-                (self.trail, self.news) = (trail, vec![PageNews::Lost, in_wal]);
+                let (restarted, in_wal) = Self::start(&mut self.database)?;
+                (trail, self.news) = (restarted, vec![PageNews::Lost, in_wal]);
             }
             news => self.news.extend(news),
         }
+        self.trail = trail;
         Ok(())
     }
 
@@ -68,33 +77,39 @@ impl Watcher {
 
 impl Mender {
     pub(crate) fn start(
-        mut database: LiveDatabase,
+        database: LiveDatabase,
         tables: Option<TableChoice>,
     ) -> Result<Self, HistoryError> {
         let files: Vec<_> =
             database.wal_paths.iter().chain([&database.path]).map(AsRef::as_ref).collect();
         // A follower warns of polling itself, and here it only costs time.
         let (watch, _) = Watch::new(&files, database.options.poll);
+        let mender = Self::unwatched(database, tables)?;
+        let watched = Arc::downgrade(&mender.watcher);
+        let thread = std::thread::Builder::new().name("mvcc-log-mend".into());
+        thread
+            .spawn(move || Watcher::run(&watched, &watch))
+            .map_err(HistoryError::io(&mender.database.path))?;
+        Ok(mender)
+    }
+
+    /// A mender with no thread to watch for it.
+    fn unwatched(
+        mut database: LiveDatabase,
+        tables: Option<TableChoice>,
+    ) -> Result<Self, HistoryError> {
+        let live = File::open(&database.path).map_err(HistoryError::io(&database.path))?;
         let (trail, in_wal) = Watcher::start(&mut database)?;
         let page_size = database.read(|image, _| Ok(Some(image.page_size())))?.1;
-        let failed = HistoryError::io(&database.path);
-        let copy = PageCopy {
-            live: File::open(&database.path).map_err(&failed)?,
-            file: tempfile::tempfile().map_err(Spool::failed)?,
-            page_size,
-            state: Mutex::default(),
-        };
-        let watcher =
-            Arc::new(Mutex::new(Watcher { database: database.clone(), trail, news: vec![in_wal] }));
-        let watched = Arc::downgrade(&watcher);
-        let thread = std::thread::Builder::new().name("mvcc-log-mend".into());
-        thread.spawn(move || Watcher::run(&watched, &watch)).map_err(failed)?;
+        let file = tempfile::tempfile().map_err(Spool::failed)?;
+        let watcher = Watcher { database: database.clone(), trail, news: vec![in_wal] };
         Ok(Self {
             database,
-            watcher,
-            copy: Arc::new(copy),
+            watcher: Arc::new(Mutex::new(watcher)),
+            copy: Arc::new(PageCopy { live, file, page_size, state: Mutex::default() }),
             tables,
             is_complete: false,
+            roots: HashSet::new(),
             first_loss: None,
         })
     }
@@ -117,17 +132,27 @@ impl Mender {
             if !self.apply_news(true)?.shows_same_pages(&capture.look) {
                 continue;
             }
+            let live = self.copy.live.metadata().map_err(HistoryError::io(&self.database.path))?;
+            if !capture.look.is_of_same_file(Some(FileStamp::new(&live))) {
+                let cause = "the database was replaced by another file while it was copied";
+                return Err(HistoryError::diverged(&self.database.path, cause));
+            }
             capture.image = capture.image.over(self.copy.clone());
-            let scope = self
-                .tables
-                .as_ref()
-                .map_or(Scope::ALL, |tables| Scope::of(&capture.base, &*tables.0));
-            if self.is_complete {
+            let Some(TableChoice(is_wanted)) = &self.tables else {
+                if self.is_complete {
+                    return Ok((capture, Scope::ALL));
+                }
+                continue;
+            };
+            // Only an empty log needs a digest, whose scope may have more tables than were chosen.
+            let scope = Scope::of(&capture.base, &**is_wanted);
+            let is_needed = |table: &&SchemaEntry| capture.log.is_empty() || is_wanted(&table.name);
+            let needed: Vec<_> = scope.tables(&capture.base).filter(is_needed).collect();
+            if self.is_complete && needed.iter().all(|table| self.roots.contains(&table.root_page))
+            {
                 return Ok((capture, scope));
             }
-            if self.tables.is_some() {
-                self.fetch_tables(&capture, scope)?;
-            }
+            self.fetch_tables(&capture, &needed)?;
         }
     }
 
@@ -137,6 +162,7 @@ impl Mender {
         let mut offset = 0;
         self.is_complete = true;
         while self.is_complete {
+            between_observations();
             let length = copy
                 .live
                 .read_fully_at(&mut run, offset)
@@ -156,12 +182,17 @@ impl Mender {
     ///
     /// A fetched page may be newer than the rest and mislead the walk. So the copy is complete only after a walk that
     /// needed nothing, or that no checkpoint came near. Later checkpoints bring every page that they add to a table.
-    fn fetch_tables(&mut self, capture: &Capture, scope: Scope) -> Result<(), HistoryError> {
+    fn fetch_tables(
+        &mut self,
+        capture: &Capture,
+        tables: &[&SchemaEntry],
+    ) -> Result<(), HistoryError> {
         lock(&self.copy.state).is_fetching = true;
         let mut walk = capture.image.walk();
         // Real damage is met again, and reported, when the rows are read.
         let _ = walk.check_apart_from(std::iter::empty());
-        scope.tables(&capture.base).for_each(|table| drop(walk.check(table)));
+        tables.iter().for_each(|table| drop(walk.check(table)));
+        self.roots = tables.iter().map(|table| table.root_page).collect();
         let mut state = lock(&self.copy.state);
         let (has_fetched, failure) = (std::mem::take(&mut state.has_fetched), state.failure.take());
         state.is_fetching = false;
@@ -273,6 +304,7 @@ impl ReadAt for PageCopy {
         if state.is_fetching && !state.current.contains(number) && buffer.len() == self.page_size {
             state.has_fetched = true;
             drop(state);
+            between_observations();
             let length = self.live.read_fully_at(buffer, offset)?;
             if let Err(error) = self.fill(offset, &buffer[..length - length % self.page_size]) {
                 lock(&self.state).failure = Some(error);

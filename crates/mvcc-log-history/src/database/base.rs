@@ -44,7 +44,8 @@ pub struct Base {
     pub header: HeaderValues,
     /// The cipher of an encrypted database.
     pub cipher: Option<Cipher>,
-    /// Whether the WAL still has its checkpoint. If commits go on all the same, they ran beside a passive checkpoint.
+    /// Whether the WAL is uncut: it still has this checkpoint, or the start of the next. If commits go on all the same,
+    /// they may have run beside a passive checkpoint.
     pub is_in_wal: bool,
 }
 
@@ -76,7 +77,7 @@ impl DatabaseImage {
             boundary: boundary.flatten().unwrap_or_default(),
             header: HeaderValues::of(&self.header),
             cipher: self.sealer.as_ref().map(|sealer| sealer.cipher()),
-            is_in_wal: self.has_wal_pages(),
+            is_in_wal: self.has_wal_header,
         })
     }
 

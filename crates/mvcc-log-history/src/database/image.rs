@@ -43,6 +43,7 @@ pub struct DatabaseImage {
     file: Arc<dyn ReadAt>,
     wal: Option<Arc<dyn ReadAt>>,
     overlay: Arc<HashMap<u32, u64>>,
+    pub(super) has_wal_header: bool,
     pub(super) header: [u8; DatabaseHeader::LEN],
     page_size: usize,
     pub(super) usable_len: usize,
@@ -81,6 +82,7 @@ impl DatabaseImage {
             file,
             wal,
             overlay: index.pages.clone(),
+            has_wal_header: index.state().is_some(),
             header: [0; DatabaseHeader::LEN],
             page_size: 0,
             usable_len: 0,
@@ -154,10 +156,6 @@ impl DatabaseImage {
         self.page_count
     }
 
-    pub(super) fn has_wal_pages(&self) -> bool {
-        !self.overlay.is_empty()
-    }
-
     /// The pages that the WAL holds from this offset of it on, in ascending order.
     pub fn wal_pages(&self, from: u64) -> Vec<u32> {
         let newer = self
@@ -172,7 +170,15 @@ impl DatabaseImage {
     /// A copy of this database's pages as an image of its own.
     pub(crate) fn over(&self, copy: Arc<dyn ReadAt>) -> Self {
         let (path, sealer) = (self.path.clone(), self.sealer.clone());
-        Self { path, file: copy, wal: None, overlay: Arc::default(), sealer, ..*self }
+        Self {
+            path,
+            file: copy,
+            wal: None,
+            overlay: Arc::default(),
+            has_wal_header: false,
+            sealer,
+            ..*self
+        }
     }
 
     /// Fills `run` with the pages from `first` on, as they are stored. Encrypted pages stay encrypted.

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant, SystemTime};
 use mvcc_log_format::CommitTs;
 use mvcc_log_reader::ReadAt;
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::base::meta_root;
 use super::wal::{WalIndex, WalState};
@@ -71,12 +72,21 @@ pub(crate) struct Look {
     /// The database file's, while the WAL was in this state.
     pub(crate) file: Option<FileStamp>,
     pub(crate) wal: Option<WalState>,
+    /// The WAL file's, from just before.
+    wal_file: Option<FileStamp>,
+    /// A digest of page 1, which every VACUUM changes.
+    pub(crate) first_page: u64,
 }
 
 impl Look {
     /// The WAL, if it has a commit.
     pub(crate) fn committed(&self) -> Option<WalState> {
         self.wal.filter(|wal| wal.commit.is_some())
+    }
+
+    /// Whether both saw one file, and not another that has taken its name.
+    pub(crate) fn is_of_same_file(&self, other: Option<FileStamp>) -> bool {
+        self.file.zip(other).is_some_and(|(this, that)| this.is_same_file(&that))
     }
 
     /// Whether both saw the same pages. A WAL's pages are the same before and after they are copied to the file.
@@ -133,6 +143,17 @@ impl LiveDatabase {
         Ok(Stamp { file: FileStamp::of(&self.path)?, wal: FileStamp::of(self.wal_path())? })
     }
 
+    /// Whether the file was written since `then` while its WAL lay idle, which no checkpoint does. `None` if it was
+    /// written and there is no WAL to tell.
+    pub(crate) fn was_written_past_wal(&self, then: &Look) -> Option<bool> {
+        let Ok(Stamp { file: Some(file), wal }) = self.stamp() else { return Some(false) };
+        if Some(file) == then.file || then.committed().is_some() {
+            return Some(false);
+        }
+        // A whole checkpoint within one tick of the clock leaves the WAL's stamp too, and both times equal.
+        wal.map(|wal| wal.len == 0 && Some(wal) == then.wal_file && wal.modified != file.modified)
+    }
+
     /// Runs `read` until no checkpoint interrupts it. It returns `None` to be run again for reasons of its own.
     pub(crate) fn read<T>(
         &mut self,
@@ -142,24 +163,29 @@ impl LiveDatabase {
         let mut failed_before = false;
         for attempt in 0u32.. {
             crate::live::between_observations();
-            let file_before = FileStamp::of(&self.path)?;
+            let Stamp { file: file_before, wal: wal_file } = self.stamp()?;
             let outcome = self.image().and_then(|image| {
                 image.require_mvcc()?;
-                let boundary = self.boundary(&image)?;
-                let look =
-                    Look { boundary, file: FileStamp::of(&self.path)?, wal: self.index.state() };
+                crate::live::between_observations();
+                let (boundary, mut page) = (self.boundary(&image)?, vec![0; image.page_size()]);
+                image.read_run(1, &mut page)?;
+                let (file, wal) = (FileStamp::of(&self.path)?, self.index.state());
+                let look = Look { boundary, file, wal, wal_file, first_page: xxh3_64(&page) };
                 Ok(read(&image, &look)?.map(|value| (look, value)))
             });
             let committed = |index: &WalIndex| index.state().filter(|wal| wal.commit.is_some());
             let wal_before = committed(&self.index);
+            crate::live::between_observations();
             let after = self.image();
             let undisturbed = committed(&self.index) == wal_before
                 && (wal_before.is_some() || FileStamp::of(&self.path)? == file_before);
+            let is_still_at = |boundary| {
+                wal_before.is_some()
+                    || after.and_then(|image| self.boundary(&image)).ok() == Some(boundary)
+            };
             match outcome {
-                Ok(Some((look, value))) if undisturbed => {
-                    if wal_before.is_some()
-                        || after.and_then(|image| self.boundary(&image)).ok() == Some(look.boundary)
-                    {
+                Ok(Some((look, value))) => {
+                    if undisturbed && is_still_at(look.boundary) {
                         return Ok((look, value));
                     }
                 }

@@ -20,6 +20,8 @@ pub(crate) struct WalState {
     header: [u8; HEADER_LEN],
     /// The end of the last commit, and the checksum there.
     pub(crate) commit: Option<(u64, Checksum)>,
+    /// A checkpoint makes one, and so does VACUUM.
+    pub(crate) commit_count: u64,
 }
 
 impl WalState {
@@ -49,6 +51,7 @@ pub(crate) struct WalIndex {
     /// The database's size in pages as of the last commit; `None` without one.
     pub(super) page_count: Option<u32>,
     last_commit: (u64, Checksum),
+    commit_count: u64,
 }
 
 impl WalIndex {
@@ -61,6 +64,7 @@ impl WalIndex {
         (self.scanned > 0).then(|| WalState {
             header: self.header,
             commit: self.page_count.map(|_| self.last_commit),
+            commit_count: self.commit_count,
         })
     }
 
@@ -121,6 +125,7 @@ impl WalIndex {
         if let page_count @ 1.. = word(header, 4) {
             Arc::make_mut(&mut self.pages).extend(self.uncommitted.drain(..));
             (self.page_count, self.last_commit) = (Some(page_count), (self.scanned, checksum));
+            self.commit_count += 1;
         }
         true
     }

@@ -5,8 +5,8 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use super::FrameRun;
+use super::promise::Promise;
 use super::trail::PageNews;
-use super::unlogged::Promise;
 use crate::{Base, ErrorKind, HistoryError, Position};
 
 /// With this much waiting, the tailer waits too, and may then miss a checkpoint.

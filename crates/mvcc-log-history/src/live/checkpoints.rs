@@ -13,10 +13,13 @@ use mvcc_log_format::{CommitTs, Salt};
 
 use super::Message;
 use super::backlog::Backlog;
+use super::promise::{Promise, UnseenCheckpoint};
 use super::trail::{PageNews, Trail};
-use super::unlogged::{Promise, Unlogged};
-use crate::database::{Base, LiveDatabase, Look, Stamp};
+use super::unlogged::Unlogged;
+use crate::database::{Base, FileStamp, LiveDatabase, Look, Stamp};
 use crate::{ErrorKind, HistoryError, Position, Remedy};
+
+const REPLACED: &str = "replaced by another file";
 
 pub(crate) struct Checkpoints {
     pub(super) database: LiveDatabase,
@@ -24,8 +27,10 @@ pub(crate) struct Checkpoints {
     /// The files' stamp before `newest` was read.
     seen: Option<Stamp>,
     pub(super) newest: Look,
-    /// The files' stamp when the present generation began.
-    began: Option<Stamp>,
+    /// The database file's stamp when following began.
+    original: Option<FileStamp>,
+    /// The file was written in this generation, with no WAL beside it or with an idle one.
+    has_bypassed_wal: bool,
     /// Whether the newest boundary was seen in the WAL. A file that is copied over the database brings one without.
     came_through_wal: bool,
     /// The boundary of the base whose ids the consumer uses.
@@ -38,8 +43,13 @@ pub(crate) struct Checkpoints {
     highest: CommitTs,
     /// What shows writes that are in no log, while this generation has no frames.
     unlogged: Option<Unlogged>,
-    /// For a consumer that wants the changed pages too. They show such writes without any digest.
-    trail: Option<Trail>,
+    pub(super) trail: Trail,
+    /// Whether the files leave room for another checkpoint between the base in use and the newest.
+    may_have_missed_one: bool,
+    /// What goes with the frames that are read meanwhile.
+    pub(super) unseen: Option<UnseenCheckpoint>,
+    /// The consumer wants the changed pages too. They show writes that are in no log without any digest.
+    pub(super) is_for_backup: bool,
     /// That consumer has had pages, and no base yet that goes with them.
     has_new_pages: bool,
     /// How often it has had news of pages.
@@ -57,7 +67,8 @@ impl Checkpoints {
         fingerprint: Option<Promise>,
     ) -> Self {
         Self {
-            began: database.stamp().ok(),
+            original: look.file,
+            has_bypassed_wal: false,
             database,
             backlog: Arc::default(),
             seen: None,
@@ -68,7 +79,10 @@ impl Checkpoints {
             covered,
             highest: covered.unwrap_or_default(),
             unlogged: Some(Unlogged::new(look.file, fingerprint)),
-            trail: None,
+            trail: Trail::from(look),
+            may_have_missed_one: false,
+            unseen: None,
+            is_for_backup: false,
             has_new_pages: false,
             page_news: 0,
             has_damage: false,
@@ -78,15 +92,12 @@ impl Checkpoints {
     /// The same for a backup, which gets the pages that checkpoints change. It has the base with this boundary, and
     /// frames up to this commit.
     pub(super) fn with_pages(mut self, in_use: CommitTs, highest: CommitTs) -> Self {
-        (self.trail, self.in_use, self.highest) = (Some(Trail::from(self.newest)), in_use, highest);
+        (self.is_for_backup, self.in_use, self.highest) = (true, in_use, highest);
         if in_use < self.newest.boundary {
+            self.may_have_missed_one = true;
             self.pass_on_pages(PageNews::Lost);
         }
         self
-    }
-
-    pub(super) fn is_for_backup(&self) -> bool {
-        self.trail.is_some()
     }
 
     fn pass_on_pages(&mut self, news: PageNews) {
@@ -107,26 +118,56 @@ impl Checkpoints {
     /// Reads the boundary again if the files have changed. File times are coarse, so a decision passes `force`.
     pub(super) fn refresh(&mut self, force: bool) -> Result<(), HistoryError> {
         let stamp = self.database.stamp()?;
-        if !force && self.seen == Some(stamp) {
+        // A WAL can be started anew and grow to the same length within one tick.
+        if !force && self.seen == Some(stamp) && stamp.wal.is_none_or(|wal| wal.len == 0) {
             return Ok(());
         }
-        let (look, news) = match &mut self.trail {
-            Some(trail) => trail.advance(&mut self.database).map(|news| (trail.latest(), news))?,
-            None => (self.database.look()?, None),
+        let earlier = self.trail.clone();
+        let news = match self.is_for_backup {
+            true => self.trail.advance(&mut self.database)?,
+            false => {
+                self.trail.pass(self.database.look()?);
+                None
+            }
         };
+        let look = self.trail.latest();
+        self.check_same_database(&look)?;
         let (before, now) = (self.newest.boundary, look.boundary);
-        if now < before {
-            let cause = format!("its boundary went back from {before} to {now}");
-            return Err(HistoryError::diverged(&self.database.path, cause));
-        }
         if now > before {
             self.came_through_wal = look.committed().is_some();
+            self.may_have_missed_one |=
+                self.in_use < before || !self.trail.is_one_commit_after(&earlier);
+            self.unseen = None;
         }
         (self.newest, self.seen) = (look, Some(stamp));
         match news {
             Some(PageNews::Lost) if now == before => return Err(self.changed_unlogged()),
             Some(news) => self.pass_on_pages(news),
             None => {}
+        }
+        Ok(())
+    }
+
+    /// Refuses a file that something other than the engine has put in the database's place.
+    fn check_same_database(&mut self, look: &Look) -> Result<(), HistoryError> {
+        let (before, now) = (self.newest.boundary, look.boundary);
+        if !look.is_of_same_file(self.newest.file) {
+            // A copy that was checkpointed elsewhere, up to just the frames that were read, can go on with this log.
+            if now <= before || now != self.highest {
+                return Err(self.no_longer_there(REPLACED));
+            }
+            tracing::warn!("the database was {REPLACED}, which has the commits that were read");
+        } else if now < before {
+            return Err(self.no_longer_there(&format!(
+                "overwritten with an older state, at commit {now} after {before},"
+            )));
+        } else if look.file != self.newest.file {
+            let past_wal = self.database.was_written_past_wal(&self.newest);
+            self.has_bypassed_wal |= past_wal != Some(false);
+            // While the log is empty, a digest tells whether the contents are the same.
+            if past_wal == Some(true) && (now > before || self.unlogged.is_none()) {
+                return Err(self.bypassed_wal(ErrorKind::Diverged, "the file was written"));
+            }
         }
         Ok(())
     }
@@ -145,6 +186,9 @@ impl Checkpoints {
         }
         let follows_checkpoint = self.is_base_stale() && commit_ts > self.newest.boundary;
         let base = follows_checkpoint.then(|| self.rebase()).transpose()?;
+        if self.may_have_missed_one && self.unseen.is_none() {
+            self.unseen = Some(UnseenCheckpoint::in_history_of(&self.database)?);
+        }
         self.unlogged = None;
         self.highest = self.highest.max(commit_ts);
         Ok(base)
@@ -172,26 +216,45 @@ impl Checkpoints {
                 "a checkpoint covered commits beyond a bad frame",
             ));
         }
+        if !self.came_through_wal && self.highest < self.newest.boundary {
+            return Err(self.missed(
+                &self.database.path,
+                "the database has commits that were never seen in the log",
+            ));
+        }
         self.has_rebased = true;
         self.take_base()
     }
 
     /// Reads the schema that goes with the newest look, and has the consumer use it.
     fn take_base(&mut self) -> Result<Base, HistoryError> {
-        let (look, base) = self.database.base()?;
-        if look.boundary != self.newest.boundary {
-            return Err(self.missed(
-                &self.database.path,
-                "another checkpoint came before the schema of one was read",
-            ));
+        let boundary = self.newest.boundary;
+        loop {
+            let (look, base) = self.database.base()?;
+            if look.boundary != boundary {
+                self.check_same_database(&look)?;
+                return Err(self.missed(
+                    &self.database.path,
+                    "another checkpoint came before the schema of one was read",
+                ));
+            }
+            // VACUUM keeps the boundary, and a backup has to get its pages before a base that has them.
+            if self.is_for_backup && !look.shows_same_pages(&self.newest) {
+                self.refresh(true)?;
+                continue;
+            }
+            (self.in_use, self.has_new_pages) = (boundary, false);
+            (self.may_have_missed_one, self.unseen) = (false, None);
+            return Ok(base);
         }
-        (self.in_use, self.has_new_pages) = (base.boundary, false);
-        Ok(base)
     }
 
     /// Decides whether the consumer may go on after a cut.
     pub(super) fn cross(&mut self, log_path: &Path) -> Result<(), HistoryError> {
         self.refresh(true)?;
+        if !self.newest.is_of_same_file(self.original) {
+            return Err(self.no_longer_there(REPLACED));
+        }
         let boundary = self.newest.boundary;
         if self.highest > boundary {
             let cause = format!(
@@ -209,7 +272,7 @@ impl Checkpoints {
         let stamp = self.newest.file;
         let base = self.take_base()?;
         (self.covered, self.highest, self.has_rebased) = (Some(boundary), boundary, false);
-        (self.began, self.has_damage) = (self.database.stamp().ok(), false);
+        (self.has_bypassed_wal, self.has_damage, self.came_through_wal) = (false, false, true);
         self.unlogged.get_or_insert_with(|| Unlogged::new(stamp, None));
         tracing::info!(boundary = boundary.0, "crossed a checkpoint");
         self.backlog.push(Message::NewGeneration(base));
@@ -228,7 +291,7 @@ impl Checkpoints {
             return Err(self
                 .missed(log_path, "a checkpoint covered commits that were never seen in the log"));
         }
-        if self.trail.is_some() {
+        if self.is_for_backup {
             return self.note_end(boundary);
         }
         let Some(unlogged) = &mut self.unlogged else { return Ok(()) };
@@ -261,33 +324,49 @@ impl Checkpoints {
 
     /// The gap for a checkpoint that was not watched, with the reason if the files show one.
     fn missed(&self, path: &Path, cause: &str) -> HistoryError {
-        let stamps = self.began.zip(self.database.stamp().ok());
-        if stamps.is_some_and(|(began, now)| began.wal == now.wal && began.file != now.file) {
-            let cause = format!(
-                "{cause}. The WAL beside the database took no part: either the file was overwritten, or the application \
-                 opens it through a symbolic link and has its WAL beside that"
-            );
-            let remedy = "give the link's path if there is one, and start again from a snapshot";
-            return HistoryError::new(ErrorKind::Gap, path, cause, remedy);
+        if self.has_bypassed_wal {
+            return self.bypassed_wal(ErrorKind::Gap, cause);
         }
         HistoryError::new(ErrorKind::Gap, path, cause, Remedy::TakeSnapshotOrHoldCheckpoints)
     }
 
+    fn bypassed_wal(&self, kind: ErrorKind, event: &str) -> HistoryError {
+        let cause = format!(
+            "{event}, and the WAL beside the database took no part. Either the file was overwritten while it was \
+             followed, or the application opens it through a symbolic link and has its WAL beside that"
+        );
+        let remedy = "give the link's path if there is one, and start again from a snapshot";
+        HistoryError::new(kind, &self.database.path, cause, remedy)
+    }
+
+    fn no_longer_there(&self, how: &str) -> HistoryError {
+        HistoryError::diverged(
+            &self.database.path,
+            format!("the database was {how} while it was followed"),
+        )
+    }
+
     /// What an error comes down to if the database is no longer the file that was followed.
     pub(super) fn explain(&self, error: HistoryError) -> HistoryError {
-        let files = self.began.and_then(|began| began.file).zip(self.database.stamp().ok());
-        let Some((before, Stamp { file: now, .. })) = files else { return error };
-        let is_unreadable =
-            matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::Key | ErrorKind::Io);
-        let what = match now {
-            None => "removed",
-            Some(now) if !now.is_same_file(&before) => "replaced by another file",
-            // Checkpoints write it too, but they leave it readable.
-            Some(now) if is_unreadable && now != before && !self.came_through_wal => "overwritten",
-            Some(now) if is_unreadable && now.len < before.len => "overwritten",
-            Some(_) => return error,
+        let Some((known, Stamp { file, .. })) = self.newest.file.zip(self.database.stamp().ok())
+        else {
+            return error;
         };
-        let cause = format!("the database was {what} while it was followed");
-        HistoryError::diverged(&self.database.path, cause).caused_by(error)
+        let is_unreadable = error.path() == self.database.path
+            && matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::Key | ErrorKind::Io);
+        let past_wal = self.database.was_written_past_wal(&self.newest);
+        match file {
+            None => self.no_longer_there("removed"),
+            Some(now) if !now.is_same_file(&known) => self.no_longer_there(REPLACED),
+            // Checkpoints write it too, but they leave it readable.
+            Some(_) if is_unreadable && (self.has_bypassed_wal || past_wal != Some(false)) => {
+                self.bypassed_wal(ErrorKind::Diverged, "the file was written")
+            }
+            Some(now) if is_unreadable && now.len < known.len => {
+                self.no_longer_there("overwritten")
+            }
+            Some(_) => return error,
+        }
+        .caused_by(error)
     }
 }

@@ -1,5 +1,5 @@
 use std::io::{self, Read};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use mvcc_log_format::{LogHeader, Trailer};
 use mvcc_log_reader::ReadAt;
@@ -12,14 +12,18 @@ use super::FrameRun;
 pub(super) struct Mirror(Mutex<Option<FrameRun>>);
 
 impl Mirror {
+    pub(super) fn run(&self) -> MutexGuard<'_, Option<FrameRun>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub(super) fn show(&self, run: FrameRun) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(run);
+        *self.run() = Some(run);
     }
 }
 
 impl ReadAt for Mirror {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        let Some(run) = &*self.0.lock().unwrap_or_else(PoisonError::into_inner) else {
+        let Some(run) = &*self.run() else {
             return Ok(0);
         };
         if offset < LogHeader::LEN as u64 {
@@ -35,7 +39,7 @@ impl ReadAt for Mirror {
     }
 
     fn size(&self) -> io::Result<u64> {
-        let run = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let run = self.run();
         Ok(run.as_ref().map_or(0, |run| run.end.offset))
     }
 }

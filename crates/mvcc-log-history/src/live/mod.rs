@@ -4,10 +4,11 @@
 mod backlog;
 mod checkpoints;
 mod mirror;
+mod promise;
 mod tail;
 mod tailer;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod trail;
 mod unlogged;
 mod watch;
@@ -23,11 +24,13 @@ use self::backlog::Backlog;
 pub(crate) use self::backlog::Message;
 pub(crate) use self::checkpoints::Checkpoints;
 use self::mirror::Mirror;
+pub use self::promise::UnseenCheckpoint;
+pub(crate) use self::promise::{Promise, Promiser};
 pub use self::tail::{FrameRun, Opening, Tail, Tailed};
 use self::tailer::Tailer;
 pub use self::trail::{ChangedPages, PageNews};
 pub(crate) use self::trail::{Trail, copy_pages};
-pub(crate) use self::unlogged::{Promise, Promiser};
+
 pub(crate) use self::watch::Watch;
 use crate::{ErrorKind, HistoryError, HistoryOptions, Warning};
 
@@ -71,6 +74,11 @@ impl Follower {
     /// Waits until the thread has found its footing, or is far ahead; `false` if it met a checkpoint before that.
     pub(crate) fn has_started_well(&self) -> bool {
         self.backlog.wait_for_start()
+    }
+
+    /// See [`FrameRun::unseen_checkpoint`]; this is of the latest frames.
+    pub(crate) fn unseen_checkpoint(&self) -> Option<UnseenCheckpoint> {
+        self.mirror.run().as_ref()?.unseen_checkpoint.clone()
     }
 
     /// The input for a generation that is about to begin.

@@ -8,7 +8,7 @@ use mvcc_log_format::{CommitTs, LogHeader, Position as LogPosition};
 use mvcc_log_reader::{Frames, Input, ReadAt, ReadError};
 
 use super::backlog::Backlog;
-use super::{Checkpoints, Message, PageNews, Tailer, Watch, spawn_reporting};
+use super::{Checkpoints, Message, PageNews, Tailer, UnseenCheckpoint, Watch, spawn_reporting};
 use crate::capture::{Capture, Need};
 use crate::database::LiveDatabase;
 use crate::{Base, DatabaseImage, FileStamp, HistoryError, HistoryOptions, Warning};
@@ -30,6 +30,8 @@ pub struct FrameRun {
     pub seen_at: SystemTime,
     /// See [`Base::is_in_wal`].
     pub is_beside_wal: bool,
+    /// Set if they may use other table ids than the latest base and the frames since then lead to.
+    pub unseen_checkpoint: Option<UnseenCheckpoint>,
 }
 
 /// What a [`Tail`] has next.
@@ -157,6 +159,18 @@ impl Tail {
         while !self.has_thread && self.backlog.has_room() && self.step() {}
     }
 
+    /// Call this while the engine is held right before it writes a WAL's header, if it is held before every one.
+    ///
+    /// The next WAL is then taken for the one that is about to begin. The files alone cannot show that after a restart
+    /// or an empty checkpoint, unless they are looked at between that header and the first write to the database file.
+    pub fn look_before_new_wal(&mut self) {
+        self.look();
+        let is_up_to_date = !self.has_thread && self.backlog.has_room();
+        if let Some(checkpoints) = &mut self.lock().checkpoints {
+            checkpoints.trail.awaits_held_wal = is_up_to_date;
+        }
+    }
+
     /// `false` if there is nothing more for now.
     fn step(&mut self) -> bool {
         let stepped = self.lock().step();
@@ -184,7 +198,7 @@ impl Tail {
                     Some(Message::Damage(error)) => Tailed::Damage(error),
                     Some(Message::Failed(error)) => return Err(error),
                     Some(Message::CaughtUp | Message::Anchor(_) | Message::Unless(..)) => continue,
-                    None if may_step => {
+                    None if may_step && self.backlog.has_room() => {
                         may_step = self.step();
                         continue;
                     }

@@ -12,7 +12,6 @@ use mvcc_log_reader::{Frames, Input, Limits, ReadAt, ReadError};
 use super::FrameRun;
 use super::backlog::{Backlog, Message};
 use super::checkpoints::Checkpoints;
-
 use crate::database::{FileStamp, present};
 use crate::spool::{Spool, Stretch};
 use crate::{HistoryError, HistoryOptions};
@@ -40,7 +39,6 @@ enum Stop {
 pub(super) struct Tailer {
     path: PathBuf,
     limits: Limits,
-
     pub(super) backlog: Arc<Backlog>,
     pub(super) checkpoints: Option<Checkpoints>,
     log: Option<(Frames<'static>, FileStamp)>,
@@ -59,7 +57,6 @@ impl Tailer {
         Self {
             path: path.to_owned(),
             limits: options.reader.limits,
-
             backlog: checkpoints
                 .as_ref()
                 .map(|checkpoints| checkpoints.backlog.clone())
@@ -95,7 +92,7 @@ impl Tailer {
             (
                 Stop::Failed(damage @ ReadError::Corrupt { next_sound_frame: Some(_), .. }),
                 Some(checkpoints),
-            ) if checkpoints.is_for_backup() => {
+            ) if checkpoints.is_for_backup => {
                 checkpoints.note_damage(HistoryError::from_read(&self.path, damage));
                 Stop::End
             }
@@ -194,11 +191,9 @@ impl Tailer {
         let (bytes, stored_at) = self.store(batch.bytes).map_err(Spool::failed)?;
         let (mut start, mut end, mut highest) = (first, first, CommitTs(0));
         let (backlog, seen_at) = (self.backlog.clone(), SystemTime::now());
-        let is_beside_wal = self
-            .checkpoints
-            .as_ref()
-            .is_some_and(|checkpoints| checkpoints.newest.committed().is_some());
-        let mut pass_on = |end: LogPosition, highest: CommitTs| {
+        let is_beside_wal =
+            self.checkpoints.as_ref().is_some_and(|checkpoints| checkpoints.newest.wal.is_some());
+        let mut pass_on = |end: LogPosition, highest: CommitTs, unseen_checkpoint| {
             let (offset, len) =
                 (stored_at + start.offset - first.offset, end.offset - start.offset);
             if len > 0 {
@@ -211,22 +206,23 @@ impl Tailer {
                     highest,
                     seen_at,
                     is_beside_wal,
+                    unseen_checkpoint,
                 }));
             }
             start = end;
         };
+        let mut unseen = None;
         for (commit_ts, frame_end) in batch.frames {
-            let noted = self
-                .checkpoints
-                .as_mut()
-                .map(|checkpoints| checkpoints.note_frame(commit_ts, &self.path));
-            if let Some(base) = noted.and_then(Result::transpose) {
-                pass_on(end, std::mem::take(&mut highest));
-                backlog.push(Message::Rebase(base?));
+            if let Some(checkpoints) = &mut self.checkpoints {
+                if let Some(base) = checkpoints.note_frame(commit_ts, &self.path).transpose() {
+                    pass_on(end, std::mem::take(&mut highest), unseen);
+                    backlog.push(Message::Rebase(base?));
+                }
+                unseen = checkpoints.unseen.clone();
             }
             (end, highest) = (frame_end, highest.max(commit_ts));
         }
-        pass_on(end, highest);
+        pass_on(end, highest, unseen);
         self.position = Some(end);
         Ok(())
     }

@@ -35,22 +35,27 @@ pub enum PageNews {
     Lost,
 }
 
+#[derive(Clone)]
 pub(crate) struct Trail {
     latest: Look,
     /// The latest WAL that had a commit.
     last_wal: Option<WalState>,
     /// That WAL went away before its pages were seen to be in the file, so only its successor can confirm the file.
     is_unconfirmed: bool,
-    /// Page 1 as that WAL had it.
-    first_page: Vec<u8>,
+    /// The engine was held before it began a WAL, and will be before the next. So the first new WAL is that one.
+    pub(super) awaits_held_wal: bool,
 }
 
+#[derive(Clone, Copy)]
 enum Link {
     Unchanged,
     /// Unchanged as far as page 1 shows, which every VACUUM changes.
     Unconfirmed,
-    /// The WAL's commits from this offset on are all that is new.
-    CommitsFrom(u64),
+    /// So many commits, from this offset of the WAL on, are all that is new.
+    Commits {
+        count: u64,
+        from: u64,
+    },
     Lost,
 }
 
@@ -61,7 +66,7 @@ impl Trail {
             latest: look,
             last_wal: look.committed(),
             is_unconfirmed: false,
-            first_page: Vec::new(),
+            awaits_held_wal: false,
         }
     }
 
@@ -74,50 +79,64 @@ impl Trail {
         &mut self,
         database: &mut LiveDatabase,
     ) -> Result<Option<PageNews>, HistoryError> {
-        let (look, (link, pages, first_page)) = database.read(|image, look| {
-            let mut first_page = vec![0; image.page_size()];
-            image.read_run(1, &mut first_page)?;
-            let link = self.link(look, &first_page);
-            let pages = if let Link::CommitsFrom(offset) = link {
-                Some(copy_pages(image, offset)?)
-            } else {
-                None
-            };
-            Ok(Some((link, pages, first_page)))
+        let (look, news) = database.read(|image, look| {
+            Ok(Some(match self.link(look) {
+                Link::Unchanged | Link::Unconfirmed => None,
+                Link::Commits { from, .. } => Some(PageNews::Changed(copy_pages(image, from)?)),
+                Link::Lost => Some(PageNews::Lost),
+            }))
         })?;
-        self.latest = look;
-        if let Some(wal) = look.committed() {
-            (self.last_wal, self.first_page) = (Some(wal), first_page);
-        }
-        match link {
-            Link::Unchanged => {}
-            Link::Unconfirmed => self.is_unconfirmed = true,
-            Link::CommitsFrom(_) | Link::Lost => self.is_unconfirmed = false,
-        }
-        Ok(if let Link::Lost = link { Some(PageNews::Lost) } else { pages.map(PageNews::Changed) })
+        self.pass(look);
+        Ok(news)
     }
 
-    fn link(&self, now: &Look, first_page: &[u8]) -> Link {
+    /// Whether exactly one commit leads to the latest look from where `earlier` stood.
+    pub(super) fn is_one_commit_after(&self, earlier: &Self) -> bool {
+        matches!(earlier.link(&self.latest), Link::Commits { count: 1, .. })
+    }
+
+    /// Moves on to `look` without its pages.
+    pub(super) fn pass(&mut self, look: Look) {
+        match self.link(&look) {
+            Link::Unchanged => {}
+            Link::Unconfirmed => self.is_unconfirmed = true,
+            Link::Commits { .. } | Link::Lost => {
+                (self.is_unconfirmed, self.awaits_held_wal) = (false, false)
+            }
+        }
+        (self.latest, self.last_wal) = (look, look.committed().or(self.last_wal));
+    }
+
+    fn link(&self, now: &Look) -> Link {
         let before = &self.latest;
         let is_file_untouched = before.file == now.file;
+        let all_of = |wal: WalState| Link::Commits { count: wal.commit_count, from: 0 };
         match (before.committed(), now.committed()) {
+            _ if !now.is_of_same_file(before.file) => Link::Lost,
             (Some(old), Some(new)) if old == new => Link::Unchanged,
             (Some(old), Some(new)) if old.is_same_wal(&new) => {
-                Link::CommitsFrom(old.commit.map_or(0, |(end, _)| end))
+                match new.commit_count.saturating_sub(old.commit_count) {
+                    // A commit whose sync failed can be written over.
+                    0 => Link::Lost,
+                    count => Link::Commits { count, from: old.commit.map_or(0, |(end, _)| end) },
+                }
             }
+            (_, Some(new)) if self.awaits_held_wal && !self.is_unconfirmed => all_of(new),
             // The old WAL may have had more commits before it was restarted, as under passive checkpoints.
             (Some(_), Some(_)) => Link::Lost,
-            (_, None) if before.boundary != now.boundary => Link::Lost,
+            (_, None) if (before.boundary, before.first_page) != (now.boundary, now.first_page) => {
+                Link::Lost
+            }
             (_, None) if is_file_untouched => Link::Unchanged,
-            (Some(_), None) if first_page == self.first_page => Link::Unconfirmed,
-            (_, None) => Link::Lost,
+            (Some(_), None) => Link::Unconfirmed,
+            (None, None) => Link::Lost,
             (None, Some(new)) => {
                 // No other WAL can have come and gone if this one was there while the file was still as we know it.
                 let was_seen_in_time =
                     is_file_untouched || before.wal.is_some_and(|old| old.is_same_wal(&new));
                 let is_next = self.last_wal.is_some_and(|last| new.succeeds(&last));
                 if is_next || (was_seen_in_time && !self.is_unconfirmed) {
-                    Link::CommitsFrom(0)
+                    all_of(new)
                 } else {
                     Link::Lost
                 }

@@ -3,35 +3,18 @@
 //! Both need an empty log, and only a digest of the contents tells them apart. That takes a pass over the database,
 //! so it runs on a thread of its own while the log goes on being watched.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use mvcc_log_format::CommitTs;
 
+use super::promise::{Promise, in_background};
 use crate::HistoryError;
 use crate::database::{FileStamp, Fingerprint, LiveDatabase, Scope};
 
 /// A log that stays empty this long gets a position by fingerprint.
 const IDLE_BEFORE_FINGERPRINT: Duration = Duration::from_millis(50);
-
-/// A fingerprint that may still be in the making. It ends up as `None` if it could not be had.
-pub(crate) type Promise = Arc<OnceLock<Option<Fingerprint>>>;
-
-/// Keeps a promise with `None` unless something else has, so that nobody waits for ever after an error or a panic.
-pub(crate) struct Promiser(pub(crate) Promise);
-
-impl Promiser {
-    pub(crate) fn keep(self, fingerprint: Option<Fingerprint>) {
-        self.0.get_or_init(|| fingerprint);
-    }
-}
-
-impl Drop for Promiser {
-    fn drop(&mut self) {
-        self.0.get_or_init(|| None);
-    }
-}
 
 /// What is known of a database whose log has no frames.
 pub(super) struct Unlogged {
@@ -96,19 +79,6 @@ impl Drop for Unlogged {
     fn drop(&mut self) {
         self.is_obsolete.store(true, Ordering::Relaxed);
     }
-}
-
-fn in_background(
-    database: &LiveDatabase,
-    work: impl FnOnce(&mut LiveDatabase) -> Option<Fingerprint> + Send + 'static,
-) -> Result<Promise, HistoryError> {
-    let (promise, mut own) = (Promise::default(), database.clone());
-    let promiser = Promiser(promise.clone());
-    let thread = std::thread::Builder::new().name("mvcc-log-digest".into());
-    thread
-        .spawn(move || promiser.keep(work(&mut own)))
-        .map_err(HistoryError::io(&database.path))?;
-    Ok(promise)
 }
 
 /// The fingerprint of the database at `boundary`, unless it has moved on or cannot be read.

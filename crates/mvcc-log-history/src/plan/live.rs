@@ -8,10 +8,17 @@ use crate::capture::{Capture, LogCopy, Need, SNAPSHOT_MEMORY};
 use crate::database::{LiveDatabase, Scope};
 use crate::live::{Checkpoints, Follower, Promise, Promiser};
 use crate::mend::Mender;
-use crate::{ErrorKind, HistoryError, Position, Remedy, SourceKind, Start};
+use crate::{ErrorKind, HistoryError, Position, Remedy, SourceKind, Start, UnseenCheckpoint};
 
 /// How often a snapshot is brought up to date again because its follower started too close to a checkpoint.
 const FOLLOWER_ATTEMPTS: u32 = 10;
+
+impl Feed {
+    /// Whether a checkpoint may have come among the frames of the latest [`Turn::More`](crate::Turn::More).
+    pub fn unseen_checkpoint(&self) -> Option<UnseenCheckpoint> {
+        if let Supply::Live(follower) = &self.0 { follower.unseen_checkpoint() } else { None }
+    }
+}
 
 impl History {
     pub(super) fn plan_bare(&self, start: Start) -> Result<Plan, HistoryError> {
