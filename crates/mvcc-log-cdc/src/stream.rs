@@ -373,7 +373,11 @@ impl ChangeStream {
         match self.history.turn(&mut cursor.feed, wait)? {
             Turn::More => cursor.decoder.set_unseen_checkpoint(cursor.feed.unseen_checkpoint()),
             Turn::CaughtUp if cursor.resume.is_some() => return Err(cursor.not_reached()),
-            Turn::CaughtUp => self.check_filter(),
+            Turn::CaughtUp => {
+                // A stream that waited while it sought its position has not said yet that it is idle.
+                self.state = State::Reading;
+                self.check_filter();
+            }
             Turn::Rebase(base) => cursor.rebase(base, &self.options)?,
             Turn::Cut(input, base) => cursor.restart(input, base, &self.options)?,
             Turn::Anchor(position) => {
