@@ -3,12 +3,14 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use mvcc_log_format::Record;
+use mvcc_log_history::schema::Schema;
+
 use mvcc_log_history::{self as history, SchemaEntry, Walk};
 
+use crate::schema::flaw;
 use crate::{
-    Affinity, CdcError, Column, ErrorKind, Progress, Remedy, RowAction, RowChange, Rowid,
-    SchemaChange, SchemaObject, Table, Value,
+    CdcError, Column, ErrorKind, Progress, Remedy, RowAction, RowChange, Rowid, SchemaChange,
+    SchemaObject, Table, Value,
 };
 
 /// How much a pass over a snapshot checks besides the pages of the rows that it gives.
@@ -16,8 +18,19 @@ use crate::{
 pub(crate) enum Scrutiny {
     /// That they are neither free nor another object's.
     Reading,
-    /// Every page, and every value against its column.
+    /// Every page. What the engine may have left malformed is an error too, and not only a warning.
     Verifying,
+}
+
+impl Scrutiny {
+    /// For what may be damage, and may be the engine's doing.
+    fn suspect(self, error: CdcError) -> Result<(), CdcError> {
+        if self == Self::Verifying {
+            return Err(error);
+        }
+        tracing::warn!("{}; it is passed on as it is", error.problem());
+        Ok(())
+    }
 }
 
 pub(crate) struct Snapshot {
@@ -34,6 +47,7 @@ impl Snapshot {
         scrutiny: Scrutiny,
         visit: &mut impl FnMut(&RowChange<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
+        self.check_sql(created, scrutiny)?;
         self.progress.restart(self.stored.image.byte_len());
         let (mut done, mut walk) = (0, self.stored.image.walk());
         let tables = || {
@@ -44,24 +58,26 @@ impl Snapshot {
         };
         for (object, table) in tables() {
             let width = self.width_of(table)?;
-            let mut checked_columns = checked_columns(table);
+            let (checked_columns, mut has_warned) = (checked_columns(table), false);
             walk.for_each_record(object.root_page(), |rowid, record| {
                 if record.len() > width {
                     return Err(self
                         .damaged(table, rowid, "has more values than the table has columns")
                         .into());
                 }
-                if let Some(misfit) = misfit(checked_columns, table, record) {
-                    // ALTER COLUMN can bring this about as well as damage, so it stops only a verification.
-                    let error = self.damaged(table, rowid, &misfit);
-                    if scrutiny == Scrutiny::Verifying {
-                        return Err(error.into());
+                for (slot, (column, value)) in
+                    checked_columns.iter().zip(record.values()).enumerate()
+                {
+                    if !column.admits(value) {
+                        return Err(self.mistyped(table, rowid, column).into());
                     }
-                    tracing::warn!(
-                        "{}; it is passed on as it is, as are others like it",
-                        error.problem()
-                    );
-                    checked_columns = &[];
+                    let is_missing = matches!(value, Value::Null) && column.is_not_null();
+                    if is_missing
+                        && table.rowid_alias() != Some(slot)
+                        && !std::mem::replace(&mut has_warned, true)
+                    {
+                        scrutiny.suspect(self.lacking(table, rowid, column))?;
+                    }
                 }
                 done += record.as_bytes().len() as u64;
                 self.progress.set(done);
@@ -80,6 +96,25 @@ impl Snapshot {
             })?;
         }
         Ok(self.check_others(walk, tables().map(|(object, _)| object), scrutiny)?)
+    }
+
+    /// A newer Turso may write SQL that this parser lacks, so a flaw stops only a verification.
+    fn check_sql(&self, created: &[SchemaChange], scrutiny: Scrutiny) -> Result<(), CdcError> {
+        let schema = Schema::of(&self.stored.base.schema);
+        for object in created.iter().map(SchemaChange::object) {
+            // The catalog has a notice for a table that it could not parse.
+            let is_told = scrutiny == Scrutiny::Reading
+                && object.table().is_some_and(|table| table.columns().is_none());
+            if let Some(flaw) = flaw(object, &schema).filter(|_| !is_told) {
+                let cause = format!(
+                    "the schema's {} {:?} is malformed: {flaw}",
+                    object.kind(),
+                    object.name()
+                );
+                scrutiny.suspect(self.corrupt(cause).in_table(object.table_name()))?;
+            }
+        }
+        Ok(())
     }
 
     fn check_others<'a>(
@@ -110,15 +145,37 @@ impl Snapshot {
     }
 
     #[cold]
+    fn mistyped(&self, table: &Table, rowid: Rowid, column: &Column) -> CdcError {
+        let how = format!(
+            "has a value of the wrong type in the {} column {:?}",
+            column.declared_type(),
+            column.name()
+        );
+        self.damaged(table, rowid, &how)
+    }
+
+    /// Turso's ALTER COLUMN adds NOT NULL without looking at the rows.
+    #[cold]
+    fn lacking(&self, table: &Table, rowid: Rowid, column: &Column) -> CdcError {
+        let how = format!(
+            "is the first with NULL in the NOT NULL column {:?}, through damage or ALTER COLUMN",
+            column.name()
+        );
+        self.damaged(table, rowid, &how)
+    }
+
+    #[cold]
     fn damaged(&self, table: &Table, rowid: Rowid, how: &str) -> CdcError {
-        let cause = format!("row {rowid} of table {:?} {how}", table.name());
+        self.corrupt(format!("row {rowid} of table {:?} {how}", table.name())).in_row(rowid)
+    }
+
+    fn corrupt(&self, cause: String) -> CdcError {
         CdcError::new(
             ErrorKind::Corrupt,
             self.stored.image.path(),
             cause,
             "restore the database from a backup",
         )
-        .in_row(rowid)
     }
 }
 
@@ -137,24 +194,6 @@ impl<E> From<CdcError> for Halt<E> {
 /// The columns up to the last one that rules out some storage class.
 fn checked_columns(table: &Table) -> &[Column] {
     let columns = table.columns().unwrap_or_default();
-    let is_checked = |column: &Column| column.is_not_null() || column.affinity() == Affinity::Text;
+    let is_checked = |column: &Column| column.is_not_null() || column.is_typed();
     &columns[..columns.iter().rposition(is_checked).map_or(0, |last| last + 1)]
-}
-
-/// How a row's values do not fit their columns, as SQLite's `quick_check` would say.
-#[inline]
-fn misfit(columns: &[Column], table: &Table, record: Record<'_>) -> Option<String> {
-    columns.iter().zip(record.values()).enumerate().find_map(
-        |(slot, (column, value))| match value {
-            Value::Null if column.is_not_null() && table.rowid_alias() != Some(slot) => {
-                Some(format!("has NULL in the NOT NULL column {:?}", column.name()))
-            }
-            Value::Integer(_) | Value::Real(_)
-                if column.declared_type().eq_ignore_ascii_case("TEXT") =>
-            {
-                Some(format!("has a number in the TEXT column {:?}", column.name()))
-            }
-            _ => None,
-        },
-    )
 }

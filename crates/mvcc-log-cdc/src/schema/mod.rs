@@ -3,10 +3,12 @@
 mod catalog;
 mod change;
 mod constant;
+mod flaw;
 mod parse;
 mod table;
 
 pub(crate) use catalog::{Catalog, SchemaFault, TableEntry};
 pub use change::{SchemaChange, SchemaObject};
+pub(crate) use flaw::flaw;
 pub use parse::{parse_statement, sql_tokens};
 pub use table::{Affinity, Column, Table};

@@ -17,6 +17,7 @@ const MAX_NESTING: usize = 110;
 /// The parser's frames are large, so a statement that may nest deeper than this gets a stack of its own.
 const SHALLOW: usize = 6;
 const PARSER_STACK: usize = 64 << 20;
+pub(super) const TOO_DEEP: &str = "it is nested too deeply";
 
 /// Parses one statement of a schema with Turso's parser, guarded against input that would overflow its stack.
 ///
@@ -31,7 +32,7 @@ pub fn parse_statement(sql: &str) -> Result<Stmt, String> {
             prefixes += span.len() / 4;
         }
         match kind {
-            _ if depth > MAX_NESTING => return Err("it is nested too deeply".into()),
+            _ if depth > MAX_NESTING => return Err(TOO_DEEP.into()),
 
             TokenType::TK_LP => depth += 1,
             TokenType::TK_RP => depth = depth.saturating_sub(1),
@@ -185,8 +186,17 @@ fn stored_column(definition: &ColumnDefinition, strict: bool) -> Column {
         definition.col_type.as_ref().map(|declared| declared.name.clone()).unwrap_or_default();
     let affinity = Affinity::of(&declared_type, strict);
     let name = definition.col_name.as_str().to_owned();
-    let mut column =
-        Column { name, declared_type, affinity, not_null: false, default: Constant::Null };
+    let is_array =
+        definition.col_type.as_ref().is_some_and(|declared| declared.array_dimensions > 0);
+    let mut column = Column {
+        name,
+        declared_type,
+        affinity,
+        not_null: false,
+        is_strict: strict,
+        is_array,
+        default: Constant::Null,
+    };
     for named in &definition.constraints {
         match &named.constraint {
             ColumnConstraint::Default(default) => {

@@ -34,6 +34,9 @@ pub struct Column {
     pub(super) declared_type: String,
     pub(super) affinity: Affinity,
     pub(super) not_null: bool,
+    /// Whether its table is STRICT.
+    pub(super) is_strict: bool,
+    pub(super) is_array: bool,
     pub(super) default: Constant,
 }
 
@@ -57,6 +60,28 @@ impl Column {
     /// Whether it is declared NOT NULL.
     pub fn is_not_null(&self) -> bool {
         self.not_null
+    }
+
+    /// Whether its type rules out some storage class.
+    pub(crate) fn is_typed(&self) -> bool {
+        self.is_strict || self.affinity == Affinity::Text
+    }
+
+    /// Whether SQLite could have stored this value under its type. Turso's arrays and custom types may hold any.
+    #[inline]
+    pub(crate) fn admits(&self, value: Value<'_>) -> bool {
+        let is_own_type = |name: &&str| self.declared_type.eq_ignore_ascii_case(name);
+        match (self.affinity, value) {
+            (_, Value::Null)
+            | (Affinity::Integer | Affinity::Real, Value::Integer(_))
+            | (Affinity::Real, Value::Real(_))
+            | (Affinity::Text, Value::Text(_))
+            | (Affinity::Blob, Value::Blob(_)) => true,
+            _ if self.is_strict => {
+                self.is_array || !["INT", "INTEGER", "REAL", "TEXT", "BLOB"].iter().any(is_own_type)
+            }
+            (affinity, value) => affinity != Affinity::Text || matches!(value, Value::Blob(_)),
+        }
     }
 
     /// What the engine reads in a row that was written before this column was added.

@@ -82,19 +82,21 @@ impl<'a> Walk<'a> {
             if let (Some(cell), true) = (cell, is_leaf) {
                 tree.pass(cell.rowid, true).map_err(|cause| image.corrupt(number, cause))?;
                 let (rowid, payload) = (Rowid(cell.rowid), self.payload(depth, cell)?);
-                if is_table {
-                    let record = Record::parse(payload).map_err(|cause| {
-                        image.corrupt(number, format!("row {rowid}: {cause}")).in_row(rowid)
-                    })?;
-                    visit(rowid, record)?;
-                }
+                let record = Record::parse(payload).map_err(|cause| match is_table {
+                    true => image.corrupt(number, format!("row {rowid}: {cause}")).in_row(rowid),
+                    false => image.corrupt(number, format!("a key: {cause}")),
+                })?;
+                visit(rowid, record)?;
             } else if !is_leaf && index <= page.cells.len() {
                 let child = cell.map_or(page.right_child, |cell| cell.child);
                 // The cell before divides the subtree that was just left from this one.
                 if let Some(divider) = index.checked_sub(1).map(|before| page.cells[before]) {
                     tree.pass(divider.rowid, false)
                         .map_err(|cause| image.corrupt(number, cause))?;
-                    self.payload(depth, divider)?;
+                    if !is_table {
+                        Record::parse(self.payload(depth, divider)?)
+                            .map_err(|cause| image.corrupt(number, format!("a key: {cause}")))?;
+                    }
                 }
                 depth += 1;
                 self.descend(child, depth, &mut tree)?;
@@ -251,6 +253,11 @@ impl<'a> Walk<'a> {
         let lock_page = (LOCK_BYTE / image.page_size() as u64 + 1) as u32;
         let (has_pointer_maps, map_span) =
             (word(&image.header, 52) != 0, image.usable_len as u32 / 5 + 1);
+        if word(&image.header, 64) != 0 && !has_pointer_maps {
+            return Err(
+                image.corrupt(1, "its header has incremental vacuuming on, and vacuuming off")
+            );
+        }
         let is_pointer_map =
             |number: u32| has_pointer_maps && number >= 2 && (number - 2).is_multiple_of(map_span);
         let is_special = |number| {
@@ -263,6 +270,11 @@ impl<'a> Walk<'a> {
         {
             image.require_page(number)?;
             return Err(image.corrupt(number, "no table, index or list of free pages has it"));
+        }
+        if let Some(number) =
+            (1..=count).find(|&number| self.used.contains(number) && is_special(number))
+        {
+            return Err(image.corrupt(number, "it is in use, and the header reserves it"));
         }
         match (count..image.page_count)
             .map(|before| before + 1)

@@ -70,7 +70,8 @@ impl DatabaseImage {
                 if go_on() { Ok(()) } else { Err(None) }
             });
             if let Err(error) = walked {
-                return error.map_or(Ok(None), Err);
+                return error
+                    .map_or(Ok(None), |error: HistoryError| Err(error.in_table(&object.name)));
             }
         }
         Ok(Some(Fingerprint { digest: digest.digest(), scope }))

@@ -179,16 +179,12 @@ impl LiveDatabase {
             let after = self.image();
             let undisturbed = committed(&self.index) == wal_before
                 && (wal_before.is_some() || FileStamp::of(&self.path)? == file_before);
-            let is_still_at = |boundary| {
+            let is_whole = |(look, _): &(Look, T)| {
                 wal_before.is_some()
-                    || after.and_then(|image| self.boundary(&image)).ok() == Some(boundary)
+                    || after.and_then(|image| self.boundary(&image)).ok() == Some(look.boundary)
             };
-            match outcome {
-                Ok(Some((look, value))) => {
-                    if undisturbed && is_still_at(look.boundary) {
-                        return Ok((look, value));
-                    }
-                }
+            match outcome.map(|read| read.filter(|_| undisturbed).filter(is_whole)) {
+                Ok(Some(read)) => return Ok(read),
                 // File times are coarse, so an error counts only when it repeats.
                 Err(error) if undisturbed && std::mem::replace(&mut failed_before, true) => {
                     return Err(error);
