@@ -66,8 +66,7 @@ pub struct Logged {
 #[derive(Clone)]
 struct Step {
     call: Call,
-    /// Offsets and bytes. A cut has only its length.
-    writes: Vec<(u64, Vec<u8>)>,
+    writes: Writes,
 }
 
 /// What the engine is going to do, worked out beforehand.
@@ -214,15 +213,8 @@ impl Script {
 
     fn write_through_wal(&mut self, picture: (u64, Vec<u8>), with_every_page: bool) {
         let (before, after) = (&self.images.last().unwrap().1, &picture.1);
-        let changed: Vec<(u64, Vec<u8>)> = (0..after.len())
-            .step_by(PAGE_SIZE)
-            .filter(|&at| {
-                with_every_page
-                    || before.get(at..at + PAGE_SIZE) != Some(&after[at..at + PAGE_SIZE])
-            })
-            .map(|at| (at as u64, after[at..at + PAGE_SIZE].to_vec()))
-            .collect();
-        let mut wal = wal_bytes(self.next_wal, &changed, (after.len() / PAGE_SIZE) as u32);
+        let changed = changed_pages(if with_every_page { &[] } else { before }, after);
+        let mut wal = wal_bytes(self.next_wal, &[(&changed, after.len())]);
         let frames = wal.split_off(WAL_HEADER_LEN as usize);
         self.next_wal = self.next_wal.map(|word| word + 1);
         self.images.push(picture);
@@ -242,14 +234,29 @@ impl Script {
         self.push(call, Vec::new())
     }
 
-    fn push(&mut self, call: Call, writes: Vec<(u64, Vec<u8>)>) -> &mut Self {
+    fn push(&mut self, call: Call, writes: Writes) -> &mut Self {
         self.steps.push(Step { call, writes });
         self
     }
 }
 
-/// A WAL with one commit of these pages.
-fn wal_bytes([counter, salt]: [u32; 2], pages: &[(u64, Vec<u8>)], page_count: u32) -> Vec<u8> {
+/// Offsets and bytes.
+type Writes = Vec<(u64, Vec<u8>)>;
+
+fn changed_pages(before: &[u8], after: &[u8]) -> Writes {
+    let pages = (0..).step_by(PAGE_SIZE).zip(after.chunks(PAGE_SIZE));
+    let changed = pages.filter(|&(at, page)| before.get(at..at + PAGE_SIZE) != Some(page));
+    changed.map(|(at, page)| (at as u64, page.to_vec())).collect()
+}
+
+/// A WAL with one commit of every page for each of these databases.
+pub fn wal_of_commits(databases: &[&[u8]]) -> Vec<u8> {
+    let pages: Vec<_> = databases.iter().map(|database| changed_pages(&[], database)).collect();
+    wal_bytes([0, 0], &Vec::from_iter(pages.iter().map(|pages| (pages, pages.len() * PAGE_SIZE))))
+}
+
+/// Each commit is its pages and the database's length after it.
+fn wal_bytes([counter, salt]: [u32; 2], commits: &[(&Writes, usize)]) -> Vec<u8> {
     let words =
         |words: &[u32]| words.iter().flat_map(|word| word.to_be_bytes()).collect::<Vec<_>>();
     let mut sums = [0u32; 2];
@@ -261,11 +268,14 @@ fn wal_bytes([counter, salt]: [u32; 2], pages: &[(u64, Vec<u8>)], page_count: u3
     };
     let mut wal = words(&[0x377f_0682, 3_007_000, PAGE_SIZE as u32, counter, salt, 0]);
     wal.extend(add(&wal));
-    for (index, (offset, page)) in (1..).zip(pages) {
-        let number = (offset / PAGE_SIZE as u64) as u32 + 1;
-        let header = words(&[number, if index == pages.len() { page_count } else { 0 }, salt, 0]);
-        add(&header[..8]);
-        wal.extend([&header[..], &add(page), page].concat());
+    for &(pages, length) in commits {
+        for (index, (offset, page)) in (1..).zip(pages) {
+            let page_count = if index == pages.len() { length / PAGE_SIZE } else { 0 };
+            let header =
+                words(&[*offset as u32 / PAGE_SIZE as u32 + 1, page_count as u32, salt, 0]);
+            add(&header[..8]);
+            wal.extend([&header[..], &add(page), page].concat());
+        }
     }
     wal
 }

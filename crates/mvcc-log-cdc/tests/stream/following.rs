@@ -16,14 +16,14 @@ use mvcc_log_writer::{Commit, LogWriter};
 
 use crate::reading::{Reading, from, read};
 
-struct Follower {
-    stream: ChangeStream,
-    reading: Reading,
+pub(crate) struct Follower {
+    pub(crate) stream: ChangeStream,
+    pub(crate) reading: Reading,
     _watchdog: Sender<()>,
 }
 
 impl Follower {
-    fn start(path: &Path, options: StreamOptions) -> Self {
+    pub(crate) fn start(path: &Path, options: StreamOptions) -> Self {
         let (options, _watchdog) = following(options);
         let stream = ChangeStream::open(&Source::open(path).unwrap(), options).unwrap();
         Self { stream, reading: Reading::default(), _watchdog }
@@ -31,7 +31,7 @@ impl Follower {
 
     /// Reads until it has this many transactions in all.
     #[track_caller]
-    fn read_to(&mut self, transactions: usize) {
+    pub(crate) fn read_to(&mut self, transactions: usize) {
         while self.reading.positions.len() < transactions {
             let goes_on = self.reading.step(&mut self.stream);
             assert!(goes_on, "the follower stopped or stalled: {:?}", self.reading.failure);
@@ -146,4 +146,13 @@ fn corruption_under_a_follower_comes_after_the_sound_frames() {
     source.append(&damaged[source.frames[3].start..]);
     let reading = follower.read_to_end().fails(ErrorKind::Corrupt, "a sound frame follows");
     assert_eq!(reading.model().positions.len(), 5);
+}
+
+#[test]
+fn a_follower_from_now_gives_only_what_comes_later() {
+    let source = Growing::shop(5);
+    let mut follower = Follower::start(&source.db, from(Start::Now));
+    source.grow_to(8);
+    follower.read_to(3);
+    assert_eq!(follower.reading.positions, read(&source.db, StreamOptions::new()).positions[5..]);
 }

@@ -1,9 +1,14 @@
 //! The stream on files that the real engine wrote, and on logs from our writer where size or damage is the point.
 
+mod carrying;
 mod contents;
+mod damage;
 mod encoding;
 mod following;
+mod library;
 mod limits;
 mod naming;
+mod passive;
 mod positions;
 mod reading;
+mod snapshots;

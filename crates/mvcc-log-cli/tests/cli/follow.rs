@@ -2,7 +2,7 @@
 
 use mvcc_log_testkit::{Model, case};
 
-use crate::common::mvcc_log;
+use crate::common::{Invocation, mvcc_log};
 use crate::synthetic::Growing;
 
 #[test]
@@ -32,4 +32,43 @@ fn a_follower_that_loses_its_history_is_exit_5() {
     follower.read_until(|event| event["op"] == "insert");
     source.cut_to(0);
     follower.wait().exits(5).says("the database lacks commit");
+}
+
+#[test]
+fn a_follower_from_now_prints_only_later_commits() {
+    let source = Growing::shop(5);
+    let mut follower =
+        mvcc_log!["changes", source.db, "--follow", "--from", "now", "--checkpoints"].spawn();
+    follower.read_until(|event| event["op"] == "checkpoint");
+    source.grow_to(8);
+    (0..3).for_each(|_| follower.read_until(|_| true));
+    follower.stop();
+    let now = follower.events[0]["position"].as_str().unwrap();
+    assert_eq!(follower.events[1..], mvcc_log!["changes", source.db, "--from", now].ok().events());
+}
+
+#[test]
+fn a_database_that_is_removed_under_a_follower_is_exit_5_and_not_corrupt() {
+    let source = Growing::shop(4);
+    let mut follower = mvcc_log!["changes", source.db, "--follow"].spawn();
+    follower.read_until(|event| event["op"] == "insert");
+    std::fs::remove_file(&source.db).unwrap();
+    follower.wait().exits(5).says("the database was removed while it was followed");
+}
+
+/// Running out of descriptors is the same error as running out of inotify instances, and harms no other process.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_follower_that_has_to_poll_says_which_limit_to_raise_and_what_polling_costs() {
+    let source = Growing::shop(4);
+    let mut follower =
+        Invocation::limited("-n 6").arg("changes").arg(&source.log).arg("--follow").spawn();
+    source.grow_to(8);
+    (0..8).for_each(|_| follower.read_until(|_| true));
+    follower.stop().says("fs.inotify.max_user_instances").says("misses checkpoints");
+}
+
+#[test]
+fn both_conditions_of_a_single_writer_are_in_its_help() {
+    mvcc_log!["changes", "--help"].ok().prints("never overlap").prints("outside MVCC mode");
 }

@@ -68,3 +68,12 @@ fn a_torn_tail_is_only_a_note() {
         .says("torn tail");
     mvcc_log!["changes", source.db].ok().says("torn tail");
 }
+
+#[test]
+fn an_archive_shows_the_header_of_its_latest_log() {
+    let archive = concat!(env!("CARGO_MANIFEST_DIR"), "/../mvcc-log-archive/tests/fixtures/plain");
+    let latest = mvcc_log!["inspect", format!("{archive}/0000000003.log"), "--json"].ok().json();
+    let summary = mvcc_log!["inspect", archive, "--json"].ok().json();
+    assert_eq!([&summary["version"], &summary["salt"]], [&json!(3), &latest["salt"]]);
+    mvcc_log!["inspect", archive].ok().prints("version 3, salt");
+}

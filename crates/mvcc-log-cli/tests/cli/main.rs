@@ -12,6 +12,7 @@ mod inspect;
 mod keeper;
 mod ledger;
 mod limits;
+mod logging;
 mod replicate;
 mod stored;
 mod synthetic;

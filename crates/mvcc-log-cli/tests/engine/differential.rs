@@ -71,6 +71,7 @@ fn run(seed: u64) -> Result<(), String> {
         refuse_stray_triggers(&engine)?;
         let stored = expected.clone().without_virtual_columns();
 
+        ours(mvcc_log!["verify", engine.db]);
         let events = ours(mvcc_log!["changes", "--snapshot", engine.db]).events();
         let model = Model::of(&events);
         model.contents().assert_is(&stored, "a snapshot and the log");
