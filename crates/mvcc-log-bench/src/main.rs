@@ -2,6 +2,8 @@
 
 mod floors;
 mod follow;
+#[cfg(target_os = "linux")]
+mod large;
 mod measure;
 
 use std::cell::RefCell;
@@ -28,11 +30,6 @@ fn main() -> Result<()> {
         ["--prepare"] => return prepare(),
         _ => {}
     }
-    // A child's peak memory starts at its parent's, so this process leaves the heavy work to another.
-    anyhow::ensure!(
-        Command::new(std::env::current_exe()?).arg("--prepare").status()?.success(),
-        "the workloads were not written"
-    );
     let jobs: [(&str, Job); 5] = [
         ("verify", verify),
         ("encrypted", encrypted),
@@ -42,11 +39,24 @@ fn main() -> Result<()> {
     ];
     let is_wanted =
         |job: &str| arguments.is_empty() || arguments.iter().any(|wanted| job.contains(wanted));
+    if jobs.iter().any(|(name, _)| is_wanted(name)) || is_wanted("writer") {
+        // A child's peak memory starts at its parent's, so this process leaves the heavy work to another.
+        anyhow::ensure!(
+            Command::new(std::env::current_exe()?).arg("--prepare").status()?.success(),
+            "the workloads were not written"
+        );
+    }
     for (_, job) in jobs.into_iter().filter(|(name, _)| is_wanted(name)) {
         WORKLOADS.into_iter().try_for_each(job)?;
     }
     if is_wanted("follow") {
         follow::run()?;
+    }
+    #[cfg(target_os = "linux")]
+    for (name, job) in [("gaps", large::gaps as fn() -> _), ("snapshots", large::snapshots)] {
+        if is_wanted(name) {
+            job()?;
+        }
     }
     // Last, because it makes this process large.
     if is_wanted("writer") {
