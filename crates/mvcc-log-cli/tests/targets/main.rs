@@ -6,6 +6,7 @@
 mod common;
 mod nats;
 mod postgres;
+mod postgres_connection;
 mod proxy;
 mod servers;
 mod sinks;

@@ -1,21 +1,19 @@
 //! What is particular to PostgreSQL.
 
-use std::os::unix::fs::PermissionsExt;
-
 use mvcc_log_testkit::{case, fixtures};
 
 use crate::common::{Invocation, mvcc_log};
-use crate::servers::{Postgres, make_certificates};
+use crate::servers::Postgres;
 use crate::sinks::{Sink, on};
 use crate::sources::Written;
 
-fn diff(server: &Postgres, source: &Written) -> Invocation {
+pub(crate) fn diff(server: &Postgres, source: &Written) -> Invocation {
     on(mvcc_log!["diff", source.engine.db], server.target("public"))
 }
 
 /// Runs the script, and checks that the replica follows.
 #[track_caller]
-fn follow(server: &Postgres, source: &Written, script: &str) -> String {
+pub(crate) fn follow(server: &Postgres, source: &Written, script: &str) -> String {
     source.engine.run(script);
     let notes = server.replicate(&source.engine.db, "public").ok().stderr;
     server.assert_holds("public", source.engine.contents());
@@ -175,18 +173,6 @@ fn a_table_is_renamed_into_and_out_of_the_filter() {
 
 #[test]
 #[ignore = "needs a server"]
-fn a_statement_that_takes_long_is_waited_for() {
-    let (server, source) = (Postgres::start(), Written::by(""));
-    follow(&server, &source, "CREATE TABLE t(x INT)\n");
-    server.sql(
-        "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(18); RETURN NULL; END';
-         CREATE TRIGGER slow AFTER INSERT ON t EXECUTE FUNCTION slow()",
-    );
-    follow(&server, &source, "INSERT INTO t VALUES(1)\n");
-}
-
-#[test]
-#[ignore = "needs a server"]
 fn a_stored_replica_of_format_1_goes_on_and_a_newer_one_is_refused() {
     let (server, case) = (Postgres::start(), case("shop", "portable"));
     server.sql(&std::fs::read_to_string(fixtures().join("targets/postgres-1.sql")).unwrap());
@@ -195,52 +181,4 @@ fn a_stored_replica_of_format_1_goes_on_and_a_newer_one_is_refused() {
     server.assert_holds("public", case.expected());
     server.sql("UPDATE _mvcc_log_state SET format = 2");
     server.replicate(&case.db(), "public").fails(1, "newer");
-}
-
-#[test]
-#[ignore = "needs a server"]
-fn tls_and_passwords_work_as_in_libpq() {
-    let server = Postgres::start_with(|data| {
-        make_certificates(data);
-        let rules = "host all admin 127.0.0.1/32 trust\nhostssl all app 127.0.0.1/32 cert\nhostssl all word 127.0.0.1/32 scram-sha-256\n";
-        std::fs::write(data.join("pg_hba.conf"), rules).unwrap();
-        "ssl = on\nssl_cert_file = 'server.pem'\nssl_key_file = 'server.key'\nssl_ca_file = 'ca.pem'"
-    });
-    server.sql("CREATE ROLE app LOGIN SUPERUSER; CREATE ROLE word LOGIN PASSWORD 's3:cr@t'; CREATE SCHEMA s AUTHORIZATION word");
-    let (home, port) = (tempfile::tempdir().unwrap(), server.port);
-    let run = |start: &str, query: &str, variables: &[(&str, &str)]| {
-        let url = format!("postgresql://{start}:{port}/postgres?{query}");
-        let mut command =
-            mvcc_log!["replicate", case("shop", "portable").db(), url, "--schema", "s", "--follow"];
-        command = command.arg("--until").arg(mvcc_log!["changes", case("shop", "portable").db()].ok().events().pop().unwrap()["position"].as_str().unwrap());
-        command
-            .0
-            .current_dir(server.data())
-            .env("HOME", home.path())
-            .envs(variables.iter().copied());
-        let outcome = command.spawn().wait();
-        assert!(!outcome.stderr.contains("s3"), "{}", outcome.stderr);
-        outcome
-    };
-    let (word, full) = ("word:s3%3Acr%40t@127.0.0.1", "sslmode=verify-full&sslrootcert=ca.pem");
-    run(word, full, &[]).exits(0);
-    run(word, "channel_binding=require", &[]).exits(0);
-    run("word@127.0.0.1", "", &[("PGPASSWORD", "s3:cr@t"), ("PGSSLMODE", "require")]).exits(0);
-    run("app@127.0.0.1", &format!("{full}&sslcert=client.pem&sslkey=client.key"), &[]).exits(0);
-    run("admin@localhost", "sslmode=verify-ca&sslrootcert=ca.pem", &[]).exits(0);
-    // None of these is tried again, even by a follower.
-    run("admin@localhost", full, &[]).exits(1).says("not valid for name");
-    run(word, "sslmode=verify-full&sslrootcert=other-ca.pem", &[]).exits(1).says("certificate");
-    run(word, "sslmode=require", &[("PGSSLROOTCERT", "other-ca.pem")]).exits(1).says("certificate");
-    run(word, "sslmode=verify-full", &[]).exits(1).says("certificate");
-    run(word, "sslmode=disable", &[]).exits(1).says("pg_hba.conf");
-    run("word:s3wrong@127.0.0.1", "", &[]).exits(1).says("password authentication failed");
-    run("word@127.0.0.1", "", &[]).exits(1).says("password");
-
-    let file = home.path().join(".pgpass");
-    std::fs::write(&file, format!("127.0.0.1:{port}:*:word:s3\\:cr@t\n")).unwrap();
-    for (mode, code) in [(0o644, 1), (0o600, 0)] {
-        std::fs::set_permissions(&file, PermissionsExt::from_mode(mode)).unwrap();
-        run("word@127.0.0.1", full, &[]).exits(code);
-    }
 }

@@ -1,9 +1,11 @@
 //! Where the database is, by libpq's rules for URLs, variables and the password file.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use super::layout::NAME_LIMIT;
+use super::parameters::{self, PARAMETERS};
 use super::tls::Security;
 use crate::Remedy;
 use crate::error::Fault;
@@ -11,23 +13,6 @@ use crate::net::{Server, Url};
 
 const DEFAULT_PORT: u16 = 5432;
 const SOCKET_FOLDERS: [&str; 2] = ["/var/run/postgresql", "/tmp"];
-const PARAMETERS: &[(&str, &str)] = &[
-    ("host", "PGHOST"),
-    ("port", "PGPORT"),
-    ("dbname", "PGDATABASE"),
-    ("user", "PGUSER"),
-    ("password", "PGPASSWORD"),
-    ("passfile", "PGPASSFILE"),
-    ("sslmode", "PGSSLMODE"),
-    ("sslrootcert", "PGSSLROOTCERT"),
-    ("sslcert", "PGSSLCERT"),
-    ("sslkey", "PGSSLKEY"),
-    ("channel_binding", "PGCHANNELBINDING"),
-    ("connect_timeout", "PGCONNECT_TIMEOUT"),
-    ("options", "PGOPTIONS"),
-    ("application_name", "PGAPPNAME"),
-    ("target_session_attrs", "PGTARGETSESSIONATTRS"),
-];
 
 /// What to do with a value that its column's PostgreSQL type cannot hold.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -48,10 +33,17 @@ pub struct PostgresAddress {
     /// What to do with a value that does not fit.
     pub on_bad_value: OnBadValue,
     pub(super) url: Url,
-    pub(super) servers: Vec<Server>,
+    pub(super) servers: Vec<Endpoint>,
     pub(super) user: String,
     pub(super) database: String,
     pub(super) security: Security,
+}
+
+/// A server, and the `hostaddr` that is used instead of looking up its name.
+#[derive(Clone)]
+pub(super) struct Endpoint {
+    pub(super) server: Server,
+    pub(super) address: Option<IpAddr>,
 }
 
 impl PostgresAddress {
@@ -67,21 +59,9 @@ impl PostgresAddress {
             let part = Some(part).filter(|part| !part.is_empty());
             written.get(name).or(part).or(url.get(name)).map(str::to_owned)
         };
-        if let Some(variable) =
-            ["PGSERVICE", "PGHOSTADDR"].into_iter().find(|name| environment(name).is_some())
-            && url.hosts.is_empty()
-            && written.get("host").is_none()
-        {
-            return Err(format!("{variable} is not supported; put the host in the URL"));
-        }
-        let port = url.get("port").map_or(Ok(DEFAULT_PORT), Server::port)?;
-        let mut servers = Server::list(&pick("host", &url.hosts).unwrap_or_default(), port)?;
-        for server in &mut servers {
-            server.port = if written.get("port").is_some() { port } else { server.port };
-            if server.host.is_empty() {
-                server.host = url.get("host").unwrap_or_else(|| local_host(server.port)).to_owned();
-            }
-        }
+        parameters::check(&url)?;
+        let hosts = pick("host", &url.hosts).unwrap_or_default();
+        let servers = endpoints(&hosts, &url, written.get("port").is_some())?;
         let login = || ["USER", "LOGNAME", "USERNAME"].into_iter().find_map(&environment);
         let user = pick("user", "")
             .or_else(login)
@@ -129,6 +109,35 @@ impl PostgresAddress {
     }
 }
 
+/// `host`, `hostaddr` and `port` are lists that go together. One port serves for all hosts.
+fn endpoints(hosts: &str, url: &Url, ports_outrank: bool) -> Result<Vec<Endpoint>, String> {
+    let list = |name| url.get(name).map_or(Vec::new(), |text| text.split(',').collect());
+    let (addresses, ports) = (list("hostaddr"), list("port"));
+    let mut hosts: Vec<_> = hosts.split(',').collect();
+    if let [no_host] = hosts[..]
+        && (no_host.is_empty() || no_host.starts_with(':') && !no_host.starts_with("::"))
+    {
+        hosts = vec![no_host; addresses.len().max(list("host").len()).max(1)];
+    }
+    if ![0, hosts.len()].contains(&addresses.len()) || ![0, 1, hosts.len()].contains(&ports.len()) {
+        return Err("its lists of host, hostaddr and port differ in length; give one of each for every server".into());
+    }
+    let endpoint = |(at, host): (usize, &str)| {
+        let port = ports.get(at).or(ports.first()).filter(|port| !port.is_empty());
+        let port = port.map_or(Ok(DEFAULT_PORT), |port| Server::port(port))?;
+        let mut server = Server::list(host, port)?.remove(0);
+        server.port = if ports_outrank { port } else { server.port };
+        let address = addresses.get(at).filter(|address| !address.is_empty()).copied();
+        if server.host.is_empty() {
+            let named = list("host").get(at).copied().filter(|host| !host.is_empty());
+            server.host = named.or(address).unwrap_or_else(|| local_host(server.port)).to_owned();
+        }
+        let address = address.map(str::parse).transpose();
+        Ok(Endpoint { server, address: address.or(Err("its hostaddr is no IP address"))? })
+    };
+    hosts.into_iter().enumerate().map(endpoint).collect()
+}
+
 fn local_host(port: u16) -> &'static str {
     let has_socket = |folder: &&str| Path::new(folder).join(format!(".s.PGSQL.{port}")).exists();
     SOCKET_FOLDERS.into_iter().find(has_socket).unwrap_or("localhost")
@@ -170,7 +179,7 @@ fn password_in(line: &str, wanted: [&str; 4]) -> Option<String> {
 impl fmt::Display for PostgresAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let servers: Vec<_> =
-            self.servers.iter().map(|server| server.to_string().replace('/', "%2F")).collect();
+            self.servers.iter().map(|end| end.server.to_string().replace('/', "%2F")).collect();
         write!(f, "postgres://{}@{}/{}", self.user, servers.join(","), self.database)?;
         if self.schema == "public" { Ok(()) } else { write!(f, " (schema {:?})", self.schema) }
     }
@@ -197,12 +206,34 @@ mod tests {
             ("postgresql://u%40x:p@h/d%20b", "postgres://u@x@h:7/d b"),
             ("postgres://a:1,[::1]:2,b/d", "postgres://eu@a:1,[::1]:2,b:7/d"),
             ("postgres://:9", "postgres://eu@env:9/edb"),
+            ("postgres:///d?host=a,b,c&port=1,,3", "postgres://eu@a:1,b:5432,c:3/d"),
+            ("postgres://a,b/d?hostaddr=127.0.0.1,::1", "postgres://eu@a:7,b:7/d"),
             (
                 "postgres://h:1/d?host=/run/pg&port=2&dbname=e&user=v",
                 "postgres://v@%2Frun%2Fpg:2/e",
             ),
         ] {
             assert_eq!(PostgresAddress::parse_in(url, environment).unwrap().to_string(), expected);
+        }
+    }
+
+    #[test]
+    fn a_demand_that_cannot_be_met_is_refused_by_name() {
+        for (variable, value, named) in [
+            ("PGREQUIREAUTH", "scram-sha-256", "require_auth"),
+            ("PGGSSENCMODE", "require", "gssencmode"),
+            ("PGREQUIREPEER", "postgres", "requirepeer"),
+            ("PGSSLCRLDIR", "lists", "sslcrldir"),
+            ("PGSSLCERTMODE", "require", "sslcertmode"),
+            ("PGSERVICE", "reports", "service"),
+            ("PGSSLMINPROTOCOLVERSION", "TLSv2", "ssl_min_protocol_version"),
+            ("PGSSLNEGOTIATION", "direct", "sslnegotiation"),
+            ("PGCONNECT_TIMEOUT", "soon", "connect_timeout"),
+            ("PGPORT", "1,2", "port"),
+        ] {
+            let environment = |name: &str| (name == variable).then(|| value.to_owned());
+            let refusal = PostgresAddress::parse_in("postgres://u@h/d", environment).unwrap_err();
+            assert!(refusal.contains(named), "{variable}: {refusal}");
         }
     }
 

@@ -1,10 +1,14 @@
 //! A schema in a PostgreSQL database as a replica.
 
 mod address;
+mod certificates;
 mod compare;
+mod connect;
+mod fault;
 mod layout;
 mod link;
 mod own_tables;
+mod parameters;
 mod reconcile;
 mod rows;
 mod schema;

@@ -22,8 +22,12 @@ pub(crate) fn make_certificates(folder: &Path) {
         let arguments = format!(
             "req -x509 -nodes -days 2 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN={subject} -keyout {name}.key -out {name}.pem {more}"
         );
-        postgres::succeed(
-            Command::new("openssl").args(arguments.split_whitespace()).current_dir(folder),
-        );
+        openssl(folder, &arguments);
     }
+}
+
+pub(crate) fn openssl(folder: &Path, arguments: &str) {
+    postgres::succeed(
+        Command::new("openssl").args(arguments.split_whitespace()).current_dir(folder),
+    );
 }

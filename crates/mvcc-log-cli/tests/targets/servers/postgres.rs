@@ -97,8 +97,11 @@ impl Drop for Postgres {
     }
 }
 
-/// Debian keeps the server's programs off the PATH.
+/// Debian keeps the server's programs off the PATH. `MVCC_LOG_POSTGRES_BIN` names the folder of another version's.
 fn program(name: &str) -> PathBuf {
+    if let Some(folder) = std::env::var_os("MVCC_LOG_POSTGRES_BIN") {
+        return Path::new(&folder).join(name);
+    }
     let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
     versions
         .map(|version| version.path().join("bin").join(name))
