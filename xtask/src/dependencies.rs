@@ -27,6 +27,9 @@ const RULES: &[(&str, &str, &[&[&str]])] = &[
     ("cli", "format crypto reader history cdc writer archive ledger replicate", &[ENGINE]),
 ];
 
+/// These may reach the async runtime, but only when their feature `s3` is asked for.
+const WITH_S3: &[&str] = &["history", "cdc", "archive"];
+
 const PERMISSIVE: &[&str] = &[
     "0BSD",
     "Apache-2.0",
@@ -47,20 +50,29 @@ const PERMISSIVE: &[&str] = &[
 const BY_FILE: &[(&str, &str)] = &[("cfg_block v0.1.1", "Apache-2.0")];
 
 /// One line for the crate and each of its dependencies, direct or not, leaving out those of tests.
-fn tree(name: &str, format: &str) -> Result<String> {
-    output(
-        cargo("tree --locked --all-features --edges normal,build --prefix none --format").args([
-            format,
-            "--package",
-            &format!("{PREFIX}{name}"),
-        ]),
-    )
+fn tree(name: &str, features: &str, format: &str) -> Result<String> {
+    output(cargo("tree --locked --edges normal,build --prefix none").args([
+        features,
+        "--format",
+        format,
+        "--package",
+        &format!("{PREFIX}{name}"),
+    ]))
+}
+
+fn reach(name: &str, features: &str) -> Result<BTreeSet<String>> {
+    let tree = tree(name, features, "{p}")?;
+    Ok(tree.lines().filter_map(|line| line.split(' ').next()).map(str::to_owned).collect())
 }
 
 pub(crate) fn check_layers() -> Result<()> {
     let mut breaches = BTreeSet::new();
     for &(name, allowed, forbidden) in RULES {
-        for reached in tree(name, "{p}")?.lines().filter_map(|line| line.split(' ').next()) {
+        let (by_default, at_most) = (reach(name, "--features=")?, reach(name, "--all-features")?);
+        for reached in at_most.iter().map(String::as_str) {
+            if reached == "tokio" && WITH_S3.contains(&name) && !by_default.contains(reached) {
+                continue;
+            }
             let is_allowed = match reached.strip_prefix(PREFIX) {
                 Some(ours) => ours == name || allowed.split(' ').any(|allowed| allowed == ours),
                 None => !forbidden.concat().contains(&reached),
@@ -76,7 +88,7 @@ pub(crate) fn check_licences() -> Result<()> {
     let mut refused = BTreeSet::new();
     for &(name, ..) in RULES {
         for (licence, package) in
-            tree(name, "{l}|{p}")?.lines().filter_map(|line| line.split_once('|'))
+            tree(name, "--all-features", "{l}|{p}")?.lines().filter_map(|line| line.split_once('|'))
         {
             let licence = BY_FILE
                 .iter()

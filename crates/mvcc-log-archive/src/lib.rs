@@ -1,13 +1,15 @@
 //! Logs that outlive their database.
 //!
-//! [`convert`] rewrites any source's log as a portable one that needs no database beside it. An
-//! [`ArchiveWriter`] keeps each generation of an engine's log in a folder, and [`prune`] drops the old ones.
+//! [`backup`] keeps a live database's history in an archive from outside its process, and an [`ArchiveWriter`] from
+//! inside. [`restore`] writes the database as it was at any commit, [`list`] says what there is, and [`prune`] drops
+//! the old. [`convert`] rewrites any source's log as a portable one that needs no database beside it.
 //!
 //! # Invariants
 //!
 //! - A file appears whole and durable, or not at all.
 //! - The source is never written.
-//! - A generation links to the one before only if no change was lost between them. Otherwise it has a base.
+//! - A generation links to the one before only if no change was lost between them. Otherwise there is a break.
+//! - A restored database is the page image and log that the engine had, or there is an error.
 //! - Pruning keeps a base and everything after it.
 //! - What was encrypted stays encrypted, unless the caller asks otherwise.
 //!
@@ -25,18 +27,25 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod backup;
+mod claim;
 mod convert;
 mod error;
-#[allow(dead_code)]
 mod hold;
+mod list;
 mod live;
-mod parts;
+mod merge;
 mod prune;
+mod recorder;
+mod restore;
 mod staged;
 mod writer;
 
+pub use backup::{BackupEvent, BackupOptions, BackupReport, backup, backup_command};
 pub use convert::{ConvertOptions, ConvertReport, Encryption, convert};
 pub use error::ArchiveError;
+pub use list::{Listing, Span, list};
 pub use live::LiveFiles;
 pub use prune::{PruneOptions, PruneReport, prune};
+pub use restore::{RestoreOptions, RestoreReport, RestoreTo, restore};
 pub use writer::{ArchiveOptions, ArchiveWriter};

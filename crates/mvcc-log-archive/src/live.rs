@@ -4,6 +4,7 @@ use std::sync::Arc;
 use mvcc_log_cdc::reader::{Frames, Input, Limits, ReadAt};
 use mvcc_log_cdc::{Base, CdcError, DatabaseImage};
 use mvcc_log_format::{CommitTs, Position};
+use mvcc_log_history::FrameRun;
 
 /// A database and its log at a moment when the engine writes neither, read through the engine's own handles.
 pub struct LiveFiles<'a> {
@@ -35,32 +36,21 @@ impl<'a> LiveFiles<'a> {
         mvcc_log_history::store::private_mode(self.image.pages().path())
     }
 
-    /// The end of the frames that the database file holds. A checkpoint locks writers out, so those come first.
-    pub(crate) fn checkpointed_end(&self) -> Result<Position, CdcError> {
-        walk(self.log.clone(), self.end, self.base.boundary(), self.log_path)
+    /// The accepted frames from `start` on, up to the first one above `highest`.
+    pub(crate) fn frames(
+        &self,
+        start: Position,
+        highest: CommitTs,
+    ) -> Result<Option<FrameRun>, CdcError> {
+        FrameRun::read(self.log.clone(), start, self.end.offset, highest)
+            .map_err(CdcError::reading(self.log_path))
     }
 
     /// Whether the log passes through `position`.
-    pub(crate) fn passes(&self, position: Position) -> Result<bool, CdcError> {
-        Ok(position.offset <= self.end.offset
-            && walk(self.log.clone(), position, CommitTs(u64::MAX), self.log_path)? == position)
+    pub(crate) fn passes(&self, position: Position) -> bool {
+        let mut frames = Frames::new(Input::file(self.log.clone()), Limits::default());
+        position.salt == self.end.salt
+            && position.offset <= self.end.offset
+            && (position == Position::start(position.salt) || frames.resume(position).is_ok())
     }
-}
-
-/// Checks frames up to `end`, or up to the first one above `highest`, and returns where that leaves it.
-pub(crate) fn walk(
-    log: Arc<dyn ReadAt>,
-    end: Position,
-    highest: CommitTs,
-    path: &Path,
-) -> Result<Position, CdcError> {
-    let mut frames = Frames::new(Input::file(log), Limits::default());
-    let mut reached = Position::start(end.salt);
-    while reached.offset < end.offset {
-        match frames.next_frame().map_err(|error| CdcError::from_read(path, error))? {
-            Some(frame) if frame.header.commit_ts <= highest => reached = frame.end,
-            _ => break,
-        }
-    }
-    Ok(reached)
 }

@@ -1,10 +1,14 @@
+use std::io;
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
-use mvcc_log_cdc::archive::{ArchiveFolder, Manifest, Part};
 use mvcc_log_cdc::{CommitTs, Position};
-use mvcc_log_history::store::sync_folder;
+use mvcc_log_history::archive::{
+    Archive, Archived, Index, Numbers, Part, Time, is_missing, start_in, start_name,
+};
 
-use crate::{ArchiveError, parts};
+use crate::ArchiveError;
+use crate::merge::merge;
 
 /// What [`prune`] must keep. Whatever is asked, it keeps the newest base and all that follows.
 #[derive(Debug, Clone, Default)]
@@ -14,6 +18,8 @@ pub struct PruneOptions {
     pub keep: u64,
     /// Keep what it takes to restore to this position, and to resume from it.
     pub before: Option<Position>,
+    /// Keep what it takes to restore to any time within this long.
+    pub older_than: Option<Duration>,
     /// Report what would go, and remove nothing.
     pub dry_run: bool,
 }
@@ -39,54 +45,147 @@ pub struct PruneReport {
     pub starts_from: CommitTs,
 }
 
-/// Removes the generations before a base. It needs no key, and is safe beside a running engine and at any kill.
+/// Removes the generations before a base. It needs no key, and is safe beside a running writer and at any kill.
 pub fn prune(path: &Path, options: &PruneOptions) -> Result<PruneReport, ArchiveError> {
-    let folder = ArchiveFolder::open(path)?;
-    let first = first_kept(&folder, options)?;
-    let sequences = folder.sequences()?;
-    let removed = sequences.partition_point(|&sequence| sequence < first.sequence);
-    if removed > 0 {
+    prune_archive(&Archive::open(path)?, options)
+}
+
+pub(crate) fn prune_archive(
+    archive: &Archive,
+    options: &PruneOptions,
+) -> Result<PruneReport, ArchiveError> {
+    let index = archive.refresh()?;
+    let (first, complete_at) = first_kept(archive, &index, options)?;
+    let (removed, kept) = index.split_at(first.sequence());
+    if !removed.is_empty() {
         // Older history is the only way around damage here.
-        folder.open_base(&first)?;
-        folder.check_schema(&first)?;
+        archive.check_objects(first.sequence(), complete_at)?;
     }
-    let mut bytes = 0;
-    // Manifests go first and the oldest first, so that what a kill leaves is a shorter archive and some stray files.
-    for &part in Part::ALL {
-        for sequence in folder.sequences_with(part)?.into_iter().filter(|&n| n < first.sequence) {
-            let file = folder.file(sequence, part);
-            bytes += file.metadata().map_or(0, |file| file.len());
-            if !options.dry_run {
-                parts::remove(&file)?;
-            }
-        }
-        if !options.dry_run {
-            sync_folder(path).map_err(ArchiveError::io(path))?;
-        }
+    let start = first
+        .recorded
+        .as_ref()
+        .and_then(|recorded| recorded.begin.opens_base)
+        .filter(|_| !removed.is_empty())
+        .or(index.pruned_to);
+    let is_pruned = |name: &str| {
+        let is_old_part = Part::ALL.iter().any(|part| {
+            part.sequence_in(name)
+                .is_some_and(|sequence| start.is_some() || sequence < first.sequence())
+        });
+        is_old_part
+            || Numbers::parse(name)
+                .map(|numbers| numbers.last)
+                .or(start_in(name))
+                .is_some_and(|last| Some(last) < start)
+    };
+    let mut pruned: Vec<_> =
+        index.objects.iter().filter(|object| is_pruned(&object.name)).collect();
+    // What a kill leaves of format 1 is a shorter archive and some stray files, if the oldest manifests go first.
+    pruned.sort_by_key(|object| Part::Manifest.sequence_in(&object.name).is_none());
+    let straddles = |numbers: Numbers| Some(numbers.first) < start && Some(numbers.last) >= start;
+    let in_straddling = |generation: &Archived| generation.stored_len_in(straddles);
+    let bytes =
+        pruned.iter().map(|object| object.len).chain(removed.iter().map(in_straddling)).sum();
+    if !options.dry_run {
+        remove(
+            archive,
+            start,
+            &pruned.into_iter().map(|object| object.name.clone()).collect::<Vec<_>>(),
+        )?;
     }
     Ok(PruneReport {
-        generations: removed as u64,
+        generations: removed.len() as u64,
         bytes,
-        kept: (sequences.len() - removed) as u64,
-        starts_from: CommitTs(first.boundary),
+        kept: kept.len() as u64,
+        starts_from: first.boundary(),
     })
 }
 
-/// The newest generation with a base that the options allow, or else the oldest of all.
-fn first_kept(folder: &ArchiveFolder, options: &PruneOptions) -> Result<Manifest, ArchiveError> {
+fn remove(archive: &Archive, start: Option<u64>, names: &[String]) -> Result<(), ArchiveError> {
+    let (store, failed) = (archive.store(), ArchiveError::io(archive.path()));
+    if let Some(start) =
+        start.filter(|&start| archive.index().is_ok_and(|index| index.pruned_to != Some(start)))
+    {
+        match store.create(&start_name(start), &Vec::new()) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
+                return Err(failed(error));
+            }
+            _ => {}
+        }
+    }
+    let (manifests, others) =
+        names.split_at(names.partition_point(|name| Part::Manifest.sequence_in(name).is_some()));
+    [manifests, others]
+        .into_iter()
+        .filter(|names| !names.is_empty())
+        .try_for_each(|names| store.delete(names))
+        .map_err(&failed)?;
+    // A merged segment may have records from both sides of the start.
+    let index = archive.refresh()?;
+    let Some(straddling) =
+        index.segments.first().filter(|first| Some(first.contents.numbers.first) < index.pruned_to)
+    else {
+        return Ok(());
+    };
+    match merge(archive, &index, std::slice::from_ref(straddling)) {
+        Ok(true) => store.delete(std::slice::from_ref(&straddling.object.name)).map_err(failed),
+        // The writer is merging it.
+        Ok(false) => Ok(()),
+        Err(ArchiveError::Source(error)) if is_missing(&error) => Ok(()),
+        Err(error) => Err(error),
+    }
+}
+
+/// The generation that opens the newest base which the options allow, or else the oldest of all; and the one in which
+/// that base is complete.
+fn first_kept<'a>(
+    archive: &Archive,
+    index: &'a Index,
+    options: &PruneOptions,
+) -> Result<(&'a Archived, u64), ArchiveError> {
     let limit = match &options.before {
-        Some(position) => folder.holder(position)?.sequence,
+        Some(position) => archive
+            .find_exactly(position)?
+            .or(archive.find(position)?)
+            .ok_or_else(|| archive.lacks(position))?,
         None => u64::MAX,
     };
-    let mut oldest = None;
-    for (count, manifest) in (1..).zip(folder.newest_first()?) {
-        let manifest = manifest?;
-        if count >= options.keep && manifest.sequence <= limit && manifest.base_checksum.is_some() {
-            return Ok(manifest);
-        }
-        oldest = Some(manifest);
+    let horizon = options.older_than.map(|age| {
+        Time::before(SystemTime::now().checked_sub(age).unwrap_or(SystemTime::UNIX_EPOCH))
+    });
+    if let Some(damage) = &index.damage_at_end {
+        return Err(archive.explain(damage).into());
     }
-    oldest.ok_or_else(|| {
-        ArchiveError::refused(folder.path(), "it was emptied meanwhile", "check the path")
-    })
+    // Format 1 has no times, but it is older than all of format 2.
+    let earliest = index
+        .generations
+        .iter()
+        .find_map(|generation| Some(generation.recorded.as_ref()?.begin.time));
+    for (count, complete) in (1..).zip(index.generations.iter().rev()) {
+        let began = complete.recorded.as_ref().map(|recorded| recorded.begin.time).or(earliest);
+        let is_allowed = count >= options.keep
+            && complete.sequence() <= limit
+            && horizon.is_none_or(|horizon| began.is_some_and(|began| began <= horizon));
+        let base = complete
+            .recorded
+            .as_ref()
+            .and_then(|recorded| recorded.image)
+            .map_or(complete.sequence(), |(image, _)| image.base);
+        let from_base = index.split_at(base).1;
+        let stands_alone = from_base
+            .iter()
+            .find(|generation| generation.end.is_some() || !generation.needs_earlier_log())
+            .is_some_and(|first| !first.needs_earlier_log());
+        if is_allowed
+            && complete.manifest.base_checksum.is_some()
+            && index.has_image(complete)
+            && stands_alone
+        {
+            return Ok((&from_base[0], complete.sequence()));
+        }
+    }
+    let oldest = index.generations.first().ok_or_else(|| {
+        ArchiveError::refused(archive.path(), "it was emptied meanwhile", "check the path")
+    })?;
+    Ok((oldest, oldest.sequence()))
 }

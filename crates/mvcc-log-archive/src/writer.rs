@@ -1,25 +1,30 @@
-use std::fs::{self, File, TryLockError};
+//! Drives the [`Recorder`] from inside the engine's process.
+
 use std::path::Path;
+use std::thread::JoinHandle;
+use std::time::Duration;
 
-use mvcc_log_cdc::CdcError;
-use mvcc_log_cdc::reader::{Input, Reader, ReaderOptions};
-use mvcc_log_crypto::{Key, Sealer};
-use mvcc_log_format::{CommitTs, Position, Salt};
-use mvcc_log_history::archive::{Archive, Manifest, Part, Seal};
-use mvcc_log_history::schema::Schema;
-use mvcc_log_history::store::sync_folder;
+use mvcc_log_crypto::Key;
+use mvcc_log_format::{CommitTs, Position};
+use mvcc_log_history::archive::{Archive, LogStart, Time};
+use mvcc_log_history::{ChangedPages, FileStamp};
 
-use crate::staged::StagedFile;
-use crate::{ArchiveError, LiveFiles, parts};
+use crate::claim::ClaimedFolder;
+use crate::merge::{FAN_IN, merge_due};
+use crate::recorder::{BasePolicy, PageRun, Recorder};
+use crate::{ArchiveError, LiveFiles};
 
-const LOCK_FILE: &str = "writer.lock";
+/// Commits this close together share a time.
+const TIME_STEP: Duration = Duration::from_millis(1);
+/// With this many times waiting for a checkpoint, every other one is dropped.
+const MAX_TIMES: usize = 1 << 17;
 
 /// How an archive is kept.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ArchiveOptions {
-    /// A new base is taken once the logs archived since the last one reach this percentage of its size. 100 by
-    /// default; with `None`, only a break brings a new base, so there is nothing to prune to.
+    /// A new base is taken once the logs archived since the last one reach this percentage of its size, or the
+    /// changed pages twice that. 100 by default; with `None` there is never another, so there is nothing to prune to.
     pub rebase_percent: Option<u32>,
 }
 
@@ -45,17 +50,29 @@ impl Default for ArchiveOptions {
 ///
 /// Each step starts from what the files say, so any of them can be tried again after an error or a kill.
 pub struct ArchiveWriter {
-    folder: Archive,
     options: ArchiveOptions,
     key: Option<Key>,
-    lock: File,
-    /// The newest manifest, as far as it is known to be durable.
-    newest: Option<Manifest>,
-    /// The bytes of log that may still be archived before a new base is due; worked out when first needed.
-    allowance: Option<u64>,
-    /// The copy of the log that `prepare` made, and where it ends.
-    prepared: Option<(Position, StagedFile)>,
-    is_broken: bool,
+    /// Absent after an error, until the next step reads the folder again.
+    recorder: Option<Recorder>,
+    stage: Stage,
+    /// The ends of the log's commits that the archive has yet to get, and when each was made.
+    times: Vec<(u64, Time)>,
+    merger: Option<JoinHandle<()>>,
+    merged_block: u64,
+    /// Last, so that the lock outlives the merger.
+    folder: ClaimedFolder,
+}
+
+/// What this writer has seen for itself, beyond what the files say.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Unsure,
+    /// The archive has the database's pages, so the next checkpoint's WAL has all that changes.
+    Prepared,
+    /// It has sealed a generation, and the database is as it was then.
+    Sealed,
+    /// The database may have changed with no frame to show for it.
+    Broken,
 }
 
 impl ArchiveWriter {
@@ -65,248 +82,262 @@ impl ArchiveWriter {
         key: Option<Key>,
         options: ArchiveOptions,
     ) -> Result<Self, ArchiveError> {
-        let failed = ArchiveError::io(path);
-        let absolute = std::path::absolute(path).map_err(&failed)?;
-        let created = absolute.ancestors().take_while(|folder| !folder.exists()).count();
-        fs::create_dir_all(&absolute).map_err(&failed)?;
-        absolute.ancestors().skip(1).take(created).try_for_each(sync_folder).map_err(&failed)?;
-        let lock = File::create(absolute.join(LOCK_FILE)).map_err(&failed)?;
-        lock.try_lock().map_err(|error| match error {
-            TryLockError::Error(cause) => failed(cause),
-            TryLockError::WouldBlock => ArchiveError::refused(
-                path,
-                "another open database writes to this archive",
-                "give each its own folder",
-            ),
-        })?;
+        let folder = ClaimedFolder::take(path)?;
         Ok(Self {
-            folder: Archive::at(&absolute),
             options,
             key,
-            lock,
-            newest: None,
-            allowance: None,
-            prepared: None,
-            is_broken: false,
+            recorder: None,
+            stage: Stage::Unsure,
+            times: Vec::new(),
+            merger: None,
+            merged_block: 0,
+            folder,
         })
     }
 
     /// Makes the live log the archive's open generation, unless it is already. That generation continues the one
-    /// before if the files prove it; otherwise the archive has a break, and the generation gets a base.
+    /// before if the files prove it; otherwise the archive has a break.
     pub fn begin(&mut self, live: &LiveFiles<'_>) -> Result<(), ArchiveError> {
-        self.prepared = None;
-        if self.is_current(live)? {
-            return Ok(());
-        }
-        // A checkpoint has committed, but was stopped before it sealed and cut the log.
-        if let Some(open) =
-            self.open_generation(live).filter(|open| open.boundary < live.base.boundary().0)
-        {
-            self.seal_at(open, live, live.checkpointed_end()?)?;
-        }
-        let previous = self.link(live)?;
-        self.start_generation(live, previous)
+        self.step(live, |step| step.begin())?;
+        self.stage = Stage::Unsure;
+        self.merge_in_background(live);
+        Ok(())
     }
 
     /// Does the bulk of [`seal`](Self::seal) ahead, so that a full or missing folder stops a checkpoint early.
     pub fn prepare(&mut self, live: &LiveFiles<'_>) -> Result<(), ArchiveError> {
         self.begin(live)?;
-        if let Some(open) = self.open_generation(live) {
-            let path = self.folder.file(open.sequence, Part::Log);
-            self.prepared = Some((live.end, parts::stage_log(&path, live.mode(), live, live.end)?));
-        }
+        self.step(live, |step| {
+            step.add_frames(CommitTs(u64::MAX))?;
+            // Even with no frames, this finds out whether the folder can be written.
+            step.note(None)
+        })?;
+        // A failed checkpoint's pages may be in the WAL, and be gone from it after the next.
+        self.stage = if live.base.stored().is_in_wal { Stage::Unsure } else { Stage::Prepared };
         Ok(())
     }
 
-    /// Stores the open generation's log for good.
+    /// Stores the open generation's log for good, and the pages that its checkpoint changed.
     pub fn seal(&mut self, live: &LiveFiles<'_>) -> Result<(), ArchiveError> {
-        self.refresh()?;
-        match self.open_generation(live) {
-            Some(open) => self.seal_at(open, live, live.end),
-            None => Err(ArchiveError::refused(
+        if !self.is_open(live)? {
+            let reason = "the archive changed during a checkpoint, so the log was kept";
+            return Err(ArchiveError::refused(
                 self.folder.path(),
-                "the archive changed during a checkpoint, so the log was kept",
+                reason,
                 "the next checkpoint tries again",
-            )),
+            ));
         }
+        self.step(live, |step| step.seal(CommitTs(u64::MAX)))?;
+        self.stage = Stage::Sealed;
+        Ok(())
     }
 
     /// Whether the live log is the open generation, and the database file is still what that starts from.
     pub fn is_current(&mut self, live: &LiveFiles<'_>) -> Result<bool, ArchiveError> {
-        self.refresh()?;
-        let boundary = live.base.boundary().0;
-        let Some(open) = self.open_generation(live).filter(|open| open.boundary == boundary) else {
-            return Ok(false);
-        };
-        let (schema, _) = self.folder.schema(&open, &self.reader_options(live))?;
-        Ok(schema == live.base.stored().schema)
+        self.step(live, |step| step.is_current())
     }
 
     /// Whether the live log is the open generation, whatever has become of the database file.
     pub fn is_open(&mut self, live: &LiveFiles<'_>) -> Result<bool, ArchiveError> {
-        self.refresh()?;
-        Ok(self.open_generation(live).is_some())
+        self.step(live, |step| Ok(step.is_open()))
     }
 
     /// Says that the database may have changed with no frame to show for it. The next generation follows a break.
     pub fn record_break(&mut self) {
-        self.is_broken = true;
+        self.stage = Stage::Broken;
     }
 
-    /// Reads the folder again if it is not as this writer left it.
-    fn refresh(&mut self) -> Result<(), ArchiveError> {
-        if let Some(known) = &self.newest
-            && self.folder.manifest(known.sequence)?.as_ref() == Some(known)
-        {
-            return Ok(());
+    /// Notes that the commit which ends here is made now. Otherwise it gets the time of the next checkpoint.
+    pub fn note_commit(&mut self, end: Position) {
+        let now = Time::now();
+        if self.times.last().is_some_and(|&(last, _)| last >= end.offset) {
+            self.times.clear();
         }
-        // Whoever published the newest manifest may have been stopped before syncing its name.
-        sync_folder(self.folder.path()).map_err(ArchiveError::io(self.folder.path()))?;
-        self.newest = self.folder.newest_first()?.next().transpose()?;
-        self.allowance = None;
-        Ok(())
+        if self.times.len() >= MAX_TIMES {
+            let mut keeps = [false, true].into_iter().cycle();
+            self.times.retain(|_| keeps.next() == Some(true));
+        }
+        let step = TIME_STEP.as_micros() as u64;
+        self.times.pop_if(|(_, time)| time.0 / step == now.0 / step);
+        self.times.push((end.offset, now));
     }
 
-    fn open_generation(&self, live: &LiveFiles<'_>) -> Option<Manifest> {
-        self.newest.clone().filter(|newest| {
-            !self.is_broken
-                && newest.seal.is_none()
-                && newest.salt == live.end.salt.0
-                && newest.boundary <= live.base.boundary().0
-        })
-    }
-
-    /// The newest generation's salt and seal, if the live files go on from exactly there.
-    fn link(&self, live: &LiveFiles<'_>) -> Result<Option<(u64, Seal)>, ArchiveError> {
-        let Some(sealed @ &Manifest { salt, seal: Some(seal), .. }) = self.newest.as_ref() else {
-            return Ok(None);
-        };
-        let end = Position { salt: Salt(salt), offset: seal.offset, checksum: seal.checksum };
-        let continues = !self.is_broken
-            && seal.boundary == live.base.boundary().0
-            && (end.salt != live.end.salt || live.passes(end)?)
-            && self.leads_to(sealed, end, live)?;
-        Ok(continues.then_some((salt, seal)))
-    }
-
-    /// Whether a sealed generation's schema and log lead to the user's objects in the live database.
-    fn leads_to(
-        &self,
-        sealed: &Manifest,
-        end: Position,
-        live: &LiveFiles<'_>,
-    ) -> Result<bool, CdcError> {
-        let (start, options) = self.folder.schema(sealed, &self.reader_options(live))?;
-        let (path, log) = self.folder.open_part(sealed.sequence, Part::Log)?;
-        let mut schema: Schema = Schema::of(&start);
-        let is_whole = schema
-            .replay(&mut Reader::new(Input::file(log), options), CommitTs(sealed.boundary), end)
-            .map_err(CdcError::reading(&path))?;
-        Ok(is_whole && schema.defines_same_objects(&live.base.stored().schema))
-    }
-
-    fn start_generation(
+    /// Runs `work` and saves what it adds.
+    fn step<T>(
         &mut self,
         live: &LiveFiles<'_>,
-        previous: Option<(u64, Seal)>,
-    ) -> Result<(), ArchiveError> {
-        let sequence = self.newest.as_ref().map_or(1, |newest| newest.sequence + 1);
-        let mut manifest = Manifest::new(sequence, live.end.salt, live.base.boundary());
-        manifest.previous = previous;
-        let base_path = self.folder.file(sequence, Part::Base);
-        if previous.is_none() || self.allowance()? == 0 {
-            manifest.base_checksum = Some(parts::write_base(&base_path, live.mode(), &live.image)?);
-            self.allowance = None;
-        } else {
-            // An attempt that was stopped may have left one.
-            parts::remove(&base_path)?;
-        }
-        let schema_path = self.folder.file(sequence, Part::Schema);
-        parts::write_schema(&schema_path, live.mode(), &live.base, self.sealer(live)?)?;
-        self.publish(manifest, live)?;
-        self.is_broken = false;
-        Ok(())
-    }
-
-    fn seal_at(
-        &mut self,
-        mut manifest: Manifest,
-        live: &LiveFiles<'_>,
-        end: Position,
-    ) -> Result<(), ArchiveError> {
-        let path = self.folder.file(manifest.sequence, Part::Log);
-        let staged = match self.prepared.take() {
-            Some((prepared_end, staged)) if prepared_end == end => staged,
-            _ => parts::stage_log(&path, live.mode(), live, end)?,
-        };
-        staged.commit().map_err(ArchiveError::io(&path))?;
-        manifest.seal = Some(Seal::new(end, live.base.boundary()));
-        self.allowance = self.allowance.map(|left| left.saturating_sub(own_len(&manifest)));
-        self.publish(manifest, live)
-    }
-
-    fn publish(&mut self, manifest: Manifest, live: &LiveFiles<'_>) -> Result<(), ArchiveError> {
-        // After an error it may or may not be there.
-        self.newest = None;
-        parts::write_manifest(
-            &self.folder.file(manifest.sequence, Part::Manifest),
-            live.mode(),
-            &manifest,
-        )?;
-        self.newest = Some(manifest);
-        Ok(())
-    }
-
-    fn allowance(&mut self) -> Result<u64, ArchiveError> {
-        let Some(percent) = self.options.rebase_percent else { return Ok(u64::MAX) };
-        if let Some(known) = self.allowance {
-            return Ok(known);
-        }
-        let (mut logged, mut base_len) = (0u64, 0);
-        for manifest in self.folder.newest_first()? {
-            let manifest = manifest?;
-            logged = logged.saturating_add(own_len(&manifest));
-            if manifest.base_checksum.is_some() {
-                // If the base is lost, a new one is due.
-                let path = self.folder.file(manifest.sequence, Part::Base);
-                base_len = path.metadata().map_or(0, |base| base.len());
-                break;
+        work: impl FnOnce(&mut Step<'_>) -> Result<T, ArchiveError>,
+    ) -> Result<T, ArchiveError> {
+        let mut recorder = match self.recorder.take() {
+            Some(recorder) => recorder,
+            None => {
+                let (store, policy) = (
+                    self.folder.store(live.mode()),
+                    BasePolicy { percent: self.options.rebase_percent, age: None },
+                );
+                Recorder::resume(
+                    &Archive::in_store(store.clone()),
+                    store,
+                    self.key.clone(),
+                    policy,
+                )?
             }
+        };
+        let stage = self.stage;
+        let outcome =
+            work(&mut Step { recorder: &mut recorder, live, stage, times: &mut self.times })
+                .and_then(|done| recorder.save().map(|()| done));
+        if outcome.is_ok() {
+            self.recorder = Some(recorder);
+        } else if stage != Stage::Broken {
+            self.stage = Stage::Unsure;
         }
-        let due_at = base_len.saturating_mul(percent.into()) / 100;
-        Ok(*self.allowance.insert(due_at.saturating_sub(logged)))
+        outcome
     }
 
-    fn reader_options(&self, live: &LiveFiles<'_>) -> ReaderOptions {
-        let mut options = ReaderOptions::new();
-        (options.key, options.cipher) = (self.key.clone(), live.base.cipher());
-        // No frame that the engine committed is too large to archive.
-        (options.limits.metadata, options.limits.op) = (u32::MAX.into(), u64::MAX);
-        options
-    }
-
-    fn sealer(&self, live: &LiveFiles<'_>) -> Result<Option<Sealer>, ArchiveError> {
-        let Some(cipher) = live.base.cipher() else { return Ok(None) };
-        let sealer = self.key.as_ref().and_then(|key| Sealer::new(cipher, key).ok());
-        let reason = "the database is encrypted, so its archive needs its key";
-        sealer.map(Some).ok_or_else(|| ArchiveError::refused(self.folder.path(), reason, "give it"))
+    fn merge_in_background(&mut self, live: &LiveFiles<'_>) {
+        let block = self
+            .recorder
+            .as_ref()
+            .map_or(0, |recorder| recorder.last_segment().saturating_sub(1) / FAN_IN);
+        if block > self.merged_block && self.merger.as_ref().is_none_or(JoinHandle::is_finished) {
+            let archive = Archive::in_store(self.folder.store(live.mode()));
+            let merge = move || {
+                if let Err(error) = merge_due(&archive, || true) {
+                    tracing::info!(%error, "segments were not merged, which is tried again later");
+                }
+            };
+            (self.merger, self.merged_block) = (
+                std::thread::Builder::new().name("mvcc-log-merge".into()).spawn(merge).ok(),
+                block,
+            );
+        }
     }
 }
 
-/// Closing would not do: a child process that is being started shares the descriptor, and so the lock.
+struct Step<'a> {
+    recorder: &'a mut Recorder,
+    live: &'a LiveFiles<'a>,
+    stage: Stage,
+    times: &'a mut Vec<(u64, Time)>,
+}
+
+impl Step<'_> {
+    fn is_open(&self) -> bool {
+        let boundary = self.live.base.boundary();
+        let tip = self
+            .recorder
+            .tip()
+            .filter(|tip| self.stage != Stage::Broken && tip.boundary <= boundary);
+        tip.and_then(|tip| tip.log_end).is_some_and(|end| self.live.passes(end))
+    }
+
+    fn is_current(&self) -> Result<bool, ArchiveError> {
+        let (base, image) = (self.live.base.stored(), self.live.image.pages());
+        let mut first_page = vec![0; image.page_size()];
+        image.read_run(1, &mut first_page)?;
+        // Every VACUUM changes page 1, also one that leaves each root page where it was.
+        let has_pages = !self.recorder.is_exact() || self.recorder.has_page(1, &first_page);
+        Ok(self.is_open()
+            && has_pages
+            && self
+                .recorder
+                .tip()
+                .is_some_and(|tip| tip.boundary == base.boundary && tip.schema == base.schema))
+    }
+
+    fn begin(&mut self) -> Result<(), ArchiveError> {
+        let base = self.live.base.stored();
+        let empty = LogStart::Empty(Some(self.live.end.salt.0));
+        if self.is_current()? {
+            self.recorder.take_up(self.live.log.clone())?;
+            return self.finish_pages();
+        }
+        if self.is_open() {
+            // A checkpoint has committed, but was stopped before it sealed and cut the log.
+            return self.seal(base.boundary);
+        }
+        let tip = self.recorder.tip().filter(|tip| {
+            self.stage != Stage::Broken && tip.boundary == base.boundary && !tip.has_own_frames
+        });
+        let (awaits_salt, is_sealed) = (
+            tip.is_some_and(|tip| tip.log_end.is_none() || tip.frames_end().is_some()),
+            tip.is_some_and(|tip| tip.is_sealed),
+        );
+        let read = |first| PageRun::read(self.live.image.pages(), first).map(Some);
+        let is_unchanged = tip.is_some()
+            && (self.stage == Stage::Sealed || self.recorder.has_pages(read)? == Some(true));
+        if is_unchanged && (awaits_salt || self.stage == Stage::Sealed) {
+            return self.note(Some(empty));
+        }
+        self.recorder.begin(base, is_unchanged || is_sealed, empty, is_unchanged.then_some(&[]))?;
+        self.finish_pages()?;
+        self.note(None)
+    }
+
+    /// Ends the open generation after its last frame up to `highest`.
+    fn seal(&mut self, highest: CommitTs) -> Result<(), ArchiveError> {
+        self.recorder.take_up(self.live.log.clone())?;
+        self.add_frames(highest)?;
+        let (base, image) = (self.live.base.stored(), self.live.image.pages());
+        let changed = (self.stage == Stage::Prepared && base.is_in_wal)
+            .then(|| ChangedPages::in_wal(image))
+            .transpose()?;
+        let log = match self.recorder.tip().and_then(|tip| tip.frames_end()) {
+            Some(_) => LogStart::Uncut,
+            None => LogStart::Empty(Some(self.live.end.salt.0)),
+        };
+        self.recorder.begin(base, true, log, changed.as_ref().map(std::slice::from_ref))?;
+        self.finish_pages()?;
+        self.note(None)
+    }
+
+    fn add_frames(&mut self, highest: CommitTs) -> Result<(), ArchiveError> {
+        let start = self
+            .recorder
+            .tip()
+            .and_then(|tip| tip.log_end)
+            .unwrap_or(Position::start(self.live.end.salt));
+        let run = self.live.frames(start, highest)?;
+        let reached = run.as_ref().map_or(start, |run| run.end);
+        if highest == CommitTs(u64::MAX) && reached != self.live.end {
+            let reason = "the log no longer holds the frames that were written to it";
+            return Err(ArchiveError::refused(
+                self.live.log_path,
+                reason,
+                "check the disk, and open the database again",
+            ));
+        }
+        run.map_or(Ok(()), |run| self.recorder.add_frames(&run, self.times))?;
+        self.times.retain(|&(end, _)| end > reached.offset);
+        Ok(())
+    }
+
+    /// The engine writes nothing meanwhile, so a comparison or a base is done in one go.
+    fn finish_pages(&mut self) -> Result<(), ArchiveError> {
+        while let Some(first) = self.recorder.wanted_pages() {
+            self.recorder.add_pages(&PageRun::read(self.live.image.pages(), first)?)?;
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, log: Option<LogStart>) -> Result<(), ArchiveError> {
+        let file = FileStamp::of(self.live.image.pages().path()).ok().flatten();
+        let has_all = self.recorder.tip().is_some_and(|tip| tip.log_end == Some(self.live.end))
+            || self.live.end == Position::start(self.live.end.salt);
+        // A time would claim that the archive has every commit up to it.
+        self.recorder.note(if has_all { Time::now() } else { Time(0) }, file, log)
+    }
+}
+
 impl Drop for ArchiveWriter {
     fn drop(&mut self) {
-        let _ = self.lock.unlock();
+        self.merger.take().map(JoinHandle::join);
     }
 }
 
 impl std::fmt::Debug for ArchiveWriter {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("ArchiveWriter").field("folder", &self.folder).finish_non_exhaustive()
+        f.debug_struct("ArchiveWriter").field("folder", &self.folder.path()).finish_non_exhaustive()
     }
-}
-
-/// The bytes that a generation adds to the one before.
-fn own_len(manifest: &Manifest) -> u64 {
-    manifest.seal.map_or(0, |seal| seal.offset.saturating_sub(manifest.shared_len()))
 }

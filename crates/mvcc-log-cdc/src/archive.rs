@@ -1,10 +1,12 @@
-//! The files of an archive folder in format 1. To read an archive's changes, use a [`Source`](crate::Source).
+//! An archive's generations, and their files in format 1. To read an archive's changes, use a [`Source`](crate::Source).
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use mvcc_log_history::archive::Archive;
+use mvcc_log_history::archive::{Archive, Archived};
 pub use mvcc_log_history::archive::{Manifest, Part, Seal, file_checksum};
+use mvcc_log_history::store::Folder;
 use mvcc_log_reader::ReaderOptions;
 
 use crate::{CdcError, Position, SchemaObject};
@@ -16,7 +18,7 @@ pub struct ArchiveFolder(Archive);
 impl ArchiveFolder {
     /// The folder at `path`, which need not hold anything yet.
     pub fn at(path: &Path) -> Self {
-        Self(Archive::at(path))
+        Self(Archive::in_store(Arc::new(Folder::at(path))))
     }
 
     /// The archive at `path`; an error if that holds none.
@@ -29,53 +31,79 @@ impl ArchiveFolder {
         self.0.path()
     }
 
-    /// Where a part of a generation is kept.
+    /// Where format 1 keeps a part of a generation.
     pub fn file(&self, sequence: u64, part: Part) -> PathBuf {
-        self.0.file(sequence, part)
+        self.path().join(part.name(sequence))
     }
 
-    /// The generations that have this part, in ascending order.
+    /// The generations of format 1 that have this part, in ascending order.
     pub fn sequences_with(&self, part: Part) -> Result<Vec<u64>, CdcError> {
-        self.0.sequences_with(part)
+        Ok(self
+            .0
+            .refresh()?
+            .objects
+            .iter()
+            .filter_map(|object| part.sequence_in(&object.name))
+            .collect())
     }
 
     /// The generations, in ascending order.
     pub fn sequences(&self) -> Result<Vec<u64>, CdcError> {
-        self.0.sequences()
+        Ok(self.0.refresh()?.generations.iter().map(Archived::sequence).collect())
     }
 
     /// A generation's manifest, if it has one.
     pub fn manifest(&self, sequence: u64) -> Result<Option<Manifest>, CdcError> {
-        self.0.manifest(sequence)
+        let index = self.0.refresh()?;
+        match index.damage().find(|damage| damage.name == Part::Manifest.name(sequence)) {
+            Some(damage) => Err(self.0.explain(damage)),
+            None => Ok(index.get(sequence).map(|generation| generation.manifest.clone())),
+        }
     }
 
-    /// The manifests from the newest back, read as they are asked for.
+    /// The manifests from the newest back.
     pub fn newest_first(
         &self,
     ) -> Result<impl Iterator<Item = Result<Manifest, CdcError>>, CdcError> {
-        self.0.newest_first()
+        let (index, mut all) = (self.0.refresh()?, Vec::new());
+        for generation in &index.generations {
+            all.extend(generation.damage_before.iter().map(|damage| Err(self.0.explain(damage))));
+            all.push(Ok(generation.manifest.clone()));
+        }
+        all.extend(index.damage_at_end.iter().map(|damage| Err(self.0.explain(damage))));
+        Ok(all.into_iter().rev())
     }
 
     /// The generation that `position` is in.
     pub fn find(&self, position: &Position) -> Result<Option<Manifest>, CdcError> {
-        self.0.find(position)
+        self.newest_first()?
+            .find(|read| read.as_ref().map_or(true, |manifest| manifest.holds(position)))
+            .transpose()
     }
 
     /// The generation of a position to restore to, or an error that says why there is none.
     pub fn holder(&self, position: &Position) -> Result<Manifest, CdcError> {
-        self.0.holder(position)
+        self.find(position)?.ok_or_else(|| self.0.lacks(position))
     }
 
-    /// Opens a generation's base, having checked it against the manifest.
+    /// Opens a generation's base, having checked it. In format 2 that is a temporary copy.
     pub fn open_base(&self, manifest: &Manifest) -> Result<(PathBuf, File), CdcError> {
-        let (path, _) = self.0.open_base(manifest)?;
-        let file = File::open(&path).map_err(CdcError::io(&path))?;
-        Ok((path, file))
+        let path = self.file(manifest.sequence, Part::Base);
+        if self
+            .0
+            .refresh()?
+            .get(manifest.sequence)
+            .is_none_or(|generation| generation.recorded.is_none())
+        {
+            self.0.open_image(manifest.sequence)?;
+            return Ok((path.clone(), File::open(&path).map_err(CdcError::io(&path))?));
+        }
+        Ok((path, self.0.copy_image(manifest.sequence)?))
     }
 
     /// Checks a generation's schema as far as can be done without a key.
     pub fn check_schema(&self, manifest: &Manifest) -> Result<(), CdcError> {
-        self.0.check_schema(manifest)
+        self.0.schema_log(manifest.sequence).map(drop)
     }
 
     /// The schema that a generation starts from, and the options that opened it, with the cipher filled in.
@@ -84,7 +112,7 @@ impl ArchiveFolder {
         manifest: &Manifest,
         options: &ReaderOptions,
     ) -> Result<(Vec<SchemaObject>, ReaderOptions), CdcError> {
-        let (entries, options) = self.0.schema(manifest, options)?;
+        let (entries, options) = self.0.schema(manifest.sequence, options)?;
         Ok((SchemaObject::all_of(&entries), options))
     }
 }

@@ -1,9 +1,10 @@
 //! Reads one generation: skips what the consumer has already, and names the rest.
 
 use std::path::Path;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
 use mvcc_log_format::{CommitTs, LogHeader};
+use mvcc_log_history::archive::CommitTimes;
 use mvcc_log_history::{Base, Feed, Generation};
 use mvcc_log_reader::{Frame, Input, LogEnd, Reader, ReaderOptions};
 
@@ -20,6 +21,8 @@ pub(crate) struct Cursor {
     pub(crate) reader: Reader<'static>,
     reader_options: ReaderOptions,
     pub(crate) feed: Feed,
+    /// Where to look up when a commit was seen.
+    pub(crate) times: Option<Mutex<CommitTimes>>,
     pub(crate) decoder: Decoder,
     pub(crate) len: u64,
     /// The header of the latest log before this one that had any.
@@ -56,11 +59,13 @@ impl Cursor {
             feed,
             ..
         } = generation;
+        let times = earlier.as_mut().and_then(|earlier| earlier.times.take());
         let earlier_header = earlier.as_mut().and_then(|earlier| earlier.header());
         let mut decoder =
             Decoder::new(&path, schema, earlier.map(|earlier| &earlier.decoder), options)?;
         decoder.doubt = is_in_wal.then(Doubt::default);
         Ok(Self {
+            times,
             feed,
             earlier_header,
             reader: new_reader(input, &reader_options, options),

@@ -1,6 +1,6 @@
 use std::fmt;
 
-use mvcc_log_format::TableId;
+use mvcc_log_format::{CommitTs, TableId};
 use mvcc_log_history::Warning;
 
 /// Something that a person should hear of, and that does not stop the stream.
@@ -34,6 +34,9 @@ pub enum Notice {
     KeyUnused,
     /// A checkpoint has cut the log and not the WAL. If it was killed there, stock Turso refuses to open the files.
     WalWithoutLog,
+    /// A survey has gone on across a break in an archive, between these commits.
+    #[non_exhaustive]
+    Break { after: CommitTs, resumes_at: CommitTs },
     /// There are no file events, for this reason, so a follower polls and may miss checkpoints.
     #[non_exhaustive]
     Polling { cause: String },
@@ -45,6 +48,7 @@ impl Notice {
     pub fn of(warning: Warning) -> Self {
         match warning {
             Warning::LogMissing => Self::LogMissing,
+            Warning::Break { after, resumes_at } => Self::Break { after, resumes_at },
             Warning::WalWithoutLog => Self::WalWithoutLog,
             Warning::Polling { cause } => Self::Polling { cause },
         }
@@ -96,6 +100,7 @@ impl fmt::Display for Notice {
                  frames but logical log header is missing\"). With nothing running, move the -wal file away, or restore \
                  from a backup",
             ),
+            Self::Break { after, resumes_at } => write!(f, "the archive has a break after commit {after}, and goes on from the state at commit {resumes_at}"),
             Self::KeyUnused => f.write_str("the source is not encrypted, so the key is not used"),
         }
     }

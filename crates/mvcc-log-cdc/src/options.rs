@@ -71,6 +71,7 @@ impl StreamOptions {
             btree_depth: self.limits.btree_depth,
             patience: self.limits.patience,
             poll: self.poll,
+            crosses_breaks: false,
             tables: self.filter.is_selective().then(|| {
                 let filter = self.filter.clone();
                 TableChoice(Arc::new(move |table| filter.keeps(table)))

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use mvcc_log_format::{Position as LogPosition, TableId};
+use mvcc_log_history::archive::CommitTimes;
 use mvcc_log_history::{self as history, Generation, History, Plan, Turn};
 
 use crate::carried::Carried;
@@ -16,6 +17,9 @@ use crate::{
 
 /// How long a wait goes on before the stop flag is looked at.
 const WAIT: Duration = Duration::from_millis(100);
+
+/// Quick checkpoints can take the live log from a stream again before it has got a frame further.
+const ARCHIVE_RETRIES: u32 = 8;
 
 /// What a [`ChangeStream`] has next.
 #[non_exhaustive]
@@ -62,7 +66,7 @@ enum State {
 
 /// A source's changes, in order: each once, or else an error or a [`Step::Gap`]. It can move to another thread.
 pub struct ChangeStream {
-    history: History,
+    pub(crate) history: History,
     options: StreamOptions,
     cursor: Cursor,
     state: State,
@@ -72,8 +76,8 @@ pub struct ChangeStream {
     snapshot: Option<Snapshot>,
     /// The latest position that the consumer was given, or started from. It is not kept up for each frame.
     delivered: Option<Position>,
-    /// Where the archive was last searched after a gap.
-    retried_at: Option<Position>,
+    /// Where the archive was last searched after a gap, and how often.
+    retries: Option<(Position, u32)>,
     has_checked_filter: bool,
     /// Set once nobody waits for the stream's events.
     pub(crate) is_abandoned: Arc<AtomicBool>,
@@ -103,10 +107,12 @@ impl ChangeStream {
             queue,
             snapshot: None,
             delivered,
-            retried_at: None,
+            retries: None,
             has_checked_filter: false,
             is_abandoned: Arc::default(),
         };
+        stream.cursor.times =
+            source.archive().map(|archive| CommitTimes::new(archive.clone()).into());
         stream.tell(warnings.into_iter().map(Notice::of));
         if source.has_snapshot() && stream.options.reader.key.is_some() && stream.cipher().is_none()
         {
@@ -366,7 +372,9 @@ impl ChangeStream {
     /// The input has ended: gets more, or waits, or ends the stream.
     fn refill(&mut self) -> Result<(), CdcError> {
         let cursor = &mut self.cursor;
-        if cursor.feed.is_exhausted(cursor.path(), &cursor.reader)? && cursor.resume.is_some() {
+        if cursor.feed.is_exhausted(&cursor.decoder.path, &cursor.reader)?
+            && cursor.resume.is_some()
+        {
             return Err(cursor.not_reached());
         }
         let wait = if matches!(self.state, State::Waiting) { WAIT } else { Duration::ZERO };
@@ -385,7 +393,13 @@ impl ChangeStream {
                 self.give_checkpoint();
             }
             Turn::Next(generation) => {
-                let resume = cursor.resume;
+                self.start_over((*generation).into())?;
+                self.give_checkpoint();
+            }
+            Turn::Same(generation) => {
+                let has_frames =
+                    cursor.position.log().is_some_and(|at| at != LogPosition::start(at.salt));
+                let resume = cursor.resume.or(has_frames.then_some(cursor.position));
                 self.start_over(Plan { resume, ..(*generation).into() })?;
                 self.give_checkpoint();
             }
@@ -428,11 +442,14 @@ impl ChangeStream {
     #[cold]
     fn recover(&mut self, mut error: CdcError) -> Result<(), CdcError> {
         let reached = self.delivered.or(self.cursor.resume).unwrap_or(self.cursor.position);
+        let retries = self.retries.filter(|&(at, _)| at == reached).map_or(0, |(_, count)| count);
         // What the live log has lost, the archive has.
         if error.kind() == ErrorKind::Gap
             && self.history.source.archive().is_some()
-            && self.retried_at.replace(reached) != Some(reached)
+            && !self.cursor.feed.is_archive()
+            && retries < ARCHIVE_RETRIES
         {
+            self.retries = Some((reached, retries + 1));
             tracing::info!(position = %reached, "looking in the archive for what a checkpoint cut");
             match self.history.plan(Start::After(reached)) {
                 Ok(plan) => return self.start_over(plan),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use mvcc_log_crypto::Cipher;
 use mvcc_log_format::{CommitTs, LogHeader, OpBody, TableId};
-use mvcc_log_history::History;
+use mvcc_log_history::archive::Archived;
 use mvcc_log_reader::{Frame, LogEnd};
 
 use crate::snapshot::Scrutiny;
@@ -96,6 +96,7 @@ impl Survey {
         }
         let mut stream = ChangeStream::open(source, options)?;
         stream.cursor().decoder.tolerant = true;
+        stream.history.options.crosses_breaks = true;
         let result = self.drain(&mut stream, depth);
         self.position = stream.position();
         let cursor = stream.cursor();
@@ -130,11 +131,21 @@ impl Survey {
 
     fn verify_bases(&mut self, source: &Source, options: &StreamOptions) -> Result<(), CdcError> {
         let Some(archive) = source.archive() else { return Ok(()) };
-        let history = History { source: source.clone(), options: options.for_history() };
-        for manifest in archive.newest_first()? {
-            let manifest = manifest?;
-            if manifest.base_checksum.is_some() {
-                let stored = history.open_base(archive, &manifest)?;
+        let index = archive.refresh()?;
+        if let Some(damage) = index.damage().next() {
+            return Err(archive.explain(damage));
+        }
+        archive.check_objects(0, u64::MAX)?;
+        // The images between two bases are made of pages that have just been checked, and would each cost a base.
+        let newest = index
+            .generations
+            .iter()
+            .rfind(|generation| index.has_image(generation))
+            .map(Archived::sequence);
+        for generation in &index.generations {
+            if generation.manifest.base_checksum.is_some() || Some(generation.sequence()) == newest
+            {
+                let stored = archive.snapshot(generation.sequence(), &options.for_history())?;
                 stored.image.walk().check_rest(&stored.base, |_| false)?;
             }
         }

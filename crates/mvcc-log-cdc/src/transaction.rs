@@ -1,4 +1,5 @@
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
+use std::time::SystemTime;
 
 use mvcc_log_format::{CommitTs, Op, OpBody, Record, TableId};
 use mvcc_log_reader as reader;
@@ -36,6 +37,14 @@ impl<'a> Transaction<'a> {
     #[inline]
     pub fn position(&self) -> Position {
         self.cursor.position
+    }
+
+    /// When a backup saw the commit, which is no earlier than it was made. Only an archive of format 2 tells.
+    pub fn time(&self) -> Result<Option<SystemTime>, CdcError> {
+        let Some(times) = self.cursor.times.as_ref().filter(|_| !self.is_snapshot()) else {
+            return Ok(None);
+        };
+        times.lock().unwrap_or_else(PoisonError::into_inner).of(&self.cursor.position)
     }
 
     /// The committing connection's metadata.

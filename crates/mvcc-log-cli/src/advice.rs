@@ -59,8 +59,12 @@ pub(crate) fn remedy(remedy: Remedy) -> String {
         Remedy::StartOver => "start again with --snapshot, or with --resync for a replica".into(),
         Remedy::ExcludeTable => "`changes` and `replicate` can leave it out with --exclude".into(),
         Remedy::InspectFrames => "`mvcc-log inspect --frames` shows the frames around it".into(),
-        Remedy::ListArchive => "`mvcc-log changes` on the archive shows those that it holds".into(),
+        Remedy::ListArchive => "`mvcc-log archive list` shows what it holds".into(),
         Remedy::Overwrite => "choose another output, or replace it with --force".into(),
+        Remedy::Adopt => {
+            "give each database its own archive, or let this one take it over with --adopt".into()
+        }
+        Remedy::ChooseStaging => "choose a folder with --staging".into(),
         Remedy::GiveNewKey => "give one with --new-key-file".into(),
         other => other.to_string(),
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
+use mvcc_log_cdc::reader::ReaderOptions;
 use mvcc_log_cdc::{Cipher, Key, Source, SourceKind, StreamOptions, TableFilter};
 use zeroize::Zeroizing;
 
@@ -21,8 +22,14 @@ const MAX_KEY_FILE_LEN: usize = 4096;
 #[command(next_help_heading = "Source")]
 pub(crate) struct SourceArgs {
     /// Join the database with its archive, for history beyond the live log.
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "ARCHIVE")]
     archive: Option<PathBuf>,
+    #[command(flatten)]
+    key: KeyArgs,
+}
+
+#[derive(Args)]
+pub(crate) struct KeyArgs {
     /// Read the key, in hex, from this file instead of MVCC_LOG_KEY.
     #[arg(long, value_name = "FILE")]
     key_file: Option<PathBuf>,
@@ -31,12 +38,34 @@ pub(crate) struct SourceArgs {
     cipher: Option<Cipher>,
 }
 
+impl KeyArgs {
+    pub(crate) fn reader(&self) -> Result<ReaderOptions> {
+        let mut options = ReaderOptions::new();
+        (options.cipher, options.key) =
+            (self.cipher, read_key(self.key_file.as_deref(), KEY_VARIABLE)?);
+        Ok(options)
+    }
+}
+
+/// Swapped arguments must not put a password into an error.
+pub(crate) fn refuse_url(path: &Path) -> Result<()> {
+    if path.to_string_lossy().contains("://") && !path.exists() {
+        return Err(usage(
+            "a URL stands where a database file has to; check the order of the arguments",
+        ));
+    }
+    Ok(())
+}
+
 impl SourceArgs {
     pub(crate) fn open(&self, path: &Path) -> Result<(Source, StreamOptions)> {
-        // Swapped arguments must not put a password into an error.
-        if path.to_string_lossy().contains("://") && !path.exists() {
+        let is_s3 = path
+            .to_string_lossy()
+            .get(..5)
+            .is_some_and(|scheme| scheme.eq_ignore_ascii_case("s3://"));
+        if !is_s3 && refuse_url(path).is_err() {
             return Err(usage(
-                "the source is a URL, and has to be a file or folder; give SOURCE before TARGET",
+                "the source is a URL, and has to be a file, a folder or s3://; give SOURCE before TARGET",
             ));
         }
         let source = if path == "-" {
@@ -54,8 +83,7 @@ impl SourceArgs {
             None => source,
         };
         let mut options = StreamOptions::new();
-        options.reader.cipher = self.cipher;
-        options.reader.key = read_key(self.key_file.as_deref(), KEY_VARIABLE)?;
+        options.reader = self.key.reader()?;
         Ok((source, options))
     }
 }

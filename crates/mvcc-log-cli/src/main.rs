@@ -11,7 +11,7 @@ mod progress;
 mod signals;
 mod target_args;
 mod text;
-#[allow(dead_code)]
+
 mod times;
 
 use std::process::ExitCode;
@@ -21,12 +21,13 @@ use clap::Parser;
 use crate::commands::Command;
 
 const AFTER_HELP: &str = "\
-SOURCE is a database file, a -log file, an archive folder, or - for a log on standard input.
+SOURCE is a database file, a -log file, an archive (a folder or s3://BUCKET/PREFIX), or - for a log on standard input.
 
 Examples:
   mvcc-log changes app.db --snapshot --follow
   mvcc-log replicate app.db replica.db --follow
-  mvcc-log verify app.db
+  mvcc-log backup app.db backups/app -- python app.py
+  mvcc-log restore backups/app then.db --at '10m ago'
 
 Exit codes:
   0  done
@@ -36,7 +37,7 @@ Exit codes:
   4  key missing or wrong
   5  the position is not in this source's history";
 
-/// See a Turso database's changes and keep replicas of it, from its MVCC log.
+/// See a Turso database's changes, keep replicas of it, and back it up, from its MVCC log.
 #[derive(Parser)]
 #[command(name = "mvcc-log", version, after_help = AFTER_HELP, arg_required_else_help = true)]
 struct Cli {

@@ -65,8 +65,8 @@ pub(crate) fn warn(message: impl Display) {
 
 /// A notice that may mean missing or misnamed rows is a warning.
 pub(crate) fn notice(notice: &mvcc_log_cdc::Notice) {
-    use mvcc_log_cdc::Notice::{AlreadyCheckpointed, KeyUnused, TornTail};
-    if matches!(notice, TornTail { .. } | AlreadyCheckpointed { .. } | KeyUnused) {
+    use mvcc_log_cdc::Notice::{AlreadyCheckpointed, Break, KeyUnused, TornTail};
+    if matches!(notice, TornTail { .. } | AlreadyCheckpointed { .. } | Break { .. } | KeyUnused) {
         note(advice::notice(notice))
     } else {
         warn(advice::notice(notice))

@@ -63,7 +63,11 @@ pub(crate) fn value(value: Value<'_>) -> String {
     out
 }
 
-pub(crate) fn write_transaction(out: &mut impl Write, transaction: &Transaction<'_>) -> Result<()> {
+pub(crate) fn write_transaction(
+    out: &mut impl Write,
+    transaction: &Transaction<'_>,
+    with_time: bool,
+) -> Result<()> {
     for change in transaction.schema_changes() {
         let object = change.object();
         let mut line = format!("{} {} {}", change.action(), object.kind(), object.name());
@@ -84,6 +88,9 @@ pub(crate) fn write_transaction(out: &mut impl Write, transaction: &Transaction<
         )?;
     }
     write!(out, "commit {}", transaction.commit_ts())?;
+    if with_time && let Some(time) = transaction.time()? {
+        write!(out, " at {}", crate::times::format_time(time))?;
+    }
     for (key, value) in transaction.meta() {
         write!(out, " {}={}", escaped(key), escaped(value))?;
     }

@@ -69,6 +69,11 @@ pub(crate) fn parse_age(text: &str) -> Result<Duration, String> {
     Duration::try_from(age).map_err(|_| format!("an age has no minus and no 'ago'; {AGE_FORMS}"))
 }
 
+/// RFC 3339, in UTC.
+pub(crate) fn format_time(time: SystemTime) -> String {
+    Timestamp::try_from(time).map_or_else(|error| error.to_string(), |time| format!("{time:.6}"))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -23,7 +23,7 @@ pub enum ErrorKind {
     NeedsDatabase,
     /// The source is sound but cannot be used this way, or passes a limit.
     Unsupported,
-    /// The source kept changing for too long to get a consistent picture. Trying again may work.
+    /// The source kept changing for too long to get a consistent picture, or is out of reach. Trying again may work.
     Busy,
 }
 
@@ -49,6 +49,10 @@ pub enum Remedy {
     ListArchive,
     /// Choose another output, or allow replacing this one.
     Overwrite,
+    /// Choose another archive, or let this database take that one over.
+    Adopt,
+    /// Choose another folder for what waits to be uploaded.
+    ChooseStaging,
     /// Give a key for the output.
     GiveNewKey,
     /// A step that is the same in every application.
@@ -72,7 +76,9 @@ Self::StartOver => "start again from a snapshot",
             Self::InspectFrames => "inspect the frames around it",
             Self::ListArchive => "choose one that the archive holds",
             Self::Overwrite => "choose another output, or allow replacing it",
-            Self::GiveNewKey => "give one for the output",
+            Self::Adopt => "give each database its own archive, or let this one take it over",
+Self::ChooseStaging => "choose another staging folder",
+Self::GiveNewKey => "give one for the output",
             Self::Other(step) => step,
         })
     }
@@ -146,6 +152,14 @@ impl HistoryError {
     #[cold]
     pub fn from_read(path: &Path, error: ReadError) -> Self {
         use ErrorKind::{Corrupt, Diverged, Gap, Io, Key, Unsupported};
+        let error = match error {
+            ReadError::Io { cause, .. }
+                if cause.get_ref().is_some_and(|inner| inner.is::<Self>()) =>
+            {
+                return Self::io(path)(cause);
+            }
+            other => other,
+        };
         let mut cause = error.to_string();
         let (kind, remedy) = match &error {
             ReadError::Io { .. } => (Io, "check that the file is readable".into()),
@@ -210,9 +224,19 @@ impl HistoryError {
 
     pub fn io(path: &Path) -> impl Fn(io::Error) -> Self {
         move |error| {
+            // An archived log is read through `io`, and knows better what is wrong.
+            let error = match error.downcast::<Self>() {
+                Ok(own) => return own,
+                Err(error) => error,
+            };
             let cause = format!("cannot read it: {error}");
-            Self::new(ErrorKind::Io, path, cause, "check the path and its permissions")
-                .caused_by(error)
+            let (kind, remedy) = match error.kind() {
+                io::ErrorKind::TimedOut | io::ErrorKind::ConnectionRefused => {
+                    (ErrorKind::Busy, "check the address, and try again")
+                }
+                _ => (ErrorKind::Io, "check the path and its permissions"),
+            };
+            Self::new(kind, path, cause, remedy).caused_by(error)
         }
     }
 

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use mvcc_log_reader::ReaderOptions;
 
@@ -22,6 +22,8 @@ pub enum Start {
     After(Position),
     /// After the last transaction that the source has now.
     Now,
+    /// At the first commit that an archive saw at this time or later.
+    Since(SystemTime),
 }
 
 /// Says by its name whether a table is wanted.
@@ -51,6 +53,8 @@ pub struct HistoryOptions {
     pub patience: Duration,
     /// Look at the files this often instead of waking on file events.
     pub poll: Option<Duration>,
+    /// Go on across an archive's recorded breaks with a warning. That is for checking it, not for consuming it.
+    pub crosses_breaks: bool,
     /// The tables that a snapshot has to have; all if `None`.
     pub tables: Option<TableChoice>,
     /// Setting this ends any wait.
@@ -68,6 +72,7 @@ impl Default for HistoryOptions {
             patience: Duration::from_secs(30),
             poll: None,
             tables: None,
+            crosses_breaks: false,
             stop: Arc::default(),
         }
     }

@@ -8,7 +8,7 @@ use mvcc_log_reader::Input;
 
 use crate::archive::Archive;
 use crate::database::{LiveDatabase, looks_like_database};
-use crate::{HistoryError, HistoryOptions};
+use crate::{HistoryError, HistoryOptions, store};
 
 /// What a [`Source`] turned out to be.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -20,7 +20,7 @@ pub enum SourceKind {
     Log,
     /// A log on a stream, which can be read once.
     Pipe,
-    /// An archive folder.
+    /// An archive, in a folder or at an `s3://` address.
     Archive,
 }
 
@@ -49,7 +49,7 @@ impl Source {
             pipe: Pipe::default(),
             archive: None,
         };
-        if path.metadata().map_err(&failed)?.is_dir() {
+        if store::is_remote(path) || path.metadata().map_err(&failed)?.is_dir() {
             (source.kind, source.archive) = (SourceKind::Archive, Some(Archive::open(path)?));
             return Ok(source);
         }

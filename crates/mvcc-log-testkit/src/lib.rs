@@ -7,6 +7,7 @@ mod corpus;
 mod engine;
 pub mod logs;
 mod model;
+pub mod s3;
 pub mod simulated;
 pub mod synthetic;
 pub mod wait;

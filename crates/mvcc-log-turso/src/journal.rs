@@ -91,6 +91,9 @@ impl Journal {
         if let Some(catalog) = &mut self.catalog {
             self.edits.drain(..).for_each(|edit| catalog.apply(edit));
         }
+        if let Some(archive) = &mut self.archive {
+            archive.note_commit(self.writer.position());
+        }
         Ok(())
     }
 

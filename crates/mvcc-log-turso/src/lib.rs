@@ -27,7 +27,7 @@
 //! connection.execute("CREATE TABLE orders(id INTEGER PRIMARY KEY, total REAL)")?;
 //! connection.execute("INSERT INTO orders VALUES(1, 19.5)")?;
 //! connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")?;
-//! assert!(history.join("0000000001.log").exists());
+//! assert_eq!(mvcc_log_archive::list(&history)?.spans[0].generations, 2);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 

@@ -31,6 +31,8 @@ pub struct JsonOptions {
     pub format: JsonFormat,
     /// Writes rowids and integer values as strings, for readers whose numbers are doubles.
     pub int_strings: bool,
+    /// Gives a commit event the [`time`](Transaction::time) of its transaction, where the source has one.
+    pub times: bool,
 }
 
 /// What an event is about.

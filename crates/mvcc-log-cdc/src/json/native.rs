@@ -1,5 +1,7 @@
 //! The project's own events.
 
+use mvcc_log_history::archive::Time;
+
 use super::names::{NameCache, TableNames};
 use super::text::Integer;
 use super::writer::EventWriter;
@@ -36,6 +38,11 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
         commit_ts.write(self.out);
         self.raw(r#","position":""#);
         transaction.cursor.position.write(self.out);
+        if self.options.times
+            && let Some(time) = transaction.time()?
+        {
+            self.raw(&format!(r#"","time":"{}"#, Time::before(time)));
+        }
         self.raw(r#"","meta":{"#);
         if let Some(frame) = transaction.frame() {
             for (index, (key, value)) in frame.meta().enumerate() {

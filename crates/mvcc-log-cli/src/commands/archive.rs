@@ -1,29 +1,46 @@
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
-use mvcc_log_archive::{PruneOptions, prune};
+use mvcc_log_archive::{Listing, PruneOptions, Span, list, prune};
 use mvcc_log_cdc::Position;
 
 use crate::exit::Exit;
 use crate::output;
 use crate::text::count;
+use crate::times::{format_time, parse_age};
 
-/// Look after an archive folder.
+/// Look after an archive.
 #[derive(Subcommand)]
 pub(crate) enum Archive {
+    /// Show what can be restored: spans of time and positions, the breaks between them, and sizes.
+    #[command(after_help = "Example:\n  mvcc-log archive list s3://bucket/app")]
+    List(List),
     /// Drop old history, and keep what remains restorable.
     ///
     /// Whole generations go, up to the newest base that the options allow. This needs no key, and is safe while the
     /// database is open.
-    #[command(after_help = "Example:\n  mvcc-log archive prune history --keep 100")]
+    #[command(after_help = "Example:\n  mvcc-log archive prune history --older-than 7d")]
     Prune(Prune),
 }
 
 #[derive(Args)]
+pub(crate) struct List {
+    /// A folder, or s3://BUCKET/PREFIX.
+    archive: PathBuf,
+    /// Print one JSON object.
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Args)]
 pub(crate) struct Prune {
-    /// The archive folder.
-    dir: PathBuf,
+    /// A folder, or s3://BUCKET/PREFIX.
+    archive: PathBuf,
+    /// Keep what it takes to restore to any time within this long, such as 7d or 12h.
+    #[arg(long, value_name = "AGE", value_parser = parse_age)]
+    older_than: Option<Duration>,
     /// Keep at least the newest N generations. Each checkpoint starts one.
     #[arg(long, value_name = "N")]
     keep: Option<u64>,
@@ -40,10 +57,94 @@ pub(crate) struct Prune {
 
 impl Archive {
     pub(crate) fn run(self) -> Result<Exit> {
-        let Self::Prune(Prune { dir, keep, before, dry_run, json }) = self;
+        match self {
+            Self::List(command) => command.run(),
+            Self::Prune(command) => command.run(),
+        }
+    }
+}
+
+impl List {
+    fn run(self) -> Result<Exit> {
+        let listing = list(&self.archive)?;
+        if self.json {
+            output::print_json(&as_json(&listing))?
+        } else {
+            output::print_lines(as_text(&listing))?
+        }
+        listing.damage.into_iter().next().map_or(Ok(Exit::Done), |damage| Err(damage.into()))
+    }
+}
+
+fn as_json(listing: &Listing) -> serde_json::Value {
+    let spans = listing.spans.iter().map(|span| {
+        serde_json::json!({
+            "from": span.times.map(|(from, _)| format_time(from)),
+            "to": span.times.map(|(_, to)| format_time(to)),
+            "first_position": span.first.to_string(),
+            "last_position": span.last.to_string(),
+            "first_commit_ts": span.first.commit_ts().0,
+            "last_commit_ts": span.last.commit_ts().0,
+            "restorable_from": span.restorable_from.map(|(position, time)| serde_json::json!({ "position": position.to_string(), "time": time.map(format_time) })),
+            "generations": span.generations,
+            "bases": span.bases,
+            "bytes": span.bytes,
+        })
+    });
+    serde_json::json!({
+        "spans": spans.collect::<Vec<_>>(),
+        "breaks": listing.spans.len().saturating_sub(1),
+        "generations": listing.spans.iter().map(|span| span.generations).sum::<u64>(),
+        "objects": listing.objects,
+        "bytes": listing.bytes,
+    })
+}
+
+fn as_text(listing: &Listing) -> Vec<String> {
+    let spans: Vec<_> = listing.spans.iter().map(describe).collect();
+    let mut lines = spans.join(&"break: commits were missed here".to_owned());
+    let breaks = count(listing.spans.len().saturating_sub(1) as u64, "break");
+    lines.push(format!(
+        "{breaks}; {} in {}",
+        count(listing.bytes, "byte"),
+        count(listing.objects, "object")
+    ));
+    lines
+}
+
+fn describe(span: &Span) -> Vec<String> {
+    let state = |position: Position, time: Option<std::time::SystemTime>| {
+        format!(
+            "{}commit {}, position {position}",
+            time.map(|time| format_time(time) + ", ").unwrap_or_default(),
+            position.commit_ts()
+        )
+    };
+    let mut lines = vec![
+        format!("from {}", state(span.first, span.times.map(|(from, _)| from))),
+        format!("  to {}", state(span.last, span.times.map(|(_, to)| to))),
+        format!(
+            "     {}, {}, {}",
+            count(span.generations, "generation"),
+            count(span.bases, "base"),
+            count(span.bytes, "byte")
+        ),
+    ];
+    lines.extend(match span.restorable_from {
+        Some((position, _)) if position == span.first => None,
+        Some((position, time)) => Some(format!("     restorable from {}", state(position, time))),
+        None => Some("     not restorable: its pages are not all stored".into()),
+    });
+    lines
+}
+
+impl Prune {
+    fn run(self) -> Result<Exit> {
+        let Self { archive, older_than, keep, before, dry_run, json } = self;
         let mut options = PruneOptions::new();
+        options.older_than = older_than;
         (options.keep, options.before, options.dry_run) = (keep.unwrap_or(0), before, dry_run);
-        let report = prune(&dir, &options)?;
+        let report = prune(&archive, &options)?;
         if json {
             output::print_json(&serde_json::json!({
                 "removed": report.generations,

@@ -1,5 +1,6 @@
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
@@ -13,6 +14,7 @@ use crate::args::{FilterArgs, FollowArgs, SourceArgs};
 use crate::exit::{Exit, usage};
 use crate::output::{self, Stdout};
 use crate::progress::Bar;
+use crate::times::parse_time;
 use crate::{signals, text};
 
 const EXAMPLES: &str = "\
@@ -26,7 +28,7 @@ Examples:
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Changes {
-    /// A database file, a log, an archive folder, or - for a log on standard input.
+    /// A database file, a log, an archive (a folder or s3://…), or - for a log on standard input.
     source: PathBuf,
     /// Start with the rows of the last checkpoint as one transaction, and then the log. So a row that has since been
     /// deleted comes, and goes again.
@@ -35,6 +37,10 @@ pub(crate) struct Changes {
     /// Start after the commit that gave this position, or with `now` after the latest one.
     #[arg(long, value_name = "POSITION", value_parser = parse_start)]
     from: Option<Start>,
+    /// Start with the first commit that an archive saw at this time or later: RFC 3339, a local 2026-03-01 14:05, or
+    /// 10m ago.
+    #[arg(long, value_name = "TIME", value_parser = parse_time, conflicts_with_all = ["from", "snapshot"])]
+    since: Option<SystemTime>,
     /// End after the commit that gave this position.
     #[arg(long, value_name = "POSITION")]
     until: Option<Position>,
@@ -47,6 +53,9 @@ pub(crate) struct Changes {
     /// Write rowids and integer values as strings, for JavaScript.
     #[arg(long)]
     int_strings: bool,
+    /// Give each commit the time at which a backup saw it, where the source is or has an archive.
+    #[arg(long)]
+    times: bool,
     /// Print an event with a new position at each checkpoint that is crossed.
     #[arg(long)]
     checkpoints: bool,
@@ -93,12 +102,18 @@ impl Changes {
                 source.path().display()
             )));
         }
-        options.start =
-            if self.snapshot { Start::Snapshot } else { self.from.unwrap_or(Start::Log) };
+        options.start = if self.snapshot {
+            Start::Snapshot
+        } else {
+            self.from.or(self.since.map(Start::Since)).unwrap_or(Start::Log)
+        };
         options.on_gap =
             if self.on_gap == GapChoice::Snapshot { OnGap::Snapshot } else { OnGap::Fail };
         (options.until, options.filter) = (self.until, filter);
         self.follow.apply(&source, &mut options)?;
+        if self.times && source.archive().is_none() {
+            output::warn("a log has no times; only an archive records them");
+        }
 
         let _bar = if io::stdout().is_terminal() { Bar::none() } else { Bar::of_stream(&options) };
         let is_pipe = source.kind() == mvcc_log_cdc::SourceKind::Pipe;
@@ -115,7 +130,7 @@ impl Changes {
 
     fn print(&self, stream: &mut ChangeStream, out: &mut Stdout, flush_each: bool) -> Result<()> {
         let mut json = JsonOptions::default();
-        json.int_strings = self.int_strings;
+        (json.int_strings, json.times) = (self.int_strings, self.times);
         json.format =
             if self.format == Format::Debezium { JsonFormat::Debezium } else { JsonFormat::Native };
         let mut encoder = JsonEncoder::new(json);
@@ -126,7 +141,7 @@ impl Changes {
             }
             match step {
                 Step::Transaction(transaction) if is_text => {
-                    text::write_transaction(out, &transaction)?
+                    text::write_transaction(out, &transaction, self.times)?
                 }
                 Step::Transaction(transaction) => encoder.encode(&transaction, |piece| {
                     out.write_all(piece.bytes)?;

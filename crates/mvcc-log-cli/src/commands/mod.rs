@@ -1,6 +1,7 @@
 //! One file for each command.
 
 mod archive;
+mod backup;
 mod changes;
 mod convert;
 mod diff;
@@ -8,6 +9,7 @@ mod frames;
 mod inspect;
 mod ledger;
 mod replicate;
+mod restore;
 mod status;
 mod verify;
 
@@ -28,6 +30,8 @@ pub(crate) enum Command {
     Replicate(replicate::Replicate),
     Status(status::Status),
     Diff(diff::Diff),
+    Backup(backup::Backup),
+    Restore(restore::Restore),
     #[command(subcommand)]
     Archive(archive::Archive),
     #[command(subcommand)]
@@ -56,6 +60,8 @@ impl Command {
             Self::Replicate(command) => command.run(),
             Self::Status(command) => command.run(),
             Self::Diff(command) => command.run(),
+            Self::Backup(command) => command.run(),
+            Self::Restore(command) => command.run(),
             Self::Archive(command) => command.run(),
             Self::Ledger(command) => command.run(),
             #[cfg(unix)]

@@ -23,7 +23,7 @@ Examples:
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Replicate {
-    /// A database file, a log, an archive folder, or - for a log on standard input.
+    /// A database file, a log, an archive (a folder or s3://…), or - for a log on standard input.
     source: PathBuf,
     /// Stop after the commit that gave this position.
     #[arg(long, value_name = "POSITION")]

@@ -17,7 +17,7 @@ use crate::text::count;
     after_help = "Examples:\n  mvcc-log verify app.db\n  mvcc-log verify app.db-log --key-file key.hex"
 )]
 pub(crate) struct Verify {
-    /// A database file, a log, an archive folder, or - for a log on standard input.
+    /// A database file, a log, an archive (a folder or s3://…), or - for a log on standard input.
     source: PathBuf,
     #[command(flatten)]
     reading: SourceArgs,

@@ -7,7 +7,7 @@ use crate::Position;
 
 const FORMAT: u32 = 1;
 
-/// One of a generation's files.
+/// One of a generation's files in format 1.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Part {
@@ -67,20 +67,21 @@ impl Seal {
     }
 }
 
-/// What an archive knows of one generation.
+/// What an archive knows of one generation. Format 1 stores it, and in format 2 it follows from the records.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Manifest {
     format: u32,
     /// Its number in the archive, counted from 1.
     pub sequence: u64,
-    /// The salt of its log.
+    /// The salt of its log; 0 if that never had a header.
     pub salt: u64,
     /// The replay boundary that it starts from.
     pub boundary: u64,
     /// The salt and seal of the generation that it continues; none at the start of the archive or after a break.
     pub previous: Option<(u64, Seal)>,
     /// The [`file_checksum`](super::file_checksum) of its [`Part::Base`], if it has one.
+    /// In format 2 it is 0 where a base is complete, since each part of that has a checksum of its own.
     pub base_checksum: Option<u32>,
     /// Its end; none while it is the live log, or if it was lost to a break.
     pub seal: Option<Seal>,
@@ -98,6 +99,11 @@ impl Manifest {
             base_checksum: None,
             seal: None,
         }
+    }
+
+    /// What stands for a manifest in format 2.
+    pub(super) fn of_format_2(sequence: u64, salt: Option<Salt>, boundary: CommitTs) -> Self {
+        Self { format: 2, ..Self::new(sequence, salt.unwrap_or(Salt(0)), boundary) }
     }
 
     /// Whether no change was lost between `earlier` and this generation.
@@ -134,10 +140,6 @@ impl Manifest {
             offset: seal.offset,
             checksum: seal.checksum,
         })
-    }
-
-    pub(crate) fn start(&self) -> Position {
-        Position::at_base(CommitTs(self.boundary), Some(Salt(self.salt)))
     }
 
     /// Whether `position` is in this generation. After a failed cut, two generations share a salt.

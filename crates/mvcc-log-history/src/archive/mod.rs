@@ -1,42 +1,91 @@
 //! The layout of an archive, which `mvcc-log-archive` writes and a [`Source`](crate::Source) reads.
 //!
-//! Each generation of the log has objects named by its sequence number. Its manifest is written last and replaced
-//! atomically, so a generation is exactly what its manifest says.
+//! Format 1 has a few files for each generation, and a [`Manifest`] that says what they hold. Format 2 is one
+//! sequence of [`Record`]s in segments. An archive may begin in the first and go on in the second; an [`Index`] shows
+//! both as generations.
 
+mod index;
+mod log;
 mod manifest;
+mod pages;
+mod points;
+mod record;
+mod segment;
 
+use std::collections::HashMap;
+use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use mvcc_log_format::checksum;
-use mvcc_log_reader::{Frames, Input, Limits, LogEnd, ReadAt, Reader, ReaderOptions};
+use mvcc_log_reader::ReadAt;
 
+pub use self::index::{
+    Archived, Damage, In, Index, Recorded, Segment, current_segments, start_in, start_name,
+};
+pub use self::log::{CommitTimes, decode_times, encode_time};
 pub use self::manifest::{Manifest, Part, Seal};
-use crate::database::present;
-use crate::schema::SchemaEdit;
-use crate::store::{Folder, Store};
-use crate::{ErrorKind, HistoryError, Position, Remedy, SchemaEntry};
+pub use self::pages::{PageHashes, page_hash};
+pub use self::points::Point;
+pub use self::record::{
+    Begin, Blob, Commits, FrameChunk, Image, LogStart, PageChunk, Record, Seen, Time,
+};
+use self::segment::Unreadable;
+pub use self::segment::{CHUNK_LEN, Contents, Numbers, SegmentBuilder};
+use crate::store::{self, Listed, Store};
+use crate::{ErrorKind, HistoryError};
 
 const MAX_MANIFEST_LEN: usize = 64 * 1024;
+/// How often a read starts again because a writer merged away what it was about to read.
+const ATTEMPTS: u32 = 8;
 
-/// An archive, for reading.
+/// An archive, for reading. Clones share what has been read of it.
 #[derive(Debug, Clone)]
 pub struct Archive {
     store: Arc<dyn Store>,
+    cache: Arc<Mutex<Cache>>,
+}
+
+#[derive(Default)]
+struct Cache {
+    index: Option<Arc<Index>>,
+    /// An object never changes, except for a manifest when it is sealed, which changes its length.
+    parsed: HashMap<(String, u64), Parsed>,
+    /// The segment that was read last. A remote one has read ahead.
+    open: Option<(String, Arc<dyn ReadAt>)>,
+    /// The lists of pages in the segment that was last asked for them.
+    lists: Option<(String, Arc<Vec<u8>>)>,
+}
+
+impl std::fmt::Debug for Cache {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Cache")
+    }
+}
+
+#[derive(Clone)]
+enum Parsed {
+    Manifest(Manifest),
+    Segment(Arc<Segment>),
 }
 
 impl Archive {
-    /// The folder at `path`, which need not hold anything yet.
-    pub fn at(path: &Path) -> Self {
-        Self { store: Arc::new(Folder::at(path)) }
+    /// The archive in `store`, which need not hold anything yet.
+    pub fn in_store(store: Arc<dyn Store>) -> Self {
+        Self { store, cache: Arc::default() }
     }
 
-    /// The archive at `path`; an error if that holds none.
-    pub fn open(path: &Path) -> Result<Self, HistoryError> {
-        let archive = Self::at(path);
-        if archive.sequences()?.is_empty() {
-            let remedy = "give a database file, its log, or the folder of an archive";
-            return Err(HistoryError::unsupported(path, "this folder is not an archive", remedy));
+    /// The archive in a folder or at an `s3://` address; an error if that holds none.
+    pub fn open(location: &Path) -> Result<Self, HistoryError> {
+        let archive = Self::in_store(store::open(location, store::mode_within(location))?);
+        if archive.index()?.is_empty() {
+            let cause = if store::is_remote(location) {
+                "there is no archive here"
+            } else {
+                "this folder is not an archive"
+            };
+            let remedy = "give a database file, its log, or the place of an archive";
+            return Err(HistoryError::unsupported(archive.path(), cause, remedy));
         }
         Ok(archive)
     }
@@ -51,167 +100,204 @@ impl Archive {
         &self.store
     }
 
-    /// Where a part of a generation is kept.
-    pub fn file(&self, sequence: u64, part: Part) -> PathBuf {
-        self.path().join(part.name(sequence))
+    /// What it held when it was last looked at.
+    pub fn index(&self) -> Result<Arc<Index>, HistoryError> {
+        let known = self.cache().index.clone();
+        known.map_or_else(|| self.refresh(), Ok)
     }
 
-    /// The generations that have this part, in ascending order.
-    pub fn sequences_with(&self, part: Part) -> Result<Vec<u64>, HistoryError> {
-        let objects = self.store.list().map_err(HistoryError::io(self.path()))?;
-        let mut sequences: Vec<_> =
-            objects.iter().filter_map(|object| part.sequence_in(&object.name)).collect();
-        sequences.sort_unstable();
-        Ok(sequences)
-    }
-
-    /// Each generation's log, in order.
-    pub(crate) fn logs(
-        &self,
-    ) -> Result<impl Iterator<Item = Result<(PathBuf, Input<'static>), HistoryError>>, HistoryError>
-    {
-        let open = |sequence| {
-            self.open_part(sequence, Part::Log).map(|(path, log)| (path, Input::file(log)))
-        };
-        Ok(self.sequences_with(Part::Log)?.into_iter().map(open))
-    }
-
-    /// The generations, in ascending order.
-    pub fn sequences(&self) -> Result<Vec<u64>, HistoryError> {
-        self.sequences_with(Part::Manifest)
-    }
-
-    /// A generation's manifest, if it has one.
-    pub fn manifest(&self, sequence: u64) -> Result<Option<Manifest>, HistoryError> {
-        let path = self.file(sequence, Part::Manifest);
-        let failed = HistoryError::io(&path);
-        let Some(file) =
-            present(self.store.open(&Part::Manifest.name(sequence))).map_err(&failed)?
-        else {
-            return Ok(None);
-        };
-        let mut bytes = vec![0; MAX_MANIFEST_LEN];
-        let length = file.read_fully_at(&mut bytes, 0).map_err(&failed)?;
-        bytes.truncate(length);
-        let manifest = Manifest::parse(&bytes).map_err(|cause| damaged(&path, cause))?;
-        if manifest.sequence != sequence {
-            return Err(damaged(&path, format!("it is that of generation {}", manifest.sequence)));
+    /// What it holds now. That is the same `Arc` as before if nothing has changed.
+    pub fn refresh(&self) -> Result<Arc<Index>, HistoryError> {
+        let (mut suspect, mut attempts) = (None, 1..);
+        loop {
+            let objects = self.store.list().map_err(HistoryError::io(self.path()))?;
+            if let Some(known) = self.cache().index.clone().filter(|known| known.objects == objects)
+            {
+                return Ok(known);
+            }
+            // A listing beside a merge or a prune can miss an object, so damage counts only when it repeats.
+            let is_final = attempts.next() >= Some(ATTEMPTS) || suspect.as_ref() == Some(&objects);
+            let index = self.read_index(&objects)?;
+            if is_final || index.damage().next().is_none() {
+                return Ok(self.cache().index.insert(Arc::new(index)).clone());
+            }
+            suspect = Some(objects);
         }
-        Ok(Some(manifest))
     }
 
-    /// The manifests from the newest back, read as they are asked for.
-    pub fn newest_first(
-        &self,
-    ) -> Result<impl Iterator<Item = Result<Manifest, HistoryError>>, HistoryError> {
-        Ok(self
-            .sequences()?
-            .into_iter()
-            .rev()
-            .filter_map(|sequence| self.manifest(sequence).transpose()))
-    }
-
-    /// The generation that `position` is in.
-    pub fn find(&self, position: &Position) -> Result<Option<Manifest>, HistoryError> {
-        self.newest_first()?
-            .find(|read| read.as_ref().map_or(true, |manifest| manifest.holds(position)))
-            .transpose()
-    }
-
-    /// The generation of a position to restore to, or an error that says why there is none.
-    pub fn holder(&self, position: &Position) -> Result<Manifest, HistoryError> {
-        if let Some(manifest) = self.find(position)? {
-            return Ok(manifest);
+    fn read_index(&self, objects: &[Listed]) -> Result<Index, HistoryError> {
+        let (mut index, mut parsed) = (Index::of(objects), HashMap::new());
+        let mut parse =
+            |object: &Listed, read: &dyn Fn(&dyn ReadAt) -> Result<Parsed, Unreadable>| {
+                let key = (object.name.clone(), object.len);
+                let known = self.cache().parsed.get(&key).cloned();
+                let damage = |cause| Ok(Err(Damage { name: object.name.clone(), cause }));
+                match known.map_or_else(|| read(&*self.open_object(&object.name)?), Ok) {
+                    Ok(read) => Ok(Ok(parsed.entry(key).or_insert(read).clone())),
+                    Err(Unreadable::Damaged(cause)) => damage(cause),
+                    Err(Unreadable::Io(error)) if error.kind() == io::ErrorKind::NotFound => {
+                        damage("it is missing".into())
+                    }
+                    Err(Unreadable::Io(error)) => {
+                        Err(HistoryError::io(&self.path().join(&object.name))(error))
+                    }
+                }
+            };
+        let unpruned = if index.pruned_to.is_none() { objects } else { &[] };
+        for (sequence, object) in unpruned
+            .iter()
+            .filter_map(|object| Some((Part::Manifest.sequence_in(&object.name)?, object)))
+        {
+            match parse(object, &|bytes| read_manifest(bytes, sequence).map(Parsed::Manifest))? {
+                Ok(Parsed::Manifest(manifest)) => index.add_manifest(Ok(manifest)),
+                Ok(Parsed::Segment(_)) => {}
+                Err(damage) => index.add_manifest(Err(damage)),
+            }
         }
-        let cause = "the archive does not hold that position: its generation was pruned or lost, or it is of \
-                       another history";
-        Err(HistoryError::new(
-            self.absent(position)?.kind(),
-            self.path(),
-            cause,
-            Remedy::ListArchive,
-        ))
+        for (numbers, object) in current_segments(objects) {
+            let read = |bytes: &dyn ReadAt| {
+                let contents = Contents::read(bytes, object.len, numbers)?;
+                Ok(Parsed::Segment(Arc::new(Segment { object: object.clone(), contents })))
+            };
+            match parse(object, &read)? {
+                Ok(Parsed::Segment(segment)) => index.add_segment(numbers, Ok(segment)),
+                Ok(Parsed::Manifest(_)) => {}
+                Err(damage) => index.add_segment(numbers, Err(damage)),
+            }
+        }
+        index.finish();
+        self.cache().parsed = parsed;
+        Ok(index)
     }
 
-    /// The error for a position to resume from that no generation holds.
-    pub(crate) fn absent(&self, position: &Position) -> Result<HistoryError, HistoryError> {
-        let newest = self.newest_first()?.next().transpose()?;
-        let reached =
-            newest.map_or(0, |newest| newest.seal.map_or(newest.boundary, |seal| seal.boundary));
-        Ok(if position.highest.0 > reached {
-            HistoryError::diverged(self.path(), "the position is ahead of this archive")
-        } else {
-            let cause = "the archive does not hold the position; its generation was pruned or lost";
-            HistoryError::gap(self.path(), cause)
-        })
+    /// Runs `read` on a generation, and again if objects were merged under it.
+    fn with_generation<T>(
+        &self,
+        sequence: u64,
+        mut read: impl FnMut(&Index, &Archived) -> Result<T, HistoryError>,
+    ) -> Result<T, HistoryError> {
+        let mut index = self.index()?;
+        for attempt in 1.. {
+            let Some(generation) = index.get(sequence) else { break };
+            match read(&index, generation) {
+                Err(error) if is_missing(&error) && attempt < ATTEMPTS => {
+                    let earlier = std::mem::replace(&mut index, self.refresh()?);
+                    if Arc::ptr_eq(&earlier, &index) {
+                        return Err(error);
+                    }
+                }
+                outcome => return outcome,
+            }
+        }
+        let damage = index.damage().next().map(|damage| self.explain(damage));
+        Err(damage.unwrap_or_else(|| {
+            HistoryError::gap(self.path(), format!("generation {sequence} was pruned"))
+        }))
     }
 
-    /// Opens a part that the manifest promises.
-    pub fn open_part(
+    /// A blob as it is stored, checked.
+    pub fn read_stored(&self, segment: &Segment, blob: &Blob) -> Result<Vec<u8>, HistoryError> {
+        let name = &segment.object.name;
+        let read = || segment::read_stored(&*self.open_object(name)?, blob, 0);
+        read().map_err(|error| self.unreadable(name, error))
+    }
+
+    /// A blob's bytes, checked.
+    pub fn read_blob(&self, segment: &Segment, blob: &Blob) -> Result<Vec<u8>, HistoryError> {
+        segment::unpack(blob, self.read_stored(segment, blob)?)
+            .map_err(|error| self.unreadable(&segment.object.name, error))
+    }
+
+    /// The list of a chunk's pages, checked.
+    pub fn read_list(&self, segment: &Segment, chunk: &PageChunk) -> Result<Vec<u8>, HistoryError> {
+        let (name, lists_at) = (&segment.object.name, segment.contents.lists_at);
+        let read = || {
+            let known = self.cache().lists.clone().filter(|(known, _)| known == name);
+            let lists = match known {
+                Some((_, lists)) => lists,
+                None => {
+                    let mut lists = vec![
+                        0;
+                        segment
+                            .object
+                            .len
+                            .saturating_sub(lists_at)
+                            .min(segment::MAX_BLOB_LEN as u64)
+                            as usize
+                    ];
+                    self.open_object(name)?.read_fully_at(&mut lists, lists_at)?;
+                    self.cache().lists.insert((name.clone(), Arc::new(lists))).1.clone()
+                }
+            };
+            segment::read_stored(&*lists, &chunk.list, 0)
+        };
+        read().map_err(|error| self.unreadable(name, error))
+    }
+
+    fn open_object(&self, name: &str) -> io::Result<Arc<dyn ReadAt>> {
+        if let Some((_, object)) = self.cache().open.as_ref().filter(|(open, _)| open == name) {
+            return Ok(object.clone());
+        }
+        let object = self.store.open(name)?;
+        // A manifest is replaced under its name.
+        self.cache().open = Numbers::parse(name).map(|_| (name.to_owned(), object.clone()));
+        Ok(object)
+    }
+
+    /// Opens a file of format 1 that the manifest promises.
+    fn open_part(
         &self,
         sequence: u64,
         part: Part,
     ) -> Result<(PathBuf, Arc<dyn ReadAt>), HistoryError> {
-        let path = self.file(sequence, part);
-        match present(self.store.open(&part.name(sequence))).map_err(HistoryError::io(&path))? {
-            Some(file) => Ok((path, file)),
-            None if self.manifest(sequence)?.is_none() => {
-                Err(HistoryError::gap(&path, "this generation was pruned"))
+        let name = part.name(sequence);
+        let object =
+            self.store.open(&name).map_err(|error| self.unreadable(&name, error.into()))?;
+        Ok((self.path().join(name), object))
+    }
+
+    fn unreadable(&self, name: &str, error: Unreadable) -> HistoryError {
+        let path = self.path().join(name);
+        match error {
+            Unreadable::Damaged(cause) => damaged(&path, cause),
+            Unreadable::Io(error) if error.kind() == io::ErrorKind::NotFound => {
+                damaged(&path, "it is missing").caused_by(error)
             }
-            None => Err(damaged(&path, "it is missing")),
+            Unreadable::Io(error) => HistoryError::io(&path)(error),
         }
     }
 
-    /// Opens a generation's base, having checked it against the manifest.
-    pub fn open_base(
-        &self,
-        manifest: &Manifest,
-    ) -> Result<(PathBuf, Arc<dyn ReadAt>), HistoryError> {
-        let (path, file) = self.open_part(manifest.sequence, Part::Base)?;
-        if Some(file_checksum(&file).map_err(HistoryError::io(&path))?) != manifest.base_checksum {
-            return Err(damaged(&path, "its checksum does not match the manifest's"));
-        }
-        Ok((path, file))
+    /// Damage as an error.
+    pub fn explain(&self, damage: &Damage) -> HistoryError {
+        damaged(&self.path().join(&damage.name), &damage.cause)
     }
 
-    /// Checks a generation's schema as far as can be done without a key.
-    pub fn check_schema(&self, manifest: &Manifest) -> Result<(), HistoryError> {
-        let (path, file) = self.open_part(manifest.sequence, Part::Schema)?;
-        let mut frames = Frames::new(Input::file(file), Limits::default());
-        match frames.next_frame().map_err(HistoryError::reading(&path))? {
-            Some(frame) if frame.header.commit_ts.0 == manifest.boundary => Ok(()),
-            _ => Err(damaged(&path, "it does not hold this generation's schema")),
-        }
+    fn cache(&self) -> MutexGuard<'_, Cache> {
+        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
 
-    /// The schema that a generation starts from, and the options that opened it, with the cipher filled in.
-    pub fn schema(
-        &self,
-        manifest: &Manifest,
-        options: &ReaderOptions,
-    ) -> Result<(Arc<[SchemaEntry]>, ReaderOptions), HistoryError> {
-        let (path, file) = self.open_part(manifest.sequence, Part::Schema)?;
-        let failed = HistoryError::reading(&path);
-        let mut reader = Reader::new(Input::file(file), options.clone());
-        let frame = reader
-            .next_transaction()
-            .map_err(&failed)?
-            .filter(|frame| frame.commit_ts().0 == manifest.boundary);
-        let frame =
-            frame.ok_or_else(|| damaged(&path, "it does not hold this generation's schema"))?;
-        let edits = SchemaEdit::all_in(&frame).map_err(&failed)?.into_iter();
-        let objects = edits
-            .filter_map(|edit| if let SchemaEdit::Put(entry) = edit { Some(entry) } else { None })
-            .collect();
-        if reader.next_transaction().map_err(&failed)?.is_some()
-            || reader.end() != Some(LogEnd::Clean)
-        {
-            return Err(damaged(&path, "it has more than the schema"));
-        }
-        let mut options = options.clone();
-        options.cipher = reader.cipher();
-        Ok((objects, options))
+impl Index {
+    /// Whether it has nothing of an archive, sound or not.
+    pub fn is_empty(&self) -> bool {
+        self.generations.is_empty() && self.damage_at_end.is_none() && self.last_segment == 0
     }
+}
+
+fn read_manifest(object: &dyn ReadAt, sequence: u64) -> Result<Manifest, Unreadable> {
+    let mut bytes = vec![0; MAX_MANIFEST_LEN];
+    let length = object.read_fully_at(&mut bytes, 0)?;
+    match Manifest::parse(&bytes[..length]).map_err(Unreadable::Damaged)? {
+        manifest if manifest.sequence == sequence => Ok(manifest),
+        other => Err(Unreadable::Damaged(format!("it is that of generation {}", other.sequence))),
+    }
+}
+
+/// Whether an object was gone when it was to be read.
+pub fn is_missing(error: &HistoryError) -> bool {
+    let source =
+        std::error::Error::source(error).and_then(|source| source.downcast_ref::<io::Error>());
+    source.is_some_and(|source| source.kind() == io::ErrorKind::NotFound)
 }
 
 pub(crate) fn damaged(path: &Path, cause: impl std::fmt::Display) -> HistoryError {
@@ -220,7 +306,7 @@ pub(crate) fn damaged(path: &Path, cause: impl std::fmt::Display) -> HistoryErro
 }
 
 /// The CRC32C of a whole file. Database pages have no checksums of their own.
-pub fn file_checksum(file: &dyn ReadAt) -> std::io::Result<u32> {
+pub fn file_checksum(file: &dyn ReadAt) -> io::Result<u32> {
     let (mut sum, mut offset, mut buffer) = (0, 0, vec![0; 256 * 1024]);
     while let length @ 1.. = file.read_fully_at(&mut buffer, offset)? {
         sum = checksum(sum, &buffer[..length]);

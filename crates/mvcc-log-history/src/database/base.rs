@@ -140,7 +140,7 @@ impl From<HistoryError> for Found {
 }
 
 /// The root page of the table that holds the boundary.
-pub(super) fn meta_root(schema: &[SchemaEntry]) -> Option<i64> {
+pub(crate) fn meta_root(schema: &[SchemaEntry]) -> Option<i64> {
     schema.iter().find(|entry| entry.name == META_TABLE).map(|meta| meta.root_page)
 }
 

@@ -33,7 +33,7 @@ pub struct FileStamp {
 
 impl FileStamp {
     /// `None` if there is no such file.
-    pub(crate) fn of(path: &Path) -> Result<Option<Self>, HistoryError> {
+    pub fn of(path: &Path) -> Result<Option<Self>, HistoryError> {
         present(path.metadata())
             .map(|found| found.map(|metadata| Self::new(&metadata)))
             .map_err(HistoryError::io(path))

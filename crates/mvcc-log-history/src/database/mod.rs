@@ -8,6 +8,7 @@ mod live;
 mod page;
 mod wal;
 
+pub(crate) use base::meta_root;
 pub use base::{Base, HeaderValues};
 pub use btree::Walk;
 pub(crate) use digest::{Fingerprint, Scope};

@@ -34,6 +34,50 @@ pub struct FrameRun {
     pub unseen_checkpoint: Option<UnseenCheckpoint>,
 }
 
+impl FrameRun {
+    /// The frames of `log` from `start` on, up to `end` or else up to the first one above `highest`.
+    pub fn read(
+        log: Arc<dyn ReadAt>,
+        start: LogPosition,
+        end: u64,
+        highest: CommitTs,
+    ) -> Result<Option<Self>, ReadError> {
+        let mut frames = Frames::new(Input::file(log.clone()), mvcc_log_reader::Limits::default());
+        let (mut reached, mut found) = (start, CommitTs(0));
+        if start.offset < end {
+            frames.resume(start)?;
+        }
+        while reached.offset < end
+            && let Some(frame) =
+                frames.next_frame()?.filter(|frame| frame.header.commit_ts <= highest)
+        {
+            (reached, found) = (frame.end, found.max(frame.header.commit_ts));
+        }
+        let bytes = Arc::new(crate::spool::Stretch {
+            bytes: log,
+            start: start.offset,
+            len: reached.offset - start.offset,
+        });
+        let header = frames.header()?.filter(|_| reached != start);
+        Ok(header.map(|header| Self {
+            header,
+            start,
+            end: reached,
+            bytes,
+            highest: found,
+            seen_at: SystemTime::now(),
+            is_beside_wal: false,
+        }))
+    }
+
+    /// The frames as a log in which only they can be read.
+    pub fn as_log(&self) -> Input<'static> {
+        let mirror = super::Mirror::default();
+        mirror.show(self.clone());
+        Input::file(mirror)
+    }
+}
+
 /// What a [`Tail`] has next.
 pub enum Tailed {
     /// More of the log.
@@ -65,6 +109,12 @@ impl Opening {
         &self.capture.base
     }
 
+    /// Whether the engine has yet to add its table for the boundary, or a frame.
+    pub fn is_being_set_up(&self) -> bool {
+        self.capture.log.is_empty()
+            && crate::database::meta_root(&self.capture.base.schema).is_none()
+    }
+
     /// The database file's stamp.
     pub fn stamp(&self) -> Option<FileStamp> {
         self.capture.look.file
@@ -73,6 +123,20 @@ impl Opening {
     /// The start of the log, unless it has no header.
     pub fn log_start(&self) -> Option<LogPosition> {
         self.capture.log.salt.map(LogPosition::start)
+    }
+
+    /// The log's bytes, which a checkpoint may cut at any time.
+    pub fn log(&self) -> Arc<dyn ReadAt> {
+        self.capture.log.bytes.clone()
+    }
+
+    /// The log, the database and where its WAL may be.
+    pub fn files(&self) -> Vec<PathBuf> {
+        [&self.database.log_path, &self.database.path]
+            .into_iter()
+            .chain(&self.database.wal_paths)
+            .cloned()
+            .collect()
     }
 
     /// Whether the log's frames lead through `position`.
@@ -126,6 +190,7 @@ impl Opening {
             backlog,
             log_path,
             has_thread: false,
+            caught_up_at: Arc::default(),
             page_news: 0,
         }
     }
@@ -137,6 +202,8 @@ pub struct Tail {
     backlog: Arc<Backlog>,
     log_path: PathBuf,
     has_thread: bool,
+    /// When the latest look began that found nothing more.
+    caught_up_at: Arc<Mutex<Option<SystemTime>>>,
     /// How many [`Tailed::Pages`] were given.
     page_news: u64,
 }
@@ -146,7 +213,8 @@ impl Tail {
     pub fn watch(&mut self, poll: Option<Duration>) -> Result<Option<Warning>, HistoryError> {
         let (watch, warning) = Watch::new(&self.lock().files(), poll);
         let (tailer, backlog) = (self.tailer.clone(), self.backlog.clone());
-        let step = move || tailer.lock().unwrap_or_else(PoisonError::into_inner).step();
+        let caught_up_at = self.caught_up_at.clone();
+        let step = move || timed_step(&tailer, &caught_up_at);
         spawn_reporting(&self.log_path, backlog.clone(), move || {
             super::follow(step, &backlog, &watch)
         })?;
@@ -154,9 +222,14 @@ impl Tail {
         Ok(warning)
     }
 
-    /// Looks at the files, and keeps what they show for [`next`](Self::next), as far as there is room.
-    pub fn look(&mut self) {
-        while !self.has_thread && self.backlog.has_room() && self.step() {}
+    /// A moment by which every commit made is among what [`next`](Self::next) has given or is about to.
+    pub fn caught_up_at(&self) -> Option<SystemTime> {
+        *self.caught_up_at.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Takes one look at the files now, whether or not a thread watches them.
+    pub fn look(&self) {
+        self.step();
     }
 
     /// Call this while the engine is held right before it writes a WAL's header, if it is held before every one.
@@ -172,8 +245,8 @@ impl Tail {
     }
 
     /// `false` if there is nothing more for now.
-    fn step(&mut self) -> bool {
-        let stepped = self.lock().step();
+    fn step(&self) -> bool {
+        let stepped = timed_step(&self.tailer, &self.caught_up_at);
         stepped.unwrap_or_else(|error| {
             self.backlog.push(Message::Failed(error));
             self.backlog.close();
@@ -234,6 +307,18 @@ impl Tail {
     fn lock(&self) -> std::sync::MutexGuard<'_, Tailer> {
         self.tailer.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn timed_step(
+    tailer: &Mutex<Tailer>,
+    caught_up_at: &Mutex<Option<SystemTime>>,
+) -> Result<bool, HistoryError> {
+    let began = SystemTime::now();
+    let has_more = tailer.lock().unwrap_or_else(PoisonError::into_inner).step()?;
+    if !has_more {
+        *caught_up_at.lock().unwrap_or_else(PoisonError::into_inner) = Some(began);
+    }
+    Ok(has_more)
 }
 
 impl Drop for Tail {

@@ -27,6 +27,13 @@ pub struct ChangedPages {
     pub bytes: Arc<dyn ReadAt>,
 }
 
+impl ChangedPages {
+    /// All that the WAL of `image` holds.
+    pub fn in_wal(image: &DatabaseImage) -> Result<Self, HistoryError> {
+        copy_pages(image, 0)
+    }
+}
+
 /// What became of the pages between two looks.
 pub enum PageNews {
     /// These changed, and no others.

@@ -1,15 +1,19 @@
 //! Plans that go through an archive, and on into the live log if the source has one.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use mvcc_log_format::{CommitTs, Salt};
-use mvcc_log_reader::{Input, ReadAt};
+use mvcc_log_reader::Input;
 
-use super::{Feed, Generation, History, Plan, Snapshot, Supply};
-use crate::archive::{Archive, Manifest, Part, damaged};
+use super::{Feed, Generation, History, Plan, Supply, Turn, Warning};
+use crate::archive::{Archive, Archived, Index, damaged};
 use crate::capture::Need;
 use crate::database::Scope;
-use crate::{Base, DatabaseImage, ErrorKind, HistoryError, Position, SourceKind, Start};
+use crate::{Base, ErrorKind, HistoryError, Position, SourceKind, Start};
+
+/// How long a running backup may take to show what the live database has already cut.
+const BACKUP_LAG: Duration = Duration::from_secs(3);
+const BACKUP_POLL: Duration = Duration::from_millis(50);
 
 impl History {
     pub(super) fn plan_with_archive(
@@ -17,261 +21,442 @@ impl History {
         archive: &Archive,
         start: Start,
     ) -> Result<Plan, HistoryError> {
-        let has_database = self.source.kind() == SourceKind::Database;
+        let (index, has_database) =
+            (archive.refresh()?, self.source.kind() == SourceKind::Database);
         let last = match self.options.until {
-            // The archive does not hold the position to stop at, so only the live log can.
-            Some(until) if has_database && archive.find(&until)?.is_none() => {
-                return self.plan_live(start);
-            }
-            until => until.map(|until| archive.holder(&until)).transpose()?,
-        };
-        let (first, resume) = match start {
-            Start::Log => (oldest(archive)?, None),
-            Start::Now if has_database => return self.plan_live(start),
-            Start::Now => {
-                (archive.newest_first()?.next().unwrap_or_else(|| oldest(archive))?, None)
-            }
-            Start::LatestSnapshot if has_database && last.is_none() => {
-                return self.plan_live(start);
-            }
-            Start::LatestSnapshot => (find_base(archive, last.as_ref(), false)?, None),
-            Start::Snapshot => (find_base(archive, last.as_ref(), true)?, None),
-            Start::After(position) => match archive.find(&position)? {
-                Some(manifest) if position.log.is_some() => (manifest, Some(position)),
-                Some(manifest) => (self.confirm_saltless(archive, manifest, &position)?, None),
-                None if has_database && last.is_none() => return self.plan_live(start),
-                None => return Err(archive.absent(&position)?),
+            None => None,
+            Some(until) => match (archive.find_exactly(&until)?, archive.find(&until)?) {
+                (Some(last), _) => Some(last),
+                // Only the live log can have the position to stop at.
+                (None, Some(newest)) if has_database => {
+                    let (database, capture) = self.capture(Need::Nothing)?;
+                    self.check_until_in(
+                        &database.log_path,
+                        capture.log.bytes,
+                        &Position::at_base(capture.base.boundary.min(until.highest), None),
+                    )?;
+                    Some(newest)
+                }
+                (None, None) if has_database => return self.plan_live(start),
+                (None, _) => return Err(archive.lacks(&until)),
             },
         };
-        if let Some(last) = &last {
-            self.check_until(archive, last, &first, &resume.unwrap_or(first.start()))?;
-        }
-        let snapshot = match start {
-            Start::Snapshot | Start::LatestSnapshot => Some(self.open_base(archive, &first)?),
-            _ => None,
-        };
-        match self.generation(archive, first.sequence, None) {
-            // The database was checkpointed without the archive, so its file is the only base that leads to the end.
-            Err(error) if error.kind() == ErrorKind::Gap && snapshot.is_some() && has_database => {
-                self.plan_live(start)
+        let (first, resume) = match start {
+            Start::Log => (oldest(archive, &index)?, None),
+            Start::Now | Start::LatestSnapshot if has_database && last.is_none() => {
+                return self.plan_live(start);
             }
-            generation => Ok(Plan { generation: generation?, snapshot, resume }),
+            Start::LatestSnapshot => (find_image(archive, &index, last, false)?, None),
+            Start::Snapshot => (find_image(archive, &index, last, true)?, None),
+            Start::Now => {
+                let newest = newest(archive, &index)?;
+                (
+                    newest.sequence(),
+                    Some(archive.point_up_to(newest.sequence(), u64::MAX)?.position),
+                )
+            }
+            Start::Since(time) => self.since(archive, &index, time)?,
+            Start::After(position) => match archive.find(&position)? {
+                Some(sequence) if position.log.is_some() => (sequence, Some(position)),
+                Some(sequence) => {
+                    (self.confirm_saltless(archive, &index, sequence, &position)?, None)
+                }
+                None if has_database && last.is_none() => {
+                    return match self.plan_live(start) {
+                        Err(gap)
+                            if gap.kind() == ErrorKind::Gap
+                                && self.awaits_position(archive, &index, &position)? =>
+                        {
+                            self.plan_with_archive(archive, start)
+                        }
+                        plan => plan,
+                    };
+                }
+                None => return Err(archive.absent(&position)),
+            },
+        };
+        let first = index
+            .get(first)
+            .ok_or_else(|| HistoryError::gap(archive.path(), "it was pruned meanwhile"))?;
+        if let Some((last, until)) = last.zip(self.options.until) {
+            let from = resume.unwrap_or(first.start());
+            let is_behind = until.order(&from).is_some_and(|order| order.is_lt())
+                && !from.stands_at(&until, self.options.single_writer);
+            if last < first.sequence() || (last == first.sequence() && is_behind) {
+                return Err(self.until_is_behind());
+            }
+        }
+        let wants_snapshot = matches!(start, Start::Snapshot | Start::LatestSnapshot);
+        let snapshot = wants_snapshot
+            .then(|| archive.snapshot(first.sequence(), &self.options))
+            .transpose()?;
+        let mut generation = match self.generation(archive, first.sequence()) {
+            // The database was checkpointed without the archive, so its file is the only base that leads to the end.
+            Err(error) if error.kind() == ErrorKind::Gap && wants_snapshot && has_database => {
+                return self.plan_live(start);
+            }
+            generation => generation?,
+        };
+        if let Some(snapshot) = snapshot.as_ref().filter(|_| generation.start.log.is_none()) {
+            generation.start.fingerprint =
+                snapshot.image.fingerprint(&snapshot.base, Scope::ALL, || true)?;
+        }
+        Ok(Plan { generation, snapshot, resume })
+    }
+
+    /// Where the first commit is that was seen at `time` or later.
+    fn since(
+        &self,
+        archive: &Archive,
+        index: &Index,
+        time: std::time::SystemTime,
+    ) -> Result<(u64, Option<Position>), HistoryError> {
+        // An archive that began with its database has all that ever happened.
+        let from_birth = index
+            .generations
+            .first()
+            .filter(|first| first.sequence() == 1 && first.boundary().0 == 0);
+        if from_birth
+            .and_then(|first| first.recorded.as_ref())
+            .is_some_and(|first| time <= first.begin.time.into())
+        {
+            return Ok((1, None));
+        }
+        let point = archive.point_at(time.checked_sub(Duration::from_nanos(1)).unwrap_or(time))?;
+        Ok((point.sequence, Some(point.position).filter(|position| position.log.is_some())))
+    }
+
+    /// The generation of this number: from the live log if it is that, and else from the archive.
+    fn generation(&self, archive: &Archive, sequence: u64) -> Result<Generation, HistoryError> {
+        loop {
+            let index = archive.index()?;
+            let generation = index.get(sequence).ok_or_else(|| broken(archive, sequence))?;
+            let is_open =
+                index.generations.last().is_some_and(|newest| newest.sequence() == sequence)
+                    && generation.manifest.seal.is_none()
+                    && index.damage_at_end.is_none();
+            if !is_open || self.source.kind() != SourceKind::Database {
+                return self.archived_generation(archive, generation);
+            }
+            match self.live_generation_of(archive, &index, generation) {
+                Ok(Some(live)) => return Ok(live),
+                // The engine's process may have sealed it meanwhile.
+                _ if !Arc::ptr_eq(&archive.refresh()?, &index) && generation.recorded.is_none() => {
+                }
+                Ok(None) if generation.has_commits() => {
+                    return self.archived_generation(archive, generation);
+                }
+                Ok(None) if self.awaits_news(archive, &index)? => {}
+                Ok(None) => return Err(self.left_behind()),
+                Err(error) => return Err(error),
+            }
         }
     }
 
-    /// The generation of this number, from the archive if it is sealed and else from the live log.
-    pub(crate) fn generation(
+    /// The live log, if it is the archive's open generation.
+    fn live_generation_of(
         &self,
         archive: &Archive,
-        sequence: u64,
-        previous: Option<&Manifest>,
-    ) -> Result<Generation, HistoryError> {
-        loop {
-            let manifest = archive.manifest(sequence)?;
-            match (&manifest, previous) {
-                (Some(manifest), Some(previous)) if !manifest.continues(previous) => {
-                    return Err(broken(archive, sequence));
-                }
-                (Some(manifest @ Manifest { seal: Some(_), .. }), _) => {
-                    return self.archived_generation(archive, manifest);
-                }
-                _ => {}
-            }
-            let is_newest = archive.sequences()?.last().is_none_or(|&newest| newest <= sequence);
-            let live = (is_newest && self.source.kind() == SourceKind::Database)
-                .then(|| self.capture(Need::Nothing))
-                .transpose()?;
-            // The engine's process may have sealed it meanwhile.
-            if archive.manifest(sequence)? != manifest {
-                continue;
-            }
-            if !is_newest {
-                return Err(broken(archive, sequence));
-            }
-            let Some((database, capture)) = live else {
-                return self.awaited_generation(archive, sequence, manifest, previous);
-            };
-            let sealed_at = previous.and_then(|previous| previous.seal).map(|seal| seal.boundary);
-            let expected =
-                CommitTs(manifest.as_ref().map(|open| open.boundary).or(sealed_at).unwrap_or(0));
-            let same_log = manifest.as_ref().map(|open| capture.log.salt == Some(Salt(open.salt)));
-            if capture.base.boundary < expected {
-                return Err(HistoryError::diverged(
-                    self.source.path(),
-                    "the archive is ahead of this database",
-                ));
-            }
-            let is_at_boundary = capture.base.boundary == expected;
-            return match (manifest, same_log) {
-                (None, _) if is_at_boundary => {
-                    self.live_generation(database, &capture, Some(expected), None)
-                }
-                (Some(open), Some(true)) => {
-                    let (schema, _) = archive.schema(&open, &self.options.reader)?;
-                    let live = self.live_generation(database, &capture, Some(expected), None)?;
-                    if is_at_boundary && schema == capture.base.schema {
-                        return Ok(live);
-                    }
-                    // A checkpoint or a VACUUM has moved the tables, and the log is not cut yet. It is whole, and
-                    // the archive has the schema that it and its base start from.
-                    Ok(Generation {
-                        schema: Some(schema),
-                        start: open.start(),
-                        is_in_wal: false,
-                        later_base: Some(Base { is_in_wal: false, ..capture.base.clone() }),
-                        ..live
-                    })
-                }
-                _ => Err(HistoryError::gap(
-                    self.source.path(),
-                    "the database was checkpointed without its archive",
-                )),
-            };
+        index: &Index,
+        open: &Archived,
+    ) -> Result<Option<Generation>, HistoryError> {
+        let (database, capture) = self.capture(Need::Nothing)?;
+        let expected = open.boundary();
+        if capture.base.boundary < expected {
+            return Err(HistoryError::diverged(
+                self.source.path(),
+                "the archive is ahead of this database",
+            ));
         }
+        let is_at_boundary = capture.base.boundary == expected;
+        // Without a salt, only the file's stamp shows that it was not written outside MVCC mode.
+        let is_same_log = match open.salt {
+            Some(salt) => capture.log.salt == Some(salt),
+            None => {
+                let earlier_salt =
+                    index.split_at(open.sequence()).0.iter().rev().find_map(|earlier| earlier.salt);
+                let is_uncut = open.needs_earlier_log()
+                    && earlier_salt.is_some()
+                    && earlier_salt == capture.log.salt;
+                is_at_boundary && (is_uncut || index.file == capture.look.file)
+            }
+        };
+        if !is_same_log {
+            return Ok(None);
+        }
+        let (schema, _) = archive.schema(open.sequence(), &self.options.reader)?;
+        let live = self.live_generation(database, &capture, Some(expected), None)?;
+        if is_at_boundary && schema == capture.base.schema {
+            return Ok(Some(live));
+        }
+        // A checkpoint or a VACUUM has moved the tables, and the log is not cut yet. It is whole, and the archive has
+        // the schema that it and its base start from.
+        let later_base = Some(Base { is_in_wal: false, ..capture.base });
+        Ok(Some(Generation {
+            schema: Some(schema),
+            start: open.start(),
+            is_in_wal: false,
+            later_base,
+            ..live
+        }))
     }
 
     fn archived_generation(
         &self,
         archive: &Archive,
-        manifest: &Manifest,
+        generation: &Archived,
     ) -> Result<Generation, HistoryError> {
-        let (schema, reader_options) = archive.schema(manifest, &self.options.reader)?;
-        let (path, file) = archive.open_part(manifest.sequence, Part::Log)?;
+        let sequence = generation.sequence();
+        let (schema, reader_options) = archive.schema(sequence, &self.options.reader)?;
+        let (path, log) = archive.open_log(sequence)?;
+        let first_chunk = generation.recorded.as_ref().and_then(|recorded| recorded.frames.first());
         Ok(Generation {
-            len: file.size().map_err(HistoryError::io(&path))?,
+            len: log.size().map_err(HistoryError::io(&path))?,
             path,
-            input: Input::file(file),
+            input: Input::file(log),
             reader_options,
             schema: Some(schema),
-            start: manifest.start(),
-            is_in_wal: false,
+            start: generation.start(),
+            is_in_wal: generation.needs_earlier_log()
+                && first_chunk.is_none_or(|(_, chunk)| chunk.is_beside_wal),
             later_base: None,
-            feed: Feed(Supply::Archive(manifest.clone())),
+            feed: Feed(Supply::Archive(Place::of(archive, generation))),
             warnings: Vec::new(),
         })
     }
 
-    /// Stands in for a generation whose log is still the live one, which an archive alone cannot show.
-    fn awaited_generation(
+    /// What follows an archived generation that has been read up to `place`.
+    pub(super) fn turn_in_archive(
         &self,
-        archive: &Archive,
-        sequence: u64,
-        manifest: Option<Manifest>,
-        previous: Option<&Manifest>,
-    ) -> Result<Generation, HistoryError> {
-        let schema =
-            manifest.as_ref().map(|open| archive.schema(open, &self.options.reader)).transpose()?;
-        let (schema, reader_options) =
-            schema.unwrap_or_else(|| (Arc::default(), self.options.reader.clone()));
-        Ok(Generation {
-            path: archive.file(sequence, Part::Log),
-            input: Input::slice(&[]),
-            len: 0,
-            reader_options,
-            schema: Some(schema),
-            start: manifest.map_or(super::bare_start(None), |open| open.start()),
-            is_in_wal: false,
-            later_base: None,
-            feed: Feed(Supply::Awaited(sequence, previous.cloned())),
-            warnings: Vec::new(),
-        })
+        place: &mut Place,
+        wait: Duration,
+    ) -> Result<Turn, HistoryError> {
+        let (archive, sequence) = (place.archive.clone(), place.sequence);
+        let index = archive.index()?;
+        if let Some(now) = index.get(sequence).filter(|now| now.end != place.end) {
+            // A log of format 1 comes as a whole, and a salt changes the position of a generation's start.
+            if place.end.is_none() {
+                return Ok(Turn::Same(self.generation(&archive, sequence)?.into()));
+            }
+            place.end = now.end;
+            return Ok(Turn::More);
+        }
+        if let Some(next) = index.split_at(sequence + 1).1.first() {
+            let is_recorded_break = next.recorded.is_some() && next.sequence() == sequence + 1;
+            return match &next.damage_before {
+                Some(damage) => Err(archive.explain(damage)),
+                None if next.is_linked && next.sequence() == sequence + 1 => {
+                    Ok(Turn::Next(self.generation(&archive, next.sequence())?.into()))
+                }
+                None if is_recorded_break && self.options.crosses_breaks => {
+                    let mut generation = self.generation(&archive, next.sequence())?;
+                    generation.warnings.push(Warning::Break {
+                        after: index.get(sequence).map(|before| before.highest).unwrap_or_default(),
+                        resumes_at: next.boundary(),
+                    });
+                    Ok(Turn::Next(generation.into()))
+                }
+                None => Err(broken(&archive, sequence + 1)),
+            };
+        }
+        if let Some(damage) = &index.damage_at_end {
+            return Err(archive.explain(damage));
+        }
+        let newest = index.get(sequence).ok_or_else(|| broken(&archive, sequence))?;
+        if self.source.kind() == SourceKind::Database {
+            return self.join_live_log(&archive, &index, newest);
+        }
+        if !self.options.follow {
+            return if self.options.until.is_some() {
+                Err(self.until_is_behind())
+            } else {
+                Ok(Turn::End)
+            };
+        }
+        if !wait.is_zero() {
+            std::thread::sleep(if crate::store::is_remote(archive.path()) {
+                3 * wait
+            } else {
+                wait
+            });
+            if !Arc::ptr_eq(&archive.refresh()?, &index) {
+                return Ok(Turn::More);
+            }
+        }
+        Ok(Turn::Idle)
     }
 
-    /// A generation's base, checked against its manifest.
-    pub fn open_base(
+    /// The archive has nothing more, so the live log has to go on from its newest generation.
+    fn join_live_log(
         &self,
         archive: &Archive,
-        manifest: &Manifest,
-    ) -> Result<Snapshot, HistoryError> {
-        let (path, file) = archive.open_base(manifest)?;
-        let image = DatabaseImage::new(&path, file, None, &self.options)?;
-        let base = image.base()?;
-        Ok(Snapshot { image, base, is_whole: true })
+        index: &Arc<Index>,
+        newest: &Archived,
+    ) -> Result<Turn, HistoryError> {
+        if let Some(seal) = newest.manifest.seal {
+            // A kill came between sealing one generation of format 1 and opening the next.
+            let (database, capture) = self.capture(Need::Nothing)?;
+            if capture.base.boundary.0 == seal.boundary {
+                return Ok(Turn::Next(
+                    self.live_generation(database, &capture, Some(capture.base.boundary), None)?
+                        .into(),
+                ));
+            }
+        } else if let Some(live) = self.live_generation_of(archive, index, newest)? {
+            return Ok(Turn::Same(live.into()));
+        }
+        if self.awaits_news(archive, index)? { Ok(Turn::More) } else { Err(self.left_behind()) }
+    }
+
+    /// Whether the archive has more than `index` now, or within the time that a running backup would take.
+    fn awaits_news(&self, archive: &Archive, index: &Arc<Index>) -> Result<bool, HistoryError> {
+        let started = Instant::now();
+        while Arc::ptr_eq(&archive.refresh()?, index) {
+            if index.last_segment == 0 || started.elapsed() > BACKUP_LAG || self.options.stopped() {
+                return Ok(false);
+            }
+            std::thread::sleep(BACKUP_POLL);
+        }
+        Ok(true)
+    }
+
+    /// The same, if `position` may be in what is still to come.
+    fn awaits_position(
+        &self,
+        archive: &Archive,
+        index: &Arc<Index>,
+        position: &Position,
+    ) -> Result<bool, HistoryError> {
+        Ok(index.generations.last().is_some_and(|newest| newest.highest <= position.highest)
+            && self.awaits_news(archive, index)?)
+    }
+
+    fn left_behind(&self) -> HistoryError {
+        HistoryError::gap(self.source.path(), "the database was checkpointed without its archive")
     }
 
     /// A position at an empty log fits any generation with its boundary. After a break, that is not evidence enough.
     fn confirm_saltless(
         &self,
         archive: &Archive,
-        manifest: Manifest,
+        index: &Index,
+        sequence: u64,
         position: &Position,
-    ) -> Result<Manifest, HistoryError> {
-        if manifest.previous.is_none() {
-            let Snapshot { image, base, .. } = self.open_base(archive, &manifest)?;
-            let scope = position.fingerprint.map_or(Scope::ALL, |fingerprint| fingerprint.scope);
-            if image.fingerprint(&base, scope, || true)? != position.fingerprint {
-                return Err(broken(archive, manifest.sequence));
+    ) -> Result<u64, HistoryError> {
+        let up_to_it = index.split_at(sequence + 1).0.iter().rev();
+        let mut alike =
+            up_to_it.take_while(|generation| Some(generation.boundary()) == position.boundary);
+        let was_linked = |generation: &Archived| {
+            generation
+                .recorded
+                .as_ref()
+                .map_or(generation.manifest.previous.is_some(), |recorded| recorded.begin.is_linked)
+        };
+        if let Some(after_break) = alike.find(|generation| !was_linked(generation)) {
+            let scope = position
+                .fingerprint
+                .map(|fingerprint| fingerprint.scope)
+                .filter(|_| index.has_image(after_break));
+            let Some(scope) = scope else { return Err(broken(archive, after_break.sequence())) };
+            let snapshot = archive.snapshot(after_break.sequence(), &self.options)?;
+            if snapshot.image.fingerprint(&snapshot.base, scope, || true)? != position.fingerprint {
+                return Err(broken(archive, after_break.sequence()));
             }
         }
-        Ok(manifest)
+        Ok(sequence)
+    }
+}
+
+/// How much of an archived generation a reader has been given.
+pub(super) struct Place {
+    archive: Archive,
+    sequence: u64,
+    end: Option<mvcc_log_format::Position>,
+}
+
+impl Place {
+    fn of(archive: &Archive, generation: &Archived) -> Self {
+        Self { archive: archive.clone(), sequence: generation.sequence(), end: generation.end }
     }
 
-    fn check_until(
-        &self,
-        archive: &Archive,
-        last: &Manifest,
-        first: &Manifest,
-        from: &Position,
-    ) -> Result<(), HistoryError> {
-        if last.sequence < first.sequence {
-            return Err(self.until_is_behind());
-        }
-        let (path, log): (_, Arc<dyn ReadAt>) = match (last.seal, self.source.kind()) {
-            (Some(_), _) => archive.open_part(last.sequence, Part::Log)?,
-            (None, SourceKind::Database) => self
-                .capture(Need::Nothing)
-                .map(|(database, capture)| (database.log_path, capture.log.bytes))?,
-            (None, _) => (archive.file(last.sequence, Part::Log), Arc::new(Vec::new())),
+    /// Whether the generation will get no more frames. A reader that ended at `reached` must have had all so far.
+    pub(super) fn is_exhausted(
+        &mut self,
+        path: &std::path::Path,
+        reached: Option<mvcc_log_format::Position>,
+        is_torn: bool,
+    ) -> Result<bool, HistoryError> {
+        let index = self.archive.index()?;
+        let Some(now) = index.get(self.sequence) else { return Ok(false) };
+        // The log grows under the reader when the archive is looked at again.
+        let has_grown = |reached: mvcc_log_format::Position, end: mvcc_log_format::Position| {
+            reached.offset > end.offset && Some(reached.offset) <= now.end.map(|end| end.offset)
         };
-        self.check_until_in(
-            &path,
-            log,
-            &if last.sequence == first.sequence { *from } else { last.start() },
-        )
+        if reached.zip(self.end).is_some_and(|(reached, end)| has_grown(reached, end)) {
+            self.end = reached;
+        }
+        let is_at_known_end = self.end.map(|end| end.offset) == now.end.map(|end| end.offset);
+        if is_at_known_end {
+            self.end = now.end;
+        }
+        if self.end.is_some() && (reached != self.end || (is_torn && is_at_known_end)) {
+            return Err(damaged(path, "it does not end where its manifest says"));
+        }
+        Ok(is_at_known_end
+            && (now.manifest.seal.is_some() || !index.split_at(self.sequence + 1).1.is_empty()))
     }
 }
 
-fn oldest(archive: &Archive) -> Result<Manifest, HistoryError> {
-    let manifests = archive
-        .sequences()?
-        .into_iter()
-        .filter_map(|sequence| archive.manifest(sequence).transpose());
-    manifests
-        .into_iter()
-        .next()
-        .unwrap_or_else(|| Err(damaged(archive.path(), "it has no generation")))
+fn oldest(archive: &Archive, index: &Index) -> Result<u64, HistoryError> {
+    match index.generations.first() {
+        Some(first) => first
+            .damage_before
+            .as_ref()
+            .map_or(Ok(first.sequence()), |damage| Err(archive.explain(damage))),
+        None => newest(archive, index).map(Archived::sequence),
+    }
 }
 
-/// A base from which history is unbroken up to `last`, or up to the end: the oldest such, or the newest.
-fn find_base(
+fn newest<'a>(archive: &Archive, index: &'a Index) -> Result<&'a Archived, HistoryError> {
+    if let Some(damage) = &index.damage_at_end {
+        return Err(archive.explain(damage));
+    }
+    index.generations.last().ok_or_else(|| damaged(archive.path(), "it has no generation"))
+}
+
+/// A generation with a page image from which history is unbroken up to `last`, or up to the end: the oldest such, or
+/// the newest.
+fn find_image(
     archive: &Archive,
-    last: Option<&Manifest>,
+    index: &Index,
+    last: Option<u64>,
     oldest: bool,
-) -> Result<Manifest, HistoryError> {
-    let (mut found, mut later) = (None, None::<Manifest>);
-    for manifest in archive.newest_first()? {
-        let manifest = manifest?;
-        if last.is_some_and(|last| manifest.sequence > last.sequence) {
-            continue;
+) -> Result<u64, HistoryError> {
+    let last = last.map_or_else(|| newest(archive, index).map(Archived::sequence), Ok)?;
+    let mut found = None;
+    for generation in index.split_at(last + 1).0.iter().rev() {
+        found = index.has_image(generation).then(|| generation.sequence()).or(found);
+        match &generation.damage_before {
+            _ if found.is_some() && !oldest => break,
+            Some(damage) => return Err(archive.explain(damage)),
+            None if !generation.is_linked => break,
+            None => {}
         }
-        if later.is_some_and(|later| !later.continues(&manifest)) || (found.is_some() && !oldest) {
-            break;
-        }
-        if manifest.base_checksum.is_some() {
-            found = Some(manifest.clone());
-        }
-        later = Some(manifest);
     }
-    found.ok_or_else(|| {
-        damaged(archive.path(), "a generation is missing, so no base leads to the end")
+    found.ok_or_else(|| match index.last_segment {
+        0 => damaged(archive.path(), "a generation is missing, so no base leads to the end"),
+        _ => HistoryError::new(
+            ErrorKind::Busy,
+            archive.path(),
+            "its backup has not stored all pages yet",
+            "let the backup run, and try again",
+        ),
     })
 }
 
 fn broken(archive: &Archive, sequence: u64) -> HistoryError {
-    HistoryError::gap(
-        archive.path(),
-        format!(
-            "history breaks at generation {sequence}: it was pruned, or the database was checkpointed without its archive"
-        ),
-    )
+    let cause = format!(
+        "history breaks at generation {sequence}: it was pruned, or a checkpoint came while nothing was archiving"
+    );
+    HistoryError::gap(archive.path(), cause)
 }

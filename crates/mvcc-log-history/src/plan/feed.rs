@@ -6,8 +6,9 @@ use std::time::Duration;
 use mvcc_log_format::CommitTs;
 use mvcc_log_reader::{Input, LogEnd, Reader};
 
+use super::archived::Place;
 use super::{Generation, History};
-use crate::archive::{Manifest, damaged};
+
 use crate::database::LiveDatabase;
 use crate::live::{Follower, Message};
 use crate::{Base, HistoryError, Position};
@@ -17,10 +18,7 @@ pub struct Feed(pub(super) Supply);
 
 pub(super) enum Supply {
     Nothing,
-    /// The archive's next generation, which is to continue this sealed one.
-    Archive(Manifest),
-    /// The archive's generation of this number, once it is sealed. It is to continue the other.
-    Awaited(u64, Option<Manifest>),
+    Archive(Place),
     Live(Follower),
 }
 
@@ -36,8 +34,10 @@ pub enum Turn {
     Cut(Input<'static>, Base),
     /// A position for the start of the present generation, which a later run can confirm.
     Anchor(Position),
-    /// The next generation with nothing missed, or the present one of an archive that may have more of it by now.
+    /// The next generation, with nothing missed.
     Next(Box<Generation>),
+    /// The present generation anew, with more frames after those that were read.
+    Same(Box<Generation>),
     /// Nothing, for now.
     Idle,
     /// Nothing, and the source ends here.
@@ -46,16 +46,19 @@ pub enum Turn {
 
 impl Feed {
     /// Whether `reader`, at the end of the log at `path`, has had all the frames that this generation will ever have.
-    pub fn is_exhausted(&self, path: &Path, reader: &Reader<'_>) -> Result<bool, HistoryError> {
-        match &self.0 {
+    pub fn is_exhausted(&mut self, path: &Path, reader: &Reader<'_>) -> Result<bool, HistoryError> {
+        match &mut self.0 {
             // A torn tail is normal in a live log, but here it is lost history.
-            Supply::Archive(sealed)
-                if reader.position() != sealed.end() || reader.end() != Some(LogEnd::Clean) =>
-            {
-                Err(damaged(path, "it does not end where its manifest says"))
+            Supply::Archive(place) => {
+                place.is_exhausted(path, reader.position(), reader.end() != Some(LogEnd::Clean))
             }
-            supply => Ok(matches!(supply, Supply::Archive(_) | Supply::Nothing)),
+            supply => Ok(matches!(supply, Supply::Nothing)),
         }
+    }
+
+    /// Whether the frames come from an archive.
+    pub fn is_archive(&self) -> bool {
+        matches!(self.0, Supply::Archive(_))
     }
 }
 
@@ -67,8 +70,8 @@ impl History {
 
     /// Call this when the generation's input has been read to its end. A follower waits up to `wait` for more.
     pub fn turn(&self, feed: &mut Feed, wait: Duration) -> Result<Turn, HistoryError> {
-        Ok(match (&mut feed.0, &self.source.archive) {
-            (Supply::Live(follower), _) => match follower.receive(wait) {
+        Ok(match &mut feed.0 {
+            Supply::Live(follower) => match follower.receive(wait) {
                 Some(Message::Frames(_)) => Turn::More,
                 Some(Message::CaughtUp) => Turn::CaughtUp,
                 Some(Message::Rebase(base)) => Turn::Rebase(base),
@@ -79,15 +82,7 @@ impl History {
                     Turn::Idle
                 }
             },
-            (Supply::Archive(sealed), Some(archive)) => {
-                Turn::Next(self.generation(archive, sealed.sequence + 1, Some(sealed))?.into())
-            }
-            (Supply::Awaited(..), _) if !self.options.follow => Turn::End,
-            (Supply::Awaited(..), _) if wait.is_zero() => Turn::Idle,
-            (Supply::Awaited(sequence, previous), Some(archive)) => {
-                std::thread::sleep(wait);
-                Turn::Next(self.generation(archive, *sequence, previous.as_ref())?.into())
-            }
+            Supply::Archive(place) => self.turn_in_archive(place, wait)?,
             _ if self.options.until.is_some() => return Err(self.until_is_behind()),
             _ => Turn::End,
         })

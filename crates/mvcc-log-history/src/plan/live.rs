@@ -24,7 +24,7 @@ impl History {
     pub(super) fn plan_bare(&self, start: Start) -> Result<Plan, HistoryError> {
         let path = self.source.path();
         let mut resume = match start {
-            Start::Log | Start::Now => None,
+            Start::Log | Start::Now | Start::Since(_) => None,
             Start::After(position) if position.log.is_some() => Some(position),
             Start::After(_) => {
                 return Err(HistoryError::gap(
@@ -74,6 +74,7 @@ impl History {
     pub(super) fn plan_live(&self, start: Start) -> Result<Plan, HistoryError> {
         let (database, capture) = self.capture(match &start {
             Start::Log => Need::Nothing,
+            Start::Since(_) => return Err(self.until_is_behind()),
             Start::Now => Need::Position,
             Start::Snapshot | Start::LatestSnapshot => return self.plan_snapshot(),
             Start::After(position) => Need::ProofFor(position),

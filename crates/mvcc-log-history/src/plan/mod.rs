@@ -25,6 +25,13 @@ pub enum Warning {
     LogMissing,
     /// The WAL has a commit and the log has no header, which stock Turso refuses to open.
     WalWithoutLog,
+    /// A recorded break was crossed.
+    Break {
+        /// The last commit before it.
+        after: CommitTs,
+        /// The boundary after it.
+        resumes_at: CommitTs,
+    },
     /// There are no file events, so the files are polled.
     Polling {
         /// Why, and which limit to raise.
@@ -95,6 +102,11 @@ impl History {
     /// Finds `start`. When following, a thread begins to watch the source's files.
     pub fn plan(&self, start: Start) -> Result<Plan, HistoryError> {
         match (&self.source.archive, self.source.kind()) {
+            (None, _) if matches!(start, Start::Since(_)) => Err(HistoryError::unsupported(
+                self.source.path(),
+                "a log has no times",
+                "give an archive",
+            )),
             (Some(archive), _) => self.plan_with_archive(archive, start),
             (None, SourceKind::Database) => self.plan_live(start),
             (None, _) => self.plan_bare(start),

@@ -17,6 +17,9 @@ pub struct Folder {
 }
 
 impl Folder {
+    /// What the name of a file starts with until it is whole.
+    pub const UNFINISHED: &str = ".mvcc-log-";
+
     /// The folder at `path`, whose new files are for their owner alone.
     pub fn at(path: &Path) -> Self {
         Self { path: path.to_owned(), mode: 0o600 }
@@ -56,11 +59,12 @@ impl Store for Folder {
         let mut builder = tempfile::Builder::new();
         #[cfg(unix)]
         builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(self.mode));
-        let mut file = builder.prefix(".mvcc-log-").tempfile_in(&self.path)?;
+        let mut file = builder.prefix(Self::UNFINISHED).tempfile_in(&self.path)?;
         copy_all(bytes, &mut file)?;
         file.as_file().sync_all()?;
-        file.persist_noclobber(self.path.join(name))?;
-        sync_folder(&self.path)
+        // If the name is taken by an earlier attempt, that may have failed before it was durable.
+        let named = file.persist_noclobber(self.path.join(name));
+        sync_folder(&self.path).and(named.map(drop).map_err(Into::into))
     }
 
     fn delete(&self, names: &[String]) -> io::Result<()> {
@@ -87,4 +91,12 @@ pub fn private_mode(original: &Path) -> u32 {
         return if is_public { 0o644 } else { 0o600 };
     }
     0o600
+}
+
+/// The Unix mode for new files in a folder that has some already: no more open than any of them.
+pub fn mode_within(folder: &Path) -> u32 {
+    let files = fs::read_dir(folder).into_iter().flatten().flatten().take(16);
+    let segments = files
+        .filter(|file| file.path().extension().is_some_and(|extension| extension == "segment"));
+    segments.map(|file| private_mode(&file.path())).min().unwrap_or(0o600)
 }

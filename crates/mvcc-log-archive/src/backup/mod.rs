@@ -1,0 +1,353 @@
+//! Backs a live database up from outside its process: once, by following it, or with its checkpoints held.
+
+mod attach;
+mod outbox;
+mod session;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+use mvcc_log_cdc::reader::ReaderOptions;
+use mvcc_log_cdc::{ErrorKind, Notice, Position, Source, SourceKind};
+
+use self::session::{Session, Watching};
+use crate::hold::{Application, Happening, Held, Moment};
+use crate::{ArchiveError, ArchiveOptions};
+
+/// How long a wait goes on before the stop flag is looked at.
+const WAIT: Duration = Duration::from_millis(100);
+/// With checkpoints held there is no race, so the files are looked at this often instead of at every commit. That is
+/// how much later than a commit its time can be.
+const HELD_POLL: Duration = Duration::from_millis(10);
+/// So many megabytes of a database are stored before its application starts, so that a small one can be restored to
+/// its very first commit.
+const RUNS_BEFORE_START: u32 = 32;
+/// A run that is to end gives up after this many more breaks, each of which starts the comparison of pages again.
+const MAX_BREAKS_IN_ONE_RUN: u64 = 100;
+
+/// How to back up.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct BackupOptions {
+    /// The key of an encrypted database, and the limits on frames.
+    pub reader: ReaderOptions,
+    /// When bases are taken.
+    pub archive: ArchiveOptions,
+    /// Keep going until the stop flag is set.
+    pub follow: bool,
+    /// Look at the files this often instead of waking on file events, which network file systems lack.
+    pub poll: Option<Duration>,
+    /// Prune as it goes, keeping what it takes to restore to any time within this long.
+    pub retain: Option<Duration>,
+    /// Where segments wait for a remote store; beside the database by default. It has to outlast a restart.
+    pub staging: Option<PathBuf>,
+    /// Go on after a break even if the archive seems to hold another database.
+    pub adopt: bool,
+    /// Setting this ends a backup that has no command, once all that it has seen is stored.
+    pub stop: Arc<AtomicBool>,
+    /// The id of the command's process while that runs, and otherwise 0, for passing signals on.
+    pub command_id: Arc<AtomicU32>,
+}
+
+impl BackupOptions {
+    /// Once, with no key.
+    pub fn new() -> Self {
+        Self::default()
+    }
+}
+
+/// Something that a person should hear of during a backup.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum BackupEvent {
+    /// A notice about the database's files.
+    Source(Notice),
+    /// Commits were missed, for this reason. The state after them is stored, and they are not.
+    #[non_exhaustive]
+    Break {
+        /// The reason.
+        cause: String,
+    },
+    /// Checkpoints cannot be held, for this reason, so the database is only followed.
+    Unheld(std::io::Error),
+    /// Something failed, and the backup goes on.
+    Trouble(ArchiveError),
+}
+
+impl fmt::Display for BackupEvent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Source(notice) => notice.fmt(f),
+            Self::Break { cause } => {
+                write!(f, "break: {cause}; the archive goes on from the state after it")
+            }
+            Self::Unheld(cause) => write!(
+                f,
+                "checkpoints cannot be held here ({cause}), so the database is only followed, and one that is missed is a break"
+            ),
+            Self::Trouble(error) => write!(f, "{error}; the backup goes on"),
+        }
+    }
+}
+
+/// What a backup reached.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BackupReport {
+    /// The archive's newest position; `None` if it is still empty.
+    pub position: Option<Position>,
+    /// The breaks that this run recorded.
+    pub breaks: u64,
+    /// How the command ended, if there was one.
+    pub status: Option<ExitStatus>,
+}
+
+/// Brings the archive in a folder or at an `s3://` address up to date, or with [`BackupOptions::follow`] keeps it so.
+///
+/// Do not call this from the process that runs the engine: see [`Source`].
+pub fn backup(
+    database: &Path,
+    archive: &Path,
+    options: &BackupOptions,
+    mut report: impl FnMut(BackupEvent),
+) -> Result<BackupReport, ArchiveError> {
+    require_database(database, options)?;
+    let mut session = Session::open((database, archive), options, Watching::InThread, &mut report)?;
+    session.catch_up(Duration::ZERO)?;
+    while options.follow && !options.stop.load(Ordering::Relaxed) {
+        follow(&mut session, WAIT)?;
+    }
+    let report = finish(&mut session, options)?;
+    session.damage.take().map_or(Ok(report), |damage| Err(damage.into()))
+}
+
+/// Runs the application, and holds each cut of its log until that generation is durable on this machine. So the
+/// archive has no break. The database need not exist yet.
+///
+/// It ends when the command does. After an error the command is told to end, and is waited for.
+pub fn backup_command(
+    database: &Path,
+    archive: &Path,
+    command: Command,
+    options: &BackupOptions,
+    mut report: impl FnMut(BackupEvent),
+) -> Result<BackupReport, ArchiveError> {
+    let options = &BackupOptions { follow: true, ..options.clone() };
+    let exists = database.metadata().is_ok_and(|file| file.len() > 0);
+    if exists
+        && let Err(error) = require_database(database, options)
+        && !is_not_ready(&error)
+    {
+        return Err(error);
+    }
+    let mut session =
+        Session::open((database, archive), options, Watching::OnRequest, &mut report)?;
+    match session.catch_up(Duration::ZERO) {
+        Err(error) if !exists || is_not_ready(&error) => {}
+        caught_up => caught_up
+            .and_then(|()| session.add_pages(RUNS_BEFORE_START))
+            .and_then(|_| session.save())?,
+    }
+    let program = PathBuf::from(command.get_program());
+    let cannot_run = |cause| {
+        ArchiveError::refused(&program, format!("cannot run it: {cause}"), "check the command")
+    };
+    let (mut application, unheld) = Application::start(command).map_err(cannot_run)?;
+    options.command_id.store(application.id(), Ordering::Relaxed);
+    if let Some(cause) = unheld {
+        session.tell(BackupEvent::Unheld(cause));
+        session.watch_in_thread()?;
+    }
+    let outcome = supervise(&mut session, &mut application);
+    if outcome.is_err() {
+        application.terminate();
+        // A hold that is dropped fails, which keeps the log.
+        while matches!(application.next(WAIT), Ok(Happening::Held(_) | Happening::Nothing)) {}
+    }
+    options.command_id.store(0, Ordering::Relaxed);
+    let status = outcome?;
+    if !session.is_attached()
+        && let Err(error) = session.catch_up(Duration::ZERO)
+    {
+        if !is_not_ready(&error) {
+            return Err(error);
+        }
+        session.tell(BackupEvent::Trouble(error));
+    }
+    Ok(BackupReport { status: Some(status), ..finish(&mut session, options)? })
+}
+
+/// Refuses what is no database, and a wrong key, before the archive is touched.
+fn require_database(database: &Path, options: &BackupOptions) -> Result<(), ArchiveError> {
+    if Source::open(database)?.kind() != SourceKind::Database {
+        return Err(ArchiveError::refused(
+            database,
+            "this is no database file",
+            "give the database first and the archive second",
+        ));
+    }
+    let reading =
+        mvcc_log_history::HistoryOptions { reader: options.reader.clone(), ..Default::default() };
+    Ok(mvcc_log_history::Opening::take(database, &reading).map(drop)?)
+}
+
+/// Whether the application has yet to create the database, or to put it in MVCC mode.
+fn is_not_ready(error: &ArchiveError) -> bool {
+    let ArchiveError::Source(error) = error else { return false };
+    let is_empty = || !error.path().metadata().is_ok_and(|file| file.len() > 0);
+    error.kind() == ErrorKind::Unsupported
+        || mvcc_log_history::archive::is_missing(error)
+        || (error.page().is_some() && is_empty())
+}
+
+/// Whether going on could only do harm, or can never work.
+fn is_fatal(error: &ArchiveError) -> bool {
+    match error {
+        ArchiveError::Source(error) => matches!(error.kind(), ErrorKind::Key | ErrorKind::Diverged),
+        ArchiveError::Io { .. } => false,
+        _ => true,
+    }
+}
+
+/// Reports an error that waiting may cure, and returns any other.
+fn survive(
+    session: &mut Session<'_>,
+    outcome: Result<(), ArchiveError>,
+) -> Result<bool, ArchiveError> {
+    match outcome {
+        Ok(()) => return Ok(true),
+        Err(error) if is_fatal(&error) => return Err(error),
+        // A new database goes through several states before it is one.
+        Err(ArchiveError::Source(_)) if session.files.is_empty() => {}
+        Err(error) => session.tell_trouble(error),
+    }
+    Ok(false)
+}
+
+/// One round of following: takes what there is or comes within `wait`, works on pages, and saves what is due.
+fn follow(session: &mut Session<'_>, wait: Duration) -> Result<(), ArchiveError> {
+    let trouble = session.outbox.take_trouble().map_or(Ok(()), Err);
+    survive(session, trouble)?;
+    let outcome = session.catch_up(patience(session, wait)).and_then(|()| {
+        session.add_pages(if session.lacks_image() { 4 } else { 1 })?;
+        if session.save_due_in() == Some(Duration::ZERO) { session.save() } else { Ok(()) }
+    });
+    if !survive(session, outcome)? && session.watching == Watching::InThread {
+        std::thread::sleep(wait);
+    }
+    Ok(())
+}
+
+/// How long the session can wait. A base is spread out, so that it takes a part of one core.
+fn patience(session: &Session<'_>, longest: Duration) -> Duration {
+    let for_pages = session.wants_pages().then(|| {
+        if session.lacks_image() && !session.outbox.is_congested() {
+            Duration::from_millis(1)
+        } else {
+            HELD_POLL
+        }
+    });
+    [for_pages, session.save_due_in()].into_iter().flatten().fold(longest, Duration::min)
+}
+
+/// Backs up until the application ends.
+fn supervise(
+    session: &mut Session<'_>,
+    application: &mut Application,
+) -> Result<ExitStatus, ArchiveError> {
+    let failed = |cause| {
+        ArchiveError::refused(
+            Path::new("the command"),
+            format!("cannot wait for it: {cause}"),
+            "run it again",
+        )
+    };
+    loop {
+        let is_held = session.watching == Watching::OnRequest;
+        let wait = if is_held { patience(session, HELD_POLL) } else { Duration::ZERO };
+        match application.next(wait).map_err(failed)? {
+            Happening::Held(held) => answer(session, held)?,
+            Happening::Exited(status) => return Ok(status),
+            Happening::Nothing => {}
+        }
+        follow(session, if is_held { Duration::ZERO } else { HELD_POLL })?;
+    }
+}
+
+/// Looks at the files while the application waits.
+///
+/// A checkpoint is held at three moments: before it writes its WAL, before it cuts the log, and before it cuts the
+/// WAL. A look at each gives the tail all the evidence that it needs. Only the cut of the log destroys anything, so
+/// only that waits for the disk.
+fn answer(session: &mut Session<'_>, held: Held) -> Result<(), ArchiveError> {
+    let is_file = |path: &PathBuf| {
+        held.file.as_ref().is_none_or(|file| path.canonicalize().is_ok_and(|path| path == *file))
+    };
+    if !session.files.is_empty() && !session.files.iter().any(is_file) {
+        held.release();
+        return Ok(());
+    }
+    let caught_up = session.catch_up(Duration::ZERO);
+    let cuts_log = matches!(held.moment, Moment::Cut) && session.files.first().is_some_and(is_file);
+    let outcome = if cuts_log {
+        caught_up.and_then(|()| session.add_pages(1)).and_then(|_| session.save())
+    } else {
+        caught_up
+    };
+    let keeps_log = cuts_log
+        && held.file.is_some()
+        && outcome.as_ref().is_err_and(|error| !is_not_ready(error));
+    if keeps_log {
+        held.fail()
+    } else {
+        held.release()
+    }
+    survive(session, outcome).map(drop)
+}
+
+/// Stores the pages that are still wanted, and waits until the archive has everything.
+fn finish(
+    session: &mut Session<'_>,
+    options: &BackupOptions,
+) -> Result<BackupReport, ArchiveError> {
+    let (mut progress_at, breaks_before) = (Instant::now(), session.breaks);
+    let mut await_upload = |session: &mut Session<'_>| {
+        let trouble = session.outbox.take_trouble().map_or(Ok(()), Err);
+        survive(session, trouble).and_then(|_| session.outbox.await_upload(&mut progress_at))
+    };
+    if session.is_attached() {
+        session.catch_up_fully()?;
+    }
+    // An interrupted base is started again later, but without an image nothing newer can be restored.
+    while if options.stop.load(Ordering::Relaxed) {
+        options.follow && session.lacks_image()
+    } else {
+        session.wants_pages()
+    } {
+        if session.breaks > breaks_before + MAX_BREAKS_IN_ONE_RUN {
+            session.save()?;
+            let reason = "checkpoints come too quickly for its pages to be stored";
+            return Err(ArchiveError::refused(
+                session.database,
+                reason,
+                "run the application under the backup, which holds them",
+            ));
+        }
+        if !session.add_pages(4)? && session.outbox.is_congested() {
+            await_upload(session)?;
+        }
+        session.catch_up(Duration::ZERO)?;
+    }
+    let report = session.save_last()?;
+    while !session.outbox.is_drained()? {
+        await_upload(session)?;
+    }
+    if let Err(error) = session.outbox.finish() {
+        session.tell(BackupEvent::Trouble(error));
+    }
+    Ok(report)
+}

@@ -1,0 +1,408 @@
+//! Moves what a live database shows into its archive.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mvcc_log_cdc::{CdcError, ErrorKind, Notice, Position};
+use mvcc_log_history::archive::{Index, LogStart, Time};
+use mvcc_log_history::{
+    Base, ChangedPages, HistoryOptions, Opening, PageNews, Tail, Tailed, Warning,
+};
+
+use super::attach::{Attached, Attachment};
+use super::outbox::Outbox;
+use super::{BackupEvent, BackupOptions, BackupReport};
+use crate::ArchiveError;
+use crate::recorder::{BasePolicy, PageRun, Recorder};
+
+/// While commits keep coming, they are saved this often.
+const SAVE_INTERVAL: Duration = Duration::from_millis(400);
+/// How often a failing disk is tried again once the recorder had to be dropped.
+const RESUME_INTERVAL: Duration = Duration::from_secs(1);
+/// Trouble that goes on is reported this often.
+const TROUBLE_INTERVAL: Duration = Duration::from_secs(30);
+
+/// Who looks at the database's files.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Watching {
+    /// A thread, woken by file events, since a checkpoint waits for nobody.
+    InThread,
+    /// The session, whenever it is asked to.
+    OnRequest,
+}
+
+pub(super) struct Session<'a> {
+    pub(super) database: &'a Path,
+    options: &'a BackupOptions,
+    reading: HistoryOptions,
+    pub(super) watching: Watching,
+    /// The application is ours, and may still be creating the database.
+    has_command: bool,
+    report: &'a mut dyn FnMut(BackupEvent),
+    pub(super) outbox: Outbox,
+    index: Arc<Index>,
+    /// Absent after an error that may have left it half way through something.
+    recorder: Option<Recorder>,
+    tail: Option<Tail>,
+    /// The log, the database and its WAL, once the database has been opened.
+    pub(super) files: Vec<PathBuf>,
+    /// What the next base's checkpoints have changed.
+    changes: Changes,
+    /// Why the last tail ended, if that was a gap.
+    gap: Option<CdcError>,
+    /// A moment by which the recorder had every commit.
+    confirmed_at: Time,
+    saved_at: Option<Instant>,
+    troubled_at: Option<Instant>,
+    pub(super) breaks: u64,
+    /// The log has a bad frame before sound ones.
+    pub(super) damage: Option<CdcError>,
+}
+
+enum Changes {
+    None,
+    Known(Vec<ChangedPages>),
+    Lost,
+}
+
+impl<'a> Session<'a> {
+    pub(super) fn open(
+        (database, archive): (&'a Path, &Path),
+        options: &'a BackupOptions,
+        watching: Watching,
+        report: &'a mut dyn FnMut(BackupEvent),
+    ) -> Result<Self, ArchiveError> {
+        let reading = HistoryOptions {
+            reader: options.reader.clone(),
+            stop: options.stop.clone(),
+            ..HistoryOptions::default()
+        };
+        let outbox = Outbox::open(database, archive, options)?;
+        let index = outbox.archive.refresh()?;
+        if let Some(damage) = &index.damage_at_end {
+            report(BackupEvent::Trouble(outbox.archive.explain(damage).into()));
+        }
+        let mut session = Self {
+            database,
+            options,
+            reading,
+            watching,
+            has_command: watching == Watching::OnRequest,
+            report,
+            outbox,
+            index,
+            recorder: None,
+            tail: None,
+            files: Vec::new(),
+            changes: Changes::None,
+            gap: None,
+            confirmed_at: Time(0),
+            saved_at: None,
+            troubled_at: None,
+            breaks: 0,
+            damage: None,
+        };
+        session.resume()?;
+        Ok(session)
+    }
+
+    fn resume(&mut self) -> Result<(), ArchiveError> {
+        let policy = BasePolicy {
+            percent: self.options.archive.rebase_percent,
+            age: self.options.retain.map(|retain| retain / 2),
+        };
+        let key = self.options.reader.key.clone();
+        self.recorder =
+            Some(Recorder::resume(&self.outbox.archive, self.outbox.local.clone(), key, policy)?);
+        (self.tail, self.gap, self.confirmed_at) = (None, None, Time(0));
+        Ok(())
+    }
+
+    pub(super) fn is_attached(&self) -> bool {
+        self.tail.is_some()
+    }
+
+    pub(super) fn tell(&mut self, event: BackupEvent) {
+        (self.report)(event);
+    }
+
+    /// Reports what is tried again, but not each time.
+    pub(super) fn tell_trouble(&mut self, error: ArchiveError) {
+        if self.troubled_at.is_none_or(|at| at.elapsed() > TROUBLE_INTERVAL) {
+            self.troubled_at = Some(Instant::now());
+            self.tell(BackupEvent::Trouble(error));
+        }
+    }
+
+    /// Hands all that the files show to the recorder, after waiting up to `wait` for something.
+    pub(super) fn catch_up(&mut self, mut wait: Duration) -> Result<(), ArchiveError> {
+        if self.recorder.is_none() {
+            if self.saved_at.is_some_and(|at| at.elapsed() < RESUME_INTERVAL)
+                || !self.outbox.is_drained()?
+            {
+                return Err(ArchiveError::io(self.outbox.local.location())(std::io::Error::other(
+                    "it failed a moment ago",
+                )));
+            }
+            self.saved_at = Some(Instant::now());
+            self.resume()?;
+        }
+        let started = Instant::now();
+        loop {
+            let Some(tail) = &mut self.tail else {
+                self.attach()?;
+                continue;
+            };
+            let caught_up_at = tail.caught_up_at();
+            match tail.next(std::mem::take(&mut wait)) {
+                Ok(Some(tailed)) => self.recording(|session| session.record(tailed))?,
+                Ok(None) => {
+                    // A thread may have passed on more since it was asked, and that is not here yet.
+                    let caught_up_at = if self.watching == Watching::OnRequest {
+                        tail.caught_up_at()
+                    } else {
+                        caught_up_at
+                    };
+                    self.confirmed_at = caught_up_at.map_or(self.confirmed_at, Time::before);
+                    return Ok(());
+                }
+                Err(error) if matches!(error.kind(), ErrorKind::Gap | ErrorKind::Diverged) => {
+                    (self.tail, self.gap) = (None, Some(error))
+                }
+                Err(error) => {
+                    self.tail = None;
+                    return Err(error.into());
+                }
+            }
+            // A writer that never pauses must not keep its own commits from being saved.
+            if self.watching == Watching::InThread && started.elapsed() > SAVE_INTERVAL {
+                return Ok(());
+            }
+        }
+    }
+
+    /// The same, up to all that was committed before this call.
+    pub(super) fn catch_up_fully(&mut self) -> Result<(), ArchiveError> {
+        let (asked_at, breaks) = (Time::before(std::time::SystemTime::now()), self.breaks);
+        self.catch_up(Duration::ZERO)?;
+        // After a break the pages have those commits.
+        while self.confirmed_at < asked_at && self.breaks < breaks + 2 && Time::now() >= asked_at {
+            self.tail.iter().for_each(Tail::look);
+            self.catch_up(Duration::ZERO)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn watch_in_thread(&mut self) -> Result<(), ArchiveError> {
+        self.watching = Watching::InThread;
+        if let Some(warning) =
+            self.tail.as_mut().map(|tail| tail.watch(self.options.poll)).transpose()?.flatten()
+        {
+            self.tell(BackupEvent::Source(Notice::of(warning)));
+        }
+        Ok(())
+    }
+
+    /// After an error of its own the recorder may be half way through, and is read again from what was saved.
+    fn recording<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T, ArchiveError>,
+    ) -> Result<T, ArchiveError> {
+        work(self).inspect_err(|error| {
+            if !matches!(error, ArchiveError::Source(_)) {
+                (self.recorder, self.tail, self.saved_at) = (None, None, Some(Instant::now()));
+            }
+        })
+    }
+
+    fn attach(&mut self) -> Result<(), ArchiveError> {
+        let opening = Opening::take(self.database, &self.reading)?;
+        // The engine writes such a file more than once without its WAL, which would be a break.
+        if self.has_command && opening.is_being_set_up() {
+            return Err(CdcError::unsupported(
+                self.database,
+                "the application has not finished putting it in MVCC mode",
+                "wait for that",
+            )
+            .into());
+        }
+        let is_first = std::mem::replace(&mut self.files, opening.files()).is_empty();
+        let warning = opening.warning().filter(|warning| {
+            is_first && (self.watching == Watching::InThread || *warning != Warning::LogMissing)
+        });
+        let attached = self.recording(|session| {
+            let Some(recorder) = &mut session.recorder else { return Ok(Attached::Disturbed) };
+            if session.confirmed_at > Time(0) {
+                recorder.note(std::mem::take(&mut session.confirmed_at), None, None)?;
+            }
+            let (database, archive, index) =
+                (session.database, session.outbox.archive.path(), &*session.index);
+            Attachment {
+                database,
+                archive,
+                index,
+                is_after_gap: session.gap.is_some(),
+                adopts: session.options.adopt,
+            }
+            .attach(opening, recorder)
+        })?;
+        let mut tail = match attached {
+            Attached::Seamlessly(tail) => tail,
+            Attached::AfterBreak(tail) => {
+                let cause = self.gap.as_ref().map_or(
+                    "the database changed while no backup was following it".into(),
+                    CdcError::cause,
+                );
+                self.note_break(cause);
+                tail
+            }
+            Attached::Disturbed => return Ok(()),
+        };
+        let polling =
+            if self.watching == Watching::InThread { tail.watch(self.options.poll)? } else { None };
+        (self.tail, self.gap, self.changes) = (Some(tail), None, Changes::None);
+        for warning in
+            warning.into_iter().chain(polling.filter(|_| is_first && self.options.follow))
+        {
+            self.tell(BackupEvent::Source(Notice::of(warning)));
+        }
+        Ok(())
+    }
+
+    fn note_break(&mut self, cause: String) {
+        self.breaks += 1;
+        self.tell(BackupEvent::Break { cause });
+    }
+
+    fn record(&mut self, tailed: Tailed) -> Result<(), ArchiveError> {
+        match (tailed, &mut self.changes) {
+            (Tailed::Frames(run), _) => {
+                return self
+                    .recorder
+                    .as_mut()
+                    .map_or(Ok(()), |recorder| recorder.add_frames(&run, &[]));
+            }
+            (Tailed::Pages(PageNews::Changed(pages)), Changes::None) => {
+                self.changes = Changes::Known(vec![pages])
+            }
+            (Tailed::Pages(PageNews::Changed(pages)), Changes::Known(earlier)) => {
+                earlier.push(pages)
+            }
+            (Tailed::Pages(_), _) => self.changes = Changes::Lost,
+            (Tailed::Base(base), _) => return self.begin(&base),
+            (Tailed::Damage(error), _) if self.options.follow => {
+                self.tell(BackupEvent::Trouble(error.into()))
+            }
+            (Tailed::Damage(error), _) => self.damage = Some(error),
+        }
+        Ok(())
+    }
+
+    fn begin(&mut self, base: &Base) -> Result<(), ArchiveError> {
+        let (Some(recorder), Some(tail)) = (&mut self.recorder, &self.tail) else { return Ok(()) };
+        let (has_log, has_own_frames) = recorder
+            .tip()
+            .map_or((false, false), |tip| (tip.frames_end().is_some(), tip.has_own_frames));
+        let (cut, uncut) =
+            (LogStart::Empty(None), if has_log { LogStart::Uncut } else { LogStart::Empty(None) });
+        // A base comes with pages when a checkpoint commits, and again without when it cuts the log.
+        let is_linked = match std::mem::replace(&mut self.changes, Changes::None) {
+            Changes::None if !has_own_frames => {
+                return recorder.note(self.confirmed_at, tail.stamp(), Some(cut));
+            }
+            Changes::None => recorder.begin(base, true, cut, Some(&[]))?,
+            Changes::Known(changes) => recorder.begin(base, true, uncut, Some(&changes))?,
+            Changes::Lost => recorder.begin(base, true, uncut, None)?,
+        };
+        recorder.note(Time(0), tail.stamp(), None)?;
+        if !is_linked {
+            self.note_break(
+                "a checkpoint ran beside commits, or left another schema than the log led to"
+                    .into(),
+            );
+        }
+        Ok(())
+    }
+
+    /// Whether a comparison or a base is under way.
+    pub(super) fn wants_pages(&self) -> bool {
+        self.tail.is_some()
+            && self.recorder.as_ref().is_some_and(|recorder| recorder.wanted_pages().is_some())
+    }
+
+    /// Whether nothing newer can be restored until that is done.
+    pub(super) fn lacks_image(&self) -> bool {
+        self.wants_pages() && self.recorder.as_ref().is_some_and(|recorder| !recorder.is_exact())
+    }
+
+    /// Takes up to `runs` more runs of pages, a megabyte each; `false` if it has to wait for something.
+    pub(super) fn add_pages(&mut self, runs: u32) -> Result<bool, ArchiveError> {
+        if self.wants_pages() && self.outbox.is_congested() {
+            return Ok(false);
+        }
+        for _ in 0..runs {
+            let (Some(recorder), Some(tail), Changes::None) =
+                (&self.recorder, &mut self.tail, &self.changes)
+            else {
+                return Ok(false);
+            };
+            let Some(first) = recorder.wanted_pages() else { break };
+            let Some(run) = tail.read_pages(|image| PageRun::read(image, first))? else {
+                return Ok(false);
+            };
+            self.recording(|session| {
+                session.recorder.as_mut().map_or(Ok(()), |recorder| recorder.add_pages(&run))
+            })?;
+        }
+        Ok(true)
+    }
+
+    /// How long until there is something to save; `None` if there is nothing.
+    pub(super) fn save_due_in(&self) -> Option<Duration> {
+        let since = self.saved_at.map_or(SAVE_INTERVAL, |at| at.elapsed());
+        self.recorder
+            .as_ref()
+            .filter(|recorder| recorder.has_unsaved())
+            .map(|_| SAVE_INTERVAL.saturating_sub(since))
+    }
+
+    /// Makes all that the recorder has durable on this machine.
+    pub(super) fn save(&mut self) -> Result<(), ArchiveError> {
+        let Some(recorder) = self.recorder.as_mut().filter(|recorder| recorder.has_unsaved())
+        else {
+            return Ok(());
+        };
+        let saved = recorder.save();
+        self.saved_at = Some(Instant::now());
+        match saved {
+            Ok(()) => self.outbox.note_saved(recorder.last_segment()),
+            Err(_) if recorder.is_overfull() => (self.recorder, self.tail) = (None, None),
+            Err(_) => {}
+        }
+        saved
+    }
+
+    /// Ends with a segment that has only the time, so that the loss of any segment with data leaves a hole that shows.
+    pub(super) fn save_last(&mut self) -> Result<BackupReport, ArchiveError> {
+        self.save()?;
+        if let Some(recorder) = &mut self.recorder {
+            let stamp = self
+                .tail
+                .as_ref()
+                .filter(|_| matches!(self.changes, Changes::None))
+                .and_then(Tail::stamp);
+            recorder.note(self.confirmed_at, stamp, None)?;
+        }
+        self.save()?;
+        let tip = self.recorder.as_ref().and_then(Recorder::tip);
+        let position = tip.map(|tip| {
+            let mut position = Position::at_base(tip.boundary, None);
+            tip.log_end
+                .filter(|_| tip.highest > tip.boundary)
+                .inspect(|&end| position.advance(end, tip.highest));
+            position
+        });
+        Ok(BackupReport { position, breaks: self.breaks, status: None })
+    }
+}

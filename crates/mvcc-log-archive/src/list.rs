@@ -1,0 +1,99 @@
+//! What an archive can restore.
+
+use std::path::Path;
+use std::time::SystemTime;
+
+use mvcc_log_cdc::{CdcError, Position};
+use mvcc_log_history::archive::{Archive, Archived, Index, Part};
+
+use crate::ArchiveError;
+
+/// History with no break in it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Span {
+    /// The position that it starts from.
+    pub first: Position,
+    /// The position after its last commit.
+    pub last: Position,
+    /// When it begins, and the last time at which it is known to have had every commit. Format 1 has no times.
+    pub times: Option<(SystemTime, SystemTime)>,
+    /// The first position that [`restore`](crate::restore) can reach, with its time. It is later than `first` if
+    /// checkpoints came while the first pages were being stored.
+    pub restorable_from: Option<(Position, Option<SystemTime>)>,
+    /// Its generations. Each checkpoint starts one.
+    pub generations: u64,
+    /// Its bases.
+    pub bases: u64,
+    /// The stored size of its frames and pages.
+    pub bytes: u64,
+}
+
+/// What [`list`] found.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Listing {
+    /// The oldest first. Between any two there is a break.
+    pub spans: Vec<Span>,
+    /// How many objects the archive has.
+    pub objects: u64,
+    /// Their size.
+    pub bytes: u64,
+    /// Objects that are missing or cannot be understood. Only a verification finds damage inside the others.
+    pub damage: Vec<CdcError>,
+}
+
+/// Lists the archive in a folder or at an `s3://` address. It needs no key.
+pub fn list(path: &Path) -> Result<Listing, ArchiveError> {
+    let archive = Archive::open(path)?;
+    let index = archive.index()?;
+    let objects = || {
+        index
+            .objects
+            .iter()
+            .filter(|object| object.name.starts_with(|first: char| first.is_ascii_digit()))
+    };
+    Ok(Listing {
+        spans: index.spans().filter_map(|generations| span(&index, generations)).collect(),
+        objects: objects().count() as u64,
+        bytes: objects().map(|object| object.len).sum(),
+        damage: index.damage().map(|damage| archive.explain(damage)).collect(),
+    })
+}
+
+fn span(index: &Index, generations: &[Archived]) -> Option<Span> {
+    let recorded = || generations.iter().filter_map(|generation| generation.recorded.as_ref());
+    let began = |generation: &Archived| {
+        generation.recorded.as_ref().map(|recorded| recorded.begin.time.into())
+    };
+    let holds = |name: &str| {
+        let mut sequences = Part::ALL.iter().filter_map(|part| part.sequence_in(name));
+        sequences
+            .any(|sequence| generations.binary_search_by_key(&sequence, Archived::sequence).is_ok())
+    };
+    let files = index.objects.iter().filter(|object| holds(&object.name)).map(|object| object.len);
+    let last =
+        generations.iter().rfind(|generation| generation.has_commits()).or(generations.last())?;
+    Some(Span {
+        first: generations.first()?.start(),
+        last: last.last_position(),
+        times: recorded()
+            .next()
+            .zip(recorded().next_back())
+            .map(|(first, last)| (first.begin.time.into(), last.confirmed_at.into())),
+        restorable_from: generations
+            .iter()
+            .find(|generation| index.has_image(generation))
+            .map(|first| (first.start(), began(first))),
+        generations: generations.len() as u64,
+        bases: generations
+            .iter()
+            .filter(|generation| generation.manifest.base_checksum.is_some())
+            .count() as u64,
+        bytes: generations
+            .iter()
+            .map(|generation| generation.stored_len_in(|_| true))
+            .chain(files)
+            .sum(),
+    })
+}

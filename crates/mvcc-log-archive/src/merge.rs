@@ -1,0 +1,168 @@
+//! Merges small segments into large ones, so that a long history takes few requests to read.
+
+use std::io;
+use std::sync::Arc;
+
+use mvcc_log_history::archive::{
+    Archive, Blob, CHUNK_LEN, Commits, FrameChunk, Index, Numbers, PageChunk, Record, Segment,
+    SegmentBuilder,
+};
+
+use crate::ArchiveError;
+
+/// Segments are merged in aligned blocks of this many, those blocks likewise, and so on.
+pub(crate) const FAN_IN: u64 = 32;
+/// A segment of this length is left as it is, and a merged one is cut soon after reaching it.
+const FINAL_LEN: u64 = 64 << 20;
+
+/// Merges all that is due. The newest segment never is: its name keeps a rival writer from going on.
+pub(crate) fn merge_due(archive: &Archive, go_on: impl Fn() -> bool) -> Result<(), ArchiveError> {
+    let index = archive.refresh()?;
+    for group in groups(&index).into_iter().take_while(|_| go_on()) {
+        let inputs: Vec<String> = group.iter().map(|segment| segment.object.name.clone()).collect();
+        // Whoever else has made it removes its inputs.
+        if merge(archive, &index, group)? {
+            archive.store().delete(&inputs).map_err(ArchiveError::io(archive.path()))?;
+            tracing::debug!(segments = inputs.len(), "merged");
+        }
+    }
+    // What a kill left between the two steps. One that ends with its merged segment may be a pruned form of that.
+    let index = archive.refresh()?;
+    let is_replaced = |old: Numbers| {
+        index
+            .segments
+            .iter()
+            .map(|segment| segment.contents.numbers)
+            .any(|new| new.first <= old.first && old.last < new.last)
+    };
+    let names = index.objects.iter().map(|object| &object.name);
+    let replaced: Vec<_> =
+        names.filter(|name| Numbers::parse(name).is_some_and(is_replaced)).cloned().collect();
+    if replaced.is_empty() {
+        Ok(())
+    } else {
+        archive.store().delete(&replaced).map_err(ArchiveError::io(archive.path()))
+    }
+}
+
+fn groups(index: &Index) -> Vec<&[Arc<Segment>]> {
+    // The largest block around a segment that is complete, as its size and its place.
+    let block = |segment: &Segment| {
+        let sizes = std::iter::successors(Some(FAN_IN), |size| size.checked_mul(FAN_IN));
+        let blocks = sizes.map(|size| (size, (segment.contents.numbers.last - 1) / size));
+        blocks
+            .take_while(|&(size, place)| (place + 1).saturating_mul(size) < index.last_segment)
+            .last()
+    };
+    let mut filled = 0;
+    let belong_together = |earlier: &Arc<Segment>, later: &Arc<Segment>| {
+        filled += earlier.object.len;
+        let joins = block(earlier).is_some()
+            && block(earlier) == block(later)
+            && earlier.contents.numbers.last + 1 == later.contents.numbers.first
+            && filled.max(later.object.len) < FINAL_LEN;
+        filled = if joins { filled } else { 0 };
+        joins
+    };
+    index.segments.chunk_by(belong_together).filter(|group| group.len() > 1).collect()
+}
+
+/// Stores consecutive segments as one, without any pruned records. `false` if that exists already.
+pub(crate) fn merge(
+    archive: &Archive,
+    index: &Index,
+    inputs: &[Arc<Segment>],
+) -> Result<bool, ArchiveError> {
+    let (Some(first), Some(last)) = (inputs.first(), inputs.last()) else { return Ok(false) };
+    let numbers = Numbers {
+        first: first.contents.numbers.first.max(index.pruned_to.unwrap_or(1)),
+        last: last.contents.numbers.last,
+    };
+    let failed = ArchiveError::io(archive.path());
+    let mut merger =
+        Merger { archive, builder: SegmentBuilder::new().map_err(&failed)?, frames: None };
+    for segment in inputs {
+        index.kept_records(segment).try_for_each(|record| merger.add(segment, record))?;
+    }
+    merger.close_frames()?;
+    let bytes = merger.builder.finish(first.contents.archive, numbers).map_err(&failed)?;
+    match archive.store().create(&numbers.name(), &bytes) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+        created => created.map(|()| true).map_err(failed),
+    }
+}
+
+struct Merger<'a> {
+    archive: &'a Archive,
+    builder: SegmentBuilder,
+    /// Short chunks of frames that become one, which compresses better: its record, its bytes and its times.
+    frames: Option<(FrameChunk, Vec<u8>, Vec<u8>)>,
+}
+
+impl Merger<'_> {
+    fn add(&mut self, segment: &Segment, record: &Record) -> Result<(), ArchiveError> {
+        let record = match record.clone() {
+            Record::Frames(chunk)
+                if (chunk.bytes.len as usize) < CHUNK_LEN / 2 && chunk.commits.is_some() =>
+            {
+                return self.join_frames(segment, chunk);
+            }
+            Record::Frames(chunk) => {
+                let bytes = self.copy(segment, &chunk.bytes)?;
+                let commits = chunk.commits.map(|commits| {
+                    self.copy(segment, &commits.times).map(|times| Commits { times, ..commits })
+                });
+                Record::Frames(FrameChunk { bytes, commits: commits.transpose()?, ..chunk })
+            }
+            Record::Pages(chunk) => {
+                let list = self.builder.add_list(&self.archive.read_list(segment, &chunk)?);
+                Record::Pages(PageChunk { bytes: self.copy(segment, &chunk.bytes)?, list, ..chunk })
+            }
+            Record::Begin(mut begin) => {
+                begin.schema =
+                    begin.schema.map(|schema| self.copy(segment, &schema)).transpose()?;
+                Record::Begin(begin)
+            }
+            other @ (Record::Image(_) | Record::Seen(_)) => other,
+        };
+        self.close_frames()?;
+        self.builder.records.push(record);
+        Ok(())
+    }
+
+    fn copy(&mut self, segment: &Segment, blob: &Blob) -> Result<Blob, ArchiveError> {
+        let stored = self.archive.read_stored(segment, blob)?;
+        self.builder.add_stored(blob, &stored).map_err(ArchiveError::io(self.archive.path()))
+    }
+
+    fn join_frames(&mut self, segment: &Segment, chunk: FrameChunk) -> Result<(), ArchiveError> {
+        let follows = |(joined, bytes, _): &(FrameChunk, Vec<u8>, _)| {
+            joined.salt == chunk.salt
+                && joined.offset + bytes.len() as u64 == chunk.offset
+                && bytes.len() < CHUNK_LEN
+        };
+        if !self.frames.as_ref().is_some_and(follows) {
+            self.close_frames()?;
+        }
+        let (joined, bytes, times) =
+            self.frames.get_or_insert_with(|| (chunk.clone(), Vec::new(), Vec::new()));
+        bytes.extend(self.archive.read_blob(segment, &chunk.bytes)?);
+        if let Some((earlier, later)) = joined.commits.zip(chunk.commits) {
+            times.extend(self.archive.read_blob(segment, &later.times)?);
+            joined.commits = Some(Commits { highest: earlier.highest.max(later.highest), ..later });
+        }
+        joined.is_portable = chunk.is_portable;
+        Ok(())
+    }
+
+    fn close_frames(&mut self) -> Result<(), ArchiveError> {
+        let Some((mut chunk, bytes, times)) = self.frames.take() else { return Ok(()) };
+        let failed = ArchiveError::io(self.archive.path());
+        chunk.bytes = self.builder.add(&bytes, chunk.bytes.is_compressed).map_err(&failed)?;
+        if let Some(commits) = &mut chunk.commits {
+            commits.times = self.builder.add(&times, true).map_err(&failed)?;
+        }
+        self.builder.records.push(Record::Frames(chunk));
+        Ok(())
+    }
+}

@@ -1,0 +1,294 @@
+//! Keeps the archive's pages equal to the database's.
+//!
+//! A checkpoint that was watched brings its own pages. After any other, the database is compared with the hashes of
+//! what the archive has. A base is the same pass, but stores every page. Either goes a run at a time, so checkpoints
+//! can come between.
+
+use std::time::{Duration, SystemTime};
+
+use mvcc_log_cdc::CdcError;
+use mvcc_log_history::archive::{
+    Archive, Archived, CHUNK_LEN, Image, Index, PageChunk, PageHashes, Record, Time,
+};
+use mvcc_log_history::{ChangedPages, DatabaseImage};
+
+use super::segments::Segments;
+use crate::ArchiveError;
+
+/// Changed pages bring a base about only once they come to this much, however small the database is.
+const MIN_PAGES_BEFORE_BASE: u64 = 16 << 20;
+
+/// Consecutive pages of the database, as they are stored.
+pub(crate) struct PageRun {
+    first: u32,
+    page_size: usize,
+    page_count: u32,
+    bytes: Vec<u8>,
+}
+
+impl PageRun {
+    pub(crate) fn read(image: &DatabaseImage, first: u32) -> Result<Self, CdcError> {
+        let (page_size, page_count) = (image.page_size(), image.page_count());
+        let count = (page_count.saturating_sub(first - 1) as usize).min(CHUNK_LEN / page_size);
+        let mut bytes = vec![0; count * page_size];
+        image.read_run(first, &mut bytes)?;
+        Ok(Self { first, page_size, page_count, bytes })
+    }
+
+    /// The page after these, unless they are the last.
+    fn next(&self) -> Option<u32> {
+        self.first
+            .checked_add((self.bytes.len() / self.page_size) as u32)
+            .filter(|&next| next <= self.page_count)
+    }
+
+    fn pages(&self) -> impl Iterator<Item = (u32, &[u8])> {
+        (self.first..=u32::MAX).zip(self.bytes.chunks_exact(self.page_size))
+    }
+}
+
+/// When every page is stored anew.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct BasePolicy {
+    /// See [`ArchiveOptions::rebase_percent`](crate::ArchiveOptions::rebase_percent).
+    pub(crate) percent: Option<u32>,
+    /// Old history can be pruned only up to a base, so retention wants one this often.
+    pub(crate) age: Option<Duration>,
+}
+
+/// The generation that opens a base, and what has been stored since.
+#[derive(Clone, Copy)]
+struct BaseAccount {
+    sequence: u64,
+    time: Time,
+    database_len: u64,
+    logged: u64,
+    paged: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Pages {
+    hashes: PageHashes,
+    /// The latest complete base, or the very first while that is being stored.
+    base: Option<BaseAccount>,
+    /// A later base, and the page that it has come to.
+    next_base: Option<(BaseAccount, u32)>,
+    /// From this page on, the archive may differ from the database.
+    unknown_from: Option<u32>,
+    /// The pages of a chunk that is not full yet, and their list.
+    bytes: Vec<u8>,
+    list: Vec<u8>,
+    pub(super) is_compressed: bool,
+}
+
+impl Pages {
+    /// Goes on from what `run`, the latest generations with no damage among them, has.
+    pub(super) fn resume(
+        archive: &Archive,
+        index: &Index,
+        run: &[Archived],
+    ) -> Result<Self, ArchiveError> {
+        let recorded = || run.iter().filter_map(|generation| generation.recorded.as_ref());
+        let (Some(first), Some(newest)) = (recorded().next(), recorded().next_back()) else {
+            return Ok(Self::default());
+        };
+        let image =
+            recorded().filter_map(|recorded| recorded.image).next_back().map(|(image, _)| image);
+        let sequence =
+            image.map_or(first.begin.sequence, |image| image.base.max(first.begin.sequence));
+        let mut base =
+            BaseAccount { sequence, time: Time::now(), database_len: 0, logged: 0, paged: 0 };
+        for recorded in index
+            .split_at(sequence)
+            .1
+            .iter()
+            .rev()
+            .filter_map(|generation| generation.recorded.as_ref())
+        {
+            base.time = recorded.begin.time;
+            base.database_len = recorded.image.map_or(base.database_len, |(image, _)| {
+                u64::from(image.page_count) * u64::from(image.page_size)
+            });
+            base.logged +=
+                recorded.frames.iter().map(|(_, chunk)| u64::from(chunk.bytes.len)).sum::<u64>();
+            base.paged +=
+                recorded.pages.iter().map(|(_, chunk)| u64::from(chunk.bytes.len)).sum::<u64>();
+        }
+        let mut hashes = archive.page_hashes(sequence, newest.begin.sequence)?;
+        let unknown_from =
+            newest.image.map_or(Some(1), |(image, _)| hashes.cut_to(image.page_count));
+        Ok(Self { hashes, base: Some(base), unknown_from, ..Self::default() })
+    }
+
+    /// Whether the archive has the present generation's page image.
+    pub(super) fn is_exact(&self) -> bool {
+        self.base.is_some() && self.unknown_from.is_none()
+    }
+
+    pub(super) fn has_base(&self) -> bool {
+        self.base.is_some()
+    }
+
+    /// The first page of the next run that [`add_run`](Self::add_run) wants.
+    pub(super) fn wanted(&self) -> Option<u32> {
+        self.unknown_from.or(self.next_base.map(|(_, next)| next))
+    }
+
+    pub(super) fn has(&self, number: u32, page: &[u8]) -> bool {
+        self.hashes.has(number, page)
+    }
+
+    /// Whether the archive has just the pages that `read` gives; `None` if that gives up.
+    pub(super) fn equals(
+        &self,
+        mut read: impl FnMut(u32) -> Result<Option<PageRun>, CdcError>,
+    ) -> Result<Option<bool>, CdcError> {
+        let mut next = Some(1);
+        while let Some(first) = next {
+            let Some(run) = read(first)? else { return Ok(None) };
+            if !self.is_exact()
+                || run.page_count != self.hashes.page_count()
+                || !run.pages().all(|(number, page)| self.has(number, page))
+            {
+                return Ok(Some(false));
+            }
+            next = run.next();
+        }
+        Ok(Some(true))
+    }
+
+    pub(super) fn note_logged(&mut self, bytes: u64) {
+        self.accounts().for_each(|account| account.logged += bytes);
+    }
+
+    fn accounts(&mut self) -> impl Iterator<Item = &mut BaseAccount> {
+        self.base.iter_mut().chain(self.next_base.iter_mut().map(|(account, _)| account))
+    }
+
+    /// Opens a base with this generation if one is due, and says whether it did.
+    pub(super) fn opens_base(&mut self, sequence: u64, time: Time, policy: BasePolicy) -> bool {
+        let account = BaseAccount { sequence, time, database_len: 0, logged: 0, paged: 0 };
+        let Some(base) = self.base else {
+            self.base = Some(account);
+            return true;
+        };
+        let reaches = |bytes: u64, of: u64| {
+            policy.percent.is_some_and(|percent| bytes >= of.saturating_mul(percent.into()) / 100)
+        };
+        let age = SystemTime::from(time).duration_since(base.time.into()).unwrap_or_default();
+        // The base's own pages count among those stored since it opened.
+        let is_due = reaches(base.logged, base.database_len)
+            || reaches(
+                base.paged.saturating_sub(base.database_len),
+                (2 * base.database_len).max(MIN_PAGES_BEFORE_BASE),
+            )
+            || policy.age.is_some_and(|limit| age >= limit);
+        let opens = is_due && base.database_len > 0 && self.next_base.is_none();
+        if opens {
+            self.next_base = Some((account, 1));
+        }
+        opens
+    }
+
+    /// A generation has begun, with these pages changed, or with `None` any.
+    pub(super) fn begin(
+        &mut self,
+        changes: Option<&[ChangedPages]>,
+        out: &mut Segments,
+    ) -> Result<(), ArchiveError> {
+        let Some(changes) = changes.filter(|changes| {
+            changes.iter().all(|changed| changed.page_size == self.hashes.page_size())
+        }) else {
+            self.unknown_from = Some(1);
+            return Ok(());
+        };
+        for changed in changes {
+            let mut page = vec![0; changed.page_size];
+            for (index, &number) in (0..).zip(&changed.numbers) {
+                changed
+                    .bytes
+                    .read_fully_at(&mut page, index * changed.page_size as u64)
+                    .map_err(|cause| out.failed(cause))?;
+                // A pass that has yet to reach the page will find it.
+                let is_still_to_come = self.unknown_from.is_some_and(|from| from <= number);
+                if !is_still_to_come && !self.has(number, &page) {
+                    self.store(number, &page, out)?;
+                }
+            }
+        }
+        let page_count =
+            changes.last().map_or(self.hashes.page_count(), |changed| changed.page_count);
+        self.unknown_from =
+            self.unknown_from.into_iter().chain(self.hashes.cut_to(page_count)).min();
+        self.declare_image(out)
+    }
+
+    /// Takes the run that [`wanted`](Self::wanted) asked for, which has to be of the present generation's image.
+    pub(super) fn add_run(
+        &mut self,
+        run: &PageRun,
+        out: &mut Segments,
+    ) -> Result<(), ArchiveError> {
+        if run.page_size != self.hashes.page_size() {
+            // A chunk has pages of one size. None of the new ones is known, so this pass stores them all.
+            self.close(out)?;
+        }
+        // A comparison that starts over need not keep to the runs of a base, which then joins in where it can.
+        let is_for_base = self
+            .next_base
+            .is_some_and(|(_, next)| run.first <= next && run.next().is_none_or(|end| next < end));
+        for (number, page) in run.pages() {
+            if is_for_base || !self.has(number, page) {
+                self.store(number, page, out)?;
+            }
+        }
+        let was_exact = self.is_exact();
+        if self.unknown_from == Some(run.first) {
+            self.unknown_from = run.next().or_else(|| self.hashes.cut_to(run.page_count));
+        }
+        match (&mut self.next_base, run.next()) {
+            (Some((_, next)), Some(following)) if is_for_base => *next = following,
+            (Some(_), None) if is_for_base => {
+                self.base = self.next_base.take().map(|(account, _)| account)
+            }
+            _ if was_exact => return Ok(()),
+            _ => {}
+        }
+        if was_exact && self.next_base.is_some() { Ok(()) } else { self.declare_image(out) }
+    }
+
+    fn declare_image(&mut self, out: &mut Segments) -> Result<(), ArchiveError> {
+        let (page_size, page_count) = (self.hashes.page_size() as u32, self.hashes.page_count());
+        let (Some(base), None) = (&mut self.base, self.unknown_from) else { return Ok(()) };
+        if base.database_len == 0 {
+            base.database_len = u64::from(page_count) * u64::from(page_size);
+            tracing::info!(generation = base.sequence, bytes = base.database_len, "stored a base");
+        }
+        let image = Image { page_size, page_count, base: base.sequence };
+        self.close(out)?;
+        out.push(Record::Image(image))
+    }
+
+    fn store(&mut self, number: u32, page: &[u8], out: &mut Segments) -> Result<(), ArchiveError> {
+        self.hashes.add(number, page, &mut self.list).map_err(|cause| out.failed(cause))?;
+        self.bytes.extend_from_slice(page);
+        self.accounts().for_each(|account| account.paged += page.len() as u64);
+        if self.bytes.len() < CHUNK_LEN { Ok(()) } else { self.close(out) }
+    }
+
+    pub(super) fn close(&mut self, out: &mut Segments) -> Result<(), ArchiveError> {
+        if self.bytes.is_empty() {
+            return Ok(());
+        }
+        let bytes =
+            out.builder.add(&self.bytes, self.is_compressed).map_err(|cause| out.failed(cause))?;
+        let chunk = PageChunk {
+            page_size: self.hashes.page_size() as u32,
+            bytes,
+            list: out.builder.add_list(&self.list),
+        };
+        self.bytes.clear();
+        self.list.clear();
+        out.push(Record::Pages(chunk))
+    }
+}

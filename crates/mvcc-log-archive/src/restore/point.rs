@@ -1,0 +1,106 @@
+//! Finds the state that a restore is to reach.
+
+use mvcc_log_cdc::{CdcError, ErrorKind, Remedy};
+use mvcc_log_format::Position as LogPosition;
+use mvcc_log_history::archive::{Archive, Archived, Index, Point, Time};
+
+use super::RestoreTo;
+
+/// A state whose generation has a page image, and whether the archive has later commits that cannot be restored yet.
+pub(super) fn find(archive: &Archive, to: RestoreTo) -> Result<(Point, bool), CdcError> {
+    let index = archive.index()?;
+    let point = match to {
+        RestoreTo::Latest => return latest(archive, &index),
+        RestoreTo::Time(time) => archive.point_at(time)?,
+        RestoreTo::After(position) | RestoreTo::Before(position) => {
+            let sequence =
+                archive.find_exactly(&position)?.ok_or_else(|| archive.lacks(&position))?;
+            let end =
+                position.log().filter(|&at| at != LogPosition::start(at.salt)).map(|at| at.offset);
+            match (to, end) {
+                (RestoreTo::Before(_), None) => {
+                    let cause = "that position is a checkpoint's or a snapshot's, and has no one commit before it";
+                    return Err(CdcError::unsupported(
+                        archive.path(),
+                        cause,
+                        "give the position of a commit event",
+                    ));
+                }
+                (RestoreTo::Before(_), Some(end)) => archive.point_up_to(sequence, end - 1)?,
+                (_, end) => archive.point_up_to(sequence, end.unwrap_or(0))?,
+            }
+        }
+    };
+    match (with_image(archive, &index, point)?, to) {
+        (Some(point), _) => Ok((point, false)),
+        (None, RestoreTo::Time(time)) => Err(archive.no_such_time(
+            &index,
+            Time::before(time),
+            "in a generation whose pages were not stored",
+        )),
+        (None, _) => Err(without_image(archive, &index, point.sequence)),
+    }
+}
+
+fn latest(archive: &Archive, index: &Index) -> Result<(Point, bool), CdcError> {
+    if let Some(damage) = &index.damage_at_end {
+        return Err(archive.explain(damage));
+    }
+    let mut is_behind = false;
+    for generation in index.generations.iter().rev() {
+        let point = Point { sequence: generation.sequence(), position: generation.last_position() };
+        if index.has_image(generation) {
+            let point = if generation.recorded.is_none() {
+                archive.point_up_to(point.sequence, u64::MAX)?
+            } else {
+                point
+            };
+            return Ok((point, is_behind));
+        }
+        if let Some(damage) = &generation.damage_before {
+            return Err(archive.explain(damage));
+        }
+        if generation.recorded.is_none() && generation.has_commits() {
+            break;
+        }
+        is_behind |= generation.has_commits() || !generation.is_linked;
+    }
+    Err(without_image(archive, index, index.last_sequence))
+}
+
+/// The same state in a generation that has a page image: the end of one is the start of the next, if that is linked.
+fn with_image(archive: &Archive, index: &Index, point: Point) -> Result<Option<Point>, CdcError> {
+    let (earlier, from_it) = index.split_at(point.sequence);
+    let Some((generation, later)) = from_it.split_first() else { return Ok(None) };
+    if index.has_image(generation) {
+        return Ok(Some(point));
+    }
+    let is_at_start = point.position == generation.start();
+    if let Some(before) = earlier
+        .last()
+        .filter(|_| is_at_start && generation.is_linked)
+        .filter(|before| index.has_image(before))
+    {
+        return archive.point_up_to(before.sequence(), u64::MAX).map(Some);
+    }
+    let is_at_end = !generation.has_commits() || point.position.log() == generation.end;
+    let next = later.first().filter(|next| is_at_end && next.is_linked && index.has_image(next));
+    Ok(next.map(|next| Point { sequence: next.sequence(), position: next.start() }))
+}
+
+fn without_image(archive: &Archive, index: &Index, sequence: u64) -> CdcError {
+    if index.get(sequence).is_some_and(|generation: &Archived| generation.recorded.is_none()) {
+        let cause = format!(
+            "generation {sequence} is in format 1, which has pages only where it has a base"
+        );
+        return CdcError::unsupported(
+            archive.path(),
+            cause,
+            "replicate the archive up to that position instead",
+        );
+    }
+    let cause = format!(
+        "the pages of generation {sequence} were not all stored before the backup ended or the next checkpoint came"
+    );
+    CdcError::new(ErrorKind::Gap, archive.path(), cause, Remedy::ListArchive)
+}

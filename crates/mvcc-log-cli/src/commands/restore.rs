@@ -1,0 +1,99 @@
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use anyhow::Result;
+use clap::{ArgGroup, Args};
+use mvcc_log_archive::{RestoreOptions, RestoreTo, restore};
+use mvcc_log_cdc::Position;
+
+use crate::args::{KeyArgs, refuse_url};
+use crate::exit::{Exit, usage};
+use crate::times::{format_time, parse_time};
+use crate::{output, signals};
+
+const EXAMPLES: &str = "\
+Examples:
+  mvcc-log restore s3://bucket/app app.db
+  mvcc-log restore backups/app then.db --at '2026-03-01 14:05'
+  mvcc-log restore backups/app app.db --before \"$position\" --force";
+
+/// Write a database that Turso opens, as it was at any commit in an archive.
+#[derive(Args)]
+#[command(after_help = EXAMPLES, group = ArgGroup::new("point").args(["at", "until", "before"]))]
+pub(crate) struct Restore {
+    /// A folder, or s3://BUCKET/PREFIX with the usual AWS_* variables.
+    archive: PathBuf,
+    /// The database to write. It appears whole or not at all, with its log beside it.
+    out: PathBuf,
+    /// Have no commit later than this: RFC 3339, a local 2026-03-01 14:05, or 10m ago.
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    at: Option<SystemTime>,
+    /// End with the commit that gave this position.
+    #[arg(long, value_name = "POSITION")]
+    until: Option<Position>,
+    /// End just before the commit that gave this position.
+    #[arg(long, value_name = "POSITION")]
+    before: Option<Position>,
+    /// Do nothing if OUT exists.
+    #[arg(long, conflicts_with = "force")]
+    if_missing: bool,
+    /// Replace OUT if it exists, with its log and its WAL.
+    #[arg(long)]
+    force: bool,
+    /// Say which commit would be reached, and write nothing.
+    #[arg(long)]
+    dry_run: bool,
+    /// Print one JSON object.
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    key: KeyArgs,
+}
+
+impl Restore {
+    pub(crate) fn run(self) -> Result<Exit> {
+        refuse_url(&self.out)?;
+        if self.out == *"-" {
+            return Err(usage("OUT has to be a file, so that it can appear whole or not at all"));
+        }
+        if self.if_missing && self.out.metadata().is_ok_and(|file| file.is_file() && file.len() > 0)
+        {
+            output::note(format_args!("{} exists, so nothing was restored", self.out.display()));
+            return Ok(Exit::Done);
+        }
+        let mut options = RestoreOptions::new();
+        let to = self
+            .at
+            .map(RestoreTo::Time)
+            .or(self.until.map(RestoreTo::After))
+            .or(self.before.map(RestoreTo::Before));
+        (options.to, options.overwrite, options.dry_run) =
+            (to.unwrap_or_default(), self.force, self.dry_run);
+        options.reading.reader = self.key.reader()?;
+        signals::stop_gently(&options.reading.stop)?;
+        let report = restore(&self.archive, &self.out, &options)?;
+        if report.is_behind {
+            output::warn(
+                "the archive has later changes, but its backup has not stored all of their pages",
+            );
+        }
+        let (position, time) = (report.position, report.time.map(format_time));
+        if self.json {
+            output::print_json(&serde_json::json!({
+                "commit_ts": position.commit_ts().0,
+                "position": position.to_string(),
+                "time": time,
+                "dry_run": self.dry_run,
+            }))?;
+        } else {
+            output::print_lines([format!(
+                "{} {} to commit {}{}, position {position}",
+                if self.dry_run { "would restore" } else { "restored" },
+                self.out.display(),
+                position.commit_ts(),
+                time.map(|time| format!(" of {time}")).unwrap_or_default(),
+            )])?;
+        }
+        Ok(Exit::Done)
+    }
+}

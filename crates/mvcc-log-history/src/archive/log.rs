@@ -1,0 +1,260 @@
+//! An archived generation's schema, log and commit times.
+
+use std::collections::VecDeque;
+use std::io::{self, Read};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::SystemTime;
+
+use mvcc_log_format::{LogHeader, Position as LogPosition, Salt};
+use mvcc_log_reader::{Frames, Input, Limits, LogEnd, ReadAt, Reader, ReaderOptions};
+
+use super::{Archive, Archived, FrameChunk, In, Index, Part, Time, damaged};
+use crate::schema::SchemaEdit;
+use crate::{HistoryError, Position, SchemaEntry};
+
+/// A reader and the thread that verifies ahead of it are each in a chunk, or between two.
+const KEPT_CHUNKS: usize = 4;
+
+type Log = (PathBuf, Arc<dyn ReadAt>);
+
+impl Archive {
+    /// A generation's log, and a path for messages. That of the newest one grows with each [`refresh`](Self::refresh).
+    pub fn open_log(&self, sequence: u64) -> Result<Log, HistoryError> {
+        self.with_generation(sequence, |_, generation| match &generation.recorded {
+            None if generation.end.is_some() => self.open_part(sequence, Part::Log),
+            None => Ok((self.path().join(Part::Log.name(sequence)), Arc::new(Vec::new()) as _)),
+            Some(_) => {
+                let log = RecordedLog { archive: self.clone(), sequence, chunks: Mutex::default() };
+                Ok((self.path().join(format!("generation {sequence}")), Arc::new(log) as _))
+            }
+        })
+    }
+
+    /// Each generation's log that has frames, in order.
+    pub(crate) fn logs(
+        &self,
+    ) -> Result<impl Iterator<Item = Result<(PathBuf, Input<'static>), HistoryError>>, HistoryError>
+    {
+        let index = self.index()?;
+        let sequences: Vec<_> = index
+            .generations
+            .iter()
+            .filter(|generation| generation.end.is_some())
+            .map(Archived::sequence)
+            .collect();
+        let logs = sequences
+            .into_iter()
+            .map(|sequence| self.open_log(sequence).map(|(path, log)| (path, Input::file(log))));
+        Ok(logs.chain(index.damage().next().map(|damage| Err(self.explain(damage)))))
+    }
+
+    /// The schema that a generation starts from, as a log of one frame.
+    pub fn schema_log(&self, sequence: u64) -> Result<Log, HistoryError> {
+        self.with_generation(sequence, |_, generation| {
+            if let Some((segment, blob)) =
+                generation.recorded.as_ref().map(|recorded| &recorded.schema)
+            {
+                return Ok((
+                    self.path().join(&segment.object.name),
+                    Arc::new(self.read_blob(segment, blob)?) as _,
+                ));
+            }
+            let (path, file) = self.open_part(sequence, Part::Schema)?;
+            let frame = Frames::new(Input::file(file.clone()), Limits::default()).next_frame();
+            match frame.map_err(HistoryError::reading(&path))? {
+                Some(frame) if frame.header.commit_ts == generation.boundary() => Ok((path, file)),
+                _ => Err(damaged(&path, "it does not hold this generation's schema")),
+            }
+        })
+    }
+
+    /// The schema that a generation starts from, and the options that opened it, with the cipher filled in.
+    pub fn schema(
+        &self,
+        sequence: u64,
+        options: &ReaderOptions,
+    ) -> Result<(Arc<[SchemaEntry]>, ReaderOptions), HistoryError> {
+        let (path, log) = self.schema_log(sequence)?;
+        let failed = HistoryError::reading(&path);
+        let mut reader = Reader::new(Input::file(log), options.clone());
+        let frame = reader
+            .next_transaction()
+            .map_err(&failed)?
+            .ok_or_else(|| damaged(&path, "it has no schema"))?;
+        let edits = SchemaEdit::all_in(&frame).map_err(&failed)?.into_iter();
+        let entries = edits
+            .filter_map(|edit| if let SchemaEdit::Put(entry) = edit { Some(entry) } else { None })
+            .collect();
+        if reader.next_transaction().map_err(&failed)?.is_some()
+            || reader.end() != Some(LogEnd::Clean)
+        {
+            return Err(damaged(&path, "it has more than the schema"));
+        }
+        let mut options = options.clone();
+        options.cipher = reader.cipher();
+        Ok((entries, options))
+    }
+
+    /// The ends of a chunk's commits with the times at which they were seen.
+    pub(super) fn times(
+        &self,
+        (segment, chunk): &In<FrameChunk>,
+    ) -> Result<Vec<(u64, Time)>, HistoryError> {
+        let times =
+            chunk.commits.map(|commits| self.read_blob(segment, &commits.times)).transpose()?;
+        Ok(decode_times(&times.unwrap_or_default()).collect())
+    }
+}
+
+/// Appends one entry of [`Commits::times`](super::Commits::times).
+pub fn encode_time(end: u64, time: Time, out: &mut Vec<u8>) {
+    out.extend_from_slice([end, time.0].map(u64::to_le_bytes).as_flattened());
+}
+
+/// Reads [`Commits::times`](super::Commits::times).
+pub fn decode_times(bytes: &[u8]) -> impl Iterator<Item = (u64, Time)> {
+    let pairs = bytes.as_chunks::<8>().0.as_chunks::<2>().0.iter();
+    pairs.map(|&[end, time]| (u64::from_le_bytes(end), Time(u64::from_le_bytes(time))))
+}
+
+impl Index {
+    /// The chunks of a generation's log, the latest first. Those of the generations before follow as far as it has
+    /// their log.
+    pub(super) fn chunks_of<'a>(
+        &'a self,
+        generation: &'a Archived,
+    ) -> impl Iterator<Item = &'a In<FrameChunk>> {
+        let (salt, mut is_complete) = (generation.salt, false);
+        let generations = self.split_at(generation.sequence()).0.iter().chain([generation]).rev();
+        let chunks = generations
+            .map_while(|generation| generation.recorded.as_ref())
+            .flat_map(|recorded| recorded.frames.iter().rev());
+        chunks.take_while(move |(_, chunk)| {
+            let was_complete =
+                std::mem::replace(&mut is_complete, chunk.offset <= LogHeader::LEN as u64);
+            !was_complete && Some(Salt(chunk.salt)) == salt
+        })
+    }
+}
+
+/// A log that is put together from chunks as it is read.
+struct RecordedLog {
+    archive: Archive,
+    sequence: u64,
+    /// The latest chunks that were read, each with its offset and checksum.
+    chunks: Mutex<VecDeque<(u64, u32, Vec<u8>)>>,
+}
+
+impl RecordedLog {
+    fn read(
+        &self,
+        index: &Index,
+        generation: &Archived,
+        buffer: &mut [u8],
+        offset: u64,
+    ) -> Result<usize, HistoryError> {
+        let Some(mut limit) = generation.end.map(|end| end.offset).filter(|&end| offset < end)
+        else {
+            return Ok(0);
+        };
+        let mut chunks = index.chunks_of(generation);
+        let lacking = || {
+            damaged(
+                self.archive.path(),
+                format!("it lacks the start of the log of generation {}", self.sequence),
+            )
+        };
+        if offset < LogHeader::LEN as u64 {
+            let header = chunks.next().ok_or_else(lacking)?.1.header().encode();
+            return Ok((&header[offset as usize..]).read(buffer).unwrap_or(0));
+        }
+        let (segment, chunk) = chunks
+            .find(|(_, chunk)| {
+                limit = if chunk.offset > offset { limit.min(chunk.offset) } else { limit };
+                chunk.offset <= offset
+            })
+            .ok_or_else(lacking)?;
+        let mut kept = self.chunks.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_it =
+            |&(at, sum, _): &(u64, u32, Vec<u8>)| (at, sum) == (chunk.offset, chunk.bytes.checksum);
+        if !kept.iter().any(is_it) {
+            kept.truncate(KEPT_CHUNKS - 1);
+            kept.push_front((
+                chunk.offset,
+                chunk.bytes.checksum,
+                self.archive.read_blob(segment, &chunk.bytes)?,
+            ));
+        }
+        let bytes = kept.iter().find(|kept| is_it(kept)).map_or(&[][..], |(_, _, bytes)| bytes);
+        let bytes = bytes
+            .get((offset - chunk.offset) as usize..)
+            .filter(|bytes| !bytes.is_empty())
+            .ok_or_else(lacking)?;
+        Ok(bytes.take(limit - offset).read(buffer).unwrap_or(0))
+    }
+}
+
+impl ReadAt for RecordedLog {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        let read =
+            |index: &Index, generation: &Archived| self.read(index, generation, buffer, offset);
+        self.archive.with_generation(self.sequence, read).map_err(io::Error::other)
+    }
+
+    fn size(&self) -> io::Result<u64> {
+        let len = |_: &Index, generation: &Archived| Ok(generation.end.map_or(0, |end| end.offset));
+        self.archive.with_generation(self.sequence, len).map_err(io::Error::other)
+    }
+}
+
+/// Looks up when commits were seen, which is quick for one after another.
+pub struct CommitTimes {
+    archive: Archive,
+    /// A chunk's salt and offset, and its times.
+    latest: Option<(Salt, u64, Vec<(u64, Time)>)>,
+}
+
+impl CommitTimes {
+    /// The times in this archive.
+    pub fn new(archive: Archive) -> Self {
+        Self { archive, latest: None }
+    }
+
+    /// When the commit that gave `position` was seen, if the archive has it and says so.
+    pub fn of(&mut self, position: &Position) -> Result<Option<SystemTime>, HistoryError> {
+        let Some(at) = position.log else { return Ok(None) };
+        if self.known(at).is_none() {
+            let index = self.archive.index()?;
+            let reaches =
+                |generation: &&Archived| generation.end.is_some_and(|end| end.offset >= at.offset);
+            let Some(generation) = index.holders(position).find(reaches) else { return Ok(None) };
+            self.latest =
+                self.archive.with_generation(generation.sequence(), |index, generation| {
+                    let ends_later = |(_, chunk): &&In<FrameChunk>| {
+                        chunk.end().is_none_or(|end| end.offset >= at.offset)
+                    };
+                    let chunks = index.chunks_of(generation).take_while(ends_later);
+                    let chunk = chunks.filter(|(_, chunk)| chunk.commits.is_some()).last();
+                    chunk
+                        .map(|chunk| {
+                            Ok((
+                                at.salt,
+                                chunk.1.offset.min(at.offset.saturating_sub(1)),
+                                self.archive.times(chunk)?,
+                            ))
+                        })
+                        .transpose()
+                })?;
+        }
+        Ok(self.known(at).map(SystemTime::from))
+    }
+
+    fn known(&self, at: LogPosition) -> Option<Time> {
+        let (_, _, times) = self
+            .latest
+            .as_ref()
+            .filter(|&&(salt, start, _)| salt == at.salt && start < at.offset)?;
+        times.get(times.partition_point(|&(end, _)| end < at.offset)).map(|&(_, time)| time)
+    }
+}

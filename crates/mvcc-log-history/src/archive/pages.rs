@@ -1,0 +1,306 @@
+//! An archived generation's page image.
+
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use mvcc_log_reader::ReadAt;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{
+    Archive, Archived, Image, In, Index, PageChunk, Part, Segment, damaged, file_checksum,
+};
+use crate::database::PageNumbers;
+use crate::spool::{Spool, copy_all};
+use crate::{DatabaseImage, HistoryError, HistoryOptions, Snapshot};
+
+/// A page's number and hash.
+const ENTRY_LEN: usize = 12;
+
+/// What tells one state of a page from another. It is never 0.
+pub fn page_hash(page: &[u8]) -> u64 {
+    xxh3_64(page).max(1)
+}
+
+/// The hash of each page that an archive has. It shows which pages a missed checkpoint has changed.
+#[derive(Debug, Default)]
+pub struct PageHashes {
+    page_size: usize,
+    /// By number less one; 0 for a page that is not there.
+    hashes: Vec<u64>,
+}
+
+impl PageHashes {
+    /// Whether this is the page that the archive has under this number.
+    pub fn has(&self, number: u32, page: &[u8]) -> bool {
+        page.len() == self.page_size
+            && self.hashes.get(number as usize - 1) == Some(&page_hash(page))
+    }
+
+    /// Notes a page, and appends its entry to a [`PageChunk::list`].
+    pub fn add(&mut self, number: u32, page: &[u8], list: &mut Vec<u8>) -> io::Result<()> {
+        let hash = page_hash(page);
+        list.extend(number.to_le_bytes().into_iter().chain(hash.to_le_bytes()));
+        self.set(number, page.len(), hash)
+    }
+
+    fn set(&mut self, number: u32, page_size: usize, hash: u64) -> io::Result<()> {
+        if std::mem::replace(&mut self.page_size, page_size) != page_size {
+            self.hashes.clear();
+        }
+        if let Some(more) = (number as usize).checked_sub(self.hashes.len()) {
+            self.hashes.try_reserve(more)?;
+            self.hashes.resize(number as usize, 0);
+        }
+        self.hashes[number as usize - 1] = hash;
+        Ok(())
+    }
+
+    /// Forgets the pages beyond the database's end, and returns the first one before it that is not there.
+    pub fn cut_to(&mut self, page_count: u32) -> Option<u32> {
+        self.hashes.truncate(page_count as usize);
+        let present =
+            self.hashes.iter().position(|&hash| hash == 0).unwrap_or(self.hashes.len()) as u32;
+        (present < page_count).then(|| present + 1)
+    }
+
+    /// The length of a page; 0 while there is none.
+    pub fn page_size(&self) -> usize {
+        self.page_size
+    }
+
+    /// The highest page number.
+    pub fn page_count(&self) -> u32 {
+        self.hashes.len() as u32
+    }
+}
+
+impl Index {
+    /// The page chunks from generation `first` on, up to so many of those of `last`.
+    fn page_chunks(
+        &self,
+        first: u64,
+        last: &Archived,
+        own: usize,
+    ) -> impl Iterator<Item = &In<PageChunk>> {
+        let last = last.sequence();
+        let generations = self
+            .split_at(first)
+            .1
+            .iter()
+            .take_while(move |generation| generation.sequence() <= last);
+        generations.filter_map(|generation| generation.recorded.as_ref()).flat_map(
+            move |recorded| {
+                recorded.pages.iter().take(if recorded.begin.sequence == last {
+                    own
+                } else {
+                    usize::MAX
+                })
+            },
+        )
+    }
+}
+
+impl Archive {
+    /// The pages that the newest generation has so far, from the base that generation `base` opens.
+    pub fn page_hashes(&self, base: u64, newest: u64) -> Result<PageHashes, HistoryError> {
+        self.with_generation(newest, |index, generation| {
+            let mut hashes = PageHashes::default();
+            for (segment, chunk) in index.page_chunks(base, generation, usize::MAX) {
+                for (number, hash) in self.entries(segment, chunk)? {
+                    hashes
+                        .set(number, chunk.page_size as usize, hash)
+                        .map_err(HistoryError::io(self.path()))?;
+                }
+            }
+            Ok(hashes)
+        })
+    }
+
+    fn entries(
+        &self,
+        segment: &Segment,
+        chunk: &PageChunk,
+    ) -> Result<Vec<(u32, u64)>, HistoryError> {
+        let list = self.read_list(segment, chunk)?;
+        let entries: Vec<_> = (list.as_chunks::<ENTRY_LEN>().0.iter())
+            .map(|&[a, b, c, d, hash @ ..]| {
+                (u32::from_le_bytes([a, b, c, d]), u64::from_le_bytes(hash))
+            })
+            .collect();
+        let fits = entries.len() as u64 * u64::from(chunk.page_size) == u64::from(chunk.bytes.len);
+        if !fits
+            || !(512..=65_536).contains(&chunk.page_size)
+            || entries.iter().any(|&(number, _)| number == 0)
+        {
+            return Err(damaged(
+                &self.path().join(&segment.object.name),
+                "a list does not fit its pages",
+            ));
+        }
+        Ok(entries)
+    }
+
+    /// Gives a chunk's pages to `write` in runs of consecutive numbers, each page checked against its hash.
+    fn read_pages(
+        &self,
+        (segment, chunk): &In<PageChunk>,
+        mut write: impl FnMut(u32, &[u8]) -> Result<(), HistoryError>,
+    ) -> Result<(), HistoryError> {
+        let (entries, bytes) =
+            (self.entries(segment, chunk)?, self.read_blob(segment, &chunk.bytes)?);
+        let page_size = chunk.page_size as usize;
+        if let Some(((number, _), _)) = entries
+            .iter()
+            .zip(bytes.chunks_exact(page_size))
+            .find(|((_, hash), page)| page_hash(page) != *hash)
+        {
+            return Err(damaged(
+                &self.path().join(&segment.object.name),
+                format!("page {number} does not have its hash"),
+            ));
+        }
+        let mut rest = &bytes[..];
+        for run in entries.chunk_by(|before, after| before.0.checked_add(1) == Some(after.0)) {
+            let pages;
+            (pages, rest) = rest.split_at(run.len() * page_size);
+            write(run[0].0, pages)?;
+        }
+        Ok(())
+    }
+
+    /// Writes the database file that a generation builds on into the empty file `out`, checking all that it reads.
+    pub fn write_image(
+        &self,
+        sequence: u64,
+        out: &File,
+        failed: &dyn Fn(io::Error) -> HistoryError,
+    ) -> Result<(), HistoryError> {
+        // Merging keeps page chunks as they are, so after an interruption those that are done can be skipped.
+        let (mut done, mut written) = (0, PageNumbers::default());
+        self.with_generation(sequence, |index, generation| {
+            let Some(recorded) = &generation.recorded else {
+                return copy_all(&*self.open_base(generation)?.1, &mut &*out).map_err(failed);
+            };
+            let lacking = |what: String| {
+                damaged(self.path(), format!("it lacks {what} of generation {sequence}"))
+            };
+            let (Image { page_size, page_count, base }, own) = recorded
+                .image
+                .filter(|_| index.has_image(generation))
+                .ok_or_else(|| lacking("the pages".into()))?;
+            let chunks = || {
+                index
+                    .page_chunks(base, generation, own)
+                    .filter(|(_, chunk)| chunk.page_size == page_size)
+            };
+            let image_len = u64::from(page_count) * u64::from(page_size);
+            if image_len > chunks().map(|(_, chunk)| u64::from(chunk.bytes.len)).sum() {
+                return Err(lacking("some pages".into()));
+            }
+            for chunk in chunks().skip(done) {
+                self.read_pages(chunk, |first, pages| {
+                    let offset = u64::from(first - 1) * u64::from(page_size);
+                    let pages =
+                        &pages[..image_len.saturating_sub(offset).min(pages.len() as u64) as usize];
+                    (0..pages.len() as u32 / page_size).for_each(|index| {
+                        written.insert(first + index);
+                    });
+                    let mut out = out;
+                    out.seek(SeekFrom::Start(offset.min(image_len)))
+                        .and_then(|_| out.write_all(pages))
+                        .map_err(failed)
+                })?;
+                done += 1;
+            }
+            (1..=page_count)
+                .find(|&number| !written.contains(number))
+                .map_or(Ok(()), |number| Err(lacking(format!("page {number}"))))
+        })
+    }
+
+    /// A base of format 1, checked against its manifest.
+    fn open_base(&self, generation: &Archived) -> Result<(PathBuf, Arc<dyn ReadAt>), HistoryError> {
+        let (path, file) = self.open_part(generation.sequence(), Part::Base)?;
+        if Some(file_checksum(&file).map_err(HistoryError::io(&path))?)
+            != generation.manifest.base_checksum
+        {
+            return Err(damaged(&path, "its checksum does not match the manifest's"));
+        }
+        Ok((path, file))
+    }
+
+    /// The database file that a generation builds on, checked, and a path for messages.
+    pub fn open_image(&self, sequence: u64) -> Result<(PathBuf, Arc<dyn ReadAt>), HistoryError> {
+        let stored = self.with_generation(sequence, |_, generation| {
+            generation.recorded.is_none().then(|| self.open_base(generation)).transpose()
+        })?;
+        if let Some(stored) = stored {
+            return Ok(stored);
+        }
+        Ok((
+            self.path().join(format!("generation {sequence}")),
+            Arc::new(self.copy_image(sequence)?),
+        ))
+    }
+
+    /// The same in a temporary file that has no name.
+    pub fn copy_image(&self, sequence: u64) -> Result<File, HistoryError> {
+        let mut copy = tempfile::tempfile().map_err(Spool::failed)?;
+        self.write_image(sequence, &copy, &Spool::failed)?;
+        copy.rewind().map_err(Spool::failed).map(|()| copy)
+    }
+
+    /// The contents that a generation starts from.
+    pub fn snapshot(
+        &self,
+        sequence: u64,
+        options: &HistoryOptions,
+    ) -> Result<Snapshot, HistoryError> {
+        let (path, file) = self.open_image(sequence)?;
+        let image = DatabaseImage::new(&path, file, None, options)?;
+        let base = image.base()?;
+        if self
+            .index()?
+            .get(sequence)
+            .is_some_and(|generation| generation.boundary() != base.boundary)
+        {
+            return Err(damaged(&path, "its pages have another boundary than the generation"));
+        }
+        Ok(Snapshot { image, base, is_whole: true })
+    }
+
+    /// Checks the generations from `first` to `last` against their checksums, which needs no key. A log of format 1
+    /// has none but those of its frames, which reading them checks.
+    pub fn check_objects(&self, first: u64, last: u64) -> Result<(), HistoryError> {
+        let index = self.index()?;
+        for sequence in index
+            .split_at(first)
+            .1
+            .iter()
+            .map(Archived::sequence)
+            .take_while(|&sequence| sequence <= last)
+        {
+            self.schema_log(sequence)?;
+            self.with_generation(sequence, |_, generation| match &generation.recorded {
+                None if generation.manifest.base_checksum.is_some() => {
+                    self.open_base(generation).map(drop)
+                }
+                None => Ok(()),
+                Some(recorded) => {
+                    recorded
+                        .pages
+                        .iter()
+                        .try_for_each(|chunk| self.read_pages(chunk, |_, _| Ok(())))?;
+                    recorded.frames.iter().try_for_each(|chunk| {
+                        self.times(chunk)
+                            .and_then(|_| self.read_stored(&chunk.0, &chunk.1.bytes))
+                            .map(drop)
+                    })
+                }
+            })?;
+        }
+        Ok(())
+    }
+}

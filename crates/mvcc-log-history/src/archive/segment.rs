@@ -1,0 +1,219 @@
+//! A segment: one object of format 2. It has blobs, then the lists of its pages, then its contents, then a footer.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use mvcc_log_format::checksum;
+use mvcc_log_reader::ReadAt;
+use serde::{Deserialize, Serialize};
+
+use super::record::{Blob, Record};
+use crate::spool::Spool;
+
+const FORMAT: u32 = 2;
+/// After the stored length, the length and the CRC32C of the contents, each 32 bits and little-endian.
+const MAGIC: [u8; 8] = *b"MVCCSEG\n";
+const FOOTER_LEN: usize = 12 + MAGIC.len();
+/// What one blob may come to, and so the most that decompression allocates.
+pub(super) const MAX_BLOB_LEN: usize = 64 << 20;
+/// Frames and pages are cut into blobs of about this length.
+pub const CHUNK_LEN: usize = 1 << 20;
+/// A longer segment is built in a temporary file.
+const MEMORY_LEN: usize = 8 << 20;
+const COMPRESSION_LEVEL: i32 = 1;
+
+/// The numbers of the segments that an object stands for. A writer stores one at a time, and merges them later.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Numbers {
+    /// The first, counted from 1.
+    pub first: u64,
+    /// The last.
+    pub last: u64,
+}
+
+impl Numbers {
+    /// The object's name.
+    pub fn name(self) -> String {
+        format!("{:012}-{:012}.segment", self.first, self.last)
+    }
+
+    /// `None` for a name that is no segment's.
+    pub fn parse(name: &str) -> Option<Self> {
+        let (first, last) = name.strip_suffix(".segment")?.split_once('-')?;
+        let numbers = Self { first: first.parse().ok()?, last: last.parse().ok()? };
+        ((1..=numbers.last).contains(&numbers.first)
+            && numbers.last < u64::MAX
+            && numbers.name() == name)
+            .then_some(numbers)
+    }
+}
+
+/// What a segment holds. It is stored as compressed JSON.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Contents {
+    format: u32,
+    /// A random number that all segments of one archive share.
+    pub archive: u64,
+    /// As in its name.
+    pub numbers: Numbers,
+    /// Where the lists of pages start. They stand together, so that a writer can fetch them without the pages.
+    pub lists_at: u64,
+    /// The records.
+    pub records: Vec<Record>,
+}
+
+/// Why stored bytes cannot be had.
+#[derive(Debug)]
+pub(super) enum Unreadable {
+    Io(io::Error),
+    Damaged(String),
+}
+
+impl From<io::Error> for Unreadable {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
+}
+
+fn damaged<T>(cause: impl Into<String>) -> Result<T, Unreadable> {
+    Err(Unreadable::Damaged(cause.into()))
+}
+
+impl Contents {
+    pub(super) fn read(
+        object: &dyn ReadAt,
+        len: u64,
+        numbers: Numbers,
+    ) -> Result<Self, Unreadable> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u32,
+        }
+        let mut footer = [0; FOOTER_LEN];
+        let Some(footer_at) = len.checked_sub(FOOTER_LEN as u64) else {
+            return damaged("it is cut short");
+        };
+        object.read_fully_at(&mut footer, footer_at)?;
+        let [stored_len, raw_len, sum] =
+            [0, 1, 2].map(|index| u32::from_le_bytes(footer.as_chunks().0[index]));
+        let Some(at) =
+            footer_at.checked_sub(stored_len.into()).filter(|_| footer.ends_with(&MAGIC))
+        else {
+            return damaged("it does not end as a segment does");
+        };
+        let blob = Blob { at, stored_len, len: raw_len, checksum: sum, is_compressed: true };
+        let json = unpack(&blob, read_stored(object, &blob, 0)?)?;
+        match (serde_json::from_slice::<Self>(&json), serde_json::from_slice(&json)) {
+            (_, Ok(Versioned { format })) if format != FORMAT => {
+                damaged(format!("it has format {format}, which needs a newer mvcc-log"))
+            }
+            (Ok(contents), _) if contents.numbers == numbers => Ok(contents),
+            (Ok(contents), _) => {
+                damaged(format!("it is {} under another name", contents.numbers.name()))
+            }
+            (Err(error), _) => damaged(error.to_string()),
+        }
+    }
+}
+
+/// A blob's stored bytes, checked. Its place counts from `origin`.
+pub(super) fn read_stored(
+    object: &dyn ReadAt,
+    blob: &Blob,
+    origin: u64,
+) -> Result<Vec<u8>, Unreadable> {
+    let at = origin.saturating_add(blob.at);
+    if blob.len.max(blob.stored_len) as usize > MAX_BLOB_LEN {
+        return damaged(format!("a part at offset {at} is over the limit of {MAX_BLOB_LEN} bytes"));
+    }
+    if at.saturating_add(blob.stored_len.into()) > object.size()? {
+        return damaged("it is cut short");
+    }
+    let mut stored = vec![0; blob.stored_len as usize];
+    object.read_fully_at(&mut stored, at)?;
+    if checksum(0, &stored) != blob.checksum {
+        return damaged(format!("the checksum of the part at offset {at} does not match"));
+    }
+    Ok(stored)
+}
+
+pub(super) fn unpack(blob: &Blob, stored: Vec<u8>) -> Result<Vec<u8>, Unreadable> {
+    let bytes = if blob.is_compressed {
+        zstd::bulk::decompress(&stored, blob.len as usize)
+    } else {
+        Ok(stored)
+    };
+    match bytes {
+        Ok(bytes) if bytes.len() == blob.len as usize => Ok(bytes),
+        _ => damaged(format!("the part at offset {} does not come to its stated length", blob.at)),
+    }
+}
+
+/// Puts one segment together after another.
+pub struct SegmentBuilder {
+    blobs: Spool,
+    lists: Vec<u8>,
+    /// The records so far.
+    pub records: Vec<Record>,
+    compressor: zstd::bulk::Compressor<'static>,
+}
+
+impl SegmentBuilder {
+    /// An empty segment.
+    pub fn new() -> io::Result<Self> {
+        let compressor = zstd::bulk::Compressor::new(COMPRESSION_LEVEL)?;
+        Ok(Self {
+            blobs: Spool::new(MEMORY_LEN),
+            lists: Vec::new(),
+            records: Vec::new(),
+            compressor,
+        })
+    }
+
+    /// The bytes stored so far.
+    pub fn stored_len(&self) -> u64 {
+        self.blobs.len()
+    }
+
+    /// Adds a blob.
+    pub fn add(&mut self, bytes: &[u8], is_compressed: bool) -> io::Result<Blob> {
+        let compressed = is_compressed.then(|| self.compressor.compress(bytes)).transpose()?;
+        let stored = compressed.as_deref().unwrap_or(bytes);
+        if bytes.len().max(stored.len()) > MAX_BLOB_LEN {
+            return Err(io::Error::other(format!(
+                "a schema or a segment's contents is over the limit of {MAX_BLOB_LEN} bytes"
+            )));
+        }
+        let (stored_len, len) = (stored.len() as u32, bytes.len() as u32);
+        self.add_stored(
+            &Blob { at: 0, stored_len, len, checksum: checksum(0, stored), is_compressed },
+            stored,
+        )
+    }
+
+    /// Adds a blob of another segment as it is stored there.
+    pub fn add_stored(&mut self, blob: &Blob, stored: &[u8]) -> io::Result<Blob> {
+        let at = self.blobs.len();
+        self.blobs.write_all(stored).map(|()| Blob { at, ..*blob })
+    }
+
+    /// Adds the list of some pages.
+    pub fn add_list(&mut self, list: &[u8]) -> Blob {
+        let (at, len) = (self.lists.len() as u64, list.len() as u32);
+        self.lists.extend_from_slice(list);
+        Blob { at, stored_len: len, len, checksum: checksum(0, list), is_compressed: false }
+    }
+
+    /// Returns the object's bytes, and starts another segment.
+    pub fn finish(&mut self, archive: u64, numbers: Numbers) -> io::Result<Arc<dyn ReadAt>> {
+        let (lists_at, records) = (self.blobs.len(), std::mem::take(&mut self.records));
+        self.blobs.write_all(&std::mem::take(&mut self.lists))?;
+        let contents = Contents { format: FORMAT, archive, numbers, lists_at, records };
+        let blob = self.add(&serde_json::to_vec(&contents)?, true)?;
+        self.blobs.write_all(
+            [blob.stored_len, blob.len, blob.checksum].map(u32::to_le_bytes).as_flattened(),
+        )?;
+        self.blobs.write_all(&MAGIC)?;
+        std::mem::replace(&mut self.blobs, Spool::new(MEMORY_LEN)).finish()
+    }
+}

@@ -1,0 +1,148 @@
+//! Why a request failed, in words that hold no secret, and whether trying again may help.
+
+use std::error::Error;
+use std::io::{self, ErrorKind};
+use std::{fmt, iter};
+
+use object_store::client::{HttpError, HttpErrorKind};
+use reqwest::StatusCode;
+use reqwest::header::HeaderMap;
+
+#[derive(Debug)]
+pub(super) struct Failure {
+    /// Its host and port.
+    pub(super) server: String,
+    pub(super) cause: Cause,
+}
+
+#[derive(Debug)]
+pub(super) enum Cause {
+    Silent,
+    Unreachable(String),
+    Untrusted(String),
+    TooLong,
+    Refused { status: StatusCode, code: String, region: Option<String> },
+}
+
+impl Cause {
+    /// Takes only S3's error code from the body. The rest may echo the request's credentials.
+    pub(super) fn refused(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Self {
+        let word = |text: &str| -> String {
+            let is_plain = |letter: &char| letter.is_ascii_alphanumeric() || ".-".contains(*letter);
+            text.chars().take_while(is_plain).take(64).collect()
+        };
+        let body = String::from_utf8_lossy(body);
+        let code = body.split_once("<Code>").map(|(_, rest)| word(rest)).unwrap_or_default();
+        let region = headers.get("x-amz-bucket-region").and_then(|region| region.to_str().ok());
+        Self::Refused { status, code, region: region.map(word) }
+    }
+}
+
+impl From<HttpError> for Cause {
+    fn from(error: HttpError) -> Self {
+        let root = causes(&error).last().unwrap_or(&error);
+        match root.downcast_ref() {
+            Some(rustls::Error::InvalidCertificate(_) | rustls::Error::InvalidMessage(_)) => {
+                Self::Untrusted(root.to_string())
+            }
+            _ if error.kind() == HttpErrorKind::Timeout => Self::Silent,
+            _ => Self::Unreachable(root.to_string()),
+        }
+    }
+}
+
+impl Failure {
+    pub(super) fn within(error: &object_store::Error) -> Option<&Self> {
+        causes(error).find_map(|cause| cause.downcast_ref())
+    }
+
+    pub(super) fn is_past_the_end(&self) -> bool {
+        matches!(self.cause, Cause::Refused { status: StatusCode::RANGE_NOT_SATISFIABLE, .. })
+    }
+
+    /// The kind, and what a refusal means.
+    fn meaning(&self) -> (ErrorKind, &'static str) {
+        let (status, code) = match &self.cause {
+            Cause::Silent => return (ErrorKind::TimedOut, ""),
+            Cause::Unreachable(_) => return (ErrorKind::ConnectionRefused, ""),
+            Cause::Untrusted(_) | Cause::TooLong => return (ErrorKind::InvalidData, ""),
+            Cause::Refused { status, code, .. } => (status.as_u16(), code.as_str()),
+        };
+        match (status, code) {
+            // Only the server's own word counts as an absence. A wrong address gives 404 too.
+            (404, "NoSuchKey") => (ErrorKind::NotFound, "there is no such object"),
+            (_, "NoSuchBucket") => (ErrorKind::InvalidInput, "the bucket does not exist"),
+            (304 | 412, _) => (ErrorKind::AlreadyExists, "the object exists already"),
+            (301 | 307, _) | (_, "AuthorizationHeaderMalformed") => {
+                (ErrorKind::InvalidInput, "AWS_REGION must name the bucket's region")
+            }
+            (_, "RequestTimeTooSkewed") => {
+                (ErrorKind::PermissionDenied, "this machine's clock is wrong")
+            }
+            (401 | 403, _) | (_, "ExpiredToken" | "InvalidToken") => {
+                (ErrorKind::PermissionDenied, "the credentials are wrong, or do not allow this")
+            }
+            (501, _) => (ErrorKind::Unsupported, "the server may lack conditional writes"),
+            // 409 is a rival write under way, which may yet fail.
+            (408 | 409 | 429 | 500.., _) | (_, "RequestTimeout" | "NoSuchUpload") => {
+                (ErrorKind::TimedOut, "the server cannot do it now")
+            }
+            _ => (ErrorKind::Other, "the request was refused"),
+        }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let server = &self.server;
+        match &self.cause {
+            Cause::Silent => write!(f, "{server} did not answer in time"),
+            Cause::Unreachable(cause) => write!(f, "cannot reach {server}: {cause}"),
+            Cause::Untrusted(cause) => write!(f, "TLS with {server} failed: {cause}"),
+            Cause::TooLong => write!(f, "{server} sent far more than was asked for"),
+            Cause::Refused { status, code, region } => {
+                write!(f, "{} ({server} answered {status}", self.meaning().1)?;
+                if !code.is_empty() {
+                    write!(f, ", {code}")?;
+                }
+                if let Some(region) = region {
+                    write!(f, ", region {region}")?;
+                }
+                f.write_str(")")
+            }
+        }
+    }
+}
+
+impl Error for Failure {}
+
+/// object_store repeats any request that fails with the kind `Request`, and none with `Unknown`.
+impl From<Failure> for HttpError {
+    fn from(failure: Failure) -> Self {
+        let may_pass =
+            matches!(failure.meaning().0, ErrorKind::TimedOut | ErrorKind::ConnectionRefused);
+        Self::new(if may_pass { HttpErrorKind::Request } else { HttpErrorKind::Unknown }, failure)
+    }
+}
+
+pub(super) fn to_io(error: &object_store::Error, has_keys: bool) -> io::Error {
+    let Some(failure) = Failure::within(error) else {
+        return io::Error::other(format!("the S3 request failed: {error}"));
+    };
+    let hint = match failure.meaning().0 {
+        ErrorKind::NotFound | ErrorKind::AlreadyExists => "",
+        _ if has_keys => "",
+        _ => {
+            ". AWS_ACCESS_KEY_ID is not set, so this machine's role was asked for; profiles are not read"
+        }
+    };
+    io::Error::new(failure.meaning().0, format!("{failure}{hint}"))
+}
+
+/// An error and all that led to it. `io::Error::source` would skip the error that it wraps.
+fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
+        Some(error) => error.get_ref().map(|inner| inner as _),
+        None => error.source(),
+    })
+}
