@@ -67,12 +67,22 @@ pub(crate) fn prune_archive(
         .and_then(|recorded| recorded.begin.opens_base)
         .filter(|_| !removed.is_empty())
         .or(index.pruned_to);
+    // A kill can leave a segment beside its pruned form. A single segment, though, may be about to be merged away.
+    let first_segment = index.segments.first().map(|first| first.contents.numbers);
+    let has_pruned_form = |old: Numbers| {
+        first_segment.is_some_and(|new| {
+            old.first < new.first
+                && old.last == new.last
+                && (new.last - new.first + 1) % crate::merge::FAN_IN > 1
+        })
+    };
     let is_pruned = |name: &str| {
         let is_old_part = Part::ALL.iter().any(|part| {
             part.sequence_in(name)
                 .is_some_and(|sequence| start.is_some() || sequence < first.sequence())
         });
         is_old_part
+            || Numbers::parse(name).is_some_and(has_pruned_form)
             || Numbers::parse(name)
                 .map(|numbers| numbers.last)
                 .or(start_in(name))

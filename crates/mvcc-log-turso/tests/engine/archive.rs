@@ -3,8 +3,8 @@
 use std::fs;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use mvcc_log_cdc::archive::{ArchiveFolder, Part};
-use mvcc_log_cdc::{ChangeStream, ErrorKind, OnGap, Source, Start, Step};
+use mvcc_log_archive::{RestoreOptions, RestoreTo, restore};
+use mvcc_log_cdc::{ChangeStream, ErrorKind, OnGap, Position, Source, Start, Step};
 use mvcc_log_testkit::wait;
 use mvcc_log_turso::{Cipher, Error};
 
@@ -32,6 +32,14 @@ fn a_consumer_resumes_from_every_position_with_no_snapshot() {
     assert_eq!((site.manifests().len(), site.breaks()), (14, 0));
 }
 
+/// What the stock engine finds in a restore.
+fn stored_ids_at(site: &Site, position: Position) -> Vec<i64> {
+    let (restored, mut options) = (Site::new(), RestoreOptions::new());
+    options.to = RestoreTo::After(position);
+    assert!(restore(&site.archive, &restored.database, &options).unwrap().time.is_some());
+    stored_ids(&restored.stock())
+}
+
 #[test]
 fn any_position_can_be_restored_to() {
     let site = Site::new();
@@ -43,6 +51,9 @@ fn any_position_can_be_restored_to() {
     );
     let alone = Source::open(&site.archive).unwrap();
     for (position, had) in site.history(Start::Log).unwrap().positions {
+        if had < 19 {
+            assert_eq!(stored_ids_at(&site, position), ids(1..=had as i64));
+        }
         for start in [Start::Snapshot, Start::LatestSnapshot] {
             let mut options = site.starting(start);
             options.until = Some(position);
@@ -228,20 +239,20 @@ fn the_log_is_kept_while_archiving_fails() {
     assert_eq!((site.history(Start::Log).unwrap().ids, site.breaks()), (ids(1..=6), 0));
 }
 
-/// A folder under a part's name makes just that step fail, some of them after the checkpoint has committed.
+/// A checkpoint stores three segments: its frames, its pages, and the new salt. A folder under the name of one makes
+/// just that step fail, the later two after the checkpoint has committed.
 #[test]
 fn each_step_of_archiving_can_fail_and_be_made_up_for() {
-    for (sequence, part) in
-        [(1, Part::Log), (2, Part::Base), (2, Part::Schema), (2, Part::Manifest)]
-    {
+    for part in 1..=3 {
         for reopen in [false, true] {
             let site = Site::new();
             let mut connection = site.connect_rebasing(Some(0));
-            let obstacle = ArchiveFolder::at(&site.archive).file(sequence, part);
+            let obstacle =
+                site.archive.join(format!("{0:012}-{0:012}.segment", site.segments().len() + part));
             fs::create_dir(&obstacle).unwrap();
             connection.execute(CREATE).unwrap();
             insert(&connection, 1..=1);
-            assert_eq!(connection.execute(CHECKPOINT).is_err(), part == Part::Log);
+            assert_eq!(connection.execute(CHECKPOINT).is_err(), part < 3);
             insert(&connection, 2..=2);
             assert!(connection.execute(CHECKPOINT).is_err(), "{part:?}");
             insert(&connection, 3..=3);

@@ -1,7 +1,7 @@
 use std::fs;
 
 use mvcc_log_archive::{PruneOptions, prune};
-use mvcc_log_cdc::archive::{ArchiveFolder, Part};
+use mvcc_log_cdc::archive::ArchiveFolder;
 use mvcc_log_cdc::{ErrorKind, Start};
 
 use crate::support::*;
@@ -37,13 +37,19 @@ fn a_base_is_taken_once_the_logs_reach_its_size_even_across_restarts() {
         site.connect().execute(row).unwrap();
     }
     let folder = ArchiveFolder::at(&site.archive);
-    let len = |sequence, part| folder.file(sequence, part).metadata().unwrap().len();
+    let manifests = site.manifests();
+    let manifest = |sequence: u64| &manifests[sequence as usize - 1];
+    let logged_in = |sequence| manifest(sequence).seal.unwrap().offset - 56;
     let bases = bases(&site);
     assert!(bases.len() > 2);
     for pair in bases.windows(2) {
-        let logged: u64 = (pair[0]..pair[1]).map(|sequence| len(sequence, Part::Log)).sum();
-        let before_last = logged - len(pair[1] - 1, Part::Log);
-        assert!((before_last + 1..=logged).contains(&len(pair[0], Part::Base)));
+        let logged: u64 = (pair[0]..pair[1]).map(logged_in).sum();
+        let before_last = logged - logged_in(pair[1] - 1);
+        assert!(
+            (before_last + 1..=logged).contains(
+                &folder.open_base(manifest(pair[0])).unwrap().1.metadata().unwrap().len()
+            )
+        );
     }
 }
 
@@ -61,7 +67,8 @@ fn pruning_keeps_what_it_is_asked_to_and_the_rest_is_restorable() {
     assert_eq!(site.manifests().len(), 11);
     options.dry_run = false;
     assert_eq!(prune(&site.archive, &options).unwrap(), planned);
-    assert_eq!(folder_len(&site), size - planned.bytes);
+    // What a merged segment spends on its contents is not counted.
+    assert!((size - 2 * planned.bytes..=size - planned.bytes).contains(&folder_len(&site)));
     assert_eq!(site.history(Start::After(positions[1].0)).unwrap_err().kind(), ErrorKind::Gap);
 
     (options.keep, options.before) = (0, Some(positions[1].0));
@@ -82,27 +89,35 @@ fn pruning_keeps_what_it_is_asked_to_and_the_rest_is_restorable() {
 #[test]
 fn what_a_killed_prune_leaves_is_restorable_and_is_cleared_by_the_next() {
     let site = filled();
-    let (folder, newest) = (ArchiveFolder::at(&site.archive), *bases(&site).last().unwrap());
-    for sequence in 1..newest {
-        fs::remove_file(folder.file(sequence, Part::Manifest)).unwrap();
+    let before: Vec<_> =
+        site.segments().into_iter().map(|path| (fs::read(&path).unwrap(), path)).collect();
+    prune(&site.archive, &PruneOptions::new()).unwrap();
+    let (manifests, size) = (site.manifests(), folder_len(&site));
+    for (bytes, path) in before.iter().rev() {
+        fs::write(path, bytes).unwrap();
+        assert_eq!(site.manifests(), manifests);
         assert_eq!(site.history(Start::Snapshot).unwrap().ids, ids(1..=31));
     }
+    assert!(folder_len(&site) > size);
     assert!(prune(&site.archive, &PruneOptions::new()).unwrap().bytes > 0);
-    for &part in Part::ALL {
-        assert!(folder.sequences_with(part).unwrap().iter().all(|&sequence| sequence >= newest));
-    }
+    assert_eq!(folder_len(&site), size);
 }
 
 #[test]
 fn nothing_is_pruned_in_favour_of_a_damaged_base() {
-    for part in [Part::Base, Part::Schema] {
-        let site = filled();
-        let path = ArchiveFolder::at(&site.archive).file(*bases(&site).last().unwrap(), part);
-        let mut bytes = fs::read(&path).unwrap();
-        bytes[200] ^= 1;
+    let site = Site::new();
+    let connection = site.connect_rebasing(Some(0));
+    connection.execute(CREATE).unwrap();
+    insert_with_checkpoints(&connection, 1..=6);
+    // The last segment has only the new salt.
+    let path = site.segments().into_iter().nth_back(1).unwrap();
+    let sound = fs::read(&path).unwrap();
+    for at in (0..sound.len()).step_by(97) {
+        let mut bytes = sound.clone();
+        bytes[at] ^= 1;
         fs::write(&path, bytes).unwrap();
         let size = folder_len(&site);
-        assert!(prune(&site.archive, &PruneOptions::new()).is_err());
+        assert!(prune(&site.archive, &PruneOptions::new()).is_err(), "byte {at}");
         assert_eq!(folder_len(&site), size);
     }
 }

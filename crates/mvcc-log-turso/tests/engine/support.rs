@@ -142,6 +142,15 @@ impl Site {
         manifests
     }
 
+    /// The archive's segments, in order of name.
+    pub(crate) fn segments(&self) -> Vec<PathBuf> {
+        let mut files: Vec<_> =
+            std::fs::read_dir(&self.archive).unwrap().map(|file| file.unwrap().path()).collect();
+        files.retain(|file| file.extension().is_some_and(|extension| extension == "segment"));
+        files.sort();
+        files
+    }
+
     pub(crate) fn breaks(&self) -> usize {
         self.manifests().windows(2).filter(|pair| !pair[1].continues(&pair[0])).count()
     }
