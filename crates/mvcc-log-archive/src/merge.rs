@@ -19,7 +19,13 @@ const FINAL_LEN: u64 = 64 << 20;
 pub(crate) fn merge_due(archive: &Archive, go_on: impl Fn() -> bool) -> Result<(), ArchiveError> {
     let index = archive.refresh()?;
     for group in groups(&index).into_iter().take_while(|_| go_on()) {
-        let inputs: Vec<String> = group.iter().map(|segment| segment.object.name.clone()).collect();
+        let mut inputs: Vec<String> =
+            group.iter().map(|segment| segment.object.name.clone()).collect();
+        // A prune to a base that the last one opens would keep that, and remove the merged one.
+        if matches!(group[group.len() - 1].contents.records.first(), Some(Record::Begin(begin)) if begin.opens_base.is_some())
+        {
+            inputs.pop();
+        }
         // Whoever else has made it removes its inputs.
         if merge(archive, &index, group)? {
             archive.store().delete(&inputs).map_err(ArchiveError::io(archive.path()))?;

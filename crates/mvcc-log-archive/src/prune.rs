@@ -67,14 +67,10 @@ pub(crate) fn prune_archive(
         .and_then(|recorded| recorded.begin.opens_base)
         .filter(|_| !removed.is_empty())
         .or(index.pruned_to);
-    // A kill can leave a segment beside its pruned form. A single segment, though, may be about to be merged away.
+    // A kill can leave a segment beside its pruned form.
     let first_segment = index.segments.first().map(|first| first.contents.numbers);
     let has_pruned_form = |old: Numbers| {
-        first_segment.is_some_and(|new| {
-            old.first < new.first
-                && old.last == new.last
-                && (new.last - new.first + 1) % crate::merge::FAN_IN > 1
-        })
+        first_segment.is_some_and(|new| old.first < new.first && old.last == new.last)
     };
     let is_pruned = |name: &str| {
         let is_old_part = Part::ALL.iter().any(|part| {
@@ -138,9 +134,8 @@ fn remove(archive: &Archive, start: Option<u64>, names: &[String]) -> Result<(),
         return Ok(());
     };
     match merge(archive, &index, std::slice::from_ref(straddling)) {
-        Ok(true) => store.delete(std::slice::from_ref(&straddling.object.name)).map_err(failed),
-        // The writer is merging it.
-        Ok(false) => Ok(()),
+        Ok(_) => store.delete(std::slice::from_ref(&straddling.object.name)).map_err(failed),
+        // The writer has just merged it, and the next prune finds that.
         Err(ArchiveError::Source(error)) if is_missing(&error) => Ok(()),
         Err(error) => Err(error),
     }
