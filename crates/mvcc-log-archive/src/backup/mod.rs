@@ -292,6 +292,9 @@ fn answer(session: &mut Session<'_>, held: Held) -> Result<(), ArchiveError> {
         return Ok(());
     }
     let caught_up = session.catch_up(Duration::ZERO);
+    if matches!(held.moment, Moment::WalStart) && held.file.is_some() {
+        session.expect_wal();
+    }
     let cuts_log = matches!(held.moment, Moment::Cut) && session.files.first().is_some_and(is_file);
     let outcome = if cuts_log {
         caught_up.and_then(|()| session.add_pages(1)).and_then(|_| session.save())

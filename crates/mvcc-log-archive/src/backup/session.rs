@@ -194,6 +194,11 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
+    /// The engine is held right before it starts a WAL, and the session has caught up.
+    pub(super) fn expect_wal(&mut self) {
+        self.tail.iter_mut().for_each(Tail::look_before_new_wal);
+    }
+
     pub(super) fn watch_in_thread(&mut self) -> Result<(), ArchiveError> {
         self.watching = Watching::InThread;
         if let Some(warning) =

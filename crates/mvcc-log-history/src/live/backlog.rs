@@ -71,6 +71,11 @@ impl Backlog {
             .closed
     }
 
+    pub(super) fn has_room(&self) -> bool {
+        let state = self.lock();
+        state.bytes <= MAX_BYTES && !state.closed
+    }
+
     pub(super) fn push(&self, message: Message) {
         let mut state = self.lock();
         state.bytes += message.cost();

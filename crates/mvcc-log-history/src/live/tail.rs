@@ -67,6 +67,7 @@ impl FrameRun {
             highest: found,
             seen_at: SystemTime::now(),
             is_beside_wal: false,
+            unseen_checkpoint: None,
         }))
     }
 
@@ -227,9 +228,9 @@ impl Tail {
         *self.caught_up_at.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Takes one look at the files now, whether or not a thread watches them.
+    /// Looks at the files now, whether or not a thread watches them, and keeps what they show as far as there is room.
     pub fn look(&self) {
-        self.step();
+        while self.backlog.has_room() && self.step() {}
     }
 
     /// Call this while the engine is held right before it writes a WAL's header, if it is held before every one.
