@@ -27,10 +27,12 @@
 
 mod aead;
 mod cipher;
+mod digest;
 mod key;
 mod sealer;
 
 pub use cipher::Cipher;
+pub use digest::PageDigester;
 pub use key::Key;
 pub use sealer::{FrameBinding, Sealer};
 

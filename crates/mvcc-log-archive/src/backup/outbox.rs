@@ -16,7 +16,7 @@ use super::BackupOptions;
 use crate::claim::ClaimedFolder;
 use crate::merge::{FAN_IN, merge_due};
 use crate::prune::prune_archive;
-use crate::recorder::{rival, store_once};
+use crate::recorder::store_once;
 use crate::{ArchiveError, PruneOptions};
 
 const FIRST_DELAY: Duration = Duration::from_millis(100);
@@ -257,6 +257,16 @@ impl Uploader {
         }
     }
 
+    /// What is staged stands in the way of every later run, so this says where it is.
+    fn rival(&self) -> ArchiveError {
+        let reason = format!(
+            "another backup has written to this archive, so the changes that wait in {} no longer fit it",
+            self.staging.location().display()
+        );
+        let remedy = "run one backup for each archive; if this is to be that one, stop the other and remove that folder";
+        ArchiveError::refused(self.store.location(), reason, remedy)
+    }
+
     fn upload_all(&mut self) -> Result<(), ArchiveError> {
         for segment in staged_in(&*self.staging)? {
             let (name, began) = (segment.name, Instant::now());
@@ -264,12 +274,15 @@ impl Uploader {
                 .staging
                 .open(&name)
                 .map_err(CdcError::io(&self.staging.location().join(&name)))?;
-            store_once(&*self.store, &name, &bytes)?;
+            store_once(&*self.store, &name, &bytes).map_err(|error| match error {
+                ArchiveError::Refused { .. } => self.rival(),
+                other => other,
+            })?;
             if self.last_upload.is_none_or(|last| last.elapsed() > QUIET_BEFORE_LISTING) {
                 let objects = self.store.list().map_err(CdcError::io(self.store.location()))?;
                 if current_segments(&objects).last().is_some_and(|(_, newest)| newest.name != name)
                 {
-                    return Err(rival(&*self.store));
+                    return Err(self.rival());
                 }
             }
             self.last_upload = Some(began);

@@ -20,7 +20,7 @@ use self::frames::FrameBuffer;
 use self::pages::Pages;
 pub(crate) use self::pages::{BasePolicy, PageRun};
 use self::segments::Segments;
-pub(crate) use self::segments::{rival, store_once};
+pub(crate) use self::segments::store_once;
 use crate::ArchiveError;
 
 /// The archive's newest generation.
@@ -85,7 +85,7 @@ impl Recorder {
             None => None,
         };
         let mut pages = Pages::resume(archive, &index, run)?;
-        pages.is_compressed = reading.cipher.is_none();
+        pages.set_encryption(&reading);
         Ok(Self {
             segments: Segments::after(&index, out)?,
             frames: FrameBuffer::default(),
@@ -186,8 +186,8 @@ impl Recorder {
         if std::mem::replace(&mut self.reading.cipher, base.cipher) != base.cipher {
             // The schema is stored again, under the new cipher.
             self.tip.iter_mut().for_each(|tip| tip.schema = Arc::default());
+            self.pages.set_encryption(&self.reading);
         }
-        self.pages.is_compressed = base.cipher.is_none();
         self.push_begin(
             base.schema.clone(),
             base.boundary,

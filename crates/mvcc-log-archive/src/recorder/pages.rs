@@ -7,6 +7,7 @@
 use std::time::{Duration, SystemTime};
 
 use mvcc_log_cdc::CdcError;
+use mvcc_log_cdc::reader::ReaderOptions;
 use mvcc_log_history::archive::{
     Archive, Archived, CHUNK_LEN, Image, Index, PageChunk, PageHashes, Record, Time,
 };
@@ -78,7 +79,6 @@ pub(super) struct Pages {
     /// The pages of a chunk that is not full yet, and their list.
     bytes: Vec<u8>,
     list: Vec<u8>,
-    pub(super) is_compressed: bool,
 }
 
 impl Pages {
@@ -135,7 +135,12 @@ impl Pages {
     }
 
     pub(super) fn has(&self, number: u32, page: &[u8]) -> bool {
-        self.hashes.has(number, page)
+        self.hashes.has(number, self.hashes.hash(number, page))
+    }
+
+    /// Call this between chunks.
+    pub(super) fn set_encryption(&mut self, reading: &ReaderOptions) {
+        self.hashes.set_encryption(reading);
     }
 
     /// Whether the archive has just the pages that `read` gives; `None` if that gives up.
@@ -211,8 +216,8 @@ impl Pages {
                     .map_err(|cause| out.failed(cause))?;
                 // A pass that has yet to reach the page will find it.
                 let is_still_to_come = self.unknown_from.is_some_and(|from| from <= number);
-                if !is_still_to_come && !self.has(number, &page) {
-                    self.store(number, &page, out)?;
+                if !is_still_to_come {
+                    self.store(number, &page, false, out)?;
                 }
             }
         }
@@ -238,9 +243,7 @@ impl Pages {
             .next_base
             .is_some_and(|(_, next)| run.first <= next && run.next().is_none_or(|end| next < end));
         for (number, page) in run.pages() {
-            if is_for_base || !self.has(number, page) {
-                self.store(number, page, out)?;
-            }
+            self.store(number, page, is_for_base, out)?;
         }
         let was_exact = self.is_exact();
         if self.unknown_from == Some(run.first) {
@@ -269,8 +272,21 @@ impl Pages {
         out.push(Record::Image(image))
     }
 
-    fn store(&mut self, number: u32, page: &[u8], out: &mut Segments) -> Result<(), ArchiveError> {
-        self.hashes.add(number, page, &mut self.list).map_err(|cause| out.failed(cause))?;
+    /// Only a base takes a page that the archive has already.
+    fn store(
+        &mut self,
+        number: u32,
+        page: &[u8],
+        is_for_base: bool,
+        out: &mut Segments,
+    ) -> Result<(), ArchiveError> {
+        let hash = self.hashes.hash(number, page);
+        if !is_for_base && self.hashes.has(number, hash) {
+            return Ok(());
+        }
+        self.hashes
+            .add(number, page.len(), hash, &mut self.list)
+            .map_err(|cause| out.failed(cause))?;
         self.bytes.extend_from_slice(page);
         self.accounts().for_each(|account| account.paged += page.len() as u64);
         if self.bytes.len() < CHUNK_LEN { Ok(()) } else { self.close(out) }
@@ -280,12 +296,13 @@ impl Pages {
         if self.bytes.is_empty() {
             return Ok(());
         }
-        let bytes =
-            out.builder.add(&self.bytes, self.is_compressed).map_err(|cause| out.failed(cause))?;
+        let is_keyed = self.hashes.is_keyed();
+        let bytes = out.builder.add(&self.bytes, !is_keyed).map_err(|cause| out.failed(cause))?;
         let chunk = PageChunk {
             page_size: self.hashes.page_size() as u32,
             bytes,
             list: out.builder.add_list(&self.list),
+            is_keyed,
         };
         self.bytes.clear();
         self.list.clear();

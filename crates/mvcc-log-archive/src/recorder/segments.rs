@@ -121,7 +121,7 @@ pub(crate) fn store_once(
     }
 }
 
-pub(crate) fn rival(store: &dyn Store) -> ArchiveError {
+fn rival(store: &dyn Store) -> ArchiveError {
     let remedy = Remedy::Other("run one backup for each archive, and give each database its own");
     ArchiveError::refused(store.location(), "another backup writes to this archive", remedy)
 }

@@ -25,7 +25,7 @@ pub use self::index::{
 };
 pub use self::log::{CommitTimes, decode_times, encode_time};
 pub use self::manifest::{Manifest, Part, Seal};
-pub use self::pages::{PageHashes, page_hash};
+pub use self::pages::PageHashes;
 pub use self::points::Point;
 pub use self::record::{
     Begin, Blob, Commits, FrameChunk, Image, LogStart, PageChunk, Record, Seen, Time,

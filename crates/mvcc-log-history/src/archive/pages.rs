@@ -5,7 +5,8 @@ use std::io::{self, Seek, SeekFrom, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use mvcc_log_reader::ReadAt;
+use mvcc_log_crypto::PageDigester;
+use mvcc_log_reader::{ReadAt, ReaderOptions};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
@@ -18,8 +19,7 @@ use crate::{DatabaseImage, HistoryError, HistoryOptions, Snapshot};
 /// A page's number and hash.
 const ENTRY_LEN: usize = 12;
 
-/// What tells one state of a page from another. It is never 0.
-pub fn page_hash(page: &[u8]) -> u64 {
+fn plain_hash(page: &[u8]) -> u64 {
     xxh3_64(page).max(1)
 }
 
@@ -29,20 +29,44 @@ pub struct PageHashes {
     page_size: usize,
     /// By number less one; 0 for a page that is not there.
     hashes: Vec<u64>,
+    digester: Option<PageDigester>,
 }
 
 impl PageHashes {
-    /// Whether this is the page that the archive has under this number.
-    pub fn has(&self, number: u32, page: &[u8]) -> bool {
-        page.len() == self.page_size
-            && self.hashes.get(number as usize - 1) == Some(&page_hash(page))
+    /// From now on, pages are encrypted as these options say.
+    pub fn set_encryption(&mut self, reading: &ReaderOptions) {
+        let encryption = reading.cipher.zip(reading.key.as_ref());
+        self.digester = encryption.and_then(|(cipher, key)| PageDigester::new(cipher, key).ok());
+    }
+
+    /// See [`PageChunk::is_keyed`].
+    pub fn is_keyed(&self) -> bool {
+        self.digester.is_some()
+    }
+
+    /// What tells one state of a page from another, however often it is encrypted anew. It is never 0.
+    pub fn hash(&self, number: u32, page: &[u8]) -> u64 {
+        match &self.digester {
+            Some(digester) => digester.digest(page, number).max(1),
+            None => plain_hash(page),
+        }
+    }
+
+    /// Whether the page with this hash is the one that the archive has under this number.
+    pub fn has(&self, number: u32, hash: u64) -> bool {
+        self.hashes.get(number as usize - 1) == Some(&hash)
     }
 
     /// Notes a page, and appends its entry to a [`PageChunk::list`].
-    pub fn add(&mut self, number: u32, page: &[u8], list: &mut Vec<u8>) -> io::Result<()> {
-        let hash = page_hash(page);
+    pub fn add(
+        &mut self,
+        number: u32,
+        page_size: usize,
+        hash: u64,
+        list: &mut Vec<u8>,
+    ) -> io::Result<()> {
         list.extend(number.to_le_bytes().into_iter().chain(hash.to_le_bytes()));
-        self.set(number, page.len(), hash)
+        self.set(number, page_size, hash)
     }
 
     fn set(&mut self, number: u32, page_size: usize, hash: u64) -> io::Result<()> {
@@ -142,7 +166,8 @@ impl Archive {
         Ok(entries)
     }
 
-    /// Gives a chunk's pages to `write` in runs of consecutive numbers, each page checked against its hash.
+    /// Gives a chunk's pages to `write` in runs of consecutive numbers. Each is checked against its hash, unless that
+    /// takes the key; a checksum covers them all.
     fn read_pages(
         &self,
         (segment, chunk): &In<PageChunk>,
@@ -154,7 +179,7 @@ impl Archive {
         if let Some(((number, _), _)) = entries
             .iter()
             .zip(bytes.chunks_exact(page_size))
-            .find(|((_, hash), page)| page_hash(page) != *hash)
+            .find(|((_, hash), page)| !chunk.is_keyed && plain_hash(page) != *hash)
         {
             return Err(damaged(
                 &self.path().join(&segment.object.name),

@@ -159,8 +159,11 @@ pub struct PageChunk {
     pub page_size: u32,
     /// The pages, one after another.
     pub bytes: Blob,
-    /// For each its number in 32 bits and its [`page_hash`](super::page_hash) in 64, little-endian.
+    /// For each its number in 32 bits and its [hash](super::PageHashes::hash) in 64, little-endian.
     pub list: Blob,
+    /// Whether those hashes take the database's key.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_keyed: bool,
 }
 
 /// The pages so far are exactly the database file that this generation builds on.

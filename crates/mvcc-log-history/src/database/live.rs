@@ -74,7 +74,8 @@ pub(crate) struct Look {
     pub(crate) wal: Option<WalState>,
     /// The WAL file's, from just before.
     wal_file: Option<FileStamp>,
-    /// A digest of page 1, which every VACUUM changes.
+    /// A digest of page 1, which every VACUUM changes. It is of the decrypted page, since the engine encrypts that anew
+    /// on its way from the WAL to the file.
     pub(crate) first_page: u64,
 }
 
@@ -167,8 +168,8 @@ impl LiveDatabase {
             let outcome = self.image().and_then(|image| {
                 image.require_mvcc()?;
                 crate::live::between_observations();
-                let (boundary, mut page) = (self.boundary(&image)?, vec![0; image.page_size()]);
-                image.read_run(1, &mut page)?;
+                let (boundary, mut page) = (self.boundary(&image)?, Vec::new());
+                image.read_page(1, &mut page)?;
                 let (file, wal) = (FileStamp::of(&self.path)?, self.index.state());
                 let look = Look { boundary, file, wal, wal_file, first_page: xxh3_64(&page) };
                 Ok(read(&image, &look)?.map(|value| (look, value)))
