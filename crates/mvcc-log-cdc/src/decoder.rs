@@ -95,7 +95,7 @@ impl Decoder {
     ) -> Result<Self, CdcError> {
         let column_limit = options.limits.columns;
         let catalog =
-            Catalog::new(schema.as_deref(), earlier.map(|earlier| &earlier.catalog), column_limit)
+            Catalog::new(schema.as_deref(), earlier.map(|earlier| &earlier.catalog), options)
                 .map_err(|fault| explain(fault, path, 0, column_limit))?;
         Ok(Self {
             path: path.to_owned(),
@@ -214,11 +214,22 @@ impl Decoder {
                 || owner().is_some_and(is_carried))
     }
 
-    /// Whether tables were asked for by pattern, and the whole schema has none of them.
-    pub(crate) fn keeps_nothing(&self) -> bool {
-        self.catalog.is_complete
-            && self.filter.included().next().is_some()
-            && !self.catalog.objects.iter().any(|object| self.keeps(object))
+    /// The notices for patterns that match nothing in the whole schema.
+    pub(crate) fn idle_patterns(&self) -> Vec<Notice> {
+        if !self.catalog.is_complete {
+            return Vec::new();
+        }
+        let keeps_nothing = self.filter.included().next().is_some()
+            && !self.catalog.objects.iter().any(|object| self.keeps(object));
+        let names: Vec<_> =
+            self.catalog.objects.iter().map(SchemaObject::name_for_filter).collect();
+        let idle =
+            self.filter.unmatched(&names).filter(|&(_, excludes)| excludes || !keeps_nothing);
+        let idle = idle.map(|(pattern, excludes)| Notice::PatternUnmatched {
+            pattern: pattern.to_owned(),
+            excludes,
+        });
+        keeps_nothing.then_some(Notice::FilterKeepsNothing).into_iter().chain(idle).collect()
     }
 
     /// The notice for the ops left out since the last call.

@@ -43,12 +43,18 @@ impl TableFilter {
 
     /// Whether this table is wanted.
     pub fn keeps(&self, table: &str) -> bool {
-        let matches = |glob: &GlobMatcher| {
-            glob.is_match(table) || glob.glob().glob().eq_ignore_ascii_case(table)
-        };
+        let matches = |glob: &GlobMatcher| is_match(glob, table);
         (self.include.is_empty() || self.include.iter().any(matches))
             && !self.exclude.iter().any(matches)
             && self.outer.as_ref().is_none_or(|outer| outer.keeps(table))
+    }
+
+    /// Its own patterns that match none of these tables, and whether each excludes.
+    pub(crate) fn unmatched(&self, tables: &[&str]) -> impl Iterator<Item = (&str, bool)> {
+        let include = self.include.iter().map(|glob| (glob, false));
+        let all = include.chain(self.exclude.iter().map(|glob| (glob, true)));
+        all.filter(|(glob, _)| !tables.iter().any(|table| is_match(glob, table)))
+            .map(|(glob, excludes)| (glob.glob().glob(), excludes))
     }
 
     /// The patterns that include tables.
@@ -60,6 +66,10 @@ impl TableFilter {
     pub fn excluded(&self) -> impl Iterator<Item = &str> {
         self.exclude.iter().map(|glob| glob.glob().glob())
     }
+}
+
+fn is_match(glob: &GlobMatcher, table: &str) -> bool {
+    glob.is_match(table) || glob.glob().glob().eq_ignore_ascii_case(table)
 }
 
 fn compile<S: AsRef<str>>(patterns: &[S]) -> Result<Vec<GlobMatcher>, PatternError> {

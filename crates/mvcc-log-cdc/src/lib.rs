@@ -50,6 +50,7 @@ mod notice;
 mod options;
 mod row;
 mod schema;
+mod selected;
 mod snapshot;
 mod stream;
 mod survey;
@@ -69,7 +70,7 @@ pub use notice::Notice;
 pub use options::{OnGap, SourceLimits, StreamOptions};
 pub use row::{KeyValues, RowAction, RowChange, RowValues};
 pub use schema::{
-    Affinity, Column, SchemaChange, SchemaObject, Table, parse_statement, sql_tokens,
+    Affinity, Column, CustomType, SchemaChange, SchemaObject, Table, parse_statement, sql_tokens,
 };
 pub use stream::{ChangeStream, Step};
 pub use survey::{Depth, Survey, TableTotals};

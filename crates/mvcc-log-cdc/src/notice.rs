@@ -1,6 +1,6 @@
 use std::fmt;
 
-use mvcc_log_format::{CommitTs, TableId};
+use mvcc_log_format::{CommitTs, ObjectKind, TableId};
 use mvcc_log_history::Warning;
 
 /// Something that a person should hear of, and that does not stop the stream.
@@ -30,6 +30,21 @@ pub enum Notice {
     LogMissing,
     /// The filter has patterns that include tables, and keeps no object of the schema.
     FilterKeepsNothing,
+    /// One of the filter's patterns matches no table of the schema.
+    #[non_exhaustive]
+    PatternUnmatched { pattern: String, excludes: bool },
+    /// A column has a user-defined type, whose values come as they are stored.
+    #[non_exhaustive]
+    TypeAsStored { table: String, column: String, type_name: String },
+    /// Rows older than this column come with its default as it is written, which its type may read otherwise.
+    #[non_exhaustive]
+    DefaultAsStored { table: String, column: String },
+    /// A user's object is left out, since it has a name that Turso keeps for its own.
+    #[non_exhaustive]
+    ReservedName { kind: ObjectKind, name: String },
+    /// A sequence is left out, as all are.
+    #[non_exhaustive]
+    SequenceLeftOut { name: String },
     /// A key was given, and the source is not encrypted.
     KeyUnused,
     /// A checkpoint has cut the log and not the WAL. If it was killed there, stock Turso refuses to open the files.
@@ -91,6 +106,26 @@ impl fmt::Display for Notice {
             ),
             Self::LogMissing => {
                 f.write_str("there is no log beside the database, so any commits since its last checkpoint are missing")
+            }
+            Self::PatternUnmatched { pattern, excludes } => {
+                let effect = if *excludes { "excludes" } else { "includes" };
+                write!(f, "the pattern {pattern:?} matches no table yet, so it {effect} nothing")
+            }
+            Self::TypeAsStored { table, column, type_name } => write!(
+                f,
+                "column {column:?} of table {table:?} has the user-defined type {type_name:?}, so its values come as \
+                 stored, which may not be what SELECT returns"
+            ),
+            Self::DefaultAsStored { table, column } => write!(
+                f,
+                "any rows older than column {column:?} of table {table:?} come with its default as stored, which SELECT \
+                 may spell otherwise"
+            ),
+            Self::ReservedName { kind, name } => {
+                write!(f, "left out {kind} {name:?}: Turso keeps such names for its own objects, so rename it")
+            }
+            Self::SequenceLeftOut { name } => {
+                write!(f, "left out sequence {name:?}: only the values that rows took from it arrive")
             }
             Self::FilterKeepsNothing => f.write_str("no table matches the filter yet; check its patterns"),
             Self::Polling { cause } => write!(f, "{cause}, so the files are polled instead. That takes more processor time, and misses checkpoints that are over within a few milliseconds, each of which is a gap"),

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use mvcc_log_format::{FormatError, Record, Rowid, Value, Values};
 
-use crate::{Affinity, Column, Table};
+use crate::{Column, Table};
 
 /// What happened to a row.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -60,7 +60,7 @@ impl<'a> RowChange<'a> {
     }
 
     /// The row's stored columns as `SELECT` would return them; nothing for a delete. When the table's columns are
-    /// unknown, these are the record's values as they are stored.
+    /// unknown, these are the record's values as they are stored, and so are those of a user-defined type.
     #[inline(always)]
     pub fn values(&self) -> Option<RowValues<'a>> {
         Some(RowValues::new(self.table, self.rowid, self.record?))
@@ -106,9 +106,7 @@ impl<'a> RowChange<'a> {
 #[inline]
 fn as_selected<'a>(value: Value<'a>, column: &Column) -> Value<'a> {
     match value {
-        Value::Integer(integer) if column.affinity() == Affinity::Real => {
-            Value::Real(integer as f64)
-        }
+        Value::Integer(integer) if column.is_real => Value::Real(integer as f64),
         other => other,
     }
 }

@@ -57,6 +57,10 @@ impl Snapshot {
                 .filter_map(|object| Some((object, object.table()?)))
         };
         for (object, table) in tables() {
+            // In MVCC mode such a table takes no rows, but it may have some from before.
+            if table.is_without_rowid() && walk.is_empty(object.entry())? {
+                continue;
+            }
             let width = self.width_of(table)?;
             let (checked_columns, mut has_warned) = (checked_columns(table), false);
             walk.for_each_record(object.root_page(), |rowid, record| {

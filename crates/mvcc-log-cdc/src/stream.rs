@@ -411,10 +411,8 @@ impl ChangeStream {
 
     /// Once, when the stream first has the present schema.
     fn check_filter(&mut self) {
-        if !std::mem::replace(&mut self.has_checked_filter, true)
-            && self.cursor.decoder.keeps_nothing()
-        {
-            self.tell([Notice::FilterKeepsNothing]);
+        if !std::mem::replace(&mut self.has_checked_filter, true) {
+            self.tell(self.cursor.decoder.idle_patterns());
         }
     }
 

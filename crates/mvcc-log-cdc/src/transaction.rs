@@ -86,6 +86,17 @@ impl<'a> Transaction<'a> {
     #[inline]
     pub fn for_each_row<E: From<CdcError>>(
         &self,
+        visit: impl FnMut(&RowChange<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        if self.cursor.decoder.catalog.has_stored_forms {
+            return self.for_each_selected_row(visit);
+        }
+        self.for_each_stored_row(visit)
+    }
+
+    #[inline]
+    pub(crate) fn for_each_stored_row<E: From<CdcError>>(
+        &self,
         mut visit: impl FnMut(&RowChange<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
         match self.snapshot {
@@ -123,6 +134,7 @@ impl<'a> Transaction<'a> {
     }
 
     /// Visits every op of the frame. An op on a wanted user table comes with its meaning, as an insert or a delete.
+    /// Like the op, that has the stored forms of custom types and arrays.
     pub fn for_each_op<E: From<CdcError>>(
         &self,
         mut visit: impl FnMut(&Op<'_>, Option<&RowChange<'_>>) -> Result<(), E>,

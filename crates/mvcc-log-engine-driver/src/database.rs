@@ -37,7 +37,7 @@ impl Files {
         let experimental =
             DatabaseOpts::new().with_generated_columns(true).with_vacuum(true).with_views(true);
         let mut options = OpenOptions::new(Arc::new(SqliteDialect))
-            .db_opts(experimental.with_encryption(self.key.is_some()));
+            .db_opts(experimental.with_custom_types(true).with_encryption(self.key.is_some()));
         if let (Some(cipher), Some(key)) = (&self.cipher, &self.key) {
             options =
                 options.encryption(EncryptionOpts { cipher: cipher.clone(), hexkey: key.clone() });

@@ -1,6 +1,6 @@
 //! Compares a replica with its source, at the replica's position.
 
-use mvcc_log_cdc::{Position, Source, StreamOptions};
+use mvcc_log_cdc::{Notice, Position, SchemaObject, Source, StreamOptions};
 
 use crate::compare::Expected;
 use crate::error::Fault;
@@ -19,6 +19,8 @@ pub struct DiffReport {
     pub lag: Lag,
     /// Empty if the replica is what the source was at that position.
     pub differences: Vec<Difference>,
+    /// What was compared as it is stored, and so may not be what SELECT returns on either side.
+    pub notices: Vec<Notice>,
 }
 
 /// Compares the replica with what the source held at the replica's position. Neither is written.
@@ -63,5 +65,11 @@ fn compare(
         let cause = "no table that it replicates matches the filter, so nothing was compared";
         return Err(Fault::refused(cause).advise(Remedy::CheckFilter));
     }
-    Ok(DiffReport { position: state.position, lag, differences: target.compare(&expected)? })
+    let notices = expected.objects().iter().flat_map(SchemaObject::notices).collect();
+    Ok(DiffReport {
+        position: state.position,
+        lag,
+        notices,
+        differences: target.compare(&expected)?,
+    })
 }

@@ -28,6 +28,11 @@ pub enum Event {
     /// So many values did not fit their columns, and went into the target's side table.
     #[non_exhaustive]
     Parked { values: u64 },
+    /// An earlier version wrote the target, and may have left it wrong in ways that a snapshot now mends.
+    Mending,
+    /// Something that the user added to the target cannot stay as it is. `sql` would make it again.
+    #[non_exhaustive]
+    NotKept { what: String, sql: String, cause: String },
     /// The source is encrypted, and the target is not.
     PlaintextTarget,
     /// The source is a log by itself, so the target has only what that log shows.
@@ -54,6 +59,8 @@ impl fmt::Display for Event {
                  were older than the column"
             ),
             Self::Parked { values } => write!(f, "values that do not fit their columns went into _mvcc_log_parked: {values}"),
+            Self::Mending => f.write_str("an earlier version wrote the target, so it is mended once with a snapshot"),
+            Self::NotKept { what, sql, cause } => write!(f, "your {what}: {cause}. Its SQL: {sql}"),
             Self::PlaintextTarget => f.write_str("the source is encrypted, and the target holds its data in plaintext"),
             Self::NoSnapshot => f.write_str(
                 "a log by itself has no snapshot, so anything from before the database's last checkpoint is missing",

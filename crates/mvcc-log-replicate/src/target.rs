@@ -120,6 +120,12 @@ pub trait Target: Display {
         false
     }
 
+    /// Whether what [`state`](Self::state) found has faults of an earlier version that only a snapshot mends. It is
+    /// asked only of a target that has no origin yet, and a source without a snapshot leaves them as they are.
+    fn needs_mending(&self) -> bool {
+        false
+    }
+
     /// The local files that it may create, change or delete. A run is refused if one of them is the source's.
     fn written_files(&self) -> Vec<PathBuf> {
         Vec::new()

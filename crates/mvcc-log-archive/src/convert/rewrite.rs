@@ -76,8 +76,19 @@ impl Rewriter {
         self.record.clear();
         match (op.body, row) {
             // Without the CREATE statement a reader cannot fill in the rowid alias, defaults or whole reals.
-            (OpBody::UpsertRow { rowid, .. }, Some(row)) if !self.defined.contains(&op.table) => {
-                let values = row.values().into_iter().flatten();
+            (OpBody::UpsertRow { rowid, record }, Some(row))
+                if !self.defined.contains(&op.table) =>
+            {
+                // The engine encodes a custom type's default as it reads, so a short record stays short from there on.
+                let columns = row.table().columns().unwrap_or_default().iter().enumerate();
+                let end = columns
+                    .skip(record.len())
+                    .find(|(_, column)| column.custom_type().is_some() || column.has_stored_form());
+                let values = row
+                    .values()
+                    .into_iter()
+                    .flatten()
+                    .take(end.map_or(usize::MAX, |(slot, _)| slot));
                 op.body =
                     OpBody::UpsertRow { rowid, record: Record::encode(values, &mut self.record) };
             }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::plain_row::Template;
 use super::text::{self, Sink};
-use crate::Table;
+use crate::{Column, Table};
 
 /// Bytes whose start is copied as one block of fixed size, which needs no call.
 #[derive(Debug)]
@@ -42,6 +42,8 @@ pub(super) struct TableNames {
     pub(super) table: Padded,
     /// Each `"name":`.
     pub(super) columns: Vec<Padded>,
+    /// Whether each is declared as a boolean; empty if none is.
+    pub(super) booleans: Vec<bool>,
     pub(super) template: Option<Template>,
 }
 
@@ -50,8 +52,17 @@ impl TableNames {
         let name = quoted(table.name());
         let columns = table.columns().unwrap_or_default().iter();
         let columns: Vec<String> = columns.map(|column| quoted(column.name()) + ":").collect();
+        let is_boolean = |column: &Column| {
+            ["BOOLEAN", "BOOL"].iter().any(|name| column.declared_type().eq_ignore_ascii_case(name))
+        };
+        let mut booleans: Vec<bool> =
+            table.columns().unwrap_or_default().iter().map(is_boolean).collect();
+        if !booleans.contains(&true) {
+            booleans.clear();
+        }
         Self {
             of: table.clone(),
+            booleans,
             table: Padded::new(&name),
             columns: columns.iter().map(|column| Padded::new(column)).collect(),
             template: Template::new(table, &name, &columns),

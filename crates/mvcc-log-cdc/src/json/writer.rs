@@ -54,10 +54,20 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
             if index > 0 {
                 self.out.push(b',');
             }
-            if let Some(name) = slots.next().and_then(|slot| columns.get(slot)) {
+            let slot = slots.next().unwrap_or(usize::MAX);
+            if let Some(name) = columns.get(slot) {
                 name.write(self.out);
             }
-            self.value(value)?;
+            match value {
+                // Debezium's consumers go by the declared type, and Flink reads any number as false.
+                Value::Integer(flag @ 0..=1)
+                    if names.booleans.get(slot) == Some(&true)
+                        && self.options.format == JsonFormat::Debezium =>
+                {
+                    self.raw(if flag == 1 { "true" } else { "false" });
+                }
+                _ => self.value(value)?,
+            }
         }
         self.out.push(if is_object { b'}' } else { b']' });
         Ok(())

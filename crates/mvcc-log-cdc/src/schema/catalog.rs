@@ -7,9 +7,10 @@ use mvcc_log_format::{ObjectKind, Rowid, TableId};
 use mvcc_log_history::schema::{Schema, SchemaEdit, SchemaEntry};
 use mvcc_log_reader::{ReadError, Transaction};
 
+use super::mentions::Mentions;
 use super::parse::parse_table;
 use super::{SchemaChange, SchemaObject, Table};
-use crate::Notice;
+use crate::{Notice, StreamOptions};
 
 /// Why a frame's schema ops cannot be applied.
 pub(crate) enum SchemaFault {
@@ -45,6 +46,9 @@ pub(crate) struct Catalog {
     /// The tables that the latest schema frame changed or dropped, as they were before it.
     pub(crate) superseded: HashMap<TableId, TableEntry>,
     pub(crate) notices: Vec<Notice>,
+    mentions: Mentions,
+    /// Whether any table so far has had values to decode.
+    pub(crate) has_stored_forms: bool,
 }
 
 impl Catalog {
@@ -52,14 +56,17 @@ impl Catalog {
     pub(crate) fn new(
         entries: Option<&[SchemaEntry]>,
         earlier: Option<&Self>,
-        column_limit: usize,
+        options: &StreamOptions,
     ) -> Result<Self, SchemaFault> {
         let mut catalog = Self {
             is_complete: entries.is_some(),
-            column_limit,
+            column_limit: options.limits.columns,
             objects: Schema::default(),
             superseded: HashMap::new(),
             notices: Vec::new(),
+            mentions: earlier
+                .map_or_else(|| Mentions::new(&options.filter), |earlier| earlier.mentions.clone()),
+            has_stored_forms: earlier.is_some_and(|earlier| earlier.has_stored_forms),
         };
         for entry in entries.unwrap_or_default() {
             let known = earlier.and_then(|earlier| earlier.objects.row(entry.rowid));
@@ -67,6 +74,7 @@ impl Catalog {
                 Some(known) => known.clone(),
                 None => catalog.describe(entry.clone())?,
             };
+            catalog.mentions.note(&object, &mut catalog.notices);
             catalog.objects.insert(object);
         }
         Ok(catalog)
@@ -98,6 +106,7 @@ impl Catalog {
         for Touched { before, after, .. } in touched {
             if let Some(object) = &after {
                 self.refuse_twin(object)?;
+                self.mentions.note(object, &mut self.notices);
                 self.objects.insert(object.clone());
             }
             let visible =
@@ -220,6 +229,7 @@ impl Catalog {
         if table.columns().is_some_and(|columns| columns.len() > self.column_limit) {
             return Err(SchemaFault::TooManyColumns(object.name().to_owned()));
         }
+        self.has_stored_forms |= table.has_stored_forms();
         object.table = Some(Arc::new(table));
         Ok(object)
     }

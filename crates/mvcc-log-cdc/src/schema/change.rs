@@ -75,8 +75,21 @@ impl SchemaObject {
         self.entry.encode(out)
     }
 
+    /// What a stream says of it once, such as that a column's values come as stored.
+    ///
+    /// For this workspace's own crates, and outside the compatibility promise.
+    #[doc(hidden)]
+    pub fn notices(&self) -> Vec<crate::Notice> {
+        super::mentions::about(self)
+    }
+
     pub(crate) fn id(&self) -> Option<TableId> {
         self.entry.id()
+    }
+
+    /// What a pattern has to match: its table's name, or that of the sequence that it stands for.
+    pub(crate) fn name_for_filter(&self) -> &str {
+        self.table_name().strip_prefix(super::mentions::SEQUENCE).unwrap_or(self.table_name())
     }
 
     pub(crate) fn is_reserved(&self) -> bool {

@@ -9,7 +9,7 @@ use turso_parser::ast::{Expr, Literal, Name, UnaryOperator};
 use super::Affinity;
 
 #[derive(Debug, Clone, PartialEq)]
-pub(super) enum Constant {
+pub(crate) enum Constant {
     Null,
     Integer(i64),
     Real(f64),
@@ -34,7 +34,7 @@ impl Constant {
         }
     }
 
-    fn with_affinity(self, affinity: Affinity) -> Self {
+    pub(crate) fn with_affinity(self, affinity: Affinity) -> Self {
         match (affinity, self) {
             (Affinity::Text, Self::Integer(integer)) => Self::Text(integer.to_string()),
             (Affinity::Text, Self::Real(real)) => Self::Text(real_as_text(real)),

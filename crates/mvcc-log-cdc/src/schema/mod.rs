@@ -3,12 +3,16 @@
 mod catalog;
 mod change;
 mod constant;
+mod custom_type;
 mod flaw;
+mod mentions;
 mod parse;
 mod table;
 
 pub(crate) use catalog::{Catalog, SchemaFault, TableEntry};
 pub use change::{SchemaChange, SchemaObject};
+pub(crate) use constant::Constant;
+pub use custom_type::CustomType;
 pub(crate) use flaw::flaw;
 pub use parse::{parse_statement, sql_tokens};
 pub use table::{Affinity, Column, Table};

@@ -3,14 +3,15 @@
 use mvcc_log_format::TableId;
 use turso_parser::ast::{
     Cmd, ColumnConstraint, ColumnDefinition, CreateTableBody, Expr, GeneratedColumnType, Literal,
-    Name, SortOrder, SortedColumn, Stmt, TableConstraint,
+    Name, SortOrder, SortedColumn, Stmt, TableConstraint, TypeSize,
 };
 use turso_parser::lexer::Lexer;
 use turso_parser::parser::Parser;
 use turso_parser::token::TokenType;
 
 use super::constant::Constant;
-use super::{Affinity, Column, Table};
+use super::{Affinity, Column, CustomType, Table};
+use crate::selected::value_of_default;
 
 /// The parser bounds expressions but recurses freely on nested subqueries. It allows 100 levels of expression.
 const MAX_NESTING: usize = 110;
@@ -153,6 +154,10 @@ pub(super) fn parse_table(id: TableId, name: &str, sql: &str) -> Result<Table, S
     } else if !table.key.is_empty() {
         table.key_index_number = Some(index_number(&sets, key_names));
     }
+    // ALTER COLUMN can leave any number under a boolean.
+    table.has_stored_forms = stored
+        .iter()
+        .any(|column| column.has_stored_form() || column.custom_type == Some(CustomType::Boolean));
     table.columns = Some(stored);
     Ok(table)
 }
@@ -182,29 +187,51 @@ fn is_virtual(column: &ColumnDefinition) -> bool {
 }
 
 fn stored_column(definition: &ColumnDefinition, strict: bool) -> Column {
-    let declared_type =
-        definition.col_type.as_ref().map(|declared| declared.name.clone()).unwrap_or_default();
+    let declared = definition.col_type.as_ref();
+    let declared_type = declared.map(|declared| declared.name.clone()).unwrap_or_default();
     let affinity = Affinity::of(&declared_type, strict);
-    let name = definition.col_name.as_str().to_owned();
-    let is_array =
-        definition.col_type.as_ref().is_some_and(|declared| declared.array_dimensions > 0);
+    let custom_type = CustomType::named(&declared_type).filter(|_| strict);
+    let array_dimensions =
+        declared.filter(|_| strict).map_or(0, |declared| declared.array_dimensions);
+    let applied =
+        if custom_type.is_some() || array_dimensions > 0 { Affinity::Blob } else { affinity };
     let mut column = Column {
-        name,
+        name: definition.col_name.as_str().to_owned(),
         declared_type,
         affinity,
         not_null: false,
         is_strict: strict,
-        is_array,
         default: Constant::Null,
+        has_raw_default: false,
+        custom_type,
+        type_parameters: declared
+            .and_then(|declared| parameters(declared.size.as_ref()?))
+            .unwrap_or_default(),
+        array_dimensions,
+        is_real: applied == Affinity::Real,
     };
     for named in &definition.constraints {
         match &named.constraint {
             ColumnConstraint::Default(default) => {
-                column.default = Constant::of_default(default, affinity)
+                let written = Constant::of_default(default, applied);
+                let selected = value_of_default(&column, &written);
+                (column.has_raw_default, column.default) =
+                    (selected.is_none(), selected.unwrap_or(written));
             }
             ColumnConstraint::NotNull { nullable, .. } => column.not_null = !nullable,
             _ => {}
         }
     }
     column
+}
+
+fn parameters(size: &TypeSize) -> Option<Vec<i64>> {
+    let whole = |written: &Expr| match Constant::of_default(written, Affinity::Blob) {
+        Constant::Integer(number) => Some(number),
+        _ => None,
+    };
+    Some(match size {
+        TypeSize::MaxSize(only) => vec![whole(only)?],
+        TypeSize::TypeSize(first, second) => vec![whole(first)?, whole(second)?],
+    })
 }

@@ -1,5 +1,8 @@
+use std::sync::atomic::AtomicBool;
+
 use mvcc_log_format::{TableId, Value};
 
+use super::CustomType;
 use super::constant::Constant;
 
 /// The storage class that a column prefers, by SQLite's rules for declared types.
@@ -36,8 +39,14 @@ pub struct Column {
     pub(super) not_null: bool,
     /// Whether its table is STRICT.
     pub(super) is_strict: bool,
-    pub(super) is_array: bool,
     pub(super) default: Constant,
+    /// Whether `default` is as it was written, since only the engine knows what its type makes of it.
+    pub(super) has_raw_default: bool,
+    pub(super) custom_type: Option<CustomType>,
+    pub(super) type_parameters: Vec<i64>,
+    pub(super) array_dimensions: u32,
+    /// Whether a stored integer is selected as a real.
+    pub(crate) is_real: bool,
 }
 
 impl Column {
@@ -51,7 +60,27 @@ impl Column {
         &self.declared_type
     }
 
-    /// The affinity.
+    /// The whole numbers in parentheses after the declared type, such as a `numeric`'s precision and scale.
+    pub fn type_parameters(&self) -> &[i64] {
+        &self.type_parameters
+    }
+
+    /// Turso's own type that it, or each of its elements, has. Values of `numeric`, `uuid` and `jsonb` are text.
+    pub fn custom_type(&self) -> Option<CustomType> {
+        self.custom_type
+    }
+
+    /// How many `[]` follow the declared type. An array's value is text, such as `{1,NULL,"a b"}`.
+    pub fn array_dimensions(&self) -> u32 {
+        self.array_dimensions
+    }
+
+    /// Whether the files hold its values in another form than SELECT returns.
+    pub fn has_stored_form(&self) -> bool {
+        self.array_dimensions > 0 || self.custom_type.is_some_and(CustomType::is_encoded)
+    }
+
+    /// The affinity that SQLite gives the declared type's name. It does not apply to a custom type or an array.
     #[inline]
     pub fn affinity(&self) -> Affinity {
         self.affinity
@@ -78,7 +107,8 @@ impl Column {
             | (Affinity::Text, Value::Text(_))
             | (Affinity::Blob, Value::Blob(_)) => true,
             _ if self.is_strict => {
-                self.is_array || !["INT", "INTEGER", "REAL", "TEXT", "BLOB"].iter().any(is_own_type)
+                self.array_dimensions > 0
+                    || !["INT", "INTEGER", "REAL", "TEXT", "BLOB"].iter().any(is_own_type)
             }
             (affinity, value) => affinity != Affinity::Text || matches!(value, Value::Blob(_)),
         }
@@ -102,6 +132,9 @@ pub struct Table {
     pub(super) without_rowid: bool,
     /// Which of the table's automatic indexes is its primary key's, counted from 1.
     pub(super) key_index_number: Option<usize>,
+    pub(super) has_stored_forms: bool,
+    /// Whether a value that cannot be decoded has been reported.
+    pub(crate) has_warned: AtomicBool,
 }
 
 impl Table {
@@ -115,6 +148,8 @@ impl Table {
             rowid_alias: None,
             without_rowid: false,
             key_index_number: None,
+            has_stored_forms: false,
+            has_warned: AtomicBool::new(false),
         }
     }
 
@@ -155,7 +190,14 @@ impl Table {
         self.rowid_alias
     }
 
-    pub(crate) fn is_without_rowid(&self) -> bool {
+    /// Whether any value may have to be decoded.
+    #[inline]
+    pub(crate) fn has_stored_forms(&self) -> bool {
+        self.has_stored_forms
+    }
+
+    /// Whether it is declared WITHOUT ROWID. In MVCC mode such a table takes no rows.
+    pub fn is_without_rowid(&self) -> bool {
         self.without_rowid
     }
 }

@@ -36,6 +36,7 @@ impl Diff {
         let bar = Bar::of_stream(&options);
         let report = diff(&source, &address, &options)?;
         drop(bar);
+        report.notices.iter().for_each(output::notice);
         let is_equal = report.differences.is_empty();
         let verdict = if is_equal { "equal to the source" } else { "different from the source" };
         let last = format!(

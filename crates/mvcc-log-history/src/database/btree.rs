@@ -56,6 +56,12 @@ impl<'a> Walk<'a> {
         self.walk(root_page, true, visit)
     }
 
+    /// Checks a table or index, and tells whether it holds nothing.
+    pub fn is_empty(&mut self, entry: &SchemaEntry) -> Result<bool, HistoryError> {
+        self.check(entry)?;
+        Ok(self.levels.first().is_some_and(|root| root.page.is_leaf && root.page.cells.is_empty()))
+    }
+
     /// Checks a table or index, and gives none of its rows.
     pub fn check(&mut self, entry: &SchemaEntry) -> Result<(), HistoryError> {
         let is_table = self.image.has_rowids(entry)?;

@@ -1,8 +1,8 @@
 //! Decides from the target's state whether a run may go on, and from where.
 
-use mvcc_log_cdc::Start;
+use mvcc_log_cdc::{ChangeStream, Column, OnGap, Position, SourceKind, Start};
 
-use super::Run;
+use super::{Replay, Run};
 use crate::error::Fault;
 use crate::{Event, Origin, Remedy, ReplicateError, TargetState, check_source};
 
@@ -13,7 +13,17 @@ impl Run<'_> {
     pub(super) fn start(&mut self) -> Result<(Start, bool), ReplicateError> {
         let state = self.target.state()?;
         self.summary.position = state.as_ref().map(|state| state.position);
+
         self.settle_origin(state.as_ref())?;
+        let must_mend = match &state {
+            Some(state) if !self.context.origin.is_decoded => self.must_mend(state.position)?,
+            _ => false,
+        };
+        self.is_origin_stored = !self.target.keeps_origin()
+            || state
+                .as_ref()
+                .is_none_or(|state| state.origin.as_ref() == Some(&self.context.origin));
+
         let refuse = |cause: &str, remedy: Remedy| {
             Err(Fault::refused(cause).advise(remedy).about(&self.target))
         };
@@ -29,6 +39,16 @@ impl Run<'_> {
             Some(state) if !self.options.resync && self.target.needs_snapshot() => {
                 // Another history is still refused.
                 crate::lag(self.source, state.position, &self.options.stream)?;
+                Start::LatestSnapshot
+            }
+            Some(state) if must_mend => {
+                if !self.source.has_snapshot() {
+                    let cause = "it holds the stored forms of custom types, and mending that takes a snapshot";
+                    return refuse(cause, Remedy::GiveDatabase);
+                }
+                (self.report)(Event::Mending);
+                // The snapshot may be older than the target, and no reader is to see it go back.
+                self.batch.replay = Some(Replay { end: state.position, tables: Vec::new() });
                 Start::LatestSnapshot
             }
             Some(state) if !self.options.resync => Start::After(state.position),
@@ -48,6 +68,36 @@ impl Run<'_> {
         Ok((start, state.is_some_and(|state| state.last_error.is_some())))
     }
 
+    /// Whether a target that version 0.1.0 brought to `position` needs a snapshot. Either way it is right afterwards,
+    /// unless the source is a pipe, which cannot be looked into first.
+    fn must_mend(&mut self, position: Position) -> Result<bool, ReplicateError> {
+        if !self.target.keeps_origin() || self.source.kind() == SourceKind::Pipe {
+            return Ok(false);
+        }
+        let mut options = self.options.stream.clone().starting(Start::After(position));
+        (options.follow, options.until, options.on_gap) = (false, Some(position), OnGap::Fail);
+        options.stop = Default::default();
+        // In a SQLite table, any custom type could cost the table its STRICT, and with that change values.
+        let is_suspect = |column: &Column| {
+            column.has_stored_form()
+                || (column.custom_type().is_some() && !self.target.is_event_stream())
+        };
+        let found = ChangeStream::open(self.source, options).and_then(|mut stream| {
+            while stream.next_step()?.is_some() {}
+            Ok(stream
+                .tables()
+                .flat_map(|table| table.columns().unwrap_or_default())
+                .any(is_suspect))
+        });
+        self.context.origin.is_decoded = true;
+        match found {
+            Ok(found) => Ok(found || (self.target.needs_mending() && self.source.has_snapshot())),
+            // The run meets the same gap, and takes a snapshot for it.
+            Err(error) if error.kind() == mvcc_log_cdc::ErrorKind::Gap => Ok(false),
+            Err(error) => Err(error.into()),
+        }
+    }
+
     /// Refuses another source, and works out the origin that the target is to store.
     fn settle_origin(&mut self, state: Option<&TargetState>) -> Result<(), ReplicateError> {
         let name = self.options.source_name.as_deref();
@@ -62,8 +112,7 @@ impl Run<'_> {
         check_source(self.source, name, &self.target, state, &self.options.stream)?;
         self.context.origin =
             state.origin.clone().unwrap_or_default().continued_by(self.source, name);
-        self.is_origin_stored =
-            !self.target.keeps_origin() || state.origin.as_ref() == Some(&self.context.origin);
+
         Ok(())
     }
 }

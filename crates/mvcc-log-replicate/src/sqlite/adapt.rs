@@ -2,16 +2,20 @@
 //!
 //! SQLite itself is the judge: statements are tried in an empty database in memory.
 
-use mvcc_log_cdc::{ObjectKind, SchemaObject, Table, parse_statement};
+use mvcc_log_cdc::{Column, CustomType, ObjectKind, SchemaObject, Table, Value, parse_statement};
 use rusqlite::Connection;
 use turso_parser::ast::{
     ColumnConstraint, ColumnDefinition, CreateTableBody, NamedColumnConstraint,
     NamedTableConstraint, QualifiedName, SortedColumn, Stmt, TableConstraint, TableOptions, Type,
 };
+use turso_parser::token::TokenType;
 
+use super::oldest;
 use super::spelling::respelled;
 use crate::error::Fault;
 use crate::{Event, Remedy};
+
+const STRICT_TYPES: [&str; 6] = ["ANY", "BLOB", "INT", "INTEGER", "REAL", "TEXT"];
 
 pub(super) struct Adapted {
     pub(super) sql: String,
@@ -56,9 +60,6 @@ impl Trial {
         else {
             return Err(unusable("its SQL is not understood".into()));
         };
-        if options.contains_without_rowid() {
-            return Err(unusable("it is WITHOUT ROWID, which the log cannot describe".into()));
-        }
         if self.judge(sql, table).is_ok() {
             return Ok(Adapted { sql: sql.to_owned(), events: Vec::new() });
         }
@@ -69,7 +70,8 @@ impl Trial {
             name: tbl_name,
             columns: Vec::new(),
             constraints: Vec::new(),
-            options: TableOptions::empty(),
+            options: TableOptions { strict_text: None, ..options.clone() },
+            unlike: Vec::new(),
             events: Vec::new(),
         };
         draft.build(columns, constraints, options).map_err(unusable)?;
@@ -78,6 +80,7 @@ impl Trial {
 
     /// SQLite has to take the statement, and to agree on whether the key is the rowid.
     fn judge(&self, sql: &str, table: &Table) -> Result<(), String> {
+        oldest::check(sql)?;
         let has_alias = "SELECT EXISTS(SELECT 1 FROM pragma_table_info(?1) WHERE pk)
                          AND NOT EXISTS(SELECT 1 FROM pragma_index_list(?1) WHERE origin = 'pk')";
         let has_alias: bool =
@@ -154,6 +157,8 @@ struct Draft<'a> {
     constraints: Vec<NamedTableConstraint>,
     options: TableOptions,
     events: Vec<Event>,
+    /// The columns, in lower case, that SQLite would compare or compute with otherwise than Turso.
+    unlike: Vec<String>,
 }
 
 impl Draft<'_> {
@@ -168,6 +173,9 @@ impl Draft<'_> {
             | TableConstraint::Unique { columns, .. } = &mut constraint.constraint
             {
                 drop_null_orders(columns, self.object, &mut self.events);
+            }
+            if let TableConstraint::PrimaryKey { auto_increment, .. } = &mut constraint.constraint {
+                self.fix_autoincrement(auto_increment);
             }
         }
         let (keys, constraints): (Vec<_>, Vec<_>) = constraints
@@ -186,13 +194,36 @@ impl Draft<'_> {
             let others: Vec<_>;
             (column.constraints, others) =
                 std::mem::take(&mut column.constraints).into_iter().partition(is_core);
-            self.fix_type(&mut column);
-            let is_stored = self
+            for named in &mut column.constraints {
+                if let ColumnConstraint::PrimaryKey { auto_increment, .. } = &mut named.constraint {
+                    self.fix_autoincrement(auto_increment);
+                }
+            }
+            let stored = self
                 .table
                 .columns()
                 .unwrap_or_default()
                 .iter()
-                .any(|stored| stored.name() == column.col_name.as_str());
+                .find(|stored| stored.name() == column.col_name.as_str());
+            let is_opaque = |stored: &Column| {
+                stored.has_stored_form() || stored.custom_type() == Some(CustomType::UserDefined)
+            };
+            let is_localised = |named: &NamedColumnConstraint| matches!(&named.constraint, ColumnConstraint::Collate { collation_name } if !is_known_collation(collation_name.as_str()));
+            // Only a STRICT table has custom types, and there every other type is one of SQLite's.
+            let is_computed_as_custom = stored.is_none()
+                && options.contains_strict()
+                && column.col_type.as_ref().is_some_and(|declared| {
+                    declared.is_array()
+                        || !STRICT_TYPES.iter().any(|name| declared.name.eq_ignore_ascii_case(name))
+                });
+            if stored.is_some_and(is_opaque)
+                || others.iter().any(is_localised)
+                || is_computed_as_custom
+            {
+                self.unlike.push(column.col_name.as_str().to_ascii_lowercase());
+            }
+            self.fix_type(&mut column, stored);
+            let is_stored = stored.is_some();
             self.columns.push(is_stored.then(|| column.clone()));
             cores.push(column);
             clauses.push(others);
@@ -206,18 +237,23 @@ impl Draft<'_> {
         {
             let Some(column) = &mut self.columns[slot] else { continue };
             let part = format!("{} {clause}", column.col_name);
+            let is_check = matches!(clause.constraint, ColumnConstraint::Check { .. });
             column.constraints.push(clause);
-            self.keep_or_undo(part, |draft| {
+            self.keep_or_undo(part, is_check, |draft| {
                 draft.columns[slot].as_mut().and_then(|column| column.constraints.pop()).map(drop)
             });
         }
         for constraint in constraints {
             let part = constraint.to_string();
+            let is_check = matches!(constraint.constraint, TableConstraint::Check { .. });
             self.constraints.push(constraint);
-            self.keep_or_undo(part, |draft| draft.constraints.pop().map(drop));
+            self.keep_or_undo(part, is_check, |draft| draft.constraints.pop().map(drop));
         }
         self.options = options;
-        self.keep_or_undo("STRICT".into(), |draft| draft.options.strict_text.take().map(drop));
+        self.keep_or_undo("STRICT".into(), false, |draft| {
+            draft.columns.iter_mut().flatten().for_each(keep_values_without_strict);
+            draft.options.strict_text.take().map(drop)
+        });
         Ok(())
     }
 
@@ -230,7 +266,7 @@ impl Draft<'_> {
             objections.clear();
             for &slot in &missing {
                 self.columns[slot] = Some(cores[slot].clone());
-                if let Err(cause) = self.trial.judge(&self.sql(), self.table) {
+                if let Err(cause) = self.judge(Some(&cores[slot].to_string())) {
                     self.columns[slot] = None;
                     objections.push(left_out(self.object, Some(cores[slot].to_string()), cause));
                 }
@@ -241,24 +277,51 @@ impl Draft<'_> {
         }
     }
 
-    fn keep_or_undo(&mut self, part: String, undo: impl FnOnce(&mut Self) -> Option<()>) {
-        if let Err(cause) = self.trial.judge(&self.sql(), self.table) {
+    /// `expression` is the text of the latest clause, if that computes something from the columns.
+    fn judge(&self, expression: Option<&str>) -> Result<(), String> {
+        let words = oldest::words(expression.unwrap_or_default());
+        match words
+            .iter()
+            .find(|(kind, word)| *kind != TokenType::TK_STRING && self.unlike.contains(word))
+        {
+            Some((_, column)) => {
+                Err(format!("SQLite lacks the type or collation of column {column:?}"))
+            }
+            None => self.trial.judge(&self.sql(), self.table),
+        }
+    }
+
+    fn keep_or_undo(
+        &mut self,
+        part: String,
+        is_check: bool,
+        undo: impl FnOnce(&mut Self) -> Option<()>,
+    ) {
+        if let Err(cause) = self.judge(is_check.then_some(&part)) {
             undo(self);
             self.events.push(left_out(self.object, Some(part), cause));
         }
     }
 
-    /// SQLite has no array types, and its own rule for which spellings of INTEGER make a key the rowid.
-    fn fix_type(&mut self, column: &mut ColumnDefinition) {
+    fn fix_autoincrement(&mut self, auto_increment: &mut bool) {
+        if self.table.rowid_alias().is_none() && std::mem::take(auto_increment) {
+            let cause = "SQLite has it only on an INTEGER PRIMARY KEY".into();
+            self.events.push(left_out(self.object, Some("AUTOINCREMENT".into()), cause));
+        }
+    }
+
+    /// SQLite has no custom types or arrays, and its own rule for which spellings of INTEGER make a key the rowid.
+    fn fix_type(&mut self, column: &mut ColumnDefinition, stored: Option<&Column>) {
         let Some(declared) = &column.col_type else { return };
         let is_key = matches!((self.table.key(), self.table.columns()), (&[key], Some(columns)) if columns[key].name() == column.col_name.as_str());
         let is_integer =
             declared.name.trim_matches(['"', '\'', '`', '[', ']']).eq_ignore_ascii_case("INTEGER");
-        let name = match () {
-            () if declared.array_dimensions > 0 => "BLOB",
-            () if is_key && self.table.rowid_alias().is_some() => "INTEGER",
-            () if is_key && is_integer => "INT",
-            () => return,
+        let name = match stored.and_then(type_of_selected_values) {
+            _ if is_key && self.table.rowid_alias().is_some() => "INTEGER",
+            Some(name) => name,
+            None if declared.is_array() => "BLOB",
+            None if is_key && is_integer => "INT",
+            None => return,
         };
         let plain = Type { name: name.into(), size: None, array_dimensions: 0 };
         if !declared.to_string().eq_ignore_ascii_case(name) {
@@ -288,14 +351,41 @@ impl Draft<'_> {
     }
 }
 
+/// The type under which a STRICT table keeps the values of a custom type or an array as they are.
+fn type_of_selected_values(column: &Column) -> Option<&'static str> {
+    let name = match column.custom_type() {
+        _ if column.array_dimensions() > 0 => "TEXT",
+        Some(CustomType::Bigint | CustomType::Boolean | CustomType::Smallint) => "INT",
+        Some(CustomType::Bytea) => "BLOB",
+        Some(CustomType::UserDefined) => "ANY",
+        Some(_) => "TEXT",
+        None => return None,
+    };
+    // The engine gives older rows the default as it is written, of whatever class.
+    match (name, column.value_in_older_rows()) {
+        (_, Value::Null)
+        | ("TEXT", Value::Text(_))
+        | ("INT", Value::Integer(_))
+        | ("BLOB", Value::Blob(_)) => Some(name),
+        _ => Some("ANY"),
+    }
+}
+
+/// Outside a STRICT table, ANY would make a number of `'007'`.
+pub(super) fn keep_values_without_strict(column: &mut ColumnDefinition) {
+    column.col_type.take_if(|declared| declared.name.eq_ignore_ascii_case("ANY"));
+}
+
+fn is_known_collation(name: &str) -> bool {
+    ["binary", "nocase", "rtrim"].iter().any(|known| name.eq_ignore_ascii_case(known))
+}
+
 /// Comparing bytes never makes two keys equal that the source keeps apart.
 fn without_collations_unknown_to_sqlite(mut key: NamedTableConstraint) -> NamedTableConstraint {
     if let TableConstraint::PrimaryKey { columns, .. } = &mut key.constraint {
         for column in columns {
             if let turso_parser::ast::Expr::Collate(inner, name) = &*column.expr
-                && !["binary", "nocase", "rtrim"]
-                    .iter()
-                    .any(|known| name.as_str().eq_ignore_ascii_case(known))
+                && !is_known_collation(name.as_str())
             {
                 column.expr = inner.clone();
             }

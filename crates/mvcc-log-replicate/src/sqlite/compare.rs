@@ -29,7 +29,7 @@ pub(super) fn compare(db: &Connection, expected: &Expected) -> Result<Vec<Differ
             None => Difference::MISSING,
             Some((_, sql)) if sql != wanted.sql => Difference::REDEFINED,
             Some(_) => {
-                if let Some(table) = object.table() {
+                if let Some(table) = object.table().filter(|table| !table.is_without_rowid()) {
                     let mut select = select_all(db, table)?;
                     differences.extend(expected.compare_rows(table, Held::new(&mut select)?)?);
                 }

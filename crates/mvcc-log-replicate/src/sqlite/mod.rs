@@ -7,6 +7,7 @@ mod fault;
 mod first_load;
 mod held;
 mod objects;
+mod oldest;
 mod own_tables;
 mod reconcile;
 mod rows;

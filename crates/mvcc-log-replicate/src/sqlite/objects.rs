@@ -214,6 +214,9 @@ fn try_create(db: &Connection, object: &SchemaObject) -> Result<Result<Vec<Event
     if !adapt::creates(&sql, object) {
         return Ok(Err("SQLite has no such kind of object".into()));
     }
+    if let Err(cause) = super::oldest::check(&sql) {
+        return Ok(Err(cause));
+    }
     if let Err(fault) = create(db, object, &sql) {
         let from_sqlite = fault.error().source().and_then(|source| source.downcast_ref());
         if let Some(error) = from_sqlite.filter(|error| is_about_the_sql(error)) {

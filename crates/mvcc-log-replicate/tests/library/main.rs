@@ -9,3 +9,4 @@ mod origin;
 mod replica;
 mod rivals;
 mod selection;
+mod types;

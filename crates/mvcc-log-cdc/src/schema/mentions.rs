@@ -1,0 +1,75 @@
+//! Says once what a stream leaves out of the objects that its consumer wants, or passes on undecoded.
+
+use std::collections::HashSet;
+
+use mvcc_log_format::ObjectKind;
+
+use super::SchemaObject;
+use crate::{CustomType, Notice, TableFilter};
+
+pub(super) const SEQUENCE: &str = "__turso_internal_seq_";
+/// No user can create a name with these prefixes.
+const ENGINES_OWN: [&str; 2] = ["sqlite_", "__turso_internal_"];
+/// The other tables that Turso makes, each with a column that a user's namesake would hardly have.
+const MADE_BY_TURSO: [(&str, &str); 3] = [
+    ("turso_cdc", "change_type"),
+    ("turso_cdc_version", "version"),
+    ("turso_sync_last_change_id", "client"),
+];
+/// A log can bring any number of names. Beyond this many, a notice may come again.
+const REMEMBERED: usize = 65_536;
+
+#[derive(Clone)]
+pub(crate) struct Mentions {
+    filter: TableFilter,
+    made: HashSet<String>,
+}
+
+impl Mentions {
+    pub(super) fn new(filter: &TableFilter) -> Self {
+        Self { filter: filter.clone(), made: HashSet::new() }
+    }
+
+    pub(super) fn note(&mut self, object: &SchemaObject, notices: &mut Vec<Notice>) {
+        if self.made.len() > REMEMBERED {
+            self.made.clear();
+        }
+        let due = about(object).into_iter().filter(|_| self.filter.keeps(object.name_for_filter()));
+        notices.extend(due.filter(|notice| self.made.insert(notice.to_string())));
+    }
+}
+
+/// What there is to say of an object.
+pub(crate) fn about(object: &SchemaObject) -> Vec<Notice> {
+    if object.is_reserved() {
+        return Vec::from_iter(about_reserved(object));
+    }
+    let columns = object.table().and_then(|table| table.columns()).unwrap_or_default();
+    let notices = columns.iter().filter_map(|column| {
+        let names = || (object.name().to_owned(), column.name().to_owned());
+        if column.custom_type() == Some(CustomType::UserDefined) {
+            let ((table, column), type_name) = (names(), column.declared_type().to_owned());
+            return Some(Notice::TypeAsStored { table, column, type_name });
+        }
+        column
+            .has_raw_default
+            .then(names)
+            .map(|(table, column)| Notice::DefaultAsStored { table, column })
+    });
+    notices.collect()
+}
+
+fn about_reserved(object: &SchemaObject) -> Option<Notice> {
+    let (name, sql) = (object.name(), object.sql()?);
+    let is_engines = |name: &str| ENGINES_OWN.iter().any(|prefix| name.starts_with(prefix));
+    let is_tursos = |&(own, column): &(&str, &str)| name == own && sql.contains(column);
+    match name.strip_prefix(SEQUENCE) {
+        // The sequence behind AUTOINCREMENT has a reserved name itself.
+        Some(sequence) => (object.kind() == ObjectKind::Table && !is_engines(sequence))
+            .then(|| Notice::SequenceLeftOut { name: sequence.to_owned() }),
+        None => (mvcc_log_format::is_reserved_name(name)
+            && !is_engines(name)
+            && !MADE_BY_TURSO.iter().any(is_tursos))
+        .then(|| Notice::ReservedName { kind: object.kind(), name: name.to_owned() }),
+    }
+}

@@ -1,0 +1,182 @@
+//! Turns the stored forms of Turso's built-in types and arrays into what SELECT returns.
+//!
+//! Such a row is written anew as a record of the selected values, so nothing downstream knows of stored forms, and
+//! rows of other tables pay nothing.
+
+mod array;
+mod default;
+mod jsonb;
+
+use std::sync::atomic::Ordering;
+
+use bigdecimal::BigDecimal;
+use bigdecimal::num_bigint::{BigInt, Sign};
+use mvcc_log_format::{Record, Value};
+
+pub(crate) use self::default::value_of_default;
+use crate::{CdcError, ChangeStream, Column, CustomType, RowChange, Table, Transaction};
+
+/// The most digits after the point, as in PostgreSQL. Each is a byte of text that the stored form does not pay for.
+const MAX_SCALE: u64 = 16_383;
+/// The engine's own limit on the 32-bit words of a number.
+const MAX_LIMBS: usize = 65_536;
+
+/// The bytes are no value of their column's type, and SELECT fails on them.
+struct Unreadable;
+
+/// What SELECT makes of a stored value.
+enum Selected<'a> {
+    Plain(Value<'a>),
+    Text(String),
+}
+
+impl Selected<'_> {
+    fn as_value(&self) -> Value<'_> {
+        match self {
+            Self::Plain(value) => *value,
+            Self::Text(text) => Value::Text(text.as_bytes()),
+        }
+    }
+}
+
+impl ChangeStream {
+    /// The user's tables that the filter keeps, as far as the stream has read.
+    ///
+    /// For this workspace's own crates, and outside the compatibility promise.
+    #[doc(hidden)]
+    pub fn tables(&mut self) -> impl Iterator<Item = &Table> {
+        let decoder = &self.cursor().decoder;
+        let kept = decoder.catalog.objects.iter().filter(|object| decoder.keeps(object));
+        kept.filter_map(|object| Some(&**object.table()?))
+    }
+}
+
+impl Transaction<'_> {
+    #[inline(never)]
+    pub(crate) fn for_each_selected_row<E: From<CdcError>>(
+        self,
+        mut visit: impl FnMut(&RowChange<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (mut record, mut key) = (Vec::new(), Vec::new());
+        let visit: &mut dyn FnMut(&RowChange<'_>) -> Result<(), E> = &mut |row| {
+            let table = row.table;
+            if !table.has_stored_forms() {
+                return visit(row);
+            }
+            visit(&RowChange {
+                record: row.record.map(|stored| select(table, 0.., stored, &mut record)),
+                former_key: row
+                    .former_key
+                    .map(|stored| select(table, table.key().iter().copied(), stored, &mut key)),
+                ..*row
+            })
+        };
+        self.for_each_stored_row(visit)
+    }
+}
+
+/// `stored` has the values of the columns in `slots`.
+fn select<'o>(
+    table: &Table,
+    slots: impl Iterator<Item = usize>,
+    stored: Record<'_>,
+    out: &'o mut Vec<u8>,
+) -> Record<'o> {
+    let columns = table.columns().unwrap_or_default();
+    let values = slots.map_while(|slot| columns.get(slot)).zip(stored.values());
+    let values: Vec<_> = values
+        .map(|(column, value)| {
+            of_column(column, value).unwrap_or_else(|Unreadable| {
+                warn_once(table, column);
+                Selected::Plain(value)
+            })
+        })
+        .collect();
+    out.clear();
+    Record::encode(values.iter().map(Selected::as_value), out)
+}
+
+/// ALTER COLUMN brings this about: it changes a type and leaves the values.
+#[cold]
+fn warn_once(table: &Table, column: &Column) {
+    if !table.has_warned.swap(true, Ordering::Relaxed) {
+        tracing::warn!(
+            "column {:?} of table {:?} has a value that is none of its type's; it is passed on as stored, as are others like it",
+            column.name(),
+            table.name()
+        );
+    }
+}
+
+fn of_column<'a>(column: &Column, value: Value<'a>) -> Result<Selected<'a>, Unreadable> {
+    match (value, column.array_dimensions()) {
+        (Value::Null, _) => Ok(Selected::Plain(value)),
+        (_, 0) => of_type(column.custom_type(), value),
+        (Value::Blob(elements), _) => {
+            array::text(column.custom_type(), elements).map(Selected::Text)
+        }
+        _ if column.custom_type().is_some() => Err(Unreadable),
+        _ => Ok(Selected::Plain(value)),
+    }
+}
+
+/// NULL comes here only as an array's element.
+fn of_type(custom: Option<CustomType>, value: Value<'_>) -> Result<Selected<'_>, Unreadable> {
+    let boolean = |is_true: bool| Selected::Plain(Value::Integer(is_true.into()));
+    Ok(match (custom, value) {
+        (Some(CustomType::Boolean), Value::Null) => boolean(false),
+        (Some(CustomType::Boolean), Value::Integer(number)) => boolean(number != 0),
+        (Some(CustomType::Boolean), Value::Real(number)) => boolean(number != 0.0),
+        (_, Value::Null) => Selected::Plain(value),
+        (Some(CustomType::Uuid), Value::Blob(bytes)) if bytes.len() == 16 => {
+            Selected::Text(uuid::Uuid::from_slice(bytes).map_err(|_| Unreadable)?.to_string())
+        }
+        (Some(CustomType::Uuid), _) => Selected::Plain(Value::Null),
+        (Some(CustomType::Numeric), Value::Blob(bytes)) => {
+            Selected::Text(decimal(bytes).ok_or(Unreadable)?.to_plain_string())
+        }
+        (Some(CustomType::Jsonb), Value::Blob(bytes)) => Selected::Text(jsonb::text(bytes)?),
+        (Some(CustomType::Jsonb), Value::Text(text)) => {
+            Selected::Text(str::from_utf8(text).ok().and_then(jsonb::minified).ok_or(Unreadable)?)
+        }
+        (Some(CustomType::Boolean | CustomType::Numeric | CustomType::Jsonb), _) => {
+            return Err(Unreadable);
+        }
+        _ => Selected::Plain(value),
+    })
+}
+
+/// Version 1, a sign bit, the scale as an i64, and then the count and the 32-bit words of the digits, little-endian.
+fn decimal(stored: &[u8]) -> Option<BigDecimal> {
+    let (&[1, flags], rest) = stored.split_first_chunk()? else { return None };
+    let (scale, rest) = rest.split_first_chunk()?;
+    let (count, limbs) = rest.split_first_chunk()?;
+    let (scale, count) = (i64::from_le_bytes(*scale), u32::from_le_bytes(*count) as usize);
+    let sign = if flags & 1 == 0 { Sign::Plus } else { Sign::Minus };
+    (scale.unsigned_abs() <= MAX_SCALE && count <= MAX_LIMBS && limbs.len() == 4 * count)
+        .then(|| BigDecimal::new(BigInt::from_bytes_le(sign, limbs), scale))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn damaged_forms_are_unreadable_and_size_nothing() {
+        let number = |scale: i64, count: u32| {
+            [&[1, 0][..], &scale.to_le_bytes(), &count.to_le_bytes(), &[7, 0, 0, 0]].concat()
+        };
+        assert_eq!(decimal(&number(2, 1)).unwrap().to_plain_string(), "0.07");
+        for damaged in [number(i64::MIN, 1), number(1 << 40, 1), number(2, u32::MAX), vec![1]] {
+            assert_eq!(decimal(&damaged), None);
+        }
+        let mut nested = vec![0x0b];
+        for _ in 0..2000 {
+            nested.splice(..0, [&[0xdb][..], &(nested.len() as u16).to_be_bytes()].concat());
+        }
+        for damaged in [&[][..], &[0xfb; 9], &[0x0d], &[0x2c, 0x13, b'1'], &[0x17, 0xff], &nested] {
+            assert!(jsonb::text(damaged).is_err(), "{damaged:?}");
+        }
+        assert!(array::text(None, &[9, 1]).is_err());
+    }
+}

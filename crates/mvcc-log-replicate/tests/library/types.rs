@@ -1,0 +1,87 @@
+//! Values are what the engine's SELECT returned, and what cannot be is said.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use mvcc_log_cdc::Notice;
+use mvcc_log_replicate::Event;
+use mvcc_log_testkit::synthetic::database_by_sqlite;
+use mvcc_log_testkit::{Contents, fixtures};
+use serde_json::json;
+
+use crate::common::{assert_up_to_date, compare, execute, filter, filtered, query, run, run_with};
+
+fn source() -> PathBuf {
+    fixtures().join("types/app.db")
+}
+
+#[track_caller]
+fn assert_holds_what_select_returns(replica: &Path) {
+    let mut expected = Contents::parse(&fs::read(fixtures().join("types/expected.json")).unwrap());
+    // Its type is user-defined, so it comes as stored.
+    expected.tables.insert("parcels".into(), [(1, vec![json!(10)])].into());
+    let held = Contents::of_sqlite(replica).tables;
+    expected.tables.iter().for_each(|(name, rows)| assert_eq!(&held[name], rows, "{name}"));
+    assert_up_to_date(&source(), replica);
+}
+
+fn notices(events: Vec<Event>) -> Vec<String> {
+    let notices = events.into_iter().filter(|event| matches!(event, Event::Source(_)));
+    notices.map(|event| event.to_string()).collect()
+}
+
+#[test]
+fn built_in_types_and_arrays_are_decoded_and_the_rest_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let replica = folder.path().join("replica.db");
+    let said = notices(run(&source(), &replica).unwrap());
+    assert_holds_what_select_returns(&replica);
+    let [stored, sequence, reserved] = &said[..] else { panic!("{said:?}") };
+    assert!(stored.contains(r#""weight""#) && stored.contains("as stored"), "{stored}");
+    assert!(sequence.contains(r#"sequence "tickets""#) && reserved.contains(r#""turso_sync_log""#));
+    let repeated = compare(&source(), &replica).unwrap().notices;
+    assert!(matches!(&repeated[..], [Notice::TypeAsStored { column, .. }] if column == "weight"));
+}
+
+#[test]
+fn what_is_excluded_goes_unsaid_and_a_pattern_that_matches_nothing_does_not() {
+    let folder = tempfile::tempdir().unwrap();
+    let patterns = filter(&["*s", "feez"], &["parcels", "tickets", "fees.fee"]);
+    let events = run_with(&source(), &folder.path().join("replica.db"), &filtered(patterns));
+    let said = notices(events.unwrap());
+    assert!(
+        matches!(&said[..], [one, other] if one.contains("feez") && other.contains("fees.fee")),
+        "{said:?}"
+    );
+}
+
+/// The fixture is what version 0.1.0 made of the same source, and is never regenerated.
+#[test]
+fn a_replica_with_stored_forms_is_mended_once() {
+    let folder = tempfile::tempdir().unwrap();
+    let replica = folder.path().join("replica.db");
+    execute(&replica, &fs::read_to_string(fixtures().join("stored/replica-1-types.sql")).unwrap());
+    assert_ne!(compare(&source(), &replica).unwrap().differences, []);
+    let error = run(&source().with_extension("db-log"), &replica).unwrap_err();
+    assert!(error.to_string().contains("database file"), "{error}");
+    assert!(run(&source(), &replica).unwrap().contains(&Event::Mending));
+    assert_holds_what_select_returns(&replica);
+    assert!(!run(&source(), &replica).unwrap().contains(&Event::Mending));
+}
+
+#[test]
+fn a_table_without_rowid_stops_a_replica_only_if_it_has_rows() {
+    for (rows, arrives) in [("", true), ("INSERT INTO odd VALUES(1)", false)] {
+        let folder = tempfile::tempdir().unwrap();
+        let (sql, replica) = (
+            format!("CREATE TABLE odd(k PRIMARY KEY) WITHOUT ROWID; {rows}"),
+            folder.path().join("replica.db"),
+        );
+        let db = database_by_sqlite(folder.path(), &sql);
+        assert_eq!(run(&db, &replica).is_ok(), arrives);
+        if arrives {
+            assert_up_to_date(&db, &replica);
+            assert_eq!(query(&replica, "SELECT count(*) FROM odd").as_deref(), Some("0"));
+        }
+    }
+}
