@@ -71,6 +71,7 @@ pub use options::{OnGap, SourceLimits, StreamOptions};
 pub use row::{KeyValues, RowAction, RowChange, RowValues};
 pub use schema::{
     Affinity, Column, CustomType, SchemaChange, SchemaObject, Table, parse_statement, sql_tokens,
+    with_enclosed_defaults,
 };
 pub use stream::{ChangeStream, Step};
 pub use survey::{Depth, Survey, TableTotals};

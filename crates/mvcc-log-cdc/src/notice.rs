@@ -39,6 +39,12 @@ pub enum Notice {
     /// Rows older than this column come with its default as it is written, which its type may read otherwise.
     #[non_exhaustive]
     DefaultAsStored { table: String, column: String },
+    /// ALTER COLUMN has given a column a type that reads the same bytes otherwise, and has rewritten no row.
+    #[non_exhaustive]
+    TypeChangedInPlace { table: String, column: String },
+    /// ALTER has reprinted a table's PRIMARY KEY and UNIQUE constraints in another order than their indexes have.
+    #[non_exhaustive]
+    IndexesReordered { table: String },
     /// A user's object is left out, since it has a name that Turso keeps for its own.
     #[non_exhaustive]
     ReservedName { kind: ObjectKind, name: String },
@@ -120,6 +126,16 @@ impl fmt::Display for Notice {
                 f,
                 "any rows older than column {column:?} of table {table:?} come with its default as stored, which SELECT \
                  may spell otherwise"
+            ),
+            Self::TypeChangedInPlace { table, column } => write!(
+                f,
+                "column {column:?} of table {table:?} has a new type and keeps its values as stored, so SELECT returns \
+                 older ones otherwise than they were passed on. A snapshot after the next checkpoint has them right"
+            ),
+            Self::IndexesReordered { table } => write!(
+                f,
+                "ALTER has reordered the constraints of table {table:?}, so Turso will mix up their indexes when it next \
+                 opens the database, and old keys in events may be wrong. Rebuild that table in the source"
             ),
             Self::ReservedName { kind, name } => {
                 write!(f, "left out {kind} {name:?}: Turso keeps such names for its own objects, so rename it")

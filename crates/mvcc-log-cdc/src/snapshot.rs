@@ -72,15 +72,16 @@ impl Snapshot {
                 for (slot, (column, value)) in
                     checked_columns.iter().zip(record.values()).enumerate()
                 {
-                    if !column.admits(value) {
+                    let is_mistyped = !column.admits(value);
+                    if is_mistyped && !column.is_strict() {
                         return Err(self.mistyped(table, rowid, column).into());
                     }
-                    let is_missing = matches!(value, Value::Null) && column.is_not_null();
-                    if is_missing
-                        && table.rowid_alias() != Some(slot)
-                        && !std::mem::replace(&mut has_warned, true)
-                    {
-                        scrutiny.suspect(self.lacking(table, rowid, column))?;
+                    // Turso's ALTER COLUMN adds NOT NULL or a STRICT type without looking at the rows.
+                    let is_missing = matches!(value, Value::Null)
+                        && column.is_not_null()
+                        && table.rowid_alias() != Some(slot);
+                    if (is_mistyped || is_missing) && !std::mem::replace(&mut has_warned, true) {
+                        scrutiny.suspect(self.misfit(table, rowid, column, is_missing))?;
                     }
                 }
                 done += record.as_bytes().len() as u64;
@@ -158,11 +159,15 @@ impl Snapshot {
         self.damaged(table, rowid, &how)
     }
 
-    /// Turso's ALTER COLUMN adds NOT NULL without looking at the rows.
     #[cold]
-    fn lacking(&self, table: &Table, rowid: Rowid, column: &Column) -> CdcError {
+    fn misfit(&self, table: &Table, rowid: Rowid, column: &Column, is_missing: bool) -> CdcError {
+        let what = if is_missing {
+            "NULL in the NOT NULL"
+        } else {
+            "a value of the wrong type in the STRICT"
+        };
         let how = format!(
-            "is the first with NULL in the NOT NULL column {:?}, through damage or ALTER COLUMN",
+            "is the first with {what} column {:?}, through damage or ALTER COLUMN",
             column.name()
         );
         self.damaged(table, rowid, &how)

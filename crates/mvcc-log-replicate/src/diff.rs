@@ -65,7 +65,12 @@ fn compare(
         let cause = "no table that it replicates matches the filter, so nothing was compared";
         return Err(Fault::refused(cause).advise(Remedy::CheckFilter));
     }
-    let notices = expected.objects().iter().flat_map(SchemaObject::notices).collect();
+    let notices = expected
+        .objects()
+        .iter()
+        .flat_map(SchemaObject::notices)
+        .chain(expected.retyped.clone())
+        .collect();
     Ok(DiffReport {
         position: state.position,
         lag,

@@ -52,6 +52,11 @@ pub struct Context {
     pub source_is_encrypted: bool,
     /// To be stored with each commit, by a target that [`keeps_origin`](Target::keeps_origin).
     pub origin: Origin,
+    /// Whether the batch is held open until it has passed the target's position. A snapshot in it may be older than
+    /// the target, and the transactions up to that position are then ones that it has had before.
+    pub is_replaying: bool,
+    /// Whether the run began by making the target anew and has not caught up yet, so that a resync would end the same way.
+    pub is_fresh: bool,
 }
 
 /// Somewhere that changes go. It displays as its address, without any password.

@@ -46,7 +46,8 @@ impl Contents {
     pub fn of_sqlite(path: &Path) -> Self {
         assert!(path.exists(), "{} does not exist", path.display());
         let db = Connection::open(path).unwrap();
-        db.execute_batch("BEGIN").unwrap();
+        // The source may hold rows that a later CHECK refuses.
+        db.execute_batch("PRAGMA ignore_check_constraints = ON; BEGIN").unwrap();
         assert_eq!(
             db.query_row("PRAGMA integrity_check", [], |row| row.get::<_, String>(0)).unwrap(),
             "ok"
@@ -98,6 +99,17 @@ impl Contents {
                 .collect()
         };
         assert_eq!(schema(self), schema(expected), "{context}: the schema");
+        self.assert_has_rows_of(expected, context);
+    }
+
+    /// The same for the tables and their rows alone.
+    #[track_caller]
+    pub fn assert_has_rows_of(&self, expected: &Self, context: impl std::fmt::Display) {
+        assert!(
+            self.tables.keys().eq(expected.tables.keys()),
+            "{context}: {:?}",
+            self.tables.keys()
+        );
         for (name, rows) in &expected.tables {
             for rowid in rows.keys().chain(self.tables[name].keys()) {
                 assert_eq!(
@@ -124,14 +136,25 @@ fn dumped(value: ValueRef<'_>) -> Value {
     }
 }
 
+/// Clauses of the workloads that SQLite may refuse, and that change no fact of a column.
+const TURSOS_OWN: [&str; 4] = [" STRICT", " AUTOINCREMENT", " NULLS LAST", " COLLATE \"en-US\""];
+
 pub(crate) fn columns_of(sql: &str) -> Vec<ColumnFacts> {
     let db = Connection::open_in_memory().unwrap();
-    db.execute(sql, []).unwrap_or_else(|error| panic!("{sql}: {error}"));
+    let is_strict = sql.ends_with(" STRICT");
+    db.execute(&TURSOS_OWN.iter().fold(sql.to_owned(), |sql, clause| sql.replace(clause, "")), [])
+        .unwrap_or_else(|error| panic!("{sql}: {error}"));
     let describe = "SELECT name, hidden > 0, pk, type, dflt_value FROM pragma_table_xinfo((SELECT name FROM sqlite_schema LIMIT 1))";
     let mut describe = db.prepare(describe).unwrap();
     let columns = describe.query_map([], |row| {
         let default = row.get::<_, Option<String>>(4)?.map_or(Value::Null, |default| {
-            older_rows_read(&row.get_unwrap::<_, String>(3), &default)
+            // In a STRICT table, ANY and custom types have no affinity.
+            let declared = row.get_unwrap::<_, String>(3);
+            let has_affinity = !is_strict
+                || ["INT", "INTEGER", "REAL", "TEXT", "bigint"]
+                    .iter()
+                    .any(|name| declared == *name);
+            older_rows_read(if has_affinity { &declared } else { "" }, &default)
         });
         Ok(ColumnFacts {
             name: row.get(0)?,

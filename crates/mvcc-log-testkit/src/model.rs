@@ -36,6 +36,8 @@ pub struct Model {
     pub header: (i64, i64),
     /// Deletes, from tables with a key, that came without one.
     pub keyless_deletes: usize,
+    /// Whether any old key will do, as the engine has mixed up the indexes that tell them.
+    pub takes_any_old_key: bool,
     /// Gap events.
     pub gaps: usize,
     /// The position of each commit.
@@ -59,6 +61,7 @@ impl Model {
                 *self = Self {
                     gaps: self.gaps + 1,
                     keyless_deletes: self.keyless_deletes,
+                    takes_any_old_key: self.takes_any_old_key,
                     ..Self::default()
                 };
                 transaction = rest;
@@ -136,7 +139,7 @@ impl Model {
             event["op"] == "update" || event["op"] == "delete",
             "the row's presence: {event}"
         );
-        if let Some(old) = old {
+        if let Some(old) = old.filter(|_| !self.takes_any_old_key) {
             let claimed = event
                 .get("old_key")
                 .or(event.get("key"))

@@ -47,6 +47,8 @@ pub(crate) struct Catalog {
     pub(crate) superseded: HashMap<TableId, TableEntry>,
     pub(crate) notices: Vec<Notice>,
     mentions: Mentions,
+    /// The number of the key's index, by table name, where ALTER has reprinted the constraints in another order.
+    former_key_indexes: HashMap<String, usize>,
     /// Whether any table so far has had values to decode.
     pub(crate) has_stored_forms: bool,
 }
@@ -66,6 +68,9 @@ impl Catalog {
             notices: Vec::new(),
             mentions: earlier
                 .map_or_else(|| Mentions::new(&options.filter), |earlier| earlier.mentions.clone()),
+            former_key_indexes: earlier
+                .map(|earlier| earlier.former_key_indexes.clone())
+                .unwrap_or_default(),
             has_stored_forms: earlier.is_some_and(|earlier| earlier.has_stored_forms),
         };
         for entry in entries.unwrap_or_default() {
@@ -114,6 +119,7 @@ impl Catalog {
             match (visible(before), visible(after)) {
                 (Some(old), Some(new)) if old.continues_as(&new) => {
                     if old.entry().definition() != new.entry().definition() {
+                        self.mentions.note_alter(&old, &new, &mut self.notices);
                         changes.push(SchemaChange::Alter { old, new });
                     }
                 }
@@ -123,7 +129,27 @@ impl Catalog {
             }
         }
         changes.sort_by_key(|change| (change.after().is_some(), change.before().is_none()));
+        self.follow_key_indexes(&changes);
         Ok(changes)
+    }
+
+    /// The indexes keep their numbers, and the running engine goes on using each as before.
+    fn follow_key_indexes(&mut self, changes: &[SchemaChange]) {
+        let mut kept = Vec::new();
+        for change in changes {
+            let Some(old) = change.before().and_then(SchemaObject::table) else { continue };
+            let former = self.former_key_indexes.remove(&old.name);
+            let Some(new) = change.after().and_then(SchemaObject::table) else { continue };
+            if let Some((was, is)) = former.or(old.key_index_number).zip(new.key_index_number)
+                && was != is
+            {
+                self.notices.extend(
+                    former.is_none().then(|| Notice::IndexesReordered { table: new.name.clone() }),
+                );
+                kept.push((new.name.clone(), was));
+            }
+        }
+        self.former_key_indexes.extend(kept);
     }
 
     fn net_effect(
@@ -236,9 +262,11 @@ impl Catalog {
 
     fn entry(&self, object: &SchemaObject) -> Option<TableEntry> {
         let table = object.table.clone()?;
-        let index = table.key_index_number.and_then(|number| {
-            self.objects.named(&format!("sqlite_autoindex_{}_{number}", table.name))
-        });
+        let former = self.former_key_indexes.get(&table.name).copied();
+        let index =
+            table.key_index_number.map(|number| former.unwrap_or(number)).and_then(|number| {
+                self.objects.named(&format!("sqlite_autoindex_{}_{number}", table.name))
+            });
         let key_index = index
             .filter(|index| index.table_name().eq_ignore_ascii_case(&table.name))
             .and_then(SchemaObject::id);

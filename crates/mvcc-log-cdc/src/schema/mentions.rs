@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use mvcc_log_format::ObjectKind;
 
 use super::SchemaObject;
-use crate::{CustomType, Notice, TableFilter};
+use crate::{Affinity, Column, CustomType, Notice, TableFilter};
 
 pub(super) const SEQUENCE: &str = "__turso_internal_seq_";
 /// No user can create a name with these prefixes.
@@ -37,6 +37,34 @@ impl Mentions {
         let due = about(object).into_iter().filter(|_| self.filter.keeps(object.name_for_filter()));
         notices.extend(due.filter(|notice| self.made.insert(notice.to_string())));
     }
+
+    /// The engine rewrites a column only if its affinity changes, and a stored form is a blob.
+    pub(super) fn note_alter(
+        &self,
+        old: &SchemaObject,
+        new: &SchemaObject,
+        notices: &mut Vec<Notice>,
+    ) {
+        let (before, after) = (columns_of(old), columns_of(new));
+        let form = |column: &Column| match column.has_stored_form() {
+            true => Some(Some((column.custom_type(), column.array_dimensions()))),
+            false => (column.affinity() == Affinity::Blob).then_some(None),
+        };
+        for (earlier, column) in before.iter().zip(after) {
+            // After a dropped column the others move up, and every row is rewritten.
+            let has_moved = column.name() != earlier.name()
+                && before.iter().any(|other| other.name() == column.name());
+            if form(earlier).zip(form(column)).is_some_and(|(was, is)| was != is)
+                && !has_moved
+                && self.filter.keeps(new.name())
+            {
+                notices.push(Notice::TypeChangedInPlace {
+                    table: new.name().to_owned(),
+                    column: column.name().to_owned(),
+                });
+            }
+        }
+    }
 }
 
 /// What there is to say of an object.
@@ -44,8 +72,7 @@ pub(crate) fn about(object: &SchemaObject) -> Vec<Notice> {
     if object.is_reserved() {
         return Vec::from_iter(about_reserved(object));
     }
-    let columns = object.table().and_then(|table| table.columns()).unwrap_or_default();
-    let notices = columns.iter().filter_map(|column| {
+    let notices = columns_of(object).iter().filter_map(|column| {
         let names = || (object.name().to_owned(), column.name().to_owned());
         if column.custom_type() == Some(CustomType::UserDefined) {
             let ((table, column), type_name) = (names(), column.declared_type().to_owned());
@@ -57,6 +84,10 @@ pub(crate) fn about(object: &SchemaObject) -> Vec<Notice> {
             .map(|(table, column)| Notice::DefaultAsStored { table, column })
     });
     notices.collect()
+}
+
+fn columns_of(object: &SchemaObject) -> &[Column] {
+    object.table().and_then(|table| table.columns()).unwrap_or_default()
 }
 
 fn about_reserved(object: &SchemaObject) -> Option<Notice> {

@@ -14,5 +14,5 @@ pub use change::{SchemaChange, SchemaObject};
 pub(crate) use constant::Constant;
 pub use custom_type::CustomType;
 pub(crate) use flaw::flaw;
-pub use parse::{parse_statement, sql_tokens};
+pub use parse::{parse_statement, sql_tokens, with_enclosed_defaults};
 pub use table::{Affinity, Column, Table};

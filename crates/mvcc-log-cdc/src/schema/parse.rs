@@ -83,6 +83,33 @@ pub fn sql_tokens(sql: &str) -> impl Iterator<Item = (TokenType, std::ops::Range
     })
 }
 
+/// ADD COLUMN reprints a type's default, such as `uuid`'s, as a bare call, which no parser takes.
+///
+/// For this workspace's own crates, like [`parse_statement`].
+#[doc(hidden)]
+pub fn with_enclosed_defaults(sql: &str) -> String {
+    use TokenType::{TK_DEFAULT, TK_ID, TK_LP, TK_NONE, TK_RP};
+    let (mut out, mut earlier, mut open) = (String::new(), [(TK_NONE, 0); 2], 0);
+    let mut copied = 0;
+    for (kind, span) in sql_tokens(sql).filter(|(kind, _)| *kind != TK_NONE) {
+        match (earlier, kind, open) {
+            ([(TK_DEFAULT, _), (TK_ID, call)], TK_LP, 0) => {
+                out.extend([&sql[copied..call], "("]);
+                (copied, open) = (call, 1);
+            }
+            (_, TK_RP, 1) => {
+                out.extend([&sql[copied..span.end], ")"]);
+                (copied, open) = (span.end, 0);
+            }
+            (_, TK_LP, 1..) => open += 1,
+            (_, TK_RP, 2..) => open -= 1,
+            _ => {}
+        }
+        earlier = [earlier[1], (kind, span.start)];
+    }
+    out + &sql[copied..]
+}
+
 /// A PRIMARY KEY or UNIQUE constraint, with its columns' names in lower case.
 struct UniqueSet {
     columns: Vec<String>,
@@ -93,7 +120,8 @@ pub(super) fn parse_table(id: TableId, name: &str, sql: &str) -> Result<Table, S
     let Stmt::CreateTable {
         body: CreateTableBody::ColumnsAndConstraints { columns, constraints, options },
         ..
-    } = parse_statement(sql)?
+    } = parse_statement(sql)
+        .or_else(|cause| parse_statement(&with_enclosed_defaults(sql)).or(Err(cause)))?
     else {
         return Err("it is not a CREATE TABLE statement with columns".into());
     };

@@ -91,6 +91,10 @@ impl Column {
         self.not_null
     }
 
+    pub(crate) fn is_strict(&self) -> bool {
+        self.is_strict
+    }
+
     /// Whether its type rules out some storage class.
     pub(crate) fn is_typed(&self) -> bool {
         self.is_strict || self.affinity == Affinity::Text

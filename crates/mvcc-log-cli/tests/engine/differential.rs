@@ -2,12 +2,13 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use mvcc_log_testkit::{Contents, Engine, Model, SchemaEntry, Setup, Workload};
 use serde_json::Value;
 
-use crate::common::{Invocation, mvcc_log, query, row_events};
+use crate::common::{Invocation, execute, mvcc_log, query, row_events};
 
 const ROUNDS: usize = 4;
 const STEPS: usize = 25;
@@ -22,6 +23,16 @@ fn seeds() -> std::ops::Range<u64> {
 #[test]
 #[ignore = "needs the engine"]
 fn random_workloads_give_the_engines_contents() {
+    for_each_seed(run);
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn wide_workloads_give_the_engines_rows_and_keep_what_the_user_added() {
+    for_each_seed(run_wide);
+}
+
+fn for_each_seed(run: fn(u64) -> Result<(), String>) {
     let (seeds, next, cut_short) = (seeds(), AtomicU64::new(seeds().start), AtomicU64::new(0));
     let failed = std::sync::Mutex::new(Vec::new());
     std::thread::scope(|scope| {
@@ -62,13 +73,7 @@ fn run(seed: u64) -> Result<(), String> {
     let ours = |invocation: Invocation| invocation.key(engine.setup.key()).ok();
 
     for _ in 0..ROUNDS {
-        let script = workload.script(STEPS);
-        if std::env::var_os("MVCC_LOG_SHOW_SCRIPT").is_some() {
-            println!("{script}-- restart");
-        }
-        engine.try_run(&script)?;
-        let expected = engine.try_contents()?;
-        refuse_stray_triggers(&engine)?;
+        let expected = write(&engine, &mut workload)?;
         let stored = expected.clone().without_virtual_columns();
 
         ours(mvcc_log!["verify", engine.db]);
@@ -104,6 +109,81 @@ fn run(seed: u64) -> Result<(), String> {
         check_conversion(&engine, &events, &expected);
     }
     Ok(())
+}
+
+/// Here a replica's SQL may differ from the source's, so only rows are compared. Between rounds a user adds to every
+/// other replica, vacuums it, and may resync it.
+fn run_wide(seed: u64) -> Result<(), String> {
+    let folder = tempfile::tempdir().unwrap();
+    let engine = Engine::new(folder.path(), Setup { plain: seed % 2 == 1, cipher: None });
+    let (mut workload, mut rng) = (Workload::wide(seed), fastrand::Rng::with_seed(seed));
+    workload.checkpoints = !seed.is_multiple_of(3);
+    let (replica, mut indexes, mut said) =
+        (folder.path().join("replica.db"), Vec::new(), String::new());
+
+    for _ in 0..ROUNDS {
+        let stored = write(&engine, &mut workload)?.without_virtual_columns();
+        let events = mvcc_log!["changes", "--snapshot", engine.db].ok().events();
+        let mut model = Model::default();
+        model.takes_any_old_key = workload.mixes_indexes;
+        model.fold(&events);
+        model.contents().assert_is(&stored, "a snapshot and the log");
+
+        let resync = (rng.u8(..5) == 0).then_some("--resync");
+        said += &mvcc_log!["replicate", engine.db, replica].args(resync.as_slice()).ok().stderr;
+        let mut held = Contents::of_sqlite(&replica).without_virtual_columns();
+        for (name, rows) in &mut held.tables {
+            if held.schema[&("table".into(), name.clone())].contains("mine") {
+                rows.values_mut().for_each(|row| drop(row.pop()));
+            }
+        }
+        held.assert_has_rows_of(&stored, "the replica");
+        mvcc_log!["diff", engine.db, replica].ok();
+        assert_opens_in_old_sqlite(&replica);
+        for index in &indexes {
+            let is_named = said.contains(&format!("CREATE INDEX {index} "));
+            assert!(
+                is_named || held.schema.contains_key(&("index".into(), String::clone(index))),
+                "{index} is gone: {said}"
+            );
+        }
+        for table in held.tables.keys().filter(|&table| seed % 4 < 2 && table != "audit") {
+            indexes.push(format!("own{}", indexes.len()));
+            execute(
+                &replica,
+                &format!("CREATE INDEX {} ON \"{table}\"(k)", indexes[indexes.len() - 1]),
+            );
+            if rng.bool() && !held.schema[&("table".into(), table.clone())].contains("mine") {
+                execute(
+                    &replica,
+                    &format!(
+                        "PRAGMA ignore_check_constraints = ON; ALTER TABLE \"{table}\" ADD mine INT"
+                    ),
+                );
+            }
+        }
+        execute(&replica, "VACUUM");
+    }
+    Ok(())
+}
+
+/// `MVCC_LOG_SQLITE` may name the shell of the oldest SQLite that replicas are for.
+fn assert_opens_in_old_sqlite(replica: &Path) {
+    let Some(shell) = std::env::var_os("MVCC_LOG_SQLITE") else { return };
+    let check = "PRAGMA ignore_check_constraints = ON; PRAGMA integrity_check";
+    assert_eq!(Invocation::of(Command::new(shell)).arg(replica).arg(check).ok().text(), "ok\n");
+}
+
+/// Runs one round of the workload, and returns what the engine then holds.
+fn write(engine: &Engine, workload: &mut Workload) -> Result<Contents, String> {
+    let script = workload.script(STEPS);
+    if std::env::var_os("MVCC_LOG_SHOW_SCRIPT").is_some() {
+        println!("{script}-- restart");
+    }
+    engine.try_run(&script)?;
+    let expected = engine.try_contents()?;
+    refuse_stray_triggers(engine)?;
+    Ok(expected)
 }
 
 /// A checkpoint after a restart can bring back a dropped trigger without its table, and the engine then lets a

@@ -1,6 +1,7 @@
 //! The binary against the real engine. These need the engine driver, which takes minutes to build, so they are ignored
 //! by default: `cargo test -p mvcc-log-cli --test engine -- --ignored`.
 
+mod additions;
 #[path = "../common/mod.rs"]
 mod common;
 mod differential;

@@ -144,3 +144,86 @@ fn a_column_may_be_called_rowid() {
         Some("2:8,3:9")
     );
 }
+
+#[test]
+#[ignore = "needs the engine"]
+fn rows_that_break_a_reprinted_definition_arrive() {
+    let (mut outcomes, _) = replicated(
+        &[
+            "CREATE TABLE codes(code TEXT COLLATE NOCASE, n INT, UNIQUE(code COLLATE BINARY))
+             INSERT INTO codes VALUES('a', 1), ('A', 2)
+             CREATE TABLE pairs(a, b, UNIQUE(b), PRIMARY KEY(a))\nINSERT INTO pairs VALUES(1, 2), (2, 1)
+             CREATE TABLE holes(k, v)\nINSERT INTO holes VALUES(1, NULL)\n",
+            "ALTER TABLE codes ADD COLUMN note TEXT\nALTER TABLE pairs ADD COLUMN c\nALTER TABLE holes ALTER COLUMN v TO w NOT NULL\n",
+            "UPDATE holes SET k = 2, w = 0\nINSERT INTO pairs VALUES(3, 3, 3)\nPRAGMA wal_checkpoint(TRUNCATE)\n",
+        ],
+        &["codes", "pairs", "holes"],
+    );
+    outcomes.remove(1).says(r#"of table "codes""#).says(r#"of table "holes""#);
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn what_sqlite_3_40_lacks_is_left_out_with_a_warning() {
+    let (mut outcomes, contents) = replicated(
+        &["CREATE TABLE tickets(no INT PRIMARY KEY AUTOINCREMENT, what TEXT CHECK (octet_length(what) < 9))
+           CREATE TRIGGER keep BEFORE DELETE ON tickets BEGIN SELECT RAISE(ABORT, 'keep ' || OLD.no); END
+           INSERT INTO tickets VALUES(5, 'a')\n"],
+        &["tickets"],
+    );
+    outcomes
+        .remove(0)
+        .says("AUTOINCREMENT")
+        .says("octet_length")
+        .says(r#"left out trigger "keep""#);
+    assert!(
+        matches!(Vec::from_iter(contents.schema.values())[..], [sql] if !sql.contains("CHECK"))
+    );
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn a_type_that_changes_with_no_rewrite_is_named_and_a_snapshot_repairs_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let (engine, replica) =
+        (Engine::new(folder.path(), Setup::default()), folder.path().join("replica.db"));
+    engine.run("CREATE TABLE t(k INT, doc jsonb) STRICT\nINSERT INTO t VALUES(1, '[1]')\nALTER TABLE t ALTER COLUMN doc TO raw BLOB\n");
+    for command in ["replicate", "diff"] {
+        mvcc_log![command, engine.db, replica].ok().says("\"raw\"").says("as stored");
+    }
+    engine.run("PRAGMA wal_checkpoint(TRUNCATE)\n");
+    mvcc_log!["replicate", engine.db, replica, "--resync"].ok();
+    Contents::of_sqlite(&replica).assert_has_rows_of(&engine.contents(), "after the resync");
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn a_delete_has_its_key_after_alter_has_reordered_the_constraints() {
+    let folder = tempfile::tempdir().unwrap();
+    let engine = Engine::new(folder.path(), Setup { plain: true, cipher: None });
+    engine.run(
+        "CREATE TABLE t(k INT, u INT, UNIQUE(u), PRIMARY KEY(k))\nINSERT INTO t VALUES(1, 10)\n\
+         ALTER TABLE t ADD COLUMN c\nALTER TABLE t RENAME TO moved\nDELETE FROM moved WHERE k = 1\n",
+    );
+    let events = mvcc_log!["changes", engine.db].ok().says("reordered the constraints").events();
+    assert_eq!(row_events(&events)[1]["key"], json!({ "k": 1 }));
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn a_strict_column_may_keep_values_of_its_former_type() {
+    let script = "CREATE TABLE t(k INT, v TEXT) STRICT\nINSERT INTO t VALUES(1, 'a'), (2, '5')\nALTER TABLE t ALTER COLUMN v TO n INT\n";
+    for ending in ["", "PRAGMA wal_checkpoint(TRUNCATE)\n"] {
+        replicated(&[&format!("{script}{ending}")], &["t"]).0.remove(0).says("STRICT");
+    }
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn a_key_that_the_engine_lets_in_twice_arrives_twice() {
+    let scripts = [
+        "CREATE TABLE t(k INT, u INT, UNIQUE(u), PRIMARY KEY(k))\nINSERT INTO t VALUES(1, 10)\nALTER TABLE t ADD COLUMN c\n",
+        "INSERT INTO t VALUES(1, 20, 0)\n",
+    ];
+    assert_eq!(replicated(&scripts, &["t"]).1.tables["t"].len(), 2);
+}

@@ -42,6 +42,12 @@ macro_rules! run_suite_on_server {
             #[ignore = "needs a server"]
             random_workloads_with_gaps_arrive,
             #[ignore = "needs a server"]
+            wide_workloads_with_gaps_arrive,
+            #[ignore = "needs a server"]
+            another_source_is_not_taken_for_a_gap,
+            #[ignore = "needs a server"]
+            custom_types_arrive_as_select_returns_them,
+            #[ignore = "needs a server"]
             kills_lose_and_double_nothing,
             #[ignore = "needs a server"]
             server_restarts_lose_and_double_nothing,
@@ -65,8 +71,12 @@ run_suite!(
     a_newer_replicator_fences_the_older,
     replicators_that_start_together_double_nothing,
     the_log_tells_of_the_run_and_of_no_value,
+    another_source_is_not_taken_for_a_gap,
+    custom_types_arrive_as_select_returns_them,
     #[ignore = "needs the engine"]
     random_workloads_with_gaps_arrive,
+    #[ignore = "needs the engine"]
+    wide_workloads_with_gaps_arrive,
     #[ignore = "needs the engine"]
     kills_lose_and_double_nothing,
 );

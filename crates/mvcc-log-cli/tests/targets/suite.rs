@@ -1,6 +1,6 @@
 //! The promises that every target keeps.
 
-use mvcc_log_testkit::{Workload, case, corpus, crashed};
+use mvcc_log_testkit::{Contents, Workload, case, corpus, crashed, fixtures, synthetic};
 
 use crate::common::eventually;
 use crate::proxy::{Proxy, Then};
@@ -47,6 +47,31 @@ pub(crate) fn another_history_is_refused_until_resync<S: Sink>() {
     sink.assert_holds("r", second.expected());
 }
 
+pub(crate) fn another_source_is_not_taken_for_a_gap<S: Sink>() {
+    let (sink, other) = (S::start(), case("checkpoint", "portable"));
+    let source = synthetic::Growing::shop(2);
+    sink.replicate(&source.db, "r").ok();
+    sink.replicate(&other.db(), "r").fails(5, "its source is");
+    sink.assert_exact("r", &source.db, None);
+    // A name is recorded even with nothing to apply, and then counts in place of the path.
+    sink.replicate(&source.db, "r").args(&["--source-name", "acme"]).ok();
+    sink.replicate(&other.db(), "r").args(&["--source-name", "globex"]).fails(5, "acme");
+    sink.replicate(&other.db(), "r").args(&["--source-name", "acme"]).ok().says("gap: ");
+    sink.assert_holds("r", other.expected());
+}
+
+pub(crate) fn custom_types_arrive_as_select_returns_them<S: Sink>() {
+    let (sink, folder) = (S::start(), fixtures().join("types"));
+    let mut expected = Contents::parse(&std::fs::read(folder.join("expected.json")).unwrap());
+    sink.replicate(&folder.join("app.db"), "r").ok().says("\"weight\"").says("as stored");
+    expected.tables.insert("parcels".into(), [(1, vec![10.into()])].into());
+    let held = sink.tables("r");
+    for table in ["fees", "prefs", "docs", "lists", "parcels"] {
+        assert_eq!(held[table], expected.tables[table], "{table}");
+    }
+    sink.assert_exact("r", &folder.join("app.db"), None);
+}
+
 pub(crate) fn other_data_is_refused<S: Sink>() {
     let sink = S::start();
     let is_untouched = sink.plant_other_data("r");
@@ -91,11 +116,18 @@ pub(crate) fn replicators_that_start_together_double_nothing<S: Sink>() {
 }
 
 pub(crate) fn random_workloads_with_gaps_arrive<S: Sink>() {
+    workloads_arrive::<S>(Workload::new);
+}
+
+pub(crate) fn wide_workloads_with_gaps_arrive<S: Sink>() {
+    workloads_arrive::<S>(Workload::wide);
+}
+
+fn workloads_arrive<S: Sink>(workload: fn(u64) -> Workload) {
     let (sink, mut gaps, mut compared) = (S::start(), 0, 0);
     let seeds = std::env::var("MVCC_LOG_TARGET_SEEDS").map_or(4, |count| count.parse().unwrap());
     for seed in 0..seeds {
-        let (source, mut workload, name) =
-            (Written::by(""), Workload::new(seed), format!("seed{seed}"));
+        let (source, mut workload, name) = (Written::by(""), workload(seed), format!("seed{seed}"));
         for _ in 0..6 {
             // Now and then the engine cannot recover its own files, and so gives no right answer.
             let written = source.engine.try_run(&workload.script(15));

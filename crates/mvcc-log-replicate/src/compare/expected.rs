@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use mvcc_log_cdc::{
-    ChangeStream, Column, HeaderValues, OnGap, Position, RowChange, Rowid, SchemaChange,
+    ChangeStream, Column, HeaderValues, Notice, OnGap, Position, RowChange, Rowid, SchemaChange,
     SchemaObject, Source, Start, Step, StreamOptions, Table, TableFilter, Transaction,
 };
 use mvcc_log_format::Record;
@@ -23,6 +23,8 @@ pub(crate) struct Expected {
     filter: TableFilter,
     objects: Vec<SchemaObject>,
     header: HeaderValues,
+    /// The columns whose older rows are folded as they read before a change of type.
+    pub(crate) retyped: Vec<Notice>,
 }
 
 impl Expected {
@@ -70,9 +72,13 @@ impl Expected {
             filter: filter.clone(),
             objects: Vec::new(),
             header: HeaderValues::default(),
+            retyped: Vec::new(),
         };
         let mut record = Vec::new();
         while let Some(step) = stream.next_step()? {
+            if let Step::Notice(notice @ Notice::TypeChangedInPlace { .. }) = &step {
+                expected.retyped.push(notice.clone());
+            }
             let Step::Transaction(transaction) = step else { continue };
             if !transaction.schema_changes().is_empty() && !expected.change_schema(&transaction) {
                 return Ok(None);

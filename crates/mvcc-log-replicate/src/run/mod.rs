@@ -138,9 +138,9 @@ struct Batch {
     replay: Option<Replay>,
 }
 
-/// A second pass from the snapshot, which fetches the rows of tables that were renamed into the filter.
+/// A second pass from the snapshot, which repairs the target or fetches tables that were renamed into the filter.
 struct Replay {
-    /// The position after the rename.
+    /// The position after the rename, or else the target's.
     end: Position,
     tables: Vec<TableId>,
 }
@@ -201,7 +201,7 @@ impl Run<'_> {
             }
         }
         if self.batch.replay.is_some() && !self.is_stopped() {
-            let cause = "the source was rewound while the rows of a table that was renamed into the filter were fetched";
+            let cause = "the source was rewound while it was read again from its snapshot";
             let kind = ErrorKind::Source(SourceErrorKind::Diverged);
             return Err(Fault::new(kind, cause)
                 .advise("check the source, and run again")
@@ -227,6 +227,7 @@ impl Run<'_> {
         if transaction.is_snapshot() {
             info!(position = %transaction.position(), "bringing the target to a snapshot");
         }
+        self.context.is_replaying = self.batch.replay.is_some();
         self.target.apply(transaction, &self.context)?;
         let batch = &mut self.batch;
         let position = transaction.position();
@@ -268,7 +269,10 @@ impl Run<'_> {
         if !self.is_origin_stored && !self.is_stopped() && !self.options.resync {
             self.batch.end = self.batch.end.or(self.summary.position);
         }
-        self.commit()
+        self.commit()?;
+        // From here on someone may write to the target by hand, which a resync does repair.
+        self.context.is_fresh = false;
+        Ok(())
     }
 
     /// The tables that this transaction renames from outside the filter into it.

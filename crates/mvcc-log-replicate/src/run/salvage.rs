@@ -6,7 +6,8 @@ use mvcc_log_cdc::ErrorKind as SourceErrorKind;
 use mvcc_log_cdc::{OnGap, Position};
 
 use super::{Batch, Run, Summary};
-use crate::{ErrorKind, ReplicateError};
+use crate::error::Fault;
+use crate::{ErrorKind, Remedy, ReplicateError};
 
 impl Run<'_> {
     /// Commits what came before the failing transaction, and records the error. Other errors leave the target untouched.
@@ -29,6 +30,11 @@ impl Run<'_> {
         }
         if let (Some(end), true, None) = (self.batch.end, can_reopen, &self.batch.replay) {
             error = self.salvage(end, error);
+        }
+        if self.context.is_fresh
+            && matches!(error.remedy(), Some(Remedy::Resync | Remedy::ResyncOrExclude))
+        {
+            error = Fault::from(error).advise(Remedy::Exclude).about(&self.target);
         }
         self.target.record_error(Some(&error.to_string()));
         error

@@ -1,10 +1,12 @@
 //! Decides from the target's state whether a run may go on, and from where.
 
+use std::cmp::Ordering;
+
 use mvcc_log_cdc::{ChangeStream, Column, OnGap, Position, SourceKind, Start};
 
 use super::{Replay, Run};
 use crate::error::Fault;
-use crate::{Event, Origin, Remedy, ReplicateError, TargetState, check_source};
+use crate::{Event, Lag, Origin, Remedy, ReplicateError, TargetState, check_source};
 
 const MAX_NAME_LEN: usize = 1024;
 
@@ -14,6 +16,7 @@ impl Run<'_> {
         let state = self.target.state()?;
         self.summary.position = state.as_ref().map(|state| state.position);
 
+        self.context.is_fresh |= state.is_none() || self.options.resync;
         self.settle_origin(state.as_ref())?;
         let must_mend = match &state {
             Some(state) if !self.context.origin.is_decoded => self.must_mend(state.position)?,
@@ -47,15 +50,21 @@ impl Run<'_> {
                     return refuse(cause, Remedy::GiveDatabase);
                 }
                 (self.report)(Event::Mending);
-                // The snapshot may be older than the target, and no reader is to see it go back.
-                self.batch.replay = Some(Replay { end: state.position, tables: Vec::new() });
+                self.hold_until(state.position);
                 Start::LatestSnapshot
             }
             Some(state) if !self.options.resync => Start::After(state.position),
             _ if self.source.has_snapshot() && self.target.is_event_stream() && state.is_none() => {
                 Start::Snapshot
             }
-            _ if self.source.has_snapshot() => Start::LatestSnapshot,
+            Some(state) if self.source.has_snapshot() => {
+                let lag = crate::lag(self.source, state.position, &self.options.stream);
+                if matches!(lag, Ok(Lag::Transactions { .. })) {
+                    self.hold_until(state.position);
+                }
+                Start::LatestSnapshot
+            }
+            None if self.source.has_snapshot() => Start::LatestSnapshot,
             Some(_) => {
                 let cause = "a resync needs a snapshot, which a log by itself lacks";
                 return refuse(cause, Remedy::GiveDatabase);
@@ -66,6 +75,18 @@ impl Run<'_> {
             }
         };
         Ok((start, state.is_some_and(|state| state.last_error.is_some())))
+    }
+
+    /// The snapshot may be older than the target, and no reader of a table is to see it go back.
+    fn hold_until(&mut self, end: Position) {
+        let goes_there = self
+            .options
+            .stream
+            .until
+            .is_none_or(|until| until.order(&end).is_some_and(Ordering::is_ge));
+        if goes_there && !self.target.is_event_stream() {
+            self.batch.replay = Some(Replay { end, tables: Vec::new() });
+        }
     }
 
     /// Whether a target that version 0.1.0 brought to `position` needs a snapshot. Either way it is right afterwards,

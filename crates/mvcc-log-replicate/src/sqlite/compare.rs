@@ -6,7 +6,7 @@ use rusqlite::Connection;
 use super::adapt::Trial;
 use super::held::{Held, select_all};
 use super::objects::{self, key_of};
-use super::schema::adapted_table;
+use super::schema::{adapted_table, is_held_as};
 use super::session::read_header;
 use crate::Difference;
 use crate::compare::Expected;
@@ -23,11 +23,11 @@ pub(super) fn compare(db: &Connection, expected: &Expected) -> Result<Vec<Differ
             objects::adapted(object)
         };
         let detail = match present.remove(&key_of(object)) {
-            None if recorded.get(&key_of(object)).is_some_and(|&(_, left_out)| left_out) => {
+            _ if recorded.get(&key_of(object)).is_some_and(|&(_, left_out)| left_out) => {
                 continue;
             }
             None => Difference::MISSING,
-            Some((_, sql)) if sql != wanted.sql => Difference::REDEFINED,
+            Some(held) if !is_held_as(&held.sql, object, &wanted.sql) => Difference::REDEFINED,
             Some(_) => {
                 if let Some(table) = object.table().filter(|table| !table.is_without_rowid()) {
                     let mut select = select_all(db, table)?;
@@ -42,13 +42,14 @@ pub(super) fn compare(db: &Connection, expected: &Expected) -> Result<Vec<Differ
             detail,
         });
     }
-    // An index, view or trigger that the user added to the replica changes no data.
+    // A column, index, view or trigger that the user added to the replica changes no data.
     let mut extra: Vec<_> = present
         .into_iter()
-        .filter(|((kind, _), (name, _))| *kind == ObjectKind::Table && expected.keeps(name))
+        .filter(|((kind, _), held)| *kind == ObjectKind::Table && expected.keeps(&held.name))
+        .map(|((kind, _), held)| (kind, held.name))
         .collect();
     extra.sort_unstable();
-    differences.extend(extra.into_iter().map(|((kind, _), (name, _))| Difference::Object {
+    differences.extend(extra.into_iter().map(|(kind, name)| Difference::Object {
         kind,
         name,
         detail: Difference::EXTRA,

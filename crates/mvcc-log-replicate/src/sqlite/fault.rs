@@ -7,6 +7,14 @@ use crate::{ErrorKind, Remedy};
 
 const REBUILD: &str = "delete the replica, and run again";
 
+/// Whether someone has taken a table or column out of the replica.
+pub(super) fn is_lacking(error: &rusqlite::Error) -> bool {
+    let message = error.to_string();
+    ["no such table", "no such column", "has no column named"]
+        .iter()
+        .any(|words| message.contains(words))
+}
+
 /// The replica's own tables are not as we left them.
 pub(super) fn damaged(cause: impl std::fmt::Display) -> Fault {
     Fault::new(ErrorKind::Corrupt, cause).advise(REBUILD)
@@ -36,7 +44,10 @@ impl From<rusqlite::Error> for Fault {
                 "check that its folder exists, and that both can be written".into(),
             ),
             Some(ErrorCode::DatabaseCorrupt) => (ErrorKind::Corrupt, REBUILD.into()),
-            _ => (ErrorKind::Failed, Remedy::ResyncOrExclude),
+            // A resync removes rows that are in the way, makes tables again, and gives up constraints that rows break.
+            Some(ErrorCode::ConstraintViolation) => (ErrorKind::Failed, Remedy::Resync),
+            _ if is_lacking(&error) => (ErrorKind::Failed, Remedy::Resync),
+            _ => (ErrorKind::Failed, Remedy::Exclude),
         };
         Self::new(kind, &error).advise(remedy).caused_by(error)
     }

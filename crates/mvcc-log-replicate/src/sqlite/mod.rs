@@ -1,14 +1,17 @@
 //! An ordinary SQLite file as a replica.
 
 mod adapt;
+mod additions;
 mod backlog;
 mod compare;
 mod fault;
 mod first_load;
 mod held;
+mod loose;
 mod objects;
 mod oldest;
 mod own_tables;
+mod rebuild;
 mod reconcile;
 mod rows;
 mod schema;
@@ -16,17 +19,19 @@ mod session;
 mod spelling;
 mod writers;
 
+use std::error::Error as _;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use mvcc_log_cdc::{Position, Transaction};
 
+use self::additions::Additions;
 use self::fault::unreachable_path;
 use self::own_tables::{Claim, Fence};
 use self::session::Session;
 use crate::compare::{Comparable, Expected};
 use crate::error::Fault;
-use crate::{Context, Difference, Event, ReplicateError, Target, TargetState, steps};
+use crate::{Context, Difference, ErrorKind, Event, Remedy, ReplicateError, Target, TargetState};
 
 /// What SQLite adds to a database's name for the files that it keeps beside it.
 const COMPANIONS: [&str; 3] = ["-wal", "-journal", "-shm"];
@@ -38,12 +43,19 @@ pub struct SqliteTarget {
     path: PathBuf,
     session: Option<Session>,
     fence: Fence,
+    /// The tables that the next batch has to loosen.
+    refusing: Vec<String>,
 }
 
 impl SqliteTarget {
     /// Nothing is opened before the first use.
     pub fn new(path: impl AsRef<Path>) -> Self {
-        Self { path: path.as_ref().to_owned(), session: None, fence: Fence::default() }
+        Self {
+            path: path.as_ref().to_owned(),
+            session: None,
+            fence: Fence::default(),
+            refusing: Vec::new(),
+        }
     }
 
     fn read_state(&mut self, keep_open: bool) -> Result<Option<TargetState>, Fault> {
@@ -82,7 +94,7 @@ impl SqliteTarget {
             }
             session.begin_writing(context)?;
             match self.fence.claim(session.db())? {
-                Claim::Held => {}
+                Claim::Held => session.begin_batch(&self.refusing)?,
                 Claim::Fenced => return Err(Fault::fenced()),
                 Claim::Moved => {
                     session.commit()?;
@@ -101,7 +113,34 @@ impl SqliteTarget {
         session.commit()?;
         self.fence.confirm();
         self.fence.position = Some(*position);
+        self.refusing.clear();
         Ok(())
+    }
+
+    /// Finds out who is at fault for a refused row. If the source's constraints are, the run starts again without them.
+    #[cold]
+    fn explain(&mut self, fault: Fault, is_exact: bool) -> ReplicateError {
+        let refusal =
+            fault.error().source().and_then(|source| source.downcast_ref::<rusqlite::Error>());
+        let (Some(session), Some(table), Some(error)) =
+            (&self.session, fault.error().table(), refusal)
+        else {
+            return fault.about(self);
+        };
+        if let Ok(Some(index)) = Additions::index_at_fault(session.db(), table, &error.to_string())
+        {
+            let step = format!(
+                "the index {index:?} is not the source's; drop it, or make it without UNIQUE"
+            );
+            return fault.advise(Remedy::Other(step.into())).about(self);
+        }
+        if session.is_too_tight(table, error, is_exact).unwrap_or(false) {
+            self.refusing.push(table.to_owned());
+            return Fault::new(ErrorKind::Moved, fault.error().cause())
+                .advise("run again, with the source as a file")
+                .about(self);
+        }
+        fault.about(self)
     }
 }
 
@@ -116,12 +155,21 @@ impl Target for SqliteTarget {
         transaction: &Transaction<'_>,
         context: &Context,
     ) -> Result<(), ReplicateError> {
-        let applied = self.begin(context).and_then(|session| steps::apply(session, transaction));
-        applied.map_err(|fault| fault.about(self))
+        let applied = self.begin(context).map(drop).and_then(|()| match &mut self.session {
+            Some(session) => session.apply(transaction, &self.fence.position, context),
+            None => Ok(()),
+        });
+        applied.map_err(|fault| {
+            // A snapshot replaces every row, and the source has never checked a new constraint against its old ones.
+            let is_exact = context.is_fresh
+                || transaction.is_snapshot()
+                || !transaction.schema_changes().is_empty();
+            self.explain(fault, is_exact)
+        })
     }
 
     fn commit(&mut self, position: &Position, context: &Context) -> Result<(), ReplicateError> {
-        self.try_commit(position, context).map_err(|fault| fault.about(self))
+        self.try_commit(position, context).map_err(|fault| self.explain(fault, context.is_fresh))
     }
 
     /// A long batch pays by changing a page many times and writing it once. Appends gain nothing that way, and in
@@ -147,6 +195,17 @@ impl Target for SqliteTarget {
 
     fn take_events(&mut self) -> Vec<Event> {
         self.session.as_mut().map(Session::take_events).unwrap_or_default()
+    }
+
+    /// Version 0.1.0 left rowids open to VACUUM, and made objects that SQLite 3.40 cannot read.
+    fn needs_mending(&self) -> bool {
+        let look = |db| {
+            let is_too_new = objects::catalog(db)?.values().any(|(sql, left_out)| {
+                !left_out && oldest::check(sql.as_deref().unwrap_or_default()).is_err()
+            });
+            Ok::<_, Fault>(is_too_new || !objects::unguarded_tables(db)?.is_empty())
+        };
+        self.session.as_ref().is_some_and(|session| look(session.db()).unwrap_or(true))
     }
 
     fn keeps_origin(&self) -> bool {

@@ -5,12 +5,12 @@ use std::collections::{HashMap, HashSet};
 use std::error::Error as _;
 
 use mvcc_log_cdc::{ObjectKind, SchemaObject, Transaction};
-use rusqlite::{Connection, ErrorCode};
+use rusqlite::{Connection, ErrorCode, OptionalExtension};
 
 use super::adapt::{self, Adapted, left_out, objection};
 use super::own_tables::PREFIX;
-use super::quoted;
 use super::schema::has_rows;
+use super::{loose, quoted};
 use crate::Event;
 use crate::error::Fault;
 
@@ -21,19 +21,25 @@ pub(super) fn key_of(object: &SchemaObject) -> ObjectKey {
     (object.kind(), object.name().to_ascii_lowercase())
 }
 
-/// The replica's objects, with their names and SQL, apart from SQLite's and our own.
-pub(super) fn present(db: &Connection) -> Result<HashMap<ObjectKey, (String, String)>, Fault> {
+/// A row of the replica's `sqlite_schema`.
+pub(super) struct Present {
+    pub(super) name: String,
+    pub(super) table: String,
+    pub(super) sql: String,
+}
+
+/// The replica's objects, apart from SQLite's and our own.
+pub(super) fn present(db: &Connection) -> Result<HashMap<ObjectKey, Present>, Fault> {
     let mut objects = HashMap::new();
-    let mut select =
-        db.prepare_cached("SELECT type, name, sql FROM sqlite_schema WHERE sql IS NOT NULL")?;
-    for row in select.query_map([], |row| {
-        Ok((row.get::<_, String>(0)?, row.get::<_, String>(1)?, row.get(2)?))
-    })? {
-        let (kind, name, sql) = row?;
+    let mut select = db.prepare_cached(
+        "SELECT type, name, tbl_name, sql FROM sqlite_schema WHERE sql IS NOT NULL",
+    )?;
+    for row in select.query_map([], |row| row.try_into())? {
+        let (kind, name, table, sql): (String, String, _, _) = row?;
         if let Some(kind) = ObjectKind::parse(&kind)
             .filter(|_| !name.starts_with(PREFIX) && !name.starts_with("sqlite_"))
         {
-            objects.insert((kind, name.to_ascii_lowercase()), (name, sql));
+            objects.insert((kind, name.to_ascii_lowercase()), Present { name, table, sql });
         }
     }
     Ok(objects)
@@ -62,6 +68,40 @@ pub(super) fn exists(db: &Connection, object: &SchemaObject) -> Result<bool, Fau
     let mut select = db
         .prepare_cached("SELECT 1 FROM sqlite_schema WHERE type = ? AND name = ? COLLATE NOCASE")?;
     Ok(select.exists([object.kind().as_str(), object.name()])?)
+}
+
+/// The SQL of the table or view with this name.
+pub(super) fn sql_of(db: &Connection, name: &str) -> Result<Option<String>, Fault> {
+    let find =
+        "SELECT sql FROM sqlite_schema WHERE type IN ('table', 'view') AND name = ? COLLATE NOCASE";
+    Ok(db.prepare_cached(find)?.query_row([name], |row| row.get(0)).optional()?)
+}
+
+/// Gives a table or view other SQL, which has to describe the same stored data.
+pub(super) fn set_sql(db: &Connection, name: &str, sql: &str) -> Result<(), Fault> {
+    let find = "SELECT rowid, name, tbl_name FROM sqlite_schema WHERE type IN ('table', 'view') AND name = ? COLLATE NOCASE";
+    let (rowid, name, table_name) = db.query_row(find, [name], |row| row.try_into())?;
+    edit_schema(db, &[Edit { rowid, name, table_name, sql: Some(sql.to_owned()) }])
+}
+
+/// The source's tables that have no key, and no index that is sure to stay.
+pub(super) fn unguarded_tables(db: &Connection) -> Result<Vec<String>, Fault> {
+    let select = "SELECT s.name FROM sqlite_schema s WHERE s.type = 'table'
+                  AND s.name IN (SELECT name FROM _mvcc_log_catalog WHERE type = 'table')
+                  AND s.name NOT IN (SELECT tbl_name FROM sqlite_schema WHERE type = 'index' AND (sql IS NULL OR name GLOB '_mvcc_log_*'))
+                  AND NOT EXISTS(SELECT 1 FROM pragma_table_info(s.name) WHERE pk)";
+    Ok(db.prepare_cached(select)?.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
+}
+
+/// VACUUM numbers a table's rows anew unless it has an INTEGER PRIMARY KEY or some index. An empty one will do.
+pub(super) fn guard_rowids(db: &Connection) -> Result<(), Fault> {
+    for table in unguarded_tables(db)? {
+        let (index, table) = (quoted(&format!("{PREFIX}rowids_of_{table}")), quoted(&table));
+        db.execute_batch(&format!(
+            "DROP INDEX IF EXISTS {index}; CREATE INDEX {index} ON {table}(0) WHERE 0"
+        ))?;
+    }
+    Ok(())
 }
 
 pub(super) fn drop_object(db: &Connection, kind: ObjectKind, name: &str) -> Result<(), Fault> {
@@ -115,18 +155,19 @@ pub(super) fn edit_schema(db: &Connection, edits: &[Edit]) -> Result<(), Fault> 
 }
 
 /// SQLite rewrites a statement's first words; the source's are put back.
-pub(super) fn create(db: &Connection, object: &SchemaObject, sql: &str) -> Result<(), Fault> {
+pub(super) fn create(
+    db: &Connection,
+    (kind, name): (ObjectKind, &str),
+    sql: &str,
+) -> Result<(), Fault> {
     db.execute(sql, [])?;
     let find = "SELECT rowid, tbl_name, sql = ? FROM sqlite_schema WHERE type = ? AND name = ?";
     let (rowid, table_name, is_same) =
-        db.query_row(find, [sql, object.kind().as_str(), object.name()], |row| row.try_into())?;
+        db.query_row(find, [sql, kind.as_str(), name], |row| row.try_into())?;
     if is_same {
         return Ok(());
     }
-    edit_schema(
-        db,
-        &[Edit { rowid, name: object.name().to_owned(), table_name, sql: Some(sql.to_owned()) }],
-    )
+    edit_schema(db, &[Edit { rowid, name: name.to_owned(), table_name, sql: Some(sql.to_owned()) }])
 }
 
 /// Building an index afterwards is faster, but sorts through a temporary file, or all in memory.
@@ -157,6 +198,8 @@ pub(super) fn complete(
         let key = key_of(object);
         let known = recorded.get(&key).filter(|(sql, _)| sql.as_deref() == object.sql());
         let outcome = match present.contains_key(&key) {
+            // The user has made an object of their own in its place.
+            true if known.is_some_and(|&(_, left_out)| left_out) => Err(String::new()),
             true if known.is_none() && object.kind() == ObjectKind::Index => {
                 Ok(adapt::index(object).events)
             }
@@ -193,7 +236,7 @@ pub(super) fn complete(
         );
         db.prepare_cached("INSERT INTO _mvcc_log_catalog VALUES(?, ?, ?, ?)")?.execute(row)?;
     }
-    Ok(())
+    guard_rowids(db)
 }
 
 /// The SQL that the replica has for an index, view or trigger.
@@ -214,10 +257,16 @@ fn try_create(db: &Connection, object: &SchemaObject) -> Result<Result<Vec<Event
     if !adapt::creates(&sql, object) {
         return Ok(Err("SQLite has no such kind of object".into()));
     }
+    if object.kind() == ObjectKind::Index
+        && loose::can_refuse(&sql)
+        && loose::is_held_loose(db, object.table_name())?
+    {
+        return Ok(Err(loose::CAUSE.into()));
+    }
     if let Err(cause) = super::oldest::check(&sql) {
         return Ok(Err(cause));
     }
-    if let Err(fault) = create(db, object, &sql) {
+    if let Err(fault) = create(db, (object.kind(), object.name()), &sql) {
         let from_sqlite = fault.error().source().and_then(|source| source.downcast_ref());
         if let Some(error) = from_sqlite.filter(|error| is_about_the_sql(error)) {
             return Ok(Err(objection(error)));
@@ -238,7 +287,7 @@ fn try_create(db: &Connection, object: &SchemaObject) -> Result<Result<Vec<Event
     Ok(Ok(events))
 }
 
-fn is_about_the_sql(error: &rusqlite::Error) -> bool {
+pub(super) fn is_about_the_sql(error: &rusqlite::Error) -> bool {
     match error {
         rusqlite::Error::SqlInputError { .. } | rusqlite::Error::MultipleStatement => true,
         other => other.sqlite_error_code() == Some(ErrorCode::Unknown),

@@ -3,29 +3,33 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use mvcc_log_cdc::{RowAction, Rowid, Table, TableId, Transaction};
+use mvcc_log_cdc::{ObjectKind, RowAction, Rowid, Table, TableId, Transaction};
 use rusqlite::{Connection, Statement};
 
 use super::adapt::Trial;
+use super::additions::{Definition, Rows};
 use super::held::{Held, select_all};
-use super::objects::{self, drop_object, key_of};
+use super::objects::{self, key_of};
+use super::oldest;
 use super::rows::{Names, Row};
-use super::schema::{adapted_table, create_table, has_rows};
+use super::schema::{Tables, adapted_table, has_rows, is_adaptation};
 use super::writers::Writers;
 use crate::Event;
 use crate::error::Fault;
 use crate::merge::{self, Verdict};
 
 pub(super) fn apply_snapshot(
-    db: &Connection,
+    mut tables: Tables<'_>,
     writers: &mut Writers,
     snapshot: &Transaction<'_>,
     is_confidential: bool,
-    events: &mut Vec<Event>,
 ) -> Result<(), Fault> {
-    writers.clear(db)?;
+    let db = tables.db;
     let is_first = !has_rows(db, "_mvcc_log_state")? && !has_rows(db, "_mvcc_log_catalog")?;
-    let kept = match_objects(db, snapshot, events)?;
+    let kept = match_objects(&mut tables, snapshot)?;
+    // Rows that differ are deleted and written again, and the source may have numbered them anew.
+    tables.additions.watch_those_in_place(db, Rows::Copied)?;
+    let events = tables.events;
     if is_confidential {
         objects::create_indexes_of_empty_tables(db, snapshot)?;
     }
@@ -56,14 +60,13 @@ pub(super) fn apply_snapshot(
     objects::complete(db, snapshot, events)
 }
 
-/// Drops the source's objects that are gone or defined otherwise, and creates the missing tables. Objects that the
-/// user added to the replica stay. Returns the tables that stay and have rows.
+/// Drops the source's objects that are gone or defined otherwise, and creates the missing tables. Returns the
+/// tables that stay and have rows.
 fn match_objects(
-    db: &Connection,
+    tables: &mut Tables<'_>,
     snapshot: &Transaction<'_>,
-    events: &mut Vec<Event>,
 ) -> Result<HashMap<TableId, Arc<Table>>, Fault> {
-    let trial = Trial::new()?;
+    let (db, trial) = (tables.db, Trial::new()?);
     let mut wanted = HashMap::new();
     for object in snapshot.objects() {
         let adapted = if object.table().is_some() {
@@ -71,20 +74,33 @@ fn match_objects(
         } else {
             objects::adapted(object)
         };
-        wanted.insert(key_of(object), adapted.sql);
+        wanted.insert(key_of(object), (object, adapted.sql));
     }
     let recorded = objects::catalog(db)?;
-    for (key, (name, sql)) in objects::present(db)? {
-        if wanted.get(&key) != Some(&sql)
-            && (wanted.contains_key(&key) || recorded.contains_key(&key))
-        {
-            drop_object(db, key.0, &name)?;
+    for (key, held) in objects::present(db)? {
+        let Some((source_sql, false)) = recorded.get(&key) else { continue };
+        let base = match key.0 {
+            ObjectKind::Table => {
+                Definition::of(&held.sql, source_sql.as_deref().unwrap_or_default()).base
+            }
+            _ => held.sql,
+        };
+        // An earlier version may have made what SQLite 3.40 cannot read.
+        let stays = wanted.get(&key).is_some_and(|(object, sql)| is_adaptation(&base, object, sql))
+            && oldest::check(&base).is_ok();
+        if !stays {
+            tables.drop_object(key.0, &held.name)?;
+        }
+    }
+    for object in snapshot.objects() {
+        if recorded.get(&key_of(object)).is_none_or(|(sql, _)| sql.as_deref() != object.sql()) {
+            tables.additions.make_room(db, object)?;
         }
     }
     let (present, mut kept) = (objects::present(db)?, HashMap::new());
     for (object, table) in snapshot.objects().filter_map(|object| Some((object, object.table()?))) {
         if !present.contains_key(&key_of(object)) {
-            create_table(db, &trial, object, events)?;
+            tables.create(&trial, object)?;
         } else if has_rows(db, table.name())? {
             kept.insert(table.id(), table.clone());
         }

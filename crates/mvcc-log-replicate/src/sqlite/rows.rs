@@ -29,6 +29,13 @@ pub(super) fn to_sqlite(value: Value<'_>) -> ValueRef<'_> {
     }
 }
 
+/// A name for the rowid that no column hides, not even a virtual one.
+pub(super) fn rowid_name(db: &Connection, table: &str) -> Result<Option<String>, Fault> {
+    let free = "SELECT column1 FROM (VALUES ('_rowid_'), ('rowid'), ('oid'))
+                WHERE column1 NOT IN (SELECT lower(name) FROM pragma_table_xinfo(?))";
+    Ok(db.prepare_cached(free)?.query_map([table], |row| row.get(0))?.next().transpose()?)
+}
+
 /// How a table is spelled in SQL.
 pub(super) struct Names {
     pub(super) table: String,
@@ -44,14 +51,9 @@ impl Names {
             return Err(Fault::failed(cause).at(name, None).advise(Remedy::GiveDatabaseOrExclude));
         };
         let columns: Vec<String> = columns.iter().map(|column| quoted(column.name())).collect();
-        // Virtual columns can hide a name for the rowid too.
-        let free = "SELECT column1 FROM (VALUES ('_rowid_'), ('rowid'), ('oid'))
-                    WHERE column1 NOT IN (SELECT lower(name) FROM pragma_table_xinfo(?))";
         let rowid = match table.rowid_alias() {
             Some(alias) => Some(columns[alias].clone()),
-            None => {
-                db.prepare_cached(free)?.query_map([name], |row| row.get(0))?.next().transpose()?
-            }
+            None => rowid_name(db, name)?,
         };
         let rowid = rowid.ok_or_else(|| {
             let cause = format!(
@@ -113,7 +115,7 @@ impl TableSql {
             rowid_slot + 1
         );
         let any_unique: Option<bool> = db
-            .prepare_cached("SELECT max(\"unique\") FROM pragma_index_list(?)")?
+            .prepare_cached("SELECT max(\"unique\") FROM pragma_index_list(?) WHERE name NOT GLOB '_mvcc_log_*'")?
             .query_row([table.name()], |row| row.get(0))?;
         Ok(Self {
             table: table.clone(),

@@ -1,83 +1,257 @@
-//! Brings the tables from a transaction's schema before to its schema after, without copying any.
+//! Brings the tables from a transaction's schema before to its schema after, mostly without copying any.
 //!
 //! The engine rewrites every row when it drops or retypes a column, so by now such a table is empty, and is made anew.
-//! A table that still has rows can only have been renamed or extended. Its definition is replaced in `sqlite_schema`,
+//! A table that still has rows has been renamed, extended or reprinted. Its definition is replaced in `sqlite_schema`,
 //! as SQLite's own ALTER TABLE does, but with the source's text and with no guess at what the statements were.
+//! Only where the reprint has changed how rows or indexes are stored are they copied.
 
-use mvcc_log_cdc::{Column, ObjectKind, SchemaChange, SchemaObject, Transaction, Value};
-use rusqlite::{Connection, OptionalExtension};
+use mvcc_log_cdc::{
+    Column, ObjectKind, SchemaChange, SchemaObject, Table, TableId, Transaction, Value,
+};
+use rusqlite::Connection;
 
-use super::adapt::{self, Trial};
-use super::objects::{Edit, create, drop_object, edit_schema, exists};
+use super::adapt::{self, Adapted, Trial};
+use super::additions::{Additions, Definition, Rows};
+use super::objects::{self, Edit, Present, create, drop_object, edit_schema, exists};
 use super::own_tables::PREFIX;
-use super::quoted;
+use super::rebuild::Carried;
 use super::rows::to_sqlite;
+use super::{loose, quoted};
 use crate::error::Fault;
 use crate::{Event, Remedy};
 
-pub(super) fn change_tables(
-    db: &Connection,
-    transaction: &Transaction<'_>,
-    events: &mut Vec<Event>,
-) -> Result<(), Fault> {
-    let trial = Trial::new()?;
-    let (mut in_place, mut created, mut sequences) = (Vec::new(), Vec::new(), Vec::new());
-    for change in transaction.schema_changes() {
-        let after = change.after().filter(|new| transaction.keeps(new));
-        match (change.before(), after) {
-            (Some(old), _) if old.table().is_some() && !exists(db, old)? => {
-                return Err(Fault::failed(format_args!(
-                    "the source changes table {:?}, which the replica lacks",
-                    old.name()
-                ))
-                .at(old.name(), None)
-                .advise(Remedy::Resync));
-            }
-            (Some(old), Some(new)) if new.table().is_some() && has_rows(db, old.name())? => {
-                in_place.push((old, new))
-            }
-            // An index is edited with its table, or else made anew.
-            (Some(old), Some(_)) if old.kind() == ObjectKind::Index => {}
-            (before, after) => {
-                if let Some(old) = before {
-                    sequences.extend(after.zip(sequence(db, old)?));
-                    drop_object(db, old.kind(), old.name())?;
-                }
-                created.extend(after.filter(|new| new.table().is_some()));
-            }
-        }
-    }
-    let mut edits = Vec::new();
-    for &(old, new) in &in_place {
-        plan_edits(db, &trial, transaction, (old, new), &mut edits, events)?;
-    }
-    drop_indexes_altered_alone(db, transaction, &in_place)?;
-    edit_schema(db, &edits)?;
-    for (old, new) in in_place {
-        check_defaults(db, old, new, events)?;
-    }
-    for object in created {
-        create_table(db, &trial, object, events)?;
-    }
-    for (object, highest) in sequences {
-        db.execute("INSERT INTO sqlite_sequence VALUES(?, ?)", (object.name(), highest))?;
-    }
-    Ok(())
+/// The source's tables in the replica, during a change of the schema.
+pub(super) struct Tables<'a> {
+    pub(super) db: &'a Connection,
+    pub(super) additions: &'a mut Additions,
+    /// The names of tables that have refused a row, and are to be loosened.
+    pub(super) refusing: &'a [String],
+    pub(super) events: &'a mut Vec<Event>,
 }
 
-pub(super) fn create_table(
-    db: &Connection,
-    trial: &Trial,
-    object: &SchemaObject,
-    events: &mut Vec<Event>,
-) -> Result<(), Fault> {
-    let adapted = adapted_table(trial, object)?;
-    create(db, object, &adapted.sql).map_err(|fault| {
+impl Tables<'_> {
+    pub(super) fn change(&mut self, transaction: &Transaction<'_>) -> Result<(), Fault> {
+        let (db, trial) = (self.db, Trial::new()?);
+        let (mut in_place, mut rebuilt, mut created) = (Vec::new(), Vec::new(), Vec::new());
+        for change in transaction.schema_changes() {
+            let after = change.after().filter(|new| transaction.keeps(new));
+            match (change.before(), after) {
+                (Some(old), _) if old.table().is_some() && !exists(db, old)? => {
+                    let cause = format!(
+                        "the source changes table {:?}, which the replica lacks",
+                        old.name()
+                    );
+                    return Err(Fault::failed(cause).at(old.name(), None).advise(Remedy::Resync));
+                }
+                (Some(old), Some(new)) if new.table().is_some() => {
+                    let adapted =
+                        self.adapted(&trial, new, loose::is_held_loose(db, old.name())?)?;
+                    if !self.additions.has_extended(old.name())
+                        && fits_in_place(db, &trial, old, new, &adapted.sql)?
+                    {
+                        self.additions.set_triggers_aside(db, old.name())?;
+                        in_place.push((old, new, adapted));
+                    } else {
+                        self.additions.set_aside(db, old.name(), Rows::Same)?;
+                        if has_rows(db, old.name())? {
+                            compare_columns(old, new, self.events)?;
+                        }
+                        let width = columns_of(old).len().min(columns_of(new).len());
+                        rebuilt.push((
+                            Carried::out_of(db, old.name(), width, rebuilt.len())?,
+                            width,
+                            new,
+                            adapted,
+                        ));
+                    }
+                }
+                // An index is edited with its table, or else made anew.
+                (Some(old), Some(_)) if old.kind() == ObjectKind::Index => {}
+                (before, after) => {
+                    if let Some(old) = before.filter(|old| !self.additions.has(old)) {
+                        self.drop_object(old.kind(), old.name())?;
+                    }
+                    created.extend(after.filter(|new| new.table().is_some()));
+                }
+            }
+        }
+        let arriving = transaction.schema_changes().iter().filter_map(|change| {
+            change.after().filter(|new| {
+                transaction.keeps(new) && change.before().is_none_or(|old| old.name() != new.name())
+            })
+        });
+        for object in arriving {
+            self.additions.make_room(db, object)?;
+        }
+        let mut edits = Vec::new();
+        for (old, new, adapted) in &in_place {
+            for misfit in plan_edits(db, &trial, transaction, (old, new), &adapted.sql, &mut edits)?
+            {
+                self.additions.set_index_aside(db, &misfit)?;
+                drop_object(db, ObjectKind::Index, &misfit)?;
+            }
+        }
+        self.drop_indexes_altered_alone(transaction, &in_place)?;
+        edit_schema(db, &edits)?;
+        for (old, new, adapted) in in_place {
+            self.events.extend(adapted.events);
+            compare_columns(old, new, self.events)?;
+            write_defaults(db, columns_of(old).len(), new)?;
+        }
+        for (carried, width, new, adapted) in rebuilt {
+            self.create_as(new, adapted)?;
+            let added = columns_of(new)[width..]
+                .iter()
+                .map(|column| to_sqlite(column.value_in_older_rows()));
+            carried.into(
+                db,
+                new.name(),
+                new.table().and_then(|table| table.rowid_alias()),
+                added.collect(),
+            )?;
+        }
+        created.into_iter().try_for_each(|object| self.create(&trial, object))
+    }
+
+    /// Drops an object of the source's, but not what the user has attached to it.
+    pub(super) fn drop_object(&mut self, kind: ObjectKind, name: &str) -> Result<(), Fault> {
+        if matches!(kind, ObjectKind::Table | ObjectKind::View) {
+            self.additions.set_aside(self.db, name, Rows::Copied)?;
+        }
+        drop_object(self.db, kind, name)
+    }
+
+    pub(super) fn create(&mut self, trial: &Trial, object: &SchemaObject) -> Result<(), Fault> {
+        let adapted = self.adapted(trial, object, false)?;
+        self.create_as(object, adapted)
+    }
+
+    /// Takes everything of the user's off the source's tables, whose rows are about to be made again as they are.
+    pub(super) fn strip(&mut self) -> Result<(), Fault> {
+        let recorded = objects::catalog(self.db)?;
+        for host in self.additions.hosts() {
+            match recorded.get(&(ObjectKind::Table, host.to_ascii_lowercase())) {
+                Some((Some(source), false)) if self.additions.has_extended(&host) => {
+                    self.remake(&host, source, false)?
+                }
+                Some(_) => self.additions.set_aside(self.db, &host, Rows::Same)?,
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Loosens those of the refusing tables that are there already.
+    pub(super) fn loosen(&mut self) -> Result<(), Fault> {
+        let recorded = objects::catalog(self.db)?;
+        for name in self.refusing {
+            if let Some((Some(source), _)) =
+                recorded.get(&(ObjectKind::Table, name.to_ascii_lowercase()))
+                && !loose::is_held_loose(self.db, name)?
+            {
+                self.remake(name, source, true)?;
+                self.events.push(loose::event(name));
+            }
+        }
+        objects::guard_rowids(self.db)
+    }
+
+    /// Makes a table anew between two source transactions, with its rows and the source's indexes and triggers.
+    fn remake(&mut self, name: &str, source_sql: &str, loosens: bool) -> Result<(), Fault> {
+        let db = self.db;
+        let Some(held) = objects::sql_of(db, name)? else { return Ok(()) };
+        let table = Table::parse(TableId::SCHEMA, name, source_sql).map_err(Fault::failed)?;
+        let mut sql = Definition::of(&held, source_sql).base;
+        if loosens {
+            sql = loose::loosened(&sql, table.rowid_alias().is_some());
+        }
+        self.additions.set_aside(db, name, Rows::Same)?;
+        let attached = objects::present(db)?.into_iter().filter(|((kind, _), held)| {
+            *kind != ObjectKind::Table && held.table.eq_ignore_ascii_case(name)
+        });
+        let attached: Vec<_> = attached.map(|((kind, _), held)| (kind, held)).collect();
+        let carried = Carried::out_of(db, name, table.columns().map_or(0, <[_]>::len), 0)?;
+        create(db, (ObjectKind::Table, name), &sql)?;
+        carried.into(db, name, table.rowid_alias(), Vec::new())?;
+        for (kind, Present { name, sql, .. }) in attached {
+            if loosens && kind == ObjectKind::Index && loose::can_refuse(&sql) {
+                db.execute(
+                    "UPDATE _mvcc_log_catalog SET left_out = 1 WHERE type = 'index' AND name = ?",
+                    [&name],
+                )?;
+                self.events.push(Event::LeftOut {
+                    kind,
+                    name,
+                    part: None,
+                    cause: loose::CAUSE.into(),
+                });
+            } else {
+                create(db, (kind, &name), &sql)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn adapted(
+        &self,
+        trial: &Trial,
+        object: &SchemaObject,
+        was_loose: bool,
+    ) -> Result<Adapted, Fault> {
+        let mut adapted = adapted_table(trial, object)?;
+        if was_loose || self.refusing.iter().any(|name| name == object.name()) {
+            adapted.sql = loosened(&adapted.sql, object);
+            adapted.events.push(loose::event(object.name()));
+        }
+        Ok(adapted)
+    }
+
+    fn create_as(&mut self, object: &SchemaObject, adapted: Adapted) -> Result<(), Fault> {
         let name = object.name();
-        fault.during(format_args!("cannot create table {name:?}")).at(name, None)
-    })?;
-    events.extend(adapted.events);
-    Ok(())
+        create(self.db, (ObjectKind::Table, name), &adapted.sql).map_err(|fault| {
+            fault.during(format_args!("cannot create table {name:?}")).at(name, None)
+        })?;
+        self.events.extend(adapted.events);
+        Ok(())
+    }
+
+    fn drop_indexes_altered_alone(
+        &self,
+        transaction: &Transaction<'_>,
+        in_place: &[(&SchemaObject, &SchemaObject, Adapted)],
+    ) -> Result<(), Fault> {
+        for change in transaction.schema_changes() {
+            if let SchemaChange::Alter { old, new } = change
+                && old.kind() == ObjectKind::Index
+                && !self.additions.has(old)
+                && !(old.name() == new.name()
+                    && in_place
+                        .iter()
+                        .any(|(table, ..)| table.name().eq_ignore_ascii_case(old.table_name())))
+            {
+                drop_object(self.db, ObjectKind::Index, old.name())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether the replica holds an object as `adapted` has it, apart from what the user has added to a table.
+pub(super) fn is_held_as(held: &str, object: &SchemaObject, adapted: &str) -> bool {
+    let base = object.table().and(object.sql()).map(|source| Definition::of(held, source).base);
+    is_adaptation(base.as_deref().unwrap_or(held), object, adapted)
+}
+
+pub(super) fn is_adaptation(sql: &str, object: &SchemaObject, adapted: &str) -> bool {
+    sql == adapted || (loose::is_loose(sql) && sql == loosened(adapted, object))
+}
+
+fn loosened(adapted: &str, object: &SchemaObject) -> String {
+    loose::loosened(adapted, object.table().is_some_and(|table| table.rowid_alias().is_some()))
+}
+
+fn columns_of(object: &SchemaObject) -> &[Column] {
+    object.table().and_then(|table| table.columns()).unwrap_or_default()
 }
 
 pub(super) fn adapted_table(trial: &Trial, object: &SchemaObject) -> Result<adapt::Adapted, Fault> {
@@ -98,48 +272,49 @@ pub(super) fn has_rows(db: &Connection, table: &str) -> Result<bool, Fault> {
     Ok(db.prepare(&format!("SELECT 1 FROM {}", quoted(table)))?.exists([])?)
 }
 
-/// The replica's own AUTOINCREMENT counter, which outlives a table that is made anew.
-fn sequence(db: &Connection, table: &SchemaObject) -> Result<Option<i64>, Fault> {
-    if table.table().is_none() || !db.table_exists(None, "sqlite_sequence")? {
-        return Ok(None);
-    }
-    Ok(db
-        .query_row("SELECT seq FROM sqlite_sequence WHERE name = ?", [table.name()], |row| {
-            row.get(0)
-        })
-        .optional()?)
+/// Whether the table has rows, and they and its indexes are stored just as they would be under `sql`.
+fn fits_in_place(
+    db: &Connection,
+    trial: &Trial,
+    old: &SchemaObject,
+    new: &SchemaObject,
+    sql: &str,
+) -> Result<bool, Fault> {
+    let storage = |db: &Connection, table: &str| {
+        let automatic = "SELECT (SELECT group_concat(iif(c.cid < 0, c.cid, (SELECT count(*) FROM pragma_table_xinfo(?1) t WHERE t.cid < c.cid AND NOT t.hidden)) || c.desc || lower(c.coll))
+                                 FROM pragma_index_xinfo(i.name) c)
+                         FROM pragma_index_list(?1) i WHERE origin <> 'c' ORDER BY length(name), name";
+        let texts = |sql| {
+            db.prepare(sql)?
+                .query_map([table], |row| row.get(0))?
+                .collect::<rusqlite::Result<Vec<String>>>()
+        };
+        let names = texts("SELECT name FROM pragma_table_xinfo(?) ORDER BY hidden = 2, cid")?;
+        let columns = names
+            .iter()
+            .take(columns_of(old).len())
+            .map(|name| db.column_metadata(None, table, name.as_str()));
+        let strictness = texts("SELECT format('%d', strict) FROM pragma_table_list(?)")?;
+        Ok((texts(automatic)?, strictness, columns.collect::<rusqlite::Result<Vec<_>>>()?))
+    };
+    // An index may hold a virtual column's values, and nothing here tells whether it still means the same.
+    let indexes_virtual = "SELECT 1 FROM pragma_index_list(?1) i, pragma_index_xinfo(i.name) c
+                           WHERE i.name NOT GLOB '_mvcc_log_*' AND c.cid IN (SELECT cid FROM pragma_table_xinfo(?1) WHERE hidden = 2)";
+    Ok(has_rows(db, old.name())?
+        && !db.prepare(indexes_virtual)?.exists([old.name()])?
+        && trial.run(&[sql], |db| storage(db, new.name())).ok() == Some(storage(db, old.name())?))
 }
 
+/// Returns the indexes that do not fit the new definition.
 fn plan_edits(
     db: &Connection,
     trial: &Trial,
     transaction: &Transaction<'_>,
     (old, new): (&SchemaObject, &SchemaObject),
+    table_sql: &str,
     edits: &mut Vec<Edit>,
-    events: &mut Vec<Event>,
-) -> Result<(), Fault> {
-    let adapted = adapted_table(trial, new)?;
-    let automatic = |db: &Connection, table: &str| -> rusqlite::Result<Vec<String>> {
-        let layout = "SELECT (SELECT group_concat(iif(c.cid < 0, c.cid, (SELECT count(*) FROM pragma_table_xinfo(?1) t WHERE t.cid < c.cid AND NOT t.hidden)) || c.desc || lower(c.coll))
-                              FROM pragma_index_xinfo(i.name) c)
-                      FROM pragma_index_list(?1) i WHERE origin <> 'c' ORDER BY length(name), name";
-        db.prepare(layout)?.query_map([table], |row| row.get(0))?.collect()
-    };
-    let width = |object: &SchemaObject| {
-        object.table().map(|table| (table.rowid_alias(), table.columns().map_or(0, <[_]>::len)))
-    };
-    let fits = matches!((width(old), width(new)), (Some(before), Some(after)) if before.0 == after.0 && before.1 <= after.1);
-    if !fits
-        || trial.run(&[&adapted.sql], |db| automatic(db, new.name())).ok()
-            != Some(automatic(db, old.name())?)
-    {
-        return Err(Fault::failed(format_args!(
-            "table {:?} has rows that its new definition cannot hold",
-            old.name()
-        ))
-        .at(old.name(), None)
-        .advise(Remedy::Resync));
-    }
+) -> Result<Vec<String>, Fault> {
+    let mut misfits = Vec::new();
     let mut attached = db.prepare(
         "SELECT rowid, type, name, sql FROM sqlite_schema WHERE tbl_name = ? COLLATE NOCASE",
     )?;
@@ -150,77 +325,66 @@ fn plan_edits(
     {
         let edit = |name: String, sql| Edit { rowid, name, table_name: new.name().to_owned(), sql };
         match (kind.as_str(), sql) {
-            ("table", _) => edits.push(edit(new.name().to_owned(), Some(adapted.sql.clone()))),
+            ("table", _) => edits.push(edit(new.name().to_owned(), Some(table_sql.to_owned()))),
             ("index", None) => {
                 let number = name.rsplit('_').next().unwrap_or_default();
                 edits.push(edit(format!("sqlite_autoindex_{}_{number}", new.name()), None));
+            }
+            // The guard of its rowids is made again under the table's new name.
+            ("index", Some(_)) if name.starts_with(PREFIX) && old.name() != new.name() => {
+                db.execute_batch(&format!("DROP INDEX {}", quoted(&name)))?;
             }
             ("index", Some(held)) => {
                 let source = transaction
                     .objects()
                     .find(|index| index.kind() == ObjectKind::Index && index.name() == name);
-                // An index that the user added to the replica stays if it still fits.
+                // An index of the user's that a rename touches has been set aside.
                 let sql = source.map_or(held, |index| adapt::index(index).sql);
-                match trial.run(&[&adapted.sql, &sql], |_| Ok(())) {
+                match trial.run(&[table_sql, &sql], |_| Ok(())) {
                     Ok(()) => edits.push(edit(name, Some(sql))),
-                    Err(_) => drop_object(db, ObjectKind::Index, &name)?,
+                    Err(_) => misfits.push(name),
                 }
             }
             _ => drop_object(db, ObjectKind::Trigger, &name)?,
         }
     }
-    events.extend(adapted.events);
-    Ok(())
+    Ok(misfits)
 }
 
-fn drop_indexes_altered_alone(
-    db: &Connection,
-    transaction: &Transaction<'_>,
-    in_place: &[(&SchemaObject, &SchemaObject)],
-) -> Result<(), Fault> {
-    for change in transaction.schema_changes() {
-        if let SchemaChange::Alter { old, new } = change
-            && old.kind() == ObjectKind::Index
-            && !(old.name() == new.name()
-                && in_place
-                    .iter()
-                    .any(|(table, _)| table.name().eq_ignore_ascii_case(old.table_name())))
-        {
-            drop_object(db, ObjectKind::Index, old.name())?;
-        }
-    }
-    Ok(())
-}
-
-/// The rows that are left have no value in an added column, and SQLite reads a few defaults otherwise than Turso.
-fn check_defaults(
-    db: &Connection,
+/// Looks at what the rows that are left will read as under the new definition.
+fn compare_columns(
     old: &SchemaObject,
     new: &SchemaObject,
     events: &mut Vec<Event>,
 ) -> Result<(), Fault> {
-    let [before, after] = [old, new]
-        .map(|object| object.table().and_then(|table| table.columns()).unwrap_or_default());
+    let (before, after) = (columns_of(old), columns_of(new));
+    if before.len() > after.len() {
+        let cause = format!("table {:?} has rows that its new definition cannot hold", old.name());
+        return Err(Fault::failed(cause).at(old.name(), None).advise(Remedy::Resync));
+    }
+    let changed = before
+        .iter()
+        .zip(after)
+        .filter(|(earlier, column)| earlier.value_in_older_rows() != column.value_in_older_rows());
+    events.extend(changed.map(|(_, column)| Event::DefaultChanged {
+        table: new.name().to_owned(),
+        column: column.name().to_owned(),
+    }));
+    Ok(())
+}
+
+/// The rows that are left have no value from column `first` on, and SQLite reads a few defaults otherwise than Turso.
+fn write_defaults(db: &Connection, first: usize, new: &SchemaObject) -> Result<(), Fault> {
     let table = quoted(new.name());
-    for (slot, column) in after.iter().enumerate() {
+    for column in &columns_of(new)[first..] {
         let (name, value) = (quoted(column.name()), to_sqlite(column.value_in_older_rows()));
-        match before.get(slot) {
-            Some(earlier) if earlier.value_in_older_rows() != column.value_in_older_rows() => {
-                events.push(Event::DefaultChanged {
-                    table: new.name().to_owned(),
-                    column: column.name().to_owned(),
-                });
-            }
-            Some(_) => {}
-            None => {
-                let is_read_alike =
-                    db.query_row(&format!("SELECT {name} FROM {table} LIMIT 1"), [], |row| {
-                        Ok(row.get_ref(0)? == value)
-                    })?;
-                if !is_read_alike || depends_on_sqlite_version(db, new, column)? {
-                    db.execute(&format!("UPDATE OR FAIL {table} SET {name} = ?"), [value])?;
-                }
-            }
+        let is_read_alike =
+            db.query_row(&format!("SELECT {name} FROM {table} LIMIT 1"), [], |row| {
+                Ok(row.get_ref(0)? == value)
+            })?;
+        if !is_read_alike || depends_on_sqlite_version(db, new, column)? {
+            let written = db.execute(&format!("UPDATE OR FAIL {table} SET {name} = ?"), [value]);
+            written.map_err(|error| Fault::from(error).in_table(new.name()))?;
         }
     }
     Ok(())

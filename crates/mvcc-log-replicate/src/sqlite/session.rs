@@ -1,20 +1,25 @@
 //! The connection, and how it takes each step of a transaction.
 
+use std::cmp::Ordering;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mvcc_log_cdc::{HeaderValues, RowAction, RowChange, Rowid, Table, Transaction};
+use mvcc_log_cdc::{
+    HeaderValues, ObjectKind, Position, RowAction, RowChange, Rowid, Table, Transaction,
+};
 use rusqlite::config::DbConfig;
-use rusqlite::{Connection, OpenFlags};
+use rusqlite::{Connection, ErrorCode, OpenFlags, ffi};
 
+use super::additions::{Additions, Rows};
 use super::fault::unreachable_path;
 use super::rows::Row;
+use super::schema::Tables;
 use super::writers::{CACHED_STATEMENTS, Writers};
-use super::{first_load, objects, reconcile, schema};
+use super::{first_load, loose, objects, reconcile};
 use crate::error::Fault;
 use crate::steps::Steps;
-use crate::{Context, Event};
+use crate::{Context, Event, steps};
 
 pub(super) const LOCK_WAIT: Duration = Duration::from_secs(5);
 
@@ -24,6 +29,12 @@ pub(super) struct Session {
     /// An encrypted source's data must stay out of SQLite's temporary files.
     is_confidential: bool,
     is_first_load: bool,
+    additions: Additions,
+    /// While the source is replayed up to this position, the user's additions stay aside. They belong to the tables
+    /// as they are there, and older namesakes may be others.
+    replaying_to: Option<Position>,
+    /// The names of tables that have refused a row, and are to be loosened.
+    refusing: Vec<String>,
     events: Vec<Event>,
 }
 
@@ -49,6 +60,9 @@ impl Session {
             writers: Writers::default(),
             is_confidential: false,
             is_first_load: false,
+            additions: Additions::default(),
+            replaying_to: None,
+            refusing: Vec::new(),
             events: Vec::new(),
         })
     }
@@ -69,9 +83,111 @@ impl Session {
                 db.execute_batch("PRAGMA temp_store = MEMORY")?;
             }
         }
-        db.execute_batch("BEGIN IMMEDIATE")?;
+        Ok(db.execute_batch("BEGIN IMMEDIATE")?)
+    }
 
-        self.writers.check_schema(db)
+    /// Comes once the replica is known to be ours to write.
+    pub(super) fn begin_batch(&mut self, refusing: &[String]) -> Result<(), Fault> {
+        self.refusing = refusing.to_vec();
+        if self.writers.check_schema(&self.db)? || !refusing.is_empty() {
+            self.begin_change()?.loosen()?;
+            self.additions.bring_back(&self.db)?;
+        }
+        Ok(())
+    }
+
+    /// `committed` is the replica's position.
+    #[inline]
+    pub(super) fn apply(
+        &mut self,
+        transaction: &Transaction<'_>,
+        committed: &Option<Position>,
+        context: &Context,
+    ) -> Result<(), Fault> {
+        if context.is_replaying {
+            return self.replay(transaction, *committed);
+        }
+        steps::apply(self, transaction)?;
+        if self.additions.has_columns() { self.end_transaction() } else { Ok(()) }
+    }
+
+    #[cold]
+    fn replay(
+        &mut self,
+        transaction: &Transaction<'_>,
+        committed: Option<Position>,
+    ) -> Result<(), Fault> {
+        let is_before =
+            |end: &Position| transaction.position().order(end).is_some_and(Ordering::is_lt);
+        if transaction.is_snapshot()
+            && self.replaying_to.is_none()
+            && committed.as_ref().is_some_and(is_before)
+        {
+            self.replaying_to = committed;
+            self.begin_change()?.strip()?;
+        }
+        steps::apply(self, transaction)?;
+        if self.replaying_to.take_if(|end| !is_before(end)).is_some() {
+            self.writers.clear(&self.db)?;
+            self.additions.bring_back(&self.db)?;
+        }
+        if self.additions.has_columns() { self.end_transaction() } else { Ok(()) }
+    }
+
+    #[inline(never)]
+    fn end_transaction(&mut self) -> Result<(), Fault> {
+        self.writers.finish(&self.db)?;
+        self.additions.end_transaction(&self.db)
+    }
+
+    fn begin_change(&mut self) -> Result<Tables<'_>, Fault> {
+        let Self { db, writers, additions, refusing, events, .. } = self;
+        writers.clear(db)?;
+        additions.begin_change(db)?;
+        Ok(Tables { db, additions, refusing, events })
+    }
+
+    fn end_change(&mut self) -> Result<(), Fault> {
+        if self.replaying_to.is_none() { self.additions.bring_back(&self.db) } else { Ok(()) }
+    }
+
+    /// Whether SQLite has refused a row that the source does hold, under a constraint that is the source's too.
+    /// Where the replica may have been written by hand, `is_exact` is false, and a resync has to show that first.
+    pub(super) fn is_too_tight(
+        &self,
+        table: &str,
+        error: &rusqlite::Error,
+        is_exact: bool,
+    ) -> Result<bool, Fault> {
+        let key = (ObjectKind::Table, table.to_ascii_lowercase());
+        let source_sql = objects::catalog(&self.db)?.remove(&key).and_then(|(sql, _)| sql);
+        let is_clash = error.to_string().starts_with("UNIQUE");
+        let is_explained = match error.sqlite_error() {
+            Some(failure) if failure.extended_code.get() == ffi::SQLITE_CONSTRAINT_ROWID => false,
+            Some(failure) if failure.code == ErrorCode::ConstraintViolation => {
+                let is_rowid = failure.extended_code.get() == ffi::SQLITE_CONSTRAINT_PRIMARYKEY
+                    && !self
+                        .db
+                        .prepare("SELECT 1 FROM pragma_index_list(?) WHERE origin = 'pk'")?
+                        .exists([table])?;
+                !is_rowid
+                    && (is_exact
+                        || (is_clash
+                            && source_sql.is_some_and(|sql| loose::may_hold_clashes(&sql))))
+            }
+            // A function in an index has failed.
+            Some(failure) if failure.code == ErrorCode::Unknown => {
+                objects::present(&self.db)?.iter().any(|((kind, _), held)| {
+                    *kind == ObjectKind::Index
+                        && held.table == table
+                        && loose::can_refuse(&held.sql)
+                }) && !super::fault::is_lacking(error)
+            }
+            _ => false,
+        };
+        Ok(is_explained
+            && !self.refusing.iter().any(|name| name == table)
+            && !loose::is_held_loose(&self.db, table)?)
     }
 
     pub(super) fn commit(&mut self) -> Result<(), Fault> {
@@ -90,7 +206,8 @@ impl Session {
 
     /// Writes the rows that wait. It has to come before a commit.
     pub(super) fn finish(&mut self) -> Result<(), Fault> {
-        self.writers.finish(&self.db)
+        self.writers.finish(&self.db)?;
+        self.additions.report(&self.db, &mut self.events)
     }
 
     #[inline]
@@ -105,8 +222,15 @@ impl Session {
 
 impl Steps for Session {
     fn reconcile(&mut self, snapshot: &Transaction<'_>) -> Result<(), Fault> {
-        let Self { db, writers, is_confidential, events, .. } = self;
-        reconcile::apply_snapshot(db, writers, snapshot, *is_confidential, events)
+        self.begin_change()?;
+        let Self { db, writers, is_confidential, additions, refusing, events, .. } = self;
+        reconcile::apply_snapshot(
+            Tables { db, additions, refusing, events },
+            writers,
+            snapshot,
+            *is_confidential,
+        )?;
+        self.end_change()
     }
 
     #[inline]
@@ -125,8 +249,13 @@ impl Steps for Session {
     }
 
     fn change_tables(&mut self, transaction: &Transaction<'_>) -> Result<(), Fault> {
-        self.writers.clear(&self.db)?;
-        schema::change_tables(&self.db, transaction, &mut self.events)?;
+        let follows_renames = self.replaying_to.is_none();
+        let mut tables = self.begin_change()?;
+        if follows_renames {
+            tables.additions.follow_renames(tables.db, transaction)?;
+        }
+        tables.change(transaction)?;
+        self.additions.watch_those_in_place(&self.db, Rows::Same)?;
         if self.is_confidential {
             objects::create_indexes_of_empty_tables(&self.db, transaction)?;
         }
@@ -135,7 +264,8 @@ impl Steps for Session {
 
     fn complete_schema(&mut self, transaction: &Transaction<'_>) -> Result<(), Fault> {
         self.writers.clear(&self.db)?;
-        objects::complete(&self.db, transaction, &mut self.events)
+        objects::complete(&self.db, transaction, &mut self.events)?;
+        self.end_change()
     }
 
     fn set_header(&mut self, header: HeaderValues) -> Result<(), Fault> {

@@ -1,6 +1,6 @@
 //! Changes to how a statement is spelled, which leave its meaning as it is.
 
-use mvcc_log_cdc::{SchemaObject, sql_tokens};
+use mvcc_log_cdc::{SchemaObject, sql_tokens, with_enclosed_defaults};
 use turso_parser::token::TokenType;
 
 /// The object's SQL with its name as `sqlite_schema` spells it, and with no schema before that.
@@ -8,7 +8,7 @@ use turso_parser::token::TokenType;
 /// Turso lets the two spellings differ in case. SQLite takes the name from the SQL and finds its own schema rows by
 /// exact comparison, so with two spellings a DROP or ALTER would corrupt the file.
 pub(super) fn respelled(object: &SchemaObject) -> String {
-    let sql = &without_digit_separators(object.sql().unwrap_or_default());
+    let sql = &without_digit_separators(&with_enclosed_defaults(object.sql().unwrap_or_default()));
     let words: Vec<_> = sql_tokens(sql)
         .filter(|(kind, _)| *kind != TokenType::TK_NONE)
         .map(|(_, span)| span)

@@ -22,7 +22,7 @@ pub(super) struct Writers {
     /// Each table's index in `tables`, by its address, which that entry keeps alive.
     slots: HashMap<usize, usize>,
     latest: usize,
-    schema_version: i64,
+    schema_version: Option<i64>,
     /// It knows a table by its index in `tables`.
     backlog: Backlog,
     /// Whether the backlog, when it last ran full, held only rows that fill new pages.
@@ -72,14 +72,15 @@ impl Writers {
         Ok(())
     }
 
-    /// Someone may have added an index of their own since the last transaction.
-    pub(super) fn check_schema(&mut self, db: &Connection) -> Result<(), Fault> {
+    /// Someone may have added an index of their own since the last transaction. Returns whether the schema has changed.
+    pub(super) fn check_schema(&mut self, db: &Connection) -> Result<bool, Fault> {
         let version =
             db.prepare_cached("PRAGMA schema_version")?.query_row([], |row| row.get(0))?;
-        if std::mem::replace(&mut self.schema_version, version) != version {
+        let has_changed = self.schema_version.replace(version) != Some(version);
+        if has_changed {
             self.clear(db)?;
         }
-        Ok(())
+        Ok(has_changed)
     }
 
     #[cold]

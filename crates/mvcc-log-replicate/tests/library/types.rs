@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use mvcc_log_cdc::Notice;
+use mvcc_log_cdc::{Notice, ObjectKind, Value};
 use mvcc_log_replicate::Event;
-use mvcc_log_testkit::synthetic::database_by_sqlite;
+use mvcc_log_testkit::synthetic::{Author, TABLE, database_by_sqlite, portable};
 use mvcc_log_testkit::{Contents, fixtures};
 use serde_json::json;
 
@@ -84,4 +84,22 @@ fn a_table_without_rowid_stops_a_replica_only_if_it_has_rows() {
             assert_eq!(query(&replica, "SELECT count(*) FROM odd").as_deref(), Some("0"));
         }
     }
+}
+
+/// This is what the engine makes of `ADD COLUMN u uuid`.
+#[test]
+fn a_default_that_is_reprinted_without_its_parentheses_stops_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let (mut author, replica) =
+        (Author::new(folder.path(), false, portable()), folder.path().join("replica.db"));
+    let sql = "CREATE TABLE t (k INT DEFAULT (abs (1)), u uuid DEFAULT uuid4_str ()) STRICT";
+    author.define(ObjectKind::Table, "t", TABLE, Some(sql));
+    author.insert(1, &[Value::Integer(1), Value::Blob(&[0xab; 16])]);
+    author.end_transaction();
+    run(&author.db(), &replica).unwrap();
+    assert_up_to_date(&author.db(), &replica);
+    assert_eq!(
+        query(&replica, "SELECT u FROM t").as_deref(),
+        Some("abababab-abab-abab-abab-abababababab")
+    );
 }

@@ -1,3 +1,5 @@
+mod wide;
+
 use fastrand::Rng;
 
 /// Every table shape. Each has a column `k`, by which rows are picked and which is never dropped or renamed.
@@ -51,7 +53,17 @@ const KEYS: u32 = 12;
 #[derive(Clone)]
 struct Table {
     name: &'static str,
-    columns: Vec<String>,
+    columns: Vec<Column>,
+    is_strict: bool,
+}
+
+#[derive(Clone)]
+struct Column {
+    name: String,
+    /// What values it takes.
+    kind: &'static str,
+    /// The DEFAULT clause that it was added with.
+    default: &'static str,
 }
 
 /// A seeded script for the engine: rows, DDL inside transactions, rollbacks, checkpoints and restarts.
@@ -61,8 +73,11 @@ pub struct Workload {
     tables: Vec<Table>,
     serial: u32,
     script: String,
+    is_wide: bool,
     /// Whether scripts have checkpoints, and with them VACUUM.
     pub checkpoints: bool,
+    /// Whether ALTER may leave a table's constraints in another order than their indexes, which the engine then mixes up.
+    pub mixes_indexes: bool,
 }
 
 impl Workload {
@@ -73,7 +88,9 @@ impl Workload {
             tables: Vec::new(),
             serial: 0,
             script: String::new(),
+            is_wide: false,
             checkpoints: true,
+            mixes_indexes: false,
         }
     }
 
@@ -112,6 +129,7 @@ impl Workload {
     fn statement(&mut self) {
         let sql = match (self.tables.len(), self.rng.u32(..100)) {
             (0, _) | (1..4, 0..12) => self.create(),
+            (_, 18..30) if self.is_wide => self.change_schema_widely(),
             (_, 0..30) => self.change_schema(),
             _ => self.change_rows(),
         };
@@ -119,10 +137,12 @@ impl Workload {
     }
 
     fn create(&mut self) -> String {
-        let ((definition, columns), name) = (self.pick(SHAPES), self.free_name());
-        self.tables
-            .push(Table { name, columns: columns.iter().map(|&column| column.into()).collect() });
-        format!("CREATE TABLE {name}({definition})")
+        let ((definition, columns), is_strict) =
+            if self.is_wide { self.wide_shape() } else { (self.pick(SHAPES), false) };
+        let column = |&kind: &&'static str| Column { name: kind.into(), kind, default: "" };
+        let (name, columns) = (self.free_name(), columns.iter().map(column).collect());
+        self.tables.push(Table { name, columns, is_strict });
+        format!("CREATE TABLE {name}({definition}){}", if is_strict { " STRICT" } else { "" })
     }
 
     fn change_schema(&mut self) -> String {
@@ -136,8 +156,8 @@ impl Workload {
         let spare = table
             .columns
             .get(column)
-            .filter(|column| !["u", "p"].contains(&column.as_str()))
-            .cloned();
+            .map(|column| column.name.clone())
+            .filter(|column| !["u", "p"].contains(&column.as_str()));
         match (self.rng.u32(..12), spare) {
             (0, _) => format!("DROP TABLE {}", self.tables.remove(index).name),
             (1, _) => {
@@ -145,15 +165,17 @@ impl Workload {
                 format!("ALTER TABLE {name} RENAME TO {free_name}")
             }
             (2 | 3, Some(_)) => {
-                format!("ALTER TABLE {name} DROP COLUMN {}", table.columns.remove(column))
+                format!("ALTER TABLE {name} DROP COLUMN {}", table.columns.remove(column).name)
             }
             (4, Some(old)) => {
-                table.columns[column] = format!("r{serial}");
+                table.columns[column].name = format!("r{serial}");
                 format!("ALTER TABLE {name} RENAME COLUMN {old} TO r{serial}")
             }
             (5, Some(indexed)) => format!("CREATE INDEX i{serial} ON {name}({indexed}, k)"),
             (6, _) => format!("CREATE UNIQUE INDEX i{serial} ON {name}(k) WHERE k > 3"),
             (7, _) => format!("DROP INDEX IF EXISTS i{other}"),
+            // After a checkpoint the engine often trips over a dropped view or trigger, which would cut too many seeds short.
+            (8 | 9, _) if self.is_wide && self.checkpoints => self.change_schema_widely(),
             (8, _) => format!(
                 "DROP VIEW IF EXISTS v{}\nDROP VIEW IF EXISTS v{1}\nCREATE VIEW v{} AS SELECT {serial} AS n",
                 other % 2,
@@ -165,15 +187,17 @@ impl Workload {
                 other % 2,
                 serial % 2
             ),
+            _ if table.is_strict => self.change_schema_widely(),
             _ => {
-                table.columns.push(format!("c{serial}"));
+                let default = added.find("DEFAULT").map_or("", |start| &added[start..]);
+                table.columns.push(Column { name: format!("c{serial}"), kind: "", default });
                 format!("ALTER TABLE {name} ADD COLUMN c{serial} {added}")
             }
         }
     }
 
     fn change_rows(&mut self) -> String {
-        let Table { name, columns } = self.tables[self.rng.usize(..self.tables.len())].clone();
+        let Table { name, columns, .. } = self.tables[self.rng.usize(..self.tables.len())].clone();
         let (key, other) = (self.rng.u32(..KEYS), self.rng.u32(..KEYS));
         let column = self.rng.choice(&columns).cloned();
         match (self.rng.u32(..12), column) {
@@ -184,7 +208,11 @@ impl Workload {
                 .map(|(from, to)| format!("UPDATE {name} SET k = {to} WHERE k = {from}"))
                 .join("\n"),
             (5 | 6, Some(column)) => {
-                format!("UPDATE {name} SET {column} = {} WHERE k + 0 >= {key}", self.value(&column))
+                format!(
+                    "UPDATE {name} SET {} = {} WHERE k + 0 >= {key}",
+                    column.name,
+                    self.value(&column)
+                )
             }
             (choice, _) => {
                 let row = |this: &mut Self| {
@@ -193,7 +221,8 @@ impl Workload {
                     format!("({}{values})", this.rng.u32(..KEYS))
                 };
                 let rows: Vec<_> = (0..self.rng.u32(1..4)).map(|_| row(self)).collect();
-                let listed: String = columns.iter().map(|column| format!(", {column}")).collect();
+                let listed: String =
+                    columns.iter().map(|column| format!(", {}", column.name)).collect();
                 format!(
                     "INSERT OR {} INTO {name}(k{listed}) VALUES {}",
                     if choice % 2 == 0 { "REPLACE" } else { "IGNORE" },
@@ -203,11 +232,15 @@ impl Workload {
         }
     }
 
-    fn value(&mut self, column: &str) -> String {
-        match column {
+    fn value(&mut self, column: &Column) -> String {
+        match column.name.as_str() {
             "u" => self.rng.u32(..2 * KEYS).to_string(),
             "p" => self.pick(&["'x'", "'y'", "NULL"]).into(),
-            _ => self.pick(VALUES).into(),
+            _ => match self.pick(wide::values_of(column.kind)) {
+                // ALTER COLUMN can make it the real -2^63 in an INT column, which SQLite holds as an integer.
+                "-9223372036854775807" if self.is_wide => "-9007199254740993".into(),
+                value => value.into(),
+            },
         }
     }
 

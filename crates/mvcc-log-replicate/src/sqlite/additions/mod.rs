@@ -1,0 +1,404 @@
+//! Keeps what the user has added to a replica while the source's tables are renamed, rebuilt and dropped.
+//!
+//! Before a table goes, its indexes, triggers, columns and foreign keys are set aside in `_mvcc_log_aside`. Each comes
+//! back once a table of that name takes it, which may be many transactions later. None is ever discarded: what is
+//! still aside at a commit is named with its SQL. The user's views and tables stay where they are.
+
+mod definition;
+mod renames;
+mod survey;
+mod values;
+
+use mvcc_log_cdc::{ObjectKind, SchemaObject, Transaction};
+use rusqlite::Connection;
+use rusqlite::config::DbConfig;
+
+pub(super) use self::definition::Definition;
+use self::survey::{Addition, Kind, survey};
+pub(super) use self::values::Rows;
+use self::values::Values;
+use super::adapt::{Trial, objection};
+use super::objects::{self, drop_object, is_about_the_sql};
+use super::quoted;
+use crate::error::Fault;
+use crate::{Event, Remedy};
+
+/// They are made only in a replica that the user has added to.
+const CREATE: &str = "
+    CREATE TABLE IF NOT EXISTS _mvcc_log_aside(
+        table_name TEXT NOT NULL COLLATE NOCASE, type TEXT NOT NULL, name TEXT NOT NULL COLLATE NOCASE, sql TEXT NOT NULL,
+        cause TEXT, reported TEXT, UNIQUE(table_name, type, name));
+    CREATE TABLE IF NOT EXISTS _mvcc_log_aside_values(
+        table_name TEXT COLLATE NOCASE, column_name TEXT COLLATE NOCASE, row, value,
+        PRIMARY KEY(table_name, column_name, row)) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS _mvcc_log_renamed(name TEXT NOT NULL COLLATE NOCASE, former TEXT NOT NULL COLLATE NOCASE)";
+
+#[derive(Default)]
+pub(super) struct Additions {
+    /// During a change of the schema: each addition that is in place, as it is and as it is to be.
+    in_place: Vec<(Addition, Addition)>,
+    /// Between such changes: the user's columns.
+    watched: Vec<(Addition, Values)>,
+    /// The user's views that worked before this batch changed the schema; `None` if it has not.
+    working_views: Option<Vec<String>>,
+    events: Vec<Event>,
+}
+
+impl Additions {
+    /// Whether rows carry values of the user's, so that each source transaction has to be written by itself.
+    #[inline]
+    pub(super) fn has_columns(&self) -> bool {
+        !self.watched.is_empty()
+    }
+
+    /// Comes before any change of the schema, while the catalog still describes it.
+    pub(super) fn begin_change(&mut self, db: &Connection) -> Result<(), Fault> {
+        let additions = self.survey(db)?;
+        let views =
+            additions.iter().filter(|addition| addition.kind == Kind::Object(ObjectKind::View));
+        self.working_views.get_or_insert_with(|| {
+            views
+                .filter(|view| try_view(db, &view.name).is_ok())
+                .map(|view| view.name.clone())
+                .collect()
+        });
+        self.in_place =
+            additions.into_iter().map(|addition| (addition.clone(), addition)).collect();
+        Ok(())
+    }
+
+    /// Rewrites the user's SQL for the renames that the transaction is about to make.
+    pub(super) fn follow_renames(
+        &mut self,
+        db: &Connection,
+        transaction: &Transaction<'_>,
+    ) -> Result<(), Fault> {
+        let renames =
+            if self.in_place.is_empty() { Vec::new() } else { renames::find(db, transaction)? };
+        if renames.is_empty() {
+            return Ok(());
+        }
+        let before: Vec<_> = self.in_place.drain(..).map(|(before, _)| before).collect();
+        let after = renames::follow(db, &renames, &before)?;
+        self.in_place = before.into_iter().zip(after).collect();
+        for (before, after) in
+            self.in_place.iter().filter(|(before, after)| before.stands_alone() && before != after)
+        {
+            objects::set_sql(db, &before.name, &after.sql)?;
+        }
+        self.set_aside_where(db, Rows::Same, |before, after| {
+            !before.stands_alone() && !before.is_part_of_table() && before != after
+        })
+    }
+
+    /// Whether the user has an object of their own in the place of one that was left out.
+    pub(super) fn has(&self, object: &SchemaObject) -> bool {
+        let key = Some(objects::key_of(object));
+        self.in_place.iter().any(|(addition, _)| addition.key() == key)
+    }
+
+    /// Whether the user has changed this table's own CREATE statement.
+    pub(super) fn has_extended(&self, table: &str) -> bool {
+        self.in_place
+            .iter()
+            .any(|(addition, _)| addition.is_part_of_table() && addition.is_on(table))
+    }
+
+    /// The tables and views that anything is attached to.
+    pub(super) fn hosts(&self) -> Vec<String> {
+        let attached = self.in_place.iter().filter(|(addition, _)| !addition.stands_alone());
+        attached.map(|(addition, _)| addition.table.clone()).collect()
+    }
+
+    /// Comes before a table or view of the source's is dropped.
+    pub(super) fn set_aside(
+        &mut self,
+        db: &Connection,
+        table: &str,
+        rows: Rows,
+    ) -> Result<(), Fault> {
+        self.set_aside_where(db, rows, |addition, _| {
+            !addition.stands_alone() && addition.is_on(table)
+        })
+    }
+
+    /// Comes before a table's definition is replaced where it is, which its indexes outlast.
+    pub(super) fn set_triggers_aside(&mut self, db: &Connection, table: &str) -> Result<(), Fault> {
+        self.set_aside_where(db, Rows::Same, |addition, _| is_trigger_on(addition, table))
+    }
+
+    /// Sets the index with this name aside, if it is the user's.
+    pub(super) fn set_index_aside(&mut self, db: &Connection, name: &str) -> Result<(), Fault> {
+        self.set_aside_where(db, Rows::Same, |addition, _| {
+            addition.kind == Kind::Object(ObjectKind::Index) && addition.name == name
+        })
+    }
+
+    /// Frees the name of an object that is new in the source.
+    pub(super) fn make_room(
+        &mut self,
+        db: &Connection,
+        object: &SchemaObject,
+    ) -> Result<(), Fault> {
+        let is_trigger = |kind| kind == ObjectKind::Trigger;
+        let is_in_the_way = |addition: &Addition| {
+            addition.key().is_some_and(|(kind, name)| {
+                is_trigger(kind) == is_trigger(object.kind())
+                    && name.eq_ignore_ascii_case(object.name())
+            })
+        };
+        match self.in_place.iter().find(|(addition, _)| is_in_the_way(addition)) {
+            None => Ok(()),
+            Some((table, _)) if table.kind == Kind::Object(ObjectKind::Table) => {
+                let cause = format!(
+                    "its own table {:?} has the name of the source's {}",
+                    table.name,
+                    object.kind()
+                );
+                Err(Fault::failed(cause)
+                    .at(object.table_name(), None)
+                    .advise(Remedy::RenameOrExclude))
+            }
+            Some(_) => self.set_aside_where(db, Rows::Same, |addition, _| {
+                is_in_the_way(addition)
+                    || (is_trigger_on(addition, object.name())
+                        && object.kind() != ObjectKind::Trigger)
+            }),
+        }
+    }
+
+    fn set_aside_where(
+        &mut self,
+        db: &Connection,
+        rows: Rows,
+        is_due: impl Fn(&Addition, &Addition) -> bool,
+    ) -> Result<(), Fault> {
+        let due: Vec<_> =
+            self.in_place.extract_if(.., |(before, after)| is_due(before, after)).collect();
+        for (before, after) in due {
+            let mut lose = |cause: &str| {
+                self.events.push(not_kept(
+                    after.kind.as_str(),
+                    &after.name,
+                    &after.table,
+                    &after.sql,
+                    cause,
+                ))
+            };
+            match before.kind {
+                Kind::Clauses => {
+                    lose("the source's definition takes its place");
+                    continue;
+                }
+                Kind::Column => {
+                    let values = Values::of(db, &before.table, &before.name)?;
+                    if values.map(|values| values.stash(db, &after, rows)).transpose()?
+                        == Some(false)
+                    {
+                        lose(
+                            "its values are lost, as the source made the table anew and no primary key tells its rows",
+                        );
+                    }
+                }
+                Kind::ForeignKey => {}
+                Kind::Object(kind) => drop_object(db, kind, &before.name)?,
+            }
+            let put = "INSERT OR REPLACE INTO _mvcc_log_aside(table_name, type, name, sql) VALUES(?, ?, ?, ?)";
+            db.execute(put, [&after.table, after.kind.as_str(), &after.name, &after.sql])?;
+        }
+        Ok(())
+    }
+
+    /// Comes after a change of the schema, once the catalog describes it. Puts back what fits again.
+    pub(super) fn bring_back(&mut self, db: &Connection) -> Result<(), Fault> {
+        self.unwatch(db)?;
+        if db.table_exists(None, "_mvcc_log_aside")? {
+            // Indexes may be on the user's columns.
+            let select = "SELECT rowid, table_name, type, name, sql FROM _mvcc_log_aside ORDER BY type <> 'column', rowid";
+            let waiting: Vec<(i64, String, String, String, String)> = db
+                .prepare(select)?
+                .query_map([], |row| row.try_into())?
+                .collect::<Result<_, _>>()?;
+            for (id, table, kind, name, sql) in waiting {
+                match put_back(db, &table, &kind, &name, &sql)? {
+                    Ok(()) => db.execute("DELETE FROM _mvcc_log_aside WHERE rowid = ?", [id])?,
+                    Err(cause) => db.execute(
+                        "UPDATE _mvcc_log_aside SET cause = ? WHERE rowid = ?",
+                        (cause, id),
+                    )?,
+                };
+            }
+        }
+        self.watch(db)
+    }
+
+    /// Begins to keep the values of the user's columns.
+    pub(super) fn watch(&mut self, db: &Connection) -> Result<(), Fault> {
+        self.in_place =
+            self.survey(db)?.into_iter().map(|addition| (addition.clone(), addition)).collect();
+        self.watch_those_in_place(db, Rows::Same)
+    }
+
+    /// The same in the middle of a change, when the catalog does not tell which columns those are.
+    pub(super) fn watch_those_in_place(
+        &mut self,
+        db: &Connection,
+        rows: Rows,
+    ) -> Result<(), Fault> {
+        for (column, _) in
+            self.in_place.iter().filter(|(addition, _)| addition.kind == Kind::Column)
+        {
+            if let Some(values) = Values::of(db, &column.table, &column.name)? {
+                values.watch(db, self.watched.len(), rows)?;
+                self.watched.push((column.clone(), values));
+            }
+        }
+        Ok(())
+    }
+
+    /// Comes after a source transaction's rows are written.
+    pub(super) fn end_transaction(&mut self, db: &Connection) -> Result<(), Fault> {
+        for (Addition { name, table, sql, .. }, values) in &self.watched {
+            if let lost @ 1.. = values.forget_unclaimed(db)? {
+                let cause = format!(
+                    "{lost} of its values are gone, as no row has their primary key any more"
+                );
+                self.events.push(not_kept("column", name, table, sql, &cause));
+            }
+        }
+        Ok(())
+    }
+
+    /// Comes before a commit. Says once what is still aside, and which views have stopped working.
+    pub(super) fn report(&mut self, db: &Connection, events: &mut Vec<Event>) -> Result<(), Fault> {
+        events.append(&mut self.events);
+        let Some(views) = self.working_views.take() else { return Ok(()) };
+        for view in views {
+            if let (Err(cause), Some(sql)) = (try_view(db, &view), objects::sql_of(db, &view)?) {
+                events.push(not_kept(
+                    "view",
+                    &view,
+                    &view,
+                    &sql,
+                    &format!("it does not work for now ({cause})"),
+                ));
+            }
+        }
+        if db.table_exists(None, "_mvcc_log_aside")? {
+            let mark = "UPDATE _mvcc_log_aside SET reported = cause WHERE reported IS NOT cause RETURNING type, name, table_name, sql, cause";
+            for row in db.prepare(mark)?.query_map([], |row| row.try_into())? {
+                let (kind, name, table, sql, cause): (String, String, String, String, String) =
+                    row?;
+                events.push(not_kept(
+                    &kind,
+                    &name,
+                    &table,
+                    &sql,
+                    &format!("it waits in _mvcc_log_aside until it fits ({cause})"),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// The name of the user's unique index that SQLite's message is about, if any.
+    pub(super) fn index_at_fault(
+        db: &Connection,
+        table: &str,
+        message: &str,
+    ) -> Result<Option<String>, Fault> {
+        let columns =
+            "SELECT coalesce(group_concat(?2 || '.' || name, ', '), '') FROM pragma_index_info(?1)
+                       WHERE (SELECT \"unique\" FROM pragma_index_list(?2) WHERE name = ?1)";
+        for index in survey(db)?.into_iter().filter(|addition| {
+            addition.kind == Kind::Object(ObjectKind::Index) && addition.is_on(table)
+        }) {
+            let columns: String =
+                db.query_row(columns, [&index.name, &index.table], |row| row.get(0))?;
+            let about = message.strip_prefix("UNIQUE constraint failed: ").unwrap_or(message);
+            if about == columns || about == format!("index '{}'", index.name) {
+                return Ok(Some(index.name));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The triggers name tables as they are now.
+    fn unwatch(&mut self, db: &Connection) -> Result<(), Fault> {
+        (0..std::mem::take(&mut self.watched).len())
+            .try_for_each(|number| Values::unwatch(db, number))
+    }
+
+    fn survey(&mut self, db: &Connection) -> Result<Vec<Addition>, Fault> {
+        self.unwatch(db)?;
+        let additions = survey(db)?;
+        if !additions.is_empty() {
+            db.execute_batch(CREATE)?;
+        }
+        Ok(additions)
+    }
+}
+
+fn is_trigger_on(addition: &Addition, table: &str) -> bool {
+    addition.kind == Kind::Object(ObjectKind::Trigger) && addition.is_on(table)
+}
+
+/// The inner error is why it has to wait.
+fn put_back(
+    db: &Connection,
+    table: &str,
+    kind: &str,
+    name: &str,
+    sql: &str,
+) -> Result<Result<(), String>, Fault> {
+    let host = objects::sql_of(db, table)?;
+    let statement = match (ObjectKind::parse(kind), host) {
+        (Some(ObjectKind::View), _) | (Some(_), Some(_)) => sql.to_owned(),
+        (_, None) => return Ok(Err(format!("the source has no table {table:?} now"))),
+        (None, Some(_)) if kind == Kind::Column.as_str() => {
+            format!("ALTER TABLE {} ADD COLUMN {sql}", quoted(table))
+        }
+        (None, Some(host)) => {
+            let extended = definition::with_constraint(&host, sql);
+            return match Trial::new()?.run(&[&extended], |_| Ok(())) {
+                Ok(()) => objects::set_sql(db, table, &extended).map(Ok),
+                refused => Ok(refused),
+            };
+        }
+    };
+    // Otherwise SQLite takes a column that is gone, in double quotes, for a string.
+    let quotes_strings = db.db_config(DbConfig::SQLITE_DBCONFIG_DQS_DDL)?;
+    db.set_db_config(DbConfig::SQLITE_DBCONFIG_DQS_DDL, quotes_strings && kind != "index")?;
+    let made = db.execute(&statement, []);
+    db.set_db_config(DbConfig::SQLITE_DBCONFIG_DQS_DDL, quotes_strings)?;
+    match made {
+        Err(error)
+            if is_about_the_sql(&error)
+                || error.sqlite_error_code() == Some(rusqlite::ErrorCode::ConstraintViolation) =>
+        {
+            return Ok(Err(objection(&error)));
+        }
+        made => made?,
+    };
+    if kind == Kind::Column.as_str()
+        && let Some(values) = Values::of(db, table, name)?
+    {
+        values.restore(db)?;
+    }
+    Ok(Ok(()))
+}
+
+fn try_view(db: &Connection, name: &str) -> Result<(), String> {
+    db.prepare(&format!("SELECT * FROM {}", quoted(name)))
+        .map(drop)
+        .map_err(|error| objection(&error))
+}
+
+fn not_kept(kind: &str, name: &str, table: &str, sql: &str, cause: &str) -> Event {
+    let what = match kind {
+        "view" => format!("view {name:?}"),
+        _ if name == table || name == sql => format!("{kind} of table {table:?}"),
+        _ => format!("{kind} {name:?} of table {table:?}"),
+    };
+    Event::NotKept { what, sql: sql.to_owned(), cause: cause.to_owned() }
+}

@@ -1,0 +1,96 @@
+//! Carries a table's rows over to a definition that cannot take the place of its own.
+
+use rusqlite::Connection;
+use rusqlite::types::ValueRef;
+
+use super::quoted;
+use super::rows::rowid_name;
+use crate::error::Fault;
+
+/// A table's rows and its AUTOINCREMENT counter, while it is made anew.
+pub(super) struct Carried {
+    /// A scratch table with the rowid and these many values.
+    scratch: String,
+    width: usize,
+    counter: Option<i64>,
+}
+
+impl Carried {
+    /// Drops the table, having kept its first `width` stored columns. `number` tells several apart.
+    pub(super) fn out_of(
+        db: &Connection,
+        table: &str,
+        width: usize,
+        number: usize,
+    ) -> Result<Self, Fault> {
+        let (scratch, (rowid, mut columns)) =
+            (format!("_mvcc_log_carried_{number}"), stored_columns(db, table)?);
+        columns.truncate(width);
+        let mut counter = None;
+        if db.table_exists(None, "sqlite_sequence")? {
+            counter = db.query_row(
+                "SELECT max(seq) FROM sqlite_sequence WHERE name = ?",
+                [table],
+                |row| row.get(0),
+            )?;
+        }
+        let slots: String = (0..columns.len()).map(|slot| format!(", c{slot}")).collect();
+        let (table, listed) = (quoted(table), columns.join(", "));
+        db.execute_batch(&format!(
+            "CREATE TABLE {scratch}(id INTEGER PRIMARY KEY{slots});
+             INSERT INTO {scratch} SELECT {rowid}, {listed} FROM {table}; DROP TABLE {table}"
+        ))?;
+        Ok(Self { scratch, width: columns.len(), counter })
+    }
+
+    /// Fills the new table by position. `added` has the values of its further columns.
+    pub(super) fn into(
+        self,
+        db: &Connection,
+        table: &str,
+        alias: Option<usize>,
+        added: Vec<ValueRef<'_>>,
+    ) -> Result<(), Fault> {
+        let (rowid, mut columns) = stored_columns(db, table)?;
+        let value = |slot: usize| {
+            if slot < self.width {
+                format!("c{slot}")
+            } else {
+                format!("?{}", slot - self.width + 1)
+            }
+        };
+        let mut values: Vec<_> = (0..columns.len()).map(value).collect();
+        match alias {
+            Some(slot) => values[slot] = format!("coalesce(id, {})", values[slot]),
+            None => {
+                columns.push(rowid);
+                values.push("id".into());
+            }
+        }
+        let (scratch, name) = (&self.scratch, quoted(table));
+        let copy = format!(
+            "INSERT OR FAIL INTO {name}({}) SELECT {} FROM {scratch}",
+            columns.join(", "),
+            values.join(", ")
+        );
+        db.execute(&copy, rusqlite::params_from_iter(added))
+            .map_err(|error| Fault::from(error).in_table(table))?;
+        db.execute_batch(&format!("DROP TABLE {scratch}"))?;
+        if let Some(counter) = self.counter {
+            db.execute("DELETE FROM sqlite_sequence WHERE name = ?", [table])?;
+            db.execute("INSERT INTO sqlite_sequence VALUES(?, ?)", (table, counter))?;
+        }
+        Ok(())
+    }
+}
+
+/// How SQL reaches the rowid, and the stored columns.
+fn stored_columns(db: &Connection, table: &str) -> Result<(String, Vec<String>), Fault> {
+    let mut select =
+        db.prepare_cached("SELECT name, pk FROM pragma_table_xinfo(?) WHERE hidden <> 2")?;
+    let columns: Vec<(String, bool)> =
+        select.query_map([table], |row| row.try_into())?.collect::<Result<_, _>>()?;
+    let alias = columns.iter().find(|(_, is_key)| *is_key).map(|(name, _)| quoted(name));
+    let rowid = rowid_name(db, table)?.or(alias).unwrap_or("NULL".into());
+    Ok((rowid, columns.iter().map(|(name, _)| quoted(name)).collect()))
+}
