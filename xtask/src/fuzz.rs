@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use crate::shell::{cargo, root, run as execute};
 
 const TARGETS: &[&str] =
-    &["frames", "records", "metadata", "database", "archive", "positions", "receipts"];
+    &["frames", "records", "metadata", "database", "archive", "segments", "positions", "receipts"];
 const RECEIPT: &str = concat!(
     r#"{"operation_id":"o","idempotency":{"key":"k","command_digest":"d"},"shard_id":"s","incarnation":1,"#,
     r#""authority_epoch":7,"commit_sequence":1,"committed_at":5}"#,
@@ -69,8 +69,13 @@ fn seeds(target: &str) -> Result<Vec<Vec<u8>>> {
                 .map(|(choice, path)| Ok([vec![choice], fs::read(path)?].concat()))
                 .collect::<Result<_>>()?
         }
+        "segments" => (0..16).map(|choice| vec![choice, 90, 0, 2]).collect(),
         "positions" => {
-            vec!["1-a00fd5527635d510-6f6-9e91a144-0-c-x".into(), "1-x-x-x-0-0-1f".into()]
+            vec![
+                "1-a00fd5527635d510-6f6-9e91a144-0-c-x".into(),
+                "1-x-x-x-0-0-1f".into(),
+                "2-x-x-x-5-5-1f-2".into(),
+            ]
         }
         "receipts" => vec![RECEIPT.into()],
         other => bail!("no target {other}; choose from {TARGETS:?}"),

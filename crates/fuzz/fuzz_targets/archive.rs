@@ -2,35 +2,15 @@
 #![no_main]
 
 use std::fs;
-use std::path::PathBuf;
-use std::sync::OnceLock;
 
 use mvcc_log_cdc::{Source, Start};
 use mvcc_log_format::checksum;
-use mvcc_log_fuzz::{drain, repair_frames, scratch};
-
-/// The files of a stored archive, in order of name, each already in the scratch folder.
-fn originals() -> &'static [(PathBuf, Vec<u8>)] {
-    static FILES: OnceLock<Vec<(PathBuf, Vec<u8>)>> = OnceLock::new();
-    FILES.get_or_init(|| {
-        let stored = fs::read_dir(concat!(
-            env!("CARGO_MANIFEST_DIR"),
-            "/../mvcc-log-archive/tests/fixtures/plain"
-        ))
-        .unwrap()
-        .map(Result::unwrap);
-        let mut files: Vec<_> = stored
-            .map(|entry| (scratch().join(entry.file_name()), fs::read(entry.path()).unwrap()))
-            .collect();
-        files.sort();
-        files.iter().for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
-        files
-    })
-}
+use mvcc_log_fuzz::{drain, repair_frames, scratch, stored_archive};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Some((&choice, bytes)) = bytes.split_first() else { return };
-    let (path, original) = &originals()[usize::from(choice) % originals().len()];
+    let files = stored_archive("plain");
+    let (path, original) = &files[usize::from(choice) % files.len()];
     let mut bytes = bytes.to_vec();
     if path.extension().is_some_and(|extension| extension == "manifest") {
         bytes.truncate(bytes.iter().position(|&byte| byte == b'\n').unwrap_or(bytes.len()));

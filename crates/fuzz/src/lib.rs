@@ -1,6 +1,7 @@
 //! What the fuzz targets share.
 
-use std::path::Path;
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use mvcc_log_cdc::{CdcError, ChangeStream, JsonEncoder, Source, Start, Step, StreamOptions};
@@ -10,6 +11,22 @@ use mvcc_log_format::{FrameHeader, LogHeader, Position, Trailer, checksum};
 pub fn scratch() -> &'static Path {
     static FOLDER: OnceLock<tempfile::TempDir> = OnceLock::new();
     FOLDER.get_or_init(|| tempfile::tempdir().unwrap()).path()
+}
+
+/// The files of a stored archive, in order of name, each already in the scratch folder. A process has only one.
+pub fn stored_archive(name: &str) -> &'static [(PathBuf, Vec<u8>)] {
+    static FILES: OnceLock<Vec<(PathBuf, Vec<u8>)>> = OnceLock::new();
+    FILES.get_or_init(|| {
+        let fixtures =
+            Path::new(env!("CARGO_MANIFEST_DIR")).join("../mvcc-log-archive/tests/fixtures");
+        let stored = fs::read_dir(fixtures.join(name)).unwrap().map(Result::unwrap);
+        let mut files: Vec<_> = stored
+            .map(|entry| (scratch().join(entry.file_name()), fs::read(entry.path()).unwrap()))
+            .collect();
+        files.sort();
+        files.iter().for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
+        files
+    })
 }
 
 /// Gives every frame that fits a right trailer, so that mutations reach what lies behind the checksum.

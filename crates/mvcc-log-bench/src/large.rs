@@ -25,7 +25,7 @@ const WRITE_RATE: f64 = 8e6;
 const ROUNDS: usize = 3;
 
 /// Stock Turso on a database with the tables `large`, `small` and `hot`, and so many more. SQLite loads it, for speed.
-fn database(megabytes: u64, more_tables: usize) -> Result<(TempDir, Engine)> {
+pub(crate) fn database(megabytes: u64, more_tables: usize) -> Result<(TempDir, Engine)> {
     fs::create_dir_all(data_folder())?;
     let folder = tempfile::tempdir_in(data_folder())?;
     let engine = Engine::new(folder.path(), Setup { plain: true, cipher: None });

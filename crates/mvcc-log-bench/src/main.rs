@@ -1,5 +1,7 @@
 //! Runs `mvcc-log` and its peers as whole processes, in turns, and prints ratios. `cargo xtask bench` starts it.
 
+#[cfg(target_os = "linux")]
+mod backup;
 mod floors;
 mod follow;
 #[cfg(target_os = "linux")]
@@ -53,7 +55,12 @@ fn main() -> Result<()> {
         follow::run()?;
     }
     #[cfg(target_os = "linux")]
-    for (name, job) in [("gaps", large::gaps as fn() -> _), ("snapshots", large::snapshots)] {
+    for (name, job) in [
+        ("gaps", large::gaps as fn() -> _),
+        ("snapshots", large::snapshots),
+        ("backup", backup::overhead),
+        ("restore", backup::large),
+    ] {
         if is_wanted(name) {
             job()?;
         }

@@ -1,0 +1,98 @@
+//! What was stored: format 2 as it was first written, and format 1 with a backup that goes on from it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use mvcc_log_archive::{
+    BackupOptions, PruneOptions, RestoreOptions, RestoreTo, backup, list, prune, restore,
+};
+use mvcc_log_cdc::{CdcError, ChangeStream, ErrorKind, Key, Source, Start, Step, StreamOptions};
+use mvcc_log_testkit::KEY_256;
+
+use crate::site::*;
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+}
+
+fn rows(source: &Path, start: Start) -> Vec<String> {
+    let mut options = StreamOptions::new().starting(start);
+    options.reader.key = Key::from_hex(KEY_256).ok();
+    let (mut stream, mut rows) =
+        (ChangeStream::open(&Source::open(source).unwrap(), options).unwrap(), Vec::new());
+    while let Some(step) = stream.next_step().unwrap() {
+        let Step::Transaction(transaction) = step else { continue };
+        let note = |row: &mvcc_log_cdc::RowChange<'_>| {
+            rows.push(format!("{} {} {}", row.action().as_str(), row.table().name(), row.rowid()));
+            Ok::<_, CdcError>(())
+        };
+        transaction.for_each_row(note).unwrap();
+    }
+    rows
+}
+
+#[test]
+fn format_2_is_read_and_restored() {
+    for (name, like) in [("format-2-plain", "plain"), ("format-2-aegis256", "aegis256")] {
+        assert_eq!(rows(&fixture(name), Start::Log), rows(&fixture(like), Start::Log));
+        let (folder, mut options) = (tempfile::tempdir().unwrap(), RestoreOptions::new());
+        let out = folder.path().join("app.db");
+        let keyless = restore(&fixture(name), &folder.path().join("keyless.db"), &options);
+        assert_eq!(
+            keyless.err().as_ref().and_then(kind),
+            (like != "plain").then_some(ErrorKind::Key)
+        );
+        options.reading.reader.key = Key::from_hex(KEY_256).ok();
+        assert!(restore(&fixture(name), &out, &options).unwrap().time.is_some());
+        assert_eq!(rows(&out, Start::Snapshot), ["read memos 2"]);
+    }
+}
+
+#[test]
+fn format_1_is_restored_where_it_has_a_base() {
+    let positions = commits(&fixture("plain"), Start::Log).unwrap();
+    let outcomes = positions.iter().map(|&position| {
+        restored(&fixture("plain"), RestoreTo::After(position)).map(|(_, at)| at.commit_ts())
+    });
+    let outcomes: Vec<_> = outcomes.map(|outcome| outcome.map_err(|error| kind(&error))).collect();
+    let mut expected: Vec<_> = positions.iter().map(|position| Ok(position.commit_ts())).collect();
+    // The second generation has no base, and only its end is the start of one that has.
+    expected[2] = Err(Some(ErrorKind::Unsupported));
+    assert_eq!(outcomes, expected);
+    assert_eq!(restored(&fixture("plain"), RestoreTo::Latest).unwrap().1, positions[5]);
+}
+
+/// The fixture's third generation is taken for the open one, and a restore of it for the live database.
+#[test]
+fn format_1_is_continued_with_no_break_and_pruned_away() {
+    let folder = tempfile::tempdir().unwrap();
+    let (archive, database) = (folder.path().join("archive"), folder.path().join("app.db"));
+    restore(&fixture("plain"), &database, &RestoreOptions::new()).unwrap();
+    fs::create_dir(&archive).unwrap();
+    for file in objects(&fixture("plain"))
+        .iter()
+        .filter(|file| !file.to_string_lossy().contains("0000000004"))
+    {
+        fs::copy(file, archive.join(file.file_name().unwrap())).unwrap();
+    }
+    let path = archive.join("0000000003.manifest");
+    let mut open = mvcc_log_cdc::archive::Manifest::parse(&fs::read(&path).unwrap()).unwrap();
+    open.seal = None;
+    fs::write(path, open.encode()).unwrap();
+    fs::remove_file(archive.join("0000000003.log")).unwrap();
+
+    assert_eq!(backup(&database, &archive, &BackupOptions::new(), drop).unwrap().breaks, 0);
+    assert_eq!(list(&archive).unwrap().spans.len(), 1);
+    assert_eq!(
+        commits(&archive, Start::Log).unwrap(),
+        commits(&fixture("plain"), Start::Log).unwrap()
+    );
+    assert_eq!(rows(&archive, Start::Snapshot), rows(&fixture("plain"), Start::Snapshot));
+    assert_eq!(prune(&archive, &PruneOptions::new()).unwrap().generations, 2);
+    assert!(
+        objects(&archive)
+            .iter()
+            .all(|file| file.extension().is_some_and(|kind| kind == "segment" || kind == "start"))
+    );
+    assert_eq!(restored(&archive, RestoreTo::Latest).unwrap().0[0], fs::read(database).unwrap());
+}

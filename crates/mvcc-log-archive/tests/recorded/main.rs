@@ -1,0 +1,7 @@
+//! Archives in format 2, written from a simulated engine's files, so that no engine has to be built.
+
+mod damage;
+mod formats;
+mod restoring;
+mod site;
+mod upkeep;

@@ -1,0 +1,110 @@
+//! Merging and pruning.
+
+use std::sync::atomic::Ordering;
+use std::time::{Duration, SystemTime};
+
+use mvcc_log_archive::{PruneOptions, RestoreTo, list, prune};
+use mvcc_log_cdc::{ChangeStream, ErrorKind, Source, Start, Step, StreamOptions};
+use mvcc_log_testkit::simulated::{Call, Checkpoint};
+
+use crate::site::*;
+
+fn with_a_base_at_each_checkpoint(checkpoints: &[Checkpoint]) -> Site {
+    let mut site = Site::new(&script(checkpoints));
+    site.options.archive.rebase_percent = Some(0);
+    site
+}
+
+#[test]
+fn a_follower_of_the_archive_gets_each_commit_once_while_its_segments_are_merged() {
+    let mut site = Site::new(&script(&[Checkpoint::Whole; 20]));
+    site.back_up();
+    let mut options = StreamOptions::new();
+    options.follow = true;
+    let stop = options.stop.clone();
+    let mut stream = ChangeStream::open(&Source::open(&site.archive).unwrap(), options).unwrap();
+    let mut followed = Vec::new();
+    // It reads in bursts, so that much of what it has listed is gone when it gets there.
+    for wanted in [1, 2, 20, 21, 41] {
+        while site.engine.next_call().is_some()
+            && site.back_up().position.unwrap().commit_ts().0 < wanted + 8
+        {
+            site.engine.advance(1);
+        }
+        site.back_up();
+        while followed.len() < wanted as usize {
+            if let Step::Transaction(transaction) = stream.next_step().unwrap().unwrap() {
+                followed.push(transaction.position());
+            }
+        }
+    }
+    stop.store(true, Ordering::Relaxed);
+    assert_eq!(timestamps(&followed), Vec::from_iter(1..=41));
+    assert_eq!(commits(&site.archive, Start::Log).unwrap(), followed);
+    let names = objects(&site.archive);
+    let last: u64 =
+        names.last().unwrap().file_name().unwrap().to_str().unwrap()[..12].parse().unwrap();
+    assert!(last > 128 && names.len() as u64 <= last / 32 + 33, "{names:?}");
+    assert!(restored(&site.archive, RestoreTo::Latest).unwrap().0 == site.live_files());
+}
+
+#[test]
+fn pruning_keeps_what_it_is_asked_to_also_within_a_merged_segment() {
+    let site = with_a_base_at_each_checkpoint(&[Checkpoint::Whole; 8]).run_backed_up();
+    let (positions, mut options) =
+        (commits(&site.archive, Start::Log).unwrap(), PruneOptions::new());
+    options.older_than = Some(Duration::from_secs(3600));
+    assert_eq!(prune(&site.archive, &options).unwrap().generations, 0);
+    options.older_than = None;
+    for kept in [3, 7, 16] {
+        let size = list(&site.archive).unwrap().bytes;
+        options.before = Some(positions[kept]);
+        assert!(prune(&site.archive, &options).unwrap().generations > 0);
+        assert!(list(&site.archive).unwrap().bytes < size);
+        assert_eq!(commits(&site.archive, Start::Log).unwrap(), positions[kept / 2 * 2..]);
+        assert_eq!(
+            restored(&site.archive, RestoreTo::After(positions[kept])).unwrap().1,
+            positions[kept]
+        );
+        assert_eq!(
+            commits(&site.archive, Start::After(positions[0])).unwrap_err().kind(),
+            ErrorKind::Gap
+        );
+    }
+    assert_eq!(site.back_up().breaks, 0);
+    assert!(restored(&site.archive, RestoreTo::Latest).unwrap().0 == site.live_files());
+}
+
+#[test]
+fn pruning_by_age_keeps_every_time_within_it_restorable() {
+    let (mut site, mut times) =
+        (with_a_base_at_each_checkpoint(&[Checkpoint::Whole; 4]), Vec::new());
+    while let Some(call) = site.engine.next_call() {
+        site.back_up();
+        times.extend((call == Call::Append).then(SystemTime::now));
+        site.engine.advance(1);
+    }
+    let mut options = PruneOptions::new();
+    let age = times[4].elapsed().unwrap();
+    options.older_than = Some(age);
+    assert!(prune(&site.archive, &options).unwrap().generations >= 2);
+    let horizon = SystemTime::now() - age;
+    for (before, &time) in (0..).zip(&times).filter(|&(_, &time)| time >= horizon) {
+        assert_eq!(restored(&site.archive, RestoreTo::Time(time)).unwrap().1.commit_ts().0, before);
+    }
+    assert!(restored(&site.archive, RestoreTo::Time(horizon)).is_ok());
+    assert!(restored(&site.archive, RestoreTo::Time(times[3])).is_err());
+}
+
+#[test]
+fn a_generation_that_goes_on_in_an_uncut_log_is_not_parted_from_its_start() {
+    let site = with_a_base_at_each_checkpoint(&[
+        Checkpoint::Whole,
+        Checkpoint::Crashed,
+        Checkpoint::FailedLogCut,
+    ])
+    .run_backed_up();
+    assert_eq!(prune(&site.archive, &PruneOptions::new()).unwrap().generations, 1);
+    assert_eq!(timestamps(&commits(&site.archive, Start::Log).unwrap()), [3, 4, 5, 6, 7]);
+    assert_eq!(restored(&site.archive, RestoreTo::Latest).unwrap().0[1], site.live_files()[1]);
+}
