@@ -10,7 +10,8 @@ use mvcc_log_reader::{Frame, Input, LogEnd, Reader, ReaderOptions};
 
 use crate::decoder::Decoder;
 use crate::doubt::Doubt;
-
+use crate::hiding::Hiding;
+use crate::old_rows::OldRows;
 use crate::{CdcError, Notice, Position, StreamOptions};
 
 /// Asked once: finding out reads several files, and each checkpoint brings a new reader.
@@ -24,6 +25,8 @@ pub(crate) struct Cursor {
     /// Where to look up when a commit was seen.
     pub(crate) times: Option<Mutex<CommitTimes>>,
     pub(crate) decoder: Decoder,
+    pub(crate) old_rows: Option<Box<OldRows>>,
+    pub(crate) hiding: Option<Box<Hiding>>,
     pub(crate) len: u64,
     /// The header of the latest log before this one that had any.
     earlier_header: Option<LogHeader>,
@@ -60,6 +63,13 @@ impl Cursor {
             ..
         } = generation;
         let times = earlier.as_mut().and_then(|earlier| earlier.times.take());
+        let mut old_rows = earlier.as_mut().and_then(|earlier| earlier.old_rows.take());
+        old_rows.iter_mut().for_each(|old_rows| old_rows.leave_catalog());
+        let hiding = earlier.as_mut().and_then(|earlier| {
+            let mut hiding = earlier.hiding.take()?;
+            hiding.expect_columns_of(&earlier.decoder);
+            Some(hiding)
+        });
         let earlier_header = earlier.as_mut().and_then(|earlier| earlier.header());
         let mut decoder =
             Decoder::new(&path, schema, earlier.map(|earlier| &earlier.decoder), options)?;
@@ -71,6 +81,8 @@ impl Cursor {
             reader: new_reader(input, &reader_options, options),
             reader_options,
             decoder,
+            old_rows,
+            hiding,
             len,
             position: start,
             before_notices: None,
@@ -79,6 +91,12 @@ impl Cursor {
             later_base,
             skipped: 0,
         })
+    }
+
+    /// Whether rows get old rows or lose columns, for which each frame needs a closer look.
+    #[inline(always)]
+    pub(crate) fn refines_rows(&self) -> bool {
+        self.old_rows.is_some() | self.hiding.is_some()
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -100,6 +118,7 @@ impl Cursor {
         if self.resume.is_some() {
             self.check_generation()?;
         }
+        let refines_rows = self.refines_rows();
         loop {
             let frame = match self.reader.next_transaction() {
                 Ok(Some(frame)) => frame,
@@ -109,6 +128,7 @@ impl Cursor {
             options.progress.set(frame.position().offset);
             if self.resume.is_none()
                 && self.later_base.is_none()
+                && !refines_rows
                 && Some(frame.commit_ts()) > self.position.boundary()
             {
                 self.decoder.prepare(&frame)?;
@@ -166,10 +186,20 @@ impl Cursor {
         if let Some(frame) = self.reader.current().filter(|_| is_checkpointed) {
             self.decoder.skip(&frame)?;
         } else if let Some(frame) = self.reader.current() {
+            let decoder = &mut self.decoder;
+            let old_rows = self.old_rows.as_mut().and_then(|old_rows| {
+                old_rows.lacks(end, &decoder.catalog, is_new).then_some(old_rows)
+            });
             if is_new {
-                self.decoder.prepare(&frame)?
+                self.hiding.iter_mut().for_each(|hiding| hiding.approach(decoder));
+                decoder.prepare(&frame)?
             } else {
-                self.decoder.pass(&frame)?
+                decoder.pass(&frame)?
+            }
+            old_rows.map_or(Ok(()), |old_rows| old_rows.take(&frame, decoder, is_new))?;
+            if let Some(hiding) = &mut self.hiding {
+                hiding.follow(&frame, decoder, is_new)?;
+                hiding.give_notices(&mut decoder.catalog.notices);
             }
             pass(&mut self.position, &mut self.before_notices, &frame, &self.decoder);
         }
@@ -252,7 +282,8 @@ impl Cursor {
         (self.decoder, self.later_base) = (decoder, None);
         self.position.rebase(base.boundary);
         self.covered = Some(base.boundary);
-        Ok(())
+        self.old_rows.iter_mut().for_each(|old_rows| old_rows.leave_catalog());
+        self.hiding.as_mut().map_or(Ok(()), |hiding| hiding.enter(&self.decoder))
     }
 
     /// Goes on in a log that was cut, with nothing missed.

@@ -74,6 +74,8 @@ pub(crate) struct Decoder {
     pub(crate) key_memory: usize,
     column_limit: usize,
     pub(crate) schema_changes: Vec<SchemaChange>,
+    /// Those of the latest frame that had any, whatever the filter says.
+    pub(crate) all_schema_changes: Vec<SchemaChange>,
     /// One for each of the frame's tables, in the same order.
     pub(crate) plans: Vec<TablePlan>,
     /// The metadata revision and frame kind that the plans were made for, if the catalog has not changed since.
@@ -112,6 +114,7 @@ impl Decoder {
             key_memory: options.limits.key_memory,
             column_limit,
             schema_changes: Vec::new(),
+            all_schema_changes: Vec::new(),
             plans: Vec::new(),
             planned_for: None,
             remembered: BTreeMap::new(),
@@ -264,9 +267,11 @@ impl Decoder {
         self.carried.follow(Some(transaction.position()), &self.catalog);
         let shows = |object: Option<&SchemaObject>| object.is_some_and(|object| self.keeps(object));
         self.schema_changes = changes
-            .into_iter()
+            .iter()
             .filter(|change| shows(change.before()) || shows(change.after()))
+            .cloned()
             .collect();
+        self.all_schema_changes = changes;
         Ok(())
     }
 

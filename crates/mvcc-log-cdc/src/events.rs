@@ -55,6 +55,10 @@ pub struct Row {
     pub key: Option<Vec<OwnedValue>>,
     /// See [`RowChange::old_key`].
     pub old_key: Option<Vec<OwnedValue>>,
+    /// See [`RowChange::old_values`].
+    pub old_values: Option<Vec<OwnedValue>>,
+    /// See [`RowChange::old_table`].
+    pub old_table: Option<Arc<Table>>,
 }
 
 impl From<&RowChange<'_>> for Row {
@@ -69,6 +73,8 @@ impl From<&RowChange<'_>> for Row {
             values: row.values().map(owned),
             key: row.key().map(owned),
             old_key: row.old_key().map(owned),
+            old_values: row.old_values().map(owned),
+            old_table: row.old_table().cloned(),
         }
     }
 }
@@ -229,8 +235,10 @@ impl Sender {
         for change in transaction.schema_changes() {
             self.send(Event::Schema(Box::new(change.clone())), 0)?;
         }
-        transaction
-            .for_each_row(|row| self.send(Event::Row(row.into()), row.stored_record().len()))?;
+        transaction.for_each_row(|row| {
+            let old_len = row.old.map_or(0, |old| old.record.as_bytes().len());
+            self.send(Event::Row(row.into()), row.stored_record().len() + old_len)
+        })?;
         if let Some(header) = transaction.header() {
             self.send(Event::Header(header), 0)?;
         }

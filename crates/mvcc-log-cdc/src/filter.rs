@@ -11,13 +11,18 @@ pub struct TableFilter {
 /// A pattern is not a glob.
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("{0}")]
-pub struct PatternError(String);
+pub struct PatternError(pub(crate) String);
 
 impl TableFilter {
     /// Keeps the tables that match any of `include`, or all if that is empty, and none of `exclude`.
     /// As in SQL, the case of ASCII letters does not matter. A pattern also matches the table that it spells.
     pub fn new<S: AsRef<str>>(include: &[S], exclude: &[S]) -> Result<Self, PatternError> {
         Ok(Self { include: compile(include)?, exclude: compile(exclude)?, outer: None })
+    }
+
+    /// Keeps no table.
+    pub(crate) fn nothing() -> Self {
+        Self { exclude: Vec::from_iter(compile_glob("*").ok()), ..Self::default() }
     }
 
     /// Keeps only the tables that `outer` keeps too.
@@ -68,17 +73,15 @@ impl TableFilter {
     }
 }
 
-fn is_match(glob: &GlobMatcher, table: &str) -> bool {
+pub(crate) fn is_match(glob: &GlobMatcher, table: &str) -> bool {
     glob.is_match(table) || glob.glob().glob().eq_ignore_ascii_case(table)
 }
 
 fn compile<S: AsRef<str>>(patterns: &[S]) -> Result<Vec<GlobMatcher>, PatternError> {
-    let compile_one = |pattern: &S| {
-        let glob = GlobBuilder::new(pattern.as_ref())
-            .case_insensitive(true)
-            .backslash_escape(true)
-            .build();
-        glob.map(|glob| glob.compile_matcher()).map_err(|error| PatternError(error.to_string()))
-    };
-    patterns.iter().map(compile_one).collect()
+    patterns.iter().map(|pattern| compile_glob(pattern.as_ref())).collect()
+}
+
+pub(crate) fn compile_glob(pattern: &str) -> Result<GlobMatcher, PatternError> {
+    let glob = GlobBuilder::new(pattern).case_insensitive(true).backslash_escape(true).build();
+    glob.map(|glob| glob.compile_matcher()).map_err(|error| PatternError(error.to_string()))
 }

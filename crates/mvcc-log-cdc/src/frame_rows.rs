@@ -93,6 +93,7 @@ pub(crate) fn logged_key<'k>(
 pub(crate) fn for_each_row<E: From<CdcError>>(
     transaction: Transaction<'_>,
     decoder: &Decoder,
+    has_old_rows: bool,
     mut visit: impl FnMut(&RowChange<'_>) -> Result<(), E>,
 ) -> Result<(), E> {
     let failed = CdcError::reading(&decoder.path);
@@ -118,6 +119,7 @@ pub(crate) fn for_each_row<E: From<CdcError>>(
                 rowid,
                 record,
                 former_key: checked_key(key.get(), table, source),
+                old: None,
             })?;
             if record.is_some() {
                 continue;
@@ -133,11 +135,18 @@ pub(crate) fn for_each_row<E: From<CdcError>>(
                         rowid,
                         record: Some(record),
                         former_key: None,
+                        old: None,
                     })?;
                 }
             }
             OpBody::DeleteRow { rowid } => {
                 if let Some((table, source)) = plans.wanted(op.table) {
+                    // An old row has its key, which saves the search for it.
+                    let source = if has_old_rows && matches!(source, KeySource::Index(_)) {
+                        KeySource::None
+                    } else {
+                        source
+                    };
                     key.set(logged_key(&op, rowid, source, &mut index_keys).map_err(&failed)?);
                     deleted = Some((table, source, rowid));
                 }

@@ -12,7 +12,8 @@
 //! - Names and columns come from the schema as of each frame, which outranks the frame's object map. A key is never
 //!   a guess.
 //! - A snapshot is one consistent state, and the log goes on from it with no gap and no overlap.
-//! - Temporary files hold only bytes as the source stores them, so nothing decrypted.
+//! - Temporary files hold nothing decrypted: only bytes as the source stores them, or sealed with a key that dies with
+//!   the stream.
 //!
 //! # Example
 //!
@@ -44,9 +45,11 @@ mod doubt;
 mod events;
 mod filter;
 mod frame_rows;
+mod hiding;
 mod index_keys;
 mod json;
 mod notice;
+mod old_rows;
 mod options;
 mod row;
 mod schema;
@@ -55,10 +58,12 @@ mod snapshot;
 mod stream;
 mod survey;
 mod transaction;
+mod undo;
 
 pub use database::{Base, DatabaseImage};
 pub use events::{Commit, Event, Events, OwnedValue, Row};
 pub use filter::{PatternError, TableFilter};
+pub use hiding::{ColumnFilter, HashKey, HiddenColumn, HiddenColumns};
 pub use json::{EventKind, EventPiece, JsonEncoder, JsonFormat, JsonOptions};
 pub use mvcc_log_format::{CommitTs, ObjectKind, Rowid, TableId, Value};
 pub use mvcc_log_history::{
@@ -76,3 +81,4 @@ pub use schema::{
 pub use stream::{ChangeStream, Step};
 pub use survey::{Depth, Survey, TableTotals};
 pub use transaction::Transaction;
+pub use undo::{UndoWarning, undo};

@@ -51,6 +51,21 @@ pub enum Notice {
     /// A sequence is left out, as all are.
     #[non_exhaustive]
     SequenceLeftOut { name: String },
+    /// A pattern for hidden columns matches no table yet.
+    #[non_exhaustive]
+    ColumnPatternIdle { pattern: String },
+    /// A column that no pattern names is hidden, since it was a hidden one or becomes one.
+    #[non_exhaustive]
+    ColumnFollowed { table: String, column: String },
+    /// A column that was in plain sight has been renamed into a hidden one.
+    #[non_exhaustive]
+    ColumnHiddenLate { table: String, column: String },
+    /// A column is named like a hidden one, and is in plain sight.
+    #[non_exhaustive]
+    ColumnNotHidden { table: String, column: String },
+    /// An index is left out, since it uses a hidden column.
+    #[non_exhaustive]
+    IndexHidden { name: String },
     /// A key was given, and the source is not encrypted.
     KeyUnused,
     /// A checkpoint has cut the log and not the WAL. If it was killed there, stock Turso refuses to open the files.
@@ -140,6 +155,21 @@ impl fmt::Display for Notice {
             Self::ReservedName { kind, name } => {
                 write!(f, "left out {kind} {name:?}: Turso keeps such names for its own objects, so rename it")
             }
+            Self::ColumnPatternIdle { pattern } => write!(f, "the pattern {pattern:?} matches no table yet, so it hides nothing for now"),
+            Self::ColumnFollowed { table, column } => write!(
+                f,
+                "column {column:?} of table {table:?} is hidden too, since a rename or a rebuild links it to a hidden one"
+            ),
+            Self::ColumnHiddenLate { table, column } => write!(
+                f,
+                "column {column:?} of table {table:?} is hidden from here on, but its values were passed on under an earlier name"
+            ),
+            Self::ColumnNotHidden { table, column } => write!(
+                f,
+                "column {column:?} of table {table:?} is named like a hidden one, and is not hidden; the pattern {:?} would hide it",
+                format!("*.{column}")
+            ),
+            Self::IndexHidden { name } => write!(f, "left out index {name:?}, which uses a hidden column"),
             Self::SequenceLeftOut { name } => {
                 write!(f, "left out sequence {name:?}: only the values that rows took from it arrive")
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use mvcc_log_history::{HistoryOptions, TableChoice};
 use mvcc_log_reader::ReaderOptions;
 
-use crate::{Position, Progress, Start, TableFilter};
+use crate::{ColumnFilter, Position, Progress, Start, TableFilter};
 
 /// What a stream does when a checkpoint has removed changes that it had not read.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -36,6 +36,11 @@ pub struct StreamOptions {
     pub single_writer: bool,
     /// The tables to report.
     pub filter: TableFilter,
+    /// The columns to hide.
+    pub columns: ColumnFilter,
+    /// Give each update and delete its [old row](crate::RowChange::old_values). That takes a temporary copy of the
+    /// database's pages, or of those of the tables that the filter keeps.
+    pub before_images: bool,
     /// The key, the cipher and the limits on frames.
     pub reader: ReaderOptions,
     /// The limits on schemas and database files.
@@ -61,6 +66,23 @@ impl StreamOptions {
         Self { start, ..self }
     }
 
+    /// The same files and tables, up to their present end, with rows as the log has them.
+    ///
+    /// For this workspace's own crates, and outside the compatibility promise.
+    #[doc(hidden)]
+    pub fn plainly(&self, start: Start) -> Self {
+        let (columns, on_gap) = Default::default();
+        Self {
+            start,
+            until: None,
+            follow: false,
+            before_images: false,
+            columns,
+            on_gap,
+            ..self.clone()
+        }
+    }
+
     /// The part that is about bytes and not their meaning.
     pub(crate) fn for_history(&self) -> HistoryOptions {
         HistoryOptions {
@@ -72,6 +94,7 @@ impl StreamOptions {
             patience: self.limits.patience,
             poll: self.poll,
             crosses_breaks: false,
+            wants_past: false,
             tables: self.filter.is_selective().then(|| {
                 let filter = self.filter.clone();
                 TableChoice(Arc::new(move |table| filter.keeps(table)))

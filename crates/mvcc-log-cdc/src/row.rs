@@ -29,7 +29,7 @@ impl RowAction {
     }
 }
 
-/// The net effect of a transaction on one row, borrowed from the source. The log has no before-images.
+/// The net effect of a transaction on one row, borrowed from the source.
 #[derive(Debug, Clone, Copy)]
 pub struct RowChange<'a> {
     pub(crate) action: RowAction,
@@ -38,6 +38,14 @@ pub struct RowChange<'a> {
     pub(crate) record: Option<Record<'a>>,
     /// The key of the deleted or replaced row, where the log tells it and it is not the rowid.
     pub(crate) former_key: Option<Record<'a>>,
+    pub(crate) old: Option<&'a OldRow<'a>>,
+}
+
+/// The row that an update or a delete replaced, with its table as that was then.
+#[derive(Debug)]
+pub(crate) struct OldRow<'a> {
+    pub(crate) table: &'a Arc<Table>,
+    pub(crate) record: Record<'a>,
 }
 
 impl<'a> RowChange<'a> {
@@ -64,6 +72,19 @@ impl<'a> RowChange<'a> {
     #[inline(always)]
     pub fn values(&self) -> Option<RowValues<'a>> {
         Some(RowValues::new(self.table, self.rowid, self.record?))
+    }
+
+    /// The whole row before an update or a delete, in the columns of [`old_table`](Self::old_table). It is always there with
+    /// [`before_images`](crate::StreamOptions::before_images), and never without.
+    #[inline]
+    pub fn old_values(&self) -> Option<RowValues<'a>> {
+        self.old.map(|old| RowValues::new(old.table, self.rowid, old.record))
+    }
+
+    /// The table of the old row, as it was before the transaction.
+    #[inline]
+    pub fn old_table(&self) -> Option<&'a Arc<Table>> {
+        self.old.map(|old| old.table)
     }
 
     /// The bytes that [`Table::read_record`] makes the values of; none for a delete.
@@ -98,6 +119,22 @@ impl<'a> RowChange<'a> {
 
     #[inline]
     fn former_key(&self) -> Option<KeyValues<'a>> {
+        let is_alike = |old: &&OldRow<'_>| {
+            let key = self.table.key();
+            !key.is_empty()
+                && old.table.key().len() == key.len()
+                && self.table.rowid_alias().is_none()
+        };
+        match self.old.filter(is_alike) {
+            Some(old) => {
+                Some(KeyValues(KeyOrigin::Row(self.old_values()?, old.table.key().iter())))
+            }
+            None => self.logged_key(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn logged_key(&self) -> Option<KeyValues<'a>> {
         Some(KeyValues(KeyOrigin::Logged(self.former_key?.values(), self.table, 0)))
     }
 }

@@ -92,6 +92,7 @@ impl Snapshot {
                     rowid,
                     record: Some(record),
                     former_key: None,
+                    old: None,
                 };
                 visit(&row).map_err(Halt::Visitor)
             })

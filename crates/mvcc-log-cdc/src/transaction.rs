@@ -9,8 +9,11 @@ use crate::frame_rows::{self, PlanFinder};
 use crate::index_keys::IndexKeys;
 use crate::snapshot::{Scrutiny, Snapshot};
 use crate::{
-    CdcError, HeaderValues, Position, RowAction, RowChange, SchemaChange, SchemaObject, Table,
+    CdcError, HeaderValues, HiddenColumns, Position, RowAction, RowChange, SchemaChange,
+    SchemaObject, Table,
 };
+
+type Visitor<'v, E> = &'v mut dyn FnMut(&RowChange<'_>) -> Result<(), E>;
 
 /// One source transaction, or a snapshot: schema changes, then rows, then the header.
 #[derive(Clone, Copy)]
@@ -56,13 +59,36 @@ impl<'a> Transaction<'a> {
     /// The net changes to the user's objects: drops, then alters, then creates.
     #[inline]
     pub fn schema_changes(&self) -> &'a [SchemaChange] {
-        &self.cursor.decoder.schema_changes
+        self.cursor
+            .hiding
+            .as_ref()
+            .map_or(&self.cursor.decoder.schema_changes, |hiding| &hiding.changes)
     }
 
     /// The user's objects after this transaction that the filter keeps, as far as the source tells them.
     pub fn objects(&self) -> impl Iterator<Item = &'a SchemaObject> + use<'a> {
-        let decoder = &self.cursor.decoder;
-        decoder.catalog.objects.iter().filter(|object| decoder.keeps(object))
+        let Cursor { decoder, hiding, .. } = self.cursor;
+        let kept = decoder.catalog.objects.iter().filter(|object| decoder.keeps(object));
+        kept.filter_map(move |object| {
+            hiding.as_ref().map_or(Some(object), |hiding| hiding.object(object))
+        })
+    }
+
+    /// What to store beside the position, so that a later stream can go on [hiding](crate::ColumnFilter::resuming) the
+    /// same columns. It is there only where it may have changed.
+    #[inline]
+    pub fn hidden_columns(&self) -> Option<HiddenColumns> {
+        let hiding = self.cursor.hiding.as_ref()?;
+        self.frame()
+            .is_none_or(|frame| frame.has_schema_ops())
+            .then(|| hiding.to_remember(&self.cursor.decoder))
+    }
+
+    /// Whether a column is hidden now whose values the consumer has had, since it was renamed into a pattern. A consumer
+    /// that keeps tables gets rid of them with [`restart_carrying`](crate::ChangeStream::restart_carrying).
+    #[inline]
+    pub fn hides_late(&self) -> bool {
+        self.cursor.hiding.as_ref().is_some_and(|hiding| hiding.is_late)
     }
 
     /// Whether the filter keeps an object. A rename across the filter is an alter with only one side kept.
@@ -88,24 +114,62 @@ impl<'a> Transaction<'a> {
         &self,
         visit: impl FnMut(&RowChange<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
-        if self.cursor.decoder.catalog.has_stored_forms {
-            return self.for_each_selected_row(visit);
+        if self.cursor.decoder.catalog.has_stored_forms | self.cursor.refines_rows() {
+            return self.for_each_refined_row(&mut { visit });
         }
         self.for_each_stored_row(visit)
     }
 
+    /// A row gets its old row, then its values as SELECT returns them, and last loses what is hidden.
+    #[inline(never)]
+    fn for_each_refined_row<E: From<CdcError>>(self, visit: Visitor<'_, E>) -> Result<(), E> {
+        let Cursor { decoder, hiding, old_rows, .. } = self.cursor;
+        let mut masking;
+        let mut selecting;
+        let mut adding;
+        let visit: Visitor<'_, E> = match hiding {
+            Some(hiding) => {
+                masking = hiding.masking(&decoder.path, visit);
+                &mut masking
+            }
+            None => visit,
+        };
+        let visit: Visitor<'_, E> = match decoder.catalog.has_stored_forms {
+            true => {
+                selecting = crate::selected::selecting(visit);
+                &mut selecting
+            }
+            false => visit,
+        };
+        let visit: Visitor<'_, E> = match old_rows.as_ref().filter(|_| !self.is_snapshot()) {
+            Some(old_rows) => {
+                adding = old_rows.adding(decoder, visit);
+                &mut adding
+            }
+            None => visit,
+        };
+        self.for_each_stored_row(visit)
+    }
+
     #[inline]
-    pub(crate) fn for_each_stored_row<E: From<CdcError>>(
+    fn for_each_stored_row<E: From<CdcError>>(
         &self,
         mut visit: impl FnMut(&RowChange<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
         match self.snapshot {
             None => self.frame().map_or(Ok(()), |frame| {
-                frame_rows::for_each_row(frame, &self.cursor.decoder, visit)
+                frame_rows::for_each_row(
+                    frame,
+                    &self.cursor.decoder,
+                    self.cursor.old_rows.is_some(),
+                    visit,
+                )
             }),
-            Some(snapshot) => {
-                snapshot.for_each_row(self.schema_changes(), Scrutiny::Reading, &mut visit)
-            }
+            Some(snapshot) => snapshot.for_each_row(
+                &self.cursor.decoder.schema_changes,
+                Scrutiny::Reading,
+                &mut visit,
+            ),
         }
     }
 
@@ -121,10 +185,11 @@ impl<'a> Transaction<'a> {
         plans[plans.binary_search_by_key(&id, |plan| plan.id).ok()?].named.as_ref()
     }
 
-    /// The same, but only if its rows give events.
+    /// The same, but only if its rows give events, and as they have it.
     #[inline]
     pub fn wanted_table(&self, id: TableId) -> Option<&'a Arc<Table>> {
-        PlanFinder::new(&self.cursor.decoder.plans).wanted(id).map(|(table, _)| table)
+        let (table, _) = PlanFinder::new(&self.cursor.decoder.plans).wanted(id)?;
+        Some(self.cursor.hiding.as_ref().map_or(table, |hiding| hiding.table(table)))
     }
 
     /// Every `sqlite_schema` row that the frame's ids and schema rowids build on; `None` for a log by itself.
@@ -153,6 +218,7 @@ impl<'a> Transaction<'a> {
                     rowid,
                     record: Some(record),
                     former_key: None,
+                    old: None,
                 }),
                 (OpBody::DeleteRow { rowid }, Some((table, source))) => {
                     let bytes = frame_rows::logged_key(&op, rowid, source, &mut index_keys)
@@ -165,6 +231,7 @@ impl<'a> Transaction<'a> {
                         rowid,
                         record: None,
                         former_key,
+                        old: None,
                     })
                 }
                 _ => None,

@@ -65,6 +65,8 @@ pub(crate) fn remedy(remedy: Remedy) -> String {
             "give each database its own archive, or let this one take it over with --adopt".into()
         }
         Remedy::ChooseStaging => "choose a folder with --staging".into(),
+        Remedy::RestoreBefore => "`mvcc-log restore ARCHIVE OUT --before POSITION` gives the database as it was just before".into(),
+        Remedy::NameHiddenColumn => "give --exclude-column and --hash-column the names that the schema has now; a replica then needs --resync".into(),
         Remedy::GiveNewKey => "give one with --new-key-file".into(),
         other => other.to_string(),
     }
@@ -83,8 +85,9 @@ fn target_remedy(remedy: &TargetRemedy) -> String {
         TargetRemedy::RenameOrExclude => {
             "rename that object, or leave the source's table out with --exclude"
         }
+        TargetRemedy::SameColumns => "give its key with --hash-key-file or MVCC_LOG_HASH_KEY, and its own --exclude-column and --hash-column or none".into(),
         TargetRemedy::SameFilterOrResync => {
-            "give the same --table and --exclude, or change them with --resync"
+            "give the same --table and --exclude, and hide the same columns with the same key, or change them with --resync"
         }
         TargetRemedy::SameSourceOrResync => {
             "give the source or --source-name that it has, or replace its rows with this source's with --resync"

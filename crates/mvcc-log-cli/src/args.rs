@@ -8,13 +8,17 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Args;
 use mvcc_log_cdc::reader::ReaderOptions;
-use mvcc_log_cdc::{Cipher, Key, Source, SourceKind, StreamOptions, TableFilter};
+use mvcc_log_cdc::{
+    Cipher, ColumnFilter, HashKey, Key, PatternError, Source, SourceKind, StreamOptions,
+    TableFilter,
+};
 use zeroize::Zeroizing;
 
 use crate::exit::{Exit, Failure, usage};
 use crate::signals;
 
 const KEY_VARIABLE: &str = "MVCC_LOG_KEY";
+const HASH_KEY_VARIABLE: &str = "MVCC_LOG_HASH_KEY";
 /// Far more than a key in any encoding.
 const MAX_KEY_FILE_LEN: usize = 4096;
 
@@ -90,26 +94,43 @@ impl SourceArgs {
 
 /// The key in `file`, or else in the environment variable.
 pub(crate) fn read_key(file: Option<&Path>, variable: &str) -> Result<Option<Key>> {
-    let mut text = Zeroizing::new(Vec::with_capacity(2 * MAX_KEY_FILE_LEN));
-    let origin = file.map_or(variable.to_owned(), |file| file.display().to_string());
-    match (file, std::env::var_os(variable)) {
-        (Some(file), _) => {
-            let read = File::open(file)
-                .and_then(|file| file.take(MAX_KEY_FILE_LEN as u64).read_to_end(&mut text));
-            // A key typed in place of the file's name must not be echoed.
-            let shown = if Key::from_hex(&origin).is_ok() { "the key file" } else { &origin };
-            read.map_err(|cause| Failure(Exit::Key, format!("{shown}: cannot read it: {cause}; give the path of a file that holds the key")))?;
-        }
-        (None, Some(value)) if !value.is_empty() => *text = value.into_encoded_bytes(),
-        (None, _) => return Ok(None),
-    }
+    let Some((text, origin)) = read_secret(file, variable)? else { return Ok(None) };
     Ok(Some(Key::from_hex(&*text).map_err(|cause| {
         Failure(Exit::Key, format!("{origin}: not a key: {cause}, with nothing else"))
     })?))
 }
 
+/// The bytes in `file`, or else in the environment variable, and which of the two that was.
+fn read_secret(
+    file: Option<&Path>,
+    variable: &str,
+) -> Result<Option<(Zeroizing<Vec<u8>>, String)>> {
+    let mut text = Zeroizing::new(Vec::with_capacity(2 * MAX_KEY_FILE_LEN));
+    let origin = file.map_or(variable.to_owned(), |file| file.display().to_string());
+    match (file, std::env::var_os(variable)) {
+        (Some(file), _) => {
+            let read = File::open(file)
+                .and_then(|file| file.take(MAX_KEY_FILE_LEN as u64 + 1).read_to_end(&mut text));
+            // A key typed in place of the file's name must not be echoed.
+            let is_key = Key::from_hex(&origin).is_ok() || variable == HASH_KEY_VARIABLE;
+            let shown = if is_key { "the key file" } else { &origin };
+            read.map_err(|cause| Failure(Exit::Key, format!("{shown}: cannot read it: {cause}; give the path of a file that holds the key")))?;
+        }
+        (None, Some(value)) if !value.is_empty() => *text = value.into_encoded_bytes(),
+        (None, _) => return Ok(None),
+    }
+    if text.len() > MAX_KEY_FILE_LEN {
+        return Err(Failure(
+            Exit::Key,
+            format!("{origin}: not a key: it is over the limit of {MAX_KEY_FILE_LEN} bytes"),
+        )
+        .into());
+    }
+    Ok(Some((text, origin)))
+}
+
 #[derive(Args)]
-#[command(next_help_heading = "Tables")]
+#[command(next_help_heading = "Tables and columns")]
 pub(crate) struct FilterArgs {
     /// Only tables that match this glob. Can be repeated.
     #[arg(long, value_name = "GLOB")]
@@ -117,13 +138,56 @@ pub(crate) struct FilterArgs {
     /// No tables that match this glob. Can be repeated.
     #[arg(long, value_name = "GLOB")]
     exclude: Vec<String>,
+    /// Leave these columns out. Both parts are globs. Can be repeated.
+    #[arg(long, value_name = "TABLE.COLUMN")]
+    exclude_column: Vec<String>,
+    /// Replace these columns' values by keyed hashes, which still join. Can be repeated.
+    #[arg(long, value_name = "TABLE.COLUMN")]
+    hash_column: Vec<String>,
+    /// Read the hashes' key, any secret text, from this file instead of MVCC_LOG_HASH_KEY.
+    #[arg(long, value_name = "FILE")]
+    hash_key_file: Option<PathBuf>,
 }
 
 impl FilterArgs {
-    pub(crate) fn filter(&self) -> Result<TableFilter> {
-        TableFilter::new(&self.table, &self.exclude).map_err(|error| {
+    pub(crate) fn filters(&self) -> Result<(TableFilter, ColumnFilter)> {
+        let malformed = |error: PatternError| {
             usage(format!("{error}; put a backslash before a character that is meant as it is"))
-        })
+        };
+        let mut columns = ColumnFilter::new();
+        for pattern in &self.exclude_column {
+            columns = columns.excluding(pattern).map_err(malformed)?;
+        }
+        match self.hash_key()? {
+            Some(key) => {
+                let hashing =
+                    |columns: ColumnFilter, pattern: &String| columns.hashing(pattern, &key);
+                columns = self
+                    .hash_column
+                    .iter()
+                    .try_fold(columns.with_key(&key), hashing)
+                    .map_err(malformed)?;
+            }
+            None if self.hash_column.is_empty() => {}
+            None => {
+                let message = format!(
+                    "--hash-column needs a secret key; give it with --hash-key-file or {HASH_KEY_VARIABLE}"
+                );
+                return Err(Failure(Exit::Key, message).into());
+            }
+        }
+        Ok((TableFilter::new(&self.table, &self.exclude).map_err(malformed)?, columns))
+    }
+
+    fn hash_key(&self) -> Result<Option<HashKey>> {
+        let Some((text, origin)) = read_secret(self.hash_key_file.as_deref(), HASH_KEY_VARIABLE)?
+        else {
+            return Ok(None);
+        };
+        let message = format!(
+            "{origin}: not a key: it has to be text, such as what `openssl rand -hex 32` prints"
+        );
+        Ok(Some(HashKey::from_text(&text).ok_or(Failure(Exit::Key, message))?))
     }
 }
 

@@ -105,7 +105,9 @@ fn write_row(out: &mut impl Write, row: &RowChange<'_>) -> io::Result<()> {
         (None, Some(key)) => write!(out, ": {}", listed(table, table.key().iter().copied(), key))?,
         (None, None) => {}
     }
-    if let Some(key) = row.old_key() {
+    if let Some((table, values)) = row.old_table().zip(row.old_values()) {
+        write!(out, " (was {})", listed(table, 0.., values))?;
+    } else if let Some(key) = row.old_key() {
         write!(out, " (key was {})", listed(table, table.key().iter().copied(), key))?;
     }
     writeln!(out)

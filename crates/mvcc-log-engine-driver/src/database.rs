@@ -56,23 +56,23 @@ impl Files {
     }
 
     pub(crate) fn dump(&self) -> Result<()> {
-        let connection = self.connect(&self.open()?, false)?;
-        let schema = query(&connection, USER_OBJECTS)?;
-        let mut tables = json!({});
-        for name in schema
-            .iter()
-            .filter(|object| object[0] == "table")
-            .filter_map(|table| table[1].as_str())
-        {
-            let select = format!(
-                "SELECT _rowid_, * FROM \"{}\" ORDER BY _rowid_",
-                name.replace('"', "\"\"")
-            );
-            tables[name] = query(&connection, &select)?.into();
-        }
-        println!("{}", json!({ "schema": schema, "tables": tables }));
-        Ok(())
+        dump(&self.connect(&self.open()?, false)?)
     }
+}
+
+/// Prints the user's objects and rows on one line.
+pub(crate) fn dump(connection: &Arc<Connection>) -> Result<()> {
+    let schema = query(connection, USER_OBJECTS)?;
+    let mut tables = json!({});
+    for name in
+        schema.iter().filter(|object| object[0] == "table").filter_map(|table| table[1].as_str())
+    {
+        let select =
+            format!("SELECT _rowid_, * FROM \"{}\" ORDER BY _rowid_", name.replace('"', "\"\""));
+        tables[name] = query(connection, &select)?.into();
+    }
+    println!("{}", json!({ "schema": schema, "tables": tables }));
+    Ok(())
 }
 
 fn leaked<T>(shared: Arc<T>) -> Arc<T> {

@@ -9,9 +9,10 @@ use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use turso_core::Connection;
 
-use crate::database::{Files, query};
+use crate::database::{Files, dump, query};
 
-/// Besides SQL, a line may be `.conn NAME`, `.meta KEY [VALUE]`, `.portable on|off` or `.sleep MS`.
+/// Besides SQL, a line may be `.conn NAME`, `.meta KEY [VALUE]`, `.portable on|off`, `.sleep MS`, or `.dump`,
+/// which prints what is committed.
 #[derive(Args)]
 pub(crate) struct Script {
     #[command(flatten)]
@@ -30,6 +31,7 @@ impl Script {
         let mut current = self.files.connect(&database, !self.plain)?;
         current.execute("PRAGMA journal_mode = 'mvcc'")?;
         let mut named = HashMap::from([("0".to_owned(), current.clone())]);
+        let mut reader = None;
         for (number, line) in (1..).zip(std::io::stdin().lines()) {
             let line = line?;
             match line.split_once(' ').unwrap_or((&line, "")) {
@@ -51,6 +53,10 @@ impl Script {
                 (".portable", switch) => {
                     current.set_portable_logical_changes_enabled(switch == "on")
                 }
+                (".dump", _) => dump(match &mut reader {
+                    Some(reader) => reader,
+                    absent => absent.insert(self.files.connect(&database, false)?),
+                })?,
                 (".sleep", millis) => std::thread::sleep(Duration::from_millis(millis.parse()?)),
                 _ => match query(&current, &line).with_context(|| format!("line {number}")) {
                     Ok(rows) => rows.iter().for_each(|row| println!("{row}")),

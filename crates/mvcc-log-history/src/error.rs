@@ -55,6 +55,10 @@ pub enum Remedy {
     ChooseStaging,
     /// Give a key for the output.
     GiveNewKey,
+    /// Restore the state before the commit from an archive.
+    RestoreBefore,
+    /// Give the patterns of hidden columns as the schema spells them now.
+    NameHiddenColumn,
     /// A step that is the same in every application.
     Other(&'static str),
 }
@@ -71,14 +75,16 @@ impl fmt::Display for Remedy {
                  has not left MVCC mode"
             }
             Self::TakeSnapshotOrHoldCheckpoints => "start again from a snapshot. If checkpoints are often too quick to watch, read from a backup that holds them",
-Self::StartOver => "start again from a snapshot",
+            Self::StartOver => "start again from a snapshot",
             Self::ExcludeTable => "leave the table out with a filter",
             Self::InspectFrames => "inspect the frames around it",
             Self::ListArchive => "choose one that the archive holds",
             Self::Overwrite => "choose another output, or allow replacing it",
             Self::Adopt => "give each database its own archive, or let this one take it over",
-Self::ChooseStaging => "choose another staging folder",
-Self::GiveNewKey => "give one for the output",
+            Self::ChooseStaging => "choose another staging folder",
+            Self::GiveNewKey => "give one for the output",
+            Self::RestoreBefore => "restore the state before it from an archive",
+            Self::NameHiddenColumn => "name each hidden column as the schema has it now",
             Self::Other(step) => step,
         })
     }

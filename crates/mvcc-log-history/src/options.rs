@@ -57,6 +57,8 @@ pub struct HistoryOptions {
     pub crosses_breaks: bool,
     /// The tables that a snapshot has to have; all if `None`.
     pub tables: Option<TableChoice>,
+    /// Whether a plan is to have its [`Past`](crate::Past).
+    pub wants_past: bool,
     /// Setting this ends any wait.
     pub stop: Arc<AtomicBool>,
 }
@@ -72,6 +74,7 @@ impl Default for HistoryOptions {
             patience: Duration::from_secs(30),
             poll: None,
             tables: None,
+            wants_past: false,
             crosses_breaks: false,
             stop: Arc::default(),
         }

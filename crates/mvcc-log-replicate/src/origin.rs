@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::Path;
 
 use mvcc_log_cdc::{
-    CdcError, ChangeStream, OnGap, Position, Source, SourceKind, Start, Step, StreamOptions,
+    CdcError, ChangeStream, Position, Source, SourceKind, Start, Step, StreamOptions,
 };
 use serde_json::json;
 
@@ -99,8 +99,7 @@ impl Origin {
         if position.log().is_none() && !is_archive && is_still_there {
             return Ok(false);
         }
-        let mut options = options.clone().starting(Start::After(position));
-        (options.follow, options.until, options.on_gap) = (false, None, OnGap::Fail);
+        let mut options = options.plainly(Start::After(position));
         // Two databases can have equal commit timestamps, which is all that a single writer's checkpoint shows.
         options.single_writer = false;
         let read = || {

@@ -21,6 +21,8 @@ pub enum Remedy {
     RenameOrExclude,
     /// Use the filter that the target was built with, or resync.
     SameFilterOrResync,
+    /// Give the key of the target's hashes, and its own patterns for hidden columns or none.
+    SameColumns,
     /// Check the filter's patterns.
     CheckFilter,
     /// Replicate to the target first.
@@ -64,7 +66,8 @@ impl fmt::Display for Remedy {
             Self::RenameOrExclude => "rename that object, or exclude the source's table",
             Self::SameFilterOrResync => "give the same patterns, or change them with a resync",
             Self::SameSourceOrResync => "give the source or name that it has, or replace its rows with a resync",
-Self::CheckFilter => "check the patterns",
+            Self::SameColumns => "give the key of its hashes, and its own patterns for columns or none",
+            Self::CheckFilter => "check the patterns",
             Self::ReplicateFirst => "replicate to it first",
             Self::MeasureLag => "measure its lag instead",
             Self::OtherSchema => "choose another schema",

@@ -1,9 +1,10 @@
 use std::collections::BTreeSet;
 use std::{fmt, iter};
 
-use mvcc_log_cdc::{PatternError, TableFilter};
+use mvcc_log_cdc::{HiddenColumns, PatternError, TableFilter};
+use serde_json::{Value, json};
 
-/// The table patterns that a target was built with. They cannot change without a new snapshot.
+/// The patterns that a target was built with. They cannot change without a new snapshot.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Selection {
@@ -13,6 +14,8 @@ pub struct Selection {
     pub exclude: Vec<String>,
     /// A selection that has to keep a table too, as with [`TableFilter::within`].
     pub outer: Option<Box<Self>>,
+    /// The columns that it does not hold as they are, with the names that they have been followed to.
+    pub columns: HiddenColumns,
 }
 
 impl Selection {
@@ -37,14 +40,28 @@ impl Selection {
     }
 
     /// The stored form: a JSON array of the included and the excluded patterns, then the same of each outer selection.
+    /// With hidden columns it is an object that has that array, and that a release which would not hide them refuses.
     pub fn encode(&self) -> String {
-        serde_json::json!(self.lists().collect::<Vec<_>>()).to_string()
+        let tables = json!(self.lists().collect::<Vec<_>>());
+        if self.columns.is_empty() {
+            tables
+        } else {
+            json!({ "tables": tables, "columns": self.columns })
+        }
+        .to_string()
     }
 
     /// Reads the stored form.
     pub fn parse(stored: &str) -> Option<Self> {
-        let lists: Vec<Vec<String>> = serde_json::from_str(stored).ok()?;
-        (!lists.is_empty() && lists.len().is_multiple_of(2)).then(|| Self::from_lists(lists))
+        let (tables, columns) = match serde_json::from_str(stored).ok()? {
+            Value::Object(mut parts) => {
+                (parts.remove("tables")?, serde_json::from_value(parts.remove("columns")?).ok()?)
+            }
+            tables => (tables, HiddenColumns::default()),
+        };
+        let lists: Vec<Vec<String>> = serde_json::from_value(tables).ok()?;
+        (!lists.is_empty() && lists.len().is_multiple_of(2))
+            .then(|| Self { columns, ..Self::from_lists(lists) })
     }
 
     /// Itself, and then each outer selection.
@@ -65,7 +82,7 @@ impl Selection {
             .collect();
         let innermost =
             layers.into_iter().rfold(None, |outer: Option<Self>, (include, exclude)| {
-                Some(Self { include, exclude, outer: outer.map(Box::new) })
+                Some(Self { include, exclude, outer: outer.map(Box::new), ..Self::default() })
             });
         innermost.unwrap_or_default()
     }
@@ -74,6 +91,16 @@ impl Selection {
 impl fmt::Display for Selection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "including {:?} and excluding {:?}", self.include, self.exclude)?;
+        let HiddenColumns { exclude, hash, key, .. } = &self.columns;
+        if !exclude.is_empty() {
+            write!(f, ", without the columns {exclude:?}")?;
+        }
+        if let Some(key) = key {
+            write!(
+                f,
+                ", with the columns {hash:?} hashed under the key whose fingerprint is {key}"
+            )?;
+        }
         self.outer.iter().try_for_each(|outer| write!(f, ", within a filter {outer}"))
     }
 }

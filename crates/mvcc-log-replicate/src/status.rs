@@ -20,8 +20,7 @@ pub enum Lag {
 
 /// Counts what the source has after `position`. A position of another history is an error.
 pub fn lag(source: &Source, position: Position, options: &StreamOptions) -> Result<Lag, CdcError> {
-    let mut options = options.clone().starting(Start::After(position));
-    (options.follow, options.until, options.on_gap) = (false, None, mvcc_log_cdc::OnGap::Fail);
+    let options = options.plainly(Start::After(position));
     let count = || {
         let mut stream = ChangeStream::open(source, options)?;
         let (mut count, mut bytes) = (0, 0);

@@ -1,6 +1,6 @@
 //! Debezium's envelope, without its schema part. It has row events only.
 
-use super::names::{NameCache, TableNames};
+use super::names::NameCache;
 use super::writer::EventWriter;
 use super::{EventKind, EventPiece, text};
 use crate::{CdcError, KeyValues, RowAction, RowChange, Transaction};
@@ -22,34 +22,20 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
             .is_some_and(|frame| frame.tables().iter().any(|used| used.deletes > 0))
         {
             transaction.for_each_row(|row| match leaves_its_key(row) {
-                true => self.envelope(
-                    transaction,
-                    row,
-                    cache.of(row.table()),
-                    "d",
-                    row.old_key().or(row.key()),
-                ),
+                true => self.envelope(transaction, row, cache, "d", row.old_key().or(row.key())),
                 false => Ok(()),
             })?;
         }
         transaction.for_each_row(|row| match (row.action(), leaves_its_key(row)) {
             (RowAction::Delete, true) => Ok(()),
-            (RowAction::Delete, false) => {
-                self.envelope(transaction, row, cache.of(row.table()), "d", row.key())
+            (RowAction::Delete, false) => self.envelope(transaction, row, cache, "d", row.key()),
+            (RowAction::Update, false) => {
+                self.envelope(transaction, row, cache, "u", row.old_key().or(row.key()))
             }
-            (RowAction::Update, false) => self.envelope(
-                transaction,
-                row,
-                cache.of(row.table()),
-                "u",
-                row.old_key().or(row.key()),
-            ),
             (RowAction::Update | RowAction::Insert, _) => {
-                self.envelope(transaction, row, cache.of(row.table()), "c", None)
+                self.envelope(transaction, row, cache, "c", None)
             }
-            (RowAction::Read, _) => {
-                self.envelope(transaction, row, cache.of(row.table()), "r", None)
-            }
+            (RowAction::Read, _) => self.envelope(transaction, row, cache, "r", None),
         })
     }
 
@@ -57,16 +43,18 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
         &mut self,
         transaction: &Transaction<'_>,
         row: &RowChange<'_>,
-        names: &TableNames,
+        cache: &mut NameCache,
         op: &str,
         before: Option<KeyValues<'_>>,
     ) -> Result<(), E> {
         let table = row.table();
         self.raw(r#"{"before":"#);
-        match before {
-            Some(key) => self.values(names, table.key().iter().copied(), key)?,
-            None => self.raw("null"),
+        match (row.old.filter(|_| op != "c").zip(row.old_values()), before) {
+            (Some((old, values)), _) => self.values(cache.of(old.table), 0.., values)?,
+            (None, Some(key)) => self.values(cache.of(table), table.key().iter().copied(), key)?,
+            (None, None) => self.raw("null"),
         }
+        let names = cache.of(table);
         self.raw(r#","after":"#);
         match row.values().filter(|_| op != "d") {
             Some(values) => self.values(names, 0.., values)?,

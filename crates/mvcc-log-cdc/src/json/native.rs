@@ -28,6 +28,14 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
                 return (self.emit)(EventPiece { bytes, ends: Some(kind) });
             }
             self.row(row, names)?;
+            if let Some((table, values)) = row.old_table().zip(row.old_values()) {
+                self.raw(if table.columns().is_some() {
+                    r#","old_row":"#
+                } else {
+                    r#","old_values":"#
+                });
+                self.values(cache.of(table), 0.., values)?;
+            }
             self.end_with(commit_ts, kind)
         })?;
         if let Some(header) = transaction.header() {

@@ -72,6 +72,7 @@ impl PlainRows {
         // A shorter record takes defaults, whose length is not counted here.
         if template.room + record.as_bytes().len() > LINE_LEN
             || record.len() != template.columns.len()
+            || row.old.is_some()
         {
             return None;
         }

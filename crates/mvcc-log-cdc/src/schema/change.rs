@@ -31,6 +31,14 @@ impl SchemaObject {
         entries.iter().cloned().map(Self::from).collect()
     }
 
+    /// This table under another definition.
+    pub(crate) fn shown_as(&self, sql: &str, table: Arc<Table>) -> Self {
+        Self {
+            entry: SchemaEntry { sql: Some(sql.into()), ..self.entry.clone() },
+            table: Some(table),
+        }
+    }
+
     pub(crate) fn entry(&self) -> &SchemaEntry {
         &self.entry
     }

@@ -110,6 +110,20 @@ pub fn with_enclosed_defaults(sql: &str) -> String {
     out + &sql[copied..]
 }
 
+/// Every word and quoted name in some SQL, in lower case. Any of them may be a column.
+pub(crate) fn names_in(sql: &str) -> impl Iterator<Item = String> {
+    let words = sql_tokens(sql)
+        .filter(|(kind, _)| *kind != TokenType::TK_STRING)
+        .map(|(_, span)| &sql[span]);
+    words.map(|word| match word.strip_prefix('[').and_then(|word| word.strip_suffix(']')) {
+        Some(bracketed) => bracketed.to_ascii_lowercase(),
+        None if word.starts_with(['"', '`']) => {
+            Name::from_string(word).as_str().to_ascii_lowercase()
+        }
+        None => word.to_ascii_lowercase(),
+    })
+}
+
 /// A PRIMARY KEY or UNIQUE constraint, with its columns' names in lower case.
 struct UniqueSet {
     columns: Vec<String>,
@@ -196,7 +210,8 @@ fn index_number(sets: &[UniqueSet], key: &[String]) -> usize {
     before.collect::<std::collections::HashSet<_>>().len() + 1
 }
 
-fn listed_name(expression: &Expr) -> Option<String> {
+/// The column that a key or an index lists, in lower case; `None` for an expression.
+pub(crate) fn listed_name(expression: &Expr) -> Option<String> {
     match expression {
         Expr::Id(name) | Expr::Name(name) => Some(name.as_str().to_ascii_lowercase()),
         Expr::Literal(Literal::String(quoted)) => {

@@ -14,7 +14,8 @@ use bigdecimal::num_bigint::{BigInt, Sign};
 use mvcc_log_format::{Record, Value};
 
 pub(crate) use self::default::value_of_default;
-use crate::{CdcError, ChangeStream, Column, CustomType, RowChange, Table, Transaction};
+use crate::row::OldRow;
+use crate::{ChangeStream, Column, CustomType, RowChange, Table};
 
 /// The most digits after the point, as in PostgreSQL. Each is a byte of text that the stored form does not pay for.
 const MAX_SCALE: u64 = 16_383;
@@ -51,27 +52,28 @@ impl ChangeStream {
     }
 }
 
-impl Transaction<'_> {
-    #[inline(never)]
-    pub(crate) fn for_each_selected_row<E: From<CdcError>>(
-        self,
-        mut visit: impl FnMut(&RowChange<'_>) -> Result<(), E>,
-    ) -> Result<(), E> {
-        let (mut record, mut key) = (Vec::new(), Vec::new());
-        let visit: &mut dyn FnMut(&RowChange<'_>) -> Result<(), E> = &mut |row| {
-            let table = row.table;
-            if !table.has_stored_forms() {
-                return visit(row);
-            }
-            visit(&RowChange {
-                record: row.record.map(|stored| select(table, 0.., stored, &mut record)),
-                former_key: row
-                    .former_key
-                    .map(|stored| select(table, table.key().iter().copied(), stored, &mut key)),
-                ..*row
-            })
-        };
-        self.for_each_stored_row(visit)
+/// Wraps `visit`, so that it gets rows with the values that SELECT returns.
+pub(crate) fn selecting<E>(
+    mut visit: impl FnMut(&RowChange<'_>) -> Result<(), E>,
+) -> impl FnMut(&RowChange<'_>) -> Result<(), E> {
+    let (mut record, mut key, mut old_record) = (Vec::new(), Vec::new(), Vec::new());
+    move |row| {
+        let old = row.old.filter(|old| old.table.has_stored_forms());
+        let old = old.map(|old| OldRow {
+            record: select(old.table, 0.., old.record, &mut old_record),
+            ..*old
+        });
+        let (table, row) = (row.table, RowChange { old: old.as_ref().or(row.old), ..*row });
+        if !table.has_stored_forms() {
+            return visit(&row);
+        }
+        visit(&RowChange {
+            record: row.record.map(|stored| select(table, 0.., stored, &mut record)),
+            former_key: row
+                .former_key
+                .map(|stored| select(table, table.key().iter().copied(), stored, &mut key)),
+            ..row
+        })
     }
 }
 

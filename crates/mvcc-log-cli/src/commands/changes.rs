@@ -53,6 +53,9 @@ pub(crate) struct Changes {
     /// Write rowids and integer values as strings, for JavaScript.
     #[arg(long)]
     int_strings: bool,
+    /// Give each update and delete its whole old row.
+    #[arg(long)]
+    before_images: bool,
     /// Give each commit the time at which a backup saw it, where the source is or has an archive.
     #[arg(long)]
     times: bool,
@@ -87,7 +90,7 @@ enum GapChoice {
 
 impl Changes {
     pub(crate) fn run(self) -> Result<Exit> {
-        let filter = self.filter.filter()?;
+        let (filter, columns) = self.filter.filters()?;
         let (source, mut options) = self.reading.open(&self.source)?;
         if (self.snapshot || self.on_gap == GapChoice::Snapshot) && !source.has_snapshot() {
             // What is no log either may be a damaged database.
@@ -109,7 +112,8 @@ impl Changes {
         };
         options.on_gap =
             if self.on_gap == GapChoice::Snapshot { OnGap::Snapshot } else { OnGap::Fail };
-        (options.until, options.filter) = (self.until, filter);
+        (options.until, options.filter, options.columns) = (self.until, filter, columns);
+        options.before_images = self.before_images;
         self.follow.apply(&source, &mut options)?;
         if self.times && source.archive().is_none() {
             output::warn("a log has no times; only an archive records them");

@@ -29,9 +29,10 @@ pub(crate) struct Diff {
 
 impl Diff {
     pub(crate) fn run(self) -> Result<Exit> {
-        let filter = self.filter.filter()?;
+        let filters = self.filter.filters()?;
         let (source, mut options) = self.reading.open(&self.source)?;
-        (options.filter, options.single_writer) = (filter, self.writers.single_writer);
+        ((options.filter, options.columns), options.single_writer) =
+            (filters, self.writers.single_writer);
         let address = self.target.address(Some(&source))?;
         let bar = Bar::of_stream(&options);
         let report = diff(&source, &address, &options)?;

@@ -11,6 +11,7 @@ mod ledger;
 mod replicate;
 mod restore;
 mod status;
+mod undo;
 mod verify;
 
 use std::io::Write;
@@ -32,6 +33,7 @@ pub(crate) enum Command {
     Diff(diff::Diff),
     Backup(backup::Backup),
     Restore(restore::Restore),
+    Undo(undo::Undo),
     #[command(subcommand)]
     Archive(archive::Archive),
     #[command(subcommand)]
@@ -62,6 +64,7 @@ impl Command {
             Self::Diff(command) => command.run(),
             Self::Backup(command) => command.run(),
             Self::Restore(command) => command.run(),
+            Self::Undo(command) => command.run(),
             Self::Archive(command) => command.run(),
             Self::Ledger(command) => command.run(),
             #[cfg(unix)]

@@ -6,7 +6,7 @@ use mvcc_log_cdc::Position;
 use mvcc_log_replicate::{Event, ReplicateOptions, replicate};
 
 use crate::args::{FilterArgs, FollowArgs, SourceArgs};
-use crate::exit::Exit;
+use crate::exit::{Exit, usage};
 use crate::progress::Bar;
 use crate::target_args::{TargetArgs, WritingArgs};
 use crate::text::count;
@@ -34,6 +34,9 @@ pub(crate) struct Replicate {
     /// What the target knows the source by, in place of its path. Another source is refused.
     #[arg(long, value_name = "NAME")]
     source_name: Option<String>,
+    /// Give each update and delete its whole old row.
+    #[arg(long, help_heading = "NATS")]
+    before_images: bool,
     #[command(flatten)]
     target: TargetArgs,
     #[command(flatten)]
@@ -48,16 +51,20 @@ pub(crate) struct Replicate {
 
 impl Replicate {
     pub(crate) fn run(self) -> Result<Exit> {
-        let filter = self.filter.filter()?;
+        let filters = self.filter.filters()?;
         let mut options = ReplicateOptions::new();
         let source;
         (source, options.stream) = self.reading.open(&self.source)?;
-        (options.resync, options.stream.until, options.stream.filter) =
-            (self.resync, self.until, filter);
+        (options.stream.filter, options.stream.columns) = filters;
+        (options.resync, options.stream.until) = (self.resync, self.until);
+        options.stream.before_images = self.before_images;
         options.source_name = self.source_name;
         self.follow.apply(&source, &mut options.stream)?;
         let address = self.writing.applied_to(self.target.address(Some(&source))?)?;
 
+        if self.before_images && !address.target().is_event_stream() {
+            return Err(usage("--before-images goes with a target that holds events, not tables"));
+        }
         let bar = Bar::of_stream(&options.stream);
         let summary = replicate(&source, &mut *address.target(), &options, |event| match event {
             Event::Source(notice) => output::notice(&notice),

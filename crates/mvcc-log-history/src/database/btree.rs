@@ -18,7 +18,6 @@ pub struct Walk<'a> {
     levels: Vec<Level>,
     /// A row that goes on in overflow pages, put together.
     row: Vec<u8>,
-    overflow_page: Vec<u8>,
 }
 
 #[derive(Default)]
@@ -37,13 +36,7 @@ struct Tree {
 
 impl<'a> Walk<'a> {
     pub(super) fn new(image: &'a DatabaseImage) -> Self {
-        Self {
-            image,
-            used: PageNumbers::default(),
-            levels: Vec::new(),
-            row: Vec::new(),
-            overflow_page: Vec::new(),
-        }
+        Self { image, used: PageNumbers::default(), levels: Vec::new(), row: Vec::new() }
     }
 
     /// Visits the rows of the table with this root page, in rowid order.
@@ -120,9 +113,7 @@ impl<'a> Walk<'a> {
             return Err(image.corrupt(number, "it is its own ancestor"));
         }
         if depth >= image.depth_limit {
-            let cause =
-                format!("its b-tree is deeper than the limit of {} levels", image.depth_limit);
-            return Err(image.corrupt(number, cause));
+            return Err(image.too_deep(number));
         }
         if self.levels.len() == depth {
             self.levels.push(Level::default());
@@ -147,64 +138,18 @@ impl<'a> Walk<'a> {
     #[inline]
     fn payload(&mut self, depth: usize, cell: Cell) -> Result<&[u8], HistoryError> {
         if u64::from(cell.local_len) < cell.payload_len {
-            return self.gather(depth, cell);
+            let (image, used) = (self.image, &mut self.used);
+            image.gather(&self.levels[depth].page, cell, &mut self.row, |number| {
+                claim(image, used, number)
+            })?;
+            return Ok(&self.row);
         }
         Ok(&self.levels[depth].page.bytes[cell.payload_at as usize..][..cell.local_len as usize])
     }
 
-    /// Puts a payload together from its cell and its overflow pages.
-    fn gather(&mut self, depth: usize, cell: Cell) -> Result<&[u8], HistoryError> {
-        let (image, page, rowid) = (self.image, &self.levels[depth].page, Rowid(cell.rowid));
-        let (number, length) = (page.number, cell.payload_len);
-        if length > image.byte_len() {
-            return Err(image
-                .corrupt(number, format!("row {rowid} is longer than the file"))
-                .in_row(rowid));
-        }
-        if length > image.row_limit {
-            let cause = format!(
-                "row {rowid} on page {number} is over the limit of {} bytes",
-                image.row_limit
-            );
-            let error = HistoryError::unsupported(
-                &image.path,
-                cause,
-                "raise the limit in the library's options",
-            );
-            return Err(error.on_page(number).in_row(rowid));
-        }
-        let (local, rest) =
-            page.bytes[cell.payload_at as usize..].split_at(cell.local_len as usize);
-        self.row.clear();
-        self.row
-            .try_reserve_exact(length as usize)
-            .map_err(|cause| HistoryError::io(&image.path)(cause.into()))?;
-        self.row.extend_from_slice(local);
-        let mut next = word(rest, 0);
-        while let missing @ 1.. = length as usize - self.row.len() {
-            self.claim(next)?;
-            image.read_page(next, &mut self.overflow_page)?;
-            next = word(&self.overflow_page, 0);
-            self.row.extend_from_slice(
-                &self.overflow_page[4..self.overflow_page.len().min(4 + missing)],
-            );
-        }
-        if next != 0 {
-            return Err(image
-                .corrupt(number, format!("row {rowid} has more overflow pages than it needs"))
-                .in_row(rowid));
-        }
-        Ok(&self.row)
-    }
-
     /// Notes a page as used.
     fn claim(&mut self, number: u32) -> Result<(), HistoryError> {
-        self.image.require_page(number)?;
-        if self.used.insert(number) {
-            Ok(())
-        } else {
-            Err(self.image.corrupt(number, "it is used twice"))
-        }
+        claim(self.image, &mut self.used, number)
     }
 
     /// Checks that no page of the pass so far belongs to the schema or is the root of one of `others`.
@@ -292,6 +237,68 @@ impl<'a> Walk<'a> {
             )),
             None => Ok(()),
         }
+    }
+}
+
+fn claim(image: &DatabaseImage, used: &mut PageNumbers, number: u32) -> Result<(), HistoryError> {
+    image.require_page(number)?;
+    if used.insert(number) { Ok(()) } else { Err(image.corrupt(number, "it is used twice")) }
+}
+
+impl DatabaseImage {
+    /// Puts a payload together in `row`, from its cell and its overflow pages.
+    pub(super) fn gather(
+        &self,
+        page: &Page,
+        cell: Cell,
+        row: &mut Vec<u8>,
+        mut claim: impl FnMut(u32) -> Result<(), HistoryError>,
+    ) -> Result<(), HistoryError> {
+        let (rowid, mut overflow_page) = (Rowid(cell.rowid), Vec::new());
+        let (number, length) = (page.number, cell.payload_len);
+        if length > self.byte_len() {
+            return Err(self
+                .corrupt(number, format!("row {rowid} is longer than the file"))
+                .in_row(rowid));
+        }
+        if length > self.row_limit {
+            let cause = format!(
+                "row {rowid} on page {number} is over the limit of {} bytes",
+                self.row_limit
+            );
+            let error = HistoryError::unsupported(
+                &self.path,
+                cause,
+                "raise the limit in the library's options",
+            );
+            return Err(error.on_page(number).in_row(rowid));
+        }
+        let (local, rest) =
+            page.bytes[cell.payload_at as usize..].split_at(cell.local_len as usize);
+        row.clear();
+        row.try_reserve_exact(length as usize)
+            .map_err(|cause| HistoryError::io(&self.path)(cause.into()))?;
+        row.extend_from_slice(local);
+        let mut next = if row.len() as u64 == length { 0 } else { word(rest, 0) };
+        while let missing @ 1.. = length as usize - row.len() {
+            claim(next)?;
+            self.read_page(next, &mut overflow_page)?;
+            next = word(&overflow_page, 0);
+            row.extend_from_slice(&overflow_page[4..overflow_page.len().min(4 + missing)]);
+        }
+        if next != 0 {
+            return Err(self
+                .corrupt(number, format!("row {rowid} has more overflow pages than it needs"))
+                .in_row(rowid));
+        }
+        Ok(())
+    }
+
+    pub(super) fn too_deep(&self, number: u32) -> HistoryError {
+        self.corrupt(
+            number,
+            format!("its b-tree is deeper than the limit of {} levels", self.depth_limit),
+        )
     }
 }
 

@@ -38,6 +38,7 @@ fn has_magic(start: &[u8]) -> bool {
 ///
 /// This is for code inside the engine's process, where closing any descriptor of a database file drops the engine's
 /// lock on it. Everyone else uses [`Source`](crate::Source), which copes with a running engine.
+#[derive(Clone)]
 pub struct DatabaseImage {
     pub(crate) path: PathBuf,
     file: Arc<dyn ReadAt>,

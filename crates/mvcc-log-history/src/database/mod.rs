@@ -3,6 +3,7 @@
 mod base;
 mod btree;
 mod digest;
+mod finder;
 mod image;
 mod live;
 mod page;
@@ -12,6 +13,7 @@ pub(crate) use base::meta_root;
 pub use base::{Base, HeaderValues};
 pub use btree::Walk;
 pub(crate) use digest::{Fingerprint, Scope};
+pub use finder::RowFinder;
 pub use image::DatabaseImage;
 pub(crate) use image::looks_like_database;
 pub use live::FileStamp;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use mvcc_log_reader::Input;
 
-use super::{Feed, Generation, History, Plan, Supply, Turn, Warning};
+use super::{Feed, Generation, History, Past, Plan, Supply, Turn, Warning};
 use crate::archive::{Archive, Archived, Index, damaged};
 use crate::capture::Need;
 use crate::database::Scope;
@@ -101,7 +101,19 @@ impl History {
             generation.start.fingerprint =
                 snapshot.image.fingerprint(&snapshot.base, Scope::ALL, || true)?;
         }
-        Ok(Plan { generation, snapshot, resume })
+        let past = match find_image(archive, &index, Some(first.sequence()), false) {
+            _ if !self.options.wants_past || wants_snapshot => None,
+            Ok(with_image) => Some(Past::Archived {
+                archive: archive.clone(),
+                generations: with_image..first.sequence(),
+            }),
+            // The backup has yet to store the pages, and the database still has them.
+            Err(_) if !generation.feed.is_archive() && matches!(start, Start::After(_)) => {
+                return self.plan_live(start);
+            }
+            Err(error) => return Err(error),
+        };
+        Ok(Plan { generation, snapshot, resume, past })
     }
 
     /// Where the first commit is that was seen at `time` or later.
@@ -127,7 +139,11 @@ impl History {
     }
 
     /// The generation of this number: from the live log if it is that, and else from the archive.
-    fn generation(&self, archive: &Archive, sequence: u64) -> Result<Generation, HistoryError> {
+    pub(super) fn generation(
+        &self,
+        archive: &Archive,
+        sequence: u64,
+    ) -> Result<Generation, HistoryError> {
         loop {
             let index = archive.index()?;
             let generation = index.get(sequence).ok_or_else(|| broken(archive, sequence))?;

@@ -1,17 +1,45 @@
 //! Plans for a database and its log, and for a log by itself.
 
+use std::time::Instant;
+
 use mvcc_log_format::{CommitTs, Position as LogPosition};
 use mvcc_log_reader::Input;
 
-use super::{Feed, Generation, History, Plan, Snapshot, Supply, bare_start};
+use super::{Feed, Generation, History, Past, Plan, Snapshot, Supply, bare_start};
 use crate::capture::{Capture, LogCopy, Need, SNAPSHOT_MEMORY};
-use crate::database::{LiveDatabase, Scope};
+use crate::database::{LiveDatabase, Look, Scope};
 use crate::live::{Checkpoints, Follower, Promise, Promiser};
 use crate::mend::Mender;
 use crate::{ErrorKind, HistoryError, Position, Remedy, SourceKind, Start, UnseenCheckpoint};
 
 /// How often a snapshot is brought up to date again because its follower started too close to a checkpoint.
 const FOLLOWER_ATTEMPTS: u32 = 10;
+
+/// Takes a private copy of the pages, and brings it up to date each time it is asked.
+struct Copier {
+    database: LiveDatabase,
+    /// A small database is copied anew in one look instead.
+    mender: Option<Mender>,
+    is_whole: bool,
+}
+
+impl Copier {
+    fn new(History { source, options }: &History) -> Result<Self, HistoryError> {
+        let mut database = LiveDatabase::new(source.path(), options)?;
+        let is_large = database.read(|image, _| Ok(Some(image.byte_len() > SNAPSHOT_MEMORY)))?.1;
+        let mender = is_large
+            .then(|| Mender::start(database.clone(), options.tables.clone()))
+            .transpose()?;
+        Ok(Self { database, mender, is_whole: !is_large || options.tables.is_none() })
+    }
+
+    fn catch_up(&mut self) -> Result<(Capture, Scope), HistoryError> {
+        match &mut self.mender {
+            Some(mender) => mender.catch_up(),
+            None => Ok((Capture::take(&mut self.database, Need::Snapshot)?, Scope::ALL)),
+        }
+    }
+}
 
 impl Feed {
     /// Whether a checkpoint may have come among the frames of the latest [`Turn::More`](crate::Turn::More).
@@ -72,11 +100,35 @@ impl History {
     }
 
     pub(super) fn plan_live(&self, start: Start) -> Result<Plan, HistoryError> {
+        match start {
+            Start::Snapshot | Start::LatestSnapshot => self.plan_snapshot(),
+            _ if self.options.wants_past => self.plan_on_copy(start),
+            _ => Ok(self.plan_log(start)?.0),
+        }
+    }
+
+    /// A plan for the log, with a copy of the pages that it builds on.
+    fn plan_on_copy(&self, start: Start) -> Result<Plan, HistoryError> {
+        let (mut copier, started) = (Copier::new(self)?, Instant::now());
+        loop {
+            let (Capture { image, base, look, .. }, _) = copier.catch_up()?;
+            let (plan, planned_at) = self.plan_log(start)?;
+            if planned_at.shows_same_pages(&look) {
+                let past = Past::Copied(Snapshot { image, base, is_whole: copier.is_whole });
+                return Ok(Plan { past: Some(past), ..plan });
+            }
+            if started.elapsed() > self.options.patience || self.options.stopped() {
+                return Err(copier.database.too_busy());
+            }
+        }
+    }
+
+    fn plan_log(&self, start: Start) -> Result<(Plan, Look), HistoryError> {
         let (database, capture) = self.capture(match &start {
-            Start::Log => Need::Nothing,
+            Start::Log | Start::Snapshot | Start::LatestSnapshot => Need::Nothing,
             Start::Since(_) => return Err(self.until_is_behind()),
             Start::Now => Need::Position,
-            Start::Snapshot | Start::LatestSnapshot => return self.plan_snapshot(),
+
             Start::After(position) => Need::ProofFor(position),
         })?;
         let resume = match start {
@@ -94,26 +146,18 @@ impl History {
         let covered = resume.map_or(Some(capture.base.boundary), |position| position.boundary);
         let fingerprint = capture.fingerprint.map(|known| Promise::new(Some(known).into()));
         let generation = self.live_generation(database, &capture, covered, fingerprint)?;
-        Ok(Plan { resume, ..generation.into() })
+        Ok((Plan { resume, ..generation.into() }, capture.look))
     }
 
     fn plan_snapshot(&self) -> Result<Plan, HistoryError> {
-        let mut database = LiveDatabase::new(self.source.path(), &self.options)?;
-        let is_large = database.read(|image, _| Ok(Some(image.byte_len() > SNAPSHOT_MEMORY)))?.1;
-        let mut mender = is_large
-            .then(|| Mender::start(database.clone(), self.options.tables.clone()))
-            .transpose()?;
-        let mut attempts = 1..;
+        let (mut copier, mut attempts) = (Copier::new(self)?, 1..);
         loop {
-            let (capture, scope) = match &mut mender {
-                Some(mender) => mender.catch_up()?,
-                None => (Capture::take(&mut database, Need::Snapshot)?, Scope::ALL),
-            };
+            let (capture, scope) = copier.catch_up()?;
             // The follower starts before the digest, which may take long.
             let promiser = capture.log.is_empty().then(|| Promiser(Promise::default()));
             let promise = promiser.as_ref().map(|promiser| promiser.0.clone());
             let mut generation = self.live_generation(
-                database.clone(),
+                copier.database.clone(),
                 &capture,
                 Some(capture.base.boundary),
                 promise,
@@ -124,7 +168,8 @@ impl History {
             {
                 continue;
             }
-            let is_whole = mender.take().is_none() || self.options.tables.is_none();
+            let Copier { database, mender, is_whole } = copier;
+            drop(mender);
             let Capture { image, base, log, .. } = capture;
             if let Some(promiser) = promiser {
                 generation.start.fingerprint = image.fingerprint(&base, scope, || true)?;
@@ -135,6 +180,7 @@ impl History {
                 generation,
                 snapshot: Some(Snapshot { image, base, is_whole }),
                 resume: None,
+                past: None,
             });
         }
     }

@@ -3,6 +3,7 @@
 mod archived;
 mod feed;
 mod live;
+mod past;
 
 use std::cmp::Ordering;
 use std::path::PathBuf;
@@ -13,6 +14,7 @@ use mvcc_log_reader::{Frames, Input, ReadAt, ReaderOptions};
 
 use self::feed::Supply;
 pub use self::feed::{Feed, Turn};
+pub use self::past::Past;
 use crate::{
     Base, DatabaseImage, ErrorKind, HistoryError, HistoryOptions, Position, SchemaEntry, Source,
     SourceKind, Start,
@@ -64,6 +66,7 @@ pub struct Generation {
 }
 
 /// A database's contents at one boundary, which nothing changes any more.
+#[derive(Clone)]
 pub struct Snapshot {
     /// The pages.
     pub image: DatabaseImage,
@@ -81,11 +84,13 @@ pub struct Plan {
     pub snapshot: Option<Snapshot>,
     /// A position within the generation, up to which frames are passed over.
     pub resume: Option<Position>,
+    /// What the generation builds on, if that was asked for.
+    pub past: Option<Past>,
 }
 
 impl From<Generation> for Plan {
     fn from(generation: Generation) -> Self {
-        Self { generation, snapshot: None, resume: None }
+        Self { generation, snapshot: None, resume: None, past: None }
     }
 }
 

@@ -1,7 +1,7 @@
 //! What each message says of its place, in a header. The last message alone tells where to go on.
 
 use async_nats::jetstream::message::StreamMessage;
-use mvcc_log_cdc::{JsonFormat, JsonOptions, Position};
+use mvcc_log_cdc::{HiddenColumns, JsonFormat, JsonOptions, Position};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -81,6 +81,8 @@ pub(super) struct Options {
     /// The included and the excluded patterns of each outer filter.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     within: Vec<Vec<String>>,
+    #[serde(skip_serializing_if = "HiddenColumns::is_empty")]
+    pub(super) columns: HiddenColumns,
 }
 
 impl Options {
@@ -91,11 +93,13 @@ impl Options {
             table: selection.include.clone(),
             exclude: selection.exclude.clone(),
             within: selection.outer.iter().flat_map(|outer| outer.lists()).cloned().collect(),
+            columns: selection.columns.clone(),
         }
     }
 
     pub(super) fn selection(&self) -> Selection {
-        Selection::from_lists([&self.table, &self.exclude].into_iter().chain(&self.within).cloned())
+        let lists = [&self.table, &self.exclude].into_iter().chain(&self.within).cloned();
+        Selection { columns: self.columns.clone(), ..Selection::from_lists(lists) }
     }
 
     pub(super) fn events(&self) -> JsonOptions {

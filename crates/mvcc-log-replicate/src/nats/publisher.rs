@@ -75,6 +75,9 @@ impl Publisher {
         transaction: &Transaction<'_>,
         gap: Option<String>,
     ) -> Result<Outcome, Fault> {
+        if let Some(columns) = transaction.hidden_columns() {
+            self.options.columns = columns;
+        }
         let mut mark = Mark {
             format: FORMAT,
             epoch: self.epoch,

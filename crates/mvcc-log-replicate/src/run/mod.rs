@@ -183,7 +183,9 @@ impl Run<'_> {
                             || transaction.frame().is_some_and(|frame| frame.cipher().is_some()),
                     );
                     let missing = self.renamed_in(&transaction);
-                    if missing.is_empty() {
+                    if missing.is_empty()
+                        && (!transaction.hides_late() || self.target.is_event_stream())
+                    {
                         self.apply(&transaction)?;
                     } else {
                         let position = transaction.position();
@@ -228,6 +230,9 @@ impl Run<'_> {
             info!(position = %transaction.position(), "bringing the target to a snapshot");
         }
         self.context.is_replaying = self.batch.replay.is_some();
+        if let Some(columns) = transaction.hidden_columns() {
+            self.context.selection.columns = columns;
+        }
         self.target.apply(transaction, &self.context)?;
         let batch = &mut self.batch;
         let position = transaction.position();
@@ -289,7 +294,8 @@ impl Run<'_> {
         renamed.map(|table| table.id()).collect()
     }
 
-    /// The target lacks those tables' rows. So go back to the snapshot and come forward again with them, in one batch.
+    /// The target lacks those tables' rows, or has values that are hidden now. So go back to the snapshot and come
+    /// forward again, in one batch.
     fn replay(
         &mut self,
         stream: &mut ChangeStream,
@@ -302,7 +308,12 @@ impl Run<'_> {
         // A replay can meet an older rename. It still has to come as far as its own.
         let end = earlier.map_or(position, |replay| replay.end);
         if has_looped || !self.source.has_snapshot() {
-            let cause = "a table was renamed into the filter, and this source lacks its rows";
+            let cause = match tables.is_empty() {
+                true => {
+                    "a column was renamed into a hidden one, and taking its values out needs a snapshot"
+                }
+                false => "a table was renamed into the filter, and this source lacks its rows",
+            };
             return Err(Fault::failed(cause).advise(Remedy::GiveDatabase).about(&self.target));
         }
         info!(%position, tables = tables.len(), "fetching tables that were renamed into the filter");

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use mvcc_log_cdc::{ChangeStream, Column, OnGap, Position, SourceKind, Start};
+use mvcc_log_cdc::{ChangeStream, Column, Position, SourceKind, Start};
 
 use super::{Replay, Run};
 use crate::error::Fault;
@@ -18,6 +18,7 @@ impl Run<'_> {
 
         self.context.is_fresh |= state.is_none() || self.options.resync;
         self.settle_origin(state.as_ref())?;
+        self.settle_columns(state.as_ref());
         let must_mend = match &state {
             Some(state) if !self.context.origin.is_decoded => self.must_mend(state.position)?,
             _ => false,
@@ -95,9 +96,8 @@ impl Run<'_> {
         if !self.target.keeps_origin() || self.source.kind() == SourceKind::Pipe {
             return Ok(false);
         }
-        let mut options = self.options.stream.clone().starting(Start::After(position));
-        (options.follow, options.until, options.on_gap) = (false, Some(position), OnGap::Fail);
-        options.stop = Default::default();
+        let mut options = self.options.stream.plainly(Start::After(position));
+        (options.until, options.stop) = (Some(position), Default::default());
         // In a SQLite table, any custom type could cost the table its STRICT, and with that change values.
         let is_suspect = |column: &Column| {
             column.has_stored_form()
@@ -116,6 +116,19 @@ impl Run<'_> {
             // The run meets the same gap, and takes a snapshot for it.
             Err(error) if error.kind() == mvcc_log_cdc::ErrorKind::Gap => Ok(false),
             Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Goes on hiding the columns that the target's patterns have been followed to, if they are still the ones asked for.
+    fn settle_columns(&mut self, state: Option<&TargetState>) {
+        let (filter, held) =
+            (&mut self.options.stream.columns, &mut self.context.selection.columns);
+        *held = filter.to_hidden_columns();
+        if let Some(stored) =
+            state.map(|state| &state.selection.columns).filter(|stored| stored.asks_as(held))
+            && let Some(resumed) = filter.resuming(stored)
+        {
+            (*filter, *held) = (resumed, stored.clone());
         }
     }
 

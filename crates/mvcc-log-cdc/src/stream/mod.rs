@@ -1,18 +1,19 @@
+mod start;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use mvcc_log_format::{Position as LogPosition, TableId};
-use mvcc_log_history::archive::CommitTimes;
-use mvcc_log_history::{self as history, Generation, History, Plan, Turn};
+use mvcc_log_format::Position as LogPosition;
 
-use crate::carried::Carried;
+use mvcc_log_history::{History, Plan, Turn};
+
 use crate::cursor::Cursor;
 use crate::snapshot::Snapshot;
 use crate::{
     CdcError, ErrorKind, Notice, OnGap, Position, Source, SourceKind, Start, StreamOptions,
-    TableFilter, Transaction,
+    Transaction,
 };
 
 /// How long a wait goes on before the stop flag is looked at.
@@ -84,48 +85,6 @@ pub struct ChangeStream {
 }
 
 impl ChangeStream {
-    /// Finds the start in the source. With [`StreamOptions::follow`], a thread begins to watch its files.
-    pub fn open(source: &Source, options: StreamOptions) -> Result<Self, CdcError> {
-        let history = History { source: source.clone(), options: options.for_history() };
-        let mut queue = VecDeque::new();
-        let (mut plan, delivered) = match (history.plan(options.start), options.start) {
-            (Err(gap), _) if recovers_by_snapshot(&gap, source, &options) => {
-                queue.push_back(announce_gap(gap));
-                (history.plan(Start::LatestSnapshot)?, None)
-            }
-            (plan, Start::After(position)) => (plan?, Some(position)),
-            (plan, _) => (plan?, None),
-        };
-        let warnings = std::mem::take(&mut plan.generation.warnings);
-        let now =
-            (options.start == Start::Now).then(|| plan.resume.unwrap_or(plan.generation.start));
-        let mut stream = Self {
-            history,
-            cursor: Cursor::new(plan.generation, plan.resume, None, &options)?,
-            options,
-            state: State::Reading,
-            queue,
-            snapshot: None,
-            delivered,
-            retries: None,
-            has_checked_filter: false,
-            is_abandoned: Arc::default(),
-        };
-        stream.cursor.times =
-            source.archive().map(|archive| CommitTimes::new(archive.clone()).into());
-        stream.tell(warnings.into_iter().map(Notice::of));
-        if source.has_snapshot() && stream.options.reader.key.is_some() && stream.cipher().is_none()
-        {
-            stream.tell([Notice::KeyUnused]);
-        }
-        stream.begin(plan.snapshot);
-        if let Some(position) = now.filter(Position::is_provable) {
-            stream.delivered = now;
-            stream.give(Queued::Checkpoint(position));
-        }
-        Ok(stream)
-    }
-
     /// The next step; `None` at the end of the source, at `until`, or once the stop flag is set.
     /// After an error the stream gives nothing more.
     #[inline(always)]
@@ -196,44 +155,6 @@ impl ChangeStream {
         self.cursor.cipher()
     }
 
-    /// Starts again from the latest snapshot, and keeps these tables of the latest transaction whatever the filter
-    /// says of their names, up to that transaction. This is how a consumer gets the rows of a table that is renamed
-    /// into its filter.
-    pub fn restart_carrying(&mut self, tables: &[TableId]) -> Result<(), CdcError> {
-        let (renamed_at, decoder) = (self.cursor.position, &self.cursor.decoder);
-        let objects = tables.iter().filter_map(|&id| decoder.catalog.objects.with_id(id));
-        let names: Vec<String> = objects.map(|object| object.name().to_owned()).collect();
-        // The tables have other names in the snapshot, so it needs the pages of all.
-        let mut unchosen = self.history.clone();
-        unchosen.options.tables = None;
-        let plan = unchosen.plan(Start::LatestSnapshot)?;
-        let start = plan.generation.start;
-        let unfiltered = StreamOptions {
-            start: Start::After(start),
-            until: Some(renamed_at),
-            follow: false,
-            on_gap: OnGap::Fail,
-            filter: TableFilter::default(),
-            ..self.options.clone()
-        };
-        let traced = Self::open(&self.history.source, unfiltered)
-            .and_then(|history| decoder.carried.adding(&names, (start, renamed_at), history));
-        let carried = match traced {
-            // The snapshot is past the rename, so it has the tables under their new names.
-            Err(error) if matches!(error.kind(), ErrorKind::Diverged | ErrorKind::Gap) => {
-                Carried::default()
-            }
-            traced => traced?,
-        };
-        (self.delivered, self.state) = (self.position(), State::Reading);
-        self.switch(plan.generation, None)?;
-        let decoder = &mut self.cursor.decoder;
-        decoder.carried = carried;
-        decoder.carried.follow(None, &decoder.catalog);
-        self.begin(plan.snapshot);
-        Ok(())
-    }
-
     pub(crate) fn source(&self) -> &Source {
         &self.history.source
     }
@@ -245,45 +166,6 @@ impl ChangeStream {
 
     pub(crate) fn cursor(&mut self) -> &mut Cursor {
         &mut self.cursor
-    }
-
-    /// Queues what comes before the first frame of a new cursor.
-    fn begin(&mut self, snapshot: Option<history::Snapshot>) {
-        self.options.progress.restart(self.cursor.len);
-        let progress = self.options.progress.clone();
-        self.snapshot = snapshot.map(|stored| Snapshot { stored, progress });
-        self.tell([]);
-        if let Some(history::Snapshot { image, base, .. }) =
-            self.snapshot.as_ref().map(|snapshot| &snapshot.stored)
-        {
-            tracing::info!(
-                boundary = base.boundary.0,
-                bytes = image.byte_len(),
-                "starting from a snapshot"
-            );
-            self.cursor.decoder.prepare_snapshot();
-            self.queue.push_back(Queued::Snapshot);
-        }
-    }
-
-    /// Reads on in another generation.
-    fn switch(
-        &mut self,
-        mut generation: Generation,
-        resume: Option<Position>,
-    ) -> Result<(), CdcError> {
-        self.tell(std::mem::take(&mut generation.warnings).into_iter().map(Notice::of));
-        self.cursor = Cursor::new(generation, resume, Some(&mut self.cursor), &self.options)?;
-        Ok(())
-    }
-
-    fn start_over(&mut self, plan: Plan) -> Result<(), CdcError> {
-        self.switch(plan.generation, plan.resume)?;
-        if plan.snapshot.is_some() {
-            self.cursor.decoder.carried = Carried::default();
-        }
-        self.begin(plan.snapshot);
-        Ok(())
     }
 
     /// Queues these notices, and any that the catalog has.

@@ -1,0 +1,318 @@
+//! The rows that updates and deletes replace, which the log leaves out.
+//!
+//! An old row is its last version in the frames so far, or else the one in the pages that the stream started on.
+//! Those pages are a private copy, and the versions are kept across checkpoints. So the database file is read once, and
+//! it does not matter how far it has moved on.
+
+mod index;
+mod scratch;
+mod versions;
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use mvcc_log_format::{OpBody, Position as LogPosition, Record, Rowid, TableId};
+use mvcc_log_history::{HistoryOptions, Past, RowFinder, TableChoice};
+use mvcc_log_reader as reader;
+
+pub(crate) use self::index::RowIndex;
+use self::scratch::Scratch;
+use self::versions::{Version, Versions};
+use crate::decoder::Decoder;
+use crate::frame_rows::PlanFinder;
+use crate::row::OldRow;
+use crate::schema::Catalog;
+use crate::{CdcError, ErrorKind, RowAction, RowChange, Table};
+
+const FRAME_MEMORY: usize = 1 << 20;
+
+pub(crate) struct OldRows {
+    pages: Pages,
+    versions: Versions,
+    numbers: TableNumbers,
+    /// The end of the last frame that `versions` has.
+    reached: Option<LogPosition>,
+    /// A frame was taken in part, so nothing after it can be trusted.
+    is_torn: bool,
+    /// The old records of the latest frame, in the order of its deletes.
+    of_frame: Mutex<Scratch>,
+    record: Vec<u8>,
+}
+
+impl OldRows {
+    /// `catalog` is that of `past`, which a log by itself lacks.
+    pub(crate) fn new(past: Option<Past>, options: HistoryOptions, catalog: &Catalog) -> Self {
+        let mut numbers = TableNumbers::default();
+        numbers.note(catalog);
+        let names =
+            numbers.tables.iter().map(|table| (numbers.of(table.id()), table.name().to_owned()));
+        Self {
+            pages: Pages { past, options, names: names.collect(), opened: None },
+            versions: Versions::new(),
+            numbers,
+            reached: None,
+            is_torn: false,
+            of_frame: Mutex::new(Scratch::new(FRAME_MEMORY)),
+            record: Vec::new(),
+        }
+    }
+
+    /// The frames from here on are read under another catalog, and may begin with some that were taken already.
+    pub(crate) fn leave_catalog(&mut self) {
+        self.numbers.is_stale = true;
+    }
+
+    /// Call this before `catalog` has a frame's schema ops. It says whether to [`take`](Self::take) the frame.
+    #[inline]
+    pub(crate) fn lacks(&mut self, end: LogPosition, catalog: &Catalog, is_lent: bool) -> bool {
+        if self.numbers.is_stale {
+            if self
+                .reached
+                .is_some_and(|reached| reached.salt == end.salt && end.offset <= reached.offset)
+            {
+                // The rows that this frame replaced are gone by now.
+                self.is_torn |= is_lent;
+                return is_lent;
+            }
+            self.numbers.renumber(catalog);
+        }
+        true
+    }
+
+    /// Takes a frame's rows. If the consumer gets the frame, its old rows are looked up now, so that none can be missing later.
+    pub(crate) fn take(
+        &mut self,
+        frame: &reader::Transaction<'_>,
+        decoder: &Decoder,
+        is_lent: bool,
+    ) -> Result<(), CdcError> {
+        let offset = frame.frame().offset;
+        if std::mem::replace(&mut self.is_torn, true) {
+            let cause = format!(
+                "the old rows of the frame at offset {offset} were lost to an earlier error"
+            );
+            return Err(CdcError::unsupported(
+                &decoder.path,
+                cause,
+                "start again from the last position",
+            ));
+        }
+        if !is_lent && frame.tables().iter().any(|table| decoder.is_ambiguous(table.id)) {
+            return Err(decoder.ambiguous(offset));
+        }
+        if self.versions.is_due_for_compaction() {
+            let present: HashSet<_> =
+                self.numbers.tables.iter().map(|table| self.numbers.of(table.id())).collect();
+            let is_there = |number| !decoder.catalog.is_complete || present.contains(&number);
+            self.versions.compact(is_there).map_err(no_room)?;
+        }
+        self.take_ops(frame, decoder, is_lent)?;
+        if frame.has_schema_ops() {
+            self.numbers.note(&decoder.catalog);
+        }
+        (self.reached, self.is_torn) = (Some(frame.position()), false);
+        Ok(())
+    }
+
+    #[inline]
+    fn take_ops(
+        &mut self,
+        frame: &reader::Transaction<'_>,
+        decoder: &Decoder,
+        is_lent: bool,
+    ) -> Result<(), CdcError> {
+        let of_frame = self.of_frame.get_mut().unwrap_or_else(PoisonError::into_inner);
+        of_frame.clear();
+        let (mut ops, mut plans) =
+            (frame.ops(), PlanFinder::new(if is_lent { &decoder.plans } else { &[] }));
+        while let Some(op) = ops.next_op().map_err(CdcError::reading(&decoder.path))? {
+            match op.body {
+                // Tables outside the filter too, since they may be renamed into it.
+                OpBody::UpsertRow { rowid, record } => {
+                    let key = (self.numbers.of(op.table), rowid.0);
+                    self.versions.put(key, record.as_bytes()).map_err(no_room)?;
+                }
+                OpBody::DeleteRow { rowid } => {
+                    let number = self.numbers.of(op.table);
+                    let version = self.versions.delete((number, rowid.0)).map_err(no_room)?;
+                    let Some((table, _)) = plans.wanted(op.table) else { continue };
+                    let place = |error: CdcError| error.in_table(table.name()).in_row(rowid);
+                    let record = match version {
+                        Version::At(at) => {
+                            self.versions.read(at, &mut self.record).map_err(no_room)?;
+                            Some(&self.record[..])
+                        }
+                        Version::Untouched => {
+                            self.pages.find(number, rowid, decoder).map_err(place)?
+                        }
+                        Version::Deleted => None,
+                    };
+                    let record =
+                        record.ok_or_else(|| place(absent(frame, decoder, table, rowid)))?;
+                    of_frame.push(record).map_err(no_room)?;
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Wraps `visit`, so that the latest frame's updates and deletes come with their old rows.
+    pub(crate) fn adding<'v, E: From<CdcError>>(
+        &'v self,
+        decoder: &'v Decoder,
+        mut visit: impl FnMut(&RowChange<'_>) -> Result<(), E> + 'v,
+    ) -> impl FnMut(&RowChange<'_>) -> Result<(), E> + 'v {
+        let (mut at, mut bytes) = (0, Vec::new());
+        move |row| {
+            if row.action == RowAction::Insert {
+                return visit(row);
+            }
+            let read =
+                self.of_frame.lock().unwrap_or_else(PoisonError::into_inner).get(at, &mut bytes);
+            at = read.map_err(no_room)?;
+            let superseded = &decoder.catalog.superseded;
+            let table = match superseded.is_empty() {
+                true => row.table,
+                false => superseded.get(&row.table.id()).map_or(row.table, |entry| &entry.table),
+            };
+            let record = Record::parse(&bytes).ok();
+            let record = record
+                .filter(|record| {
+                    table.columns().is_none_or(|columns| record.len() <= columns.len())
+                })
+                .ok_or_else(|| too_wide(decoder, table, row.rowid))?;
+            visit(&RowChange { old: Some(&OldRow { table, record }), ..*row })
+        }
+    }
+}
+
+/// Numbers that tables keep across checkpoints, which give them other ids.
+#[derive(Default)]
+struct TableNumbers {
+    /// Counts the catalogs. With an id it makes the number of a table that is new in this one.
+    catalogs: u64,
+    /// The numbers of the tables that came from the catalog before, sorted by id.
+    inherited: Vec<(TableId, u64)>,
+    /// The tables after the last frame that was taken.
+    tables: Vec<Arc<Table>>,
+    /// Their ids are not those of the catalog in use.
+    is_stale: bool,
+}
+
+impl TableNumbers {
+    #[inline]
+    fn of(&self, id: TableId) -> u64 {
+        let inherited = self.inherited.binary_search_by_key(&id, |&(id, _)| id);
+        inherited
+            .map_or(self.catalogs << 32 | u64::from(id.get() as u32), |at| self.inherited[at].1)
+    }
+
+    fn note(&mut self, catalog: &Catalog) {
+        self.tables = catalog.objects.iter().filter_map(|object| object.table().cloned()).collect();
+    }
+
+    /// `catalog` has the same tables, perhaps under other ids.
+    fn renumber(&mut self, catalog: &Catalog) {
+        let new_id = |table: &Table| catalog.objects.named(table.name())?.id();
+        let mut inherited: Vec<_> = self
+            .tables
+            .iter()
+            .filter_map(|table| Some((new_id(table)?, self.of(table.id()))))
+            .collect();
+        inherited.sort_unstable();
+        (self.inherited, self.catalogs, self.is_stale) = (inherited, self.catalogs + 1, false);
+        self.note(catalog);
+    }
+}
+
+/// The pages that the stream started on.
+struct Pages {
+    past: Option<Past>,
+    options: HistoryOptions,
+    /// The tables that they have, by number.
+    names: HashMap<u64, String>,
+    /// With the root page of each table that was copied.
+    opened: Option<(RowFinder, HashMap<String, i64>)>,
+}
+
+impl Pages {
+    fn find(
+        &mut self,
+        number: u64,
+        rowid: Rowid,
+        decoder: &Decoder,
+    ) -> Result<Option<&[u8]>, CdcError> {
+        let (Some(past), Some(name)) = (&self.past, self.names.get(&number)) else {
+            return Ok(None);
+        };
+        let (finder, roots) = match &mut self.opened {
+            Some(opened) => opened,
+            unopened => {
+                let snapshot = past.open(&self.options)?;
+                let choice = self.options.tables.as_ref().filter(|_| !snapshot.is_whole);
+                let copied = (snapshot.base.schema.iter()).filter(|entry| {
+                    entry.root_page > 0 && choice.is_none_or(|TableChoice(has)| has(&entry.name))
+                });
+                let roots = copied.map(|entry| (entry.name.clone(), entry.root_page)).collect();
+                unopened.insert((RowFinder::new(snapshot.image), roots))
+            }
+        };
+        let Some(&root) = roots.get(name) else {
+            let cause = format!(
+                "table {name:?} was renamed into the filter, so its old rows were not copied"
+            );
+            return Err(CdcError::unsupported(
+                &decoder.path,
+                cause,
+                "let the filter keep that name too",
+            ));
+        };
+        Ok(finder.find(root, rowid)?.map(|record| record.as_bytes()))
+    }
+}
+
+#[cold]
+fn absent(
+    frame: &reader::Transaction<'_>,
+    decoder: &Decoder,
+    table: &Table,
+    rowid: Rowid,
+) -> CdcError {
+    let (offset, change) =
+        (frame.frame().offset, format!("changes row {rowid} of table {:?}", table.name()));
+    if decoder.catalog.is_complete {
+        return CdcError::mismatch(
+            &decoder.path,
+            offset,
+            format!("{change}, which the database does not have"),
+        );
+    }
+    let cause =
+        format!("the frame at offset {offset} {change}, whose old row is from before this log");
+    let remedy = "give the database file or its archive instead of the log";
+    CdcError::new(ErrorKind::NeedsDatabase, &decoder.path, cause, remedy).at_offset(offset)
+}
+
+#[cold]
+fn too_wide(decoder: &Decoder, table: &Table, rowid: Rowid) -> CdcError {
+    let cause = format!(
+        "the old row {rowid} of table {:?} has more values than the table has columns",
+        table.name()
+    );
+    let error = CdcError::new(
+        ErrorKind::Corrupt,
+        &decoder.path,
+        cause,
+        "check that the log is this database's",
+    );
+    error.in_table(table.name()).in_row(rowid)
+}
+
+#[cold]
+pub(crate) fn no_room(error: io::Error) -> CdcError {
+    let cause = format!("cannot keep rows in a temporary file here: {error}");
+    CdcError::new(ErrorKind::Io, &std::env::temp_dir(), cause, "set TMPDIR to a folder with room")
+        .caused_by(error)
+}

@@ -1,0 +1,232 @@
+//! Memory of any size. What does not fit its budget goes to a temporary file, sealed with a key that only this value has.
+
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom, Write};
+
+use mvcc_log_crypto::{Cipher, FrameBinding, Key, Sealer, random_u64};
+use mvcc_log_reader::ReadAt;
+
+pub(super) const PAGE_LEN: usize = 4096;
+const SHRUNK_MASK: u64 = 63;
+const CIPHER: Cipher = Cipher::Aes128Gcm;
+const SEALED_LEN: usize = PAGE_LEN + CIPHER.overhead();
+
+pub(super) type Page = [u8; PAGE_LEN];
+
+struct Cached {
+    number: u64,
+    is_dirty: bool,
+    bytes: Box<Page>,
+}
+
+/// Pages, counted from 0, or else byte strings one after another.
+pub(super) struct Scratch {
+    /// Each page number has one place here.
+    cache: Vec<Cached>,
+    /// One less than the number of places, which is a power of two.
+    mask: u64,
+    page_count: u64,
+    /// The end of the last byte string.
+    len: u64,
+    spill: Option<Spill>,
+}
+
+impl Scratch {
+    pub(super) fn new(memory: usize) -> Self {
+        let mask = (1 << (memory / PAGE_LEN).max(1).ilog2()) - 1;
+        Self { cache: Vec::new(), mask, page_count: 0, len: 0, spill: None }
+    }
+
+    pub(super) fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// Forgets the byte strings.
+    pub(super) fn clear(&mut self) {
+        (self.page_count, self.len) = (0, 0);
+    }
+
+    /// Gives up all memory but that for a few pages.
+    pub(super) fn shrink(&mut self) -> io::Result<()> {
+        self.mask &= SHRUNK_MASK;
+        for place in self.mask as usize + 1..self.cache.len() {
+            self.save(place)?;
+        }
+        self.cache.truncate(self.mask as usize + 1);
+        Ok(())
+    }
+
+    /// Adds a page with any contents, and returns its number.
+    pub(super) fn add_page(&mut self) -> io::Result<u64> {
+        let number = self.page_count;
+        if (number & self.mask) as usize == self.cache.len() {
+            self.cache.push(Cached { number, is_dirty: true, bytes: Box::new([0; PAGE_LEN]) });
+        }
+        self.make_room(number)?.is_dirty = true;
+        self.page_count += 1;
+        Ok(number)
+    }
+
+    #[inline]
+    pub(super) fn page(&mut self, number: u64) -> io::Result<&Page> {
+        Ok(&self.fetch(number)?.bytes)
+    }
+
+    #[inline]
+    pub(super) fn page_mut(&mut self, number: u64) -> io::Result<&mut Page> {
+        let cached = self.fetch(number)?;
+        cached.is_dirty = true;
+        Ok(&mut cached.bytes)
+    }
+
+    /// Adds a byte string, and returns where it is.
+    #[inline]
+    pub(super) fn push(&mut self, bytes: &[u8]) -> io::Result<u64> {
+        let at = self.len;
+        self.append(&(bytes.len() as u64).to_le_bytes())?;
+        self.append(bytes).map(|()| at)
+    }
+
+    /// Puts the byte string at `at` in `out`, and returns where the next one is.
+    #[inline]
+    pub(super) fn get(&mut self, at: u64, out: &mut Vec<u8>) -> io::Result<u64> {
+        let mut len = [0; 8];
+        let at = self.read(at, &mut len)?;
+        out.resize(u64::from_le_bytes(len).min(self.len) as usize, 0);
+        self.read(at, out)
+    }
+
+    #[inline]
+    fn append(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let (number, offset) = locate(self.len);
+            if number == self.page_count {
+                self.add_page()?;
+            }
+            let part;
+            (part, bytes) = bytes.split_at(bytes.len().min(PAGE_LEN - offset));
+            self.page_mut(number)?[offset..][..part.len()].copy_from_slice(part);
+            self.len += part.len() as u64;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn read(&mut self, mut at: u64, mut out: &mut [u8]) -> io::Result<u64> {
+        if at + out.len() as u64 > self.len {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        while !out.is_empty() {
+            let (number, offset) = locate(at);
+            let part;
+            (part, out) = out.split_at_mut(out.len().min(PAGE_LEN - offset));
+            part.copy_from_slice(&self.page(number)?[offset..][..part.len()]);
+            at += part.len() as u64;
+        }
+        Ok(at)
+    }
+
+    #[inline]
+    fn fetch(&mut self, number: u64) -> io::Result<&mut Cached> {
+        let place = (number & self.mask) as usize;
+        if self.cache[place].number != number {
+            self.make_room(number)?;
+            let spill = self.spill.as_mut().ok_or(io::ErrorKind::UnexpectedEof)?;
+            spill.read(number, &mut self.cache[place].bytes)?;
+        }
+        Ok(&mut self.cache[place])
+    }
+
+    /// Gives this number its place, and saves the page that was there.
+    fn make_room(&mut self, number: u64) -> io::Result<&mut Cached> {
+        let place = (number & self.mask) as usize;
+        self.save(place)?;
+        let cached = &mut self.cache[place];
+        (cached.number, cached.is_dirty) = (number, false);
+        Ok(cached)
+    }
+
+    fn save(&mut self, place: usize) -> io::Result<()> {
+        let Cached { number, is_dirty, bytes } = &self.cache[place];
+        if !is_dirty || *number >= self.page_count {
+            return Ok(());
+        }
+        match &mut self.spill {
+            Some(spill) => spill.write(*number, bytes),
+            absent => absent.insert(Spill::new()?).write(*number, bytes),
+        }
+    }
+}
+
+#[inline]
+fn locate(at: u64) -> (u64, usize) {
+    (at / PAGE_LEN as u64, at as usize % PAGE_LEN)
+}
+
+struct Spill {
+    file: File,
+    sealer: Sealer,
+    buffer: Vec<u8>,
+}
+
+impl Spill {
+    fn new() -> io::Result<Self> {
+        let sealer = || {
+            let key = [random_u64()?, random_u64()?].map(u64::to_le_bytes);
+            Sealer::new(CIPHER, &Key::from_bytes(key.as_flattened())?)
+        };
+        Ok(Self {
+            file: tempfile::tempfile()?,
+            sealer: sealer().map_err(io::Error::other)?,
+            buffer: Vec::new(),
+        })
+    }
+
+    fn write(&mut self, number: u64, page: &Page) -> io::Result<()> {
+        page[..].clone_into(&mut self.buffer);
+        self.sealer.seal_body(&mut self.buffer, 0, &binding(number)).map_err(io::Error::other)?;
+        self.file.seek(SeekFrom::Start(number * SEALED_LEN as u64))?;
+        self.file.write_all(&self.buffer)
+    }
+
+    fn read(&mut self, number: u64, page: &mut Page) -> io::Result<()> {
+        self.buffer.resize(SEALED_LEN, 0);
+        self.file.read_fully_at(&mut self.buffer, number * SEALED_LEN as u64)?;
+        let opened = self.sealer.open_chunks(&mut self.buffer, 0, &binding(number));
+        page.copy_from_slice(opened.map_err(io::Error::other)?);
+        Ok(())
+    }
+}
+
+/// A page is sealed like a frame, and opens only under its own number.
+fn binding(number: u64) -> FrameBinding {
+    FrameBinding { salt: number, op_count: 0, commit_ts: 0, body_len: PAGE_LEN as u64 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn strings_come_back_whole_and_are_sealed_on_the_disk() {
+        let (mut random, mut scratch) = (fastrand::Rng::with_seed(1), Scratch::new(2 * PAGE_LEN));
+        for _ in 0..3 {
+            scratch.clear();
+            let strings: Vec<_> =
+                (0..200).map(|n| format!("secret {n} ").repeat(random.usize(..900))).collect();
+            let mut places: Vec<_> =
+                strings.iter().map(|text| (scratch.push(text.as_bytes()).unwrap(), text)).collect();
+            random.shuffle(&mut places);
+            for (at, text) in places {
+                let mut found = vec![1];
+                scratch.get(at, &mut found).unwrap();
+                assert_eq!(found, text.as_bytes());
+            }
+        }
+        let file = &scratch.spill.as_ref().unwrap().file;
+        let mut stored = vec![0; file.size().unwrap() as usize];
+        file.read_fully_at(&mut stored, 0).unwrap();
+        assert!(stored.len() > 500_000 && !stored.windows(6).any(|word| word == b"secret"));
+        assert_eq!(scratch.cache.len(), 2);
+    }
+}

@@ -1,0 +1,123 @@
+//! The last version of each row that the frames so far have written.
+
+use std::io;
+
+use super::index::{RowIndex, RowKey};
+use super::scratch::Scratch;
+
+const INDEX_MEMORY: usize = 8 << 20;
+const RECORD_MEMORY: usize = 16 << 20;
+/// Old versions are dropped once there is this much, and twice as much as was left the last time.
+const COMPACTED_FROM: u64 = if cfg!(test) { 1 << 10 } else { 256 << 20 };
+/// What a row costs besides its record.
+const ENTRY_COST: u64 = 48;
+const DELETED: u64 = u64::MAX;
+
+/// What the frames say of a row.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Version {
+    Untouched,
+    Deleted,
+    /// Its record, to be given to [`Versions::read`].
+    At(u64),
+}
+
+pub(super) struct Versions {
+    index: RowIndex,
+    records: Scratch,
+    entry_count: u64,
+    compacted_len: u64,
+}
+
+impl Versions {
+    pub(super) fn new() -> Self {
+        Self::within(INDEX_MEMORY, RECORD_MEMORY)
+    }
+
+    fn within(for_index: usize, for_records: usize) -> Self {
+        let (index, records) = (RowIndex::new(for_index), Scratch::new(for_records));
+        Self { index, records, entry_count: 0, compacted_len: 0 }
+    }
+
+    #[inline]
+    pub(super) fn put(&mut self, key: RowKey, record: &[u8]) -> io::Result<()> {
+        let at = self.records.push(record)?;
+        self.entry_count += u64::from(self.index.replace(key, at)?.is_none());
+        Ok(())
+    }
+
+    /// Returns what the row was.
+    #[inline]
+    pub(super) fn delete(&mut self, key: RowKey) -> io::Result<Version> {
+        Ok(match self.index.replace(key, DELETED)? {
+            None => {
+                self.entry_count += 1;
+                Version::Untouched
+            }
+            Some(DELETED) => Version::Deleted,
+            Some(at) => Version::At(at),
+        })
+    }
+
+    #[inline]
+    pub(super) fn read(&mut self, at: u64, out: &mut Vec<u8>) -> io::Result<()> {
+        self.records.get(at, out).map(drop)
+    }
+
+    fn len(&self) -> u64 {
+        self.records.len() + self.entry_count * ENTRY_COST
+    }
+
+    #[inline]
+    pub(super) fn is_due_for_compaction(&self) -> bool {
+        self.len() > COMPACTED_FROM.max(2 * self.compacted_len)
+    }
+
+    /// Keeps only the last versions, in the tables that are still there. So a follower's file does not grow for ever.
+    pub(super) fn compact(&mut self, is_there: impl Fn(u64) -> bool) -> io::Result<()> {
+        // Both are in memory for a while, so the old ones give up most of theirs first.
+        self.index.shrink()?;
+        self.records.shrink()?;
+        let Self { mut index, mut records, .. } = std::mem::replace(self, Self::new());
+        let mut record = Vec::new();
+        index.for_each(|key, at| {
+            if at == DELETED || !is_there(key.0) {
+                return Ok(());
+            }
+            records.get(at, &mut record)?;
+            self.put(key, &record)
+        })?;
+        self.compacted_len = self.len();
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn compaction_keeps_last_versions_and_nothing_else() {
+        let mut versions = Versions::within(1 << 14, 1 << 20);
+        for (round, rowid) in (0..80).flat_map(|round| (0..500).map(move |rowid| (round, rowid))) {
+            versions
+                .put((rowid as u64 % 2, rowid), format!("{rowid} in round {round}").as_bytes())
+                .unwrap();
+        }
+        versions.delete((0, 2)).unwrap();
+        let before = versions.len();
+        assert!(versions.is_due_for_compaction());
+        versions.compact(|table| table == 0).unwrap();
+        assert!(versions.len() < before / 10 && !versions.is_due_for_compaction());
+        assert_eq!(versions.delete((1, 1)).unwrap(), Version::Untouched);
+        assert_eq!(versions.delete((0, 2)).unwrap(), Version::Untouched);
+        for rowid in (4..500).step_by(2) {
+            let Version::At(at) = versions.delete((0, rowid)).unwrap() else {
+                panic!("{rowid} is lost")
+            };
+            let mut record = Vec::new();
+            versions.read(at, &mut record).unwrap();
+            assert_eq!(record, format!("{rowid} in round 79").as_bytes());
+        }
+    }
+}

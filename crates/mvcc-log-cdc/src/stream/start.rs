@@ -1,0 +1,202 @@
+//! How a stream begins, and begins again in another generation.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use mvcc_log_format::TableId;
+use mvcc_log_history::archive::CommitTimes;
+use mvcc_log_history::{self as history, Generation, History, Past, Plan};
+
+use super::{ChangeStream, Queued, State, announce_gap, recovers_by_snapshot};
+use crate::carried::Carried;
+use crate::cursor::Cursor;
+use crate::hiding::Hiding;
+use crate::old_rows::OldRows;
+use crate::snapshot::Snapshot;
+use crate::{
+    CdcError, ErrorKind, Notice, Position, Source, SourceKind, Start, StreamOptions, TableFilter,
+};
+
+impl ChangeStream {
+    /// Finds the start in the source. With [`StreamOptions::follow`], a thread begins to watch its files.
+    pub fn open(source: &Source, options: StreamOptions) -> Result<Self, CdcError> {
+        let history = History { source: source.clone(), options: options.for_history() };
+        let mut queue = VecDeque::new();
+        let planned = if options.before_images {
+            history.plan_with_past(options.start)
+        } else {
+            history.plan(options.start)
+        };
+        let (mut plan, delivered) = match (planned, options.start) {
+            (Err(gap), _) if recovers_by_snapshot(&gap, source, &options) => {
+                queue.push_back(announce_gap(gap));
+                (history.plan(Start::LatestSnapshot)?, None)
+            }
+            (plan, Start::After(position)) => (plan?, Some(position)),
+            (plan, _) => (plan?, None),
+        };
+        let warnings = std::mem::take(&mut plan.generation.warnings);
+        let now =
+            (options.start == Start::Now).then(|| plan.resume.unwrap_or(plan.generation.start));
+        let mut cursor = Cursor::new(plan.generation, plan.resume, None, &options)?;
+        if options.before_images && plan.snapshot.is_none() {
+            cursor.old_rows = Some(old_rows_up_to(&cursor, plan.past, &history, &options)?);
+        }
+        if !options.columns.is_empty() {
+            cursor.hiding = Some(Hiding::new(&options.columns, delivered.is_some()).into());
+        }
+        let mut stream = Self {
+            history,
+            cursor,
+            options,
+            state: State::Reading,
+            queue,
+            snapshot: None,
+            delivered,
+            retries: None,
+            has_checked_filter: false,
+            is_abandoned: Arc::default(),
+        };
+        stream.cursor.times =
+            source.archive().map(|archive| CommitTimes::new(archive.clone()).into());
+        stream.tell(warnings.into_iter().map(Notice::of));
+        if source.has_snapshot() && stream.options.reader.key.is_some() && stream.cipher().is_none()
+        {
+            stream.tell([Notice::KeyUnused]);
+        }
+        if plan.snapshot.is_none() {
+            stream.look_ahead(false)?;
+        }
+        stream.begin(plan.snapshot)?;
+        if let Some(position) = now.filter(Position::is_provable) {
+            stream.delivered = now;
+            stream.give(Queued::Checkpoint(position));
+        }
+        Ok(stream)
+    }
+
+    /// Starts again from the latest snapshot, and keeps these tables of the latest transaction whatever the filter
+    /// says of their names, up to that transaction. This is how a consumer gets the rows of a table that is renamed
+    /// into its filter.
+    pub fn restart_carrying(&mut self, tables: &[TableId]) -> Result<(), CdcError> {
+        let (renamed_at, decoder) = (self.cursor.position, &self.cursor.decoder);
+        let objects = tables.iter().filter_map(|&id| decoder.catalog.objects.with_id(id));
+        let names: Vec<String> = objects.map(|object| object.name().to_owned()).collect();
+        // The tables have other names in the snapshot, so it needs the pages of all.
+        let mut unchosen = self.history.clone();
+        unchosen.options.tables = None;
+        let plan = unchosen.plan(Start::LatestSnapshot)?;
+        let start = plan.generation.start;
+        let unfiltered = StreamOptions {
+            until: Some(renamed_at),
+            filter: TableFilter::default(),
+            ..self.options.plainly(Start::After(start))
+        };
+        let traced = Self::open(&self.history.source, unfiltered)
+            .and_then(|history| decoder.carried.adding(&names, (start, renamed_at), history));
+        let carried = match traced {
+            // The snapshot is past the rename, so it has the tables under their new names.
+            Err(error) if matches!(error.kind(), ErrorKind::Diverged | ErrorKind::Gap) => {
+                Carried::default()
+            }
+            traced => traced?,
+        };
+        (self.delivered, self.state) = (self.position(), State::Reading);
+        self.switch(plan.generation, None)?;
+        let decoder = &mut self.cursor.decoder;
+        decoder.carried = carried;
+        decoder.carried.follow(None, &decoder.catalog);
+        self.begin(plan.snapshot)
+    }
+
+    /// Queues what comes before the first frame of a new cursor.
+    fn begin(&mut self, snapshot: Option<history::Snapshot>) -> Result<(), CdcError> {
+        if let Some(snapshot @ history::Snapshot { image, base, .. }) = &snapshot {
+            tracing::info!(
+                boundary = base.boundary.0,
+                bytes = image.byte_len(),
+                "starting from a snapshot"
+            );
+            self.look_ahead(true)?;
+            self.cursor.decoder.prepare_snapshot();
+            if self.options.before_images {
+                let past = Some(Past::Copied(snapshot.clone()));
+                self.cursor.old_rows =
+                    Some(old_rows_up_to(&self.cursor, past, &self.history, &self.options)?);
+            }
+        }
+        if let Some(hiding) = &mut self.cursor.hiding {
+            hiding.enter(&self.cursor.decoder)?;
+            hiding.give_notices(&mut self.cursor.decoder.catalog.notices);
+        }
+        self.options.progress.restart(self.cursor.len);
+        let progress = self.options.progress.clone();
+        self.snapshot = snapshot.map(|stored| Snapshot { stored, progress });
+        self.tell([]);
+        self.queue.extend(self.snapshot.as_ref().map(|_| Queued::Snapshot));
+        Ok(())
+    }
+
+    /// Shows the schema changes up to the source's present end to what hides columns.
+    fn look_ahead(&mut self, is_snapshot: bool) -> Result<(), CdcError> {
+        let (source, Cursor { hiding: Some(hiding), decoder, position, .. }) =
+            (&self.history.source, &mut self.cursor)
+        else {
+            return Ok(());
+        };
+        let start = if source.archive().is_some() { Start::After(*position) } else { Start::Log };
+        let mut options = self.options.plainly(start);
+        (options.filter, options.progress) = Default::default();
+        // A comparison has to see a replica's columns as they were at its position.
+        options.until = self.options.until.filter(|_| self.options.columns.is_resumed());
+        let ahead = (source.kind() != SourceKind::Pipe).then(|| Self::open(source, options).ok());
+        hiding.look_ahead(decoder, ahead.flatten(), is_snapshot)
+    }
+
+    /// Reads on in another generation.
+    fn switch(
+        &mut self,
+        mut generation: Generation,
+        resume: Option<Position>,
+    ) -> Result<(), CdcError> {
+        self.tell(std::mem::take(&mut generation.warnings).into_iter().map(Notice::of));
+        self.cursor = Cursor::new(generation, resume, Some(&mut self.cursor), &self.options)?;
+        Ok(())
+    }
+
+    pub(super) fn start_over(&mut self, plan: Plan) -> Result<(), CdcError> {
+        self.switch(plan.generation, plan.resume)?;
+        if plan.snapshot.is_some() {
+            self.cursor.decoder.carried = Carried::default();
+        }
+        self.begin(plan.snapshot)
+    }
+}
+
+/// The old rows for a cursor that has read nothing yet.
+fn old_rows_up_to(
+    cursor: &Cursor,
+    past: Option<Past>,
+    history: &History,
+    options: &StreamOptions,
+) -> Result<Box<OldRows>, CdcError> {
+    let mut earlier =
+        past.as_ref().map(|past| history.generations_after(past)).into_iter().flatten();
+    let new = |cursor: &Cursor| {
+        Box::new(OldRows::new(past, history.options.clone(), &cursor.decoder.catalog))
+    };
+    let Some(first) = earlier.next() else { return Ok(new(cursor)) };
+    // No table is wanted, so these frames are only taken note of.
+    let options = StreamOptions { filter: TableFilter::nothing(), ..options.plainly(Start::Log) };
+    let mut reading = Cursor::new(first?, None, None, &options)?;
+    reading.old_rows = Some(new(&reading));
+    loop {
+        while reading.advance(&options)? {}
+        reading.feed.is_exhausted(&reading.decoder.path, &reading.reader)?;
+        let Some(next) = earlier.next() else { break };
+        reading = Cursor::new(next?, None, Some(&mut reading), &options)?;
+    }
+    let mut old_rows = reading.old_rows.expect("a cursor takes them over from the one before");
+    old_rows.leave_catalog();
+    Ok(old_rows)
+}

@@ -1,0 +1,51 @@
+//! What a database held before a plan's first frame, for a consumer that wants old rows.
+
+use super::{Generation, History, Plan, Snapshot};
+use crate::archive::Archive;
+use crate::{HistoryError, HistoryOptions, Start};
+
+/// The pages that a [`Plan`] builds on. No checkpoint changes them.
+pub enum Past {
+    /// A copy of them.
+    Copied(Snapshot),
+    /// The page image of an archived generation, and the generations from there up to the plan's.
+    #[allow(missing_docs, reason = "the fields are explained by their variant")]
+    Archived { archive: Archive, generations: std::ops::Range<u64> },
+}
+
+impl Past {
+    /// The pages. Those of an archive are fetched only now.
+    pub fn open(&self, options: &HistoryOptions) -> Result<Snapshot, HistoryError> {
+        match self {
+            Self::Copied(snapshot) => Ok(snapshot.clone()),
+            Self::Archived { archive, generations } => archive.snapshot(generations.start, options),
+        }
+    }
+}
+
+impl History {
+    /// Like [`plan`](Self::plan), with [`Plan::past`] filled in unless the source is a log by itself.
+    pub fn plan_with_past(&self, start: Start) -> Result<Plan, HistoryError> {
+        let mut history = self.clone();
+        history.options.wants_past = true;
+        let mut plan = history.plan(start)?;
+        plan.past = plan.snapshot.clone().map(Past::Copied).or(plan.past);
+        Ok(plan)
+    }
+
+    /// The generations whose frames lead from the pages of `past` to its plan.
+    pub fn generations_after(
+        &self,
+        past: &Past,
+    ) -> impl Iterator<Item = Result<Generation, HistoryError>> + use<> {
+        let archived = match past {
+            Past::Copied(_) => None,
+            Past::Archived { archive, generations } => {
+                Some((self.clone(), archive.clone(), generations.clone()))
+            }
+        };
+        archived.into_iter().flat_map(|(history, archive, generations)| {
+            generations.map(move |sequence| history.generation(&archive, sequence))
+        })
+    }
+}
