@@ -1,4 +1,4 @@
-//! The two benchmark workloads, as the real engine wrote them.
+//! The benchmark workloads, as the real engine wrote them.
 
 pub mod frames;
 
@@ -14,7 +14,9 @@ use mvcc_log_reader::format::{
 use mvcc_log_testkit::{Engine, Setup, logs};
 use mvcc_log_writer::{Commit, FrameEncoder, KeyLayout, SchemaContext, TableInfo};
 
-/// One-row transactions, and transactions of a thousand inserts.
+/// A shop with five tables, indexes, text keys, JSON and several scripts.
+pub const APP: &str = "app";
+/// One-row transactions, and transactions of a thousand inserts, both on one table.
 pub const WORKLOADS: [&str; 2] = ["small", "bulk"];
 
 /// The engine on a workload's files, which are written on first use and kept under `target/`.

@@ -14,7 +14,7 @@ use std::process::Command;
 
 use anyhow::Result;
 use mvcc_log_bench::frames::{Rewriter, read};
-use mvcc_log_bench::{WORKLOADS, data_folder, tenfold, workload};
+use mvcc_log_bench::{APP, WORKLOADS, data_folder, tenfold, workload};
 use mvcc_log_testkit::Engine;
 
 use crate::measure::{Goal, Usage, in_turns, ours, process, report, timed};
@@ -32,24 +32,26 @@ fn main() -> Result<()> {
         ["--prepare"] => return prepare(),
         _ => {}
     }
-    let jobs: [(&str, Job); 5] = [
-        ("verify", verify),
-        ("encrypted", encrypted),
-        ("changes", changes),
-        ("replicate", replicate),
-        ("tenfold", scaling),
+    let all = &[APP, WORKLOADS[0], WORKLOADS[1]][..];
+    let jobs: [(&str, Job, &[&str]); 6] = [
+        ("verify", verify, all),
+        ("encrypted", encrypted, &WORKLOADS),
+        ("changes", changes, all),
+        ("before-images", before_images, &all[..2]),
+        ("replicate", replicate, all),
+        ("tenfold", scaling, &WORKLOADS),
     ];
     let is_wanted =
         |job: &str| arguments.is_empty() || arguments.iter().any(|wanted| job.contains(wanted));
-    if jobs.iter().any(|(name, _)| is_wanted(name)) || is_wanted("writer") {
+    if jobs.iter().any(|(name, ..)| is_wanted(name)) || is_wanted("writer") {
         // A child's peak memory starts at its parent's, so this process leaves the heavy work to another.
         anyhow::ensure!(
             Command::new(std::env::current_exe()?).arg("--prepare").status()?.success(),
             "the workloads were not written"
         );
     }
-    for (_, job) in jobs.into_iter().filter(|(name, _)| is_wanted(name)) {
-        WORKLOADS.into_iter().try_for_each(job)?;
+    for (_, job, workloads) in jobs.into_iter().filter(|(name, ..)| is_wanted(name)) {
+        workloads.iter().copied().try_for_each(job)?;
     }
     if is_wanted("follow") {
         follow::run()?;
@@ -73,6 +75,7 @@ fn main() -> Result<()> {
 }
 
 fn prepare() -> Result<()> {
+    workload(APP, None)?;
     for name in WORKLOADS {
         tenfold(name)?;
         CIPHERS.iter().try_for_each(|&(cipher, _)| workload(name, Some(cipher)).map(drop))?;
@@ -128,6 +131,14 @@ fn changes(name: &str) -> Result<()> {
     Ok(())
 }
 
+fn before_images(name: &str) -> Result<()> {
+    let engine = workload(name, None)?;
+    let changes = |options: &[&str]| process(ours("changes").arg(&engine.db).args(options));
+    let [with, without] = in_turns(15, [&|| changes(&["--before-images"]), &|| changes(&[])])?;
+    report(&format!("old rows, {name}"), with, "changes without them", without, Goal::Within(2.5));
+    Ok(())
+}
+
 /// Runs `work` with the path of a target that does not exist yet.
 fn into_new_target(work: impl FnOnce(&std::path::Path) -> Result<Usage>) -> Result<Usage> {
     work(&tempfile::tempdir_in(data_folder())?.path().join("target.db"))
@@ -146,7 +157,7 @@ fn replicate(name: &str) -> Result<()> {
     };
     let bare =
         || into_new_target(|target| measure::self_timed(myself("--bare", &engine)?.arg(target)));
-    let [us, replay, bare] = in_turns(5, [&|| replicate_once(&engine), &replay, &bare])?;
+    let [us, replay] = in_turns(5, [&|| replicate_once(&engine), &replay])?;
     report(
         &format!("replicate, {name}"),
         us,
@@ -154,7 +165,17 @@ fn replicate(name: &str) -> Result<()> {
         replay,
         Goal::Faster(6.0),
     );
-    report(&format!("replicate, {name}"), us, "bare prepared statements", bare, Goal::Within(1.5));
+    // The bare statements know only the one table of the other workloads.
+    if name != APP {
+        let [us, bare] = in_turns(5, [&|| replicate_once(&engine), &bare])?;
+        report(
+            &format!("replicate, {name}"),
+            us,
+            "bare prepared statements",
+            bare,
+            Goal::Within(1.5),
+        );
+    }
     Ok(())
 }
 

@@ -16,5 +16,5 @@ mod workload;
 pub use contents::Contents;
 pub use corpus::{Case, KEY_128, KEY_256, case, corpus, crashed, fixtures};
 pub use engine::{Engine, SchemaEntry, Setup};
-pub use model::{Model, parse_events, row_events};
+pub use model::{Model, parse_events, row_events, values_of_event};
 pub use workload::Workload;

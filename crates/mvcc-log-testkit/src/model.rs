@@ -38,6 +38,8 @@ pub struct Model {
     pub keyless_deletes: usize,
     /// Whether any old key will do, as the engine has mixed up the indexes that tell them.
     pub takes_any_old_key: bool,
+    /// Old rows, each of which was the row that the model held.
+    pub old_rows: usize,
     /// Gap events.
     pub gaps: usize,
     /// The position of each commit.
@@ -60,6 +62,7 @@ impl Model {
             {
                 *self = Self {
                     gaps: self.gaps + 1,
+                    old_rows: self.old_rows,
                     keyless_deletes: self.keyless_deletes,
                     takes_any_old_key: self.takes_any_old_key,
                     ..Self::default()
@@ -139,6 +142,14 @@ impl Model {
             event["op"] == "update" || event["op"] == "delete",
             "the row's presence: {event}"
         );
+        if let Some(old_row) = event.get("old_row").and_then(Value::as_object) {
+            assert!(
+                old_row.keys().eq(table.columns_before.iter().map(|column| &column.name)),
+                "the old columns: {event}"
+            );
+            assert_eq!(Some(values(old_row)), old, "{event}");
+            self.old_rows += 1;
+        }
         if let Some(old) = old.filter(|_| !self.takes_any_old_key) {
             let claimed = event
                 .get("old_key")
@@ -187,6 +198,11 @@ fn key_of(columns: &[ColumnFacts], row: &[Value]) -> Option<Vec<Value>> {
         .map(|(column, value)| (column.key_place, value.clone()))
         .collect();
     (!key.is_empty()).then(|| key.into_values().collect())
+}
+
+/// A `row` or an `old_row`, in the form of [`Contents`].
+pub fn values_of_event(row: &Value) -> Vec<Value> {
+    values(row.as_object().unwrap_or_else(|| panic!("{row} is no row")))
 }
 
 fn values(object: &Map<String, Value>) -> Vec<Value> {

@@ -59,6 +59,7 @@ impl Hiding {
     /// too, and a mistyped pattern is refused before any value is out. `ahead` has every table.
     pub(crate) fn look_ahead(
         &mut self,
+        source: &Path,
         decoder: &Decoder,
         ahead: Option<ChangeStream>,
         is_snapshot: bool,
@@ -85,7 +86,7 @@ impl Hiding {
         let idle = self
             .lineage
             .trace(&seen, &links, is_snapshot)
-            .map_err(|cause| refused(&decoder.path, cause))?;
+            .map_err(|cause| refused(source, cause))?;
         for pattern in idle {
             self.tell(Notice::ColumnPatternIdle { pattern });
         }

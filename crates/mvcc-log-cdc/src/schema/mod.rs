@@ -14,6 +14,6 @@ pub use change::{SchemaChange, SchemaObject};
 pub(crate) use constant::Constant;
 pub use custom_type::CustomType;
 pub(crate) use flaw::flaw;
-pub use parse::{parse_statement, sql_tokens, with_enclosed_defaults};
 pub(crate) use parse::{listed_name, names_in};
+pub use parse::{parse_statement, sql_tokens, with_enclosed_defaults};
 pub use table::{Affinity, Column, Table};

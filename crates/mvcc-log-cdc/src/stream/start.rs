@@ -150,7 +150,7 @@ impl ChangeStream {
         // A comparison has to see a replica's columns as they were at its position.
         options.until = self.options.until.filter(|_| self.options.columns.is_resumed());
         let ahead = (source.kind() != SourceKind::Pipe).then(|| Self::open(source, options).ok());
-        hiding.look_ahead(decoder, ahead.flatten(), is_snapshot)
+        hiding.look_ahead(source.path(), decoder, ahead.flatten(), is_snapshot)
     }
 
     /// Reads on in another generation.

@@ -57,7 +57,10 @@ impl Later {
             .collect();
         for (change, (number, table)) in taken {
             let warning = UndoWarning::TableChanged { table: table.clone() };
-            if !self.warnings.contains(&warning) {
+            // Renaming one table reprints the statements of those that refer to it.
+            let [before, after] = [change.before(), change.after()]
+                .map(|side| side?.table().map(|table| (table.name(), table.columns())));
+            if before != after && !self.warnings.contains(&warning) {
                 self.warnings.push(warning);
             }
             if let SchemaChange::Alter { new, .. } = change {

@@ -75,6 +75,8 @@ fn as_json(state: &TargetState, lag: Option<&Lag>) -> serde_json::Value {
         "table": state.selection.include,
         "exclude": state.selection.exclude,
         "within": within,
+        "exclude_column": state.selection.columns.exclude,
+        "hash_column": state.selection.columns.hash,
         "last_error": state.last_error,
         "lag": lag.map(|lag| match lag {
             Lag::Transactions { count, bytes, .. } => json!({ "transactions": count, "bytes": bytes }),
@@ -95,6 +97,8 @@ fn as_text(state: &TargetState, lag: Option<&Lag>) -> Vec<String> {
         ("updated", age.map(|age| format!("{} ago", indicatif::HumanDuration(age)))),
         ("table", patterns(&state.selection.include)),
         ("exclude", patterns(&state.selection.exclude)),
+        ("without", patterns(&state.selection.columns.exclude)),
+        ("hashed", patterns(&state.selection.columns.hash)),
         ("within", state.selection.outer.as_ref().map(|outer| format!("a filter {outer}"))),
         ("last error", Some(state.last_error.clone().unwrap_or("none".into()))),
         ("lag", lag.map(describe_lag)),

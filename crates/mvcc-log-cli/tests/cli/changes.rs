@@ -3,7 +3,7 @@
 use mvcc_log_testkit::{Model, case};
 
 use crate::common::mvcc_log;
-use crate::synthetic::{Author, Growing, portable};
+use mvcc_log_testkit::synthetic::{Author, Growing, portable};
 
 #[test]
 fn a_database_a_log_and_standard_input_print_one_event_a_line() {

@@ -5,7 +5,7 @@ use std::fs;
 use mvcc_log_testkit::{KEY_128, KEY_256, case};
 
 use crate::common::{Invocation, mvcc_log};
-use crate::synthetic::Growing;
+use mvcc_log_testkit::synthetic::Growing;
 
 #[test]
 fn flags_choose_the_new_key_and_cipher() {

@@ -10,7 +10,7 @@ use mvcc_log_replicate::{ReplicateOptions, SqliteTarget, replicate};
 use mvcc_log_testkit::{Contents, Model, wait};
 
 use crate::common::{Invocation, eventually, mvcc_log, query};
-use crate::synthetic::{Author, Growing, database_by_sqlite, portable};
+use mvcc_log_testkit::synthetic::{Author, Growing, database_by_sqlite, portable};
 
 /// A snapshot of some size, then transactions that move rows, among them some that add columns and indexes.
 fn busy_source(folder: &Path) -> PathBuf {

@@ -3,7 +3,7 @@
 use mvcc_log_testkit::{Model, case};
 
 use crate::common::{Invocation, mvcc_log};
-use crate::synthetic::Growing;
+use mvcc_log_testkit::synthetic::Growing;
 
 #[test]
 fn a_follower_prints_each_commit_at_once_and_ends_on_a_signal() {

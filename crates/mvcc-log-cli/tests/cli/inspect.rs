@@ -4,7 +4,7 @@ use mvcc_log_testkit::case;
 use serde_json::json;
 
 use crate::common::mvcc_log;
-use crate::synthetic::Growing;
+use mvcc_log_testkit::synthetic::Growing;
 
 #[test]
 fn verify_says_that_a_log_ends_cleanly_and_names_a_damaged_database() {

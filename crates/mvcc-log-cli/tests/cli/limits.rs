@@ -7,7 +7,7 @@ use mvcc_log_testkit::KEY_256;
 use wait4::Wait4;
 
 use crate::common::{Invocation, query};
-use crate::synthetic::{Author, portable};
+use mvcc_log_testkit::synthetic::{Author, portable};
 
 /// 1 GiB of address space and 200 seconds of processor time: far above what is needed, far below what the input asks.
 fn capped() -> Invocation {
@@ -25,6 +25,8 @@ fn author_of_a_million_rows() {
     (1..=1_000_000)
         .for_each(|rowid| author.insert(rowid, &[Value::Null, Value::Text(&[b'x'; 80])]));
     author.end_transaction();
+    (1..=1_000_000).step_by(9).for_each(|rowid| author.delete(rowid));
+    author.end_transaction();
     assert!(std::fs::metadata(author.log).unwrap().len() > 90_000_000);
 }
 
@@ -34,9 +36,12 @@ fn author_of_a_million_rows() {
 fn meter_of_a_million_rows() {
     let Some(folder) = std::env::var_os("AUTHOR_IN").map(std::path::PathBuf::from) else { return };
     let key = std::env::var("MVCC_LOG_KEY").ok();
-    for arguments in
-        [&["verify", "app.db"][..], &["changes", "app.db"], &["replicate", "app.db", "replica.db"]]
-    {
+    for arguments in [
+        &["verify", "app.db"][..],
+        &["changes", "app.db"],
+        &["changes", "app.db", "--before-images"],
+        &["replicate", "app.db", "replica.db"],
+    ] {
         let ended = capped()
             .args(arguments)
             .key(key.as_deref())
@@ -54,7 +59,7 @@ fn meter_of_a_million_rows() {
     }
     assert_eq!(
         query(&folder.join("replica.db"), "SELECT count(*) FROM t").as_deref(),
-        Some("1000000")
+        Some("888888")
     );
 }
 

@@ -3,7 +3,7 @@
 use mvcc_log_testkit::{case, parse_events};
 
 use crate::common::mvcc_log;
-use crate::synthetic::Growing;
+use mvcc_log_testkit::synthetic::Growing;
 
 #[test]
 fn each_v_tells_more_and_none_tells_a_value_or_a_key() {

@@ -7,13 +7,15 @@ mod changes;
 mod convert;
 mod crashes;
 mod follow;
+mod hidden;
 mod inspect;
 #[cfg(target_os = "linux")]
 mod keeper;
 mod ledger;
 mod limits;
 mod logging;
+mod old_rows;
 mod replicate;
 mod stored;
-mod synthetic;
+
 mod unhappy;

@@ -6,7 +6,7 @@ use mvcc_log_testkit::{Contents, case};
 use serde_json::json;
 
 use crate::common::{Running, eventually, execute, mvcc_log, query};
-use crate::synthetic::Growing;
+use mvcc_log_testkit::synthetic::Growing;
 
 fn shop_contents() -> Contents {
     case("shop", "portable").expected()

@@ -7,7 +7,7 @@ use std::os::unix::process::CommandExt;
 use mvcc_log_testkit::{Contents, KEY_128, KEY_256, Model, case, crashed};
 
 use crate::common::{Invocation, execute, mvcc_log};
-use crate::synthetic::Growing;
+use mvcc_log_testkit::synthetic::Growing;
 
 fn assert_is_shop(events: &[serde_json::Value]) {
     Model::of(events).contents().assert_is(&case("shop", "portable").expected(), "shop");

@@ -38,7 +38,10 @@ impl Invocation {
     }
 
     pub(crate) fn of(mut command: Command) -> Self {
-        command.env_remove("MVCC_LOG_KEY").env_remove("MVCC_LOG_NEW_KEY");
+        command
+            .env_remove("MVCC_LOG_KEY")
+            .env_remove("MVCC_LOG_NEW_KEY")
+            .env_remove("MVCC_LOG_HASH_KEY");
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         Self(command)
     }

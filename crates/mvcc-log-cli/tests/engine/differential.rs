@@ -32,7 +32,7 @@ fn wide_workloads_give_the_engines_rows_and_keep_what_the_user_added() {
     for_each_seed(run_wide);
 }
 
-fn for_each_seed(run: fn(u64) -> Result<(), String>) {
+pub(crate) fn for_each_seed(run: fn(u64) -> Result<(), String>) {
     let (seeds, next, cut_short) = (seeds(), AtomicU64::new(seeds().start), AtomicU64::new(0));
     let failed = std::sync::Mutex::new(Vec::new());
     std::thread::scope(|scope| {
@@ -189,7 +189,7 @@ fn write(engine: &Engine, workload: &mut Workload) -> Result<Contents, String> {
 /// A checkpoint after a restart can bring back a dropped trigger without its table, and the engine then lets a
 /// namesake be created. No SQL database can hold either. The log may drop the trigger again, so the engine is also
 /// asked about the database file alone.
-fn refuse_stray_triggers(engine: &Engine) -> Result<(), String> {
+pub(crate) fn refuse_stray_triggers(engine: &Engine) -> Result<(), String> {
     // It was we who took the log away, so a refusal of the file alone excuses nothing.
     let checkpointed = engine.try_checkpointed_schema().unwrap_or_default();
     for objects in [engine.try_schema()?, checkpointed] {

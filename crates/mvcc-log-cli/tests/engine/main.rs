@@ -6,5 +6,7 @@ mod additions;
 mod common;
 mod differential;
 mod follow;
+mod hidden;
+mod old_rows;
 mod recovery;
 mod schema;

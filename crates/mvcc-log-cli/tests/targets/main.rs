@@ -56,6 +56,8 @@ macro_rules! run_suite_on_server {
             #[ignore = "needs a server"]
             a_silent_server_is_an_error,
             #[ignore = "needs a server"]
+            no_file_has_a_hidden_value,
+            #[ignore = "needs a server"]
             the_log_tells_of_the_run_and_of_no_value,
         );
     };
@@ -79,6 +81,8 @@ run_suite!(
     wide_workloads_with_gaps_arrive,
     #[ignore = "needs the engine"]
     kills_lose_and_double_nothing,
+    #[ignore = "needs the engine"]
+    no_file_has_a_hidden_value,
 );
 run_suite_on_server!(on_postgres, crate::servers::Postgres);
 run_suite_on_server!(on_nats, crate::servers::Nats);

@@ -1,5 +1,7 @@
 //! The promises that every target keeps.
 
+use std::process::Command;
+
 use mvcc_log_testkit::{Contents, Workload, case, corpus, crashed, fixtures, synthetic};
 
 use crate::common::eventually;
@@ -212,4 +214,39 @@ pub(crate) fn the_log_tells_of_the_run_and_of_no_value<S: Sink>() {
     let texts: Vec<_> =
         rows.flatten().filter_map(|value| value.as_str().map(String::from)).collect();
     assert!(!texts.is_empty() && !texts.iter().any(|text| log.contains(text)), "{texts:?}: {log}");
+}
+
+/// Each commit is a run of its own, and the checkpoint leaves only the target knowing the columns' first names.
+pub(crate) fn no_file_has_a_hidden_value<S: Sink>() {
+    let (sink, source) = (S::start(), Written::by(""));
+    let steps = [
+        "CREATE TABLE users(mail TEXT PRIMARY KEY, name TEXT, ssn INT UNIQUE DEFAULT 'secret-0')\nCREATE INDEX i ON users(ssn, name)",
+        "INSERT INTO users VALUES('secret-1@x', 'in plain sight', 'secret-2'), ('secret-3@x', 'bob', NULL)",
+        "UPDATE users SET mail = 'secret-4@x', ssn = 'secret-5' WHERE name = 'bob'",
+        "ALTER TABLE users RENAME COLUMN ssn TO tax\nALTER TABLE users RENAME TO people",
+        "BEGIN\nCREATE TABLE tmp(name TEXT, tax INT, mail TEXT PRIMARY KEY)\nINSERT INTO tmp SELECT name, tax, mail FROM people\n\
+         DROP TABLE people\nALTER TABLE tmp RENAME TO people\nCOMMIT",
+        "INSERT INTO people VALUES('cy', 'secret-6', 'secret-7@x')\nPRAGMA wal_checkpoint(TRUNCATE)",
+        "DELETE FROM people WHERE name = 'bob'",
+    ];
+    for step in steps {
+        source.engine.run(&format!("{step}\n"));
+        let mut replicate = sink.replicate(&source.engine.db, "r").args(S::WITH_OLD_ROWS);
+        replicate.0.env("MVCC_LOG_HASH_KEY", "key");
+        let said = replicate
+            .args(&["--exclude-column", "users.ssn", "--hash-column", "users.mail", "-vv"])
+            .ok()
+            .stderr;
+        assert!(!said.contains("secret"), "{said}");
+    }
+    let people = Vec::from_iter(sink.tables("r").remove("people").unwrap().into_values());
+    assert!(
+        people.len() == 2
+            && people.iter().all(|row| row.len() == 2 && row[1].as_str().unwrap().len() == 64),
+        "{people:?}"
+    );
+    let has = |text: &str| {
+        Command::new("grep").args(["-rqaF", text]).arg(sink.files()).status().unwrap().code()
+    };
+    assert_eq!((has("in plain sight"), has("secret-")), (Some(0), Some(1)));
 }

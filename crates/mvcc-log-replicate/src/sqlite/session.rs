@@ -82,6 +82,10 @@ impl Session {
             if self.is_confidential {
                 db.execute_batch("PRAGMA temp_store = MEMORY")?;
             }
+            // The values of a column that has become hidden must not linger in the pages that it frees.
+            if !context.selection.columns.is_empty() {
+                db.execute_batch("PRAGMA secure_delete = ON")?;
+            }
         }
         Ok(db.execute_batch("BEGIN IMMEDIATE")?)
     }

@@ -14,7 +14,7 @@ use super::free_port;
 use crate::common::eventually;
 
 pub(crate) struct Nats {
-    folder: TempDir,
+    pub(crate) folder: TempDir,
     process: Option<Child>,
     pub(crate) port: u16,
 }

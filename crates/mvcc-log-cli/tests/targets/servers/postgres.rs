@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use tempfile::TempDir;
 
 pub(crate) struct Postgres {
-    folder: TempDir,
+    pub(crate) folder: TempDir,
     is_root: bool,
     pub(crate) port: u16,
 }

@@ -20,8 +20,13 @@ pub(crate) type Tables = BTreeMap<String, BTreeMap<i64, Vec<Value>>>;
 pub(crate) trait Sink: Sized {
     /// Options that `replicate` needs to take any source.
     const OPTIONS: &[&str] = &[];
+    /// Options that give it old rows, if it takes them.
+    const WITH_OLD_ROWS: &[&str] = &[];
 
     fn start() -> Self;
+
+    /// The folder with all that it stores.
+    fn files(&self) -> &Path;
 
     fn target(&self, name: &str) -> Vec<String>;
 
@@ -102,6 +107,10 @@ pub(crate) struct Sqlite(TempDir);
 impl Sink for Sqlite {
     fn start() -> Self {
         Self(tempfile::tempdir().unwrap())
+    }
+
+    fn files(&self) -> &Path {
+        self.0.path()
     }
 
     fn target(&self, name: &str) -> Vec<String> {

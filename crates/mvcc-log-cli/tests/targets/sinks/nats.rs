@@ -22,8 +22,13 @@ pub(crate) fn whole_transactions(lines: &str) -> Vec<Value> {
 }
 
 impl Sink for Nats {
+    const WITH_OLD_ROWS: &[&str] = &["--before-images"];
     fn start() -> Self {
         Self::start_with(|_| String::new())
+    }
+
+    fn files(&self) -> &Path {
+        self.folder.path()
     }
 
     fn target(&self, name: &str) -> Vec<String> {

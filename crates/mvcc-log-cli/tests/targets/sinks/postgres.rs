@@ -17,6 +17,10 @@ impl Sink for Postgres {
         Self::start_with(|_| "fsync = off")
     }
 
+    fn files(&self) -> &Path {
+        self.folder.path()
+    }
+
     fn target(&self, name: &str) -> Vec<String> {
         Self::target_at(self.port, name)
     }

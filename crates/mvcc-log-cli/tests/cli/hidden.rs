@@ -1,0 +1,143 @@
+//! `--exclude-column` and `--hash-column` on stored files.
+
+use mvcc_log_format::Value;
+use mvcc_log_testkit::synthetic::{Author, portable};
+use mvcc_log_testkit::{Contents, Model, case};
+use serde_json::json;
+
+use crate::common::{Invocation, mvcc_log, row_events};
+
+fn keyed(mut invocation: Invocation, key: &str) -> Invocation {
+    invocation.0.env("MVCC_LOG_HASH_KEY", key);
+    invocation
+}
+
+#[test]
+fn no_format_has_a_hidden_value() {
+    let hiding = [
+        "--exclude-column",
+        "CUSTOMERS.email",
+        "--hash-column",
+        "c*.na?e",
+        "--before-images",
+        "--snapshot",
+    ];
+    for format in ["json", "text", "debezium"] {
+        let changes =
+            mvcc_log!["changes", case("shop", "portable").db(), "--format", format, "-vv"];
+        let outcome = keyed(changes, "k").args(&hiding).ok().prints("120.25");
+        let all = format!("{}{}", outcome.text(), outcome.stderr);
+        assert!(
+            !["Zoë", "李雷", "example.com", "email"].iter().any(|value| all.contains(value)),
+            "{all}"
+        );
+    }
+}
+
+#[test]
+fn a_hidden_key_leaves_consistent_events() {
+    for variant in ["plain", "portable"] {
+        let case = case("shifted", variant);
+        for option in ["--exclude-column", "--hash-column"] {
+            let changes =
+                || keyed(mvcc_log!["changes", case.db(), option, "*.k", "--snapshot"], "k");
+            let [without, with] = [changes(), changes().arg("--before-images")]
+                .map(|run| Model::of(&run.ok().events()));
+            assert_eq!(without.contents(), with.contents());
+            let counts = |contents: Contents| {
+                Vec::from_iter(contents.tables.values().map(|rows| rows.len()))
+            };
+            assert_eq!(counts(with.contents()), counts(case.expected()));
+        }
+    }
+}
+
+#[test]
+fn hashes_are_hmacs_that_join_as_the_values_do() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut author = Author::new(folder.path(), false, portable());
+    author.define_table("v");
+    let text = Value::Text(b"what do ya want for nothing?");
+    let values = [
+        text,
+        Value::Null,
+        Value::Integer(1),
+        Value::Real(1.0),
+        Value::Text(b"1"),
+        Value::Blob(b"1"),
+        Value::Real(1.5),
+    ];
+    (1..).zip(values).for_each(|(rowid, value)| author.insert(rowid, &[value]));
+    author.end_transaction();
+    let changes = || mvcc_log!["changes", author.db(), "--hash-column", "t.v"];
+    let hashes = |invocation: Invocation| {
+        Vec::from_iter(
+            row_events(&invocation.ok().events()).iter().map(|event| event["row"]["v"].clone()),
+        )
+    };
+    let found = hashes(keyed(changes(), "Jefe"));
+    // The second test case of RFC 4231.
+    assert_eq!(
+        found[..2],
+        [json!("5bdcc146bf60754e6a042426089575c75a003f089d2739839dec58b964ec3843"), json!(null)]
+    );
+    assert_eq!(found[2], found[3]);
+    assert_eq!(std::collections::HashSet::<_>::from_iter(&found).len(), 6);
+    assert_ne!(hashes(keyed(changes(), "jefe"))[0], found[0]);
+
+    let file = folder.path().join("key");
+    let utf16: Vec<u8> = "\u{feff}Jefe\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for saved in [&b"Jefe\n"[..], b"\xef\xbb\xbfJefe\r\n", &utf16] {
+        std::fs::write(&file, saved).unwrap();
+        assert_eq!(hashes(changes().arg("--hash-key-file").arg(&file)), found);
+    }
+    for unfit in [&b" \n"[..], b"\x80\x81", &[b'x'; 5000]] {
+        std::fs::write(&file, unfit).unwrap();
+        changes().arg("--hash-key-file").arg(&file).fails(4, "not a key");
+    }
+    changes().fails(4, "MVCC_LOG_HASH_KEY");
+}
+
+#[test]
+fn what_cannot_be_hidden_stops_the_run_before_any_row() {
+    let excluding = |pattern: &str| {
+        mvcc_log!["changes", case("shop", "portable").db(), "--exclude-column", pattern]
+    };
+    for (pattern, code, cause) in [
+        ("customers.emial", 1, "matches no column"),
+        ("*.emial", 1, "matches no column"),
+        ("customers.id", 1, "is its rowid"),
+        ("email", 2, "TABLE.COLUMN"),
+        ("customers.[", 2, "backslash"),
+    ] {
+        assert_eq!(row_events(&excluding(pattern).fails(code, cause).events()), [&json!(0); 0]);
+    }
+    excluding("clients.email").ok().says("matches no table yet").says("is named like a hidden one");
+    let unnamed = case("checkpoint", "portable").log();
+    let refusal = mvcc_log!["changes", unnamed, "--exclude-column", "*.v"].run().exits(1);
+    assert_eq!(row_events(&refusal.events()), [&json!(0); 0]);
+}
+
+#[test]
+fn a_replica_keeps_to_its_columns_and_its_key() {
+    let (folder, db) = (tempfile::tempdir().unwrap(), case("shop", "portable").db());
+    let replica = folder.path().join("replica.db");
+    let hashing = ["--hash-column", "customers.email"];
+    let replicate = |key: &str| keyed(mvcc_log!["replicate", db, replica], key);
+    replicate("k").ok();
+    replicate("k").args(&hashing).fails(1, "--resync");
+    replicate("k").args(&hashing).arg("--resync").ok();
+    assert!(!String::from_utf8_lossy(&std::fs::read(&replica).unwrap()).contains("example.com"));
+    replicate("k").args(&hashing).ok().says("applied 0");
+    replicate("other").args(&hashing).fails(1, "--resync");
+    replicate("k").fails(1, "--resync");
+    assert_eq!(
+        mvcc_log!["status", replica, "--json"].ok().json()["hash_column"],
+        json!(["customers.email"])
+    );
+    keyed(mvcc_log!["diff", db, replica], "k").ok();
+    keyed(mvcc_log!["diff", db, replica], "k").args(&hashing).ok();
+    mvcc_log!["diff", db, replica].fails(1, "MVCC_LOG_HASH_KEY");
+    keyed(mvcc_log!["diff", db, replica, "--exclude-column", "orders.total"], "k")
+        .fails(1, "built with");
+}
