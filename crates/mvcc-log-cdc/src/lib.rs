@@ -73,6 +73,7 @@ pub use schema::{
     Affinity, Column, CustomType, SchemaChange, SchemaObject, Table, parse_statement, sql_tokens,
     with_enclosed_defaults,
 };
+pub use selected::jsonb_text;
 pub use stream::{ChangeStream, Step};
 pub use survey::{Depth, Survey, TableTotals};
 pub use transaction::Transaction;

@@ -94,7 +94,9 @@ fn target_remedy(remedy: &TargetRemedy) -> String {
         TargetRemedy::MeasureLag => "use `mvcc-log status`",
         TargetRemedy::OtherSchema => "choose another --schema",
         TargetRemedy::GrantOrOtherSchema => "grant the user that right, or give another --schema",
-        TargetRemedy::ParkValues => "run again with --on-bad-value park",
+        TargetRemedy::ParkValues => {
+            "run again with --on-bad-value park, or give the column another --type"
+        }
         TargetRemedy::SameEvents(events) => {
             let format = if events.format == JsonFormat::Debezium { "debezium" } else { "json" };
             let integers = if events.int_strings { " --int-strings" } else { "" };
@@ -113,7 +115,8 @@ fn target_remedy(remedy: &TargetRemedy) -> String {
 
 pub(crate) fn event(event: &Event) -> String {
     match event {
-        Event::DefaultChanged { .. } => {
+        Event::NotNative { .. } => format!("{event}; --types native converts them"),
+        Event::DefaultChanged { .. } | Event::Respelled { .. } => {
             format!(
                 "{event}; check with `mvcc-log diff`, and repair with --resync after a checkpoint"
             )

@@ -43,6 +43,18 @@ pub(crate) struct WritingArgs {
     /// What to do with a value that its column's type cannot hold [default: stop].
     #[arg(long, value_enum, value_name = "ACTION", help_heading = "PostgreSQL")]
     on_bad_value: Option<BadValueChoice>,
+    /// The columns' types [default: as the replica has them, or exact for a new one].
+    #[arg(long, value_enum, help_heading = "PostgreSQL")]
+    types: Option<TypesChoice>,
+    /// The type of one column, such as orders.placed=timestamptz. TABLE.COLUMN is a glob. Repeat it for more.
+    #[arg(long = "type", value_name = "TABLE.COLUMN=TYPE", help_heading = "PostgreSQL")]
+    column_types: Vec<String>,
+    /// Copy the source's indexes, from now on.
+    #[arg(long, help_heading = "PostgreSQL")]
+    indexes: bool,
+    /// Drop the copies of the source's indexes, and make no more.
+    #[arg(long, conflicts_with = "indexes", help_heading = "PostgreSQL")]
+    no_indexes: bool,
     /// The shape of the events [default: json].
     #[arg(long, value_enum, help_heading = "NATS")]
     format: Option<EventFormat>,
@@ -63,6 +75,14 @@ enum BadValueChoice {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum TypesChoice {
+    /// Every value comes back as the source has it. Dates and JSON are jsonb strings.
+    Exact,
+    /// For reports: timestamp, date, time, parsed JSON, uuid, numeric with its scale, and arrays.
+    Native,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum EventFormat {
     /// The events of `mvcc-log changes`.
     Json,
@@ -71,8 +91,25 @@ enum EventFormat {
 }
 
 impl WritingArgs {
+    #[cfg(feature = "postgres")]
+    fn chosen_types(&self) -> Result<mvcc_log_replicate::ColumnTypes> {
+        use mvcc_log_replicate::ColumnTypes;
+        let base = match self.types {
+            Some(TypesChoice::Exact) => ColumnTypes::exact(),
+            Some(TypesChoice::Native) => ColumnTypes::native(),
+            None => ColumnTypes::stored(),
+        };
+        self.column_types.iter().try_fold(base, |types, given| {
+            let (pattern, name) =
+                given.rsplit_once('=').ok_or_else(|| usage("--type takes TABLE.COLUMN=TYPE"))?;
+            types.with(pattern, name).map_err(|error| usage(format!("--type: {error}")))
+        })
+    }
+
     pub(crate) fn applied_to(&self, address: Address) -> Result<Address> {
-        let for_postgres = self.on_bad_value.is_some();
+        let chooses_types = self.types.is_some() || !self.column_types.is_empty();
+        let indexes = (self.indexes || self.no_indexes).then_some(self.indexes);
+        let for_postgres = self.on_bad_value.is_some() || chooses_types || indexes.is_some();
         let for_nats = self.format.is_some() || self.int_strings || self.replicas.is_some();
         match (address, for_postgres, for_nats) {
             (address, false, false) => Ok(address),
@@ -81,6 +118,8 @@ impl WritingArgs {
                 if self.on_bad_value == Some(BadValueChoice::Park) {
                     address.on_bad_value = mvcc_log_replicate::OnBadValue::Park;
                 }
+                address.types = self.chosen_types()?;
+                address.indexes = indexes;
                 Ok(Address::Postgres(address))
             }
             #[cfg(feature = "nats")]
@@ -92,7 +131,7 @@ impl WritingArgs {
                 Ok(Address::Nats(address))
             }
             _ => Err(usage(
-                "--on-bad-value goes with a postgres:// target, and --format, --int-strings and --replicas with a nats:// one",
+                "--on-bad-value, --types, --type and --indexes go with a postgres:// target, and --format, --int-strings and --replicas with a nats:// one",
             )),
         }
     }

@@ -35,6 +35,16 @@ pub enum Event {
     NotKept { what: String, sql: String, cause: String },
     /// The source is encrypted, and the target is not.
     PlaintextTarget,
+    /// In PostgreSQL these columns, each as `TABLE.COLUMN`, hold text that native types would parse.
+    #[non_exhaustive]
+    NotNative { columns: Vec<String> },
+    /// A PostgreSQL type was chosen for a pattern that matches no column.
+    #[non_exhaustive]
+    TypeForNoColumn { pattern: String },
+    /// A column left a native PostgreSQL type, so its older values are spelled as that type printed them.
+    /// A resync after the next checkpoint brings back the source's spelling.
+    #[non_exhaustive]
+    Respelled { table: String, column: String },
     /// The source is a log by itself, so the target has only what that log shows.
     NoSnapshot,
     /// The target is unavailable, and will be tried again after `delay`. `cause` is the whole message, and `problem`
@@ -62,6 +72,15 @@ impl fmt::Display for Event {
             Self::Mending => f.write_str("an earlier version wrote the target, so it is mended once with a snapshot"),
             Self::NotKept { what, sql, cause } => write!(f, "your {what}: {cause}. Its SQL: {sql}"),
             Self::PlaintextTarget => f.write_str("the source is encrypted, and the target holds its data in plaintext"),
+            Self::NotNative { columns } => {
+                write!(f, "these columns hold strings, which PostgreSQL does not take for dates, JSON or the like: {columns:?}")
+            }
+            Self::TypeForNoColumn { pattern } => write!(f, "a type is given for {pattern:?}, which matches no column whose type can be chosen"),
+            Self::Respelled { table, column } => write!(
+                f,
+                "the type of column {column:?} in table {table:?} changed, and its older values are spelled as the former \
+                 type printed them"
+            ),
             Self::NoSnapshot => f.write_str(
                 "a log by itself has no snapshot, so anything from before the database's last checkpoint is missing",
             ),

@@ -68,7 +68,7 @@ pub use event::Event;
 pub use nats::NatsAddress;
 pub use origin::{Origin, check_source};
 #[cfg(feature = "postgres")]
-pub use postgres::{OnBadValue, PostgresAddress};
+pub use postgres::{ColumnTypes, ColumnTypesError, OnBadValue, PostgresAddress};
 pub use remedy::Remedy;
 pub use run::{ReplicateOptions, Summary, replicate};
 pub use selection::Selection;

@@ -13,6 +13,9 @@ use crate::error::Fault;
 
 /// A target that holds tables. It may put row changes off, but not past a step that changes the schema.
 pub(crate) trait Steps {
+    /// Whether its tables change first, with all their rows in them, so that an update is always an update.
+    const UPDATES_IN_PLACE: bool = false;
+
     /// Makes all objects and rows equal to the snapshot's.
     fn reconcile(&mut self, snapshot: &Transaction<'_>) -> Result<(), Fault>;
 
@@ -97,7 +100,15 @@ fn may_swap_unique_values(
 }
 
 #[cold]
-fn apply_with_schema(replica: &mut impl Steps, transaction: &Transaction<'_>) -> Result<(), Fault> {
+fn apply_with_schema<S: Steps>(
+    replica: &mut S,
+    transaction: &Transaction<'_>,
+) -> Result<(), Fault> {
+    if S::UPDATES_IN_PLACE {
+        replica.change_tables(transaction)?;
+        apply_rows(replica, transaction)?;
+        return replica.complete_schema(transaction);
+    }
     let before_alter: HashMap<_, _> = transaction
         .schema_changes()
         .iter()

@@ -14,6 +14,11 @@ struct Open<'a> {
     after: &'a [u8],
 }
 
+/// The text of a blob that SQL's `jsonb()` made; `None` for any other blob.
+pub fn jsonb_text(blob: &[u8]) -> Option<String> {
+    text(blob).ok()
+}
+
 pub(super) fn text(stored: &[u8]) -> Result<String, Unreadable> {
     let (mut out, mut open, mut rest) = (String::new(), Vec::<Open<'_>>::new(), stored);
     loop {

@@ -14,6 +14,7 @@ use bigdecimal::num_bigint::{BigInt, Sign};
 use mvcc_log_format::{Record, Value};
 
 pub(crate) use self::default::value_of_default;
+pub use self::jsonb::jsonb_text;
 use crate::{CdcError, ChangeStream, Column, CustomType, RowChange, Table, Transaction};
 
 /// The most digits after the point, as in PostgreSQL. Each is a byte of text that the stored form does not pay for.

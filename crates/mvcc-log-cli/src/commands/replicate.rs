@@ -15,7 +15,7 @@ use crate::{advice, output};
 const EXAMPLES: &str = "\
 Examples:
   mvcc-log replicate app.db replica.db --follow
-  mvcc-log replicate app.db postgres://app@localhost/reports --schema shop --follow
+  mvcc-log replicate app.db postgres://app@localhost/reports --schema shop --types native --follow
   mvcc-log replicate app.db nats://localhost:4222/SHOP --format debezium --follow
   mvcc-log replicate archive/ restored.db --until \"$position\"";
 
@@ -62,6 +62,7 @@ impl Replicate {
         let summary = replicate(&source, &mut *address.target(), &options, |event| match event {
             Event::Source(notice) => output::notice(&notice),
             Event::Reconciled { .. } | Event::PlaintextTarget => output::note(event),
+            Event::NotNative { .. } => output::note(advice::event(&event)),
             _ => output::warn(advice::event(&event)),
         })?;
         drop(bar);

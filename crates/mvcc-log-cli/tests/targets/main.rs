@@ -6,7 +6,9 @@
 mod common;
 mod nats;
 mod postgres;
+mod postgres_additions;
 mod postgres_connection;
+mod postgres_types;
 mod proxy;
 mod servers;
 mod sinks;

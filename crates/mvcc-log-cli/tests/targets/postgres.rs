@@ -179,6 +179,11 @@ fn a_stored_replica_of_format_1_goes_on_and_a_newer_one_is_refused() {
     let notes = server.replicate(&case.db(), "public").ok().stderr;
     assert!(!notes.contains("snapshot") && !notes.contains("applied 0"), "{notes}");
     server.assert_holds("public", case.expected());
+    // It has adopted its source.
+    let other = Written::by("CREATE TABLE t(x)\nINSERT INTO t VALUES(1)\n");
+    other.checkpoint();
+    server.replicate(&other.engine.db, "public").fails(5, "its source is");
+    server.assert_holds("public", case.expected());
     server.sql("UPDATE _mvcc_log_state SET format = 2");
     server.replicate(&case.db(), "public").fails(1, "newer");
 }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use super::layout::NAME_LIMIT;
 use super::parameters::{self, PARAMETERS};
 use super::tls::Security;
+use super::types::{ColumnTypes, Mapping};
 use crate::Remedy;
 use crate::error::Fault;
 use crate::net::{Server, Url};
@@ -32,6 +33,11 @@ pub struct PostgresAddress {
     pub schema: String,
     /// What to do with a value that does not fit.
     pub on_bad_value: OnBadValue,
+    /// The columns' types, [as stored](ColumnTypes::stored) by default. A replica that has others is converted as a
+    /// whole, with a snapshot.
+    pub types: ColumnTypes,
+    /// Whether the source's indexes are copied. `None` keeps an existing replica's choice; a new one has none.
+    pub indexes: Option<bool>,
     pub(super) url: Url,
     pub(super) servers: Vec<Endpoint>,
     pub(super) user: String,
@@ -69,12 +75,20 @@ impl PostgresAddress {
         Ok(Self {
             schema: "public".into(),
             on_bad_value: OnBadValue::default(),
+            types: ColumnTypes::stored(),
+            indexes: None,
             database: pick("dbname", &url.path).unwrap_or_else(|| user.clone()),
             security: Security::of(&url)?,
             servers,
             user,
             url,
         })
+    }
+
+    /// The mapping to write with, for a replica that has `stored`.
+    pub(super) fn mapping(&self, stored: Option<&Mapping>) -> Mapping {
+        let Mapping { types, has_indexes } = stored.cloned().unwrap_or_default();
+        Mapping { types: self.types.over(types), has_indexes: self.indexes.unwrap_or(has_indexes) }
     }
 
     pub(super) fn check_schema(&self) -> Result<(), Fault> {

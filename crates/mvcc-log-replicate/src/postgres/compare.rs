@@ -2,27 +2,27 @@
 
 use std::pin::{Pin, pin};
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use futures_util::{FutureExt, StreamExt};
 use mvcc_log_cdc::{HeaderValues, ObjectKind, Rowid, Table, Value};
 use tokio_postgres::{Row, RowStream};
 
-use super::layout::{Layout, Type, quoted};
+use super::layout::{Layout, quoted};
 use super::link::Link;
-use super::own_tables::{self, PARKED};
-use super::schema::held_columns;
+use super::own_tables::{self, PARKED, Stored};
+use super::shape::held_columns;
+use super::types::{self, Type};
+use crate::Difference;
 use crate::compare::Expected;
 use crate::error::Fault;
 use crate::merge::HeldRows;
-use crate::{Difference, TargetState};
 
 /// Opens the transaction that is compared. DDL is not isolated, so the tables are locked before a replicator goes on.
-pub(super) fn freeze(link: &mut Link) -> Result<Option<(TargetState, HeaderValues)>, Fault> {
+pub(super) fn freeze(link: &mut Link) -> Result<Option<Stored>, Fault> {
     let key = own_tables::lock_key(link);
     link.run(&format!("SELECT pg_advisory_lock_shared({key})"))?;
-    link.run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")?;
+    link.run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL TimeZone = UTC")?;
     let state = own_tables::read(link)?;
+    link.mapping = state.as_ref().map(|stored| stored.mapping.clone()).unwrap_or_default();
     for (name, _) in if state.is_some() { own_tables::tables(link)? } else { Vec::new() } {
         if !held_columns(link, &name)?.is_empty() {
             link.run(&format!("LOCK {} IN ACCESS SHARE MODE", link.qualified(&name)))?;
@@ -44,14 +44,12 @@ pub(super) fn compare(
         detail,
     };
     for table in expected.objects().iter().filter_map(|object| object.table()) {
-        let layout = Layout::of(table)?;
+        let layout = link.layout(table)?;
         extra.retain(|(name, _)| *name != layout.name);
         let held = held_columns(link, &layout.name)?;
         if held.is_empty() {
             differences.push(table_difference(table.name(), Difference::MISSING));
-        } else if held.len() != layout.fields.len()
-            || !held.iter().zip(&layout.fields).all(|(column, field)| column.is(field))
-        {
+        } else if !layout.fields.iter().all(|field| held.iter().any(|column| column.is(field))) {
             differences.push(table_difference(table.name(), Difference::REDEFINED));
         } else {
             differences.extend(compare_rows(link, expected, table, &layout)?);
@@ -70,7 +68,7 @@ fn compare_rows(
     layout: &Layout,
 ) -> Result<Option<Difference>, Fault> {
     let columns = layout.list(|field| {
-        let cast = if matches!(field.kind, Type::Numeric | Type::Jsonb) { "::text" } else { "" };
+        let cast = if matches!(field.kind, Type::Bigint | Type::Bytea) { "" } else { "::text" };
         format!("held.{}{cast}", quoted(&field.name))
     });
     let (key, rows, parked) =
@@ -127,26 +125,21 @@ fn row_is<'v>(
     for ((index, field), value) in
         layout.fields.iter().enumerate().skip(layout.first_stored).zip(values)
     {
-        let is = |held: Value<'_>| is_identical(held, value);
         let in_column = match field.kind {
-            Type::Bigint => row.try_get::<_, Option<_>>(index)?.map(Value::Integer).map(is),
-            Type::Double => row.try_get::<_, Option<_>>(index)?.map(Value::Real).map(is),
-            Type::Bytea => row.try_get::<_, Option<_>>(index)?.map(Value::Blob).map(is),
-            Type::Boolean => {
-                row.try_get::<_, Option<bool>>(index)?.map(|flag| is(Value::Integer(flag.into())))
+            Type::Bigint => {
+                row.try_get::<_, Option<_>>(index)?.map(|held| Value::Integer(held) == value)
             }
-            Type::Text => {
-                row.try_get::<_, Option<&str>>(index)?.map(|text| is(Value::Text(text.as_bytes())))
+            Type::Bytea => {
+                row.try_get::<_, Option<_>>(index)?.map(|held| Value::Blob(held) == value)
             }
-            Type::Numeric => {
-                row.try_get::<_, Option<_>>(index)?.map(|text| number(text).is_some_and(is))
+            kind => {
+                row.try_get::<_, Option<_>>(index)?.map(|text| types::Held::is(text, kind, value))
             }
-            Type::Jsonb => row.try_get::<_, Option<_>>(index)?.map(|text| json_is(text, value)),
         };
         let parked = parked_names.iter().zip(&parked_texts).find(|(name, _)| **name == field.name);
         let is_equal = match (in_column, parked) {
             (Some(is_equal), None) => is_equal,
-            (None, Some((_, text))) => json_is(text, value),
+            (None, Some((_, text))) => types::Held::is(text, Type::Jsonb, value),
             (None, None) => value == Value::Null,
             (Some(_), Some(_)) => false,
         };
@@ -155,36 +148,4 @@ fn row_is<'v>(
         }
     }
     Ok(true)
-}
-
-fn is_identical(this: Value<'_>, that: Value<'_>) -> bool {
-    match (this, that) {
-        (Value::Real(this), Value::Real(that)) => this.to_bits() == that.to_bits(),
-        _ => this == that,
-    }
-}
-
-fn number(text: &str) -> Option<Value<'static>> {
-    text.parse().map(Value::Integer).or_else(|_| text.parse().map(Value::Real)).ok()
-}
-
-fn json_is(text: &str, value: Value<'_>) -> bool {
-    if let Some(held) = number(text) {
-        return is_identical(held, value);
-    }
-    let Ok(json) = serde_json::from_str::<serde_json::Value>(text) else { return false };
-    let tagged = |tag: &str| json.get(tag)?.as_str();
-    let decodes_to = |tag, bytes: &[u8]| {
-        tagged(tag).is_some_and(|text| BASE64_STANDARD.decode(text).is_ok_and(|held| held == bytes))
-    };
-    match value {
-        Value::Text(bytes) => {
-            json.as_str().map(str::as_bytes) == Some(bytes) || decodes_to("text_base64", bytes)
-        }
-        Value::Blob(bytes) => decodes_to("base64", bytes),
-        Value::Real(_) => {
-            tagged("real").and_then(number).is_some_and(|held| is_identical(held, value))
-        }
-        Value::Null | Value::Integer(_) => false,
-    }
 }

@@ -31,6 +31,8 @@ impl From<tokio_postgres::Error> for Fault {
         let (code, cause) = (reported.code().code(), reported.message());
         let is_about_our_object =
             reported.constraint().is_some_and(|name| name.starts_with(PREFIX));
+        let is_in_index =
+            reported.constraint().is_some() || reported.file() == Some("indextuple.c");
         let is_in_function = reported.where_().is_some_and(|place| place.contains(" function "));
         let (kind, remedy) = match (code.get(..2).unwrap_or_default(), code) {
             ("08" | "57", _) | (_, "25P03" | "25P04") => return Self::unavailable(cause),
@@ -51,6 +53,13 @@ impl From<tokio_postgres::Error> for Fault {
             (_, "42939") => (ErrorKind::Refused, Remedy::OtherSchema),
             (_, "42501") => (ErrorKind::Refused, Remedy::GrantOrOtherSchema),
             (_, "42P07" | "42710") => (ErrorKind::Failed, Remedy::RenameOrExclude),
+            (_, "42701") => {
+                (ErrorKind::Failed, "rename your own column of that name, and run again".into())
+            }
+            ("54", _) if is_in_index => (
+                ErrorKind::Failed,
+                "an index in PostgreSQL cannot hold so long a value, so drop the one on that column, and run again".into(),
+            ),
             ("54", _) => (ErrorKind::Failed, Remedy::Exclude),
             ("2B", _) => {
                 let detail = reported.detail().unwrap_or_default().replace('\n', ", ");

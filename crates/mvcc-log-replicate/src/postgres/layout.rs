@@ -1,7 +1,8 @@
-//! The names and types that a source table has in PostgreSQL. They follow from its definition alone.
+//! The names and types that a source table has in PostgreSQL. They follow from its definition and the mapping.
 
-use mvcc_log_cdc::{Affinity, Column, Table};
+use mvcc_log_cdc::Table;
 
+use super::types::{ColumnTypes, Type};
 use crate::Remedy;
 use crate::error::Fault;
 use crate::net::with_hash;
@@ -12,45 +13,6 @@ pub(super) const NAME_LIMIT: usize = 63;
 pub(super) const PREFIX: &str = "_mvcc_log_";
 const ROWID: &str = "_rowid";
 const TAKEN_COLUMNS: [&str; 7] = [ROWID, "tableoid", "xmin", "cmin", "xmax", "cmax", "ctid"];
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Type {
-    Bigint,
-    Double,
-    Text,
-    Bytea,
-    Numeric,
-    Boolean,
-    /// Any value, with its storage class.
-    Jsonb,
-}
-
-impl Type {
-    fn of(column: &Column) -> Self {
-        match (column.affinity(), column.declared_type().to_ascii_uppercase().as_str()) {
-            (Affinity::Integer, _) => Self::Bigint,
-            (Affinity::Real, _) => Self::Double,
-            (Affinity::Text, _) => Self::Text,
-            (Affinity::Blob, declared) if declared.contains("BLOB") => Self::Bytea,
-            (Affinity::Numeric, "NUMERIC" | "DECIMAL") => Self::Numeric,
-            (Affinity::Numeric, "BOOLEAN" | "BOOL") => Self::Boolean,
-            _ => Self::Jsonb,
-        }
-    }
-
-    /// As `format_type` gives it.
-    pub(super) fn name(self) -> &'static str {
-        match self {
-            Self::Bigint => "bigint",
-            Self::Double => "double precision",
-            Self::Text => "text",
-            Self::Bytea => "bytea",
-            Self::Numeric => "numeric",
-            Self::Boolean => "boolean",
-            Self::Jsonb => "jsonb",
-        }
-    }
-}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct Field {
@@ -76,7 +38,7 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    pub(super) fn of(table: &Table) -> Result<Self, Fault> {
+    pub(super) fn of(table: &Table, types: &ColumnTypes) -> Result<Self, Fault> {
         let columns = table.columns().ok_or_else(|| {
             Fault::failed(format_args!("the columns of table {:?} are unknown", table.name()))
                 .at(table.name(), None)
@@ -84,9 +46,13 @@ impl Layout {
         })?;
         let rowid =
             table.rowid_alias().is_none().then(|| Field { name: ROWID.into(), kind: Type::Bigint });
-        let stored = columns.iter().map(|column| Field {
+        let stored = columns.iter().enumerate().map(|(slot, column)| Field {
             name: mapped(column.name(), &TAKEN_COLUMNS),
-            kind: Type::of(column),
+            kind: if table.rowid_alias() == Some(slot) {
+                Type::Bigint
+            } else {
+                types.of(table, column)
+            },
         });
         Ok(Self {
             name: mapped(table.name(), &[]),
@@ -102,6 +68,11 @@ impl Layout {
 
     pub(super) fn key_name(&self) -> &str {
         &self.fields[self.key].name
+    }
+
+    /// The usual name of the key's index could be that of another source table, so it has the table's number.
+    pub(super) fn key_constraint(&self, id: i64) -> String {
+        format!("CONSTRAINT {PREFIX}key_{id} PRIMARY KEY ({})", quoted(self.key_name()))
     }
 
     /// Something of each field, separated by commas.

@@ -4,6 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use mvcc_log_cdc::Table;
 use tokio::task::JoinHandle;
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Row};
@@ -11,7 +12,8 @@ use tokio_postgres::{Client, Row};
 use super::PostgresAddress;
 use super::address::Endpoint;
 use super::connect::{CONNECT_TIMEOUT, Failure, connect};
-use super::layout::quoted;
+use super::layout::{Layout, quoted};
+use super::types::Mapping;
 use crate::ErrorKind;
 use crate::error::Fault;
 use crate::net::Reactor;
@@ -24,21 +26,30 @@ const LAST_CHANCE: Duration = Duration::from_secs(1);
 /// The keepalives make the server drop a vanished replicator, and with it the lock that its successor waits for.
 /// Older servers lack some of the timeouts.
 const SETTINGS: &str = "
-    SET search_path = pg_catalog, pg_temp; SET lock_timeout = '30s'; SET row_security = off;
-    SET default_transaction_isolation = 'read committed'; SET jit = off; SET extra_float_digits = 3;
+    SET lock_timeout = '30s'; SET row_security = off;
+    SET default_transaction_isolation = 'read committed'; SET jit = off;
+    SET extra_float_digits = 3; SET DateStyle = ISO; SET bytea_output = hex;
     SET tcp_keepalives_idle = 30; SET tcp_keepalives_interval = 10; SET tcp_keepalives_count = 3;
     SELECT set_config(name, '0', false)
     FROM unnest(ARRAY['statement_timeout', 'transaction_timeout', 'idle_in_transaction_session_timeout',
                       'idle_session_timeout']) name
     WHERE current_setting(name, true) IS NOT NULL";
 
+/// No function or operator of another role's is to stand in for the server's own.
+const OWN_PATH: &str = "pg_catalog, pg_temp";
+
 pub(super) type Parameters<'a> = &'a [&'a (dyn ToSql + Sync)];
 
 pub(super) struct Link {
     pub(super) address: PostgresAddress,
+    pub(super) mapping: Mapping,
+    /// Whether the replica's tables are, for now, temporary ones of the same names.
+    pub(super) is_scratch: bool,
     client: Arc<Client>,
     server: Endpoint,
     backend: i32,
+    /// The search path that the role has, for the functions of the user's triggers.
+    users_path: String,
     running: Option<JoinHandle<Result<(), Fault>>>,
     reactor: Reactor,
 }
@@ -60,13 +71,20 @@ impl Link {
         let (client, server) = outcome?;
         let mut link = Self {
             address: address.clone(),
+            mapping: Mapping::default(),
+            is_scratch: false,
             client: client.into(),
             server,
             backend: 0,
+            users_path: String::new(),
             running: None,
             reactor,
         };
-        link.run(SETTINGS)?;
+        let path = link.query_one("SHOW search_path", &[])?;
+        let path = ["pg_catalog", path.try_get(0)?, "pg_temp"];
+        link.users_path =
+            path.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(", ");
+        link.run(&format!("SET search_path = {OWN_PATH}; {SETTINGS}"))?;
         let facts =
             link.query_one("SELECT pg_backend_pid(), current_setting('server_encoding')", &[])?;
         link.backend = facts.try_get(0)?;
@@ -82,7 +100,50 @@ impl Link {
 
     /// A table of the replica's schema, for use in a statement.
     pub(super) fn qualified(&self, name: &str) -> String {
-        format!("{}.{}", quoted(&self.address.schema), quoted(name))
+        let schema = if self.is_scratch { "pg_temp" } else { &self.address.schema };
+        format!("{}.{}", quoted(schema), quoted(name))
+    }
+
+    pub(super) fn layout(&self, table: &Table) -> Result<Layout, Fault> {
+        Layout::of(table, &self.mapping.types)
+    }
+
+    pub(super) fn has_table(&mut self, name: &str) -> Result<bool, Fault> {
+        Ok(self.execute("SELECT WHERE to_regclass($1) IS NOT NULL", &[&self.qualified(name)])? > 0)
+    }
+
+    pub(super) fn rename(&mut self, table: &str, to: &str) -> Result<(), Fault> {
+        self.run(&format!("ALTER TABLE {} RENAME TO {}", self.qualified(table), quoted(to)))
+    }
+
+    /// Does work that the server may refuse. Then it is undone, and the transaction goes on.
+    pub(super) fn attempt<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T, Fault>,
+    ) -> Result<Result<T, Fault>, Fault> {
+        self.run("SAVEPOINT attempt")?;
+        match work(self) {
+            Err(fault) if fault.error().kind() == ErrorKind::Unavailable => Err(fault),
+            Err(fault) => self.run("ROLLBACK TO attempt; RELEASE attempt").map(|()| Err(fault)),
+            done => self.run("RELEASE attempt").map(|()| done),
+        }
+    }
+
+    /// Runs statements that may fire the user's triggers, which expect the role's search path. They must use only
+    /// functions and operators that the catalog has for exactly their types.
+    pub(super) fn firing_triggers<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        let path = self.users_path.clone();
+        self.execute("SELECT set_config('search_path', $1, true)", &[&path])?;
+        let done = work(self)?;
+        self.run(&format!("SET LOCAL search_path = {OWN_PATH}")).map(|()| done)
+    }
+
+    /// [`run`](Self::run) under [`firing_triggers`](Self::firing_triggers).
+    pub(super) fn change_rows(&mut self, statements: &str) -> Result<(), Fault> {
+        self.firing_triggers(|link| link.run(statements))
     }
 
     /// The client, once the running load has ended.

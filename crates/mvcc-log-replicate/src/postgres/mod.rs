@@ -1,20 +1,25 @@
 //! A schema in a PostgreSQL database as a replica.
 
 mod address;
+mod alter;
 mod certificates;
 mod compare;
 mod connect;
 mod fault;
+mod indexes;
 mod layout;
 mod link;
+mod merge;
 mod own_tables;
 mod parameters;
 mod reconcile;
 mod rows;
 mod schema;
 mod session;
+mod shape;
 mod tls;
-mod value;
+mod types;
+mod users;
 
 use std::fmt;
 
@@ -23,10 +28,11 @@ use mvcc_log_cdc::{HeaderValues, Position, Transaction};
 pub use self::address::{OnBadValue, PostgresAddress};
 use self::link::Link;
 use self::session::Batch;
+pub use self::types::{ColumnTypes, ColumnTypesError};
 use crate::compare::{Comparable, Expected};
 use crate::error::Fault;
 use crate::target::has_moved;
-use crate::{Context, Difference, Event, ReplicateError, Target, TargetState, steps};
+use crate::{Context, Difference, Event, ReplicateError, Target, TargetState};
 
 pub(crate) struct PostgresTarget {
     address: PostgresAddress,
@@ -37,6 +43,8 @@ pub(crate) struct PostgresTarget {
     position: Option<Position>,
     /// Our epoch, once it is committed.
     epoch: Option<u64>,
+    /// Whether the stored mapping is not the one that the address asks for.
+    is_mapped_otherwise: bool,
     frozen_header: HeaderValues,
     events: Vec<Event>,
 }
@@ -49,6 +57,7 @@ impl PostgresTarget {
             batch: None,
             position: None,
             epoch: None,
+            is_mapped_otherwise: false,
             frozen_header: HeaderValues::default(),
             events: Vec::new(),
         }
@@ -72,9 +81,14 @@ impl PostgresTarget {
     /// Opens a write transaction in which this replicator is known to be the current one.
     fn begin(&mut self) -> Result<Batch, Fault> {
         let mut link = self.take_link()?;
-        link.run(&format!("BEGIN; SELECT pg_advisory_xact_lock({})", own_tables::lock_key(&link)))?;
-        let (stored, header) = own_tables::read(&mut link)?.unzip();
-        let stored_epoch = stored.as_ref().map_or(0, |state| state.epoch);
+        // Checks that are put off to the commit would stand in the way of DDL.
+        link.run(&format!(
+            "BEGIN; SET CONSTRAINTS ALL IMMEDIATE; SELECT pg_advisory_xact_lock({})",
+            own_tables::lock_key(&link)
+        ))?;
+        let stored = own_tables::read(&mut link)?;
+        let state = stored.as_ref().map(|stored| &stored.state);
+        let stored_epoch = state.map_or(0, |state| state.epoch);
         let epoch = match self.epoch {
             Some(ours) if ours < stored_epoch => return Err(Fault::fenced()),
             Some(ours) => ours,
@@ -86,9 +100,10 @@ impl PostgresTarget {
                 stored_epoch + 1
             }
         };
-        match (&stored, has_moved(stored.as_ref(), self.position)) {
+        match (&stored, has_moved(state, self.position)) {
             (None, false) => own_tables::create(&mut link)?,
             (None, true) => return Err(Fault::moved()),
+            (Some(stored), false) if stored.needs_upgrade => own_tables::upgrade(&mut link)?,
             (Some(_), false) => {}
             (Some(_), true) => {
                 own_tables::record_epoch(&mut link, epoch)?;
@@ -97,14 +112,16 @@ impl PostgresTarget {
                 return Err(Fault::moved());
             }
         }
-        Ok(Batch::new(link, epoch, header.unwrap_or_default()))
+        link.mapping = self.address.mapping(stored.as_ref().map(|stored| &stored.mapping));
+        Ok(Batch::new(link, epoch, stored, self.epoch.is_none()))
     }
 
     fn try_commit(&mut self, position: &Position, context: &Context) -> Result<(), Fault> {
         let batch = self.batch.take().map_or_else(|| self.begin(), Ok)?;
         let epoch = batch.epoch;
-        let (link, events) = batch.commit(position, &context.selection)?;
+        let (link, events) = batch.commit(position, context)?;
         (self.idle, self.position, self.epoch) = (Some(link), Some(*position), Some(epoch));
+        self.is_mapped_otherwise = false;
         self.events.extend(events);
         Ok(())
     }
@@ -115,23 +132,32 @@ impl Target for PostgresTarget {
         self.rollback();
         self.position = None;
         let read = self.with_link(own_tables::read).map_err(|fault| fault.about(&self.address))?;
-        let state = read.map(|(state, _)| state);
+        self.is_mapped_otherwise = read
+            .as_ref()
+            .is_some_and(|stored| stored.mapping != self.address.mapping(Some(&stored.mapping)));
+        let state = read.map(|stored| stored.state);
         self.position = state.as_ref().map(|state| state.position);
         Ok(state)
     }
 
     fn apply(&mut self, transaction: &Transaction<'_>, _: &Context) -> Result<(), ReplicateError> {
         let applied = match &mut self.batch {
-            Some(batch) => steps::apply(batch, transaction),
-            None => {
-                self.begin().and_then(|batch| steps::apply(self.batch.insert(batch), transaction))
-            }
+            Some(batch) => batch.apply(transaction),
+            None => self.begin().and_then(|batch| self.batch.insert(batch).apply(transaction)),
         };
         applied.map_err(|fault| fault.about(&self.address))
     }
 
     fn commit(&mut self, position: &Position, context: &Context) -> Result<(), ReplicateError> {
         self.try_commit(position, context).map_err(|fault| fault.about(&self.address))
+    }
+
+    fn needs_snapshot(&self) -> bool {
+        self.is_mapped_otherwise
+    }
+
+    fn keeps_origin(&self) -> bool {
+        true
     }
 
     /// Closing the connection rolls back, and needs no answer from the server.
@@ -153,9 +179,9 @@ impl Target for PostgresTarget {
 
 impl Comparable for PostgresTarget {
     fn freeze(&mut self) -> Result<Option<TargetState>, Fault> {
-        let (state, header) = self.with_link(compare::freeze)?.unzip();
-        self.frozen_header = header.unwrap_or_default();
-        Ok(state)
+        let stored = self.with_link(compare::freeze)?;
+        self.frozen_header = stored.as_ref().map(|stored| stored.header).unwrap_or_default();
+        Ok(stored.map(|stored| stored.state))
     }
 
     fn compare(&mut self, expected: &Expected) -> Result<Vec<Difference>, Fault> {

@@ -1,17 +1,32 @@
 //! The replica's own tables: its position and epoch, the tables that it made, and parked values.
 
-use mvcc_log_cdc::{HeaderValues, Position};
+use mvcc_log_cdc::{HeaderValues, Position, Table, TableId};
 
 use super::layout::quoted;
 use super::link::Link;
+use super::types::Mapping;
 use crate::error::Fault;
 use crate::target::now;
-use crate::{ErrorKind, Remedy, Selection, TargetState};
+use crate::{Context, ErrorKind, Origin, Remedy, Selection, TargetState};
 
 const STATE: &str = "_mvcc_log_state";
 pub(super) const TABLES: &str = "_mvcc_log_tables";
 pub(super) const PARKED: &str = "_mvcc_log_parked";
-const FORMAT: i32 = 1;
+/// The name of each table that is kept for the user's additions starts with this.
+pub(super) const KEPT: &str = "_mvcc_log_kept_";
+
+pub(super) struct Stored {
+    pub(super) state: TargetState,
+    pub(super) header: HeaderValues,
+    pub(super) mapping: Mapping,
+    /// Whether it lacks the columns that came after version 0.1.0.
+    pub(super) needs_upgrade: bool,
+}
+
+/// Version 0.1.0 knows only format 1, and must not write to a replica that has a mapping.
+fn format_with(mapping: Option<&str>) -> i32 {
+    if mapping.is_some() { 2 } else { 1 }
+}
 
 /// The key of the advisory lock that a write transaction holds. It works before any table exists.
 pub(super) fn lock_key(link: &Link) -> i64 {
@@ -35,11 +50,19 @@ pub(super) fn create(link: &mut Link) -> Result<(), Fault> {
          CREATE TABLE {parked}(
              table_name text, rowid bigint, column_name text, value jsonb NOT NULL,
              PRIMARY KEY (table_name, rowid, column_name))"
+    ))?;
+    upgrade(link)
+}
+
+pub(super) fn upgrade(link: &mut Link) -> Result<(), Fault> {
+    let [state, tables] = [STATE, TABLES].map(|name| link.qualified(name));
+    link.run(&format!(
+        "ALTER TABLE {state} ADD origin text, ADD mapping text; ALTER TABLE {tables} ADD former_name text"
     ))
 }
 
 /// `None` for a schema without tables; an error for one with other data.
-pub(super) fn read(link: &mut Link) -> Result<Option<(TargetState, HeaderValues)>, Fault> {
+pub(super) fn read(link: &mut Link) -> Result<Option<Stored>, Fault> {
     let schema = link.address.schema.clone();
     let first_table = "SELECT relname::text FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
                        WHERE nspname = $1 AND relkind IN ('r', 'p') AND NOT EXISTS (
@@ -61,10 +84,9 @@ pub(super) fn read(link: &mut Link) -> Result<Option<(TargetState, HeaderValues)
         }
     }
     let rows = link.query(&format!("SELECT * FROM {}", link.qualified(STATE)), &[])?;
-    if rows
-        .first()
-        .is_some_and(|row| row.try_get("format").is_ok_and(|format: i32| format != FORMAT))
-    {
+    let mapping = rows.first().and_then(|row| row.try_get::<_, &str>("mapping").ok());
+    let format = rows.first().and_then(|row| row.try_get::<_, i32>("format").ok());
+    if format.is_some_and(|format| format != format_with(mapping)) {
         return Err(Fault::newer_format());
     }
     let parsed = rows.first().and_then(|row| {
@@ -80,7 +102,10 @@ pub(super) fn read(link: &mut Link) -> Result<Option<(TargetState, HeaderValues)
         let mut header = HeaderValues::default();
         header.user_version = row.try_get("user_version").ok()?;
         header.application_id = row.try_get("application_id").ok()?;
-        Some((state, header))
+        state.origin = text("origin").map_or(Some(None), |text| Origin::parse(text).map(Some))?;
+        let mapping = mapping.map_or(Some(Mapping::default()), Mapping::parse)?;
+        let needs_upgrade = row.try_get::<_, Option<&str>>("mapping").is_err();
+        Some(Stored { state, header, mapping, needs_upgrade })
     });
     let damaged = || {
         Fault::new(ErrorKind::Corrupt, format_args!("{STATE} is damaged"))
@@ -92,20 +117,30 @@ pub(super) fn read(link: &mut Link) -> Result<Option<(TargetState, HeaderValues)
 pub(super) fn record(
     link: &mut Link,
     position: &Position,
-    selection: &Selection,
+    context: &Context,
     epoch: u64,
     header: HeaderValues,
 ) -> Result<(), Fault> {
+    let columns = "format, position, selection, epoch, updated_at, last_error, user_version, application_id, origin, mapping";
+    let values = "$1, $2, $3, $4, $5, NULL, $6, $7, $8, $9";
     let put = format!(
-        "INSERT INTO {} VALUES (1, {FORMAT}, $1, $2, $3, $4, NULL, $5, $6) ON CONFLICT (id) DO UPDATE
-         SET (position, selection, epoch, updated_at, last_error, user_version, application_id) = ($1, $2, $3, $4, NULL, $5, $6)",
+        "INSERT INTO {} (id, {columns}) VALUES (1, {values}) ON CONFLICT (id) DO UPDATE SET ({columns}) = ({values})",
         link.qualified(STATE)
     );
-    let (position, selection) = (position.to_string(), selection.encode());
-    let (epoch, now) = (epoch.cast_signed(), now().cast_signed());
+    let mapping = link.mapping.encode();
     link.execute(
         &put,
-        &[&position, &selection, &epoch, &now, &header.user_version, &header.application_id],
+        &[
+            &format_with(mapping.as_deref()),
+            &position.to_string(),
+            &context.selection.encode(),
+            &epoch.cast_signed(),
+            &now().cast_signed(),
+            &header.user_version,
+            &header.application_id,
+            &context.origin.encode(),
+            &mapping,
+        ],
     )
     .map(drop)
 }
@@ -126,13 +161,48 @@ pub(super) fn record_error(link: &mut Link, message: Option<&str>) -> Result<(),
     .map(drop)
 }
 
-/// The tables that the replica made: their names here and in the source.
+/// The tables that the replica made and the source still has: their names here and in the source.
 pub(super) fn tables(link: &mut Link) -> Result<Vec<(String, String)>, Fault> {
     let rows = link.query(
-        &format!("SELECT name, source_name FROM {} ORDER BY id", link.qualified(TABLES)),
+        &format!(
+            "SELECT name, source_name FROM {} WHERE NOT starts_with(name, '{KEPT}') ORDER BY id",
+            link.qualified(TABLES)
+        ),
         &[],
     )?;
     rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?))).collect()
+}
+
+/// The columns that a table got from the source. Any others are the user's.
+pub(super) fn column_names(link: &mut Link, table: &str) -> Result<Vec<String>, Fault> {
+    let select = format!("SELECT sql FROM {} WHERE name = $1", link.qualified(TABLES));
+    let Some(row) = link.query(&select, &[&table])?.pop() else { return Ok(Vec::new()) };
+    let parsed = parse(table, row.try_get(0)?)?;
+    Ok(link.layout(&parsed)?.fields.into_iter().map(|field| field.name).collect())
+}
+
+/// The source's tables, as the replica has them on record.
+pub(super) fn definitions(link: &mut Link) -> Result<Vec<Table>, Fault> {
+    let select = format!(
+        "SELECT source_name, sql FROM {} WHERE NOT starts_with(name, '{KEPT}') ORDER BY id",
+        link.qualified(TABLES)
+    );
+    link.query(&select, &[])?.iter().map(|row| parse(row.try_get(0)?, row.try_get(1)?)).collect()
+}
+
+fn parse(table: &str, sql: &str) -> Result<Table, Fault> {
+    Table::parse(TableId::SCHEMA, table, sql).map_err(|cause| {
+        Fault::new(
+            ErrorKind::Corrupt,
+            format_args!("{TABLES} is damaged at table {table:?}: {cause}"),
+        )
+        .advise("drop the schema, and run again")
+    })
+}
+
+pub(super) fn forget_parked(link: &mut Link, table: &str) -> Result<(), Fault> {
+    let delete = format!("DELETE FROM {} WHERE table_name = $1", link.qualified(PARKED));
+    link.execute(&delete, &[&table]).map(drop)
 }
 
 /// Text that is kept for a person to read.

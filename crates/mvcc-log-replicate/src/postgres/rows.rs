@@ -1,20 +1,24 @@
 //! Collects the net effect of many transactions on each table, and sends it as one DELETE and one COPY.
+//!
+//! Where the user could tell that from an update, as through a foreign key, a trigger or a column of their own, it goes
+//! to a temporary table instead, and is merged from there.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::SinkExt;
-use mvcc_log_cdc::{RowChange, Rowid, Table, Value};
+use mvcc_log_cdc::{RowAction, RowChange, Rowid, Table, Transaction, Value};
 use tokio_postgres::Client;
 
 use super::OnBadValue;
-use super::layout::{Layout, Type, quoted};
+use super::layout::{Field, Layout, PREFIX, quoted};
 use super::link::Link;
+use super::merge::{self, Staged};
 use super::own_tables::PARKED;
-use super::value;
+use super::types::{Type, value};
 use crate::Remedy;
 use crate::error::Fault;
 
@@ -26,9 +30,10 @@ const CHUNK_BYTES: usize = 64 << 10;
 
 /// The tables that take a source table's rows and parked values.
 #[derive(Clone)]
-pub(super) struct Destination {
-    pub(super) rows: String,
-    pub(super) parked: String,
+struct Destination {
+    rows: String,
+    parked: String,
+    is_stage: bool,
 }
 
 #[derive(Default)]
@@ -37,6 +42,8 @@ pub(super) struct Writers {
     by_name: HashMap<String, usize>,
     latest: usize,
     bytes: usize,
+    /// Whether any writer has `removed` rows.
+    has_removed: bool,
     /// How many values have been parked.
     pub(super) parked: u64,
 }
@@ -45,6 +52,9 @@ struct Writer {
     table: Arc<Table>,
     layout: Arc<Layout>,
     destination: Destination,
+    has_unique_index: bool,
+    /// The rows that the source deleted, if they are staged.
+    removed: HashSet<i64>,
     pending: Pending,
 }
 
@@ -60,17 +70,6 @@ struct Pending {
 }
 
 impl Writers {
-    /// Sends this table's rows elsewhere until the next [`finish`](Self::finish).
-    pub(super) fn redirect(
-        &mut self,
-        link: &Link,
-        table: &Arc<Table>,
-        to: Destination,
-    ) -> Result<(), Fault> {
-        self.of(link, table)?.destination = to;
-        Ok(())
-    }
-
     #[inline]
     pub(super) fn delete(
         &mut self,
@@ -78,12 +77,43 @@ impl Writers {
         table: &Arc<Table>,
         rowid: Rowid,
     ) -> Result<(), Fault> {
-        let pending = &mut self.of(link, table)?.pending;
-        match pending.line_of.remove(&rowid.0) {
-            Some(line) => pending.lines[line] = Default::default(),
-            None => pending.deleted.push(rowid.0),
+        let writer = self.of(link, table)?;
+        writer.pending.delete(rowid);
+        if writer.destination.is_stage {
+            writer.removed.insert(rowid.0);
+            self.has_removed = true;
         }
         self.grow(link, 0)
+    }
+
+    #[inline]
+    pub(super) fn update(&mut self, link: &mut Link, row: &RowChange<'_>) -> Result<(), Fault> {
+        self.of(link, row.table())?.pending.delete(row.rowid());
+        self.insert(link, row)
+    }
+
+    /// Whether a new row takes the rowid of a staged one that was deleted. Merged together, they would be an update.
+    #[inline]
+    pub(super) fn reuses_rowid(&self, transaction: &Transaction<'_>) -> Result<bool, Fault> {
+        let mut reuses = false;
+        if self.has_removed && !transaction.is_snapshot() {
+            transaction.for_each_row(|row| {
+                let writer = self.by_name.get(row.table().name()).map(|&at| &self.writers[at]);
+                reuses |= row.action() == RowAction::Insert
+                    && writer.is_some_and(|writer| writer.removed.contains(&row.rowid().0));
+                Ok::<_, Fault>(())
+            })?;
+        }
+        Ok(reuses)
+    }
+
+    #[inline]
+    pub(super) fn must_delete_first(
+        &mut self,
+        link: &mut Link,
+        table: &Arc<Table>,
+    ) -> Result<bool, Fault> {
+        self.of(link, table).map(|writer| writer.has_unique_index && !writer.destination.is_stage)
     }
 
     #[inline]
@@ -120,9 +150,27 @@ impl Writers {
 
     /// Sends what is left, and forgets the tables, whose definitions may change after this.
     pub(super) fn finish(&mut self, link: &mut Link) -> Result<(), Fault> {
+        self.finish_with(link, Vec::new())
+    }
+
+    /// The same, with more tables to merge at the same moment.
+    pub(super) fn finish_with(
+        &mut self,
+        link: &mut Link,
+        mut staged: Vec<Staged>,
+    ) -> Result<(), Fault> {
         self.flush(link)?;
+        staged.extend(self.writers.iter().filter_map(Writer::staged));
+        merge::apply(link, &staged)?;
         *self = Self { parked: self.parked, ..Self::default() };
         Ok(())
+    }
+
+    /// Gives one table all its rows now. It must have no foreign keys.
+    pub(super) fn merge_one(&mut self, link: &mut Link, table: &Table) -> Result<(), Fault> {
+        self.flush(link)?;
+        let staged = self.by_name.get(table.name()).and_then(|&at| self.writers[at].staged());
+        merge::apply(link, staged.as_slice()).map(drop)
     }
 
     #[inline]
@@ -150,44 +198,86 @@ impl Writers {
     }
 
     #[inline]
-    fn of(&mut self, link: &Link, table: &Arc<Table>) -> Result<&mut Writer, Fault> {
+    fn of(&mut self, link: &mut Link, table: &Arc<Table>) -> Result<&mut Writer, Fault> {
         if !self.writers.get(self.latest).is_some_and(|writer| Arc::ptr_eq(&writer.table, table)) {
             self.latest = match self.by_name.get(table.name()) {
                 Some(&index) => index,
-                None => self.add(link, table)?,
+                None => self.add(link, table).map_err(|fault| fault.in_table(table.name()))?,
             };
         }
         Ok(&mut self.writers[self.latest])
     }
 
-    fn add(&mut self, link: &Link, table: &Arc<Table>) -> Result<usize, Fault> {
-        let layout = Arc::new(Layout::of(table)?);
-        let destination =
-            Destination { rows: link.qualified(&layout.name), parked: link.qualified(PARKED) };
+    fn add(&mut self, link: &mut Link, table: &Arc<Table>) -> Result<usize, Fault> {
+        let layout = Arc::new(link.layout(table)?);
+        let mut rows = link.qualified(&layout.name);
+        // Foreign keys have triggers. The lock keeps the answer true.
+        let ask = "SELECT relhastriggers OR relhasrules OR EXISTS (SELECT FROM pg_publication)
+                          OR (SELECT count(*) FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped) > $2,
+                       EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND (indisunique OR indisexclusion) AND NOT indisprimary)
+                   FROM pg_class c WHERE oid = to_regclass($1)";
+        link.run(&format!("LOCK {rows} IN ROW EXCLUSIVE MODE"))?;
+        let facts = link.query_one(ask, &[&rows, &(layout.fields.len() as i64)])?;
+        let is_stage = facts.try_get(0)? && !link.is_scratch;
+        if is_stage {
+            // It lasts as long as the connection, since a new table for each batch would bloat the catalog.
+            let columns = layout.list(Field::definition);
+            let hash = xxhash_rust::xxh3::xxh3_64(format!("{rows}{columns}").as_bytes());
+            rows = format!("pg_temp.{PREFIX}stage_{hash:x}");
+            link.run(&format!(
+                "CREATE TABLE IF NOT EXISTS {rows} (
+                     {columns}, {PREFIX}step bigint GENERATED ALWAYS AS IDENTITY, {PREFIX}gone boolean DEFAULT false)"
+            ))?;
+        }
+        let destination = Destination { rows, parked: link.qualified(PARKED), is_stage };
         self.by_name.insert(table.name().to_owned(), self.writers.len());
         self.writers.push(Writer {
             table: table.clone(),
             layout,
             destination,
+            has_unique_index: facts.try_get(1)?,
+            removed: HashSet::new(),
             pending: Pending::default(),
         });
         Ok(self.writers.len() - 1)
     }
 }
 
+impl Writer {
+    fn staged(&self) -> Option<Staged> {
+        self.destination.is_stage.then(|| Staged {
+            source_name: self.table.name().to_owned(),
+            layout: self.layout.clone(),
+            stage: self.destination.rows.clone(),
+            is_whole: false,
+        })
+    }
+}
+
 impl Pending {
+    #[inline]
+    fn delete(&mut self, rowid: Rowid) {
+        match self.line_of.remove(&rowid.0) {
+            Some(line) => self.lines[line] = Default::default(),
+            None => self.deleted.push(rowid.0),
+        }
+    }
+
     async fn send(self, client: &Client, layout: &Layout, to: &Destination) -> Result<(), Fault> {
         let Self { deleted, text, parked_text, lines, .. } = self;
         if !deleted.is_empty() {
+            let (rows, key) = (&to.rows, quoted(layout.key_name()));
+            let removal = if to.is_stage {
+                format!("INSERT INTO {rows} ({key}, {PREFIX}gone) SELECT unnest($1), true")
+            } else {
+                format!("DELETE FROM {rows} WHERE {key} = ANY($1)")
+            };
             let delete = format!(
-                "WITH unparked AS (DELETE FROM {} WHERE table_name = $2 AND rowid = ANY($1)) DELETE FROM {} WHERE {} = ANY($1)",
-                to.parked,
-                to.rows,
-                quoted(layout.key_name())
+                "WITH unparked AS (DELETE FROM {} WHERE table_name = $2 AND rowid = ANY($1::bigint[])) {removal}",
+                to.parked
             );
             if client.execute(&delete, &[&deleted, &layout.name]).await? != deleted.len() as u64 {
-                return Err(Fault::failed("the source changes a row that the replica lacks")
-                    .advise(Remedy::Resync));
+                return Err(lacking_row());
             }
         }
         let rows = format!("{} ({})", to.rows, layout.column_names());
@@ -202,7 +292,11 @@ impl Pending {
     }
 }
 
-async fn copy(
+pub(super) fn lacking_row() -> Fault {
+    Fault::failed("the source changes a row that the replica lacks").advise(Remedy::Resync)
+}
+
+pub(super) async fn copy(
     client: &Client,
     into: &str,
     text: &[u8],
@@ -225,7 +319,13 @@ async fn copy(
 }
 
 #[cold]
-fn write_parked(table: &str, rowid: Rowid, column: &str, value: Value<'_>, out: &mut Vec<u8>) {
+pub(super) fn write_parked(
+    table: &str,
+    rowid: Rowid,
+    column: &str,
+    value: Value<'_>,
+    out: &mut Vec<u8>,
+) {
     for field in [table, &rowid.to_string(), column] {
         value::write_text(field, out);
         out.push(b'\t');

@@ -1,48 +1,171 @@
 //! One write transaction, and how it takes each step of a source transaction.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
-use mvcc_log_cdc::{HeaderValues, Position, RowChange, Rowid, Table, Transaction};
+use mvcc_log_cdc::{HeaderValues, Position, RowChange, Rowid, SchemaObject, Table, Transaction};
 
 use super::link::Link;
+use super::merge::Staged;
 use super::rows::Writers;
-use super::{own_tables, reconcile, schema};
+use super::users::{kept_tables, set_aside};
+use super::{indexes, own_tables, reconcile, schema, shape};
 use crate::error::Fault;
-use crate::steps::Steps;
-use crate::{Event, Selection};
+use crate::steps::{self, Steps};
+use crate::{Context, Event};
 
 pub(super) struct Batch {
     link: Link,
     pub(super) epoch: u64,
     header: HeaderValues,
+    /// The position that the replica had.
+    start: Option<Position>,
+    /// Whether its tables have another mapping than the link's, so that only a snapshot may follow.
+    is_mapped_otherwise: bool,
     writers: Writers,
+    /// The source's objects, once the batch has changed any, and the names of those that it changed.
+    objects: Option<Vec<SchemaObject>>,
+    changed: Vec<String>,
+    /// The tables that it has kept for the user's additions.
+    retired: Vec<String>,
+    /// The unparsed columns that the user has heard of, once the batch may have others to name.
+    known_unparsed: Option<Vec<String>>,
+    is_first_of_run: bool,
     events: Vec<Event>,
 }
 
 impl Batch {
-    pub(super) fn new(link: Link, epoch: u64, header: HeaderValues) -> Self {
-        Self { link, epoch, header, writers: Writers::default(), events: Vec::new() }
+    pub(super) fn new(
+        link: Link,
+        epoch: u64,
+        stored: Option<own_tables::Stored>,
+        is_first_of_run: bool,
+    ) -> Self {
+        Self {
+            epoch,
+            header: stored.as_ref().map(|stored| stored.header).unwrap_or_default(),
+            start: stored.as_ref().map(|stored| stored.state.position),
+            known_unparsed: stored
+                .as_ref()
+                .is_some_and(|stored| stored.needs_upgrade)
+                .then(Vec::new),
+            is_first_of_run,
+            is_mapped_otherwise: stored.is_some_and(|stored| stored.mapping != link.mapping),
+            link,
+            writers: Writers::default(),
+            objects: None,
+            changed: Vec::new(),
+            retired: Vec::new(),
+            events: Vec::new(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn apply(&mut self, transaction: &Transaction<'_>) -> Result<(), Fault> {
+        if self.is_mapped_otherwise && transaction.is_snapshot() {
+            self.is_mapped_otherwise = false;
+            if !self.link.mapping.has_indexes {
+                // The copies go first, since one of them may be what refuses a row.
+                indexes::settle(&mut self.link, &[], |_| false, &mut self.events)?;
+            }
+        }
+        self.check_mapping()?;
+        if self.writers.reuses_rowid(transaction)? {
+            self.writers.finish(&mut self.link)?;
+        }
+        steps::apply(self, transaction)?;
+        let is_behind = |start| transaction.position().order(&start).is_some_and(|to| to.is_lt());
+        if self.link.is_scratch && !self.start.is_some_and(is_behind) {
+            self.merge_scratch()?;
+        }
+        Ok(())
     }
 
     /// Gives the connection back, with what there is to tell.
     pub(super) fn commit(
         mut self,
         position: &Position,
-        selection: &Selection,
+        context: &Context,
     ) -> Result<(Link, Vec<Event>), Fault> {
+        self.check_mapping()?;
+        if self.link.is_scratch {
+            self.merge_scratch()?;
+        }
         self.writers.finish(&mut self.link)?;
-        own_tables::record(&mut self.link, position, selection, self.epoch, self.header)?;
+        // What waited for rows rather than for a column, such as a foreign key, may fit by now.
+        if self.is_first_of_run || self.objects.is_some() {
+            set_aside::restore(&mut self.link)?;
+        }
+        if let Some(objects) = self.objects.take() {
+            let is_news =
+                |object: &SchemaObject| self.changed.iter().any(|name| name == object.name());
+            indexes::settle(&mut self.link, &objects, is_news, &mut self.events)?;
+            kept_tables::report(&mut self.link, &self.retired, &mut self.events)?;
+            set_aside::report(&mut self.link, &mut self.events)?;
+        }
+        self.report_types()?;
+        own_tables::record(&mut self.link, position, context, self.epoch, self.header)?;
         self.link.run("COMMIT")?;
         let values = self.writers.parked;
         self.events.extend((values > 0).then_some(Event::Parked { values }));
         Ok((self.link, self.events))
     }
+
+    fn check_mapping(&self) -> Result<(), Fault> {
+        if self.is_mapped_otherwise { Err(Fault::moved()) } else { Ok(()) }
+    }
+
+    fn merge_scratch(&mut self) -> Result<(), Fault> {
+        self.writers.finish(&mut self.link)?;
+        let objects = self.objects.as_deref().unwrap_or_default();
+        self.writers.parked =
+            reconcile::merge_scratch(&mut self.link, objects, &mut self.retired, &mut self.events)?;
+        set_aside::restore(&mut self.link)
+    }
+
+    fn note_objects(&mut self, transaction: &Transaction<'_>) {
+        self.objects = Some(transaction.objects().cloned().collect());
+        let changed = transaction.schema_changes().iter().filter_map(|change| change.after());
+        self.changed.extend(changed.map(|object| object.name().to_owned()));
+    }
+
+    /// To be called before the tables change.
+    fn note_unparsed(&mut self) -> Result<(), Fault> {
+        if self.known_unparsed.is_none() {
+            let tables = own_tables::definitions(&mut self.link)?;
+            self.known_unparsed = Some(self.link.mapping.types.unparsed(&tables));
+        }
+        Ok(())
+    }
+
+    fn report_types(&mut self) -> Result<(), Fault> {
+        let Some(known) = self.known_unparsed.take() else { return Ok(()) };
+        let (tables, types) = (own_tables::definitions(&mut self.link)?, &self.link.mapping.types);
+        let unused = types.unused(&tables).into_iter();
+        self.events.extend(unused.map(|pattern| Event::TypeForNoColumn { pattern }));
+        let mut columns = types.unparsed(&tables);
+        columns.retain(|column| !known.contains(column));
+        if !columns.is_empty() && self.link.address.types.builds_on_stored() {
+            self.events.push(Event::NotNative { columns });
+        }
+        Ok(())
+    }
 }
 
 impl Steps for Batch {
+    const UPDATES_IN_PLACE: bool = true;
+
     fn reconcile(&mut self, snapshot: &Transaction<'_>) -> Result<(), Fault> {
-        self.writers.finish(&mut self.link)?;
-        reconcile::apply_snapshot(&mut self.link, &mut self.writers, snapshot, &mut self.events)
+        self.note_unparsed()?;
+        let link = &mut self.link;
+        self.writers.finish(link)?;
+        if self.start.is_some() || self.objects.is_some() {
+            reconcile::start_scratch(link)?;
+        }
+        snapshot.objects().try_for_each(|object| schema::create(link, object, &mut self.events))?;
+        snapshot.for_each_row(|row| self.writers.insert(link, row))?;
+        self.note_objects(snapshot);
+        Ok(())
     }
 
     #[inline]
@@ -55,15 +178,63 @@ impl Steps for Batch {
         self.writers.insert(&mut self.link, row)
     }
 
+    #[inline]
+    fn update(&mut self, row: &RowChange<'_>) -> Result<(), Fault> {
+        self.writers.update(&mut self.link, row)
+    }
+
     fn change_tables(&mut self, transaction: &Transaction<'_>) -> Result<(), Fault> {
+        self.note_unparsed()?;
         self.writers.finish(&mut self.link)?;
-        self.writers.parked +=
-            schema::change_tables(&mut self.link, transaction, &mut self.events)?;
+        self.writers.parked += schema::change_tables(
+            &mut self.link,
+            transaction,
+            &mut self.retired,
+            &mut self.events,
+        )?;
+        self.note_objects(transaction);
         Ok(())
+    }
+
+    /// Kept tables take their successors' places and rows, together with the transaction's other rows.
+    fn complete_schema(&mut self, transaction: &Transaction<'_>) -> Result<(), Fault> {
+        let link = &mut self.link;
+        if link.is_scratch {
+            return Ok(());
+        }
+        let mut rebuilt: Vec<Staged> = Vec::new();
+        let mut waiting = kept_tables::list(link)?;
+        // Of those that wait for one name, only the latest gets its turn.
+        let mut awaited = HashSet::new();
+        waiting.retain(|kept| awaited.insert(kept.awaited.clone()));
+        for kept in waiting {
+            for object in transaction.objects() {
+                let Some(table) = object.table() else { continue };
+                let layout = Arc::new(link.layout(table)?);
+                if layout.name != kept.awaited || !kept.can_displace(link)? {
+                    continue;
+                }
+                self.writers.merge_one(link, table)?;
+                let successor = kept.displace(link)?;
+                let (source_name, stage) = (table.name().to_owned(), link.qualified(&successor));
+                shape::prepare_merge(link, &layout, object, &stage)
+                    .map_err(|fault| fault.in_table(&source_name))?;
+                self.events.extend(kept_tables::save_values(link, &layout, table.key(), &stage)?);
+                rebuilt.push(Staged { source_name, layout, stage, is_whole: true });
+            }
+        }
+        kept_tables::untie(link)?;
+        self.writers.finish_with(link, rebuilt)?;
+        set_aside::restore(link)
     }
 
     fn set_header(&mut self, header: HeaderValues) -> Result<(), Fault> {
         self.header = header;
         Ok(())
+    }
+
+    #[inline]
+    fn has_unique_index(&mut self, table: &Arc<Table>) -> Result<bool, Fault> {
+        self.writers.must_delete_first(&mut self.link, table)
     }
 }

@@ -41,7 +41,10 @@ impl Run<'_> {
             }
             Some(state) if !self.options.resync && self.target.needs_snapshot() => {
                 // Another history is still refused.
-                crate::lag(self.source, state.position, &self.options.stream)?;
+                let lag = crate::lag(self.source, state.position, &self.options.stream)?;
+                if matches!(lag, Lag::Transactions { .. }) {
+                    self.hold_until(state.position);
+                }
                 Start::LatestSnapshot
             }
             Some(state) if must_mend => {

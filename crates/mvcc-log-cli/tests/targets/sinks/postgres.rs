@@ -34,7 +34,7 @@ impl Sink for Postgres {
             let mut tables = Tables::new();
             let list = r"SELECT coalesce(source_name, tablename), tablename::text, format('%I.%I', schemaname, tablename)
                          FROM pg_tables LEFT JOIN _mvcc_log_tables ON name = tablename
-                         WHERE schemaname = current_schema AND tablename !~ '^_mvcc_log_(state|tables|parked)$'";
+                         WHERE schemaname = current_schema AND tablename !~ '^_mvcc_log_(state|tables|parked|set_aside|kept_\d+_table)$'";
             for table in client.query(list, &[]).await.unwrap() {
                 tables.insert(table.get(0), rows(&client, table.get(1), table.get(2)).await);
             }
@@ -65,6 +65,9 @@ async fn rows(client: &Client, table: &str, quoted: &str) -> BTreeMap<i64, Vec<V
         .unwrap();
     let mut parked: BTreeMap<(i64, &str), &str> =
         parked.iter().map(|row| ((row.get(0), row.get(1)), row.get(2))).collect();
+    // In a STRICT table `numeric` is Turso's own type, which SELECT gives as text.
+    let is_strict = r"SELECT FROM _mvcc_log_tables WHERE name = $1 AND sql ~* 'STRICT\s*$'";
+    let is_strict = client.execute(is_strict, &[&table]).await.unwrap() > 0;
     let select = format!("TABLE {quoted}");
     let (statement, mut rows) = (client.prepare(&select).await.unwrap(), BTreeMap::new());
     for message in client.simple_query(&select).await.unwrap() {
@@ -73,6 +76,7 @@ async fn rows(client: &Client, table: &str, quoted: &str) -> BTreeMap<i64, Vec<V
         let stored =
             statement.columns().iter().enumerate().filter(|(_, column)| column.name() != "_rowid");
         let values = stored.map(|(index, column)| match row.get(index) {
+            Some(text) if is_strict && column.type_().name() == "numeric" => text.into(),
             Some(text) => dumped(text, column.type_().name()),
             None => parked
                 .remove(&(rowid, column.name()))

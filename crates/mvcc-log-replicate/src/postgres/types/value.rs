@@ -4,13 +4,13 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use mvcc_log_cdc::Value;
 
-use super::layout::Type;
+use super::{Type, parsed};
 
-pub(super) const NULL: &[u8] = br"\N";
+pub(in crate::postgres) const NULL: &[u8] = br"\N";
 
-/// Appends the value, or nothing and `false` if this type would not give the same value back.
+/// Appends the value, or nothing and `false` if it does not fit this type.
 #[inline]
-pub(super) fn write(value: Value<'_>, kind: Type, out: &mut Vec<u8>) -> bool {
+pub(in crate::postgres) fn write(value: Value<'_>, kind: Type, out: &mut Vec<u8>) -> bool {
     match (value, kind) {
         (Value::Null, _) => out.extend_from_slice(NULL),
         (Value::Integer(integer), Type::Bigint | Type::Numeric | Type::Jsonb)
@@ -42,13 +42,16 @@ pub(super) fn write(value: Value<'_>, kind: Type, out: &mut Vec<u8>) -> bool {
         (Value::Blob(bytes), Type::Jsonb) => {
             write_tagged("base64", &BASE64_STANDARD.encode(bytes), out)
         }
-        _ => return false,
+        _ => match parsed::input(value, kind) {
+            Some(text) => write_text(&text, out),
+            None => return false,
+        },
     }
     true
 }
 
 /// The value as a constant in a statement, if it fits. An `E` string has the same escapes as COPY.
-pub(super) fn literal(value: Value<'_>, kind: Type) -> Option<String> {
+pub(in crate::postgres) fn literal(value: Value<'_>, kind: Type) -> Option<String> {
     let mut text = Vec::new();
     match value {
         Value::Null => Some("NULL".into()),
@@ -59,7 +62,7 @@ pub(super) fn literal(value: Value<'_>, kind: Type) -> Option<String> {
 }
 
 /// What kind of value it is, without its contents.
-pub(super) fn describe(value: Value<'_>) -> &'static str {
+pub(in crate::postgres) fn describe(value: Value<'_>) -> &'static str {
     match value {
         Value::Null => "NULL",
         Value::Integer(_) => "an integer",
@@ -72,11 +75,11 @@ pub(super) fn describe(value: Value<'_>) -> &'static str {
 }
 
 #[inline]
-pub(super) fn write_integer(integer: i64, out: &mut Vec<u8>) {
+pub(in crate::postgres) fn write_integer(integer: i64, out: &mut Vec<u8>) {
     out.extend_from_slice(itoa::Buffer::new().format(integer).as_bytes());
 }
 
-pub(super) fn write_text(text: &str, out: &mut Vec<u8>) {
+pub(in crate::postgres) fn write_text(text: &str, out: &mut Vec<u8>) {
     for &byte in text.as_bytes() {
         match byte {
             b'\\' => out.extend_from_slice(br"\\"),
@@ -103,6 +106,6 @@ fn is_plain(bytes: &[u8]) -> bool {
     bytes.iter().fold(true, |plain, &byte| plain & (b' '..=b'~').contains(&byte) & (byte != b'\\'))
 }
 
-fn as_text(bytes: &[u8]) -> Option<&str> {
+pub(super) fn as_text(bytes: &[u8]) -> Option<&str> {
     str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'))
 }

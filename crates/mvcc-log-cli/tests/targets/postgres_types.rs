@@ -1,0 +1,219 @@
+//! PostgreSQL for reports: native types, chosen types and the source's indexes.
+
+use mvcc_log_testkit::fixtures;
+
+use crate::common::{Invocation, mvcc_log};
+use crate::postgres::{diff, follow};
+use crate::servers::Postgres;
+use crate::sinks::Sink;
+use crate::sources::Written;
+
+const NATIVE: &[&str] = &["--types", "native"];
+const SALES: &str = r#"CREATE TABLE sales(id INTEGER PRIMARY KEY, at DATETIME, day DATE, hour TIME, meta JSON, total NUMERIC(6, 2), key UUID, paid TEXT)
+INSERT INTO sales VALUES(1, '2025-01-02 03:04:05.123456', '2025-01-02', '03:04', '{"n": 1e2, "s": "a\tb"}', 0.1 + 0.2, '550E8400-E29B-41D4-A716-446655440000', '2025-01-02T03:04:05+01:00')
+INSERT INTO sales VALUES(2, 1735787045, 2460677.5, NULL, 7, -12, x'550e8400e29b41d4a716446655440000', NULL)
+"#;
+
+/// Without parking.
+fn replicate(server: &Postgres, source: &Written, options: &[&str]) -> Invocation {
+    mvcc_log!["replicate", source.engine.db, Postgres::url_at(server.port)].args(options)
+}
+
+fn types(server: &Postgres, table: &str) -> String {
+    server.sql(&format!(
+        "SELECT string_agg(format_type(atttypid, atttypmod), '; ' ORDER BY attname) FROM pg_attribute
+         WHERE attrelid = '{table}'::regclass AND attnum > 0 AND NOT attisdropped"
+    ))
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn native_types_hold_what_values_mean_and_diff_compares_that() {
+    let (server, source) = (Postgres::start(), Written::by(SALES));
+    server.sql("ALTER DATABASE postgres SET DateStyle = German; ALTER DATABASE postgres SET TimeZone = 'Asia/Kolkata'");
+    let chosen = ["--type", "Sales.PAID=timestamptz", "--type", "sales.none=text"];
+    replicate(&server, &source, NATIVE).args(&chosen).ok().says("sales.none");
+    assert_eq!(
+        server.sql("SET DateStyle = ISO; SET TimeZone = UTC; SELECT at, day, hour, meta->>'n', total, key, paid FROM sales ORDER BY id"),
+        "2025-01-02 03:04:05.123456|2025-01-02|03:04:00|100|0.30|550e8400-e29b-41d4-a716-446655440000|2025-01-02 02:04:05+00\n\
+         2025-01-02 03:04:05|2025-01-02|||-12.00|550e8400-e29b-41d4-a716-446655440000|"
+    );
+    diff(&server, &source).ok();
+    for (column, wrong) in [
+        ("at", "at + '1 microsecond'"),
+        ("meta", "'[]'"),
+        ("total", "total + 0.01"),
+        ("paid", "now()"),
+    ] {
+        server.sql(&format!("UPDATE sales SET {column} = {wrong}"));
+        diff(&server, &source).run().exits(1).prints("2 with other values");
+        replicate(&server, &source, &["--resync"]).ok().says("2 rows written");
+    }
+
+    let unfit = [
+        ("at", "'soon'"),
+        ("day", "'2025-01-02 03:04'"),
+        ("hour", "'2025-01-02 03:04'"),
+        ("meta", "'{n'"),
+        ("meta", r#"'"\u0000"'"#),
+        ("meta", "'[1e-20000]'"),
+        ("meta", "x'ff'"),
+        ("total", "1.005"),
+        ("total", "10000"),
+        ("key", "'abc'"),
+    ];
+    source.engine.run(
+        &unfit
+            .map(|(column, value)| format!("INSERT INTO sales({column}) VALUES({value})\n"))
+            .concat(),
+    );
+    replicate(&server, &source, &[])
+        .fails(1, r#"column "at", rowid 3: text does not fit timestamp"#);
+    server.replicate(&source.engine.db, "public").ok().says("_mvcc_log_parked: 10");
+    diff(&server, &source).ok();
+    source.engine.run("UPDATE sales SET meta = jsonb('{\"n\": [true, 5]}') WHERE id = 1\n");
+    replicate(&server, &source, &[]).ok();
+    assert_eq!(server.sql("SELECT meta->'n'->>1 FROM sales WHERE id = 1"), "5");
+    diff(&server, &source).ok();
+    replicate(&server, &source, &["--type", "sales.at=money"]).fails(2, "unknown");
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn another_mapping_converts_the_whole_replica_and_is_kept() {
+    let (server, source) = (Postgres::start(), Written::by(SALES));
+    let notes = replicate(&server, &source, &[]).ok().says("sales.at").says("sales.meta").stderr;
+    assert_eq!(notes.matches("--types native").count(), 1, "{notes}");
+    source.engine.run("UPDATE sales SET paid = NULL, total = 1\nPRAGMA wal_checkpoint(TRUNCATE)\n");
+    assert!(!replicate(&server, &source, &[]).ok().says("gap").stderr.contains("--types"));
+    let exact = types(&server, "sales");
+    server.sql("CREATE INDEX mine ON sales(at); CREATE VIEW report AS SELECT id, day FROM sales");
+
+    source.engine.run("INSERT INTO sales(id, at) VALUES(3, '2023-01-01')\n");
+    replicate(&server, &source, NATIVE).ok();
+    source.engine.run("INSERT INTO sales(id, at) VALUES(4, '2026-01-01')\n");
+    assert!(!replicate(&server, &source, &[]).ok().stderr.contains("snapshot"));
+    assert_eq!(
+        server.sql("SELECT count(*), max(meta->>'n'), to_regclass('mine'), (SELECT max(day) + 1 FROM report) FROM sales WHERE at >= '2024-01-01'"),
+        "3|100|mine|2025-01-03"
+    );
+    diff(&server, &source).ok();
+
+    // One more type leaves the others as they are. One that fails leaves the replica as it is.
+    replicate(&server, &source, &["--type", "sales.paid=date"]).ok();
+    let native = types(&server, "sales");
+    assert!(native.starts_with("timestamp") && native.matches("date").count() == 2, "{native}");
+    source.engine.run("INSERT INTO sales(id, meta) VALUES(5, '\"text\"')\nINSERT INTO sales(id) VALUES(6)\nUPDATE sales SET total = 0.5\n");
+    replicate(&server, &source, &[]).ok();
+    replicate(&server, &source, &["--type", "sales.total=bigint"]).fails(1, "does not fit");
+    assert_eq!(types(&server, "sales"), native);
+    diff(&server, &source).ok();
+
+    replicate(&server, &source, &["--types", "exact"]).ok();
+    assert_eq!(types(&server, "sales"), exact);
+    diff(&server, &source).ok();
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn a_retyped_column_is_converted_though_no_row_is_logged() {
+    let (server, source) = (Postgres::start(), Written::by(""));
+    follow(
+        &server,
+        &source,
+        "CREATE TABLE t(id INTEGER PRIMARY KEY, e DECIMAL)\nINSERT INTO t(e) VALUES(1), (0), (2.5), ('2025-01-02'), (NULL)\n",
+    );
+    follow(&server, &source, "ALTER TABLE t ALTER COLUMN e TO f BOOLEAN\n");
+    assert_eq!(
+        server.sql("SELECT id, (SELECT count(*) FROM _mvcc_log_parked) FROM t WHERE f"),
+        "1|2"
+    );
+    follow(&server, &source, "ALTER TABLE t ALTER COLUMN f TO g DATE\n");
+    assert_eq!(
+        server.sql("SELECT count(g), (SELECT count(*) FROM _mvcc_log_parked) FROM t"),
+        "4|0"
+    );
+
+    let source = Written::by(
+        "CREATE TABLE t(id INTEGER PRIMARY KEY, e DECIMAL(5, 2))\nINSERT INTO t(e) VALUES(1), (0)\n",
+    );
+    replicate(&server, &source, NATIVE).arg("--resync").ok();
+    source.engine.run("ALTER TABLE t ALTER COLUMN e TO f BOOLEAN\n");
+    replicate(&server, &source, &[]).ok();
+    assert_eq!(server.sql("SELECT id FROM t WHERE f"), "1");
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn custom_types_and_arrays_arrive_under_both_mappings() {
+    let (server, folder) = (Postgres::start(), tempfile::tempdir().unwrap());
+    for name in ["app.db", "app.db-log"] {
+        std::fs::copy(fixtures().join("types").join(name), folder.path().join(name)).unwrap();
+    }
+    let (db, url) = (folder.path().join("app.db"), Postgres::url_at(server.port));
+    for mapping in ["exact", "native"] {
+        server.replicate(&db, "public").args(&["--types", mapping]).ok();
+        mvcc_log!["diff", db, url].ok();
+        let fee = "SELECT fee, i, (SELECT count(*) FROM _mvcc_log_parked WHERE table_name ~ 'fees|lists') FROM fees, lists WHERE n = 5 AND r IS NOT NULL";
+        assert_eq!(server.sql(fee), "12.50|{1,NULL,-3}|0", "{mapping}");
+    }
+    let elements = r"SELECT i[3], r[3], t[3], t[6] = E'\x01\n\x22\\\u0085', b[1], flags.v[1], ids.v[1], fees.v[2], docs.v[1]->'a'
+                     FROM lists, flag_lists flags, id_lists ids, fee_lists fees, doc_lists docs WHERE r IS NOT NULL";
+    assert_eq!(
+        server.sql(elements),
+        r"-3|0.1|null|t|\x00ff|t|a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11|2.2|1"
+    );
+    assert_eq!(
+        types(&server, "fees"),
+        "bigint; numeric(40,2); uuid; bigint; boolean; numeric(5,0)"
+    );
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn stored_forms_that_the_first_release_wrote_are_mended_once() {
+    let server = Postgres::start();
+    let source = Written::by(
+        "CREATE TABLE t(id INTEGER PRIMARY KEY, fee numeric(5, 2), list INTEGER[]) STRICT\nINSERT INTO t VALUES(1, 12.5, '{1}')\n",
+    );
+    replicate(&server, &source, &[]).ok();
+    // As that release left it: an array has its elements' type, and both blobs are parked.
+    server.sql(
+        r#"ALTER TABLE _mvcc_log_state DROP origin, DROP mapping; ALTER TABLE _mvcc_log_tables DROP former_name;
+           ALTER TABLE t ALTER list TYPE bigint USING NULL; UPDATE t SET fee = NULL;
+           INSERT INTO _mvcc_log_parked VALUES ('t', 1, 'fee', '{"base64":"AQ=="}'), ('t', 1, 'list', '{"base64":"Agk="}')"#,
+    );
+    replicate(&server, &source, &[]).ok().says("mended").says("t.list");
+    assert_eq!(
+        server.sql("SELECT *, (SELECT count(*) FROM _mvcc_log_parked) FROM t"),
+        "1|12.50|{1}|0"
+    );
+    assert!(!replicate(&server, &source, &[]).ok().stderr.contains("snapshot"));
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn the_sources_indexes_are_copied_and_followed() {
+    let server = Postgres::start();
+    let source = Written::by(
+        "CREATE TABLE t(code TEXT PRIMARY KEY, a INT, b INT, UNIQUE(a, b))\nCREATE INDEX by_b ON t(B DESC)\nCREATE INDEX by_sum ON t(a + b)\n",
+    );
+    let copies = || {
+        server.sql(r"SELECT string_agg(substring(indexdef FROM '\((.*)\)'), '; ' ORDER BY substring(indexdef FROM '\((.*)\)'))
+                     FROM pg_indexes WHERE indexname ~ '^_mvcc_log_index_'")
+    };
+    replicate(&server, &source, &[]).ok();
+    assert_eq!(copies(), "");
+    replicate(&server, &source, &["--indexes"]).ok().says(r#"left out index "by_sum""#);
+    assert_eq!(copies(), "a, b; b; code");
+    follow(
+        &server,
+        &source,
+        "DROP INDEX by_b\nDROP INDEX by_sum\nALTER TABLE t RENAME COLUMN a TO c\nCREATE INDEX by_c ON t(c)\n",
+    );
+    assert_eq!(copies(), "c; c, b; code");
+    source.engine.run("INSERT INTO t(code) VALUES(hex(randomblob(20000)))\n");
+    replicate(&server, &source, &[]).fails(1, "drop the one on that column");
+    replicate(&server, &source, &["--no-indexes"]).ok();
+    assert_eq!(copies(), "");
+}

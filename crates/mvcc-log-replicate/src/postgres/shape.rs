@@ -1,0 +1,213 @@
+//! Gives a table that is there already the columns and key of a layout, in place, so that the user's additions stay.
+
+use mvcc_log_cdc::SchemaObject;
+
+use super::layout::{Field, Layout, PREFIX, quoted};
+use super::link::Link;
+use super::users::{self, Part, set_aside};
+use super::{own_tables, schema};
+use crate::error::Fault;
+
+/// A column as the server has it.
+pub(super) struct HeldColumn {
+    pub(super) name: String,
+    pub(super) type_name: String,
+    is_key: bool,
+}
+
+impl HeldColumn {
+    pub(super) fn is(&self, field: &Field) -> bool {
+        self.name == field.name && self.type_name == field.kind.name()
+    }
+}
+
+/// A table's columns in order, without generated ones, which only the user adds. Empty if there is no such table.
+pub(super) fn held_columns(link: &mut Link, table: &str) -> Result<Vec<HeldColumn>, Fault> {
+    let describe = "SELECT attname::text, format_type(atttypid, atttypmod),
+                           EXISTS (SELECT FROM pg_constraint WHERE conrelid = attrelid AND contype = 'p' AND conkey = ARRAY[attnum])
+                    FROM pg_attribute WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
+                    ORDER BY attnum";
+    let rows = link.query(describe, &[&link.qualified(table)])?;
+    rows.iter()
+        .map(|row| {
+            Ok(HeldColumn {
+                name: row.try_get(0)?,
+                type_name: row.try_get(1)?,
+                is_key: row.try_get(2)?,
+            })
+        })
+        .collect()
+}
+
+/// What the rows have to do with the source's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Rows {
+    /// They are the same rows, with the same rowids.
+    Altered,
+    /// They will be merged with those of a snapshot or of a rebuilt table.
+    Replaced,
+}
+
+/// Columns go by name, and `ours` are those that came from the source. The rows are not right until they are written.
+pub(super) fn reshape(
+    link: &mut Link,
+    layout: &Layout,
+    object: &SchemaObject,
+    ours: &[String],
+    rows: Rows,
+) -> Result<(), Fault> {
+    let (table, held) = (link.qualified(&layout.name), held_columns(link, &layout.name)?);
+    if held.is_empty() {
+        return schema::create_table(link, layout, object);
+    }
+    let (held, theirs): (Vec<_>, Vec<_>) = held.iter().partition(|one| ours.contains(&one.name));
+    let mut rest = held.iter();
+    let in_order =
+        layout.fields.iter().take_while(|field| rest.any(|one| one.name == field.name)).count();
+    let is_held = |field: &Field| held.iter().any(|column| column.name == field.name);
+    // A column can only be added at the end. Order gives way to what the user has on the later columns.
+    let reorders = layout.fields[in_order..].iter().any(is_held)
+        && theirs.is_empty()
+        && users::additions(link, &layout.name, Part::Whole)?.is_empty();
+    let staying = if reorders { &layout.fields[..in_order] } else { &layout.fields[..] };
+    let (stay, go): (Vec<&HeldColumn>, Vec<_>) =
+        held.iter().partition(|column| staying.iter().any(|field| field.name == column.name));
+
+    let id = schema::record(link, layout, object)?;
+    let new_key = stay.iter().find(|column| column.is(&layout.fields[layout.key]));
+    let keeps_key = new_key.is_some_and(|column| column.is_key);
+    if !keeps_key {
+        let old_key = held.iter().find(|column| column.is_key).map(|column| quoted(&column.name));
+        drop_key(link, &layout.name)?;
+        link.run(&format!("ALTER TABLE {table} ADD {PREFIX}rowid bigint"))?;
+        if let Some(key) = old_key {
+            link.change_rows(&format!(
+                "ALTER TABLE {table} ALTER {key} DROP NOT NULL; UPDATE {table} SET {PREFIX}rowid = {key}"
+            ))?;
+        }
+    }
+    for column in go {
+        drop_column(link, &layout.name, &column.name)?;
+    }
+    for field in &layout.fields {
+        match stay.iter().find(|column| column.name == field.name) {
+            Some(column) if column.is(field) => {}
+            Some(_) => retype(link, &layout.name, field)?,
+            None => link.run(&format!("ALTER TABLE {table} ADD {}", field.definition()))?,
+        }
+    }
+    if keeps_key {
+        return Ok(());
+    }
+    let key = quoted(layout.key_name());
+    if new_key.is_none() || rows == Rows::Altered {
+        link.change_rows(&format!("UPDATE {table} SET {key} = {PREFIX}rowid"))?;
+    }
+    link.change_rows(&format!(
+        "DELETE FROM {table} WHERE {key} IS NULL;
+         DELETE FROM {table} this USING {table} that WHERE this.{key} = that.{key} AND this.ctid > that.ctid;
+         ALTER TABLE {table} DROP {PREFIX}rowid, ADD {}",
+        layout.key_constraint(id)
+    ))
+}
+
+fn drop_key(link: &mut Link, table: &str) -> Result<(), Fault> {
+    let lost = users::additions(link, table, Part::Key)?;
+    set_aside::record(link, &lost)?;
+    let (find, table) = (
+        "SELECT conname::text FROM pg_constraint WHERE conrelid = to_regclass($1) AND contype = 'p'",
+        link.qualified(table),
+    );
+    link.query(find, &[&table])?.iter().try_for_each(|key| {
+        link.run(&format!(
+            "ALTER TABLE {table} DROP CONSTRAINT {} CASCADE",
+            quoted(key.try_get(0)?)
+        ))
+    })
+}
+
+fn drop_column(link: &mut Link, table: &str, column: &str) -> Result<(), Fault> {
+    let lost = users::additions(link, table, Part::Column(column))?;
+    set_aside::record(link, &lost)?;
+    link.run(&format!("ALTER TABLE {} DROP {} CASCADE", link.qualified(table), quoted(column)))
+}
+
+/// Leaves NULL in the column. PostgreSQL retypes none that a view uses, so that one is made anew, at the end.
+pub(super) fn retype(link: &mut Link, table: &str, field: &Field) -> Result<(), Fault> {
+    let alter = format!("ALTER TABLE {}", link.qualified(table));
+    let in_place =
+        format!("{alter} ALTER {} TYPE {} USING NULL", quoted(&field.name), field.kind.name());
+    if link.attempt(|link| link.run(&in_place))?.is_ok() {
+        return Ok(());
+    }
+    drop_column(link, table, &field.name)?;
+    link.run(&format!("{alter} ADD {}", field.definition()))
+}
+
+/// Reshapes a table for the rows in `stage`, which are to replace its own.
+pub(super) fn prepare_merge(
+    link: &mut Link,
+    layout: &Layout,
+    object: &SchemaObject,
+    stage: &str,
+) -> Result<(), Fault> {
+    let ours = own_tables::column_names(link, &layout.name)?;
+    let before = held_columns(link, &layout.name)?;
+    reshape(link, layout, object, &ours, Rows::Replaced)?;
+    let has_own_columns = before.iter().any(|column| !ours.contains(&column.name));
+    let referrers = "SELECT FROM pg_constraint WHERE confrelid = to_regclass($1)";
+    let table = link.qualified(&layout.name);
+    if layout.first_stored > 0 && (has_own_columns || link.execute(referrers, &[&table])? > 0) {
+        renumber(link, layout, object, &before, stage)?;
+    }
+    Ok(())
+}
+
+/// A copy gives rows new rowids. What the user tied to a row follows the source's key, or without one the whole row.
+fn renumber(
+    link: &mut Link,
+    layout: &Layout,
+    object: &SchemaObject,
+    before: &[HeldColumn],
+    stage: &str,
+) -> Result<(), Fault> {
+    let has_values = |field: &&Field| before.iter().any(|column| column.is(field));
+    let declared = object.table().map_or(&[][..], |table| table.key());
+    let key: Vec<_> = declared.iter().filter_map(|&slot| layout.stored().get(slot)).collect();
+    let has_key = !key.is_empty() && key.iter().all(has_values);
+    let identity = if has_key { key } else { layout.stored().iter().filter(has_values).collect() };
+    let identity: Vec<_> = identity.iter().map(|field| quoted(&field.name)).collect();
+    let (table, rowid) = (link.qualified(&layout.name), quoted(layout.key_name()));
+    let [held, staged] = [&table[..], stage].map(|rows| {
+        format!(
+            "SELECT {rowid} id, ROW({0})::text said, row_number() OVER (PARTITION BY ROW({0})::text ORDER BY {rowid}) twin
+             FROM {rows}",
+            identity.join(", ")
+        )
+    });
+    let moves = format!("pg_temp.{PREFIX}moves");
+    // A row that goes gives way to the one that has its rowid now. It is deleted later, with the rows that refer to it.
+    let wanted = if has_key { format!("{rowid} FROM {stage}") } else { format!("id FROM {moves}") };
+    link.run(&format!(
+        "CREATE TABLE {moves} AS
+         SELECT held.id former, staged.id FROM ({held}) held JOIN ({staged}) staged USING (said, twin);
+         ANALYZE {moves};
+         INSERT INTO {moves} SELECT going.id, free.id FROM (
+             SELECT {rowid} id, row_number() OVER () place FROM {table} held
+             WHERE {rowid} IN (SELECT {wanted}) AND NOT EXISTS (SELECT FROM {moves} m WHERE m.former = held.{rowid})
+         ) going JOIN (
+             SELECT id, row_number() OVER () place FROM (
+                 SELECT generate_series(1, 2 * (SELECT count(*) FROM {table}) + (SELECT count(*) FROM {stage})) id
+                 EXCEPT SELECT {rowid} FROM {table} EXCEPT SELECT {rowid} FROM {stage}) unused
+         ) free USING (place)"
+    ))?;
+    if link.execute(&format!("SELECT FROM {moves} WHERE former <> id LIMIT 1"), &[])? > 0 {
+        drop_key(link, &layout.name)?;
+        let constraint = layout.key_constraint(schema::record(link, layout, object)?);
+        link.change_rows(&format!(
+"UPDATE {table} held SET {rowid} = m.id FROM {moves} m WHERE m.former = held.{rowid} AND m.former <> m.id;
+             ALTER TABLE {table} ADD {constraint}"
+        ))?;
+    }
+    link.run(&format!("DROP TABLE {moves}"))
+}

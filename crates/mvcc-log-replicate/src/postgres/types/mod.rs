@@ -1,0 +1,163 @@
+//! The PostgreSQL type of each source column, and how values get into it and back.
+
+mod held;
+mod mapping;
+mod moment;
+mod parsed;
+pub(super) mod value;
+
+use mvcc_log_cdc::{Affinity, Column, CustomType};
+
+pub(super) use self::held::Held;
+pub(super) use self::mapping::Mapping;
+pub use self::mapping::{ColumnTypes, ColumnTypesError};
+
+/// PostgreSQL's limit on a declared precision.
+const MAX_PRECISION: u16 = 1000;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Type {
+    Bigint,
+    Double,
+    Text,
+    Bytea,
+    Numeric,
+    Boolean,
+    /// Any value, with its storage class.
+    Jsonb,
+    /// What a value means. Unlike the types above, it does not keep how the value was spelled.
+    Parsed(Scalar),
+    Array(Scalar),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Scalar {
+    Integer,
+    Float,
+    Text,
+    Bytes,
+    Flag,
+    /// With its precision and scale.
+    Decimal(Option<(u16, u16)>),
+    Timestamp,
+    Timestamptz,
+    Date,
+    Time,
+    Json,
+    Uuid,
+}
+
+impl Type {
+    /// The default mapping, which gives every value back as it was.
+    pub(super) fn exact(column: &Column) -> Self {
+        match (column.affinity(), column.declared_type().to_ascii_uppercase().as_str()) {
+            _ if column.array_dimensions() > 0 => Self::Text,
+            _ if column.custom_type() == Some(CustomType::Numeric) => {
+                Self::Parsed(Scalar::Decimal(None))
+            }
+            (Affinity::Integer, _) => Self::Bigint,
+            (Affinity::Real, _) => Self::Double,
+            (Affinity::Text, _) => Self::Text,
+            (Affinity::Blob, declared) if declared.contains("BLOB") => Self::Bytea,
+            (Affinity::Numeric, "NUMERIC" | "DECIMAL") => Self::Numeric,
+            (Affinity::Numeric, "BOOLEAN" | "BOOL") => Self::Boolean,
+            _ => Self::Jsonb,
+        }
+    }
+
+    pub(super) fn native(column: &Column) -> Self {
+        let declared = column.declared_type().to_ascii_lowercase();
+        let named = match declared.as_str() {
+            _ if column.custom_type() == Some(CustomType::UserDefined) => None,
+            "inet" | "cidr" | "macaddr" | "macaddr8" => Some(Scalar::Text),
+            name => Scalar::named(name, column.type_parameters()),
+        };
+        match (column.array_dimensions(), named, column.affinity()) {
+            (0, Some(Scalar::Bytes), _) => Self::Bytea,
+            (0, Some(Scalar::Decimal(None)), _) | (0, None, _) | (2.., ..) => Self::exact(column),
+            (0, Some(scalar), Affinity::Numeric) if scalar != Scalar::Flag => Self::Parsed(scalar),
+            (0, ..) => Self::exact(column),
+            (_, Some(scalar), _) => Self::Array(scalar),
+            (_, None, _) => Self::Array(Scalar::Text),
+        }
+    }
+
+    /// A type as a user writes it, such as `numeric(10, 2)` or `text[]`.
+    pub(super) fn named(written: &str) -> Option<Self> {
+        let written = written.trim().to_ascii_lowercase();
+        let element = written.strip_suffix("[]");
+        let scalar = element.unwrap_or(&written);
+        let (name, parameters) = match scalar.split_once('(') {
+            Some((name, list)) => {
+                let numbers = list.strip_suffix(')')?.split(',').map(|n| n.trim().parse().ok());
+                (name, numbers.collect::<Option<Vec<_>>>()?)
+            }
+            None => (scalar, Vec::new()),
+        };
+        match (Scalar::named(name.trim(), &parameters), element) {
+            _ if written == "any" => Some(Self::Jsonb),
+            (Some(scalar), _)
+                if !(parameters.is_empty() || matches!(scalar, Scalar::Decimal(Some(_)))) =>
+            {
+                None
+            }
+            (Some(Scalar::Bytes), None) => Some(Self::Bytea),
+            (scalar, None) => scalar.map(Self::Parsed),
+            (scalar, Some(_)) => scalar.map(Self::Array),
+        }
+    }
+
+    /// As `format_type` gives it.
+    pub(super) fn name(self) -> String {
+        match self {
+            Self::Bigint | Self::Parsed(Scalar::Integer) => "bigint",
+            Self::Double | Self::Parsed(Scalar::Float) => "double precision",
+            Self::Text | Self::Parsed(Scalar::Text) => "text",
+            Self::Bytea | Self::Parsed(Scalar::Bytes) => "bytea",
+            Self::Numeric | Self::Parsed(Scalar::Decimal(None)) => "numeric",
+            Self::Boolean | Self::Parsed(Scalar::Flag) => "boolean",
+            Self::Jsonb | Self::Parsed(Scalar::Json) => "jsonb",
+            Self::Parsed(Scalar::Timestamp) => "timestamp without time zone",
+            Self::Parsed(Scalar::Timestamptz) => "timestamp with time zone",
+            Self::Parsed(Scalar::Date) => "date",
+            Self::Parsed(Scalar::Time) => "time without time zone",
+            Self::Parsed(Scalar::Uuid) => "uuid",
+            Self::Parsed(Scalar::Decimal(Some((precision, scale)))) => {
+                return format!("numeric({precision},{scale})");
+            }
+            Self::Array(scalar) => return Self::Parsed(scalar).name() + "[]",
+        }
+        .to_owned()
+    }
+
+    /// Whether it gives a value back as the source has it.
+    pub(super) fn is_exact(self) -> bool {
+        !matches!(self, Self::Parsed(_) | Self::Array(_))
+    }
+}
+
+impl Scalar {
+    fn named(name: &str, parameters: &[i64]) -> Option<Self> {
+        Some(match name {
+            "bigint" | "int" | "integer" | "int8" | "smallint" | "int2" => Self::Integer,
+            "double precision" | "float8" | "real" => Self::Float,
+            "text" | "varchar" => Self::Text,
+            "bytea" | "blob" => Self::Bytes,
+            "boolean" | "bool" => Self::Flag,
+            "numeric" | "decimal" => {
+                let at = |index: usize| parameters.get(index).map_or(Ok(0), |&n| u16::try_from(n));
+                let size = at(0).ok().zip(at(1).ok());
+                Self::Decimal(size.filter(|&(precision, scale)| {
+                    (scale.max(1)..=MAX_PRECISION).contains(&precision)
+                }))
+            }
+            "timestamp" | "datetime" | "timestamp without time zone" => Self::Timestamp,
+            "timestamptz" | "timestamp with time zone" => Self::Timestamptz,
+            "date" => Self::Date,
+            "time" | "time without time zone" => Self::Time,
+            "json" | "jsonb" => Self::Json,
+            "uuid" | "guid" => Self::Uuid,
+            _ => return None,
+        })
+    }
+}

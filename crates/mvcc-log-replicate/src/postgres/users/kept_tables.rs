@@ -1,0 +1,159 @@
+//! A table that the source drops is kept under another name if the user added to it, and takes the place of the
+//! next table that has its name. So all that hangs on it outlives a rebuild, however many transactions that takes.
+
+use super::super::layout::{Layout, PREFIX, quoted};
+use super::super::link::Link;
+use super::super::own_tables::{KEPT, TABLES};
+use super::super::{own_tables, schema};
+use super::{Addition, Part, additions, everything, own_columns, set_aside};
+use crate::Event;
+use crate::error::Fault;
+
+pub(in crate::postgres) struct Kept {
+    pub(in crate::postgres) name: String,
+    /// The name of the table that it waits for.
+    pub(in crate::postgres) awaited: String,
+}
+
+/// Drops a table, or keeps it and returns its new name.
+pub(in crate::postgres) fn retire(link: &mut Link, name: &str) -> Result<Option<String>, Fault> {
+    let is_ours = !own_tables::column_names(link, name)?.is_empty();
+    if !is_ours || everything(link, name)?.is_empty() {
+        return schema::drop_table(link, name).map(|()| None);
+    }
+    own_tables::forget_parked(link, name)?;
+    // Some rebuild by renaming the old table away, creating the new one, copying, and dropping the old one.
+    let keep = format!(
+        "UPDATE {0} gone SET name = '{KEPT}' || id || '_table',
+             former_name = coalesce((SELECT name FROM {0} WHERE name = gone.former_name), name)
+         WHERE name = $1 RETURNING name",
+        link.qualified(TABLES)
+    );
+    let kept: String = link.query_one(&keep, &[&name])?.try_get(0)?;
+    link.rename(name, &kept)?;
+    Ok(Some(kept))
+}
+
+/// The kept tables, the latest first. The user may have dropped some.
+pub(in crate::postgres) fn list(link: &mut Link) -> Result<Vec<Kept>, Fault> {
+    let select = format!(
+        "SELECT name, former_name FROM {} WHERE starts_with(name, '{KEPT}') AND to_regclass($1 || '.' || name) IS NOT NULL
+         ORDER BY id DESC",
+        link.qualified(TABLES)
+    );
+    let rows = link.query(&select, &[&quoted(&link.address.schema)])?;
+    rows.iter().map(|row| Ok(Kept { name: row.try_get(0)?, awaited: row.try_get(1)? })).collect()
+}
+
+impl Kept {
+    /// Gives it the name that it waited for, which is free.
+    pub(in crate::postgres) fn revive(&self, link: &mut Link) -> Result<(), Fault> {
+        let tables = link.qualified(TABLES);
+        link.execute(&format!("DELETE FROM {tables} WHERE name = $1"), &[&self.awaited])?;
+        let take =
+            format!("UPDATE {tables} SET name = former_name, former_name = NULL WHERE name = $1");
+        link.execute(&take, &[&self.name])?;
+        link.rename(&self.name, &self.awaited)
+    }
+
+    /// Whether the table that has come can give way: the user has added no more than grants to that one.
+    pub(in crate::postgres) fn can_displace(&self, link: &mut Link) -> Result<bool, Fault> {
+        Ok(everything(link, &self.awaited)?.iter().all(|addition| addition.is_settings))
+    }
+
+    /// Puts it in the place of the table that has come, and returns that one's new name.
+    pub(in crate::postgres) fn displace(&self, link: &mut Link) -> Result<String, Fault> {
+        let settings = everything(link, &self.awaited)?;
+        set_aside::record(link, &settings)?;
+        let displaced = self.name.replace(KEPT, &format!("{PREFIX}new_"));
+        link.rename(&self.awaited, &displaced)?;
+        self.revive(link)?;
+        Ok(displaced)
+    }
+}
+
+/// The successor in `stage` may get its rows only in a later transaction. The values of the user's own columns would go
+/// with the old rows, so they are copied first. `key` are the slots of the source's key.
+pub(in crate::postgres) fn save_values(
+    link: &mut Link,
+    layout: &Layout,
+    key: &[usize],
+    stage: &str,
+) -> Result<Option<Event>, Fault> {
+    let (table, theirs) = (link.qualified(&layout.name), own_columns(link, &layout.name)?);
+    let is_emptied = format!("SELECT FROM {table} WHERE NOT EXISTS (TABLE {stage}) LIMIT 1");
+    if theirs.is_empty() || link.execute(&is_emptied, &[])? == 0 {
+        return Ok(None);
+    }
+    let mut number = 1;
+    while link.has_table(&format!("{PREFIX}values_{number}"))? {
+        number += 1;
+    }
+    let copy = link.qualified(&format!("{PREFIX}values_{number}"));
+    let mut key: Vec<_> = key.iter().filter_map(|&slot| layout.stored().get(slot)).collect();
+    key.extend(key.is_empty().then_some(&layout.fields[layout.key]));
+    let key: Vec<_> = key.iter().map(|field| quoted(&field.name)).collect();
+    let theirs: Vec<_> = theirs.iter().map(|column| quoted(&column.name)).collect();
+    let (key_list, their_list) = (key.join(", "), theirs.join(", "));
+    link.run(&format!("CREATE TABLE {copy} AS SELECT {key_list}, {their_list} FROM {table}"))?;
+    let set: Vec<_> = theirs.iter().map(|name| format!("{name} = saved.{name}")).collect();
+    let same: Vec<_> = key.iter().map(|name| format!("held.{name} = saved.{name}")).collect();
+    Ok(Some(Event::NotKept {
+        what: format!("values in {their_list}"),
+        sql: format!(
+            "UPDATE {table} held SET {} FROM {copy} saved WHERE {}; DROP TABLE {copy}",
+            set.join(", "),
+            same.join(" AND ")
+        ),
+        cause: format!(
+            "table {:?} was made anew without rows, so they wait in {copy}",
+            layout.name
+        ),
+    }))
+}
+
+/// A kept table gets no more rows, so a foreign key from it or to it would soon stop the run.
+pub(in crate::postgres) fn untie(link: &mut Link) -> Result<(), Fault> {
+    let all = list(link)?;
+    for kept in &all {
+        let keys = additions(link, &kept.name, Part::ForeignKeys)?;
+        keys.iter().filter_map(|key| key.removal.as_ref()).try_for_each(|sql| link.run(sql))?;
+        let keys: Vec<_> = keys.into_iter().map(|key| under_awaited_names(key, &all)).collect();
+        set_aside::record(link, &keys)?;
+    }
+    Ok(())
+}
+
+/// Names what hangs on those of `retired` that are still kept, and empties them unless the user has values there.
+pub(in crate::postgres) fn report(
+    link: &mut Link,
+    retired: &[String],
+    events: &mut Vec<Event>,
+) -> Result<(), Fault> {
+    let all = list(link)?;
+    for Kept { name, awaited } in all.iter().filter(|kept| retired.contains(&kept.name)) {
+        let mut rows = "its last rows";
+        if own_columns(link, name)?.is_empty() {
+            link.run(&format!("TRUNCATE {}", link.qualified(name)))?;
+            rows = "no rows";
+        }
+        for addition in everything(link, name)? {
+            let Addition { what, sql, .. } = under_awaited_names(addition, &all);
+            let cause = format!(
+                "table {awaited:?} is gone, so it waits on {name}, which has {rows}, until a table of that name comes"
+            );
+            let sql = sql.unwrap_or_else(|| format!("see \\d+ {name} in psql"));
+            events.push(Event::NotKept { what, sql, cause });
+        }
+    }
+    Ok(())
+}
+
+fn under_awaited_names(mut addition: Addition, all: &[Kept]) -> Addition {
+    for Kept { name, awaited } in all {
+        for text in addition.sql.iter_mut().chain([&mut addition.what]) {
+            *text = text.replace(&quoted(name), name).replace(name, &quoted(awaited));
+        }
+    }
+    addition
+}
