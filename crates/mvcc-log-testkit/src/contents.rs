@@ -137,7 +137,8 @@ fn dumped(value: ValueRef<'_>) -> Value {
 }
 
 /// Clauses of the workloads that SQLite may refuse, and that change no fact of a column.
-const TURSOS_OWN: [&str; 4] = [" STRICT", " AUTOINCREMENT", " NULLS LAST", " COLLATE \"en-US\""];
+const TURSOS_OWN: [&str; 5] =
+    ["[]", " STRICT", " AUTOINCREMENT", " NULLS LAST", " COLLATE \"en-US\""];
 
 pub(crate) fn columns_of(sql: &str) -> Vec<ColumnFacts> {
     let db = Connection::open_in_memory().unwrap();
