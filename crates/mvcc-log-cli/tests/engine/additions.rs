@@ -191,7 +191,10 @@ fn the_users_own_obstacles_are_named_without_advice_to_resync() {
     );
     pair.write(&["INSERT INTO notes VALUES('c', 'one', 0)"]);
     assert!(!pair.replicate().fails(1, "\"one_each\"").stderr.contains("--resync"));
-    execute(&pair.replica, "DROP INDEX one_each");
+    execute(&pair.replica, "DROP INDEX one_each; CREATE INDEX parsed ON notes(spare ->> 'a')");
+    pair.write(&["INSERT INTO notes VALUES('d', 'four', '{')"]);
+    assert!(!pair.replicate().fails(1, "\"parsed\"").stderr.contains("--"));
+    execute(&pair.replica, "DROP INDEX parsed");
     pair.write(&["CREATE TABLE remarks(v)"]);
     for options in [&[][..], &["--resync"]] {
         pair.replicate().args(options).fails(1, "rename that object");
@@ -217,4 +220,31 @@ fn a_vacuum_of_the_replica_moves_no_row() {
         pair.after(&[delete]);
     }
     assert_eq!(pair.query("SELECT group_concat(rowid || k) FROM labels"), "4d,5e");
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn a_foreign_key_of_the_users_follows_both_its_tables_and_never_cascades() {
+    let pair = Pair::new(&[
+        "CREATE TABLE notes(id INTEGER PRIMARY KEY, body TEXT UNIQUE)",
+        "CREATE TABLE replies(id INTEGER PRIMARY KEY, note INT, spare)",
+        "INSERT INTO notes VALUES(1, 'a')",
+        "INSERT INTO replies VALUES(1, 1, 0)",
+    ]);
+    execute(
+        &pair.replica,
+        "CREATE TABLE new(id INTEGER PRIMARY KEY, note INT, spare, FOREIGN KEY(note) REFERENCES notes(id) ON DELETE CASCADE);
+         INSERT INTO new SELECT * FROM replies; DROP TABLE replies; ALTER TABLE new RENAME TO replies",
+    );
+    for (statement, key) in [
+        ("UPDATE notes SET body = 'b'", "note notes"),
+        ("ALTER TABLE notes RENAME TO memos", "note memos"),
+        ("ALTER TABLE replies DROP COLUMN spare", "note memos"),
+        ("ALTER TABLE replies RENAME COLUMN note TO memo", "memo memos"),
+    ] {
+        pair.after(&[statement]);
+        let held =
+            r#"SELECT "from" || ' ' || "table" FROM replies, pragma_foreign_key_list('replies')"#;
+        assert_eq!(pair.query(held), key, "{statement}");
+    }
 }

@@ -10,7 +10,7 @@ use turso_parser::token::TokenType;
 
 use super::adapt::keep_values_without_strict;
 use super::objects;
-use super::oldest::words;
+use super::oldest::{count, words};
 use crate::Event;
 use crate::error::Fault;
 
@@ -62,18 +62,19 @@ pub(super) fn event(table: &str) -> Event {
 
 /// Whether an index can refuse a row: by being unique, or through a function that fails.
 pub(super) fn can_refuse(index: &str) -> bool {
-    let words = words(index);
-    let count = |wanted| words.iter().filter(|(kind, _)| *kind == wanted).count();
-    count(TokenType::TK_UNIQUE) + count(TokenType::TK_PTR) > 0 || count(TokenType::TK_LP) > 1
+    count(index, TokenType::TK_UNIQUE) > 0 || computes(index)
+}
+
+/// Whether an index has a function or a JSON operator.
+pub(super) fn computes(index: &str) -> bool {
+    count(index, TokenType::TK_PTR) > 0 || count(index, TokenType::TK_LP) > 1
 }
 
 /// Whether Turso may hold rows that clash in SQLite: it compares them otherwise, or has mixed up the table's indexes.
 pub(super) fn may_hold_clashes(source_sql: &str) -> bool {
-    let words = words(source_sql);
-    let count = |wanted| words.iter().filter(|(kind, _)| *kind == wanted).count();
-    count(TokenType::TK_COLLATE) > 0
-        || count(TokenType::TK_UNIQUE) + count(TokenType::TK_PRIMARY) > 1
-        || words.iter().any(|(_, word)| word == "jsonb")
+    count(source_sql, TokenType::TK_COLLATE) > 0
+        || count(source_sql, TokenType::TK_UNIQUE) + count(source_sql, TokenType::TK_PRIMARY) > 1
+        || words(source_sql).iter().any(|(_, word)| word == "jsonb")
 }
 
 fn body_start(sql: &str) -> Option<usize> {

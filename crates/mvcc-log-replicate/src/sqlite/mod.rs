@@ -25,7 +25,6 @@ use std::path::{Path, PathBuf};
 
 use mvcc_log_cdc::{Position, Transaction};
 
-use self::additions::Additions;
 use self::fault::unreachable_path;
 use self::own_tables::{Claim, Fence};
 use self::session::Session;
@@ -127,11 +126,7 @@ impl SqliteTarget {
         else {
             return fault.about(self);
         };
-        if let Ok(Some(index)) = Additions::index_at_fault(session.db(), table, &error.to_string())
-        {
-            let step = format!(
-                "the index {index:?} is not the source's; drop it, or make it without UNIQUE"
-            );
+        if let Ok(Some(step)) = additions::step_against(session.db(), table, error) {
             return fault.advise(Remedy::Other(step.into())).about(self);
         }
         if session.is_too_tight(table, error, is_exact).unwrap_or(false) {
@@ -155,10 +150,8 @@ impl Target for SqliteTarget {
         transaction: &Transaction<'_>,
         context: &Context,
     ) -> Result<(), ReplicateError> {
-        let applied = self.begin(context).map(drop).and_then(|()| match &mut self.session {
-            Some(session) => session.apply(transaction, &self.fence.position, context),
-            None => Ok(()),
-        });
+        let committed = if context.is_replaying { self.fence.position } else { None };
+        let applied = self.begin(context).and_then(|session| session.apply(transaction, committed));
         applied.map_err(|fault| {
             // A snapshot replaces every row, and the source has never checked a new constraint against its old ones.
             let is_exact = context.is_fresh

@@ -44,6 +44,10 @@ pub(super) fn words(sql: &str) -> Vec<(TokenType, String)> {
     tokens.map(|(kind, span)| (kind, unquoted(&sql[span]).to_ascii_lowercase())).collect()
 }
 
+pub(super) fn count(sql: &str, wanted: TokenType) -> usize {
+    sql_tokens(sql).filter(|(kind, _)| *kind == wanted).count()
+}
+
 pub(super) fn unquoted(token: &str) -> String {
     match token.chars().next().zip(token.get(1..token.len().saturating_sub(1))) {
         Some(('[', inner)) => inner.to_owned(),

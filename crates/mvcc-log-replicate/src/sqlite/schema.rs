@@ -16,7 +16,7 @@ use super::objects::{self, Edit, Present, create, drop_object, edit_schema, exis
 use super::own_tables::PREFIX;
 use super::rebuild::Carried;
 use super::rows::to_sqlite;
-use super::{loose, quoted};
+use super::{loose, oldest, quoted};
 use crate::error::Fault;
 use crate::{Event, Remedy};
 
@@ -239,7 +239,10 @@ impl Tables<'_> {
 /// Whether the replica holds an object as `adapted` has it, apart from what the user has added to a table.
 pub(super) fn is_held_as(held: &str, object: &SchemaObject, adapted: &str) -> bool {
     let base = object.table().and(object.sql()).map(|source| Definition::of(held, source).base);
-    is_adaptation(base.as_deref().unwrap_or(held), object, adapted)
+    let base = base.as_deref().unwrap_or(held);
+    // To add a foreign key, the user has had to write the statement anew.
+    let spelling = |sql| oldest::words(sql).into_iter().map(|(_, word)| word);
+    is_adaptation(base, object, adapted) || (base != held && spelling(base).eq(spelling(adapted)))
 }
 
 pub(super) fn is_adaptation(sql: &str, object: &SchemaObject, adapted: &str) -> bool {

@@ -96,34 +96,26 @@ impl Session {
         Ok(())
     }
 
-    /// `committed` is the replica's position.
+    /// `replayed_to` is the replica's position, if the batch is a replay.
     #[inline]
     pub(super) fn apply(
         &mut self,
         transaction: &Transaction<'_>,
-        committed: &Option<Position>,
-        context: &Context,
+        replayed_to: Option<Position>,
     ) -> Result<(), Fault> {
-        if context.is_replaying {
-            return self.replay(transaction, *committed);
+        if let Some(end) = replayed_to {
+            return self.replay(transaction, end);
         }
         steps::apply(self, transaction)?;
         if self.additions.has_columns() { self.end_transaction() } else { Ok(()) }
     }
 
     #[cold]
-    fn replay(
-        &mut self,
-        transaction: &Transaction<'_>,
-        committed: Option<Position>,
-    ) -> Result<(), Fault> {
+    fn replay(&mut self, transaction: &Transaction<'_>, committed: Position) -> Result<(), Fault> {
         let is_before =
             |end: &Position| transaction.position().order(end).is_some_and(Ordering::is_lt);
-        if transaction.is_snapshot()
-            && self.replaying_to.is_none()
-            && committed.as_ref().is_some_and(is_before)
-        {
-            self.replaying_to = committed;
+        if transaction.is_snapshot() && self.replaying_to.is_none() && is_before(&committed) {
+            self.replaying_to = Some(committed);
             self.begin_change()?.strip()?;
         }
         steps::apply(self, transaction)?;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use mvcc_log_cdc::sql_tokens;
 use turso_parser::token::TokenType;
 
-use crate::sqlite::oldest::{unquoted, words};
+use crate::sqlite::oldest::{count, unquoted, words};
 
 /// Each begins a clause that a table gains only by being made anew.
 const CLAUSES: [TokenType; 6] = [
@@ -72,6 +72,12 @@ pub(super) fn part_at(sql: &str, place: usize) -> Option<String> {
     parts(sql).get(place).map(|part| sql[part.clone()].trim().to_owned())
 }
 
+/// The statement with another text for that column or table constraint.
+pub(super) fn with_part(sql: &str, place: usize, text: &str) -> String {
+    let Some(part) = parts(sql).into_iter().nth(place) else { return sql.to_owned() };
+    format!("{} {text}\n{}", &sql[..part.start], &sql[part.end..])
+}
+
 /// The statement with one more table constraint.
 pub(super) fn with_constraint(sql: &str, constraint: &str) -> String {
     let (before, after) = sql.split_at(parts(sql).last().map_or(sql.len(), |last| last.end));
@@ -102,8 +108,4 @@ fn parts(sql: &str) -> Vec<Range<usize>> {
 fn is_constraint(first: TokenType) -> bool {
     use TokenType::{TK_CHECK, TK_CONSTRAINT, TK_FOREIGN, TK_PRIMARY, TK_UNIQUE};
     matches!(first, TK_CHECK | TK_CONSTRAINT | TK_FOREIGN | TK_PRIMARY | TK_UNIQUE)
-}
-
-fn count(sql: &str, wanted: TokenType) -> usize {
-    sql_tokens(sql).filter(|(kind, _)| *kind == wanted).count()
 }

@@ -4,6 +4,7 @@
 //! back once a table of that name takes it, which may be many transactions later. None is ever discarded: what is
 //! still aside at a commit is named with its SQL. The user's views and tables stay where they are.
 
+mod blame;
 mod definition;
 mod renames;
 mod survey;
@@ -13,6 +14,7 @@ use mvcc_log_cdc::{ObjectKind, SchemaObject, Transaction};
 use rusqlite::Connection;
 use rusqlite::config::DbConfig;
 
+pub(super) use self::blame::step_against;
 pub(super) use self::definition::Definition;
 use self::survey::{Addition, Kind, survey};
 pub(super) use self::values::Rows;
@@ -81,10 +83,20 @@ impl Additions {
         let before: Vec<_> = self.in_place.drain(..).map(|(before, _)| before).collect();
         let after = renames::follow(db, &renames, &before)?;
         self.in_place = before.into_iter().zip(after).collect();
-        for (before, after) in
-            self.in_place.iter().filter(|(before, after)| before.stands_alone() && before != after)
-        {
-            objects::set_sql(db, &before.name, &after.sql)?;
+        for (before, after) in self.in_place.iter().filter(|(before, after)| before != after) {
+            if before.stands_alone() {
+                objects::set_sql(db, &before.name, &after.sql)?;
+            } else if let Some(place) = before.place
+                && !renames.iter().any(|rename| before.is_on(&rename.from))
+                && let Some(host) = objects::sql_of(db, &before.table)?
+            {
+                // Its own table stays as it is, and it refers to one that is renamed.
+                objects::set_sql(
+                    db,
+                    &before.table,
+                    &definition::with_part(&host, place, &after.sql),
+                )?;
+            }
         }
         self.set_aside_where(db, Rows::Same, |before, after| {
             !before.stands_alone() && !before.is_part_of_table() && before != after
@@ -299,28 +311,6 @@ impl Additions {
             }
         }
         Ok(())
-    }
-
-    /// The name of the user's unique index that SQLite's message is about, if any.
-    pub(super) fn index_at_fault(
-        db: &Connection,
-        table: &str,
-        message: &str,
-    ) -> Result<Option<String>, Fault> {
-        let columns =
-            "SELECT coalesce(group_concat(?2 || '.' || name, ', '), '') FROM pragma_index_info(?1)
-                       WHERE (SELECT \"unique\" FROM pragma_index_list(?2) WHERE name = ?1)";
-        for index in survey(db)?.into_iter().filter(|addition| {
-            addition.kind == Kind::Object(ObjectKind::Index) && addition.is_on(table)
-        }) {
-            let columns: String =
-                db.query_row(columns, [&index.name, &index.table], |row| row.get(0))?;
-            let about = message.strip_prefix("UNIQUE constraint failed: ").unwrap_or(message);
-            if about == columns || about == format!("index '{}'", index.name) {
-                return Ok(Some(index.name));
-            }
-        }
-        Ok(None)
     }
 
     /// The triggers name tables as they are now.
