@@ -84,19 +84,31 @@ pub(super) fn set_sql(db: &Connection, name: &str, sql: &str) -> Result<(), Faul
     edit_schema(db, &[Edit { rowid, name, table_name, sql: Some(sql.to_owned()) }])
 }
 
-/// The source's tables that have no key, and no index that is sure to stay.
+/// Whether the table has no key, and no index that is sure to stay.
+fn is_unguarded(db: &Connection, table: &str) -> Result<bool, Fault> {
+    let select = "SELECT EXISTS(SELECT 1 FROM pragma_table_info(?1))
+                  AND NOT EXISTS(SELECT 1 FROM pragma_table_info(?1) WHERE pk)
+                  AND NOT EXISTS(SELECT 1 FROM pragma_index_list(?1) WHERE origin <> 'c' OR name GLOB '_mvcc_log_*')";
+    Ok(db.prepare_cached(select)?.query_row([table], |row| row.get(0))?)
+}
+
+/// The source's tables whose rowids a VACUUM would change.
 pub(super) fn unguarded_tables(db: &Connection) -> Result<Vec<String>, Fault> {
-    let select = "SELECT s.name FROM sqlite_schema s WHERE s.type = 'table'
-                  AND s.name IN (SELECT name FROM _mvcc_log_catalog WHERE type = 'table')
-                  AND s.name NOT IN (SELECT tbl_name FROM sqlite_schema WHERE type = 'index' AND (sql IS NULL OR name GLOB '_mvcc_log_*'))
-                  AND NOT EXISTS(SELECT 1 FROM pragma_table_info(s.name) WHERE pk)";
-    Ok(db.prepare_cached(select)?.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
+    let mut unguarded = Vec::new();
+    let mut select = db.prepare_cached(
+        "SELECT name FROM _mvcc_log_catalog WHERE type = 'table' AND NOT left_out",
+    )?;
+    for table in select.query_map([], |row| row.get::<_, String>(0))? {
+        let table = table?;
+        unguarded.extend(is_unguarded(db, &table)?.then_some(table));
+    }
+    Ok(unguarded)
 }
 
 /// VACUUM numbers a table's rows anew unless it has an INTEGER PRIMARY KEY or some index. An empty one will do.
-pub(super) fn guard_rowids(db: &Connection) -> Result<(), Fault> {
-    for table in unguarded_tables(db)? {
-        let (index, table) = (quoted(&format!("{PREFIX}rowids_of_{table}")), quoted(&table));
+pub(super) fn guard_rowids(db: &Connection, table: &str) -> Result<(), Fault> {
+    if is_unguarded(db, table)? {
+        let (index, table) = (quoted(&format!("{PREFIX}rowids_of_{table}")), quoted(table));
         db.execute_batch(&format!(
             "DROP INDEX IF EXISTS {index}; CREATE INDEX {index} ON {table}(0) WHERE 0"
         ))?;
@@ -236,7 +248,10 @@ pub(super) fn complete(
         );
         db.prepare_cached("INSERT INTO _mvcc_log_catalog VALUES(?, ?, ?, ?)")?.execute(row)?;
     }
-    guard_rowids(db)
+    let arrived = transaction.schema_changes().iter().filter_map(|change| change.after());
+    arrived
+        .filter(|object| object.table().is_some() && transaction.keeps(object))
+        .try_for_each(|table| guard_rowids(db, table.name()))
 }
 
 /// The SQL that the replica has for an index, view or trigger.

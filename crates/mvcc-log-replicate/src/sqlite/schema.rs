@@ -141,7 +141,7 @@ impl Tables<'_> {
         Ok(())
     }
 
-    /// Loosens those of the refusing tables that are there already.
+    /// Loosens those of the refusing tables that are there already, and guards any rowids that are open to VACUUM.
     pub(super) fn loosen(&mut self) -> Result<(), Fault> {
         let recorded = objects::catalog(self.db)?;
         for name in self.refusing {
@@ -153,7 +153,9 @@ impl Tables<'_> {
                 self.events.push(loose::event(name));
             }
         }
-        objects::guard_rowids(self.db)
+        objects::unguarded_tables(self.db)?
+            .iter()
+            .try_for_each(|table| objects::guard_rowids(self.db, table))
     }
 
     /// Makes a table anew between two source transactions, with its rows and the source's indexes and triggers.

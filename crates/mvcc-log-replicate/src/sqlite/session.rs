@@ -90,6 +90,7 @@ impl Session {
     pub(super) fn begin_batch(&mut self, refusing: &[String]) -> Result<(), Fault> {
         self.refusing = refusing.to_vec();
         if self.writers.check_schema(&self.db)? || !refusing.is_empty() {
+            self.additions.has_none = false;
             self.begin_change()?.loosen()?;
             self.additions.bring_back(&self.db)?;
         }

@@ -43,6 +43,8 @@ pub(super) struct Additions {
     watched: Vec<(Addition, Values)>,
     /// The user's views that worked before this batch changed the schema; `None` if it has not.
     working_views: Option<Vec<String>>,
+    /// Whether the user has never added anything, which spares each change of the schema two surveys.
+    pub(super) has_none: bool,
     events: Vec<Event>,
 }
 
@@ -320,11 +322,15 @@ impl Additions {
     }
 
     fn survey(&mut self, db: &Connection) -> Result<Vec<Addition>, Fault> {
+        if self.has_none {
+            return Ok(Vec::new());
+        }
         self.unwatch(db)?;
         let additions = survey(db)?;
         if !additions.is_empty() {
             db.execute_batch(CREATE)?;
         }
+        self.has_none = !db.table_exists(None, "_mvcc_log_aside")?;
         Ok(additions)
     }
 }
