@@ -14,6 +14,7 @@ use bigdecimal::num_bigint::{BigInt, Sign};
 use mvcc_log_format::{Record, Value};
 
 pub(crate) use self::default::value_of_default;
+pub use self::jsonb::jsonb_text;
 use crate::row::OldRow;
 use crate::{ChangeStream, Column, CustomType, RowChange, Table};
 

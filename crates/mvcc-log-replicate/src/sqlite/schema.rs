@@ -16,7 +16,7 @@ use super::objects::{self, Edit, Present, create, drop_object, edit_schema, exis
 use super::own_tables::PREFIX;
 use super::rebuild::Carried;
 use super::rows::to_sqlite;
-use super::{loose, quoted};
+use super::{loose, oldest, quoted};
 use crate::error::Fault;
 use crate::{Event, Remedy};
 
@@ -141,7 +141,7 @@ impl Tables<'_> {
         Ok(())
     }
 
-    /// Loosens those of the refusing tables that are there already.
+    /// Loosens those of the refusing tables that are there already, and guards any rowids that are open to VACUUM.
     pub(super) fn loosen(&mut self) -> Result<(), Fault> {
         let recorded = objects::catalog(self.db)?;
         for name in self.refusing {
@@ -153,7 +153,9 @@ impl Tables<'_> {
                 self.events.push(loose::event(name));
             }
         }
-        objects::guard_rowids(self.db)
+        objects::unguarded_tables(self.db)?
+            .iter()
+            .try_for_each(|table| objects::guard_rowids(self.db, table))
     }
 
     /// Makes a table anew between two source transactions, with its rows and the source's indexes and triggers.
@@ -239,7 +241,10 @@ impl Tables<'_> {
 /// Whether the replica holds an object as `adapted` has it, apart from what the user has added to a table.
 pub(super) fn is_held_as(held: &str, object: &SchemaObject, adapted: &str) -> bool {
     let base = object.table().and(object.sql()).map(|source| Definition::of(held, source).base);
-    is_adaptation(base.as_deref().unwrap_or(held), object, adapted)
+    let base = base.as_deref().unwrap_or(held);
+    // To add a foreign key, the user has had to write the statement anew.
+    let spelling = |sql| oldest::words(sql).into_iter().map(|(_, word)| word);
+    is_adaptation(base, object, adapted) || (base != held && spelling(base).eq(spelling(adapted)))
 }
 
 pub(super) fn is_adaptation(sql: &str, object: &SchemaObject, adapted: &str) -> bool {
