@@ -187,3 +187,21 @@ fn a_stored_replica_of_format_1_goes_on_and_a_newer_one_is_refused() {
     server.sql("UPDATE _mvcc_log_state SET format = 2");
     server.replicate(&case.db(), "public").fails(1, "newer");
 }
+
+#[test]
+#[ignore = "needs a server"]
+fn a_stored_replica_of_format_2_goes_on_with_its_mapping_and_what_waits() {
+    let (server, case) = (Postgres::start(), case("recreate", "portable"));
+    server.sql(&std::fs::read_to_string(fixtures().join("targets/postgres-2.sql")).unwrap());
+    let notes = server.replicate(&case.db(), "public").ok().says("applied 1 ").stderr;
+    assert!(!notes.contains("snapshot"), "{notes}");
+    on(mvcc_log!["diff", case.db()], server.target("public")).ok();
+    let all = "SELECT added, report.v, (SELECT count(*) FROM _mvcc_log_set_aside) FROM t, report";
+    assert_eq!(server.sql(all), "3.0|new|1");
+
+    let next = Written::by("CREATE TABLE gone(k TEXT PRIMARY KEY)\n");
+    next.checkpoint();
+    server.replicate(&next.engine.db, "public").arg("--resync").ok();
+    let keys = "SELECT confrelid::regclass FROM pg_constraint WHERE contype = 'f'";
+    assert_eq!(server.sql(keys), "gone");
+}

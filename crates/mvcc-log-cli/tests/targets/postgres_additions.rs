@@ -6,7 +6,8 @@ use crate::common::mvcc_log;
 use crate::postgres::{diff, follow};
 use crate::servers::Postgres;
 use crate::sinks::{Sink, on};
-use crate::sources::Written;
+use crate::sources::{Written, seeds};
+use crate::suite::catch_up;
 
 const NOTES: &str = "CREATE TABLE notes(id INTEGER PRIMARY KEY, body TEXT, spare INT)
 CREATE TABLE replies(id INTEGER PRIMARY KEY, note INT)
@@ -288,19 +289,20 @@ fn a_table_that_comes_back_before_its_rows_loses_nothing_of_the_users() {
 #[ignore = "needs a server"]
 fn no_workload_loses_an_addition_unsaid_or_is_stopped_by_one() {
     let server = Postgres::start();
-    let seeds = std::env::var("MVCC_LOG_TARGET_SEEDS").map_or(3, |count| count.parse().unwrap());
-    for seed in 0..seeds {
+    for seed in seeds(3) {
         let (source, mut workload) = (Written::by(""), Workload::wide(seed));
         let (db, schema, mut notes) = (&source.engine.db, format!("seed{seed}"), String::new());
         let objects = format!(
             "SELECT relname FROM pg_class WHERE relnamespace = to_regnamespace('{schema}') AND relname ~ '^mine_'"
         );
         for round in 0..6 {
-            let written = source.engine.try_run(&workload.script(15));
+            let script = workload.script(15);
+            let written = source.engine.try_run(&script);
             let Ok(_) = written.and_then(|_| source.engine.try_contents()) else { break };
             let before = server.sql(&objects);
-            let said =
-                server.replicate(db, &schema).args(&["--types", "native", "--indexes"]).ok().stderr;
+            let said = catch_up(&script, || {
+                server.replicate(db, &schema).args(&["--types", "native", "--indexes"])
+            });
             if said.contains("spelled") {
                 source.checkpoint();
                 notes += &server.replicate(db, &schema).arg("--resync").ok().stderr;

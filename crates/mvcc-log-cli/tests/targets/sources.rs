@@ -8,6 +8,13 @@ use tempfile::TempDir;
 
 use crate::common::append;
 
+/// The seeds of random workloads: so many, or as `MVCC_LOG_TARGET_SEEDS` says, such as `200` or `17..18`.
+pub(crate) fn seeds(usual: u64) -> Range<u64> {
+    let Ok(given) = std::env::var("MVCC_LOG_TARGET_SEEDS") else { return 0..usual };
+    let (first, end) = given.split_once("..").unwrap_or(("0", &given));
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
 /// A database that the engine writes, in a folder of its own.
 pub(crate) struct Written {
     pub(crate) engine: Engine,

@@ -4,10 +4,10 @@ use std::process::Command;
 
 use mvcc_log_testkit::{Contents, Workload, case, corpus, crashed, fixtures, synthetic};
 
-use crate::common::eventually;
+use crate::common::{Invocation, eventually};
 use crate::proxy::{Proxy, Then};
 use crate::sinks::{Served, Sink};
-use crate::sources::{Growing, Written};
+use crate::sources::{Growing, Written, seeds};
 
 pub(crate) fn every_scenario_arrives<S: Sink>() {
     let sink = S::start();
@@ -127,20 +127,34 @@ pub(crate) fn wide_workloads_with_gaps_arrive<S: Sink>() {
 
 fn workloads_arrive<S: Sink>(workload: fn(u64) -> Workload) {
     let (sink, mut gaps, mut compared) = (S::start(), 0, 0);
-    let seeds = std::env::var("MVCC_LOG_TARGET_SEEDS").map_or(4, |count| count.parse().unwrap());
-    for seed in 0..seeds {
+    for seed in seeds(4) {
         let (source, mut workload, name) = (Written::by(""), workload(seed), format!("seed{seed}"));
         for _ in 0..6 {
             // Now and then the engine cannot recover its own files, and so gives no right answer.
-            let written = source.engine.try_run(&workload.script(15));
+            let script = workload.script(15);
+            let written = source.engine.try_run(&script);
             let Ok(expected) = written.and_then(|_| source.engine.try_contents()) else { break };
-            gaps += sink.replicate(&source.engine.db, &name).ok().stderr.matches("gap: ").count();
+            gaps += catch_up(&script, || sink.replicate(&source.engine.db, &name))
+                .matches("gap: ")
+                .count();
             sink.assert_holds(&name, expected);
             compared += 1;
         }
     }
     println!("{compared} states compared, {gaps} gaps");
-    assert!(gaps > 0 && compared >= seeds * 5);
+    assert!(gaps > 0 && compared >= seeds(4).count() * 5);
+}
+
+/// Replicates a script, and returns the notes. VACUUM reprints the SQL of an altered table without a commit, which to a
+/// target at an empty log is another history.
+#[track_caller]
+pub(crate) fn catch_up(script: &str, replicate: impl Fn() -> Invocation) -> String {
+    let outcome = replicate().run();
+    if script.contains("VACUUM") && outcome.stderr.contains("changed without a commit") {
+        println!("a resync after VACUUM");
+        return replicate().arg("--resync").ok().stderr;
+    }
+    outcome.exits(0).stderr
 }
 
 pub(crate) fn kills_lose_and_double_nothing<S: Sink>() {
