@@ -85,6 +85,12 @@ fn additions_outlive_resyncs_gaps_renames_and_rebuilds() {
     for script in [rebuild("later INT, "), by_renaming_away] {
         script.split_inclusive('\n').for_each(|statement| drop(run(&server, &source, statement)));
         assert_intact(&script);
+        // A gap hides the rest, wherever the replica has stopped.
+        for (at, _) in script.match_indices('\n') {
+            run(&server, &source, &script[..=at]);
+            run(&server, &source, &format!("{}{CHECKPOINT}", &script[at + 1..]));
+            assert_intact(&script[..at]);
+        }
     }
 }
 
@@ -283,6 +289,10 @@ fn a_table_that_comes_back_before_its_rows_loses_nothing_of_the_users() {
     let all =
         "SELECT sum(seen), (SELECT conname FROM pg_constraint WHERE contype = 'f') FROM notes";
     assert_eq!(server.sql(all), "3|tie");
+    let emptied =
+        run(&server, &source, &format!("DELETE FROM replies\nDELETE FROM notes\n{CHECKPOINT}"));
+    assert!(emptied.contains(r#"your values in "seen""#), "{emptied}");
+    assert_eq!(server.sql("SELECT sum(seen) FROM _mvcc_log_values_1"), "3");
 }
 
 #[test]

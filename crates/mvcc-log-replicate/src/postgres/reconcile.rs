@@ -44,21 +44,24 @@ pub(super) fn merge_scratch(
     }
     link.is_scratch = false;
     let held: Vec<_> = own_tables::tables(link)?.into_iter().map(|(name, _)| name).collect();
-    for name in &held {
-        if !wanted.iter().any(|(_, staged)| staged.layout.name == *name) {
-            retired.extend(kept_tables::retire(link, name)?);
-        }
+    let coming: Vec<_> = wanted.iter().map(|(_, staged)| staged.layout.name.as_str()).collect();
+    for name in held.iter().filter(|name| !coming.contains(&name.as_str())) {
+        retired.extend(kept_tables::retire(link, name, &coming)?);
     }
     let kept = kept_tables::list(link)?;
     for (object, Staged { source_name, layout, stage, .. }) in &wanted {
         let mut prepare = || {
-            if !held.contains(&layout.name) {
-                match kept.iter().find(|kept| kept.awaited == layout.name) {
-                    Some(kept) => kept.revive(link)?,
-                    None => return schema::create_table(link, layout, object),
+            let waiting = kept.iter().find(|kept| kept.awaited == layout.name);
+            match (waiting, held.contains(&layout.name)) {
+                (None, false) => return schema::create_table(link, layout, object),
+                (Some(kept), false) => kept.revive(link)?,
+                (Some(kept), true) if kept.can_displace(link)? => {
+                    let displaced = kept.displace(link)?;
+                    link.run(&format!("DROP TABLE IF EXISTS {}", link.qualified(&displaced)))?;
                 }
+                (_, true) => {}
             }
-            shape::prepare_merge(link, layout, object, stage)
+            shape::prepare_merge(link, layout, object, stage, events)
         };
         prepare().map_err(|fault| fault.in_table(source_name))?;
     }

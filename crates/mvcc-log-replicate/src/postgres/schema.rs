@@ -28,7 +28,7 @@ pub(super) fn change_tables(
             (Some(old), Some(new)) => altered.extend(new.table().map(|table| (old, table, new))),
             (Some(old), None) => {
                 let name = link.layout(old)?.name;
-                retired.extend(kept_tables::retire(link, &name)?);
+                retired.extend(kept_tables::retire(link, &name, &[])?);
             }
             (None, new) => created.extend(new),
         }

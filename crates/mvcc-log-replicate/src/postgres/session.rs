@@ -217,9 +217,8 @@ impl Steps for Batch {
                 self.writers.merge_one(link, table)?;
                 let successor = kept.displace(link)?;
                 let (source_name, stage) = (table.name().to_owned(), link.qualified(&successor));
-                shape::prepare_merge(link, &layout, object, &stage)
+                shape::prepare_merge(link, &layout, object, &stage, &mut self.events)
                     .map_err(|fault| fault.in_table(&source_name))?;
-                self.events.extend(kept_tables::save_values(link, &layout, table.key(), &stage)?);
                 rebuilt.push(Staged { source_name, layout, stage, is_whole: true });
             }
         }

@@ -4,8 +4,9 @@ use mvcc_log_cdc::SchemaObject;
 
 use super::layout::{Field, Layout, PREFIX, quoted};
 use super::link::Link;
-use super::users::{self, Part, set_aside};
+use super::users::{self, Part, kept_tables, set_aside};
 use super::{own_tables, schema};
+use crate::Event;
 use crate::error::Fault;
 
 /// A column as the server has it.
@@ -150,11 +151,14 @@ pub(super) fn prepare_merge(
     layout: &Layout,
     object: &SchemaObject,
     stage: &str,
+    events: &mut Vec<Event>,
 ) -> Result<(), Fault> {
     let ours = own_tables::column_names(link, &layout.name)?;
     let before = held_columns(link, &layout.name)?;
     reshape(link, layout, object, &ours, Rows::Replaced)?;
     let has_own_columns = before.iter().any(|column| !ours.contains(&column.name));
+    let key = object.table().map_or(&[][..], |table| table.key());
+    events.extend(kept_tables::save_values(link, layout, key, stage)?);
     let referrers = "SELECT FROM pg_constraint WHERE confrelid = to_regclass($1)";
     let table = link.qualified(&layout.name);
     if layout.first_stored > 0 && (has_own_columns || link.execute(referrers, &[&table])? > 0) {

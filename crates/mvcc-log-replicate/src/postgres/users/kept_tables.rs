@@ -15,8 +15,12 @@ pub(in crate::postgres) struct Kept {
     pub(in crate::postgres) awaited: String,
 }
 
-/// Drops a table, or keeps it and returns its new name.
-pub(in crate::postgres) fn retire(link: &mut Link, name: &str) -> Result<Option<String>, Fault> {
+/// Drops a table, or keeps it and returns its new name. `coming` are tables that the replica is about to have.
+pub(in crate::postgres) fn retire(
+    link: &mut Link,
+    name: &str,
+    coming: &[&str],
+) -> Result<Option<String>, Fault> {
     let is_ours = !own_tables::column_names(link, name)?.is_empty();
     if !is_ours || everything(link, name)?.is_empty() {
         return schema::drop_table(link, name).map(|()| None);
@@ -24,12 +28,12 @@ pub(in crate::postgres) fn retire(link: &mut Link, name: &str) -> Result<Option<
     own_tables::forget_parked(link, name)?;
     // Some rebuild by renaming the old table away, creating the new one, copying, and dropping the old one.
     let keep = format!(
-        "UPDATE {0} gone SET name = '{KEPT}' || id || '_table',
-             former_name = coalesce((SELECT name FROM {0} WHERE name = gone.former_name), name)
+        "UPDATE {0} SET name = '{KEPT}' || id || '_table',
+             former_name = CASE WHEN former_name = ANY($2) OR former_name IN (SELECT name FROM {0}) THEN former_name ELSE name END
          WHERE name = $1 RETURNING name",
         link.qualified(TABLES)
     );
-    let kept: String = link.query_one(&keep, &[&name])?.try_get(0)?;
+    let kept: String = link.query_one(&keep, &[&name, &coming])?.try_get(0)?;
     link.rename(name, &kept)?;
     Ok(Some(kept))
 }
@@ -105,10 +109,7 @@ pub(in crate::postgres) fn save_values(
             set.join(", "),
             same.join(" AND ")
         ),
-        cause: format!(
-            "table {:?} was made anew without rows, so they wait in {copy}",
-            layout.name
-        ),
+        cause: format!("table {:?} has come without rows, so they wait in {copy}", layout.name),
     }))
 }
 
