@@ -21,8 +21,8 @@ pub enum ArchiveError {
         #[source]
         cause: WriteError,
     },
-    /// The file system refused.
-    #[error("{}: cannot write it: {cause}; check the folder's permissions and free space", path.display())]
+    /// The file system or the store refused.
+    #[error("{}: cannot write it: {cause}; check {}", path.display(), suspects(path))]
     #[non_exhaustive]
     Io {
         /// The file or folder.
@@ -42,6 +42,13 @@ pub enum ArchiveError {
         /// What to do.
         remedy: Remedy,
     },
+}
+
+fn suspects(path: &Path) -> &'static str {
+    match mvcc_log_history::store::is_remote(path) {
+        true => "the server, its address and the credentials",
+        false => "the folder's permissions and free space",
+    }
 }
 
 impl ArchiveError {

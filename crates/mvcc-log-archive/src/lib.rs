@@ -44,7 +44,7 @@ mod writer;
 pub use backup::{BackupEvent, BackupOptions, BackupReport, backup, backup_command};
 pub use convert::{ConvertOptions, ConvertReport, Encryption, convert};
 pub use error::ArchiveError;
-pub use list::{Listing, Span, list};
+pub use list::{Listing, Span, exists, list};
 pub use live::LiveFiles;
 pub use prune::{PruneOptions, PruneReport, prune};
 pub use restore::{RestoreOptions, RestoreReport, RestoreTo, restore};

@@ -4,7 +4,8 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use mvcc_log_cdc::{CdcError, Position};
-use mvcc_log_history::archive::{Archive, Archived, Index, Part};
+use mvcc_log_history::archive::{Archive, Archived, Index, Part, is_missing};
+use mvcc_log_history::store;
 
 use crate::ArchiveError;
 
@@ -23,6 +24,8 @@ pub struct Span {
     pub restorable_from: Option<(Position, Option<SystemTime>)>,
     /// Its generations. Each checkpoint starts one.
     pub generations: u64,
+    /// How often the engine changed the schema's SQL with no commit. A stream of changes has a gap at each.
+    pub redefinitions: u64,
     /// Its bases.
     pub bases: u64,
     /// The stored size of its frames and pages.
@@ -41,6 +44,14 @@ pub struct Listing {
     pub bytes: u64,
     /// Objects that are missing or cannot be understood. Only a verification finds damage inside the others.
     pub damage: Vec<CdcError>,
+}
+
+/// Whether anything was ever backed up to this folder or `s3://` address. A store that cannot be asked is an error.
+pub fn exists(path: &Path) -> Result<bool, ArchiveError> {
+    match Archive::in_store(store::open(path, store::mode_within(path))?).index() {
+        Err(error) if is_missing(&error) && !store::is_remote(path) => Ok(false),
+        index => Ok(!index?.is_empty()),
+    }
 }
 
 /// Lists the archive in a folder or at an `s3://` address. It needs no key.
@@ -86,6 +97,7 @@ fn span(index: &Index, generations: &[Archived]) -> Option<Span> {
             .find(|generation| index.has_image(generation))
             .map(|first| (first.start(), began(first))),
         generations: generations.len() as u64,
+        redefinitions: generations[1..].iter().filter(|later| !later.is_linked).count() as u64,
         bases: generations
             .iter()
             .filter(|generation| generation.manifest.base_checksum.is_some())

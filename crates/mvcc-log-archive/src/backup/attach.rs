@@ -7,7 +7,7 @@ use mvcc_log_history::archive::{Index, LogStart, Time};
 use mvcc_log_history::{Opening, SchemaEntry, Tail};
 
 use crate::ArchiveError;
-use crate::recorder::{PageRun, Recorder, Tip};
+use crate::recorder::{Link, PageRun, Recorder, Tip};
 
 pub(super) enum Attached {
     /// With nothing missed, or as the archive's first generation.
@@ -87,7 +87,7 @@ impl Attachment<'_> {
             self.require_same_database(&opening, Some(&tip), recorder)?;
         }
         let shared = tip.frames_end().filter(|_| is_same_log && recorder.has_base());
-        let is_linked = recorder.begin(
+        let link = recorder.begin(
             &base,
             tip.is_sealed && may_be_unchanged,
             shared.map_or(empty, |_| LogStart::Uncut),
@@ -100,7 +100,11 @@ impl Attachment<'_> {
             }
             None => opening.tail(),
         };
-        Ok(if is_linked { Attached::Seamlessly(tail) } else { Attached::AfterBreak(tail) })
+        Ok(if link == Link::Whole {
+            Attached::Seamlessly(tail)
+        } else {
+            Attached::AfterBreak(tail)
+        })
     }
 
     /// Nothing in Turso's files identifies a database. After a break it has to be the same file, further on and with

@@ -72,8 +72,12 @@ pub enum BackupEvent {
         /// The reason.
         cause: String,
     },
+    /// The engine changed an object's SQL with no commit. Restores lose nothing, but a stream of changes has a gap.
+    Redefined,
     /// Checkpoints cannot be held, for this reason, so the database is only followed.
     Unheld(std::io::Error),
+    /// The command has run for some seconds, or has ended, and for this reason there is no database to back up.
+    NoDatabase(ArchiveError),
     /// Something failed, and the backup goes on.
     Trouble(ArchiveError),
 }
@@ -85,10 +89,14 @@ impl fmt::Display for BackupEvent {
             Self::Break { cause } => {
                 write!(f, "break: {cause}; the archive goes on from the state after it")
             }
+            Self::Redefined => f.write_str(
+                "VACUUM or a checkpoint has changed the schema's SQL with no commit; restores lose nothing, but consumers of changes need a snapshot there",
+            ),
             Self::Unheld(cause) => write!(
                 f,
                 "checkpoints cannot be held here ({cause}), so the database is only followed, and one that is missed is a break"
             ),
+            Self::NoDatabase(error) => write!(f, "nothing has been backed up: {error}"),
             Self::Trouble(error) => write!(f, "{error}; the backup goes on"),
         }
     }
@@ -126,7 +134,8 @@ pub fn backup(
 }
 
 /// Runs the application, and holds each cut of its log until that generation is durable on this machine. So the
-/// archive has no break. The database need not exist yet.
+/// archive has no break. While nothing can be stored, its checkpoints fail and its log grows. The database need not
+/// exist yet.
 ///
 /// It ends when the command does. After an error the command is told to end, and is waited for.
 pub fn backup_command(
@@ -165,7 +174,7 @@ pub fn backup_command(
     let outcome = supervise(&mut session, &mut application);
     if outcome.is_err() {
         application.terminate();
-        // A hold that is dropped fails, which keeps the log.
+        // Nothing more can be stored, so its checkpoints go on as they come.
         while matches!(application.next(WAIT), Ok(Happening::Held(_) | Happening::Nothing)) {}
     }
     options.command_id.store(0, Ordering::Relaxed);
@@ -176,7 +185,9 @@ pub fn backup_command(
         if !is_not_ready(&error) {
             return Err(error);
         }
-        session.tell(BackupEvent::Trouble(error));
+        let event =
+            if session.files.is_empty() { BackupEvent::NoDatabase } else { BackupEvent::Trouble };
+        session.tell(event(error));
     }
     Ok(BackupReport { status: Some(status), ..finish(&mut session, options)? })
 }
@@ -221,8 +232,9 @@ fn survive(
     match outcome {
         Ok(()) => return Ok(true),
         Err(error) if is_fatal(&error) => return Err(error),
-        // A new database goes through several states before it is one.
-        Err(ArchiveError::Source(_)) if session.files.is_empty() => {}
+        Err(error @ ArchiveError::Source(_)) if session.files.is_empty() => {
+            session.tell_no_database(error)
+        }
         Err(error) => session.tell_trouble(error),
     }
     Ok(false)
@@ -281,8 +293,11 @@ fn supervise(
 /// Looks at the files while the application waits.
 ///
 /// A checkpoint is held at three moments: before it writes its WAL, before it cuts the log, and before it cuts the
-/// WAL. A look at each gives the tail all the evidence that it needs. Only the cut of the log destroys anything, so
-/// only that waits for the disk.
+/// WAL. A look at each gives the tail all the evidence that it needs. The first waits until the frames are durable,
+/// and the second until the pages are.
+///
+/// Only the first can be refused without harm to the engine, which then keeps its log. If the pages cannot be saved
+/// after all, they wait in memory, and the next checkpoint is refused.
 fn answer(session: &mut Session<'_>, held: Held) -> Result<(), ArchiveError> {
     let is_file = |path: &PathBuf| {
         held.file.as_ref().is_none_or(|file| path.canonicalize().is_ok_and(|path| path == *file))
@@ -291,23 +306,19 @@ fn answer(session: &mut Session<'_>, held: Held) -> Result<(), ArchiveError> {
         held.release();
         return Ok(());
     }
-    let caught_up = session.catch_up(Duration::ZERO);
-    if matches!(held.moment, Moment::WalStart) && held.file.is_some() {
+    let mut outcome = session.catch_up(Duration::ZERO);
+    let starts_wal =
+        held.moment == Moment::WalStart && held.file.is_some() && session.files.iter().any(is_file);
+    if starts_wal {
         session.expect_wal();
+        outcome = outcome.and_then(|()| session.save_before_checkpoint());
+    } else if held.moment == Moment::Cut && session.files.first().is_some_and(is_file) {
+        outcome = outcome.and_then(|()| session.add_pages(1)).and_then(|_| session.save());
     }
-    let cuts_log = matches!(held.moment, Moment::Cut) && session.files.first().is_some_and(is_file);
-    let outcome = if cuts_log {
-        caught_up.and_then(|()| session.add_pages(1)).and_then(|_| session.save())
+    if starts_wal && outcome.as_ref().is_err_and(|error| !is_not_ready(error)) {
+        held.fail();
     } else {
-        caught_up
-    };
-    let keeps_log = cuts_log
-        && held.file.is_some()
-        && outcome.as_ref().is_err_and(|error| !is_not_ready(error));
-    if keeps_log {
-        held.fail()
-    } else {
-        held.release()
+        held.release();
     }
     survive(session, outcome).map(drop)
 }

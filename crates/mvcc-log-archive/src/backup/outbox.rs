@@ -10,13 +10,13 @@ use std::time::{Duration, Instant};
 
 use mvcc_log_cdc::{CdcError, Remedy};
 use mvcc_log_history::archive::{Archive, Numbers, current_segments};
-use mvcc_log_history::store::{self, Store, private_mode};
+use mvcc_log_history::store::{self, Folder, Store, private_mode};
 
 use super::BackupOptions;
 use crate::claim::ClaimedFolder;
 use crate::merge::{FAN_IN, merge_due};
 use crate::prune::prune_archive;
-use crate::recorder::store_once;
+use crate::recorder::{Staging, store_once};
 use crate::{ArchiveError, PruneOptions};
 
 const FIRST_DELAY: Duration = Duration::from_millis(100);
@@ -32,7 +32,8 @@ pub(super) struct Outbox {
     pub(super) archive: Archive,
     /// Where the recorder stores.
     pub(super) local: Arc<dyn Store>,
-    is_staging: bool,
+    /// The same place, if the archive is elsewhere.
+    pub(super) staging: Option<Arc<Staging>>,
     retain: Option<Duration>,
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
@@ -101,23 +102,21 @@ impl Outbox {
         };
         let local = claim.store(mode);
         let store = if is_staging { remote } else { local.clone() };
-        let mut uploader = Uploader {
-            staging: local.clone(),
-            store: store.clone(),
-            shared: Arc::default(),
-            last_upload: None,
-        };
-        let shared = uploader.shared.clone();
+        let staging =
+            is_staging.then(|| Arc::new(Staging::new(Folder::at(claim.path()).with_mode(mode))));
+        let shared = Arc::<Shared>::default();
         let mut outbox = Self {
             archive: Archive::in_store(store.clone()),
-            local,
-            is_staging,
+            local: local.clone(),
+            staging: staging.clone(),
             retain: options.retain,
             shared: shared.clone(),
             threads: Vec::new(),
             _claim: claim,
         };
-        if is_staging {
+        if let Some(staging) = staging {
+            let (store, shared) = (store.clone(), shared.clone());
+            let mut uploader = Uploader { local, staging, store, shared, last_upload: None };
             uploader.upload_all()?;
             outbox.spawn("mvcc-log-upload", move || uploader.run())?;
         }
@@ -143,19 +142,36 @@ impl Outbox {
         if self.shared.lock().saved != segment {
             self.shared.update(|state| {
                 state.saved = segment;
-                state.delivered = if self.is_staging { state.delivered } else { segment };
+                state.delivered = if self.staging.is_some() { state.delivered } else { segment };
             });
         }
     }
 
     fn staged(&self) -> Result<Vec<store::Listed>, ArchiveError> {
-        if self.is_staging { staged_in(&*self.local) } else { Ok(Vec::new()) }
+        if self.staging.is_some() { staged_in(&*self.local) } else { Ok(Vec::new()) }
     }
 
     pub(super) fn is_congested(&self) -> bool {
         self.staged().is_ok_and(|staged| {
             staged.iter().map(|segment| segment.len).sum::<u64>() > MAX_STAGED_LEN
         })
+    }
+
+    /// An error if the disk that the recorder stores on is known to have less room than this.
+    pub(super) fn require_room(&self, len: u64) -> Result<(), ArchiveError> {
+        let folder = self.local.location();
+        #[cfg(unix)]
+        let room = rustix::fs::statvfs(folder).ok().filter(|disk| disk.f_blocks > 0);
+        #[cfg(unix)]
+        let room = room.map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize));
+        #[cfg(not(unix))]
+        let room = None;
+        match room {
+            Some(room) if room < len => Err(ArchiveError::io(folder)(std::io::Error::other(
+                format!("a checkpoint may need {len} bytes, and {room} are free"),
+            ))),
+            _ => Ok(()),
+        }
     }
 
     /// Whether the archive has all that was staged.
@@ -231,7 +247,8 @@ fn staged_in(staging: &dyn Store) -> Result<Vec<store::Listed>, ArchiveError> {
 }
 
 struct Uploader {
-    staging: Arc<dyn Store>,
+    local: Arc<dyn Store>,
+    staging: Arc<Staging>,
     store: Arc<dyn Store>,
     shared: Arc<Shared>,
     last_upload: Option<Instant>,
@@ -261,19 +278,21 @@ impl Uploader {
     fn rival(&self) -> ArchiveError {
         let reason = format!(
             "another backup has written to this archive, so the changes that wait in {} no longer fit it",
-            self.staging.location().display()
+            self.local.location().display()
         );
         let remedy = "run one backup for each archive; if this is to be that one, stop the other and remove that folder";
         ArchiveError::refused(self.store.location(), reason, remedy)
     }
 
     fn upload_all(&mut self) -> Result<(), ArchiveError> {
-        for segment in staged_in(&*self.staging)? {
-            let (name, began) = (segment.name, Instant::now());
+        for numbers in
+            staged_in(&*self.local)?.iter().filter_map(|segment| Numbers::parse(&segment.name))
+        {
+            let (name, began) = (numbers.name(), Instant::now());
             let bytes = self
                 .staging
-                .open(&name)
-                .map_err(CdcError::io(&self.staging.location().join(&name)))?;
+                .take(numbers)
+                .map_err(CdcError::io(&self.local.location().join(&name)))?;
             store_once(&*self.store, &name, &bytes).map_err(|error| match error {
                 ArchiveError::Refused { .. } => self.rival(),
                 other => other,
@@ -286,12 +305,8 @@ impl Uploader {
                 }
             }
             self.last_upload = Some(began);
-            self.staging
-                .delete(std::slice::from_ref(&name))
-                .map_err(ArchiveError::io(self.staging.location()))?;
-            self.shared.update(|state| {
-                state.delivered = Numbers::parse(&name).map_or(0, |numbers| numbers.last)
-            });
+            self.local.delete(&[name]).map_err(ArchiveError::io(self.local.location()))?;
+            self.shared.update(|state| state.delivered = numbers.last);
         }
         Ok(())
     }

@@ -1,10 +1,12 @@
 //! Moves what a live database shows into its archive.
 
+mod saving;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mvcc_log_cdc::{CdcError, ErrorKind, Notice, Position};
+use mvcc_log_cdc::{CdcError, ErrorKind, Notice};
 use mvcc_log_history::archive::{Index, LogStart, Time};
 use mvcc_log_history::{
     Base, ChangedPages, HistoryOptions, Opening, PageNews, Tail, Tailed, Warning,
@@ -12,9 +14,9 @@ use mvcc_log_history::{
 
 use super::attach::{Attached, Attachment};
 use super::outbox::Outbox;
-use super::{BackupEvent, BackupOptions, BackupReport};
+use super::{BackupEvent, BackupOptions};
 use crate::ArchiveError;
-use crate::recorder::{BasePolicy, PageRun, Recorder};
+use crate::recorder::{BasePolicy, Link, Recorder};
 
 /// While commits keep coming, they are saved this often.
 const SAVE_INTERVAL: Duration = Duration::from_millis(400);
@@ -22,6 +24,9 @@ const SAVE_INTERVAL: Duration = Duration::from_millis(400);
 const RESUME_INTERVAL: Duration = Duration::from_secs(1);
 /// Trouble that goes on is reported this often.
 const TROUBLE_INTERVAL: Duration = Duration::from_secs(30);
+
+/// A new database goes through several states before it is one. After this long, its path or its mode may be wrong.
+const SET_UP_TIME: Duration = Duration::from_secs(3);
 
 /// Who looks at the database's files.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -49,12 +54,16 @@ pub(super) struct Session<'a> {
     pub(super) files: Vec<PathBuf>,
     /// What the next base's checkpoints have changed.
     changes: Changes,
+    /// The length of the pages that the last checkpoint changed.
+    changed_len: u64,
     /// Why the last tail ended, if that was a gap.
     gap: Option<CdcError>,
     /// A moment by which the recorder had every commit.
     confirmed_at: Time,
     saved_at: Option<Instant>,
     troubled_at: Option<Instant>,
+    /// When the wait for the database began, until that has been reported.
+    waiting_since: Option<Instant>,
     pub(super) breaks: u64,
     /// The log has a bad frame before sound ones.
     pub(super) damage: Option<CdcError>,
@@ -96,10 +105,12 @@ impl<'a> Session<'a> {
             tail: None,
             files: Vec::new(),
             changes: Changes::None,
+            changed_len: 0,
             gap: None,
             confirmed_at: Time(0),
             saved_at: None,
             troubled_at: None,
+            waiting_since: Some(Instant::now()),
             breaks: 0,
             damage: None,
         };
@@ -113,8 +124,9 @@ impl<'a> Session<'a> {
             age: self.options.retain.map(|retain| retain / 2),
         };
         let key = self.options.reader.key.clone();
-        self.recorder =
-            Some(Recorder::resume(&self.outbox.archive, self.outbox.local.clone(), key, policy)?);
+        let recorder =
+            Recorder::resume(&self.outbox.archive, self.outbox.local.clone(), key, policy)?;
+        self.recorder = Some(recorder.staged_in(self.outbox.staging.clone()));
         (self.tail, self.gap, self.confirmed_at) = (None, None, Time(0));
         Ok(())
     }
@@ -132,6 +144,12 @@ impl<'a> Session<'a> {
         if self.troubled_at.is_none_or(|at| at.elapsed() > TROUBLE_INTERVAL) {
             self.troubled_at = Some(Instant::now());
             self.tell(BackupEvent::Trouble(error));
+        }
+    }
+
+    pub(super) fn tell_no_database(&mut self, error: ArchiveError) {
+        if self.waiting_since.take_if(|since| since.elapsed() > SET_UP_TIME).is_some() {
+            self.tell(BackupEvent::NoDatabase(error));
         }
     }
 
@@ -281,6 +299,9 @@ impl<'a> Session<'a> {
     }
 
     fn record(&mut self, tailed: Tailed) -> Result<(), ArchiveError> {
+        if let Tailed::Pages(PageNews::Changed(pages)) = &tailed {
+            self.changed_len = (pages.numbers.len() * pages.page_size) as u64;
+        }
         match (tailed, &mut self.changes) {
             (Tailed::Frames(run), _) => {
                 return self
@@ -312,7 +333,7 @@ impl<'a> Session<'a> {
         let (cut, uncut) =
             (LogStart::Empty(None), if has_log { LogStart::Uncut } else { LogStart::Empty(None) });
         // A base comes with pages when a checkpoint commits, and again without when it cuts the log.
-        let is_linked = match std::mem::replace(&mut self.changes, Changes::None) {
+        let link = match std::mem::replace(&mut self.changes, Changes::None) {
             Changes::None if !has_own_frames => {
                 return recorder.note(self.confirmed_at, tail.stamp(), Some(cut));
             }
@@ -321,93 +342,14 @@ impl<'a> Session<'a> {
             Changes::Lost => recorder.begin(base, true, uncut, None)?,
         };
         recorder.note(Time(0), tail.stamp(), None)?;
-        if !is_linked {
-            self.note_break(
+        match link {
+            Link::Whole => {}
+            Link::Redefined => self.tell(BackupEvent::Redefined),
+            Link::Broken => self.note_break(
                 "a checkpoint ran beside commits, or left another schema than the log led to"
                     .into(),
-            );
+            ),
         }
         Ok(())
-    }
-
-    /// Whether a comparison or a base is under way.
-    pub(super) fn wants_pages(&self) -> bool {
-        self.tail.is_some()
-            && self.recorder.as_ref().is_some_and(|recorder| recorder.wanted_pages().is_some())
-    }
-
-    /// Whether nothing newer can be restored until that is done.
-    pub(super) fn lacks_image(&self) -> bool {
-        self.wants_pages() && self.recorder.as_ref().is_some_and(|recorder| !recorder.is_exact())
-    }
-
-    /// Takes up to `runs` more runs of pages, a megabyte each; `false` if it has to wait for something.
-    pub(super) fn add_pages(&mut self, runs: u32) -> Result<bool, ArchiveError> {
-        if self.wants_pages() && self.outbox.is_congested() {
-            return Ok(false);
-        }
-        for _ in 0..runs {
-            let (Some(recorder), Some(tail), Changes::None) =
-                (&self.recorder, &mut self.tail, &self.changes)
-            else {
-                return Ok(false);
-            };
-            let Some(first) = recorder.wanted_pages() else { break };
-            let Some(run) = tail.read_pages(|image| PageRun::read(image, first))? else {
-                return Ok(false);
-            };
-            self.recording(|session| {
-                session.recorder.as_mut().map_or(Ok(()), |recorder| recorder.add_pages(&run))
-            })?;
-        }
-        Ok(true)
-    }
-
-    /// How long until there is something to save; `None` if there is nothing.
-    pub(super) fn save_due_in(&self) -> Option<Duration> {
-        let since = self.saved_at.map_or(SAVE_INTERVAL, |at| at.elapsed());
-        self.recorder
-            .as_ref()
-            .filter(|recorder| recorder.has_unsaved())
-            .map(|_| SAVE_INTERVAL.saturating_sub(since))
-    }
-
-    /// Makes all that the recorder has durable on this machine.
-    pub(super) fn save(&mut self) -> Result<(), ArchiveError> {
-        let Some(recorder) = self.recorder.as_mut().filter(|recorder| recorder.has_unsaved())
-        else {
-            return Ok(());
-        };
-        let saved = recorder.save();
-        self.saved_at = Some(Instant::now());
-        match saved {
-            Ok(()) => self.outbox.note_saved(recorder.last_segment()),
-            Err(_) if recorder.is_overfull() => (self.recorder, self.tail) = (None, None),
-            Err(_) => {}
-        }
-        saved
-    }
-
-    /// Ends with a segment that has only the time, so that the loss of any segment with data leaves a hole that shows.
-    pub(super) fn save_last(&mut self) -> Result<BackupReport, ArchiveError> {
-        self.save()?;
-        if let Some(recorder) = &mut self.recorder {
-            let stamp = self
-                .tail
-                .as_ref()
-                .filter(|_| matches!(self.changes, Changes::None))
-                .and_then(Tail::stamp);
-            recorder.note(self.confirmed_at, stamp, None)?;
-        }
-        self.save()?;
-        let tip = self.recorder.as_ref().and_then(Recorder::tip);
-        let position = tip.map(|tip| {
-            let mut position = Position::at_base(tip.boundary, None);
-            tip.log_end
-                .filter(|_| tip.highest > tip.boundary)
-                .inspect(|&end| position.advance(end, tip.highest));
-            position
-        });
-        Ok(BackupReport { position, breaks: self.breaks, status: None })
     }
 }

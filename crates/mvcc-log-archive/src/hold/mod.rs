@@ -34,7 +34,7 @@ pub(crate) enum Moment {
     Cut,
 }
 
-/// A paused call. Dropping it fails the call.
+/// A paused call. Dropping it lets the call go on.
 #[derive(Debug)]
 pub(crate) struct Held {
     pub moment: Moment,
@@ -47,12 +47,15 @@ pub(crate) struct Held {
 
 impl Held {
     /// Lets the call go on. Its process may have been killed meanwhile, and then it never happens.
-    pub(crate) fn release(mut self) {
-        self.is_released = true;
-    }
+    pub(crate) fn release(self) {}
 
     /// Fails the call with `EIO`.
-    pub(crate) fn fail(self) {}
+    ///
+    /// Never fail the cut of a log. Turso 0.8 has changed its salt by then, and goes on to append frames that its own
+    /// recovery rejects.
+    pub(crate) fn fail(mut self) {
+        self.is_released = false;
+    }
 }
 
 impl Drop for Held {
@@ -73,7 +76,7 @@ enum Event {
     Ended,
 }
 
-/// A running command. Once this is dropped, the calls that would be paused fail.
+/// A running command. Once this is dropped, no call is paused any more. If this process dies, calls wait for ever.
 #[derive(Debug)]
 pub(crate) struct Application {
     child: Child,
@@ -86,7 +89,10 @@ impl Application {
         // A filter belongs to a thread and what that starts, and cannot be taken off. So it gets a thread of its own.
         let filtered = thread::scope(|scope| {
             let starter = thread::Builder::new().spawn_scoped(scope, || {
-                Listener::install().map(|listener| (listener, command.spawn()))
+                Listener::install().map(|listener| {
+                    let child = listener.spawn_sharing(&mut command);
+                    (listener, child)
+                })
             })?;
             starter.join().unwrap_or_else(|cause| panic::resume_unwind(cause))
         });
@@ -149,7 +155,7 @@ impl Application {
 fn take_calls(listener: &Arc<Listener>, events: &Sender<Event>) {
     while let Some(held) = listener.take().transpose() {
         let has_failed = held.is_err();
-        // With nobody left to hear of it, the call is dropped here, and so fails.
+        // With nobody left to hear of it, the call is dropped here, and so goes on.
         let _ = events.send(Event::Held(held));
         if has_failed {
             return;

@@ -6,11 +6,12 @@
 use std::io;
 use std::mem::offset_of;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::process::{Child, Command};
 use std::sync::Arc;
 
 use libc::{seccomp_data, seccomp_notif, seccomp_notif_resp, sock_filter};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::retry_on_intr;
+use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 
 use super::{Held, Moment};
 
@@ -20,7 +21,7 @@ const WAL_HEADER_LEN: u64 = 32;
 
 /// Where the paused calls of one filter arrive.
 #[derive(Debug)]
-pub(super) struct Listener(OwnedFd);
+pub(super) struct Listener(pub(super) OwnedFd);
 
 impl Listener {
     /// Filters the calling thread and all that it starts, for good, and maybe even if this fails.
@@ -72,6 +73,14 @@ impl Listener {
         Ok(Self(unsafe { OwnedFd::from_raw_fd(descriptor as RawFd) }))
     }
 
+    /// Starts a command that inherits this descriptor. When the last one is closed the kernel fails every paused call,
+    /// so without that our death could fail a cut: see [`Held::fail`].
+    pub(super) fn spawn_sharing(&self, command: &mut Command) -> io::Result<Child> {
+        fcntl_setfd(&self.0, FdFlags::empty())?;
+        let child = command.spawn();
+        fcntl_setfd(&self.0, FdFlags::CLOEXEC).map_or_else(|error| Err(error.into()), |()| child)
+    }
+
     /// Waits for the next paused call; `None` once no process is under the filter.
     pub(super) fn take(self: &Arc<Self>) -> io::Result<Option<Held>> {
         loop {
@@ -99,7 +108,7 @@ impl Listener {
                 file: std::fs::read_link(link).ok(),
                 id: call.id,
                 listener: self.clone(),
-                is_released: false,
+                is_released: true,
             };
             // If the caller has died, the link was missing or another process's.
             // SAFETY: this request reads a `u64`.

@@ -4,7 +4,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::Stdio;
 
-use mvcc_log_testkit::wait::{PATIENCE, eventually};
+use mvcc_log_testkit::wait::{PATIENCE, comes_true, eventually};
 use rustix::process::{Pid, Signal, kill_process};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use tempfile::TempDir;
@@ -68,24 +68,45 @@ fn a_grandchilds_cut_waits_for_its_release() {
 }
 
 #[test]
-fn a_failed_or_dropped_cut_keeps_the_file() {
-    for end in [Held::fail, drop] {
-        let (_folder, log) = log();
-        let mut application = start(script("truncate -s 0 $0 2>$0.said", &log));
-        end(held(&mut application));
-        assert_eq!(exited(&mut application).code(), Some(1));
-        assert_eq!(fs::read_to_string(&log).unwrap(), CONTENTS);
-        let said = fs::read_to_string(log.with_extension("db-log.said")).unwrap();
-        assert!(said.contains("Input/output error"), "{said}");
-    }
+fn a_failed_cut_keeps_the_file() {
+    let (_folder, log) = log();
+    let mut application = start(script("truncate -s 0 $0 2>$0.said", &log));
+    held(&mut application).fail();
+    assert_eq!(exited(&mut application).code(), Some(1));
+    assert_eq!(fs::read_to_string(&log).unwrap(), CONTENTS);
+    let said = fs::read_to_string(log.with_extension("db-log.said")).unwrap();
+    assert!(said.contains("Input/output error"), "{said}");
 }
 
 #[test]
-fn cuts_fail_once_nobody_listens() {
+fn cuts_go_on_once_nobody_asks_for_them() {
     let (_folder, log) = log();
-    drop(start(script("truncate -s 0 $0 2>/dev/null || touch $0.failed", &log)));
-    eventually("the cut to fail", || log.with_extension("db-log.failed").exists());
-    assert_eq!(fs::read_to_string(&log).unwrap(), CONTENTS);
+    drop(start(script("truncate -s 0 $0", &log)));
+    eventually("the cut", || log.metadata().unwrap().len() == 0);
+}
+
+#[test]
+fn a_cut_goes_on_waiting_when_our_end_of_the_pause_is_closed() {
+    let (_folder, log) = log();
+    let (listener, mut child) = thread::scope(|scope| {
+        let start = || {
+            let listener = Arc::new(Listener::install().unwrap());
+            let child = listener.spawn_sharing(&mut script("exec truncate -s 0 $0", &log));
+            (listener, child.unwrap())
+        };
+        scope.spawn(start).join().unwrap()
+    });
+    let mut ready = [rustix::event::PollFd::new(&listener.0, rustix::event::PollFlags::IN)];
+    rustix::event::poll(&mut ready, None).unwrap();
+    drop(listener);
+    // That close would have woken it, if it had failed the call.
+    let is_waiting = comes_true(|| {
+        let call = fs::read_to_string(format!("/proc/{}/syscall", child.id()));
+        call.is_ok_and(|call| call.starts_with(&format!("{} ", libc::SYS_ftruncate)))
+    });
+    child.kill().unwrap();
+    child.wait().unwrap();
+    assert!(is_waiting, "the cut was failed");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod frames;
 mod pages;
 mod segments;
+mod tip;
 
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use mvcc_log_cdc::reader::{Input, ReadAt, Reader, ReaderOptions};
 use mvcc_log_cdc::{CdcError, Remedy};
 use mvcc_log_crypto::{Key, Sealer};
 use mvcc_log_format::{CommitTs, LogHeader, Position, Salt, TableId, Version};
-use mvcc_log_history::archive::{Archive, Archived, Begin, LogStart, Record, Seen, Time};
+use mvcc_log_history::archive::{Archive, Begin, LogStart, Record, Seen, Time};
 use mvcc_log_history::schema::Schema;
 use mvcc_log_history::store::Store;
 use mvcc_log_history::{Base, ChangedPages, FileStamp, FrameRun, SchemaEntry};
@@ -20,24 +21,17 @@ use self::frames::FrameBuffer;
 use self::pages::Pages;
 pub(crate) use self::pages::{BasePolicy, PageRun};
 use self::segments::Segments;
-pub(crate) use self::segments::store_once;
+pub(crate) use self::segments::{Staging, store_once};
+pub(crate) use self::tip::Tip;
 use crate::ArchiveError;
 
-/// The archive's newest generation.
-#[derive(Debug, Clone)]
-pub(crate) struct Tip {
-    pub(crate) sequence: u64,
-    pub(crate) boundary: CommitTs,
-    /// The highest commit timestamp in it, or its boundary.
-    pub(crate) highest: CommitTs,
-    /// How far the archive has the log that it uses, or used last if that has not been seen to be cut.
-    pub(crate) log_end: Option<Position>,
-    pub(crate) has_own_frames: bool,
-    pub(crate) schema: Arc<[SchemaEntry]>,
-    /// For the open generation of format 1, which has yet to begin in format 2: whether it is linked.
-    unbegun: Option<bool>,
-    /// Format 1 has sealed it. Its boundary and schema here are those at its end.
-    pub(crate) is_sealed: bool,
+/// How a generation stands to the one before.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Link {
+    Whole,
+    /// See [`Begin::is_redefined`].
+    Redefined,
+    Broken,
 }
 
 pub(crate) struct Recorder {
@@ -107,6 +101,12 @@ impl Recorder {
         })
     }
 
+    /// Says that what it stores into is this staging folder.
+    pub(crate) fn staged_in(mut self, staging: Option<Arc<Staging>>) -> Self {
+        self.segments.staging = staging;
+        self
+    }
+
     pub(crate) fn tip(&self) -> Option<&Tip> {
         self.tip.as_ref()
     }
@@ -125,7 +125,8 @@ impl Recorder {
         if let Some(is_linked) = tip.unbegun {
             self.last_sequence = tip.sequence - 1;
             let log = LogStart::Empty(tip.log_end.map(|start| start.salt.0));
-            self.push_begin(tip.schema, tip.boundary, is_linked, log)?;
+            let link = if is_linked { Link::Whole } else { Link::Broken };
+            self.push_begin(tip.schema, tip.boundary, link, log)?;
             self.pages.begin(None, &mut self.segments)?;
         }
         Ok(())
@@ -169,19 +170,23 @@ impl Recorder {
     }
 
     /// Begins a generation on `base`, with these pages changed or with `None` any. It is linked to the one before only
-    /// if the caller has seen all frames, and those led to this schema. Returns whether it is.
+    /// if the caller has seen all frames, and those led to this schema.
     pub(crate) fn begin(
         &mut self,
         base: &Base,
         has_all_frames: bool,
         log: LogStart,
         changes: Option<&[ChangedPages]>,
-    ) -> Result<bool, ArchiveError> {
+    ) -> Result<Link, ArchiveError> {
         let is_overlapping = log == LogStart::Uncut
             && self.tip.as_ref().is_some_and(|tip| tip.highest > base.boundary);
-        let led_here =
-            self.led_to.as_ref().is_some_and(|schema| schema.defines_same_objects(&base.schema));
-        let is_linked = has_all_frames && led_here && !is_overlapping;
+        let led_to = self.led_to.as_ref().filter(|_| has_all_frames && !is_overlapping);
+        let link = match led_to.map(|schema| schema.defines_same_objects(&base.schema)) {
+            Some(true) => Link::Whole,
+            // Only the pages show that nothing but this checkpoint or VACUUM came between.
+            Some(false) if changes.is_some() => Link::Redefined,
+            _ => Link::Broken,
+        };
         self.close_chunks()?;
         if std::mem::replace(&mut self.reading.cipher, base.cipher) != base.cipher {
             // The schema is stored again, under the new cipher.
@@ -191,22 +196,22 @@ impl Recorder {
         self.push_begin(
             base.schema.clone(),
             base.boundary,
-            is_linked,
+            link,
             if is_overlapping { LogStart::Overlapping } else { log },
         )?;
         self.pages.begin(changes, &mut self.segments)?;
-        Ok(is_linked)
+        Ok(link)
     }
 
     fn push_begin(
         &mut self,
         schema: Arc<[SchemaEntry]>,
         boundary: CommitTs,
-        is_linked: bool,
+        link: Link,
         log: LogStart,
     ) -> Result<(), ArchiveError> {
         let (sequence, time) = (self.last_sequence + 1, self.tick(Time::now()));
-        let mut opens_base = None;
+        let (is_linked, mut opens_base) = (link == Link::Whole, None);
         if self.pages.opens_base(sequence, time, self.policy) {
             self.segments.cut()?;
             opens_base = Some(self.segments.next);
@@ -219,6 +224,7 @@ impl Recorder {
             time,
             boundary: boundary.0,
             is_linked,
+            is_redefined: link == Link::Redefined,
             log,
             opens_base,
             schema: blob,
@@ -353,6 +359,11 @@ impl Recorder {
         self.segments.is_overfull()
     }
 
+    /// What is added from now on goes into another segment.
+    pub(crate) fn end_segment(&mut self) -> Result<(), ArchiveError> {
+        self.segments.cut()
+    }
+
     /// The number of the last segment that was cut.
     pub(crate) fn last_segment(&self) -> u64 {
         self.segments.next - 1
@@ -366,65 +377,6 @@ impl Recorder {
     fn tick(&mut self, time: Time) -> Time {
         self.clock = self.clock.max(time);
         self.clock
-    }
-}
-
-impl Tip {
-    fn of(newest: &Archived, run: &[Archived], schema: Arc<[SchemaEntry]>) -> Self {
-        let has_log =
-            |generation: &&Archived| generation.end.is_some() || !generation.needs_earlier_log();
-        let log_end = run
-            .iter()
-            .rfind(has_log)
-            .and_then(|owner| owner.end.or(owner.salt.map(Position::start)));
-        Self {
-            sequence: newest.sequence(),
-            boundary: newest.boundary(),
-            highest: newest.highest,
-            log_end,
-            has_own_frames: newest.end.is_some(),
-            schema,
-            is_sealed: false,
-            unbegun: (newest.recorded.is_none() && newest.end.is_none())
-                .then_some(newest.manifest.previous.is_some()),
-        }
-    }
-
-    /// Format 1 may end between sealing a generation and opening the next. That one has no schema stored, so all that
-    /// is known of it is what the log led to.
-    fn past_seal(
-        self,
-        archive: &Archive,
-        newest: &Archived,
-        reading: &ReaderOptions,
-    ) -> Result<Self, CdcError> {
-        let (None, Some(end)) = (&newest.recorded, newest.end) else { return Ok(self) };
-        let (mut schema, (path, log)): (Schema, _) =
-            (Schema::of(&self.schema), archive.open_log(self.sequence)?);
-        schema
-            .replay(&mut Reader::new(Input::file(log), reading.clone()), self.boundary, end)
-            .map_err(CdcError::reading(&path))?;
-        let schema = schema.iter().cloned().collect();
-        Ok(Self {
-            boundary: self.highest,
-            log_end: None,
-            has_own_frames: false,
-            schema,
-            is_sealed: true,
-            ..self
-        })
-    }
-
-    /// Whether frames that start here belong to this generation.
-    fn takes(&self, start: Position) -> bool {
-        self.unbegun.is_none()
-            && (self.log_end == Some(start)
-                || (!self.has_own_frames && start == Position::start(start.salt)))
-    }
-
-    /// The end of the frames that the archive has of the log, if it has any.
-    pub(crate) fn frames_end(&self) -> Option<Position> {
-        self.log_end.filter(|&end| end != Position::start(end.salt))
     }
 }
 

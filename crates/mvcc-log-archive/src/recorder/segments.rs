@@ -2,12 +2,12 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use mvcc_log_cdc::Remedy;
 use mvcc_log_cdc::reader::ReadAt;
 use mvcc_log_history::archive::{Index, Numbers, Record, SegmentBuilder, file_checksum};
-use mvcc_log_history::store::Store;
+use mvcc_log_history::store::{Folder, Store, sync_folder};
 
 use crate::ArchiveError;
 
@@ -16,8 +16,42 @@ const SEGMENT_LEN: u64 = 4 << 20;
 /// While the store fails, up to this much waits in memory.
 const MAX_UNSAVED_LEN: u64 = 128 << 20;
 
+/// A staged segment grows until it has this many bytes or records. Each time it is written anew.
+const GROWN_LEN: u64 = 512 << 10;
+const GROWN_RECORDS: usize = 512;
+
+/// A folder where segments wait for their upload.
+///
+/// Uploads go one at a time, since each claims its name. So that a slow store keeps up, and an absent one is soon
+/// caught up with, the newest segment takes further records until its upload begins.
+pub(crate) struct Staging {
+    folder: Folder,
+    /// The last segment whose upload has begun.
+    taken: Mutex<u64>,
+}
+
+impl Staging {
+    pub(crate) fn new(folder: Folder) -> Self {
+        Self { folder, taken: Mutex::default() }
+    }
+
+    /// Opens a segment, which from now on stays as it is.
+    pub(crate) fn take(&self, numbers: Numbers) -> io::Result<Arc<dyn ReadAt>> {
+        *self.taken() = numbers.last;
+        self.folder.open(&numbers.name())
+    }
+
+    fn taken(&self) -> MutexGuard<'_, u64> {
+        self.taken.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 pub(super) struct Segments {
     out: Arc<dyn Store>,
+    /// The same place, if it is that.
+    pub(super) staging: Option<Arc<Staging>>,
+    /// A copy of the last segment, while that may grow.
+    last: Option<SegmentBuilder>,
     archive: u64,
     /// The number of the one being built.
     pub(super) next: u64,
@@ -36,6 +70,8 @@ impl Segments {
         let builder = SegmentBuilder::new().map_err(ArchiveError::io(out.location()))?;
         Ok(Self {
             out,
+            staging: None,
+            last: None,
             archive,
             next: index.last_segment + 1,
             builder,
@@ -62,7 +98,9 @@ impl Segments {
         self.store_unsaved().or_else(|error| if self.is_overfull() { Err(error) } else { Ok(()) })
     }
 
+    /// The next record starts a segment.
     pub(super) fn cut(&mut self) -> Result<(), ArchiveError> {
+        self.last = None;
         if !self.builder.records.is_empty() {
             let numbers = Numbers { first: self.next, last: self.next };
             let bytes =
@@ -77,8 +115,40 @@ impl Segments {
     /// Makes every record durable. After an error it can be tried again.
     pub(super) fn save(&mut self) -> Result<(), ArchiveError> {
         self.store_unsaved()?;
+        if self.builder.records.is_empty()
+            || self.grow_last().map_err(|cause| self.failed(cause))?
+        {
+            return Ok(());
+        }
+        let may_grow = self.staging.is_some() && is_short(&self.builder);
+        let last = may_grow
+            .then(|| copy_of(&self.builder))
+            .transpose()
+            .map_err(|cause| self.failed(cause))?;
         self.cut()?;
+        self.last = last;
         self.store_unsaved()
+    }
+
+    /// Saves the records in the last segment; `false` if that cannot take them.
+    fn grow_last(&mut self) -> io::Result<bool> {
+        let last = self.last.take().filter(|last| is_short(last) && is_short(&self.builder));
+        let (Some(staging), Some(mut last)) = (&self.staging, last) else { return Ok(false) };
+        let (taken, numbers) =
+            (staging.taken(), Numbers { first: self.next - 1, last: self.next - 1 });
+        if *taken >= numbers.last {
+            return Ok(false);
+        }
+        last.append(&self.builder)?;
+        let mut spent = copy_of(&last)?;
+        let bytes = spent.finish(self.archive, numbers)?;
+        let len = bytes.size()?;
+        staging.folder.replace(&numbers.name(), &bytes)?;
+        (self.builder, self.last) = (spent, Some(last));
+        sync_folder(staging.folder.location()).map(|()| true).inspect_err(|_| {
+            self.unsaved_len += len;
+            self.unsaved.push_back((numbers, bytes));
+        })
     }
 
     pub(super) fn has_unsaved(&self) -> bool {
@@ -97,6 +167,15 @@ impl Segments {
         }
         Ok(())
     }
+}
+
+fn is_short(builder: &SegmentBuilder) -> bool {
+    builder.stored_len() < GROWN_LEN && builder.records.len() < GROWN_RECORDS
+}
+
+fn copy_of(builder: &SegmentBuilder) -> io::Result<SegmentBuilder> {
+    let mut copy = SegmentBuilder::new()?;
+    copy.append(builder).map(|()| copy)
 }
 
 /// Stores a segment unless its name is taken. That is no error if it has these bytes: an answer was lost.

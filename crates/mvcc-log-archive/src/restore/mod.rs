@@ -13,6 +13,7 @@ use mvcc_log_cdc::reader::ReadAt;
 use mvcc_log_cdc::{
     CdcError, ChangeStream, ErrorKind, Position, Remedy, Source, Start, Step, StreamOptions,
 };
+use mvcc_log_format::{LogHeader, Version};
 use mvcc_log_history::archive::{Archive, CommitTimes, Point};
 use mvcc_log_history::store::{self, Folder};
 
@@ -163,11 +164,11 @@ fn copy_log(
     mut out: &File,
     failed: &dyn Fn(io::Error) -> CdcError,
 ) -> Result<(), CdcError> {
-    let Some(end) =
-        point.position.log().filter(|&end| end != mvcc_log_format::Position::start(end.salt))
-    else {
-        return Ok(());
-    };
+    let Some(end) = point.position.log() else { return Ok(()) };
+    if end == mvcc_log_format::Position::start(end.salt) {
+        // By this salt a backup knows the restored database for the archive's own.
+        return out.write_all(&LogHeader::new(Version::V2, end.salt).encode()).map_err(failed);
+    }
     let (path, log) = archive.open_log(point.sequence)?;
     let mut buffer = vec![0; COPY_LEN.min(end.offset) as usize];
     (0..end.offset).step_by(COPY_LEN as usize).try_for_each(|offset| {

@@ -87,6 +87,7 @@ fn as_json(listing: &Listing) -> serde_json::Value {
             "last_commit_ts": span.last.commit_ts().0,
             "restorable_from": span.restorable_from.map(|(position, time)| serde_json::json!({ "position": position.to_string(), "time": time.map(format_time) })),
             "generations": span.generations,
+            "redefinitions": span.redefinitions,
             "bases": span.bases,
             "bytes": span.bytes,
         })
@@ -102,7 +103,8 @@ fn as_json(listing: &Listing) -> serde_json::Value {
 
 fn as_text(listing: &Listing) -> Vec<String> {
     let spans: Vec<_> = listing.spans.iter().map(describe).collect();
-    let mut lines = spans.join(&"break: commits were missed here".to_owned());
+    let mut lines =
+        spans.join(&"break: commits were missed here, or the database was set back".to_owned());
     let breaks = count(listing.spans.len().saturating_sub(1) as u64, "break");
     lines.push(format!(
         "{breaks}; {} in {}",
@@ -135,6 +137,10 @@ fn describe(span: &Span) -> Vec<String> {
         Some((position, time)) => Some(format!("     restorable from {}", state(position, time))),
         None => Some("     not restorable: its pages are not all stored".into()),
     });
+    lines.extend((span.redefinitions > 0).then(|| {
+        let changes = count(span.redefinitions, "schema change");
+        format!("     {changes} with no commit, where consumers of changes need a snapshot")
+    }));
     lines
 }
 

@@ -82,7 +82,14 @@ impl Backup {
 fn tell(event: BackupEvent) {
     match event {
         BackupEvent::Source(notice) => output::notice(&notice),
-        BackupEvent::Trouble(error) => output::warn(advice::explain(&error.into())),
+        BackupEvent::Trouble(error) => {
+            output::warn(format_args!("{}; the backup goes on", advice::explain(&error.into())))
+        }
+        BackupEvent::NoDatabase(error) => output::warn(format_args!(
+            "nothing has been backed up: {}",
+            advice::explain(&error.into())
+        )),
+        note @ BackupEvent::Redefined => output::note(note),
         other => output::warn(other),
     }
 }

@@ -3,7 +3,7 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 use clap::{ArgGroup, Args};
-use mvcc_log_archive::{RestoreOptions, RestoreTo, restore};
+use mvcc_log_archive::{RestoreOptions, RestoreTo, exists, restore};
 use mvcc_log_cdc::Position;
 
 use crate::args::{KeyArgs, refuse_url};
@@ -37,6 +37,9 @@ pub(crate) struct Restore {
     /// Do nothing if OUT exists.
     #[arg(long, conflicts_with = "force")]
     if_missing: bool,
+    /// Do nothing if there is no archive yet, as before an application's very first start.
+    #[arg(long)]
+    if_archived: bool,
     /// Replace OUT if it exists, with its log and its WAL.
     #[arg(long)]
     force: bool,
@@ -59,6 +62,13 @@ impl Restore {
         if self.if_missing && self.out.metadata().is_ok_and(|file| file.is_file() && file.len() > 0)
         {
             output::note(format_args!("{} exists, so nothing was restored", self.out.display()));
+            return Ok(Exit::Done);
+        }
+        if self.if_archived && !exists(&self.archive)? {
+            output::note(format_args!(
+                "{} has no archive yet, so nothing was restored",
+                self.archive.display()
+            ));
             return Ok(Exit::Done);
         }
         let mut options = RestoreOptions::new();

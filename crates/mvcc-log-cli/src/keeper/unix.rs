@@ -70,9 +70,9 @@ pub(super) fn send(process: Pid, signal: c_int) {
 /// Run a command, and kill all of it if the process that started this one dies.
 #[derive(Args)]
 pub(crate) struct Keeper {
-    /// That process. Without it, this one plays that part, and starts a keeper.
+    /// That process.
     #[arg(long)]
-    parent: Option<u32>,
+    parent: u32,
     /// The command and its arguments.
     #[arg(last = true, required = true)]
     words: Vec<OsString>,
@@ -80,13 +80,7 @@ pub(crate) struct Keeper {
 
 impl Keeper {
     pub(crate) fn run(self) -> Result<Exit> {
-        let Some(parent) = self.parent else {
-            let pid = Arc::new(AtomicU32::new(0));
-            super::forward_signals(pid.clone())?;
-            let mut keeper = super::command(&self.words)?.spawn()?;
-            pid.store(keeper.id(), Ordering::SeqCst);
-            exit_as(keeper.wait()?);
-        };
+        let parent = self.parent;
         let is_orphaned = move || std::os::unix::process::parent_id() != parent;
         let mut command = Command::new(&self.words[0]);
         command.args(&self.words[1..]);

@@ -7,10 +7,13 @@ use std::sync::mpsc::{Receiver, channel};
 
 use mvcc_log_testkit::wait::PATIENCE;
 use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
 
-use crate::common::{eventually, mvcc_log};
+use crate::common::{Invocation, Outcome, eventually};
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_mvcc-log");
+/// Our arguments before the command, in a new folder. The database never appears.
+const BACKUP: [&str; 4] = ["backup", "app.db", "archive", "--"];
 /// Says its id and its parent's, then each signal that it gets. It ends on TERM.
 const LISTENER: &str = r#"
     for name in INT HUP QUIT USR1 USR2; do trap "echo $name" $name; done
@@ -23,16 +26,17 @@ const LISTENER: &str = r#"
 struct Kept {
     us: Child,
     lines: Receiver<String>,
+    _folder: TempDir,
 }
 
 impl Kept {
     fn script(script: &str) -> Self {
-        Self::start(Command::new(PROGRAM).args(["keeper", "--", "sh", "-c", script]))
+        Self::start(Command::new(PROGRAM).args(BACKUP).args(["sh", "-c", script]))
     }
 
     /// On a terminal of its own, as its session's leader.
     fn on_terminal(script: &str) -> Self {
-        let line = r#"exec "$PROGRAM" keeper -- sh -c "$SCRIPT""#;
+        let line = &format!(r#"exec "$PROGRAM" {} sh -c "$SCRIPT""#, BACKUP.join(" "));
         let mut terminal = Command::new("script");
         terminal.args(["--quiet", "--return", "--command", line, "/dev/null"]);
         Self::start(terminal.envs([("SHELL", "/bin/sh"), ("PROGRAM", PROGRAM), ("SCRIPT", script)]))
@@ -44,13 +48,14 @@ impl Kept {
         plain.arg("--default-signal").arg(command.get_program()).args(command.get_args());
         plain.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
         plain.env("LISTENER", LISTENER).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut us = plain.spawn().unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        let mut us = plain.current_dir(&folder).spawn().unwrap();
         let (sender, lines) = channel();
         let output = BufReader::new(us.stdout.take().unwrap());
         std::thread::spawn(move || {
             output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
         });
-        Self { us, lines }
+        Self { us, lines, _folder: folder }
     }
 
     #[track_caller]
@@ -86,6 +91,12 @@ impl Drop for Kept {
     }
 }
 
+fn run(words: &[&str], input: &[u8]) -> Outcome {
+    let (folder, mut backup) = (tempfile::tempdir().unwrap(), Invocation::new().args(&BACKUP));
+    backup.0.current_dir(&folder);
+    backup.args(words).with_input(input)
+}
+
 /// A process's state and its parent, while it exists.
 fn look_at(pid: Pid) -> Option<(String, Option<Pid>)> {
     let stat = std::fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_nonzero())).ok()?;
@@ -104,10 +115,9 @@ fn parent_of(pid: Pid) -> Pid {
 #[test]
 fn streams_arguments_and_the_exit_code_pass_through() {
     let script = r#"cat; printf '%s|' "$@" >&2; exit 42"#;
-    let outcome = mvcc_log!["keeper", "--", "sh", "-c", script, "sh", "a b", "--", "-v", ""]
-        .with_input(b"input")
-        .exits(42);
-    assert_eq!((outcome.text(), outcome.stderr.as_str()), ("input", "a b|--|-v||"));
+    let outcome = run(&["sh", "-c", script, "sh", "a b", "--", "-v", ""], b"input").exits(42);
+    assert_eq!(outcome.text(), "input");
+    assert!(outcome.stderr.starts_with("a b|--|-v||"), "{}", outcome.stderr);
 }
 
 #[test]
@@ -120,8 +130,8 @@ fn a_death_by_signal_passes_through() {
 
 #[test]
 fn a_command_that_cannot_start_gives_a_shells_codes() {
-    mvcc_log!["keeper", "--", "no-such-program"].fails(127, "cannot start no-such-program");
-    mvcc_log!["keeper", "--", "/dev/null"].fails(126, "cannot start /dev/null");
+    run(&["no-such-program"], b"").exits(127).says("cannot start no-such-program");
+    run(&["/dev/null"], b"").exits(126).says("cannot start /dev/null");
 }
 
 #[test]
@@ -184,7 +194,7 @@ fn a_hang_up_reaches_the_command() {
 #[test]
 fn nohup_holds_for_the_command() {
     let script = "kill -HUP $$; exit 5";
-    let words = ["--ignore-signal=HUP", PROGRAM, "keeper", "--", "sh", "-c", script];
+    let words = [&["--ignore-signal=HUP", PROGRAM][..], &BACKUP, &["sh", "-c", script]].concat();
     assert_eq!(Kept::start(Command::new("env").args(words)).status().code(), Some(5));
 }
 

@@ -1,5 +1,5 @@
 //! Runs the real binary as a user would.
-#![allow(dead_code, unused_imports, reason = "each test target uses a part")]
+#![allow(dead_code, unused_imports, unused_macros, reason = "each test target uses a part")]
 
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Read, Write};

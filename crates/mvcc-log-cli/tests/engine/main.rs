@@ -2,6 +2,8 @@
 //! by default: `cargo test -p mvcc-log-cli --test engine -- --ignored`.
 
 mod additions;
+#[cfg(target_os = "linux")]
+mod backup;
 #[path = "../common/mod.rs"]
 mod common;
 mod differential;

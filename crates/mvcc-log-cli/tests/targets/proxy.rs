@@ -1,9 +1,10 @@
-//! Stands between the replicator and a test server, and loses answers.
+//! Stands between a client and a test server, and loses answers.
+#![allow(dead_code, reason = "each test target uses a part")]
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 
 /// What follows the request whose answer is lost.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,6 +26,7 @@ pub(crate) struct Proxy {
 struct Counts {
     cuts: AtomicUsize,
     sent_bytes: AtomicUsize,
+    away: Mutex<Option<Then>>,
 }
 
 impl Proxy {
@@ -53,6 +55,11 @@ impl Proxy {
     /// Loses nothing.
     pub(crate) fn counting(server_port: u16) -> Self {
         Self::start(server_port, "", usize::MAX, Then::Again)
+    }
+
+    /// Until this is set to `None` again, no request reaches the server.
+    pub(crate) fn set_away(&self, how: Option<Then>) {
+        *self.counts.away.lock().unwrap() = how;
     }
 
     pub(crate) fn cuts(&self) -> usize {
@@ -89,6 +96,11 @@ fn relay(
         });
         let mut buffer = vec![0; 1 << 20];
         while let Ok(len @ 1..) = client.read(&mut buffer) {
+            match *counts.away.lock().unwrap() {
+                Some(Then::Silence) => is_muted.store(true, SeqCst),
+                Some(_) => break,
+                None => {}
+            }
             if is_muted.load(SeqCst) {
                 continue;
             }

@@ -4,14 +4,13 @@ use std::collections::VecDeque;
 use std::io::{self, Read};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::SystemTime;
 
-use mvcc_log_format::{LogHeader, Position as LogPosition, Salt};
+use mvcc_log_format::{LogHeader, Salt};
 use mvcc_log_reader::{Frames, Input, Limits, LogEnd, ReadAt, Reader, ReaderOptions};
 
 use super::{Archive, Archived, FrameChunk, In, Index, Part, Time, damaged};
 use crate::schema::SchemaEdit;
-use crate::{HistoryError, Position, SchemaEntry};
+use crate::{HistoryError, SchemaEntry};
 
 /// A reader and the thread that verifies ahead of it are each in a chunk, or between two.
 const KEPT_CHUNKS: usize = 4;
@@ -205,56 +204,5 @@ impl ReadAt for RecordedLog {
     fn size(&self) -> io::Result<u64> {
         let len = |_: &Index, generation: &Archived| Ok(generation.end.map_or(0, |end| end.offset));
         self.archive.with_generation(self.sequence, len).map_err(io::Error::other)
-    }
-}
-
-/// Looks up when commits were seen, which is quick for one after another.
-pub struct CommitTimes {
-    archive: Archive,
-    /// A chunk's salt and offset, and its times.
-    latest: Option<(Salt, u64, Vec<(u64, Time)>)>,
-}
-
-impl CommitTimes {
-    /// The times in this archive.
-    pub fn new(archive: Archive) -> Self {
-        Self { archive, latest: None }
-    }
-
-    /// When the commit that gave `position` was seen, if the archive has it and says so.
-    pub fn of(&mut self, position: &Position) -> Result<Option<SystemTime>, HistoryError> {
-        let Some(at) = position.log else { return Ok(None) };
-        if self.known(at).is_none() {
-            let index = self.archive.index()?;
-            let reaches =
-                |generation: &&Archived| generation.end.is_some_and(|end| end.offset >= at.offset);
-            let Some(generation) = index.holders(position).find(reaches) else { return Ok(None) };
-            self.latest =
-                self.archive.with_generation(generation.sequence(), |index, generation| {
-                    let ends_later = |(_, chunk): &&In<FrameChunk>| {
-                        chunk.end().is_none_or(|end| end.offset >= at.offset)
-                    };
-                    let chunks = index.chunks_of(generation).take_while(ends_later);
-                    let chunk = chunks.filter(|(_, chunk)| chunk.commits.is_some()).last();
-                    chunk
-                        .map(|chunk| {
-                            Ok((
-                                at.salt,
-                                chunk.1.offset.min(at.offset.saturating_sub(1)),
-                                self.archive.times(chunk)?,
-                            ))
-                        })
-                        .transpose()
-                })?;
-        }
-        Ok(self.known(at).map(SystemTime::from))
-    }
-
-    fn known(&self, at: LogPosition) -> Option<Time> {
-        let (_, _, times) = self
-            .latest
-            .as_ref()
-            .filter(|&&(salt, start, _)| salt == at.salt && start < at.offset)?;
-        times.get(times.partition_point(|&(end, _)| end < at.offset)).map(|&(_, time)| time)
     }
 }

@@ -11,6 +11,7 @@ mod pages;
 mod points;
 mod record;
 mod segment;
+mod times;
 
 use std::collections::HashMap;
 use std::io;
@@ -23,7 +24,7 @@ use mvcc_log_reader::ReadAt;
 pub use self::index::{
     Archived, Damage, In, Index, Recorded, Segment, current_segments, start_in, start_name,
 };
-pub use self::log::{CommitTimes, decode_times, encode_time};
+pub use self::log::{decode_times, encode_time};
 pub use self::manifest::{Manifest, Part, Seal};
 pub use self::pages::PageHashes;
 pub use self::points::Point;
@@ -32,6 +33,7 @@ pub use self::record::{
 };
 use self::segment::Unreadable;
 pub use self::segment::{CHUNK_LEN, Contents, Numbers, SegmentBuilder};
+pub use self::times::CommitTimes;
 use crate::store::{self, Listed, Store};
 use crate::{ErrorKind, HistoryError};
 
@@ -77,6 +79,14 @@ impl Archive {
 
     /// The archive in a folder or at an `s3://` address; an error if that holds none.
     pub fn open(location: &Path) -> Result<Self, HistoryError> {
+        if location.is_file() {
+            let cause = "this is a file, and an archive is a folder";
+            return Err(HistoryError::unsupported(
+                location,
+                cause,
+                "give the folder that it was backed up to",
+            ));
+        }
         let archive = Self::in_store(store::open(location, store::mode_within(location))?);
         if archive.index()?.is_empty() {
             let cause = if store::is_remote(location) {

@@ -17,6 +17,15 @@ pub struct Point {
     pub position: Position,
 }
 
+impl Archived {
+    /// Whether commits may have been missed right before it.
+    pub fn follows_break(&self) -> bool {
+        let is_redefined =
+            self.recorded.as_ref().is_some_and(|recorded| recorded.begin.is_redefined);
+        !self.is_linked && (!is_redefined || self.damage_before.is_some())
+    }
+}
+
 impl Index {
     /// The generations that `position` may be in, the newest first.
     pub fn holders(&self, position: &Position) -> impl Iterator<Item = &Archived> {
@@ -25,7 +34,7 @@ impl Index {
 
     /// The stretches between breaks, in order.
     pub fn spans(&self) -> impl DoubleEndedIterator<Item = &[Archived]> {
-        self.generations.chunk_by(|_, later| later.is_linked)
+        self.generations.chunk_by(|_, later| !later.follows_break())
     }
 
     /// The nearest times around `time` that can be restored to, for a message.
@@ -133,7 +142,7 @@ impl Archive {
             {
                 return Err(self.explain(damage));
             }
-            if next.is_some_and(|next| !next.is_linked) {
+            if next.is_some_and(Archived::follows_break) {
                 return Err(self.no_such_time(
                     &index,
                     time,

@@ -82,8 +82,12 @@ pub struct Begin {
     pub time: Time,
     /// The replay boundary that it starts from.
     pub boundary: u64,
-    /// Whether no change was lost since the generation before. Otherwise there is a break.
+    /// Whether no change was lost since the generation before. Otherwise a stream of changes has a gap here.
     pub is_linked: bool,
+    /// Whether all that was lost is a change of the schema that no commit made: VACUUM can respell SQL, and a
+    /// checkpoint can bring back a dropped trigger. Every state can be restored, so this is no break.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_redefined: bool,
     /// What is known of its log before it has frames.
     pub log: LogStart,
     /// If every page is stored anew from here on, the number of the segment that this record opens.

@@ -204,6 +204,31 @@ impl SegmentBuilder {
         Blob { at, stored_len: len, len, checksum: checksum(0, list), is_compressed: false }
     }
 
+    /// Adds all that another one has, which has to be short enough to be in memory.
+    pub fn append(&mut self, other: &Self) -> io::Result<()> {
+        let (blobs_at, lists_at) = (self.blobs.len(), self.lists.len() as u64);
+        self.blobs.write_all(other.blobs.in_memory().ok_or(io::ErrorKind::FileTooLarge)?)?;
+        self.lists.extend_from_slice(&other.lists);
+        for mut record in other.records.iter().cloned() {
+            match &mut record {
+                Record::Begin(begin) => {
+                    begin.schema.iter_mut().for_each(|blob| blob.at += blobs_at)
+                }
+                Record::Frames(chunk) => {
+                    chunk.bytes.at += blobs_at;
+                    chunk.commits.iter_mut().for_each(|commits| commits.times.at += blobs_at);
+                }
+                Record::Pages(chunk) => {
+                    chunk.bytes.at += blobs_at;
+                    chunk.list.at += lists_at;
+                }
+                Record::Image(_) | Record::Seen(_) => {}
+            }
+            self.records.push(record);
+        }
+        Ok(())
+    }
+
     /// Returns the object's bytes, and starts another segment.
     pub fn finish(&mut self, archive: u64, numbers: Numbers) -> io::Result<Arc<dyn ReadAt>> {
         let (lists_at, records) = (self.blobs.len(), std::mem::take(&mut self.records));

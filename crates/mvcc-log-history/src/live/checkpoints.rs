@@ -194,6 +194,23 @@ impl Checkpoints {
         Ok(base)
     }
 
+    /// Call this if the log that was read after `boundary` was seen ends in bytes that are no frame.
+    ///
+    /// They may be commits: after a failed cut, Turso 0.8 appends frames whose checksums follow from no salt on disk.
+    pub(super) fn check_torn_end(&self, boundary: CommitTs) -> Result<(), HistoryError> {
+        if self.highest < boundary && self.covered != Some(boundary) {
+            return Err(self.beyond_bad_frame());
+        }
+        Ok(())
+    }
+
+    fn beyond_bad_frame(&self) -> HistoryError {
+        HistoryError::gap(
+            &self.database.log_path,
+            "a checkpoint covered commits beyond a bad frame",
+        )
+    }
+
     /// The log was read to its end, with its salt intact, after `boundary` was seen.
     pub(super) fn note_end(&mut self, boundary: CommitTs) -> Result<(), HistoryError> {
         self.covered = Some(boundary);
@@ -211,10 +228,7 @@ impl Checkpoints {
 
     fn rebase(&mut self) -> Result<Base, HistoryError> {
         if self.has_damage && self.highest < self.newest.boundary {
-            return Err(HistoryError::gap(
-                &self.database.log_path,
-                "a checkpoint covered commits beyond a bad frame",
-            ));
+            return Err(self.beyond_bad_frame());
         }
         if !self.came_through_wal && self.highest < self.newest.boundary {
             return Err(self.missed(

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use mvcc_log_format::{CommitTs, LogHeader, Position as LogPosition, Salt};
-use mvcc_log_reader::{Frames, Input, Limits, ReadAt, ReadError};
+use mvcc_log_reader::{Frames, Input, Limits, LogEnd, ReadAt, ReadError};
 
 use super::FrameRun;
 use super::backlog::{Backlog, Message};
@@ -101,6 +101,10 @@ impl Tailer {
         match (stop, &mut self.checkpoints, seen_before) {
             (Stop::Full, ..) => Ok(true),
             (Stop::End, Some(checkpoints), Some(boundary)) => {
+                let end = self.log.as_ref().and_then(|(frames, _)| frames.end());
+                if matches!(end, Some(LogEnd::Torn { .. })) {
+                    checkpoints.check_torn_end(boundary)?;
+                }
                 checkpoints.note_end(boundary)?;
                 Ok(checkpoints.newest.boundary != boundary)
             }

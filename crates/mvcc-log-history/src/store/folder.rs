@@ -29,6 +29,20 @@ impl Folder {
     pub fn with_mode(self, mode: u32) -> Self {
         Self { mode, ..self }
     }
+
+    /// Puts these bytes in an object's place, or after an error leaves it. [`sync_folder`] makes that durable.
+    pub fn replace(&self, name: &str, bytes: &dyn ReadAt) -> io::Result<()> {
+        Ok(self.write_unfinished(bytes)?.persist(self.path.join(name)).map(drop)?)
+    }
+
+    fn write_unfinished(&self, bytes: &dyn ReadAt) -> io::Result<tempfile::NamedTempFile> {
+        let mut builder = tempfile::Builder::new();
+        #[cfg(unix)]
+        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(self.mode));
+        let mut file = builder.prefix(Self::UNFINISHED).tempfile_in(&self.path)?;
+        copy_all(bytes, &mut file)?;
+        file.as_file().sync_all().map(|()| file)
+    }
 }
 
 impl Store for Folder {
@@ -56,12 +70,7 @@ impl Store for Folder {
     }
 
     fn create(&self, name: &str, bytes: &dyn ReadAt) -> io::Result<()> {
-        let mut builder = tempfile::Builder::new();
-        #[cfg(unix)]
-        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(self.mode));
-        let mut file = builder.prefix(Self::UNFINISHED).tempfile_in(&self.path)?;
-        copy_all(bytes, &mut file)?;
-        file.as_file().sync_all()?;
+        let file = self.write_unfinished(bytes)?;
         // If the name is taken by an earlier attempt, that may have failed before it was durable.
         let named = file.persist_noclobber(self.path.join(name));
         sync_folder(&self.path).and(named.map(drop).map_err(Into::into))

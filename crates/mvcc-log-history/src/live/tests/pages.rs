@@ -184,6 +184,21 @@ fn a_write_with_no_frame_and_no_wal_in_sight_ends_a_tail_for_good() {
 }
 
 #[test]
+fn a_checkpoint_over_a_frame_that_cannot_be_verified_is_a_gap() {
+    let mut script = script();
+    commit(commit(&mut script)).checkpoint(Checkpoint::Whole);
+    let mut backup = Backup::after(&script, &[Call::Append, Call::Append]);
+    let log = backup.engine.borrow().db.with_extension("db-log");
+    let mut bytes = std::fs::read(&log).unwrap();
+    let checksum_at = bytes.len() - 8;
+    bytes[checksum_at] ^= 1;
+    std::fs::write(log, bytes).unwrap();
+    backup.run(|_, _| true);
+    let failure = backup.failure.expect("a commit was lost without a word");
+    assert!(failure.kind() == ErrorKind::Gap && failure.cause().contains("bad frame"), "{failure}");
+}
+
+#[test]
 fn under_random_schedules_pages_are_exact_or_said_to_be_lost() {
     let (mut whole, mut lossy, mut gaps) = (0, 0, 0);
     for seed in 0..40 {

@@ -1,0 +1,113 @@
+//! When a session reads pages for the archive, and when it makes things durable.
+
+use std::time::{Duration, Instant};
+
+use mvcc_log_history::Tail;
+
+use super::{Changes, SAVE_INTERVAL, Session};
+use crate::recorder::{PageRun, Recorder, Tip};
+use crate::{ArchiveError, BackupReport};
+
+/// The bounds on the room that a held checkpoint has to find for its pages.
+const CHECKPOINT_ROOM: (u64, u64) = (128 << 10, 64 << 20);
+/// A new base can wait, so it goes on only with this much room besides, which is more than a segment takes.
+const BASE_ROOM: u64 = 6 << 20;
+
+impl Session<'_> {
+    /// Whether a comparison is under way, or a base that there is room for.
+    pub(crate) fn wants_pages(&self) -> bool {
+        let recorder = self.recorder.as_ref().filter(|_| self.tail.is_some());
+        recorder.filter(|recorder| recorder.wanted_pages().is_some()).is_some_and(|recorder| {
+            !recorder.is_exact()
+                || self.outbox.require_room(self.checkpoint_room() + BASE_ROOM).is_ok()
+        })
+    }
+
+    /// Whether nothing newer can be restored until that is done.
+    pub(crate) fn lacks_image(&self) -> bool {
+        self.recorder.as_ref().is_some_and(|recorder| !recorder.is_exact()) && self.wants_pages()
+    }
+
+    /// A guess at what the next checkpoint's pages will take.
+    fn checkpoint_room(&self) -> u64 {
+        let log_end = self.recorder.as_ref().and_then(|recorder| recorder.tip()?.log_end);
+        let len = log_end.map_or(0, |end| end.offset).max(self.changed_len);
+        (2 * len).clamp(CHECKPOINT_ROOM.0, CHECKPOINT_ROOM.1)
+    }
+
+    /// Takes up to `runs` more runs of pages, a megabyte each; `false` if it has to wait, or wants none.
+    pub(crate) fn add_pages(&mut self, runs: u32) -> Result<bool, ArchiveError> {
+        if !self.wants_pages() || self.outbox.is_congested() {
+            return Ok(false);
+        }
+        for _ in 0..runs {
+            let (Some(recorder), Some(tail), Changes::None) =
+                (&self.recorder, &mut self.tail, &self.changes)
+            else {
+                return Ok(false);
+            };
+            let Some(first) = recorder.wanted_pages() else { break };
+            let Some(run) = tail.read_pages(|image| PageRun::read(image, first))? else {
+                return Ok(false);
+            };
+            self.recording(|session| {
+                session.recorder.as_mut().map_or(Ok(()), |recorder| recorder.add_pages(&run))
+            })?;
+        }
+        Ok(true)
+    }
+
+    /// How long until there is something to save; `None` if there is nothing.
+    pub(crate) fn save_due_in(&self) -> Option<Duration> {
+        let since = self.saved_at.map_or(SAVE_INTERVAL, |at| at.elapsed());
+        self.recorder
+            .as_ref()
+            .filter(|recorder| recorder.has_unsaved())
+            .map(|_| SAVE_INTERVAL.saturating_sub(since))
+    }
+
+    /// Makes all that the recorder has durable on this machine.
+    pub(crate) fn save(&mut self) -> Result<(), ArchiveError> {
+        let Some(recorder) = self.recorder.as_mut().filter(|recorder| recorder.has_unsaved())
+        else {
+            return Ok(());
+        };
+        let saved = recorder.save();
+        self.saved_at = Some(Instant::now());
+        match saved {
+            Ok(()) => self.outbox.note_saved(recorder.last_segment()),
+            Err(_) if recorder.is_overfull() => (self.recorder, self.tail) = (None, None),
+            Err(_) => {}
+        }
+        saved
+    }
+
+    /// Saves the frames, and finds out as far as can be known whether the pages of a checkpoint could be saved too.
+    pub(crate) fn save_before_checkpoint(&mut self) -> Result<(), ArchiveError> {
+        let Some(recorder) = &mut self.recorder else { return Ok(()) };
+
+        // With no new frames, this is what tries the disk.
+        if !recorder.has_unsaved() {
+            recorder.note(self.confirmed_at, None, None)?;
+        }
+        self.save()?;
+        self.outbox.require_room(self.checkpoint_room())
+    }
+
+    /// Ends with a segment that has only the time, so that the loss of any segment with data leaves a hole that shows.
+    pub(crate) fn save_last(&mut self) -> Result<BackupReport, ArchiveError> {
+        self.save()?;
+        if let Some(recorder) = &mut self.recorder {
+            let stamp = self
+                .tail
+                .as_ref()
+                .filter(|_| matches!(self.changes, Changes::None))
+                .and_then(Tail::stamp);
+            recorder.end_segment()?;
+            recorder.note(self.confirmed_at, stamp, None)?;
+        }
+        self.save()?;
+        let position = self.recorder.as_ref().and_then(Recorder::tip).map(Tip::position);
+        Ok(BackupReport { position, breaks: self.breaks, status: None })
+    }
+}

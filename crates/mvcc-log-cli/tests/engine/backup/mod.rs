@@ -1,0 +1,6 @@
+//! `backup` and `restore` beside the real engine.
+
+mod application;
+mod command;
+mod failures;
+mod restores;

@@ -1,0 +1,183 @@
+//! Backups of the real engine in a real S3 server. `cargo xtask services` runs these.
+#![cfg(target_os = "linux")]
+
+#[path = "../engine/backup/application.rs"]
+mod application;
+#[path = "../common/mod.rs"]
+mod common;
+#[path = "../targets/proxy.rs"]
+mod proxy;
+
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::{Duration, Instant};
+
+use mvcc_log_testkit::s3::{BUCKET, Server, environment};
+use mvcc_log_testkit::{Contents, Model, Setup};
+use rustix::process::Signal;
+
+use crate::application::{Application, CHECKPOINT, HASTY, STOCK, Site, TABLE, count, inserts};
+use crate::common::{eventually, query};
+use crate::proxy::{Proxy, Then};
+
+/// A server is slow to start, so tests that overlap share one. It ends with the last of them.
+fn server() -> Arc<Server> {
+    static SHARED: Mutex<Weak<Server>> = Mutex::new(Weak::new());
+    let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+    let server = shared.upgrade().unwrap_or_else(|| Arc::new(Server::start()));
+    *shared = Arc::downgrade(&server);
+    server
+}
+
+fn site(setup: Setup, prefix: &str, port: u16) -> Site {
+    let archive = format!("s3://{BUCKET}/{prefix}").into();
+    Site { archive, variables: environment(port), ..Site::new(setup) }
+}
+
+fn staged_segments(site: &Site) -> usize {
+    let within =
+        |folder: &std::path::Path| std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let files = within(site.folder.path()).flat_map(|folder| within(&folder.path()));
+    files.filter(|file| file.path().extension() == Some("segment".as_ref())).count()
+}
+
+#[test]
+#[ignore = "needs the engine and an S3 server"]
+fn every_command_takes_a_bucket() {
+    let server = server();
+    let site = site(Setup { cipher: Some("aegis256"), ..STOCK }, "every/command", server.port());
+    let (mut application, _) = site.start();
+    application.run(&format!("{HASTY}{TABLE}{}", inserts(1..=10)));
+    let (early, early_contents) = (site.await_archive(), site.engine.contents());
+
+    let replica = site.folder.path().join("replica.db");
+    let mut follower = site.reading(&["changes", "--follow"]).spawn();
+    let mut replicator = site.reading(&["replicate", "--follow"]).arg(&replica).spawn();
+    follower.read_until(|event| event["rowid"] == 10);
+    // Each round takes a segment, and these are enough for them to be merged under the followers.
+    for last in (15..=200).step_by(5) {
+        application.run(&inserts(last - 4..=last));
+        follower.read_until(|event| event["rowid"] == last);
+    }
+    eventually("the replica", || {
+        query(&replica, "SELECT max(id) FROM t").as_deref() == Some("200")
+    });
+    assert_eq!(application.finish(), "");
+    follower.stop();
+    replicator.stop();
+    let expected = site.assert_whole();
+    Model::of(&follower.events).contents().assert_is(&expected, "the follower");
+    Contents::of_sqlite(&replica).assert_is(&expected, "the replica");
+    site.restore(&["--until", &early]).engine.contents().assert_is(&early_contents, "early");
+
+    let before = site.listing();
+    let pruned = site.reading(&["archive", "prune", "--keep", "1", "--json"]).ok().json();
+    let after = site.listing();
+    assert!(pruned["removed"].as_u64() > Some(0), "{pruned}");
+    assert!(after["bytes"].as_u64() < before["bytes"].as_u64(), "{before:#}{after:#}");
+    let out = site.folder.path().join("out.db");
+    site.reading(&["restore", "--until", &early]).arg(out).fails(5, "pruned");
+    assert_eq!(site.run(&inserts([201])), "");
+    site.reading(&["verify"]).ok();
+    site.restore(&[]).engine.contents().assert_is(&site.engine.contents(), "after pruning");
+}
+
+#[test]
+#[ignore = "needs the engine and an S3 server"]
+fn checkpoints_go_on_while_the_server_is_away_and_nothing_is_lost() {
+    let (server, away) = (server(), Duration::from_secs(count("MVCC_LOG_AWAY_SECONDS", 0)));
+    let proxy = Proxy::counting(server.port());
+    let site = site(STOCK, "away", proxy.port);
+    let (mut application, _) = site.start();
+    application.run(&format!("{HASTY}{TABLE}{}", inserts([0])));
+    site.await_archive();
+    let mut ids = 1..;
+    let mut checkpoint = |application: &mut Application| {
+        application.run(&(inserts(ids.next()) + CHECKPOINT));
+        assert_eq!(site.engine.log().metadata().unwrap().len(), 0, "the cut failed");
+    };
+    let mut checkpoints = 0;
+    for how in [Then::Silence, Then::Down] {
+        proxy.set_away(Some(how));
+        let since = Instant::now();
+        (0..40).for_each(|_| checkpoint(&mut application));
+        checkpoints += 40;
+        while since.elapsed() < away / 2 {
+            checkpoint(&mut application);
+            application.run(".sleep 200\n");
+            checkpoints += 1;
+        }
+    }
+    eventually("a warning", || application.errors().contains("warning"));
+    let staged = staged_segments(&site);
+    assert!(
+        0 < staged && staged < checkpoints / 2,
+        "{staged} segments wait for {checkpoints} checkpoints"
+    );
+    proxy.set_away(None);
+    application.run(&inserts([-1]));
+    site.await_archive();
+
+    // What is staged outlasts a kill.
+    proxy.set_away(Some(Then::Down));
+    (0..5).for_each(|_| checkpoint(&mut application));
+    application.signal(Signal::KILL);
+    application.end();
+    proxy.set_away(None);
+    assert_eq!(site.run(&inserts([-2])), "");
+    println!("{} commits", site.assert_whole().tables["t"].len());
+}
+
+#[test]
+#[ignore = "needs the engine and an S3 server"]
+fn lost_answers_neither_lose_nor_double_a_commit() {
+    let server = server();
+    let proxy = Proxy::start(server.port(), "PUT /", 2, Then::Again);
+    let mut site = site(STOCK, "lost", proxy.port);
+    let (mut application, _) = site.start();
+    application.run(&format!("{HASTY}{TABLE}"));
+    for last in (5..=200).step_by(5) {
+        application.run(&inserts(last - 4..=last));
+        site.await_archive();
+    }
+    let errors = application.finish();
+    assert!(proxy.cuts() > 10 && !errors.contains("another backup"), "{} {errors}", proxy.cuts());
+    site.variables = server.environment();
+    assert_eq!(site.assert_whole().tables["t"].len(), 200);
+}
+
+#[test]
+#[ignore = "needs the engine and an S3 server"]
+fn a_rival_writer_and_another_database_are_kept_out() {
+    let server = server();
+    // The name of the rival's next segment is taken, or has been freed again by a merge.
+    for runs in [1, 20] {
+        let prefix = format!("rival-{runs}");
+        let (ours, proxy) = (site(STOCK, &prefix, server.port()), Proxy::counting(server.port()));
+        ours.run(&format!("{TABLE}{}", inserts([0])));
+        // It runs on another machine, which was restored from the same archive.
+        let (archive, variables) = (ours.archive.clone(), environment(proxy.port));
+        let rival = Site { archive, variables, ..ours.restore(&[]) };
+        let (mut second, _) = rival.start();
+        second.run("");
+        proxy.set_away(Some(Then::Down));
+        second.run(&format!("{}{CHECKPOINT}", inserts([-1])));
+
+        // Each run stores two segments or more.
+        (1..=runs).for_each(|id| assert_eq!(ours.run(&inserts([id])), ""));
+        proxy.set_away(None);
+        eventually("the rival to give up", || second.has_ended());
+        let (status, errors) = second.end();
+        assert!(
+            status.code() == Some(1) && errors.contains("another backup"),
+            "{status}: {errors}"
+        );
+        rival.backup().fails(1, "another backup").says("-staging-");
+        assert_eq!(ours.run(&inserts([-2])), "");
+        assert!(!ours.assert_whole().tables["t"].contains_key(&-1));
+
+        let (before, other) = (ours.listing(), site(STOCK, &prefix, server.port()));
+        other.engine.run(&format!("{TABLE}{}", inserts([5])));
+        other.backup().fails(5, "another database");
+        assert_eq!(ours.listing(), before);
+    }
+}
