@@ -3,7 +3,7 @@
 use mvcc_log_testkit::{Model, case};
 
 use crate::common::mvcc_log;
-use mvcc_log_testkit::synthetic::{Author, Growing, portable};
+use mvcc_log_testkit::synthetic::{Author, Growing, database_by_sqlite, portable};
 
 #[test]
 fn a_database_a_log_and_standard_input_print_one_event_a_line() {
@@ -93,4 +93,17 @@ fn integers_can_be_strings_and_no_control_character_reaches_the_terminal() {
             "{arguments:?}"
         );
     }
+}
+
+/// Flink reads the number 1 as false.
+#[test]
+fn debezium_has_true_and_false_where_a_column_is_declared_boolean() {
+    let folder = tempfile::tempdir().unwrap();
+    let sql = "CREATE TABLE t(yes BOOLEAN, no bool, odd BOOLEAN, n INT); INSERT INTO t VALUES(1, 0, 2, 1)";
+    let db = database_by_sqlite(folder.path(), sql);
+    let events = mvcc_log!["changes", db, "--snapshot", "--format", "debezium"].ok().events();
+    assert_eq!(
+        events[0]["after"],
+        serde_json::json!({ "yes": true, "no": false, "odd": 2, "n": 1 })
+    );
 }
