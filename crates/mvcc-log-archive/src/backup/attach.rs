@@ -17,6 +17,12 @@ pub(super) enum Attached {
     Disturbed,
 }
 
+impl Attached {
+    fn after(link: Link, tail: Tail) -> Self {
+        if link == Link::Whole { Self::Seamlessly(tail) } else { Self::AfterBreak(tail) }
+    }
+}
+
 pub(super) struct Attachment<'a> {
     pub(super) database: &'a Path,
     pub(super) archive: &'a Path,
@@ -55,7 +61,7 @@ impl Attachment<'_> {
             is_same_log && (tip.frames_end().is_some() || base.boundary > tip.boundary);
         let may_be_unchanged = !self.is_after_gap
             && base.boundary == tip.boundary
-            && (is_same_log || !tip.has_own_frames);
+            && (is_same_log || !tip.has_own_frames || tip.highest == tip.boundary);
         let is_unchanged = match may_be_unchanged {
             true if recorder.is_exact() && recorder.file != stamp => match recorder
                 .has_pages(|first| opening.read_pages(|image| PageRun::read(image, first)))?
@@ -76,6 +82,12 @@ impl Attachment<'_> {
                 tip.boundary,
                 tip.highest,
             )));
+        }
+        if is_unchanged && tip.has_own_frames {
+            // The archive began in the middle of a checkpoint, with frames that its pages had. They have been cut since.
+            let link = recorder.begin(&base, true, empty, Some(&[]))?;
+            recorder.note(Time(0), stamp, None)?;
+            return Ok(Attached::after(link, opening.tail()));
         }
         if is_unchanged {
             if tip.log_end != opening.log_start() || recorder.file != stamp {
@@ -100,11 +112,7 @@ impl Attachment<'_> {
             }
             None => opening.tail(),
         };
-        Ok(if link == Link::Whole {
-            Attached::Seamlessly(tail)
-        } else {
-            Attached::AfterBreak(tail)
-        })
+        Ok(Attached::after(link, tail))
     }
 
     /// Nothing in Turso's files identifies a database. After a break it has to be the same file, further on and with
