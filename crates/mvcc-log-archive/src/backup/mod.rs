@@ -312,7 +312,10 @@ fn answer(session: &mut Session<'_>, held: Held) -> Result<(), ArchiveError> {
     if starts_wal {
         session.expect_wal();
         outcome = outcome.and_then(|()| session.save_before_checkpoint());
-    } else if held.moment == Moment::Cut && session.files.first().is_some_and(is_file) {
+    } else if held.moment == Moment::Cut
+        && (session.has_unsaved_pages || session.files.first().is_some_and(is_file))
+    {
+        // VACUUM and the setting up of a database change pages, and cut only the WAL.
         outcome = outcome.and_then(|()| session.add_pages(1)).and_then(|_| session.save());
     }
     if starts_wal && outcome.as_ref().is_err_and(|error| !is_not_ready(error)) {

@@ -56,6 +56,8 @@ pub(super) struct Session<'a> {
     changes: Changes,
     /// The length of the pages that the last checkpoint changed.
     changed_len: u64,
+    /// Pages have changed since the last save.
+    pub(super) has_unsaved_pages: bool,
     /// Why the last tail ended, if that was a gap.
     gap: Option<CdcError>,
     /// A moment by which the recorder had every commit.
@@ -106,6 +108,7 @@ impl<'a> Session<'a> {
             files: Vec::new(),
             changes: Changes::None,
             changed_len: 0,
+            has_unsaved_pages: false,
             gap: None,
             confirmed_at: Time(0),
             saved_at: None,
@@ -299,6 +302,7 @@ impl<'a> Session<'a> {
     }
 
     fn record(&mut self, tailed: Tailed) -> Result<(), ArchiveError> {
+        self.has_unsaved_pages |= matches!(tailed, Tailed::Pages(_));
         if let Tailed::Pages(PageNews::Changed(pages)) = &tailed {
             self.changed_len = (pages.numbers.len() * pages.page_size) as u64;
         }

@@ -74,6 +74,7 @@ impl Session<'_> {
         };
         let saved = recorder.save();
         self.saved_at = Some(Instant::now());
+        self.has_unsaved_pages &= saved.is_err();
         match saved {
             Ok(()) => self.outbox.note_saved(recorder.last_segment()),
             Err(_) if recorder.is_overfull() => (self.recorder, self.tail) = (None, None),

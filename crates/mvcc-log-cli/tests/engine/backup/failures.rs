@@ -147,3 +147,16 @@ fn commits_after_a_refused_checkpoint_outlast_a_kill() {
     assert_eq!(site.run(""), "");
     assert_eq!(site.assert_whole().tables["t"].len(), 10);
 }
+
+#[test]
+#[ignore = "needs the engine"]
+fn a_kill_right_after_pages_changed_with_no_frame_is_no_break() {
+    let site = Site::new(STOCK);
+    for script in [TABLE.to_owned(), CHECKPOINT.to_owned(), "VACUUM\n".to_owned()] {
+        let (mut application, _) = site.start();
+        application.run(&script);
+        application.signal(Signal::KILL);
+        assert_eq!(application.end().1 + &site.run(""), "", "{script}");
+    }
+    site.assert_whole();
+}
