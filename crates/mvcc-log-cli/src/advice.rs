@@ -85,7 +85,9 @@ fn target_remedy(remedy: &TargetRemedy) -> String {
         TargetRemedy::RenameOrExclude => {
             "rename that object, or leave the source's table out with --exclude"
         }
-        TargetRemedy::SameColumns => "give its key with --hash-key-file or MVCC_LOG_HASH_KEY, and its own --exclude-column and --hash-column or none".into(),
+        TargetRemedy::SameColumns => {
+            "give its key with --hash-key-file or MVCC_LOG_HASH_KEY, and its own --exclude-column and --hash-column or none"
+        }
         TargetRemedy::SameFilterOrResync => {
             "give the same --table and --exclude, and hide the same columns with the same key, or change them with --resync"
         }

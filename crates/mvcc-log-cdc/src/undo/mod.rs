@@ -4,6 +4,7 @@ mod later;
 mod rules;
 mod sql;
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 
@@ -197,28 +198,22 @@ impl Undoing {
         let (mut tables, mut taken, mut unique_count) = (HashMap::new(), row_index(), 0);
         commit.for_each_row(|row| {
             let table = row.table();
-            if !tables.contains_key(&table.id()) {
-                let rules = TableRules::new(table, objects).map_err(|cause| {
-                    let remedy = if source.has_snapshot() {
-                        Remedy::RestoreBefore
-                    } else {
-                        "give the database file".into()
-                    };
-                    CdcError::unsupported(source.path(), cause, remedy).in_table(table.name())
-                })?;
-                let first_unique = unique_count;
-                unique_count += rules.uniques.len() as u64;
-                tables.insert(
-                    table.id(),
-                    Touched {
-                        name: table.name().to_ascii_lowercase(),
-                        rules,
-                        first_unique,
-                        verbs: BTreeSet::new(),
-                    },
-                );
-            }
-            let Touched { rules, first_unique, .. } = &tables[&table.id()];
+            let Touched { rules, first_unique, .. } = match tables.entry(table.id()) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => {
+                    let rules = TableRules::new(table, objects).map_err(|cause| {
+                        let remedy = if source.has_snapshot() {
+                            Remedy::RestoreBefore
+                        } else {
+                            "give the database file".into()
+                        };
+                        CdcError::unsupported(source.path(), cause, remedy).in_table(table.name())
+                    })?;
+                    let (name, first_unique) = (table.name().to_ascii_lowercase(), unique_count);
+                    unique_count += rules.uniques.len() as u64;
+                    new.insert(Touched { name, rules, first_unique, verbs: BTreeSet::new() })
+                }
+            };
             for (number, unique) in (*first_unique..).zip(&rules.uniques) {
                 if let Some([_, Some(new)]) = unique.moves(row)
                     && taken

@@ -110,12 +110,15 @@ fn what_cannot_be_hidden_stops_the_run_before_any_row() {
         ("email", 2, "TABLE.COLUMN"),
         ("customers.[", 2, "backslash"),
     ] {
-        assert_eq!(row_events(&excluding(pattern).fails(code, cause).events()), [&json!(0); 0]);
+        assert!(
+            row_events(&excluding(pattern).fails(code, cause).events()).is_empty(),
+            "{pattern}"
+        );
     }
     excluding("clients.email").ok().says("matches no table yet").says("is named like a hidden one");
     let unnamed = case("checkpoint", "portable").log();
     let refusal = mvcc_log!["changes", unnamed, "--exclude-column", "*.v"].run().exits(1);
-    assert_eq!(row_events(&refusal.events()), [&json!(0); 0]);
+    assert!(row_events(&refusal.events()).is_empty());
 }
 
 #[test]

@@ -5,6 +5,7 @@ use crate::archive::Archive;
 use crate::{HistoryError, HistoryOptions, Start};
 
 /// The pages that a [`Plan`] builds on. No checkpoint changes them.
+#[allow(clippy::large_enum_variant, reason = "a stream has one")]
 pub enum Past {
     /// A copy of them.
     Copied(Snapshot),
