@@ -1,6 +1,7 @@
 //! `cargo xtask`: the workspace's own tools.
 
 mod ci;
+mod clients;
 mod codegen;
 mod compat;
 mod dependencies;
@@ -31,6 +32,8 @@ enum Task {
     },
     /// Run the suite of all three targets against real PostgreSQL and NATS servers.
     Services,
+    /// Build the wheel and the npm package, into target/packages. Needs Python and npm.
+    Packages(clients::Packages),
     /// Compare changes, replicas and conversions with the real engine on random workloads.
     Differential {
         /// A count, or a range such as 17..18.
@@ -57,6 +60,7 @@ fn main() -> Result<()> {
         Task::Codegen { check } => codegen::run(check),
         Task::Ci { checks, skip } => ci::run(&checks, &skip),
         Task::Services => services::run(),
+        Task::Packages(packages) => packages.run(),
         Task::Differential { seeds } => engine::differential(&seeds),
         Task::Fuzz { targets, seconds } => fuzz::run(&targets, seconds),
         Task::Bench { jobs } => engine::bench(&jobs),

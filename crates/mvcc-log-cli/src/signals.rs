@@ -1,6 +1,6 @@
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
@@ -14,12 +14,23 @@ pub(crate) fn stop_gently(stop: &Arc<AtomicBool>) -> io::Result<()> {
     Ok(())
 }
 
+/// Sets `stop` once standard input ends. A parent that is killed sends no signal, but its end of the pipe closes.
+pub(crate) fn stop_at_end_of_input(stop: &Arc<AtomicBool>) -> io::Result<()> {
+    let stop = stop.clone();
+    let watch = move || {
+        // An input that cannot be read has ended too.
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        stop.store(true, Ordering::Relaxed);
+    };
+    std::thread::Builder::new().spawn(watch).map(drop)
+}
+
 /// A follower ends by a signal, but a single run that was cut short must not look complete.
 pub(crate) fn require_finished(
     options: &mvcc_log_cdc::StreamOptions,
     next_step: &str,
 ) -> anyhow::Result<()> {
-    let was_stopped = options.stop.load(std::sync::atomic::Ordering::Relaxed);
+    let was_stopped = options.stop.load(Ordering::Relaxed);
     anyhow::ensure!(
         options.follow || !was_stopped,
         "interrupted after a whole transaction; {next_step}"

@@ -33,6 +33,8 @@ pub struct JsonOptions {
     pub int_strings: bool,
     /// Gives a commit event the [`time`](Transaction::time) of its transaction, where the source has one.
     pub times: bool,
+    /// Starts each transaction with an event that has its commit's fields. Debezium's format has none.
+    pub begins: bool,
 }
 
 /// What an event is about.
@@ -47,6 +49,8 @@ pub enum EventKind<'a> {
     Header,
     /// The end of a transaction.
     Commit,
+    /// The start of a transaction, with [`JsonOptions::begins`].
+    Begin,
 }
 
 /// An event without a line ending, or a piece of a very long one.

@@ -16,6 +16,15 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
         cache: &mut NameCache,
     ) -> Result<(), E> {
         let commit_ts = &Integer::new(transaction.commit_ts().0);
+        if self.options.begins {
+            self.raw(if transaction.is_snapshot() {
+                r#"{"op":"begin","snapshot":true,"commit_ts":"#
+            } else {
+                r#"{"op":"begin","snapshot":false,"commit_ts":"#
+            });
+            self.commit_fields(transaction, commit_ts)?;
+            self.finish(EventKind::Begin)?;
+        }
         for change in transaction.schema_changes() {
             self.schema(change)?;
             self.end_with(commit_ts, EventKind::Schema)?;
@@ -43,6 +52,17 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
             self.end_with(commit_ts, EventKind::Header)?;
         }
         self.raw(r#"{"op":"commit","commit_ts":"#);
+        self.commit_fields(transaction, commit_ts)?;
+        self.finish(EventKind::Commit)
+    }
+
+    /// The rest of a begin or commit event, from the timestamp's value on.
+    #[inline(always)]
+    fn commit_fields(
+        &mut self,
+        transaction: &Transaction<'_>,
+        commit_ts: &Integer<u64>,
+    ) -> Result<(), E> {
         commit_ts.write(self.out);
         self.raw(r#","position":""#);
         transaction.cursor.position.write(self.out);
@@ -63,7 +83,7 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
             }
         }
         self.raw("}}");
-        self.finish(EventKind::Commit)
+        Ok(())
     }
 
     #[inline(always)]

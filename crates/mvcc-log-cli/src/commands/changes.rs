@@ -62,6 +62,12 @@ pub(crate) struct Changes {
     /// Print an event with a new position at each checkpoint that is crossed.
     #[arg(long)]
     checkpoints: bool,
+    /// Start each transaction in JSON with an event that has its commit's fields, and says if it is a snapshot.
+    #[arg(long)]
+    begins: bool,
+    /// End when standard input closes, as it does when the program that started this one dies.
+    #[arg(long)]
+    watch_stdin: bool,
     #[command(flatten)]
     follow: FollowArgs,
     #[command(flatten)]
@@ -90,6 +96,9 @@ enum GapChoice {
 
 impl Changes {
     pub(crate) fn run(self) -> Result<Exit> {
+        if self.watch_stdin && self.source == *"-" {
+            return Err(usage("--watch-stdin cannot go with a log on standard input"));
+        }
         let (filter, columns) = self.filter.filters()?;
         let (source, mut options) = self.reading.open(&self.source)?;
         if (self.snapshot || self.on_gap == GapChoice::Snapshot) && !source.has_snapshot() {
@@ -115,6 +124,9 @@ impl Changes {
         (options.until, options.filter, options.columns) = (self.until, filter, columns);
         options.before_images = self.before_images;
         self.follow.apply(&source, &mut options)?;
+        if self.watch_stdin {
+            signals::stop_at_end_of_input(&options.stop)?;
+        }
         if self.times && source.archive().is_none() {
             output::warn("a log has no times; only an archive records them");
         }
@@ -134,7 +146,7 @@ impl Changes {
 
     fn print(&self, stream: &mut ChangeStream, out: &mut Stdout, flush_each: bool) -> Result<()> {
         let mut json = JsonOptions::default();
-        (json.int_strings, json.times) = (self.int_strings, self.times);
+        (json.int_strings, json.times, json.begins) = (self.int_strings, self.times, self.begins);
         json.format =
             if self.format == Format::Debezium { JsonFormat::Debezium } else { JsonFormat::Native };
         let mut encoder = JsonEncoder::new(json);

@@ -107,3 +107,18 @@ fn debezium_has_true_and_false_where_a_column_is_declared_boolean() {
         serde_json::json!({ "yes": true, "no": false, "odd": 2, "n": 1 })
     );
 }
+
+#[test]
+fn a_begin_event_has_the_fields_of_its_commit() {
+    let db = case("shop", "portable").db();
+    let mut expected = Vec::new();
+    let plain = mvcc_log!["changes", db, "--snapshot"].ok().events();
+    for transaction in plain.split_inclusive(|event| event["op"] == "commit") {
+        let mut begin = transaction[transaction.len() - 1].clone();
+        (begin["op"], begin["snapshot"]) = ("begin".into(), expected.is_empty().into());
+        expected.push(begin);
+        expected.extend_from_slice(transaction);
+    }
+    assert!(expected.len() > plain.len() + 1);
+    assert_eq!(mvcc_log!["changes", db, "--snapshot", "--begins"].ok().events(), expected);
+}

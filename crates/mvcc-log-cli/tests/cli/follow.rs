@@ -26,6 +26,13 @@ fn a_follower_prints_each_commit_at_once_and_ends_on_a_signal() {
 }
 
 #[test]
+fn a_follower_that_watches_its_input_ends_with_it() {
+    let source = Growing::shop(4);
+    mvcc_log!["changes", source.db, "--follow", "--watch-stdin"].with_input(b"ignored").exits(0);
+    mvcc_log!["changes", "-", "--watch-stdin"].fails(2, "cannot go with a log on standard input");
+}
+
+#[test]
 fn a_follower_that_loses_its_history_is_exit_5() {
     let source = Growing::shop(4);
     let mut follower = mvcc_log!["changes", source.db, "--follow"].spawn();

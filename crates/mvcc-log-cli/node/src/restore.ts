@@ -1,0 +1,35 @@
+/** `restore`: a database from an archive. */
+
+import { Child, flags, type RunOptions } from "./child.js";
+import { commitOf, parse, type Commit } from "./events.js";
+
+/** The options of `mvcc-log restore`. */
+export interface RestoreOptions extends RunOptions {
+  at?: Date | string;
+  until?: string;
+  before?: string;
+  ifMissing?: boolean;
+  force?: boolean;
+  dryRun?: boolean;
+}
+
+/** The last commit that a restored database has. */
+export interface Restored {
+  position: string;
+  commitTs: number | bigint;
+  time: Date | null;
+}
+
+/** Writes a database that Turso opens. Null means that `ifMissing` found one there. */
+export async function restore(archive: string, out: string, options: RestoreOptions = {}): Promise<Restored | null> {
+  const { at, until, before, ifMissing, force, dryRun, ...running } = options;
+  const words = flags({ at, until, before, "if-missing": ifMissing, force, "dry-run": dryRun });
+  const child = new Child(["restore", "--json", ...words, "--", archive, out], running, "SIGTERM");
+  try {
+    let restored = null;
+    for (let line; (line = await child.line()) !== undefined; ) restored = commitOf(parse<Commit>(line));
+    return restored;
+  } finally {
+    await child.close();
+  }
+}

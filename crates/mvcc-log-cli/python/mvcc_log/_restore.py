@@ -1,0 +1,49 @@
+"""`restore`: a database from an archive."""
+
+import json
+import os
+from dataclasses import dataclass
+from datetime import datetime
+
+from ._child import Child, StrPath, flags, secrets
+from ._events import time_of
+from ._waiting import Steps, blocking
+
+
+@dataclass(frozen=True, slots=True)
+class Restored:
+    """The last commit that a restored database has."""
+
+    position: str
+    commit_ts: int
+    time: datetime | None
+
+
+def restore(
+    archive: StrPath,
+    out: StrPath,
+    *,
+    at: datetime | str | None = None,
+    until: str | None = None,
+    before: str | None = None,
+    if_missing: bool = False,
+    force: bool = False,
+    dry_run: bool = False,
+    key: str | bytes | None = None,
+    key_file: StrPath | None = None,
+    cipher: str | None = None,
+) -> Restored | None:
+    """Writes a database that Turso opens, as `mvcc-log restore` does. None means that `if_missing` found one there."""
+    options = flags(at=at, until=until, before=before, if_missing=if_missing, force=force, dry_run=dry_run)
+    options += flags(key_file=key_file, cipher=cipher)
+    child = Child(["restore", "--json", *options, "--", os.fspath(archive), os.fspath(out)], secrets(key))
+    try:
+        reports = [json.loads(line) for line in blocking(_lines(child))]
+    finally:
+        child.close(gently=True)
+    return Restored(reports[0]["position"], reports[0]["commit_ts"], time_of(reports[0])) if reports else None
+
+
+def _lines(child: Child) -> Steps[bytes]:
+    while (line := (yield from child.line())) is not None:
+        yield line

@@ -1,0 +1,145 @@
+//! The wheel and the npm package, each with the binary and a client.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+
+use crate::shell::{cargo, output, root, run, target_folder};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const PYTHON: &str = "crates/mvcc-log-cli/python";
+const NODE: &str = "crates/mvcc-log-cli/node";
+const NPM_QUIETLY: &str = "--no-audit --no-fund --no-update-notifier --loglevel=error";
+
+#[derive(Args)]
+pub(crate) struct Packages {
+    /// Pack this binary, such as target/debug/mvcc-log, instead of making a release build.
+    #[arg(long, value_name = "FILE")]
+    binary: Option<PathBuf>,
+    /// More Cargo features for the release build, separated by commas.
+    #[arg(long, conflicts_with = "binary", default_value = "")]
+    features: String,
+    /// Then install both outside the checkout, and run their tests, their linters and the manual's guides.
+    #[arg(long)]
+    check: bool,
+}
+
+impl Packages {
+    pub(crate) fn run(&self) -> Result<()> {
+        let scratch = tempfile::tempdir()?;
+        let (scratch, out) = (scratch.path(), target_folder().join("packages"));
+        if out.exists() {
+            fs::remove_dir_all(&out)?;
+        }
+        fs::create_dir_all(&out)?;
+        let binary = scratch.join("mvcc-log");
+        run(Command::new("strip").arg("-o").arg(&binary).arg(self.binary()?))?;
+
+        // Much of either goes to downloads and waiting, so they run side by side.
+        let (wheel, tarball) = std::thread::scope(|scope| {
+            let wheel = scope.spawn(|| self.wheel(&binary, &scratch.join("python"), &out));
+            let tarball = self.tarball(&binary, &scratch.join("node"), &out);
+            (wheel.join().expect("the wheel's thread does not panic"), tarball)
+        });
+        let (wheel, tarball) = (wheel.context("the wheel")?, tarball.context("the npm package")?);
+        println!("{}\n{}", wheel.display(), tarball.display());
+        Ok(())
+    }
+
+    fn binary(&self) -> Result<PathBuf> {
+        if let Some(given) = &self.binary {
+            return Ok(given.clone());
+        }
+        run(
+            cargo("build --release --locked --package mvcc-log-cli --features").arg(&self.features)
+        )?;
+        Ok(target_folder().join("release/mvcc-log"))
+    }
+
+    fn wheel(&self, binary: &Path, folder: &Path, out: &Path) -> Result<PathBuf> {
+        let project = root().join(PYTHON);
+        fs::create_dir(folder)?;
+        run(command("python3", "-m venv", root()).arg(folder.join("venv")))?;
+        let python = |arguments: &str| {
+            let mut python = command(folder.join("venv/bin/python"), arguments, folder);
+            python.env("PYTHONDONTWRITEBYTECODE", "1").env_remove("PYTHONPATH");
+            python
+        };
+        let mut build = python("-m pip wheel --quiet --no-deps");
+        if self.check {
+            let pinned = project.join("requirements-dev.txt");
+            run(python("-m pip install --quiet --no-compile --requirement").arg(pinned))?;
+            build.arg("--no-build-isolation");
+        }
+        run(build.arg("--wheel-dir").arg(out).arg(&project).env("MVCC_LOG_BINARY", binary))?;
+        let wheel = fs::read_dir(out)?
+            .filter_map(|entry| Some(entry.ok()?.path()))
+            .find(|path| path.extension().is_some_and(|extension| extension == "whl"))
+            .context("pip made no wheel")?;
+        if self.check {
+            let (config, files) = (project.join("pyproject.toml"), sources("*.py")?);
+            for linter in ["ruff check --no-cache", "mypy --cache-dir=/dev/null"] {
+                let mut lint = python(&format!("-m {linter}"));
+                let flag = if linter.starts_with("ruff") { "--config" } else { "--config-file" };
+                run(lint.arg(flag).arg(&config).args(&files).current_dir(&project))?;
+            }
+            run(python("-m pip install --quiet --no-index").arg(&wheel))?;
+            run(python("-m pytest --quiet -p no:cacheprovider").arg(project.join("tests")))?;
+        }
+        Ok(wheel)
+    }
+
+    fn tarball(&self, binary: &Path, folder: &Path, out: &Path) -> Result<PathBuf> {
+        for source in sources(NODE)? {
+            copy(&source, &folder.join(source.strip_prefix(root().join(NODE))?))?;
+        }
+        copy(binary, &folder.join("bin/mvcc-log"))?;
+        copy(&root().join("LICENSE"), &folder.join("LICENSE"))?;
+        let npm = |arguments: &str| command("npm", &format!("{NPM_QUIETLY} {arguments}"), folder);
+        let tool = |name: &str, arguments: &str| {
+            run(&mut command(folder.join("node_modules/.bin").join(name), arguments, folder))
+        };
+        run(&mut npm("ci --ignore-scripts"))?;
+        tool("tsc", "--project .")?;
+        // npm then refuses the package on a machine that cannot run its binary.
+        for (field, value) in [("os", "process.platform"), ("cpu", "process.arch")] {
+            let value = output(command("node", "--print", folder).arg(value))?;
+            run(&mut npm(&format!("pkg set {field}[0]={}", value.trim())))?;
+        }
+        output(npm("pack --pack-destination").arg(out))?;
+        let tarball = out.join(format!("mvcc-log-{VERSION}.tgz"));
+        ensure!(tarball.exists(), "{NODE}/package.json does not have the version {VERSION}");
+        if self.check {
+            // The tests are a package of their own, so they import what was installed. Turso comes from the folder above.
+            let tests = folder.join("tests");
+            run(npm("install --offline").arg(&tarball).current_dir(&tests))?;
+            tool("tsc", "--project tests")?;
+            tool("eslint", "--max-warnings 0")?;
+            run(&mut command("node", "--test-reporter=spec dist/all.js", &tests))?;
+        }
+        Ok(tarball)
+    }
+}
+
+/// A program with these arguments, separated by spaces.
+fn command(program: impl AsRef<Path>, arguments: &str, folder: &Path) -> Command {
+    let mut command = Command::new(program.as_ref());
+    command.args(arguments.split(' ')).current_dir(folder);
+    command
+}
+
+/// The checkout's files that match a git pathspec, without what git ignores.
+fn sources(pathspec: &str) -> Result<Vec<PathBuf>> {
+    let list = "ls-files -z --cached --others --exclude-standard";
+    let names = output(command("git", list, root()).arg(pathspec))?;
+    let paths = names.split_terminator('\0').map(|name| root().join(name));
+    Ok(paths.filter(|path| path.exists()).collect())
+}
+
+fn copy(from: &Path, to: &Path) -> Result<()> {
+    fs::create_dir_all(to.parent().context("a file has a folder")?)?;
+    fs::copy(from, to).with_context(|| format!("cannot copy {}", from.display())).map(drop)
+}
