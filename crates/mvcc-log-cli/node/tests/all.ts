@@ -1,0 +1,5 @@
+// One process for all, since each would load the engine and make the huge database anew.
+import "./changes.js";
+import "./positions.js";
+import "./processes.js";
+import "./restore.js";

@@ -1,0 +1,51 @@
+"""`restore`, judged by the engine."""
+
+from datetime import datetime, timezone
+
+import pytest
+
+import mvcc_log
+from mvcc_log import restore
+
+from support import KEY, back_up, connect
+
+
+def bodies_in(path, key=None):
+    db = connect(path, key)
+    found = [body for (body,) in db.execute("SELECT body FROM notes").fetchall()]
+    db.close()
+    return found
+
+
+def test_each_point_is_restored(db, path, tmp_path):
+    archive, out = tmp_path / "backups", tmp_path / "out.db"
+    back_up(path, archive)
+    between = datetime.now(timezone.utc)
+    db.execute("INSERT INTO notes(body) VALUES('c')")
+    back_up(path, archive)
+    *_, a, b, c = mvcc_log.changes(archive)
+
+    assert restore(archive, out, dry_run=True) == mvcc_log.Restored(c.position, c.commit_ts, c.time)
+    assert not out.exists()
+    assert restore(archive, out, if_missing=True)
+    assert bodies_in(out) == ["a", "b", "c"]
+    assert restore(archive, out, if_missing=True) is None
+    with pytest.raises(mvcc_log.Error, match="--force"):
+        restore(archive, out)
+    restore(archive, out, force=True, at=between)
+    assert bodies_in(out) == ["a", "b"]
+    assert restore(archive, out, force=True, before=b.position) == restore(archive, out, force=True, until=a.position)
+    assert bodies_in(out) == ["a"]
+
+
+def test_an_encrypted_archive_needs_its_key(path, tmp_path, monkeypatch):
+    archive, out = tmp_path / "backups", tmp_path / "out.db"
+    db = connect(path, KEY)
+    db.executescript("CREATE TABLE notes(body); INSERT INTO notes VALUES('a')")
+    with monkeypatch.context() as environment:
+        environment.setenv("MVCC_LOG_KEY", KEY)
+        back_up(path, archive)
+    with pytest.raises(mvcc_log.EncryptionKeyError):
+        restore(archive, out)
+    restore(archive, out, key=KEY)
+    assert bodies_in(out, KEY) == ["a"]
