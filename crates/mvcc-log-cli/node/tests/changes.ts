@@ -80,11 +80,10 @@ test("tables and columns are chosen and hidden", async () => {
 
 test("an archive bridges a checkpoint and gives times", async () => {
   const { path, archive, backUp, checkpoint } = await site();
-  const [[, a], since] = [await all(changes(path)), new Date()];
+  const [[, a, b], since] = [await all(changes(path)), new Date()];
   backUp();
   await checkpoint();
-  backUp();
-  assert.deepEqual(await bodies(changes(path, { from: a.position, archive, singleWriter: true })), ["b"]);
+  assert.deepEqual(await bodies(changes(path, { from: a.position, until: b.position, archive })), ["b"]);
   const [{ time }] = await all(changes(archive, { since }));
   assert(time && since <= time && time <= new Date());
 });

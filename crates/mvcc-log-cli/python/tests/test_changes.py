@@ -75,12 +75,11 @@ def test_tables_and_columns_are_chosen_and_hidden(db, path):
 
 
 def test_an_archive_bridges_a_checkpoint_and_gives_times(db, path, tmp_path):
-    _, a, _ = changes(path)
+    _, a, b = changes(path)
     before, archive = datetime.now(timezone.utc), tmp_path / "backups"
     back_up(path, archive)
     checkpoint(db)
-    back_up(path, archive)
-    assert bodies(changes(path, start=a.position, archive=archive, single_writer=True)) == ["b"]
+    assert bodies(changes(path, start=a.position, until=b.position, archive=archive)) == ["b"]
     stream = iter(changes(archive, since=before))
     assert (time := next(stream).time)
     assert before <= time <= datetime.now(timezone.utc)
