@@ -74,13 +74,18 @@ impl Files {
             Some(existing) if !overwrite => {
                 Err(ArchiveError::refused(existing, "it exists", Remedy::Overwrite))
             }
-            Some(_) if is_locked(&self.database) => Err(ArchiveError::refused(
+            Some(_) if self.is_open() => Err(ArchiveError::refused(
                 &self.database,
                 "it is open",
                 "stop the application first",
             )),
             _ => Ok(()),
         }
+    }
+
+    /// An engine that has connected twice can lose its lock on the database file, and keep only the others.
+    fn is_open(&self) -> bool {
+        [&self.database, &self.log].into_iter().chain(&self.wals).any(|file| is_locked(file))
     }
 
     /// The database goes first and comes last, so that it is never there with another one's log or WAL.
@@ -100,9 +105,9 @@ impl Files {
 }
 
 /// Whether an engine in another process has its lock on the file. Asking takes none.
-fn is_locked(database: &Path) -> bool {
+fn is_locked(path: &Path) -> bool {
     #[cfg(unix)]
-    if let Ok(file) = File::open(database) {
+    if let Ok(file) = File::open(path) {
         use rustix::process::{Flock, FlockType, fcntl_getlk};
         return fcntl_getlk(&file, &Flock::from(FlockType::WriteLock))
             .is_ok_and(|holder| holder.is_some());
