@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use mvcc_log_reader::Input;
 
+use super::place::Place;
 use super::{Feed, Generation, History, Past, Plan, Supply, Turn, Warning};
 use crate::archive::{Archive, Archived, Index, damaged};
 use crate::capture::Need;
@@ -266,12 +267,19 @@ impl History {
                 }
                 None if is_recorded_break && self.options.crosses_breaks => {
                     let mut generation = self.generation(&archive, next.sequence())?;
-                    generation.warnings.push(Warning::Break {
+                    generation.warnings.extend(next.follows_break().then(|| Warning::Break {
                         after: index.get(sequence).map(|before| before.highest).unwrap_or_default(),
                         resumes_at: next.boundary(),
-                    });
+                    }));
                     Ok(Turn::Next(generation.into()))
                 }
+                None if is_recorded_break && !next.follows_break() => Err(HistoryError::gap(
+                    archive.path(),
+                    format!(
+                        "at generation {}, VACUUM or a checkpoint changed the schema's SQL with no commit",
+                        sequence + 1
+                    ),
+                )),
                 None => Err(broken(&archive, sequence + 1)),
             };
         }
@@ -380,46 +388,6 @@ impl History {
             }
         }
         Ok(sequence)
-    }
-}
-
-/// How much of an archived generation a reader has been given.
-pub(super) struct Place {
-    archive: Archive,
-    sequence: u64,
-    end: Option<mvcc_log_format::Position>,
-}
-
-impl Place {
-    fn of(archive: &Archive, generation: &Archived) -> Self {
-        Self { archive: archive.clone(), sequence: generation.sequence(), end: generation.end }
-    }
-
-    /// Whether the generation will get no more frames. A reader that ended at `reached` must have had all so far.
-    pub(super) fn is_exhausted(
-        &mut self,
-        path: &std::path::Path,
-        reached: Option<mvcc_log_format::Position>,
-        is_torn: bool,
-    ) -> Result<bool, HistoryError> {
-        let index = self.archive.index()?;
-        let Some(now) = index.get(self.sequence) else { return Ok(false) };
-        // The log grows under the reader when the archive is looked at again.
-        let has_grown = |reached: mvcc_log_format::Position, end: mvcc_log_format::Position| {
-            reached.offset > end.offset && Some(reached.offset) <= now.end.map(|end| end.offset)
-        };
-        if reached.zip(self.end).is_some_and(|(reached, end)| has_grown(reached, end)) {
-            self.end = reached;
-        }
-        let is_at_known_end = self.end.map(|end| end.offset) == now.end.map(|end| end.offset);
-        if is_at_known_end {
-            self.end = now.end;
-        }
-        if self.end.is_some() && (reached != self.end || (is_torn && is_at_known_end)) {
-            return Err(damaged(path, "it does not end where its manifest says"));
-        }
-        Ok(is_at_known_end
-            && (now.manifest.seal.is_some() || !index.split_at(self.sequence + 1).1.is_empty()))
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use mvcc_log_format::CommitTs;
 use mvcc_log_reader::{Input, LogEnd, Reader};
 
-use super::archived::Place;
+use super::place::Place;
 use super::{Generation, History};
 
 use crate::database::LiveDatabase;

@@ -4,6 +4,7 @@ mod archived;
 mod feed;
 mod live;
 mod past;
+mod place;
 
 use std::cmp::Ordering;
 use std::path::PathBuf;

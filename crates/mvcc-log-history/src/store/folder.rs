@@ -58,7 +58,7 @@ impl Store for Folder {
             if let (Ok(name), Some(file)) =
                 (entry.file_name().into_string(), present(entry.path().metadata())?)
             {
-                objects.extend(file.is_file().then(|| Listed { name, len: file.len() }));
+                objects.extend(file.is_file().then_some(Listed { name, len: file.len() }));
             }
         }
         objects.sort_unstable();

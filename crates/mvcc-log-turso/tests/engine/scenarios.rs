@@ -103,14 +103,25 @@ fn check_history(site: &Site, expected: Contents, context: &str) {
     };
     let mut alone = Vec::new();
     for log in site.joined().logs().unwrap() {
-        let (path, input) = log.unwrap();
+        let (_, input) = log.unwrap();
         let mut reader = Reader::new(input, site.starting(Start::Log).reader);
         while let Some(frame) = reader.next_transaction().unwrap() {
             assert!(frame.is_portable(), "{context}");
             assert!(frame.objects().all(|(_, name)| !is_reserved_name(name)), "{context}");
         }
-        alone.extend(rows(events(site, &Source::open(path).unwrap(), Start::Log)));
     }
+    let (joined, copy) = (site.joined(), site.log().with_extension("copy"));
+    let archive = joined.archive().unwrap();
+    for generation in
+        archive.index().unwrap().generations.iter().filter(|generation| generation.end.is_some())
+    {
+        let (_, log) = archive.open_log(generation.sequence()).unwrap();
+        let mut bytes = vec![0; log.size().unwrap() as usize];
+        log.read_fully_at(&mut bytes, 0).unwrap();
+        fs::write(&copy, bytes).unwrap();
+        alone.extend(rows(events(site, &Source::open(&copy).unwrap(), Start::Log)));
+    }
+    alone.extend(rows(events(site, &Source::open(site.log()).unwrap(), Start::Log)));
     let with_schema = rows(events(site, &site.joined(), Start::Log));
     for (index, row) in with_schema.iter().enumerate() {
         assert_eq!(alone.get(index), Some(row), "{context}");
