@@ -10,7 +10,8 @@ use crate::shell::{cargo, output};
 const PREFIX: &str = "mvcc-log-";
 const SQL_PARSER: &[&str] = &["turso_parser"];
 const ENGINE: &[&str] = &["turso_core", "turso_sync_engine"];
-const DRIVERS: &[&str] = &["rusqlite", "postgres", "tokio-postgres", "async-nats", "tokio"];
+const DRIVERS: &[&str] =
+    &["rusqlite", "postgres", "tokio-postgres", "async-nats", "rdkafka", "tokio"];
 
 /// Each crate, the workspace crates that it may reach, and the outside ones that it may not.
 const RULES: &[(&str, &str, &[&[&str]])] = &[

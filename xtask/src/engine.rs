@@ -35,7 +35,7 @@ pub(crate) fn debug_driver() -> Result<PathBuf> {
     driver("debug", &format!("build {WITH_ENGINE} --all-targets"))
 }
 
-fn release_driver() -> Result<PathBuf> {
+pub(crate) fn release_driver() -> Result<PathBuf> {
     driver("release", "build --release --locked --package mvcc-log-engine-driver")
 }
 

@@ -7,6 +7,7 @@ mod compat;
 mod dependencies;
 mod engine;
 mod fuzz;
+mod kafka;
 mod package;
 mod services;
 mod shell;
@@ -30,10 +31,16 @@ enum Task {
         #[arg(long, value_enum)]
         skip: Vec<ci::Check>,
     },
-    /// Run the suite of all three targets against real PostgreSQL and NATS servers.
+    /// Run the suite of every target against real PostgreSQL, NATS and Kafka servers.
     Services,
     /// Build the wheel and the npm package, into target/packages. Needs Python and npm.
     Packages(clients::Packages),
+    /// Run the Kafka tests at full size, with a cluster, Flink and Kafka Connect.
+    Kafka {
+        /// Measure the target against a bare producer instead.
+        #[arg(long)]
+        bench: bool,
+    },
     /// Compare changes, replicas and conversions with the real engine on random workloads.
     Differential {
         /// A count, or a range such as 17..18.
@@ -59,7 +66,9 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Codegen { check } => codegen::run(check),
         Task::Ci { checks, skip } => ci::run(&checks, &skip),
-        Task::Services => services::run(),
+        Task::Services => services::run().and_then(|()| kafka::check()),
+        Task::Kafka { bench: false } => kafka::test_at_length(),
+        Task::Kafka { bench: true } => kafka::bench(),
         Task::Packages(packages) => packages.run(),
         Task::Differential { seeds } => engine::differential(&seeds),
         Task::Fuzz { targets, seconds } => fuzz::run(&targets, seconds),

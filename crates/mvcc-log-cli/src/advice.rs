@@ -103,7 +103,8 @@ fn target_remedy(remedy: &TargetRemedy) -> String {
         TargetRemedy::SameEvents(events) => {
             let format = if events.format == JsonFormat::Debezium { "debezium" } else { "json" };
             let integers = if events.int_strings { " --int-strings" } else { "" };
-            return format!("give --format {format}{integers}, or choose another stream");
+            let schemas = if events.schemas { " --schemas" } else { "" };
+return format!("give --format {format}{integers}{schemas}, or choose another stream");
         }
         TargetRemedy::RaiseMessageLimit => {
             "raise the server's max_payload and the stream's max_msg_size, or leave the table out with --exclude and --resync"

@@ -11,8 +11,8 @@ use crate::exit::usage;
 
 #[derive(Args)]
 pub(crate) struct TargetArgs {
-    /// A SQLite file, postgres://USER@HOST/DATABASE or nats://HOST/STREAM. Credentials and TLS settings come from
-    /// the URL, or from the usual PG* and NATS_* variables.
+    /// A SQLite file, postgres://USER@HOST/DATABASE, nats://HOST/STREAM or kafka://HOST/PREFIX. Credentials and TLS
+    /// settings come from the URL, from the usual PG* and NATS_* variables, or for Kafka from ?config=FILE.
     target: OsString,
     /// The schema of the tables [default: public].
     #[arg(long, value_name = "NAME", help_heading = "PostgreSQL")]
@@ -55,14 +55,20 @@ pub(crate) struct WritingArgs {
     /// Drop the copies of the source's indexes, and make no more.
     #[arg(long, conflicts_with = "indexes", help_heading = "PostgreSQL")]
     no_indexes: bool,
-    /// The shape of the events [default: json].
-    #[arg(long, value_enum, help_heading = "NATS")]
+    /// The shape of the events [default: json; Kafka has only debezium].
+    #[arg(long, value_enum, help_heading = "NATS and Kafka")]
     format: Option<EventFormat>,
     /// Write rowids and integer values as strings, for JavaScript.
-    #[arg(long, help_heading = "NATS")]
+    #[arg(long, help_heading = "NATS and Kafka")]
     int_strings: bool,
-    /// How many servers keep a stream that is created [default: 3 in a cluster, else 1].
-    #[arg(long, value_name = "COUNT", help_heading = "NATS", value_parser = clap::value_parser!(u8).range(1..=5))]
+    /// Wrap each of Debezium's envelopes in Kafka Connect's schema and payload.
+    #[arg(long, help_heading = "NATS and Kafka")]
+    schemas: bool,
+    /// For Kafka, do without whole old rows, and so without a temporary copy of the database.
+    #[arg(long, conflicts_with = "before_images", help_heading = "NATS and Kafka")]
+    no_before_images: bool,
+    /// How many servers keep a stream or topic that is created [default: 3 in a cluster, else 1].
+    #[arg(long, value_name = "COUNT", help_heading = "NATS and Kafka", value_parser = clap::value_parser!(u8).range(1..=5))]
     replicas: Option<u8>,
 }
 
@@ -110,7 +116,21 @@ impl WritingArgs {
         let chooses_types = self.types.is_some() || !self.column_types.is_empty();
         let indexes = (self.indexes || self.no_indexes).then_some(self.indexes);
         let for_postgres = self.on_bad_value.is_some() || chooses_types || indexes.is_some();
-        let for_nats = self.format.is_some() || self.int_strings || self.replicas.is_some();
+        #[cfg(feature = "kafka")]
+        if let (Address::Kafka(address), false) = (&address, for_postgres) {
+            if self.format == Some(EventFormat::Json) {
+                return Err(usage("a kafka:// target has only --format debezium"));
+            }
+            let mut address = address.clone();
+            (address.schemas, address.int_strings) = (self.schemas, self.int_strings);
+            (address.before_images, address.replicas) = (!self.no_before_images, self.replicas);
+            return Ok(Address::Kafka(address));
+        }
+        if self.no_before_images {
+            return Err(usage("--no-before-images goes with a kafka:// target"));
+        }
+        let for_nats =
+            self.format.is_some() || self.int_strings || self.schemas || self.replicas.is_some();
         match (address, for_postgres, for_nats) {
             (address, false, false) => Ok(address),
             #[cfg(feature = "postgres")]
@@ -126,12 +146,15 @@ impl WritingArgs {
             (Address::Nats(mut address), false, true) => {
                 if self.format == Some(EventFormat::Debezium) {
                     address.events.format = mvcc_log_cdc::JsonFormat::Debezium;
+                } else if self.schemas {
+                    return Err(usage("--schemas goes with --format debezium"));
                 }
+                address.events.schemas = self.schemas;
                 (address.events.int_strings, address.replicas) = (self.int_strings, self.replicas);
                 Ok(Address::Nats(address))
             }
             _ => Err(usage(
-                "--on-bad-value, --types, --type and --indexes go with a postgres:// target, and --format, --int-strings and --replicas with a nats:// one",
+                "--on-bad-value, --types, --type and --indexes go with a postgres:// target, and --format, --int-strings, --schemas and --replicas with a nats:// or kafka:// one",
             )),
         }
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::compare::Comparable;
 use crate::{ErrorKind, ReplicateError, SqliteTarget, Target};
 
-const SCHEMES: [&str; 4] = ["postgres", "postgresql", "nats", "tls"];
+const SCHEMES: [&str; 5] = ["postgres", "postgresql", "nats", "tls", "kafka"];
 
 /// Where a built-in target is. Neither `Display` nor `Debug` shows a password.
 #[derive(Debug, Clone)]
@@ -19,6 +19,9 @@ pub enum Address {
     /// A NATS JetStream stream: `nats://` or `tls://`.
     #[cfg(feature = "nats")]
     Nats(crate::NatsAddress),
+    /// Kafka topics: `kafka://`.
+    #[cfg(feature = "kafka")]
+    Kafka(crate::KafkaAddress),
 }
 
 impl Address {
@@ -41,11 +44,19 @@ impl Address {
             (Some("nats" | "tls"), Some(url)) => {
                 crate::NatsAddress::parse(url).map(Self::Nats).map_err(|why| refuse(&why))
             }
+            #[cfg(feature = "kafka")]
+            (Some("kafka"), Some(url)) => {
+                crate::KafkaAddress::parse(url).map(Self::Kafka).map_err(|why| refuse(&why))
+            }
+            #[cfg(not(feature = "kafka"))]
+            (Some("kafka"), Some(_)) => Err(refuse(
+                "this build has no kafka:// target; build with `--features kafka`, which needs make, pkg-config and OpenSSL's headers",
+            )),
             (Some(scheme), Some(_)) => Err(refuse(&format!(
                 "this build has no {scheme}:// target; build with the default features"
             ))),
             _ => Err(refuse(
-                "there is no such target; give a file's path, a postgres:// URL or a nats:// URL",
+                "there is no such target; give a file's path, or a postgres://, nats:// or kafka:// URL",
             )),
         }
     }
@@ -54,7 +65,7 @@ impl Address {
     pub fn path(&self) -> Option<&Path> {
         match self {
             Self::Sqlite(path) => Some(path),
-            #[cfg(any(feature = "nats", feature = "postgres"))]
+            #[cfg(any(feature = "kafka", feature = "nats", feature = "postgres"))]
             _ => None,
         }
     }
@@ -67,6 +78,8 @@ impl Address {
             Self::Postgres(address) => Box::new(crate::postgres::PostgresTarget::new(address)),
             #[cfg(feature = "nats")]
             Self::Nats(address) => Box::new(crate::nats::NatsTarget::new(address)),
+            #[cfg(feature = "kafka")]
+            Self::Kafka(address) => Box::new(crate::kafka::KafkaTarget::new(address)),
         }
     }
 
@@ -80,6 +93,8 @@ impl Address {
             }
             #[cfg(feature = "nats")]
             Self::Nats(_) => None,
+            #[cfg(feature = "kafka")]
+            Self::Kafka(_) => None,
         }
     }
 }
@@ -119,6 +134,8 @@ mod tests {
             "tls://PW@127.0.0.1/S",
             "nats://127.0.0.1/S?token=PW",
             "nats://u:PW@127.0.0.1:1,nats://u:PW@127.0.0.1:2/S",
+            "kafka://u:PW@127.0.0.1/p",
+            "kafka://127.0.0.1/p?password=PW",
             "mysql://u:PW@127.0.0.1/db",
         ];
         for (shape, password) in shapes.iter().flat_map(|shape| passwords.map(|word| (shape, word)))

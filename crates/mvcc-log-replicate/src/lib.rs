@@ -7,7 +7,7 @@
 //!
 //! # Features
 //!
-//! SQLite is always there. `postgres` adds `postgres://` addresses and `nats` adds `nats://` ones. Both block like the
+//! SQLite is always there. `postgres`, `nats` and `kafka` each add the addresses of that scheme. They block like the
 //! rest of this crate, each on a runtime of its own, so call them outside any async task.
 //!
 //! # Invariants
@@ -42,10 +42,12 @@ mod compare;
 mod diff;
 mod error;
 mod event;
+#[cfg(feature = "kafka")]
+mod kafka;
 mod merge;
 #[cfg(feature = "nats")]
 mod nats;
-#[cfg(any(feature = "nats", feature = "postgres"))]
+#[cfg(any(feature = "kafka", feature = "nats", feature = "postgres"))]
 mod net;
 mod origin;
 #[cfg(feature = "postgres")]
@@ -64,6 +66,8 @@ pub use compare::{Difference, RowDifferences};
 pub use diff::{DiffReport, diff};
 pub use error::{ErrorKind, ReplicateError};
 pub use event::Event;
+#[cfg(feature = "kafka")]
+pub use kafka::KafkaAddress;
 #[cfg(feature = "nats")]
 pub use nats::NatsAddress;
 pub use origin::{Origin, check_source};

@@ -45,7 +45,15 @@ impl Origin {
         })
     }
 
-    pub(crate) fn of(source: &Source, name: Option<&str>) -> Self {
+    /// What Debezium's envelope calls the source: its name, or else its file or folder without the extension.
+    pub fn database_name(&self) -> String {
+        let stem = |path| Some(Path::new(path).file_stem()?.to_string_lossy().into_owned());
+        let of_path = self.database.as_ref().or(self.archive.as_ref()).and_then(stem);
+        self.name.clone().or(of_path).unwrap_or("main".into())
+    }
+
+    /// The origin of a target that is made from this source, under this name if one is given.
+    pub fn of(source: &Source, name: Option<&str>) -> Self {
         let canonical = |path: &Path| {
             path.canonicalize().as_deref().unwrap_or(path).to_string_lossy().into_owned()
         };

@@ -35,11 +35,11 @@ pub enum Remedy {
     GrantOrOtherSchema,
     /// Park the values that do not fit their PostgreSQL columns.
     ParkValues,
-    /// Write events with these options, as the NATS stream has them, or use another stream.
+    /// Write events with these options, as the stream has them, or use another stream.
     SameEvents(JsonOptions),
     /// Let NATS take larger messages, or filter the table out and resync.
     RaiseMessageLimit,
-    /// Check how many replicas the NATS stream is to have, and the account's limits.
+    /// Check how many replicas the stream or topic is to have, and the account's limits.
     CheckReplicas,
     /// A step outside the program, such as freeing disk space.
     Other(Cow<'static, str>),

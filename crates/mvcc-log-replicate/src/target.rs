@@ -119,6 +119,12 @@ pub trait Target: Display {
         false
     }
 
+    /// Whether updates and deletes are to have their [old rows](mvcc_log_cdc::StreamOptions::before_images), even if
+    /// the run's options do not ask for them.
+    fn wants_old_rows(&self) -> bool {
+        false
+    }
+
     /// Whether it stores [`Context::origin`] and gives it back in its state. Only then is another source refused, and
     /// only then are the stored forms of custom types that version 0.1.0 wrote mended with a snapshot.
     fn keeps_origin(&self) -> bool {

@@ -1,66 +1,151 @@
-//! Debezium's envelope, without its schema part. It has row events only.
+//! Debezium's envelope. It has row events only.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use mvcc_log_format::Value;
+use serde::{Deserialize, Serialize};
 
 use super::names::NameCache;
 use super::writer::EventWriter;
 use super::{EventKind, EventPiece, text};
-use crate::{CdcError, KeyValues, RowAction, RowChange, Transaction};
+use crate::{CdcError, ErrorKind, KeyValues, RowAction, RowChange, Table, TableId, Transaction};
 
-impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
-    pub(super) fn debezium(
-        &mut self,
-        transaction: &Transaction<'_>,
-        cache: &mut NameCache,
-    ) -> Result<(), E> {
-        // Consumers go by the key, so a row under a new key is another row to them, and a key has to be given up
-        // before another row takes it. Log order sees to that only where the key is the rowid.
-        let leaves_its_key = |row: &RowChange<'_>| match row.action() {
-            RowAction::Delete => row.table().rowid_alias().is_none() && row.key().is_some(),
-            _ => row.old_key().is_some() && row.key().is_some(),
-        };
-        if transaction
-            .frame()
-            .is_some_and(|frame| frame.tables().iter().any(|used| used.deletes > 0))
-        {
-            transaction.for_each_row(|row| match leaves_its_key(row) {
-                true => self.envelope(transaction, row, cache, "d", row.old_key().or(row.key())),
-                false => Ok(()),
-            })?;
-        }
-        transaction.for_each_row(|row| match (row.action(), leaves_its_key(row)) {
-            (RowAction::Delete, true) => Ok(()),
-            (RowAction::Delete, false) => self.envelope(transaction, row, cache, "d", row.key()),
-            (RowAction::Update, false) => {
-                self.envelope(transaction, row, cache, "u", row.old_key().or(row.key()))
-            }
-            (RowAction::Update | RowAction::Insert, _) => {
-                self.envelope(transaction, row, cache, "c", None)
-            }
-            (RowAction::Read, _) => self.envelope(transaction, row, cache, "r", None),
+/// What a transaction's envelopes say that may differ from one reading of it to the next.
+///
+/// For this workspace's own crates, and outside the compatibility promise.
+#[doc(hidden)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stamp {
+    pub(super) db: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) ts_ms: Option<u64>,
+}
+
+/// One event. A row that gets another key gives two.
+pub(super) struct Envelope<'r, 'a> {
+    pub(super) row: &'r RowChange<'a>,
+    pub(super) op: &'static str,
+    /// The key that the row had, for an update or a delete.
+    old_key: Option<KeyValues<'a>>,
+    /// Its number within the transaction, and among those of its table, from 1.
+    order: (u64, u64),
+}
+
+impl<'a> Envelope<'_, 'a> {
+    /// The row's primary key, as of this event. NULL in a key does not tell rows apart, so such a key is none.
+    pub(super) fn key(&self) -> Option<KeyValues<'a>> {
+        let key = if self.op == "d" { self.old_key.clone() } else { self.row.key() };
+        key.filter(|key| {
+            self.row.table().columns().is_some() && key.clone().all(|value| value != Value::Null)
         })
     }
 
-    fn envelope(
+    /// Whether it deletes a row whose key the source does not tell.
+    pub(super) fn lacks_key(&self) -> bool {
+        self.op == "d" && self.old_key.is_none() && !self.row.table().key().is_empty()
+    }
+}
+
+/// Visits a transaction's events in their order.
+pub(super) fn for_each_envelope<E: From<CdcError>>(
+    transaction: &Transaction<'_>,
+    mut visit: impl FnMut(&Envelope<'_, '_>) -> Result<(), E>,
+) -> Result<(), E> {
+    let (mut total, mut by_table) = (0, HashMap::<TableId, u64>::new());
+    let mut give = |row: &RowChange<'_>, op| {
+        let in_table = by_table.entry(row.table().id()).or_default();
+        (total, *in_table) = (total + 1, *in_table + 1);
+        let old_key = matches!(op, "u" | "d").then(|| row.old_key().or(row.key())).flatten();
+        visit(&Envelope { row, op, old_key, order: (total, *in_table) })
+    };
+    // Consumers go by the key, so a row under a new key is another row to them, and a key has to be given up
+    // before another row takes it. Log order sees to that only where the key is the rowid.
+    let leaves_its_key = |row: &RowChange<'_>| match row.action() {
+        RowAction::Delete => row.table().rowid_alias().is_none() && row.key().is_some(),
+        _ => row.old_key().is_some() && row.key().is_some(),
+    };
+    if transaction.frame().is_some_and(|frame| frame.tables().iter().any(|used| used.deletes > 0)) {
+        transaction
+            .for_each_row(|row| if leaves_its_key(row) { give(row, "d") } else { Ok(()) })?;
+    }
+    transaction.for_each_row(|row| match (row.action(), leaves_its_key(row)) {
+        (RowAction::Delete, true) => Ok(()),
+        (RowAction::Delete, false) => give(row, "d"),
+        (RowAction::Update, false) => give(row, "u"),
+        (RowAction::Update | RowAction::Insert, _) => give(row, "c"),
+        (RowAction::Read, _) => give(row, "r"),
+    })
+}
+
+impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
+    /// Without a stamp, events are as version 0.1.0 wrote them.
+    pub(super) fn debezium(
         &mut self,
         transaction: &Transaction<'_>,
-        row: &RowChange<'_>,
+        stamp: Option<&Stamp>,
         cache: &mut NameCache,
-        op: &str,
-        before: Option<KeyValues<'_>>,
     ) -> Result<(), E> {
-        let table = row.table();
+        self.names_booleans = stamp.is_some();
+        // An event says whether it is the last, so it is left open until the next one comes.
+        let mut open: Option<Arc<Table>> = None;
+        let outcome = for_each_envelope(transaction, |envelope| {
+            if let Some(table) = open.take() {
+                self.close_envelope(&table, stamp.map(|_| false))?;
+            }
+            self.open_envelope(transaction, envelope, stamp, cache)?;
+            open = Some(envelope.row.table().clone());
+            Ok(())
+        });
+        let is_last = stamp.map(|_| outcome.is_ok());
+        let closed = open.map_or(Ok(()), |table| self.close_envelope(&table, is_last));
+        outcome.and(closed)
+    }
+
+    pub(super) fn open_envelope(
+        &mut self,
+        transaction: &Transaction<'_>,
+        envelope: &Envelope<'_, '_>,
+        stamp: Option<&Stamp>,
+        cache: &mut NameCache,
+    ) -> Result<(), E> {
+        let (row, table) = (envelope.row, envelope.row.table());
+        let old = row.old_table().zip(row.old_values()).filter(|_| envelope.op != "c");
+        let after = row.values().filter(|_| envelope.op != "d");
+        if let Some(stamp) = stamp.filter(|_| self.options.schemas) {
+            if table.columns().is_none() {
+                let cause = format!("a schema needs the columns of table {:?}", table.name());
+                let (path, remedy) = (&transaction.cursor.decoder.path, "give the database file");
+                let error = CdcError::new(ErrorKind::NeedsDatabase, path, cause, remedy);
+                return Err(error.in_table(table.name()).into());
+            }
+            self.envelope_schema(
+                stamp,
+                table,
+                (old.clone(), envelope.old_key.clone()),
+                after.clone(),
+            );
+        }
         self.raw(r#"{"before":"#);
-        match (row.old.filter(|_| op != "c").zip(row.old_values()), before) {
-            (Some((old, values)), _) => self.values(cache.of(old.table), 0.., values)?,
+        match (old, envelope.old_key.clone()) {
+            (Some((table, values)), _) => self.values(cache.of(table), 0.., values)?,
             (None, Some(key)) => self.values(cache.of(table), table.key().iter().copied(), key)?,
             (None, None) => self.raw("null"),
         }
         let names = cache.of(table);
         self.raw(r#","after":"#);
-        match row.values().filter(|_| op != "d") {
+        match after {
             Some(values) => self.values(names, 0.., values)?,
             None => self.raw("null"),
         }
-        self.raw(r#","source":{"connector":"turso","table":"#);
+        self.raw(r#","source":{"connector":"turso","#);
+        if let Some(stamp) = stamp {
+            self.raw(r#""db":"#);
+            text::string(&stamp.db, self.out);
+            self.time(stamp);
+            self.raw(",");
+        }
+        self.raw(r#""table":"#);
         names.table.write(self.out);
         self.raw(r#","rowid":"#);
         self.wide_integer(row.rowid().0);
@@ -74,8 +159,35 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
         self.raw(r#","position":""#);
         transaction.cursor.position.write(self.out);
         self.raw(r#""},"op":""#);
-        self.raw(op);
-        self.raw("\"}");
+        self.raw(envelope.op);
+        self.raw("\"");
+        if let Some(stamp) = stamp {
+            self.time(stamp);
+            self.raw(r#","transaction":{"id":""#);
+            self.raw(if transaction.is_snapshot() { "snapshot-" } else { "" });
+            text::integer(transaction.commit_ts().0, self.out);
+            self.raw(r#"","total_order":"#);
+            text::integer(envelope.order.0, self.out);
+            self.raw(r#","data_collection_order":"#);
+            text::integer(envelope.order.1, self.out);
+        }
+        Ok(())
+    }
+
+    /// `is_last` is there if the envelope has a stamp.
+    pub(super) fn close_envelope(&mut self, table: &Table, is_last: Option<bool>) -> Result<(), E> {
+        if let Some(is_last) = is_last {
+            self.raw(if is_last { r#","last":true}"# } else { r#","last":false}"# });
+            self.raw(if self.options.schemas { "}" } else { "" });
+        }
+        self.raw("}");
         self.finish(EventKind::Row(table.name()))
+    }
+
+    fn time(&mut self, stamp: &Stamp) {
+        if let Some(time) = stamp.ts_ms {
+            self.raw(r#","ts_ms":"#);
+            text::integer(time, self.out);
+        }
     }
 }

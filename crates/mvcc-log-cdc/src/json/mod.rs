@@ -1,12 +1,18 @@
 //! Events as JSON.
 
+mod connect;
 mod debezium;
+mod keyed;
 mod names;
 mod native;
 mod plain_row;
 mod text;
 mod writer;
 
+use std::time::SystemTime;
+
+pub use self::debezium::Stamp;
+pub use self::keyed::KeyedEvent;
 use self::names::NameCache;
 use self::plain_row::PlainRows;
 use self::writer::EventWriter;
@@ -35,6 +41,8 @@ pub struct JsonOptions {
     pub times: bool,
     /// Starts each transaction with an event that has its commit's fields. Debezium's format has none.
     pub begins: bool,
+    /// Wraps each of Debezium's envelopes in Kafka Connect's `schema` and `payload`.
+    pub schemas: bool,
 }
 
 /// What an event is about.
@@ -63,10 +71,12 @@ pub struct EventPiece<'a> {
     pub ends: Option<EventKind<'a>>,
 }
 
-/// Writes transactions as events. The same transaction always gives the same bytes.
+/// Writes transactions as events. The same transaction always gives the same bytes, except that it gets its time
+/// only once an archive has it.
 #[derive(Debug)]
 pub struct JsonEncoder {
     options: JsonOptions,
+    database: String,
     buffer: Vec<u8>,
     names: NameCache,
     /// Without it, every row takes the general path.
@@ -84,10 +94,16 @@ impl JsonEncoder {
     pub fn new(options: JsonOptions) -> Self {
         Self {
             options,
+            database: "main".into(),
             buffer: Vec::new(),
             names: NameCache::default(),
             plain_rows: (!options.int_strings).then(PlainRows::new),
         }
+    }
+
+    /// The same with this as `source.db` in Debezium's envelope, in place of `main`.
+    pub fn of_database(self, name: impl Into<String>) -> Self {
+        Self { database: name.into(), ..self }
     }
 
     /// Gives each of the transaction's events to `emit`, in order.
@@ -97,16 +113,43 @@ impl JsonEncoder {
         transaction: &Transaction<'_>,
         emit: impl FnMut(EventPiece<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
+        let stamp = match self.options.format {
+            JsonFormat::Native => None,
+            JsonFormat::Debezium => Some(self.stamp(transaction)?),
+        };
+        self.encode_stamped(transaction, stamp.as_ref(), emit)
+    }
+
+    /// For this workspace's own crates, and outside the compatibility promise.
+    #[doc(hidden)]
+    pub fn stamp(&self, transaction: &Transaction<'_>) -> Result<Stamp, CdcError> {
+        let age =
+            transaction.time()?.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+        Ok(Stamp { db: self.database.clone(), ts_ms: age.map(|age| age.as_millis() as u64) })
+    }
+
+    /// Repeats what [`encode`](Self::encode) gave under this stamp, or without one what version 0.1.0 gave.
+    ///
+    /// For this workspace's own crates, and outside the compatibility promise.
+    #[doc(hidden)]
+    #[inline]
+    pub fn encode_stamped<E: From<CdcError>>(
+        &mut self,
+        transaction: &Transaction<'_>,
+        stamp: Option<&Stamp>,
+        emit: impl FnMut(EventPiece<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
         self.buffer.clear();
         let mut writer = EventWriter {
             out: &mut self.buffer,
             plain_rows: self.plain_rows.as_mut(),
             options: self.options,
+            names_booleans: false,
             emit,
         };
         match self.options.format {
             JsonFormat::Native => writer.native(transaction, &mut self.names),
-            JsonFormat::Debezium => writer.debezium(transaction, &mut self.names),
+            JsonFormat::Debezium => writer.debezium(transaction, stamp, &mut self.names),
         }
     }
 
@@ -115,9 +158,21 @@ impl JsonEncoder {
         self.single_field(r#"{"op":"gap","reason":"#, &reason.cause())
     }
 
-    /// The event for a [`Step::Checkpoint`](crate::Step::Checkpoint). Debezium's format has none.
+    /// The event for a [`Step::Checkpoint`](crate::Step::Checkpoint). In Debezium's format it has the position in
+    /// `source` too, as rows do, but it is no envelope and is not for Debezium's own consumers.
     pub fn checkpoint(&mut self, position: &Position) -> Option<&[u8]> {
-        self.single_field(r#"{"op":"checkpoint","position":"#, &position.to_string())
+        let start = r#"{"op":"checkpoint","position":"#;
+        if self.options.format == JsonFormat::Native {
+            return self.single_field(start, &position.to_string());
+        }
+        let db = serde_json::Value::from(self.database.as_str());
+        let source = format!(r#"{{"connector":"turso","db":{db},"position":"{position}"}}"#);
+        let mut event = format!(r#"{start}"{position}","source":{source}}}"#);
+        if self.options.schemas {
+            event = format!(r#"{{"schema":null,"payload":{event}}}"#);
+        }
+        self.buffer = event.into_bytes();
+        Some(&self.buffer)
     }
 
     fn single_field(&mut self, start: &str, value: &str) -> Option<&[u8]> {

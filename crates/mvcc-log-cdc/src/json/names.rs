@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::connect::Type;
 use super::plain_row::Template;
 use super::text::{self, Sink};
 use crate::{Column, Table};
@@ -52,9 +53,7 @@ impl TableNames {
         let name = quoted(table.name());
         let columns = table.columns().unwrap_or_default().iter();
         let columns: Vec<String> = columns.map(|column| quoted(column.name()) + ":").collect();
-        let is_boolean = |column: &Column| {
-            ["BOOLEAN", "BOOL"].iter().any(|name| column.declared_type().eq_ignore_ascii_case(name))
-        };
+        let is_boolean = |column: &Column| Type::declared(column) == Type::Boolean;
         let mut booleans: Vec<bool> =
             table.columns().unwrap_or_default().iter().map(is_boolean).collect();
         if !booleans.contains(&true) {

@@ -25,10 +25,7 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
             self.commit_fields(transaction, commit_ts)?;
             self.finish(EventKind::Begin)?;
         }
-        for change in transaction.schema_changes() {
-            self.schema(change)?;
-            self.end_with(commit_ts, EventKind::Schema)?;
-        }
+        self.schema_events(transaction, commit_ts)?;
         transaction.for_each_row(|row| {
             let (kind, names) = (EventKind::Row(row.table().name()), cache.of(row.table()));
             if let Some(bytes) =
@@ -83,6 +80,19 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
             }
         }
         self.raw("}}");
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn schema_events(
+        &mut self,
+        transaction: &Transaction<'_>,
+        commit_ts: &Integer<u64>,
+    ) -> Result<(), E> {
+        for change in transaction.schema_changes() {
+            self.schema(change)?;
+            self.end_with(commit_ts, EventKind::Schema)?;
+        }
         Ok(())
     }
 

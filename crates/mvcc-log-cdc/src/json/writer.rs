@@ -13,6 +13,8 @@ pub(super) struct EventWriter<'a, F> {
     pub(super) out: &'a mut Vec<u8>,
     pub(super) plain_rows: Option<&'a mut PlainRows>,
     pub(super) options: JsonOptions,
+    /// Debezium's consumers go by the declared type, and Flink reads any number as false.
+    pub(super) names_booleans: bool,
     pub(super) emit: F,
 }
 
@@ -59,10 +61,8 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
                 name.write(self.out);
             }
             match value {
-                // Debezium's consumers go by the declared type, and Flink reads any number as false.
                 Value::Integer(flag @ 0..=1)
-                    if names.booleans.get(slot) == Some(&true)
-                        && self.options.format == JsonFormat::Debezium =>
+                    if self.names_booleans && names.booleans.get(slot) == Some(&true) =>
                 {
                     self.raw(if flag == 1 { "true" } else { "false" });
                 }
@@ -105,6 +105,7 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
             Value::Blob(bytes) => self.base64(r#"{"base64":""#, bytes, r#""}"#)?,
             Value::Text(bytes) => match str::from_utf8(bytes) {
                 Ok(text) => self.string(text)?,
+                Err(_) if is_debezium && self.options.schemas => self.base64("\"", bytes, "\"")?,
                 Err(_) => self.base64(r#"{"text_base64":""#, bytes, r#""}"#)?,
             },
             Value::Null | Value::Integer(_) => {}

@@ -6,9 +6,10 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use mvcc_log_cdc::reader::Frames;
 use mvcc_log_cdc::{
-    CdcError, ChangeStream, JsonEncoder, JsonFormat, JsonOptions, OnGap, ParsePositionError,
-    Position, Start, Step, Transaction,
+    CdcError, ChangeStream, EventPiece, JsonEncoder, JsonFormat, JsonOptions, OnGap,
+    ParsePositionError, Position, Start, Step, Transaction,
 };
+use mvcc_log_replicate::Origin;
 
 use crate::args::{FilterArgs, FollowArgs, SourceArgs};
 use crate::exit::{Exit, usage};
@@ -53,6 +54,9 @@ pub(crate) struct Changes {
     /// Write rowids and integer values as strings, for JavaScript.
     #[arg(long)]
     int_strings: bool,
+    /// Wrap each of Debezium's envelopes in Kafka Connect's schema and payload.
+    #[arg(long)]
+    schemas: bool,
     /// Give each update and delete its whole old row.
     #[arg(long)]
     before_images: bool,
@@ -99,6 +103,9 @@ impl Changes {
         if self.watch_stdin && self.source == *"-" {
             return Err(usage("--watch-stdin cannot go with a log on standard input"));
         }
+        if self.schemas && self.format != Format::Debezium {
+            return Err(usage("--schemas goes with --format debezium"));
+        }
         let (filter, columns) = self.filter.filters()?;
         let (source, mut options) = self.reading.open(&self.source)?;
         if (self.snapshot || self.on_gap == GapChoice::Snapshot) && !source.has_snapshot() {
@@ -136,7 +143,7 @@ impl Changes {
         let flush_each = is_pipe && options.follow;
         let mut stream = ChangeStream::open(&source, options.clone())?;
         let mut out = output::stdout();
-        let printed = self.print(&mut stream, &mut out, flush_each);
+        let printed = self.print(&mut stream, &Origin::of(&source, None), &mut out, flush_each);
         // What came before an error is sound, and is passed on.
         let flushed = out.flush();
         printed.and(flushed.map_err(Into::into))?;
@@ -144,12 +151,21 @@ impl Changes {
             .map(|()| Exit::Done)
     }
 
-    fn print(&self, stream: &mut ChangeStream, out: &mut Stdout, flush_each: bool) -> Result<()> {
+    fn print(
+        &self,
+        stream: &mut ChangeStream,
+        origin: &Origin,
+        out: &mut Stdout,
+        flush_each: bool,
+    ) -> Result<()> {
         let mut json = JsonOptions::default();
         (json.int_strings, json.times, json.begins) = (self.int_strings, self.times, self.begins);
+        json.schemas = self.schemas;
         json.format =
             if self.format == Format::Debezium { JsonFormat::Debezium } else { JsonFormat::Native };
-        let mut encoder = JsonEncoder::new(json);
+        let mut encoder = JsonEncoder::new(json).of_database(origin.database_name());
+        // In Debezium's format a transaction without rows gives no event, so nothing has told its position.
+        let mut untold = None;
         let is_text = self.format == Format::Text;
         while let Some(step) = stream.next_step()? {
             if let Step::Transaction(transaction) = &step {
@@ -159,13 +175,18 @@ impl Changes {
                 Step::Transaction(transaction) if is_text => {
                     text::write_transaction(out, &transaction, self.times)?
                 }
-                Step::Transaction(transaction) => encoder.encode(&transaction, |piece| {
-                    out.write_all(piece.bytes)?;
-                    if piece.ends.is_some() {
-                        out.write_all(b"\n")?;
-                    }
-                    anyhow::Ok(())
-                })?,
+                Step::Transaction(transaction)
+                    if self.checkpoints && self.format == Format::Debezium =>
+                {
+                    untold = Some(transaction.position());
+                    encoder.encode(&transaction, |piece| {
+                        untold = None;
+                        write_piece(out, piece)
+                    })?
+                }
+                Step::Transaction(transaction) => {
+                    encoder.encode(&transaction, |piece| write_piece(out, piece))?
+                }
                 Step::Gap(reason) => {
                     output::warn(format_args!(
                         "gap: {}; going on with a fresh snapshot",
@@ -181,19 +202,37 @@ impl Changes {
                 Step::Checkpoint(position) if is_text => {
                     writeln!(out, "checkpoint position {position}")?
                 }
-                Step::Checkpoint(position) => write_line(out, encoder.checkpoint(&position))?,
+                Step::Checkpoint(position) => {
+                    untold = None;
+                    write_line(out, encoder.checkpoint(&position))?
+                }
                 Step::Notice(notice) => {
                     out.flush()?;
                     output::notice(&notice);
                 }
-                _ => out.flush()?,
+                _ => {
+                    write_line(
+                        out,
+                        untold.take().and_then(|position| encoder.checkpoint(&position)),
+                    )?;
+                    out.flush()?
+                }
             }
             if flush_each {
                 out.flush()?;
             }
         }
-        Ok(())
+        Ok(write_line(out, untold.and_then(|position| encoder.checkpoint(&position)))?)
     }
+}
+
+#[inline(always)]
+fn write_piece(out: &mut Stdout, piece: EventPiece<'_>) -> Result<()> {
+    out.write_all(piece.bytes)?;
+    if piece.ends.is_some() {
+        out.write_all(b"\n")?;
+    }
+    Ok(())
 }
 
 fn parse_start(text: &str) -> Result<Start, ParsePositionError> {

@@ -17,6 +17,7 @@ Examples:
   mvcc-log replicate app.db replica.db --follow
   mvcc-log replicate app.db postgres://app@localhost/reports --schema shop --types native --follow
   mvcc-log replicate app.db nats://localhost:4222/SHOP --format debezium --follow
+  mvcc-log replicate app.db kafka://localhost:9092/shop --follow
   mvcc-log replicate archive/ restored.db --until \"$position\"";
 
 /// Bring a target up to date, with each transaction applied exactly once.
@@ -34,8 +35,8 @@ pub(crate) struct Replicate {
     /// What the target knows the source by, in place of its path. Another source is refused.
     #[arg(long, value_name = "NAME")]
     source_name: Option<String>,
-    /// Give each update and delete its whole old row.
-    #[arg(long, help_heading = "NATS")]
+    /// Give each update and delete its whole old row. Kafka has them by default.
+    #[arg(long, help_heading = "NATS and Kafka")]
     before_images: bool,
     #[command(flatten)]
     target: TargetArgs,

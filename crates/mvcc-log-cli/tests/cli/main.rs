@@ -6,6 +6,7 @@ mod common;
 mod changes;
 mod convert;
 mod crashes;
+mod debezium;
 mod follow;
 mod hidden;
 mod inspect;

@@ -1,10 +1,16 @@
 //! One suite for every target, through the real binary, and what is particular to each server.
 //!
-//! Tests that need a server or the engine are ignored unless asked for; `cargo xtask services` runs them all.
+//! Tests that need a server or the engine are ignored unless asked for; `cargo xtask services` runs them, except
+//! for the modules `kafka_at_length`, which `cargo xtask kafka` runs, and `newer_nats`.
 
 #[path = "../common/mod.rs"]
 mod common;
+#[cfg(feature = "kafka")]
+mod kafka;
+#[cfg(feature = "kafka")]
+mod kafka_at_length;
 mod nats;
+mod nats_resuming;
 mod postgres;
 mod postgres_additions;
 mod postgres_connection;
@@ -88,3 +94,5 @@ run_suite!(
 );
 run_suite_on_server!(on_postgres, crate::servers::Postgres);
 run_suite_on_server!(on_nats, crate::servers::Nats);
+#[cfg(feature = "kafka")]
+run_suite_on_server!(on_kafka, crate::sinks::Kafka);

@@ -16,7 +16,7 @@ use crate::sinks::{Served, Sink, whole_transactions};
 use crate::sources::{Growing, Written};
 
 /// Leaves the stream with about 50 more messages, in the middle of a transaction.
-fn stop_midway(server: &Nats, source: &Written, options: &[&str]) {
+pub(crate) fn stop_midway(server: &Nats, source: &Written, options: &[&str]) {
     let (proxy, before) =
         (Proxy::start(server.port, Nats::WRITE, 50, Then::Down), server.last_sequence("S"));
     Nats::replicate_at(proxy.port, &source.engine.db, "S").args(options).run().exits(1);
@@ -25,11 +25,11 @@ fn stop_midway(server: &Nats, source: &Written, options: &[&str]) {
     });
 }
 
-fn gaps(server: &Nats) -> usize {
+pub(crate) fn gaps(server: &Nats) -> usize {
     server.messages("S").iter().filter(|message| message.subject.as_str() == "S.gap").count()
 }
 
-fn publish(server: &Nats, subject: &str, mark: Option<String>, payload: String) {
+pub(crate) fn publish(server: &Nats, subject: &str, mark: Option<String>, payload: String) {
     let mut headers = HeaderMap::new();
     headers.insert(if mark.is_some() { "Mvcc-Log" } else { "Other" }, mark.unwrap_or("x".into()));
     server.with_client(async |context| {

@@ -86,6 +86,7 @@ fn relay(
         scope.spawn(move || {
             let mut buffer = [0; 8192];
             while let Ok(len @ 1..) = server.read(&mut buffer) {
+                name_the_proxy(&mut buffer[..len], server, client);
                 if !is_muted.load(SeqCst) && client.write_all(&buffer[..len]).is_err() {
                     break;
                 }
@@ -119,4 +120,14 @@ fn relay(
         // The server acts on what it has got and then hangs up. Only then is the client cut off.
         let _ = server.shutdown(Shutdown::Write);
     });
+}
+
+/// A Kafka client goes on at the address that the broker tells it, which is a host and then a 32-bit port.
+fn name_the_proxy(answer: &mut [u8], server: &TcpStream, client: &TcpStream) {
+    let (Ok(server), Ok(proxy)) = (server.peer_addr(), client.local_addr()) else { return };
+    let [told, own] =
+        [server, proxy].map(|at| [&b"127.0.0.1\0\0"[..], &at.port().to_be_bytes()].concat());
+    while let Some(at) = answer.windows(told.len()).position(|window| window == told) {
+        answer[at..][..own.len()].copy_from_slice(&own);
+    }
 }

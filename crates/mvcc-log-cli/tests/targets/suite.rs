@@ -11,7 +11,7 @@ use crate::sources::{Growing, Written, seeds};
 
 pub(crate) fn every_scenario_arrives<S: Sink>() {
     let sink = S::start();
-    for case in corpus().into_iter().chain(crashed()) {
+    for case in corpus().into_iter().chain(crashed()).step_by(S::stride()) {
         let (db, name) = (case.db(), case.to_string().replace(['/', '.'], "_"));
         sink.replicate(&db, &name).key(case.key()).ok();
         sink.replicate(&db, &name).key(case.key()).ok().says("applied 0 transactions");
@@ -28,7 +28,8 @@ pub(crate) fn every_scenario_arrives<S: Sink>() {
 
 pub(crate) fn a_log_that_grows_frame_by_frame_arrives<S: Sink>() {
     let sink = S::start();
-    for scenario in ["checkpoint", "columns", "keys", "recreate", "rename", "reused", "shifted"] {
+    let scenarios = ["checkpoint", "columns", "keys", "recreate", "rename", "reused", "shifted"];
+    for scenario in scenarios.into_iter().step_by(S::stride()) {
         let (case, folder) = (case(scenario, "plain"), tempfile::tempdir().unwrap());
         let mut source = Growing::of_case(&case, &folder);
         while source.grow(1) {
@@ -67,6 +68,7 @@ pub(crate) fn custom_types_arrive_as_select_returns_them<S: Sink>() {
     let mut expected = Contents::parse(&std::fs::read(folder.join("expected.json")).unwrap());
     sink.replicate(&folder.join("app.db"), "r").ok().says("\"weight\"").says("as stored");
     expected.tables.insert("parcels".into(), [(1, vec![10.into()])].into());
+    S::blur(&mut expected.tables);
     let held = sink.tables("r");
     for table in ["fees", "prefs", "docs", "lists", "parcels"] {
         assert_eq!(held[table], expected.tables[table], "{table}");
@@ -172,7 +174,7 @@ pub(crate) fn kills_lose_and_double_nothing<S: Sink>() {
 }
 
 pub(crate) fn server_restarts_lose_and_double_nothing<S: Served>() {
-    let (mut sink, written) = (S::start(), Written::orders(30, 300));
+    let (mut sink, written) = (S::start_alone(), Written::orders(30, 300));
     let (expected, mut source) =
         (written.engine.contents(), Growing::of(written.engine.db.clone()));
     source.grow(1);
@@ -188,7 +190,7 @@ pub(crate) fn server_restarts_lose_and_double_nothing<S: Served>() {
     }
     source.grow(usize::MAX);
     sink.await_end(&source.db, "r");
-    follower.stop().says("trying again");
+    follower.stop().says(S::ON_RETRY);
     sink.assert_holds("r", expected);
     sink.assert_exact("r", &source.db, None);
 }
@@ -204,7 +206,7 @@ pub(crate) fn lost_acknowledgements_lose_and_double_nothing<S: Served>() {
         sink.await_end(&source.db, "r");
     }
     eventually("three lost answers", || proxy.cuts() >= 3);
-    follower.stop().says("trying again");
+    follower.stop().says(S::ON_RETRY);
     sink.assert_holds("r", expected);
     sink.assert_exact("r", &source.db, None);
 }

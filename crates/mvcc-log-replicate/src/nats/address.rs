@@ -20,6 +20,7 @@ const PARAMETERS: &[(&str, &str)] = &[
     ("tlsca", "NATS_CA"),
     ("tlscert", "NATS_CERT"),
     ("tlskey", "NATS_KEY"),
+    ("tlsfirst", "NATS_TLSFIRST"),
 ];
 
 /// A NATS JetStream stream, from [`Address::parse`](crate::Address::parse).
@@ -48,6 +49,9 @@ impl NatsAddress {
             return Err(format!(
                 r"a stream's name has at most {NAME_LIMIT} bytes, and no space or any of . * > / \; choose another"
             ));
+        }
+        if url.get("tlsfirst").is_some_and(|value| !["true", "false"].contains(&value)) {
+            return Err("tlsfirst is true or false".into());
         }
         Ok(Self {
             events: JsonOptions::default(),
@@ -106,8 +110,19 @@ impl NatsAddress {
                     .advise("set NATS_CERT and NATS_KEY"));
             }
         }
-        Ok(options
-            .require_tls(url.scheme == "tls" || url.get("tlsca").or(url.get("tlscert")).is_some()))
+        if url.get("tlsfirst") == Some("true") {
+            return Ok(options.tls_first());
+        }
+        Ok(options.require_tls(self.requires_tls()))
+    }
+
+    fn requires_tls(&self) -> bool {
+        self.url.scheme == "tls" || self.url.get("tlsca").or(self.url.get("tlscert")).is_some()
+    }
+
+    /// Whether it has TLS, and does not say who speaks first.
+    pub(super) fn may_need_tls_first(&self) -> bool {
+        self.requires_tls() && self.url.get("tlsfirst").is_none()
     }
 }
 

@@ -19,6 +19,10 @@ pub(super) struct Bookmark {
     format: u32,
     pub(super) epoch: u64,
     pub(super) settled: Option<Settled>,
+    /// Whether nothing of ours has been published since `settled`. It is kept up only where the server adds delete
+    /// markers, which expire and would then look like lost events.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_quiet: bool,
     pub(super) updated_at: Option<u64>,
     pub(super) last_error: Option<String>,
     /// An encoded [`Origin`](crate::Origin).
@@ -68,7 +72,7 @@ impl Bookmark {
             if info.state.messages == 0 {
                 return Ok(Self { revision, ..Self::default() });
             }
-            if let Some(message) = link.messages(&name, &[revision])?.pop().flatten() {
+            if let Some(message) = link.message(&name, revision)? {
                 return Ok(Self {
                     revision,
                     ..mark::decode(&message.payload)?.ok_or_else(foreign)?

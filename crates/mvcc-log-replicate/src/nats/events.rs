@@ -1,17 +1,18 @@
 //! A transaction's events, each in one piece.
 
-use mvcc_log_cdc::{EventKind, JsonEncoder, JsonFormat, JsonOptions, Rowid, Transaction};
+use mvcc_log_cdc::{EventKind, JsonEncoder, JsonFormat, Rowid, Stamp, Transaction};
 
 use crate::Remedy;
 use crate::error::Fault;
 
 pub(super) fn for_each(
     transaction: &Transaction<'_>,
-    options: JsonOptions,
+    encoder: &mut JsonEncoder,
+    stamp: Option<&Stamp>,
     mut visit: impl FnMut(EventKind<'_>, &[u8]) -> Result<(), Fault>,
 ) -> Result<(), Fault> {
     let mut long = Vec::new();
-    JsonEncoder::new(options).encode(transaction, |piece| match piece.ends {
+    encoder.encode_stamped(transaction, stamp, |piece| match piece.ends {
         Some(kind) if long.is_empty() => visit(kind, piece.bytes),
         ends => {
             long.extend_from_slice(piece.bytes);
@@ -38,6 +39,8 @@ pub(super) fn too_large(
     let pointer = if format == JsonFormat::Debezium { "/source/rowid" } else { "/rowid" };
     let parsed = serde_json::from_slice::<serde_json::Value>(event).unwrap_or_default();
     let rowid = parsed
+        .get("payload")
+        .unwrap_or(&parsed)
         .pointer(pointer)
         .and_then(|rowid| rowid.as_i64().or_else(|| rowid.as_str()?.parse().ok()));
     match rowid.map(Rowid) {

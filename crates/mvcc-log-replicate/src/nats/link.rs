@@ -11,9 +11,9 @@ use async_nats::jetstream::message::StreamMessage;
 use async_nats::jetstream::response::Response;
 use async_nats::jetstream::stream::{Config, Info, RawMessageErrorKind};
 use async_nats::jetstream::{self, ErrorCode};
-use async_nats::{ConnectError, ConnectErrorKind, HeaderMap, Subject};
+use async_nats::{ConnectError, ConnectErrorKind, ConnectOptions, HeaderMap, Subject};
 use bytes::Bytes;
-use futures_util::future::try_join_all;
+use serde::de::DeserializeOwned;
 
 use super::NatsAddress;
 use super::address::DEFAULT_PORT;
@@ -66,8 +66,34 @@ impl Link {
         Err(first_fault.unwrap_or_else(|| Fault::refused("it names no host")))
     }
 
+    /// A server with `handshake_first` says nothing until the client has begun TLS, so silence is tried that way too.
     fn connect(address: &NatsAddress, server: &Server) -> Result<Self, Fault> {
-        let (reactor, options) = (Reactor::new()?, address.connect_options()?);
+        match Self::connect_with(address.connect_options()?, server) {
+            Err(fault)
+                if fault.error().kind() == ErrorKind::Unavailable
+                    && address.may_need_tls_first() =>
+            {
+                Self::connect_with(address.connect_options()?.tls_first(), server).map_err(
+                    |second| {
+                        let cause = format!(
+                            "{}, and with TLS first: {}",
+                            fault.error().cause(),
+                            second.error().cause()
+                        );
+                        if second.error().kind() == ErrorKind::Unavailable {
+                            fault
+                        } else {
+                            Fault::unavailable(cause)
+                        }
+                    },
+                )
+            }
+            other => other,
+        }
+    }
+
+    fn connect_with(options: ConnectOptions, server: &Server) -> Result<Self, Fault> {
+        let reactor = Reactor::new()?;
         let connect = async {
             let client = options.connect(format!("nats://{server}")).await?;
             let context =
@@ -100,7 +126,7 @@ impl Link {
 
     /// `None` if there is no such stream.
     pub(super) fn info(&self, stream: &str) -> Result<Option<Info>, Fault> {
-        match self.request(format!("STREAM.INFO.{stream}"), &())? {
+        match self.request::<Info>(format!("STREAM.INFO.{stream}"), &())? {
             // Without a leader, a replica answers with what it happens to have.
             Response::Ok(info)
                 if info.config.num_replicas > 1
@@ -139,33 +165,42 @@ impl Link {
         }
     }
 
-    fn request(
+    /// Whether the server publishes a marker when the last message of a subject expires.
+    pub(super) fn has_markers(&self, stream: &str) -> Result<bool, Fault> {
+        match self.request::<serde_json::Value>(format!("STREAM.INFO.{stream}"), &())? {
+            Response::Ok(info) => {
+                Ok(info["config"]["subject_delete_marker_ttl"].as_u64() > Some(0))
+            }
+            Response::Err { error } => Err(server_fault(&error)),
+        }
+    }
+
+    fn request<T: DeserializeOwned>(
         &self,
         subject: String,
         body: &impl serde::Serialize,
-    ) -> Result<Response<Info>, Fault> {
+    ) -> Result<Response<T>, Fault> {
         self.wait(self.context.request(subject, body))?.map_err(unanswered)
     }
 
-    /// The messages with these sequence numbers, where the stream still has them.
-    pub(super) fn messages(
+    /// The message with this sequence number, if the stream still has it. One is fetched at a time, since the server
+    /// drops a client whose answers together exceed its `max_pending`.
+    pub(super) fn message(
         &self,
         stream: &str,
-        sequences: &[u64],
-    ) -> Result<Vec<Option<StreamMessage>>, Fault> {
-        let fetch = async {
-            let stream = &self.context.get_stream_no_info(stream).await.map_err(Fault::refused)?;
-            let one = async |sequence: &u64| match stream.get_raw_message(*sequence).await {
+        sequence: u64,
+    ) -> Result<Option<StreamMessage>, Fault> {
+        self.wait(async {
+            let stream = self.context.get_stream_no_info(stream).await.map_err(Fault::refused)?;
+            match stream.get_raw_message(sequence).await {
                 Ok(message) => Ok(Some(message)),
                 Err(error) => match error.kind() {
                     RawMessageErrorKind::NoMessageFound => Ok(None),
                     RawMessageErrorKind::JetStream(error) => Err(server_fault(&error)),
                     _ => Err(unanswered(error)),
                 },
-            };
-            try_join_all(sequences.iter().map(one)).await
-        };
-        self.wait(fetch)?
+            }
+        })?
     }
 
     /// Sends a message that the server stores only as number `sequence`.

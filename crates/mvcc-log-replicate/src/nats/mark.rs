@@ -1,7 +1,7 @@
 //! What each message says of its place, in a header. The last message alone tells where to go on.
 
 use async_nats::jetstream::message::StreamMessage;
-use mvcc_log_cdc::{HiddenColumns, JsonFormat, JsonOptions, Position};
+use mvcc_log_cdc::{HiddenColumns, JsonFormat, JsonOptions, Position, Stamp};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +37,9 @@ pub(super) struct Mark {
     pub(super) base: u64,
     pub(super) digest: u64,
     pub(super) options: Options,
+    /// What its transaction's envelopes were written with. Native events and those of version 0.1.0 have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) stamp: Option<Stamp>,
 }
 
 impl Mark {
@@ -74,6 +77,8 @@ pub(super) struct Options {
     pub(super) debezium: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(super) int_strings: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    schemas: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     table: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -90,6 +95,7 @@ impl Options {
         Self {
             debezium: events.format == JsonFormat::Debezium,
             int_strings: events.int_strings,
+            schemas: events.schemas,
             table: selection.include.clone(),
             exclude: selection.exclude.clone(),
             within: selection.outer.iter().flat_map(|outer| outer.lists()).cloned().collect(),
@@ -104,7 +110,7 @@ impl Options {
 
     pub(super) fn events(&self) -> JsonOptions {
         let mut events = JsonOptions::default();
-        events.int_strings = self.int_strings;
+        (events.int_strings, events.schemas) = (self.int_strings, self.schemas);
         if self.debezium {
             events.format = JsonFormat::Debezium;
         }

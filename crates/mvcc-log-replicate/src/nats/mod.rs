@@ -18,7 +18,7 @@ use std::fmt;
 use std::time::Duration;
 
 use async_nats::jetstream::stream::Config;
-use mvcc_log_cdc::{CdcError, JsonFormat, Position, Transaction};
+use mvcc_log_cdc::{CdcError, Position, Transaction};
 
 pub use self::address::NatsAddress;
 use self::bookmark::Bookmark;
@@ -102,12 +102,7 @@ impl NatsTarget {
             .map(Options::events)
             .filter(|&held| held != options.events())
         {
-            let format =
-                if held.format == JsonFormat::Debezium { "Debezium's" } else { "the native" };
-            let integers = if held.int_strings { "strings" } else { "numbers" };
-            let cause =
-                format!("its events were written in {format} format, with integers as {integers}");
-            return Err(Fault::refused(cause).advise(Remedy::SameEvents(held)));
+            return Err(Fault::other_events(held));
         }
         let link = self.take_link()?;
         let name = &self.address.stream;
@@ -145,7 +140,7 @@ impl NatsTarget {
         if tail != self.seen_tail {
             return Err(Fault::moved());
         }
-        Publisher::new(link, &info, bookmark, tail, self.address.events, options)
+        Publisher::new(link, &info, bookmark, tail, context.origin.database_name(), options)
     }
 
     fn write<T>(

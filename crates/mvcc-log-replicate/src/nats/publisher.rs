@@ -2,7 +2,7 @@
 
 use async_nats::Subject;
 use async_nats::jetstream::stream::Info;
-use mvcc_log_cdc::{JsonOptions, Position, Transaction};
+use mvcc_log_cdc::{JsonEncoder, Position, Transaction};
 
 use super::bookmark::{Bookmark, Settled};
 use super::events;
@@ -32,7 +32,9 @@ pub(super) struct Publisher {
     stream: String,
     subjects: Subjects,
     message_limit: usize,
-    events: JsonOptions,
+    /// Whether the server adds delete markers to the stream.
+    has_markers: bool,
+    database: String,
     options: Options,
     epoch: u64,
     bookmark: Bookmark,
@@ -49,7 +51,7 @@ impl Publisher {
         info: &Info,
         bookmark: Bookmark,
         tail: Tail,
-        events: JsonOptions,
+        database: String,
         options: Options,
     ) -> Result<Self, Fault> {
         let stream_limit =
@@ -59,10 +61,11 @@ impl Publisher {
             subjects: Subjects::of(&info.config)?,
             message_limit: stream_limit.unwrap_or(usize::MAX).min(link.max_payload()),
             window: Window::new(info.config.num_replicas > 1),
+            has_markers: link.has_markers(&info.config.name)?,
             epoch: bookmark.epoch,
             messages_until_check: MESSAGES_BETWEEN_CHECKS,
             link,
-            events,
+            database,
             options,
             bookmark,
             tail,
@@ -78,6 +81,13 @@ impl Publisher {
         if let Some(columns) = transaction.hidden_columns() {
             self.options.columns = columns;
         }
+        let mut encoder = JsonEncoder::new(self.options.events()).of_database(&self.database);
+        // The rest of a transaction is written as its start was, or the digest would not know that again.
+        let stamp = match self.tail.ending {
+            _ if !self.options.debezium => None,
+            Ending::Partial { .. } => self.tail.stamp.clone(),
+            _ => Some(encoder.stamp(transaction)?),
+        };
         let mut mark = Mark {
             format: FORMAT,
             epoch: self.epoch,
@@ -89,8 +99,17 @@ impl Publisher {
             base: u64::MAX,
             digest: u64::MAX,
             options: self.options.clone(),
+            stamp,
         };
-        let (count, present) = match self.count_events(transaction, &mark) {
+        let mut counts = self.count_events(transaction, &mut encoder, &mark);
+        if self.options.debezium
+            && matches!((self.tail.ending, &counts), (Ending::Partial { .. }, Ok((_, 0))))
+        {
+            mark.stamp = Some(encoder.stamp(transaction)?);
+            counts =
+                self.count_events(transaction, &mut encoder, &mark).map(|(count, _)| (count, 0));
+        }
+        let (count, present) = match counts {
             Ok(counts) => counts,
             Err(fault) => return self.window.drain(&self.link).and(Err(fault)),
         };
@@ -111,7 +130,8 @@ impl Publisher {
             }
         };
         mark.index = 0;
-        events::for_each(transaction, self.events, |kind, event| {
+        let stamp = mark.stamp.clone();
+        events::for_each(transaction, &mut encoder, stamp.as_ref(), |kind, event| {
             mark.index += 1;
             mark.part = if mark.index == count { Part::Last } else { Part::More };
             if mark.index <= present {
@@ -129,6 +149,7 @@ impl Publisher {
     fn count_events(
         &self,
         transaction: &Transaction<'_>,
+        encoder: &mut JsonEncoder,
         longest_mark: &Mark,
     ) -> Result<(u64, u64), Fault> {
         let room =
@@ -140,12 +161,13 @@ impl Publisher {
             _ => (0, 0),
         };
         let mut count = 0;
-        events::for_each(transaction, self.events, |kind, event| {
+        events::for_each(transaction, encoder, longest_mark.stamp.as_ref(), |kind, event| {
             count += 1;
             if count <= present {
                 digest = chained(digest, event);
             } else if event.len() > room {
-                return Err(events::too_large(transaction, self.events.format, kind, event, room));
+                let format = self.options.events().format;
+                return Err(events::too_large(transaction, format, kind, event, room));
             }
             Ok(())
         })?;
@@ -158,10 +180,31 @@ impl Publisher {
             self.bookmark.check_held_by(self.epoch)?;
             self.messages_until_check = MESSAGES_BETWEEN_CHECKS;
         }
+        if self.bookmark.is_quiet {
+            self.end_quiet()?;
+        }
         self.messages_until_check -= 1;
         mark.digest = chained(self.tail.digest, event);
         (self.tail.sequence, self.tail.digest) = (self.tail.sequence + 1, mark.digest);
         self.window.send(&self.link, self.tail.sequence, subject, mark, event)
+    }
+
+    /// Notes that messages of ours may follow, and that the delete markers so far are none.
+    fn end_quiet(&mut self) -> Result<(), Fault> {
+        let info = self.link.info(&self.stream)?;
+        if info.is_none_or(|info| info.state.last_sequence != self.tail.sequence) {
+            return Err(Fault::moved());
+        }
+        self.bookmark.update(&self.link, &self.stream, |bookmark| {
+            bookmark.check_held_by(self.epoch)?;
+            if let Some(settled) =
+                bookmark.settled.as_mut().filter(|settled| settled.digest == self.tail.digest)
+            {
+                settled.sequence = self.tail.sequence;
+            }
+            bookmark.is_quiet = false;
+            Ok(())
+        })
     }
 
     pub(super) fn commit(&mut self, position: Position, origin: &Origin) -> Result<(), Fault> {
@@ -176,6 +219,7 @@ impl Publisher {
         });
         self.bookmark.update(&self.link, &self.stream, |bookmark| {
             bookmark.check_held_by(self.epoch)?;
+            bookmark.is_quiet = self.has_markers && settled.is_some();
             bookmark.settled = settled.clone().or(bookmark.settled.take());
             (bookmark.epoch, bookmark.updated_at, bookmark.last_error) =
                 (self.epoch, Some(now()), None);

@@ -1,7 +1,7 @@
 //! Reads from the stream how it ends, and so what may be published next.
 
 use async_nats::jetstream::stream::{Info, State};
-use mvcc_log_cdc::Position;
+use mvcc_log_cdc::{Position, Stamp};
 
 use super::bookmark::{Bookmark, Settled};
 use super::link::Link;
@@ -9,8 +9,8 @@ use super::mark::{Mark, Options, Part, chained};
 use super::window::MAX_MESSAGES;
 use crate::error::Fault;
 
-/// How many messages are fetched at once.
-const FETCH: usize = 32;
+/// Is on the message that the server adds when the last one of a subject has expired.
+const MARKER_HEADER: &str = "Nats-Marker-Reason";
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Ending {
@@ -33,6 +33,8 @@ pub(super) struct Tail {
     /// After the last whole transaction.
     pub(super) position: Option<Position>,
     pub(super) options: Option<Options>,
+    /// That of the last message.
+    pub(super) stamp: Option<Stamp>,
 }
 
 impl Tail {
@@ -51,19 +53,27 @@ impl Tail {
         let mut digest =
             settled.filter(|settled| settled.sequence + 1 == start).map(|settled| settled.digest);
         let (mut last_mark, mut is_broken, mut epoch) = (None, false, bookmark.epoch);
-        for sequences in (start..=last).collect::<Vec<_>>().chunks(FETCH) {
-            for message in link.messages(&info.config.name, sequences)? {
-                let Some(message) = message else {
+        // Whether anything after the bookmark is ours or may have been.
+        let mut has_unsettled =
+            settled.is_none_or(|settled| start > settled.sequence + 1 && !bookmark.is_quiet);
+        for sequence in start..=last {
+            let is_unsettled = settled.is_none_or(|settled| sequence > settled.sequence);
+            let Some(message) = link.message(&info.config.name, sequence)? else {
+                if !(is_unsettled && bookmark.is_quiet) {
                     (last_mark, is_broken) = (None, true);
-                    continue;
-                };
-                let mark = Mark::of(&message)?.ok_or_else(|| foreign(message.sequence))?;
-                let follows =
-                    digest.is_none_or(|digest| chained(digest, &message.payload) == mark.digest);
-                is_broken = mark.part != Part::Gap && (is_broken || !follows);
-                (digest, epoch) = (Some(mark.digest), epoch.max(mark.epoch));
-                last_mark = Some(mark);
+                    has_unsettled |= is_unsettled;
+                }
+                continue;
+            };
+            if message.headers.get(MARKER_HEADER).is_some() {
+                continue;
             }
+            let mark = Mark::of(&message)?.ok_or_else(|| foreign(message.sequence))?;
+            let follows =
+                digest.is_none_or(|digest| chained(digest, &message.payload) == mark.digest);
+            is_broken = mark.part != Part::Gap && (is_broken || !follows);
+            (digest, epoch) = (Some(mark.digest), epoch.max(mark.epoch));
+            (last_mark, has_unsettled) = (Some(mark), has_unsettled || is_unsettled);
         }
         let at_bookmark = |ending| Self {
             sequence: last,
@@ -71,10 +81,10 @@ impl Tail {
             ending,
             position: settled.map(|settled| settled.position.0),
             options: settled.map(|settled| settled.options.clone()),
+            stamp: None,
         };
         let is_current = |settled: &Settled| {
-            settled.sequence == last
-                && last_mark.as_ref().is_none_or(|mark| mark.digest == settled.digest)
+            !has_unsettled && last_mark.as_ref().is_none_or(|mark| mark.digest == settled.digest)
         };
         let tail = if last == 0 || settled.is_some_and(is_current) {
             at_bookmark(Ending::Whole)
@@ -101,6 +111,7 @@ impl Tail {
             ending,
             position: position.map(|stored| stored.0),
             options: Some(mark.options),
+            stamp: mark.stamp,
         }
     }
 

@@ -15,6 +15,21 @@ impl Fault {
             .advise("check that the server is up and within reach, and run again")
     }
 
+    /// A stream keeps the options that it began with, which are these.
+    #[cfg(any(feature = "kafka", feature = "nats"))]
+    pub(crate) fn other_events(held: mvcc_log_cdc::JsonOptions) -> Self {
+        let format = match (held.format, held.schemas) {
+            (mvcc_log_cdc::JsonFormat::Debezium, true) => "Debezium's format with schemas",
+            (mvcc_log_cdc::JsonFormat::Debezium, false) => "Debezium's format",
+            _ => "the native format",
+        };
+        let integers = if held.int_strings { "strings" } else { "numbers" };
+        Self::refused(format_args!(
+            "its events were written in {format}, with integers as {integers}"
+        ))
+        .advise(crate::Remedy::SameEvents(held))
+    }
+
     pub(crate) fn silent(waited: Duration) -> Self {
         Self::unavailable(format_args!("no answer within {waited:?}"))
     }
@@ -64,12 +79,14 @@ impl Drop for Reactor {
 }
 
 /// `start` cut to leave room within `limit` bytes, then `~` and a hash of the whole `name`.
+#[cfg(any(feature = "nats", feature = "postgres"))]
 pub(crate) fn with_hash(start: &str, name: &str, limit: usize) -> String {
     let hash = format!("~{:016x}", xxhash_rust::xxh3::xxh3_64(name.as_bytes()));
     format!("{}{hash}", &start[..start.floor_char_boundary(limit - hash.len())])
 }
 
 /// An error with its causes, each said once.
+#[cfg(any(feature = "nats", feature = "postgres"))]
 pub(crate) fn with_causes(error: &(dyn std::error::Error + 'static)) -> String {
     let causes = std::iter::successors(error.source(), |cause| cause.source());
     causes.map(ToString::to_string).fold(error.to_string(), |text, cause| {

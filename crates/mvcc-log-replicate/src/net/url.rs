@@ -79,7 +79,10 @@ impl Url {
             .collect();
         let pairs = query.split('&').filter(|pair| !pair.is_empty());
         let pairs = pairs.map(|pair| pair.split_once('=').unwrap_or(("", "")));
-        for (name, value) in [("user", user), ("password", password)].into_iter().chain(pairs) {
+        let credentials = [("user", user), ("password", password)];
+        for (name, value) in
+            credentials.into_iter().filter(|(_, value)| !value.is_empty()).chain(pairs)
+        {
             let Some(&(name, _)) = known.iter().find(|(known, _)| *known == name) else {
                 let names: Vec<_> = known.iter().map(|&(name, _)| name).collect();
                 return Err(format!(

@@ -88,6 +88,7 @@ pub fn replicate(
         is_origin_stored: true,
     };
     run.options.stream.on_gap = OnGap::Snapshot;
+    run.options.stream.before_images |= run.target.wants_old_rows();
     let (mut delay, mut restarts) = (FIRST_DELAY, 0);
     loop {
         let committed_before = run.summary.position;

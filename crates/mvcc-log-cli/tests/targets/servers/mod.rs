@@ -1,5 +1,7 @@
 //! Real servers on loopback, each in a temporary folder, and stopped when dropped.
 
+#[cfg(feature = "kafka")]
+pub(crate) mod kafka;
 mod nats;
 mod postgres;
 

@@ -55,7 +55,7 @@ impl Nats {
         let program = Some("/usr/sbin/nats-server")
             .filter(|path| Path::new(path).exists())
             .unwrap_or("nats-server");
-        let mut command = Command::new(program);
+        let mut command = Command::new(std::env::var_os("MVCC_LOG_NATS").unwrap_or(program.into()));
         command.args(["--config", "server.conf"]).current_dir(self.folder()).stderr(Stdio::null());
         self.process = Some(command.spawn().expect("nats-server is installed"));
         eventually("nats-server to listen", || {

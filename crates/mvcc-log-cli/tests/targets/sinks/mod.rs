@@ -1,5 +1,7 @@
 //! What the suite needs to know of each kind of target. Contents are read without any of the product's code.
 
+#[cfg(feature = "kafka")]
+mod kafka;
 mod nats;
 mod postgres;
 
@@ -10,6 +12,8 @@ use mvcc_log_testkit::{Contents, wait};
 use serde_json::Value;
 use tempfile::TempDir;
 
+#[cfg(feature = "kafka")]
+pub(crate) use self::kafka::Kafka;
 pub(crate) use self::nats::whole_transactions;
 use crate::common::{Invocation, Running, eventually, execute, mvcc_log};
 use crate::proxy::{Proxy, Then};
@@ -25,6 +29,11 @@ pub(crate) trait Sink: Sized {
 
     fn start() -> Self;
 
+    /// The suite takes one in so many of its cases, where a run is slow.
+    fn stride() -> usize {
+        1
+    }
+
     /// The folder with all that it stores.
     fn files(&self) -> &Path;
 
@@ -32,6 +41,9 @@ pub(crate) trait Sink: Sized {
 
     /// The stored columns of every row.
     fn tables(&self, name: &str) -> Tables;
+
+    /// Takes out of the source's rows what this target does not tell apart.
+    fn blur(_: &mut Tables) {}
 
     /// Fills a target with data that is no replica's, and returns a check that it is still just that.
     fn plant_other_data(&self, name: &str) -> impl Fn() -> bool;
@@ -64,7 +76,8 @@ pub(crate) trait Sink: Sized {
 
     #[track_caller]
     fn assert_holds(&self, name: &str, expected: Contents) {
-        let expected = expected.without_virtual_columns();
+        let mut expected = expected.without_virtual_columns();
+        Self::blur(&mut expected.tables);
         let held = Contents { schema: expected.schema.clone(), tables: self.tables(name) };
         assert!(held.tables.keys().eq(expected.tables.keys()), "{name}: {:?}", held.tables.keys());
         held.assert_is(&expected, name);
@@ -77,6 +90,13 @@ pub(crate) trait Served: Sink {
     const WRITE: &str;
     /// A number of those that a run gets past its preparations with.
     const WRITES_TO_PROGRESS: usize;
+    /// What a follower says of a lost connection.
+    const ON_RETRY: &str = "trying again";
+
+    /// A server that no other test uses.
+    fn start_alone() -> Self {
+        Self::start()
+    }
 
     fn port(&self) -> u16;
 

@@ -1,0 +1,182 @@
+//! The schemas that Kafka Connect's `JsonConverter` reads a payload by.
+//!
+//! SQLite lets any column hold any value, and the converter reads a value of another type as 0 or null without a word.
+//! So a field has its column's type only if its value fits that, and otherwise the value's own.
+
+use std::sync::Arc;
+
+use mvcc_log_format::Value;
+
+use super::debezium::Stamp;
+use super::writer::EventWriter;
+use super::{EventPiece, text};
+use crate::{Affinity, Column, CustomType, KeyValues, RowValues, Table};
+
+/// A double holds every integer up to this.
+const EXACT_IN_A_DOUBLE: u64 = 1 << 53;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Type {
+    Boolean,
+    Int64,
+    Double,
+    String,
+    Bytes,
+}
+
+impl Type {
+    pub(super) fn declared(column: &Column) -> Self {
+        let name = column.declared_type();
+        let is = |names: &[&str]| names.iter().any(|other| name.eq_ignore_ascii_case(other));
+        match (column.custom_type(), column.affinity()) {
+            _ if column.array_dimensions() > 0 => Self::String,
+            (Some(CustomType::Boolean), _) => Self::Boolean,
+            (Some(CustomType::Bigint | CustomType::Smallint), _) => Self::Int64,
+            (Some(CustomType::Bytea), _) => Self::Bytes,
+            (Some(_), _) => Self::String,
+            _ if is(&["BOOLEAN", "BOOL"]) => Self::Boolean,
+            (_, Affinity::Integer) => Self::Int64,
+            (_, Affinity::Real) => Self::Double,
+            (_, Affinity::Numeric) if is(&["NUMERIC", "DECIMAL", "NUMBER"]) => Self::Double,
+            (_, Affinity::Blob) if !is(&["", "ANY"]) => Self::Bytes,
+            _ => Self::String,
+        }
+    }
+
+    /// The type of `value` as it is written in a column of this one.
+    fn holding(self, value: Value<'_>, int_strings: bool) -> Self {
+        match (self, value) {
+            (Self::Boolean, Value::Integer(0..=1)) => self,
+            (Self::Int64, Value::Null) | (_, Value::Integer(_)) if int_strings => Self::String,
+            (_, Value::Null) => self,
+            (Self::Double, Value::Integer(whole)) if whole.unsigned_abs() <= EXACT_IN_A_DOUBLE => {
+                self
+            }
+            (_, Value::Integer(_)) => Self::Int64,
+            (_, Value::Real(real)) if real.is_finite() => Self::Double,
+            (_, Value::Real(_)) => Self::String,
+            (_, Value::Text(bytes)) if str::from_utf8(bytes).is_ok() => Self::String,
+            (_, Value::Text(_) | Value::Blob(_)) => Self::Bytes,
+        }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Boolean => "boolean",
+            Self::Int64 => "int64",
+            Self::Double => "double",
+            Self::String => "string",
+            Self::Bytes => "bytes",
+        }
+    }
+}
+
+/// The old row with its table, or else the old key.
+type Before<'a> = (Option<(&'a Arc<Table>, RowValues<'a>)>, Option<KeyValues<'a>>);
+
+impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
+    /// Everything up to the payload.
+    pub(super) fn envelope_schema(
+        &mut self,
+        stamp: &Stamp,
+        table: &Table,
+        (old, old_key): Before<'_>,
+        after: Option<RowValues<'_>>,
+    ) {
+        self.raw(r#"{"schema":{"type":"struct","fields":["#);
+        match (old, old_key) {
+            (Some((table, values)), _) => self.row_schema(stamp, table, "before", values),
+            (None, key) => {
+                let in_slot = |slot| {
+                    let place = table.key().iter().position(|&part| part == slot);
+                    place.and_then(|place| key.clone()?.nth(place)).unwrap_or(Value::Null)
+                };
+                self.row_schema(stamp, table, "before", (0..).map(in_slot));
+            }
+        }
+        self.raw(",");
+        self.row_schema(stamp, table, "after", after.into_iter().flatten());
+        self.raw(concat!(
+            r#",{"type":"struct","fields":[{"type":"string","optional":false,"field":"connector"},"#,
+            r#"{"type":"string","optional":false,"field":"db"},{"type":"int64","optional":true,"field":"ts_ms"},"#,
+            r#"{"type":"string","optional":false,"field":"table"},"#,
+        ));
+        self.rowid_field();
+        self.raw(concat!(
+            r#",{"type":"int64","optional":false,"field":"commit_ts"},{"type":"string","optional":false,"field":"snapshot"},"#,
+            r#"{"type":"string","optional":false,"field":"position"}],"#,
+            r#""optional":false,"name":"io.debezium.connector.turso.Source","field":"source"},"#,
+            r#"{"type":"string","optional":false,"field":"op"},{"type":"int64","optional":true,"field":"ts_ms"},"#,
+            r#"{"type":"struct","fields":[{"type":"string","optional":false,"field":"id"},"#,
+            r#"{"type":"int64","optional":false,"field":"total_order"},"#,
+            r#"{"type":"int64","optional":false,"field":"data_collection_order"},"#,
+            r#"{"type":"boolean","optional":false,"field":"last"}],"#,
+            r#""optional":true,"name":"event.block","field":"transaction"}],"optional":false,"#,
+        ));
+        self.schema_name(stamp, table, "Envelope");
+        self.raw(r#"},"payload":"#);
+    }
+
+    /// Everything up to the payload. Without a key, that has the rowid.
+    pub(super) fn key_schema(&mut self, stamp: &Stamp, table: &Table, key: Option<KeyValues<'_>>) {
+        self.raw(r#"{"schema":{"type":"struct","fields":["#);
+        match key.zip(table.columns()) {
+            Some((key, columns)) => {
+                self.fields(table.key().iter().map(|&slot| &columns[slot]).zip(key), false)
+            }
+            None => self.rowid_field(),
+        }
+        self.raw(r#"],"optional":false,"#);
+        self.schema_name(stamp, table, "Key");
+        self.raw(r#"},"payload":"#);
+    }
+
+    fn row_schema<'v>(
+        &mut self,
+        stamp: &Stamp,
+        table: &Table,
+        field: &str,
+        values: impl Iterator<Item = Value<'v>>,
+    ) {
+        self.raw(r#"{"type":"struct","fields":["#);
+        let values = values.chain(std::iter::repeat(Value::Null));
+        self.fields(table.columns().unwrap_or_default().iter().zip(values), true);
+        self.raw(r#"],"optional":true,"#);
+        self.schema_name(stamp, table, "Value");
+        self.raw(r#","field":""#);
+        self.raw(field);
+        self.raw(r#""}"#);
+    }
+
+    fn fields<'c, 'v>(
+        &mut self,
+        columns: impl Iterator<Item = (&'c Column, Value<'v>)>,
+        is_optional: bool,
+    ) {
+        for (index, (column, value)) in columns.enumerate() {
+            self.raw(if index > 0 { "," } else { "" });
+            self.field(Type::declared(column), value, column.name(), is_optional);
+        }
+    }
+
+    fn rowid_field(&mut self) {
+        self.field(Type::Int64, Value::Null, "rowid", false);
+    }
+
+    fn field(&mut self, declared: Type, value: Value<'_>, name: &str, is_optional: bool) {
+        self.raw(r#"{"type":""#);
+        self.raw(declared.holding(value, self.options.int_strings).name());
+        self.raw(r#"","optional":"#);
+        self.raw(if is_optional { r#"true,"field":"# } else { r#"false,"field":"# });
+        text::string(name, self.out);
+        self.raw("}");
+    }
+
+    fn schema_name(&mut self, stamp: &Stamp, table: &Table, ending: &str) {
+        self.raw(r#""name":""#);
+        for part in [&stamp.db, ".", table.name(), ".", ending] {
+            text::escaped(part, self.out);
+        }
+        self.raw("\"");
+    }
+}

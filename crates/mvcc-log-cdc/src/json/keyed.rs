@@ -1,0 +1,135 @@
+//! Debezium's envelopes as whole records, each with a key.
+
+use std::sync::Arc;
+
+use super::debezium::{Envelope, Stamp, for_each_envelope};
+use super::names::NameCache;
+use super::text::Integer;
+use super::writer::EventWriter;
+use super::{EventPiece, JsonEncoder, JsonFormat, JsonOptions};
+use crate::{CdcError, ErrorKind, Rowid, Table, Transaction};
+
+/// An envelope with the key of its row.
+///
+/// For this workspace's own crates, and outside the compatibility promise.
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct KeyedEvent<'a> {
+    pub table: &'a Table,
+    pub rowid: Rowid,
+    pub key: &'a [u8],
+    pub value: &'a [u8],
+    pub is_delete: bool,
+}
+
+impl JsonEncoder {
+    /// The transaction's schema events, in the native format, since Debezium's has none.
+    ///
+    /// For this workspace's own crates, and outside the compatibility promise.
+    #[doc(hidden)]
+    pub fn schema_events(&self, transaction: &Transaction<'_>) -> Result<Vec<Vec<u8>>, CdcError> {
+        let (mut events, mut event) = (Vec::new(), Vec::new());
+        let emit = |piece: EventPiece<'_>| {
+            event.extend_from_slice(piece.bytes);
+            events.extend(piece.ends.map(|_| std::mem::take(&mut event)));
+            Ok::<_, CdcError>(())
+        };
+        let (out, options) = (&mut Vec::new(), self.options);
+        EventWriter { out, plain_rows: None, options, names_booleans: false, emit }
+            .schema_events(transaction, &Integer::new(transaction.commit_ts().0))?;
+        Ok(events)
+    }
+
+    /// Gives each of the transaction's envelopes to `visit`, whatever the encoder's format.
+    ///
+    /// For this workspace's own crates, and outside the compatibility promise.
+    #[doc(hidden)]
+    pub fn encode_keyed<E: From<CdcError>>(
+        &mut self,
+        transaction: &Transaction<'_>,
+        mut visit: impl FnMut(KeyedEvent<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let stamp = self.stamp(transaction)?;
+        let options = JsonOptions { format: JsonFormat::Debezium, ..self.options };
+        let (mut key, mut value) = (Whole::new(options), Whole::new(options));
+        // An event says whether it is the last, so it is left open until the next one comes.
+        let mut open: Option<(Arc<Table>, Rowid, bool)> = None;
+        let mut close =
+            |open: Option<(Arc<Table>, _, _)>, key: &mut Whole, value: &mut Whole, is_last| {
+                let Some((table, rowid, is_delete)) = open else { return Ok(()) };
+                value.writer().close_envelope(&table, Some(is_last))?;
+                visit(KeyedEvent {
+                    table: &table,
+                    rowid,
+                    key: &key.done,
+                    value: &value.done,
+                    is_delete,
+                })
+            };
+        for_each_envelope(transaction, |envelope| {
+            close(open.take(), &mut key, &mut value, false)?;
+            let (table, rowid) = (envelope.row.table(), envelope.row.rowid());
+            if envelope.lacks_key() {
+                let cause = format!(
+                    "the log does not tell the key of rowid {rowid} of table {:?}",
+                    table.name()
+                );
+                let (path, remedy) = (&transaction.cursor.decoder.path, "read it with old rows");
+                let error = CdcError::new(ErrorKind::NeedsDatabase, path, cause, remedy);
+                return Err(error.in_table(table.name()).in_row(rowid).into());
+            }
+            key.done.clear();
+            value.done.clear();
+            write_key(key.writer(), envelope, &stamp, &mut self.names)?;
+            value.writer().open_envelope(transaction, envelope, Some(&stamp), &mut self.names)?;
+            open = Some((table.clone(), rowid, envelope.op == "d"));
+            Ok::<_, E>(())
+        })?;
+        close(open, &mut key, &mut value, true)
+    }
+}
+
+/// Joins an event's pieces.
+struct Whole {
+    options: JsonOptions,
+    piece: Vec<u8>,
+    done: Vec<u8>,
+}
+
+impl Whole {
+    fn new(options: JsonOptions) -> Self {
+        Self { options, piece: Vec::new(), done: Vec::new() }
+    }
+
+    fn writer(&mut self) -> EventWriter<'_, impl FnMut(EventPiece<'_>) -> Result<(), CdcError>> {
+        let done = &mut self.done;
+        let emit = |piece: EventPiece<'_>| {
+            done.extend_from_slice(piece.bytes);
+            Ok(())
+        };
+        let (out, options) = (&mut self.piece, self.options);
+        EventWriter { out, plain_rows: None, options, names_booleans: true, emit }
+    }
+}
+
+fn write_key(
+    mut writer: EventWriter<'_, impl FnMut(EventPiece<'_>) -> Result<(), CdcError>>,
+    envelope: &Envelope<'_, '_>,
+    stamp: &Stamp,
+    cache: &mut NameCache,
+) -> Result<(), CdcError> {
+    let (table, key) = (envelope.row.table(), envelope.key());
+    if writer.options.schemas {
+        writer.key_schema(stamp, table, key.clone());
+    }
+    match key {
+        Some(key) => writer.values(cache.of(table), table.key().iter().copied(), key)?,
+        None => {
+            writer.raw(r#"{"rowid":"#);
+            writer.wide_integer(envelope.row.rowid().0);
+            writer.raw("}");
+        }
+    }
+    writer.raw(if writer.options.schemas { "}" } else { "" });
+    writer.finish(super::EventKind::Row(table.name()))
+}

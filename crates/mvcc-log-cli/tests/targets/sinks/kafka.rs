@@ -1,0 +1,256 @@
+use std::cell::Cell;
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use base64::Engine;
+use mvcc_log_cdc::{Table, TableId};
+use mvcc_log_testkit::Model;
+use mvcc_log_testkit::wait::PATIENCE;
+use rdkafka::Message;
+use rdkafka::message::{Headers, OwnedMessage};
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+use serde_json::{Map, Value, json};
+
+use super::{Served, Sink, Tables};
+use crate::common::{Running, mvcc_log};
+use crate::servers::kafka::Broker;
+use crate::servers::{free_port, make_certificates};
+
+/// A broker takes long to start, so tests share one. It has a second port, with TLS and the user `app`.
+static SHARED: LazyLock<(Broker, u16)> = LazyLock::new(|| {
+    let port = free_port();
+    let broker = Broker::start_with(|folder, listeners| {
+        make_certificates(folder);
+        let parts =
+            ["server.key", "server.pem"].map(|name| std::fs::read(folder.join(name)).unwrap());
+        std::fs::write(folder.join("keystore.pem"), parts.concat()).unwrap();
+        format!(
+            "listeners={listeners},SASL_SSL://127.0.0.1:{port}\nssl.keystore.type=PEM\nssl.keystore.location=keystore.pem\n\
+             listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_SSL:SASL_SSL\n\
+             sasl.enabled.mechanisms=PLAIN\nlistener.name.sasl_ssl.plain.sasl.jaas.config=\
+             org.apache.kafka.common.security.plain.PlainLoginModule required user_app=\"s3cret\";"
+        )
+    });
+    (broker, port)
+});
+
+thread_local! {
+    /// Keeps the running test's topics apart from the others'.
+    static TEST: Cell<usize> = const { Cell::new(0) };
+}
+
+pub(crate) struct Kafka {
+    /// Empty if it uses the shared one.
+    pub(crate) own: Vec<Broker>,
+}
+
+impl Kafka {
+    pub(crate) fn with(own: Vec<Broker>) -> Self {
+        static TESTS: AtomicUsize = AtomicUsize::new(0);
+        TEST.set(TESTS.fetch_add(1, Ordering::Relaxed));
+        Self { own }
+    }
+
+    pub(crate) fn broker(&self) -> &Broker {
+        self.own.first().unwrap_or_else(|| &SHARED.0)
+    }
+
+    pub(crate) fn secured_port() -> u16 {
+        SHARED.1
+    }
+
+    pub(crate) fn prefix(name: &str) -> String {
+        format!("t{}-{name}", TEST.get())
+    }
+
+    /// The records of the tables' topics and of the one for other events.
+    pub(crate) fn records(&self, name: &str) -> Vec<OwnedMessage> {
+        let (tables, events) = (Self::prefix(name) + ".", Self::prefix(name) + "-events");
+        self.broker().records(|topic| topic.starts_with(&tables) || topic == events)
+    }
+
+    /// The values by source transaction and in the source's order, each with its key.
+    ///
+    /// On the way it checks what a consumer that goes by key needs: a key's records are in one partition and in order,
+    /// and a tombstone follows each delete and nothing else.
+    pub(crate) fn transactions(&self, name: &str) -> Vec<Vec<(Value, Value)>> {
+        let (mut transactions, mut latest) = (BTreeMap::<u64, Vec<_>>::new(), HashMap::new());
+        let records = self.records(name);
+        for record in &records {
+            let header = record.headers().unwrap().get(0).value.unwrap();
+            let number: u64 = str::from_utf8(header).unwrap().parse().unwrap();
+            let [key, value] = [record.key(), record.payload()].map(|bytes| {
+                serde_json::from_slice::<Value>(bytes.unwrap_or(b"null")).unwrap_or_default()
+            });
+            let place = (number, value["transaction"]["total_order"].as_u64().unwrap_or(u64::MAX));
+            let known = latest.get(&(record.topic(), record.key())).copied();
+            let (partition, earlier, was_delete) =
+                known.unwrap_or((record.partition(), (0, 0), false));
+            assert!(partition == record.partition() && earlier < place, "{key} {value}");
+            assert_eq!(was_delete, value.is_null(), "{key} {value}");
+            let place = if value.is_null() { earlier } else { place };
+            latest.insert((record.topic(), record.key()), (partition, place, value["op"] == "d"));
+            if !value.is_null() {
+                transactions.entry(number).or_default().push((key, value));
+            }
+        }
+        assert!(latest.values().all(|&(.., is_delete)| !is_delete), "a tombstone is missing");
+        let in_order = |mut events: Vec<(Value, Value)>| {
+            events.sort_by_key(|(_, value)| value["transaction"]["total_order"].as_u64());
+            events
+        };
+        transactions.into_values().map(in_order).collect()
+    }
+
+    pub(crate) fn gaps(&self, name: &str) -> usize {
+        self.transactions(name).iter().filter(|events| events[0].1["op"] == "gap").count()
+    }
+
+    pub(crate) fn produce(&self, topic: &str, key: &str, values: &[&str]) {
+        let producer: BaseProducer = self.broker().client().create().unwrap();
+        for &value in values {
+            producer.send(BaseRecord::to(topic).partition(0).key(key).payload(value)).unwrap();
+        }
+        producer.flush(PATIENCE).unwrap();
+    }
+}
+
+/// The native event that says the same as an envelope, whose record has to have the row's key.
+fn native(key: &Value, envelope: &Value, sql: &str) -> Value {
+    let (source, table) = (&envelope["source"], Table::parse(TableId::SCHEMA, "t", sql).unwrap());
+    let (op, row) = match envelope["op"].as_str().unwrap() {
+        "d" => ("delete", &envelope["before"]),
+        "u" => ("update", &envelope["after"]),
+        _ => ("insert", &envelope["after"]),
+    };
+    let names = table.key().iter().map(|&slot| table.columns().unwrap()[slot].name());
+    let own: Map<_, _> = names.map(|name| (name.to_owned(), row[name].clone())).collect();
+    // A deleted row has its columns as they were named before the transaction.
+    if own.keys().all(|name| row.get(name).is_some()) {
+        let is_key = !own.is_empty() && !own.values().any(Value::is_null);
+        assert_eq!(*key, if is_key { json!(own) } else { json!({ "rowid": source["rowid"] }) });
+    }
+    let mut event =
+        json!({ "op": op, "table": source["table"], "rowid": source["rowid"], "row": row });
+    if !own.is_empty() {
+        event["key"] = own.into();
+    }
+    event
+}
+
+/// Without a schema, the envelope tells neither a blob from text nor a boolean's number.
+fn blur(tables: &mut Tables) {
+    for value in tables.values_mut().flat_map(|rows| rows.values_mut()).flatten() {
+        *value = match (value["blob"].as_str(), value["real"].as_str(), value.as_bool()) {
+            (Some(blob), ..) => {
+                base64::prelude::BASE64_STANDARD.encode(hex::decode(blob).unwrap()).into()
+            }
+            (_, Some("inf"), _) => "Infinity".into(),
+            (_, Some("-inf"), _) => "-Infinity".into(),
+            (.., Some(flag)) => u8::from(flag).into(),
+            _ => continue,
+        };
+    }
+}
+
+impl Sink for Kafka {
+    fn start() -> Self {
+        Self::with(Vec::new())
+    }
+
+    fn stride() -> usize {
+        if std::env::var_os("MVCC_LOG_EVERY_CASE").is_some() { 1 } else { 7 }
+    }
+
+    fn files(&self) -> &Path {
+        self.broker().folder.path()
+    }
+
+    fn target(&self, name: &str) -> Vec<String> {
+        Self::target_at(self.port(), name)
+    }
+
+    fn follow_partway(&self, db: &Path, name: &str, random: &mut fastrand::Rng) -> Running {
+        self.follow_until_held_up(db, name, random)
+    }
+
+    fn tables(&self, name: &str) -> Tables {
+        let (mut model, mut definitions) = (Model::default(), HashMap::new());
+        model.takes_any_old_key = true;
+        for transaction in self.transactions(name) {
+            let mut events = Vec::new();
+            for (key, mut event) in transaction {
+                if let Some(table) = event["source"]["table"].as_str() {
+                    event =
+                        native(&key, &event, definitions.get(table).map(String::as_str).unwrap());
+                } else if let ("table", Some(sql)) =
+                    (event["type"].as_str().unwrap_or(""), event["sql"].as_str())
+                {
+                    definitions.insert(event["name"].as_str().unwrap().to_owned(), sql.to_owned());
+                }
+                event["commit_ts"] = Value::Null;
+                events.push(event);
+            }
+            events.push(json!({ "op": "commit", "position": "" }));
+            model.fold(&events);
+        }
+        let mut tables = model.contents().tables;
+        blur(&mut tables);
+        tables
+    }
+
+    fn blur(tables: &mut Tables) {
+        blur(tables);
+    }
+
+    fn plant_other_data(&self, name: &str) -> impl Fn() -> bool {
+        let prefix = Self::prefix(name);
+        let topic = format!("{prefix}.mine");
+        self.broker().create(&topic, &[]);
+        self.produce(&topic, "k", &["x"]);
+        move || {
+            self.records(name).len() == 1
+                && self
+                    .broker()
+                    .partitions(|other| other.starts_with(&prefix) && other != topic)
+                    .is_empty()
+        }
+    }
+
+    fn assert_exact(&self, name: &str, db: &Path, key: Option<&str>) {
+        let options = ["--snapshot", "--format", "debezium", "--before-images"];
+        let printed = mvcc_log!["changes", db].args(&options).key(key).ok().events();
+        let events = self.transactions(name).into_iter().flatten().map(|(_, event)| event);
+        let held: Vec<_> = events.filter(|event| event["op"] != "schema").collect();
+        let first_difference = held.iter().zip(&printed).find(|(held, printed)| held != printed);
+        assert_eq!((first_difference, held.len()), (None, printed.len()), "{name}");
+    }
+}
+
+impl Served for Kafka {
+    /// The number of the request EndTxn, and the version that librdkafka sends.
+    const WRITE: &str = "\0\x1a\0\x01";
+    const WRITES_TO_PROGRESS: usize = 2;
+    /// librdkafka connects again by itself.
+    const ON_RETRY: &str = "";
+
+    fn start_alone() -> Self {
+        Self::with(vec![Broker::start_with(|_, _| String::new())])
+    }
+
+    fn port(&self) -> u16 {
+        self.broker().port
+    }
+
+    fn target_at(port: u16, name: &str) -> Vec<String> {
+        vec![format!("kafka://127.0.0.1:{port}/{}", Self::prefix(name))]
+    }
+
+    fn crash_and_restart(&mut self) {
+        self.own[0].kill();
+        self.own[0].launch();
+        self.own[0].await_brokers(1);
+    }
+}

@@ -1,0 +1,181 @@
+//! Kafka topics of the source's rows, in Debezium's envelope.
+//!
+//! Records and a bookmark with the position commit in one Kafka transaction. Only a snapshot takes several, and the
+//! bookmark then says how far it has come. The transactional id fences an older replicator at the broker, and the
+//! epoch in the bookmark keeps that one from taking the id back.
+
+mod address;
+mod bookmark;
+mod client;
+mod properties;
+mod reader;
+mod topics;
+mod writer;
+
+use std::fmt;
+use std::time::Duration;
+
+use mvcc_log_cdc::{CdcError, Position, Transaction};
+
+pub use self::address::KafkaAddress;
+use self::bookmark::Bookmark;
+use self::reader::Reader;
+use self::writer::Writer;
+use crate::error::Fault;
+use crate::{Context, ErrorKind, Event, ReplicateError, Target, TargetState};
+
+/// Time for a newer replicator to store its epoch.
+const SETTLING_TIME: Duration = Duration::from_millis(500);
+
+pub(crate) struct KafkaTarget {
+    address: KafkaAddress,
+    reader: Option<Reader>,
+    /// There from the first write until a rollback.
+    writer: Option<Writer>,
+    /// What `state` found.
+    seen: Bookmark,
+    /// Our epoch, once it is stored.
+    epoch: Option<u64>,
+    gap: Option<String>,
+    events: Vec<Event>,
+}
+
+impl KafkaTarget {
+    pub(crate) fn new(address: &KafkaAddress) -> Self {
+        let (reader, writer, seen, epoch, gap, events) = Default::default();
+        Self { address: address.clone(), reader, writer, seen, epoch, gap, events }
+    }
+
+    fn take_reader(&mut self) -> Result<Reader, Fault> {
+        self.reader.take().map_or_else(|| Reader::connect(&self.address), Ok)
+    }
+
+    fn read_state(&mut self) -> Result<Option<TargetState>, Fault> {
+        let reader = self.take_reader()?;
+        let stored = reader.read_own()?;
+        self.reader = Some(reader);
+        self.seen = stored.bookmark.unwrap_or_default();
+        self.seen.state(stored.last_error)
+    }
+
+    /// Takes the transactional id and an epoch, and makes sure that the bookmark is still the one that `state` found.
+    fn claim(&mut self, context: &Context) -> Result<Writer, Fault> {
+        if self.seen.transactions > 0 && self.seen.events() != self.address.events() {
+            return Err(Fault::other_events(self.seen.events()));
+        }
+        let own = self.epoch;
+        let check_epoch = |stored: &Bookmark| match own {
+            Some(epoch) if stored.epoch > epoch => Err(Fault::fenced()),
+            _ => Ok(()),
+        };
+        check_epoch(&self.seen)?;
+        // Whoever takes the id before our first epoch is stored is the newer one.
+        let while_claiming = |fault: Fault| match fault.error().kind() {
+            ErrorKind::Moved if own.is_none() => Fault::fenced(),
+            _ => fault,
+        };
+        let reader = self.take_reader()?;
+        let mut writer = Writer::connect(&self.address, context).map_err(while_claiming)?;
+        let stored = reader.read_settled()?.bookmark.unwrap_or_default();
+        self.reader = Some(reader);
+        check_epoch(&stored)?;
+
+        let epoch = own.unwrap_or(stored.epoch + 1);
+        let has_moved = !stored.is_at_the_place_of(&self.seen);
+        writer.continue_from(Bookmark { epoch, ..stored });
+        if own.is_none() {
+            tracing::info!(epoch, "taking an epoch, which fences older replicators");
+            writer.commit_bookmark().map_err(while_claiming)?;
+            self.epoch = Some(epoch);
+        }
+        if has_moved { Err(Fault::moved()) } else { Ok(writer) }
+    }
+
+    fn write<T>(
+        &mut self,
+        context: &Context,
+        work: impl FnOnce(&mut Writer) -> Result<T, Fault>,
+    ) -> Result<T, ReplicateError> {
+        let done = match &mut self.writer {
+            Some(writer) => work(writer),
+            None => self.claim(context).and_then(|writer| work(self.writer.insert(writer))),
+        };
+        if let Err(fault) = &done {
+            // Its clients would go on telling of this trouble after it is over.
+            self.reader = None;
+            if fault.error().kind() == ErrorKind::Moved {
+                std::thread::sleep(SETTLING_TIME);
+            }
+        }
+        done.map_err(|fault| fault.about(&self.address))
+    }
+}
+
+impl Target for KafkaTarget {
+    fn state(&mut self) -> Result<Option<TargetState>, ReplicateError> {
+        self.rollback();
+        self.read_state().map_err(|fault| fault.about(&self.address))
+    }
+
+    fn apply(
+        &mut self,
+        transaction: &Transaction<'_>,
+        context: &Context,
+    ) -> Result<(), ReplicateError> {
+        let gap = self.gap.take();
+        let is_reported = gap.is_some();
+        let announced = self.write(context, |writer| writer.publish(transaction, gap, context))?;
+        self.events.extend(announced.filter(|_| !is_reported).map(|reason| Event::Gap { reason }));
+        Ok(())
+    }
+
+    fn commit(&mut self, position: &Position, context: &Context) -> Result<(), ReplicateError> {
+        self.write(context, |writer| writer.commit(position, context))
+    }
+
+    fn is_batch_full(&self) -> bool {
+        self.writer.as_ref().is_some_and(Writer::is_full)
+    }
+
+    fn rollback(&mut self) {
+        (self.writer, self.gap) = (None, None);
+    }
+
+    fn record_error(&mut self, message: Option<&str>) {
+        if self.epoch.unwrap_or(self.seen.epoch) > 0 {
+            // The caller has the error itself; this copy is a courtesy.
+            let _ = bookmark::record_error(&self.address, message);
+        }
+    }
+
+    fn take_events(&mut self) -> Vec<Event> {
+        std::mem::take(&mut self.events)
+    }
+
+    fn gap(&mut self, reason: &CdcError, _: &Context) -> Result<(), ReplicateError> {
+        self.gap = Some(reason.cause());
+        Ok(())
+    }
+
+    fn needs_snapshot(&self) -> bool {
+        self.seen.unfinished.is_some()
+    }
+
+    fn keeps_origin(&self) -> bool {
+        true
+    }
+
+    fn is_event_stream(&self) -> bool {
+        true
+    }
+
+    fn wants_old_rows(&self) -> bool {
+        self.address.before_images
+    }
+}
+
+impl fmt::Display for KafkaTarget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.address.fmt(f)
+    }
+}

@@ -1,0 +1,162 @@
+//! Reads the bookmark back. It writes nothing, and so fences nobody.
+
+use std::time::{Duration, Instant};
+
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::KafkaError;
+use rdkafka::{Message, Offset, TopicPartitionList};
+
+use super::bookmark::{Bookmark, ERROR_KEY, STATE_KEY};
+use super::client::{self, ANSWER_TIMEOUT, Listener, PAUSE, patiently};
+use super::{KafkaAddress, properties, topics};
+use crate::error::Fault;
+
+/// A commit is answered a moment before readers see it. A transaction that is open for longer is a stopped run's.
+const COMMIT_DELAY: Duration = Duration::from_secs(3);
+const FIRST_WAIT: Duration = Duration::from_millis(500);
+/// How many offsets are read at first, from the end. Aborted transactions and errors may call for more.
+const FIRST_SPAN: i64 = 16;
+
+#[derive(Default)]
+pub(super) struct Stored {
+    pub(super) bookmark: Option<Bookmark>,
+    pub(super) last_error: Option<String>,
+}
+
+pub(super) struct Reader {
+    committed: BaseConsumer<Listener>,
+    /// To this one, a partition ends after any open transaction.
+    uncommitted: BaseConsumer<Listener>,
+    prefix: String,
+    topic: String,
+}
+
+impl Reader {
+    pub(super) fn connect(address: &KafkaAddress) -> Result<Self, Fault> {
+        let mut config = properties::of(address, &[("group.id", &address.id())])?;
+        let committed = client::create(&config)?;
+        config.remove("group.id").set("isolation.level", "read_uncommitted");
+        let (prefix, topic) = (address.prefix.clone(), topics::state(&address.prefix));
+        let reader = Self { committed, uncommitted: client::create(&config)?, prefix, topic };
+        reader.reach()?;
+        tracing::info!(servers = address.servers(), "connected to Kafka");
+        Ok(reader)
+    }
+
+    /// librdkafka would try a wrong address or password until the time is up, so this listens between short waits.
+    fn reach(&self) -> Result<(), Fault> {
+        let (start, mut wait, consumer) = (Instant::now(), FIRST_WAIT, &self.uncommitted);
+        loop {
+            let Err(error) = consumer.fetch_metadata(Some(&self.topic), wait) else {
+                return Ok(());
+            };
+            let listening = Instant::now();
+            while listening.elapsed() < 5 * PAUSE {
+                consumer.poll(PAUSE);
+            }
+            let heard = consumer.context().with(|heard| heard.clone());
+            let is_denied = heard.complaint.is_some_and(|(code, _)| client::is_denial(code));
+            // One of several brokers may be down, and the next not tried yet.
+            let is_down = heard.is_all_down && wait > FIRST_WAIT;
+            if is_denied || is_down || start.elapsed() >= ANSWER_TIMEOUT {
+                return Err(client::fault(consumer.client(), error));
+            }
+            wait = (wait * 2).min(ANSWER_TIMEOUT / 2);
+        }
+    }
+
+    /// What is committed. Without a bookmark, the topics that we would write have to be empty.
+    pub(super) fn read_own(&self) -> Result<Stored, Fault> {
+        let read = || match topics::exists(self.uncommitted.client(), &self.topic)? {
+            true => self.read(false),
+            false => Ok(Stored::default()),
+        };
+        let stored = read()?;
+        if stored.bookmark.is_some() {
+            return Ok(stored);
+        }
+        let Some(used) = self.used_topic()? else { return Ok(stored) };
+        // Another replicator may have begun meanwhile, and it writes a bookmark first.
+        Some(read()?).filter(|stored| stored.bookmark.is_some()).ok_or_else(|| foreign(&used))
+    }
+
+    /// For the holder of the transactional id, which has ended all earlier transactions and must see how.
+    pub(super) fn read_settled(&self) -> Result<Stored, Fault> {
+        self.read(true)
+    }
+
+    fn read(&self, must_settle: bool) -> Result<Stored, Fault> {
+        let (start, topic) = (Instant::now(), &self.topic);
+        let (first, end) = patiently(self.committed.client(), || {
+            let (_, written) = self.uncommitted.fetch_watermarks(topic, 0, ANSWER_TIMEOUT)?;
+            let (first, end) = self.committed.fetch_watermarks(topic, 0, ANSWER_TIMEOUT)?;
+            let will_do = end >= written || (!must_settle && start.elapsed() >= COMMIT_DELAY);
+            Ok(will_do.then_some((first, end)))
+        })?;
+        let mut span = FIRST_SPAN;
+        loop {
+            let from = end.saturating_sub(span).max(first);
+            let stored = if from < end { self.read_from(from)? } else { Stored::default() };
+            if stored.bookmark.is_some() || from == first {
+                return Ok(stored);
+            }
+            span = span.saturating_mul(FIRST_SPAN);
+        }
+    }
+
+    fn read_from(&self, offset: i64) -> Result<Stored, Fault> {
+        let consumer = &self.committed;
+        let failed = |error| client::fault(consumer.client(), error);
+        let mut place = TopicPartitionList::new();
+        place.add_partition_offset(&self.topic, 0, Offset::Offset(offset)).map_err(failed)?;
+        consumer.assign(&place).map_err(failed)?;
+        let mut stored = Stored::default();
+        let next = || {
+            patiently(consumer.client(), || match consumer.poll(10 * PAUSE).transpose() {
+                Err(KafkaError::PartitionEOF(_)) => Ok(Some(None)),
+                polled => Ok(polled?.map(Some)),
+            })
+        };
+        while let Some(record) = next()? {
+            let value = record.payload();
+            match record.key().and_then(|key| str::from_utf8(key).ok()) {
+                Some(STATE_KEY) => {
+                    let bookmark = Bookmark::decode(value.unwrap_or_default())?;
+                    let bookmark = Some(bookmark.ok_or_else(|| foreign(&self.topic))?);
+                    stored = Stored { bookmark, last_error: None };
+                }
+                Some(ERROR_KEY) => {
+                    stored.last_error = value.map(|text| String::from_utf8_lossy(text).into());
+                }
+                _ => return Err(foreign(&self.topic)),
+            }
+        }
+        consumer.unassign().map_err(failed)?;
+        Ok(stored)
+    }
+
+    /// A topic of ours, by its name, that has records.
+    fn used_topic(&self) -> Result<Option<String>, Fault> {
+        let client = self.uncommitted.client();
+        let all = patiently(client, || client.fetch_metadata(None, ANSWER_TIMEOUT).map(Some))?;
+        for topic in
+            all.topics().iter().filter(|topic| topics::has_events(&self.prefix, topic.name()))
+        {
+            for partition in topic.partitions() {
+                let ends = || {
+                    client.fetch_watermarks(topic.name(), partition.id(), ANSWER_TIMEOUT).map(Some)
+                };
+                let (first, end) = patiently(client, ends)?;
+                if end > first {
+                    return Ok(Some(topic.name().to_owned()));
+                }
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn foreign(topic: &str) -> Fault {
+    Fault::refused(format_args!("topic {topic} holds other data, so it is left as it is"))
+        .advise("choose another prefix, or delete that topic")
+}

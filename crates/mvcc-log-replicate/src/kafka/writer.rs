@@ -1,0 +1,295 @@
+//! Turns source transactions into records, as the holder of the transactional id.
+
+use std::time::{Duration, Instant};
+
+use mvcc_log_cdc::{CdcError, JsonEncoder, KeyedEvent, Position, Transaction};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::bookmark::{Bookmark, STATE_KEY, UnfinishedSnapshot};
+use super::client::{self, ANSWER_TIMEOUT, Listener};
+use super::topics::{Topic, Topics};
+use super::{KafkaAddress, properties};
+use crate::error::Fault;
+use crate::{Context, ErrorKind};
+
+/// Has the number of a record's source transaction, which orders the records of different topics.
+const NUMBER_HEADER: &str = "mvcc-log-transaction";
+/// At least what Kafka adds to a key and a value, with our header.
+const RECORD_OVERHEAD: usize = 160;
+/// librdkafka's default.
+const USUAL_TIMEOUT: Duration = Duration::from_secs(60);
+const ABORT_TIMEOUT: Duration = Duration::from_secs(3);
+/// A snapshot is committed at least this often.
+const ROWS_IN_A_PART: u64 = 200_000;
+const RECORDS_BETWEEN_POLLS: u64 = 256;
+
+pub(super) struct Writer {
+    outlet: Outlet,
+    topics: Topics,
+    state_topic: Topic,
+    /// Lent out while a transaction is encoded.
+    encoder: Option<JsonEncoder>,
+    /// As it will be once the open Kafka transaction commits.
+    bookmark: Bookmark,
+    address: KafkaAddress,
+}
+
+impl Writer {
+    /// Takes the transactional id, which ends any transaction that an earlier holder has left open.
+    pub(super) fn connect(address: &KafkaAddress, context: &Context) -> Result<Self, Fault> {
+        let config = properties::of(address, &[("transactional.id", &address.id())])?;
+        let timeout = config.get("transaction.timeout.ms").and_then(|text| text.parse().ok());
+        let outlet = Outlet {
+            producer: client::create(&config)?,
+            timeout: timeout.map_or(USUAL_TIMEOUT, Duration::from_millis),
+            opened: None,
+            records: 0,
+        };
+        let topics = Topics::new(address)?;
+        let state_topic = topics.state(outlet.producer.client())?;
+        outlet.producer.init_transactions(ANSWER_TIMEOUT).map_err(|error| outlet.fault(error))?;
+        let encoder =
+            JsonEncoder::new(address.events()).of_database(context.origin.database_name());
+        let (bookmark, address) = (Bookmark::default(), address.clone());
+        Ok(Self { outlet, topics, state_topic, encoder: Some(encoder), bookmark, address })
+    }
+
+    pub(super) fn continue_from(&mut self, bookmark: Bookmark) {
+        self.bookmark = bookmark;
+    }
+
+    /// `gap` is why the source gives a snapshot, if it has said. Returns the reason of a gap that was announced.
+    pub(super) fn publish(
+        &mut self,
+        transaction: &Transaction<'_>,
+        gap: Option<String>,
+        context: &Context,
+    ) -> Result<Option<String>, Fault> {
+        let mut encoder =
+            self.encoder.take().ok_or_else(|| Fault::failed("it was not rolled back"))?;
+        let digest =
+            transaction.is_snapshot().then(|| digest_of(transaction, context)).transpose()?;
+        let resumed =
+            self.bookmark.unfinished.filter(|unfinished| Some(unfinished.digest) == digest);
+        let mut reason = None;
+        if resumed.is_none() {
+            if transaction.is_snapshot() && self.bookmark.transactions > 0 {
+                reason = Some(gap.unwrap_or_else(|| {
+                    match self.bookmark.unfinished {
+                        Some(_) => {
+                            "the topics end in part of a snapshot that the source no longer gives"
+                                .into()
+                        }
+                        None => "a new snapshot was asked for".into(),
+                    }
+                }));
+            }
+            self.begin(transaction, reason.as_deref(), &encoder)?;
+        }
+        let (number, present) =
+            (self.bookmark.transactions.to_string(), resumed.map_or(0, |part| part.rows));
+        let mut rows = 0;
+        encoder.encode_keyed(transaction, |event| {
+            rows += 1;
+            if rows <= present {
+                return Ok(());
+            }
+            // This comes before the row, so that the last one commits together with the position.
+            if let Some(digest) =
+                digest.filter(|_| self.is_full() || self.outlet.records >= ROWS_IN_A_PART)
+            {
+                self.bookmark.unfinished = Some(UnfinishedSnapshot { digest, rows: rows - 1 });
+                self.commit_bookmark()?;
+            }
+            self.send_row(&event, &number)
+        })?;
+        // The run commits before any other snapshot, so no part of one is stored with a position from before this.
+        (self.bookmark.unfinished, self.encoder) = (None, Some(encoder));
+        Ok(reason)
+    }
+
+    /// Gives the transaction its number, and sends what comes before its rows.
+    fn begin(
+        &mut self,
+        transaction: &Transaction<'_>,
+        gap: Option<&str>,
+        encoder: &JsonEncoder,
+    ) -> Result<(), Fault> {
+        let bookmark = &mut self.bookmark;
+        bookmark.transactions += 1;
+        (bookmark.schemas, bookmark.int_strings) = (self.address.schemas, self.address.int_strings);
+        if gap.is_none() && transaction.schema_changes().is_empty() {
+            return Ok(());
+        }
+        // A consumer can subscribe to a table that has no rows yet.
+        let objects = transaction.schema_changes().iter().filter_map(|change| change.after());
+        for table in objects.filter(|new| transaction.keeps(new)).filter_map(|new| new.table()) {
+            self.topics.of_table(self.outlet.producer.client(), table.name())?;
+        }
+        let gap = gap.map(|reason| {
+            format!(r#"{{"op":"gap","reason":{}}}"#, serde_json::Value::from(reason))
+        });
+        let (topic, number) =
+            (self.topics.events(self.outlet.producer.client())?, bookmark.transactions.to_string());
+        for event in
+            gap.map(String::into_bytes).into_iter().chain(encoder.schema_events(transaction)?)
+        {
+            // Keys that differ outlast a compaction that someone turns on.
+            let key = format!("{number}-{}", self.outlet.records);
+            check_size(topic, key.len() + event.len()).map_err(|fault| {
+                fault.during(format_args!("commit {}", transaction.commit_ts()))
+            })?;
+            self.outlet
+                .send(numbered(topic, &number).partition(0).key(key.as_bytes()).payload(&event))?;
+        }
+        Ok(())
+    }
+
+    fn send_row(&mut self, event: &KeyedEvent<'_>, number: &str) -> Result<(), Fault> {
+        let (table, rowid) = (event.table.name(), event.rowid);
+        let topic = self.topics.of_table(self.outlet.producer.client(), table)?;
+        let mut send = || {
+            check_size(topic, event.key.len() + event.value.len())?;
+            self.outlet.send(numbered(topic, number).key(event.key).payload(event.value))?;
+            match event.is_delete {
+                true => self.outlet.send(numbered(topic, number).key(event.key)),
+                false => Ok(()),
+            }
+        };
+        send().map_err(|fault| match fault.error().kind() {
+            ErrorKind::Failed => {
+                fault.during(format_args!("table {table:?}, rowid {rowid}")).at(table, Some(rowid))
+            }
+            _ => fault,
+        })
+    }
+
+    /// Whether the open Kafka transaction has used the share of its time that leaves plenty for the commit.
+    pub(super) fn is_full(&self) -> bool {
+        self.outlet.opened.is_some_and(|opened| opened.elapsed() >= self.outlet.timeout / 8)
+    }
+
+    pub(super) fn commit(&mut self, position: &Position, context: &Context) -> Result<(), Fault> {
+        let bookmark = &mut self.bookmark;
+        (bookmark.position, bookmark.updated_at) =
+            (Some(position.to_string()), Some(crate::target::now()));
+        (bookmark.selection, bookmark.origin) =
+            (Some(context.selection.encode()), Some(context.origin.encode()));
+        self.commit_bookmark()
+    }
+
+    /// The bookmark is sent last, so that a transaction is open on its topic only for a moment.
+    pub(super) fn commit_bookmark(&mut self) -> Result<(), Fault> {
+        let (value, outlet) = (self.bookmark.encode()?, &mut self.outlet);
+        outlet.deliver(0)?;
+        let record = BaseRecord::to(&self.state_topic.name).partition(0);
+        outlet.send(record.key(STATE_KEY.as_bytes()).payload(&value))?;
+        outlet.deliver(0)?;
+        outlet.producer.commit_transaction(ANSWER_TIMEOUT).map_err(|error| outlet.fault(error))?;
+        (outlet.opened, outlet.records) = (None, 0);
+        Ok(())
+    }
+}
+
+fn numbered<'a>(topic: &'a Topic, number: &str) -> BaseRecord<'a, [u8], [u8]> {
+    let header = Header { key: NUMBER_HEADER, value: Some(number) };
+    BaseRecord::to(&topic.name).headers(OwnedHeaders::new_with_capacity(1).insert(header))
+}
+
+fn check_size(topic: &Topic, bytes: usize) -> Result<(), Fault> {
+    let room = topic.limit.saturating_sub(RECORD_OVERHEAD);
+    if bytes <= room {
+        return Ok(());
+    }
+    let cause = format!(
+        "record too large: it has {bytes} bytes, and topic {} has room for {room}",
+        topic.name
+    );
+    Err(Fault::failed(cause).advise("raise that topic's max.message.bytes, and run again"))
+}
+
+/// Reads the whole snapshot, so one with a damaged page also fails before any part of it is committed.
+fn digest_of(snapshot: &Transaction<'_>, context: &Context) -> Result<u64, CdcError> {
+    let mut digest =
+        xxh3_64_with_seed(context.origin.database_name().as_bytes(), snapshot.commit_ts().0);
+    for object in snapshot.objects() {
+        digest = xxh3_64_with_seed(object.sql().unwrap_or_default().as_bytes(), digest);
+    }
+    snapshot.for_each_row(|row| {
+        for part in
+            [row.table().name().as_bytes(), &row.rowid().0.to_le_bytes(), row.stored_record()]
+        {
+            digest = xxh3_64_with_seed(part, digest);
+        }
+        Ok::<_, CdcError>(())
+    })?;
+    Ok(digest)
+}
+
+/// The producer, with a Kafka transaction that opens at its first record and is aborted unless it is committed.
+struct Outlet {
+    producer: BaseProducer<Listener>,
+    timeout: Duration,
+    opened: Option<Instant>,
+    records: u64,
+}
+
+impl Outlet {
+    fn send(&mut self, mut record: BaseRecord<'_, [u8], [u8]>) -> Result<(), Fault> {
+        if self.opened.is_none() {
+            self.producer.begin_transaction().map_err(|error| self.fault(error))?;
+            self.opened = Some(Instant::now());
+        }
+        self.records += 1;
+        if self.records.is_multiple_of(RECORDS_BETWEEN_POLLS) {
+            self.producer.poll(Duration::ZERO);
+        }
+        loop {
+            let Err((error, unsent)) = self.producer.send(record) else { return Ok(()) };
+            let waiting = self.producer.in_flight_count();
+            match client::code_of(&error) {
+                Code::QueueFull if waiting > 0 => self.deliver(waiting - waiting / 8 - 1)?,
+                Code::MessageSizeTooLarge => {
+                    return Err(Fault::failed("record too large for librdkafka")
+                        .advise("raise message.max.bytes in the config file"));
+                }
+                // An earlier record has failed the transaction, and its report says why.
+                _ => return self.deliver(0).and(Err(self.fault(error))),
+            }
+            record = unsent;
+        }
+    }
+
+    fn deliver(&self, left: i32) -> Result<(), Fault> {
+        client::deliver(&self.producer, left).map_err(|fault| self.or_timed_out(fault))
+    }
+
+    fn fault(&self, error: KafkaError) -> Fault {
+        self.or_timed_out(client::fault(self.producer.client(), error))
+    }
+
+    fn or_timed_out(&self, fault: Fault) -> Fault {
+        if self.opened.is_none_or(|opened| opened.elapsed() < self.timeout) {
+            return fault;
+        }
+        Fault::new(
+            ErrorKind::Unavailable,
+            format_args!("a transaction took over {:?}", self.timeout),
+        )
+        .advise("if the source has one that large, raise transaction.timeout.ms in the config file")
+    }
+}
+
+impl Drop for Outlet {
+    fn drop(&mut self) {
+        // Consumers wait for an open transaction. If this fails, the next run or its timeout ends it.
+        if self.opened.is_some() {
+            self.producer.purge(rdkafka::producer::PurgeConfig::default().queue());
+            let _ = self.producer.flush(ABORT_TIMEOUT);
+            let _ = self.producer.abort_transaction(ABORT_TIMEOUT);
+        }
+    }
+}
