@@ -92,8 +92,8 @@ test("keys open a database and are in no argument", async () => {
   const { folder, path } = await site(KEY);
   const keyFile = join(folder, "key");
   writeFileSync(keyFile, KEY);
-  for (const options of [{ keyFile }, { key: Buffer.from(KEY, "hex") }]) assert.deepEqual(await bodies(changes(path, options)), ["a", "b"]);
-  const stream = changes(path, { follow: true, key: KEY, hashColumns: ["notes.body"], hashKey: "hush-hush" });
+  for (const options of [{ keyFile, cipher: "aegis256", hashKeyFile: keyFile }, { key: Buffer.from(KEY, "hex") }]) assert.deepEqual(await bodies(changes(path, options)), ["a", "b"]);
+  const stream = changes(path, { follow: true, pollMs: 5, key: KEY, hashColumns: ["notes.body"], hashKey: "hush-hush" });
   await next(stream);
   const [{ words }] = children(path);
   await stream.return();

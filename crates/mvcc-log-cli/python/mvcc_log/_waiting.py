@@ -4,6 +4,7 @@ The readers are generators that yield a `Wait` wherever they would block. A plai
 """
 
 import asyncio
+import os
 import selectors
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
@@ -34,11 +35,14 @@ class Readable(Wait):
 
     async def suspend(self) -> None:
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(self._descriptor, readable.set)
+        # Another task may close the stream meanwhile, and the event loop would never report a descriptor that is closed.
+        descriptor = os.dup(self._descriptor)
         try:
+            loop.add_reader(descriptor, readable.set)
             await readable.wait()
         finally:
-            loop.remove_reader(self._descriptor)
+            loop.remove_reader(descriptor)
+            os.close(descriptor)
 
 
 class Call(Wait):

@@ -66,12 +66,15 @@ def test_a_stream_starts_and_ends_where_it_is_told(db, path):
     assert [change.op for change in snapshot.changes] == ["read", "read"]
 
 
-def test_tables_and_columns_are_chosen_and_hidden(db, path):
+def test_tables_and_columns_are_chosen_and_hidden(db, path, tmp_path):
     db.execute("CREATE TABLE users(email, ssn)")
     db.execute("INSERT INTO users VALUES('a@example.com', '123')")
     assert bodies(changes(path, exclude=["u*"])) == ["a", "b"]
     hidden = changes(path, tables=["users"], exclude_columns=["*.ssn"], hash_columns=["users.email"], hash_key="secret")
-    assert rows(hidden) == [{"email": hmac.new(b"secret", b"a@example.com", hashlib.sha256).hexdigest()}]
+    digest = hmac.new(b"secret", b"a@example.com", hashlib.sha256).hexdigest()
+    assert rows(hidden) == [{"email": digest}]
+    (tmp_path / "key").write_text("secret\n")
+    assert rows(changes(path, hash_columns=["users.email"], hash_key_file=tmp_path / "key"))[-1] == {"email": digest, "ssn": "123"}
 
 
 def test_an_archive_bridges_a_checkpoint_and_gives_times(db, path, tmp_path):
@@ -89,7 +92,7 @@ def test_keys_open_a_database_and_are_in_no_argument(path, tmp_path):
     db = connect(path, KEY)
     db.executescript("CREATE TABLE notes(body); INSERT INTO notes VALUES('a')")
     (tmp_path / "key").write_text(KEY)
-    assert bodies(changes(path, key=bytes.fromhex(KEY))) == bodies(changes(path, key_file=tmp_path / "key")) == ["a"]
+    assert bodies(changes(path, key=bytes.fromhex(KEY))) == bodies(changes(path, key_file=tmp_path / "key", cipher="aegis256")) == ["a"]
     stream = iter(changes(path, follow=True, key=KEY, hash_columns=["notes.body"], hash_key="hush"))
     next(stream)
     (arguments,) = children(path).values()

@@ -65,6 +65,18 @@ def test_an_async_follower_lets_other_tasks_run_and_ends_with_a_break_or_a_cance
     asyncio.run(main())
 
 
+def test_closing_a_stream_ends_the_loop_that_waits_on_it(db, path):
+    async def main():
+        stream = changes(path, follow=True, poll_ms=5)
+        transactions = aiter(stream)
+        assert bodies([await anext(transactions) for _ in range(3)]) == ["a", "b"]
+        asyncio.get_running_loop().call_soon(stream.close)
+        assert await anext(transactions, None) is None
+        assert children(path) == {}
+
+    asyncio.run(main())
+
+
 def test_an_idle_child_ends_when_its_parent_is_killed(db, path):
     script = f"import mvcc_log\nfor _ in mvcc_log.changes({str(path)!r}, follow=True): print(flush=True)"
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
