@@ -19,8 +19,8 @@ pub(crate) struct Packages {
     /// Pack this binary, such as target/debug/mvcc-log, instead of making a release build.
     #[arg(long, value_name = "FILE")]
     binary: Option<PathBuf>,
-    /// More Cargo features for the release build, separated by commas.
-    #[arg(long, conflicts_with = "binary", default_value = "")]
+    /// More Cargo features for the release build, separated by commas. Give "" for none.
+    #[arg(long, conflicts_with = "binary", default_value = "kafka")]
     features: String,
     /// Then install both outside the checkout, and run their tests, their linters and the manual's guides.
     #[arg(long)]
