@@ -1,7 +1,8 @@
 """Runs the manual's guides from start to end, each in an empty folder and one shell.
 
 A page's fenced blocks are its steps. `sh` is run. `python` is saved under the name in its first line, a
-comment. `text` is what the step before has to print, where … stands for anything. Indented blocks are not run.
+comment. `text` is what the step before has to print on standard output, where … stands for anything.
+Indented blocks are not run.
 """
 
 import os
@@ -26,7 +27,7 @@ def blocks(page):
 
 
 def run_guide(page, folder):
-    script, expectations = "exec 2>&1\n", [""]
+    script, expectations = "", [""]
     # The guides share the first one's application.
     for language, body in [blocks("docs/backup.md")[0], *blocks(page)]:
         if language == "text":
@@ -41,7 +42,7 @@ def run_guide(page, folder):
     (folder / "crates").symlink_to(ROOT / "crates")
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     run = subprocess.run(["bash", "-euo", "pipefail", "-c", script], cwd=folder, env=environment, capture_output=True, encoding="utf-8")
-    assert run.returncode == 0, run.stdout
+    assert run.returncode == 0, run.stdout + run.stderr
     for expected, printed in zip(expectations, run.stdout.split(SEPARATOR), strict=True):
         parts = map(re.escape, re.split(r"(?m)^…\n|…", expected))
         assert not expected or re.fullmatch(".*".join(parts), printed, re.DOTALL), f"expected:\n{expected}\nprinted:\n{printed}"
