@@ -47,6 +47,8 @@ pub struct StreamOptions {
     pub limits: SourceLimits,
     /// Look at the files this often instead of waking on file events, which network file systems lack.
     pub poll: Option<Duration>,
+    /// Give [`Step::Idle`](crate::Step::Idle) again this often while nothing happens.
+    pub repeat_idle: Option<Duration>,
     /// Verify every frame on the caller's thread. Otherwise a second one helps with a long log, given a second core.
     pub verify_inline: bool,
     /// Setting this ends the stream at the next transaction boundary.

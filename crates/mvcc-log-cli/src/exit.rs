@@ -78,7 +78,7 @@ pub(crate) fn report(error: &anyhow::Error) -> ExitCode {
     classify(error).into()
 }
 
-fn classify(error: &anyhow::Error) -> Exit {
+pub(crate) fn classify(error: &anyhow::Error) -> Exit {
     if let Some(Failure(exit, _)) = error.downcast_ref() {
         return *exit;
     }

@@ -77,5 +77,5 @@ pub use remedy::Remedy;
 pub use run::{ReplicateOptions, Summary, replicate};
 pub use selection::Selection;
 pub use sqlite::SqliteTarget;
-pub use status::{Lag, lag};
-pub use target::{Context, Target, TargetState, check_separate};
+pub use status::{Ailment, Lag, check_health, lag, record_failure};
+pub use target::{Context, Heartbeat, Target, TargetState, check_separate};

@@ -1,6 +1,6 @@
 use std::fmt::Display;
 use std::path::PathBuf;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use mvcc_log_cdc::{CdcError, Position, Source, Transaction};
 
@@ -23,12 +23,42 @@ pub struct TargetState {
     pub last_error: Option<String>,
     /// The [`Context::origin`] of the latest commit, if that was stored.
     pub origin: Option<Origin>,
+    /// The latest report of its follower, unless a single run has come after that.
+    pub heartbeat: Option<Heartbeat>,
+}
+
+/// A follower's report that it is alive and has caught up.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Heartbeat {
+    /// When it was made, in seconds since 1970.
+    pub at: u64,
+    /// In how many seconds the next is due.
+    pub interval: u64,
+}
+
+impl Heartbeat {
+    pub(crate) fn now(interval: Duration) -> Self {
+        Self { at: now(), interval: interval.as_secs() }
+    }
+
+    /// The stored form.
+    pub fn encode(&self) -> String {
+        format!("{}+{}", self.at, self.interval)
+    }
+
+    /// Reads the stored form.
+    pub fn parse(stored: &str) -> Option<Self> {
+        let (at, interval) = stored.split_once('+')?;
+        Some(Self { at: at.parse().ok()?, interval: interval.parse().ok()? })
+    }
 }
 
 impl TargetState {
     /// A state with no time, error or origin.
     pub fn new(position: Position, selection: Selection, epoch: u64) -> Self {
-        Self { position, selection, epoch, updated_at: None, last_error: None, origin: None }
+        let (updated_at, last_error, origin, heartbeat) = Default::default();
+        Self { position, selection, epoch, updated_at, last_error, origin, heartbeat }
     }
 }
 
@@ -97,6 +127,10 @@ pub trait Target: Display {
     /// Records why the run failed, or with `None` that it did not, as far as that can be done. An empty target
     /// stays empty.
     fn record_error(&mut self, message: Option<&str>);
+
+    /// Records a follower's report, or with `None` that there is no follower, and clears any recorded error, as far as
+    /// that can be done. It comes between batches, takes no epoch, and leaves an empty target empty.
+    fn record_heartbeat(&mut self, _heartbeat: Option<Heartbeat>) {}
 
     /// What there is to tell since the last call.
     fn take_events(&mut self) -> Vec<Event> {

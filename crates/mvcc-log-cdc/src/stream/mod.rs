@@ -80,6 +80,8 @@ pub struct ChangeStream {
     /// Where the archive was last searched after a gap, and how often.
     retries: Option<(Position, u32)>,
     has_checked_filter: bool,
+    /// When it last said that it is idle.
+    idle_at: Option<std::time::Instant>,
     /// Set once nobody waits for the stream's events.
     pub(crate) is_abandoned: Arc<AtomicBool>,
 }
@@ -301,7 +303,10 @@ impl ChangeStream {
     fn idle(&mut self) {
         let notices = self.cursor.report(false);
         self.tell(notices);
-        if !matches!(self.state, State::Waiting) && self.cursor.resume.is_none() {
+        let is_due = self.idle_at.zip(self.options.repeat_idle);
+        let is_due = is_due.is_some_and(|(at, interval)| at.elapsed() >= interval);
+        if (is_due || !matches!(self.state, State::Waiting)) && self.cursor.resume.is_none() {
+            self.idle_at = Some(std::time::Instant::now());
             self.queue.push_back(Queued::Idle);
         }
         self.state = State::Waiting;

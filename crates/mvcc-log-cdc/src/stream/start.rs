@@ -55,6 +55,7 @@ impl ChangeStream {
             delivered,
             retries: None,
             has_checked_filter: false,
+            idle_at: None,
             is_abandoned: Arc::default(),
         };
         stream.cursor.times =

@@ -3,10 +3,10 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 use mvcc_log_cdc::Position;
-use mvcc_log_replicate::{Event, ReplicateOptions, replicate};
+use mvcc_log_replicate::{Event, ReplicateOptions, record_failure, replicate};
 
 use crate::args::{FilterArgs, FollowArgs, SourceArgs};
-use crate::exit::{Exit, usage};
+use crate::exit::{Exit, classify, usage};
 use crate::progress::Bar;
 use crate::target_args::{TargetArgs, WritingArgs};
 use crate::text::count;
@@ -52,10 +52,17 @@ pub(crate) struct Replicate {
 
 impl Replicate {
     pub(crate) fn run(self) -> Result<Exit> {
-        let filters = self.filter.filters()?;
+        let record = |error: &anyhow::Error| {
+            if let (Ok(address), false) =
+                (self.target.address(None), classify(error) == Exit::Usage)
+            {
+                record_failure(&address, &advice::explain(error));
+            }
+        };
+        let filters = self.filter.filters().inspect_err(record)?;
         let mut options = ReplicateOptions::new();
         let source;
-        (source, options.stream) = self.reading.open(&self.source)?;
+        (source, options.stream) = self.reading.open(&self.source).inspect_err(record)?;
         (options.stream.filter, options.stream.columns) = filters;
         (options.resync, options.stream.until) = (self.resync, self.until);
         options.stream.before_images = self.before_images;

@@ -1,21 +1,24 @@
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use clap::Args;
-use mvcc_log_replicate::{Lag, TargetState, check_source, lag};
+use mvcc_log_replicate::{Lag, TargetState, check_health, check_source, lag};
 use serde_json::json;
 
 use crate::args::{SourceArgs, WriterArgs};
-use crate::exit::Exit;
-use crate::output;
+use crate::exit::{self, Exit, Failure};
 use crate::target_args::TargetArgs;
 use crate::text::count;
+use crate::times::parse_age;
+use crate::{advice, output};
+
+const DEFAULT_MAX_LAG: Duration = Duration::from_secs(30);
 
 /// Show a target's position, its last error and, with a source, its lag.
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  mvcc-log status replica.db\n  mvcc-log status replica.db --source app.db --json"
+    after_help = "Examples:\n  mvcc-log status replica.db\n  mvcc-log status replica.db --source app.db --json\n  mvcc-log status replica.db --source app.db --check --max-lag 30s"
 )]
 pub(crate) struct Status {
     /// The source to measure the lag against.
@@ -27,6 +30,13 @@ pub(crate) struct Status {
     /// Print one JSON object.
     #[arg(long)]
     json: bool,
+    /// Exit 1 on a recorded error, a gap, too much lag, or a follower that has stopped reporting. Only --source shows
+    /// a gap or the lag.
+    #[arg(long)]
+    check: bool,
+    /// How late a commit or a follower's report may be [default: 30s].
+    #[arg(long, value_name = "AGE", requires = "check", value_parser = parse_age)]
+    max_lag: Option<Duration>,
     #[command(flatten)]
     writers: WriterArgs,
     #[command(flatten)]
@@ -37,6 +47,14 @@ pub(crate) struct Status {
 
 impl Status {
     pub(crate) fn run(self) -> Result<Exit> {
+        self.show().map_err(|error| match exit::classify(&error) {
+            Exit::Usage => error,
+            _ if self.check => Failure(Exit::Failed, advice::explain(&error)).into(),
+            _ => error,
+        })
+    }
+
+    fn show(&self) -> Result<Exit> {
         let source = self.source.as_ref().map(|path| self.reading.open(path)).transpose()?;
         let address = self.target.address(source.as_ref().map(|(source, _)| source))?;
         let Some(state) = address.target().state()? else {
@@ -50,13 +68,27 @@ impl Status {
             anyhow::Ok(lag(&source, state.position, &options)?)
         });
         let lag = measured.as_ref().and_then(|measured| measured.as_ref().ok());
-        if self.json {
-            output::print_json(&as_json(&state, lag))?
+        let printed = if self.json {
+            output::print_json(&as_json(&state, lag))
         } else {
-            output::print_lines(as_text(&state, lag))?
+            output::print_lines(as_text(&state, lag))
+        };
+        if self.check {
+            let max_lag = self.max_lag.unwrap_or(DEFAULT_MAX_LAG);
+            let ailments = check_health(&state, lag, max_lag, SystemTime::now());
+            let ailments: Vec<_> = ailments.iter().map(ToString::to_string).collect();
+            ensure!(ailments.is_empty(), "{address}: {}", ailments.join("; and "));
+            ensure!(
+                self.max_lag.is_none() || measured.is_some() || state.heartbeat.is_some(),
+                "{address}: no follower reports, so nothing shows its lag; give --source"
+            );
         }
         measured.transpose()?;
-        Ok(Exit::Done)
+        // Last, since a closed pipe counts as success.
+        match printed {
+            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+            _ => Ok(Exit::Done),
+        }
     }
 }
 
@@ -78,6 +110,7 @@ fn as_json(state: &TargetState, lag: Option<&Lag>) -> serde_json::Value {
         "exclude_column": state.selection.columns.exclude,
         "hash_column": state.selection.columns.hash,
         "last_error": state.last_error,
+        "follower": state.heartbeat.map(|beat| json!({ "reported_at": beat.at, "interval": beat.interval })),
         "lag": lag.map(|lag| match lag {
             Lag::Transactions { count, bytes, .. } => json!({ "transactions": count, "bytes": bytes }),
             _ => json!({ "gap": describe_lag(lag) }),
@@ -86,15 +119,22 @@ fn as_json(state: &TargetState, lag: Option<&Lag>) -> serde_json::Value {
 }
 
 fn as_text(state: &TargetState, lag: Option<&Lag>) -> Vec<String> {
-    let age = state.updated_at.and_then(|at| {
-        SystemTime::UNIX_EPOCH.elapsed().ok().map(|now| now.saturating_sub(Duration::from_secs(at)))
-    });
+    let ago = |at| {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        format!("{} ago", indicatif::HumanDuration(now.saturating_sub(Duration::from_secs(at))))
+    };
     let patterns = |patterns: &[String]| (!patterns.is_empty()).then(|| patterns.join(" "));
     let facts = [
         ("position", Some(state.position.to_string())),
         ("commit_ts", Some(state.position.commit_ts().to_string())),
         ("source", state.origin.as_ref().map(ToString::to_string).filter(|text| !text.is_empty())),
-        ("updated", age.map(|age| format!("{} ago", indicatif::HumanDuration(age)))),
+        ("updated", state.updated_at.map(ago)),
+        (
+            "follower",
+            state.heartbeat.map(|beat| {
+                format!("reported {}, and does every {} s", ago(beat.at), beat.interval)
+            }),
+        ),
         ("table", patterns(&state.selection.include)),
         ("exclude", patterns(&state.selection.exclude)),
         ("without", patterns(&state.selection.columns.exclude)),

@@ -17,6 +17,7 @@ mod limits;
 mod logging;
 mod old_rows;
 mod replicate;
+mod status;
 mod stored;
 
 mod unhappy;

@@ -50,6 +50,22 @@ pub(crate) fn another_history_is_refused_until_resync<S: Sink>() {
     sink.assert_holds("r", second.expected());
 }
 
+pub(crate) fn a_follower_reports_and_a_missing_source_is_recorded<S: Sink>() {
+    let (sink, source) = (S::start(), synthetic::Growing::shop(4));
+    let status = || sink.status(&source.db, "r").ok().json();
+    sink.replicate(&source.db, "r").ok();
+    sink.replicate(&source.folder.path().join("gone.db"), "r").fails(1, "gone.db");
+    sink.status(&source.db, "r").arg("--check").fails(1, "gone.db");
+    let mut follower = sink.replicate(&source.db, "r").arg("--follow").spawn();
+    eventually("a report", || status()["follower"]["interval"] == 5);
+    source.grow_to(8);
+    eventually("the commits", || status()["lag"]["transactions"] == 0);
+    sink.status(&source.db, "r").arg("--check").ok();
+    follower.stop();
+    sink.replicate(&source.db, "r").ok();
+    assert!(status()["follower"].is_null());
+}
+
 pub(crate) fn another_source_is_not_taken_for_a_gap<S: Sink>() {
     let (sink, other) = (S::start(), case("checkpoint", "portable"));
     let source = synthetic::Growing::shop(2);

@@ -27,6 +27,8 @@ pub(super) struct Bookmark {
     pub(super) last_error: Option<String>,
     /// An encoded [`Origin`](crate::Origin).
     pub(super) origin: Option<String>,
+    /// An encoded [`Heartbeat`](crate::Heartbeat).
+    pub(super) heartbeat: Option<String>,
     /// Its sequence number in its own stream.
     #[serde(skip)]
     revision: u64,

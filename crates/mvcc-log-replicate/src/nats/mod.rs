@@ -29,7 +29,9 @@ use self::subjects::Subjects;
 use self::tail::Tail;
 use crate::error::Fault;
 use crate::net::Server;
-use crate::{Context, ErrorKind, Event, Origin, Remedy, ReplicateError, Target, TargetState};
+use crate::{
+    Context, ErrorKind, Event, Heartbeat, Origin, Remedy, ReplicateError, Target, TargetState,
+};
 
 /// Time for a fenced replicator to notice, or for messages that are still on their way to land.
 const SETTLING_TIME: Duration = Duration::from_millis(200);
@@ -88,6 +90,7 @@ impl NatsTarget {
             let mut state = TargetState::new(position, options.selection(), self.seen_epoch);
             (state.updated_at, state.last_error) = (bookmark.updated_at, bookmark.last_error);
             state.origin = bookmark.origin.as_deref().and_then(Origin::parse);
+            state.heartbeat = bookmark.heartbeat.as_deref().and_then(Heartbeat::parse);
             state
         }))
     }
@@ -141,6 +144,21 @@ impl NatsTarget {
             return Err(Fault::moved());
         }
         Publisher::new(link, &info, bookmark, tail, context.origin.database_name(), options)
+    }
+
+    /// Changes what the bookmark has only for `status`, so a failure is no reason to stop.
+    fn annotate(&mut self, change: impl Fn(&mut Bookmark)) {
+        let _ = self.take_link().and_then(|link| {
+            let mut bookmark = Bookmark::read(&link, &self.address.stream)?;
+            if bookmark.epoch > 0 {
+                bookmark.update(&link, &self.address.stream, |bookmark| {
+                    change(bookmark);
+                    Ok(())
+                })?;
+            }
+            self.idle = Some(link);
+            Ok(())
+        });
     }
 
     fn write<T>(
@@ -200,16 +218,16 @@ impl Target for NatsTarget {
     }
 
     fn record_error(&mut self, message: Option<&str>) {
-        // The caller has the error itself; this copy is a courtesy.
-        let _ = self.take_link().and_then(|link| {
-            let mut bookmark = Bookmark::read(&link, &self.address.stream)?;
-            if bookmark.epoch == 0 {
-                return Ok(());
+        self.annotate(|bookmark| bookmark.last_error = message.map(Into::into));
+    }
+
+    fn record_heartbeat(&mut self, heartbeat: Option<Heartbeat>) {
+        let epoch = self.epoch.unwrap_or(self.seen_epoch);
+        self.annotate(|bookmark| {
+            if bookmark.epoch <= epoch {
+                (bookmark.heartbeat, bookmark.last_error) =
+                    (heartbeat.as_ref().map(Heartbeat::encode), None);
             }
-            bookmark.update(&link, &self.address.stream, |bookmark| {
-                bookmark.last_error = message.map(Into::into);
-                Ok(())
-            })
         });
     }
 

@@ -32,7 +32,7 @@ pub use self::types::{ColumnTypes, ColumnTypesError};
 use crate::compare::{Comparable, Expected};
 use crate::error::Fault;
 use crate::target::has_moved;
-use crate::{Context, Difference, Event, ReplicateError, Target, TargetState};
+use crate::{Context, Difference, Event, Heartbeat, ReplicateError, Target, TargetState};
 
 pub(crate) struct PostgresTarget {
     address: PostgresAddress,
@@ -169,6 +169,13 @@ impl Target for PostgresTarget {
         if self.position.is_some() {
             // The caller has the error itself; this copy is a courtesy.
             let _ = self.with_link(|link| own_tables::record_error(link, message));
+        }
+    }
+
+    fn record_heartbeat(&mut self, heartbeat: Option<Heartbeat>) {
+        if let (Some(position), None) = (self.position, &self.batch) {
+            // One that is missing shows as such, and the next may get through.
+            let _ = self.with_link(|link| own_tables::record_heartbeat(link, position, heartbeat));
         }
     }
 

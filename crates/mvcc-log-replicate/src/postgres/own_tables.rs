@@ -7,7 +7,7 @@ use super::link::Link;
 use super::types::Mapping;
 use crate::error::Fault;
 use crate::target::now;
-use crate::{Context, ErrorKind, Origin, Remedy, Selection, TargetState};
+use crate::{Context, ErrorKind, Heartbeat, Origin, Remedy, Selection, TargetState};
 
 const STATE: &str = "_mvcc_log_state";
 pub(super) const TABLES: &str = "_mvcc_log_tables";
@@ -57,7 +57,7 @@ pub(super) fn create(link: &mut Link) -> Result<(), Fault> {
 pub(super) fn upgrade(link: &mut Link) -> Result<(), Fault> {
     let [state, tables] = [STATE, TABLES].map(|name| link.qualified(name));
     link.run(&format!(
-        "ALTER TABLE {state} ADD origin text, ADD mapping text; ALTER TABLE {tables} ADD former_name text"
+        "ALTER TABLE {state} ADD origin text, ADD mapping text, ADD IF NOT EXISTS heartbeat text; ALTER TABLE {tables} ADD former_name text"
     ))
 }
 
@@ -99,6 +99,7 @@ pub(super) fn read(link: &mut Link) -> Result<Option<Stored>, Fault> {
         );
         (state.updated_at, state.last_error) =
             (number("updated_at"), text("last_error").map(Into::into));
+        state.heartbeat = text("heartbeat").and_then(Heartbeat::parse);
         let mut header = HeaderValues::default();
         header.user_version = row.try_get("user_version").ok()?;
         header.application_id = row.try_get("application_id").ok()?;
@@ -157,6 +158,26 @@ pub(super) fn record_error(link: &mut Link, message: Option<&str>) -> Result<(),
     link.execute(
         &format!("UPDATE {} SET last_error = $1", link.qualified(STATE)),
         &[&message.map(storable)],
+    )
+    .map(drop)
+}
+
+/// Does nothing if another replicator has moved the replica from `position`.
+pub(super) fn record_heartbeat(
+    link: &mut Link,
+    position: Position,
+    heartbeat: Option<Heartbeat>,
+) -> Result<(), Fault> {
+    let state = link.qualified(STATE);
+    let has_column =
+        "SELECT FROM pg_attribute WHERE attrelid = to_regclass($1) AND attname = 'heartbeat'";
+    // Even with IF NOT EXISTS, this would wait for every reader.
+    if link.execute(has_column, &[&state])? == 0 {
+        link.run(&format!("ALTER TABLE {state} ADD IF NOT EXISTS heartbeat text"))?;
+    }
+    link.execute(
+        &format!("UPDATE {state} SET heartbeat = $1, last_error = NULL WHERE position = $2"),
+        &[&heartbeat.as_ref().map(Heartbeat::encode), &position.to_string()],
     )
     .map(drop)
 }

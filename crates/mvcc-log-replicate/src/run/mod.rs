@@ -13,7 +13,9 @@ use mvcc_log_cdc::{
 use tracing::{debug, info};
 
 use crate::error::Fault;
-use crate::{Context, ErrorKind, Event, Remedy, ReplicateError, Selection, Target, check_separate};
+use crate::{
+    Context, ErrorKind, Event, Heartbeat, Remedy, ReplicateError, Selection, Target, check_separate,
+};
 
 const FIRST_DELAY: Duration = Duration::from_millis(100);
 const LONGEST_DELAY: Duration = Duration::from_secs(5);
@@ -21,6 +23,8 @@ const LONGEST_DELAY: Duration = Duration::from_secs(5);
 const OPS_BETWEEN_CLOCKS: u64 = 512;
 /// Without `follow`, how often a run starts again because the source or the target moved under it.
 const MAX_RESTARTS: u32 = 20;
+/// How often a follower that has caught up says so in its target.
+const HEARTBEAT: Duration = Duration::from_secs(5);
 
 /// How to replicate.
 #[derive(Debug, Clone)]
@@ -51,6 +55,10 @@ impl ReplicateOptions {
     /// Every table, up to the source's present end.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    fn is_part_of_following(&self) -> bool {
+        self.stream.follow
     }
 }
 
@@ -87,8 +95,9 @@ pub fn replicate(
         limit: None,
         is_origin_stored: true,
     };
-    run.options.stream.on_gap = OnGap::Snapshot;
     run.options.stream.before_images |= run.target.wants_old_rows();
+    (run.options.stream.on_gap, run.options.stream.repeat_idle) =
+        (OnGap::Snapshot, Some(HEARTBEAT / 5));
     let (mut delay, mut restarts) = (FIRST_DELAY, 0);
     loop {
         let committed_before = run.summary.position;
@@ -163,7 +172,8 @@ struct Run<'a> {
 impl Run<'_> {
     fn attempt(&mut self) -> Result<(), ReplicateError> {
         self.batch = Batch::default();
-        let (start, had_error) = self.start()?;
+        let (start, found) = self.start()?;
+        let (mut had_error, mut reported_at) = (found.has_error, None::<Instant>);
         let position = self.summary.position.map(tracing::field::display);
         info!(to = %self.target, position, resync = self.options.resync, "replicating");
         let mut stream =
@@ -200,7 +210,18 @@ impl Run<'_> {
                     self.target.gap(&reason, &self.context)?;
                 }
                 Step::Notice(notice) => (self.report)(Event::Source(notice)),
-                _ => self.commit_when_caught_up()?,
+                _ => {
+                    self.commit_when_caught_up()?;
+                    if self.batch.replay.is_none()
+                        && reported_at.is_none_or(|at| at.elapsed() >= HEARTBEAT * 4 / 5)
+                    {
+                        if std::mem::take(&mut had_error) {
+                            self.target.record_error(None);
+                        }
+                        reported_at = self.summary.position.map(|_| Instant::now());
+                        self.target.record_heartbeat(Some(Heartbeat::now(HEARTBEAT)));
+                    }
+                }
             }
         }
         if self.batch.replay.is_some() && !self.is_stopped() {
@@ -214,6 +235,9 @@ impl Run<'_> {
         self.target.rollback();
         if had_error {
             self.target.record_error(None);
+        }
+        if found.has_follower && !self.options.is_part_of_following() {
+            self.target.record_heartbeat(None);
         }
         Ok(())
     }

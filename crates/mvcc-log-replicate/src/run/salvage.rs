@@ -10,7 +10,7 @@ use crate::error::Fault;
 use crate::{ErrorKind, Remedy, ReplicateError};
 
 impl Run<'_> {
-    /// Commits what came before the failing transaction, and records the error. Other errors leave the target untouched.
+    /// Commits what came before the failing transaction, and records the error.
     pub(super) fn give_up(
         &mut self,
         mut error: ReplicateError,
@@ -25,7 +25,18 @@ impl Run<'_> {
                         | SourceErrorKind::Unsupported
                 )
         );
+        // The target is out of reach, is another replicator's, or was never this run's.
+        let is_foreign = match error.kind() {
+            ErrorKind::Unavailable | ErrorKind::Fenced => true,
+            ErrorKind::Refused | ErrorKind::Source(SourceErrorKind::Diverged) => {
+                !self.options.is_part_of_following() && self.summary.transactions == 0
+            }
+            _ => false,
+        };
         if !is_about_a_transaction {
+            if !is_foreign {
+                self.target.record_error(Some(&error.to_string()));
+            }
             return error;
         }
         if let (Some(end), true, None) = (self.batch.end, can_reopen, &self.batch.replay) {

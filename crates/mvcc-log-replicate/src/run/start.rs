@@ -10,9 +10,15 @@ use crate::{Event, Lag, Origin, Remedy, ReplicateError, TargetState, check_sourc
 
 const MAX_NAME_LEN: usize = 1024;
 
+/// What a target had on record when an attempt began.
+pub(super) struct Found {
+    pub(super) has_error: bool,
+    pub(super) has_follower: bool,
+}
+
 impl Run<'_> {
-    /// Where to start, and whether the target has an error on record.
-    pub(super) fn start(&mut self) -> Result<(Start, bool), ReplicateError> {
+    /// Where to start.
+    pub(super) fn start(&mut self) -> Result<(Start, Found), ReplicateError> {
         let state = self.target.state()?;
         self.summary.position = state.as_ref().map(|state| state.position);
 
@@ -78,7 +84,9 @@ impl Run<'_> {
                 Start::Log
             }
         };
-        Ok((start, state.is_some_and(|state| state.last_error.is_some())))
+        let (error, heartbeat) =
+            state.map(|state| (state.last_error, state.heartbeat)).unwrap_or_default();
+        Ok((start, Found { has_error: error.is_some(), has_follower: heartbeat.is_some() }))
     }
 
     /// The snapshot may be older than the target, and no reader of a table is to see it go back.

@@ -11,6 +11,7 @@ mod loose;
 mod objects;
 mod oldest;
 mod own_tables;
+mod read_only;
 mod rebuild;
 mod reconcile;
 mod rows;
@@ -27,10 +28,13 @@ use mvcc_log_cdc::{Position, Transaction};
 
 use self::fault::unreachable_path;
 use self::own_tables::{Claim, Fence};
+use self::read_only::Unlocked;
 use self::session::Session;
 use crate::compare::{Comparable, Expected};
 use crate::error::Fault;
-use crate::{Context, Difference, ErrorKind, Event, Remedy, ReplicateError, Target, TargetState};
+use crate::{
+    Context, Difference, ErrorKind, Event, Heartbeat, Remedy, ReplicateError, Target, TargetState,
+};
 
 /// What SQLite adds to a database's name for the files that it keeps beside it.
 const COMPANIONS: [&str; 3] = ["-wal", "-journal", "-shm"];
@@ -41,6 +45,8 @@ const MAX_LINKS: usize = 200;
 pub struct SqliteTarget {
     path: PathBuf,
     session: Option<Session>,
+    /// In its place, where the replica can only be read.
+    unlocked: Option<Unlocked>,
     fence: Fence,
     /// The tables that the next batch has to loosen.
     refusing: Vec<String>,
@@ -52,12 +58,28 @@ impl SqliteTarget {
         Self {
             path: path.as_ref().to_owned(),
             session: None,
+            unlocked: None,
             fence: Fence::default(),
             refusing: Vec::new(),
         }
     }
 
     fn read_state(&mut self, keep_open: bool) -> Result<Option<TargetState>, Fault> {
+        self.unlocked = None;
+        match self.read_locked(keep_open) {
+            Err(fault) if read_only::is_cause_of(&fault) => {
+                self.session = None;
+                let unlocked = Unlocked::open(&self.path).map_err(|_| fault)?;
+                let state = unlocked.read(own_tables::read)?;
+                self.fence.position = state.as_ref().map(|state| state.position);
+                self.unlocked = keep_open.then_some(unlocked);
+                Ok(state)
+            }
+            read => read,
+        }
+    }
+
+    fn read_locked(&mut self, keep_open: bool) -> Result<Option<TargetState>, Fault> {
         self.session = None;
         self.fence.position = None;
         if !self.path.try_exists().map_err(unreachable_path)? {
@@ -186,6 +208,17 @@ impl Target for SqliteTarget {
         }
     }
 
+    fn record_heartbeat(&mut self, heartbeat: Option<Heartbeat>) {
+        let Some(position) = self.fence.position else { return };
+        let record =
+            |session: &Session| own_tables::record_heartbeat(session.db(), position, heartbeat);
+        // One that is missing shows as such, and the next may get through.
+        let _ = match &self.session {
+            Some(session) => record(session),
+            None => Session::open(&self.path, false).and_then(|session| record(&session)),
+        };
+    }
+
     fn take_events(&mut self) -> Vec<Event> {
         self.session.as_mut().map(Session::take_events).unwrap_or_default()
     }
@@ -225,6 +258,9 @@ impl Comparable for SqliteTarget {
     }
 
     fn compare(&mut self, expected: &Expected) -> Result<Vec<Difference>, Fault> {
+        if let Some(unlocked) = &self.unlocked {
+            return unlocked.read(|db| compare::compare(db, expected));
+        }
         let Some(session) = &self.session else { return Ok(Vec::new()) };
         compare::compare(session.db(), expected)
     }

@@ -2,16 +2,18 @@
 
 use mvcc_log_cdc::Position;
 use mvcc_log_ledger::{Binding, Incarnation, Json, Ledger, Outcome, Submission};
-use rusqlite::{Connection, OptionalExtension};
+use rusqlite::{Connection, OptionalExtension, Transaction, TransactionBehavior};
 
 use super::fault::damaged;
 use crate::error::Fault;
 use crate::target::{has_moved, now};
-use crate::{Context, Origin, Selection, TargetState};
+use crate::{Context, Heartbeat, Origin, Selection, TargetState};
 
 /// Every table and index that is ours starts with this.
 pub(super) const PREFIX: &str = "_mvcc_log_";
 const LEDGER: &str = "_mvcc_log_ledger";
+/// Made by the first follower.
+const HEARTBEAT: &str = "_mvcc_log_heartbeat";
 /// Format 1 has no origin. It becomes format 2 with its next commit.
 const FORMAT: i64 = 2;
 const INCARNATION: Incarnation = Incarnation(1);
@@ -156,7 +158,31 @@ pub(super) fn read(db: &Connection) -> Result<Option<TargetState>, Fault> {
         let origin = row.get::<_, String>("origin").ok().and_then(|text| Origin::parse(&text));
         state.origin = Some(origin.ok_or_else(|| damaged("has no valid origin"))?);
     }
+    if db.table_exists(None, HEARTBEAT)? {
+        let stored =
+            db.query_row(&format!("SELECT * FROM {HEARTBEAT}"), [], |row| row.get::<_, String>(0));
+        state.heartbeat = stored.optional()?.as_deref().and_then(Heartbeat::parse);
+    }
     Ok(Some(state))
+}
+
+/// Does nothing if another replicator has moved the replica from `position`.
+pub(super) fn record_heartbeat(
+    db: &Connection,
+    position: Position,
+    heartbeat: Option<Heartbeat>,
+) -> Result<(), Fault> {
+    let transaction = Transaction::new_unchecked(db, TransactionBehavior::Immediate)?;
+    if read(db)?.is_some_and(|state| state.position == position) {
+        db.execute_batch(&format!(
+            "CREATE TABLE IF NOT EXISTS {HEARTBEAT}(latest TEXT NOT NULL); DELETE FROM {HEARTBEAT}"
+        ))?;
+        if let Some(heartbeat) = heartbeat {
+            db.execute(&format!("INSERT INTO {HEARTBEAT} VALUES(?)"), [heartbeat.encode()])?;
+        }
+        record_error(db, None)?;
+    }
+    Ok(transaction.commit()?)
 }
 
 pub(super) fn record_error(db: &Connection, message: Option<&str>) -> Result<(), Fault> {
