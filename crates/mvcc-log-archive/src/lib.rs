@@ -41,7 +41,10 @@ mod restore;
 mod staged;
 mod writer;
 
-pub use backup::{BackupEvent, BackupOptions, BackupReport, backup, backup_command};
+pub use backup::{
+    BackupEvent, BackupGroup, BackupOptions, BackupReport, BackupStatus, GroupEvent, GroupedBackup,
+    backup, backup_command, check_location,
+};
 pub use convert::{ConvertOptions, ConvertReport, Encryption, convert};
 pub use error::ArchiveError;
 pub use list::{Listing, Span, exists, list};

@@ -7,6 +7,8 @@ mod follow;
 #[cfg(target_os = "linux")]
 mod large;
 mod measure;
+#[cfg(target_os = "linux")]
+mod serve;
 
 use std::cell::RefCell;
 use std::fs;
@@ -62,6 +64,8 @@ fn main() -> Result<()> {
         ("snapshots", large::snapshots),
         ("backup", backup::overhead),
         ("restore", backup::large),
+        ("serve-idle", serve::idle),
+        ("serve-busy", serve::busy),
     ] {
         if is_wanted(name) {
             job()?;

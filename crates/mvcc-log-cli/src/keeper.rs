@@ -13,9 +13,13 @@ mod unix;
 use std::process::ExitStatus;
 
 #[cfg(not(unix))]
-pub(crate) use self::elsewhere::{command, forward_signals};
+pub(crate) use self::elsewhere::{
+    command, forward_signals, forward_signals as forward_signals_but_hang_up, raise_open_files,
+};
 #[cfg(unix)]
-pub(crate) use self::unix::{Keeper, command, forward_signals};
+pub(crate) use self::unix::{
+    Keeper, command, forward_signals, forward_signals_but_hang_up, raise_open_files,
+};
 
 /// Ends this process as another one ended: with its exit code, or by its signal.
 pub(crate) fn exit_as(status: ExitStatus) -> ! {
@@ -48,6 +52,8 @@ mod elsewhere {
         command.args(arguments);
         Ok(command)
     }
+
+    pub(crate) fn raise_open_files() {}
 
     /// The console gives Ctrl-C to the command too, so we only have to outlive it.
     pub(crate) fn forward_signals(_pid: Arc<AtomicU32>) -> io::Result<()> {

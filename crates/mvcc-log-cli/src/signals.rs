@@ -25,6 +25,20 @@ pub(crate) fn stop_at_end_of_input(stop: &Arc<AtomicBool>) -> io::Result<()> {
     std::thread::Builder::new().spawn(watch).map(drop)
 }
 
+/// Sets `stop` at Ctrl-C or SIGTERM, whatever else they do.
+pub(crate) fn note_stop(stop: &Arc<AtomicBool>) -> io::Result<()> {
+    [SIGINT, SIGTERM]
+        .into_iter()
+        .try_for_each(|signal| flag::register(signal, stop.clone()).map(drop))
+}
+
+/// Sets `is_seen` at SIGHUP, where there is one.
+pub(crate) fn note_hang_up(is_seen: &Arc<AtomicBool>) -> io::Result<()> {
+    #[cfg(unix)]
+    flag::register(signal_hook::consts::SIGHUP, is_seen.clone())?;
+    Ok(())
+}
+
 /// A follower ends by a signal, but a single run that was cut short must not look complete.
 pub(crate) fn require_finished(
     options: &mvcc_log_cdc::StreamOptions,

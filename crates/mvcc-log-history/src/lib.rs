@@ -21,6 +21,7 @@ mod live;
 mod mend;
 mod options;
 mod plan;
+pub mod pool;
 mod position;
 pub mod schema;
 mod source;
@@ -29,7 +30,10 @@ pub mod store;
 
 pub use database::{Base, DatabaseImage, FileStamp, HeaderValues, RowFinder, Walk};
 pub use error::{ErrorKind, HistoryError, Remedy};
-pub use live::{ChangedPages, FrameRun, Opening, PageNews, Tail, Tailed, UnseenCheckpoint};
+pub use live::{
+    ChangedPages, FrameRun, Looker, Opening, PageNews, SharedWatch, Subscription, Tail, Tailed,
+    UnseenCheckpoint,
+};
 pub use options::{HistoryOptions, Progress, Start, TableChoice};
 pub use plan::{Feed, Generation, History, Past, Plan, Snapshot, Turn, Warning};
 pub use position::{ParsePositionError, Position};

@@ -42,6 +42,7 @@ mod compare;
 mod diff;
 mod error;
 mod event;
+mod group;
 #[cfg(feature = "kafka")]
 mod kafka;
 mod merge;
@@ -66,6 +67,7 @@ pub use compare::{Difference, RowDifferences};
 pub use diff::{DiffReport, diff};
 pub use error::{ErrorKind, ReplicateError};
 pub use event::Event;
+pub use group::{GroupedReplica, ReplicaGroup, ReplicaStatus};
 #[cfg(feature = "kafka")]
 pub use kafka::KafkaAddress;
 #[cfg(feature = "nats")]

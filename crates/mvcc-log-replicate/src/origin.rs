@@ -66,6 +66,13 @@ impl Origin {
         }
     }
 
+    /// Records the database of which the source is the archive.
+    pub(crate) fn backing_up(mut self, database: Option<&Path>) -> Self {
+        let canonical = database.and_then(|path| path.canonicalize().ok());
+        self.database = canonical.map(|path| path.to_string_lossy().into_owned()).or(self.database);
+        self
+    }
+
     /// What a target with this origin has once it goes on from `source`, which is known to be the same.
     pub(crate) fn continued_by(&self, source: &Source, name: Option<&str>) -> Self {
         let mut given = Self::of(source, name);
@@ -80,7 +87,7 @@ impl Origin {
     }
 
     /// Whether `given` goes by the same name or path. A target that has none on record takes any.
-    fn matches(&self, given: &Self) -> bool {
+    pub(crate) fn matches(&self, given: &Self) -> bool {
         let log_of = |path: &String| Path::new(path).with_extension("db-log");
         match (&self.name, &self.database, &self.archive) {
             (Some(_), ..) => self.name == given.name,

@@ -124,6 +124,11 @@ pub trait Target: Display {
     /// Forgets the batch.
     fn rollback(&mut self);
 
+    /// Forgets the batch, and closes its connection until the next use. It keeps its epoch.
+    fn disconnect(&mut self) {
+        self.rollback();
+    }
+
     /// Records why the run failed, or with `None` that it did not, as far as that can be done. An empty target
     /// stays empty.
     fn record_error(&mut self, message: Option<&str>);

@@ -1,20 +1,24 @@
 //! Backs a live database up from outside its process: once, by following it, or with its checkpoints held.
 
 mod attach;
+mod group;
 mod outbox;
 mod session;
+mod upkeep;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use mvcc_log_cdc::reader::ReaderOptions;
 use mvcc_log_cdc::{ErrorKind, Notice, Position, Source, SourceKind};
 
-use self::session::{Session, Watching};
+pub use self::group::{BackupGroup, BackupStatus, GroupEvent, GroupedBackup};
+use self::outbox::Chores;
+use self::session::{Report, Session, Watching};
 use crate::hold::{Application, Happening, Held, Moment};
 use crate::{ArchiveError, ArchiveOptions};
 
@@ -80,6 +84,18 @@ pub enum BackupEvent {
     NoDatabase(ArchiveError),
     /// Something failed, and the backup goes on.
     Trouble(ArchiveError),
+    /// In a group: the archive has more, or is known to be up to date for the first time.
+    #[non_exhaustive]
+    Stored {
+        /// The length of the new frames.
+        bytes: u64,
+        /// When the first of them was seen.
+        seen_at: SystemTime,
+    },
+    /// In a group: nothing is stored for now, and it will be tried again.
+    Failed(ArchiveError),
+    /// In a group: that is over.
+    Recovered,
 }
 
 impl fmt::Display for BackupEvent {
@@ -98,6 +114,9 @@ impl fmt::Display for BackupEvent {
             ),
             Self::NoDatabase(error) => write!(f, "nothing has been backed up: {error}"),
             Self::Trouble(error) => write!(f, "{error}; the backup goes on"),
+            Self::Stored { bytes, .. } => write!(f, "stored {bytes} bytes of log"),
+            Self::Failed(error) => write!(f, "{error}; trying again"),
+            Self::Recovered => f.write_str("it works again"),
         }
     }
 }
@@ -124,7 +143,13 @@ pub fn backup(
     mut report: impl FnMut(BackupEvent),
 ) -> Result<BackupReport, ArchiveError> {
     require_database(database, options)?;
-    let mut session = Session::open((database, archive), options, Watching::InThread, &mut report)?;
+    let mut session = Session::open(
+        (database, archive),
+        options,
+        &Chores::new(1),
+        Watching::InThread,
+        &mut report,
+    )?;
     session.catch_up(Duration::ZERO)?;
     while options.follow && !options.stop.load(Ordering::Relaxed) {
         follow(&mut session, WAIT)?;
@@ -153,8 +178,13 @@ pub fn backup_command(
     {
         return Err(error);
     }
-    let mut session =
-        Session::open((database, archive), options, Watching::OnRequest, &mut report)?;
+    let mut session = Session::open(
+        (database, archive),
+        options,
+        &Chores::new(1),
+        Watching::OnRequest,
+        &mut report,
+    )?;
     match session.catch_up(Duration::ZERO) {
         Err(error) if !exists || is_not_ready(&error) => {}
         caught_up => caught_up
@@ -192,6 +222,11 @@ pub fn backup_command(
     Ok(BackupReport { status: Some(status), ..finish(&mut session, options)? })
 }
 
+/// Refuses a URL at which no archive can be. Nothing is read or written.
+pub fn check_location(archive: &Path) -> Result<(), ArchiveError> {
+    Ok(mvcc_log_history::store::open(archive, 0o600).map(drop)?)
+}
+
 /// Refuses what is no database, and a wrong key, before the archive is touched.
 fn require_database(database: &Path, options: &BackupOptions) -> Result<(), ArchiveError> {
     if Source::open(database)?.kind() != SourceKind::Database {
@@ -226,7 +261,7 @@ fn is_fatal(error: &ArchiveError) -> bool {
 
 /// Reports an error that waiting may cure, and returns any other.
 fn survive(
-    session: &mut Session<'_>,
+    session: &mut Session<impl Report>,
     outcome: Result<(), ArchiveError>,
 ) -> Result<bool, ArchiveError> {
     match outcome {
@@ -240,14 +275,18 @@ fn survive(
     Ok(false)
 }
 
-/// One round of following: takes what there is or comes within `wait`, works on pages, and saves what is due.
-fn follow(session: &mut Session<'_>, wait: Duration) -> Result<(), ArchiveError> {
+/// Takes what there is or comes within `wait`, works on pages, and saves what is due.
+fn advance(session: &mut Session<impl Report>, wait: Duration) -> Result<(), ArchiveError> {
+    session.catch_up(patience(session, wait))?;
+    session.add_pages(if session.lacks_image() { 4 } else { 1 })?;
+    if session.save_due_in() == Some(Duration::ZERO) { session.save() } else { Ok(()) }
+}
+
+/// One round of following.
+fn follow(session: &mut Session<impl Report>, wait: Duration) -> Result<(), ArchiveError> {
     let trouble = session.outbox.take_trouble().map_or(Ok(()), Err);
     survive(session, trouble)?;
-    let outcome = session.catch_up(patience(session, wait)).and_then(|()| {
-        session.add_pages(if session.lacks_image() { 4 } else { 1 })?;
-        if session.save_due_in() == Some(Duration::ZERO) { session.save() } else { Ok(()) }
-    });
+    let outcome = advance(session, wait);
     if !survive(session, outcome)? && session.watching == Watching::InThread {
         std::thread::sleep(wait);
     }
@@ -255,7 +294,7 @@ fn follow(session: &mut Session<'_>, wait: Duration) -> Result<(), ArchiveError>
 }
 
 /// How long the session can wait. A base is spread out, so that it takes a part of one core.
-fn patience(session: &Session<'_>, longest: Duration) -> Duration {
+fn patience(session: &Session<impl Report>, longest: Duration) -> Duration {
     let for_pages = session.wants_pages().then(|| {
         if session.lacks_image() && !session.outbox.is_congested() {
             Duration::from_millis(1)
@@ -268,7 +307,7 @@ fn patience(session: &Session<'_>, longest: Duration) -> Duration {
 
 /// Backs up until the application ends.
 fn supervise(
-    session: &mut Session<'_>,
+    session: &mut Session<impl Report>,
     application: &mut Application,
 ) -> Result<ExitStatus, ArchiveError> {
     let failed = |cause| {
@@ -282,7 +321,10 @@ fn supervise(
         let is_held = session.watching == Watching::OnRequest;
         let wait = if is_held { patience(session, HELD_POLL) } else { Duration::ZERO };
         match application.next(wait).map_err(failed)? {
-            Happening::Held(held) => answer(session, held)?,
+            Happening::Held(held) => {
+                let outcome = answer(session, held);
+                survive(session, outcome)?;
+            }
             Happening::Exited(status) => return Ok(status),
             Happening::Nothing => {}
         }
@@ -298,7 +340,7 @@ fn supervise(
 ///
 /// Only the first can be refused without harm to the engine, which then keeps its log. If the pages cannot be saved
 /// after all, they wait in memory, and the next checkpoint is refused.
-fn answer(session: &mut Session<'_>, held: Held) -> Result<(), ArchiveError> {
+fn answer(session: &mut Session<impl Report>, held: Held) -> Result<(), ArchiveError> {
     let is_file = |path: &PathBuf| {
         held.file.as_ref().is_none_or(|file| path.canonicalize().is_ok_and(|path| path == *file))
     };
@@ -323,16 +365,16 @@ fn answer(session: &mut Session<'_>, held: Held) -> Result<(), ArchiveError> {
     } else {
         held.release();
     }
-    survive(session, outcome).map(drop)
+    outcome
 }
 
 /// Stores the pages that are still wanted, and waits until the archive has everything.
 fn finish(
-    session: &mut Session<'_>,
+    session: &mut Session<impl Report>,
     options: &BackupOptions,
 ) -> Result<BackupReport, ArchiveError> {
     let (mut progress_at, breaks_before) = (Instant::now(), session.breaks);
-    let mut await_upload = |session: &mut Session<'_>| {
+    let mut await_upload = |session: &mut Session<_>| {
         let trouble = session.outbox.take_trouble().map_or(Ok(()), Err);
         survive(session, trouble).and_then(|_| session.outbox.await_upload(&mut progress_at))
     };
@@ -349,7 +391,7 @@ fn finish(
             session.save()?;
             let reason = "checkpoints come too quickly for its pages to be stored";
             return Err(ArchiveError::refused(
-                session.database,
+                &session.database,
                 reason,
                 "run the application under the backup, which holds them",
             ));

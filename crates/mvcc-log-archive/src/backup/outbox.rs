@@ -1,23 +1,23 @@
-//! Where a backup's segments go, and the threads that upload, merge and prune behind it.
+//! Where a backup's segments go, and the jobs that upload, merge and prune behind it.
 //!
 //! A folder takes segments directly. For a remote store they are staged in a local folder, so that a held checkpoint
 //! never waits for the network.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::thread::JoinHandle;
+
 use std::time::{Duration, Instant};
 
 use mvcc_log_cdc::{CdcError, Remedy};
 use mvcc_log_history::archive::{Archive, Numbers, current_segments};
+use mvcc_log_history::pool::{Backoff, Next, Pool, Task};
 use mvcc_log_history::store::{self, Folder, Store, private_mode};
 
 use super::BackupOptions;
+use super::upkeep::{self, block_of};
+use crate::ArchiveError;
 use crate::claim::ClaimedFolder;
-use crate::merge::{FAN_IN, merge_due};
-use crate::prune::prune_archive;
 use crate::recorder::{Staging, store_once};
-use crate::{ArchiveError, PruneOptions};
 
 const FIRST_DELAY: Duration = Duration::from_millis(100);
 const LONGEST_DELAY: Duration = Duration::from_secs(5);
@@ -28,6 +28,21 @@ const QUIET_BEFORE_LISTING: Duration = Duration::from_secs(1);
 /// While more than this waits for the network, a pass over the database waits too.
 const MAX_STAGED_LEN: u64 = 16 << 20;
 
+/// The threads behind any number of outboxes.
+pub(super) struct Chores {
+    uploads: Pool,
+    upkeep: Pool,
+}
+
+impl Chores {
+    pub(super) fn new(uploads_at_once: usize) -> Self {
+        Self {
+            uploads: Pool::new("mvcc-log-upload", uploads_at_once),
+            upkeep: Pool::new("mvcc-log-merge", uploads_at_once.div_ceil(4)),
+        }
+    }
+}
+
 pub(super) struct Outbox {
     pub(super) archive: Archive,
     /// Where the recorder stores.
@@ -36,7 +51,8 @@ pub(super) struct Outbox {
     pub(super) staging: Option<Arc<Staging>>,
     retain: Option<Duration>,
     shared: Arc<Shared>,
-    threads: Vec<JoinHandle<()>>,
+    upload: Task,
+    upkeep: Task,
     _claim: ClaimedFolder,
 }
 
@@ -66,16 +82,13 @@ impl Shared {
         self.changed.notify_all();
     }
 
-    /// Waits up to `limit` for `is_ready`; `None` once the outbox is closed.
-    fn wait(
-        &self,
-        limit: Duration,
-        is_ready: impl Fn(&State) -> bool,
-    ) -> Option<MutexGuard<'_, State>> {
-        let waited = self
-            .changed
-            .wait_timeout_while(self.lock(), limit, |state| !state.is_closed && !is_ready(state));
-        Some(waited.unwrap_or_else(PoisonError::into_inner).0).filter(|state| !state.is_closed)
+    /// The archive has all up to this segment.
+    fn deliver(&self, segment: u64, upkeep: &Task) {
+        let before = std::mem::replace(&mut self.lock().delivered, segment);
+        self.changed.notify_all();
+        if block_of(segment) > block_of(before) {
+            upkeep.wake();
+        }
     }
 }
 
@@ -85,6 +98,7 @@ impl Outbox {
         database: &Path,
         location: &Path,
         options: &BackupOptions,
+        chores: &Chores,
     ) -> Result<Self, ArchiveError> {
         let (mode, is_staging) = (private_mode(database), store::is_remote(location));
         let remote = store::open(location, mode)?;
@@ -105,50 +119,54 @@ impl Outbox {
         let staging =
             is_staging.then(|| Arc::new(Staging::new(Folder::at(claim.path()).with_mode(mode))));
         let shared = Arc::<Shared>::default();
-        let mut outbox = Self {
+        let outbox = Self {
             archive: Archive::in_store(store.clone()),
             local: local.clone(),
             staging: staging.clone(),
             retain: options.retain,
             shared: shared.clone(),
-            threads: Vec::new(),
+            upload: chores.uploads.task(),
+            upkeep: chores.upkeep.task(),
             _claim: claim,
         };
         if let Some(staging) = staging {
             let (store, shared) = (store.clone(), shared.clone());
-            let mut uploader = Uploader { local, staging, store, shared, last_upload: None };
+            let upkeep = outbox.upkeep.clone();
+            let mut uploader =
+                Uploader { local, staging, store, shared, upkeep, last_upload: None, retry: None };
             uploader.upload_all()?;
-            outbox.spawn("mvcc-log-upload", move || uploader.run())?;
+            outbox.upload.start(move || uploader.turn()).map_err(ArchiveError::io(location))?;
         }
-        let retain = options.retain;
-        outbox.spawn("mvcc-log-merge", move || {
-            keep_house(&Archive::in_store(store), &shared, retain)
-        })?;
+        let progress = move || {
+            Some(shared.lock()).filter(|state| !state.is_closed).map(|state| state.delivered)
+        };
+        let job = upkeep::job(store, options.retain, progress);
+        outbox.upkeep.start(job).map_err(ArchiveError::io(location))?;
         Ok(outbox)
-    }
-
-    fn spawn(
-        &mut self,
-        name: &str,
-        work: impl FnOnce() + Send + 'static,
-    ) -> Result<(), ArchiveError> {
-        let thread = std::thread::Builder::new().name(name.into()).spawn(work);
-        self.threads.push(thread.map_err(ArchiveError::io(self.archive.path()))?);
-        Ok(())
     }
 
     /// The recorder has saved up to this segment.
     pub(super) fn note_saved(&self, segment: u64) {
-        if self.shared.lock().saved != segment {
-            self.shared.update(|state| {
-                state.saved = segment;
-                state.delivered = if self.staging.is_some() { state.delivered } else { segment };
-            });
+        self.shared.lock().saved = segment;
+        match self.staging {
+            Some(_) => self.upload.wake_within(Duration::ZERO),
+            None => self.shared.deliver(segment, &self.upkeep),
         }
     }
 
+    /// The last segment that was saved in this run, and the last that the archive is known to have.
+    pub(super) fn segments(&self) -> (u64, u64) {
+        let state = self.shared.lock();
+        (state.saved, state.delivered)
+    }
+
+    /// A long pass stores segments without saying so, and the upload hears of them here.
     fn staged(&self) -> Result<Vec<store::Listed>, ArchiveError> {
-        if self.staging.is_some() { staged_in(&*self.local) } else { Ok(Vec::new()) }
+        let staged = if self.staging.is_some() { staged_in(&*self.local)? } else { Vec::new() };
+        if !staged.is_empty() {
+            self.upload.wake_within(Duration::ZERO);
+        }
+        Ok(staged)
     }
 
     pub(super) fn is_congested(&self) -> bool {
@@ -186,11 +204,9 @@ impl Outbox {
     /// Waits for one more upload or failure. It is an error if there has been no progress `since` for too long.
     pub(super) fn await_upload(&self, since: &mut Instant) -> Result<(), ArchiveError> {
         let before = self.shared.lock().delivered;
-        let now = self
-            .shared
-            .wait(FIRST_DELAY, |state| state.delivered != before || state.trouble.is_some())
-            .map(|state| state.delivered);
-        if now != Some(before) {
+        let is_unchanged = |state: &mut State| state.delivered == before && state.trouble.is_none();
+        drop(self.shared.changed.wait_timeout_while(self.shared.lock(), FIRST_DELAY, is_unchanged));
+        if self.shared.lock().delivered != before {
             *since = Instant::now();
         }
         if since.elapsed() < PATIENCE {
@@ -207,19 +223,18 @@ impl Outbox {
         ))
     }
 
-    /// Ends the threads, and does what housekeeping is left.
+    /// Ends the jobs, and does what housekeeping is left.
     pub(super) fn finish(&mut self) -> Result<(), ArchiveError> {
         self.close();
-        self.threads.drain(..).for_each(|thread| drop(thread.join()));
-        if self.archive.refresh()?.is_empty() {
-            return Ok(());
-        }
-        merge_due(&self.archive, || true)?;
-        self.retain.map_or(Ok(()), |retain| prune_older_than(&self.archive, retain))
+        self.upload.join();
+        self.upkeep.join();
+        upkeep::finish(&self.archive, self.retain)
     }
 
     fn close(&self) {
         self.shared.update(|state| state.is_closed = true);
+        self.upload.cancel();
+        self.upkeep.cancel();
     }
 }
 
@@ -251,27 +266,25 @@ struct Uploader {
     staging: Arc<Staging>,
     store: Arc<dyn Store>,
     shared: Arc<Shared>,
+    upkeep: Task,
     last_upload: Option<Instant>,
+    /// After a failure: the delay, and when it is over.
+    retry: Option<(Backoff, Instant)>,
 }
 
 impl Uploader {
-    fn run(mut self) {
-        let (mut delay, mut seen) = (FIRST_DELAY, 0);
-        // Long passes store segments without saying so, hence the limit.
-        while let Some(saved) = self
-            .shared
-            .wait(Duration::from_millis(500), |state| state.saved != seen)
-            .map(|state| state.saved)
+    fn turn(&mut self) -> Next {
+        if let Some(left) =
+            self.retry.as_ref().and_then(|(_, at)| at.checked_duration_since(Instant::now()))
         {
-            match self.upload_all() {
-                Ok(()) => (delay, seen) = (FIRST_DELAY, saved),
-                Err(error) => {
-                    self.shared.update(|state| state.trouble = Some(error));
-                    drop(self.shared.wait(delay, |_| false));
-                    delay = (delay * 2).min(LONGEST_DELAY);
-                }
-            }
+            return Next::Retry(left);
         }
+        let mut backoff = self.retry.take().map(|(backoff, _)| backoff).unwrap_or_default();
+        let Err(error) = self.upload_all() else { return Next::WhenWoken };
+        self.shared.update(|state| state.trouble = Some(error));
+        let delay = backoff.next_delay().min(LONGEST_DELAY);
+        self.retry = Some((backoff, Instant::now() + delay));
+        Next::Retry(delay)
     }
 
     /// What is staged stands in the way of every later run, so this says where it is.
@@ -306,45 +319,8 @@ impl Uploader {
             }
             self.last_upload = Some(began);
             self.local.delete(&[name]).map_err(ArchiveError::io(self.local.location()))?;
-            self.shared.update(|state| state.delivered = numbers.last);
+            self.shared.deliver(numbers.last, &self.upkeep);
         }
         Ok(())
     }
-}
-
-fn keep_house(archive: &Archive, shared: &Shared, retain: Option<Duration>) {
-    let block = |state: &State| state.delivered.saturating_sub(1) / FAN_IN;
-    let interval = retain.map_or(Duration::MAX, |retain| {
-        (retain / 10).clamp(Duration::from_secs(1), Duration::from_secs(3600))
-    });
-    let (mut merged, mut pruned_at) = (0, Instant::now());
-    while let Some(now) = shared
-        .wait(interval.min(Duration::from_secs(3600)), |state| block(state) > merged)
-        .map(|state| block(&state))
-    {
-        let mut outcome = if std::mem::replace(&mut merged, now) < now {
-            merge_due(archive, || !shared.lock().is_closed)
-        } else {
-            Ok(())
-        };
-        if let Some(retain) =
-            retain.filter(|_| pruned_at.elapsed() >= interval && shared.lock().delivered > 0)
-        {
-            (outcome, pruned_at) =
-                (outcome.and_then(|()| prune_older_than(archive, retain)), Instant::now());
-        }
-        // Neither loses anything by failing, and each is tried again.
-        if let Err(error) = outcome {
-            tracing::warn!(%error, "old segments were not merged or pruned");
-        }
-    }
-}
-
-fn prune_older_than(archive: &Archive, age: Duration) -> Result<(), ArchiveError> {
-    let report =
-        prune_archive(archive, &PruneOptions { older_than: Some(age), ..PruneOptions::new() })?;
-    if report.generations > 0 {
-        tracing::info!(generations = report.generations, bytes = report.bytes, "pruned");
-    }
-    Ok(())
 }

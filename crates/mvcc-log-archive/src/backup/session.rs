@@ -4,16 +4,16 @@ mod saving;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use mvcc_log_cdc::{CdcError, ErrorKind, Notice};
 use mvcc_log_history::archive::{Index, LogStart, Time};
 use mvcc_log_history::{
-    Base, ChangedPages, HistoryOptions, Opening, PageNews, Tail, Tailed, Warning,
+    Base, ChangedPages, HistoryOptions, Looker, Opening, PageNews, Tail, Tailed, Warning,
 };
 
 use super::attach::{Attached, Attachment};
-use super::outbox::Outbox;
+use super::outbox::{Chores, Outbox};
 use super::{BackupEvent, BackupOptions};
 use crate::ArchiveError;
 use crate::recorder::{BasePolicy, Link, Recorder};
@@ -26,7 +26,7 @@ const RESUME_INTERVAL: Duration = Duration::from_secs(1);
 const TROUBLE_INTERVAL: Duration = Duration::from_secs(30);
 
 /// A new database goes through several states before it is one. After this long, its path or its mode may be wrong.
-const SET_UP_TIME: Duration = Duration::from_secs(3);
+pub(super) const SET_UP_TIME: Duration = Duration::from_secs(3);
 
 /// Who looks at the database's files.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -35,16 +35,43 @@ pub(super) enum Watching {
     InThread,
     /// The session, whenever it is asked to.
     OnRequest,
+    /// The session, and any thread that has its [`Looker`].
+    ByLooker,
 }
 
-pub(super) struct Session<'a> {
-    pub(super) database: &'a Path,
-    options: &'a BackupOptions,
+/// Hears of a session's events.
+pub(super) trait Report: FnMut(BackupEvent) {}
+
+impl<R: FnMut(BackupEvent)> Report for R {}
+
+/// Frames that were read: their length, and when the first and the last were seen.
+#[derive(Clone, Copy)]
+pub(super) struct Intake {
+    pub(super) bytes: u64,
+    pub(super) first_at: SystemTime,
+    pub(super) last_at: SystemTime,
+}
+
+impl Intake {
+    pub(super) fn after(self, earlier: Option<Self>) -> Self {
+        earlier.map_or(self, |earlier| Self {
+            bytes: earlier.bytes + self.bytes,
+            last_at: self.last_at,
+            ..earlier
+        })
+    }
+}
+
+pub(super) struct Session<R> {
+    pub(super) database: PathBuf,
+    pub(super) options: BackupOptions,
     reading: HistoryOptions,
     pub(super) watching: Watching,
     /// The application is ours, and may still be creating the database.
     has_command: bool,
-    report: &'a mut dyn FnMut(BackupEvent),
+    report: R,
+    /// What was read since this was last taken.
+    pub(super) intake: Option<Intake>,
     pub(super) outbox: Outbox,
     index: Arc<Index>,
     /// Absent after an error that may have left it half way through something.
@@ -77,30 +104,32 @@ enum Changes {
     Lost,
 }
 
-impl<'a> Session<'a> {
+impl<R: Report> Session<R> {
     pub(super) fn open(
-        (database, archive): (&'a Path, &Path),
-        options: &'a BackupOptions,
+        (database, archive): (&Path, &Path),
+        options: &BackupOptions,
+        chores: &Chores,
         watching: Watching,
-        report: &'a mut dyn FnMut(BackupEvent),
+        mut report: R,
     ) -> Result<Self, ArchiveError> {
         let reading = HistoryOptions {
             reader: options.reader.clone(),
             stop: options.stop.clone(),
             ..HistoryOptions::default()
         };
-        let outbox = Outbox::open(database, archive, options)?;
+        let outbox = Outbox::open(database, archive, options, chores)?;
         let index = outbox.archive.refresh()?;
         if let Some(damage) = &index.damage_at_end {
             report(BackupEvent::Trouble(outbox.archive.explain(damage).into()));
         }
         let mut session = Self {
-            database,
-            options,
+            database: database.to_owned(),
+            options: options.clone(),
             reading,
             watching,
-            has_command: watching == Watching::OnRequest,
+            has_command: watching != Watching::InThread,
             report,
+            intake: None,
             outbox,
             index,
             recorder: None,
@@ -136,6 +165,10 @@ impl<'a> Session<'a> {
 
     pub(super) fn is_attached(&self) -> bool {
         self.tail.is_some()
+    }
+
+    pub(super) fn looker(&self) -> Option<Looker> {
+        self.tail.as_ref().map(Tail::looker)
     }
 
     pub(super) fn tell(&mut self, event: BackupEvent) {
@@ -197,7 +230,7 @@ impl<'a> Session<'a> {
                 }
             }
             // A writer that never pauses must not keep its own commits from being saved.
-            if self.watching == Watching::InThread && started.elapsed() > SAVE_INTERVAL {
+            if self.watching != Watching::OnRequest && started.elapsed() > SAVE_INTERVAL {
                 return Ok(());
             }
         }
@@ -243,11 +276,11 @@ impl<'a> Session<'a> {
     }
 
     fn attach(&mut self) -> Result<(), ArchiveError> {
-        let opening = Opening::take(self.database, &self.reading)?;
+        let opening = Opening::take(&self.database, &self.reading)?;
         // The engine writes such a file more than once without its WAL, which would be a break.
         if self.has_command && opening.is_being_set_up() {
             return Err(CdcError::unsupported(
-                self.database,
+                &self.database,
                 "the application has not finished putting it in MVCC mode",
                 "wait for that",
             )
@@ -263,7 +296,7 @@ impl<'a> Session<'a> {
                 recorder.note(std::mem::take(&mut session.confirmed_at), None, None)?;
             }
             let (database, archive, index) =
-                (session.database, session.outbox.archive.path(), &*session.index);
+                (&*session.database, session.outbox.archive.path(), &*session.index);
             Attachment {
                 database,
                 archive,
@@ -308,6 +341,8 @@ impl<'a> Session<'a> {
         }
         match (tailed, &mut self.changes) {
             (Tailed::Frames(run), _) => {
+                let (bytes, at) = (run.end.offset - run.start.offset, run.seen_at);
+                self.intake = Some(Intake { bytes, first_at: at, last_at: at }.after(self.intake));
                 return self
                     .recorder
                     .as_mut()

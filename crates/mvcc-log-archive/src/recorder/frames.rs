@@ -18,6 +18,11 @@ pub(super) struct FrameBuffer {
 }
 
 impl FrameBuffer {
+    pub(super) fn shrink(&mut self) {
+        self.bytes.shrink_to_fit();
+        self.times.shrink_to_fit();
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.start.is_none()
     }

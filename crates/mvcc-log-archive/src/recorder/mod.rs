@@ -344,6 +344,13 @@ impl Recorder {
         self.pages.equals(read)
     }
 
+    /// Frees the buffers that are empty.
+    pub(crate) fn rest(&mut self) {
+        self.frames.shrink();
+        self.pages.shrink();
+        self.segments.builder.rest();
+    }
+
     pub(crate) fn has_unsaved(&self) -> bool {
         !self.frames.is_empty() || self.segments.has_unsaved()
     }

@@ -125,6 +125,11 @@ impl Pages {
         self.base.is_some() && self.unknown_from.is_none()
     }
 
+    pub(super) fn shrink(&mut self) {
+        self.bytes.shrink_to_fit();
+        self.list.shrink_to_fit();
+    }
+
     pub(super) fn has_base(&self) -> bool {
         self.base.is_some()
     }

@@ -32,6 +32,16 @@ pub(crate) struct Backup {
     /// Keep running, and store new commits within a second.
     #[arg(long, short)]
     follow: bool,
+    #[command(flatten)]
+    settings: BackupArgs,
+    /// The application to run. Signals, standard streams and its exit status pass through.
+    #[arg(last = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+// The options that `serve` takes too, as the keys of a database.
+#[derive(Args)]
+pub(super) struct BackupArgs {
     /// Look at the files every so many milliseconds, where there are no file events.
     #[arg(long, value_name = "MS", value_parser = clap::value_parser!(u64).range(1..))]
     poll: Option<u64>,
@@ -46,19 +56,23 @@ pub(crate) struct Backup {
     adopt: bool,
     #[command(flatten)]
     key: KeyArgs,
-    /// The application to run. Signals, standard streams and its exit status pass through.
-    #[arg(last = true, value_name = "COMMAND")]
-    command: Vec<OsString>,
+}
+
+impl BackupArgs {
+    pub(super) fn options(&self) -> Result<BackupOptions> {
+        let mut options = BackupOptions::new();
+        (options.reader, options.poll) = (self.key.reader()?, self.poll.map(Duration::from_millis));
+        (options.retain, options.staging, options.adopt) =
+            (self.retain, self.staging.clone(), self.adopt);
+        Ok(options)
+    }
 }
 
 impl Backup {
     pub(crate) fn run(self) -> Result<Exit> {
         crate::args::refuse_url(&self.database)?;
-        let mut options = BackupOptions::new();
-        (options.reader, options.follow, options.poll) =
-            (self.key.reader()?, self.follow, self.poll.map(Duration::from_millis));
-        (options.retain, options.staging, options.adopt) =
-            (self.retain, self.staging.clone(), self.adopt);
+        let mut options = self.settings.options()?;
+        options.follow = self.follow;
         if !self.command.is_empty() {
             keeper::forward_signals(options.command_id.clone())?;
             let report = backup_command(

@@ -10,6 +10,7 @@ mod inspect;
 mod ledger;
 mod replicate;
 mod restore;
+mod serve;
 mod status;
 mod undo;
 mod verify;
@@ -33,6 +34,7 @@ pub(crate) enum Command {
     Diff(diff::Diff),
     Backup(backup::Backup),
     Restore(restore::Restore),
+    Serve(serve::Serve),
     Undo(undo::Undo),
     #[command(subcommand)]
     Archive(archive::Archive),
@@ -64,6 +66,7 @@ impl Command {
             Self::Diff(command) => command.run(),
             Self::Backup(command) => command.run(),
             Self::Restore(command) => command.run(),
+            Self::Serve(command) => command.run(),
             Self::Undo(command) => command.run(),
             Self::Archive(command) => command.run(),
             Self::Ledger(command) => command.run(),

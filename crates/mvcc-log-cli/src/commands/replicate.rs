@@ -2,8 +2,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
-use mvcc_log_cdc::Position;
-use mvcc_log_replicate::{Event, ReplicateOptions, record_failure, replicate};
+use mvcc_log_cdc::{Position, Source};
+use mvcc_log_replicate::{Address, Event, ReplicateOptions, record_failure, replicate};
 
 use crate::args::{FilterArgs, FollowArgs, SourceArgs};
 use crate::exit::{Exit, classify, usage};
@@ -32,6 +32,18 @@ pub(crate) struct Replicate {
     /// Disregard the target's position, and make it equal to the source as that is now.
     #[arg(long)]
     resync: bool,
+    #[command(flatten)]
+    replica: ReplicaArgs,
+    #[command(flatten)]
+    follow: FollowArgs,
+
+    #[command(flatten)]
+    reading: SourceArgs,
+}
+
+// The target and the options that `serve` takes too, as its keys.
+#[derive(Args)]
+pub(super) struct ReplicaArgs {
     /// What the target knows the source by, in place of its path. Another source is refused.
     #[arg(long, value_name = "NAME")]
     source_name: Option<String>,
@@ -43,36 +55,43 @@ pub(crate) struct Replicate {
     #[command(flatten)]
     writing: WritingArgs,
     #[command(flatten)]
-    follow: FollowArgs,
-    #[command(flatten)]
     filter: FilterArgs,
-    #[command(flatten)]
-    reading: SourceArgs,
+}
+
+impl ReplicaArgs {
+    pub(super) fn apply(
+        &self,
+        source: Option<&Source>,
+        options: &mut ReplicateOptions,
+    ) -> Result<Address> {
+        (options.stream.filter, options.stream.columns) = self.filter.filters()?;
+        options.stream.before_images = self.before_images;
+        options.source_name = self.source_name.clone();
+        let address = self.writing.applied_to(self.target.address(source)?)?;
+        if self.before_images && !address.target().is_event_stream() {
+            return Err(usage("--before-images goes with a target that holds events, not tables"));
+        }
+        Ok(address)
+    }
 }
 
 impl Replicate {
     pub(crate) fn run(self) -> Result<Exit> {
         let record = |error: &anyhow::Error| {
-            if let (Ok(address), false) =
-                (self.target.address(None), classify(error) == Exit::Usage)
+            if let (Ok(address), Exit::Failed | Exit::Corrupt | Exit::Key) =
+                (self.replica.target.address(None), classify(error))
             {
                 record_failure(&address, &advice::explain(error));
             }
         };
-        let filters = self.filter.filters().inspect_err(record)?;
         let mut options = ReplicateOptions::new();
         let source;
         (source, options.stream) = self.reading.open(&self.source).inspect_err(record)?;
-        (options.stream.filter, options.stream.columns) = filters;
+        // A target that is refused as a file of the source must not be opened.
+        self.replica.target.address(Some(&source))?;
+        let address = self.replica.apply(Some(&source), &mut options).inspect_err(record)?;
         (options.resync, options.stream.until) = (self.resync, self.until);
-        options.stream.before_images = self.before_images;
-        options.source_name = self.source_name;
         self.follow.apply(&source, &mut options.stream)?;
-        let address = self.writing.applied_to(self.target.address(Some(&source))?)?;
-
-        if self.before_images && !address.target().is_event_stream() {
-            return Err(usage("--before-images goes with a target that holds events, not tables"));
-        }
         let bar = Bar::of_stream(&options.stream);
         let summary = replicate(&source, &mut *address.target(), &options, |event| match event {
             Event::Source(notice) => output::notice(&notice),

@@ -2,14 +2,16 @@
 
 use std::ffi::{OsString, c_int};
 use std::process::Command;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{env, io, thread};
 
 use anyhow::Result;
 use clap::Args;
-use rustix::process::{Pid, Signal, getpid, getsid, kill_process};
+use rustix::process::{
+    Pid, Resource, Rlimit, Signal, getpid, getrlimit, getsid, kill_process, setrlimit,
+};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
@@ -25,18 +27,44 @@ pub(super) const FORWARDED: [c_int; 6] = [SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGU
 /// Whoever signals this program by name hits both of its processes. Within this time, the two count as one.
 const ECHO: Duration = Duration::from_millis(250);
 
+/// The limit on open files that we were started with, if we have raised it.
+static OPEN_FILES: OnceLock<u64> = OnceLock::new();
+
+/// Raises our limit on open files as far as is allowed. The command gets the old one back, as `select` may need that.
+pub(crate) fn raise_open_files() {
+    let limit = getrlimit(Resource::Nofile);
+    if let (Some(old), Ok(())) =
+        (limit.current, setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }))
+    {
+        let _ = OPEN_FILES.set(old);
+    }
+}
+
 /// A command that runs `words` under a keeper. The keeper ends as they do, once all that they started has ended.
 pub(crate) fn command(words: &[OsString]) -> io::Result<Command> {
     let mut keeper = Command::new(env::current_exe()?);
-    keeper.args(["keeper", "--parent", &std::process::id().to_string(), "--"]).args(words);
+    keeper.args(["keeper", "--parent", &std::process::id().to_string()]);
+    keeper
+        .args(OPEN_FILES.get().map(|limit| format!("--open-files={limit}")))
+        .arg("--")
+        .args(words);
     inherit::keep_ignored_signals(&mut keeper);
     Ok(keeper)
 }
 
 /// Passes signals on to the keeper with this id. While that is 0, they end this process as usual.
 pub(crate) fn forward_signals(pid: Arc<AtomicU32>) -> io::Result<()> {
+    forward(pid, FORWARDED)
+}
+
+/// The same for a process that has its own use for SIGHUP.
+pub(crate) fn forward_signals_but_hang_up(pid: Arc<AtomicU32>) -> io::Result<()> {
+    forward(pid, FORWARDED.into_iter().filter(|&signal| signal != SIGHUP))
+}
+
+fn forward(pid: Arc<AtomicU32>, signals: impl IntoIterator<Item = c_int>) -> io::Result<()> {
     let ignored = inherit::ignored_signals();
-    let mut signals = SignalsInfo::<WithOrigin>::new(FORWARDED)?;
+    let mut signals = SignalsInfo::<WithOrigin>::new(signals)?;
     thread::Builder::new().spawn(move || {
         for origin in &mut signals {
             match Pid::from_raw(pid.load(Ordering::SeqCst) as i32) {
@@ -73,6 +101,9 @@ pub(crate) struct Keeper {
     /// That process.
     #[arg(long)]
     parent: u32,
+    /// The command's limit on open files.
+    #[arg(long)]
+    open_files: Option<u64>,
     /// The command and its arguments.
     #[arg(last = true, required = true)]
     words: Vec<OsString>,
@@ -81,6 +112,9 @@ pub(crate) struct Keeper {
 impl Keeper {
     pub(crate) fn run(self) -> Result<Exit> {
         let parent = self.parent;
+        if let current @ Some(_) = self.open_files {
+            setrlimit(Resource::Nofile, Rlimit { current, ..getrlimit(Resource::Nofile) })?;
+        }
         let is_orphaned = move || std::os::unix::process::parent_id() != parent;
         let mut command = Command::new(&self.words[0]);
         command.args(&self.words[1..]);

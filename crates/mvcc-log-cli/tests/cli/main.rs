@@ -17,6 +17,8 @@ mod limits;
 mod logging;
 mod old_rows;
 mod replicate;
+#[cfg(target_os = "linux")]
+mod serve;
 mod status;
 mod stored;
 

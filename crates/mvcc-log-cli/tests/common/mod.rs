@@ -1,6 +1,8 @@
 //! Runs the real binary as a user would.
 #![allow(dead_code, unused_imports, unused_macros, reason = "each test target uses a part")]
 
+pub(crate) mod service;
+
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::path::Path;

@@ -12,3 +12,5 @@ mod hidden;
 mod old_rows;
 mod recovery;
 mod schema;
+#[cfg(target_os = "linux")]
+mod serve;

@@ -217,3 +217,28 @@ fn the_sources_indexes_are_copied_and_followed() {
     replicate(&server, &source, &["--no-indexes"]).ok();
     assert_eq!(copies(), "");
 }
+
+#[cfg(unix)]
+#[test]
+#[ignore = "needs a server"]
+fn serve_gives_native_types_to_a_new_replica_only_and_keeps_no_connection() {
+    let (server, source) = (Postgres::start(), Written::by(SALES));
+    let (folder, url) = (tempfile::tempdir().unwrap(), Postgres::url_at(server.port));
+    replicate(&server, &source, &[]).ok();
+    let exact = types(&server, "public.sales");
+    let config = format!(
+        "{}[[database]]\npath = '{}'\nbackup = 'backup'\n[[database.target]]\nurl = '{url}'\n\
+         [[database.target]]\nurl = '{url}'\nschema = '{{name}}'",
+        crate::common::service::LISTEN,
+        source.engine.db.display()
+    );
+    let service = crate::common::service::Service::start(folder.path(), &config, &[]);
+    source.engine.run("INSERT INTO sales(id) VALUES(3)\n");
+    service.awaits("the rows", || service.metric("rows_total", &[]) == Some(4.0));
+    let others = "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()";
+    service.awaits("the connections to close", || server.sql(others) == "0");
+    service.stop();
+    assert_eq!(types(&server, "public.sales"), exact);
+    assert!(!exact.contains("timestamp") && types(&server, "app.sales").contains("timestamp"));
+    assert_eq!(server.sql("SELECT count(*) FROM public.sales, app.sales AS other"), "9");
+}

@@ -110,6 +110,12 @@ impl Archive {
         &self.store
     }
 
+    /// Frees the open object and its lists of pages.
+    pub fn rest(&self) {
+        let mut cache = self.cache();
+        (cache.open, cache.lists) = (None, None);
+    }
+
     /// What it held when it was last looked at.
     pub fn index(&self) -> Result<Arc<Index>, HistoryError> {
         let known = self.cache().index.clone();

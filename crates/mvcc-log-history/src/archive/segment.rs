@@ -170,6 +170,13 @@ impl SegmentBuilder {
         })
     }
 
+    /// Frees the compressor's tables.
+    pub fn rest(&mut self) {
+        if let Ok(fresh) = zstd::bulk::Compressor::new(COMPRESSION_LEVEL) {
+            self.compressor = fresh;
+        }
+    }
+
     /// The bytes stored so far.
     pub fn stored_len(&self) -> u64 {
         self.blobs.len()

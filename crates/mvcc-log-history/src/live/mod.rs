@@ -5,6 +5,7 @@ mod backlog;
 mod checkpoints;
 mod mirror;
 mod promise;
+mod shared_watch;
 mod tail;
 mod tailer;
 #[cfg(test)]
@@ -26,7 +27,8 @@ pub(crate) use self::checkpoints::Checkpoints;
 use self::mirror::Mirror;
 pub use self::promise::UnseenCheckpoint;
 pub(crate) use self::promise::{Promise, Promiser};
-pub use self::tail::{FrameRun, Opening, Tail, Tailed};
+pub use self::shared_watch::{SharedWatch, Subscription};
+pub use self::tail::{FrameRun, Looker, Opening, Tail, Tailed};
 use self::tailer::Tailer;
 pub use self::trail::{ChangedPages, PageNews};
 pub(crate) use self::trail::{Trail, copy_pages};

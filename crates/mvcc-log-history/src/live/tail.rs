@@ -215,7 +215,9 @@ impl Tail {
         let (watch, warning) = Watch::new(&self.lock().files(), poll);
         let (tailer, backlog) = (self.tailer.clone(), self.backlog.clone());
         let caught_up_at = self.caught_up_at.clone();
-        let step = move || timed_step(&tailer, &caught_up_at);
+        let step = move || {
+            timed_step(&mut tailer.lock().unwrap_or_else(PoisonError::into_inner), &caught_up_at)
+        };
         spawn_reporting(&self.log_path, backlog.clone(), move || {
             super::follow(step, &backlog, &watch)
         })?;
@@ -230,7 +232,18 @@ impl Tail {
 
     /// Looks at the files now, whether or not a thread watches them, and keeps what they show as far as there is room.
     pub fn look(&self) {
-        while self.backlog.has_room() && self.step() {}
+        self.looker().look();
+    }
+
+    /// What lets another thread do that.
+    pub fn looker(&self) -> Looker {
+        let (tailer, backlog) = (self.tailer.clone(), self.backlog.clone());
+        Looker { tailer, backlog, caught_up_at: self.caught_up_at.clone() }
+    }
+
+    /// Frees the log's descriptor and buffer until the next look. The evidence stays.
+    pub fn rest(&mut self) {
+        self.lock().close_log();
     }
 
     /// Call this while the engine is held right before it writes a WAL's header, if it is held before every one.
@@ -243,16 +256,6 @@ impl Tail {
         if let Some(checkpoints) = &mut self.lock().checkpoints {
             checkpoints.trail.awaits_held_wal = is_up_to_date;
         }
-    }
-
-    /// `false` if there is nothing more for now.
-    fn step(&self) -> bool {
-        let stepped = timed_step(&self.tailer, &self.caught_up_at);
-        stepped.unwrap_or_else(|error| {
-            self.backlog.push(Message::Failed(error));
-            self.backlog.close();
-            false
-        })
     }
 
     /// What is next; `None` if the files show nothing more, or with a thread if nothing has come within `wait`.
@@ -272,8 +275,9 @@ impl Tail {
                     Some(Message::Damage(error)) => Tailed::Damage(error),
                     Some(Message::Failed(error)) => return Err(error),
                     Some(Message::CaughtUp | Message::Anchor(_) | Message::Unless(..)) => continue,
-                    None if may_step && self.backlog.has_room() => {
-                        may_step = self.step();
+                    // A step of another thread may have passed on more, or an error, since that was asked.
+                    None if may_step => {
+                        may_step = self.looker().step();
                         continue;
                     }
                     None => return Ok(None),
@@ -310,12 +314,38 @@ impl Tail {
     }
 }
 
+/// Looks at the files for a [`Tail`], as long as that lasts.
+pub struct Looker {
+    tailer: Arc<Mutex<Tailer>>,
+    backlog: Arc<Backlog>,
+    caught_up_at: Arc<Mutex<Option<SystemTime>>>,
+}
+
+impl Looker {
+    /// See [`Tail::look`].
+    pub fn look(&self) {
+        while self.backlog.has_room() && self.step() {}
+    }
+
+    /// `false` if there is nothing more for now.
+    fn step(&self) -> bool {
+        // The lock lasts until an error is in the backlog, so that no other thread steps on from it.
+        let mut tailer = self.tailer.lock().unwrap_or_else(PoisonError::into_inner);
+        self.backlog.has_room()
+            && timed_step(&mut tailer, &self.caught_up_at).unwrap_or_else(|error| {
+                self.backlog.push(Message::Failed(error));
+                self.backlog.close();
+                false
+            })
+    }
+}
+
 fn timed_step(
-    tailer: &Mutex<Tailer>,
+    tailer: &mut Tailer,
     caught_up_at: &Mutex<Option<SystemTime>>,
 ) -> Result<bool, HistoryError> {
     let began = SystemTime::now();
-    let has_more = tailer.lock().unwrap_or_else(PoisonError::into_inner).step()?;
+    let has_more = tailer.step()?;
     if !has_more {
         *caught_up_at.lock().unwrap_or_else(PoisonError::into_inner) = Some(began);
     }

@@ -72,6 +72,11 @@ impl Tailer {
         self.checkpoints.iter().flat_map(Checkpoints::files).chain([&*self.path]).collect()
     }
 
+    /// The next step opens the log again, and checks that it still has the position.
+    pub(super) fn close_log(&mut self) {
+        self.log = None;
+    }
+
     /// Passes on some of what the files show now; `false` if that was all.
     pub(super) fn step(&mut self) -> Result<bool, HistoryError> {
         self.try_step().map_err(|error| match &self.checkpoints {

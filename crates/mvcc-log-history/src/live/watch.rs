@@ -71,7 +71,7 @@ impl Watch {
 }
 
 /// Why there are no file events, with the limit to raise.
-fn explain(error: &notify::Error) -> String {
+pub(super) fn explain(error: &notify::Error) -> String {
     const TOO_MANY_OPEN_FILES: i32 = 24;
     match &error.kind {
         notify::ErrorKind::MaxFilesWatch => "no inotify watch is left (raise the sysctl fs.inotify.max_user_watches)".into(),

@@ -165,6 +165,10 @@ impl Target for PostgresTarget {
         self.batch = None;
     }
 
+    fn disconnect(&mut self) {
+        (self.batch, self.idle) = (None, None);
+    }
+
     fn record_error(&mut self, message: Option<&str>) {
         if self.position.is_some() {
             // The caller has the error itself; this copy is a courtesy.

@@ -24,7 +24,7 @@ const OPS_BETWEEN_CLOCKS: u64 = 512;
 /// Without `follow`, how often a run starts again because the source or the target moved under it.
 const MAX_RESTARTS: u32 = 20;
 /// How often a follower that has caught up says so in its target.
-const HEARTBEAT: Duration = Duration::from_secs(5);
+pub(crate) const HEARTBEAT: Duration = Duration::from_secs(5);
 
 /// How to replicate.
 #[derive(Debug, Clone)]
@@ -38,6 +38,8 @@ pub struct ReplicateOptions {
     pub batch_time: Duration,
     /// What the target knows the source by, in place of its canonical path. At most 1,024 bytes.
     pub source_name: Option<String>,
+    /// In a group, the database of which the source is the archive. The run is then one turn of a follower.
+    pub(crate) backup_of: Option<std::path::PathBuf>,
 }
 
 impl Default for ReplicateOptions {
@@ -47,6 +49,7 @@ impl Default for ReplicateOptions {
             resync: false,
             batch_time: Duration::from_secs(1),
             source_name: None,
+            backup_of: None,
         }
     }
 }
@@ -58,7 +61,7 @@ impl ReplicateOptions {
     }
 
     fn is_part_of_following(&self) -> bool {
-        self.stream.follow
+        self.stream.follow || self.backup_of.is_some()
     }
 }
 
@@ -79,7 +82,18 @@ pub fn replicate(
     source: &Source,
     target: &mut dyn Target,
     options: &ReplicateOptions,
+    report: impl FnMut(Event),
+) -> Result<Summary, ReplicateError> {
+    replicate_counting(source, target, options, report, None)
+}
+
+/// `count_rows` hears of the rows of each batch that is committed, which takes another pass over them.
+pub(crate) fn replicate_counting(
+    source: &Source,
+    target: &mut dyn Target,
+    options: &ReplicateOptions,
     mut report: impl FnMut(Event),
+    count_rows: Option<&mut dyn FnMut(u64)>,
 ) -> Result<Summary, ReplicateError> {
     check_separate(source, target)?;
     let context =
@@ -89,6 +103,7 @@ pub fn replicate(
         target,
         options: options.clone(),
         report: &mut report,
+        count_rows: count_rows.map(|count| count as &mut dyn FnMut(u64)),
         context,
         summary: Summary::default(),
         batch: Batch::default(),
@@ -140,6 +155,7 @@ pub fn replicate(
 #[derive(Default)]
 struct Batch {
     transactions: u64,
+    rows: u64,
     /// The position after the last whole one.
     end: Option<Position>,
     started: Option<Instant>,
@@ -160,6 +176,7 @@ struct Run<'a> {
     target: &'a mut dyn Target,
     options: ReplicateOptions,
     report: &'a mut dyn FnMut(Event),
+    count_rows: Option<&'a mut dyn FnMut(u64)>,
     context: Context,
     summary: Summary,
     batch: Batch,
@@ -260,6 +277,12 @@ impl Run<'_> {
         }
         self.target.apply(transaction, &self.context)?;
         let batch = &mut self.batch;
+        if self.count_rows.is_some() {
+            transaction.for_each_row(|_| {
+                batch.rows += 1;
+                Ok::<_, ReplicateError>(())
+            })?;
+        }
         let position = transaction.position();
         (batch.transactions, batch.end) = (batch.transactions + 1, Some(position));
         // After a checkpoint the rename's frame never comes again, and the snapshot that holds it ends the replay.
@@ -289,6 +312,7 @@ impl Run<'_> {
         debug!(transactions = batch.transactions, position = %end, elapsed, "committed a batch");
         (self.options.resync, self.is_origin_stored) = (false, true);
         self.summary.transactions += batch.transactions;
+        self.count_rows.iter_mut().for_each(|count| count(batch.rows));
         self.summary.position = Some(end);
         self.target.take_events().into_iter().for_each(&mut self.report);
         Ok(())

@@ -63,6 +63,7 @@ impl Run<'_> {
         options.batch_time = Duration::MAX;
         let mut again = Run {
             report: &mut |_| {},
+            count_rows: self.count_rows.as_mut().map(|count| &mut **count as &mut dyn FnMut(u64)),
             target: &mut *self.target,
             options,
             context: self.context.clone(),

@@ -150,13 +150,21 @@ impl Run<'_> {
             let cause = format!("a source's name must have 1 to {MAX_NAME_LEN} bytes");
             return Err(Fault::refused(cause).advise("give another name").about(&self.target));
         }
+        let database = self.options.backup_of.as_deref();
+        let given = Origin::of(self.source, name).backing_up(database);
         let Some(state) = state.filter(|_| !self.options.resync) else {
-            self.context.origin = Origin::of(self.source, name);
+            self.context.origin = given;
             return Ok(());
         };
-        check_source(self.source, name, &self.target, state, &self.options.stream)?;
-        self.context.origin =
-            state.origin.clone().unwrap_or_default().continued_by(self.source, name);
+        if !state.origin.as_ref().is_some_and(|held| held.matches(&given)) {
+            check_source(self.source, name, &self.target, state, &self.options.stream)?;
+        }
+        self.context.origin = state
+            .origin
+            .clone()
+            .unwrap_or_default()
+            .continued_by(self.source, name)
+            .backing_up(database);
 
         Ok(())
     }

@@ -1,10 +1,10 @@
 //! When a session reads pages for the archive, and when it makes things durable.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use mvcc_log_history::Tail;
 
-use super::{Changes, SAVE_INTERVAL, Session};
+use super::{Changes, Report, SAVE_INTERVAL, Session};
 use crate::recorder::{PageRun, Recorder, Tip};
 use crate::{ArchiveError, BackupReport};
 
@@ -13,7 +13,7 @@ const CHECKPOINT_ROOM: (u64, u64) = (128 << 10, 64 << 20);
 /// A new base can wait, so it goes on only with this much room besides, which is more than a segment takes.
 const BASE_ROOM: u64 = 6 << 20;
 
-impl Session<'_> {
+impl<R: Report> Session<R> {
     /// Whether a comparison is under way, or a base that there is room for.
     pub(crate) fn wants_pages(&self) -> bool {
         let recorder = self.recorder.as_ref().filter(|_| self.tail.is_some());
@@ -81,6 +81,21 @@ impl Session<'_> {
             Err(_) => {}
         }
         saved
+    }
+
+    /// Frees what is not needed until the next commit.
+    pub(crate) fn rest(&mut self) {
+        self.recorder.iter_mut().for_each(Recorder::rest);
+        self.tail.iter_mut().for_each(Tail::rest);
+        self.outbox.archive.rest();
+    }
+
+    /// When the last commit was seen that the archive had as this session began.
+    pub(crate) fn last_archived_commit_at(&self) -> Option<SystemTime> {
+        let mut generations = self.index.generations.iter().rev();
+        generations
+            .find_map(|generation| generation.recorded.as_ref()?.last_commit_at)
+            .map(Into::into)
     }
 
     /// Saves the frames, and finds out as far as can be known whether the pages of a checkpoint could be saved too.

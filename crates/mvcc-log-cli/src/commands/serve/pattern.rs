@@ -1,0 +1,123 @@
+//! The `path` of a database: a glob, and the files that it finds.
+
+use std::ffi::OsStr;
+use std::io::{self, ErrorKind};
+use std::path::{Component, Path, PathBuf};
+use std::time::SystemTime;
+
+use globset::{GlobBuilder, GlobMatcher};
+
+/// What Turso and SQLite keep beside a database.
+pub(super) const COMPANIONS: [&str; 4] = ["-log", "-wal", "-shm", "-journal"];
+
+pub(super) struct Pattern {
+    /// The path up to its first wildcard.
+    root: PathBuf,
+    parts: Vec<GlobMatcher>,
+}
+
+/// Each folder that was listed, and its time before that.
+pub(super) type Listed = Vec<(PathBuf, Option<SystemTime>)>;
+
+pub(super) fn modified(folder: &Path) -> Option<SystemTime> {
+    folder.metadata().ok()?.modified().ok()
+}
+
+impl Pattern {
+    pub(super) fn new(folder: &Path, text: &str) -> Result<Self, String> {
+        if text.contains("**") || text.contains("{name}") || text.contains("://") {
+            return Err("it takes a file's path with the wildcards *, ?, [ab] and {a,b}; not **, {name} or a URL".into());
+        }
+        let mut pattern = Self { root: folder.to_owned(), parts: Vec::new() };
+        for part in Path::new(text).components().filter(|part| *part != Component::CurDir) {
+            let name = part.as_os_str().to_string_lossy();
+            if pattern.parts.is_empty() && !name.contains(['*', '?', '[', '{']) {
+                pattern.root.push(part);
+            } else {
+                let glob =
+                    GlobBuilder::new(&name).build().map_err(|error| error.kind().to_string())?;
+                pattern.parts.push(glob.compile_matcher());
+            }
+        }
+        Ok(pattern)
+    }
+
+    /// The one path that it stands for, if it has no wildcard.
+    pub(super) fn literal(&self) -> Option<&Path> {
+        self.parts.is_empty().then_some(&self.root)
+    }
+
+    /// A file that it could find, to try the settings on.
+    pub(super) fn example(&self, name: &str) -> PathBuf {
+        self.literal().map_or_else(|| self.root.join(format!("{name}.db")), Path::to_owned)
+    }
+
+    /// Whether it would find a file at this [`resolved`] path.
+    pub(super) fn covers(&self, path: &Path) -> bool {
+        path.strip_prefix(resolved(&self.root)).is_ok_and(|rest| {
+            rest.iter().count() == self.parts.len()
+                && rest.iter().zip(&self.parts).all(|(name, part)| takes(part, name))
+        })
+    }
+
+    /// The files that match, in order. A path with no wildcard counts even while it is missing.
+    pub(super) fn find(&self, listed: &mut Listed) -> io::Result<Vec<PathBuf>> {
+        let mut found = vec![self.root.clone()];
+        for (depth, part) in (1..).zip(&self.parts) {
+            for folder in std::mem::take(&mut found) {
+                listed.push((folder.clone(), modified(&folder)));
+                let failed = |error: io::Error| {
+                    io::Error::other(format!("cannot list {}: {error}", folder.display()))
+                };
+                let entries = match folder.read_dir() {
+                    Err(error)
+                        if matches!(
+                            error.kind(),
+                            ErrorKind::NotFound | ErrorKind::NotADirectory
+                        ) =>
+                    {
+                        continue;
+                    }
+                    entries => entries.map_err(failed)?,
+                };
+                for entry in entries {
+                    let entry = entry.map_err(failed)?;
+                    if !takes(part, &entry.file_name()) {
+                        continue;
+                    }
+                    let is_file = || {
+                        entry.file_type().is_ok_and(|kind| kind.is_file()) || entry.path().is_file()
+                    };
+                    if is_file() == (depth == self.parts.len()) {
+                        found.push(entry.path());
+                    }
+                }
+            }
+        }
+        found.sort();
+        Ok(found)
+    }
+}
+
+/// As in a shell, a wildcard does not match a leading dot.
+fn takes(part: &GlobMatcher, name: &OsStr) -> bool {
+    let bytes = name.as_encoded_bytes();
+    !COMPANIONS.iter().any(|suffix| bytes.ends_with(suffix.as_bytes()))
+        && (!bytes.starts_with(b".") || part.glob().glob().starts_with('.'))
+        && part.is_match(name)
+}
+
+/// One spelling for each place, whether or not it exists yet.
+pub(super) fn resolved(path: &Path) -> PathBuf {
+    let found = path
+        .ancestors()
+        .find_map(|start| Some((start.canonicalize().ok()?, path.strip_prefix(start).ok()?)));
+    let (mut resolved, rest) = found.unwrap_or((PathBuf::new(), path));
+    for part in rest.components() {
+        match part {
+            Component::ParentDir => _ = resolved.pop(),
+            part => resolved.push(part),
+        }
+    }
+    resolved
+}

@@ -1,0 +1,293 @@
+//! What the file asks for one database. Its keys go through the options of `backup` and `replicate` themselves.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use clap::{ArgAction, Args, Command, FromArgMatches, ValueHint};
+use mvcc_log_archive::BackupOptions;
+use mvcc_log_replicate::{Address, ReplicateOptions};
+
+use super::config::{Config, Entry, Mistake, Section, Setting, Value};
+use super::pattern::{COMPANIONS, resolved};
+use crate::advice;
+use crate::commands::backup::BackupArgs;
+use crate::commands::replicate::ReplicaArgs;
+use crate::exit::{Exit, classify};
+
+const NAME: &str = "{name}";
+
+pub(super) struct Plan {
+    pub(super) database: PathBuf,
+    pub(super) name: String,
+    pub(super) archive: PathBuf,
+    pub(super) options: BackupOptions,
+    /// Equal words mean equal settings.
+    pub(super) words: Vec<OsString>,
+    pub(super) targets: Vec<TargetPlan>,
+    /// The places that it reads or writes, each with its line.
+    claims: Vec<(String, usize)>,
+}
+
+pub(super) struct TargetPlan {
+    pub(super) address: Address,
+    pub(super) options: ReplicateOptions,
+    pub(super) words: Vec<OsString>,
+}
+
+/// Which database has each place, and from which line.
+#[derive(Default)]
+pub(super) struct Claims(HashMap<String, (PathBuf, usize)>);
+
+impl Claims {
+    /// Takes all of a plan's places, or none.
+    pub(super) fn take(&mut self, plan: &Plan) -> Result<(), Mistake> {
+        for (place, line) in &plan.claims {
+            if let Some((owner, first)) = self.0.get(place) {
+                let (owner, database) = (owner.display(), plan.database.display());
+                let cause = format!(
+                    "{place} is used twice: for {database}, and in line {first} for {owner}; give each its own, with {NAME}"
+                );
+                self.0.retain(|place, (owner, line)| {
+                    *owner != plan.database || !plan.claims.contains(&(place.clone(), *line))
+                });
+                return Err(Mistake(*line, cause));
+            }
+            self.0.insert(place.clone(), (plan.database.clone(), *line));
+        }
+        Ok(())
+    }
+
+    pub(super) fn give_up(&mut self, database: &Path) {
+        self.0.retain(|_, (owner, _)| owner != database);
+    }
+}
+
+/// Tries each entry on made-up databases, so that its mistakes show even while no file matches.
+pub(super) fn check(config: &Config) -> Result<(), Mistake> {
+    for entry in &config.entries {
+        let mut claims = Claims::default();
+        let count = if entry.pattern.literal().is_some() { 1 } else { 2 };
+        for name in &["example-1", "example-2"][..count] {
+            let database = entry.pattern.example(name);
+            claims.take(&Planner::new(config, &database, true, entry.line)?.plan(entry)?)?;
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn plan(config: &Config, entry: &Entry, database: &Path) -> Result<Plan, Mistake> {
+    Planner::new(config, database, false, entry.line)?.plan(entry)
+}
+
+struct Planner<'a> {
+    config: &'a Config,
+    database: &'a Path,
+    name: &'a str,
+    /// Then a key file that goes by the database's name need not exist.
+    is_example: bool,
+}
+
+impl<'a> Planner<'a> {
+    fn new(
+        config: &'a Config,
+        database: &'a Path,
+        is_example: bool,
+        line: usize,
+    ) -> Result<Self, Mistake> {
+        let name = database
+            .file_stem()
+            .and_then(|name| name.to_str())
+            .filter(|name| ![".", ".."].contains(name));
+        let name = name.ok_or_else(|| {
+            Mistake(line, format!("{} has no name that can stand for {NAME}", database.display()))
+        })?;
+        Ok(Self { config, database, name, is_example })
+    }
+
+    fn plan(&self, entry: &Entry) -> Result<Plan, Mistake> {
+        let mut claims = vec![(resolved(self.database).display().to_string(), entry.line)];
+        let archive = PathBuf::from(self.place(&entry.backup)?);
+        let wrong = |cause| Mistake(entry.backup.line, cause);
+        mvcc_log_archive::check_location(&archive)
+            .map_err(|error| wrong(advice::explain(&error.into())))?;
+        let shown =
+            if archive.is_absolute() { resolved(&archive) } else { archive.components().collect() };
+        claims.push((shown.display().to_string(), entry.backup.line));
+        let (options, words) = self.parse(&entry.backup, None, BackupArgs::options)?;
+        let options = options.unwrap_or_default();
+        let mut targets = Vec::new();
+        for section in &entry.targets {
+            let place = self.place(section)?;
+            let resolve = |args: &ReplicaArgs| {
+                let mut replicating = ReplicateOptions::new();
+                replicating.stream.reader = options.reader.clone();
+                Ok((args.apply(None, &mut replicating)?, replicating))
+            };
+            let (Some((mut address, options)), words) =
+                self.parse(section, Some(place), resolve)?
+            else {
+                continue;
+            };
+            match &mut address {
+                #[cfg(feature = "postgres")]
+                Address::Postgres(address) => address.is_native_when_new = true,
+                other => self.require_apart(other, section.line)?,
+            }
+            let shown = address
+                .path()
+                .map_or_else(|| address.to_string(), |file| resolved(file).display().to_string());
+            // Two users of one server still share its tables.
+            let server = shown
+                .split_once("://")
+                .and_then(|(scheme, rest)| Some(format!("{scheme}://{}", rest.split_once('@')?.1)));
+            claims.push((server.unwrap_or(shown), section.line));
+            targets.push(TargetPlan { address, options, words });
+        }
+        let (database, name) = (self.database.to_owned(), self.name.to_owned());
+        Ok(Plan { database, name, archive, options, words, targets, claims })
+    }
+
+    /// Refuses a replica that would be taken for a database, or would overwrite a file of one.
+    fn require_apart(&self, address: &Address, line: usize) -> Result<(), Mistake> {
+        let Some(file) = address.path().map(resolved) else { return Ok(()) };
+        let text = file.to_string_lossy();
+        let owner = COMPANIONS
+            .iter()
+            .find_map(|suffix| text.strip_suffix(suffix))
+            .map_or(&*file, Path::new);
+        // Paths with no wildcard are many, and clash as claims do.
+        let mut globs = self
+            .config
+            .entries
+            .iter()
+            .filter(|entry| entry.pattern.literal().is_none() || owner != file);
+        match globs.find(|entry| entry.pattern.covers(owner)) {
+            Some(entry) => Err(Mistake(
+                line,
+                format!(
+                    "{} is among the databases of line {}; keep replicas in another folder",
+                    file.display(),
+                    entry.line
+                ),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// A URL, or an absolute path.
+    fn place(&self, section: &Section) -> Result<OsString, Mistake> {
+        let wrong = |cause: String| Err(Mistake(section.line, cause));
+        let text = &section.place;
+        let is_file = !text.contains("://")
+            && Address::parse(text.as_ref()).is_ok_and(|address| address.path().is_some());
+        let is_plain = |letter: char| letter.is_alphanumeric() || "-_.".contains(letter);
+        let rest = text.replace(NAME, "");
+        // Braces before an @ are part of a password.
+        if rest.rsplit('@').next().is_some_and(|rest| rest.contains('{') && rest.contains('}')) {
+            wrong(format!("the only placeholder is {NAME}"))
+        } else if is_file {
+            Ok(self.config.folder.join(text.replace(NAME, self.name)).into())
+        } else if text.contains(NAME) && !self.name.chars().all(is_plain) {
+            wrong(format!(
+                "the name {:?} cannot stand in a URL, which takes letters, digits, '-', '_' and '.'",
+                self.name
+            ))
+        } else {
+            Ok(text.replace(NAME, self.name).into())
+        }
+    }
+
+    /// The outcome is `None` for an example whose key file cannot be read.
+    fn parse<A: Args + FromArgMatches, T>(
+        &self,
+        section: &Section,
+        place: Option<OsString>,
+        resolve: impl Fn(&A) -> anyhow::Result<T>,
+    ) -> Result<(Option<T>, Vec<OsString>), Mistake> {
+        let command =
+            A::augment_args(Command::new("serve").no_binary_name(true).disable_help_flag(true));
+        let settings = section.settings.iter().map(|setting| self.words(&command, setting));
+        let settings = settings.collect::<Result<Vec<_>, _>>()?;
+        let words = |count: usize| {
+            let place = place.iter().flat_map(|place| ["--".into(), place.clone()]);
+            settings[..count].iter().flatten().cloned().chain(place).collect::<Vec<OsString>>()
+        };
+        let attempt = |count| {
+            let parsed = command.clone().try_get_matches_from(words(count));
+            let args =
+                parsed.and_then(|matches| A::from_arg_matches(&matches)).map_err(|error| {
+                    let text = error.to_string();
+                    let lines = text
+                        .trim_start_matches("error: ")
+                        .lines()
+                        .take_while(|line| !line.is_empty());
+                    (lines.map(str::trim).collect::<Vec<_>>().join(" "), Exit::Usage)
+                })?;
+            resolve(&args).map_err(|error| (advice::explain(&error), classify(&error)))
+        };
+        let all = settings.len();
+        let goes_by_name = section.settings.iter().any(|setting| {
+            setting.key.ends_with("-file")
+                && matches!(&setting.value, Value::One(text) if text.contains(NAME))
+        });
+        match attempt(all) {
+            Ok(resolved) => Ok((Some(resolved), words(all))),
+            Err((_, Exit::Key)) if self.is_example && goes_by_name => Ok((None, words(all))),
+            Err(error) => {
+                // The setting at fault is the first with which the same error comes.
+                let count = (0..all).find(|&count| attempt(count).err().as_ref() == Some(&error));
+                let setting =
+                    count.unwrap_or(all).checked_sub(1).map(|index| &section.settings[index]);
+                Err(Mistake(setting.map_or(section.line, |setting| setting.line), error.0))
+            }
+        }
+    }
+
+    fn words(&self, command: &Command, setting: &Setting) -> Result<Vec<OsString>, Mistake> {
+        let Setting { key, line, value } = setting;
+        let wrong = |cause: String| Err(Mistake(*line, cause));
+        let Some(option) =
+            command.get_arguments().find(|option| option.get_long() == Some(key.as_str()))
+        else {
+            let known: Vec<_> =
+                command.get_arguments().filter_map(|option| option.get_long()).collect();
+            return wrong(format!(
+                "unknown key {key:?}; the optional ones here are {}",
+                known.join(", ")
+            ));
+        };
+        let values = match (value, option.get_action()) {
+            (Value::Switch(is_on), ArgAction::SetTrue) => {
+                return Ok(Vec::from_iter(is_on.then(|| format!("--{key}").into())));
+            }
+            (_, ArgAction::SetTrue) => return wrong(format!("{key} takes true or false")),
+            (Value::One(text), _) => std::slice::from_ref(text),
+            // No tables at all cannot be meant, and no filter would give all of them.
+            (Value::Many(texts), ArgAction::Append) if !texts.is_empty() || key != "table" => texts,
+            (_, ArgAction::Append) => {
+                return wrong(format!("{key} takes a list of one or more texts"));
+            }
+            _ => return wrong(format!("{key} takes one value")),
+        };
+        let word = |text: &String| {
+            let (mut word, text) =
+                (OsString::from(format!("--{key}=")), text.replace(NAME, self.name));
+            match option.get_value_hint() {
+                ValueHint::AnyPath => word.push(self.config.folder.join(text)),
+                _ => word.push(text),
+            }
+            word
+        };
+        // A key that was typed in place of its file's name must not be echoed as part of a path.
+        match values
+            .iter()
+            .any(|text| key.ends_with("key-file") && mvcc_log_cdc::Key::from_hex(text).is_ok())
+        {
+            true => {
+                wrong(format!("{key} takes the path of a file that holds the key, not the key"))
+            }
+            false => Ok(values.iter().map(word).collect()),
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! `serve -- COMMAND` over several engines that create their databases, and checkpoint all the time.
+
+use std::fs;
+
+use mvcc_log_testkit::{Contents, Engine, Setup};
+
+use crate::common::service::Service;
+use crate::common::{mvcc_log, row_events};
+
+const TENANTS: usize = 4;
+const COMMITS: usize = 150;
+
+#[test]
+#[ignore = "needs the engine"]
+fn held_tenants_have_every_commit_in_their_backups_and_replicas() {
+    let folder = tempfile::tempdir().unwrap();
+    let at = |path: &str| folder.path().join(path);
+    let inserts: String = (0..COMMITS)
+        .map(|id| format!("INSERT INTO t VALUES({id}, hex(randomblob(100)))\n"))
+        .collect();
+    let setup = "PRAGMA synchronous = OFF\nPRAGMA mvcc_checkpoint_threshold = 4000\nCREATE TABLE t(id INTEGER PRIMARY KEY, v)\n";
+    fs::write(at("script"), format!("{setup}{inserts}")).unwrap();
+    let config = "[[database]]\npath = 'tenants/*.db'\nbackup = 'backups/{name}'\n[[database.target]]\nurl = 'replicas/{name}.db'";
+    let application = format!(
+        r#"cd "$1"; mkdir tenants; for n in $(seq {TENANTS}); do "$0" run tenants/$n.db --plain < script & done; wait"#
+    );
+    let driver = Engine::driver();
+    let command = [
+        "sh",
+        "-c",
+        &application,
+        driver.get_program().to_str().unwrap(),
+        folder.path().to_str().unwrap(),
+    ];
+    let said = Service::start(folder.path(), config, &command).exits(0);
+    assert!(!said.contains("break") && !said.contains("gap"), "{said}");
+    for name in 1..=TENANTS {
+        let archive = at(&format!("backups/{name}"));
+        let listing = mvcc_log!["archive", "list", archive, "--json"].ok().json();
+        assert!(
+            listing["breaks"] == 0 && listing["spans"][0]["generations"].as_u64() > Some(5),
+            "{listing}"
+        );
+        assert_eq!(row_events(&mvcc_log!["changes", archive].ok().events()).len(), COMMITS);
+        let engine = Engine { db: at(&format!("tenants/{name}.db")), setup: Setup::default() };
+        Contents::of_sqlite(&at(&format!("replicas/{name}.db")))
+            .assert_is(&engine.contents(), "the replica");
+    }
+}
