@@ -17,6 +17,8 @@ use crate::{Address, ErrorKind, Event, Heartbeat, Lag, ReplicateError, Replicate
 const TURNS_AT_ONCE: usize = 8;
 /// A group makes no more than one report in this time, on average.
 const REPORT_SPACING: Duration = Duration::from_millis(300);
+/// Its multiples spread evenly between whole numbers, however many there are.
+const STRIDE: f64 = 0.381;
 /// What was read of an archive is kept while turns come closer than this.
 const LINGER: Duration = Duration::from_secs(5);
 
@@ -102,6 +104,7 @@ impl ReplicaGroup {
             is_announced: false,
             is_behind: false,
             report_at: Instant::now(),
+            phase: Some((Arc::strong_count(&self.census) as f64 * STRIDE).fract()),
             retry: None,
         };
         let started = mailbox.task.start(move || member.turn());
@@ -186,6 +189,8 @@ struct Member {
     is_announced: bool,
     is_behind: bool,
     report_at: Instant,
+    /// The part of an interval after which the second report comes, so that members do not all report together.
+    phase: Option<f64>,
     retry: Option<(Backoff, Instant)>,
 }
 
@@ -287,7 +292,7 @@ impl Member {
             None => {}
         }
         if is_due {
-            self.report_at = Instant::now() + interval;
+            self.report_at = Instant::now() + interval.mul_f64(self.phase.take().unwrap_or(1.0));
         }
         Ok(())
     }

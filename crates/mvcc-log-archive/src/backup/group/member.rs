@@ -22,7 +22,7 @@ const GATHERING: Duration = Duration::from_millis(50);
 /// After so long without an event, a session gives up its buffers.
 const QUIET_BEFORE_REST: Duration = Duration::from_secs(1);
 /// Events can be lost, so the files' stamps are compared this often.
-const CHECK_AT_REST: Duration = Duration::from_secs(10);
+const CHECK_AT_REST: Duration = Duration::from_secs(30);
 const WITHOUT_EVENTS: Duration = Duration::from_millis(5);
 
 type Reporter = Arc<dyn Fn(BackupEvent) + Send + Sync>;
