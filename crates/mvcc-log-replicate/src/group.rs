@@ -267,6 +267,13 @@ impl Member {
             // It was deleted, and our epoch with it.
             self.target = self.address.target();
         }
+        if source_failure.is_none()
+            && !self.is_behind
+            && state.as_ref().is_some_and(|state| state.last_error.is_some())
+        {
+            // Not every target keeps heartbeats, which would clear it.
+            self.target.record_error(None);
+        }
         let updated_at = state.and_then(|state| state.updated_at).map(Duration::from_secs);
         let updated_at = updated_at.and_then(|at| SystemTime::UNIX_EPOCH.checked_add(at));
         self.mailbox.lock().status.last_commit_at = updated_at;

@@ -94,7 +94,17 @@ run_suite!(
 );
 run_suite_on_server!(on_postgres, crate::servers::Postgres);
 run_suite_on_server!(on_nats, crate::servers::Nats);
-run_suite!(reports_on_postgres, crate::servers::Postgres, #[ignore = "needs a server"] a_follower_reports_and_a_missing_source_is_recorded);
-run_suite!(reports_on_nats, crate::servers::Nats, #[ignore = "needs a server"] a_follower_reports_and_a_missing_source_is_recorded);
+run_suite!(
+    reports_on_postgres,
+    crate::servers::Postgres,
+    #[ignore = "needs a server"]
+    a_follower_reports_and_a_missing_source_is_recorded
+);
+run_suite!(
+    reports_on_nats,
+    crate::servers::Nats,
+    #[ignore = "needs a server"]
+    a_follower_reports_and_a_missing_source_is_recorded
+);
 #[cfg(feature = "kafka")]
 run_suite_on_server!(on_kafka, crate::sinks::Kafka);

@@ -141,6 +141,11 @@ impl Target for KafkaTarget {
         (self.writer, self.gap) = (None, None);
     }
 
+    fn disconnect(&mut self) {
+        self.rollback();
+        self.reader = None;
+    }
+
     fn record_error(&mut self, message: Option<&str>) {
         if self.epoch.unwrap_or(self.seen.epoch) > 0 {
             // The caller has the error itself; this copy is a courtesy.

@@ -64,6 +64,10 @@ pub(crate) struct Serve {
 impl Serve {
     pub(crate) fn run(self) -> Result<Exit> {
         let (stop, reload) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicBool::new(false)));
+        keeper::raise_open_files();
+        // Before any handler is set, since the command is to ignore the signals that we were started to ignore.
+        let command =
+            (!self.command.is_empty()).then(|| keeper::command(&self.command)).transpose()?;
         signals::note_hang_up(&reload)?;
         let checked = Checked::read(&self.config)?;
         if self.dry_run {
@@ -78,15 +82,14 @@ impl Serve {
             signals::note_stop(&stop)?;
             keeper::forward_signals_but_hang_up(command_id.clone())?;
         }
-        keeper::raise_open_files();
         let mut backups = BackupGroup::new();
         let mut config = lock(&roster).adopt(checked, &backups);
         output::note(format_args!(
             "serving {}",
             count(lock(&roster).served.len() as u64, "database")
         ));
-        if !self.command.is_empty() {
-            let unheld = backups.run(keeper::command(&self.command)?, command_id);
+        if let Some(command) = command {
+            let unheld = backups.run(command, command_id);
             unheld.context("cannot run the command")?.into_iter().for_each(output::warn);
         }
         let status = loop {

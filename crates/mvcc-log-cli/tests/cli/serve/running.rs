@@ -219,9 +219,13 @@ fn a_server_that_hangs_holds_up_no_other_target_and_no_password_shows() {
     let config =
         format!("{LISTEN}{TENANTS}[[database.target]]\nurl = '{url}'\nschema = 't{{name}}'\n");
     let service = Service::start(site.path(), &config, &[]);
-    let hanging: Vec<_> = server.incoming().take(8).collect();
-    service.awaits("the files", || service.metric("lag_seconds", &["replicas/"]) == Some(0.0));
+    let mut hanging = Vec::new();
     server.set_nonblocking(true).unwrap();
+    service.awaits("eight connections", || {
+        hanging.extend(server.accept());
+        hanging.len() == 8
+    });
+    service.awaits("the files", || service.metric("lag_seconds", &["replicas/"]) == Some(0.0));
     assert!(server.accept().is_err(), "a ninth connection");
 
     // The server stays bound, so that its port is nobody else's, and hangs up on everyone.
