@@ -19,7 +19,8 @@ pub(crate) fn check() -> Result<()> {
     shell::run(&mut with_librdkafka(&format!(
         "clippy {WITH_KAFKA} --all-targets -- --deny warnings"
     )))?;
-    shell::run(&mut tests(&["broker"], "--skip kafka_at_length --test-threads 4")?)
+    let shorter = "--skip kafka_at_length --skip random_workloads --skip server_restarts";
+    shell::run(&mut tests(&["broker"], &format!("{shorter} --test-threads 4"))?)
 }
 
 /// Every test, on every case.
