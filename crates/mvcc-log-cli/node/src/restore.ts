@@ -9,6 +9,7 @@ export interface RestoreOptions extends RunOptions {
   until?: string;
   before?: string;
   ifMissing?: boolean;
+  ifArchived?: boolean;
   force?: boolean;
   dryRun?: boolean;
 }
@@ -20,10 +21,10 @@ export interface Restored {
   time: Date | null;
 }
 
-/** Writes a database that Turso opens. Null means that `ifMissing` found one there. */
+/** Writes a database that Turso opens. Null means that `ifMissing` or `ifArchived` said not to. */
 export async function restore(archive: string, out: string, options: RestoreOptions = {}): Promise<Restored | null> {
-  const { at, until, before, ifMissing, force, dryRun, ...running } = options;
-  const words = flags({ at, until, before, "if-missing": ifMissing, force, "dry-run": dryRun });
+  const { at, until, before, ifMissing, ifArchived, force, dryRun, ...running } = options;
+  const words = flags({ at, until, before, "if-missing": ifMissing, "if-archived": ifArchived, force, "dry-run": dryRun });
   const child = new Child(["restore", "--json", ...words, "--", archive, out], running, "SIGTERM");
   try {
     let restored = null;

@@ -17,6 +17,7 @@ async function bodiesIn(path: string, key?: string) {
 
 test("each point is restored", async () => {
   const { archive, out, add, backUp } = await site();
+  assert.equal(await restore(archive, out, { ifArchived: true }), null);
   backUp();
   await add("c");
   backUp();

@@ -27,14 +27,15 @@ def restore(
     until: str | None = None,
     before: str | None = None,
     if_missing: bool = False,
+    if_archived: bool = False,
     force: bool = False,
     dry_run: bool = False,
     key: str | bytes | None = None,
     key_file: StrPath | None = None,
     cipher: str | None = None,
 ) -> Restored | None:
-    """Writes a database that Turso opens, as `mvcc-log restore` does. None means that `if_missing` found one there."""
-    options = flags(at=at, until=until, before=before, if_missing=if_missing, force=force, dry_run=dry_run)
+    """Writes a database that Turso opens, as `mvcc-log restore` does. None means that `if_missing` or `if_archived` said not to."""
+    options = flags(at=at, until=until, before=before, if_missing=if_missing, if_archived=if_archived, force=force, dry_run=dry_run)
     options += flags(key_file=key_file, cipher=cipher)
     child = Child(["restore", "--json", *options, "--", os.fspath(archive), os.fspath(out)], secrets(key))
     try:

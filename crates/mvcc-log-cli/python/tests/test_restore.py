@@ -19,6 +19,7 @@ def bodies_in(path, key=None):
 
 def test_each_point_is_restored(db, path, tmp_path):
     archive, out = tmp_path / "backups", tmp_path / "out.db"
+    assert restore(archive, out, if_archived=True) is None
     back_up(path, archive)
     between = datetime.now(timezone.utc)
     db.execute("INSERT INTO notes(body) VALUES('c')")
