@@ -106,7 +106,7 @@ fn target_remedy(remedy: &TargetRemedy) -> String {
             let format = if events.format == JsonFormat::Debezium { "debezium" } else { "json" };
             let integers = if events.int_strings { " --int-strings" } else { "" };
             let schemas = if events.schemas { " --schemas" } else { "" };
-return format!("give --format {format}{integers}{schemas}, or choose another stream");
+            return format!("give --format {format}{integers}{schemas}, or choose another stream");
         }
         TargetRemedy::RaiseMessageLimit => {
             "raise the server's max_payload and the stream's max_msg_size, or leave the table out with --exclude and --resync"

@@ -47,3 +47,31 @@ fn held_tenants_have_every_commit_in_their_backups_and_replicas() {
             .assert_is(&engine.contents(), "the replica");
     }
 }
+
+#[test]
+#[ignore = "needs the engine"]
+fn a_log_is_kept_while_its_archive_cannot_be_opened() {
+    let folder = tempfile::tempdir().unwrap();
+    let (at, engine) =
+        (|path: &str| folder.path().join(path), Engine::new(folder.path(), Setup::default()));
+    engine.run("CREATE TABLE t(v)\n");
+    fs::write(at("script"), "INSERT INTO t VALUES(1)\nPRAGMA wal_checkpoint(TRUNCATE)\n".repeat(3))
+        .unwrap();
+    fs::write(at("backups"), "a file in the folder's place").unwrap();
+    let config = "[[database]]\npath = 'app.db'\nbackup = 'backups/app'";
+    let (driver, application) =
+        (Engine::driver(), r#"cd "$1"; "$0" run app.db --keep-going < script; true"#);
+    let command = [
+        "sh",
+        "-c",
+        application,
+        driver.get_program().to_str().unwrap(),
+        folder.path().to_str().unwrap(),
+    ];
+    let said = Service::start(folder.path(), config, &command).exits(0);
+    assert!(said.contains("app: backup: "), "{said}");
+
+    fs::remove_file(at("backups")).unwrap();
+    Service::start(folder.path(), config, &["true"]).exits(0);
+    assert_eq!(row_events(&mvcc_log!["changes", at("backups/app")].ok().events()).len(), 3);
+}

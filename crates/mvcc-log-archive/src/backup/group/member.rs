@@ -7,18 +7,19 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
 use mvcc_log_cdc::Notice;
-use mvcc_log_history::pool::{Backoff, Next, Task};
-use mvcc_log_history::{FileStamp, Looker, Subscription, store};
+use mvcc_log_history::pool::{Backoff, Next};
+use mvcc_log_history::{FileStamp, Subscription, store};
 
+use super::mailbox::{GATHERING, Mail, Mailbox, Settings, StandIn};
 use super::progress::Progress;
 use super::{BackupStatus, Shared, lock};
 use crate::backup::session::{SET_UP_TIME, Session, Watching};
 use crate::backup::{advance, answer, finish, is_fatal, is_not_ready, patience, require_database};
-use crate::hold::{Held, Moment};
+use crate::hold::Held;
 use crate::{ArchiveError, BackupEvent, BackupOptions};
 
-/// Commits are gathered this long for one turn.
-const GATHERING: Duration = Duration::from_millis(50);
+/// A file that is there gets this long to become a database, since each step of that may be held.
+const CREATION_TIME: Duration = Duration::from_secs(15);
 /// After so long without an event, a session gives up its buffers.
 const QUIET_BEFORE_REST: Duration = Duration::from_secs(1);
 /// Events can be lost, so the files' stamps are compared this often.
@@ -27,60 +28,6 @@ const WITHOUT_EVENTS: Duration = Duration::from_millis(5);
 
 type Reporter = Arc<dyn Fn(BackupEvent) + Send + Sync>;
 type GroupedSession = Session<Box<dyn FnMut(BackupEvent) + Send>>;
-
-pub(super) struct Settings {
-    pub(super) archive: PathBuf,
-    pub(super) options: BackupOptions,
-}
-
-/// What other threads share with a member.
-pub(super) struct Mailbox {
-    pub(super) task: Task,
-    pub(super) status: Mutex<BackupStatus>,
-    mail: Mutex<Mail>,
-    has_event: AtomicBool,
-    /// A checkpoint that is not held waits for nobody. So a second job looks at each event, even while this one
-    /// waits for the disk.
-    look_task: Task,
-    looking: Mutex<(Option<Looker>, Option<Duration>)>,
-    is_held: AtomicBool,
-}
-
-#[derive(Default)]
-pub(super) struct Mail {
-    holds: Vec<(Held, Instant)>,
-    pub(super) settings: Option<Settings>,
-    pub(super) is_leaving: bool,
-}
-
-impl Mailbox {
-    pub(super) fn post(&self, write: impl FnOnce(&mut Mail)) {
-        write(&mut lock(&self.mail));
-        self.task.wake();
-    }
-
-    /// Gives the call back if no turn will answer it.
-    pub(super) fn hold(&self, held: Held, at: Instant) -> Option<(Held, Instant)> {
-        let mut hold = Some((held, at));
-        self.post(|mail| mail.holds.extend(hold.take_if(|_| !mail.is_leaving)));
-        hold
-    }
-
-    fn note_event(&self) {
-        if !self.is_held.load(Ordering::Relaxed) {
-            self.look_task.wake();
-        }
-        if !self.has_event.swap(true, Ordering::SeqCst) {
-            self.task.wake_within(GATHERING);
-        }
-    }
-
-    fn look(&self) -> Next {
-        let (looker, poll) = &*lock(&self.looking);
-        looker.iter().for_each(Looker::look);
-        poll.filter(|_| looker.is_some()).map_or(Next::WhenWoken, Next::In)
-    }
-}
 
 struct Failure {
     backoff: Backoff,
@@ -127,6 +74,7 @@ impl Member {
             look_task: group.lookers.task(),
             looking: Mutex::default(),
             is_held: AtomicBool::new(false),
+            stand_in: Mutex::default(),
         });
         let mut member = Self {
             group: group.clone(),
@@ -237,7 +185,8 @@ impl Member {
         self.rests_at = None;
         let is_empty = self.database.metadata().is_ok_and(|file| file.len() == 0);
         let is_waiting = is_not_ready(&error) || is_empty;
-        if is_waiting && self.new_since.is_some_and(|since| since.elapsed() < SET_UP_TIME) {
+        let grace = if self.database.exists() { CREATION_TIME } else { SET_UP_TIME };
+        if is_waiting && self.new_since.is_some_and(|since| since.elapsed() < grace) {
             return;
         }
         let keeps_log = !is_fatal(&error) && !is_waiting;
@@ -261,6 +210,8 @@ impl Member {
         let upload_after = upload_after.filter(|_| keeps_log);
         self.failure = Some(Failure { backoff, retry_at, is_waiting, keeps_log, upload_after });
         lock(&self.mailbox.status).behind_since.get_or_insert_with(SystemTime::now);
+        *lock(&self.mailbox.stand_in) =
+            (self.session.is_none() && !is_waiting).then(|| self.stand_in());
     }
 
     fn open(&mut self) -> Result<(), ArchiveError> {
@@ -289,6 +240,7 @@ impl Member {
         status.last_commit_at = status.last_commit_at.or(session.last_archived_commit_at());
         drop(status);
         self.progress = Progress::default();
+        *lock(&self.mailbox.stand_in) = None;
         self.session.insert(session).catch_up(Duration::ZERO)
     }
 
@@ -363,7 +315,7 @@ impl Member {
         // The application's checkpoints wait from now on, so looks at every event are not needed any more.
         self.mailbox.is_held.store(true, Ordering::Relaxed);
         lock(&self.mailbox.looking).0 = None;
-        if self.may_try() {
+        if self.may_try() && lock(&self.mailbox.stand_in).is_none() {
             self.attempt(Self::open);
         }
         if self.session.is_some() {
@@ -374,14 +326,12 @@ impl Member {
             });
             return;
         }
-        let has_log =
-            self.files.first().and_then(|log| log.metadata().ok()).is_some_and(|log| log.len() > 0);
+        self.stand_in().answer(held);
+    }
+
+    fn stand_in(&self) -> StandIn {
         let keeps_log = self.failure.as_ref().is_some_and(|failure| failure.keeps_log);
-        if held.moment == Moment::WalStart && has_log && keeps_log {
-            held.fail();
-        } else {
-            held.release();
-        }
+        StandIn { kept_log: self.files.first().filter(|_| keeps_log).cloned() }
     }
 
     fn close(&mut self) -> Result<(), ArchiveError> {

@@ -1,5 +1,6 @@
 //! Backs many databases up in one process, with one file watcher and a bounded number of threads.
 
+mod mailbox;
 mod member;
 mod progress;
 
@@ -15,7 +16,8 @@ use std::time::{Duration, Instant};
 use mvcc_log_history::SharedWatch;
 use mvcc_log_history::pool::Pool;
 
-use self::member::{Mailbox, Member, Settings};
+use self::mailbox::{Mailbox, Settings};
+use self::member::Member;
 pub use self::progress::BackupStatus;
 use super::outbox::Chores;
 use super::{BackupEvent, BackupOptions};
