@@ -352,6 +352,8 @@ fn answer(session: &mut Session<impl Report>, held: Held) -> Result<(), ArchiveE
     let starts_wal =
         held.moment == Moment::WalStart && held.file.is_some() && session.files.iter().any(is_file);
     if starts_wal {
+        // A new database's first pages are about to change, and without them its first commits cannot be restored.
+        outcome = outcome.and_then(|()| session.add_pages(session.lacks_image().into()).map(drop));
         session.expect_wal();
         outcome = outcome.and_then(|()| session.save_before_checkpoint());
     } else if held.moment == Moment::Cut

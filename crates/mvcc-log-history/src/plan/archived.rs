@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use mvcc_log_reader::Input;
 
 use super::place::Place;
-use super::{Feed, Generation, History, Past, Plan, Supply, Turn, Warning};
+use super::{Feed, Generation, History, Past, Plan, Supply, Turn, Warning, past};
 use crate::archive::{Archive, Archived, Index, damaged};
 use crate::capture::Need;
 use crate::database::Scope;
@@ -112,7 +112,9 @@ impl History {
             Err(_) if !generation.feed.is_archive() && matches!(start, Start::After(_)) => {
                 return self.plan_live(start);
             }
-            Err(error) => return Err(error),
+            Err(error) => {
+                return Err(past::explain_absence(error, archive, &index, first.sequence()));
+            }
         };
         Ok(Plan { generation, snapshot, resume, past })
     }

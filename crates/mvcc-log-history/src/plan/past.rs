@@ -1,8 +1,8 @@
 //! What a database held before a plan's first frame, for a consumer that wants old rows.
 
 use super::{Generation, History, Plan, Snapshot};
-use crate::archive::Archive;
-use crate::{HistoryError, HistoryOptions, Start};
+use crate::archive::{Archive, Index};
+use crate::{ErrorKind, HistoryError, HistoryOptions, Remedy, Start};
 
 /// The pages that a [`Plan`] builds on. No checkpoint changes them.
 #[allow(clippy::large_enum_variant, reason = "a stream has one")]
@@ -49,4 +49,20 @@ impl History {
             generations.map(move |sequence| history.generation(&archive, sequence))
         })
     }
+}
+
+/// Waiting brings no pages for a generation that ended while a base was still being stored.
+pub(super) fn explain_absence(
+    error: HistoryError,
+    archive: &Archive,
+    index: &Index,
+    sequence: u64,
+) -> HistoryError {
+    if error.kind() != ErrorKind::Busy || index.split_at(sequence + 1).1.is_empty() {
+        return error;
+    }
+    let cause = format!(
+        "it has no old rows for generation {sequence}, which ended before all pages were stored"
+    );
+    HistoryError::new(ErrorKind::Gap, archive.path(), cause, Remedy::StartOver)
 }
