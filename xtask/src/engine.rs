@@ -10,7 +10,8 @@ use crate::shell::{cargo, run, target_folder};
 pub(crate) const DRIVER_VARIABLE: &str = "MVCC_LOG_ENGINE";
 /// Built together, these share one build of turso_core.
 const WITH_ENGINE: &str = "--locked --package mvcc-log-turso --package mvcc-log-engine-driver";
-const ENGINE_TESTS: &str = "--locked --package mvcc-log-cli --test engine -- --ignored";
+/// With no package named, this is the build that `cargo test` made.
+const ENGINE_TESTS: &str = "--locked --test engine -- --ignored";
 
 pub(crate) fn test() -> Result<()> {
     run(&mut cargo(&format!("test {WITH_ENGINE}")))?;

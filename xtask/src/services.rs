@@ -17,9 +17,10 @@ const NEEDED: [(&str, &str, Option<&str>); 3] = [
     ("openssl", "openssl", None),
 ];
 /// Much of a test's time goes to waiting for timeouts and elections, so more run at once than a small machine has cores.
-const SUITE: &str = "test --locked --package mvcc-log-cli --test targets -- --include-ignored --skip newer_nats --test-threads 4";
-/// With the command's package, cargo picks the features that the other suite has, and builds the dependencies once.
-const S3_SUITE: &str = "test --locked --package mvcc-log-cli --package mvcc-log-history --test s3 -- --include-ignored --test-threads 4";
+const SUITE: &str =
+    "test --locked --test targets -- --include-ignored --skip newer_nats --test-threads 4";
+/// With no package named, both suites are the build that `cargo test` made.
+const S3_SUITE: &str = "test --locked --test s3 -- --include-ignored --test-threads 4";
 /// Names SeaweedFS's program, which is the tests' S3 server.
 const WEED_VARIABLE: &str = "MVCC_LOG_WEED";
 
