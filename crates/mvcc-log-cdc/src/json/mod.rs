@@ -194,7 +194,11 @@ mod tests {
             let [fast, general] = [Some(PlainRows::new()), None].map(|plain_rows| {
                 let (mut encoder, mut out) =
                     (JsonEncoder { plain_rows, ..JsonEncoder::default() }, Vec::new());
-                let options = StreamOptions::new().starting(Start::Snapshot);
+                let before_images = case.is_portable();
+                let options = StreamOptions {
+                    before_images,
+                    ..StreamOptions::new().starting(Start::Snapshot)
+                };
                 let mut stream =
                     ChangeStream::open(&Source::open(case.db()).unwrap(), options).unwrap();
                 while let Some(step) = stream.next_step().unwrap() {

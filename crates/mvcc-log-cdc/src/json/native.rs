@@ -28,21 +28,15 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
         self.schema_events(transaction, commit_ts)?;
         transaction.for_each_row(|row| {
             let (kind, names) = (EventKind::Row(row.table().name()), cache.of(row.table()));
-            if let Some(bytes) =
-                self.plain_rows.as_mut().and_then(|rows| rows.write(row, names, commit_ts))
+            if row.old.is_none()
+                && let Some(bytes) = self
+                    .plain_rows
+                    .as_mut()
+                    .and_then(|rows| rows.write::<false>(row, names, commit_ts))
             {
                 return (self.emit)(EventPiece { bytes, ends: Some(kind) });
             }
-            self.row(row, names)?;
-            if let Some((table, values)) = row.old_table().zip(row.old_values()) {
-                self.raw(if table.columns().is_some() {
-                    r#","old_row":"#
-                } else {
-                    r#","old_values":"#
-                });
-                self.values(cache.of(table), 0.., values)?;
-            }
-            self.end_with(commit_ts, kind)
+            self.other_row(row, cache, commit_ts)
         })?;
         if let Some(header) = transaction.header() {
             self.header(header);
@@ -126,6 +120,32 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
     }
 
     #[inline(never)]
+    fn other_row(
+        &mut self,
+        row: &RowChange<'_>,
+        cache: &mut NameCache,
+        commit_ts: &Integer<u64>,
+    ) -> Result<(), E> {
+        let (kind, names) = (EventKind::Row(row.table().name()), cache.of(row.table()));
+        if row.old.is_some()
+            && let Some(bytes) =
+                self.plain_rows.as_mut().and_then(|rows| rows.write::<true>(row, names, commit_ts))
+        {
+            return (self.emit)(EventPiece { bytes, ends: Some(kind) });
+        }
+        self.row(row, names)?;
+        if let Some((table, values)) = row.old_table().zip(row.old_values()) {
+            self.raw(if table.columns().is_some() {
+                r#","old_row":"#
+            } else {
+                r#","old_values":"#
+            });
+            self.values(cache.of(table), 0.., values)?;
+        }
+        self.end_with(commit_ts, kind)
+    }
+
+    #[inline(always)]
     fn row(&mut self, row: &RowChange<'_>, names: &TableNames) -> Result<(), E> {
         let table = row.table();
         match row.action() {

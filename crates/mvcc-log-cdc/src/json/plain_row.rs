@@ -1,6 +1,8 @@
 //! The commonest event, written from text that is prepared for each table. A test holds it equal to the general path.
 
-use mvcc_log_format::Value;
+use std::sync::Arc;
+
+use mvcc_log_format::{Rowid, Value};
 
 use super::names::{Padded, TableNames};
 use super::text::{self, Integer, Sink};
@@ -62,7 +64,7 @@ impl PlainRows {
     /// The event for a written row of moderate size, which has only NULLs, finite numbers and text that needs no
     /// escapes. `None` for any other.
     #[inline(always)]
-    pub(super) fn write(
+    pub(super) fn write<const HAS_OLD_ROW: bool>(
         &mut self,
         row: &RowChange<'_>,
         names: &TableNames,
@@ -72,9 +74,13 @@ impl PlainRows {
         // A shorter record takes defaults, whose length is not counted here.
         if template.room + record.as_bytes().len() > LINE_LEN
             || record.len() != template.columns.len()
-            || row.old.is_some()
         {
             return None;
+        }
+        if HAS_OLD_ROW {
+            let old = row.old.filter(|old| Arc::ptr_eq(old.table, row.table))?.record;
+            let room = 2 * template.room + record.as_bytes().len() + old.as_bytes().len();
+            (room <= LINE_LEN && old.len() == record.len()).then_some(())?;
         }
         let mut line = Line { bytes: &mut self.line, len: 0 };
         let head = match row.action() {
@@ -92,17 +98,14 @@ impl PlainRows {
         let mut values = row.values()?;
         for before in &template.columns {
             before.write(&mut line);
-            match values.next()? {
-                Value::Null => line.put_block(b"null", 4),
-                Value::Integer(integer) if integer == row.rowid().0 => rowid.write(&mut line),
-                Value::Integer(integer) => text::integer(integer, &mut line),
-                Value::Real(real) if real.is_finite() => text::real(real, &mut line),
-                Value::Text(bytes) if text::is_plain(bytes) => {
-                    line.put_block(b"\"", 1);
-                    line.put(bytes);
-                    line.put_block(b"\"", 1);
-                }
-                _ => return None,
+            line.value(values.next()?, row.rowid(), &rowid)?;
+        }
+        if HAS_OLD_ROW {
+            line.put_block(br#"},"old_row":..."#, 12);
+            for (index, (name, value)) in names.columns.iter().zip(row.old_values()?).enumerate() {
+                line.put_block(if index == 0 { b"{" } else { b"," }, 1);
+                name.write(&mut line);
+                line.value(value, row.rowid(), &rowid)?;
             }
         }
         line.put_block(br#"},"commit_ts":.."#, 14);
@@ -117,6 +120,26 @@ impl PlainRows {
 struct Line<'a> {
     bytes: &'a mut [u8; LINE_LEN + LONGEST_BLOCK],
     len: usize,
+}
+
+impl Line<'_> {
+    /// `None` for a value that needs the general path. `digits` are those of `rowid`.
+    #[inline(always)]
+    fn value(&mut self, value: Value<'_>, rowid: Rowid, digits: &Integer<i64>) -> Option<()> {
+        match value {
+            Value::Null => self.put_block(b"null", 4),
+            Value::Integer(integer) if integer == rowid.0 => digits.write(self),
+            Value::Integer(integer) => text::integer(integer, self),
+            Value::Real(real) if real.is_finite() => text::real(real, self),
+            Value::Text(bytes) if text::is_plain(bytes) => {
+                self.put_block(b"\"", 1);
+                self.put(bytes);
+                self.put_block(b"\"", 1);
+            }
+            _ => return None,
+        }
+        Some(())
+    }
 }
 
 impl Sink for Line<'_> {

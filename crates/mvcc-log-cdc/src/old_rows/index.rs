@@ -162,7 +162,14 @@ fn entry(page: &Page, at: usize) -> (u128, u64) {
 
 #[inline]
 fn search(page: &Page, key: u128) -> Result<usize, usize> {
-    page.as_chunks().0[..count(page)].binary_search_by_key(&key, |bytes| decoded(bytes).0)
+    let (entries, key_of) = (&page.as_chunks().0[..count(page)], |bytes| decoded(bytes).0);
+    // Rowids mostly follow each other, and new ones come last. Either way one look does, where each misses the cache.
+    let guess = entries.first().map_or(0, |first| key.wrapping_sub(key_of(first)) as usize);
+    match (entries.get(guess), entries.last()) {
+        (Some(found), _) if key_of(found) == key => Ok(guess),
+        (_, Some(last)) if key_of(last) < key => Err(entries.len()),
+        _ => entries.binary_search_by_key(&key, key_of),
+    }
 }
 
 /// The place and the page number of the child that covers `key`.
