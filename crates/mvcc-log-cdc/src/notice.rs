@@ -60,6 +60,9 @@ pub enum Notice {
     /// A column that was in plain sight has been renamed into a hidden one.
     #[non_exhaustive]
     ColumnHiddenLate { table: String, column: String },
+    /// The source could not be read ahead, so a hidden column may pass under a name that it has until a later rename.
+    #[non_exhaustive]
+    RenamesUntraced { cause: String },
     /// A column is named like a hidden one, and is in plain sight.
     #[non_exhaustive]
     ColumnNotHidden { table: String, column: String },
@@ -163,6 +166,10 @@ impl fmt::Display for Notice {
             Self::ColumnHiddenLate { table, column } => write!(
                 f,
                 "column {column:?} of table {table:?} is hidden from here on, but its values were passed on under an earlier name"
+            ),
+            Self::RenamesUntraced { cause } => write!(
+                f,
+                "a column that is renamed into a hidden one later may pass until then, since reading ahead failed: {cause}"
             ),
             Self::ColumnNotHidden { table, column } => write!(
                 f,

@@ -164,31 +164,44 @@ fn objects_are_created_once_listed_read_and_deleted() {
     assert_eq!(names(&app), ["a", "c", "d"]);
 }
 
+/// Whether the object is now this writer's. A write that timed out may have happened, so then its bytes tell.
+fn claims(store: &S3, name: &str, writer: u8) -> bool {
+    let (mut is_ours, mut is_in_doubt) = (false, false);
+    eventually("the server's answer", || {
+        match store.create(name, &vec![writer]).map_err(|error| error.kind()) {
+            Ok(()) => is_ours = true,
+            Err(ErrorKind::AlreadyExists) => {
+                is_ours = is_in_doubt && contents(store, name).unwrap() == [writer];
+            }
+            Err(ErrorKind::TimedOut) => {
+                is_in_doubt = true;
+                return false;
+            }
+            Err(other) => panic!("{other}"),
+        }
+        true
+    });
+    is_ours
+}
+
 #[test]
 #[ignore = "needs SeaweedFS"]
 fn one_of_several_rivals_wins_and_a_long_listing_is_whole() {
     let server = Server::start();
     let app = store("s3://bucket/app", server.port());
     let name = |index: usize| format!("{index:04}");
-    let wins = thread::scope(|scope| {
-        let rivals = [0, 1, 2, 3].map(|rival| {
-            let app = &app;
-            scope.spawn(move || {
-                let wins = (0..3).filter(|&index| match app.create(&name(index), &vec![rival]) {
-                    Err(error) if error.kind() == ErrorKind::AlreadyExists => false,
-                    outcome => outcome.map(|()| true).unwrap(),
-                });
-                wins.map(|index| (index, rival)).collect::<Vec<_>>()
-            })
+    // SeaweedFS lets a writer that meets a rival's lock sleep, longer each time. A third sleep outlasts our patience.
+    for name in (0..3).map(name) {
+        let (app, name) = (&app, &name);
+        let wins = thread::scope(|scope| {
+            let rivals = [0, 1, 2, 3].map(|rival| scope.spawn(move || claims(app, name, rival)));
+            rivals.map(|rival| rival.join().unwrap())
         });
-        rivals.map(|rival| rival.join().unwrap()).concat()
-    });
-    assert_eq!(wins.len(), 3);
-    for (index, rival) in wins {
-        assert_eq!(contents(&app, &name(index)).unwrap(), [rival]);
+        let winners: Vec<u8> = (0..4).filter(|&rival| wins[usize::from(rival)]).collect();
+        assert_eq!(contents(app, name).unwrap(), winners);
     }
     // A page of a listing has 1,000.
-    (3..1010).for_each(|index| app.create(&name(index), &vec![0]).unwrap());
+    assert!((3..1010).all(|index| claims(&app, &name(index), 0)));
     assert_eq!(names(&app), (0..1010).map(name).collect::<Vec<_>>());
 }
 

@@ -61,27 +61,14 @@ impl Hiding {
         &mut self,
         source: &Path,
         decoder: &Decoder,
-        ahead: Option<ChangeStream>,
+        ahead: Option<Result<ChangeStream, CdcError>>,
         is_snapshot: bool,
     ) -> Result<(), CdcError> {
         let mut seen: Vec<_> = tables_of(decoder).cloned().collect();
         let mut links = Vec::new();
-        if let Some(mut ahead) = ahead {
-            seen.extend(tables_of(&ahead.cursor().decoder).cloned());
-            // The stream itself reports what ends this early, when it gets there.
-            while let Ok(Some(step)) = ahead.next_step() {
-                let crate::Step::Transaction(transaction) = step else { continue };
-                let changes = transaction.schema_changes();
-                if let Some(frame) = transaction.frame().filter(|_| !changes.is_empty()) {
-                    links.extend(Link::all_in(changes, frame.tables()));
-                    seen.extend(
-                        changes
-                            .iter()
-                            .flat_map(|change| [change.before(), change.after()])
-                            .filter_map(|side| side?.table().cloned()),
-                    );
-                }
-            }
+        if let Some(Err(error)) = ahead.map(|ahead| note_schemas(ahead?, &mut seen, &mut links)) {
+            // The stream itself may not meet this error, so it is no reason to stop, and none to be silent.
+            self.tell(Notice::RenamesUntraced { cause: error.cause().to_string() });
         }
         let idle = self
             .lineage
@@ -354,12 +341,12 @@ impl Hiding {
         move |row| {
             let tables = [Some(row.table), row.old.map(|old| old.table)];
             let masks = tables.map(|table| self.mask_of(table?));
-            for table in tables.into_iter().flatten() {
+            for (table, mask) in tables.into_iter().flatten().zip(masks) {
                 // A table that cannot be masked stops the stream, but an old row or a log by itself can still bring one.
                 let is_exposed = table.columns().is_none() && self.lineage.concerns(table.name());
                 if is_exposed
                     || (masks[0].is_some()
-                        && self.mask_of(table).is_none()
+                        && mask.is_none()
                         && self.lineage.treatments(table).iter().any(Option::is_some))
                 {
                     let remedy = "give the database file, or leave the table out";
@@ -371,6 +358,25 @@ impl Hiding {
             mask::apply(row, masks, self.lineage.key(), &mut buffers, &mut visit)
         }
     }
+}
+
+/// Adds each table that a stream has or comes to have, and each link between two of them.
+fn note_schemas(
+    mut stream: ChangeStream,
+    seen: &mut Vec<Arc<Table>>,
+    links: &mut Vec<Link>,
+) -> Result<(), CdcError> {
+    seen.extend(tables_of(&stream.cursor().decoder).cloned());
+    while let Some(step) = stream.next_step()? {
+        let crate::Step::Transaction(transaction) = step else { continue };
+        let changes = transaction.schema_changes();
+        if let Some(frame) = transaction.frame().filter(|_| !changes.is_empty()) {
+            links.extend(Link::all_in(changes, frame.tables()));
+            let sides = changes.iter().flat_map(|change| [change.before(), change.after()]);
+            seen.extend(sides.filter_map(|side| side?.table().cloned()));
+        }
+    }
+    Ok(())
 }
 
 fn tables_of(decoder: &Decoder) -> impl Iterator<Item = &Arc<Table>> {

@@ -150,8 +150,8 @@ impl ChangeStream {
         (options.filter, options.progress) = Default::default();
         // A comparison has to see a replica's columns as they were at its position.
         options.until = self.options.until.filter(|_| self.options.columns.is_resumed());
-        let ahead = (source.kind() != SourceKind::Pipe).then(|| Self::open(source, options).ok());
-        hiding.look_ahead(source.path(), decoder, ahead.flatten(), is_snapshot)
+        let ahead = (source.kind() != SourceKind::Pipe).then(|| Self::open(source, options));
+        hiding.look_ahead(source.path(), decoder, ahead, is_snapshot)
     }
 
     /// Reads on in another generation.

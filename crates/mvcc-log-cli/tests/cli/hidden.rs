@@ -144,3 +144,27 @@ fn a_replica_keeps_to_its_columns_and_its_key() {
     keyed(mvcc_log!["diff", db, replica, "--exclude-column", "orders.total"], "k")
         .fails(1, "built with");
 }
+
+#[test]
+fn a_source_that_cannot_be_read_ahead_is_warned_of() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut author = Author::new(folder.path(), false, portable());
+    author.define_table("v");
+    for rowid in 1..=3 {
+        author.insert(rowid, &[Value::Text(b"private")]);
+        author.end_transaction();
+    }
+    let changes = || mvcc_log!["changes", author.db(), "--exclude-column", "t.v"];
+    let sound = changes().ok();
+    assert_eq!(sound.stderr, "");
+    let events = sound.events();
+    let first = events.iter().find_map(|event| event["position"].as_str()).unwrap();
+
+    // The damage lies past the end of this run, so only the look ahead meets it.
+    let log = folder.path().join("app.db-log");
+    let mut bytes = std::fs::read(&log).unwrap();
+    let second = mvcc_log_testkit::logs::frames(&bytes, 0).into_iter().nth_back(1).unwrap();
+    bytes[second.end - 10] ^= 1;
+    std::fs::write(&log, bytes).unwrap();
+    changes().args(&["--until", first]).ok().says("reading ahead failed");
+}
