@@ -20,6 +20,12 @@ const LISTED_IDS: usize = 16;
 /// A log by itself can bring any number of ids, with names of any length.
 const REMEMBERED_PLANS: usize = 1024;
 const REMEMBERED_NAME_LEN: usize = 256;
+/// An application has a few kinds of transaction. The plans of so many are kept whole, if they have up to so many tables.
+const KEPT_KINDS: usize = 8;
+const KEPT_TABLES: usize = 64;
+
+/// A frame's metadata revision, and whether it is portable.
+type FrameKind = (u64, bool);
 
 /// Where the key of a deleted row comes from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -79,7 +85,10 @@ pub(crate) struct Decoder {
     /// One for each of the frame's tables, in the same order.
     pub(crate) plans: Vec<TablePlan>,
     /// The metadata revision and frame kind that the plans were made for, if the catalog has not changed since.
-    planned_for: Option<(u64, bool)>,
+    planned_for: Option<FrameKind>,
+    /// The same two for earlier frames, and how many have been put there.
+    kept: [(Option<FrameKind>, Vec<TablePlan>); KEPT_KINDS],
+    kept_count: usize,
     /// Earlier plans under the present catalog, for frames that take turns between tables.
     remembered: BTreeMap<TableId, Remembered>,
     warned: HashSet<TableId>,
@@ -117,6 +126,8 @@ impl Decoder {
             all_schema_changes: Vec::new(),
             plans: Vec::new(),
             planned_for: None,
+            kept: Default::default(),
+            kept_count: 0,
             remembered: BTreeMap::new(),
             warned: HashSet::new(),
             unnamed_count: 0,
@@ -132,10 +143,14 @@ impl Decoder {
     /// Says whether the frames from here on may follow a checkpoint that nobody saw.
     pub(crate) fn set_unseen_checkpoint(&mut self, unseen: Option<UnseenCheckpoint>) {
         if unseen.is_some() {
-            self.planned_for = None;
-            self.remembered.clear();
+            self.forget_plans();
         }
         self.unseen = unseen;
+    }
+
+    fn forget_plans(&mut self) {
+        (self.planned_for, self.kept) = Default::default();
+        self.remembered.clear();
     }
 
     /// Follows a frame's schema ops without looking at its rows.
@@ -177,16 +192,29 @@ impl Decoder {
     fn prepare_plans(
         &mut self,
         transaction: &Transaction<'_>,
-        context: (u64, bool),
+        context: FrameKind,
     ) -> Result<(), CdcError> {
         let tables = transaction.tables();
-        let same_tables =
-            self.plans.iter().map(|plan| plan.id).eq(tables.iter().map(|table| table.id));
-        if !same_tables || self.planned_for != Some(context) {
-            self.plans.clear();
-            for table in tables {
-                let plan = self.recall_or_plan(transaction, table.id)?;
-                self.plans.push(plan);
+        let suits = |kind: Option<FrameKind>, plans: &[TablePlan]| {
+            kind == Some(context)
+                && plans.len() == tables.len()
+                && plans.iter().zip(tables).all(|(plan, table)| plan.id == table.id)
+        };
+        if !suits(self.planned_for, &self.plans) {
+            let found = self.kept.iter().position(|(kind, plans)| suits(*kind, plans));
+            if self.plans.len() > KEPT_TABLES {
+                (self.planned_for, self.plans) = Default::default();
+            }
+            self.kept_count += usize::from(found.is_none());
+            let (kind, plans) = &mut self.kept[found.unwrap_or(self.kept_count % KEPT_KINDS)];
+            *kind = self.planned_for.take();
+            std::mem::swap(plans, &mut self.plans);
+            if found.is_none() {
+                self.plans.clear();
+                for table in tables {
+                    let plan = self.recall_or_plan(transaction, table.id)?;
+                    self.plans.push(plan);
+                }
             }
             self.planned_for = Some(context);
         }
@@ -244,8 +272,7 @@ impl Decoder {
 
     #[cold]
     fn change_schema(&mut self, transaction: &Transaction<'_>) -> Result<(), CdcError> {
-        self.planned_for = None;
-        self.remembered.clear();
+        self.forget_plans();
         self.schema_changes.clear();
         self.catalog.superseded.clear();
         self.carried.drop_arrived();

@@ -51,6 +51,10 @@ pub struct StreamOptions {
     pub repeat_idle: Option<Duration>,
     /// Verify every frame on the caller's thread. Otherwise a second one helps with a long log, given a second core.
     pub verify_inline: bool,
+    /// Read the snapshot of a large database at rest where it is, and not from a temporary copy. If it is written
+    /// meanwhile, its rows end in a [gap](crate::ErrorKind::Gap), so this is for a consumer that can take them back. Its
+    /// tables may then come in order of name, and the position to keep in a [checkpoint](crate::Step::Checkpoint) after it.
+    pub snapshot_in_place: bool,
     /// Setting this ends the stream at the next transaction boundary.
     pub stop: Arc<AtomicBool>,
     /// Kept up to date by the stream, for another thread to show.
@@ -79,6 +83,7 @@ impl StreamOptions {
             until: None,
             follow: false,
             before_images: false,
+            snapshot_in_place: false,
             columns,
             on_gap,
             ..self.clone()
@@ -97,6 +102,8 @@ impl StreamOptions {
             poll: self.poll,
             crosses_breaks: false,
             wants_past: false,
+            // Old rows are looked up in the pages for as long as the stream lasts.
+            snapshot_in_place: self.snapshot_in_place && !self.before_images,
             tables: self.filter.is_selective().then(|| {
                 let filter = self.filter.clone();
                 TableChoice(Arc::new(move |table| filter.keeps(table)))

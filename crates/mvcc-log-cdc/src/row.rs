@@ -113,8 +113,26 @@ impl<'a> RowChange<'a> {
     /// is too, so the old one is given whenever the log has it.
     #[inline(always)]
     pub fn old_key(&self) -> Option<KeyValues<'a>> {
-        let old = self.former_key().filter(|_| self.action == RowAction::Update)?;
+        if self.action != RowAction::Update || self.is_key_as_logged() {
+            return None;
+        }
+        let old = self.former_key()?;
         self.key().is_none_or(|new| !new.eq(old.clone())).then_some(old)
+    }
+
+    /// A quick look that settles most updates: the logged key's values are the first of the row, and those are its key.
+    #[inline(always)]
+    fn is_key_as_logged(&self) -> bool {
+        let (Some(logged), Some(record), None) = (self.former_key, self.record, self.old) else {
+            return false;
+        };
+        let (mut logged, mut values) = (logged.values(), record.values());
+        for (index, &slot) in self.table.key().iter().enumerate() {
+            if index != slot || logged.next().is_none_or(|value| values.next() != Some(value)) {
+                return false;
+            }
+        }
+        !self.table.key().is_empty()
     }
 
     #[inline]
@@ -140,7 +158,7 @@ impl<'a> RowChange<'a> {
 }
 
 /// A REAL column may store a whole number as an integer.
-#[inline]
+#[inline(always)]
 fn as_selected<'a>(value: Value<'a>, column: &Column) -> Value<'a> {
     match value {
         Value::Integer(integer) if column.is_real => Value::Real(integer as f64),
@@ -180,7 +198,7 @@ impl Table {
         rowid: Rowid,
         stored: &'a [u8],
     ) -> Result<RowValues<'a>, FormatError> {
-        Ok(RowValues::new(self, rowid, Record::parse(stored)?))
+        Ok(RowValues::new(self, rowid, Record::parse_again(stored)?))
     }
 }
 
@@ -189,15 +207,26 @@ impl<'a> Iterator for RowValues<'a> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Value<'a>> {
-        let stored = self.stored.next();
-        let Some(column) = self.columns.next() else { return stored };
+        self.next_into(|value| value)
+    }
+}
+
+impl<'a> RowValues<'a> {
+    /// See [`Values::next_into`].
+    #[inline(always)]
+    pub(crate) fn next_into<T>(&mut self, mut take: impl FnMut(Value<'a>) -> T) -> Option<T> {
+        let Some(column) = self.columns.next() else { return self.stored.next().map(take) };
         let is_alias = self.until_alias == 0;
         self.until_alias = self.until_alias.wrapping_sub(1);
-        Some(match stored {
-            _ if is_alias => Value::Integer(self.rowid.0),
-            Some(value) => as_selected(value, column),
-            None => column.value_in_older_rows(),
-        })
+        if is_alias {
+            self.stored.next();
+            return Some(take(Value::Integer(self.rowid.0)));
+        }
+        let stored = self.stored.next_into(
+            #[inline(always)]
+            |value| take(as_selected(value, column)),
+        );
+        Some(stored.unwrap_or_else(|| take(column.value_in_older_rows())))
     }
 }
 

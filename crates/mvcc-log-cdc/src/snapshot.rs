@@ -50,20 +50,25 @@ impl Snapshot {
         self.check_sql(created, scrutiny)?;
         self.progress.restart(self.stored.image.byte_len());
         let (mut done, mut walk) = (0, self.stored.image.walk());
-        let tables = || {
-            created
-                .iter()
-                .map(SchemaChange::object)
-                .filter_map(|object| Some((object, object.table()?)))
-        };
-        for (object, table) in tables() {
+        let objects = created.iter().map(SchemaChange::object);
+        let mut tables =
+            Vec::from_iter(objects.filter_map(|object| Some((object, object.table()?))));
+        let mut digester = self.stored.digester();
+        if self.stored.late.is_some() {
+            tables.sort_unstable_by_key(|(object, _)| object.name());
+        }
+        for &(object, table) in &tables {
             // In MVCC mode such a table takes no rows, but it may have some from before.
             if table.is_without_rowid() && walk.is_empty(object.entry())? {
                 continue;
             }
             let width = self.width_of(table)?;
             let (checked_columns, mut has_warned) = (checked_columns(table), false);
+            let is_digested =
+                digester.as_mut().map(|digester| digester.enter(object.entry())).transpose()?;
+            let mut digested = digester.as_mut().filter(|_| is_digested == Some(true));
             walk.for_each_record(object.root_page(), |rowid, record| {
+                digested.iter_mut().for_each(|digester| digester.add_row(rowid, record.as_bytes()));
                 if record.len() > width {
                     return Err(self
                         .damaged(table, rowid, "has more values than the table has columns")
@@ -101,7 +106,8 @@ impl Snapshot {
                 Halt::Visitor(error) => error,
             })?;
         }
-        Ok(self.check_others(walk, tables().map(|(object, _)| object), scrutiny)?)
+        digester.map(|digester| self.stored.keep_digest(digester)).transpose()?;
+        Ok(self.check_others(walk, tables.iter().map(|&(object, _)| object), scrutiny)?)
     }
 
     /// A newer Turso may write SQL that this parser lacks, so a flaw stops only a verification.

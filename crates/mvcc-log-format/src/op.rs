@@ -64,6 +64,20 @@ impl<'a> Op<'a> {
     /// Splits one op off the front of `bytes`, checking its record too.
     #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Result<(Self, &'a [u8]), FormatError> {
+        Self::split::<true>(bytes)
+    }
+
+    /// The same for bytes that have passed [`parse`](Self::parse) before; see [`Record::parse_again`].
+    ///
+    /// For this workspace's own crates, and outside the compatibility promise.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn parse_again(bytes: &'a [u8]) -> Result<(Self, &'a [u8]), FormatError> {
+        Self::split::<false>(bytes)
+    }
+
+    #[inline(always)]
+    fn split<const IS_NEW: bool>(bytes: &'a [u8]) -> Result<(Self, &'a [u8]), FormatError> {
         let (fixed, rest) = bytes.split_first_chunk::<FIXED_LEN>().ok_or(FormatError::OpLength)?;
         let (tag, flags, table) = check_fixed(fixed)?;
         let (payload, mut rest) = varint::parse_prefixed(rest).ok_or(FormatError::OpLength)?;
@@ -76,13 +90,15 @@ impl<'a> Op<'a> {
                 let (rowid, record) = varint::parse(payload).ok_or(FormatError::OpLength)?;
                 let rowid = Rowid(rowid as i64);
                 match tag {
-                    UPSERT_ROW => OpBody::UpsertRow { rowid, record: Record::parse(record)? },
+                    UPSERT_ROW => {
+                        OpBody::UpsertRow { rowid, record: parse_record::<IS_NEW>(record)? }
+                    }
                     // The engine's recovery accepts bytes after a delete's rowid, so they are no error.
                     _ => OpBody::DeleteRow { rowid },
                 }
             }
-            UPSERT_INDEX => OpBody::UpsertIndex(Record::parse(payload)?),
-            DELETE_INDEX => OpBody::DeleteIndex(Record::parse(payload)?),
+            UPSERT_INDEX => OpBody::UpsertIndex(parse_record::<IS_NEW>(payload)?),
+            DELETE_INDEX => OpBody::DeleteIndex(parse_record::<IS_NEW>(payload)?),
             _ => OpBody::Header(DatabaseHeader::parse(payload)?),
         };
         Ok((Self { table, btree_resident: flags & BTREE_RESIDENT != 0, body, extension }, rest))
@@ -148,6 +164,11 @@ impl<'a> Op<'a> {
             _ => Ok(identity),
         }
     }
+}
+
+#[inline(always)]
+fn parse_record<const IS_NEW: bool>(bytes: &[u8]) -> Result<Record<'_>, FormatError> {
+    if IS_NEW { Record::parse(bytes) } else { Record::parse_again(bytes) }
 }
 
 #[inline(always)]

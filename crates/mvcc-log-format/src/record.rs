@@ -16,12 +16,19 @@ pub enum Value<'a> {
 }
 
 /// A well-formed SQLite record: a row or an index key.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Eq)]
 pub struct Record<'a> {
     bytes: &'a [u8],
     // 32 bits are enough for any header and keep an `Op` small.
     header_len: u32,
+    /// 0 if they have not been counted.
     value_count: u32,
+}
+
+impl PartialEq for Record<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        self.bytes == other.bytes
+    }
 }
 
 impl<'a> Record<'a> {
@@ -29,6 +36,20 @@ impl<'a> Record<'a> {
     #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, FormatError> {
         Self::check(bytes).ok_or(FormatError::Record)
+    }
+
+    /// The same for bytes that have passed [`parse`](Self::parse) before, so that their types need no second look.
+    ///
+    /// For this workspace's own crates, and outside the compatibility promise.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn parse_again(bytes: &'a [u8]) -> Result<Self, FormatError> {
+        match varint::parse(bytes).map(|(header_len, _)| u32::try_from(header_len)) {
+            Some(Ok(header_len)) if header_len as usize <= bytes.len() => {
+                Ok(Self { bytes, header_len, value_count: 0 })
+            }
+            _ => Err(FormatError::Record),
+        }
     }
 
     #[inline(always)]
@@ -93,12 +114,12 @@ impl<'a> Record<'a> {
     /// The number of values.
     #[inline]
     pub fn len(&self) -> usize {
-        self.value_count as usize
+        if self.value_count == 0 { self.values().count() } else { self.value_count as usize }
     }
 
     /// Whether the record has no values.
     pub fn is_empty(&self) -> bool {
-        self.value_count == 0
+        self.len() == 0
     }
 
     /// The values, in order.
@@ -127,6 +148,17 @@ impl<'a> Iterator for Values<'a> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Value<'a>> {
+        self.next_into(|value| value)
+    }
+}
+
+impl<'a> Values<'a> {
+    /// Gives the next value to `take`. Inlined for each storage class, that needs no second branch on the class.
+    ///
+    /// For this workspace's own crates, and outside the compatibility promise.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn next_into<T>(&mut self, take: impl FnOnce(Value<'a>) -> T) -> Option<T> {
         let (&first, rest) = self.types.split_first()?;
         let (serial_type, length);
         (serial_type, length, self.types) = match SHORT_LENS[usize::from(first)] {
@@ -138,15 +170,17 @@ impl<'a> Iterator for Values<'a> {
         };
         let (from_here, content) = (self.contents, self.contents.split_off(..length)?);
         Some(match serial_type {
-            12.. if serial_type % 2 == 0 => Value::Blob(content),
-            12.. => Value::Text(content),
-            1..=6 => Value::Integer(signed_big_endian(from_here, length)),
-            0 => Value::Null,
+            12.. if serial_type % 2 == 0 => take(Value::Blob(content)),
+            12.. => take(Value::Text(content)),
+            0 => take(Value::Null),
             7 => match f64::from_be_bytes(*content.first_chunk()?) {
-                real if real.is_nan() => Value::Null,
-                real => Value::Real(real),
+                real if real.is_nan() => take(Value::Null),
+                real => take(Value::Real(real)),
             },
-            _ => Value::Integer(serial_type as i64 - 8),
+            _ => take(Value::Integer(match length {
+                0 => serial_type as i64 - 8,
+                _ => signed_big_endian(from_here, length),
+            })),
         })
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use mvcc_log_format::{LogHeader, Salt};
 use mvcc_log_reader::ReadAt;
 
-use crate::database::{Base, Fingerprint, LiveDatabase, Look, Scope, present};
+use crate::database::{Base, Fingerprint, LiveDatabase, Look, present};
 use crate::spool::{Spool, Stretch};
 use crate::{DatabaseImage, HistoryError, Position, Warning};
 
@@ -47,18 +47,19 @@ impl Capture {
                 image.copy_to(&mut copy).map_err(Spool::failed)?;
             }
             let Some(log) = LogCopy::take(&log_path, options.follow)? else { return Ok(None) };
-            let scope = match need {
+            let fingerprint = match need {
                 Need::ProofFor(position)
-                    if position.boundary == Some(base.boundary)
+                    if position.fingerprint.is_some()
+                        && position.boundary == Some(base.boundary)
                         && position.log.is_none_or(|at| Some(at.salt) != log.salt) =>
                 {
-                    position.fingerprint.map(|fingerprint| fingerprint.scope)
+                    image.live_fingerprint(&base, position.fingerprint, || true)?
                 }
-                Need::Position if log.is_empty() && !options.follow => Some(Scope::ALL),
+                Need::Position if log.is_empty() && !options.follow => {
+                    image.live_fingerprint(&base, None, || true)?
+                }
                 _ => None,
             };
-            let fingerprint =
-                scope.map(|scope| image.fingerprint(&base, scope, || true)).transpose()?.flatten();
             let image = image.over(copy.finish().map_err(Spool::failed)?);
             Ok(Some(Self { look, base, log, image, fingerprint }))
         })?;

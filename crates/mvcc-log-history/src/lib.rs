@@ -28,14 +28,14 @@ mod source;
 mod spool;
 pub mod store;
 
-pub use database::{Base, DatabaseImage, FileStamp, HeaderValues, RowFinder, Walk};
+pub use database::{Base, DatabaseImage, Digester, FileStamp, HeaderValues, RowFinder, Walk};
 pub use error::{ErrorKind, HistoryError, Remedy};
 pub use live::{
     ChangedPages, FrameRun, Looker, Opening, PageNews, SharedWatch, Subscription, Tail, Tailed,
     UnseenCheckpoint,
 };
 pub use options::{HistoryOptions, Progress, Start, TableChoice};
-pub use plan::{Feed, Generation, History, Past, Plan, Snapshot, Turn, Warning};
+pub use plan::{Feed, Generation, History, LateFingerprint, Past, Plan, Snapshot, Turn, Warning};
 pub use position::{ParsePositionError, Position};
 pub use schema::SchemaEntry;
 pub use source::{Source, SourceKind};

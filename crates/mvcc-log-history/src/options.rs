@@ -59,6 +59,8 @@ pub struct HistoryOptions {
     pub tables: Option<TableChoice>,
     /// Whether a plan is to have its [`Past`](crate::Past).
     pub wants_past: bool,
+    /// Whether a snapshot of a large database at rest may read the file where it is, and fail if that is written.
+    pub snapshot_in_place: bool,
     /// Setting this ends any wait.
     pub stop: Arc<AtomicBool>,
 }
@@ -75,6 +77,7 @@ impl Default for HistoryOptions {
             poll: None,
             tables: None,
             wants_past: false,
+            snapshot_in_place: false,
             crosses_breaks: false,
             stop: Arc::default(),
         }

@@ -4,11 +4,11 @@ use std::str::FromStr;
 
 use mvcc_log_format::{CommitTs, Position as LogPosition, Salt};
 
-use crate::database::{Fingerprint, Scope};
+use crate::database::{Fingerprint, RestStamp, Scope};
 
 const VERSION: &str = "1";
-/// Has one more field: the scope of a fingerprint that covers only some tables.
-const SCOPED_VERSION: &str = "2";
+/// Also has the scope of its fingerprint, and the stamp if there is one.
+const EXTENDED_VERSION: &str = "2";
 const ABSENT: &str = "x";
 
 /// A transaction boundary in a source's history. Its text form is opaque, and every later release reads it.
@@ -96,6 +96,13 @@ impl Position {
         self.log.is_some() || self.fingerprint.is_some()
     }
 
+    /// Whether it says what `older` says of a database at rest, and is quicker to confirm.
+    pub fn renews(&self, older: &Self) -> bool {
+        self.fingerprint
+            .zip(older.fingerprint)
+            .is_some_and(|(this, that)| this.stamp.is_some() && this.stamp != that.stamp)
+    }
+
     /// Whether the source is in the same state here as at `goal`.
     #[inline]
     pub fn stands_at(&self, goal: &Self, single_writer: bool) -> bool {
@@ -109,39 +116,28 @@ impl Position {
         self.boundary == Some(self.highest)
     }
 
-    /// Appends the text form: seven hex fields. This runs for every transaction, hence no `fmt`.
-    #[inline]
-    pub fn write(&self, out: &mut Vec<u8>) {
-        let fields = [
-            self.log.map(|log| log.salt.0),
-            self.log.map(|log| log.offset),
-            self.log.map(|log| log.checksum.into()),
-            self.boundary.map(|boundary| boundary.0),
-            Some(self.highest.0),
-            self.fingerprint.map(|fingerprint| fingerprint.digest),
-        ];
-        let scope = self
-            .fingerprint
-            .map(|fingerprint| fingerprint.scope)
-            .filter(|&scope| scope != Scope::ALL);
-        out.extend_from_slice(if scope.is_some() { SCOPED_VERSION } else { VERSION }.as_bytes());
-        for field in fields {
-            out.push(b'-');
-            match field {
-                None => out.extend_from_slice(ABSENT.as_bytes()),
-                Some(value) => {
-                    let unused = (value | 1).leading_zeros() / 4;
-                    let (shifted, end) = (value << (4 * unused), out.len() + 16 - unused as usize);
-                    out.extend_from_slice(
-                        [(shifted >> 32) as u32, shifted as u32].map(hex_digits).as_flattened(),
-                    );
-                    out.truncate(end);
-                }
-            }
+    /// What [`write`](Self::write) needs.
+    pub const TEXT_ROOM: usize = 1 + 8 * 17;
+
+    /// Writes the text form, a version and hex fields, and returns its length. This runs for every transaction, hence
+    /// no `fmt`.
+    #[inline(always)]
+    pub fn write(&self, out: &mut [u8]) -> usize {
+        let mut len = 1;
+        write_field(self.log.map(|log| log.salt.0), out, &mut len);
+        write_field(self.log.map(|log| log.offset), out, &mut len);
+        write_field(self.log.map(|log| log.checksum.into()), out, &mut len);
+        write_field(self.boundary.map(|boundary| boundary.0), out, &mut len);
+        write_field(Some(self.highest.0), out, &mut len);
+        write_field(self.fingerprint.map(|fingerprint| fingerprint.digest), out, &mut len);
+        let extended =
+            self.fingerprint.filter(|known| known.scope != Scope::ALL || known.stamp.is_some());
+        if let Some(Fingerprint { scope, stamp, .. }) = extended {
+            write_field(Some(scope.0), out, &mut len);
+            stamp.into_iter().for_each(|stamp| write_field(Some(stamp.0), out, &mut len));
         }
-        if let Some(Scope(tables)) = scope {
-            out.extend_from_slice(format!("-{tables:x}").as_bytes());
-        }
+        out[0] = if extended.is_some() { EXTENDED_VERSION } else { VERSION }.as_bytes()[0];
+        len
     }
 
     fn parse(text: &str) -> Option<Self> {
@@ -150,15 +146,18 @@ impl Position {
             ABSENT => Some(None),
             digits => u64::from_str_radix(digits, 16).ok().map(Some),
         });
-        let fields: Vec<Option<u64>> = fields.take(8).collect::<Option<_>>()?;
+        let fields: Vec<Option<u64>> = fields.take(9).collect::<Option<_>>()?;
         let (&[salt, offset, checksum, boundary, highest, digest], rest) =
             fields.split_first_chunk()?;
-        let scope = match (version, rest) {
-            (VERSION, []) => Scope::ALL,
-            (SCOPED_VERSION, &[Some(tables)]) if digest.is_some() => Scope(tables),
+        let (scope, stamp) = match (version, rest) {
+            (VERSION, []) => (Scope::ALL, None),
+            (EXTENDED_VERSION, &[Some(tables)]) if digest.is_some() => (Scope(tables), None),
+            (EXTENDED_VERSION, &[Some(tables), Some(stamp)]) if digest.is_some() => {
+                (Scope(tables), Some(RestStamp(stamp)))
+            }
             _ => return None,
         };
-        let fingerprint = digest.map(|digest| Fingerprint { digest, scope });
+        let fingerprint = digest.map(|digest| Fingerprint { digest, scope, stamp });
         let log = match (salt, offset, checksum) {
             (Some(salt), Some(offset), Some(checksum)) => {
                 Some(LogPosition { salt: Salt(salt), offset, checksum: checksum.try_into().ok()? })
@@ -175,7 +174,26 @@ impl Position {
     }
 }
 
+/// Writes a dash and up to 16 digits after the first `len` bytes.
+#[inline(always)]
+fn write_field(field: Option<u64>, out: &mut [u8], len: &mut usize) {
+    let out = &mut out[*len..][..17];
+    out[0] = b'-';
+    let Some(value) = field else {
+        out[1] = ABSENT.as_bytes()[0];
+        return *len += 2;
+    };
+    let unused = (value | 1).leading_zeros() / 4;
+    let shifted = value << (4 * unused);
+    out[1..9].copy_from_slice(&hex_digits((shifted >> 32) as u32));
+    if unused < 8 {
+        out[9..17].copy_from_slice(&hex_digits(shifted as u32));
+    }
+    *len += 17 - unused as usize;
+}
+
 /// Spreads the eight nibbles over the bytes of a word, and makes digits of them all at once.
+#[inline(always)]
 fn hex_digits(value: u32) -> [u8; 8] {
     const ONES: u64 = 0x0101_0101_0101_0101;
     let mut spread = u64::from(value);
@@ -188,9 +206,9 @@ fn hex_digits(value: u32) -> [u8; 8] {
 
 impl fmt::Display for Position {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut text = Vec::new();
-        self.write(&mut text);
-        f.pad(&String::from_utf8_lossy(&text))
+        let mut text = [0; Self::TEXT_ROOM];
+        let len = self.write(&mut text);
+        f.pad(&String::from_utf8_lossy(&text[..len]))
     }
 }
 

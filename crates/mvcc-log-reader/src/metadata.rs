@@ -1,19 +1,40 @@
-//! One frame's string table, object map and key/value metadata, in buffers that the next frame reuses.
+//! One frame's string table, object map and key/value metadata, in buffers that later frames reuse.
 
 use mvcc_log_format::portable::{self, Field, Stamp};
 use mvcc_log_format::{FormatError, TableId};
 
 use crate::Frame;
 
-/// A range of [`Metadata::text`].
+/// A range of [`Decoded::text`].
 type Span = (u32, u32);
 const NOT_UTF8: Span = (1, 0);
+
+/// An application's transactions take turns between a few sets of tables, and so do their maps.
+pub(crate) const KEPT: usize = 8;
+/// Longer metadata always takes the first place, so that only one buffer grows large.
+const LONGEST_KEPT: usize = 4096;
 
 #[derive(Default)]
 pub(crate) struct Metadata {
     portable: bool,
+    kept: Box<[Decoded; KEPT]>,
+    /// The place of the present frame's in `kept`.
+    place: usize,
+    decodings: u64,
+}
+
+/// Finds a frame's metadata again without its bytes, for as long as that is kept.
+#[derive(Clone, Copy)]
+pub(crate) struct Bookmark {
+    portable: bool,
+    place: usize,
+    revision: u64,
+}
+
+#[derive(Default)]
+struct Decoded {
     /// The bytes that the fields below were decoded from. Equal bytes need no second decoding.
-    decoded_from: Vec<u8>,
+    from: Vec<u8>,
     reusable: bool,
     revision: u64,
     text: String,
@@ -36,17 +57,74 @@ impl Metadata {
             }
             fields = rest;
         }
-        if self.reusable && fields == self.decoded_from {
-            Ok(())
-        } else {
-            self.decode(fields, expected)
-        }
+        if self.present().is_of(fields) { Ok(()) } else { self.find_or_decode(fields, expected) }
     }
 
     #[inline(never)]
+    fn find_or_decode(&mut self, fields: &[u8], expected: Stamp) -> Result<(), FormatError> {
+        if let Some(place) = self.kept.iter().position(|kept| kept.is_of(fields)) {
+            self.place = place;
+            return Ok(());
+        }
+        self.decodings += 1;
+        self.place = if fields.len() > LONGEST_KEPT { 0 } else { self.decodings as usize % KEPT };
+        self.kept[self.place].revision = self.decodings;
+        self.kept[self.place].decode(fields, expected)
+    }
+
+    pub(crate) fn bookmark(&self) -> Bookmark {
+        Bookmark { portable: self.portable, place: self.place, revision: self.revision() }
+    }
+
+    /// Goes back to that metadata; `false` if other has taken its place.
+    #[inline(always)]
+    pub(crate) fn return_to(&mut self, bookmark: Bookmark) -> bool {
+        (self.portable, self.place) = (bookmark.portable, bookmark.place);
+        self.revision() == bookmark.revision
+    }
+
+    #[inline(always)]
+    fn present(&self) -> &Decoded {
+        &self.kept[self.place % KEPT]
+    }
+
+    #[inline]
+    pub(crate) fn is_portable(&self) -> bool {
+        self.portable
+    }
+
+    #[inline]
+    pub(crate) fn revision(&self) -> u64 {
+        self.present().revision
+    }
+
+    #[inline]
+    pub(crate) fn name(&self, id: TableId) -> Option<&str> {
+        let present = self.present();
+        let index = present.objects.binary_search_by_key(&id, |&(id, _)| id).ok()?;
+        Some(present.string(present.objects[index].1))
+    }
+
+    pub(crate) fn objects(&self) -> impl ExactSizeIterator<Item = (TableId, &str)> + Clone {
+        let present = self.present();
+        present.objects.iter().map(|&(id, name)| (id, present.string(name)))
+    }
+
+    #[inline]
+    pub(crate) fn meta(&self) -> impl ExactSizeIterator<Item = (&str, &str)> + Clone {
+        let present = self.present();
+        present.meta.iter().map(|&(key, value)| (present.string(key), present.string(value)))
+    }
+}
+
+impl Decoded {
+    #[inline(always)]
+    fn is_of(&self, fields: &[u8]) -> bool {
+        self.reusable && fields == self.from
+    }
+
     fn decode(&mut self, fields: &[u8], expected: Stamp) -> Result<(), FormatError> {
         self.reusable = false;
-        self.revision += 1;
         self.text.clear();
         self.strings.clear();
         self.objects.clear();
@@ -72,8 +150,8 @@ impl Metadata {
             }
         }
         self.check_references()?;
-        self.decoded_from.clear();
-        self.decoded_from.extend_from_slice(fields);
+        self.from.clear();
+        self.from.extend_from_slice(fields);
         self.reusable = !has_stamp;
         Ok(())
     }
@@ -105,30 +183,5 @@ impl Metadata {
     fn string(&self, index: u32) -> &str {
         let (start, end) = self.strings[index as usize];
         &self.text[start as usize..end as usize]
-    }
-
-    #[inline]
-    pub(crate) fn is_portable(&self) -> bool {
-        self.portable
-    }
-
-    #[inline]
-    pub(crate) fn revision(&self) -> u64 {
-        self.revision
-    }
-
-    #[inline]
-    pub(crate) fn name(&self, id: TableId) -> Option<&str> {
-        let index = self.objects.binary_search_by_key(&id, |&(id, _)| id).ok()?;
-        Some(self.string(self.objects[index].1))
-    }
-
-    pub(crate) fn objects(&self) -> impl ExactSizeIterator<Item = (TableId, &str)> + Clone {
-        self.objects.iter().map(|&(id, name)| (id, self.string(name)))
-    }
-
-    #[inline]
-    pub(crate) fn meta(&self) -> impl ExactSizeIterator<Item = (&str, &str)> + Clone {
-        self.meta.iter().map(|&(key, value)| (self.string(key), self.string(value)))
     }
 }

@@ -42,7 +42,7 @@ impl<'a> Ops<'a> {
             None => self.rest,
             Some(body) => body.take_op()?,
         };
-        let (op, after) = Op::parse(bytes).map_err(|cause| {
+        let (op, after) = Op::parse_again(bytes).map_err(|cause| {
             ReadError::corrupt(offset, if bytes.is_empty() { FormatError::OpCount } else { cause })
         })?;
         self.rest = &self.rest[self.rest.len() - after.len()..];
@@ -93,14 +93,17 @@ impl<'a> Streamed<'a> {
         self.buffer.get(self.cursor..).unwrap_or_default()
     }
 
-    /// The bytes of exactly one op.
+    /// The bytes of exactly one op, checked, since they come from the file anew.
     fn take_op(&mut self) -> Result<&[u8], ReadError> {
         let offset = self.frame.offset;
         loop {
             let needed = Op::needed_len(self.buffered())
                 .map_err(|cause| ReadError::corrupt(offset, cause))?;
             if needed <= self.buffered().len() as u64 {
-                return self.take(needed as usize);
+                let bytes = self.take(needed as usize)?;
+                return Op::parse(bytes)
+                    .map(|_| bytes)
+                    .map_err(|cause| ReadError::corrupt(offset, cause));
             }
             if needed > self.unread() {
                 let cause =

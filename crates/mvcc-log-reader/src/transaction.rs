@@ -67,8 +67,8 @@ impl<'a> Transaction<'a> {
         self.reader.metadata.objects()
     }
 
-    /// A number that stays the same, within one reader, only while [`meta`](Self::meta) and
-    /// [`objects`](Self::objects) do. Work that depends on them alone need not be repeated until it changes.
+    /// A number that two frames of one reader share only if they have the same [`meta`](Self::meta) and
+    /// [`objects`](Self::objects). Work that depends on those alone need not be repeated for the same number.
     #[inline]
     pub fn metadata_revision(&self) -> u64 {
         self.reader.metadata.revision()

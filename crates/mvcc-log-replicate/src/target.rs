@@ -152,6 +152,12 @@ pub trait Target: Display {
         false
     }
 
+    /// Whether [`rollback`](Self::rollback) leaves no trace of a snapshot that failed midway. A source at rest is then
+    /// [read in place](mvcc_log_cdc::StreamOptions::snapshot_in_place).
+    fn can_take_snapshot_back(&self) -> bool {
+        false
+    }
+
     /// Whether it holds the events themselves, not the tables that they lead to. It then starts from the oldest
     /// snapshot, and a table that is renamed into the filter comes without its older rows.
     fn is_event_stream(&self) -> bool {

@@ -74,7 +74,7 @@ impl Type {
 /// The old row with its table, or else the old key.
 type Before<'a> = (Option<(&'a Arc<Table>, RowValues<'a>)>, Option<KeyValues<'a>>);
 
-impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
+impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F> {
     /// Everything up to the payload.
     pub(super) fn envelope_schema(
         &mut self,
@@ -168,14 +168,14 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
         self.raw(declared.holding(value, self.options.int_strings).name());
         self.raw(r#"","optional":"#);
         self.raw(if is_optional { r#"true,"field":"# } else { r#"false,"field":"# });
-        text::string(name, self.out);
+        text::string(name, &mut self.out);
         self.raw("}");
     }
 
     fn schema_name(&mut self, stamp: &Stamp, table: &Table, ending: &str) {
         self.raw(r#""name":""#);
         for part in [&stamp.db, ".", table.name(), ".", ending] {
-            text::escaped(part, self.out);
+            text::escaped(part.as_bytes(), &mut self.out);
         }
         self.raw("\"");
     }

@@ -78,7 +78,7 @@ pub(super) fn for_each_envelope<E: From<CdcError>>(
     })
 }
 
-impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
+impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F> {
     /// Without a stamp, events are as version 0.1.0 wrote them.
     pub(super) fn debezium(
         &mut self,
@@ -141,23 +141,23 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
         self.raw(r#","source":{"connector":"turso","#);
         if let Some(stamp) = stamp {
             self.raw(r#""db":"#);
-            text::string(&stamp.db, self.out);
+            text::string(&stamp.db, &mut self.out);
             self.time(stamp);
             self.raw(",");
         }
         self.raw(r#""table":"#);
-        names.table.write(self.out);
+        names.table.write(&mut self.out);
         self.raw(r#","rowid":"#);
         self.wide_integer(row.rowid().0);
         self.raw(r#","commit_ts":"#);
-        text::integer(transaction.commit_ts().0, self.out);
+        text::integer(transaction.commit_ts().0, &mut self.out);
         self.raw(if transaction.is_snapshot() {
             r#","snapshot":"true""#
         } else {
             r#","snapshot":"false""#
         });
         self.raw(r#","position":""#);
-        transaction.cursor.position.write(self.out);
+        self.position(&transaction.cursor.position);
         self.raw(r#""},"op":""#);
         self.raw(envelope.op);
         self.raw("\"");
@@ -165,11 +165,11 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
             self.time(stamp);
             self.raw(r#","transaction":{"id":""#);
             self.raw(if transaction.is_snapshot() { "snapshot-" } else { "" });
-            text::integer(transaction.commit_ts().0, self.out);
+            text::integer(transaction.commit_ts().0, &mut self.out);
             self.raw(r#"","total_order":"#);
-            text::integer(envelope.order.0, self.out);
+            text::integer(envelope.order.0, &mut self.out);
             self.raw(r#","data_collection_order":"#);
-            text::integer(envelope.order.1, self.out);
+            text::integer(envelope.order.1, &mut self.out);
         }
         Ok(())
     }
@@ -187,7 +187,7 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
     fn time(&mut self, stamp: &Stamp) {
         if let Some(time) = stamp.ts_ms {
             self.raw(r#","ts_ms":"#);
-            text::integer(time, self.out);
+            text::integer(time, &mut self.out);
         }
     }
 }

@@ -1,9 +1,11 @@
 //! Debezium's envelopes as whole records, each with a key.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use super::debezium::{Envelope, Stamp, for_each_envelope};
 use super::names::NameCache;
+use super::sink::Buffer;
 use super::text::Integer;
 use super::writer::EventWriter;
 use super::{EventPiece, JsonEncoder, JsonFormat, JsonOptions};
@@ -34,8 +36,8 @@ impl JsonEncoder {
             events.extend(piece.ends.map(|_| std::mem::take(&mut event)));
             Ok::<_, CdcError>(())
         };
-        let (out, options) = (&mut Vec::new(), self.options);
-        EventWriter { out, plain_rows: None, options, names_booleans: false, emit }
+        let (out, options) = (Buffer::default(), self.options);
+        EventWriter { out, options, names_booleans: false, emit }
             .schema_events(transaction, &Integer::new(transaction.commit_ts().0))?;
         Ok(events)
     }
@@ -51,23 +53,23 @@ impl JsonEncoder {
     ) -> Result<(), E> {
         let stamp = self.stamp(transaction)?;
         let options = JsonOptions { format: JsonFormat::Debezium, ..self.options };
-        let (mut key, mut value) = (Whole::new(options), Whole::new(options));
+        let (key, value) = (RefCell::default(), RefCell::default());
+        let (mut key_writer, mut value_writer) = (joining(&key, options), joining(&value, options));
         // An event says whether it is the last, so it is left open until the next one comes.
         let mut open: Option<(Arc<Table>, Rowid, bool)> = None;
-        let mut close =
-            |open: Option<(Arc<Table>, _, _)>, key: &mut Whole, value: &mut Whole, is_last| {
-                let Some((table, rowid, is_delete)) = open else { return Ok(()) };
-                value.writer().close_envelope(&table, Some(is_last))?;
-                visit(KeyedEvent {
-                    table: &table,
-                    rowid,
-                    key: &key.done,
-                    value: &value.done,
-                    is_delete,
-                })
-            };
+        let mut close = |open: Option<(Arc<Table>, _, _)>, writer: &mut EventWriter<_>, is_last| {
+            let Some((table, rowid, is_delete)) = open else { return Ok(()) };
+            writer.close_envelope(&table, Some(is_last))?;
+            visit(KeyedEvent {
+                table: &table,
+                rowid,
+                key: &key.borrow(),
+                value: &value.borrow(),
+                is_delete,
+            })
+        };
         for_each_envelope(transaction, |envelope| {
-            close(open.take(), &mut key, &mut value, false)?;
+            close(open.take(), &mut value_writer, false)?;
             let (table, rowid) = (envelope.row.table(), envelope.row.rowid());
             if envelope.lacks_key() {
                 let cause = format!(
@@ -78,42 +80,31 @@ impl JsonEncoder {
                 let error = CdcError::new(ErrorKind::NeedsDatabase, path, cause, remedy);
                 return Err(error.in_table(table.name()).in_row(rowid).into());
             }
-            key.done.clear();
-            value.done.clear();
-            write_key(key.writer(), envelope, &stamp, &mut self.names)?;
-            value.writer().open_envelope(transaction, envelope, Some(&stamp), &mut self.names)?;
+            key.borrow_mut().clear();
+            value.borrow_mut().clear();
+            write_key(&mut key_writer, envelope, &stamp, &mut self.names)?;
+            value_writer.open_envelope(transaction, envelope, Some(&stamp), &mut self.names)?;
             open = Some((table.clone(), rowid, envelope.op == "d"));
             Ok::<_, E>(())
         })?;
-        close(open, &mut key, &mut value, true)
+        close(open, &mut value_writer, true)
     }
 }
 
-/// Joins an event's pieces.
-struct Whole {
+/// A writer that joins an event's pieces in `whole`.
+fn joining(
+    whole: &RefCell<Vec<u8>>,
     options: JsonOptions,
-    piece: Vec<u8>,
-    done: Vec<u8>,
-}
-
-impl Whole {
-    fn new(options: JsonOptions) -> Self {
-        Self { options, piece: Vec::new(), done: Vec::new() }
-    }
-
-    fn writer(&mut self) -> EventWriter<'_, impl FnMut(EventPiece<'_>) -> Result<(), CdcError>> {
-        let done = &mut self.done;
-        let emit = |piece: EventPiece<'_>| {
-            done.extend_from_slice(piece.bytes);
-            Ok(())
-        };
-        let (out, options) = (&mut self.piece, self.options);
-        EventWriter { out, plain_rows: None, options, names_booleans: true, emit }
-    }
+) -> EventWriter<impl FnMut(EventPiece<'_>) -> Result<(), CdcError>> {
+    let emit = |piece: EventPiece<'_>| {
+        whole.borrow_mut().extend_from_slice(piece.bytes);
+        Ok(())
+    };
+    EventWriter { out: Buffer::default(), options, names_booleans: true, emit }
 }
 
 fn write_key(
-    mut writer: EventWriter<'_, impl FnMut(EventPiece<'_>) -> Result<(), CdcError>>,
+    writer: &mut EventWriter<impl FnMut(EventPiece<'_>) -> Result<(), CdcError>>,
     envelope: &Envelope<'_, '_>,
     stamp: &Stamp,
     cache: &mut NameCache,

@@ -5,7 +5,9 @@ mod debezium;
 mod keyed;
 mod names;
 mod native;
-mod plain_row;
+
+mod short_row;
+mod sink;
 mod text;
 mod writer;
 
@@ -14,7 +16,8 @@ use std::time::SystemTime;
 pub use self::debezium::Stamp;
 pub use self::keyed::KeyedEvent;
 use self::names::NameCache;
-use self::plain_row::PlainRows;
+use self::short_row::ShortRows;
+use self::sink::{Buffer, Sink};
 use self::writer::EventWriter;
 use crate::{CdcError, Position, Transaction};
 
@@ -77,10 +80,10 @@ pub struct EventPiece<'a> {
 pub struct JsonEncoder {
     options: JsonOptions,
     database: String,
-    buffer: Vec<u8>,
+    buffer: Buffer,
     names: NameCache,
     /// Without it, every row takes the general path.
-    plain_rows: Option<PlainRows>,
+    short_rows: Option<ShortRows>,
 }
 
 impl Default for JsonEncoder {
@@ -95,9 +98,10 @@ impl JsonEncoder {
         Self {
             options,
             database: "main".into(),
-            buffer: Vec::new(),
+            buffer: Buffer::default(),
             names: NameCache::default(),
-            plain_rows: (!options.int_strings).then(PlainRows::new),
+            short_rows: (options.format == JsonFormat::Native && !options.int_strings)
+                .then(ShortRows::new),
         }
     }
 
@@ -141,16 +145,20 @@ impl JsonEncoder {
     ) -> Result<(), E> {
         self.buffer.clear();
         let mut writer = EventWriter {
-            out: &mut self.buffer,
-            plain_rows: self.plain_rows.as_mut(),
+            out: std::mem::take(&mut self.buffer),
+
             options: self.options,
             names_booleans: false,
             emit,
         };
-        match self.options.format {
-            JsonFormat::Native => writer.native(transaction, &mut self.names),
+        let written = match self.options.format {
+            JsonFormat::Native => {
+                writer.native(transaction, &mut self.names, self.short_rows.as_mut())
+            }
             JsonFormat::Debezium => writer.debezium(transaction, stamp, &mut self.names),
-        }
+        };
+        self.buffer = writer.out;
+        written
     }
 
     /// The event for a [`Step::Gap`](crate::Step::Gap). Debezium's format has none.
@@ -171,15 +179,17 @@ impl JsonEncoder {
         if self.options.schemas {
             event = format!(r#"{{"schema":null,"payload":{event}}}"#);
         }
-        self.buffer = event.into_bytes();
-        Some(&self.buffer)
+        self.buffer.clear();
+        self.buffer.put(event.as_bytes());
+        Some(self.buffer.as_bytes())
     }
 
     fn single_field(&mut self, start: &str, value: &str) -> Option<&[u8]> {
-        start.as_bytes().clone_into(&mut self.buffer);
+        self.buffer.clear();
+        self.buffer.put(start.as_bytes());
         text::string(value, &mut self.buffer);
-        self.buffer.push(b'}');
-        (self.options.format == JsonFormat::Native).then_some(&self.buffer)
+        self.buffer.put(b"}");
+        (self.options.format == JsonFormat::Native).then_some(self.buffer.as_bytes())
     }
 }
 
@@ -189,11 +199,11 @@ mod tests {
     use crate::{ChangeStream, Source, Start, Step, StreamOptions};
 
     #[test]
-    fn the_plain_row_path_writes_what_the_general_one_does() {
+    fn the_short_row_path_writes_what_the_general_one_does() {
         for case in mvcc_log_testkit::corpus().into_iter().filter(|case| case.key().is_none()) {
-            let [fast, general] = [Some(PlainRows::new()), None].map(|plain_rows| {
+            let [fast, general] = [Some(ShortRows::new()), None].map(|short_rows| {
                 let (mut encoder, mut out) =
-                    (JsonEncoder { plain_rows, ..JsonEncoder::default() }, Vec::new());
+                    (JsonEncoder { short_rows, ..JsonEncoder::default() }, Vec::new());
                 let before_images = case.is_portable();
                 let options = StreamOptions {
                     before_images,

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::connect::Type;
-use super::plain_row::Template;
-use super::text::{self, Sink};
+use super::short_row::Template;
+use super::sink::{Buffer, Sink};
+use super::text;
 use crate::{Column, Table};
 
 /// Bytes whose start is copied as one block of fixed size, which needs no call.
@@ -35,13 +36,24 @@ impl<const BLOCK: usize> Padded<BLOCK> {
             out.put(&self.rest);
         }
     }
+
+    /// Writes it with another first byte.
+    #[inline(always)]
+    pub(super) fn write_starting(&self, first: u8, out: &mut impl Sink) {
+        let mut block = self.block;
+        block[0] = first;
+        out.put_block(&block, self.used);
+        if !self.rest.is_empty() {
+            out.put(&self.rest);
+        }
+    }
 }
 
 #[derive(Debug)]
 pub(super) struct TableNames {
     pub(super) of: Arc<Table>,
     pub(super) table: Padded,
-    /// Each `"name":`.
+    /// Each `,"name":`.
     pub(super) columns: Vec<Padded>,
     /// Whether each is declared as a boolean; empty if none is.
     pub(super) booleans: Vec<bool>,
@@ -63,7 +75,7 @@ impl TableNames {
             of: table.clone(),
             booleans,
             table: Padded::new(&name),
-            columns: columns.iter().map(|column| Padded::new(column)).collect(),
+            columns: columns.iter().map(|column| Padded::new(&format!(",{column}"))).collect(),
             template: Template::new(table, &name, &columns),
         }
     }
@@ -104,7 +116,7 @@ impl NameCache {
 }
 
 fn quoted(name: &str) -> String {
-    let mut out = Vec::new();
+    let mut out = Buffer::default();
     text::string(name, &mut out);
-    String::from_utf8_lossy(&out).into_owned()
+    String::from_utf8_lossy(out.as_bytes()).into_owned()
 }

@@ -2,18 +2,20 @@
 
 use mvcc_log_history::archive::Time;
 
-use super::names::{NameCache, TableNames};
+use super::names::NameCache;
+use super::short_row::ShortRows;
 use super::text::Integer;
 use super::writer::EventWriter;
 use super::{EventKind, EventPiece, text};
-use crate::{CdcError, HeaderValues, RowAction, RowChange, SchemaChange, Transaction};
+use crate::{CdcError, HeaderValues, RowChange, SchemaChange, Table, Transaction};
 
-impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
+impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F> {
     #[inline]
     pub(super) fn native(
         &mut self,
         transaction: &Transaction<'_>,
         cache: &mut NameCache,
+        mut short_rows: Option<&mut ShortRows>,
     ) -> Result<(), E> {
         let commit_ts = &Integer::new(transaction.commit_ts().0);
         if self.options.begins {
@@ -28,15 +30,10 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
         self.schema_events(transaction, commit_ts)?;
         transaction.for_each_row(|row| {
             let (kind, names) = (EventKind::Row(row.table().name()), cache.of(row.table()));
-            if row.old.is_none()
-                && let Some(bytes) = self
-                    .plain_rows
-                    .as_mut()
-                    .and_then(|rows| rows.write::<false>(row, names, commit_ts))
-            {
-                return (self.emit)(EventPiece { bytes, ends: Some(kind) });
+            match short_rows.as_mut().and_then(|rows| rows.write(row, names, commit_ts)) {
+                Some(bytes) => (self.emit)(EventPiece { bytes, ends: Some(kind) }),
+                None => self.row(row, cache, commit_ts),
             }
-            self.other_row(row, cache, commit_ts)
         })?;
         if let Some(header) = transaction.header() {
             self.header(header);
@@ -54,9 +51,9 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
         transaction: &Transaction<'_>,
         commit_ts: &Integer<u64>,
     ) -> Result<(), E> {
-        commit_ts.write(self.out);
+        commit_ts.write(&mut self.out);
         self.raw(r#","position":""#);
-        transaction.cursor.position.write(self.out);
+        self.position(&transaction.cursor.position);
         if self.options.times
             && let Some(time) = transaction.time()?
         {
@@ -93,7 +90,7 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
     #[inline(always)]
     fn end_with(&mut self, commit_ts: &Integer<u64>, kind: EventKind<'_>) -> Result<(), E> {
         self.raw(r#","commit_ts":"#);
-        commit_ts.write(self.out);
+        commit_ts.write(&mut self.out);
         self.raw("}");
         self.finish(kind)
     }
@@ -120,71 +117,45 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'
     }
 
     #[inline(never)]
-    fn other_row(
+    fn row(
         &mut self,
         row: &RowChange<'_>,
         cache: &mut NameCache,
         commit_ts: &Integer<u64>,
     ) -> Result<(), E> {
-        let (kind, names) = (EventKind::Row(row.table().name()), cache.of(row.table()));
-        if row.old.is_some()
-            && let Some(bytes) =
-                self.plain_rows.as_mut().and_then(|rows| rows.write::<true>(row, names, commit_ts))
-        {
-            return (self.emit)(EventPiece { bytes, ends: Some(kind) });
-        }
-        self.row(row, names)?;
-        if let Some((table, values)) = row.old_table().zip(row.old_values()) {
-            self.raw(if table.columns().is_some() {
-                r#","old_row":"#
-            } else {
-                r#","old_values":"#
-            });
-            self.values(cache.of(table), 0.., values)?;
-        }
-        self.end_with(commit_ts, kind)
-    }
-
-    #[inline(always)]
-    fn row(&mut self, row: &RowChange<'_>, names: &TableNames) -> Result<(), E> {
         let table = row.table();
-        match row.action() {
-            RowAction::Read => self.raw(r#"{"op":"read","table":"#),
-            RowAction::Insert => self.raw(r#"{"op":"insert","table":"#),
-            RowAction::Update => self.raw(r#"{"op":"update","table":"#),
-            RowAction::Delete => self.raw(r#"{"op":"delete","table":"#),
-        }
-        names.table.write(self.out);
+        let field =
+            |table: &Table, named, unnamed| if table.columns().is_some() { named } else { unnamed };
+        let names = cache.of(table);
+        self.raw(r#"{"op":""#);
+        self.raw(row.action().as_str());
+        self.raw(r#"","table":"#);
+        names.table.write(&mut self.out);
         self.raw(r#","rowid":"#);
         self.wide_integer(row.rowid().0);
-        let is_named = table.columns().is_some();
         if let Some(key) = row.key() {
-            if is_named {
-                self.raw(r#","key":"#)
-            } else {
-                self.raw(r#","key_values":"#)
-            }
+            self.raw(field(table, r#","key":"#, r#","key_values":"#));
             self.values(names, table.key().iter().copied(), key)?;
         }
         if let Some(key) = row.old_key() {
-            self.raw(if is_named { r#","old_key":"# } else { r#","old_key_values":"# });
+            self.raw(field(table, r#","old_key":"#, r#","old_key_values":"#));
             self.values(names, table.key().iter().copied(), key)?;
         }
         if let Some(values) = row.values() {
-            if is_named {
-                self.raw(r#","row":"#)
-            } else {
-                self.raw(r#","values":"#)
-            }
+            self.raw(field(table, r#","row":"#, r#","values":"#));
             self.values(names, 0.., values)?;
         }
-        Ok(())
+        if let Some((table, values)) = row.old_table().zip(row.old_values()) {
+            self.raw(field(table, r#","old_row":"#, r#","old_values":"#));
+            self.values(cache.of(table), 0.., values)?;
+        }
+        self.end_with(commit_ts, EventKind::Row(table.name()))
     }
 
     fn header(&mut self, header: HeaderValues) {
         self.raw(r#"{"op":"header","user_version":"#);
-        text::integer(header.user_version, self.out);
+        text::integer(header.user_version, &mut self.out);
         self.raw(r#","application_id":"#);
-        text::integer(header.application_id, self.out);
+        text::integer(header.application_id, &mut self.out);
     }
 }

@@ -3,28 +3,29 @@
 use mvcc_log_format::Value;
 
 use super::names::TableNames;
-use super::plain_row::PlainRows;
+use super::sink::{Buffer, Sink};
+
 use super::{EventKind, EventPiece, JsonFormat, JsonOptions, text};
+use crate::Position;
 
 /// A multiple of three, so that base64 pieces join up.
 const PIECE_LEN: usize = 3 * 32 * 1024;
 
-pub(super) struct EventWriter<'a, F> {
-    pub(super) out: &'a mut Vec<u8>,
-    pub(super) plain_rows: Option<&'a mut PlainRows>,
+pub(super) struct EventWriter<F> {
+    pub(super) out: Buffer,
     pub(super) options: JsonOptions,
     /// Debezium's consumers go by the declared type, and Flink reads any number as false.
     pub(super) names_booleans: bool,
     pub(super) emit: F,
 }
 
-impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
+impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F> {
     #[inline(always)]
     pub(super) fn raw(&mut self, text: &str) {
-        self.out.extend_from_slice(text.as_bytes());
+        self.out.put(text.as_bytes());
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish(&mut self, kind: EventKind<'_>) -> Result<(), E> {
         self.hand_over(Some(kind))
     }
@@ -33,16 +34,21 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
     #[inline(always)]
     pub(super) fn wide_integer(&mut self, value: i64) {
         if self.options.int_strings {
-            self.out.push(b'"');
-            text::integer(value, self.out);
-            self.out.push(b'"');
+            self.raw("\"");
+            text::integer(value, &mut self.out);
+            self.raw("\"");
         } else {
-            text::integer(value, self.out);
+            text::integer(value, &mut self.out);
         }
     }
 
-    /// A row or key: an object under the names of the columns in `slots`, or an array if those are unknown.
     #[inline(always)]
+    pub(super) fn position(&mut self, position: &Position) {
+        let len = position.write(self.out.room(Position::TEXT_ROOM));
+        self.out.keep(len);
+    }
+
+    /// A row or key: an object under the names of the columns in `slots`, or an array if those are unknown.
     pub(super) fn values<'v>(
         &mut self,
         names: &TableNames,
@@ -51,15 +57,14 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
     ) -> Result<(), E> {
         let columns = &names.columns;
         let is_object = names.of.columns().is_some();
-        self.out.push(if is_object { b'{' } else { b'[' });
-        for (index, value) in values.enumerate() {
-            if index > 0 {
-                self.out.push(b',');
-            }
+        let mut separator = if is_object { b'{' } else { b'[' };
+        for value in values {
             let slot = slots.next().unwrap_or(usize::MAX);
-            if let Some(name) = columns.get(slot) {
-                name.write(self.out);
+            match columns.get(slot) {
+                Some(name) => name.write_starting(separator, &mut self.out),
+                None => self.out.put(&[separator]),
             }
+            separator = b',';
             match value {
                 Value::Integer(flag @ 0..=1)
                     if self.names_booleans && names.booleans.get(slot) == Some(&true) =>
@@ -69,7 +74,10 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
                 _ => self.value(value)?,
             }
         }
-        self.out.push(if is_object { b'}' } else { b']' });
+        if separator != b',' {
+            self.out.put(&[separator]);
+        }
+        self.out.put(&[if is_object { b'}' } else { b']' }]);
         Ok(())
     }
 
@@ -78,61 +86,78 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
         match value {
             Value::Null => self.raw("null"),
             Value::Integer(integer) => self.wide_integer(integer),
-            Value::Real(real) if real.is_finite() => text::real(real, self.out),
-            Value::Text(bytes)
-                if bytes.len() + self.out.len() < PIECE_LEN && text::is_plain(bytes) =>
-            {
-                self.out.push(b'"');
-                self.out.extend_from_slice(bytes);
-                self.out.push(b'"');
-            }
-            other => return self.uncommon_value(other),
+            Value::Real(real) if real.is_finite() => text::real(real, &mut self.out),
+            Value::Real(real) => self.infinity(real < 0.0),
+            Value::Text(bytes) if self.plain_string(bytes) => {}
+            Value::Text(bytes) => return self.other_text(bytes),
+            Value::Blob(bytes) => return self.blob(bytes),
         }
         Ok(())
+    }
+
+    #[cold]
+    fn infinity(&mut self, is_negative: bool) {
+        self.raw(match (self.options.format, is_negative) {
+            (JsonFormat::Debezium, true) => r#""-Infinity""#,
+            (JsonFormat::Debezium, false) => r#""Infinity""#,
+            (JsonFormat::Native, true) => r#"{"real":"-inf"}"#,
+            (JsonFormat::Native, false) => r#"{"real":"inf"}"#,
+        });
     }
 
     #[inline(never)]
-    fn uncommon_value(&mut self, value: Value<'_>) -> Result<(), E> {
-        let is_debezium = self.options.format == JsonFormat::Debezium;
-        match value {
-            Value::Real(real) if is_debezium => {
-                self.raw(if real < 0.0 { r#""-Infinity""# } else { r#""Infinity""# })
-            }
-            Value::Real(real) => {
-                self.raw(if real < 0.0 { r#"{"real":"-inf"}"# } else { r#"{"real":"inf"}"# })
-            }
-            Value::Blob(bytes) if is_debezium => self.base64("\"", bytes, "\"")?,
-            Value::Blob(bytes) => self.base64(r#"{"base64":""#, bytes, r#""}"#)?,
-            Value::Text(bytes) => match str::from_utf8(bytes) {
-                Ok(text) => self.string(text)?,
-                Err(_) if is_debezium && self.options.schemas => self.base64("\"", bytes, "\"")?,
-                Err(_) => self.base64(r#"{"text_base64":""#, bytes, r#""}"#)?,
-            },
-            Value::Null | Value::Integer(_) => {}
+    fn blob(&mut self, bytes: &[u8]) -> Result<(), E> {
+        match self.options.format {
+            JsonFormat::Debezium => self.base64("\"", bytes, "\""),
+            JsonFormat::Native => self.base64(r#"{"base64":""#, bytes, r#""}"#),
         }
-        Ok(())
     }
 
-    pub(super) fn string(&mut self, mut rest: &str) -> Result<(), E> {
-        self.out.push(b'"');
+    #[inline(never)]
+    fn other_text(&mut self, bytes: &[u8]) -> Result<(), E> {
+        if text::is_utf8(bytes) {
+            self.escaped_string(bytes)
+        } else if self.options.format == JsonFormat::Debezium && self.options.schemas {
+            self.blob(bytes)
+        } else {
+            self.base64(r#"{"text_base64":""#, bytes, r#""}"#)
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn string(&mut self, text: &str) -> Result<(), E> {
+        if self.plain_string(text.as_bytes()) {
+            Ok(())
+        } else {
+            self.escaped_string(text.as_bytes())
+        }
+    }
+
+    #[inline(always)]
+    fn plain_string(&mut self, bytes: &[u8]) -> bool {
+        bytes.len() + self.out.len() < PIECE_LEN && text::plain_string(bytes, &mut self.out)
+    }
+
+    /// `rest` is UTF-8.
+    #[inline(never)]
+    fn escaped_string(&mut self, mut rest: &[u8]) -> Result<(), E> {
+        self.raw("\"");
         while !rest.is_empty() {
+            let end = (PIECE_LEN..rest.len()).find(|&at| !(0x80..0xc0).contains(&rest[at]));
             let piece;
-            (piece, rest) = rest.split_at(rest.floor_char_boundary(PIECE_LEN));
-            if text::is_plain(piece.as_bytes()) {
-                self.raw(piece)
-            } else {
-                text::escaped(piece, self.out)
-            }
+            (piece, rest) = rest.split_at(end.unwrap_or(rest.len()));
+            text::escaped(piece, &mut self.out);
             self.relieve()?;
         }
-        self.out.push(b'"');
+        self.raw("\"");
         Ok(())
     }
 
+    #[inline(always)]
     fn base64(&mut self, before: &str, bytes: &[u8], after: &str) -> Result<(), E> {
         self.raw(before);
         for piece in bytes.chunks(PIECE_LEN) {
-            text::base64(piece, self.out);
+            text::base64(piece, &mut self.out);
             self.relieve()?;
         }
         self.raw(after);
@@ -143,9 +168,9 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<'_, F> {
         if self.out.len() < PIECE_LEN { Ok(()) } else { self.hand_over(None) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn hand_over(&mut self, ends: Option<EventKind<'_>>) -> Result<(), E> {
-        let result = (self.emit)(EventPiece { bytes: self.out, ends });
+        let result = (self.emit)(EventPiece { bytes: self.out.as_bytes(), ends });
         self.out.clear();
         result
     }

@@ -186,8 +186,13 @@ impl ChangeStream {
             if let Some(next) = self.queue.pop_front() {
                 return Ok(Some(next));
             }
-            if self.snapshot.take().is_some() {
+            if let Some(snapshot) = self.snapshot.take() {
                 self.options.progress.restart(self.cursor.len);
+                if let Some(position) = snapshot.stored.complete(self.cursor.position)? {
+                    self.cursor.position = position;
+                    self.give_checkpoint();
+                    continue;
+                }
             }
             if matches!(self.state, State::Ended) {
                 return Ok(None);

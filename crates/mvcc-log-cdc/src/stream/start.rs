@@ -73,6 +73,9 @@ impl ChangeStream {
             stream.delivered = now;
             stream.give(Queued::Checkpoint(position));
         }
+        if delivered.is_some_and(|older| stream.cursor.position.renews(&older)) {
+            stream.give_checkpoint();
+        }
         Ok(stream)
     }
 
@@ -85,7 +88,7 @@ impl ChangeStream {
         let names: Vec<String> = objects.map(|object| object.name().to_owned()).collect();
         // The tables have other names in the snapshot, so it needs the pages of all.
         let mut unchosen = self.history.clone();
-        unchosen.options.tables = None;
+        (unchosen.options.tables, unchosen.options.snapshot_in_place) = (None, false);
         let plan = unchosen.plan(Start::LatestSnapshot)?;
         let start = plan.generation.start;
         let unfiltered = StreamOptions {

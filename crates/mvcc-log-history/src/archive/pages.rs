@@ -293,7 +293,7 @@ impl Archive {
         {
             return Err(damaged(&path, "its pages have another boundary than the generation"));
         }
-        Ok(Snapshot { image, base, is_whole: true })
+        Ok(Snapshot { image, base, is_whole: true, late: None })
     }
 
     /// Checks the generations from `first` to `last` against their checksums, which needs no key. A log of format 1

@@ -1,9 +1,9 @@
 //! A digest of a database's contents. It stands in for the log's checksum where the log is empty.
 
-use mvcc_log_format::ObjectKind;
+use mvcc_log_format::{ObjectKind, Rowid};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Base, DatabaseImage};
+use super::{Base, DatabaseImage, RestStamp, Walk};
 use crate::{HistoryError, SchemaEntry};
 
 /// The tables whose rows a digest covers. The user's objects, in order of name, share these 64 bits in turn.
@@ -42,6 +42,14 @@ fn has_rows(object: &SchemaEntry) -> bool {
 pub(crate) struct Fingerprint {
     pub(crate) digest: u64,
     pub(crate) scope: Scope,
+    /// What the file system said of a large file with these contents. While it says the same, they need not be read.
+    pub(crate) stamp: Option<RestStamp>,
+}
+
+impl Fingerprint {
+    pub(crate) fn is_of_same_contents(&self, other: &Self) -> bool {
+        (self.digest, self.scope) == (other.digest, other.scope)
+    }
 }
 
 impl DatabaseImage {
@@ -52,28 +60,105 @@ impl DatabaseImage {
         scope: Scope,
         go_on: impl Fn() -> bool,
     ) -> Result<Option<Fingerprint>, HistoryError> {
-        let (mut digest, mut walk) = (Xxh3::new(), self.walk());
-        let mut add = |number: i64, bytes: &[u8]| {
-            digest.update(&number.to_le_bytes());
-            digest.update(&(bytes.len() as u64).to_le_bytes());
-            digest.update(bytes);
-        };
-        add(base.header.user_version.into(), &base.header.application_id.to_le_bytes());
-        for (bit, object) in user_objects(base) {
-            add(0, object.name.as_bytes());
-            add(0, object.sql.as_deref().unwrap_or_default().as_bytes());
-            if scope.0 & bit == 0 || !has_rows(object) || !self.has_rowids(object)? {
-                continue;
-            }
-            let walked = walk.for_each_record(object.root_page, |rowid, record| {
-                add(rowid.0, record.as_bytes());
+        Digester::new(self, base, scope).finish(go_on)
+    }
+
+    /// The same with a stamp, for an image of the live files. If `known` has their stamp, they are not read.
+    pub(crate) fn live_fingerprint(
+        &self,
+        base: &Base,
+        known: Option<Fingerprint>,
+        go_on: impl Fn() -> bool,
+    ) -> Result<Option<Fingerprint>, HistoryError> {
+        let path = self.is_one_large_file().then_some(&self.path);
+        let if_current = |stamp: Option<RestStamp>| stamp?.if_still_of(path?);
+        if if_current(known.and_then(|known| known.stamp)).is_some() {
+            return Ok(known);
+        }
+        let stamp = path.and_then(|path| RestStamp::at_rest(path));
+        let found = self.fingerprint(base, known.map_or(Scope::ALL, |known| known.scope), go_on)?;
+        Ok(found.map(|found| Fingerprint { stamp: if_current(stamp), ..found }))
+    }
+}
+
+/// A digest in the making. Whoever reads tables anyway can feed it their rows, and it reads the others itself.
+pub struct Digester<'a> {
+    image: &'a DatabaseImage,
+    walk: Walk<'a>,
+    scope: Scope,
+    /// The objects that are still to come.
+    objects: std::vec::IntoIter<(u64, &'a SchemaEntry)>,
+    digest: Xxh3,
+}
+
+impl<'a> Digester<'a> {
+    pub(crate) fn new(image: &'a DatabaseImage, base: &'a Base, scope: Scope) -> Self {
+        let objects = Vec::from_iter(user_objects(base)).into_iter();
+        let mut digester = Self { image, walk: image.walk(), scope, objects, digest: Xxh3::new() };
+        let header = &base.header;
+        add(&mut digester.digest, header.user_version.into(), &header.application_id.to_le_bytes());
+        digester
+    }
+
+    /// Moves on to a table. If this says so, all its rows have to be [added](Self::add_row) next, in rowid order.
+    /// Tables that come in order of name are read only once.
+    pub fn enter(&mut self, table: &SchemaEntry) -> Result<bool, HistoryError> {
+        let ahead =
+            self.objects.as_slice().iter().position(|(_, object)| object.rowid == table.rowid);
+        let Some(before) = ahead else { return Ok(false) };
+        self.read(before, || true)?;
+        Ok(self.next_object()?.is_some())
+    }
+
+    /// Takes the next row of the table that was entered.
+    #[inline]
+    pub fn add_row(&mut self, rowid: Rowid, record: &[u8]) {
+        add(&mut self.digest, rowid.0, record);
+    }
+
+    /// `None` if `go_on` said no.
+    pub(crate) fn finish(
+        mut self,
+        go_on: impl Fn() -> bool,
+    ) -> Result<Option<Fingerprint>, HistoryError> {
+        let is_whole = self.read(self.objects.len(), go_on)?;
+        Ok(is_whole.then(|| Fingerprint {
+            digest: self.digest.digest(),
+            scope: self.scope,
+            stamp: None,
+        }))
+    }
+
+    /// Takes so many objects with their rows; `false` if `go_on` said no.
+    fn read(&mut self, count: usize, go_on: impl Fn() -> bool) -> Result<bool, HistoryError> {
+        for _ in 0..count {
+            let Some(table) = self.next_object()? else { continue };
+            let walked = self.walk.for_each_record(table.root_page, |rowid, record| {
+                add(&mut self.digest, rowid.0, record.as_bytes());
                 if go_on() { Ok(()) } else { Err(None) }
             });
             if let Err(error) = walked {
                 return error
-                    .map_or(Ok(None), |error: HistoryError| Err(error.in_table(&object.name)));
+                    .map_or(Ok(false), |error: HistoryError| Err(error.in_table(&table.name)));
             }
         }
-        Ok(Some(Fingerprint { digest: digest.digest(), scope }))
+        Ok(true)
     }
+
+    /// Takes the next object's definition, and returns the object if its rows belong in the digest.
+    fn next_object(&mut self) -> Result<Option<&'a SchemaEntry>, HistoryError> {
+        let Some((bit, object)) = self.objects.next() else { return Ok(None) };
+        add(&mut self.digest, 0, object.name.as_bytes());
+        add(&mut self.digest, 0, object.sql.as_deref().unwrap_or_default().as_bytes());
+        let is_covered =
+            self.scope.0 & bit != 0 && has_rows(object) && self.image.has_rowids(object)?;
+        Ok(is_covered.then_some(object))
+    }
+}
+
+#[inline]
+fn add(digest: &mut Xxh3, number: i64, bytes: &[u8]) {
+    digest.update(&number.to_le_bytes());
+    digest.update(&(bytes.len() as u64).to_le_bytes());
+    digest.update(bytes);
 }

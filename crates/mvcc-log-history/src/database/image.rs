@@ -168,6 +168,11 @@ impl DatabaseImage {
         numbers
     }
 
+    /// Whether it is all in its file, and so long that a stamp of that file is worth having.
+    pub(crate) fn is_one_large_file(&self) -> bool {
+        self.overlay.is_empty() && self.byte_len() > crate::capture::SNAPSHOT_MEMORY
+    }
+
     /// A copy of this database's pages as an image of its own.
     pub(crate) fn over(&self, copy: Arc<dyn ReadAt>) -> Self {
         let (path, sealer) = (self.path.clone(), self.sealer.clone());

@@ -11,7 +11,7 @@ use mvcc_log_format::CommitTs;
 
 use super::promise::{Promise, in_background};
 use crate::HistoryError;
-use crate::database::{FileStamp, Fingerprint, LiveDatabase, Scope};
+use crate::database::{FileStamp, Fingerprint, LiveDatabase};
 
 /// A log that stays empty this long gets a position by fingerprint.
 const IDLE_BEFORE_FINGERPRINT: Duration = Duration::from_millis(50);
@@ -49,7 +49,7 @@ impl Unlogged {
         if self.fingerprint.is_none() && self.since.elapsed() > IDLE_BEFORE_FINGERPRINT {
             let (stamp, is_obsolete) = (self.stamp, self.is_obsolete.clone());
             self.fingerprint = Some(in_background(database, move |database| {
-                let fingerprint = take(database, boundary, Scope::ALL, &is_obsolete);
+                let fingerprint = take(database, boundary, None, &is_obsolete);
                 fingerprint.filter(|_| FileStamp::of(&database.path).is_ok_and(|now| now == stamp))
             })?);
         }
@@ -68,8 +68,8 @@ impl Unlogged {
         self.stamp = stamp;
         self.fingerprint = Some(in_background(database, move |database| {
             let before = (*before.wait())?;
-            take(database, boundary, before.scope, &AtomicBool::new(false))
-                .filter(|&now| now == before)
+            take(database, boundary, Some(before), &AtomicBool::new(false))
+                .filter(|now| now.is_of_same_contents(&before))
         })?);
         Ok(self.fingerprint.clone())
     }
@@ -85,13 +85,13 @@ impl Drop for Unlogged {
 fn take(
     database: &mut LiveDatabase,
     boundary: CommitTs,
-    scope: Scope,
+    known: Option<Fingerprint>,
     is_obsolete: &AtomicBool,
 ) -> Option<Fingerprint> {
     let stop = database.options.stop.clone();
     let go_on = || !is_obsolete.load(Ordering::Relaxed) && !stop.load(Ordering::Relaxed);
     let read = database.read(|image, look| match look.boundary == boundary && go_on() {
-        true => image.fingerprint(&image.base()?, scope, go_on).map(Some),
+        true => image.live_fingerprint(&image.base()?, known, go_on).map(Some),
         false => Ok(Some(None)),
     });
     read.inspect_err(

@@ -385,7 +385,11 @@ impl History {
                 .filter(|_| index.has_image(after_break));
             let Some(scope) = scope else { return Err(broken(archive, after_break.sequence())) };
             let snapshot = archive.snapshot(after_break.sequence(), &self.options)?;
-            if snapshot.image.fingerprint(&snapshot.base, scope, || true)? != position.fingerprint {
+            let both = snapshot
+                .image
+                .fingerprint(&snapshot.base, scope, || true)?
+                .zip(position.fingerprint);
+            if !both.is_some_and(|(now, then)| now.is_of_same_contents(&then)) {
                 return Err(broken(archive, after_break.sequence()));
             }
         }

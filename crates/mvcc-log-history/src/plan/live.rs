@@ -5,41 +5,16 @@ use std::time::Instant;
 use mvcc_log_format::{CommitTs, Position as LogPosition};
 use mvcc_log_reader::Input;
 
-use super::{Feed, Generation, History, Past, Plan, Snapshot, Supply, bare_start};
-use crate::capture::{Capture, LogCopy, Need, SNAPSHOT_MEMORY};
-use crate::database::{LiveDatabase, Look, Scope};
+use super::copier::Copier;
+use super::{Feed, Generation, History, LateFingerprint, Past, Plan, Snapshot, Supply, bare_start};
+use crate::capture::{Capture, LogCopy, Need};
+use crate::database::{Fingerprint, LiveDatabase, Look};
 use crate::live::{Checkpoints, Follower, Promise, Promiser};
-use crate::mend::Mender;
+
 use crate::{ErrorKind, HistoryError, Position, Remedy, SourceKind, Start, UnseenCheckpoint};
 
 /// How often a snapshot is brought up to date again because its follower started too close to a checkpoint.
 const FOLLOWER_ATTEMPTS: u32 = 10;
-
-/// Takes a private copy of the pages, and brings it up to date each time it is asked.
-struct Copier {
-    database: LiveDatabase,
-    /// A small database is copied anew in one look instead.
-    mender: Option<Mender>,
-    is_whole: bool,
-}
-
-impl Copier {
-    fn new(History { source, options }: &History) -> Result<Self, HistoryError> {
-        let mut database = LiveDatabase::new(source.path(), options)?;
-        let is_large = database.read(|image, _| Ok(Some(image.byte_len() > SNAPSHOT_MEMORY)))?.1;
-        let mender = is_large
-            .then(|| Mender::start(database.clone(), options.tables.clone()))
-            .transpose()?;
-        Ok(Self { database, mender, is_whole: !is_large || options.tables.is_none() })
-    }
-
-    fn catch_up(&mut self) -> Result<(Capture, Scope), HistoryError> {
-        match &mut self.mender {
-            Some(mender) => mender.catch_up(),
-            None => Ok((Capture::take(&mut self.database, Need::Snapshot)?, Scope::ALL)),
-        }
-    }
-}
 
 impl Feed {
     /// Whether a checkpoint may have come among the frames of the latest [`Turn::More`](crate::Turn::More).
@@ -109,12 +84,13 @@ impl History {
 
     /// A plan for the log, with a copy of the pages that it builds on.
     fn plan_on_copy(&self, start: Start) -> Result<Plan, HistoryError> {
-        let (mut copier, started) = (Copier::new(self)?, Instant::now());
+        let (mut copier, started) = (Copier::new(self, false)?, Instant::now());
         loop {
             let (Capture { image, base, look, .. }, _) = copier.catch_up()?;
             let (plan, planned_at) = self.plan_log(start)?;
             if planned_at.shows_same_pages(&look) {
-                let past = Past::Copied(Snapshot { image, base, is_whole: copier.is_whole });
+                let past =
+                    Past::Copied(Snapshot { image, base, is_whole: copier.is_whole, late: None });
                 return Ok(Plan { past: Some(past), ..plan });
             }
             if started.elapsed() > self.options.patience || self.options.stopped() {
@@ -150,7 +126,8 @@ impl History {
     }
 
     fn plan_snapshot(&self) -> Result<Plan, HistoryError> {
-        let (mut copier, mut attempts) = (Copier::new(self)?, 1..);
+        let may_stay = self.options.snapshot_in_place && self.source.archive.is_none();
+        let (mut copier, mut attempts) = (Copier::new(self, may_stay)?, 1..);
         loop {
             let (capture, scope) = copier.catch_up()?;
             // The follower starts before the digest, which may take long.
@@ -168,17 +145,26 @@ impl History {
             {
                 continue;
             }
-            let Copier { database, mender, is_whole } = copier;
-            drop(mender);
-            let Capture { image, base, log, .. } = capture;
-            if let Some(promiser) = promiser {
-                generation.start.fingerprint = image.fingerprint(&base, scope, || true)?;
-                promiser.keep(generation.start.fingerprint);
+            let (stamp, is_in_place) = (copier.stamp_for(&capture), copier.is_in_place());
+            let (database, is_whole) = (copier.database.clone(), copier.is_whole);
+            drop(copier);
+            let (Capture { image, base, log, .. }, mut late) = (capture, None);
+            match promiser {
+                Some(promiser) if is_in_place => {
+                    late = Some(LateFingerprint { scope, stamp, promiser }.into())
+                }
+                Some(promiser) => {
+                    let found = image.fingerprint(&base, scope, || true)?;
+                    generation.start.fingerprint =
+                        found.map(|found| Fingerprint { stamp, ..found });
+                    promiser.keep(generation.start.fingerprint);
+                }
+                None => {}
             }
             self.check_until_in(&database.log_path, log.bytes, &generation.start)?;
             return Ok(Plan {
                 generation,
-                snapshot: Some(Snapshot { image, base, is_whole }),
+                snapshot: Some(Snapshot { image, base, is_whole, late }),
                 resume: None,
                 past: None,
             });
@@ -256,7 +242,7 @@ impl History {
             return Ok(Some(*position));
         }
         match (position.fingerprint, capture.fingerprint) {
-            (Some(then), Some(now)) if then == now => Ok(None),
+            (Some(then), Some(now)) if then.is_of_same_contents(&now) => Ok(None),
             (Some(_), Some(_)) => Err(HistoryError::diverged(
                 path,
                 "its contents changed without a commit; it was replaced, or written outside MVCC mode",

@@ -1,7 +1,9 @@
 //! Works out where in a source's history a stream starts, and what follows each generation.
 
 mod archived;
+mod copier;
 mod feed;
+mod late;
 mod live;
 mod past;
 mod place;
@@ -15,6 +17,7 @@ use mvcc_log_reader::{Frames, Input, ReadAt, ReaderOptions};
 
 use self::feed::Supply;
 pub use self::feed::{Feed, Turn};
+pub use self::late::LateFingerprint;
 pub use self::past::Past;
 use crate::{
     Base, DatabaseImage, ErrorKind, HistoryError, HistoryOptions, Position, SchemaEntry, Source,
@@ -75,6 +78,8 @@ pub struct Snapshot {
     pub base: Base,
     /// Whether it has every page, or only those of the schema and the chosen tables.
     pub is_whole: bool,
+    /// What the position before the log still lacks, if the pages are read in place and the log is empty.
+    pub late: Option<Arc<LateFingerprint>>,
 }
 
 /// How to begin reading.

@@ -17,7 +17,7 @@ use self::block::{Block, Blocks, Verified};
 use self::crew::Crew;
 use crate::body::Body;
 use crate::layout::Layout;
-use crate::metadata::Metadata;
+use crate::metadata::{Bookmark, KEPT, Metadata};
 use crate::{Frame, Frames, ReadAt, TableUse};
 
 /// A block reads what is left of the frame that it starts in, in vain, so it is many frames long.
@@ -46,6 +46,8 @@ pub(crate) struct Ahead {
     tables: (u32, u32),
     /// The number of the metadata that the reader holds, if that came from this block.
     loaded_metadata: Option<u32>,
+    /// Where the reader has the metadata of this block's numbers. That saves fetching it from another core's cache.
+    bookmarks: [Option<(u32, Bookmark)>; 2 * KEPT],
 }
 
 impl Ahead {
@@ -76,7 +78,14 @@ impl Ahead {
             }
         };
         if self.loaded_metadata != Some(verified.metadata) {
-            load_metadata(&self.block, verified, frames, metadata)?;
+            self.loaded_metadata = None;
+            let known = &mut self.bookmarks[verified.metadata as usize % (2 * KEPT)];
+            if !known
+                .is_some_and(|(number, at)| number == verified.metadata && metadata.return_to(at))
+            {
+                load_metadata(&self.block, verified, frames, metadata)?;
+                *known = Some((verified.metadata, metadata.bookmark()));
+            }
             self.loaded_metadata = Some(verified.metadata);
         }
         frames.accept(&verified.frame(at));
@@ -119,7 +128,7 @@ impl Ahead {
     /// Gets the block that the next frame starts in, and finds the frame's place there.
     #[inline(never)]
     fn seek(&mut self, frames: &Frames<'_>, body: &Body) {
-        self.loaded_metadata = None;
+        (self.loaded_metadata, self.bookmarks) = Default::default();
         let Some(at) = frames.position() else { return };
         if at.offset >= self.next_block_at {
             self.fetch(at, frames, body);

@@ -156,6 +156,10 @@ impl Target for PostgresTarget {
         self.is_mapped_otherwise
     }
 
+    fn can_take_snapshot_back(&self) -> bool {
+        true
+    }
+
     fn keeps_origin(&self) -> bool {
         true
     }

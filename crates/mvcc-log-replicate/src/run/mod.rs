@@ -30,7 +30,7 @@ pub(crate) const HEARTBEAT: Duration = Duration::from_secs(5);
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct ReplicateOptions {
-    /// How to read the source. Its `start` and `on_gap` are not used: the target's state decides those.
+    /// How to read the source. Its `start`, `on_gap` and `snapshot_in_place` are not used: the target decides those.
     pub stream: StreamOptions,
     /// Disregard the target's position, and reconcile it with a snapshot.
     pub resync: bool,
@@ -111,6 +111,7 @@ pub(crate) fn replicate_counting(
         is_origin_stored: true,
     };
     run.options.stream.before_images |= run.target.wants_old_rows();
+    run.options.stream.snapshot_in_place = run.target.can_take_snapshot_back();
     (run.options.stream.on_gap, run.options.stream.repeat_idle) =
         (OnGap::Snapshot, Some(HEARTBEAT / 5));
     let (mut delay, mut restarts) = (FIRST_DELAY, 0);
@@ -118,6 +119,8 @@ pub(crate) fn replicate_counting(
         let committed_before = run.summary.position;
         let Err(error) = run.attempt() else { return Ok(run.summary) };
         run.target.rollback();
+        // The source may not have been at rest after all.
+        run.options.stream.snapshot_in_place = false;
         let can_reopen = source.kind() != mvcc_log_cdc::SourceKind::Pipe;
         let follows = options.stream.follow && can_reopen;
         match error.kind() {
@@ -220,7 +223,10 @@ impl Run<'_> {
                         self.replay(&mut stream, position, missing)?;
                     }
                 }
-                Step::Checkpoint(position) => self.batch.end = Some(position),
+                Step::Checkpoint(position) => {
+                    self.batch.end = Some(position);
+                    self.commit_if_old()?;
+                }
                 Step::Gap(reason) => {
                     self.commit()?;
                     (self.report)(Event::Gap { reason: reason.cause() });
@@ -292,14 +298,20 @@ impl Run<'_> {
         batch.ops_since_clock += transaction
             .frame()
             .map_or(OPS_BETWEEN_CLOCKS, |frame| 1 + u64::from(frame.frame().header.op_count));
-        let started = *batch.started.get_or_insert_with(Instant::now);
-        if batch.ops_since_clock >= OPS_BETWEEN_CLOCKS || self.options.batch_time.is_zero() {
+        batch.started.get_or_insert_with(Instant::now);
+        let is_due =
+            batch.ops_since_clock >= OPS_BETWEEN_CLOCKS || self.options.batch_time.is_zero();
+        // A snapshot that was read in place gets its position with the next step.
+        if is_due && position.is_provable() {
             batch.ops_since_clock = 0;
-            if started.elapsed() >= self.options.batch_time || self.target.is_batch_full() {
-                self.commit()?;
-            }
+            self.commit_if_old()?;
         }
         Ok(())
+    }
+
+    fn commit_if_old(&mut self) -> Result<(), ReplicateError> {
+        let is_old = self.batch.started.is_some_and(|at| at.elapsed() >= self.options.batch_time);
+        if is_old || self.target.is_batch_full() { self.commit() } else { Ok(()) }
     }
 
     fn commit(&mut self) -> Result<(), ReplicateError> {

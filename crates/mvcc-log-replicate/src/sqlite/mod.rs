@@ -234,6 +234,10 @@ impl Target for SqliteTarget {
         self.session.as_ref().is_some_and(|session| look(session.db()).unwrap_or(true))
     }
 
+    fn can_take_snapshot_back(&self) -> bool {
+        true
+    }
+
     fn keeps_origin(&self) -> bool {
         true
     }

@@ -173,7 +173,8 @@ pub(super) fn create(
     sql: &str,
 ) -> Result<(), Fault> {
     db.execute(sql, [])?;
-    let find = "SELECT rowid, tbl_name, sql = ? FROM sqlite_schema WHERE type = ? AND name = ?";
+    // The table has no index, and the new row is among its last.
+    let find = "SELECT rowid, tbl_name, sql = ? FROM sqlite_schema WHERE type = ? AND name = ? ORDER BY rowid DESC";
     let (rowid, table_name, is_same) =
         db.query_row(find, [sql, kind.as_str(), name], |row| row.try_into())?;
     if is_same {
@@ -240,14 +241,37 @@ pub(super) fn complete(
         .execute([kind.as_str(), name])?;
     }
     for object in changed {
-        let row = (
-            object.kind().as_str(),
-            object.name(),
-            object.sql(),
-            omitted.contains(&key_of(object)),
-        );
-        db.prepare_cached("INSERT INTO _mvcc_log_catalog VALUES(?, ?, ?, ?)")?.execute(row)?;
+        record(db, object, omitted.contains(&key_of(object)))?;
     }
+    guard_arrivals(db, transaction)
+}
+
+/// The same in a time that does not grow with the schema, for a replica that was complete before a transaction that
+/// only creates objects. Of those, just the tables are there already.
+pub(super) fn complete_created(
+    db: &Connection,
+    transaction: &Transaction<'_>,
+    events: &mut Vec<Event>,
+) -> Result<(), Fault> {
+    let created = transaction.schema_changes().iter().filter_map(|change| change.after());
+    let mut created = Vec::from_iter(created.filter(|object| transaction.keeps(object)));
+    created.sort_by_key(|object| object.kind());
+    for object in created {
+        let outcome =
+            if object.table().is_some() { Ok(Vec::new()) } else { try_create(db, object)? };
+        record(db, object, outcome.is_err())?;
+        events.extend(outcome.unwrap_or_else(|cause| vec![left_out(object, None, cause)]));
+    }
+    guard_arrivals(db, transaction)
+}
+
+fn record(db: &Connection, object: &SchemaObject, is_left_out: bool) -> Result<(), Fault> {
+    let row = (object.kind().as_str(), object.name(), object.sql(), is_left_out);
+    db.prepare_cached("INSERT INTO _mvcc_log_catalog VALUES(?, ?, ?, ?)")?.execute(row)?;
+    Ok(())
+}
+
+fn guard_arrivals(db: &Connection, transaction: &Transaction<'_>) -> Result<(), Fault> {
     let arrived = transaction.schema_changes().iter().filter_map(|change| change.after());
     arrived
         .filter(|object| object.table().is_some() && transaction.keeps(object))

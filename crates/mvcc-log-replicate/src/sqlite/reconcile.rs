@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use mvcc_log_cdc::{ObjectKind, RowAction, Rowid, Table, TableId, Transaction};
+use mvcc_log_cdc::{ObjectKind, RowAction, RowChange, Rowid, Table, TableId, Transaction};
 use rusqlite::{Connection, Statement};
 
 use super::adapt::Trial;
@@ -17,6 +17,10 @@ use super::writers::Writers;
 use crate::Event;
 use crate::error::Fault;
 use crate::merge::{self, Verdict};
+
+/// Rows that differ are held up to this length, twice a log's at the default threshold. More take a second pass.
+const MAX_WANTED_LEN: usize = 8 << 20;
+const ROW_OVERHEAD: usize = 48;
 
 pub(super) fn apply_snapshot(
     mut tables: Tables<'_>,
@@ -35,6 +39,30 @@ pub(super) fn apply_snapshot(
     }
     // Rows that differ go first, so that the unique values they hold are free for the rows that come.
     let pruned = if kept.is_empty() { Pruned::default() } else { prune(db, snapshot, &kept)? };
+    let written = match &pruned.wanted {
+        Some(Wanted { rows, .. }) => {
+            for (table, rowid, record) in rows {
+                writers.add(db, table, RowAction::Insert, Row { rowid: *rowid, record })?;
+            }
+            rows.len() as u64
+        }
+        None => write_missing(db, writers, snapshot, &kept, &pruned.complete)?,
+    };
+    writers.clear(db)?;
+    if !is_first {
+        events.push(Event::Reconciled { written, deleted: pruned.extra });
+    }
+    objects::complete(db, snapshot, events)
+}
+
+/// Writes each row whose rowid the replica lacks, and counts them.
+fn write_missing(
+    db: &Connection,
+    writers: &mut Writers,
+    snapshot: &Transaction<'_>,
+    kept: &HashMap<TableId, Arc<Table>>,
+    complete: &HashSet<TableId>,
+) -> Result<u64, Fault> {
     let (mut written, mut lookup) = (0, None::<(TableId, Option<Statement<'_>>)>);
     snapshot.for_each_row(|row| {
         let id = row.table().id();
@@ -46,18 +74,14 @@ pub(super) fn apply_snapshot(
             lookup = Some((id, select.transpose()?));
         }
         if let Some((_, Some(select))) = &mut lookup
-            && (pruned.complete.contains(&id) || select.exists([row.rowid().0])?)
+            && (complete.contains(&id) || select.exists([row.rowid().0])?)
         {
             return Ok(());
         }
         written += 1;
         writers.add(db, row.table(), RowAction::Insert, Row::of(row))
     })?;
-    writers.clear(db)?;
-    if !is_first {
-        events.push(Event::Reconciled { written, deleted: pruned.extra });
-    }
-    objects::complete(db, snapshot, events)
+    Ok(written)
 }
 
 /// Drops the source's objects that are gone or defined otherwise, and creates the missing tables. Returns the
@@ -114,6 +138,27 @@ struct Pruned {
     complete: HashSet<TableId>,
     /// How many rows the snapshot lacks.
     extra: u64,
+    /// All the rows that are to be written, unless there are too many to hold.
+    wanted: Option<Wanted>,
+}
+
+#[derive(Default)]
+struct Wanted {
+    rows: Vec<(Arc<Table>, Rowid, Vec<u8>)>,
+    len: usize,
+}
+
+impl Pruned {
+    fn want(&mut self, row: &RowChange<'_>) {
+        let Some(wanted) = &mut self.wanted else { return };
+        let Row { rowid, record } = Row::of(row);
+        wanted.len += record.len() + ROW_OVERHEAD;
+        if wanted.len > MAX_WANTED_LEN {
+            self.wanted = None;
+        } else {
+            wanted.rows.push((row.table().clone(), rowid, record.to_vec()));
+        }
+    }
 }
 
 /// Deletes the rows of `tables` that the snapshot lacks or has otherwise.
@@ -122,7 +167,7 @@ fn prune(
     snapshot: &Transaction<'_>,
     tables: &HashMap<TableId, Arc<Table>>,
 ) -> Result<Pruned, Fault> {
-    let mut pruned = Pruned::default();
+    let mut pruned = Pruned { wanted: Some(Wanted::default()), ..Pruned::default() };
     let selects = tables.values().map(|table| Ok((table, select_all(db, table)?)));
     let mut selects = selects.collect::<Result<Vec<_>, Fault>>()?;
     let mut unvisited: HashMap<_, _> =
@@ -138,9 +183,22 @@ fn prune(
                 current = Some((Held::new(select)?, Pruner::new(db, table)?));
             }
         }
-        let Some((held, pruner)) = &mut current else { return Ok(()) };
-        let values = row.values().into_iter().flatten();
-        merge::meet(held, row.rowid(), values, |verdict, rowid| pruner.take(verdict, rowid))
+        let mut is_held = false;
+        if let Some((held, pruner)) = &mut current {
+            merge::meet(
+                held,
+                row.rowid(),
+                row.values().into_iter().flatten(),
+                |verdict, rowid| {
+                    is_held = verdict == Verdict::Same;
+                    pruner.take(verdict, rowid)
+                },
+            )?;
+        }
+        if !is_held {
+            pruned.want(row);
+        }
+        Ok::<_, Fault>(())
     })?;
     if let Some((held, pruner)) = current {
         pruner.finish(held, &mut pruned)?;

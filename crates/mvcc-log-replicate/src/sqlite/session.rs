@@ -29,6 +29,8 @@ pub(super) struct Session {
     /// An encrypted source's data must stay out of SQLite's temporary files.
     is_confidential: bool,
     is_first_load: bool,
+    /// Whether this batch has compared the whole schema with the source's, so that it lacks nothing.
+    is_complete: bool,
     additions: Additions,
     /// While the source is replayed up to this position, the user's additions stay aside. They belong to the tables
     /// as they are there, and older namesakes may be others.
@@ -60,6 +62,7 @@ impl Session {
             writers: Writers::default(),
             is_confidential: false,
             is_first_load: false,
+            is_complete: false,
             additions: Additions::default(),
             replaying_to: None,
             refusing: Vec::new(),
@@ -92,7 +95,7 @@ impl Session {
 
     /// Comes once the replica is known to be ours to write.
     pub(super) fn begin_batch(&mut self, refusing: &[String]) -> Result<(), Fault> {
-        self.refusing = refusing.to_vec();
+        (self.refusing, self.is_complete) = (refusing.to_vec(), false);
         if self.writers.check_schema(&self.db)? || !refusing.is_empty() {
             self.additions.has_none = false;
             self.begin_change()?.loosen()?;
@@ -261,7 +264,17 @@ impl Steps for Session {
 
     fn complete_schema(&mut self, transaction: &Transaction<'_>) -> Result<(), Fault> {
         self.writers.clear(&self.db)?;
-        objects::complete(&self.db, transaction, &mut self.events)?;
+        let only_creates =
+            transaction.schema_changes().iter().all(|change| change.before().is_none());
+        let is_plain = self.additions.has_none
+            && !self.is_confidential
+            && transaction.hidden_columns().is_none();
+        if self.is_complete && only_creates && is_plain {
+            objects::complete_created(&self.db, transaction, &mut self.events)?;
+        } else {
+            objects::complete(&self.db, transaction, &mut self.events)?;
+        }
+        self.is_complete = true;
         self.end_change()
     }
 

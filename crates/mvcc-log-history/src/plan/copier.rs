@@ -1,0 +1,83 @@
+//! Gets a live database's pages as of one moment, by the cheapest means that will do.
+
+use std::sync::Arc;
+
+use super::History;
+use crate::HistoryError;
+use crate::capture::{Capture, Need, SNAPSHOT_MEMORY};
+use crate::database::{LiveDatabase, RestStamp, RestingFile, Scope};
+use crate::mend::Mender;
+
+pub(super) struct Copier {
+    pub(super) database: LiveDatabase,
+    pub(super) is_whole: bool,
+    means: Means,
+    /// From before any page was read, if the file was at rest.
+    stamp: Option<RestStamp>,
+}
+
+enum Means {
+    /// A small database is copied anew in one look.
+    Memory,
+    InPlace(Arc<RestingFile>),
+    Mender(Mender),
+}
+
+impl Copier {
+    /// With `may_stay`, a database at rest is not copied.
+    pub(super) fn new(
+        History { source, options }: &History,
+        may_stay: bool,
+    ) -> Result<Self, HistoryError> {
+        let mut database = LiveDatabase::new(source.path(), options)?;
+        if database.read(|image, _| Ok(Some(image.byte_len() <= SNAPSHOT_MEMORY)))?.1 {
+            return Ok(Self { database, is_whole: true, means: Means::Memory, stamp: None });
+        }
+        let stamp = RestStamp::at_rest(&database.path);
+        // A log that is being written will soon bring a checkpoint. A network file system may tell of that late.
+        let will_stay = |_: &RestStamp| {
+            may_stay && options.poll.is_none() && RestStamp::at_rest(&database.log_path).is_some()
+        };
+        let means = match stamp
+            .filter(will_stay)
+            .and_then(|stamp| RestingFile::open(&database.path, stamp))
+        {
+            Some(file) => Means::InPlace(file.into()),
+            None => Self::mending(&database)?,
+        };
+        Ok(Self { database, is_whole: options.tables.is_none(), means, stamp })
+    }
+
+    fn mending(database: &LiveDatabase) -> Result<Means, HistoryError> {
+        Mender::start(database.clone(), database.options.tables.clone()).map(Means::Mender)
+    }
+
+    /// The pages as they are now, with a look at the database and log that they are equal to.
+    pub(super) fn catch_up(&mut self) -> Result<(Capture, Scope), HistoryError> {
+        let file = match &mut self.means {
+            Means::Memory => {
+                return Ok((Capture::take(&mut self.database, Need::Snapshot)?, Scope::ALL));
+            }
+            Means::Mender(mender) => return mender.catch_up(),
+            Means::InPlace(file) => file.clone(),
+        };
+        let mut capture = Capture::take(&mut self.database, Need::Nothing)?;
+        if self.stamp_for(&capture).is_none() {
+            self.means = Self::mending(&self.database)?;
+            return self.catch_up();
+        }
+        capture.image = capture.image.over(file);
+        let tables = self.database.options.tables.as_ref();
+        let scope = tables.map_or(Scope::ALL, |choice| Scope::of(&capture.base, &*choice.0));
+        Ok((capture, scope))
+    }
+
+    /// The file's stamp, if the file has had all the captured pages ever since that was taken.
+    pub(super) fn stamp_for(&self, capture: &Capture) -> Option<RestStamp> {
+        self.stamp.filter(|_| capture.look.committed().is_none())?.if_still_of(&self.database.path)
+    }
+
+    pub(super) fn is_in_place(&self) -> bool {
+        matches!(self.means, Means::InPlace(_))
+    }
+}
