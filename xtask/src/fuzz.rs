@@ -75,6 +75,7 @@ fn seeds(target: &str) -> Result<Vec<Vec<u8>>> {
                 "1-a00fd5527635d510-6f6-9e91a144-0-c-x".into(),
                 "1-x-x-x-0-0-1f".into(),
                 "2-x-x-x-5-5-1f-2".into(),
+                "2-x-x-x-5-5-1f-ffffffffffffffff-9e91a144".into(),
             ]
         }
         "receipts" => vec![RECEIPT.into()],

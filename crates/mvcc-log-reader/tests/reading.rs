@@ -389,6 +389,24 @@ fn unknown_fields_and_records_are_skipped_and_no_map_outlives_its_frame() {
 }
 
 #[test]
+fn each_frame_has_its_own_map_among_more_than_the_reader_keeps() {
+    // The frames take turns among 3 maps, then 9, then 26, so that kept ones are both found and pushed out.
+    let letter = |frame: usize| b'a' + (frame * frame / 3 % [3, 9, 26][frame / 500 % 3]) as u8;
+    let messages = Vec::from_iter((0..3000).map(|frame| {
+        [b"\x09\x62\x01", &[letter(frame)][..], b"\x6a\x04\x08\x03\x10\x00"].concat()
+    }));
+    let records = Vec::from_iter(messages.iter().map(|message| [(1, &message[..])]));
+    let ops = [upsert(Record::parse(&[2, 9]).unwrap())];
+    let log = build(&Vec::from_iter(records.iter().map(|records| (&records[..], &ops[..]))));
+    let (transactions, end) = read(&log, None);
+    assert!(end.is_ok() && transactions.len() == messages.len(), "{end:?}");
+    for (frame, text) in transactions.iter().enumerate() {
+        let name = format!("Table(\"{}\")", letter(frame) as char);
+        assert!(text.contains(&name), "frame {frame} lacks {name}: {text}");
+    }
+}
+
+#[test]
 fn bad_metadata_under_a_good_checksum_is_named() {
     let cases: [(&[u8], FormatError); 6] = [
         (b"\x06\x6a\x04\x08\x03\x10\x00", FormatError::StringReference),

@@ -56,18 +56,27 @@ fn long_values_are_written_in_pieces_that_join_up() {
 
 #[test]
 fn long_names_extreme_numbers_and_rows_around_the_line_buffers_size_come_out_whole() {
-    use Cell::{Integer, Null, Real, Text};
+    use Cell::{Blob, Integer, Null, Real, Text};
     let (folder, key, name) = (tempfile::tempdir().unwrap(), "k".repeat(70), "n".repeat(29));
     let mut author = Author::new(folder.path(), false, portable());
     author.define_table(&format!("{name}, {key} INTEGER PRIMARY KEY, r, i"));
     let real = -f64::MIN_POSITIVE;
-    let written = || (i64::MIN..).zip((15_600..16_500).step_by(7).map(|len| "x".repeat(len)));
-    for (rowid, text) in written() {
-        author.insert(rowid, &[Text(text.as_bytes()), Null, Real(real), Integer(i64::MIN)]);
+    // Each of these is written as about `len` bytes.
+    let texts = |len| ["x".repeat(len), "é".repeat(len / 2), "\u{1}".repeat(len / 6)];
+    let mut values = Vec::new();
+    for len in (31_600..33_000).step_by(23) {
+        let mut insert = |cell, value| {
+            let rowid = i64::MIN + values.len() as i64;
+            author.insert(rowid, &[cell, Null, Real(real), Integer(i64::MIN)]);
+            values.push(value);
+        };
+        let (texts, blob) = (texts(len), vec![0; len / 4 * 3]);
+        texts.iter().for_each(|text| insert(Text(text.as_bytes()), json!(text)));
+        insert(Blob(&blob), json!({ "base64": "A".repeat(len / 4 * 4) }));
     }
     author.end_transaction();
-    let expected = written().map(|(rowid, text)| {
-        let row = json!({ &name: text, &key: rowid, "r": real, "i": i64::MIN });
+    let expected = (i64::MIN..).zip(values).map(|(rowid, value)| {
+        let row = json!({ &name: value, &key: rowid, "r": real, "i": i64::MIN });
         json!({ "op": "insert", "table": "t", "rowid": rowid, "key": { &key: rowid }, "row": row, "commit_ts": 1 })
     });
     let events = changes(&author.log).ok().events();

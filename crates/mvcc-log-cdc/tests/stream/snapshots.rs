@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use mvcc_log_cdc::{
-    ChangeStream, ErrorKind, Position, Source, Start, Step, StreamOptions, TableFilter,
+    CdcError, ChangeStream, ErrorKind, Position, Source, Start, Step, StreamOptions, TableFilter,
 };
 use mvcc_log_testkit::synthetic::{Growing, database_by_sqlite};
 
-use crate::reading::{from, read};
+use crate::reading::{assert_failure, from, read};
 
 /// Where a snapshot of `small` in [`large_database`] stands. It pins version 2 of the text form.
 const SCOPED_POSITION: &str = "2-x-x-x-0-0-5a8f74458c724688-2";
@@ -50,7 +50,8 @@ fn a_snapshot_reads_the_database_once_and_of_one_table_only_its_pages() {
 fn the_position_of_a_snapshot_of_one_table_vouches_for_that_table_and_the_schema() {
     let folder = tempfile::tempdir().unwrap();
     let reading = read(large_database(folder.path(), ""), only_small(Start::Snapshot)).ok();
-    assert_eq!(reading.positions[0].to_string(), SCOPED_POSITION);
+    // What follows is the file's stamp.
+    assert!(reading.positions[0].to_string().starts_with(SCOPED_POSITION));
     let after = || only_small(Start::After(SCOPED_POSITION.parse().unwrap()));
     for harmless in ["", "INSERT INTO large VALUES(1)"] {
         assert_eq!(read(large_database(folder.path(), harmless), after()).ok().positions, []);
@@ -62,6 +63,90 @@ fn the_position_of_a_snapshot_of_one_table_vouches_for_that_table_and_the_schema
     for damaged in ["2-x-x-x-0-0-7", "2-x-x-x-0-0-x-2", "1-x-x-x-0-0-7-2", "3-x-x-x-0-0-7-2"] {
         assert!(damaged.parse::<Position>().is_err(), "{damaged}");
     }
+}
+
+/// The position of the last step that had one.
+#[cfg(target_os = "linux")]
+fn last_position(db: &Path, options: StreamOptions) -> Option<Position> {
+    let mut stream = ChangeStream::open(&Source::open(db).unwrap(), options).unwrap();
+    let mut last = None;
+    while let Some(step) = stream.next_step().unwrap() {
+        match step {
+            Step::Transaction(transaction) => {
+                transaction.for_each_row(|_| Ok::<_, CdcError>(())).unwrap();
+                last = Some(transaction.position());
+            }
+            Step::Checkpoint(position) => last = Some(position),
+            _ => {}
+        }
+    }
+    last
+}
+
+#[cfg(target_os = "linux")]
+fn in_place() -> StreamOptions {
+    let mut options = from(Start::Snapshot);
+    options.snapshot_in_place = true;
+    options
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_file_that_was_not_written_is_not_read_again_and_any_write_is_noticed() {
+    use std::os::unix::fs::FileExt;
+
+    use mvcc_log_testkit::simulated::bytes_read;
+    let folder = tempfile::tempdir().unwrap();
+    let db = large_database(folder.path(), "");
+    let first = last_position(&db, from(Start::Snapshot)).unwrap();
+    let is_confirmed_unread = |position| {
+        let before = bytes_read();
+        last_position(&db, from(Start::After(position))).is_none()
+            && bytes_read() - before < 100_000
+    };
+    assert!(is_confirmed_unread(first));
+
+    // The same byte again: the contents are read once, and the position is renewed.
+    let file = std::fs::File::options().write(true).open(&db).unwrap();
+    file.write_all_at(b"S", 0).unwrap();
+    let renewed = last_position(&db, from(Start::After(first))).unwrap();
+    assert!(is_confirmed_unread(renewed));
+
+    // Another byte, by a program that sets the modification time back.
+    let modified = file.metadata().unwrap().modified().unwrap();
+    file.write_all_at(b"x", 4096 * 100 + 100).unwrap();
+    file.set_modified(modified).unwrap();
+    read(&db, from(Start::After(renewed))).fails(ErrorKind::Diverged, "without a commit");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_snapshot_in_place_reads_once_and_ends_at_the_position_of_a_copied_one() {
+    use mvcc_log_testkit::simulated::bytes_read;
+    let folder = tempfile::tempdir().unwrap();
+    let more = "CREATE TABLE a(v UNIQUE); INSERT INTO a VALUES(7); CREATE VIEW m AS SELECT 1";
+    let (db, before) = (large_database(folder.path(), more), bytes_read());
+    let position = last_position(&db, in_place());
+    assert!(bytes_read() - before < 9_500_000, "{} bytes", bytes_read() - before);
+    assert_eq!(position, last_position(&db, from(Start::Snapshot)));
+
+    let mut filtered = only_small(Start::Snapshot);
+    let copied = last_position(&db, filtered.clone());
+    filtered.snapshot_in_place = true;
+    assert_eq!(last_position(&db, filtered), copied);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_snapshot_in_place_ends_in_a_gap_if_the_file_is_written() {
+    use std::os::unix::fs::FileExt;
+    let folder = tempfile::tempdir().unwrap();
+    let db = large_database(folder.path(), "");
+    let mut stream = ChangeStream::open(&Source::open(&db).unwrap(), in_place()).unwrap();
+    let Some(Step::Transaction(snapshot)) = stream.next_step().unwrap() else { panic!() };
+    std::fs::File::options().write(true).open(&db).unwrap().write_all_at(b"S", 0).unwrap();
+    let failure = snapshot.for_each_row(|_| Ok::<_, CdcError>(())).err();
+    assert_failure(failure.as_ref(), ErrorKind::Gap, "written while a snapshot was read");
 }
 
 #[test]

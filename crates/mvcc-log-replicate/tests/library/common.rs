@@ -77,6 +77,8 @@ pub(crate) fn execute(path: &Path, sql: &str) {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Call {
     State,
+    /// Unlike the others, this comes before the target sees the transaction.
+    Apply,
     Commit,
 }
 
@@ -101,7 +103,12 @@ impl<F: FnMut(Call)> Target for Hooked<F> {
     }
 
     fn apply(&mut self, change: &Transaction<'_>, context: &Context) -> Result<(), ReplicateError> {
+        (self.1)(Call::Apply);
         self.0.apply(change, context)
+    }
+
+    fn can_take_snapshot_back(&self) -> bool {
+        self.0.can_take_snapshot_back()
     }
 
     fn commit(&mut self, position: &Position, context: &Context) -> Result<(), ReplicateError> {
