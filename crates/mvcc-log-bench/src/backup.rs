@@ -1,44 +1,37 @@
 //! What a backup costs its application, and what it and a restore take for a large database.
 
-use std::fs::{self, File};
+use std::fs;
+use std::io::{Seek, Write};
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
+use mvcc_log_bench::{scratch, script};
 use mvcc_log_testkit::{Engine, Setup};
 
-use crate::large::database;
-use crate::measure::{Goal, in_turns, ours, process, report};
+use crate::large::{database, one_row_and_a_checkpoint};
+use crate::measure::{Goal, Usage, in_turns, ours, process, report};
 
 const ROUNDS: usize = 5;
 /// 0.9 of the commits per second.
 const GOAL: Goal = Goal::Within(1.0 / 0.9);
+const GENERATIONS: usize = 500;
 
 /// The engine on the `small` workload with default checkpoints, alone and under `backup -- COMMAND`.
 pub(crate) fn overhead() -> Result<()> {
-    fs::create_dir_all(mvcc_log_bench::data_folder())?;
-    let scripts = tempfile::tempdir_in(mvcc_log_bench::data_folder())?;
-    for (synchronous, scale) in [("OFF", "1"), ("FULL", "0.25")] {
-        let printed = Command::new("python3")
-            .arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("workload.py"))
-            .args(["small", scale])
-            .output()?;
-        let statements = String::from_utf8(printed.stdout)?;
-        let statements = statements
-            .lines()
-            .filter(|line| !line.starts_with("PRAGMA"))
-            .collect::<Vec<_>>()
-            .join("\n");
-        let script = scripts.path().join(synchronous);
-        fs::write(&script, format!("PRAGMA synchronous = {synchronous}\n{statements}\n"))?;
+    for (synchronous, scale) in [("OFF", 1.0), ("FULL", 0.05)] {
+        let statements = script("small", scale)?;
+        let statements =
+            Vec::from_iter(statements.lines().filter(|line| !line.starts_with("PRAGMA")));
+        let script = format!("PRAGMA synchronous = {synchronous}\n{}\n", statements.join("\n"));
         let run = |is_backed_up: bool| {
-            let folder = tempfile::tempdir_in(scripts.path())?;
+            let folder = scratch()?;
             let engine = Engine::new(folder.path(), Setup { plain: true, cipher: None });
-            let mut application = engine.command("run");
-            application.arg("--plain");
-            let mut command =
-                if is_backed_up { under_backup(&engine, &application) } else { application };
-            process(command.stdin(File::open(&script)?))
+            if is_backed_up {
+                run_under_backup(&engine, &folder.path().join("archive"), &script)
+            } else {
+                feed(engine.command("run").arg("--plain"), &script)
+            }
         };
         let [us, alone] = in_turns(ROUNDS, [&|| run(true), &|| run(false)])?;
         report(
@@ -52,37 +45,52 @@ pub(crate) fn overhead() -> Result<()> {
     Ok(())
 }
 
-fn under_backup(engine: &Engine, application: &Command) -> Command {
-    let mut backup = ours("backup");
-    backup.arg(&engine.db).arg(engine.db.with_extension("archive")).arg("--");
-    backup.arg(application.get_program()).args(application.get_args());
-    backup
+/// Stock Turso runs the script under `backup -- COMMAND`.
+pub(crate) fn run_under_backup(engine: &Engine, archive: &Path, script: &str) -> Result<Usage> {
+    let (application, mut backup) = (engine.command("run"), ours("backup"));
+    backup.arg(&engine.db).arg(archive).arg("--");
+    feed(backup.arg(application.get_program()).args(application.get_args()).arg("--plain"), script)
 }
 
-/// A first backup of 1 GB, one after a missed checkpoint, and a restore, each against `cp` and `sync`.
+fn feed(command: &mut Command, input: &str) -> Result<Usage> {
+    let mut file = tempfile::tempfile()?;
+    file.write_all(input.as_bytes())?;
+    file.rewind()?;
+    process(command.stdin(file))
+}
+
+/// A first backup of 1 GB, one after a missed checkpoint, and a restore many generations later, against `cp` and `sync`.
 pub(crate) fn large() -> Result<()> {
     let (folder, engine) = database(1000, 0)?;
-    let (archive, out) = (folder.path().join("archive"), folder.path().join("out.db"));
+    let archive = folder.path().join("archive");
     let copy = || {
-        process(
-            Command::new("sh")
-                .args(["-c", r#"cp "$0" "$1" && sync "$1""#])
-                .arg(&engine.db)
-                .arg(&out),
-        )
+        let out = scratch()?;
+        let shell = ["-c", r#"cp "$0" "$1" && sync "$1""#];
+        process(Command::new("sh").args(shell).arg(&engine.db).arg(out.path().join("out.db")))
     };
     let back_up = || process(ours("backup").arg(&engine.db).arg(&archive));
+    fs::File::open(&engine.db)?.sync_all()?;
     let peer = copy()?;
     report("first backup, 1 GB", back_up()?, "cp and sync", peer, Goal::None);
-    engine.run("INSERT INTO hot VALUES(1, 1)\nPRAGMA wal_checkpoint(TRUNCATE)\n");
+    engine.run(&one_row_and_a_checkpoint(1));
     report("after a missed checkpoint", back_up()?, "cp and sync", peer, Goal::None);
-    fs::remove_file(&out)?;
+
+    // Each changes 100 rows all over the file.
+    let generation = |number: usize| {
+        let ids = (0..100).map(|row| ((number * 100 + row) * 7919 % 1_000_000 + 1).to_string());
+        let ids = Vec::from_iter(ids).join(", ");
+        let rest = one_row_and_a_checkpoint(number + 2);
+        format!("UPDATE large SET body = randomblob(1000) WHERE id IN ({ids})\n{rest}")
+    };
+    run_under_backup(&engine, &archive, &String::from_iter((0..GENERATIONS).map(generation)))?;
+    let restore = || process(ours("restore").arg(&archive).arg(scratch()?.path().join("out.db")));
+    let [us, peer] = in_turns(3, [&restore, &copy])?;
     report(
-        "restore, 1 GB",
-        process(ours("restore").arg(&archive).arg(&out))?,
+        &format!("restore, {GENERATIONS} generations"),
+        us,
         "cp and sync",
         peer,
-        Goal::None,
+        Goal::Within(2.0),
     );
     Ok(())
 }

@@ -15,8 +15,7 @@ const INTERVAL: Duration = Duration::from_millis(1);
 const IDLE: Duration = Duration::from_secs(10);
 
 pub(crate) fn run() -> Result<()> {
-    std::fs::create_dir_all(mvcc_log_bench::data_folder())?;
-    let folder = tempfile::tempdir_in(mvcc_log_bench::data_folder())?;
+    let folder = mvcc_log_bench::scratch()?;
     let engine = Engine::new(folder.path(), Setup::default());
     engine.run("CREATE TABLE t(id INTEGER PRIMARY KEY, note TEXT)\n");
     let follow = || ours("changes").arg(&engine.db).arg("--follow").stdout(Stdio::piped()).spawn();
@@ -68,8 +67,8 @@ pub(crate) fn run() -> Result<()> {
     delays.sort_by(f64::total_cmp);
     let (median, high) = (delays[delays.len() / 2], delays[delays.len() * 99 / 100]);
     println!(
-        "follow, statement to event: {median:.2} ms median, {high:.2} ms at the 99th percentile (goal 10): {}",
-        verdict(high < 10.0)
+        "follow, statement to event: {median:.2} ms median, {high:.2} ms at the 99th percentile (goal 1): {}",
+        verdict(high < 1.0)
     );
     Ok(())
 }

@@ -3,16 +3,17 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use mvcc_log_bench::data_folder;
+use mvcc_log_bench::scratch;
 use mvcc_log_testkit::{Engine, Setup};
 use tempfile::TempDir;
 
-use crate::measure::{ours, verdict};
+use crate::backup::run_under_backup;
+use crate::measure::{ours, process, report_bytes, verdict};
 
 const MEGABYTES: [u64; 2] = [100, 1000];
 const ROWS_PER_MEGABYTE: u64 = 1000;
@@ -26,8 +27,7 @@ const ROUNDS: usize = 3;
 
 /// Stock Turso on a database with the tables `large`, `small` and `hot`, and so many more. SQLite loads it, for speed.
 pub(crate) fn database(megabytes: u64, more_tables: usize) -> Result<(TempDir, Engine)> {
-    fs::create_dir_all(data_folder())?;
-    let folder = tempfile::tempdir_in(data_folder())?;
+    let folder = scratch()?;
     let engine = Engine::new(folder.path(), Setup { plain: true, cipher: None });
     let columns = Vec::from_iter((0..10).map(|n| format!("column_{n} TEXT DEFAULT ''"))).join(", ");
     let tables =
@@ -41,8 +41,13 @@ pub(crate) fn database(megabytes: u64, more_tables: usize) -> Result<(TempDir, E
          INSERT INTO large SELECT i, randomblob(1000) FROM n;
          INSERT INTO small SELECT * FROM large LIMIT 100; COMMIT; PRAGMA journal_mode = WAL"
     ))?;
-    engine.run("INSERT INTO hot VALUES(0, 0)\nPRAGMA wal_checkpoint(TRUNCATE)\n");
+    engine.run(&one_row_and_a_checkpoint(0));
     Ok((folder, engine))
+}
+
+/// For a [`database`].
+pub(crate) fn one_row_and_a_checkpoint(id: usize) -> String {
+    format!("INSERT INTO hot VALUES({id}, 1)\nPRAGMA wal_checkpoint(TRUNCATE)\n")
 }
 
 pub(crate) fn gaps() -> Result<()> {
@@ -155,19 +160,66 @@ struct Cost {
     disk: u64,
 }
 
-/// Replicates into a new SQLite file, and watches the process until it has ended.
+/// What replicas, backups and `status` read when little or nothing has changed.
+pub(crate) fn restarts() -> Result<()> {
+    let (folder, engine) = database(1000, 0)?;
+    let folder = folder.path().canonicalize()?;
+    let (replica, archive) = (folder.join("replica.db"), folder.join("archive"));
+    let size = fs::metadata(&engine.db)?.len();
+    let replicate = || {
+        let mut command = ours("replicate");
+        command.arg(&engine.db).arg(&replica);
+        command
+    };
+
+    let watch_alone = |command: &mut Command| watch(command, tempfile::tempdir_in(&folder)?.path());
+    let report_idle = |job: &str, command: &mut Command| {
+        let read = watch_alone(command)?.read;
+        report_bytes(&format!("nothing to do, {job}"), read, "the limit", 10_000_000, 1.0);
+        anyhow::Ok(())
+    };
+    process(&mut replicate())?;
+    report_idle("replicate", &mut replicate())?;
+    report_idle("status", ours("status").arg(&replica).arg("--source").arg(&engine.db))?;
+
+    engine.run(&one_row_and_a_checkpoint(1));
+    let Cost { read, disk, time, .. } = watch_alone(&mut replicate())?;
+    report_bytes("missed checkpoint, read", read, "the database", size, 2.3);
+    println!("missed checkpoint: {time:.2?}, {disk} bytes of temporary files at most");
+
+    let back_up = || {
+        let mut command = ours("backup");
+        command.arg(&engine.db).arg(&archive);
+        command
+    };
+    process(&mut back_up())?;
+    report_idle("backup", &mut back_up())?;
+    run_under_backup(&engine, &archive, &one_row_and_a_checkpoint(2))?;
+    let Cost { read, time, .. } = watch_alone(replicate().arg("--archive").arg(&archive))?;
+    println!("missed checkpoint, with a backup: {time:.2?}, {:.1} MB read", read as f64 / 1e6);
+    Ok(())
+}
+
+/// Replicates into a new SQLite file.
 fn first_load(engine: &Engine, folder: &Path, table: &str) -> Result<Cost> {
-    let (scratch, start) = (tempfile::tempdir_in(folder.canonicalize()?)?, Instant::now());
+    let scratch = tempfile::tempdir_in(folder.canonicalize()?)?;
     let mut command = ours("replicate");
-    command.arg(&engine.db).arg(scratch.path().join("replica.db")).env("TMPDIR", scratch.path());
-    let mut child = command
-        .args((table != "*").then_some(["--table", table]).iter().flatten())
-        .stderr(Stdio::null())
-        .spawn()?;
+    command.arg(&engine.db).arg(scratch.path().join("replica.db"));
+    watch(
+        command.args((table != "*").then_some(["--table", table]).iter().flatten()),
+        scratch.path(),
+    )
+}
+
+/// Runs a process with its temporary files in `scratch`, and watches it until it has ended.
+fn watch(command: &mut Command, scratch: &Path) -> Result<Cost> {
+    let start = Instant::now();
+    let mut child =
+        command.env("TMPDIR", scratch).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
     let (process, mut disk) = (Path::new("/proc").join(child.id().to_string()), 0);
     // Its counters can be read until it is waited for.
     while !fs::read_to_string(process.join("stat"))?.contains(") Z ") {
-        disk = disk.max(disk_in_use(&process, scratch.path()));
+        disk = disk.max(disk_in_use(&process, scratch));
         std::thread::sleep(Duration::from_millis(2));
     }
     let (time, counters) = (start.elapsed(), fs::read_to_string(process.join("io"))?);

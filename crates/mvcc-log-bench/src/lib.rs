@@ -24,17 +24,21 @@ pub fn workload(name: &str, cipher: Option<&'static str>) -> Result<Engine> {
     cached(
         &format!("{name}-{}", cipher.unwrap_or("clear")),
         Setup { plain: false, cipher },
-        |engine| {
-            let script = Command::new("python3")
-                .arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("workload.py"))
-                .arg(name)
-                .output();
-            engine
-                .try_run(str::from_utf8(&script.context("python3 is needed")?.stdout)?)
-                .map(drop)
-                .map_err(|fault| anyhow!(fault))
-        },
+        |engine| engine.try_run(&script(name, 1.0)?).map(drop).map_err(|fault| anyhow!(fault)),
     )
+}
+
+/// A workload's statements, one a line, after some that set the engine up.
+pub fn script(name: &str, scale: f64) -> Result<String> {
+    let program = Path::new(env!("CARGO_MANIFEST_DIR")).join("workload.py");
+    let printed = Command::new("python3").arg(program).args([name, &scale.to_string()]).output();
+    Ok(String::from_utf8(printed.context("python3 is needed")?.stdout)?)
+}
+
+/// A new folder beside the workloads.
+pub fn scratch() -> Result<tempfile::TempDir> {
+    fs::create_dir_all(data_folder())?;
+    Ok(tempfile::tempdir_in(data_folder())?)
 }
 
 /// A workload's transactions ten times over, each time on rowids of their own. Our writer makes this one.
@@ -105,7 +109,7 @@ impl SchemaContext for Orders {
 }
 
 /// Where the workloads are kept, and scratch files go: on a real disk, which the temporary folder may not be.
-pub fn data_folder() -> PathBuf {
+fn data_folder() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/bench-data")
 }
 
@@ -113,8 +117,7 @@ fn cached(name: &str, setup: Setup, make: impl FnOnce(&Engine) -> Result<()>) ->
     let folder = data_folder().join(name);
     if !folder.exists() {
         eprintln!("writing the {name} workload");
-        fs::create_dir_all(data_folder())?;
-        let scratch = tempfile::tempdir_in(data_folder())?;
+        let scratch = scratch()?;
         make(&Engine::new(scratch.path(), setup))?;
         fs::rename(scratch.keep(), &folder)?;
     }

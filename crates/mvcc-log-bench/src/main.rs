@@ -2,10 +2,13 @@
 
 #[cfg(target_os = "linux")]
 mod backup;
+mod extremes;
 mod floors;
 mod follow;
 #[cfg(target_os = "linux")]
 mod large;
+#[cfg(target_os = "linux")]
+mod litestream;
 mod measure;
 #[cfg(target_os = "linux")]
 mod serve;
@@ -16,7 +19,7 @@ use std::process::Command;
 
 use anyhow::Result;
 use mvcc_log_bench::frames::{Rewriter, read};
-use mvcc_log_bench::{APP, WORKLOADS, data_folder, tenfold, workload};
+use mvcc_log_bench::{APP, WORKLOADS, scratch, tenfold, workload};
 use mvcc_log_testkit::Engine;
 
 use crate::measure::{Goal, Usage, in_turns, ours, process, report, timed};
@@ -55,14 +58,22 @@ fn main() -> Result<()> {
     for (_, job, workloads) in jobs.into_iter().filter(|(name, ..)| is_wanted(name)) {
         workloads.iter().copied().try_for_each(job)?;
     }
-    if is_wanted("follow") {
-        follow::run()?;
+    for (name, job) in [
+        ("schemas", extremes::schemas as fn() -> _),
+        ("long-value", extremes::long_value),
+        ("follow", follow::run),
+    ] {
+        if is_wanted(name) {
+            job()?;
+        }
     }
     #[cfg(target_os = "linux")]
     for (name, job) in [
         ("gaps", large::gaps as fn() -> _),
         ("snapshots", large::snapshots),
+        ("restarts", large::restarts),
         ("backup", backup::overhead),
+        ("litestream", litestream::run),
         ("restore", backup::large),
         ("serve-idle", serve::idle),
         ("serve-busy", serve::busy),
@@ -87,6 +98,10 @@ fn prepare() -> Result<()> {
     Ok(())
 }
 
+fn faster(workload: &str, on_app: f64, on_others: f64) -> Goal {
+    Goal::Faster(if workload == APP { on_app } else { on_others })
+}
+
 fn myself(option: &str, engine: &Engine) -> Result<Command> {
     let mut command = Command::new(std::env::current_exe()?);
     command.arg(option).arg(engine.log());
@@ -105,7 +120,13 @@ fn verify(name: &str) -> Result<()> {
             process(&mut myself("--floor", &engine)?)
         }],
     )?;
-    report(&format!("verify, {name}"), us, "the sync engine's decode", decode, Goal::Faster(10.0));
+    report(
+        &format!("verify, {name}"),
+        us,
+        "the sync engine's decode",
+        decode,
+        faster(name, 12.0, 10.0),
+    );
     report(&format!("verify, {name}"), us, "read and one CRC32C pass", floor, Goal::Within(2.5));
     Ok(())
 }
@@ -131,7 +152,13 @@ fn changes(name: &str) -> Result<()> {
     let engine = workload(name, None)?;
     let [us, decode] =
         in_turns(9, [&|| process(ours("changes").arg(engine.log())), &|| decode(&engine)])?;
-    report(&format!("changes, {name}"), us, "the sync engine's decode", decode, Goal::Faster(2.0));
+    report(
+        &format!("changes, {name}"),
+        us,
+        "the sync engine's decode",
+        decode,
+        faster(name, 4.0, 2.0),
+    );
     Ok(())
 }
 
@@ -145,7 +172,7 @@ fn before_images(name: &str) -> Result<()> {
 
 /// Runs `work` with the path of a target that does not exist yet.
 fn into_new_target(work: impl FnOnce(&std::path::Path) -> Result<Usage>) -> Result<Usage> {
-    work(&tempfile::tempdir_in(data_folder())?.path().join("target.db"))
+    work(&scratch()?.path().join("target.db"))
 }
 
 fn replicate_once(engine: &Engine) -> Result<Usage> {
@@ -167,7 +194,7 @@ fn replicate(name: &str) -> Result<()> {
         us,
         "the sync engine's replay",
         replay,
-        Goal::Faster(6.0),
+        faster(name, 14.0, 6.0),
     );
     // The bare statements know only the one table of the other workloads.
     if name != APP {

@@ -1,14 +1,37 @@
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use wait4::Wait4;
+use wait4::{ResUse, Wait4};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Usage {
     time: Duration,
+    processor: Duration,
     /// Peak resident bytes, where they were measured.
     memory: Option<u64>,
+}
+
+impl Usage {
+    /// Waits for a process that has run since `start`.
+    pub(crate) fn of(mut child: Child, start: Instant) -> Result<(Self, ExitStatus)> {
+        let ResUse { status, rusage } = child.wait4()?;
+        let (time, processor) = (start.elapsed(), rusage.utime + rusage.stime);
+        Ok((Self { time, processor, memory: Some(rusage.maxrss) }, status))
+    }
+
+    fn of_time(time: Duration) -> Self {
+        Self { time, processor: time, memory: None }
+    }
+
+    /// The same, with the time that it kept a processor busy for its time.
+    pub(crate) fn on_processor(self) -> Self {
+        Self { time: self.processor, ..self }
+    }
+
+    pub(crate) fn memory(self) -> u64 {
+        self.memory.unwrap_or_default()
+    }
 }
 
 pub(crate) enum Goal {
@@ -29,24 +52,21 @@ pub(crate) fn ours(command: &str) -> Command {
 
 pub(crate) fn process(command: &mut Command) -> Result<Usage> {
     let start = Instant::now();
-    let ended = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?.wait4()?;
-    let time = start.elapsed();
-    ensure!(ended.status.success(), "{command:?} failed: {}", ended.status);
-    Ok(Usage { time, memory: Some(ended.rusage.maxrss) })
+    let child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    let (usage, status) = Usage::of(child, start)?;
+    ensure!(status.success(), "{command:?} failed: {status}");
+    Ok(usage)
 }
 
 pub(crate) fn timed(work: impl FnOnce() -> Result<()>) -> Result<Usage> {
     let start = Instant::now();
-    work().map(|()| Usage { time: start.elapsed(), memory: None })
+    work().map(|()| Usage::of_time(start.elapsed()))
 }
 
 /// For a process that prints the seconds that count.
 pub(crate) fn self_timed(command: &mut Command) -> Result<Usage> {
     let output = command.stderr(Stdio::inherit()).output()?;
-    Ok(Usage {
-        time: Duration::from_secs_f64(str::from_utf8(&output.stdout)?.trim().parse()?),
-        memory: None,
-    })
+    Ok(Usage::of_time(Duration::from_secs_f64(str::from_utf8(&output.stdout)?.trim().parse()?)))
 }
 
 /// The median of each. Taking turns spreads the machine's moods evenly.
@@ -77,6 +97,15 @@ pub(crate) fn report(job: &str, us: Usage, peer: &str, them: Usage, goal: Goal) 
         Goal::None => format!("{speed:.1} times as fast"),
     };
     println!("{job:<26} {us} | {peer:<31} {them} | {ratio}");
+}
+
+/// Compares bytes with at most `goal` times the peer's.
+pub(crate) fn report_bytes(job: &str, us: u64, peer: &str, them: u64, goal: f64) {
+    let (us, them) = (us as f64 / 1e6, them as f64 / 1e6);
+    let (ratio, met) = (us / them, verdict(us / them <= goal));
+    println!(
+        "{job:<26} {us:15.1} MB | {peer:<31} {them:15.1} MB | {ratio:.2} times as much (goal {goal}): {met}"
+    );
 }
 
 pub(crate) fn verdict(is_met: bool) -> &'static str {

@@ -38,8 +38,7 @@ impl Drop for Service {
 }
 
 fn site() -> Result<(tempfile::TempDir, Command)> {
-    fs::create_dir_all(mvcc_log_bench::data_folder())?;
-    let folder = tempfile::tempdir_in(mvcc_log_bench::data_folder())?;
+    let folder = mvcc_log_bench::scratch()?;
     fs::create_dir(folder.path().join("tenants"))?;
     fs::write(folder.path().join("serve.toml"), CONFIG)?;
     let mut serve = ours("serve");

@@ -6,11 +6,12 @@
 #[path = "../tests/targets/servers/postgres.rs"]
 mod server;
 
-use std::path::PathBuf;
-use std::process::Command;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use mvcc_log_testkit::{Engine, Setup};
+use wait4::Wait4;
 
 use self::server::{Postgres, succeed};
 
@@ -30,6 +31,30 @@ fn bulk_workload() -> String {
     start.to_owned() + &(1..1_000_000).step_by(1000).map(insert).collect::<String>()
 }
 
+fn replicate(db: &Path, server: &Postgres) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_mvcc-log"));
+    command.arg("replicate").arg(db).arg(Postgres::url_at(server.port));
+    command
+}
+
+/// The peak memory for one value of 100 MB.
+fn long_values(server: &Postgres) {
+    let (blob, text) = ("randomblob(100000000)", "hex(randomblob(50000000))");
+    for (kind, value) in [("BLOB", blob), ("TEXT", text), ("", blob), ("", text)] {
+        let folder = tempfile::tempdir().unwrap();
+        let engine = Engine::new(folder.path(), Setup::default());
+        engine.run(&format!("CREATE TABLE t(v {kind})\nINSERT INTO t VALUES({value})\n"));
+        let ended =
+            replicate(&engine.db, server).stderr(Stdio::null()).spawn().unwrap().wait4().unwrap();
+        assert!(ended.status.success());
+        println!(
+            "{value} in a column of type {kind:?}: {} MB of memory",
+            ended.rusage.maxrss / 1_000_000
+        );
+        server.sql("DROP SCHEMA public CASCADE; CREATE SCHEMA public");
+    }
+}
+
 fn main() {
     let folder = tempfile::tempdir().unwrap();
     let db = std::env::args().skip(1).find(|argument| !argument.starts_with("--")).map_or_else(
@@ -42,14 +67,8 @@ fn main() {
     );
     let server = Postgres::start_with(|_| "");
     let rows = folder.path().join("rows.txt").display().to_string();
-    let replicate = || {
-        succeed(
-            Command::new(env!("CARGO_BIN_EXE_mvcc-log"))
-                .arg("replicate")
-                .arg(&db)
-                .arg(Postgres::url_at(server.port)),
-        );
-    };
+    long_values(&server);
+    let replicate = || drop(succeed(&mut replicate(&db, &server)));
     let copy = || drop(server.sql(&format!(r"\copy orders FROM '{rows}'")));
     let digest = || server.sql("SELECT count(*), sum(hashtext(orders::text)) FROM orders");
     replicate();

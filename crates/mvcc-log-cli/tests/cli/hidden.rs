@@ -149,9 +149,9 @@ fn a_replica_keeps_to_its_columns_and_its_key() {
 fn a_source_that_cannot_be_read_ahead_is_warned_of() {
     let folder = tempfile::tempdir().unwrap();
     let mut author = Author::new(folder.path(), false, portable());
-    author.define_table("v");
+    author.define_table("id, v");
     for rowid in 1..=3 {
-        author.insert(rowid, &[Value::Text(b"private")]);
+        author.insert(rowid, &[Value::Integer(rowid), Value::Text(b"private")]);
         author.end_transaction();
     }
     let changes = || mvcc_log!["changes", author.db(), "--exclude-column", "t.v"];

@@ -4,10 +4,11 @@
 use mvcc_log_cdc::{Rowid, SchemaObject, Table, Value};
 
 use super::OnBadValue;
+use super::copy::CopyText;
 use super::layout::{Field, Layout, PREFIX, quoted};
 use super::link::Link;
 use super::own_tables::PARKED;
-use super::rows::{bad_value, copy, write_parked};
+use super::rows::{bad_value, write_parked};
 use super::schema::{record, rename_together};
 use super::shape::{self, Rows};
 use super::types::value::{self, literal};
@@ -174,7 +175,7 @@ impl Change<'_> {
         while let rows = link.query(&fetch, &[])?
             && !rows.is_empty()
         {
-            let (mut text, mut parked_text) = (Vec::new(), Vec::new());
+            let (mut text, mut parked_text) = (CopyText::default(), CopyText::default());
             for row in rows {
                 let rowid = Rowid(row.try_get(0)?);
                 let held = match (row.try_get(1)?, row.try_get(2)?) {
@@ -185,18 +186,18 @@ impl Change<'_> {
                 };
                 let foreign = || Fault::failed("it has a value that is not the source's");
                 let held = held.ok_or_else(|| foreign().advise(Remedy::Resync))?;
-                text.extend_from_slice(format!("{rowid}\t").as_bytes());
-                if !value::write(held.value(), field.kind, &mut text) {
+                text.bytes.extend_from_slice(format!("{rowid}\t").as_bytes());
+                if !text.write(held.value(), field.kind) {
                     self.may_park(link, rowid, held.value())?;
-                    text.extend_from_slice(value::NULL);
+                    text.bytes.extend_from_slice(value::NULL);
                     write_parked(name, rowid, &field.name, held.value(), &mut parked_text);
                     parked += 1;
                 }
-                text.push(b'\n');
+                text.bytes.push(b'\n');
             }
             let client = link.client()?;
             for (into, text) in [(&converted, text), (&side, parked_text)] {
-                link.wait(copy(&client, into, &text, std::iter::once(0..text.len()).collect()))??;
+                link.wait(text.send_all(&client, into))??;
             }
         }
         link.run("CLOSE former")?;

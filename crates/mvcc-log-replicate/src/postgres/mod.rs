@@ -5,6 +5,7 @@ mod alter;
 mod certificates;
 mod compare;
 mod connect;
+mod copy;
 mod fault;
 mod indexes;
 mod layout;

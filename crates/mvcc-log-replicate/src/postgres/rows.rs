@@ -5,15 +5,14 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
-use std::pin::pin;
+
 use std::sync::Arc;
 
-use bytes::Bytes;
-use futures_util::SinkExt;
 use mvcc_log_cdc::{RowAction, RowChange, Rowid, Table, Transaction, Value};
 use tokio_postgres::Client;
 
 use super::OnBadValue;
+use super::copy::CopyText;
 use super::layout::{Field, Layout, PREFIX, quoted};
 use super::link::Link;
 use super::merge::{self, Staged};
@@ -26,7 +25,6 @@ use crate::error::Fault;
 const FLUSH_BYTES: usize = 2 << 20;
 /// What a pending row costs besides its text.
 const ROW_OVERHEAD: usize = 64;
-const CHUNK_BYTES: usize = 64 << 10;
 
 /// The tables that take a source table's rows and parked values.
 #[derive(Clone)]
@@ -62,8 +60,8 @@ struct Writer {
 struct Pending {
     /// Rows that the server has, and that go before any is written.
     deleted: Vec<i64>,
-    text: Vec<u8>,
-    parked_text: Vec<u8>,
+    text: CopyText,
+    parked_text: CopyText,
     /// Each row's part of those two; empty once the row is deleted again.
     lines: Vec<[Range<usize>; 2]>,
     line_of: HashMap<i64, usize>,
@@ -120,27 +118,27 @@ impl Writers {
     pub(super) fn insert(&mut self, link: &mut Link, row: &RowChange<'_>) -> Result<(), Fault> {
         let Writer { layout, pending, .. } = self.of(link, row.table())?;
         let Pending { text, parked_text, .. } = pending;
-        let (start, parked_start, mut parked) = (text.len(), parked_text.len(), 0);
+        let (start, parked_start, mut parked) = (text.bytes.len(), parked_text.bytes.len(), 0);
         if layout.first_stored > 0 {
-            value::write_integer(row.rowid().0, text);
-            text.push(b'\t');
+            value::write_integer(row.rowid().0, &mut text.bytes);
+            text.bytes.push(b'\t');
         }
         for (slot, (value, field)) in
             row.values().into_iter().flatten().zip(layout.stored()).enumerate()
         {
-            if !value::write(value, field.kind, text) {
+            if !text.write(value, field.kind) {
                 if link.address.on_bad_value == OnBadValue::Stop {
                     return Err(bad_value(row.table(), slot, row.rowid(), value, field.kind));
                 }
-                text.extend_from_slice(value::NULL);
+                text.bytes.extend_from_slice(value::NULL);
                 write_parked(&layout.name, row.rowid(), &field.name, value, parked_text);
                 parked += 1;
             }
-            text.push(b'\t');
+            text.bytes.push(b'\t');
         }
-        text.pop();
-        text.push(b'\n');
-        let line = [start..text.len(), parked_start..parked_text.len()];
+        text.bytes.pop();
+        text.bytes.push(b'\n');
+        let line = [start..text.bytes.len(), parked_start..parked_text.bytes.len()];
         let bytes = line[0].len() + line[1].len();
         pending.line_of.insert(row.rowid().0, pending.lines.len());
         pending.lines.push(line);
@@ -281,41 +279,15 @@ impl Pending {
             }
         }
         let rows = format!("{} ({})", to.rows, layout.column_names());
-        copy(client, &rows, &text, lines.iter().map(|[row, _]| row.clone()).collect()).await?;
-        copy(
-            client,
-            &to.parked,
-            &parked_text,
-            lines.iter().map(|[_, parked]| parked.clone()).collect(),
-        )
-        .await
+        text.send(client, &rows, lines.iter().map(|[row, _]| row.clone()).collect()).await?;
+        parked_text
+            .send(client, &to.parked, lines.iter().map(|[_, parked]| parked.clone()).collect())
+            .await
     }
 }
 
 pub(super) fn lacking_row() -> Fault {
     Fault::failed("the source changes a row that the replica lacks").advise(Remedy::Resync)
-}
-
-pub(super) async fn copy(
-    client: &Client,
-    into: &str,
-    text: &[u8],
-    lines: Vec<Range<usize>>,
-) -> Result<(), Fault> {
-    if lines.iter().all(Range::is_empty) {
-        return Ok(());
-    }
-    let mut sink = pin!(client.copy_in(&format!("COPY {into} FROM STDIN")).await?);
-    let mut chunk = Vec::new();
-    for piece in lines.into_iter().flat_map(|line| text[line].chunks(CHUNK_BYTES)) {
-        chunk.extend_from_slice(piece);
-        if chunk.len() >= CHUNK_BYTES {
-            sink.send(Bytes::from(std::mem::take(&mut chunk))).await?;
-        }
-    }
-    sink.send(Bytes::from(chunk)).await?;
-    sink.finish().await?;
-    Ok(())
 }
 
 #[cold]
@@ -324,14 +296,14 @@ pub(super) fn write_parked(
     rowid: Rowid,
     column: &str,
     value: Value<'_>,
-    out: &mut Vec<u8>,
+    out: &mut CopyText,
 ) {
     for field in [table, &rowid.to_string(), column] {
-        value::write_text(field, out);
-        out.push(b'\t');
+        value::write_text(field, &mut out.bytes);
+        out.bytes.push(b'\t');
     }
-    value::write(value, Type::Jsonb, out);
-    out.push(b'\n');
+    out.write(value, Type::Jsonb);
+    out.bytes.push(b'\n');
 }
 
 #[cold]

@@ -4,6 +4,8 @@ use mvcc_log_cdc::{RowAction, Rowid};
 
 /// The backlog is written out when it holds this much.
 const MAX_BYTES: usize = 4 << 20;
+/// A row with index entries costs more to write, so it pays to wait longer for its next change.
+const MAX_BYTES_WITH_INDEXES: usize = 16 << 20;
 /// A longer row gains nothing by waiting, and is not copied.
 pub(super) const MAX_ROW_LEN: usize = 64 * 1024;
 
@@ -46,8 +48,9 @@ impl Backlog {
     }
 
     #[inline]
-    pub(super) fn is_full(&self) -> bool {
-        self.records.len() + size_of_val(&self.changes[..]) >= MAX_BYTES
+    pub(super) fn is_full(&self, has_indexes: bool) -> bool {
+        let limit = if has_indexes { MAX_BYTES_WITH_INDEXES } else { MAX_BYTES };
+        self.records.len() + size_of_val(&self.changes[..]) >= limit
     }
 
     pub(super) fn sort(&mut self) {

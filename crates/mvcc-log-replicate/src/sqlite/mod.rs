@@ -7,6 +7,7 @@ mod compare;
 mod fault;
 mod first_load;
 mod held;
+mod lent;
 mod loose;
 mod objects;
 mod oldest;

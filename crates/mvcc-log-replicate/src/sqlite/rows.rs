@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use mvcc_log_cdc::{RowAction, RowChange, Rowid, Table, Value};
 use rusqlite::types::ValueRef;
-use rusqlite::{CachedStatement, Connection, Statement};
+use rusqlite::{CachedStatement, Connection};
 
+use super::lent::Lending;
 use super::quoted;
 use crate::Remedy;
 use crate::error::Fault;
@@ -13,7 +14,7 @@ use crate::error::Fault;
 /// One statement inserts up to this many rows, and values. SQLite then keeps its cursor open.
 const GROUP_ROWS: usize = 32;
 const GROUP_VALUES: usize = 256;
-/// A statement keeps a copy of what was bound last, so long rows stay out of groups.
+/// A statement keeps room for the record that it made last, so long rows stay out of groups.
 const GROUPED_ROW_LEN: usize = 1024;
 const SELECT_COUNTER: &str =
     "SELECT max(CAST(seq AS INTEGER)) FROM sqlite_sequence WHERE name = ? COLLATE NOCASE";
@@ -175,11 +176,11 @@ impl Writer<'_> {
             RowAction::Update => &mut self.update,
             RowAction::Insert | RowAction::Read => &mut self.insert,
         };
-        let bound = match action {
-            RowAction::Delete => statement.raw_bind_parameter(1, row.rowid.0),
-            _ => bind(statement, 0, &self.sql.table, row, Some(row.rowid.0)),
-        };
-        match bound.and_then(|()| statement.raw_execute()) {
+        let result = Lending::execute(statement, |lending| match action {
+            RowAction::Delete => lending.bind(1, Value::Integer(row.rowid.0)),
+            _ => bind(lending, 0, &self.sql.table, row, Some(row.rowid.0)),
+        });
+        match result {
             Ok(1) => Ok(()),
             result => Err(self.failure(result.err(), action, row.rowid)),
         }
@@ -231,12 +232,13 @@ impl Writer<'_> {
             }
         };
         let inserted_before = db.last_insert_rowid();
-        let mut numbered = rows.iter().enumerate();
-        let bound = numbered.try_for_each(|(index, &row)| {
-            let rowid = (index == 0 || has_gaps).then_some(row.rowid.0);
-            bind(statement, index * width, &self.sql.table, row, rowid)
+        let result = Lending::execute(statement, |lending| {
+            rows.iter().enumerate().try_for_each(|(index, &row)| {
+                let rowid = (index == 0 || has_gaps).then_some(row.rowid.0);
+                bind(lending, index * width, &self.sql.table, row, rowid)
+            })
         });
-        match bound.and_then(|()| statement.raw_execute()) {
+        match result {
             Ok(count) if count == rows.len() && db.last_insert_rowid() == last.0 => Ok(()),
             Ok(_) => {
                 let table = self.sql.table.name();
@@ -275,26 +277,23 @@ impl Writer<'_> {
 
 /// Binds a row after `skipped` other parameters. Without a `rowid`, SQLite picks one.
 #[inline]
-fn bind(
-    statement: &mut Statement<'_>,
+fn bind<'v>(
+    lending: &mut Lending<'v, '_, '_>,
     skipped: usize,
-    table: &Table,
-    row: Row<'_>,
+    table: &'v Table,
+    row: Row<'v>,
     rowid: Option<i64>,
 ) -> rusqlite::Result<()> {
     let values = table.read_record(row.rowid, row.record);
     let values = values.map_err(|cause| rusqlite::Error::ToSqlConversionFailure(cause.into()))?;
     let (alias, mut slot) = (table.rowid_alias(), 0);
     for value in values {
-        let index = skipped + slot + 1;
-        // A type for each case spares rusqlite a second match.
-        match value {
-            _ if alias == Some(slot) => {}
-            Value::Integer(integer) => statement.raw_bind_parameter(index, integer)?,
-            Value::Real(real) => statement.raw_bind_parameter(index, real)?,
-            other => statement.raw_bind_parameter(index, to_sqlite(other))?,
+        if alias != Some(slot) {
+            lending.bind(skipped + slot + 1, value)?;
         }
         slot += 1;
     }
-    statement.raw_bind_parameter(skipped + alias.unwrap_or(slot) + 1, rowid)
+    rowid.map_or(Ok(()), |rowid| {
+        lending.bind(skipped + alias.unwrap_or(slot) + 1, Value::Integer(rowid))
+    })
 }

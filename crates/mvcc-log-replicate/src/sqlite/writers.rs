@@ -22,6 +22,7 @@ pub(super) struct Writers {
     /// Each table's index in `tables`, by its address, which that entry keeps alive.
     slots: HashMap<usize, usize>,
     latest: usize,
+    has_indexes: bool,
     schema_version: Option<i64>,
     /// It knows a table by its index in `tables`.
     backlog: Backlog,
@@ -43,7 +44,7 @@ impl Writers {
             return self.write_at_once(db, slot, action, row);
         }
         self.backlog.push(slot as u16, action, row.rowid, row.record);
-        if self.backlog.is_full() { self.overflow(db) } else { Ok(()) }
+        if self.backlog.is_full(self.has_indexes) { self.overflow(db) } else { Ok(()) }
     }
 
     #[inline]
@@ -67,6 +68,7 @@ impl Writers {
             self.write_backlog(db)?;
             self.tables.clear();
             self.slots.clear();
+            self.has_indexes = false;
             db.flush_prepared_statement_cache();
         }
         Ok(())
@@ -139,7 +141,9 @@ impl Writers {
         if is_known || self.tables.len() == MAX_TABLES {
             self.clear(db)?;
         }
-        self.tables.push(TableSql::new(db, table).map_err(|fault| fault.in_table(table.name()))?);
+        let sql = TableSql::new(db, table).map_err(|fault| fault.in_table(table.name()))?;
+        self.has_indexes |= sql.has_index;
+        self.tables.push(sql);
         self.slots.insert(Arc::as_ptr(table).addr(), self.tables.len() - 1);
         Ok(self.tables.len() - 1)
     }

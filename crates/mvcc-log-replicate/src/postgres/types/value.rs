@@ -32,15 +32,11 @@ pub(in crate::postgres) fn write(value: Value<'_>, kind: Type, out: &mut Vec<u8>
         (Value::Text(bytes), Type::Text | Type::Jsonb) => match (as_text(bytes), kind) {
             (Some(text), Type::Text) => write_text(text, out),
             (None, Type::Text) => return false,
-            (Some(text), _) => write_text(&serde_json::Value::from(text).to_string(), out),
+            (Some(text), _) => return serde_json::to_writer(Escaping(out), text).is_ok(),
             (None, _) => write_tagged("text_base64", &BASE64_STANDARD.encode(bytes), out),
         },
-        (Value::Blob(bytes), Type::Bytea) => {
-            out.extend_from_slice(br"\\x");
-            out.extend_from_slice(hex::encode(bytes).as_bytes());
-        }
-        (Value::Blob(bytes), Type::Jsonb) => {
-            write_tagged("base64", &BASE64_STANDARD.encode(bytes), out)
+        (Value::Blob(bytes), Type::Bytea | Type::Jsonb) => {
+            write_around_digits(kind, out, |out| write_digits(bytes, kind, out))
         }
         _ => match parsed::input(value, kind) {
             Some(text) => write_text(&text, out),
@@ -79,8 +75,44 @@ pub(in crate::postgres) fn write_integer(integer: i64, out: &mut Vec<u8>) {
     out.extend_from_slice(itoa::Buffer::new().format(integer).as_bytes());
 }
 
+/// A blob for `bytea`, or else for `jsonb`.
+pub(in crate::postgres) fn write_around_digits(
+    kind: Type,
+    out: &mut Vec<u8>,
+    digits: impl FnOnce(&mut Vec<u8>),
+) {
+    let (before, after) =
+        if kind == Type::Bytea { (r"\\x", "") } else { (r#"{"base64":""#, r#""}"#) };
+    out.extend_from_slice(before.as_bytes());
+    digits(out);
+    out.extend_from_slice(after.as_bytes());
+}
+
+pub(in crate::postgres) fn write_digits(blob: &[u8], kind: Type, out: &mut Vec<u8>) {
+    let digits = if kind == Type::Bytea { hex::encode(blob) } else { BASE64_STANDARD.encode(blob) };
+    out.extend_from_slice(digits.as_bytes());
+}
+
 pub(in crate::postgres) fn write_text(text: &str, out: &mut Vec<u8>) {
-    for &byte in text.as_bytes() {
+    escape(text.as_bytes(), out);
+}
+
+/// Spares a long text the copy in between.
+struct Escaping<'a>(&'a mut Vec<u8>);
+
+impl std::io::Write for Escaping<'_> {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        escape(bytes, self.0);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+fn escape(bytes: &[u8], out: &mut Vec<u8>) {
+    for &byte in bytes {
         match byte {
             b'\\' => out.extend_from_slice(br"\\"),
             b'\n' => out.extend_from_slice(br"\n"),

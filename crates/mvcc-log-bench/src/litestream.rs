@@ -1,0 +1,150 @@
+//! `backup --follow` on stock Turso against Litestream on SQLite, with the `app` workload spread over some time.
+
+use std::collections::HashMap;
+use std::io::Write;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use mvcc_log_bench::{APP, scratch, script};
+use mvcc_log_testkit::{Engine, Setup};
+
+use crate::measure::{Goal, Usage, in_turns, ours, process, report, report_bytes};
+
+const SPREAD: Duration = Duration::from_secs(25);
+/// Both store what has come once a second.
+const SETTLE: Duration = Duration::from_secs(2);
+const ORDERS: &str = "SELECT count(*) FROM orders";
+
+pub(crate) fn run() -> Result<()> {
+    if Command::new("litestream").arg("version").output().is_err() {
+        println!("backup against Litestream: not run, since `litestream` is not on the PATH");
+        return Ok(());
+    }
+    let (script, folder) = (script(APP, 1.0)?, scratch()?);
+    let lines = script.lines().filter(|line| !line.starts_with(['P', '.']));
+    let statements = String::from_iter(lines.map(|line| format!("{line}\n")));
+    let transactions = Vec::from_iter(statements.split_inclusive("COMMIT\n"));
+    let folder = folder.path().canonicalize()?;
+
+    let (engine, archive) =
+        (Engine::new(&folder, Setup { plain: true, cipher: None }), folder.join("archive"));
+    engine.run("PRAGMA user_version = 1\n");
+    let (us, our_bytes) =
+        beside(ours("backup").arg(&engine.db).arg(&archive).arg("--follow"), &archive, || {
+            let mut application = engine.start();
+            let mut input = application.stdin.take().context("a pipe")?;
+            input.write_all(b"PRAGMA synchronous = NORMAL\n")?;
+            spread(&transactions, |statements| Ok(input.write_all(statements.as_bytes())?))?;
+            drop(input);
+            ensure!(application.wait_with_output()?.stderr.is_empty(), "a statement failed");
+            Ok(())
+        })?;
+
+    let (their_db, replica) = (folder.join("sqlite.db"), folder.join("litestream"));
+    let url = format!("file://{}", replica.display());
+    let db = rusqlite::Connection::open(&their_db)?;
+    db.execute_batch(
+        "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA user_version = 1",
+    )?;
+    db.execute_batch("PRAGMA busy_timeout = 5000")?;
+    let (them, their_bytes) = beside(
+        Command::new("litestream").arg("replicate").arg(&their_db).arg(&url),
+        &replica,
+        || {
+            // This SQLite has no `generate_series`.
+            let series = "(WITH RECURSIVE n(value) AS (SELECT 0 UNION ALL SELECT value + 1 FROM n WHERE value < 4999) SELECT * FROM n)";
+            spread(&transactions, |statements| {
+                let statements = statements
+                    .replace("generate_series(0, 4999)", series)
+                    .replace("BEGIN\n", "BEGIN IMMEDIATE\n");
+                Ok(db.execute_batch(&statements.replace('\n', ";"))?)
+            })
+        },
+    )?;
+    report(
+        "backup, processor time",
+        us.on_processor(),
+        "Litestream",
+        them.on_processor(),
+        Goal::Faster(3.0),
+    );
+    report_bytes("backup, bytes stored", our_bytes, "Litestream", their_bytes, 0.5);
+
+    let count = |db: &rusqlite::Connection| db.query_row(ORDERS, [], |row| row.get::<_, usize>(0));
+    let orders = count(&db)?;
+    let our_restore = || {
+        let folder = scratch()?;
+        let restored = Engine::new(folder.path(), engine.setup);
+        let usage = process(ours("restore").arg(&archive).arg(&restored.db))?;
+        ensure!(restored.contents().tables["orders"].len() == orders, "our restore lacks orders");
+        Ok(usage)
+    };
+    let their_restore = || {
+        let folder = scratch()?;
+        let restored = folder.path().join("out.db");
+        let usage =
+            process(Command::new("litestream").args(["restore", "-o"]).arg(&restored).arg(&url))?;
+        ensure!(
+            count(&rusqlite::Connection::open(restored)?)? == orders,
+            "its restore lacks orders"
+        );
+        Ok(usage)
+    };
+    let [us, them] = in_turns(9, [&our_restore, &their_restore])?;
+    report("restore, app", us, "Litestream", them, Goal::Faster(2.0));
+    Ok(())
+}
+
+fn spread(transactions: &[&str], mut run: impl FnMut(&str) -> Result<()>) -> Result<()> {
+    let start = Instant::now();
+    for (index, statements) in transactions.iter().enumerate() {
+        let due = SPREAD.mul_f64(index as f64 / transactions.len() as f64);
+        std::thread::sleep(due.saturating_sub(start.elapsed()));
+        run(statements)?;
+    }
+    Ok(())
+}
+
+/// Runs a backup for as long as the application. Returns what it used, and the bytes of all files that were ever in `store`.
+fn beside(
+    backup: &mut Command,
+    store: &Path,
+    application: impl FnOnce() -> Result<()>,
+) -> Result<(Usage, u64)> {
+    let (start, is_done, mut sizes) = (Instant::now(), AtomicBool::new(false), HashMap::new());
+    let child = backup.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    let ran = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_done.load(Ordering::Relaxed) {
+                note_sizes(store, &mut sizes);
+                std::thread::sleep(Duration::from_millis(250));
+            }
+        });
+        std::thread::sleep(SETTLE);
+        let ran = application();
+        std::thread::sleep(SETTLE);
+        is_done.store(true, Ordering::Relaxed);
+        ran
+    });
+    process(Command::new("sh").args(["-c", "kill $0", &child.id().to_string()]))?;
+    let (usage, status) = Usage::of(child, start)?;
+    ensure!(status.success(), "{backup:?} failed: {status}");
+    note_sizes(store, &mut sizes);
+    ran.map(|()| (usage, sizes.values().sum()))
+}
+
+/// A file is known by its inode and birth, so that one which is renamed counts once.
+fn note_sizes(folder: &Path, sizes: &mut HashMap<(u64, Option<std::time::SystemTime>), u64>) {
+    for entry in folder.read_dir().into_iter().flatten().flatten() {
+        match entry.metadata() {
+            Ok(file) if file.is_file() => {
+                drop(sizes.insert((file.ino(), file.created().ok()), file.len()))
+            }
+            _ => note_sizes(&entry.path(), sizes),
+        }
+    }
+}
