@@ -10,10 +10,16 @@ use mvcc_log_history::archive::{
 
 use crate::ArchiveError;
 
-/// Segments are merged in aligned blocks of this many, those blocks likewise, and so on.
-pub(crate) const FAN_IN: u64 = 32;
-/// A segment of this length is left as it is, and a merged one is cut soon after reaching it.
-const FINAL_LEN: u64 = 64 << 20;
+/// Segments are merged in aligned blocks of this many.
+pub(crate) const FIRST_BLOCK: u64 = 32;
+/// So many blocks make a larger one, and so on.
+const FAN_IN: u64 = 8;
+/// A longer first block waits for the next size. Merging it would store all again to spare few requests for each byte.
+const MAX_FIRST_BLOCK_LEN: u64 = 1 << 20;
+/// A segment of this length is left as it is.
+const FINAL_LEN: u64 = 16 << 20;
+/// A merged one is cut soon after reaching this.
+const MAX_MERGED_LEN: u64 = 64 << 20;
 
 /// Merges all that is due. The newest segment never is: its name keeps a rival writer from going on.
 pub(crate) fn merge_due(archive: &Archive, go_on: impl Fn() -> bool) -> Result<(), ArchiveError> {
@@ -54,7 +60,7 @@ pub(crate) fn merge_due(archive: &Archive, go_on: impl Fn() -> bool) -> Result<(
 fn groups(index: &Index) -> Vec<&[Arc<Segment>]> {
     // The largest block around a segment that is complete, as its size and its place.
     let block = |segment: &Segment| {
-        let sizes = std::iter::successors(Some(FAN_IN), |size| size.checked_mul(FAN_IN));
+        let sizes = std::iter::successors(Some(FIRST_BLOCK), |size| size.checked_mul(FAN_IN));
         let blocks = sizes.map(|size| (size, (segment.contents.numbers.last - 1) / size));
         blocks
             .take_while(|&(size, place)| (place + 1).saturating_mul(size) < index.last_segment)
@@ -66,11 +72,18 @@ fn groups(index: &Index) -> Vec<&[Arc<Segment>]> {
         let joins = block(earlier).is_some()
             && block(earlier) == block(later)
             && earlier.contents.numbers.last + 1 == later.contents.numbers.first
-            && filled.max(later.object.len) < FINAL_LEN;
+            && earlier.object.len.max(later.object.len) < FINAL_LEN
+            && filled < MAX_MERGED_LEN;
         filled = if joins { filled } else { 0 };
         joins
     };
-    index.segments.chunk_by(belong_together).filter(|group| group.len() > 1).collect()
+    let is_worth_it = |group: &&[Arc<Segment>]| {
+        let is_short =
+            || group.iter().map(|segment| segment.object.len).sum::<u64>() <= MAX_FIRST_BLOCK_LEN;
+        group.len() > 1
+            && block(&group[0]).is_some_and(|(size, _)| size > FIRST_BLOCK || is_short())
+    };
+    index.segments.chunk_by(belong_together).filter(is_worth_it).collect()
 }
 
 /// Stores consecutive segments as one, without any pruned records. `false` if that exists already.

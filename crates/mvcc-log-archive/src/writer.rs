@@ -10,7 +10,7 @@ use mvcc_log_history::archive::{Archive, LogStart, Time};
 use mvcc_log_history::{ChangedPages, FileStamp};
 
 use crate::claim::ClaimedFolder;
-use crate::merge::{FAN_IN, merge_due};
+use crate::merge::{FIRST_BLOCK, merge_due};
 use crate::recorder::{BasePolicy, PageRun, Recorder};
 use crate::{ArchiveError, LiveFiles};
 
@@ -199,7 +199,7 @@ impl ArchiveWriter {
         let block = self
             .recorder
             .as_ref()
-            .map_or(0, |recorder| recorder.last_segment().saturating_sub(1) / FAN_IN);
+            .map_or(0, |recorder| recorder.last_segment().saturating_sub(1) / FIRST_BLOCK);
         if block > self.merged_block && self.merger.as_ref().is_none_or(JoinHandle::is_finished) {
             let archive = Archive::in_store(self.folder.store(live.mode()));
             let merge = move || {

@@ -142,7 +142,7 @@ fn note_sizes(folder: &Path, sizes: &mut HashMap<(u64, Option<std::time::SystemT
     for entry in folder.read_dir().into_iter().flatten().flatten() {
         match entry.metadata() {
             Ok(file) if file.is_file() => {
-                drop(sizes.insert((file.ino(), file.created().ok()), file.len()))
+                sizes.insert((file.ino(), file.created().ok()), file.len());
             }
             _ => note_sizes(&entry.path(), sizes),
         }

@@ -66,7 +66,7 @@ impl Watcher {
     }
 
     /// Ends with the mender. After an error the mender's own next look meets it too.
-    fn run(watcher: &Weak<Mutex<Self>>, watch: &Watch) {
+    fn run(watcher: &Weak<Mutex<Self>>, mut watch: Watch) {
         while let Some(watcher) = watcher.upgrade() {
             let _ = lock(&watcher).look();
             drop(watcher);
@@ -83,12 +83,12 @@ impl Mender {
         let files: Vec<_> =
             database.wal_paths.iter().chain([&database.path]).map(AsRef::as_ref).collect();
         // A follower warns of polling itself, and here it only costs time.
-        let (watch, _) = Watch::new(&files, database.options.poll);
+        let (watch, _) = Watch::new(&files, None, database.options.poll);
         let mender = Self::unwatched(database, tables)?;
         let watched = Arc::downgrade(&mender.watcher);
         let thread = std::thread::Builder::new().name("mvcc-log-mend".into());
         thread
-            .spawn(move || Watcher::run(&watched, &watch))
+            .spawn(move || Watcher::run(&watched, watch))
             .map_err(HistoryError::io(&mender.database.path))?;
         Ok(mender)
     }

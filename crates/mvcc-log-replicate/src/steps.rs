@@ -39,8 +39,9 @@ pub(crate) trait Steps {
 
     fn set_header(&mut self, header: HeaderValues) -> Result<(), Fault>;
 
+    /// Whether it may write a row of this table while another still holds the same unique value.
     #[inline]
-    fn has_unique_index(&mut self, _table: &Arc<Table>) -> Result<bool, Fault> {
+    fn needs_deletes_first(&mut self, _table: &Arc<Table>) -> Result<bool, Fault> {
         Ok(false)
     }
 }
@@ -64,14 +65,14 @@ fn apply_rows(replica: &mut impl Steps, transaction: &Transaction<'_>) -> Result
     let deletes_first = may_swap_unique_values(replica, transaction)?;
     if deletes_first {
         transaction.for_each_row(|row| {
-            if row.action() != RowAction::Insert && replica.has_unique_index(row.table())? {
+            if row.action() != RowAction::Insert && replica.needs_deletes_first(row.table())? {
                 replica.delete(row.table(), row.rowid())?;
             }
             Ok::<_, Fault>(())
         })?;
     }
     transaction.for_each_row(|row| {
-        let is_deleted = deletes_first && replica.has_unique_index(row.table())?;
+        let is_deleted = deletes_first && replica.needs_deletes_first(row.table())?;
         match (row.action(), is_deleted) {
             (RowAction::Delete, true) => Ok(()),
             (RowAction::Delete, false) => replica.delete(row.table(), row.rowid()),
@@ -91,7 +92,7 @@ fn may_swap_unique_values(
         if used.deletes > 0
             && used.upserts > 0
             && let Some(table) = transaction.wanted_table(used.id)
-            && replica.has_unique_index(table)?
+            && replica.needs_deletes_first(table)?
         {
             return Ok(true);
         }

@@ -7,13 +7,13 @@ use mvcc_log_history::archive::Archive;
 use mvcc_log_history::pool::Next;
 use mvcc_log_history::store::Store;
 
-use crate::merge::{FAN_IN, merge_due};
+use crate::merge::{FIRST_BLOCK, merge_due};
 use crate::prune::prune_archive;
 use crate::{ArchiveError, PruneOptions};
 
 /// A merge is due when the last segment is in a later block than before.
 pub(super) fn block_of(segment: u64) -> u64 {
-    segment.saturating_sub(1) / FAN_IN
+    segment.saturating_sub(1) / FIRST_BLOCK
 }
 
 /// `delivered` gives the last segment that this run has brought to the archive, or `None` once it is to end.

@@ -63,16 +63,22 @@ fn a_database_that_is_removed_under_a_follower_is_exit_5_and_not_corrupt() {
     follower.wait().exits(5).says("the database was removed while it was followed");
 }
 
-/// Running out of descriptors is the same error as running out of inotify instances, and harms no other process.
+/// A folder whose path is too long cannot be watched. Using up inotify instances would harm other processes.
 #[cfg(target_os = "linux")]
 #[test]
-fn a_follower_that_has_to_poll_says_which_limit_to_raise_and_what_polling_costs() {
+fn a_follower_that_has_to_poll_says_why_and_what_polling_costs() {
     let source = Growing::shop(4);
-    let mut follower =
-        Invocation::limited("-n 6").arg("changes").arg(&source.log).arg("--follow").spawn();
+    let descend = r#"for _ in {1..21}; do mkdir "$2" && cd "$2"; done; ln "$1" log && exec "$0" changes log --follow"#;
+    let mut shell = std::process::Command::new("bash");
+    shell
+        .args(["-c", descend, env!("CARGO_BIN_EXE_mvcc-log")])
+        .arg(&source.log)
+        .arg("d".repeat(200));
+    shell.current_dir(source.log.parent().unwrap());
+    let mut follower = Invocation::of(shell).spawn();
     source.grow_to(8);
     (0..8).for_each(|_| follower.read_until(|_| true));
-    follower.stop().says("fs.inotify.max_user_instances").says("misses checkpoints");
+    follower.stop().says("too long").says("misses checkpoints");
 }
 
 #[test]

@@ -33,6 +33,8 @@ pub(crate) struct Checkpoints {
     has_bypassed_wal: bool,
     /// Whether the newest boundary was seen in the WAL. A file that is copied over the database brings one without.
     came_through_wal: bool,
+    /// The latest boundary that [`glimpse`](Self::glimpse) found in the WAL.
+    glimpsed: Option<CommitTs>,
     /// The boundary of the base whose ids the consumer uses.
     in_use: CommitTs,
     /// Whether the consumer changed to that base in the middle of this log.
@@ -74,6 +76,7 @@ impl Checkpoints {
             seen: None,
             newest: look,
             came_through_wal: true,
+            glimpsed: None,
             in_use: look.boundary,
             has_rebased: false,
             covered,
@@ -115,6 +118,18 @@ impl Checkpoints {
         std::iter::once(&self.database.path).chain(&self.database.wal_paths).map(AsRef::as_ref)
     }
 
+    /// For a backup, a new boundary in the WAL, without its pages. Copying those can take until the log is cut, so the
+    /// log's end comes first: pages that are missed can be found in the file, and frames cannot.
+    pub(super) fn glimpse(&mut self) -> Result<Option<CommitTs>, HistoryError> {
+        if !self.is_for_backup || self.database.stamp()?.wal.is_none_or(|wal| wal.len == 0) {
+            return Ok(None);
+        }
+        let look = self.database.look()?;
+        let is_new = look.committed().is_some() && look.boundary > self.newest.boundary;
+        self.glimpsed = is_new.then_some(look.boundary);
+        Ok(self.glimpsed)
+    }
+
     /// Reads the boundary again if the files have changed. File times are coarse, so a decision passes `force`.
     pub(super) fn refresh(&mut self, force: bool) -> Result<(), HistoryError> {
         let stamp = self.database.stamp()?;
@@ -134,7 +149,7 @@ impl Checkpoints {
         self.check_same_database(&look)?;
         let (before, now) = (self.newest.boundary, look.boundary);
         if now > before {
-            self.came_through_wal = look.committed().is_some();
+            self.came_through_wal = look.committed().is_some() || self.glimpsed == Some(now);
             self.may_have_missed_one |=
                 self.in_use < before || !self.trail.is_one_commit_after(&earlier);
             self.unseen = None;

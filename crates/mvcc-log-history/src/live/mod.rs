@@ -3,6 +3,8 @@
 
 mod backlog;
 mod checkpoints;
+#[cfg(target_os = "linux")]
+mod inotify;
 mod mirror;
 mod promise;
 mod shared_watch;
@@ -65,10 +67,10 @@ impl Follower {
         let mut tailer =
             Tailer::new(log_path, salt.map(mvcc_log_format::Position::start), checkpoints, options);
         let ((watch, warning), backlog) =
-            (Watch::new(&tailer.files(), options.poll), tailer.backlog.clone());
+            (Watch::new(&tailer.files(), None, options.poll), tailer.backlog.clone());
         let shared = backlog.clone();
         spawn_reporting(log_path, backlog.clone(), move || {
-            follow(|| tailer.step(), &shared, &watch)
+            follow(|| tailer.step(), &shared, watch)
         })?;
         Ok((Self { backlog, mirror: Arc::default(), held: None }, warning))
     }
@@ -121,7 +123,7 @@ impl Drop for Follower {
 fn follow(
     mut step: impl FnMut() -> Result<bool, HistoryError>,
     backlog: &Backlog,
-    watch: &Watch,
+    mut watch: Watch,
 ) -> Result<(), HistoryError> {
     let mut has_caught_up = false;
     while backlog.wait_for_room() {

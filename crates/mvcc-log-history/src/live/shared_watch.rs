@@ -34,12 +34,18 @@ impl SharedWatch {
         files: Vec<PathBuf>,
         wake: impl Fn() + Send + Sync + 'static,
     ) -> Result<Subscription, Warning> {
+        self.try_subscribe(files, wake).map_err(|error| Warning::Polling { cause: explain(&error) })
+    }
+
+    pub(super) fn try_subscribe(
+        &self,
+        files: Vec<PathBuf>,
+        wake: impl Fn() + Send + Sync + 'static,
+    ) -> notify::Result<Subscription> {
         let waker: Waker = Arc::new(wake);
         lock(&self.wakers).extend(files.iter().map(|file| (file.clone(), waker.clone())));
         let subscription = Subscription { wakers: self.wakers.clone(), files, waker };
-        self.watch(&subscription.files)
-            .map(|()| subscription)
-            .map_err(|error| Warning::Polling { cause: explain(&error) })
+        self.watch(&subscription.files).map(|()| subscription)
     }
 
     fn watch(&self, files: &[PathBuf]) -> notify::Result<()> {

@@ -8,10 +8,14 @@ use mvcc_log_format::{CommitTs, LogHeader, Position as LogPosition};
 use mvcc_log_reader::{Frames, Input, ReadAt, ReadError};
 
 use super::backlog::Backlog;
+use super::watch::Gathering;
 use super::{Checkpoints, Message, PageNews, Tailer, UnseenCheckpoint, Watch, spawn_reporting};
 use crate::capture::{Capture, Need};
 use crate::database::LiveDatabase;
 use crate::{Base, DatabaseImage, FileStamp, HistoryError, HistoryOptions, Warning};
+
+/// While commits keep coming, the log is read this often and not for each. Waking is most of what a backup costs.
+const GATHERING_TIME: Duration = Duration::from_millis(25);
 
 /// Consecutive verified frames.
 #[derive(Clone)]
@@ -212,14 +216,15 @@ pub struct Tail {
 impl Tail {
     /// Has a thread watch the files from now on. Otherwise they are looked at only when asked.
     pub fn watch(&mut self, poll: Option<Duration>) -> Result<Option<Warning>, HistoryError> {
-        let (watch, warning) = Watch::new(&self.lock().files(), poll);
+        let gathering = Gathering { file: 0, time: GATHERING_TIME };
+        let (watch, warning) = Watch::new(&self.lock().files(), Some(gathering), poll);
         let (tailer, backlog) = (self.tailer.clone(), self.backlog.clone());
         let caught_up_at = self.caught_up_at.clone();
         let step = move || {
             timed_step(&mut tailer.lock().unwrap_or_else(PoisonError::into_inner), &caught_up_at)
         };
         spawn_reporting(&self.log_path, backlog.clone(), move || {
-            super::follow(step, &backlog, &watch)
+            super::follow(step, &backlog, watch)
         })?;
         self.has_thread = true;
         Ok(warning)

@@ -29,6 +29,24 @@ struct Batch {
     frames: Vec<(CommitTs, LogPosition)>,
 }
 
+impl Batch {
+    fn fill(&mut self, frames: &mut Frames<'_>) -> Result<Stop, HistoryError> {
+        super::between_observations();
+        while self.bytes.len() < BATCH_LEN {
+            match frames.next_frame() {
+                Ok(Some(frame)) => match frames.copy_frame(&frame, &mut self.bytes) {
+                    Ok(()) => self.frames.push((frame.header.commit_ts, frame.end)),
+                    Err(ReadError::Io { cause, .. }) => return Err(Spool::failed(cause)),
+                    Err(error) => return Ok(Stop::Failed(error)),
+                },
+                Ok(None) => return Ok(Stop::End),
+                Err(error) => return Ok(Stop::Failed(error)),
+            }
+        }
+        Ok(Stop::Full)
+    }
+}
+
 /// Why a batch ended.
 enum Stop {
     Full,
@@ -68,8 +86,12 @@ impl Tailer {
         }
     }
 
+    /// The log comes first.
     pub(super) fn files(&self) -> Vec<&Path> {
-        self.checkpoints.iter().flat_map(Checkpoints::files).chain([&*self.path]).collect()
+        [&*self.path]
+            .into_iter()
+            .chain(self.checkpoints.iter().flat_map(Checkpoints::files))
+            .collect()
     }
 
     /// The next step opens the log again, and checks that it still has the position.
@@ -86,11 +108,12 @@ impl Tailer {
     }
 
     fn try_step(&mut self) -> Result<bool, HistoryError> {
-        let seen_before = self.checkpoints.as_ref().map(|checkpoints| checkpoints.newest.boundary);
+        let mut seen_before =
+            self.checkpoints.as_ref().map(|checkpoints| checkpoints.newest.boundary);
         super::between_observations();
         let stop = match self.open_log()? {
             Ok(false) => return self.check_start(None).map(|()| false),
-            Ok(true) => self.pass_on_batch()?,
+            Ok(true) => self.pass_on_batch(&mut seen_before)?,
             Err(error) => Stop::Failed(error),
         };
         let stop = match (stop, &mut self.checkpoints) {
@@ -161,24 +184,16 @@ impl Tailer {
             .map_or(Ok(()), |checkpoints| checkpoints.check_start(salt, &self.path))
     }
 
-    fn pass_on_batch(&mut self) -> Result<Stop, HistoryError> {
+    /// `seen_before` is a boundary that was seen before the batch ended, and this may find a later one.
+    fn pass_on_batch(&mut self, seen_before: &mut Option<CommitTs>) -> Result<Stop, HistoryError> {
         let Some((frames, _)) = &mut self.log else { return Ok(Stop::End) };
         let mut batch = Batch { bytes: Spool::new(2 * BATCH_LEN as usize), frames: Vec::new() };
-        super::between_observations();
-        let stop = loop {
-            if batch.bytes.len() >= BATCH_LEN {
-                break Stop::Full;
-            }
-            match frames.next_frame() {
-                Ok(Some(frame)) => match frames.copy_frame(&frame, &mut batch.bytes) {
-                    Ok(()) => batch.frames.push((frame.header.commit_ts, frame.end)),
-                    Err(ReadError::Io { cause, .. }) => return Err(Spool::failed(cause)),
-                    Err(error) => break Stop::Failed(error),
-                },
-                Ok(None) => break Stop::End,
-                Err(error) => break Stop::Failed(error),
-            }
-        };
+        let mut stop = batch.fill(frames)?;
+        if let (Stop::End, Some(checkpoints)) = (&stop, &mut self.checkpoints)
+            && let Some(boundary) = checkpoints.glimpse()?
+        {
+            (*seen_before, stop) = (Some(boundary), batch.fill(frames)?);
+        }
         let header = frames.header().map_err(HistoryError::reading(&self.path))?;
         // After the frames were read, so that none is passed on under ids that a checkpoint had changed before it.
         if let Some(checkpoints) = &mut self.checkpoints {

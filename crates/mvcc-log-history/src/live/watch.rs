@@ -1,72 +1,81 @@
 //! Waits for a source's files to change.
 
-use std::ffi::OsString;
 use std::path::Path;
-use std::sync::mpsc::{Receiver, sync_channel};
 use std::time::Duration;
 
-use notify::{EventKind, RecommendedWatcher, RecursiveMode, Watcher};
-
+#[cfg(target_os = "linux")]
+use super::inotify::Events;
 use crate::Warning;
 
 /// Events can be lost, so the files are looked at this often regardless.
 const WITH_EVENTS: Duration = Duration::from_millis(100);
 /// At the default threshold the last frame before a checkpoint stays readable for several times this.
-const WITHOUT_EVENTS: Duration = Duration::from_millis(5);
+pub(super) const WITHOUT_EVENTS: Duration = Duration::from_millis(5);
 
 pub(crate) enum Watch {
-    Events { _watcher: RecommendedWatcher, woken: Receiver<()> },
+    Events(Events),
     Poll(Duration),
+}
+
+/// Writes to one of the files may go unreported until a wait has lasted so long.
+#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
+pub(crate) struct Gathering {
+    /// Its index.
+    pub(super) file: usize,
+    pub(super) time: Duration,
 }
 
 impl Watch {
     /// The warning says why it polls, unless `poll` asked for that.
-    pub(crate) fn new(files: &[&Path], poll: Option<Duration>) -> (Self, Option<Warning>) {
-        match poll.map_or_else(|| Self::with_events(files), |interval| Ok(Self::Poll(interval))) {
-            Ok(watch) => (watch, None),
+    pub(crate) fn new(
+        files: &[&Path],
+        gathering: Option<Gathering>,
+        poll: Option<Duration>,
+    ) -> (Self, Option<Warning>) {
+        if let Some(interval) = poll {
+            return (Self::Poll(interval), None);
+        }
+        match Events::new(files, gathering) {
+            Ok(events) => (Self::Events(events), None),
             Err(error) => {
                 (Self::Poll(WITHOUT_EVENTS), Some(Warning::Polling { cause: explain(&error) }))
             }
         }
     }
 
-    /// Watches the folders, since the files come and go.
-    fn with_events(files: &[&Path]) -> notify::Result<Self> {
-        let names: Vec<OsString> =
-            files.iter().filter_map(|file| file.file_name()).map(OsString::from).collect();
-        let (wake, woken) = sync_channel(1);
-        let mut watcher =
-            notify::recommended_watcher(move |event: notify::Result<notify::Event>| {
-                let is_ours = |path: &Path| {
-                    path.file_name().is_some_and(|name| names.iter().any(|ours| ours == name))
-                };
-                let matters = event.map_or(true, |event| {
-                    !matches!(event.kind, EventKind::Access(_))
-                        && (event.need_rescan() || event.paths.iter().any(|path| is_ours(path)))
-                });
-                if matters {
-                    // A full channel means that a wake-up is on its way already.
-                    let _ = wake.try_send(());
-                }
-            })?;
-        for file in files {
-            let file = std::path::absolute(file)?;
-            watcher.watch(file.parent().unwrap_or(&file), RecursiveMode::NonRecursive)?;
-        }
-        Ok(Self::Events { _watcher: watcher, woken })
-    }
-
-    pub(crate) fn wait(&self) {
+    pub(crate) fn wait(&mut self) {
         match self {
-            Self::Events { woken, .. } => {
-                if woken.recv_timeout(WITH_EVENTS)
-                    == Err(std::sync::mpsc::RecvTimeoutError::Disconnected)
-                {
-                    std::thread::sleep(WITHOUT_EVENTS);
-                }
-            }
+            Self::Events(events) => events.wait(WITH_EVENTS),
             Self::Poll(interval) => std::thread::sleep(*interval),
         }
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) struct Events {
+    _subscription: (super::Subscription, super::SharedWatch),
+    woken: std::sync::mpsc::Receiver<()>,
+}
+
+#[cfg(not(target_os = "linux"))]
+impl Events {
+    fn new(files: &[&Path], _: Option<Gathering>) -> notify::Result<Self> {
+        let in_canonical_folder = |file: &&Path| {
+            let file = std::path::absolute(file)?;
+            let folder = file.parent().unwrap_or(&file).canonicalize()?;
+            Ok(folder.join(file.file_name().unwrap_or_default()))
+        };
+        let files = files.iter().map(in_canonical_folder).collect::<std::io::Result<_>>()?;
+        let (watch, (wake, woken)) =
+            (super::SharedWatch::default(), std::sync::mpsc::sync_channel(1));
+        // A full channel means that a wake-up is on its way already.
+        let subscription =
+            watch.try_subscribe(files, move || wake.try_send(()).unwrap_or_default())?;
+        Ok(Self { _subscription: (subscription, watch), woken })
+    }
+
+    fn wait(&mut self, longest: Duration) {
+        self.woken.recv_timeout(longest).unwrap_or_default();
     }
 }
 
@@ -92,9 +101,9 @@ mod tests {
         assert!(explain(&exhausted).contains("fs.inotify.max_user_instances"));
         let unwatchable = [Path::new("/no such folder/app.db")];
         assert!(matches!(
-            Watch::new(&unwatchable, None),
+            Watch::new(&unwatchable, None, None),
             (Watch::Poll(_), Some(Warning::Polling { .. }))
         ));
-        assert!(Watch::new(&unwatchable, Some(WITH_EVENTS)).1.is_none());
+        assert!(Watch::new(&unwatchable, None, Some(WITH_EVENTS)).1.is_none());
     }
 }

@@ -233,7 +233,7 @@ impl Steps for Batch {
     }
 
     #[inline]
-    fn has_unique_index(&mut self, table: &Arc<Table>) -> Result<bool, Fault> {
+    fn needs_deletes_first(&mut self, table: &Arc<Table>) -> Result<bool, Fault> {
         self.writers.must_delete_first(&mut self.link, table)
     }
 }

@@ -9,14 +9,13 @@ const MAX_BYTES_WITH_INDEXES: usize = 16 << 20;
 /// A longer row gains nothing by waiting, and is not copied.
 pub(super) const MAX_ROW_LEN: usize = 64 * 1024;
 
-/// One change, in 24 bytes so that sorting is quick.
+/// Up to so many tables keep the room that their changes took.
+const TABLES_WITH_KEPT_ROOM: usize = 8;
+
 #[derive(Clone, Copy)]
 pub(super) struct Change {
     pub(super) rowid: Rowid,
-    /// Its place in the order of arrival.
-    number: u32,
     record: (u32, u32),
-    pub(super) table: u16,
     pub(super) action: RowAction,
 }
 
@@ -33,33 +32,46 @@ pub(super) enum Outcome {
 
 #[derive(Default)]
 pub(super) struct Backlog {
-    changes: Vec<Change>,
+    /// Each table's. Apart from the others' they are mostly in order already.
+    changes: Vec<Vec<Change>>,
+    count: usize,
     records: Vec<u8>,
 }
 
 impl Backlog {
-    /// `record` is empty for a delete, and no longer than [`MAX_ROW_LEN`].
+    /// `record` is empty for a delete.
     #[inline]
-    pub(super) fn push(&mut self, table: u16, action: RowAction, rowid: Rowid, record: &[u8]) {
-        let (number, start) = (self.changes.len() as u32, self.records.len() as u32);
+    pub(super) fn push(&mut self, table: usize, action: RowAction, rowid: Rowid, record: &[u8]) {
+        if table >= self.changes.len() {
+            self.changes.resize_with(table + 1, Vec::new);
+        }
+        let start = self.records.len() as u32;
         self.records.extend_from_slice(record);
-        let record = (start, self.records.len() as u32);
-        self.changes.push(Change { rowid, number, record, table, action });
+        self.changes[table].push(Change {
+            rowid,
+            record: (start, self.records.len() as u32),
+            action,
+        });
+        self.count += 1;
     }
 
     #[inline]
     pub(super) fn is_full(&self, has_indexes: bool) -> bool {
         let limit = if has_indexes { MAX_BYTES_WITH_INDEXES } else { MAX_BYTES };
-        self.records.len() + size_of_val(&self.changes[..]) >= limit
+        self.records.len() + self.count * size_of::<Change>() >= limit
     }
 
     pub(super) fn sort(&mut self) {
-        self.changes.sort_unstable_by_key(|change| (change.table, change.rowid, change.number));
+        self.changes.iter_mut().for_each(|changes| changes.sort_by_key(|change| change.rowid));
     }
 
-    /// The changes of each table, once they are sorted.
-    pub(super) fn tables(&self) -> impl Iterator<Item = &[Change]> {
-        self.changes.chunk_by(|one, next| one.table == next.table)
+    /// Each table that has changes, with them.
+    pub(super) fn tables(&self) -> impl Iterator<Item = (usize, &[Change])> {
+        self.changes
+            .iter()
+            .map(Vec::as_slice)
+            .enumerate()
+            .filter(|(_, changes)| !changes.is_empty())
     }
 
     #[inline]
@@ -68,7 +80,9 @@ impl Backlog {
     }
 
     pub(super) fn clear(&mut self) {
-        self.changes.clear();
+        self.changes.truncate(TABLES_WITH_KEPT_ROOM);
+        self.changes.iter_mut().for_each(Vec::clear);
+        self.count = 0;
         self.records.clear();
     }
 }

@@ -16,6 +16,13 @@ const GROUP_ROWS: usize = 32;
 const GROUP_VALUES: usize = 256;
 /// A statement keeps room for the record that it made last, so long rows stay out of groups.
 const GROUPED_ROW_LEN: usize = 1024;
+/// Whether an index is unique, if there is any; and whether a type check or a function may stop an insert.
+const SELECT_TRAITS: &str = "
+    WITH own AS (SELECT * FROM pragma_index_list(?1) WHERE name NOT GLOB '_mvcc_log_*')
+    SELECT (SELECT max(\"unique\") FROM own),
+           EXISTS(SELECT 1 FROM own, pragma_index_xinfo(own.name) part WHERE own.partial OR part.cid = -2)
+           OR EXISTS(SELECT 1 FROM pragma_table_xinfo(?1) WHERE hidden)
+           OR EXISTS(SELECT 1 FROM pragma_table_list(?1) WHERE strict)";
 const SELECT_COUNTER: &str =
     "SELECT max(CAST(seq AS INTEGER)) FROM sqlite_sequence WHERE name = ? COLLATE NOCASE";
 
@@ -85,47 +92,56 @@ pub(super) struct TableSql {
     pub(super) table: Arc<Table>,
     pub(super) has_index: bool,
     pub(super) has_unique_index: bool,
-    /// Each takes the stored columns and then, unless one of them is its alias, the rowid.
+    /// Each takes the stored columns but the rowid's alias, and then the rowid.
     insert: String,
     update: String,
     delete: String,
-    /// What each further row adds to `insert`.
-    further_row: String,
+    group_len: usize,
+    /// For a group whose rowids SQLite picks, and for one that has them. `None` where single rows are quicker.
+    insert_groups: [Option<String>; 2],
     select_highest: String,
 }
 
 impl TableSql {
     pub(super) fn new(db: &Connection, table: &Arc<Table>) -> Result<Self, Fault> {
         let Names { table: name, rowid, mut columns } = Names::of(db, table)?;
-        let rowid_slot = table.rowid_alias().unwrap_or_else(|| {
-            columns.push(rowid.clone());
-            columns.len() - 1
-        });
-        let assignments: Vec<String> = columns
-            .iter()
-            .enumerate()
-            .filter(|&(slot, _)| slot != rowid_slot || columns.len() == 1)
-            .map(|(slot, column)| format!("{column} = ?{}", slot + 1))
-            .collect();
-        let row = format!("({})", vec!["?"; columns.len()].join(", "));
-        // OR FAIL outranks the table's own conflict clauses, and one row needs no statement journal.
-        let insert = format!("INSERT OR FAIL INTO {name}({}) VALUES {row}", columns.join(", "));
-        let update = format!(
-            "UPDATE OR FAIL {name} SET {} WHERE {rowid} = ?{}",
-            assignments.join(", "),
-            rowid_slot + 1
-        );
-        let any_unique: Option<bool> = db
-            .prepare_cached("SELECT max(\"unique\") FROM pragma_index_list(?) WHERE name NOT GLOB '_mvcc_log_*'")?
-            .query_row([table.name()], |row| row.get(0))?;
+        table.rowid_alias().map(|alias| columns.remove(alias));
+        let width = columns.len();
+        columns.push(rowid.clone());
+        let assignments =
+            columns[..width.max(1)].iter().zip(1..).map(|(column, at)| format!("{column} = ?{at}"));
+        let assignments = Vec::from_iter(assignments).join(", ");
+        // OR FAIL outranks the table's own conflict clauses.
+        let insert = |columns: &[String], rows: usize| {
+            let row = format!("({})", vec!["?"; columns.len()].join(", "));
+            format!(
+                "INSERT OR FAIL INTO {name}({}) VALUES {}",
+                columns.join(", "),
+                vec![row; rows].join(", ")
+            )
+        };
+        let (any_unique, may_abort): (Option<bool>, bool) =
+            db.prepare_cached(SELECT_TRAITS)?.query_row([table.name()], |row| row.try_into())?;
+        // A statement of several rows that may abort, as one with given rowids may, first copies each page that it
+        // changes to a journal. Under an index those are many.
+        let (has_index, group_len) =
+            (any_unique.is_some(), (GROUP_VALUES / columns.len()).clamp(1, GROUP_ROWS));
+        let insert_groups = [
+            (width > 0 && !(has_index && may_abort)).then(|| insert(&columns[..width], group_len)),
+            (!has_index).then(|| insert(&columns, group_len)),
+        ];
         Ok(Self {
             table: table.clone(),
-            has_index: any_unique.is_some(),
+            has_index,
             has_unique_index: any_unique == Some(true),
-            insert,
-            update,
+            insert: insert(&columns, 1),
+            update: format!(
+                "UPDATE OR FAIL {name} SET {assignments} WHERE {rowid} = ?{}",
+                width + 1
+            ),
             delete: format!("DELETE FROM {name} WHERE {rowid} = ?"),
-            further_row: format!(", {row}"),
+            group_len,
+            insert_groups,
             select_highest: format!("SELECT max({rowid}) FROM {name}"),
         })
     }
@@ -141,7 +157,7 @@ impl TableSql {
             insert: prepare(&self.insert)?,
             update: prepare(&self.update)?,
             delete: prepare(&self.delete)?,
-            insert_group: None,
+            insert_groups: [None, None],
         })
     }
 
@@ -164,8 +180,8 @@ pub(super) struct Writer<'c> {
     insert: CachedStatement<'c>,
     update: CachedStatement<'c>,
     delete: CachedStatement<'c>,
-    /// `insert` for a whole group, once there was one.
-    insert_group: Option<CachedStatement<'c>>,
+    /// Each is prepared when it is first needed.
+    insert_groups: [Option<CachedStatement<'c>>; 2],
 }
 
 impl Writer<'_> {
@@ -178,7 +194,7 @@ impl Writer<'_> {
         };
         let result = Lending::execute(statement, |lending| match action {
             RowAction::Delete => lending.bind(1, Value::Integer(row.rowid.0)),
-            _ => bind(lending, 0, &self.sql.table, row, Some(row.rowid.0)),
+            _ => bind(lending, 0, &self.sql.table, row, true).map(drop),
         });
         match result {
             Ok(1) => Ok(()),
@@ -186,30 +202,31 @@ impl Writer<'_> {
         }
     }
 
-    /// Inserts rows, which come with ascending rowids.
-    ///
-    /// Only rows at the end of a table with no index go in groups. Others touch many pages, which a statement of several
-    /// rows may first have to copy to a journal of its own.
+    /// Inserts rows, which come with ascending rowids. Those at the end of the table go in groups.
     pub(super) fn insert_all<'r>(
         &mut self,
-        mut rows: impl Iterator<Item = Row<'r>>,
+        rows: impl Iterator<Item = Row<'r>>,
     ) -> Result<(), Fault> {
-        if self.sql.has_index {
-            return rows.try_for_each(|row| self.write(RowAction::Insert, row));
-        }
-        let group_len = (GROUP_VALUES / self.insert.parameter_count()).clamp(1, GROUP_ROWS);
         let (mut group, mut waiting) = ([Row { rowid: Rowid(0), record: &[] }; GROUP_ROWS], 0);
-        let mut is_at_end = false;
+        // The table's highest rowid, once that is one of these.
+        let mut highest = None::<i64>;
         for row in rows {
             (group[waiting], waiting) = (row, waiting + 1);
             let is_short = row.record.len() <= GROUPED_ROW_LEN;
-            if is_short && waiting < group_len {
+            if is_short && waiting < self.sql.group_len {
                 continue;
             }
             let rows = &group[..std::mem::take(&mut waiting)];
-            is_at_end =
-                is_at_end || (is_short && rows[0].rowid.0 > self.sql.highest_rowid(self.db)?);
-            if is_short && is_at_end { self.append_group(rows)? } else { self.insert_each(rows)? }
+            let is_at_end = highest.is_some()
+                || (is_short && rows[0].rowid.0 > self.sql.highest_rowid(self.db)?);
+            let is_dense =
+                highest.is_some_and(|highest| row.rowid.0.abs_diff(highest) == rows.len() as u64);
+            if is_short && is_at_end {
+                self.append_group(rows, !is_dense)?
+            } else {
+                self.insert_each(rows)?
+            }
+            highest = is_at_end.then_some(row.rowid.0);
         }
         self.insert_each(&group[..waiting])
     }
@@ -220,23 +237,18 @@ impl Writer<'_> {
 
     /// SQLite searches for each rowid that it is given, and not for one that it picks. So where it would pick the
     /// same, it is left to, and checked.
-    fn append_group(&mut self, rows: &[Row<'_>]) -> Result<(), Fault> {
+    fn append_group(&mut self, rows: &[Row<'_>], with_rowids: bool) -> Result<(), Fault> {
+        let (db, kind) = (self.db, usize::from(with_rowids));
         let (first, last) = (rows[0].rowid, rows[rows.len() - 1].rowid);
-        let has_gaps = last.0.abs_diff(first.0) >= rows.len() as u64;
-        let (db, width) = (self.db, self.insert.parameter_count());
-        let statement = match &mut self.insert_group {
-            Some(statement) => statement,
-            none => {
-                let further_rows = self.sql.further_row.repeat(rows.len() - 1);
-                none.insert(db.prepare_cached(&format!("{}{further_rows}", self.sql.insert))?)
-            }
+        let statement = match (&mut self.insert_groups[kind], &self.sql.insert_groups[kind]) {
+            (Some(statement), _) => statement,
+            (none, Some(sql)) => none.insert(db.prepare_cached(sql)?),
+            (_, None) => return self.insert_each(rows),
         };
         let inserted_before = db.last_insert_rowid();
         let result = Lending::execute(statement, |lending| {
-            rows.iter().enumerate().try_for_each(|(index, &row)| {
-                let rowid = (index == 0 || has_gaps).then_some(row.rowid.0);
-                bind(lending, index * width, &self.sql.table, row, rowid)
-            })
+            let bind_next = |bound, &row| bind(lending, bound, &self.sql.table, row, with_rowids);
+            rows.iter().try_fold(0, bind_next).map(drop)
         });
         match result {
             Ok(count) if count == rows.len() && db.last_insert_rowid() == last.0 => Ok(()),
@@ -275,25 +287,27 @@ impl Writer<'_> {
     }
 }
 
-/// Binds a row after `skipped` other parameters. Without a `rowid`, SQLite picks one.
+/// Binds a row after so many other parameters, and returns how many are bound then.
 #[inline]
 fn bind<'v>(
     lending: &mut Lending<'v, '_, '_>,
-    skipped: usize,
+    mut bound: usize,
     table: &'v Table,
     row: Row<'v>,
-    rowid: Option<i64>,
-) -> rusqlite::Result<()> {
+    with_rowid: bool,
+) -> rusqlite::Result<usize> {
     let values = table.read_record(row.rowid, row.record);
     let values = values.map_err(|cause| rusqlite::Error::ToSqlConversionFailure(cause.into()))?;
-    let (alias, mut slot) = (table.rowid_alias(), 0);
-    for value in values {
+    let alias = table.rowid_alias();
+    for (slot, value) in values.enumerate() {
         if alias != Some(slot) {
-            lending.bind(skipped + slot + 1, value)?;
+            bound += 1;
+            lending.bind(bound, value)?;
         }
-        slot += 1;
     }
-    rowid.map_or(Ok(()), |rowid| {
-        lending.bind(skipped + alias.unwrap_or(slot) + 1, Value::Integer(rowid))
-    })
+    if with_rowid {
+        bound += 1;
+        lending.bind(bound, Value::Integer(row.rowid.0))?;
+    }
+    Ok(bound)
 }

@@ -15,7 +15,7 @@ use super::additions::{Additions, Rows};
 use super::fault::unreachable_path;
 use super::rows::Row;
 use super::schema::Tables;
-use super::writers::{CACHED_STATEMENTS, Writers};
+use super::writers::{CACHE_LEN, CACHED_STATEMENTS, Writers, set_cache_len};
 use super::{first_load, loose, objects, reconcile};
 use crate::error::Fault;
 use crate::steps::Steps;
@@ -81,7 +81,8 @@ impl Session {
         if db.total_changes() == 0 {
             first_load::finish(db)?;
             self.is_first_load = first_load::prepare(db)?;
-            db.execute_batch("PRAGMA synchronous = FULL; PRAGMA cache_size = -8192; PRAGMA journal_size_limit = 67108864")?;
+            db.execute_batch("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864")?;
+            set_cache_len(db, CACHE_LEN)?;
             if self.is_confidential {
                 db.execute_batch("PRAGMA temp_store = MEMORY")?;
             }
@@ -114,7 +115,9 @@ impl Session {
         if let Some(end) = replayed_to {
             return self.replay(transaction, end);
         }
+        self.writers.hold(transaction);
         steps::apply(self, transaction)?;
+        self.writers.release(&self.db)?;
         if self.additions.has_columns() { self.end_transaction() } else { Ok(()) }
     }
 
@@ -290,8 +293,8 @@ impl Steps for Session {
     }
 
     #[inline]
-    fn has_unique_index(&mut self, table: &Arc<Table>) -> Result<bool, Fault> {
-        self.writers.has_unique_index(&self.db, table)
+    fn needs_deletes_first(&mut self, table: &Arc<Table>) -> Result<bool, Fault> {
+        self.writers.needs_deletes_first(&self.db, table)
     }
 }
 

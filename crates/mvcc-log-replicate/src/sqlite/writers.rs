@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use mvcc_log_cdc::{RowAction, Table};
+use mvcc_log_cdc::{RowAction, Table, Transaction};
 use rusqlite::Connection;
 
 use super::backlog::{self, Backlog, Change, Outcome};
@@ -12,8 +12,16 @@ use crate::error::Fault;
 
 /// The tables are forgotten when there are this many, which bounds the memory of their statements.
 const MAX_TABLES: usize = 512;
-/// Room for four statements of each table, and for those on the schema and our own tables.
-pub(super) const CACHED_STATEMENTS: usize = 4 * MAX_TABLES + 64;
+/// So many tables are quicker to compare than one is to hash.
+const SCANNED_TABLES: usize = 8;
+/// Room for six statements of each table, and for those on the schema and our own tables.
+pub(super) const CACHED_STATEMENTS: usize = 6 * MAX_TABLES + 64;
+
+pub(super) const CACHE_LEN: usize = 8 << 20;
+
+pub(super) fn set_cache_len(db: &Connection, bytes: usize) -> rusqlite::Result<()> {
+    db.execute_batch(&format!("PRAGMA cache_size = -{}", bytes >> 10))
+}
 
 /// A change may wait until [`finish`](Self::finish), and so may its error.
 #[derive(Default)]
@@ -23,6 +31,8 @@ pub(super) struct Writers {
     slots: HashMap<usize, usize>,
     latest: usize,
     has_indexes: bool,
+    /// Nothing is written before the present transaction ends.
+    is_holding: bool,
     schema_version: Option<i64>,
     /// It knows a table by its index in `tables`.
     backlog: Backlog,
@@ -40,19 +50,41 @@ impl Writers {
         row: Row<'_>,
     ) -> Result<(), Fault> {
         let slot = self.slot(db, table)?;
-        if row.record.len() > backlog::MAX_ROW_LEN {
+        if row.record.len() > backlog::MAX_ROW_LEN && !self.is_holding {
             return self.write_at_once(db, slot, action, row);
         }
-        self.backlog.push(slot as u16, action, row.rowid, row.record);
-        if self.backlog.is_full(self.has_indexes) { self.overflow(db) } else { Ok(()) }
+        self.backlog.push(slot, action, row.rowid, row.record);
+        if self.is_holding { Ok(()) } else { self.write_if_full(db) }
+    }
+
+    /// Keeps all of a short transaction in the backlog until [`release`](Self::release). That writes its deletes first
+    /// by itself, so the transaction is walked once.
+    #[inline]
+    pub(super) fn hold(&mut self, transaction: &Transaction<'_>) {
+        // A change of the schema or a table that is new here may have to empty the backlog.
+        self.is_holding = transaction.schema_changes().is_empty()
+            && transaction.frame().is_some_and(|frame| {
+                let mut tables =
+                    frame.tables().iter().filter_map(|used| transaction.wanted_table(used.id));
+                frame.frame().header.payload_len <= backlog::MAX_ROW_LEN as u64
+                    && tables.all(|table| self.find(table).is_some())
+            });
     }
 
     #[inline]
-    pub(super) fn has_unique_index(
+    pub(super) fn release(&mut self, db: &Connection) -> Result<(), Fault> {
+        if std::mem::take(&mut self.is_holding) { self.write_if_full(db) } else { Ok(()) }
+    }
+
+    #[inline]
+    pub(super) fn needs_deletes_first(
         &mut self,
         db: &Connection,
         table: &Arc<Table>,
     ) -> Result<bool, Fault> {
+        if self.is_holding {
+            return Ok(false);
+        }
         self.slot(db, table).map(|slot| self.tables[slot].has_unique_index)
     }
 
@@ -85,6 +117,11 @@ impl Writers {
         Ok(has_changed)
     }
 
+    #[inline]
+    fn write_if_full(&mut self, db: &Connection) -> Result<(), Fault> {
+        if self.backlog.is_full(self.has_indexes) { self.overflow(db) } else { Ok(()) }
+    }
+
     #[cold]
     fn write_at_once(
         &mut self,
@@ -94,7 +131,13 @@ impl Writers {
         row: Row<'_>,
     ) -> Result<(), Fault> {
         self.write_backlog(db)?;
-        self.tables[slot].writer(db)?.write(action, row)
+        if row.record.len() < 4 * CACHE_LEN {
+            return self.tables[slot].writer(db)?.write(action, row);
+        }
+        // Memory is at its peak now, and these pages only pass through the cache.
+        set_cache_len(db, CACHE_LEN / 16)?;
+        self.tables[slot].writer(db)?.write(action, row)?;
+        Ok(set_cache_len(db, CACHE_LEN)?)
     }
 
     fn write_backlog(&mut self, db: &Connection) -> Result<(), Fault> {
@@ -103,8 +146,8 @@ impl Writers {
     }
 
     fn write_sorted(&mut self, db: &Connection) -> Result<(), Fault> {
-        for changes in self.backlog.tables() {
-            write_table(db, &self.tables[usize::from(changes[0].table)], changes, &self.backlog)?;
+        for (slot, changes) in self.backlog.tables() {
+            write_table(db, &self.tables[slot], changes, &self.backlog)?;
         }
         self.backlog.clear();
         Ok(())
@@ -114,8 +157,8 @@ impl Writers {
     fn overflow(&mut self, db: &Connection) -> Result<(), Fault> {
         self.backlog.sort();
         self.is_appending = true;
-        for changes in self.backlog.tables() {
-            let table = &self.tables[usize::from(changes[0].table)];
+        for (slot, changes) in self.backlog.tables() {
+            let table = &self.tables[slot];
             self.is_appending &= !table.has_index
                 && changes.iter().all(|change| change.action == RowAction::Insert)
                 && changes[0].rowid.0 > table.highest_rowid(db)?;
@@ -126,12 +169,19 @@ impl Writers {
     #[inline]
     fn slot(&mut self, db: &Connection, table: &Arc<Table>) -> Result<usize, Fault> {
         if !self.tables.get(self.latest).is_some_and(|known| Arc::ptr_eq(&known.table, table)) {
-            self.latest = match self.slots.get(&Arc::as_ptr(table).addr()) {
-                Some(&slot) => slot,
+            self.latest = match self.find(table) {
+                Some(slot) => slot,
                 None => self.open(db, table)?,
             };
         }
         Ok(self.latest)
+    }
+
+    #[inline]
+    fn find(&self, table: &Arc<Table>) -> Option<usize> {
+        let mut first = self.tables.iter().take(SCANNED_TABLES);
+        let found = first.position(|known| Arc::ptr_eq(&known.table, table));
+        found.or_else(|| self.slots.get(&Arc::as_ptr(table).addr()).copied())
     }
 
     #[cold]

@@ -96,9 +96,13 @@ fn runs_of_rows_keep_their_rowids_wherever_they_lie() {
         5300..=5399,
         i64::MAX - 63..=i64::MAX,
     ];
-    for columns in ["id, k", "id INTEGER PRIMARY KEY, k", "id INTEGER PRIMARY KEY AUTOINCREMENT, k"]
+    let tables = ["id, k", "id INTEGER PRIMARY KEY, k", "id INTEGER PRIMARY KEY AUTOINCREMENT, k"];
+    let indexes =
+        [None, Some("CREATE UNIQUE INDEX i ON t (k)"), Some("CREATE INDEX i ON t (abs (k))")];
+    for (columns, index) in
+        tables.into_iter().flat_map(|columns| indexes.map(|index| (columns, index)))
     {
-        let (_folder, mut author, replica) = start(columns, None);
+        let (_folder, mut author, replica) = start(columns, index);
         // The highest row goes again, which leaves an AUTOINCREMENT counter above all rows.
         author.insert(5250, &[Value::Null, Value::Null]);
         author.end_transaction();
@@ -113,7 +117,7 @@ fn runs_of_rows_keep_their_rowids_wherever_they_lie() {
             author.end_transaction();
             run(&author.db(), &replica).unwrap();
             let counts = query(&replica, "SELECT count(*) || ' ' || sum(k = rowid) FROM t");
-            assert_eq!(counts, Some(format!("{count} {count}")), "{columns}");
+            assert_eq!(counts, Some(format!("{count} {count}")), "{columns} {index:?}");
         }
     }
 }

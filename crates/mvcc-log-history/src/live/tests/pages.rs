@@ -174,6 +174,32 @@ fn a_tail_that_starts_in_the_middle_of_a_checkpoint_goes_on() {
 }
 
 #[test]
+fn a_cut_before_the_pages_are_copied_costs_only_those() {
+    let mut script = script();
+    commit(commit(&mut script)).checkpoint(Checkpoint::Whole);
+    // Both cuts come before one observation, each time a later one.
+    let outcomes = (0..30).map(|cut_at| {
+        let mut backup = Backup::after(&script, &[Call::Append]);
+        backup.drain();
+        backup.engine.borrow_mut().advance_through(Call::WalCommit);
+        let (engine, mut observations) = (backup.engine.clone(), 0..);
+        let cut = move || {
+            if observations.next() == Some(cut_at) {
+                engine.borrow_mut().advance_through(Call::CutWal);
+            }
+        };
+        interleaved(cut, || backup.drain());
+        if backup.failure.is_none() {
+            backup.has_all(cut_at);
+        }
+        (backup.failure.is_some(), backup.losses > 0)
+    });
+    let mut outcomes = Vec::from_iter(outcomes.skip_while(|&(has_gap, _)| has_gap));
+    outcomes.dedup();
+    assert_eq!(outcomes, [(false, true), (false, false)]);
+}
+
+#[test]
 fn a_write_with_no_frame_and_no_wal_in_sight_ends_a_tail_for_good() {
     let mut script = script();
     commit(script.write_unlogged("DELETE FROM large WHERE rowid = 7"));
