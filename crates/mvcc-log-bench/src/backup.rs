@@ -84,7 +84,7 @@ pub(crate) fn large() -> Result<()> {
     };
     run_under_backup(&engine, &archive, &String::from_iter((0..GENERATIONS).map(generation)))?;
     let restore = || process(ours("restore").arg(&archive).arg(scratch()?.path().join("out.db")));
-    let [us, peer] = in_turns(3, [&restore, &copy])?;
+    let [us, peer] = in_turns(ROUNDS, [&restore, &copy])?;
     report(
         &format!("restore, {GENERATIONS} generations"),
         us,

@@ -194,9 +194,15 @@ pub(crate) fn restarts() -> Result<()> {
     };
     process(&mut back_up())?;
     report_idle("backup", &mut back_up())?;
-    run_under_backup(&engine, &archive, &one_row_and_a_checkpoint(2))?;
-    let Cost { read, time, .. } = watch_alone(replicate().arg("--archive").arg(&archive))?;
-    println!("missed checkpoint, with a backup: {time:.2?}, {:.1} MB read", read as f64 / 1e6);
+    // A position from before the backup began is first compared with the archive's contents.
+    for (id, state) in [(2, "that began after its position"), (3, "that has its position")] {
+        run_under_backup(&engine, &archive, &one_row_and_a_checkpoint(id))?;
+        let Cost { read, time, .. } = watch_alone(replicate().arg("--archive").arg(&archive))?;
+        println!(
+            "missed checkpoint, with a backup {state}: {time:.2?}, {:.1} MB read",
+            read as f64 / 1e6
+        );
+    }
     Ok(())
 }
 

@@ -73,16 +73,17 @@ fn main() -> Result<()> {
         ("snapshots", large::snapshots),
         ("restarts", large::restarts),
         ("backup", backup::overhead),
-        ("litestream", litestream::run),
         ("restore", backup::large),
         ("serve-idle", serve::idle),
         ("serve-busy", serve::busy),
+        // This and what follows make this process large.
+        ("litestream", litestream::run),
     ] {
         if is_wanted(name) {
             job()?;
         }
     }
-    // Last, because it makes this process large.
+
     if is_wanted("writer") {
         WORKLOADS.into_iter().try_for_each(writer)?;
     }

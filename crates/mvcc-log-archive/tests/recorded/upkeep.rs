@@ -49,6 +49,25 @@ fn a_follower_of_the_archive_gets_each_commit_once_while_its_segments_are_merged
 }
 
 #[test]
+fn long_segments_are_first_merged_in_the_second_step() {
+    let mut script = script(&[]);
+    for _ in 0..140 {
+        script.commit("UPDATE t SET v = randomblob(900)", |_| {}).checkpoint(Checkpoint::Whole);
+    }
+    let (mut site, mut most) = (Site::new(&script), 0);
+    site.options.archive.rebase_percent = None;
+    site.back_up();
+    while objects(&site.archive).len() >= most {
+        most = objects(&site.archive).len();
+        assert!(site.engine.next_call().is_some(), "{most} objects were never merged");
+        site.engine.advance(1);
+        site.back_up();
+    }
+    assert!((250..=256).contains(&most) && objects(&site.archive).len() < 8, "{most}");
+    assert!(restored(&site.archive, RestoreTo::Latest).is_ok());
+}
+
+#[test]
 fn pruning_keeps_what_it_is_asked_to_also_within_a_merged_segment() {
     let site = with_a_base_at_each_checkpoint(&[Checkpoint::Whole; 8]).run_backed_up();
     let (positions, mut options) =

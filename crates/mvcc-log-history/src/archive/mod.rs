@@ -220,7 +220,16 @@ impl Archive {
 
     /// A blob's bytes, checked.
     pub fn read_blob(&self, segment: &Segment, blob: &Blob) -> Result<Vec<u8>, HistoryError> {
-        segment::unpack(blob, self.read_stored(segment, blob)?)
+        self.read_blob_reusing(segment, blob, Vec::new())
+    }
+
+    fn read_blob_reusing(
+        &self,
+        segment: &Segment,
+        blob: &Blob,
+        spare: Vec<u8>,
+    ) -> Result<Vec<u8>, HistoryError> {
+        segment::unpack(blob, self.read_stored(segment, blob)?, spare)
             .map_err(|error| self.unreadable(&segment.object.name, error))
     }
 

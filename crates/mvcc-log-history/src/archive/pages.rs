@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use mvcc_log_crypto::PageDigester;
 use mvcc_log_reader::{ReadAt, ReaderOptions};
@@ -18,6 +18,29 @@ use crate::{DatabaseImage, HistoryError, HistoryOptions, Snapshot};
 
 /// A page's number and hash.
 const ENTRY_LEN: usize = 12;
+/// Linux caches a file in pieces as long as its writes. In a megabyte, a later change to one page is much slower.
+const WRITE_LEN: usize = 64 << 10;
+
+/// A chunk's pages, with the number and hash of each.
+struct Pages {
+    page_size: usize,
+    entries: Vec<(u32, u64)>,
+    bytes: Vec<u8>,
+}
+
+impl Pages {
+    /// Those with consecutive numbers, and the first of these.
+    fn runs(&self) -> impl Iterator<Item = (u32, &[u8])> {
+        let mut rest = &self.bytes[..];
+        self.entries.chunk_by(|before, after| before.0.checked_add(1) == Some(after.0)).map(
+            move |run| {
+                let pages;
+                (pages, rest) = rest.split_at(run.len() * self.page_size);
+                (run[0].0, pages)
+            },
+        )
+    }
+}
 
 fn plain_hash(page: &[u8]) -> u64 {
     xxh3_64(page).max(1)
@@ -166,15 +189,14 @@ impl Archive {
         Ok(entries)
     }
 
-    /// Gives a chunk's pages to `write` in runs of consecutive numbers. Each is checked against its hash, unless that
-    /// takes the key; a checksum covers them all.
+    /// Each page is checked against its hash, unless that takes the key; a checksum covers them all.
     fn read_pages(
         &self,
         (segment, chunk): &In<PageChunk>,
-        mut write: impl FnMut(u32, &[u8]) -> Result<(), HistoryError>,
-    ) -> Result<(), HistoryError> {
+        spare: Vec<u8>,
+    ) -> Result<Pages, HistoryError> {
         let (entries, bytes) =
-            (self.entries(segment, chunk)?, self.read_blob(segment, &chunk.bytes)?);
+            (self.entries(segment, chunk)?, self.read_blob_reusing(segment, &chunk.bytes, spare)?);
         let page_size = chunk.page_size as usize;
         if let Some(((number, _), _)) = entries
             .iter()
@@ -186,13 +208,34 @@ impl Archive {
                 format!("page {number} does not have its hash"),
             ));
         }
-        let mut rest = &bytes[..];
-        for run in entries.chunk_by(|before, after| before.0.checked_add(1) == Some(after.0)) {
-            let pages;
-            (pages, rest) = rest.split_at(run.len() * page_size);
-            write(run[0].0, pages)?;
-        }
-        Ok(())
+        Ok(Pages { page_size, entries, bytes })
+    }
+
+    /// Visits each chunk's pages, while another thread reads those of the next.
+    fn for_each_chunk<'c>(
+        &self,
+        chunks: impl Iterator<Item = &'c In<PageChunk>> + Send,
+        mut visit: impl FnMut(&Pages) -> Result<(), HistoryError>,
+    ) -> Result<(), HistoryError> {
+        let ((give, taken), (give_back, spares)) = (mpsc::sync_channel(1), mpsc::channel());
+        std::thread::scope(|scope| {
+            let read = move || {
+                let mut read = chunks
+                    .map(|chunk| self.read_pages(chunk, spares.try_recv().unwrap_or_default()));
+                // After an error nobody takes any more.
+                read.all(|pages| {
+                    let is_ok = pages.is_ok();
+                    give.send(pages).is_ok() && is_ok
+                })
+            };
+            std::thread::Builder::new()
+                .spawn_scoped(scope, read)
+                .map_err(HistoryError::io(self.path()))?;
+            taken.into_iter().try_for_each(|pages| {
+                let pages = pages?;
+                visit(&pages).map(|()| drop(give_back.send(pages.bytes)))
+            })
+        })
     }
 
     /// Writes the database file that a generation builds on into the empty file `out`, checking all that it reads.
@@ -224,21 +267,23 @@ impl Archive {
             if image_len > chunks().map(|(_, chunk)| u64::from(chunk.bytes.len)).sum() {
                 return Err(lacking("some pages".into()));
             }
-            for chunk in chunks().skip(done) {
-                self.read_pages(chunk, |first, pages| {
+            self.for_each_chunk(chunks().skip(done), |pages| {
+                for (first, run) in pages.runs() {
                     let offset = u64::from(first - 1) * u64::from(page_size);
-                    let pages =
-                        &pages[..image_len.saturating_sub(offset).min(pages.len() as u64) as usize];
-                    (0..pages.len() as u32 / page_size).for_each(|index| {
+                    let run =
+                        &run[..image_len.saturating_sub(offset).min(run.len() as u64) as usize];
+                    (0..run.len() as u32 / page_size).for_each(|index| {
                         written.insert(first + index);
                     });
                     let mut out = out;
-                    out.seek(SeekFrom::Start(offset.min(image_len)))
-                        .and_then(|_| out.write_all(pages))
-                        .map_err(failed)
-                })?;
+                    out.seek(SeekFrom::Start(offset.min(image_len))).map_err(failed)?;
+                    run.chunks(WRITE_LEN)
+                        .try_for_each(|piece| out.write_all(piece))
+                        .map_err(failed)?;
+                }
                 done += 1;
-            }
+                Ok(())
+            })?;
             (1..=page_count)
                 .find(|&number| !written.contains(number))
                 .map_or(Ok(()), |number| Err(lacking(format!("page {number}"))))
@@ -314,10 +359,9 @@ impl Archive {
                 }
                 None => Ok(()),
                 Some(recorded) => {
-                    recorded
-                        .pages
-                        .iter()
-                        .try_for_each(|chunk| self.read_pages(chunk, |_, _| Ok(())))?;
+                    recorded.pages.iter().try_fold(Vec::new(), |spare, chunk| {
+                        self.read_pages(chunk, spare).map(|pages| pages.bytes)
+                    })?;
                     recorded.frames.iter().try_for_each(|chunk| {
                         self.times(chunk)
                             .and_then(|_| self.read_stored(&chunk.0, &chunk.1.bytes))

@@ -102,7 +102,7 @@ impl Contents {
             return damaged("it does not end as a segment does");
         };
         let blob = Blob { at, stored_len, len: raw_len, checksum: sum, is_compressed: true };
-        let json = unpack(&blob, read_stored(object, &blob, 0)?)?;
+        let json = unpack(&blob, read_stored(object, &blob, 0)?, Vec::new())?;
         match (serde_json::from_slice::<Self>(&json), serde_json::from_slice(&json)) {
             (_, Ok(Versioned { format })) if format != FORMAT => {
                 damaged(format!("it has format {format}, which needs a newer mvcc-log"))
@@ -137,9 +137,16 @@ pub(super) fn read_stored(
     Ok(stored)
 }
 
-pub(super) fn unpack(blob: &Blob, stored: Vec<u8>) -> Result<Vec<u8>, Unreadable> {
+/// `spare` lends its room, which saves the system a fresh megabyte for each of many blobs.
+pub(super) fn unpack(
+    blob: &Blob,
+    stored: Vec<u8>,
+    mut spare: Vec<u8>,
+) -> Result<Vec<u8>, Unreadable> {
     let bytes = if blob.is_compressed {
-        zstd::bulk::decompress(&stored, blob.len as usize)
+        spare.clear();
+        spare.reserve(blob.len as usize);
+        zstd::bulk::Decompressor::new()?.decompress_to_buffer(&stored, &mut spare).map(|_| spare)
     } else {
         Ok(stored)
     };

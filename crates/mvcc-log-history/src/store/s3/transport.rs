@@ -3,7 +3,9 @@
 //! object_store keeps a refusal's status only as text, and beside the answer's body, which can echo a session token. So
 //! refusals become a [`Failure`] here, before it sees them. Its one timeout would also cut off a slow, healthy transfer.
 
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
@@ -29,7 +31,13 @@ pub(super) struct Connector;
 
 impl HttpConnector for Connector {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        let http = ReqwestConnector::default().connect(options)?;
+        // Each has its own certificates and connections, so stores with equal options share one.
+        static CLIENTS: Mutex<BTreeMap<String, HttpClient>> = Mutex::new(BTreeMap::new());
+        let mut clients = CLIENTS.lock().unwrap_or_else(PoisonError::into_inner);
+        let http = match clients.entry(format!("{options:?}")) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(new) => new.insert(ReqwestConnector::default().connect(options)?).clone(),
+        };
         Ok(HttpClient::new(Transport { http, slowness: AtomicU32::new(1) }))
     }
 }
