@@ -51,8 +51,8 @@ fn a_follower_of_the_archive_gets_each_commit_once_while_its_segments_are_merged
 #[test]
 fn long_segments_are_first_merged_in_the_second_step() {
     let mut script = script(&[]);
-    for _ in 0..140 {
-        script.commit("UPDATE t SET v = randomblob(900)", |_| {}).checkpoint(Checkpoint::Whole);
+    for _ in 0..270 {
+        script.commit("UPDATE t SET v = randomblob(600)", |_| {}).checkpoint(Checkpoint::Whole);
     }
     let (mut site, mut most) = (Site::new(&script), 0);
     site.options.archive.rebase_percent = None;
@@ -60,7 +60,7 @@ fn long_segments_are_first_merged_in_the_second_step() {
     while objects(&site.archive).len() >= most {
         most = objects(&site.archive).len();
         assert!(site.engine.next_call().is_some(), "{most} objects were never merged");
-        site.engine.advance(1);
+        site.engine.advance_through(Call::Append);
         site.back_up();
     }
     assert!((250..=256).contains(&most) && objects(&site.archive).len() < 8, "{most}");
