@@ -36,12 +36,12 @@ pub(crate) fn run() -> Result<()> {
     let (us, our_bytes) =
         beside(ours("backup").arg(&engine.db).arg(&archive).arg("--follow"), &archive, || {
             let mut application = engine.start();
-            let mut input = application.stdin.take().context("a pipe")?;
-            input.write_all(b"PRAGMA synchronous = NORMAL\n")?;
-            spread(&transactions, |statements| Ok(input.write_all(statements.as_bytes())?))?;
-            drop(input);
+            let fed = application.stdin.take().context("a pipe").and_then(|mut input| {
+                input.write_all(b"PRAGMA synchronous = NORMAL\n")?;
+                spread(&transactions, |statements| Ok(input.write_all(statements.as_bytes())?))
+            });
             ensure!(application.wait_with_output()?.stderr.is_empty(), "a statement failed");
-            Ok(())
+            fed
         })?;
 
     let (their_db, replica) = (folder.join("sqlite.db"), folder.join("litestream"));

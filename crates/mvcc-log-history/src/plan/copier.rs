@@ -20,7 +20,7 @@ enum Means {
     /// A small database is copied anew in one look.
     Memory,
     InPlace(Arc<RestingFile>),
-    Mender(Mender),
+    Mender(Box<Mender>),
 }
 
 impl Copier {
@@ -49,7 +49,8 @@ impl Copier {
     }
 
     fn mending(database: &LiveDatabase) -> Result<Means, HistoryError> {
-        Mender::start(database.clone(), database.options.tables.clone()).map(Means::Mender)
+        Mender::start(database.clone(), database.options.tables.clone())
+            .map(|mender| Means::Mender(mender.into()))
     }
 
     /// The pages as they are now, with a look at the database and log that they are equal to.
