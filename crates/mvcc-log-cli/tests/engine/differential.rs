@@ -174,13 +174,17 @@ fn assert_opens_in_old_sqlite(replica: &Path) {
     assert_eq!(Invocation::of(Command::new(shell)).arg(replica).arg(check).ok().text(), "ok\n");
 }
 
-/// Runs one round of the workload, and returns what the engine then holds.
-fn write(engine: &Engine, workload: &mut Workload) -> Result<Contents, String> {
-    let script = workload.script(STEPS);
+/// Prints the script if that is asked for.
+pub(crate) fn shown(script: String) -> String {
     if std::env::var_os("MVCC_LOG_SHOW_SCRIPT").is_some() {
         println!("{script}-- restart");
     }
-    engine.try_run(&script)?;
+    script
+}
+
+/// Runs one round of the workload, and returns what the engine then holds.
+fn write(engine: &Engine, workload: &mut Workload) -> Result<Contents, String> {
+    engine.try_run(&shown(workload.script(STEPS)))?;
     let expected = engine.try_contents()?;
     refuse_stray_triggers(engine)?;
     Ok(expected)

@@ -153,7 +153,7 @@ fn differential_workloads_with_hidden_columns_stay_consistent() {
             invocation.args(&[option, "*.a"]).ok()
         };
         for _ in 0..3 {
-            site.engine.try_run(&workload.script(25))?;
+            site.engine.try_run(&crate::differential::shown(workload.script(25)))?;
             let expected = site.engine.try_contents()?;
             refuse_stray_triggers(&site.engine)?;
             ours(mvcc_log!["replicate", site.engine.db, site.replica]);

@@ -92,10 +92,7 @@ fn position(transaction: &[Value]) -> &str {
 fn differential_old_rows_and_undoing_give_the_engines_earlier_rows() {
     for_each_seed(|seed| {
         let cipher = [None, None, Some("aes256gcm"), None, Some("aegis128l")][seed as usize % 5];
-        let script = Workload::new(seed).script(STEPS);
-        if std::env::var_os("MVCC_LOG_SHOW_SCRIPT").is_some() {
-            println!("{script}");
-        }
+        let script = crate::differential::shown(Workload::new(seed).script(STEPS));
         let history = Recorded::of(&script, Setup { plain: seed % 2 == 1, cipher })?;
         let events = history.changes(&history.archive).ok().events();
         let transactions: Vec<_> =
