@@ -1,7 +1,7 @@
 //! The commonest event, a row of moderate size, written from text that is prepared for each table.
 //!
-//! It is known to fit, so its length stays in a register. Without this, `changes` takes a third longer on bulk inserts.
-//! A test holds it equal to the general path.
+//! It is known to fit, so its length stays in a register. The general path, which `--int-strings` takes, needs 1.4
+//! times as long on bulk inserts. A test holds the two equal.
 
 use mvcc_log_format::Value;
 
