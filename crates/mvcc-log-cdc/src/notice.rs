@@ -3,6 +3,8 @@ use std::fmt;
 use mvcc_log_format::{CommitTs, ObjectKind, TableId};
 use mvcc_log_history::Warning;
 
+use crate::HidingNotice;
+
 /// Something that a person should hear of, and that does not stop the stream.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
@@ -51,24 +53,8 @@ pub enum Notice {
     /// A sequence is left out, as all are.
     #[non_exhaustive]
     SequenceLeftOut { name: String },
-    /// A pattern for hidden columns matches no table yet.
-    #[non_exhaustive]
-    ColumnPatternIdle { pattern: String },
-    /// A column that no pattern names is hidden, since it was a hidden one or becomes one.
-    #[non_exhaustive]
-    ColumnFollowed { table: String, column: String },
-    /// A column that was in plain sight has been renamed into a hidden one.
-    #[non_exhaustive]
-    ColumnHiddenLate { table: String, column: String },
-    /// The source could not be read ahead, so a hidden column may pass under a name that it has until a later rename.
-    #[non_exhaustive]
-    RenamesUntraced { cause: String },
-    /// A column is named like a hidden one, and is in plain sight.
-    #[non_exhaustive]
-    ColumnNotHidden { table: String, column: String },
-    /// An index is left out, since it uses a hidden column.
-    #[non_exhaustive]
-    IndexHidden { name: String },
+    /// Something is hidden that no pattern names, or a pattern hides nothing yet.
+    Hiding(HidingNotice),
     /// A key was given, and the source is not encrypted.
     KeyUnused,
     /// A checkpoint has cut the log and not the WAL. If it was killed there, stock Turso refuses to open the files.
@@ -158,25 +144,7 @@ impl fmt::Display for Notice {
             Self::ReservedName { kind, name } => {
                 write!(f, "left out {kind} {name:?}: Turso keeps such names for its own objects, so rename it")
             }
-            Self::ColumnPatternIdle { pattern } => write!(f, "the pattern {pattern:?} matches no table yet, so it hides nothing for now"),
-            Self::ColumnFollowed { table, column } => write!(
-                f,
-                "column {column:?} of table {table:?} is hidden too, since a rename or a rebuild links it to a hidden one"
-            ),
-            Self::ColumnHiddenLate { table, column } => write!(
-                f,
-                "column {column:?} of table {table:?} is hidden from here on, but its values were passed on under an earlier name"
-            ),
-            Self::RenamesUntraced { cause } => write!(
-                f,
-                "a column that is renamed into a hidden one later may pass until then, since reading ahead failed: {cause}"
-            ),
-            Self::ColumnNotHidden { table, column } => write!(
-                f,
-                "column {column:?} of table {table:?} is named like a hidden one, and is not hidden; the pattern {:?} would hide it",
-                format!("*.{column}")
-            ),
-            Self::IndexHidden { name } => write!(f, "left out index {name:?}, which uses a hidden column"),
+            Self::Hiding(notice) => notice.fmt(f),
             Self::SequenceLeftOut { name } => {
                 write!(f, "left out sequence {name:?}: only the values that rows took from it arrive")
             }

@@ -38,6 +38,8 @@ pub struct StreamOptions {
     pub filter: TableFilter,
     /// The columns to hide.
     pub columns: ColumnFilter,
+    /// Pass on the stored form of a user-defined type that cannot be decoded. Otherwise such a column is an error.
+    pub as_stored: bool,
     /// Give each update and delete its [old row](crate::RowChange::old_values). That takes a temporary copy of the
     /// database's pages, or of those of the tables that the filter keeps.
     pub before_images: bool,

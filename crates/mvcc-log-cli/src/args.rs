@@ -8,17 +8,14 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Args;
 use mvcc_log_cdc::reader::ReaderOptions;
-use mvcc_log_cdc::{
-    Cipher, ColumnFilter, HashKey, Key, PatternError, Source, SourceKind, StreamOptions,
-    TableFilter,
-};
+use mvcc_log_cdc::{Cipher, Key, Source, SourceKind, StreamOptions};
 use zeroize::Zeroizing;
 
 use crate::exit::{Exit, Failure, usage};
 use crate::signals;
 
 const KEY_VARIABLE: &str = "MVCC_LOG_KEY";
-const HASH_KEY_VARIABLE: &str = "MVCC_LOG_HASH_KEY";
+pub(crate) const HASH_KEY_VARIABLE: &str = "MVCC_LOG_HASH_KEY";
 /// Far more than a key in any encoding.
 const MAX_KEY_FILE_LEN: usize = 4096;
 
@@ -101,7 +98,7 @@ pub(crate) fn read_key(file: Option<&Path>, variable: &str) -> Result<Option<Key
 }
 
 /// The bytes in `file`, or else in the environment variable, and which of the two that was.
-fn read_secret(
+pub(crate) fn read_secret(
     file: Option<&Path>,
     variable: &str,
 ) -> Result<Option<(Zeroizing<Vec<u8>>, String)>> {
@@ -127,68 +124,6 @@ fn read_secret(
         .into());
     }
     Ok(Some((text, origin)))
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Tables and columns")]
-pub(crate) struct FilterArgs {
-    /// Only tables that match this glob. Can be repeated.
-    #[arg(long, value_name = "GLOB")]
-    table: Vec<String>,
-    /// No tables that match this glob. Can be repeated.
-    #[arg(long, value_name = "GLOB")]
-    exclude: Vec<String>,
-    /// Leave these columns out. Both parts are globs. Can be repeated.
-    #[arg(long, value_name = "TABLE.COLUMN")]
-    exclude_column: Vec<String>,
-    /// Replace these columns' values by keyed hashes, which still join. Can be repeated.
-    #[arg(long, value_name = "TABLE.COLUMN")]
-    hash_column: Vec<String>,
-    /// Read the hashes' key, any secret text, from this file instead of MVCC_LOG_HASH_KEY.
-    #[arg(long, value_name = "FILE")]
-    hash_key_file: Option<PathBuf>,
-}
-
-impl FilterArgs {
-    pub(crate) fn filters(&self) -> Result<(TableFilter, ColumnFilter)> {
-        let malformed = |error: PatternError| {
-            usage(format!("{error}; put a backslash before a character that is meant as it is"))
-        };
-        let mut columns = ColumnFilter::new();
-        for pattern in &self.exclude_column {
-            columns = columns.excluding(pattern).map_err(malformed)?;
-        }
-        match self.hash_key()? {
-            Some(key) => {
-                let hashing =
-                    |columns: ColumnFilter, pattern: &String| columns.hashing(pattern, &key);
-                columns = self
-                    .hash_column
-                    .iter()
-                    .try_fold(columns.with_key(&key), hashing)
-                    .map_err(malformed)?;
-            }
-            None if self.hash_column.is_empty() => {}
-            None => {
-                let message = format!(
-                    "--hash-column needs a secret key; give it with --hash-key-file or {HASH_KEY_VARIABLE}"
-                );
-                return Err(Failure(Exit::Key, message).into());
-            }
-        }
-        Ok((TableFilter::new(&self.table, &self.exclude).map_err(malformed)?, columns))
-    }
-
-    fn hash_key(&self) -> Result<Option<HashKey>> {
-        let Some((text, origin)) = read_secret(self.hash_key_file.as_deref(), HASH_KEY_VARIABLE)?
-        else {
-            return Ok(None);
-        };
-        let message = format!(
-            "{origin}: not a key: it has to be text, such as what `openssl rand -hex 32` prints"
-        );
-        Ok(Some(HashKey::from_text(&text).ok_or(Failure(Exit::Key, message))?))
-    }
 }
 
 #[derive(Args)]

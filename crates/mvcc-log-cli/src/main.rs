@@ -4,6 +4,7 @@ mod advice;
 mod args;
 mod commands;
 mod exit;
+mod filter_args;
 mod keeper;
 mod logging;
 mod output;

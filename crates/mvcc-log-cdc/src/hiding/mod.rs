@@ -5,6 +5,7 @@
 mod filter;
 mod lineage;
 mod mask;
+mod notice;
 mod sql;
 
 use std::collections::{BTreeSet, HashMap};
@@ -17,6 +18,7 @@ use self::filter::Treatment;
 pub use self::filter::{ColumnFilter, HashKey, HiddenColumn, HiddenColumns};
 use self::lineage::{Lineage, Link};
 use self::mask::Mask;
+pub use self::notice::HidingNotice;
 use crate::decoder::Decoder;
 use crate::{CdcError, ChangeStream, Notice, Remedy, RowChange, SchemaChange, SchemaObject, Table};
 
@@ -68,14 +70,14 @@ impl Hiding {
         let mut links = Vec::new();
         if let Some(Err(error)) = ahead.map(|ahead| note_schemas(ahead?, &mut seen, &mut links)) {
             // The stream itself may not meet this error, so it is no reason to stop, and none to be silent.
-            self.tell(Notice::RenamesUntraced { cause: error.cause().to_string() });
+            self.tell(HidingNotice::RenamesUntraced { cause: error.cause().to_string() });
         }
         let idle = self
             .lineage
             .trace(&seen, &links, is_snapshot)
             .map_err(|cause| refused(source, cause))?;
         for pattern in idle {
-            self.tell(Notice::ColumnPatternIdle { pattern });
+            self.tell(HidingNotice::ColumnPatternIdle { pattern });
         }
         if self.lineage.has_idle_pattern() {
             seen.iter()
@@ -149,7 +151,7 @@ impl Hiding {
                     .is_some_and(|new| decoder.keeps(new));
                 if is_lent && is_kept {
                     self.is_late = true;
-                    self.tell(Notice::ColumnHiddenLate {
+                    self.tell(HidingNotice::ColumnHiddenLate {
                         table: link.new.name().to_owned(),
                         column,
                     });
@@ -223,7 +225,10 @@ impl Hiding {
                 for column in
                     self.lineage.adopt(table).into_iter().filter(|_| decoder.keeps(object))
                 {
-                    self.tell(Notice::ColumnFollowed { table: table.name().to_owned(), column });
+                    self.tell(HidingNotice::ColumnFollowed {
+                        table: table.name().to_owned(),
+                        column,
+                    });
                 }
                 self.masks.insert(address(table), mask);
             }
@@ -240,7 +245,7 @@ impl Hiding {
             }) {
                 self.shown.insert(index.rowid(), None);
                 if decoder.keeps(index) {
-                    self.tell(Notice::IndexHidden { name: index.name().to_owned() });
+                    self.tell(HidingNotice::IndexHidden { name: index.name().to_owned() });
                 }
             }
         }
@@ -289,13 +294,13 @@ impl Hiding {
     /// An ORM that rebuilds a table in autocommit copies its rows into one of another name first.
     fn warn_of_namesakes(&mut self, table: &Table, only_of_idle_patterns: bool) {
         for column in self.lineage.namesakes(table, only_of_idle_patterns) {
-            self.tell(Notice::ColumnNotHidden { table: table.name().to_owned(), column });
+            self.tell(HidingNotice::ColumnNotHidden { table: table.name().to_owned(), column });
         }
     }
 
-    fn tell(&mut self, notice: Notice) {
+    fn tell(&mut self, notice: HidingNotice) {
         if self.told.insert(notice.to_string()) {
-            self.notices.push(notice);
+            self.notices.push(Notice::Hiding(notice));
         }
     }
 

@@ -11,8 +11,9 @@ use mvcc_log_cdc::{
 };
 use mvcc_log_replicate::Origin;
 
-use crate::args::{FilterArgs, FollowArgs, SourceArgs};
+use crate::args::{FollowArgs, SourceArgs};
 use crate::exit::{Exit, usage};
+use crate::filter_args::FilterArgs;
 use crate::output::{self, Stdout};
 use crate::progress::Bar;
 use crate::times::parse_time;
@@ -106,8 +107,8 @@ impl Changes {
         if self.schemas && self.format != Format::Debezium {
             return Err(usage("--schemas goes with --format debezium"));
         }
-        let (filter, columns) = self.filter.filters()?;
         let (source, mut options) = self.reading.open(&self.source)?;
+        self.filter.apply(&mut options)?;
         if (self.snapshot || self.on_gap == GapChoice::Snapshot) && !source.has_snapshot() {
             // What is no log either may be a damaged database.
             for log in source.logs()?.filter(|_| source.kind() == mvcc_log_cdc::SourceKind::Log) {
@@ -128,7 +129,7 @@ impl Changes {
         };
         options.on_gap =
             if self.on_gap == GapChoice::Snapshot { OnGap::Snapshot } else { OnGap::Fail };
-        (options.until, options.filter, options.columns) = (self.until, filter, columns);
+        options.until = self.until;
         options.before_images = self.before_images;
         self.follow.apply(&source, &mut options)?;
         if self.watch_stdin {

@@ -5,8 +5,9 @@ use clap::Args;
 use mvcc_log_replicate::diff;
 
 use super::status::describe_lag;
-use crate::args::{FilterArgs, SourceArgs, WriterArgs};
+use crate::args::{SourceArgs, WriterArgs};
 use crate::exit::Exit;
+use crate::filter_args::FilterArgs;
 use crate::output;
 use crate::progress::Bar;
 use crate::target_args::TargetArgs;
@@ -29,10 +30,9 @@ pub(crate) struct Diff {
 
 impl Diff {
     pub(crate) fn run(self) -> Result<Exit> {
-        let filters = self.filter.filters()?;
         let (source, mut options) = self.reading.open(&self.source)?;
-        ((options.filter, options.columns), options.single_writer) =
-            (filters, self.writers.single_writer);
+        self.filter.apply(&mut options)?;
+        options.single_writer = self.writers.single_writer;
         let address = self.target.address(Some(&source))?;
         let bar = Bar::of_stream(&options);
         let report = diff(&source, &address, &options)?;

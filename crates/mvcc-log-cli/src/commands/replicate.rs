@@ -5,8 +5,9 @@ use clap::Args;
 use mvcc_log_cdc::{Position, Source};
 use mvcc_log_replicate::{Address, Event, ReplicateOptions, record_failure, replicate};
 
-use crate::args::{FilterArgs, FollowArgs, SourceArgs};
+use crate::args::{FollowArgs, SourceArgs};
 use crate::exit::{Exit, classify, usage};
+use crate::filter_args::FilterArgs;
 use crate::progress::Bar;
 use crate::target_args::{TargetArgs, WritingArgs};
 use crate::text::count;
@@ -64,7 +65,7 @@ impl ReplicaArgs {
         source: Option<&Source>,
         options: &mut ReplicateOptions,
     ) -> Result<Address> {
-        (options.stream.filter, options.stream.columns) = self.filter.filters()?;
+        self.filter.apply(&mut options.stream)?;
         options.stream.before_images = self.before_images;
         options.source_name = self.source_name.clone();
         let address = self.writing.applied_to(self.target.address(source)?)?;

@@ -1,0 +1,77 @@
+//! The options that choose tables and columns.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use mvcc_log_cdc::{ColumnFilter, HashKey, PatternError, StreamOptions, TableFilter};
+
+use crate::args::{HASH_KEY_VARIABLE, read_secret};
+use crate::exit::{Exit, Failure, usage};
+
+#[derive(Args)]
+#[command(next_help_heading = "Tables and columns")]
+pub(crate) struct FilterArgs {
+    /// Only tables that match this glob. Can be repeated.
+    #[arg(long, value_name = "GLOB")]
+    table: Vec<String>,
+    /// No tables that match this glob. Can be repeated.
+    #[arg(long, value_name = "GLOB")]
+    exclude: Vec<String>,
+    /// Leave these columns out. Both parts are globs. Can be repeated.
+    #[arg(long, value_name = "TABLE.COLUMN")]
+    exclude_column: Vec<String>,
+    /// Replace these columns' values by keyed hashes, which still join. Can be repeated.
+    #[arg(long, value_name = "TABLE.COLUMN")]
+    hash_column: Vec<String>,
+    /// Read the hashes' key, any secret text, from this file instead of MVCC_LOG_HASH_KEY.
+    #[arg(long, value_name = "FILE")]
+    hash_key_file: Option<PathBuf>,
+    /// Pass on the stored form of a user-defined type that cannot be decoded, instead of refusing it.
+    #[arg(long)]
+    as_stored: bool,
+}
+
+impl FilterArgs {
+    pub(crate) fn apply(&self, options: &mut StreamOptions) -> Result<()> {
+        let malformed = |error: PatternError| {
+            usage(format!("{error}; put a backslash before a character that is meant as it is"))
+        };
+        let mut columns = ColumnFilter::new();
+        for pattern in &self.exclude_column {
+            columns = columns.excluding(pattern).map_err(malformed)?;
+        }
+        match self.hash_key()? {
+            Some(key) => {
+                let hashing =
+                    |columns: ColumnFilter, pattern: &String| columns.hashing(pattern, &key);
+                columns = self
+                    .hash_column
+                    .iter()
+                    .try_fold(columns.with_key(&key), hashing)
+                    .map_err(malformed)?;
+            }
+            None if self.hash_column.is_empty() => {}
+            None => {
+                let message = format!(
+                    "--hash-column needs a secret key; give it with --hash-key-file or {HASH_KEY_VARIABLE}"
+                );
+                return Err(Failure(Exit::Key, message).into());
+            }
+        }
+        options.filter = TableFilter::new(&self.table, &self.exclude).map_err(malformed)?;
+        (options.columns, options.as_stored) = (columns, self.as_stored);
+        Ok(())
+    }
+
+    fn hash_key(&self) -> Result<Option<HashKey>> {
+        let Some((text, origin)) = read_secret(self.hash_key_file.as_deref(), HASH_KEY_VARIABLE)?
+        else {
+            return Ok(None);
+        };
+        let message = format!(
+            "{origin}: not a key: it has to be text, such as what `openssl rand -hex 32` prints"
+        );
+        Ok(Some(HashKey::from_text(&text).ok_or(Failure(Exit::Key, message))?))
+    }
+}
