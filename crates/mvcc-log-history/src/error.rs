@@ -59,6 +59,8 @@ pub enum Remedy {
     RestoreBefore,
     /// Give the patterns of hidden columns as the schema spells them now.
     NameHiddenColumn,
+    /// Accept the stored form of the error's column, or leave it out.
+    AcceptStoredForm,
     /// A step that is the same in every application.
     Other(&'static str),
 }
@@ -85,6 +87,7 @@ impl fmt::Display for Remedy {
             Self::GiveNewKey => "give one for the output",
             Self::RestoreBefore => "restore the state before it from an archive",
             Self::NameHiddenColumn => "name each hidden column as the schema has it now",
+            Self::AcceptStoredForm => "accept its stored form, or leave the column or the table out",
             Self::Other(step) => step,
         })
     }

@@ -27,6 +27,7 @@ pub mod schema;
 mod source;
 mod spool;
 pub mod store;
+mod types;
 
 pub use database::{Base, DatabaseImage, Digester, FileStamp, HeaderValues, RowFinder, Walk};
 pub use error::{ErrorKind, HistoryError, Remedy};
@@ -39,3 +40,4 @@ pub use plan::{Feed, Generation, History, LateFingerprint, Past, Plan, Snapshot,
 pub use position::{ParsePositionError, Position};
 pub use schema::SchemaEntry;
 pub use source::{Source, SourceKind};
+pub use types::{BaseTypes, TYPES_TABLE, type_statement};

@@ -57,6 +57,8 @@ struct Cache {
     open: Option<(String, Arc<dyn ReadAt>)>,
     /// The lists of pages in the segment that was last asked for them.
     lists: Option<(String, Arc<Vec<u8>>)>,
+    /// The types of the generation that was last asked for them, which took all its pages.
+    types: Option<(u64, Arc<[String]>)>,
 }
 
 impl std::fmt::Debug for Cache {
@@ -72,6 +74,20 @@ enum Parsed {
 }
 
 impl Archive {
+    /// The statements that define the types which a generation starts with.
+    pub(crate) fn types(
+        &self,
+        sequence: u64,
+        options: &crate::HistoryOptions,
+    ) -> Result<Arc<[String]>, HistoryError> {
+        if let Some((_, types)) = self.cache().types.clone().filter(|&(of, _)| of == sequence) {
+            return Ok(types);
+        }
+        let types = self.snapshot(sequence, options)?.base.types;
+        self.cache().types = Some((sequence, types.clone()));
+        Ok(types)
+    }
+
     /// The archive in `store`, which need not hold anything yet.
     pub fn in_store(store: Arc<dyn Store>) -> Self {
         Self { store, cache: Arc::default() }

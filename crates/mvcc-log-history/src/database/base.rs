@@ -38,6 +38,8 @@ impl HeaderValues {
 pub struct Base {
     /// Every row of `sqlite_schema`, reserved ones included.
     pub schema: Arc<[SchemaEntry]>,
+    /// The statements that define its own types.
+    pub types: Arc<[String]>,
     /// Frames with a commit timestamp up to this are in the database file already.
     pub boundary: CommitTs,
     /// What the application has set in the header.
@@ -57,7 +59,7 @@ impl Base {
 }
 
 impl DatabaseImage {
-    /// Reads the schema and the boundary, and no other pages.
+    /// Reads the schema, the types and the boundary, and no other pages.
     pub fn base(&self) -> Result<Base, HistoryError> {
         let mut schema = Vec::new();
         self.walk().for_each_record(1, |rowid, record| {
@@ -73,6 +75,7 @@ impl DatabaseImage {
         })?;
         let boundary = meta_root(&schema).map(|root| self.boundary_at(root)).transpose()?;
         Ok(Base {
+            types: self.types(&schema)?,
             schema: schema.into(),
             boundary: boundary.flatten().unwrap_or_default(),
             header: HeaderValues::of(&self.header),

@@ -213,11 +213,16 @@ impl History {
         let later_base = Some(Base { is_in_wal: false, ..capture.base });
         Ok(Some(Generation {
             schema: Some(schema),
+            types: self.archived_types(archive, open.sequence()),
             start: open.start(),
             is_in_wal: false,
             later_base,
             ..live
         }))
+    }
+
+    fn archived_types(&self, archive: &Archive, sequence: u64) -> crate::BaseTypes {
+        crate::BaseTypes::Archived(archive.clone(), sequence, self.options.clone().into())
     }
 
     fn archived_generation(
@@ -235,6 +240,7 @@ impl History {
             input: Input::file(log),
             reader_options,
             schema: Some(schema),
+            types: self.archived_types(archive, sequence),
             start: generation.start(),
             is_in_wal: generation.needs_earlier_log()
                 && first_chunk.is_none_or(|(_, chunk)| chunk.is_beside_wal),

@@ -20,8 +20,8 @@ pub use self::feed::{Feed, Turn};
 pub use self::late::LateFingerprint;
 pub use self::past::Past;
 use crate::{
-    Base, DatabaseImage, ErrorKind, HistoryError, HistoryOptions, Position, SchemaEntry, Source,
-    SourceKind, Start,
+    Base, BaseTypes, DatabaseImage, ErrorKind, HistoryError, HistoryOptions, Position, SchemaEntry,
+    Source, SourceKind, Start,
 };
 
 /// Something about a source's files that a person should hear of.
@@ -57,6 +57,8 @@ pub struct Generation {
     pub reader_options: ReaderOptions,
     /// The schema before its first frame; `None` for a log by itself.
     pub schema: Option<Arc<[SchemaEntry]>>,
+    /// The types before its first frame.
+    pub types: BaseTypes,
     /// The position before the first frame. Frames up to its boundary are in the database file already.
     pub start: Position,
     /// See [`Base::is_in_wal`].
@@ -112,7 +114,7 @@ pub struct History {
 impl History {
     /// Finds `start`. When following, a thread begins to watch the source's files.
     pub fn plan(&self, start: Start) -> Result<Plan, HistoryError> {
-        match (&self.source.archive, self.source.kind()) {
+        let mut plan = match (&self.source.archive, self.source.kind()) {
             (None, _) if matches!(start, Start::Since(_)) => Err(HistoryError::unsupported(
                 self.source.path(),
                 "a log has no times",
@@ -121,7 +123,11 @@ impl History {
             (Some(archive), _) => self.plan_with_archive(archive, start),
             (None, SourceKind::Database) => self.plan_live(start),
             (None, _) => self.plan_bare(start),
+        }?;
+        if let Some(snapshot) = &plan.snapshot {
+            plan.generation.types = BaseTypes::Known(snapshot.base.types.clone());
         }
+        Ok(plan)
     }
 
     /// Refuses an `until` that reading on from `from` in this log would not meet, before anything is passed on.
