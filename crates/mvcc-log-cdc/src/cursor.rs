@@ -5,7 +5,7 @@ use std::sync::{LazyLock, Mutex};
 
 use mvcc_log_format::{CommitTs, LogHeader};
 use mvcc_log_history::archive::CommitTimes;
-use mvcc_log_history::{Base, Feed, Generation};
+use mvcc_log_history::{Base, BaseTypes, Feed, Generation};
 use mvcc_log_reader::{Frame, Input, LogEnd, Reader, ReaderOptions};
 
 use crate::decoder::Decoder;
@@ -56,6 +56,7 @@ impl Cursor {
             len,
             reader_options,
             schema,
+            types,
             start,
             is_in_wal,
             later_base,
@@ -72,7 +73,7 @@ impl Cursor {
         });
         let earlier_header = earlier.as_mut().and_then(|earlier| earlier.header());
         let mut decoder =
-            Decoder::new(&path, schema, earlier.map(|earlier| &earlier.decoder), options)?;
+            Decoder::new(&path, schema, types, earlier.map(|earlier| &earlier.decoder), options)?;
         decoder.doubt = is_in_wal.then(Doubt::default);
         Ok(Self {
             times,
@@ -266,8 +267,13 @@ impl Cursor {
 
     /// Goes on in the same log with the ids that a checkpoint assigned.
     pub(crate) fn rebase(&mut self, base: Base, options: &StreamOptions) -> Result<(), CdcError> {
-        let mut decoder =
-            Decoder::new(self.path(), Some(base.schema.clone()), Some(&self.decoder), options)?;
+        let mut decoder = Decoder::new(
+            self.path(),
+            Some(base.schema.clone()),
+            BaseTypes::Known(base.types.clone()),
+            Some(&self.decoder),
+            options,
+        )?;
         if !self.decoder.catalog.objects.defines_same_objects(&base.schema) {
             return Err(CdcError::gap(
                 self.path(),

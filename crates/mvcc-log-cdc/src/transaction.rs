@@ -136,7 +136,7 @@ impl<'a> Transaction<'a> {
         };
         let visit: Visitor<'_, E> = match decoder.catalog.has_stored_forms {
             true => {
-                selecting = crate::selected::selecting(visit);
+                selecting = self.selecting(visit)?;
                 &mut selecting
             }
             false => visit,

@@ -67,6 +67,7 @@ pub(crate) fn remedy(remedy: Remedy) -> String {
         Remedy::ChooseStaging => "choose a folder with --staging".into(),
         Remedy::RestoreBefore => "`mvcc-log restore ARCHIVE OUT --before POSITION` gives the database as it was just before".into(),
         Remedy::NameHiddenColumn => "give --exclude-column and --hash-column the names that the schema has now; a replica then needs --resync".into(),
+        Remedy::AcceptStoredForm => "pass on its stored form with --as-stored, or leave it out with --exclude-column or --exclude".into(),
         Remedy::GiveNewKey => "give one with --new-key-file".into(),
         other => other.to_string(),
     }

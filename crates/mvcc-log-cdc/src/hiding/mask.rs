@@ -52,7 +52,7 @@ impl Mask {
         if treatments.iter().all(|&treatment| treatment == Some(Treatment::Exclude)) {
             return Err(format!("every column of table {name:?} is excluded"));
         }
-        let shown = Table::parse(stored.id(), name, &sql).map_err(|cause| {
+        let shown = stored.redefined(&sql).map_err(|cause| {
             format!("table {name:?} cannot be written without its hidden columns: {cause}")
         })?;
         Ok(Self { stored: stored.clone(), shown: Arc::new(shown), sql, treatments, touched })

@@ -1,5 +1,6 @@
 //! Drives a target from a stream: batching, restarts and what to do after each kind of failure.
 
+mod mend;
 mod salvage;
 mod start;
 

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use mvcc_log_cdc::{ChangeStream, Column, Position, SourceKind, Start};
+use mvcc_log_cdc::{Position, Start};
 
 use super::{Replay, Run};
 use crate::error::Fault;
@@ -26,9 +26,10 @@ impl Run<'_> {
         self.settle_origin(state.as_ref())?;
         self.settle_columns(state.as_ref());
         let must_mend = match &state {
-            Some(state) if !self.context.origin.is_decoded => self.must_mend(state.position)?,
-            _ => false,
+            Some(state) => self.must_mend(state.position)?,
+            None => false,
         };
+        self.context.origin.knows_user_types &= !self.may_lack_definitions();
         self.is_origin_stored = !self.target.keeps_origin()
             || state
                 .as_ref()
@@ -98,35 +99,6 @@ impl Run<'_> {
             .is_none_or(|until| until.order(&end).is_some_and(Ordering::is_ge));
         if goes_there && !self.target.is_event_stream() {
             self.batch.replay = Some(Replay { end, tables: Vec::new() });
-        }
-    }
-
-    /// Whether a target that version 0.1.0 brought to `position` needs a snapshot. Either way it is right afterwards,
-    /// unless the source is a pipe, which cannot be looked into first.
-    fn must_mend(&mut self, position: Position) -> Result<bool, ReplicateError> {
-        if !self.target.keeps_origin() || self.source.kind() == SourceKind::Pipe {
-            return Ok(false);
-        }
-        let mut options = self.options.stream.plainly(Start::After(position));
-        (options.until, options.stop) = (Some(position), Default::default());
-        // In a SQLite table, any custom type could cost the table its STRICT, and with that change values.
-        let is_suspect = |column: &Column| {
-            column.has_stored_form()
-                || (column.custom_type().is_some() && !self.target.is_event_stream())
-        };
-        let found = ChangeStream::open(self.source, options).and_then(|mut stream| {
-            while stream.next_step()?.is_some() {}
-            Ok(stream
-                .tables()
-                .flat_map(|table| table.columns().unwrap_or_default())
-                .any(is_suspect))
-        });
-        self.context.origin.is_decoded = true;
-        match found {
-            Ok(found) => Ok(found || (self.target.needs_mending() && self.source.has_snapshot())),
-            // The run meets the same gap, and takes a snapshot for it.
-            Err(error) if error.kind() == mvcc_log_cdc::ErrorKind::Gap => Ok(false),
-            Err(error) => Err(error.into()),
         }
     }
 
