@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use mvcc_log_format::{TableId, is_reserved_name};
-use mvcc_log_history::{SchemaEntry, UnseenCheckpoint};
+use mvcc_log_history::{BaseTypes, SchemaEntry, TYPES_TABLE, UnseenCheckpoint};
 use mvcc_log_reader::{TableUse, Transaction};
 
 use crate::carried::Carried;
@@ -77,6 +77,7 @@ pub(crate) struct Decoder {
     pub(crate) unseen: Option<UnseenCheckpoint>,
     /// Counts what a plain frame does not name, instead of failing.
     pub(crate) tolerant: bool,
+    pub(crate) as_stored: bool,
     pub(crate) key_memory: usize,
     column_limit: usize,
     pub(crate) schema_changes: Vec<SchemaChange>,
@@ -101,13 +102,32 @@ impl Decoder {
     pub(crate) fn new(
         path: &Path,
         schema: Option<Arc<[SchemaEntry]>>,
+        types: BaseTypes,
         earlier: Option<&Self>,
         options: &StreamOptions,
     ) -> Result<Self, CdcError> {
         let column_limit = options.limits.columns;
-        let catalog =
-            Catalog::new(schema.as_deref(), earlier.map(|earlier| &earlier.catalog), options)
-                .map_err(|fault| explain(fault, path, 0, column_limit))?;
+        let has_types =
+            schema.iter().flat_map(|all| &all[..]).any(|entry| entry.name == TYPES_TABLE);
+        let types = match types {
+            // Fetching an archive's pages is slow, and the decoder before has followed the types up to here.
+            BaseTypes::Archived(..) if earlier.is_some() || !has_types => Arc::default(),
+            types => match types.load() {
+                // Their columns are then refused, and a stream that takes no values goes on.
+                Err(error) if !options.as_stored => {
+                    tracing::warn!("the user-defined types cannot be read: {}", error.problem());
+                    Arc::default()
+                }
+                loaded => loaded?,
+            },
+        };
+        let catalog = Catalog::new(
+            schema.as_deref(),
+            &types,
+            earlier.map(|earlier| &earlier.catalog),
+            options,
+        )
+        .map_err(|fault| explain(fault, path, 0, column_limit))?;
         Ok(Self {
             path: path.to_owned(),
             carried: earlier.map_or_else(Carried::default, |earlier| {
@@ -120,6 +140,7 @@ impl Decoder {
             unseen: None,
             filter: options.filter.clone(),
             tolerant: earlier.is_some_and(|earlier| earlier.tolerant),
+            as_stored: options.as_stored,
             key_memory: options.limits.key_memory,
             column_limit,
             schema_changes: Vec::new(),
@@ -159,6 +180,7 @@ impl Decoder {
         if transaction.has_schema_ops()
             || !self.catalog.superseded.is_empty()
             || !self.schema_changes.is_empty()
+            || self.catalog.writes_types(transaction)
         {
             self.change_schema(transaction).map_err(|error| self.excuse(error))?;
         }
@@ -276,6 +298,7 @@ impl Decoder {
         self.schema_changes.clear();
         self.catalog.superseded.clear();
         self.carried.drop_arrived();
+        self.catalog.follow_types(transaction).map_err(CdcError::reading(&self.path))?;
         if !transaction.has_schema_ops() {
             return Ok(());
         }

@@ -35,10 +35,11 @@ pub enum Notice {
     /// One of the filter's patterns matches no table of the schema.
     #[non_exhaustive]
     PatternUnmatched { pattern: String, excludes: bool },
-    /// A column has a user-defined type, whose values come as they are stored.
+    /// A column has a type that cannot be decoded, and [`as_stored`](crate::StreamOptions::as_stored) passes it on.
     #[non_exhaustive]
     TypeAsStored { table: String, column: String, type_name: String },
     /// Rows older than this column come with its default as it is written, which its type may read otherwise.
+    /// Only with [`as_stored`](crate::StreamOptions::as_stored).
     #[non_exhaustive]
     DefaultAsStored { table: String, column: String },
     /// ALTER COLUMN has given a column a type that reads the same bytes otherwise, and has rewritten no row.

@@ -38,7 +38,8 @@ pub struct StreamOptions {
     pub filter: TableFilter,
     /// The columns to hide.
     pub columns: ColumnFilter,
-    /// Pass on the stored form of a user-defined type that cannot be decoded. Otherwise such a column is an error.
+    /// Pass on the stored form of a user-defined type that cannot be decoded, and a default that cannot be computed
+    /// as it is written. Otherwise [`for_each_row`](crate::Transaction::for_each_row) refuses such a column.
     pub as_stored: bool,
     /// Give each update and delete its [old row](crate::RowChange::old_values). That takes a temporary copy of the
     /// database's pages, or of those of the tables that the filter keeps.

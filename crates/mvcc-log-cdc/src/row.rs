@@ -68,7 +68,7 @@ impl<'a> RowChange<'a> {
     }
 
     /// The row's stored columns as `SELECT` would return them; nothing for a delete. When the table's columns are
-    /// unknown, these are the record's values as they are stored, and so are those of a user-defined type.
+    /// unknown, these are the record's values as they are stored.
     #[inline(always)]
     pub fn values(&self) -> Option<RowValues<'a>> {
         Some(RowValues::new(self.table, self.rowid, self.record?))

@@ -23,13 +23,15 @@ pub struct Origin {
     pub archive: Option<String>,
     /// Whether values of custom types are what SELECT returns. Version 0.1.0 passed on their stored forms.
     pub(crate) is_decoded: bool,
+    /// Whether every run so far has had the definitions of user-defined types, and decoded by them.
+    pub(crate) knows_user_types: bool,
 }
 
 impl Origin {
     /// The stored form: a JSON object.
     pub fn encode(&self) -> String {
-        let Self { name, database, archive, is_decoded } = self;
-        json!({ "name": name, "database": database, "archive": archive, "decoded": is_decoded })
+        let Self { name, database, archive, is_decoded, knows_user_types } = self;
+        json!({ "name": name, "database": database, "archive": archive, "decoded": is_decoded, "user_types": knows_user_types })
             .to_string()
     }
 
@@ -42,6 +44,7 @@ impl Origin {
             database: text("database"),
             archive: text("archive"),
             is_decoded: fields["decoded"].as_bool()?,
+            knows_user_types: fields["user_types"] == true,
         })
     }
 
@@ -63,6 +66,7 @@ impl Origin {
             database: is_file.then(|| canonical(source.path())),
             archive: source.archive().map(|archive| canonical(archive.path())),
             is_decoded: true,
+            knows_user_types: true,
         }
     }
 
@@ -83,6 +87,7 @@ impl Origin {
             database: given.database.or_else(|| self.database.clone()),
             archive: given.archive.or_else(|| self.archive.clone()),
             is_decoded: self.is_decoded,
+            knows_user_types: self.knows_user_types,
         }
     }
 

@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use mvcc_log_format::{ObjectKind, Rowid, TableId};
+use mvcc_log_format::{ObjectKind, OpBody, Rowid, TableId};
 use mvcc_log_history::schema::{Schema, SchemaEdit, SchemaEntry};
+use mvcc_log_history::{TYPES_TABLE, type_statement};
 use mvcc_log_reader::{ReadError, Transaction};
 
 use super::mentions::Mentions;
 use super::parse::parse_table;
-use super::{SchemaChange, SchemaObject, Table};
+use super::{SchemaChange, SchemaObject, Table, UserTypes};
 use crate::{Notice, StreamOptions};
 
 /// Why a frame's schema ops cannot be applied.
@@ -47,6 +48,9 @@ pub(crate) struct Catalog {
     pub(crate) superseded: HashMap<TableId, TableEntry>,
     pub(crate) notices: Vec<Notice>,
     mentions: Mentions,
+    types: UserTypes,
+    /// The id of the table that defines the types.
+    types_table: Option<TableId>,
     /// The number of the key's index, by table name, where ALTER has reprinted the constraints in another order.
     former_key_indexes: HashMap<String, usize>,
     /// Whether any table so far has had values to decode.
@@ -57,6 +61,7 @@ impl Catalog {
     /// `entries` is the whole schema, or `None` for a log by itself. Tables that `earlier` has are not parsed again.
     pub(crate) fn new(
         entries: Option<&[SchemaEntry]>,
+        types: &[String],
         earlier: Option<&Self>,
         options: &StreamOptions,
     ) -> Result<Self, SchemaFault> {
@@ -67,12 +72,15 @@ impl Catalog {
             superseded: HashMap::new(),
             notices: Vec::new(),
             mentions: earlier
-                .map_or_else(|| Mentions::new(&options.filter), |earlier| earlier.mentions.clone()),
+                .map_or_else(|| Mentions::new(options), |earlier| earlier.mentions.clone()),
             former_key_indexes: earlier
                 .map(|earlier| earlier.former_key_indexes.clone())
                 .unwrap_or_default(),
             has_stored_forms: earlier.is_some_and(|earlier| earlier.has_stored_forms),
+            types: earlier.map(|earlier| earlier.types.clone()).unwrap_or_default(),
+            types_table: entries.unwrap_or_default().iter().find_map(id_of_types_table),
         };
+        types.iter().for_each(|sql| catalog.types.define(sql));
         for entry in entries.unwrap_or_default() {
             let known = earlier.and_then(|earlier| earlier.objects.row(entry.rowid));
             let object = match known.filter(|known| known.entry() == entry) {
@@ -87,6 +95,34 @@ impl Catalog {
 
     pub(crate) fn table(&self, id: TableId) -> Option<TableEntry> {
         self.entry(self.objects.with_id(id)?)
+    }
+
+    /// Whether a frame has rows of the table that defines the types.
+    #[inline]
+    pub(crate) fn writes_types(&self, transaction: &Transaction<'_>) -> bool {
+        self.types_table.is_some_and(|id| transaction.tables().iter().any(|table| table.id == id))
+    }
+
+    /// Takes note of the types that a frame defines. Call it first, since the frame's tables may have them.
+    pub(crate) fn follow_types(&mut self, transaction: &Transaction<'_>) -> Result<(), ReadError> {
+        for edit in SchemaEdit::all_in(transaction)? {
+            if let SchemaEdit::Put(entry) = edit {
+                self.types_table = id_of_types_table(&entry).or(self.types_table);
+            }
+        }
+        if !self.writes_types(transaction) {
+            return Ok(());
+        }
+        let mut ops = transaction.ops();
+        while let Some(op) = ops.next_op()? {
+            if let OpBody::UpsertRow { record, .. } = op.body
+                && Some(op.table) == self.types_table
+                && let Some(sql) = type_statement(record)
+            {
+                self.types.define(sql);
+            }
+        }
+        Ok(())
     }
 
     /// Applies a frame's schema ops. Returns their net effect on user objects: drops, then alters, then creates.
@@ -244,7 +280,7 @@ impl Catalog {
     fn describe(&mut self, entry: SchemaEntry) -> Result<SchemaObject, SchemaFault> {
         let mut object = SchemaObject::from(entry);
         let (ObjectKind::Table, Some(id)) = (object.kind(), object.id()) else { return Ok(object) };
-        let table = parse_table(id, object.name(), object.sql().unwrap_or_default())
+        let table = parse_table(id, object.name(), object.sql().unwrap_or_default(), &self.types)
             .unwrap_or_else(|cause| {
                 if !object.is_reserved() {
                     self.notices
@@ -272,4 +308,8 @@ impl Catalog {
             .and_then(SchemaObject::id);
         Some(TableEntry { table, is_reserved: object.is_reserved(), key_index })
     }
+}
+
+fn id_of_types_table(entry: &SchemaEntry) -> Option<TableId> {
+    entry.id().filter(|_| entry.name == TYPES_TABLE)
 }

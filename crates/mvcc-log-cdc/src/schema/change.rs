@@ -88,7 +88,10 @@ impl SchemaObject {
     /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     pub fn notices(&self) -> Vec<crate::Notice> {
-        super::mentions::about(self)
+        let mut notices = super::mentions::about(self);
+        // A default matters only to rows that are older than its column.
+        notices.retain(|notice| !matches!(notice, crate::Notice::DefaultAsStored { .. }));
+        notices
     }
 
     pub(crate) fn id(&self) -> Option<TableId> {

@@ -20,7 +20,7 @@ pub enum CustomType {
     Timestamptz,
     Uuid,
     Varchar,
-    /// Made by CREATE TYPE or CREATE DOMAIN. Its values come as they are stored.
+    /// Made by CREATE TYPE or CREATE DOMAIN. A struct or a union is a blob, as in SELECT.
     UserDefined,
 }
 

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use mvcc_log_format::ObjectKind;
 
 use super::SchemaObject;
-use crate::{Affinity, Column, CustomType, Notice, TableFilter};
+use crate::{Affinity, Column, Notice, StreamOptions, TableFilter};
 
 pub(super) const SEQUENCE: &str = "__turso_internal_seq_";
 /// No user can create a name with these prefixes.
@@ -22,19 +22,23 @@ const REMEMBERED: usize = 65_536;
 #[derive(Clone)]
 pub(crate) struct Mentions {
     filter: TableFilter,
+    as_stored: bool,
     made: HashSet<String>,
 }
 
 impl Mentions {
-    pub(super) fn new(filter: &TableFilter) -> Self {
-        Self { filter: filter.clone(), made: HashSet::new() }
+    pub(super) fn new(options: &StreamOptions) -> Self {
+        Self { filter: options.filter.clone(), as_stored: options.as_stored, made: HashSet::new() }
     }
 
     pub(super) fn note(&mut self, object: &SchemaObject, notices: &mut Vec<Notice>) {
         if self.made.len() > REMEMBERED {
             self.made.clear();
         }
-        let due = about(object).into_iter().filter(|_| self.filter.keeps(object.name_for_filter()));
+        let mut due = about(object);
+        // Otherwise such a column is refused, or left out.
+        due.retain(|_| self.as_stored || object.is_reserved());
+        let due = due.into_iter().filter(|_| self.filter.keeps(object.name_for_filter()));
         notices.extend(due.filter(|notice| self.made.insert(notice.to_string())));
     }
 
@@ -47,7 +51,7 @@ impl Mentions {
     ) {
         let (before, after) = (columns_of(old), columns_of(new));
         let form = |column: &Column| match column.has_stored_form() {
-            true => Some(Some((column.custom_type(), column.array_dimensions()))),
+            true => Some(Some((column.decoded_as, column.array_dimensions()))),
             false => (column.affinity() == Affinity::Blob).then_some(None),
         };
         for (earlier, column) in before.iter().zip(after) {
@@ -74,7 +78,7 @@ pub(crate) fn about(object: &SchemaObject) -> Vec<Notice> {
     }
     let notices = columns_of(object).iter().filter_map(|column| {
         let names = || (object.name().to_owned(), column.name().to_owned());
-        if column.custom_type() == Some(CustomType::UserDefined) {
+        if column.undecodable.is_some() {
             let ((table, column), type_name) = (names(), column.declared_type().to_owned());
             return Some(Notice::TypeAsStored { table, column, type_name });
         }

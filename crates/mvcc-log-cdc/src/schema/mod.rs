@@ -8,6 +8,7 @@ mod flaw;
 mod mentions;
 mod parse;
 mod table;
+mod user_types;
 
 pub(crate) use catalog::{Catalog, SchemaFault, TableEntry};
 pub use change::{SchemaChange, SchemaObject};
@@ -17,3 +18,4 @@ pub(crate) use flaw::flaw;
 pub(crate) use parse::{listed_name, names_in};
 pub use parse::{parse_statement, sql_tokens, with_enclosed_defaults};
 pub use table::{Affinity, Column, Table};
+pub(crate) use user_types::{OlderRows, Undecodable, UserTypes};

@@ -10,8 +10,8 @@ use turso_parser::parser::Parser;
 use turso_parser::token::TokenType;
 
 use super::constant::Constant;
-use super::{Affinity, Column, CustomType, Table};
-use crate::selected::value_of_default;
+use super::{Affinity, Column, CustomType, Table, UserTypes};
+use crate::selected::{value_of_default, value_of_user_default};
 
 /// The parser bounds expressions but recurses freely on nested subqueries. It allows 100 levels of expression.
 const MAX_NESTING: usize = 110;
@@ -130,7 +130,12 @@ struct UniqueSet {
     is_key: bool,
 }
 
-pub(super) fn parse_table(id: TableId, name: &str, sql: &str) -> Result<Table, String> {
+pub(super) fn parse_table(
+    id: TableId,
+    name: &str,
+    sql: &str,
+    types: &UserTypes,
+) -> Result<Table, String> {
     let Stmt::CreateTable {
         body: CreateTableBody::ColumnsAndConstraints { columns, constraints, options },
         ..
@@ -174,7 +179,7 @@ pub(super) fn parse_table(id: TableId, name: &str, sql: &str) -> Result<Table, S
     let stored: Vec<Column> = columns
         .iter()
         .filter(|column| !is_virtual(column))
-        .map(|column| stored_column(column, strict))
+        .map(|column| stored_column(column, strict, types))
         .collect();
     let key_names = sets.iter().find(|set| set.is_key).map_or(&[][..], |set| &set.columns);
     let slot =
@@ -197,9 +202,15 @@ pub(super) fn parse_table(id: TableId, name: &str, sql: &str) -> Result<Table, S
         table.key_index_number = Some(index_number(&sets, key_names));
     }
     // ALTER COLUMN can leave any number under a boolean.
-    table.has_stored_forms = stored
-        .iter()
-        .any(|column| column.has_stored_form() || column.custom_type == Some(CustomType::Boolean));
+    table.has_stored_forms = stored.iter().any(|column| {
+        column.has_stored_form()
+            || column.decoded_as == Some(CustomType::Boolean)
+            || column.undecodable.is_some()
+            || column.has_raw_default
+    });
+    if stored.iter().any(|column| column.custom_type == Some(CustomType::UserDefined)) {
+        table.types = types.clone();
+    }
     table.columns = Some(stored);
     Ok(table)
 }
@@ -229,7 +240,7 @@ fn is_virtual(column: &ColumnDefinition) -> bool {
     })
 }
 
-fn stored_column(definition: &ColumnDefinition, strict: bool) -> Column {
+fn stored_column(definition: &ColumnDefinition, strict: bool, types: &UserTypes) -> Column {
     let declared = definition.col_type.as_ref();
     let declared_type = declared.map(|declared| declared.name.clone()).unwrap_or_default();
     let affinity = Affinity::of(&declared_type, strict);
@@ -238,6 +249,8 @@ fn stored_column(definition: &ColumnDefinition, strict: bool) -> Column {
         declared.filter(|_| strict).map_or(0, |declared| declared.array_dimensions);
     let applied =
         if custom_type.is_some() || array_dimensions > 0 { Affinity::Blob } else { affinity };
+    let reading = (custom_type == Some(CustomType::UserDefined))
+        .then(|| types.reading(&declared_type, array_dimensions > 0));
     let mut column = Column {
         name: definition.col_name.as_str().to_owned(),
         declared_type,
@@ -247,6 +260,8 @@ fn stored_column(definition: &ColumnDefinition, strict: bool) -> Column {
         default: Constant::Null,
         has_raw_default: false,
         custom_type,
+        decoded_as: reading.map_or(custom_type, |reading| reading.ok()?.built_in),
+        undecodable: reading.and_then(Result::err),
         type_parameters: declared
             .and_then(|declared| parameters(declared.size.as_ref()?))
             .unwrap_or_default(),
@@ -257,7 +272,12 @@ fn stored_column(definition: &ColumnDefinition, strict: bool) -> Column {
         match &named.constraint {
             ColumnConstraint::Default(default) => {
                 let written = Constant::of_default(default, applied);
-                let selected = value_of_default(&column, &written);
+                let selected = match reading {
+                    Some(Ok(reading)) => {
+                        value_of_user_default(&column, reading.older_rows, &written)
+                    }
+                    _ => value_of_default(&column, &written),
+                };
                 (column.has_raw_default, column.default) =
                     (selected.is_none(), selected.unwrap_or(written));
             }

@@ -2,8 +2,8 @@ use std::sync::atomic::AtomicBool;
 
 use mvcc_log_format::{TableId, Value};
 
-use super::CustomType;
 use super::constant::Constant;
+use super::{CustomType, Undecodable, UserTypes};
 
 /// The storage class that a column prefers, by SQLite's rules for declared types.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -41,8 +41,11 @@ pub struct Column {
     pub(super) is_strict: bool,
     pub(super) default: Constant,
     /// Whether `default` is as it was written, since only the engine knows what its type makes of it.
-    pub(super) has_raw_default: bool,
+    pub(crate) has_raw_default: bool,
     pub(super) custom_type: Option<CustomType>,
+    /// The built-in type whose decoding applies: its own, or the one that its user-defined type is based on.
+    pub(crate) decoded_as: Option<CustomType>,
+    pub(crate) undecodable: Option<Undecodable>,
     pub(super) type_parameters: Vec<i64>,
     pub(super) array_dimensions: u32,
     /// Whether a stored integer is selected as a real.
@@ -77,7 +80,7 @@ impl Column {
 
     /// Whether the files hold its values in another form than SELECT returns.
     pub fn has_stored_form(&self) -> bool {
-        self.array_dimensions > 0 || self.custom_type.is_some_and(CustomType::is_encoded)
+        self.array_dimensions > 0 || self.decoded_as.is_some_and(CustomType::is_encoded)
     }
 
     /// The affinity that SQLite gives the declared type's name. It does not apply to a custom type or an array.
@@ -137,6 +140,8 @@ pub struct Table {
     /// Which of the table's automatic indexes is its primary key's, counted from 1.
     pub(super) key_index_number: Option<usize>,
     pub(super) has_stored_forms: bool,
+    /// The types that it was parsed with.
+    pub(super) types: UserTypes,
     /// Whether a value that cannot be decoded has been reported.
     pub(crate) has_warned: AtomicBool,
 }
@@ -153,6 +158,7 @@ impl Table {
             without_rowid: false,
             key_index_number: None,
             has_stored_forms: false,
+            types: UserTypes::default(),
             has_warned: AtomicBool::new(false),
         }
     }
@@ -162,7 +168,12 @@ impl Table {
     /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     pub fn parse(id: TableId, name: &str, sql: &str) -> Result<Self, String> {
-        super::parse::parse_table(id, name, sql)
+        super::parse::parse_table(id, name, sql, &UserTypes::default())
+    }
+
+    /// This table under another CREATE statement, with the same user-defined types.
+    pub(crate) fn redefined(&self, sql: &str) -> Result<Self, String> {
+        super::parse::parse_table(self.id, &self.name, sql, &self.types)
     }
 
     /// Its id in the current generation of the log.
@@ -194,7 +205,7 @@ impl Table {
         self.rowid_alias
     }
 
-    /// Whether any value may have to be decoded.
+    /// Whether any value may have to be decoded or refused.
     #[inline]
     pub(crate) fn has_stored_forms(&self) -> bool {
         self.has_stored_forms

@@ -2,8 +2,8 @@
 
 use bigdecimal::BigDecimal;
 
-use super::{MAX_SCALE, jsonb};
-use crate::schema::Constant;
+use super::{MAX_SCALE, array, jsonb};
+use crate::schema::{Constant, OlderRows};
 use crate::{Affinity, Column, CustomType};
 
 /// Marks each digit of a timestamp as the engine writes it.
@@ -13,7 +13,14 @@ const TIMESTAMP: &str = "0000-00-00 00:00:00";
 pub(crate) fn value_of_default(column: &Column, written: &Constant) -> Option<Constant> {
     let custom = match column.custom_type() {
         Some(custom) if *written != Constant::Null => custom,
-        _ => return Some(written.clone()),
+        _ => {
+            return match written {
+                Constant::Blob(stored) if column.array_dimensions() > 0 => {
+                    array::text(None, stored).ok().map(Constant::Text)
+                }
+                _ => Some(written.clone()),
+            };
+        }
     };
     let text = match written {
         _ if column.array_dimensions() > 0 => return None,
@@ -38,6 +45,21 @@ pub(crate) fn value_of_default(column: &Column, written: &Constant) -> Option<Co
         _ => return Some(written.clone()),
     };
     Some(Constant::Text(selected))
+}
+
+/// What older rows read under a user-defined type. `None` if only the engine can tell.
+pub(crate) fn value_of_user_default(
+    column: &Column,
+    older_rows: OlderRows,
+    written: &Constant,
+) -> Option<Constant> {
+    match older_rows {
+        _ if *written == Constant::Null => Some(Constant::Null),
+        _ if column.array_dimensions() > 0 => None,
+        OlderRows::Null => Some(Constant::Null),
+        OlderRows::Default(affinity) => Some(written.clone().with_affinity(affinity)),
+        OlderRows::Computed => None,
+    }
 }
 
 fn boolean(text: &str) -> Option<Constant> {

@@ -1,4 +1,4 @@
-//! Turns the stored forms of Turso's built-in types and arrays into what SELECT returns.
+//! Turns the stored forms of Turso's types and arrays into what SELECT returns.
 //!
 //! Such a row is written anew as a record of the selected values, so nothing downstream knows of stored forms, and
 //! rows of other tables pay nothing.
@@ -6,6 +6,7 @@
 mod array;
 mod default;
 mod jsonb;
+mod refusal;
 
 use std::sync::atomic::Ordering;
 
@@ -13,10 +14,10 @@ use bigdecimal::BigDecimal;
 use bigdecimal::num_bigint::{BigInt, Sign};
 use mvcc_log_format::{Record, Value};
 
-pub(crate) use self::default::value_of_default;
+pub(crate) use self::default::{value_of_default, value_of_user_default};
 pub use self::jsonb::jsonb_text;
 use crate::row::OldRow;
-use crate::{ChangeStream, Column, CustomType, RowChange, Table};
+use crate::{CdcError, ChangeStream, Column, CustomType, RowChange, Table, Transaction};
 
 /// The most digits after the point, as in PostgreSQL. Each is a byte of text that the stored form does not pay for.
 const MAX_SCALE: u64 = 16_383;
@@ -53,8 +54,27 @@ impl ChangeStream {
     }
 }
 
-/// Wraps `visit`, so that it gets rows with the values that SELECT returns.
-pub(crate) fn selecting<E>(
+impl Transaction<'_> {
+    /// Wraps `visit`, so that it gets rows with the values that SELECT returns, or none.
+    pub(crate) fn selecting<E: From<CdcError>>(
+        self,
+        visit: impl FnMut(&RowChange<'_>) -> Result<(), E>,
+    ) -> Result<impl FnMut(&RowChange<'_>) -> Result<(), E>, CdcError> {
+        let refuses = !self.cursor.decoder.as_stored;
+        if refuses {
+            self.refuse_undecodable()?;
+        }
+        let mut visit = decoding(visit);
+        Ok(move |row: &RowChange<'_>| {
+            if refuses && (row.table.has_stored_forms() || row.old.is_some()) {
+                self.refuse_unknown_defaults(row)?;
+            }
+            visit(row)
+        })
+    }
+}
+
+fn decoding<E>(
     mut visit: impl FnMut(&RowChange<'_>) -> Result<(), E>,
 ) -> impl FnMut(&RowChange<'_>) -> Result<(), E> {
     let (mut record, mut key, mut old_record) = (Vec::new(), Vec::new(), Vec::new());
@@ -114,11 +134,9 @@ fn warn_once(table: &Table, column: &Column) {
 fn of_column<'a>(column: &Column, value: Value<'a>) -> Result<Selected<'a>, Unreadable> {
     match (value, column.array_dimensions()) {
         (Value::Null, _) => Ok(Selected::Plain(value)),
-        (_, 0) => of_type(column.custom_type(), value),
-        (Value::Blob(elements), _) => {
-            array::text(column.custom_type(), elements).map(Selected::Text)
-        }
-        _ if column.custom_type().is_some() => Err(Unreadable),
+        (_, 0) => of_type(column.decoded_as, value),
+        (Value::Blob(elements), _) => array::text(column.decoded_as, elements).map(Selected::Text),
+        _ if column.decoded_as.is_some() => Err(Unreadable),
         _ => Ok(Selected::Plain(value)),
     }
 }

@@ -84,6 +84,8 @@ pub fn undo<E: From<CdcError>>(
         reader: options.reader.clone(),
         limits: options.limits,
         stop: options.stop.clone(),
+        // `TableRules` refuses what cannot be put back, and other tables do not matter.
+        as_stored: true,
         ..StreamOptions::new()
     };
     let start = start_before(source, position, &reading)?;

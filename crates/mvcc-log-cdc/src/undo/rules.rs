@@ -76,7 +76,7 @@ impl TableRules {
             stored.iter().find(|column| column.custom_type() == Some(CustomType::UserDefined))
         {
             return Err(format!(
-                "column {:?} of table {name:?} has a user-defined type, whose values are known only as stored",
+                "column {:?} of table {name:?} has a user-defined type, whose values may not be stored again as they were",
                 column.name()
             ));
         }

@@ -3,26 +3,42 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use mvcc_log_cdc::{Notice, ObjectKind, Value};
-use mvcc_log_replicate::Event;
+use mvcc_log_cdc::{Notice, ObjectKind, Source, Value};
+use mvcc_log_replicate::{Address, DiffReport, Event, ReplicateError, ReplicateOptions, diff};
 use mvcc_log_testkit::synthetic::{Author, TABLE, database_by_sqlite, portable};
 use mvcc_log_testkit::{Contents, fixtures};
 use serde_json::json;
 
-use crate::common::{assert_up_to_date, compare, execute, filter, filtered, query, run, run_with};
+use crate::common::{assert_up_to_date, execute, filter, filtered, query, run, run_with};
 
 fn source() -> PathBuf {
     fixtures().join("types/app.db")
 }
 
+/// The fixture has a type with a DECODE expression.
+fn as_stored() -> ReplicateOptions {
+    let mut options = ReplicateOptions::new();
+    options.stream.as_stored = true;
+    options
+}
+
+fn run_as_stored(source: &Path, replica: &Path) -> Result<Vec<Event>, ReplicateError> {
+    run_with(source, replica, &as_stored())
+}
+
+fn compare_as_stored(replica: &Path) -> DiffReport {
+    let source = Source::open(source()).unwrap();
+    diff(&source, &Address::Sqlite(replica.into()), &as_stored().stream).unwrap()
+}
+
 #[track_caller]
 fn assert_holds_what_select_returns(replica: &Path) {
     let mut expected = Contents::parse(&fs::read(fixtures().join("types/expected.json")).unwrap());
-    // Its type is user-defined, so it comes as stored.
+    // Its type cannot be decoded, so it comes as stored.
     expected.tables.insert("parcels".into(), [(1, vec![json!(10)])].into());
     let held = Contents::of_sqlite(replica).tables;
     expected.tables.iter().for_each(|(name, rows)| assert_eq!(&held[name], rows, "{name}"));
-    assert_up_to_date(&source(), replica);
+    assert_eq!(compare_as_stored(replica).differences, []);
 }
 
 fn notices(events: Vec<Event>) -> Vec<String> {
@@ -34,12 +50,14 @@ fn notices(events: Vec<Event>) -> Vec<String> {
 fn built_in_types_and_arrays_are_decoded_and_the_rest_is_named() {
     let folder = tempfile::tempdir().unwrap();
     let replica = folder.path().join("replica.db");
-    let said = notices(run(&source(), &replica).unwrap());
+    let refusal = run(&source(), &replica).unwrap_err().to_string();
+    assert!(refusal.contains(r#"column "weight" of table "parcels""#), "{refusal}");
+    let said = notices(run_as_stored(&source(), &replica).unwrap());
     assert_holds_what_select_returns(&replica);
     let [stored, sequence, reserved] = &said[..] else { panic!("{said:?}") };
     assert!(stored.contains(r#""weight""#) && stored.contains("as stored"), "{stored}");
     assert!(sequence.contains(r#"sequence "tickets""#) && reserved.contains(r#""turso_sync_log""#));
-    let repeated = compare(&source(), &replica).unwrap().notices;
+    let repeated = compare_as_stored(&replica).notices;
     assert!(matches!(&repeated[..], [Notice::TypeAsStored { column, .. }] if column == "weight"));
 }
 
@@ -61,12 +79,12 @@ fn a_replica_with_stored_forms_is_mended_once() {
     let folder = tempfile::tempdir().unwrap();
     let replica = folder.path().join("replica.db");
     execute(&replica, &fs::read_to_string(fixtures().join("stored/replica-1-types.sql")).unwrap());
-    assert_ne!(compare(&source(), &replica).unwrap().differences, []);
-    let error = run(&source().with_extension("db-log"), &replica).unwrap_err();
+    assert_ne!(compare_as_stored(&replica).differences, []);
+    let error = run_as_stored(&source().with_extension("db-log"), &replica).unwrap_err();
     assert!(error.to_string().contains("database file"), "{error}");
-    assert!(run(&source(), &replica).unwrap().contains(&Event::Mending));
+    assert!(run_as_stored(&source(), &replica).unwrap().contains(&Event::Mending));
     assert_holds_what_select_returns(&replica);
-    assert!(!run(&source(), &replica).unwrap().contains(&Event::Mending));
+    assert!(!run_as_stored(&source(), &replica).unwrap().contains(&Event::Mending));
 }
 
 #[test]

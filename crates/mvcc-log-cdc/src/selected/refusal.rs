@@ -1,0 +1,77 @@
+//! Stops a consumer before it gets a stored form in the place of a value.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use mvcc_log_format::Record;
+
+use crate::schema::Undecodable;
+use crate::{CdcError, Column, Remedy, RowChange, SchemaObject, Table, Transaction};
+
+impl Transaction<'_> {
+    /// Looks at the tables as the consumer sees them, so what is left out is not refused.
+    pub(crate) fn refuse_undecodable(&self) -> Result<(), CdcError> {
+        let decoder = &self.cursor.decoder;
+        for change in self.schema_changes() {
+            let after = change.after().filter(|new| self.keeps(new));
+            let Some(table) = after.and_then(SchemaObject::table) else { continue };
+            refuse_types(&decoder.path, table)?;
+            // A target gives an added column's default to the rows that it has.
+            if let Some(earlier) = change.before().and_then(|old| old.table()?.columns()) {
+                refuse_defaults(&decoder.path, table, &columns_from(table, earlier.len()))?;
+            }
+        }
+        let plans = decoder.plans.iter().filter(|plan| plan.wanted && !self.is_snapshot());
+        for plan in plans {
+            let replaced = decoder.catalog.superseded.get(&plan.id).map(|entry| &entry.table);
+            let of_old_rows = replaced.filter(|_| self.cursor.old_rows.is_some());
+            for table in plan.named.iter().chain(of_old_rows) {
+                refuse_types(&decoder.path, self.shown(table))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses a row that is older than a column whose default only the engine can work out.
+    pub(crate) fn refuse_unknown_defaults(&self, row: &RowChange<'_>) -> Result<(), CdcError> {
+        let check = |table: &Arc<Table>, record: Record<'_>| {
+            let mut lacking = columns_from(table, record.len());
+            let shown = self.shown(table).columns().unwrap_or_default();
+            lacking.retain(|column| shown.iter().any(|other| other.name() == column.name()));
+            refuse_defaults(&self.cursor.decoder.path, table, &lacking)
+        };
+        row.record.map_or(Ok(()), |record| check(row.table, record))?;
+        row.old.map_or(Ok(()), |old| check(old.table, old.record))
+    }
+
+    fn shown<'t>(&'t self, table: &'t Arc<Table>) -> &'t Arc<Table> {
+        self.cursor.hiding.as_ref().map_or(table, |hiding| hiding.table(table))
+    }
+}
+
+fn columns_from(table: &Table, first: usize) -> Vec<&Column> {
+    table.columns().unwrap_or_default().iter().skip(first).collect()
+}
+
+fn refuse_types(path: &Path, table: &Table) -> Result<(), CdcError> {
+    let mut columns = table.columns().unwrap_or_default().iter();
+    let Some((column, why)) = columns.find_map(|column| Some((column, column.undecodable?))) else {
+        return Ok(());
+    };
+    let why = match why {
+        Undecodable::Computed => "whose DECODE expression only Turso can compute",
+        Undecodable::Undefined => "whose definition only the database file has",
+    };
+    Err(refused(path, table, column, &format!("the type {:?}, {why}", column.declared_type())))
+}
+
+fn refuse_defaults(path: &Path, table: &Table, columns: &[&Column]) -> Result<(), CdcError> {
+    columns.iter().find(|column| column.has_raw_default).map_or(Ok(()), |column| {
+        Err(refused(path, table, column, "a default that only Turso can compute for older rows"))
+    })
+}
+
+fn refused(path: &Path, table: &Table, column: &Column, what: &str) -> CdcError {
+    let cause = format!("column {:?} of table {:?} has {what}", column.name(), table.name());
+    CdcError::unsupported(path, cause, Remedy::AcceptStoredForm).in_table(table.name())
+}
