@@ -9,6 +9,7 @@ mod first_load;
 mod held;
 mod lent;
 mod loose;
+mod lowest_real;
 mod objects;
 mod oldest;
 mod own_tables;

@@ -3,6 +3,7 @@
 use rusqlite::Connection;
 use rusqlite::types::ValueRef;
 
+use super::lowest_real::{self, LOWEST};
 use super::quoted;
 use super::rows::rowid_name;
 use crate::error::Fault;
@@ -60,6 +61,9 @@ impl Carried {
             }
         };
         let mut values: Vec<_> = (0..columns.len()).map(value).collect();
+        let mut is_lowest =
+            lowest_real::held_in(db, &self.scratch, &values[..self.width.min(values.len())])?;
+        is_lowest.extend(added.iter().map(|&value| value == ValueRef::Real(LOWEST)));
         match alias {
             Some(slot) => values[slot] = format!("coalesce(id, {})", values[slot]),
             None => {
@@ -73,8 +77,10 @@ impl Carried {
             columns.join(", "),
             values.join(", ")
         );
-        db.execute(&copy, rusqlite::params_from_iter(added))
-            .map_err(|error| Fault::from(error).in_table(table))?;
+        let lowest = columns.iter().zip(is_lowest).filter_map(|(name, is)| is.then_some(name));
+        lowest_real::keeping(db, table, &Vec::from_iter(lowest), || {
+            db.execute(&copy, rusqlite::params_from_iter(added))
+        })?;
         db.execute_batch(&format!("DROP TABLE {scratch}"))?;
         if let Some(counter) = self.counter {
             db.execute("DELETE FROM sqlite_sequence WHERE name = ?", [table])?;

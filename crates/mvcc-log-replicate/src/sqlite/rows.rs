@@ -7,6 +7,7 @@ use rusqlite::types::ValueRef;
 use rusqlite::{CachedStatement, Connection};
 
 use super::lent::Lending;
+use super::lowest_real::{self, is_lowest};
 use super::quoted;
 use crate::Remedy;
 use crate::error::Fault;
@@ -192,11 +193,13 @@ impl Writer<'_> {
             RowAction::Update => &mut self.update,
             RowAction::Insert | RowAction::Read => &mut self.insert,
         };
+        let mut has_lowest = false;
         let result = Lending::execute(statement, |lending| match action {
             RowAction::Delete => lending.bind(1, Value::Integer(row.rowid.0)),
-            _ => bind(lending, 0, &self.sql.table, row, true).map(drop),
+            _ => bind(lending, 0, &self.sql.table, row, true, &mut has_lowest).map(drop),
         });
         match result {
+            Ok(1) if has_lowest => self.keep_lowest_reals(&[row]),
             Ok(1) => Ok(()),
             result => Err(self.failure(result.err(), action, row.rowid)),
         }
@@ -245,13 +248,21 @@ impl Writer<'_> {
             (none, Some(sql)) => none.insert(db.prepare_cached(sql)?),
             (_, None) => return self.insert_each(rows),
         };
-        let inserted_before = db.last_insert_rowid();
+        let (inserted_before, mut has_lowest) = (db.last_insert_rowid(), false);
         let result = Lending::execute(statement, |lending| {
-            let bind_next = |bound, &row| bind(lending, bound, &self.sql.table, row, with_rowids);
+            let bind_next = |bound, &row| {
+                bind(lending, bound, &self.sql.table, row, with_rowids, &mut has_lowest)
+            };
             rows.iter().try_fold(0, bind_next).map(drop)
         });
         match result {
-            Ok(count) if count == rows.len() && db.last_insert_rowid() == last.0 => Ok(()),
+            Ok(count) if count == rows.len() && db.last_insert_rowid() == last.0 => {
+                if has_lowest {
+                    self.keep_lowest_reals(rows)
+                } else {
+                    Ok(())
+                }
+            }
             Ok(_) => {
                 let table = self.sql.table.name();
                 let cause = format!(
@@ -270,6 +281,26 @@ impl Writer<'_> {
                 Err(self.failure(Some(error), RowAction::Insert, refused))
             }
         }
+    }
+
+    /// Writes again those of the rows in which SQLite has made an integer of the real -2^63.
+    #[cold]
+    fn keep_lowest_reals(&mut self, rows: &[Row<'_>]) -> Result<(), Fault> {
+        let table = &*self.sql.table;
+        let names = Names::of(self.db, table)?.columns;
+        for &row in rows {
+            let values = table.read_record(row.rowid, row.record).map_err(Fault::failed)?;
+            let lowest = names.iter().zip(values).filter(|&(_, value)| is_lowest(value));
+            let columns: Vec<_> = lowest.map(|(name, _)| name).collect();
+            if !columns.is_empty() {
+                lowest_real::keeping(self.db, table.name(), &columns, || {
+                    Lending::execute(&mut self.update, |lending| {
+                        bind(lending, 0, table, row, true, &mut false).map(drop)
+                    })
+                })?;
+            }
+        }
+        Ok(())
     }
 
     /// Without an error from SQLite, the statement found no row.
@@ -295,6 +326,7 @@ fn bind<'v>(
     table: &'v Table,
     row: Row<'v>,
     with_rowid: bool,
+    has_lowest: &mut bool,
 ) -> rusqlite::Result<usize> {
     let values = table.read_record(row.rowid, row.record);
     let values = values.map_err(|cause| rusqlite::Error::ToSqlConversionFailure(cause.into()))?;
@@ -302,6 +334,7 @@ fn bind<'v>(
     for (slot, value) in values.enumerate() {
         if alias != Some(slot) {
             bound += 1;
+            *has_lowest |= is_lowest(value);
             lending.bind(bound, value)?;
         }
     }

@@ -12,6 +12,7 @@ use rusqlite::Connection;
 
 use super::adapt::{self, Adapted, Trial};
 use super::additions::{Additions, Definition, Rows};
+use super::lowest_real;
 use super::objects::{self, Edit, Present, create, drop_object, edit_schema, exists};
 use super::own_tables::PREFIX;
 use super::rebuild::Carried;
@@ -388,21 +389,33 @@ fn write_defaults(db: &Connection, first: usize, new: &SchemaObject) -> Result<(
                 Ok(row.get_ref(0)? == value)
             })?;
         if !is_read_alike || depends_on_sqlite_version(db, new, column)? {
-            let written = db.execute(&format!("UPDATE OR FAIL {table} SET {name} = ?"), [value]);
-            written.map_err(|error| Fault::from(error).in_table(new.name()))?;
+            let names = Vec::from_iter(columns_of(new).iter().map(|column| quoted(column.name())));
+            let held = names.iter().zip(lowest_real::held_in(db, &table, &names)?);
+            let mut lowest = Vec::from_iter(held.filter_map(|(name, is)| is.then_some(name)));
+            lowest.extend(lowest_real::is_lowest(column.value_in_older_rows()).then_some(&name));
+            lowest_real::keeping(db, new.name(), &lowest, || {
+                db.execute(&format!("UPDATE OR FAIL {table} SET {name} = ?"), [value])
+            })?;
         }
     }
     Ok(())
 }
 
-/// Versions of SQLite disagree on the text that a default such as `0.00` or `false` gives.
+/// Versions of SQLite agree only on a default that is spelled plainly, unlike `0.00`, `false` or `-0x8000000000000000`.
 fn depends_on_sqlite_version(
     db: &Connection,
     table: &SchemaObject,
     column: &Column,
 ) -> Result<bool, Fault> {
-    let Value::Text(text) = column.value_in_older_rows() else { return Ok(false) };
     let find = "SELECT coalesce(dflt_value, '') FROM pragma_table_xinfo(?) WHERE name = ?";
     let written: String = db.query_row(find, [table.name(), column.name()], |row| row.get(0))?;
-    Ok(!written.trim_start_matches('(').starts_with(['\'', '"']) && written.as_bytes() != text)
+    let written = written.trim_matches(['(', ')']);
+    let number = written.replace(' ', "");
+    Ok(match column.value_in_older_rows() {
+        Value::Null | Value::Blob(_) => false,
+        Value::Text(text) => !written.starts_with(['\'', '"']) && written.as_bytes() != text,
+        Value::Integer(integer) => number != integer.to_string(),
+        // A reader may round a longer number otherwise, or take a whole one for an integer.
+        Value::Real(real) => real.fract() == 0.0 || number.len() > 15 || number != real.to_string(),
+    })
 }
