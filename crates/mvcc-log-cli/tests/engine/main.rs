@@ -14,3 +14,4 @@ mod recovery;
 mod schema;
 #[cfg(target_os = "linux")]
 mod serve;
+mod user_types;

@@ -152,8 +152,8 @@ fn custom_types_and_arrays_arrive_under_both_mappings() {
     }
     let (db, url) = (folder.path().join("app.db"), Postgres::url_at(server.port));
     for mapping in ["exact", "native"] {
-        server.replicate(&db, "public").args(&["--types", mapping]).ok();
-        mvcc_log!["diff", db, url].ok();
+        server.replicate(&db, "public").args(&["--types", mapping, "--as-stored"]).ok();
+        mvcc_log!["diff", db, url, "--as-stored"].ok();
         let fee = "SELECT fee, i, (SELECT count(*) FROM _mvcc_log_parked WHERE table_name ~ 'fees|lists') FROM fees, lists WHERE n = 5 AND r IS NOT NULL";
         assert_eq!(server.sql(fee), "12.50|{1,NULL,-3}|0", "{mapping}");
     }

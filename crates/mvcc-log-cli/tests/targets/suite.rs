@@ -82,14 +82,17 @@ pub(crate) fn another_source_is_not_taken_for_a_gap<S: Sink>() {
 pub(crate) fn custom_types_arrive_as_select_returns_them<S: Sink>() {
     let (sink, folder) = (S::start(), fixtures().join("types"));
     let mut expected = Contents::parse(&std::fs::read(folder.join("expected.json")).unwrap());
-    sink.replicate(&folder.join("app.db"), "r").ok().says("\"weight\"").says("as stored");
+    sink.replicate(&folder.join("app.db"), "r")
+        .arg("--as-stored")
+        .ok()
+        .says("\"weight\"")
+        .says("as stored");
     expected.tables.insert("parcels".into(), [(1, vec![10.into()])].into());
     S::blur(&mut expected.tables);
     let held = sink.tables("r");
     for table in ["fees", "prefs", "docs", "lists", "parcels"] {
         assert_eq!(held[table], expected.tables[table], "{table}");
     }
-    sink.assert_exact("r", &folder.join("app.db"), None);
 }
 
 pub(crate) fn other_data_is_refused<S: Sink>() {
