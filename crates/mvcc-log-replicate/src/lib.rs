@@ -66,7 +66,7 @@ pub use builder::{BuildError, LogBuilder};
 pub use compare::{Difference, RowDifferences};
 pub use diff::{DiffReport, diff};
 pub use error::{ErrorKind, ReplicateError};
-pub use event::Event;
+pub use event::{Assumption, Event};
 pub use group::{GroupedReplica, ReplicaGroup, ReplicaStatus};
 #[cfg(feature = "kafka")]
 pub use kafka::KafkaAddress;

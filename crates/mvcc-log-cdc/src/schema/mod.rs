@@ -5,6 +5,7 @@ mod change;
 mod constant;
 mod custom_type;
 mod flaw;
+mod json_check;
 mod mentions;
 mod parse;
 mod table;

@@ -243,6 +243,7 @@ fn stored_column(definition: &ColumnDefinition, strict: bool) -> Column {
         declared_type,
         affinity,
         not_null: false,
+        is_checked_as_json: super::json_check::is_on(definition),
         is_strict: strict,
         default: Constant::Null,
         has_raw_default: false,

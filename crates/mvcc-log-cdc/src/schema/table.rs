@@ -37,6 +37,7 @@ pub struct Column {
     pub(super) declared_type: String,
     pub(super) affinity: Affinity,
     pub(super) not_null: bool,
+    pub(super) is_checked_as_json: bool,
     /// Whether its table is STRICT.
     pub(super) is_strict: bool,
     pub(super) default: Constant,
@@ -89,6 +90,11 @@ impl Column {
     /// Whether it is declared NOT NULL.
     pub fn is_not_null(&self) -> bool {
         self.not_null
+    }
+
+    /// Whether its own CHECK demands `json_valid` of each value, as that of Django's `JSONField` does.
+    pub fn is_checked_as_json(&self) -> bool {
+        self.is_checked_as_json
     }
 
     pub(crate) fn is_strict(&self) -> bool {
