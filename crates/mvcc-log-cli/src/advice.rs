@@ -4,7 +4,7 @@ use std::error::Error;
 
 use mvcc_log_archive::ArchiveError;
 use mvcc_log_cdc::{CdcError, JsonFormat, Notice, Remedy};
-use mvcc_log_replicate::{Event, Remedy as TargetRemedy, ReplicateError};
+use mvcc_log_replicate::{Assumption, Event, Remedy as TargetRemedy, ReplicateError};
 
 const TAKE_SNAPSHOT: &str = "start again from the database file with --snapshot or --on-gap snapshot, or add --archive if there is one";
 
@@ -78,6 +78,9 @@ fn target_remedy(remedy: &TargetRemedy) -> String {
         TargetRemedy::ResyncOrExclude => {
             "repair the replica with --resync; if it fails again, SQLite cannot hold this, so add --exclude for the table"
         }
+        TargetRemedy::CheckpointAndResync => {
+            "run PRAGMA wal_checkpoint(TRUNCATE) in the source, and then replicate its database file with --resync"
+        }
         TargetRemedy::Exclude => "leave the table out with --exclude",
         TargetRemedy::GiveDatabaseOrExclude => {
             "give the database file, or leave the table out with --exclude"
@@ -100,7 +103,7 @@ fn target_remedy(remedy: &TargetRemedy) -> String {
         TargetRemedy::OtherSchema => "choose another --schema",
         TargetRemedy::GrantOrOtherSchema => "grant the user that right, or give another --schema",
         TargetRemedy::ParkValues => {
-            "run again with --on-bad-value park, or give the column another --type"
+            "run again with --on-bad-value park, or give the column another type with --type TABLE.COLUMN=TYPE, where `any` holds every value"
         }
         TargetRemedy::SameEvents(events) => {
             let format = if events.format == JsonFormat::Debezium { "debezium" } else { "json" };
@@ -122,6 +125,16 @@ fn target_remedy(remedy: &TargetRemedy) -> String {
 pub(crate) fn event(event: &Event) -> String {
     match event {
         Event::NotNative { .. } => format!("{event}; --types native converts them"),
+        Event::Assumed { assumption, .. } => {
+            let step = match assumption {
+                Assumption::JulianDays | Assumption::Seconds | Assumption::Milliseconds => {
+                    "to give their unit, use --type TABLE.COLUMN=timestamp:s, or :ms, :us, :ns or :julian"
+                }
+                Assumption::FifteenDigits => "--type TABLE.COLUMN=numeric keeps all digits",
+                _ => "--type TABLE.COLUMN=any keeps them as they are",
+            };
+            format!("{event}; {step}")
+        }
         Event::DefaultChanged { .. } | Event::Respelled { .. } => {
             format!(
                 "{event}; check with `mvcc-log diff`, and repair with --resync after a checkpoint"

@@ -43,10 +43,11 @@ pub(crate) struct WritingArgs {
     /// What to do with a value that its column's type cannot hold [default: stop].
     #[arg(long, value_enum, value_name = "ACTION", help_heading = "PostgreSQL")]
     on_bad_value: Option<BadValueChoice>,
-    /// The columns' types [default: as the replica has them, or exact for a new one].
+    /// The columns' types [default: as the replica has them, or native for a new one].
     #[arg(long, value_enum, help_heading = "PostgreSQL")]
     types: Option<TypesChoice>,
-    /// The type of one column, such as orders.placed=timestamptz. TABLE.COLUMN is a glob. Repeat it for more.
+    /// The type of one column, such as orders.placed=timestamptz, or timestamp:ms for milliseconds since 1970. `any`
+    /// holds every value. TABLE.COLUMN is a glob. Repeat it for more.
     #[arg(long = "type", value_name = "TABLE.COLUMN=TYPE", help_heading = "PostgreSQL")]
     column_types: Vec<String>,
     /// Copy the source's indexes, from now on.
@@ -84,7 +85,7 @@ enum BadValueChoice {
 enum TypesChoice {
     /// Every value comes back as the source has it. Dates and JSON are jsonb strings.
     Exact,
-    /// For reports: timestamp, date, time, parsed JSON, uuid, numeric with its scale, and arrays.
+    /// What values mean: timestamp, date, time, parsed JSON, uuid and arrays.
     Native,
 }
 

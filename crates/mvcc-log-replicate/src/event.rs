@@ -41,7 +41,10 @@ pub enum Event {
     /// A PostgreSQL type was chosen for a pattern that matches no column.
     #[non_exhaustive]
     TypeForNoColumn { pattern: String },
-    /// A column left a native PostgreSQL type, so its older values are spelled as that type printed them.
+    /// Values of this column got into its PostgreSQL type by an assumption. A chosen type replaces that.
+    #[non_exhaustive]
+    Assumed { table: String, column: String, assumption: Assumption },
+    /// A column left the PostgreSQL type that was chosen for it, so its older values are spelled as that type printed them.
     /// A resync after the next checkpoint brings back the source's spelling.
     #[non_exhaustive]
     Respelled { table: String, column: String },
@@ -51,6 +54,37 @@ pub enum Event {
     /// and `remedy` are its parts, as in a [`ReplicateError`](crate::ReplicateError).
     #[non_exhaustive]
     Retrying { cause: String, problem: String, remedy: Option<Remedy>, delay: Duration },
+}
+
+/// How values that do not say what they mean are read. See [`Event::Assumed`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Assumption {
+    /// Numbers are Julian days.
+    JulianDays,
+    /// Numbers are seconds since 1970.
+    Seconds,
+    /// Numbers that could have another unit are milliseconds since 1970.
+    Milliseconds,
+    /// Integers are UUIDs of decimal digits only, of which SQLite dropped the leading zeros.
+    UuidDigits,
+    /// Reals mean their first 15 digits, which fit a `numeric` of fixed scale.
+    FifteenDigits,
+    /// Text means what it does to SQLite's date functions, which cut fractions and make up missing dates.
+    AsSqliteReads,
+}
+
+impl fmt::Display for Assumption {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::JulianDays => "numbers without a unit, which by their size are read as Julian days",
+            Self::Seconds => "numbers without a unit, which by their size are read as seconds since 1970",
+            Self::Milliseconds => "numbers without a unit, which by their size are read as milliseconds since 1970",
+            Self::UuidDigits => "integers, which are read as UUIDs that have lost their leading zeros",
+            Self::FifteenDigits => "reals that fit its scale once they are rounded to 15 digits",
+            Self::AsSqliteReads => "moments that are finer than a microsecond or lack a real date, which are read as SQLite would",
+        })
+    }
 }
 
 impl fmt::Display for Event {
@@ -76,6 +110,7 @@ impl fmt::Display for Event {
                 write!(f, "these columns hold strings, which PostgreSQL does not take for dates, JSON or the like: {columns:?}")
             }
             Self::TypeForNoColumn { pattern } => write!(f, "a type is given for {pattern:?}, which matches no column whose type can be chosen"),
+            Self::Assumed { table, column, assumption } => write!(f, "column {column:?} in table {table:?} has {assumption}"),
             Self::Respelled { table, column } => write!(
                 f,
                 "the type of column {column:?} in table {table:?} changed, and its older values are spelled as the former \

@@ -33,7 +33,7 @@ pub enum Remedy {
     OtherSchema,
     /// Grant the PostgreSQL user a right, or use another schema.
     GrantOrOtherSchema,
-    /// Park the values that do not fit their PostgreSQL columns.
+    /// Park the values that do not fit their PostgreSQL columns, or choose other types for those.
     ParkValues,
     /// Write events with these options, as the stream has them, or use another stream.
     SameEvents(JsonOptions),
@@ -45,6 +45,8 @@ pub enum Remedy {
     Other(Cow<'static, str>),
     /// Give the source, or the source's name, that the target has on record, or resync to change it.
     SameSourceOrResync,
+    /// Checkpoint the source, so that its snapshot is past the change, and resync.
+    CheckpointAndResync,
 }
 
 impl From<&'static str> for Remedy {
@@ -57,6 +59,7 @@ impl fmt::Display for Remedy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Resync => "repair the replica with a resync",
+            Self::CheckpointAndResync => "checkpoint the source, and then resync the replica",
             Self::ResyncOrExclude => {
                 "repair the replica with a resync; if it fails again, SQLite cannot hold this, so exclude the table"
             }
@@ -72,7 +75,7 @@ impl fmt::Display for Remedy {
             Self::MeasureLag => "measure its lag instead",
             Self::OtherSchema => "choose another schema",
             Self::GrantOrOtherSchema => "grant the user that right, or choose another schema",
-            Self::ParkValues => "run again with such values parked",
+            Self::ParkValues => "run again with such values parked, or give the column another type",
             Self::SameEvents(_) => "write the same, or choose another stream",
             Self::RaiseMessageLimit => {
                 "raise the server's max_payload and the stream's max_msg_size, or exclude the table and resync"

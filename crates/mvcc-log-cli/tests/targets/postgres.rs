@@ -11,6 +11,11 @@ pub(crate) fn diff(server: &Postgres, source: &Written) -> Invocation {
     on(mvcc_log!["diff", source.engine.db], server.target("public"))
 }
 
+/// Unlike the suite's runs, it leaves the types to the replica.
+pub(crate) fn parking(server: &Postgres, db: &std::path::Path, schema: &str) -> Invocation {
+    on(mvcc_log!["replicate", db], server.target(schema)).args(&["--on-bad-value", "park"])
+}
+
 /// Runs the script, and checks that the replica follows.
 #[track_caller]
 pub(crate) fn follow(server: &Postgres, source: &Written, script: &str) -> String {
@@ -60,7 +65,7 @@ fn a_bad_value_stops_or_is_parked_until_its_row_changes() {
         "CREATE TABLE t(id INTEGER PRIMARY KEY, n INT, s TEXT)\nINSERT INTO t VALUES(1, 1, 'a')\nINSERT INTO t VALUES(2, 2, 'b'), (7, 'secret', char(0))\n",
     );
     let db = &source.engine.db;
-    let stopped = mvcc_log!["replicate", db, Postgres::url_at(server.port)]
+    let stopped = mvcc_log!["replicate", db, Postgres::url_at(server.port), "--types", "exact"]
         .fails(1, r#"table "t", column "n", rowid 7"#);
     assert!(!stopped.stderr.contains("secret"));
     assert_eq!(server.sql("TABLE t"), "1|1|a");
@@ -176,7 +181,7 @@ fn a_table_is_renamed_into_and_out_of_the_filter() {
 fn a_stored_replica_of_format_1_goes_on_and_a_newer_one_is_refused() {
     let (server, case) = (Postgres::start(), case("shop", "portable"));
     server.sql(&std::fs::read_to_string(fixtures().join("targets/postgres-1.sql")).unwrap());
-    let notes = server.replicate(&case.db(), "public").ok().stderr;
+    let notes = parking(&server, &case.db(), "public").ok().stderr;
     assert!(!notes.contains("snapshot") && !notes.contains("applied 0"), "{notes}");
     server.assert_holds("public", case.expected());
     // It has adopted its source.
@@ -193,7 +198,7 @@ fn a_stored_replica_of_format_1_goes_on_and_a_newer_one_is_refused() {
 fn a_stored_replica_of_format_2_goes_on_with_its_mapping_and_what_waits() {
     let (server, case) = (Postgres::start(), case("recreate", "portable"));
     server.sql(&std::fs::read_to_string(fixtures().join("targets/postgres-2.sql")).unwrap());
-    let notes = server.replicate(&case.db(), "public").ok().says("applied 1 ").stderr;
+    let notes = parking(&server, &case.db(), "public").ok().says("applied 1 ").stderr;
     assert!(!notes.contains("snapshot"), "{notes}");
     on(mvcc_log!["diff", case.db()], server.target("public")).ok();
     let all = "SELECT added, report.v, (SELECT count(*) FROM _mvcc_log_set_aside) FROM t, report";
@@ -201,7 +206,7 @@ fn a_stored_replica_of_format_2_goes_on_with_its_mapping_and_what_waits() {
 
     let next = Written::by("CREATE TABLE gone(k TEXT PRIMARY KEY)\n");
     next.checkpoint();
-    server.replicate(&next.engine.db, "public").arg("--resync").ok();
+    parking(&server, &next.engine.db, "public").arg("--resync").ok();
     let keys = "SELECT confrelid::regclass FROM pg_constraint WHERE contype = 'f'";
     assert_eq!(server.sql(keys), "gone");
 }

@@ -3,6 +3,7 @@
 use mvcc_log_testkit::Workload;
 
 use crate::common::mvcc_log;
+use crate::postgres::parking;
 use crate::postgres::{diff, follow};
 use crate::servers::Postgres;
 use crate::sinks::{Sink, on};
@@ -310,13 +311,14 @@ fn no_workload_loses_an_addition_unsaid_or_is_stopped_by_one() {
             let written = source.engine.try_run(&script);
             let Ok(_) = written.and_then(|_| source.engine.try_contents()) else { break };
             let before = server.sql(&objects);
-            let said = catch_up(&script, || {
-                server.replicate(db, &schema).args(&["--types", "native", "--indexes"])
-            });
-            if said.contains("spelled") {
+            let mut said = parking(&server, db, &schema).arg("--indexes").run().stderr;
+            if said.contains("as the source spells") {
                 source.checkpoint();
-                notes += &server.replicate(db, &schema).arg("--resync").ok().stderr;
+                said += &parking(&server, db, &schema).arg("--resync").ok().stderr;
             }
+            said += &catch_up(&script, || {
+                parking(&server, db, &schema).args(&["--types", "native", "--indexes"])
+            });
             notes += &said;
             on(mvcc_log!["diff", db], server.target(&schema)).ok();
             let after = server.sql(&objects);

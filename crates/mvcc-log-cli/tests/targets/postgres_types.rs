@@ -3,12 +3,12 @@
 use mvcc_log_testkit::fixtures;
 
 use crate::common::{Invocation, mvcc_log};
-use crate::postgres::{diff, follow};
+use crate::postgres::{diff, follow, parking};
 use crate::servers::Postgres;
-use crate::sinks::Sink;
 use crate::sources::Written;
 
 const NATIVE: &[&str] = &["--types", "native"];
+const EXACT: &[&str] = &["--types", "exact"];
 const SALES: &str = r#"CREATE TABLE sales(id INTEGER PRIMARY KEY, at DATETIME, day DATE, hour TIME, meta JSON, total NUMERIC(6, 2), key UUID, paid TEXT)
 INSERT INTO sales VALUES(1, '2025-01-02 03:04:05.123456', '2025-01-02', '03:04', '{"n": 1e2, "s": "a\tb"}', 0.1 + 0.2, '550E8400-E29B-41D4-A716-446655440000', '2025-01-02T03:04:05+01:00')
 INSERT INTO sales VALUES(2, 1735787045, 2460677.5, NULL, 7, -12, x'550e8400e29b41d4a716446655440000', NULL)
@@ -35,7 +35,7 @@ fn native_types_hold_what_values_mean_and_diff_compares_that() {
     replicate(&server, &source, NATIVE).args(&chosen).ok().says("sales.none");
     assert_eq!(
         server.sql("SET DateStyle = ISO; SET TimeZone = UTC; SELECT at, day, hour, meta->>'n', total, key, paid FROM sales ORDER BY id"),
-        "2025-01-02 03:04:05.123456|2025-01-02|03:04:00|100|0.30|550e8400-e29b-41d4-a716-446655440000|2025-01-02 02:04:05+00\n\
+        "2025-01-02 03:04:05.123456|2025-01-02|03:04:00|100|0.30000000000000004|550e8400-e29b-41d4-a716-446655440000|2025-01-02 02:04:05+00\n\
          2025-01-02 03:04:05|2025-01-02|||-12.00|550e8400-e29b-41d4-a716-446655440000|"
     );
     diff(&server, &source).ok();
@@ -58,8 +58,8 @@ fn native_types_hold_what_values_mean_and_diff_compares_that() {
         ("meta", r#"'"\u0000"'"#),
         ("meta", "'[1e-20000]'"),
         ("meta", "x'ff'"),
-        ("total", "1.005"),
-        ("total", "10000"),
+        ("meta", r#"'{"n": 1, "n": 2}'"#),
+        ("total", "'much'"),
         ("key", "'abc'"),
     ];
     source.engine.run(
@@ -69,7 +69,7 @@ fn native_types_hold_what_values_mean_and_diff_compares_that() {
     );
     replicate(&server, &source, &[])
         .fails(1, r#"column "at", rowid 3: text does not fit timestamp"#);
-    server.replicate(&source.engine.db, "public").ok().says("_mvcc_log_parked: 10");
+    parking(&server, &source.engine.db, "public").ok().says("_mvcc_log_parked: 10");
     diff(&server, &source).ok();
     source.engine.run("UPDATE sales SET meta = jsonb('{\"n\": [true, 5]}') WHERE id = 1\n");
     replicate(&server, &source, &[]).ok();
@@ -82,8 +82,7 @@ fn native_types_hold_what_values_mean_and_diff_compares_that() {
 #[ignore = "needs a server"]
 fn another_mapping_converts_the_whole_replica_and_is_kept() {
     let (server, source) = (Postgres::start(), Written::by(SALES));
-    let notes = replicate(&server, &source, &[]).ok().says("sales.at").says("sales.meta").stderr;
-    assert_eq!(notes.matches("--types native").count(), 1, "{notes}");
+    replicate(&server, &source, EXACT).ok();
     source.engine.run("UPDATE sales SET paid = NULL, total = 1\nPRAGMA wal_checkpoint(TRUNCATE)\n");
     assert!(!replicate(&server, &source, &[]).ok().says("gap").stderr.contains("--types"));
     let exact = types(&server, "sales");
@@ -152,7 +151,7 @@ fn custom_types_and_arrays_arrive_under_both_mappings() {
     }
     let (db, url) = (folder.path().join("app.db"), Postgres::url_at(server.port));
     for mapping in ["exact", "native"] {
-        server.replicate(&db, "public").args(&["--types", mapping]).ok();
+        parking(&server, &db, "public").args(&["--types", mapping]).ok();
         mvcc_log!["diff", db, url].ok();
         let fee = "SELECT fee, i, (SELECT count(*) FROM _mvcc_log_parked WHERE table_name ~ 'fees|lists') FROM fees, lists WHERE n = 5 AND r IS NOT NULL";
         assert_eq!(server.sql(fee), "12.50|{1,NULL,-3}|0", "{mapping}");
@@ -176,7 +175,7 @@ fn stored_forms_that_the_first_release_wrote_are_mended_once() {
     let source = Written::by(
         "CREATE TABLE t(id INTEGER PRIMARY KEY, fee numeric(5, 2), list INTEGER[]) STRICT\nINSERT INTO t VALUES(1, 12.5, '{1}')\n",
     );
-    replicate(&server, &source, &[]).ok();
+    replicate(&server, &source, EXACT).ok();
     // As that release left it: an array has its elements' type, and both blobs are parked.
     server.sql(
         r#"ALTER TABLE _mvcc_log_state DROP origin, DROP mapping; ALTER TABLE _mvcc_log_tables DROP former_name;
@@ -202,7 +201,7 @@ fn the_sources_indexes_are_copied_and_followed() {
         server.sql(r"SELECT string_agg(substring(indexdef FROM '\((.*)\)'), '; ' ORDER BY substring(indexdef FROM '\((.*)\)'))
                      FROM pg_indexes WHERE indexname ~ '^_mvcc_log_index_'")
     };
-    replicate(&server, &source, &[]).ok();
+    replicate(&server, &source, EXACT).ok();
     assert_eq!(copies(), "");
     replicate(&server, &source, &["--indexes"]).ok().says(r#"left out index "by_sum""#);
     assert_eq!(copies(), "a, b; b; code");
@@ -224,7 +223,7 @@ fn the_sources_indexes_are_copied_and_followed() {
 fn serve_gives_native_types_to_a_new_replica_only_and_keeps_no_connection() {
     let (server, source) = (Postgres::start(), Written::by(SALES));
     let (folder, url) = (tempfile::tempdir().unwrap(), Postgres::url_at(server.port));
-    replicate(&server, &source, &[]).ok();
+    replicate(&server, &source, EXACT).ok();
     let exact = types(&server, "public.sales");
     let config = format!(
         "{}[[database]]\npath = '{}'\nbackup = 'backup'\n[[database.target]]\nurl = '{url}'\n\
@@ -241,4 +240,57 @@ fn serve_gives_native_types_to_a_new_replica_only_and_keeps_no_connection() {
     assert_eq!(types(&server, "public.sales"), exact);
     assert!(!exact.contains("timestamp") && types(&server, "app.sales").contains("timestamp"));
     assert_eq!(server.sql("SELECT count(*) FROM public.sales, app.sales AS other"), "9");
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn what_orms_store_fits_by_default_and_the_rest_has_a_way_out() {
+    let (server, source) = (
+        Postgres::start(),
+        Written::by(
+            r#"CREATE TABLE t(id INTEGER PRIMARY KEY, at DATETIME, total NUMERIC(4, 2), raw BINARY(2), doc text CHECK ((JSON_VALID("doc") OR "doc" IS NULL)))
+INSERT INTO t VALUES(1, 1735787045123, 123.456, x'00ff', '{"plan": "pro"}'), (2, '2025-01-02T03:04:05.678+00:00', 12.5, NULL, NULL)
+"#,
+        ),
+    );
+    assert!(!replicate(&server, &source, &[]).ok().stderr.contains("unit"));
+    assert_eq!(
+        server.sql("SELECT at, total, raw, doc->>'plan' FROM t ORDER BY id"),
+        "2025-01-02 03:04:05.123|123.456|\\x00ff|pro\n2025-01-02 03:04:05.678|12.50||"
+    );
+    source.engine.run("INSERT INTO t(id, at) VALUES(3, 44582400000), (4, 864000000)\n");
+    replicate(&server, &source, &[]).fails(1, "timestamp:s, :ms");
+    parking(&server, &source.engine.db, "public").ok().says("read as milliseconds");
+    replicate(&server, &source, &["--type", "t.at=timestamp:ms"]).ok();
+    source.engine.run("CREATE TABLE new_t(at DATETIME)\nINSERT INTO new_t SELECT at FROM t\n");
+    replicate(&server, &source, &[]).ok();
+    assert_eq!(server.sql("SELECT min(at)::date FROM new_t"), "1970-01-11");
+    diff(&server, &source).ok();
+
+    source.engine.run("CREATE TABLE u(at DATETIME)\nINSERT INTO u VALUES('2025-01-02T03:04Z')\nALTER TABLE u ALTER COLUMN at TO at STRING\n");
+    replicate(&server, &source, &[]).fails(1, "wal_checkpoint");
+    source.checkpoint();
+    replicate(&server, &source, &["--resync"]).ok();
+    diff(&server, &source).ok();
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn a_native_replica_of_format_2_keeps_its_types_and_readings() {
+    let (server, source) = (Postgres::start(), Written::by(""));
+    source.engine.run("CREATE TABLE other(x INT)\n");
+    replicate(&server, &source, &[]).ok();
+    server.sql(r#"UPDATE _mvcc_log_state SET format = 2, mapping = '{"native":true,"types":[],"indexes":false}'"#);
+    source.engine.run("CREATE TABLE t(at DATETIME, total DECIMAL(6, 2))\nINSERT INTO t VALUES('2025-01-02 03:04:05.1234567', 0.1 + 0.2)\n");
+    let notes =
+        replicate(&server, &source, NATIVE).ok().says("15 digits").says("microsecond").stderr;
+    assert!(!notes.contains("snapshot"), "{notes}");
+    assert_eq!(
+        server.sql("SELECT at, total, format FROM t, _mvcc_log_state"),
+        "2025-01-02 03:04:05.123456|0.30|2"
+    );
+    source.engine.run("UPDATE t SET total = 1.005\n");
+    replicate(&server, &source, &[]).fails(1, "the type numeric holds");
+    replicate(&server, &source, &["--type", "t.total=numeric"]).ok();
+    diff(&server, &source).ok();
 }

@@ -36,7 +36,7 @@ pub struct PostgresAddress {
     /// The columns' types, [as stored](ColumnTypes::stored) by default. A replica that has others is converted as a
     /// whole, with a snapshot.
     pub types: ColumnTypes,
-    /// Whether a new replica counts as having stored native types, in place of exact ones.
+    /// Whether a new replica counts as having stored native types, in place of exact ones. It does by default.
     pub is_native_when_new: bool,
     /// Whether the source's indexes are copied. `None` keeps an existing replica's choice; a new one has none.
     pub indexes: Option<bool>,
@@ -78,7 +78,7 @@ impl PostgresAddress {
             schema: "public".into(),
             on_bad_value: OnBadValue::default(),
             types: ColumnTypes::stored(),
-            is_native_when_new: false,
+            is_native_when_new: true,
             indexes: None,
             database: pick("dbname", &url.path).unwrap_or_else(|| user.clone()),
             security: Security::of(&url)?,

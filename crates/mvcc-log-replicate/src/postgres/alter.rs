@@ -12,7 +12,7 @@ use super::rows::{bad_value, write_parked};
 use super::schema::{record, rename_together};
 use super::shape::{self, Rows};
 use super::types::value::{self, literal};
-use super::types::{Held, Type};
+use super::types::{Held, Type, doubt};
 use crate::error::Fault;
 use crate::{Event, Remedy};
 
@@ -69,8 +69,10 @@ pub(super) fn alter_table(
             events.push(Event::DefaultChanged { table: table(), column: name() });
         }
         if former.kind != change.field().kind {
-            parked += change.convert(link, former.kind, touched)?;
-            if !former.kind.is_exact() {
+            // Whoever chose the former type gave up the source's spelling.
+            let may_respell = link.mapping.types.chosen_for(old, earlier).is_some();
+            parked += change.convert(link, former.kind, touched, may_respell)?;
+            if may_respell && !former.kind.is_exact() {
                 events.push(Event::Respelled { table: table(), column: name() });
             }
         }
@@ -133,10 +135,21 @@ impl Change<'_> {
         }
     }
 
+    fn spelling_is_lost(&self, from: Type) -> Fault {
+        Fault::failed(format_args!(
+            "column {:?} changes its type, and the replica has its values only as {}, not as the source spells them",
+            doubt::column_name(self.table, self.slot),
+            from.name()
+        ))
+        .advise(Remedy::CheckpointAndResync)
+    }
+
     fn add(&self, link: &mut Link, value: Value<'_>, first_rowid: Rowid) -> Result<u64, Fault> {
         let (field, table, mut parked) = (self.field(), link.qualified(&self.layout.name), 0);
         let default = literal(value, field.kind);
-        if default.is_none() {
+        if default.is_some() {
+            link.assumptions.note(self.table, self.slot, value, field.kind);
+        } else {
             self.may_park(link, first_rowid, value)?;
             let park = format!(
                 "INSERT INTO {} SELECT $1, {}, $2, {} FROM {table}",
@@ -157,7 +170,13 @@ impl Change<'_> {
     }
 
     /// Reads the values back and writes them again, so that they fit or are parked as new ones would be.
-    fn convert(&self, link: &mut Link, from: Type, touched: &[i64]) -> Result<u64, Fault> {
+    fn convert(
+        &self,
+        link: &mut Link,
+        from: Type,
+        touched: &[i64],
+        may_respell: bool,
+    ) -> Result<u64, Fault> {
         let (field, name) = (self.field(), &self.layout.name);
         let (table, key, column) =
             (link.qualified(name), quoted(self.layout.key_name()), quoted(&field.name));
@@ -178,16 +197,24 @@ impl Change<'_> {
             let (mut text, mut parked_text) = (CopyText::default(), CopyText::default());
             for row in rows {
                 let rowid = Rowid(row.try_get(0)?);
-                let held = match (row.try_get(1)?, row.try_get(2)?) {
+                let (printed, kind) = match (row.try_get(1)?, row.try_get(2)?) {
                     _ if touched.binary_search(&rowid.0).is_ok() => continue,
-                    (Some(printed), _) => Held::read(printed, from),
-                    (None, Some(printed)) => Held::read(printed, Type::Jsonb),
+                    (Some(printed), _) => (printed, from),
+                    (None, Some(printed)) => (printed, Type::Jsonb),
                     (None, None) => continue,
                 };
+                let held = Held::read(printed, kind);
                 let foreign = || Fault::failed("it has a value that is not the source's");
                 let held = held.ok_or_else(|| foreign().advise(Remedy::Resync))?;
                 text.bytes.extend_from_slice(format!("{rowid}\t").as_bytes());
-                if !text.write(held.value(), field.kind) {
+                let fits = text.write(held.value(), field.kind);
+                // A value that does not fit is parked as it is spelled.
+                if !may_respell && !kind.converts_to(if fits { field.kind } else { Type::Jsonb }) {
+                    return Err(self.spelling_is_lost(from));
+                }
+                if fits {
+                    link.assumptions.note(self.table, self.slot, held.value(), field.kind);
+                } else {
                     self.may_park(link, rowid, held.value())?;
                     text.bytes.extend_from_slice(value::NULL);
                     write_parked(name, rowid, &field.name, held.value(), &mut parked_text);

@@ -14,6 +14,7 @@ use super::address::Endpoint;
 use super::connect::{CONNECT_TIMEOUT, Failure, connect};
 use super::layout::{Layout, quoted};
 use super::types::Mapping;
+use super::types::doubt::Assumptions;
 use crate::ErrorKind;
 use crate::error::Fault;
 use crate::net::Reactor;
@@ -43,6 +44,7 @@ pub(super) type Parameters<'a> = &'a [&'a (dyn ToSql + Sync)];
 pub(super) struct Link {
     pub(super) address: PostgresAddress,
     pub(super) mapping: Mapping,
+    pub(super) assumptions: Assumptions,
     /// Whether the replica's tables are, for now, temporary ones of the same names.
     pub(super) is_scratch: bool,
     client: Arc<Client>,
@@ -72,6 +74,7 @@ impl Link {
         let mut link = Self {
             address: address.clone(),
             mapping: Mapping::default(),
+            assumptions: Assumptions::default(),
             is_scratch: false,
             client: client.into(),
             server,

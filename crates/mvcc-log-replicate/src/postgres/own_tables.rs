@@ -23,11 +23,6 @@ pub(super) struct Stored {
     pub(super) needs_upgrade: bool,
 }
 
-/// Version 0.1.0 knows only format 1, and must not write to a replica that has a mapping.
-fn format_with(mapping: Option<&str>) -> i32 {
-    if mapping.is_some() { 2 } else { 1 }
-}
-
 /// The key of the advisory lock that a write transaction holds. It works before any table exists.
 pub(super) fn lock_key(link: &Link) -> i64 {
     xxhash_rust::xxh3::xxh3_64(link.qualified(STATE).as_bytes()).cast_signed()
@@ -86,7 +81,12 @@ pub(super) fn read(link: &mut Link) -> Result<Option<Stored>, Fault> {
     let rows = link.query(&format!("SELECT * FROM {}", link.qualified(STATE)), &[])?;
     let mapping = rows.first().and_then(|row| row.try_get::<_, &str>("mapping").ok());
     let format = rows.first().and_then(|row| row.try_get::<_, i32>("format").ok());
-    if format.is_some_and(|format| format != format_with(mapping)) {
+    let mapping = mapping.map_or(Some(Mapping::default()), Mapping::parse);
+    let is_unknown = |format| match &mapping {
+        Some(mapping) => format != mapping.format(),
+        None => format > Mapping::NEWEST_FORMAT,
+    };
+    if format.is_some_and(is_unknown) {
         return Err(Fault::newer_format());
     }
     let parsed = rows.first().and_then(|row| {
@@ -104,9 +104,8 @@ pub(super) fn read(link: &mut Link) -> Result<Option<Stored>, Fault> {
         header.user_version = row.try_get("user_version").ok()?;
         header.application_id = row.try_get("application_id").ok()?;
         state.origin = text("origin").map_or(Some(None), |text| Origin::parse(text).map(Some))?;
-        let mapping = mapping.map_or(Some(Mapping::default()), Mapping::parse)?;
         let needs_upgrade = row.try_get::<_, Option<&str>>("mapping").is_err();
-        Some(Stored { state, header, mapping, needs_upgrade })
+        Some(Stored { state, header, mapping: mapping?, needs_upgrade })
     });
     let damaged = || {
         Fault::new(ErrorKind::Corrupt, format_args!("{STATE} is damaged"))
@@ -128,11 +127,11 @@ pub(super) fn record(
         "INSERT INTO {} (id, {columns}) VALUES (1, {values}) ON CONFLICT (id) DO UPDATE SET ({columns}) = ({values})",
         link.qualified(STATE)
     );
-    let mapping = link.mapping.encode();
+    let (format, mapping) = (link.mapping.format(), link.mapping.encode());
     link.execute(
         &put,
         &[
-            &format_with(mapping.as_deref()),
+            &format,
             &position.to_string(),
             &context.selection.encode(),
             &epoch.cast_signed(),

@@ -17,7 +17,7 @@ use super::layout::{Field, Layout, PREFIX, quoted};
 use super::link::Link;
 use super::merge::{self, Staged};
 use super::own_tables::PARKED;
-use super::types::{Type, value};
+use super::types::{Type, doubt, value};
 use crate::Remedy;
 use crate::error::Fault;
 
@@ -126,7 +126,9 @@ impl Writers {
         for (slot, (value, field)) in
             row.values().into_iter().flatten().zip(layout.stored()).enumerate()
         {
-            if !text.write(value, field.kind) {
+            if text.write(value, field.kind) {
+                link.assumptions.note(row.table(), slot, value, field.kind);
+            } else {
                 if link.address.on_bad_value == OnBadValue::Stop {
                     return Err(bad_value(row.table(), slot, row.rowid(), value, field.kind));
                 }
@@ -314,10 +316,10 @@ pub(super) fn bad_value(
     value: Value<'_>,
     kind: Type,
 ) -> Fault {
-    let column =
-        table.columns().and_then(|columns| columns.get(slot)).map_or("", |column| column.name());
+    let column = doubt::column_name(table, slot);
+    let why = doubt::explain_misfit(value, kind).map(|why| format!(": {why}")).unwrap_or_default();
     Fault::failed(format_args!(
-        "table {:?}, column {column:?}, rowid {rowid}: {} does not fit {}",
+        "table {:?}, column {column:?}, rowid {rowid}: {} does not fit {}{why}",
         table.name(),
         value::describe(value),
         kind.name()

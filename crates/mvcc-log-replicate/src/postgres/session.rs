@@ -106,6 +106,7 @@ impl Batch {
         self.report_types()?;
         own_tables::record(&mut self.link, position, context, self.epoch, self.header)?;
         self.link.run("COMMIT")?;
+        self.events.extend(self.link.assumptions.take_news());
         let values = self.writers.parked;
         self.events.extend((values > 0).then_some(Event::Parked { values }));
         Ok((self.link, self.events))

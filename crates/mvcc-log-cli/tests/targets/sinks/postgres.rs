@@ -11,7 +11,7 @@ use crate::common::Running;
 use crate::servers::Postgres;
 
 impl Sink for Postgres {
-    const OPTIONS: &[&str] = &["--on-bad-value", "park"];
+    const OPTIONS: &[&str] = &["--on-bad-value", "park", "--types", "exact"];
 
     fn start() -> Self {
         Self::start_with(|_| "fsync = off")

@@ -23,7 +23,7 @@ impl Held {
             Type::Boolean | Type::Parsed(Scalar::Flag) => {
                 Self::Number(Value::Integer((printed == "true").into()))
             }
-            Type::Parsed(Scalar::Decimal(_)) => {
+            Type::Parsed(Scalar::Decimal(_) | Scalar::Padded(_)) => {
                 decimal(printed).unwrap_or_else(|| Self::Text(printed.into()))
             }
             Type::Bytea => Self::Blob(hex::decode(printed.strip_prefix(r"\x")?).ok()?),
@@ -67,7 +67,7 @@ fn decimal(printed: &str) -> Option<Held> {
         false => printed,
     };
     number(short)
-        .filter(|held| !matches!(held.value(), Value::Real(real) if real.to_string() != short))
+        .filter(|held| !matches!(held.value(), Value::Real(real) if real.is_finite() && real.to_string() != short))
 }
 
 fn tagged(printed: &str) -> Option<Held> {

@@ -4,6 +4,10 @@ use mvcc_log_cdc::{Column, Table, TableFilter};
 use serde_json::json;
 
 use super::Type;
+use super::moment::Reading;
+
+/// What Alembic, drizzle-kit, Django and Prisma put before a table's name for the copy that is to replace it.
+const REBUILD_PREFIXES: [&str; 4] = ["_alembic_tmp_", "__new_", "new__", "new_"];
 
 /// Which PostgreSQL type each column gets.
 ///
@@ -18,6 +22,8 @@ use super::Type;
 pub struct ColumnTypes {
     is_native: bool,
     builds_on_stored: bool,
+    /// Whether they follow the rules of format 2: a decimal has its declared size, and moments are read leniently.
+    has_first_rules: bool,
     chosen: Vec<Chosen>,
 }
 
@@ -47,12 +53,12 @@ impl ColumnTypes {
         Self::default()
     }
 
-    /// Types for reports: dates and times, parsed JSON, `uuid`, `numeric` with its scale, and arrays.
+    /// Types that hold what a value means: dates and times, parsed JSON, `uuid` and arrays.
     pub fn native() -> Self {
         Self { is_native: true, ..Self::default() }
     }
 
-    /// The types that the replica has, or the exact ones if it is new.
+    /// The types that the replica has, or the native ones if it is new.
     pub fn stored() -> Self {
         Self { builds_on_stored: true, ..Self::default() }
     }
@@ -62,7 +68,8 @@ impl ColumnTypes {
         let kind = Type::named(type_name).ok_or_else(|| {
             ColumnTypesError(format!(
                 "the type {type_name:?} is unknown; use bigint, double precision, numeric, numeric(P,S), text, bytea, \
-                 boolean, timestamp, timestamptz, date, time, jsonb, uuid, an array of one, or any"
+                 boolean, timestamp, timestamptz, date, time, jsonb, uuid, an array of one, or any. A date or time \
+                 may end in :s, :ms, :us, :ns, :julian or :cut"
             ))
         })?;
         if !pattern.contains('.') {
@@ -86,33 +93,54 @@ impl ColumnTypes {
     /// What these come to for a replica that has `stored`.
     pub(in crate::postgres) fn over(&self, mut stored: Self) -> Self {
         if !self.builds_on_stored {
-            return self.clone();
+            // Asking for what a replica has does not convert it.
+            let has_first_rules =
+                stored.has_first_rules && self.is_native == stored.is_native && self.has_rules();
+            return Self { has_first_rules, ..self.clone() };
         }
         self.chosen.iter().for_each(|chosen| stored.choose(chosen.clone()));
         stored
     }
 
     pub(in crate::postgres) fn of(&self, table: &Table, column: &Column) -> Type {
-        match self.chosen.iter().rfind(|chosen| chosen.matches(table, column)) {
-            Some(chosen) => chosen.kind,
-            None if self.is_native => Type::native(column),
-            None => Type::exact(column),
+        let kind = match self.chosen_for(table, column) {
+            Some(kind) => kind,
+            None if !self.is_native => Type::exact(column),
+            None if self.has_first_rules => Type::declared(column),
+            None => Type::native(column),
+        };
+        match kind.reading() {
+            Some(Reading::Strict) if self.has_first_rules => kind.read_as(Reading::Lenient),
+            _ => kind,
         }
+    }
+
+    /// A migration's copy of a table gets that table's types, since it gets its values.
+    pub(in crate::postgres) fn chosen_for(&self, table: &Table, column: &Column) -> Option<Type> {
+        let under = |name: &str| self.chosen.iter().rfind(|chosen| chosen.matches(name, column));
+        let original = REBUILD_PREFIXES.iter().find_map(|prefix| table.name().strip_prefix(prefix));
+        let inherited = || under(original.filter(|_| !self.has_first_rules)?);
+        under(table.name()).or_else(inherited).map(|chosen| chosen.kind)
+    }
+
+    /// Exact types are the same in every format.
+    fn has_rules(&self) -> bool {
+        self.is_native || !self.chosen.is_empty()
     }
 
     /// The patterns that match no column of these tables.
     pub(in crate::postgres) fn unused(&self, tables: &[Table]) -> Vec<String> {
         let is_used =
-            |one: &Chosen| columns(tables).any(|(table, column)| one.matches(table, column));
+            |one: &Chosen| columns(tables).any(|(table, column)| one.matches(table.name(), column));
         self.chosen.iter().filter(|one| !is_used(one)).map(|one| one.pattern.clone()).collect()
     }
 
-    /// Each `TABLE.COLUMN` that holds strings by default, and that native types would parse.
+    /// Each `TABLE.COLUMN` that holds strings under exact types, and that native types would parse.
     pub(in crate::postgres) fn unparsed(&self, tables: &[Table]) -> Vec<String> {
         let is_unparsed = |(table, column): &(&Table, &Column)| {
             matches!(Type::exact(column), Type::Jsonb | Type::Text)
                 && !Type::native(column).is_exact()
-                && !self.chosen.iter().any(|one| one.matches(table, column))
+                && self.chosen_for(table, column).is_none()
         };
         let found = columns(tables).filter(|_| !self.is_native).filter(is_unparsed);
         found.map(|(table, column)| format!("{}.{}", table.name(), column.name())).collect()
@@ -128,8 +156,8 @@ fn columns(tables: &[Table]) -> impl Iterator<Item = (&Table, &Column)> {
 }
 
 impl Chosen {
-    fn matches(&self, table: &Table, column: &Column) -> bool {
-        self.matcher.keeps(&format!("{}.{}", table.name(), column.name()))
+    fn matches(&self, table: &str, column: &Column) -> bool {
+        self.matcher.keeps(&format!("{table}.{}", column.name()))
     }
 }
 
@@ -140,23 +168,36 @@ pub(in crate::postgres) struct Mapping {
 }
 
 impl Mapping {
-    /// `None` for the default.
+    pub(in crate::postgres) const NEWEST_FORMAT: i32 = 3;
+
+    /// The oldest format that can say it. A version that knows only older ones must not write to the replica.
+    pub(in crate::postgres) fn format(&self) -> i32 {
+        let has_suffix = |one: &Chosen| one.kind.reading().and_then(Reading::suffix).is_some();
+        match &self.types {
+            _ if *self == Self::default() => 1,
+            types if types.has_rules() && !types.has_first_rules => 3,
+            types if types.chosen.iter().any(has_suffix) => 3,
+            _ => 2,
+        }
+    }
+
+    /// `None` for exact types without indexes.
     pub(in crate::postgres) fn encode(&self) -> Option<String> {
-        let name = |kind: Type| if kind == Type::Jsonb { "any".into() } else { kind.name() };
         let chosen: Vec<_> =
-            self.types.chosen.iter().map(|one| (&one.pattern, name(one.kind))).collect();
-        let stored =
-            json!({ "native": self.types.is_native, "types": chosen, "indexes": self.has_indexes });
+            self.types.chosen.iter().map(|one| (&one.pattern, one.kind.written())).collect();
+        let rules = if self.types.has_first_rules { 1 } else { 2 };
+        let stored = json!({ "native": self.types.is_native, "rules": rules, "types": chosen, "indexes": self.has_indexes });
         (*self != Self::default()).then(|| stored.to_string())
     }
 
     pub(in crate::postgres) fn parse(stored: &str) -> Option<Self> {
         let fields: serde_json::Value = serde_json::from_str(stored).ok()?;
         let base = ColumnTypes { is_native: fields["native"].as_bool()?, ..ColumnTypes::default() };
-        let types = fields["types"]
+        let mut types = fields["types"]
             .as_array()?
             .iter()
             .try_fold(base, |types, pair| types.with(pair[0].as_str()?, pair[1].as_str()?).ok())?;
+        types.has_first_rules = fields["rules"] != 2 && types.has_rules();
         Some(Self { types, has_indexes: fields["indexes"].as_bool()? })
     }
 }
@@ -168,13 +209,22 @@ mod tests {
     #[test]
     fn every_type_is_read_back_as_it_was_stored() {
         let names = "any;int;real;text;blob;bool;numeric;decimal(9, 2);numeric(4);datetime;timestamptz;date;time;\
-                     json;uuid;text[];bytea[];numeric(3,1)[];timestamptz[]";
-        let types = names
-            .split(';')
-            .fold(ColumnTypes::native(), |all, name| all.with("t.*", name).unwrap());
+                     json;uuid;text[];bytea[];numeric(3,1)[];timestamptz[];timestamp:ms;date:cut;timestamptz[]:julian";
+        let types = names.split(';').enumerate().fold(ColumnTypes::native(), |all, (at, name)| {
+            all.with(&format!("t.c{at}"), name).unwrap()
+        });
         let mapping = Mapping { types, has_indexes: true };
         assert_eq!(Mapping::parse(&mapping.encode().unwrap()), Some(mapping));
-        for name in ["money", "numeric(0)", "numeric(2,3)", "time(3)", "text[][]", "text; DROP"] {
+        for name in [
+            "money",
+            "numeric(0)",
+            "numeric(2,3)",
+            "time(3)",
+            "text[][]",
+            "text; DROP",
+            "text:ms",
+            "date:weeks",
+        ] {
             assert!(ColumnTypes::exact().with("t.c", name).is_err(), "{name}");
         }
     }

@@ -1,5 +1,6 @@
 //! The PostgreSQL type of each source column, and how values get into it and back.
 
+pub(super) mod doubt;
 mod held;
 mod mapping;
 mod moment;
@@ -11,6 +12,7 @@ use mvcc_log_cdc::{Affinity, Column, CustomType};
 pub(super) use self::held::Held;
 pub(super) use self::mapping::Mapping;
 pub use self::mapping::{ColumnTypes, ColumnTypesError};
+use self::moment::Reading;
 
 /// PostgreSQL's limit on a declared precision.
 const MAX_PRECISION: u16 = 1000;
@@ -39,16 +41,18 @@ pub(super) enum Scalar {
     Flag,
     /// With its precision and scale.
     Decimal(Option<(u16, u16)>),
-    Timestamp,
-    Timestamptz,
-    Date,
-    Time,
+    /// A decimal with all its digits, and zeros up to this scale. SQLite does not round to a declared one.
+    Padded(u16),
+    Timestamp(Reading),
+    Timestamptz(Reading),
+    Date(Reading),
+    Time(Reading),
     Json,
     Uuid,
 }
 
 impl Type {
-    /// The default mapping, which gives every value back as it was.
+    /// The mapping that gives every value back as it was.
     pub(super) fn exact(column: &Column) -> Self {
         match (column.affinity(), column.declared_type().to_ascii_uppercase().as_str()) {
             _ if column.array_dimensions() > 0 => Self::Text,
@@ -65,7 +69,20 @@ impl Type {
         }
     }
 
+    /// The default mapping, which holds what a value means.
     pub(super) fn native(column: &Column) -> Self {
+        let is_declared = |name: &str| column.declared_type().eq_ignore_ascii_case(name);
+        match Self::declared(column) {
+            kind if column.custom_type().is_some() || column.array_dimensions() > 0 => kind,
+            Self::Parsed(Scalar::Decimal(Some((_, scale)))) => Self::Parsed(Scalar::Padded(scale)),
+            Self::Text if column.is_checked_as_json() => Self::Parsed(Scalar::Json),
+            Self::Jsonb if is_declared("binary") || is_declared("varbinary") => Self::Bytea,
+            kind => kind,
+        }
+    }
+
+    /// What the declared type's name and size are in PostgreSQL.
+    pub(super) fn declared(column: &Column) -> Self {
         let declared = column.declared_type().to_ascii_lowercase();
         let named = match declared.as_str() {
             _ if column.custom_type() == Some(CustomType::UserDefined) => None,
@@ -82,9 +99,13 @@ impl Type {
         }
     }
 
-    /// A type as a user writes it, such as `numeric(10, 2)` or `text[]`.
+    /// A type as a user writes it, such as `numeric(10, 2)`, `text[]` or `timestamp:ms`.
     pub(super) fn named(written: &str) -> Option<Self> {
         let written = written.trim().to_ascii_lowercase();
+        if let Some((name, suffix)) = written.split_once(':') {
+            let (kind, reading) = (Self::named(name)?, Reading::named(suffix)?);
+            return kind.reading().map(|_| kind.read_as(reading));
+        }
         let element = written.strip_suffix("[]");
         let scalar = element.unwrap_or(&written);
         let (name, parameters) = match scalar.split_once('(') {
@@ -107,6 +128,15 @@ impl Type {
         }
     }
 
+    /// The name that [`named`](Self::named) reads back.
+    pub(super) fn written(self) -> String {
+        match self.reading().and_then(Reading::suffix) {
+            Some(suffix) => format!("{}:{suffix}", self.name()),
+            None if self == Self::Jsonb => "any".into(),
+            None => self.name(),
+        }
+    }
+
     /// As `format_type` gives it.
     pub(super) fn name(self) -> String {
         match self {
@@ -114,13 +144,13 @@ impl Type {
             Self::Double | Self::Parsed(Scalar::Float) => "double precision",
             Self::Text | Self::Parsed(Scalar::Text) => "text",
             Self::Bytea | Self::Parsed(Scalar::Bytes) => "bytea",
-            Self::Numeric | Self::Parsed(Scalar::Decimal(None)) => "numeric",
+            Self::Numeric | Self::Parsed(Scalar::Decimal(None) | Scalar::Padded(_)) => "numeric",
             Self::Boolean | Self::Parsed(Scalar::Flag) => "boolean",
             Self::Jsonb | Self::Parsed(Scalar::Json) => "jsonb",
-            Self::Parsed(Scalar::Timestamp) => "timestamp without time zone",
-            Self::Parsed(Scalar::Timestamptz) => "timestamp with time zone",
-            Self::Parsed(Scalar::Date) => "date",
-            Self::Parsed(Scalar::Time) => "time without time zone",
+            Self::Parsed(Scalar::Timestamp(_)) => "timestamp without time zone",
+            Self::Parsed(Scalar::Timestamptz(_)) => "timestamp with time zone",
+            Self::Parsed(Scalar::Date(_)) => "date",
+            Self::Parsed(Scalar::Time(_)) => "time without time zone",
             Self::Parsed(Scalar::Uuid) => "uuid",
             Self::Parsed(Scalar::Decimal(Some((precision, scale)))) => {
                 return format!("numeric({precision},{scale})");
@@ -133,6 +163,40 @@ impl Type {
     /// Whether it gives a value back as the source has it.
     pub(super) fn is_exact(self) -> bool {
         !matches!(self, Self::Parsed(_) | Self::Array(_))
+    }
+
+    /// Whether a value that PostgreSQL prints gives under `next` what the source's own spelling would.
+    pub(super) fn converts_to(self, next: Self) -> bool {
+        use Scalar::{Date, Decimal, Padded, Timestamp, Timestamptz};
+        match (self, next) {
+            (Self::Parsed(Decimal(_) | Padded(_)), _) => true,
+            (
+                Self::Parsed(Timestamp(this) | Timestamptz(this) | Date(this)),
+                Self::Parsed(Timestamp(that) | Timestamptz(that) | Date(that)),
+            ) => this == that,
+            _ => self.is_exact(),
+        }
+    }
+
+    /// `None` unless it holds dates or times.
+    fn reading(mut self) -> Option<Reading> {
+        self.reading_mut().copied()
+    }
+
+    fn read_as(mut self, reading: Reading) -> Self {
+        self.reading_mut().into_iter().for_each(|own| *own = reading);
+        self
+    }
+
+    fn reading_mut(&mut self) -> Option<&mut Reading> {
+        use Scalar::{Date, Time, Timestamp, Timestamptz};
+        let (Self::Parsed(scalar) | Self::Array(scalar)) = self else { return None };
+        match scalar {
+            Timestamp(reading) | Timestamptz(reading) | Date(reading) | Time(reading) => {
+                Some(reading)
+            }
+            _ => None,
+        }
     }
 }
 
@@ -151,10 +215,12 @@ impl Scalar {
                     (scale.max(1)..=MAX_PRECISION).contains(&precision)
                 }))
             }
-            "timestamp" | "datetime" | "timestamp without time zone" => Self::Timestamp,
-            "timestamptz" | "timestamp with time zone" => Self::Timestamptz,
-            "date" => Self::Date,
-            "time" | "time without time zone" => Self::Time,
+            "timestamp" | "datetime" | "timestamp without time zone" => {
+                Self::Timestamp(Reading::Strict)
+            }
+            "timestamptz" | "timestamp with time zone" => Self::Timestamptz(Reading::Strict),
+            "date" => Self::Date(Reading::Strict),
+            "time" | "time without time zone" => Self::Time(Reading::Strict),
             "json" | "jsonb" => Self::Json,
             "uuid" | "guid" => Self::Uuid,
             _ => return None,

@@ -1,6 +1,5 @@
 //! Values for the types that keep a meaning. Each is checked here, so that one that does not fit can be parked.
 
-use jiff::civil::Time;
 use mvcc_log_cdc::{Value, jsonb_text};
 use serde_json::Value as Json;
 
@@ -55,6 +54,10 @@ fn scalar_input(value: Value<'_>, scalar: Scalar) -> Option<String> {
         Value::Real(real) if scalar == Scalar::Text => Some(format!("{real:?}")),
         Value::Real(real) => Some(real.to_string()),
         Value::Text(bytes) => as_text(bytes).map(str::to_owned),
+        // Drizzle keeps a BigInt's digits in a blob.
+        Value::Blob(bytes) if matches!(scalar, Scalar::Integer | Scalar::Decimal(None)) => {
+            as_text(bytes).map(str::to_owned)
+        }
         Value::Null | Value::Blob(_) => None,
     };
     match scalar {
@@ -82,23 +85,25 @@ fn scalar_input(value: Value<'_>, scalar: Scalar) -> Option<String> {
             let Value::Real(real) = value else { return None };
             decimal(&format!("{real:.14e}").parse::<f64>().ok()?.to_string(), size)
         }),
-        Scalar::Timestamp => Some(moment::read(value)?.to_string()),
-        Scalar::Timestamptz => Some(format!("{}Z", moment::read(value)?)),
-        Scalar::Date => moment::read(value)
-            .filter(|moment| moment.time() == Time::midnight())
-            .map(|moment| moment.date().to_string()),
-        Scalar::Time => {
-            let has_date = text()?.as_bytes().get(2) != Some(&b':');
-            moment::read(value).filter(|_| !has_date).map(|moment| moment.time().to_string())
+        Scalar::Padded(scale) => {
+            let digits = decimal(&text()?, None)?;
+            let Some((whole, fraction)) = digits.split_once('.') else { return Some(digits) };
+            Some(format!("{whole}.{:0<1$}", fraction.trim_end_matches('0'), usize::from(scale)))
         }
+        Scalar::Timestamp(reading) => Some(moment::read(value, reading)?.to_string()),
+        Scalar::Timestamptz(reading) => Some(format!("{}Z", moment::read(value, reading)?)),
+        Scalar::Date(reading) => Some(moment::read_date(value, reading)?.to_string()),
+        Scalar::Time(reading) => Some(moment::read_time(value, reading)?.to_string()),
         Scalar::Json => match value {
-            Value::Blob(bytes) => jsonb_text(bytes),
-            _ => text(),
-        }
-        .filter(|text| fits_jsonb(text)),
+            Value::Blob(bytes) => json_in_blob(bytes),
+            _ => text().filter(|text| fits_jsonb(text)),
+        },
         Scalar::Uuid => {
             let bytes = match value {
                 Value::Blob(bytes) => bytes.to_vec(),
+                // SQLite makes a number of a UUID that has only digits. An integer has lost just its leading zeros.
+                Value::Integer(digits) => hex::decode(format!("{digits:032}")).ok()?,
+                Value::Real(_) => return None,
                 _ => hex::decode(text()?.trim_matches(['{', '}']).replace('-', "")).ok()?,
             };
             (bytes.len() == 16).then(|| hex::encode(bytes))
@@ -106,7 +111,18 @@ fn scalar_input(value: Value<'_>, scalar: Scalar) -> Option<String> {
     }
 }
 
+/// A blob holds SQLite's binary JSON, or JSON's text, as Drizzle's do.
+fn json_in_blob(bytes: &[u8]) -> Option<String> {
+    let as_is = || as_text(bytes).filter(|text| fits_jsonb(text)).map(str::to_owned);
+    let decoded = || jsonb_text(bytes).filter(|text| fits_jsonb(text));
+    match bytes.first() {
+        Some(b'{' | b'[') => as_is().or_else(decoded),
+        _ => decoded().or_else(as_is),
+    }
+}
+
 /// `jsonb` holds no NUL, and its numbers are `numeric`, so each has a limited number of digits after the point.
+/// Of two members with one key it would keep the last, where SQLite reads the first.
 fn fits_jsonb(text: &str) -> bool {
     let fits = |token: &str| {
         let (digits, exponent) = token.split_once(['e', 'E']).unwrap_or((token, "0"));
@@ -117,13 +133,25 @@ fn fits_jsonb(text: &str) -> bool {
     let plain = text.replace(r"\\", "").replace("\\\"", "");
     let outside_strings = plain.split('"').step_by(2);
     let is_mark = |next: char| next.is_ascii_whitespace() || "[]{},:".contains(next);
-    serde_json::from_str::<Json>(text).is_ok()
+    let written_members = outside_strings.clone().map(|part| part.matches(':').count()).sum();
+    serde_json::from_str::<Json>(text).is_ok_and(|json| members(&json) == written_members)
         && !plain.contains(r"\u0000")
         && outside_strings.flat_map(|part| part.split(is_mark)).all(fits)
 }
 
+fn members(json: &Json) -> usize {
+    match json {
+        Json::Array(elements) => elements.iter().map(members).sum(),
+        Json::Object(object) => object.len() + object.values().map(members).sum::<usize>(),
+        _ => 0,
+    }
+}
+
 /// PostgreSQL would round what has more digits than the scale, without a word.
-fn decimal(text: &str, size: Option<(u16, u16)>) -> Option<String> {
+pub(super) fn decimal(text: &str, size: Option<(u16, u16)>) -> Option<String> {
+    if size.is_none() && ["inf", "Infinity"].contains(&text.strip_prefix('-').unwrap_or(text)) {
+        return Some(text.replace("inf", "Infinity"));
+    }
     let (sign, digits) = text.strip_prefix('-').map_or(("", text), |digits| ("-", digits));
     let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
     let mut all = whole.bytes().chain(fraction.bytes());
@@ -142,7 +170,7 @@ fn decimal(text: &str, size: Option<(u16, u16)>) -> Option<String> {
 }
 
 /// The elements of `{1,NULL,"a b"}`. Turso escapes control characters as JSON does, and PostgreSQL prints them raw.
-fn elements(value: Value<'_>) -> Option<Vec<Option<String>>> {
+pub(super) fn elements(value: Value<'_>) -> Option<Vec<Option<String>>> {
     let Value::Text(bytes) = value else { return None };
     let mut rest = as_text(bytes)?.strip_prefix('{')?.strip_suffix('}')?;
     let mut elements = Vec::new();
