@@ -133,7 +133,8 @@ fn fits_jsonb(text: &str) -> bool {
     let plain = text.replace(r"\\", "").replace("\\\"", "");
     let outside_strings = plain.split('"').step_by(2);
     let is_mark = |next: char| next.is_ascii_whitespace() || "[]{},:".contains(next);
-    let written_members = outside_strings.clone().map(|part| part.matches(':').count()).sum();
+    let written_members: usize =
+        outside_strings.clone().map(|part| part.matches(':').count()).sum();
     serde_json::from_str::<Json>(text).is_ok_and(|json| members(&json) == written_members)
         && !plain.contains(r"\u0000")
         && outside_strings.flat_map(|part| part.split(is_mark)).all(fits)
