@@ -5,6 +5,7 @@ use mvcc_log_testkit::fixtures;
 use crate::common::{Invocation, mvcc_log};
 use crate::postgres::{diff, follow, parking};
 use crate::servers::Postgres;
+use crate::sinks::Sink;
 use crate::sources::Written;
 
 const NATIVE: &[&str] = &["--types", "native"];
