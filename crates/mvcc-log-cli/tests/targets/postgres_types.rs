@@ -268,7 +268,7 @@ INSERT INTO t VALUES(1, 1735787045123, 123.456, x'00ff', '{"plan": "pro"}'), (2,
     assert_eq!(server.sql("SELECT min(at)::date FROM new_t"), "1970-01-11");
     diff(&server, &source).ok();
 
-    source.engine.run("CREATE TABLE u(at DATETIME)\nINSERT INTO u VALUES('2025-01-02T03:04Z')\nALTER TABLE u ALTER COLUMN at TO at STRING\n");
+    source.engine.run("CREATE TABLE u(at DATETIME)\nINSERT INTO u VALUES('2025-01-02T03:04Z')\nALTER TABLE u ALTER COLUMN at TO said STRING\n");
     replicate(&server, &source, &[]).fails(1, "wal_checkpoint");
     source.checkpoint();
     replicate(&server, &source, &["--resync"]).ok();
