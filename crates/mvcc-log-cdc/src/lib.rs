@@ -51,6 +51,7 @@ mod json;
 mod notice;
 mod old_rows;
 mod options;
+mod outline;
 mod row;
 mod schema;
 mod selected;

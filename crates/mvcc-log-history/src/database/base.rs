@@ -101,6 +101,12 @@ impl DatabaseImage {
         walked.map_or_else(|Found(outcome)| outcome, |()| Ok(None))
     }
 
+    /// The database header.
+    #[doc(hidden)]
+    pub fn header_bytes(&self) -> &[u8] {
+        &self.header
+    }
+
     /// Begins a pass over b-trees.
     pub fn walk(&self) -> Walk<'_> {
         Walk::new(self)
