@@ -43,6 +43,7 @@ mod diff;
 mod error;
 mod event;
 mod group;
+mod identity;
 #[cfg(feature = "kafka")]
 mod kafka;
 mod merge;

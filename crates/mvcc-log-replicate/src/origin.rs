@@ -9,6 +9,7 @@ use mvcc_log_cdc::{
 use serde_json::json;
 
 use crate::error::Fault;
+use crate::identity::{Identity, check_file};
 use crate::{ErrorKind, Remedy, ReplicateError, TargetState};
 
 /// Where a target's data came from. A target stores it as one text with each commit.
@@ -23,13 +24,15 @@ pub struct Origin {
     pub archive: Option<String>,
     /// Whether values of custom types are what SELECT returns. Version 0.1.0 passed on their stored forms.
     pub(crate) is_decoded: bool,
+    /// What tells its database from another at the same path.
+    pub(crate) identity: Identity,
 }
 
 impl Origin {
     /// The stored form: a JSON object.
     pub fn encode(&self) -> String {
-        let Self { name, database, archive, is_decoded } = self;
-        json!({ "name": name, "database": database, "archive": archive, "decoded": is_decoded })
+        let Self { name, database, archive, is_decoded, identity } = self;
+        json!({ "name": name, "database": database, "archive": archive, "decoded": is_decoded, "identity": identity.to_json() })
             .to_string()
     }
 
@@ -42,6 +45,7 @@ impl Origin {
             database: text("database"),
             archive: text("archive"),
             is_decoded: fields["decoded"].as_bool()?,
+            identity: Identity::from_json(&fields["identity"]),
         })
     }
 
@@ -63,6 +67,7 @@ impl Origin {
             database: is_file.then(|| canonical(source.path())),
             archive: source.archive().map(|archive| canonical(archive.path())),
             is_decoded: true,
+            identity: Identity::default(),
         }
     }
 
@@ -78,7 +83,9 @@ impl Origin {
         let mut given = Self::of(source, name);
         // A log by itself may be a copy, and does not tell where its database is.
         given.database.take_if(|_| source.kind() == SourceKind::Log && self.database.is_some());
+        let has_moved = given.database.is_some() && given.database != self.database;
         Self {
+            identity: if has_moved { Identity::default() } else { self.identity.clone() },
             name: given.name.or_else(|| self.name.clone()),
             database: given.database.or_else(|| self.database.clone()),
             archive: given.archive.or_else(|| self.archive.clone()),
@@ -100,7 +107,7 @@ impl Origin {
     }
 
     /// Whether `source` passes through `position`.
-    fn is_proved(
+    pub(crate) fn is_proved(
         &self,
         source: &Source,
         position: Position,
@@ -169,6 +176,9 @@ pub fn check_source(
             let kind = ErrorKind::Source(mvcc_log_cdc::ErrorKind::Diverged);
             Err(Fault::new(kind, cause).advise(Remedy::SameSourceOrResync).about(target))
         }
-        _ => Ok(()),
+        Some(_) => Ok(()),
+        None => state.origin.iter().try_for_each(|held| {
+            check_file(source, held, Some(state.position), options, &target).map(drop)
+        }),
     }
 }
