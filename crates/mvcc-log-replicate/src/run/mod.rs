@@ -1,5 +1,6 @@
 //! Drives a target from a stream: batching, restarts and what to do after each kind of failure.
 
+mod recognize;
 mod salvage;
 mod start;
 
@@ -8,7 +9,8 @@ use std::time::{Duration, Instant};
 
 use mvcc_log_cdc::ErrorKind as SourceErrorKind;
 use mvcc_log_cdc::{
-    ChangeStream, OnGap, Position, SchemaChange, Source, Step, StreamOptions, TableId, Transaction,
+    CdcError, ChangeStream, OnGap, Position, SchemaChange, Source, Step, StreamOptions, TableId,
+    Transaction,
 };
 use tracing::{debug, info};
 
@@ -109,6 +111,7 @@ pub(crate) fn replicate_counting(
         batch: Batch::default(),
         limit: None,
         is_origin_stored: true,
+        schema_version: 0,
     };
     run.options.stream.before_images |= run.target.wants_old_rows();
     run.options.stream.snapshot_in_place = run.target.can_take_snapshot_back();
@@ -187,18 +190,23 @@ struct Run<'a> {
     limit: Option<u64>,
     /// Whether the target has the context's origin, or would not keep it.
     is_origin_stored: bool,
+    /// The source's latest `schema_version` that is known.
+    schema_version: u32,
 }
 
 impl Run<'_> {
     fn attempt(&mut self) -> Result<(), ReplicateError> {
         self.batch = Batch::default();
         let (start, found) = self.start()?;
+        self.recognize_file()?;
+        let outline = self.context.origin.identity.outline.as_ref();
+        self.schema_version = outline.map_or(0, |outline| outline.version);
         let (mut had_error, mut reported_at) = (found.has_error, None::<Instant>);
         let position = self.summary.position.map(tracing::field::display);
         info!(to = %self.target, position, resync = self.options.resync, "replicating");
         let mut stream =
             ChangeStream::open(self.source, self.options.stream.clone().starting(start))?;
-        let cipher = stream.cipher();
+        let (cipher, mut gap, mut has_caught_up) = (stream.cipher(), None::<CdcError>, false);
         while self.limit.is_none_or(|limit| self.batch.transactions < limit)
             || self.batch.replay.is_some()
         {
@@ -209,6 +217,16 @@ impl Run<'_> {
             };
             match step {
                 Step::Transaction(transaction) => {
+                    if transaction.is_snapshot() {
+                        let is_watched = has_caught_up && self.source.archive().is_none();
+                        self.recognize_snapshot(&transaction, is_watched)?;
+                        if let Some(reason) = gap.take() {
+                            (self.report)(Event::Gap { reason: reason.cause() });
+                            self.target.gap(&reason, &self.context)?;
+                        }
+                    } else if let Some(version) = transaction.schema_version() {
+                        self.schema_version = version;
+                    }
                     self.note_encryption(
                         cipher.is_some()
                             || transaction.frame().is_some_and(|frame| frame.cipher().is_some()),
@@ -229,11 +247,13 @@ impl Run<'_> {
                 }
                 Step::Gap(reason) => {
                     self.commit()?;
-                    (self.report)(Event::Gap { reason: reason.cause() });
-                    self.target.gap(&reason, &self.context)?;
+                    // The target hears of it only once the snapshot has proved to be of its database.
+                    gap = Some(reason);
                 }
                 Step::Notice(notice) => (self.report)(Event::Source(notice)),
                 _ => {
+                    has_caught_up = true;
+                    self.refresh_outline(&mut stream);
                     self.commit_when_caught_up()?;
                     if self.batch.replay.is_none()
                         && reported_at.is_none_or(|at| at.elapsed() >= HEARTBEAT * 4 / 5)
@@ -254,6 +274,7 @@ impl Run<'_> {
                 .advise("check the source, and run again")
                 .about(&self.target));
         }
+        self.refresh_outline(&mut stream);
         self.commit_when_caught_up()?;
         self.target.rollback();
         if had_error {

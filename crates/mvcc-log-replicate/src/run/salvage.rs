@@ -71,6 +71,7 @@ impl Run<'_> {
             batch: Batch::default(),
             limit: None,
             is_origin_stored: true,
+            schema_version: 0,
             source: self.source,
         };
         // Any other trouble only leaves the target further behind, and the first error is the one to report.

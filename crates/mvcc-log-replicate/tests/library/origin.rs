@@ -85,3 +85,62 @@ fn equal_contents_prove_a_move_only_once_the_old_file_is_gone() {
     run(&twin, &replica).unwrap();
     assert_up_to_date(&twin, &replica);
 }
+
+#[test]
+fn another_file_at_the_path_is_taken_only_on_proof() {
+    let (source, folder) = (Growing::shop(2), tempfile::tempdir().unwrap());
+    run(&source.db, &source.replica).unwrap();
+    let move_in = |db: PathBuf| {
+        fs::rename(db.with_extension("db-log"), &source.log).unwrap();
+        fs::rename(db, &source.db).unwrap();
+    };
+    move_in(case("shop", "portable").copy_to(folder.path()));
+    run(&source.db, &source.replica).unwrap();
+    assert_up_to_date(&source.db, &source.replica);
+
+    move_in(another_tenant(folder.path()));
+    let bytes = fs::read(&source.replica).unwrap();
+    let error = run(&source.db, &source.replica).unwrap_err();
+    assert!(error.cause().contains("another file"), "{error}");
+    assert_is_another(Err::<(), _>(error));
+    assert!(fs::read(&source.replica).unwrap() == bytes);
+    resync(&source.db, &source.replica).unwrap();
+    run(&source.db, &source.replica).unwrap();
+    assert_up_to_date(&source.db, &source.replica);
+}
+
+#[test]
+fn a_file_that_is_written_over_has_to_fit_the_schemas_history() {
+    let first = "CREATE TABLE users(a); CREATE TABLE orders(b);";
+    let after = |sql| format!("{first}{sql}");
+    for (sql, is_same) in [
+        (after(""), true),
+        (after("DROP TABLE orders; CREATE TABLE notes(c); ALTER TABLE users ADD d"), true),
+        (after("ALTER TABLE users RENAME TO u; ALTER TABLE orders RENAME TO o"), true),
+        ("CREATE TABLE notes(c)".into(), false),
+        ("CREATE TABLE users(a); CREATE TABLE notes(c)".into(), false),
+        ("CREATE TABLE users(z); CREATE TABLE orders(b)".into(), false),
+        ("CREATE TABLE notes(c); PRAGMA schema_version = 99".into(), false),
+    ] {
+        let [home, elsewhere] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let meta = |boundary| {
+            format!(
+                "CREATE TABLE __turso_internal_mvcc_meta(k TEXT, v INTEGER NOT NULL);
+                 INSERT INTO __turso_internal_mvcc_meta VALUES('persistent_tx_ts_max', {boundary});"
+            )
+        };
+        let db = database_by_sqlite(home.path(), &(meta(5) + first));
+        let replica = home.path().join("replica.db");
+        run(&db, &replica).unwrap();
+        let bytes = fs::read(&replica).unwrap();
+        fs::copy(database_by_sqlite(elsewhere.path(), &(meta(9) + &sql)), &db).unwrap();
+        match run(&db, &replica) {
+            Ok(events) if is_same => assert!(matches!(events[0], Event::Gap { .. }), "{events:?}"),
+            outcome => {
+                assert!(!is_same, "{sql}: {outcome:?}");
+                assert_is_another(outcome);
+                assert!(fs::read(&replica).unwrap() == bytes, "{sql}");
+            }
+        }
+    }
+}
