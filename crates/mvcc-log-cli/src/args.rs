@@ -48,27 +48,8 @@ impl KeyArgs {
     }
 }
 
-/// Swapped arguments must not put a password into an error.
-pub(crate) fn refuse_url(path: &Path) -> Result<()> {
-    if path.to_string_lossy().contains("://") && !path.exists() {
-        return Err(usage(
-            "a URL stands where a database file has to; check the order of the arguments",
-        ));
-    }
-    Ok(())
-}
-
 impl SourceArgs {
     pub(crate) fn open(&self, path: &Path) -> Result<(Source, StreamOptions)> {
-        let is_s3 = path
-            .to_string_lossy()
-            .get(..5)
-            .is_some_and(|scheme| scheme.eq_ignore_ascii_case("s3://"));
-        if !is_s3 && refuse_url(path).is_err() {
-            return Err(usage(
-                "the source is a URL, and has to be a file, a folder or s3://; give SOURCE before TARGET",
-            ));
-        }
         let source = if path == "-" {
             Source::pipe(std::io::stdin(), "standard input")
         } else {

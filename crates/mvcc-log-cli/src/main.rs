@@ -8,16 +8,16 @@ mod filter_args;
 mod keeper;
 mod logging;
 mod output;
+mod place;
 mod progress;
 mod signals;
 mod target_args;
 mod text;
-
 mod times;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 use crate::commands::Command;
 
@@ -49,7 +49,9 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    let Cli { command, logs } = Cli::try_parse().unwrap_or_else(|error| exit::usage_error(&error));
+    let matches = place::read_in(Cli::command()).try_get_matches();
+    let parsed = matches.and_then(|matches| Cli::from_arg_matches(&matches));
+    let Cli { command, logs } = parsed.unwrap_or_else(|error| exit::usage_error(&error));
     logs.start();
     command.run().map_or_else(|error| exit::report(&error), ExitCode::from)
 }

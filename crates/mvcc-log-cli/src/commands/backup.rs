@@ -70,7 +70,6 @@ impl BackupArgs {
 
 impl Backup {
     pub(crate) fn run(self) -> Result<Exit> {
-        crate::args::refuse_url(&self.database)?;
         let mut options = self.settings.options()?;
         options.follow = self.follow;
         if !self.command.is_empty() {

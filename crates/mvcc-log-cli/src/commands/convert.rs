@@ -6,7 +6,7 @@ use mvcc_log_archive::{ConvertOptions, Encryption, convert};
 use mvcc_log_cdc::Cipher;
 
 use crate::args::{SourceArgs, read_key};
-use crate::exit::{Exit, usage};
+use crate::exit::Exit;
 use crate::output;
 use crate::progress::Bar;
 use crate::text::count;
@@ -43,9 +43,6 @@ pub(crate) struct Convert {
 
 impl Convert {
     pub(crate) fn run(self) -> Result<Exit> {
-        if self.out == *"-" {
-            return Err(usage("OUT has to be a file, so that it can appear whole or not at all"));
-        }
         let (source, reading) = self.reading.open(&self.source)?;
         let mut options = ConvertOptions::new();
         options.overwrite = self.force;

@@ -6,8 +6,8 @@ use clap::{ArgGroup, Args};
 use mvcc_log_archive::{RestoreOptions, RestoreTo, exists, restore};
 use mvcc_log_cdc::Position;
 
-use crate::args::{KeyArgs, refuse_url};
-use crate::exit::{Exit, usage};
+use crate::args::KeyArgs;
+use crate::exit::Exit;
 use crate::times::{format_time, parse_time};
 use crate::{output, signals};
 
@@ -25,7 +25,8 @@ pub(crate) struct Restore {
     archive: PathBuf,
     /// The database to write. It appears whole or not at all, with its log beside it.
     out: PathBuf,
-    /// Have no commit later than this: RFC 3339, a local 2026-03-01 14:05, or 10m ago.
+    /// Have no commit later than this: 2026-03-01 14:05, with a zone or local; 9:05, yesterday or 10m ago. A day alone
+    /// is its start.
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     at: Option<SystemTime>,
     /// End with the commit that gave this position.
@@ -55,10 +56,6 @@ pub(crate) struct Restore {
 
 impl Restore {
     pub(crate) fn run(self) -> Result<Exit> {
-        refuse_url(&self.out)?;
-        if self.out == *"-" {
-            return Err(usage("OUT has to be a file, so that it can appear whole or not at all"));
-        }
         if self.if_missing && self.out.metadata().is_ok_and(|file| file.is_file() && file.len() > 0)
         {
             output::note(format_args!("{} exists, so nothing was restored", self.out.display()));

@@ -16,6 +16,7 @@ mod ledger;
 mod limits;
 mod logging;
 mod old_rows;
+mod places;
 mod replicate;
 #[cfg(target_os = "linux")]
 mod serve;

@@ -9,8 +9,9 @@ use anyhow::Result;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::pattern::Pattern;
+use super::pattern::{Pattern, WILDCARDS};
 use crate::exit::usage;
+use crate::place::{Kind, NAME, Place, Reading, expand_variables};
 
 /// Room for some 50,000 databases that are listed one by one.
 const MAX_FILE_LEN: u64 = 16 << 20;
@@ -108,15 +109,14 @@ impl Reader {
             let line = self.line(key);
             match &**key.get_ref() {
                 "listen" => {
-                    let addresses =
-                        self.text("listen", item)?.to_socket_addrs().map_err(|cause| {
-                            Mistake(
-                                line,
-                                format!(
-                                    "listen: {cause}; write HOST:PORT, like \"127.0.0.1:9464\""
-                                ),
-                            )
-                        })?;
+                    let address = expand_variables(self.text("listen", item)?)
+                        .map_err(|cause| Mistake(line, format!("listen: {cause}")))?;
+                    let addresses = address.to_socket_addrs().map_err(|cause| {
+                        Mistake(
+                            line,
+                            format!("listen: {cause}; write HOST:PORT, like \"127.0.0.1:9464\""),
+                        )
+                    })?;
                     config.listen = Some((addresses.collect(), line));
                 }
                 "database" => {
@@ -144,9 +144,14 @@ impl Reader {
         let targets = targets.transpose()?.unwrap_or_default().into_iter();
         let targets = targets.map(|(table, line)| self.section(table, line, "url", &[]));
         let (path, line) = self.required(table, line, "path")?;
+        let pattern = match Reading::new(Kind::Local, folder, None).read_setting(&path) {
+            _ if path.contains(NAME) => Err(WILDCARDS.into()),
+            Ok(Place::Path(path)) => Pattern::new(folder, &path),
+            Ok(Place::Url(_)) => Err(WILDCARDS.into()),
+            Err(cause) => Err(cause),
+        };
         Ok(Entry {
-            pattern: Pattern::new(folder, &path)
-                .map_err(|cause| Mistake(line, format!("path: {cause}")))?,
+            pattern: pattern.map_err(|cause| Mistake(line, format!("path: {cause}")))?,
             line,
             backup: backup?,
             targets: targets.collect::<Result<_, _>>()?,

@@ -1,4 +1,5 @@
 mod config;
+mod dry_run;
 mod http;
 mod metrics;
 mod pattern;
@@ -51,9 +52,9 @@ Example of a file:
 #[derive(Args)]
 #[command(after_help = EXAMPLE)]
 pub(crate) struct Serve {
-    /// A TOML file. Its paths are relative to it.
+    /// A TOML file. Its paths are relative to it, and ~ and ${NAME} are expanded.
     config: PathBuf,
-    /// Check the file, print what would be served, and start nothing.
+    /// Check the file, list the databases, backups, targets and hidden columns, and start nothing.
     #[arg(long)]
     dry_run: bool,
     /// The application to run. Its standard streams, its exit status and all signals but SIGHUP pass through.
@@ -71,7 +72,7 @@ impl Serve {
         signals::note_hang_up(&reload)?;
         let checked = Checked::read(&self.config)?;
         if self.dry_run {
-            return print_plans(&checked);
+            return dry_run::print(&checked);
         }
         let roster = Arc::<Mutex<Roster>>::default();
         listen(&checked.config, &roster)?;
@@ -111,15 +112,6 @@ impl Serve {
             None => Ok(Exit::Done),
         }
     }
-}
-
-fn print_plans(checked: &Checked) -> Result<Exit> {
-    output::print_lines(checked.plans.iter().flat_map(|(plan, _)| {
-        let targets = plan.targets.iter().map(|target| format!("  target {}", target.address));
-        let backup = format!("  backup {}", plan.archive.display());
-        [plan.database.display().to_string(), backup].into_iter().chain(targets)
-    }))?;
-    Ok(Exit::Done)
 }
 
 fn listen(config: &Config, roster: &Arc<Mutex<Roster>>) -> Result<()> {

@@ -6,9 +6,22 @@ use std::path::{Component, Path, PathBuf};
 use std::time::SystemTime;
 
 use globset::{GlobBuilder, GlobMatcher};
+use mvcc_log_cdc::{Source, SourceKind};
 
 /// What Turso and SQLite keep beside a database.
 pub(super) const COMPANIONS: [&str; 4] = ["-log", "-wal", "-shm", "-journal"];
+
+pub(super) const WILDCARDS: &str =
+    "it takes a file's path with the wildcards *, ?, [ab] and {a,b}; not **, {name} or a URL";
+
+/// What a pattern has found.
+#[derive(Default)]
+pub(super) struct Found {
+    /// In order. A path with no wildcard counts even while it is missing.
+    pub(super) databases: Vec<PathBuf>,
+    /// The files and folders that would match, but for their leading dot.
+    pub(super) dotted: Vec<PathBuf>,
+}
 
 pub(super) struct Pattern {
     /// The path up to its first wildcard.
@@ -24,12 +37,12 @@ pub(super) fn modified(folder: &Path) -> Option<SystemTime> {
 }
 
 impl Pattern {
-    pub(super) fn new(folder: &Path, text: &str) -> Result<Self, String> {
-        if text.contains("**") || text.contains("{name}") || text.contains("://") {
-            return Err("it takes a file's path with the wildcards *, ?, [ab] and {a,b}; not **, {name} or a URL".into());
+    pub(super) fn new(folder: &Path, path: &Path) -> Result<Self, String> {
+        if path.to_string_lossy().contains("**") {
+            return Err(WILDCARDS.into());
         }
         let mut pattern = Self { root: folder.to_owned(), parts: Vec::new() };
-        for part in Path::new(text).components().filter(|part| *part != Component::CurDir) {
+        for part in path.components().filter(|part| *part != Component::CurDir) {
             let name = part.as_os_str().to_string_lossy();
             if pattern.parts.is_empty() && !name.contains(['*', '?', '[', '{']) {
                 pattern.root.push(part);
@@ -56,13 +69,16 @@ impl Pattern {
     pub(super) fn covers(&self, path: &Path) -> bool {
         path.strip_prefix(resolved(&self.root)).is_ok_and(|rest| {
             rest.iter().count() == self.parts.len()
-                && rest.iter().zip(&self.parts).all(|(name, part)| takes(part, name))
+                && rest
+                    .iter()
+                    .zip(&self.parts)
+                    .all(|(name, part)| part.is_match(name) && !is_dotted(part, name))
         })
     }
 
-    /// The files that match, in order. A path with no wildcard counts even while it is missing.
-    pub(super) fn find(&self, listed: &mut Listed) -> io::Result<Vec<PathBuf>> {
-        let mut found = vec![self.root.clone()];
+    /// Lists the folders, and notes each of them in `listed`.
+    pub(super) fn find(&self, listed: &mut Listed) -> io::Result<Found> {
+        let (mut found, mut dotted) = (vec![self.root.clone()], Vec::new());
         for (depth, part) in (1..).zip(&self.parts) {
             for folder in std::mem::take(&mut found) {
                 listed.push((folder.clone(), modified(&folder)));
@@ -82,29 +98,39 @@ impl Pattern {
                 };
                 for entry in entries {
                     let entry = entry.map_err(failed)?;
-                    if !takes(part, &entry.file_name()) {
+                    if !part.is_match(entry.file_name()) {
                         continue;
                     }
                     let is_file = || {
                         entry.file_type().is_ok_and(|kind| kind.is_file()) || entry.path().is_file()
                     };
-                    if is_file() == (depth == self.parts.len()) {
-                        found.push(entry.path());
+                    let is_last = depth == self.parts.len();
+                    if is_file() != is_last || (is_last && is_companion(&entry.path())) {
+                        continue;
+                    }
+                    match is_dotted(part, &entry.file_name()) {
+                        true => dotted.push(entry.path()),
+                        false => found.push(entry.path()),
                     }
                 }
             }
         }
         found.sort();
-        Ok(found)
+        Ok(Found { databases: found, dotted })
     }
 }
 
 /// As in a shell, a wildcard does not match a leading dot.
-fn takes(part: &GlobMatcher, name: &OsStr) -> bool {
-    let bytes = name.as_encoded_bytes();
-    !COMPANIONS.iter().any(|suffix| bytes.ends_with(suffix.as_bytes()))
-        && (!bytes.starts_with(b".") || part.glob().glob().starts_with('.'))
-        && part.is_match(name)
+fn is_dotted(part: &GlobMatcher, name: &OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(b".") && !part.glob().glob().starts_with('.')
+}
+
+/// Whether it is a database's log or the like, and not a database that is called `audit-log`.
+fn is_companion(file: &Path) -> bool {
+    let name = file.as_os_str().as_encoded_bytes();
+    let is_database = || Source::open(file).is_ok_and(|found| found.kind() == SourceKind::Database);
+    name.ends_with(b".db-log")
+        || (COMPANIONS.iter().any(|suffix| name.ends_with(suffix.as_bytes())) && !is_database())
 }
 
 /// One spelling for each place, whether or not it exists yet.

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use clap::{ArgAction, Args, Command, FromArgMatches, ValueHint};
+use clap::{ArgAction, Args, Command, FromArgMatches};
 use mvcc_log_archive::BackupOptions;
+use mvcc_log_cdc::Key;
 use mvcc_log_replicate::{Address, ReplicateOptions};
 
 use super::config::{Config, Entry, Mistake, Section, Setting, Value};
@@ -14,8 +15,7 @@ use crate::advice;
 use crate::commands::backup::BackupArgs;
 use crate::commands::replicate::ReplicaArgs;
 use crate::exit::{Exit, classify};
-
-const NAME: &str = "{name}";
+use crate::place::{Kind, NAME, Place, Reading, expand_variables, variables_in};
 
 pub(super) struct Plan {
     pub(super) database: PathBuf,
@@ -70,18 +70,19 @@ pub(super) fn check(config: &Config) -> Result<(), Mistake> {
         let count = if entry.pattern.literal().is_some() { 1 } else { 2 };
         for name in &["example-1", "example-2"][..count] {
             let database = entry.pattern.example(name);
-            claims.take(&Planner::new(config, &database, true, entry.line)?.plan(entry)?)?;
+            claims.take(&Planner::new(config, entry, &database, true)?.plan()?)?;
         }
     }
     Ok(())
 }
 
 pub(super) fn plan(config: &Config, entry: &Entry, database: &Path) -> Result<Plan, Mistake> {
-    Planner::new(config, database, false, entry.line)?.plan(entry)
+    Planner::new(config, entry, database, false)?.plan()
 }
 
 struct Planner<'a> {
     config: &'a Config,
+    entry: &'a Entry,
     database: &'a Path,
     name: &'a str,
     /// Then a key file that goes by the database's name need not exist.
@@ -91,23 +92,27 @@ struct Planner<'a> {
 impl<'a> Planner<'a> {
     fn new(
         config: &'a Config,
+        entry: &'a Entry,
         database: &'a Path,
         is_example: bool,
-        line: usize,
     ) -> Result<Self, Mistake> {
         let name = database
             .file_stem()
             .and_then(|name| name.to_str())
             .filter(|name| ![".", ".."].contains(name));
         let name = name.ok_or_else(|| {
-            Mistake(line, format!("{} has no name that can stand for {NAME}", database.display()))
+            Mistake(
+                entry.line,
+                format!("{} has no name that can stand for {NAME}", database.display()),
+            )
         })?;
-        Ok(Self { config, database, name, is_example })
+        Ok(Self { config, entry, database, name, is_example })
     }
 
-    fn plan(&self, entry: &Entry) -> Result<Plan, Mistake> {
+    fn plan(&self) -> Result<Plan, Mistake> {
+        let entry = self.entry;
         let mut claims = vec![(resolved(self.database).display().to_string(), entry.line)];
-        let archive = PathBuf::from(self.place(&entry.backup)?);
+        let archive = PathBuf::from(self.place_of(&entry.backup, Kind::Archive)?);
         let wrong = |cause| Mistake(entry.backup.line, cause);
         mvcc_log_archive::check_location(&archive)
             .map_err(|error| wrong(advice::explain(&error.into())))?;
@@ -118,7 +123,7 @@ impl<'a> Planner<'a> {
         let options = options.unwrap_or_default();
         let mut targets = Vec::new();
         for section in &entry.targets {
-            let place = self.place(section)?;
+            let place = self.place_of(section, Kind::Target)?;
             let resolve = |args: &ReplicaArgs| {
                 let mut replicating = ReplicateOptions::new();
                 replicating.stream.reader = options.reader.clone();
@@ -175,27 +180,41 @@ impl<'a> Planner<'a> {
         }
     }
 
+    fn place_of(&self, section: &Section, kind: Kind) -> Result<OsString, Mistake> {
+        self.place(&section.place, kind).map_err(|cause| Mistake(section.line, cause))
+    }
+
     /// A URL, or an absolute path.
-    fn place(&self, section: &Section) -> Result<OsString, Mistake> {
-        let wrong = |cause: String| Err(Mistake(section.line, cause));
-        let text = &section.place;
-        let is_file = !text.contains("://")
-            && Address::parse(text.as_ref()).is_ok_and(|address| address.path().is_some());
+    fn place(&self, text: &str, kind: Kind) -> Result<OsString, String> {
+        let reading = Reading::new(kind, &self.config.folder, Some(self.name));
+        let place = match reading.read_setting(text) {
+            Err(_) if self.is_example && self.is_in_use(text, kind) => Place::Path(text.into()),
+            place => place?,
+        };
+        let rest = variables_in(text)
+            .fold(text.replace(NAME, ""), |rest, name| rest.replace(&format!("${{{name}}}"), ""));
         let is_plain = |letter: char| letter.is_alphanumeric() || "-_.".contains(letter);
-        let rest = text.replace(NAME, "");
         // Braces before an @ are part of a password.
         if rest.rsplit('@').next().is_some_and(|rest| rest.contains('{') && rest.contains('}')) {
-            wrong(format!("the only placeholder is {NAME}"))
-        } else if is_file {
-            Ok(self.config.folder.join(text.replace(NAME, self.name)).into())
-        } else if text.contains(NAME) && !self.name.chars().all(is_plain) {
-            wrong(format!(
-                "the name {:?} cannot stand in a URL, which takes letters, digits, '-', '_' and '.'",
-                self.name
-            ))
-        } else {
-            Ok(text.replace(NAME, self.name).into())
+            return Err(format!("the only placeholder is {NAME}"));
         }
+        match place {
+            Place::Path(path) => Ok(reading.locate(&path)),
+            Place::Url(url) if url.contains(NAME) && !self.name.chars().all(is_plain) => {
+                Err(format!(
+                    "the name {:?} cannot stand in a URL, which takes letters, digits, '-', '_' and '.'",
+                    self.name
+                ))
+            }
+            Place::Url(url) => Ok(url.replace(NAME, self.name).into()),
+        }
+    }
+
+    /// Whether one of the entry's databases has something at this place already.
+    fn is_in_use(&self, text: &str, kind: Kind) -> bool {
+        let found = self.entry.pattern.find(&mut Vec::new()).unwrap_or_default();
+        let mut names = found.databases.iter().filter_map(|file| file.file_stem()?.to_str());
+        names.any(|name| Reading::new(kind, &self.config.folder, Some(name)).exists(text))
     }
 
     /// The outcome is `None` for an example whose key file cannot be read.
@@ -239,7 +258,10 @@ impl<'a> Planner<'a> {
                 let count = (0..all).find(|&count| attempt(count).err().as_ref() == Some(&error));
                 let setting =
                     count.unwrap_or(all).checked_sub(1).map(|index| &section.settings[index]);
-                Err(Mistake(setting.map_or(section.line, |setting| setting.line), error.0))
+                Err(match setting {
+                    Some(setting) => Mistake(setting.line, without_variables(error.0, setting)),
+                    None => Mistake(section.line, error.0),
+                })
             }
         }
     }
@@ -271,23 +293,35 @@ impl<'a> Planner<'a> {
             _ => return wrong(format!("{key} takes one value")),
         };
         let word = |text: &String| {
-            let (mut word, text) =
-                (OsString::from(format!("--{key}=")), text.replace(NAME, self.name));
-            match option.get_value_hint() {
-                ValueHint::AnyPath => word.push(self.config.folder.join(text)),
-                _ => word.push(text),
+            let expanded = expand_variables(text);
+            // A key that was given in place of its file's name must not be echoed as part of a path.
+            let is_key = expanded.as_ref().is_ok_and(|text| Key::from_hex(text).is_ok());
+            if key.ends_with("key-file") && is_key {
+                return Err("it takes the path of a file that holds the key, not the key".into());
             }
-            word
+            let mut word = OsString::from(format!("--{key}="));
+            word.push(match Kind::of(option) {
+                Some(kind) => self.place(text, kind)?,
+                None => expanded?.replace(NAME, self.name).into(),
+            });
+            Ok::<_, String>(word)
         };
-        // A key that was typed in place of its file's name must not be echoed as part of a path.
-        match values
-            .iter()
-            .any(|text| key.ends_with("key-file") && mvcc_log_cdc::Key::from_hex(text).is_ok())
-        {
-            true => {
-                wrong(format!("{key} takes the path of a file that holds the key, not the key"))
-            }
-            false => Ok(values.iter().map(word).collect()),
-        }
+        let words = values.iter().map(word).collect::<Result<_, _>>();
+        words.or_else(|cause| wrong(format!("{key}: {cause}")))
     }
+}
+
+/// Takes the values of a setting's variables, which may be secrets, out of a message.
+fn without_variables(message: String, setting: &Setting) -> String {
+    let texts = match &setting.value {
+        Value::One(text) => std::slice::from_ref(text),
+        Value::Many(texts) => texts,
+        Value::Switch(_) => &[],
+    };
+    texts.iter().flat_map(|text| variables_in(text)).fold(message, |message, name| {
+        match std::env::var(name) {
+            Ok(value) if !value.is_empty() => message.replace(&value, &format!("${{{name}}}")),
+            _ => message,
+        }
+    })
 }

@@ -19,11 +19,14 @@ use crate::{advice, output};
 const COARSEST_TIME: Duration = Duration::from_secs(2);
 /// Folders are listed, and refused databases tried, at least this often.
 const LISTING_INTERVAL: Duration = Duration::from_secs(30);
+const DOTTED: &str = "a wildcard does not match a leading dot; a `path` with that dot does";
 
 /// A file that has passed every check, and what it asks for the databases that are there.
 pub(super) struct Checked {
     pub(super) config: Config,
     pub(super) plans: Vec<(Plan, usize)>,
+    /// What a glob matches that would not be served, and why.
+    pub(super) left_out: Vec<(PathBuf, String)>,
     claims: Claims,
 }
 
@@ -32,10 +35,12 @@ impl Checked {
         let config = Config::read(file)?;
         let wrong = |mistake: Mistake| usage(mistake.in_file(file));
         plan::check(&config).map_err(wrong)?;
-        let (mut plans, mut claims) = (Vec::new(), Claims::default());
+        let (mut plans, mut left_out, mut claims) = (Vec::new(), Vec::new(), Claims::default());
         for entry in &config.entries {
             let found = entry.pattern.find(&mut Vec::new());
-            for database in found.map_err(|error| wrong(Mistake(entry.line, error.to_string())))? {
+            let found = found.map_err(|error| wrong(Mistake(entry.line, error.to_string())))?;
+            left_out.extend(found.dotted.into_iter().map(|path| (path, DOTTED.to_owned())));
+            for database in found.databases {
                 // What is wrong with one of a glob's databases alone stays with it, and the next scan tells.
                 match plan::plan(&config, entry, &database) {
                     Ok(plan) => {
@@ -45,11 +50,12 @@ impl Checked {
                     Err(mistake) if entry.pattern.literal().is_some() => {
                         return Err(wrong(mistake));
                     }
-                    Err(_) => {}
+                    Err(mistake) => left_out.push((database, mistake.in_file(file))),
                 }
             }
         }
-        Ok(Self { config, plans, claims })
+        left_out.retain(|(path, _)| !plans.iter().any(|(plan, _)| plan.database.starts_with(path)));
+        Ok(Self { config, plans, left_out, claims })
     }
 }
 
@@ -61,6 +67,8 @@ pub(super) struct Roster {
     /// Why a database is not served, or a folder not listed.
     pub(super) refused: BTreeMap<PathBuf, String>,
     pub(super) is_file_refused: bool,
+    /// What the last scan passed over for its leading dot. That is told once, and is no failure.
+    dotted: HashSet<PathBuf>,
     replicas: ReplicaGroup,
     claims: Claims,
     listed: Listed,
@@ -70,7 +78,7 @@ pub(super) struct Roster {
 impl Roster {
     /// Keeps running whatever the file still asks for in the same way.
     pub(super) fn adopt(&mut self, checked: Checked, backups: &BackupGroup) -> Config {
-        let Checked { config, plans, claims } = checked;
+        let Checked { config, plans, claims, .. } = checked;
         let wanted: HashSet<_> = plans.iter().map(|(plan, _)| &plan.database).collect();
         let unwanted: Vec<_> =
             self.served.keys().filter(|path| !wanted.contains(path)).cloned().collect();
@@ -141,11 +149,19 @@ impl Roster {
         }
         (self.listed, self.listed_at) = (Vec::new(), Some((Instant::now(), SystemTime::now())));
         let (earlier, mut found) = (std::mem::take(&mut self.refused), Vec::new());
+        let told = std::mem::take(&mut self.dotted);
         for entry in &config.entries {
             match entry.pattern.find(&mut self.listed) {
-                Ok(files) => found.extend(files.into_iter().map(|file| (file, entry))),
+                Ok(files) => {
+                    found.extend(files.databases.into_iter().map(|file| (file, entry)));
+                    self.dotted.extend(files.dotted);
+                }
                 Err(error) => self.refuse(entry.pattern.example("*"), error.to_string(), &earlier),
             }
+        }
+        self.dotted.retain(|path| !found.iter().any(|(file, _)| file.starts_with(path)));
+        for path in self.dotted.difference(&told) {
+            output::warn(format_args!("{} is not served: {DOTTED}", path.display()));
         }
         // A folder that cannot be listed for a moment has not lost its databases.
         let present: HashSet<_> = found.iter().map(|(file, _)| file.as_os_str()).collect();

@@ -67,3 +67,63 @@ fn a_file_saved_on_windows_reads_the_same() {
     let latin1: Vec<u8> = config.chars().map(|letter| letter as u8).collect();
     serve(&site, latin1, &["--dry-run"]).exits(2).says("line 4: this is not UTF-8");
 }
+
+#[test]
+fn the_home_folder_and_variables_are_expanded_and_no_secret_is_shown() {
+    let site = Site::new();
+    site.add("a$b", 8);
+    let dry_run = |config: &str| {
+        fs::write(site.at("serve.toml"), config).unwrap();
+        let mut invocation = mvcc_log!["serve", site.at("serve.toml"), "--dry-run"];
+        invocation.0.env("HOME", site.at("home")).env_remove("UNSET");
+        invocation.0.envs([("FOLDER", "tenants"), ("SECRET", "hunter2"), ("EMPTY", "")]);
+        let outcome = invocation.run();
+        assert!(
+            !format!("{}{}", outcome.text(), outcome.stderr).contains("hunter2"),
+            "{outcome:?}"
+        );
+        outcome
+    };
+    let config = TENANTS.replace("tenants", "${FOLDER}").replace("backups", "~/b");
+    let shown = |path| format!(" {}\n", site.at(path).display());
+    dry_run(&config).exits(0).prints(&shown("home/b/a$b")).prints(&shown("replicas/a$b.db"));
+    for (place, cause) in [
+        ("${UNSET}/{name}", "the variable UNSET is not set"),
+        ("${EMPTY}/{name}", "or is empty"),
+        ("$FOLDER/{name}", "write a variable as ${NAME}"),
+        ("postgres:/me:${SECRET}@127.0.0.1/{name}", "it looks like a URL"),
+        ("{name}.parquet", "not a .parquet file"),
+    ] {
+        dry_run(&TENANTS.replace("replicas/{name}.db", place))
+            .exits(2)
+            .says("line 7: ")
+            .says(cause);
+    }
+    dry_run(&format!("{TENANTS}format = '${{SECRET}}'"))
+        .exits(2)
+        .says("line 8: ")
+        .says("${SECRET}");
+    // An archive that is in a folder called ~ stays there.
+    fs::create_dir_all(site.at("~/b/a$b")).unwrap();
+    dry_run(&config).exits(0).prints(&shown("~/b/a$b"));
+}
+
+#[test]
+fn a_dry_run_lists_all_that_is_found_and_writes_nothing() {
+    let site = Site::new();
+    for (folder, name) in [("audit-log", "a"), ("x-wal", "b-log"), (".old", "c")] {
+        fs::create_dir(site.at(&format!("tenants/{folder}"))).unwrap();
+        site.add(&format!("{folder}/{name}"), 8);
+    }
+    fs::rename(site.at("tenants/x-wal/b-log.db"), site.at("tenants/x-wal/b-log")).unwrap();
+    let config = TENANTS.replace("*.db", "*/*") + "exclude-column = ['*.email']";
+    let outcome = serve(&site, config, &["--dry-run"]).exits(0).says(".old is not served");
+    let of = |database, name| {
+        let site = site.path().display();
+        format!(
+            "{site}/tenants/{database}\n  backup {site}/backups/{name}\n  target {site}/replicas/{name}.db\n    hides customers.email\n"
+        )
+    };
+    assert_eq!(outcome.text(), of("audit-log/a.db", "a") + &of("x-wal/b-log", "b-log"));
+    assert!(!site.at("backups").exists() && !site.at("replicas").exists());
+}
