@@ -89,9 +89,12 @@ fn names_and_links_do_not_matter() {
     for path in [folder.join("my app.sqlite"), source.db.clone(), folder.join("looks like.db")] {
         assert_is_shop(&mvcc_log!["changes", path].ok().events());
     }
-    let mut relative = mvcc_log!["replicate", "my app.sqlite", "file:réplique?.db"];
-    relative.0.current_dir(&folder);
-    relative.ok();
+    // The second name is taken once the file exists, and SQLite must not read it as a URI.
+    for name in ["./file:réplique?.db", "file:réplique?.db"] {
+        let mut relative = mvcc_log!["replicate", "my app.sqlite", name];
+        relative.0.current_dir(&folder);
+        relative.ok();
+    }
     Contents::of_sqlite(&folder.join("file:réplique?.db"))
         .assert_is(&case("shop", "portable").expected(), "odd name");
 }
