@@ -9,6 +9,7 @@ use mvcc_log_cdc::{
 use serde_json::json;
 
 use crate::error::Fault;
+use crate::identity::{Identity, check_file};
 use crate::{ErrorKind, Remedy, ReplicateError, TargetState};
 
 /// Where a target's data came from. A target stores it as one text with each commit.
@@ -25,14 +26,19 @@ pub struct Origin {
     pub(crate) is_decoded: bool,
     /// Whether every run so far has had the definitions of user-defined types, and decoded by them.
     pub(crate) knows_user_types: bool,
+    /// What tells its database from another at the same path.
+    pub(crate) identity: Identity,
 }
 
 impl Origin {
     /// The stored form: a JSON object.
     pub fn encode(&self) -> String {
-        let Self { name, database, archive, is_decoded, knows_user_types } = self;
-        json!({ "name": name, "database": database, "archive": archive, "decoded": is_decoded, "user_types": knows_user_types })
-            .to_string()
+        let Self { name, database, archive, is_decoded, knows_user_types, identity } = self;
+        json!({
+            "name": name, "database": database, "archive": archive,
+            "decoded": is_decoded, "user_types": knows_user_types, "identity": identity.to_json(),
+        })
+        .to_string()
     }
 
     /// Reads the stored form.
@@ -45,6 +51,7 @@ impl Origin {
             archive: text("archive"),
             is_decoded: fields["decoded"].as_bool()?,
             knows_user_types: fields["user_types"] == true,
+            identity: Identity::from_json(&fields["identity"]),
         })
     }
 
@@ -67,6 +74,7 @@ impl Origin {
             archive: source.archive().map(|archive| canonical(archive.path())),
             is_decoded: true,
             knows_user_types: true,
+            identity: Identity::default(),
         }
     }
 
@@ -82,7 +90,9 @@ impl Origin {
         let mut given = Self::of(source, name);
         // A log by itself may be a copy, and does not tell where its database is.
         given.database.take_if(|_| source.kind() == SourceKind::Log && self.database.is_some());
+        let has_moved = given.database.is_some() && given.database != self.database;
         Self {
+            identity: if has_moved { Identity::default() } else { self.identity.clone() },
             name: given.name.or_else(|| self.name.clone()),
             database: given.database.or_else(|| self.database.clone()),
             archive: given.archive.or_else(|| self.archive.clone()),
@@ -105,7 +115,7 @@ impl Origin {
     }
 
     /// Whether `source` passes through `position`.
-    fn is_proved(
+    pub(crate) fn is_proved(
         &self,
         source: &Source,
         position: Position,
@@ -174,6 +184,9 @@ pub fn check_source(
             let kind = ErrorKind::Source(mvcc_log_cdc::ErrorKind::Diverged);
             Err(Fault::new(kind, cause).advise(Remedy::SameSourceOrResync).about(target))
         }
-        _ => Ok(()),
+        Some(_) => Ok(()),
+        None => state.origin.iter().try_for_each(|held| {
+            check_file(source, held, Some(state.position), options, &target).map(drop)
+        }),
     }
 }
