@@ -66,11 +66,7 @@ impl Cursor {
         let times = earlier.as_mut().and_then(|earlier| earlier.times.take());
         let mut old_rows = earlier.as_mut().and_then(|earlier| earlier.old_rows.take());
         old_rows.iter_mut().for_each(|old_rows| old_rows.leave_catalog());
-        let hiding = earlier.as_mut().and_then(|earlier| {
-            let mut hiding = earlier.hiding.take()?;
-            hiding.expect_columns_of(&earlier.decoder);
-            Some(hiding)
-        });
+        let hiding = earlier.as_mut().and_then(|earlier| earlier.hiding.take());
         let earlier_header = earlier.as_mut().and_then(|earlier| earlier.header());
         let mut decoder =
             Decoder::new(&path, schema, types, earlier.map(|earlier| &earlier.decoder), options)?;
@@ -98,6 +94,12 @@ impl Cursor {
     #[inline(always)]
     pub(crate) fn refines_rows(&self) -> bool {
         self.old_rows.is_some() | self.hiding.is_some()
+    }
+
+    /// What follows a position to say what is hidden there; empty if nothing is.
+    #[inline]
+    pub(crate) fn position_tag(&self) -> &str {
+        self.hiding.as_ref().map_or("", |hiding| hiding.tag())
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -192,14 +194,14 @@ impl Cursor {
                 old_rows.lacks(end, &decoder.catalog, is_new).then_some(old_rows)
             });
             if is_new {
-                self.hiding.iter_mut().for_each(|hiding| hiding.approach(decoder));
+                self.hiding.iter_mut().try_for_each(|hiding| hiding.approach(decoder))?;
                 decoder.prepare(&frame)?
             } else {
                 decoder.pass(&frame)?
             }
             old_rows.map_or(Ok(()), |old_rows| old_rows.take(&frame, decoder, is_new))?;
             if let Some(hiding) = &mut self.hiding {
-                hiding.follow(&frame, decoder, is_new)?;
+                hiding.follow(&frame, (decoder, self.position), is_new)?;
                 hiding.give_notices(&mut decoder.catalog.notices);
             }
             pass(&mut self.position, &mut self.before_notices, &frame, &self.decoder);

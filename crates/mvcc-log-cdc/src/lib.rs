@@ -64,7 +64,9 @@ mod undo;
 pub use database::{Base, DatabaseImage};
 pub use events::{Commit, Event, Events, OwnedValue, Row};
 pub use filter::{PatternError, TableFilter};
-pub use hiding::{ColumnFilter, HashKey, HiddenColumn, HiddenColumns, HidingNotice};
+pub use hiding::{
+    ColumnFilter, HashKey, HiddenColumn, HiddenColumns, HidingNotice, TaggedPosition,
+};
 pub use json::{EventKind, EventPiece, JsonEncoder, JsonFormat, JsonOptions, KeyedEvent, Stamp};
 pub use mvcc_log_format::{CommitTs, ObjectKind, Rowid, TableId, Value};
 pub use mvcc_log_history::{

@@ -34,7 +34,7 @@ pub struct StreamOptions {
     /// A checkpoint that was not watched is then crossed when its boundary equals the highest commit timestamp read.
     /// Overlapping writers can fake that, and leaving MVCC mode leaves no trace.
     pub single_writer: bool,
-    /// The tables to report.
+    /// The tables to report. Copies of those that it excludes are left out too.
     pub filter: TableFilter,
     /// The columns to hide.
     pub columns: ColumnFilter,
@@ -58,6 +58,9 @@ pub struct StreamOptions {
     /// meanwhile, its rows end in a [gap](crate::ErrorKind::Gap), so this is for a consumer that can take them back. Its
     /// tables may then come in order of name, and the position to keep in a [checkpoint](crate::Step::Checkpoint) after it.
     pub snapshot_in_place: bool,
+    /// The consumer starts again from a snapshot when a transaction [hides late](crate::Transaction::hides_late).
+    /// Otherwise it is an error if that would move other columns of its rows.
+    pub replays_late_hiding: bool,
     /// Setting this ends the stream at the next transaction boundary.
     pub stop: Arc<AtomicBool>,
     /// Kept up to date by the stream, for another thread to show.
@@ -80,7 +83,7 @@ impl StreamOptions {
     /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     pub fn plainly(&self, start: Start) -> Self {
-        let (columns, on_gap) = Default::default();
+        let (columns, on_gap) = (ColumnFilter::new().guarding(TableFilter::default()), OnGap::Fail);
         Self {
             start,
             until: None,

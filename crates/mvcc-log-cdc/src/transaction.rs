@@ -79,12 +79,15 @@ impl<'a> Transaction<'a> {
     #[inline]
     pub fn hidden_columns(&self) -> Option<HiddenColumns> {
         let hiding = self.cursor.hiding.as_ref()?;
-        self.frame()
-            .is_none_or(|frame| frame.has_schema_ops())
-            .then(|| hiding.to_remember(&self.cursor.decoder))
+        (hiding.has_news || self.is_snapshot()).then(|| hiding.to_remember().clone())
     }
 
-    /// Whether a column is hidden now whose values the consumer has had, since it was renamed into a pattern. A consumer
+    /// The text to put after its position, so that it is a [`TaggedPosition`](crate::TaggedPosition).
+    pub fn position_tag(&self) -> &'a str {
+        self.cursor.position_tag()
+    }
+
+    /// Whether a column is hidden now in rows that the consumer has had with it. A consumer
     /// that keeps tables gets rid of them with [`restart_carrying`](crate::ChangeStream::restart_carrying).
     #[inline]
     pub fn hides_late(&self) -> bool {
@@ -189,7 +192,7 @@ impl<'a> Transaction<'a> {
     #[inline]
     pub fn wanted_table(&self, id: TableId) -> Option<&'a Arc<Table>> {
         let (table, _) = PlanFinder::new(&self.cursor.decoder.plans).wanted(id)?;
-        Some(self.cursor.hiding.as_ref().map_or(table, |hiding| hiding.table(table)))
+        self.cursor.hiding.as_ref().map_or(Some(table), |hiding| hiding.table(table))
     }
 
     /// Every `sqlite_schema` row that the frame's ids and schema rowids build on; `None` for a log by itself.

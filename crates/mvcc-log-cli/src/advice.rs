@@ -3,7 +3,7 @@
 use std::error::Error;
 
 use mvcc_log_archive::ArchiveError;
-use mvcc_log_cdc::{CdcError, JsonFormat, Notice, Remedy};
+use mvcc_log_cdc::{CdcError, HidingNotice, JsonFormat, Notice, Remedy};
 use mvcc_log_replicate::{Assumption, Event, Remedy as TargetRemedy, ReplicateError};
 
 const TAKE_SNAPSHOT: &str = "start again from the database file with --snapshot or --on-gap snapshot, or add --archive if there is one";
@@ -66,7 +66,7 @@ pub(crate) fn remedy(remedy: Remedy) -> String {
         }
         Remedy::ChooseStaging => "choose a folder with --staging".into(),
         Remedy::RestoreBefore => "`mvcc-log restore ARCHIVE OUT --before POSITION` gives the database as it was just before".into(),
-        Remedy::NameHiddenColumn => "give --exclude-column and --hash-column the names that the schema has now; a replica then needs --resync".into(),
+        Remedy::NameHiddenColumn => "give the patterns the names that the schema has now, or name what is not secret with --show-column; a replica then needs --resync".into(),
         Remedy::AcceptStoredForm => "pass on its stored form with --as-stored, or leave it out with --exclude-column or --exclude".into(),
         Remedy::GiveNewKey => "give one with --new-key-file".into(),
         other => other.to_string(),
@@ -150,6 +150,12 @@ pub(crate) fn event(event: &Event) -> String {
 
 pub(crate) fn notice(notice: &Notice) -> String {
     match notice {
+        Notice::Hiding(HidingNotice::ColumnFollowed { table, column, .. }) => {
+            format!("{notice}; --show-column {:?} shows it", format!("{table}.{column}"))
+        }
+        Notice::Hiding(HidingNotice::TableFollowed { table, .. }) => {
+            format!("{notice}; --show-column {:?} keeps it", format!("{table}.*"))
+        }
         Notice::FilterKeepsNothing => "no table matches --table yet; check the pattern".into(),
         other => other.to_string(),
     }

@@ -15,16 +15,22 @@ pub(crate) struct FilterArgs {
     /// Only tables that match this glob. Can be repeated.
     #[arg(long, value_name = "GLOB")]
     table: Vec<String>,
-    /// No tables that match this glob. Can be repeated.
+    /// No tables that match this glob, nor copies of them. Can be repeated.
     #[arg(long, value_name = "GLOB")]
     exclude: Vec<String>,
+    /// In a table that such a pattern names, only these columns and the rowid. Both parts are globs. Can be repeated.
+    #[arg(long, value_name = "TABLE.COLUMN")]
+    include_column: Vec<String>,
     /// Leave these columns out. Both parts are globs. Can be repeated.
     #[arg(long, value_name = "TABLE.COLUMN")]
     exclude_column: Vec<String>,
     /// Replace these columns' values by keyed hashes, which still join. Can be repeated.
     #[arg(long, value_name = "TABLE.COLUMN")]
     hash_column: Vec<String>,
-    /// Read the hashes' key, any secret text, from this file instead of MVCC_LOG_HASH_KEY.
+    /// Show these columns, which would be hidden as a copy of a hidden one. TABLE.* does so for a whole table.
+    #[arg(long, value_name = "TABLE.COLUMN")]
+    show_column: Vec<String>,
+    /// Read the hashes' key, a secret text of 16 bytes or more, from this file instead of MVCC_LOG_HASH_KEY.
     #[arg(long, value_name = "FILE")]
     hash_key_file: Option<PathBuf>,
     /// Pass on the stored form of a user-defined type that cannot be decoded, instead of refusing it.
@@ -40,6 +46,12 @@ impl FilterArgs {
         let mut columns = ColumnFilter::new();
         for pattern in &self.exclude_column {
             columns = columns.excluding(pattern).map_err(malformed)?;
+        }
+        for pattern in &self.include_column {
+            columns = columns.including(pattern).map_err(malformed)?;
+        }
+        for pattern in &self.show_column {
+            columns = columns.showing(pattern).map_err(malformed)?;
         }
         match self.hash_key()? {
             Some(key) => {

@@ -94,7 +94,7 @@ pub(crate) fn write_transaction(
     for (key, value) in transaction.meta() {
         write!(out, " {}={}", escaped(key), escaped(value))?;
     }
-    Ok(writeln!(out, " position {}", transaction.position())?)
+    Ok(writeln!(out, " position {}{}", transaction.position(), transaction.position_tag())?)
 }
 
 fn write_row(out: &mut impl Write, row: &RowChange<'_>) -> io::Result<()> {

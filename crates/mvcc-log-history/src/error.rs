@@ -86,7 +86,7 @@ impl fmt::Display for Remedy {
             Self::ChooseStaging => "choose another staging folder",
             Self::GiveNewKey => "give one for the output",
             Self::RestoreBefore => "restore the state before it from an archive",
-            Self::NameHiddenColumn => "name each hidden column as the schema has it now",
+            Self::NameHiddenColumn => "name each hidden column and table as the schema has it now, or ask to be shown it",
             Self::AcceptStoredForm => "accept its stored form, or leave the column or the table out",
             Self::Other(step) => step,
         })

@@ -116,6 +116,9 @@ impl Position {
         self.boundary == Some(self.highest)
     }
 
+    /// What starts the tag that may follow the text form, and says what a stream had hidden there.
+    pub const TAG_START: &str = "-h";
+
     /// What [`write`](Self::write) needs.
     pub const TEXT_ROOM: usize = 1 + 8 * 17;
 
@@ -141,6 +144,7 @@ impl Position {
     }
 
     fn parse(text: &str) -> Option<Self> {
+        let text = text.split_once(Self::TAG_START).map_or(text, |(position, _)| position);
         let (version, fields) = text.split_once('-')?;
         let fields = fields.split('-').map(|field| match field {
             ABSENT => Some(None),
@@ -213,7 +217,7 @@ impl fmt::Display for Position {
 }
 
 /// The text is not a [`Position`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, thiserror::Error)]
 #[error("not a position; use the whole `position` field of a commit event")]
 #[non_exhaustive]
 pub struct ParsePositionError;

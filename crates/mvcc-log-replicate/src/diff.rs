@@ -49,11 +49,14 @@ fn compare(
         .ok_or_else(|| Fault::refused("it is no replica yet").advise(Remedy::ReplicateFirst))?;
     let is_narrowed =
         Selection::of(&options.filter).layers().any(|layer| !layer.include.is_empty());
-    options.filter = options.filter.within(state.selection.filter().map_err(Fault::refused)?);
-    options.columns = options.columns.resuming(&state.selection.columns).ok_or_else(|| {
+    let own_filter = state.selection.filter().map_err(Fault::refused)?;
+    options.filter = options.filter.within(own_filter.clone());
+    let columns = options.columns.resuming(&state.selection.columns).ok_or_else(|| {
         Fault::refused(format_args!("it was built with a filter {}", state.selection))
             .advise(Remedy::SameColumns)
     })?;
+    options.columns =
+        columns.remembering(&state.selection.columns, Some(state.position)).guarding(own_filter);
     let lag = lag(source, state.position, &options)?;
     if let Lag::Gap(reason) = &lag {
         let name = state.origin.as_ref().and_then(|origin| origin.name.as_deref());

@@ -91,7 +91,13 @@ impl Selection {
 impl fmt::Display for Selection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "including {:?} and excluding {:?}", self.include, self.exclude)?;
-        let HiddenColumns { exclude, hash, key, .. } = &self.columns;
+        let HiddenColumns { exclude, hash, include, show, key, .. } = &self.columns;
+        if !include.is_empty() {
+            write!(f, ", with only the columns {include:?}")?;
+        }
+        if !show.is_empty() {
+            write!(f, ", showing the columns {show:?}")?;
+        }
         if !exclude.is_empty() {
             write!(f, ", without the columns {exclude:?}")?;
         }

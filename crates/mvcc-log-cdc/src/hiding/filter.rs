@@ -1,5 +1,6 @@
 //! What a consumer asks to have hidden.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use globset::GlobMatcher;
@@ -9,15 +10,21 @@ use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 use zeroize::Zeroizing;
 
-use crate::PatternError;
+use super::memory::{Memory, TaggedPosition};
 use crate::filter::{compile_glob, is_match};
+use crate::{PatternError, Position, TableFilter};
 
 /// No text starts with this byte, so no other value hashes as a text does.
 const NOT_TEXT: u8 = 0xff;
+const MIN_KEY_LEN: usize = 16;
 
 /// The key of the hashes, which are HMAC-SHA-256 in lower-case hex.
 #[derive(Clone)]
-pub struct HashKey(Hmac<Sha256>);
+pub struct HashKey {
+    mac: Hmac<Sha256>,
+    /// Whether it is too easy to guess for anything but a target that has it already.
+    is_weak: bool,
+}
 
 impl HashKey {
     /// Reads a secret as people save it: white space around it, a byte-order mark and UTF-16 do not matter. The key is
@@ -26,7 +33,14 @@ impl HashKey {
         let (text, _, is_malformed) = encoding_rs::UTF_8.decode(text);
         let text = Zeroizing::new(text.into_owned());
         let secret = Some(text.trim()).filter(|secret| !secret.is_empty() && !is_malformed)?;
-        Hmac::new_from_slice(secret.as_bytes()).ok().map(Self)
+        // The name of a variable that nothing has expanded is no secret, however long it is.
+        let is_variable = secret.strip_prefix('$').is_some_and(|name| {
+            name.trim_matches(['{', '}'])
+                .bytes()
+                .all(|byte| byte.is_ascii_uppercase() || byte == b'_')
+        });
+        let is_weak = secret.len() < MIN_KEY_LEN || is_variable;
+        Some(Self { mac: Hmac::new_from_slice(secret.as_bytes()).ok()?, is_weak })
     }
 
     /// `None` for NULL. Values that SQL calls equal have one hash, so a whole real has that of the integer.
@@ -46,7 +60,7 @@ impl HashKey {
 
     fn sum(&self, tag: &[u8], bytes: &[u8]) -> [u8; 64] {
         let (sum, mut digits) =
-            (self.0.clone().chain_update(tag).chain_update(bytes).finalize(), [0; 64]);
+            (self.mac.clone().chain_update(tag).chain_update(bytes).finalize(), [0; 64]);
         // The lengths fit.
         let _ = hex::encode_to_slice(sum.into_bytes(), &mut digits);
         digits
@@ -71,16 +85,27 @@ pub(super) enum Treatment {
     Exclude,
 }
 
+/// What a pattern asks for the columns that it matches.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Effect {
+    Hash,
+    Exclude,
+    /// Their tables have no others.
+    Include,
+    /// They are not hidden on suspicion.
+    Show,
+}
+
 #[derive(Debug, Clone)]
 pub(super) struct Pattern {
     pub(super) text: String,
-    pub(super) treatment: Treatment,
+    pub(super) effect: Effect,
     table: GlobMatcher,
     column: GlobMatcher,
 }
 
 impl Pattern {
-    fn new(text: &str, treatment: Treatment) -> Result<Self, PatternError> {
+    fn new(text: &str, effect: Effect) -> Result<Self, PatternError> {
         let dot = text.rmatch_indices('.').find(|&(at, _)| !text[..at].ends_with('\\'));
         let parts = dot.map(|(at, _)| (&text[..at], &text[at + 1..]));
         let Some((table, column)) =
@@ -90,7 +115,7 @@ impl Pattern {
         };
         Ok(Self {
             text: text.to_owned(),
-            treatment,
+            effect,
             table: compile_glob(table)?,
             column: compile_glob(column)?,
         })
@@ -115,8 +140,8 @@ impl Pattern {
 
 /// Which columns a consumer must not see. A pattern is `TABLE.COLUMN`, and both parts are globs in any letter case.
 ///
-/// Hiding follows a column through renames, and through a rebuild of its table in one transaction. A pattern that
-/// matches a table and none of its columns is an error. [`Transaction::frame`](crate::Transaction::frame) and
+/// Hiding follows a column through renames, foreign keys and copies of its table. A pattern that matches no column is
+/// an error, if its table is there or another has a column of its name. [`Transaction::frame`](crate::Transaction::frame) and
 /// [`for_each_op`](crate::Transaction::for_each_op) give the log as it is, and hide nothing.
 ///
 /// ```
@@ -136,7 +161,13 @@ impl Pattern {
 pub struct ColumnFilter {
     pub(super) patterns: Vec<Pattern>,
     pub(super) key: Option<HashKey>,
-    remembered: Option<Vec<HiddenColumn>>,
+    /// Whether a target has the key already.
+    is_key_in_use: bool,
+    /// The filter whose excluded tables' copies are left out, if that is not the stream's own.
+    pub(super) guarded: Option<TableFilter>,
+    memory: Option<Memory>,
+    /// Whether `memory` says at which commit it was left.
+    is_placed: bool,
 }
 
 impl ColumnFilter {
@@ -145,16 +176,30 @@ impl ColumnFilter {
         Self::default()
     }
 
-    /// Leaves these columns out too.
-    pub fn excluding(mut self, pattern: &str) -> Result<Self, PatternError> {
-        self.patterns.push(Pattern::new(pattern, Treatment::Exclude)?);
+    fn with(mut self, pattern: &str, effect: Effect) -> Result<Self, PatternError> {
+        self.patterns.push(Pattern::new(pattern, effect)?);
         Ok(self)
     }
 
-    /// Replaces the values of these columns too by their hashes. All hashes have the key that was given last.
-    pub fn hashing(mut self, pattern: &str, key: &HashKey) -> Result<Self, PatternError> {
-        self.patterns.push(Pattern::new(pattern, Treatment::Hash)?);
-        Ok(self.with_key(key))
+    /// Allows these columns too. A table that such a pattern names has only the allowed columns and its rowid.
+    pub fn including(self, pattern: &str) -> Result<Self, PatternError> {
+        self.with(pattern, Effect::Include)
+    }
+
+    /// Leaves these columns out too.
+    pub fn excluding(self, pattern: &str) -> Result<Self, PatternError> {
+        self.with(pattern, Effect::Exclude)
+    }
+
+    /// Replaces the values of these columns too by their hashes. All hashes have the key that was given last, which
+    /// has to have 16 bytes unless a target is [resumed](Self::resuming) with it.
+    pub fn hashing(self, pattern: &str, key: &HashKey) -> Result<Self, PatternError> {
+        Ok(self.with(pattern, Effect::Hash)?.with_key(key))
+    }
+
+    /// Does not hide these columns on suspicion. `TABLE.*` also keeps a table that looks like a copy of an excluded one.
+    pub fn showing(self, pattern: &str) -> Result<Self, PatternError> {
+        self.with(pattern, Effect::Show)
     }
 
     /// Has the key at hand, for patterns that come from [`resuming`](Self::resuming).
@@ -162,22 +207,19 @@ impl ColumnFilter {
         Self { key: Some(key.clone()), ..self }
     }
 
-    /// Whether it hides nothing.
+    /// Whether it has no pattern.
     pub fn is_empty(&self) -> bool {
         self.patterns.is_empty()
     }
 
     /// What it asks for, in the form to store.
     pub fn to_hidden_columns(&self) -> HiddenColumns {
-        let sorted = |treatment| {
-            let texts = self.patterns.iter().filter(|pattern| pattern.treatment == treatment);
-            let texts: std::collections::BTreeSet<_> =
-                texts.map(|pattern| pattern.text.clone()).collect();
-            Vec::from_iter(texts)
-        };
-        let (exclude, hash) = (sorted(Treatment::Exclude), sorted(Treatment::Hash));
+        let [exclude, hash, include, show] = EFFECTS.map(|effect| {
+            let patterns = self.patterns.iter().filter(|pattern| pattern.effect == effect);
+            Vec::from_iter(patterns.map(|pattern| pattern.text.clone()).collect::<BTreeSet<_>>())
+        });
         let key = self.key.as_ref().filter(|_| !hash.is_empty()).map(HashKey::fingerprint);
-        HiddenColumns { exclude, hash, key, names: Vec::new() }
+        HiddenColumns { exclude, hash, include, show, key, ..HiddenColumns::default() }
     }
 
     /// Goes on hiding what an earlier stream did, under the names that it had followed the columns to. `None` if
@@ -185,22 +227,65 @@ impl ColumnFilter {
     pub fn resuming(&self, stored: &HiddenColumns) -> Option<Self> {
         let mut filter = self.clone();
         if filter.is_empty() {
-            let exclude = stored.exclude.iter().map(|text| Pattern::new(text, Treatment::Exclude));
-            let hash = stored.hash.iter().map(|text| Pattern::new(text, Treatment::Hash));
-            filter.patterns = exclude.chain(hash).collect::<Result<_, _>>().ok()?;
+            for (effect, texts) in EFFECTS.into_iter().zip(stored.lists()) {
+                filter =
+                    texts.iter().try_fold(filter, |filter, text| filter.with(text, effect)).ok()?;
+            }
         }
-        filter.remembered = Some(stored.names.clone());
+        let filter = filter.remembering(stored, None);
         filter.to_hidden_columns().asks_as(stored).then_some(filter)
     }
 
-    pub(crate) fn is_resumed(&self) -> bool {
-        self.remembered.is_some()
+    /// Goes on hiding what was hidden at this position.
+    pub fn resuming_at(self, tagged: &TaggedPosition) -> Self {
+        Self { memory: tagged.memory.clone(), is_placed: true, ..self }
     }
 
-    pub(super) fn remembered(&self) -> Option<&[HiddenColumn]> {
-        self.remembered.as_deref()
+    /// Like [`resuming`](Self::resuming) for a target at `position`, whatever patterns it had.
+    ///
+    /// For this workspace's own crates, and outside the compatibility promise.
+    #[doc(hidden)]
+    pub fn remembering(self, stored: &HiddenColumns, position: Option<Position>) -> Self {
+        let commit_ts = position.map(|position| position.commit_ts());
+        Self {
+            is_key_in_use: stored.key.is_some()
+                && stored.key == self.key.as_ref().map(HashKey::fingerprint),
+            memory: Some(Memory::of_state(stored, commit_ts.unwrap_or_default())),
+            is_placed: position.is_some(),
+            ..self
+        }
+    }
+
+    /// Leaves out the copies of the tables that this filter excludes, and not those of the stream's.
+    ///
+    /// For this workspace's own crates, and outside the compatibility promise.
+    #[doc(hidden)]
+    pub fn guarding(self, filter: TableFilter) -> Self {
+        Self { guarded: Some(filter), ..self }
+    }
+
+    /// What was hidden at the consumer's position, which is `start` unless that is known otherwise.
+    pub(crate) fn memory(&self, start: Option<Position>) -> Option<Memory> {
+        let mut memory = self.memory.clone()?;
+        if let Some(start) = start.filter(|_| !self.is_placed) {
+            memory.commit_ts = start.commit_ts();
+        }
+        Some(memory)
+    }
+
+    pub(super) fn check_key(&self) -> Result<(), String> {
+        let is_used = self.patterns.iter().any(|pattern| pattern.effect == Effect::Hash);
+        match is_used && !self.is_key_in_use && self.key.as_ref().is_some_and(|key| key.is_weak) {
+            true => Err(format!(
+                "the hash key is too easy to guess: a new one needs at least {MIN_KEY_LEN} bytes, and cannot be the name of a variable"
+            )),
+            false => Ok(()),
+        }
     }
 }
+
+/// In the order of [`HiddenColumns::lists`].
+const EFFECTS: [Effect; 4] = [Effect::Exclude, Effect::Hash, Effect::Include, Effect::Show];
 
 /// A [`ColumnFilter`] with the names that it has followed, for a consumer to store beside its position. It has no key.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -210,34 +295,56 @@ pub struct HiddenColumns {
     pub exclude: Vec<String>,
     /// The patterns of the hashed columns, sorted.
     pub hash: Vec<String>,
+    /// The patterns of the allowed columns, sorted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub include: Vec<String>,
+    /// The patterns of the columns that are not hidden on suspicion, sorted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub show: Vec<String>,
     /// A fingerprint of the hashes' key.
     pub key: Option<String>,
-    /// Every name that a hidden column has had.
+    /// What is hidden.
     pub names: Vec<HiddenColumn>,
+    /// Whether `names` lacks some that a pattern spells.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_abridged: bool,
+    /// Digests of the names of the tables and of the columns that are in sight.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) in_sight: Option<[u32; 2]>,
+    /// Digests of the names of the newest tables and columns that have had no value.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) unfilled: Option<Vec<u32>>,
 }
 
 impl HiddenColumns {
     /// Whether nothing is hidden.
     pub fn is_empty(&self) -> bool {
-        self.exclude.is_empty() && self.hash.is_empty()
+        *self == Self::default()
     }
 
     /// Whether both have the same patterns and key.
     pub fn asks_as(&self, other: &Self) -> bool {
-        (&self.exclude, &self.hash, &self.key) == (&other.exclude, &other.hash, &other.key)
+        (self.lists(), &self.key) == (other.lists(), &other.key)
+    }
+
+    fn lists(&self) -> [&Vec<String>; 4] {
+        [&self.exclude, &self.hash, &self.include, &self.show]
     }
 }
 
-/// One name of a hidden column.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+/// A hidden column or table.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct HiddenColumn {
     /// The pattern that hides it.
     pub pattern: String,
     /// Its table, in lower case.
     pub table: String,
-    /// Its name, in lower case.
+    /// Its name, in lower case. It is empty where the pattern excludes the table, or lists its allowed columns.
     pub column: String,
     /// Whether the schema has it under this name now.
     pub is_present: bool,
+    /// Whether it is hidden although the pattern does not name it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_followed: bool,
 }

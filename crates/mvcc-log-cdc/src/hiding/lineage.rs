@@ -1,364 +1,364 @@
-//! Which columns are hidden: those that a pattern names, and those that they become or were.
-//!
-//! The log has only the net change of a transaction's schema. Where that leaves a doubt, more is hidden.
+//! Which columns and tables are hidden: those that a pattern names, and those that the schema ties to them.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use mvcc_log_format::{CommitTs, Rowid};
 use mvcc_log_reader::TableUse;
 
-use super::filter::{ColumnFilter, HashKey, HiddenColumn, HiddenColumns, Treatment};
+use super::filter::Treatment;
+use super::kinship::{self, columns_of, name_of};
+use super::references::{Reference, references_in};
+use super::rules::{RuleSet, Rules};
 use crate::{SchemaChange, SchemaObject, Table};
 
-/// A table before and after a transaction.
-pub(super) struct Link {
-    old: Arc<Table>,
-    pub(super) new: Arc<Table>,
-    /// Otherwise the old one was dropped and the new one created, and may have got its rows.
-    pub(super) is_alter: bool,
-    /// The columns of the two that may be the same.
-    pairs: Vec<(usize, usize)>,
+/// A table from one change of its definition to the next: its name, and the commit that began it.
+pub(super) type Version = (String, CommitTs);
+
+/// The rules that hide a table or list its columns, and those that hide each column.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(super) struct Marks {
+    pub(super) table: RuleSet,
+    pub(super) columns: Vec<RuleSet>,
 }
 
-impl Link {
-    pub(super) fn all_in(changes: &[SchemaChange], used: &[TableUse]) -> Vec<Self> {
-        let table = |object: Option<&SchemaObject>| object?.table().cloned();
-        let sides = || changes.iter().map(|change| (table(change.before()), table(change.after())));
-        let dropped: Vec<_> =
-            sides().filter_map(|(old, new)| old.filter(|_| new.is_none())).collect();
-        let mut links = Vec::new();
-        for (old, new) in sides().filter_map(|(old, new)| Some((old, new?))) {
-            let Some(old) = old else {
-                let namesake =
-                    dropped.iter().find(|old| old.name().eq_ignore_ascii_case(new.name()));
-                let sources = namesake.map_or(&dropped[..], std::slice::from_ref);
-                links
-                    .extend(sources.iter().map(|old| Self::rebuilt(old, &new, namesake.is_some())));
-                continue;
-            };
-            let is_rewritten = used.iter().any(|used| used.id == new.id() && used.deletes > 0);
-            links.push(Self::altered(&old, &new, is_rewritten));
-        }
-        links
+/// Where suspicion is overruled.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Cleared {
+    pub(super) table: bool,
+    pub(super) columns: Vec<bool>,
+}
+
+/// One version of a table, and what is hidden of it.
+#[derive(Clone)]
+pub(super) struct Tracked {
+    pub(super) table: Arc<Table>,
+    pub(super) version: Version,
+    /// Its row in the schema. A later table has a higher one.
+    pub(super) age: Rowid,
+    /// All that hides it, and the part of that which follows from its names.
+    pub(super) marks: Marks,
+    pub(super) spelled: Marks,
+    pub(super) cleared: Cleared,
+    references: Arc<[Reference]>,
+}
+
+impl Tracked {
+    pub(super) fn has_marks(&self) -> bool {
+        !self.marks.table.is_empty() || self.marks.columns.iter().any(|rules| !rules.is_empty())
     }
 
-    /// A rename keeps a column's place, and a drop moves later ones forward and rewrites every row.
-    fn altered(old: &Arc<Table>, new: &Arc<Table>, is_rewritten: bool) -> Self {
-        let (before, after) = (names(old), names(new));
-        let (gone, fresh) = (missing(&before, &after), missing(&after, &before));
-        let mut pairs = same_names(&before, &after);
-        let is_by_place = !is_rewritten && after.len() >= before.len();
-        for (slot, name) in before.iter().enumerate() {
-            if after
-                .get(slot)
-                .is_some_and(|now| now != name && (is_by_place || fresh.contains(&slot)))
-            {
-                pairs.push((slot, slot));
+    /// The same with nothing hidden but what a pattern names.
+    pub(super) fn as_spelled(&self) -> Self {
+        Self { marks: self.spelled.clone(), ..self.clone() }
+    }
+
+    pub(super) fn treatments(&self, rules: &Rules) -> Vec<Option<Treatment>> {
+        self.marks.columns.iter().map(|marks| rules.treatment(marks)).collect()
+    }
+
+    pub(super) fn excluding_rules(&self, rules: &Rules) -> RuleSet {
+        self.marks.table.iter().copied().filter(|&rule| rules.excludes_tables(rule)).collect()
+    }
+
+    /// Adds rules to the table, unless the user has overruled that.
+    pub(super) fn suspect_table(&mut self, added: &RuleSet, rules: &Rules) {
+        if !self.cleared.table {
+            self.mark_table(added, rules);
+        }
+    }
+
+    pub(super) fn mark_table(&mut self, added: &RuleSet, rules: &Rules) {
+        if added.is_subset(&self.marks.table) {
+            return;
+        }
+        self.marks.table.extend(added);
+        for (slot, column) in columns_of(&self.table).iter().enumerate() {
+            let is_rowid = self.table.rowid_alias() == Some(slot);
+            if !self.cleared.columns[slot] {
+                let hiding = rules.for_column(&self.version.0, &self.marks.table, column, is_rowid);
+                self.spelled.columns[slot].extend(&hiding);
+                self.marks.columns[slot].extend(hiding);
             }
         }
-        for (dropped_before, &slot) in gone.iter().enumerate() {
-            pairs.extend(fresh.range(slot - dropped_before..slot).map(|&place| (slot, place)));
-        }
-        Self { old: old.clone(), new: new.clone(), is_alter: true, pairs }
     }
 
-    /// A rebuild under the same name may rename columns, and put them in any order.
-    fn rebuilt(old: &Arc<Table>, new: &Arc<Table>, is_namesake: bool) -> Self {
-        let (before, after) = (names(old), names(new));
-        let mut pairs = same_names(&before, &after);
-        if is_namesake {
-            let fresh = missing(&after, &before);
-            pairs.extend(
-                missing(&before, &after)
-                    .iter()
-                    .flat_map(|&gone| fresh.iter().map(move |&place| (gone, place))),
-            );
+    /// Adds rules to a column, unless the user has overruled that.
+    pub(super) fn suspect_column(&mut self, slot: usize, added: &RuleSet) {
+        if !self.cleared.columns[slot] {
+            self.marks.columns[slot].extend(added);
         }
-        Self { old: old.clone(), new: new.clone(), is_alter: false, pairs }
+    }
+
+    /// Hides what a copy of `original` would have of its hidden columns. `may_rename` allows for other names.
+    pub(super) fn suspect_copy_of(&mut self, original: &Self, may_rename: bool, rules: &Rules) {
+        let lists =
+            original.marks.table.iter().copied().filter(|&rule| rules.is_list(rule)).collect();
+        self.suspect_table(&lists, rules);
+        // A list says by itself which names are shown, and needs no guess.
+        let named = |slot: usize| &original.marks.columns[slot] - &lists;
+        let pairs = kinship::same_names(&original.table, &self.table);
+        pairs.iter().for_each(|&(slot, place)| self.suspect_column(place, &named(slot)));
+        let guesses = if may_rename {
+            kinship::renamed_in_copy(&original.table, &self.table)
+        } else {
+            Vec::new()
+        };
+        let has_home = |slot: usize| {
+            guesses.iter().any(|&(gone, place)| {
+                gone == slot && self.marks.columns[place] == original.marks.columns[slot]
+            })
+        };
+        let homeless: Vec<_> = guesses.iter().filter(|&&(slot, _)| !has_home(slot)).collect();
+        homeless.into_iter().for_each(|&(slot, place)| self.suspect_column(place, &named(slot)));
     }
 }
 
-fn names(table: &Table) -> Vec<String> {
-    table
-        .columns()
-        .unwrap_or_default()
-        .iter()
-        .map(|column| column.name().to_ascii_lowercase())
-        .collect()
-}
-
-fn same_names(before: &[String], after: &[String]) -> Vec<(usize, usize)> {
-    let places: HashMap<_, _> = after.iter().zip(0..).collect();
-    before.iter().enumerate().filter_map(|(slot, name)| Some((slot, *places.get(name)?))).collect()
-}
-
-/// The places of those among `these` that `others` lacks.
-fn missing(these: &[String], others: &[String]) -> BTreeSet<usize> {
-    let others: BTreeSet<_> = others.iter().collect();
-    (0..these.len()).filter(|&slot| !others.contains(&these[slot])).collect()
-}
-
-/// Indexes of the filter's patterns.
-type Patterns = BTreeSet<usize>;
-
-/// A table's name and its columns' names.
-type Shape = (String, Vec<String>);
-
-fn shape(table: &Table) -> Shape {
-    (table.name().to_ascii_lowercase(), names(table))
+/// Two versions, of which the later may have the other's values in these pairs of columns.
+#[derive(Clone)]
+pub(super) struct Link {
+    pub(super) old: Tracked,
+    pub(super) new: Version,
+    pub(super) pairs: Vec<(usize, usize)>,
+    /// Whether they are one table, and not two.
+    pub(super) is_alter: bool,
 }
 
 #[derive(Clone)]
 pub(super) struct Lineage {
-    filter: ColumnFilter,
-    /// Every name that a hidden column has had so far, by table and column in lower case.
-    names: BTreeMap<(String, String), Patterns>,
-    /// The columns that become hidden ones later. A name alone would not do: one scratch name can serve many rebuilds.
-    forerunners: HashMap<Shape, BTreeMap<usize, Patterns>>,
-    /// The patterns that have matched a column, or will.
-    matched: Patterns,
-    /// The names that the schema had at the consumer's position.
-    expected: Vec<(String, String)>,
+    pub(super) rules: Arc<Rules>,
+    /// The present tables, by name in lower case.
+    pub(super) tables: BTreeMap<String, Tracked>,
+    /// The table that last had each name, for the table that takes it next.
+    former: HashMap<String, Tracked>,
+    /// What reading ahead has found out of each version.
+    pub(super) foreseen: HashMap<Version, (Marks, Cleared)>,
+    /// Whether the schema is known whole, which it is not for a log by itself.
+    is_complete: bool,
 }
 
 impl Lineage {
-    pub(super) fn new(filter: &ColumnFilter) -> Self {
-        let mut lineage = Self {
-            filter: filter.clone(),
-            names: BTreeMap::new(),
-            forerunners: HashMap::new(),
-            matched: Patterns::new(),
-            expected: Vec::new(),
-        };
-        for HiddenColumn { pattern, table, column, is_present } in
-            filter.remembered().unwrap_or_default()
-        {
-            let patterns =
-                (0..filter.patterns.len()).filter(|&at| filter.patterns[at].text == *pattern);
-            lineage.add_name(table, column, patterns.collect());
-            lineage.expected.extend(is_present.then(|| (table.clone(), column.clone())));
-        }
+    pub(super) fn new<'o>(
+        rules: Arc<Rules>,
+        objects: impl Iterator<Item = &'o SchemaObject>,
+        is_complete: bool,
+    ) -> Self {
+        let (tables, former, foreseen) = Default::default();
+        let mut lineage = Self { rules, tables, former, foreseen, is_complete };
+        let tracked: Vec<_> =
+            objects.filter_map(|object| lineage.track(object, CommitTs(0))).collect();
+        lineage
+            .tables
+            .extend(tracked.into_iter().map(|tracked| (tracked.version.0.clone(), tracked)));
         lineage
     }
 
-    pub(super) fn key(&self) -> Option<&HashKey> {
-        self.filter.key.as_ref()
+    pub(super) fn of(&self, table: &Table) -> Option<&Tracked> {
+        self.tables.get(&name_of(table))
     }
 
-    fn add_name(&mut self, table: &str, column: &str, patterns: Patterns) {
-        if !patterns.is_empty() {
-            self.matched.extend(&patterns);
-            self.names
-                .entry((table.to_ascii_lowercase(), column.to_ascii_lowercase()))
-                .or_default()
-                .extend(patterns);
-        }
-    }
-
-    fn matching<'a>(&'a self, table: &'a str, column: &'a str) -> impl Iterator<Item = usize> + 'a {
-        let patterns = self.filter.patterns.iter().enumerate();
-        patterns
-            .filter(|(_, pattern)| pattern.has_table(table) && pattern.has_column(column))
-            .map(|(at, _)| at)
-    }
-
-    /// For each column, the patterns that hide it by its name.
-    fn by_name(&self, table: &Table) -> Vec<Patterns> {
-        let name = table.name().to_ascii_lowercase();
-        let of_column = |column: String| {
-            let mut patterns: Patterns = self.matching(&name, &column).collect();
-            patterns.extend(self.names.get(&(name.clone(), column)).into_iter().flatten());
-            patterns
+    /// A new version, with what its names and reading ahead say of it.
+    fn track(&self, object: &SchemaObject, since: CommitTs) -> Option<Tracked> {
+        let (table, rules) = (object.table().filter(|_| !object.is_reserved())?, &self.rules);
+        let (name, columns) = (name_of(table), columns_of(table));
+        let spell = |name: &str| {
+            let of_table = rules.for_table(name);
+            let of_column = |(column, slot): (&String, usize)| {
+                rules.for_column(name, &of_table, column, table.rowid_alias() == Some(slot))
+            };
+            Marks { columns: columns.iter().zip(0..).map(of_column).collect(), table: of_table }
         };
-        names(table).into_iter().map(of_column).collect()
-    }
-
-    /// For each column, all patterns that hide it.
-    fn hiding(&self, table: &Table) -> Vec<Patterns> {
-        let mut all = self.by_name(table);
-        for (&slot, patterns) in self.forerunners.get(&shape(table)).into_iter().flatten() {
-            all[slot].extend(patterns);
-        }
-        all
-    }
-
-    fn treatment(&self, patterns: &Patterns) -> Option<Treatment> {
-        patterns.iter().map(|&at| self.filter.patterns[at].treatment).max()
-    }
-
-    pub(super) fn treatments(&self, table: &Table) -> Vec<Option<Treatment>> {
-        self.hiding(table).iter().map(|patterns| self.treatment(patterns)).collect()
-    }
-
-    /// Whether a table of this name may have a hidden column.
-    pub(super) fn concerns(&self, table: &str) -> bool {
-        self.filter.patterns.iter().any(|pattern| pattern.has_table(table))
-            || self.names.keys().any(|(known, _)| known.eq_ignore_ascii_case(table))
-            || self.forerunners.keys().any(|(known, _)| known.eq_ignore_ascii_case(table))
-    }
-
-    /// Notes the names of a table's hidden columns, and returns those that no pattern spells.
-    pub(super) fn adopt(&mut self, table: &Table) -> Vec<String> {
-        let columns = table.columns().unwrap_or_default();
-        for (column, patterns) in columns.iter().zip(self.by_name(table)) {
-            self.add_name(table.name(), column.name(), patterns);
-        }
-        let hidden =
-            columns.iter().zip(self.hiding(table)).filter(|(_, patterns)| !patterns.is_empty());
-        let followed = hidden
-            .filter(|(column, _)| self.matching(table.name(), column.name()).next().is_none());
-        followed.map(|(column, _)| column.name().to_owned()).collect()
-    }
-
-    /// Hides what the old table's hidden columns have become.
-    pub(super) fn follow(&mut self, link: &Link) {
-        let (before, after) = (self.by_name(&link.old), names(&link.new));
-        for &(slot, place) in &link.pairs {
-            self.add_name(link.new.name(), &after[place], before[slot].clone());
-        }
-    }
-
-    /// Hides what the new table's hidden columns were, and returns those that were hidden less.
-    pub(super) fn trace_back(&mut self, link: &Link) -> Vec<String> {
-        let after = self.hiding(&link.new);
-        self.add_forerunners(link, &after)
-    }
-
-    fn add_forerunners(&mut self, link: &Link, after: &[Patterns]) -> Vec<String> {
-        let (before, names) = (self.treatments(&link.old), names(&link.new));
-        let late: Vec<_> = link
-            .pairs
-            .iter()
-            .filter(|&&(slot, place)| before[slot] < self.treatment(&after[place]))
-            .collect();
-        for &&(slot, place) in &late {
-            self.forerunners
-                .entry(shape(&link.old))
-                .or_default()
-                .entry(slot)
-                .or_default()
-                .extend(&after[place]);
-        }
-        late.into_iter().map(|&(_, place)| names[place].clone()).collect()
-    }
-
-    /// Learns from the tables and links that lie ahead. Returns the patterns that have no table yet; the error says
-    /// which pattern is wrong, or after a snapshot which hidden column was lost sight of.
-    pub(super) fn trace(
-        &mut self,
-        tables: &[Arc<Table>],
-        links: &[Link],
-        is_snapshot: bool,
-    ) -> Result<Vec<String>, String> {
-        let mut ahead = self.clone();
-        links.iter().for_each(|link| ahead.follow(link));
-        for link in links.iter().rev() {
-            let mut after = ahead.by_name(&link.new);
-            after
-                .iter_mut()
-                .zip(self.hiding(&link.new))
-                .for_each(|(patterns, more)| patterns.extend(more));
-            self.add_forerunners(link, &after);
-        }
-        let (mut seen, mut matching) = (BTreeSet::new(), Patterns::new());
-        for table in tables {
-            matching.extend(self.by_name(table).into_iter().flatten());
-            seen.extend(
-                names(table).into_iter().map(|column| (table.name().to_ascii_lowercase(), column)),
-            );
-        }
-        self.matched.extend(&matching);
-        let expected = std::mem::take(&mut self.expected);
-        let was_the_last =
-            |name| self.names.get(name).is_some_and(|patterns| patterns.is_disjoint(&matching));
-        if let Some((table, column)) = expected.iter().find(|name| {
-            is_snapshot
-                && !seen.contains(name)
-                && (was_the_last(*name) || self.may_live_on(name, tables))
-        }) {
-            return Err(format!(
-                "the hidden column {column:?} of table {table:?} is gone, and the commits that would show whether it was renamed were missed"
-            ));
-        }
-        let mut idle = Vec::new();
-        for (_, pattern) in
-            self.filter.patterns.iter().enumerate().filter(|(at, _)| !self.matched.contains(at))
-        {
-            match tables
+        let spelled = spell(&name);
+        let cleared = Cleared {
+            table: rules.shows(&name, ""),
+            columns: columns.iter().map(|column| rules.shows(&name, column)).collect(),
+        };
+        let has_column_rules = rules.patterns().next().is_some();
+        let mut tracked = Tracked {
+            table: table.clone(),
+            version: (name.clone(), since),
+            age: object.rowid(),
+            marks: spelled.clone(),
+            spelled,
+            cleared,
+            references: references_in(
+                object.sql().filter(|_| has_column_rules).unwrap_or_default(),
+            )
+            .into(),
+        };
+        self.apply_foresight(&mut tracked);
+        // A log by itself may never show the table that this one is named after.
+        let stem = kinship::stem(&name);
+        if !self.is_complete && stem != name && !self.tables.contains_key(&stem) {
+            let marks = spell(&stem);
+            tracked.suspect_table(&marks.table, rules);
+            marks
+                .columns
                 .iter()
-                .find(|table| pattern.has_table(table.name()) && table.columns().is_some())
-            {
-                Some(table) => return Err(unmatched(&pattern.text, table)),
-                None => idle.push(pattern.text.clone()),
+                .enumerate()
+                .for_each(|(slot, added)| tracked.suspect_column(slot, added));
+        }
+        Some(tracked)
+    }
+
+    fn apply_foresight(&self, tracked: &mut Tracked) {
+        let fits = |(marks, _): &&(Marks, _)| marks.columns.len() == tracked.marks.columns.len();
+        if let Some((marks, cleared)) = self.foreseen.get(&tracked.version).filter(fits) {
+            tracked.cleared = cleared.clone();
+            tracked.suspect_table(&marks.table, &self.rules);
+            marks
+                .columns
+                .iter()
+                .enumerate()
+                .for_each(|(slot, added)| tracked.suspect_column(slot, added));
+        }
+    }
+
+    /// Takes what reading ahead has found, for the present tables and those to come.
+    pub(super) fn foresee(&mut self, foreseen: HashMap<Version, (Marks, Cleared)>) {
+        self.foreseen = foreseen;
+        let mut tables = std::mem::take(&mut self.tables);
+        tables.values_mut().for_each(|tracked| self.apply_foresight(tracked));
+        self.tables = tables;
+    }
+
+    /// Follows a commit's changes to the schema. Returns the versions that it ends, and how they are tied to new ones.
+    pub(super) fn change(
+        &mut self,
+        changes: &[SchemaChange],
+        used: &[TableUse],
+        at: CommitTs,
+    ) -> (Vec<Tracked>, Vec<Link>) {
+        // Two tables can swap names, so all old names go before any new one comes.
+        let mut take = |old: &SchemaObject| {
+            let known = self.tables.remove(&name_of(old.table()?));
+            known.or_else(|| self.track(old, CommitTs(0)))
+        };
+        let olds: Vec<_> = changes.iter().map(|change| take(change.before()?)).collect();
+        let mut dropped = Vec::new();
+        for (change, old) in changes.iter().zip(&olds) {
+            let Some(old) = old else { continue };
+            if change.after().is_none_or(|new| !new.name().eq_ignore_ascii_case(&old.version.0)) {
+                // One scratch name serves the rebuilds of many tables.
+                if !kinship::is_all_scratch(&old.version.0) {
+                    self.former.insert(old.version.0.clone(), old.clone());
+                }
+                dropped.extend(change.after().is_none().then_some(old));
             }
         }
-        Ok(idle)
-    }
-
-    /// Whether a column that is gone may be in plain sight: its table is there, or another has a column of its name.
-    fn may_live_on(&self, (table, column): &(String, String), tables: &[Arc<Table>]) -> bool {
-        tables.iter().any(|other| {
-            let is_in_sight =
-                |(name, patterns): (String, Patterns)| name == *column && patterns.is_empty();
-            other.name().eq_ignore_ascii_case(table)
-                || names(other).into_iter().zip(self.hiding(other)).any(is_in_sight)
-        })
-    }
-
-    /// The names that a snapshot after a gap has to have.
-    pub(super) fn expect(&mut self, names: &HiddenColumns) {
-        let present = names.names.iter().filter(|name| name.is_present);
-        self.expected = present.map(|name| (name.table.clone(), name.column.clone())).collect();
-    }
-
-    pub(super) fn has_idle_pattern(&self) -> bool {
-        self.matched.len() < self.filter.patterns.len()
-    }
-
-    /// A pattern that was waiting for this table, and matches nothing in it.
-    pub(super) fn missed_in(&self, table: &Table) -> Option<&str> {
-        let idle =
-            self.filter.patterns.iter().enumerate().filter(|(at, _)| !self.matched.contains(at));
-        let mut idle =
-            idle.map(|(_, pattern)| pattern).filter(|pattern| !pattern.is_for_any_table());
-        idle.find(|pattern| pattern.has_table(table.name())).map(|pattern| &*pattern.text)
-    }
-
-    /// The columns in plain sight that are named like a hidden one.
-    pub(super) fn namesakes(&self, table: &Table, only_of_idle_patterns: bool) -> Vec<String> {
-        let is_namesake = |column: &String| {
-            let mut patterns = self.filter.patterns.iter().enumerate();
-            let is_idle = |at| !self.matched.contains(&at);
-            patterns.any(|(at, pattern)| {
-                is_idle(at) && !pattern.is_for_any_column() && pattern.has_column(column)
-            }) || (!only_of_idle_patterns && self.names.keys().any(|(_, hidden)| hidden == column))
-        };
-        let in_sight = names(table)
-            .into_iter()
-            .zip(self.hiding(table))
-            .filter(|(_, patterns)| patterns.is_empty());
-        in_sight.map(|(column, _)| column).filter(is_namesake).collect()
-    }
-
-    pub(super) fn to_remember(&self, is_present: impl Fn(&str, &str) -> bool) -> HiddenColumns {
-        let mut stored = self.filter.to_hidden_columns();
-        for ((table, column), patterns) in &self.names {
-            let texts: BTreeSet<_> =
-                patterns.iter().map(|&at| &self.filter.patterns[at].text).collect();
-            stored.names.extend(texts.into_iter().map(|pattern| HiddenColumn {
-                pattern: pattern.clone(),
-                table: table.clone(),
-                column: column.clone(),
-                is_present: is_present(table, column),
-            }));
+        let (rules, mut links) = (self.rules.clone(), Vec::new());
+        for (change, old) in changes.iter().zip(&olds) {
+            let Some(mut new) = change.after().and_then(|new| self.track(new, at)) else {
+                continue;
+            };
+            let predecessor = self.former.remove(&new.version.0);
+            let mut link = |old: &Tracked, new: &Tracked, pairs, is_alter| {
+                links.push(Link { old: old.clone(), new: new.version.clone(), pairs, is_alter });
+            };
+            if let Some(old) = old {
+                let is_rewritten =
+                    used.iter().any(|used| used.id == new.table.id() && used.deletes > 0);
+                let pairs = kinship::altered(&old.table, &new.table, is_rewritten);
+                inherit(old, &mut new, &pairs, predecessor.as_ref(), &rules);
+                link(old, &new, pairs, true);
+            }
+            let unrelated = dropped.iter().filter(|_| old.is_none() && predecessor.is_none());
+            for (original, may_rename) in
+                predecessor.iter().map(|old| (old, true)).chain(unrelated.map(|old| (*old, false)))
+            {
+                new.suspect_copy_of(original, may_rename, &rules);
+                let mut pairs = kinship::same_names(&original.table, &new.table);
+                pairs.extend(
+                    kinship::renamed_in_copy(&original.table, &new.table)
+                        .into_iter()
+                        .filter(|_| may_rename),
+                );
+                link(original, &new, pairs, false);
+            }
+            self.tables.insert(new.version.0.clone(), new);
         }
-        stored
+        (olds.into_iter().flatten().collect(), links)
+    }
+
+    /// Whether rows that are like this table's are to be left out. A scratch copy of a table in sight hides nothing.
+    pub(super) fn guards_its_rows(&self, tracked: &Tracked) -> bool {
+        let name = &tracked.version.0;
+        let is_copy_of = |(original, other): (&String, &Tracked)| {
+            kinship::is_named_after(name, original) && other.excluding_rules(&self.rules).is_empty()
+        };
+        let is_spelled = tracked.spelled.table.iter().any(|&rule| self.rules.excludes_tables(rule));
+        !tracked.excluding_rules(&self.rules).is_empty()
+            && !(is_spelled
+                && (kinship::is_all_scratch(name) || self.tables.iter().any(is_copy_of)))
+    }
+
+    /// Spreads the marks to the tables that are named after a marked one, and along foreign keys.
+    pub(super) fn spread(&mut self) {
+        let rules = self.rules.clone();
+        loop {
+            let marked: Vec<_> =
+                self.tables.values().filter(|tracked| tracked.has_marks()).cloned().collect();
+            for original in &marked {
+                let (name, guards_rows) = (&original.version.0, self.guards_its_rows(original));
+                for (other, tracked) in &mut self.tables {
+                    if kinship::is_named_after(other, name)
+                        && kinship::could_be_copy(&tracked.table, &original.table)
+                    {
+                        tracked.suspect_copy_of(original, true, &rules);
+                        if guards_rows {
+                            tracked.suspect_table(&original.excluding_rules(&rules), &rules);
+                        }
+                    }
+                    for reference in tracked
+                        .references
+                        .clone()
+                        .iter()
+                        .filter(|reference| reference.parent == *name)
+                    {
+                        let slot_of = |table: &Table, name| {
+                            columns_of(table).iter().position(|column| column == name)
+                        };
+                        let parent = match &reference.parent_column {
+                            Some(column) => slot_of(&original.table, column),
+                            None => original.table.key().get(reference.place).copied(),
+                        };
+                        if let Some((parent, slot)) =
+                            parent.zip(slot_of(&tracked.table, &reference.column))
+                        {
+                            tracked.suspect_column(slot, &original.marks.columns[parent]);
+                        }
+                    }
+                }
+            }
+            let now = self.tables.values().filter(|tracked| tracked.has_marks());
+            if now.map(|tracked| &tracked.marks).eq(marked.iter().map(|tracked| &tracked.marks)) {
+                return;
+            }
+        }
     }
 }
 
-pub(super) fn unmatched(pattern: &str, table: &Table) -> String {
-    format!(
-        "the pattern {pattern:?} matches no column, although there is a table {:?}, so it would hide nothing",
-        table.name()
-    )
+/// Carries marks across an ALTER. What was hidden stays so whatever it is called now, since no commit brings its values.
+fn inherit(
+    old: &Tracked,
+    new: &mut Tracked,
+    pairs: &[(usize, usize)],
+    predecessor: Option<&Tracked>,
+    rules: &Rules,
+) {
+    let (from, to) = (&old.version.0, &new.version.0);
+    // An excluded scratch table that replaces a table in sight is that table's rebuild.
+    let is_rebuild = kinship::is_all_scratch(from)
+        || kinship::is_named_after(from, to)
+        || predecessor.is_some_and(|replaced| replaced.excluding_rules(rules).is_empty());
+    let is_released = |rule: &usize| {
+        rules.excludes_tables(*rule)
+            && old.spelled.table.contains(rule)
+            && (is_rebuild || new.cleared.table)
+    };
+    let kept = old.marks.table.iter().copied().filter(|rule| !is_released(rule)).collect();
+    new.mark_table(&kept, rules);
+    for &(slot, place) in pairs {
+        new.marks.columns[place].extend(&old.marks.columns[slot]);
+    }
 }

@@ -15,8 +15,9 @@ pub(super) struct Mask {
     pub(super) shown: Arc<Table>,
     /// The statement that would create `shown`.
     pub(super) sql: String,
-    /// For each column of `stored`.
-    treatments: Vec<Option<Treatment>>,
+    /// For each column of `stored`: what was asked for, and that with the generated columns that follow from it.
+    pub(super) asked: Vec<Option<Treatment>>,
+    pub(super) treatments: Vec<Option<Treatment>>,
     /// The hidden columns by name in lower case, with the generated ones that follow from them.
     pub(super) touched: HashMap<String, Treatment>,
 }
@@ -26,11 +27,11 @@ impl Mask {
     pub(super) fn new(
         stored: &Arc<Table>,
         sql: &str,
-        treatments: Vec<Option<Treatment>>,
+        asked: Vec<Option<Treatment>>,
         key: Option<&HashKey>,
     ) -> Result<Self, String> {
         let (name, columns) = (stored.name(), stored.columns().unwrap_or_default());
-        let hidden = columns.iter().zip(treatments).filter_map(|(column, treatment)| {
+        let hidden = columns.iter().zip(asked.iter().copied()).filter_map(|(column, treatment)| {
             Some((column.name().to_ascii_lowercase(), treatment?))
         });
         let mut touched = hidden.collect();
@@ -55,16 +56,7 @@ impl Mask {
         let shown = stored.redefined(&sql).map_err(|cause| {
             format!("table {name:?} cannot be written without its hidden columns: {cause}")
         })?;
-        Ok(Self { stored: stored.clone(), shown: Arc::new(shown), sql, treatments, touched })
-    }
-
-    /// The table's name with that of each hidden column, in lower case.
-    pub(super) fn hidden_names(&self) -> impl Iterator<Item = (String, String)> {
-        let columns = self.stored.columns().unwrap_or_default().iter().zip(&self.treatments);
-        let hidden = columns.filter(|(_, treatment)| treatment.is_some());
-        hidden.map(|(column, _)| {
-            (self.stored.name().to_ascii_lowercase(), column.name().to_ascii_lowercase())
-        })
+        Ok(Self { stored: stored.clone(), shown: Arc::new(shown), sql, asked, treatments, touched })
     }
 
     /// `values` are those of the columns in `slots`.

@@ -1,406 +1,404 @@
-//! Columns that stay private: left out, or replaced by a keyed hash.
+//! Columns and tables that stay private: left out, or replaced by a keyed hash.
 //!
 //! It happens before a consumer sees anything. To the consumer, a table has no excluded column, and a hashed one is text.
+//! The `tracker` decides what is hidden, and the `view` shows the rest.
 
 mod filter;
+mod foresight;
+mod kinship;
+mod likeness;
 mod lineage;
 mod mask;
+mod memory;
 mod notice;
+mod references;
+mod rules;
+mod samples;
 mod sql;
+mod tracker;
+mod verdict;
+mod view;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use mvcc_log_format::{ObjectKind, Rowid};
+use mvcc_log_history::{History, Snapshot};
 
 use self::filter::Treatment;
 pub use self::filter::{ColumnFilter, HashKey, HiddenColumn, HiddenColumns};
-use self::lineage::{Lineage, Link};
-use self::mask::Mask;
+use self::foresight::Foresight;
+use self::lineage::{Lineage, Tracked};
+pub(crate) use self::memory::Memory;
+pub use self::memory::TaggedPosition;
 pub use self::notice::HidingNotice;
+use self::rules::{RuleSet, Rules};
+use self::tracker::{News, Tracker};
+use self::view::View;
 use crate::decoder::Decoder;
-use crate::{CdcError, ChangeStream, Notice, Remedy, RowChange, SchemaChange, SchemaObject, Table};
+use crate::{
+    CdcError, ChangeStream, ErrorKind, Notice, Position, Remedy, RowChange, SchemaChange,
+    SchemaObject, SourceKind, StreamOptions, Table,
+};
+
+/// Where a stream begins, or begins again.
+pub(crate) struct Outset<'a> {
+    pub(crate) decoder: &'a Decoder,
+    /// The position before the generation's first frame.
+    pub(crate) start: Position,
+    pub(crate) snapshot: Option<&'a Snapshot>,
+    /// What was hidden at the consumer's position.
+    pub(crate) memory: Option<Memory>,
+}
 
 pub(crate) struct Hiding {
-    lineage: Lineage,
-    /// How the objects look that do not look as they are; `None` for an index that is left out.
-    shown: HashMap<Rowid, Option<SchemaObject>>,
-    /// By the address of the table, for those of the catalog and those that the latest frame replaced.
-    masks: HashMap<usize, Mask>,
+    tracker: Tracker,
+    view: View,
+    /// The patterns, in the form to store.
+    asked: HiddenColumns,
+    /// The patterns that have matched a column, or will.
+    matched: RuleSet,
+    /// What the consumer had hidden at its position, until the stream gets there.
+    resumed_with: Option<Arc<Memory>>,
+    /// Whether the view is the consumer's, and lags behind the marks.
+    is_stale: bool,
+    has_archive: bool,
+    replays_late: bool,
     /// The latest frame's schema changes, as they look.
     pub(crate) changes: Vec<SchemaChange>,
-    /// Whether the latest frame hides a column whose values the consumer has had.
+    /// Whether the latest frame hides a column of rows that the consumer has.
     pub(crate) is_late: bool,
-    /// What the consumer had hidden at its position, until the stream gets there.
-    resumed_with: Option<BTreeSet<(String, String)>>,
-    told: BTreeSet<String>,
-    notices: Vec<Notice>,
+    /// Whether the latest frame may have changed what there is to remember.
+    pub(crate) has_news: bool,
+    remembered: std::sync::OnceLock<(HiddenColumns, String)>,
+    told: Told,
+}
+
+/// Notices, of which each is given once.
+#[derive(Default)]
+pub(crate) struct Told {
+    texts: BTreeSet<String>,
+    waiting: Vec<Notice>,
+}
+
+impl Told {
+    fn tell(&mut self, notice: HidingNotice) {
+        if self.texts.insert(notice.to_string()) {
+            self.waiting.push(Notice::Hiding(notice));
+        }
+    }
 }
 
 impl Hiding {
-    pub(crate) fn new(filter: &ColumnFilter, resumes: bool) -> Self {
-        let remembered = filter.remembered().filter(|_| resumes);
-        let present = |names: &[HiddenColumn]| {
-            let present = names.iter().filter(|name| name.is_present);
-            present.map(|name| (name.table.clone(), name.column.clone())).collect()
-        };
-        Self {
-            lineage: Lineage::new(filter),
-            shown: HashMap::new(),
-            masks: HashMap::new(),
+    /// `None` if the options hide nothing. `ahead` opens a stream of every table from the same start.
+    pub(crate) fn new(
+        (history, options): (&History, &StreamOptions),
+        Outset { decoder, start, snapshot, mut memory }: Outset<'_>,
+        ahead: impl FnOnce() -> Option<Result<ChangeStream, CdcError>>,
+        told: Told,
+    ) -> Result<Option<Box<Self>>, CdcError> {
+        let (rules, source) = (Arc::new(Rules::new(options)), &history.source);
+        if rules.all.is_empty() {
+            return Ok(None);
+        }
+        let path = source.path();
+        options.columns.check_key().map_err(|cause| {
+            CdcError::new(ErrorKind::Key, path, cause, "make one with `openssl rand -hex 32`")
+        })?;
+        memory.iter_mut().for_each(|memory| memory.yields_to_shown |= snapshot.is_some());
+        let memory = memory.map(Arc::new);
+        let lineage = Lineage::new(
+            rules.clone(),
+            decoder.catalog.objects.iter(),
+            decoder.catalog.is_complete,
+        );
+        let mut tracker = Tracker::new(lineage, memory.clone(), history, start);
+        let mut compares = memory.as_ref().is_none_or(|memory| !memory.has_compared());
+        if let Some(memory) =
+            memory.as_ref().filter(|memory| Some(memory.commit_ts) <= start.boundary())
+        {
+            if snapshot.is_some() && Some(memory.commit_ts) < start.boundary() {
+                memory.mark(&mut tracker.lineage);
+                memory.check_gap(&tracker.lineage).map_err(|cause| refused(path, cause))?;
+                compares = true;
+            }
+            tracker.recall();
+        }
+        tracker.lineage.spread();
+        let can_wait = source.kind() == SourceKind::Archive
+            && memory.as_ref().is_some_and(|memory| memory.knows_unfilled());
+        if compares || snapshot.is_some() || !can_wait {
+            let pages = snapshot
+                .filter(|snapshot| snapshot.is_whole)
+                .map(|snapshot| (&snapshot.image, &snapshot.base));
+            tracker.sample_base(pages, compares)?;
+        }
+        let foresight = Foresight::gather(tracker.clone(), ahead())?;
+        tracker.lineage.foresee(foresight.trace_back(&rules));
+        tracker.lineage.spread();
+        let mut matched =
+            memory.as_ref().map(|memory| memory.matched(&tracker.lineage)).unwrap_or_default();
+        matched.extend(
+            foresight.versions.iter().flat_map(|tracked| foresight::matching(tracked, &rules)),
+        );
+        let mut hiding = Self {
+            tracker,
+            view: View::default(),
+            asked: options.columns.to_hidden_columns(),
+            matched,
+            resumed_with: memory.clone().filter(|_| snapshot.is_none()),
+            is_stale: false,
+            has_archive: source.archive().is_some(),
+            replays_late: options.replays_late_hiding,
             changes: Vec::new(),
             is_late: false,
-            resumed_with: remembered.map(present),
-            told: BTreeSet::new(),
-            notices: Vec::new(),
+            has_news: true,
+            remembered: Default::default(),
+            told,
+        };
+        // A follower may be watching a database whose tables are still being created, so it waits for rows.
+        let is_urgent = |tracked: &&Tracked| !options.follow || foresight.has_rows(tracked);
+        hiding.check_patterns(foresight.versions.iter().filter(is_urgent), true, decoder)?;
+        if let Some(memory) = memory.filter(|_| snapshot.is_some()) {
+            memory.check_patterns(&foresight.lineage).map_err(|cause| refused(path, cause))?;
         }
+        for (_, pattern) in rules.patterns().filter(|(number, _)| !hiding.matched.contains(number))
+        {
+            hiding.told.tell(HidingNotice::ColumnPatternIdle { pattern: pattern.text.clone() });
+        }
+        hiding.enter(decoder)?;
+        Ok(Some(hiding.into()))
     }
 
-    /// Learns from the schema changes that the source has ahead, so that a column is hidden under its earlier names
-    /// too, and a mistyped pattern is refused before any value is out. `ahead` has every table.
-    pub(crate) fn look_ahead(
-        &mut self,
-        source: &Path,
+    /// What a stream that begins again at `position` takes over.
+    pub(crate) fn hand_over(self, position: Option<Position>) -> (Option<Memory>, Told) {
+        let own =
+            || position.map(|position| Memory::of_state(self.to_remember(), position.commit_ts()));
+        let pending = self.tracker.pending_memory().or(self.resumed_with.as_deref());
+        (pending.cloned().or_else(own), self.told)
+    }
+
+    /// Refuses a pattern that matches nothing, where one of these tables shows it to be mistyped.
+    fn check_patterns<'t>(
+        &self,
+        tables: impl Iterator<Item = &'t Tracked> + Clone,
+        is_start: bool,
         decoder: &Decoder,
-        ahead: Option<Result<ChangeStream, CdcError>>,
-        is_snapshot: bool,
     ) -> Result<(), CdcError> {
-        let mut seen: Vec<_> = tables_of(decoder).cloned().collect();
-        let mut links = Vec::new();
-        if let Some(Err(error)) = ahead.map(|ahead| note_schemas(ahead?, &mut seen, &mut links)) {
-            // The stream itself may not meet this error, so it is no reason to stop, and none to be silent.
-            self.tell(HidingNotice::RenamesUntraced { cause: error.cause().to_string() });
-        }
-        let idle = self
-            .lineage
-            .trace(&seen, &links, is_snapshot)
-            .map_err(|cause| refused(source, cause))?;
-        for pattern in idle {
-            self.tell(HidingNotice::ColumnPatternIdle { pattern });
-        }
-        if self.lineage.has_idle_pattern() {
-            seen.iter()
-                .filter(|table| table.columns().is_some())
-                .for_each(|table| self.warn_of_namesakes(table, true));
-        }
-        Ok(())
+        let rules = &self.tracker.lineage.rules;
+        // While a database is being created, `*.ssn` matches nothing for a time.
+        let mut idle = rules.patterns().filter(|(number, pattern)| {
+            !self.matched.contains(number) && (is_start || !pattern.is_for_any_table())
+        });
+        let mistake = idle.find_map(|(_, pattern)| {
+            tables.clone().find_map(|tracked| foresight::mistake(pattern, tracked))
+        });
+        mistake.map_or(Ok(()), |cause| Err(refused(&decoder.path, cause)))
     }
 
-    /// The next snapshot has to have the hidden columns that this decoder has.
-    pub(crate) fn expect_columns_of(&mut self, decoder: &Decoder) {
-        self.lineage.expect(&self.to_remember(decoder));
-    }
-
-    /// Starts over with a decoder's catalog.
+    /// Goes on with another decoder's catalog, which has the same tables under other ids.
     pub(crate) fn enter(&mut self, decoder: &Decoder) -> Result<(), CdcError> {
-        (self.shown, self.masks, self.is_late) = (HashMap::new(), HashMap::new(), false);
-        self.show(decoder.catalog.objects.iter(), decoder)?;
-        self.changes = self.shown_changes(decoder, &HashMap::new());
+        let (lineage, told) = (&self.tracker.lineage, &mut self.told);
+        self.view = View::new(
+            decoder.catalog.objects.iter(),
+            (lineage, decoder),
+            &self.view,
+            &mut |notice| told.tell(notice),
+        )?;
+        let shown = decoder
+            .schema_changes
+            .iter()
+            .filter_map(|change| self.view.object(change.after()?).cloned());
+        (self.changes, self.is_late) = (shown.map(SchemaChange::Create).collect(), false);
         Ok(())
     }
 
     /// Call this before the decoder has a frame that the consumer gets.
     #[inline]
-    pub(crate) fn approach(&mut self, decoder: &Decoder) {
-        let is_known = |known: &BTreeSet<_>, mask: &Mask| {
-            mask.hidden_names().all(|name| known.contains(&name))
-        };
-        self.is_late = self.resumed_with.take().is_some_and(|known| {
-            let kept = decoder.catalog.objects.iter().filter(|object| decoder.keeps(object));
-            !kept
-                .filter_map(|object| self.mask_of(object.table()?))
-                .all(|mask| is_known(&known, mask))
-        });
+    pub(crate) fn approach(&mut self, decoder: &Decoder) -> Result<(), CdcError> {
+        self.resumed_with.take().map_or(Ok(()), |memory| self.resume(&memory, decoder))
     }
 
-    /// Follows a frame's schema changes, which the decoder has applied.
+    /// Takes the consumer's view, so that the next frame tells it of anything more that is hidden now.
+    #[cold]
+    fn resume(&mut self, memory: &Memory, decoder: &Decoder) -> Result<(), CdcError> {
+        self.tracker.recall();
+        memory
+            .check_patterns(&self.tracker.lineage)
+            .map_err(|cause| refused(&decoder.path, cause))?;
+        let objects = || decoder.catalog.objects.iter();
+        let mut known = Lineage::new(self.tracker.lineage.rules.clone(), objects(), true);
+        memory.mark(&mut known);
+        self.view = View::new(objects(), (&known, decoder), &self.view, &mut drop)?;
+        self.is_stale = true;
+        Ok(())
+    }
+
+    /// Follows a frame, whose schema changes the decoder has applied. `position` is the one before it.
     #[inline]
     pub(crate) fn follow(
         &mut self,
         frame: &mvcc_log_reader::Transaction<'_>,
-        decoder: &Decoder,
+        (decoder, position): (&Decoder, Position),
         is_lent: bool,
     ) -> Result<(), CdcError> {
         self.changes.clear();
-        if frame.has_schema_ops() { self.change_schema(frame, decoder, is_lent) } else { Ok(()) }
+        let news = self.tracker.take(frame, decoder, position)?;
+        (self.has_news, self.is_late) =
+            (news.has_changes | std::mem::take(&mut self.is_stale), false);
+        if self.has_news { self.refresh(&news, decoder, is_lent) } else { Ok(()) }
     }
 
     #[cold]
-    fn change_schema(
-        &mut self,
-        frame: &mvcc_log_reader::Transaction<'_>,
-        decoder: &Decoder,
-        is_lent: bool,
-    ) -> Result<(), CdcError> {
-        let changes = &decoder.all_schema_changes;
-        // A log by itself shows a table for the first time when it alters it.
-        let unmet = changes.iter().filter_map(SchemaChange::before);
-        let unmet: Vec<_> = unmet
-            .filter(|old| !decoder.catalog.is_complete && !self.shown.contains_key(&old.rowid()))
-            .collect();
-        self.show(unmet.into_iter(), decoder)?;
-        let links = Link::all_in(changes, frame.tables());
-        links.iter().for_each(|link| self.lineage.follow(link));
-        for link in links.iter().filter(|link| link.is_alter) {
-            for column in self.lineage.trace_back(link) {
-                let is_kept = decoder
-                    .catalog
-                    .objects
-                    .named(link.new.name())
-                    .is_some_and(|new| decoder.keeps(new));
-                if is_lent && is_kept {
-                    self.is_late = true;
-                    self.tell(HidingNotice::ColumnHiddenLate {
-                        table: link.new.name().to_owned(),
-                        column,
-                    });
-                }
-            }
+    fn refresh(&mut self, news: &News, decoder: &Decoder, is_lent: bool) -> Result<(), CdcError> {
+        self.remembered.take();
+        let lineage = &self.tracker.lineage;
+        if lineage.rules.patterns().any(|(number, _)| !self.matched.contains(&number)) {
+            self.matched.extend(
+                lineage
+                    .tables
+                    .values()
+                    .flat_map(|tracked| foresight::matching(tracked, &lineage.rules)),
+            );
+            self.check_patterns(
+                news.first_filled.iter().filter_map(|name| lineage.tables.get(name)),
+                false,
+                decoder,
+            )?;
         }
-
-        let before = std::mem::take(&mut self.shown);
-        let earlier_masks = std::mem::take(&mut self.masks);
-        let is_same = |mask: &Mask| {
-            decoder
-                .catalog
-                .objects
-                .with_id(mask.stored.id())
-                .and_then(SchemaObject::table)
-                .is_some_and(|now| Arc::ptr_eq(now, &mask.stored))
+        let (mut before, told) = (std::mem::take(&mut self.view), &mut self.told);
+        let olds = || decoder.schema_changes.iter().filter_map(SchemaChange::before);
+        if !decoder.catalog.is_complete {
+            // A log by itself shows a table for the first time when it alters it.
+            let mut unmet = Lineage::new(lineage.rules.clone(), std::iter::empty(), true);
+            unmet.tables.extend(
+                news.ended.iter().map(|tracked| (tracked.version.0.clone(), tracked.clone())),
+            );
+            before.complete_with(View::new(olds(), (&unmet, decoder), &before, &mut drop)?);
+        }
+        self.view = View::new(
+            decoder.catalog.objects.iter(),
+            (lineage, decoder),
+            &before,
+            &mut |notice| told.tell(notice),
+        )?;
+        self.changes = self.view.changes_since(&before, decoder);
+        let old_of = |link: &lineage::Link| {
+            olds().find(|old| {
+                old.table().is_some() && old.name().eq_ignore_ascii_case(&link.old.version.0)
+            })
         };
-        self.masks = earlier_masks.into_iter().filter(|(_, mask)| is_same(mask)).collect();
-        for replaced in decoder.catalog.superseded.values() {
-            // Old rows come under these.
-            let old = changes
-                .iter()
-                .filter_map(SchemaChange::before)
-                .find(|old| old.id() == Some(replaced.table.id()));
-            let sql = old
-                .or(decoder.catalog.objects.with_id(replaced.table.id()))
-                .and_then(SchemaObject::sql);
-            if let Some(Ok(mask)) = self.mask(&replaced.table, sql.unwrap_or_default()) {
-                self.masks.insert(address(&replaced.table), mask);
-            }
+        for link in news.links.iter().filter(|link| link.is_alter) {
+            old_of(link).into_iter().for_each(|old| self.view.mask_old_rows(old, link, lineage));
         }
-        self.show(decoder.catalog.objects.iter(), decoder)?;
-        self.changes = self.shown_changes(decoder, &before);
-        for change in changes.iter().filter(|change| decoder.keeps(change.object())) {
-            let Some(table) = change.after().and_then(SchemaObject::table) else { continue };
-            if let Some(pattern) = self.lineage.missed_in(table) {
-                return Err(refused(&decoder.path, lineage::unmatched(pattern, table)));
+        if !is_lent {
+            return Ok(());
+        }
+        for change in &self.changes {
+            let SchemaChange::Alter { new: shown, .. } = change else { continue };
+            let Some(new) =
+                decoder.catalog.objects.row(shown.rowid()).and_then(SchemaObject::table)
+            else {
+                continue;
+            };
+            let name = kinship::name_of(new);
+            let link = news.links.iter().find(|link| link.is_alter && link.new.0 == name);
+            let old = link
+                .and_then(old_of)
+                .filter(|old| decoder.keeps(old))
+                .and_then(SchemaObject::table);
+            let was_empty = news.first_filled.contains(&name)
+                || self.tracker.contents.get(&name).is_some_and(|contents| contents.is_empty);
+            if was_empty || !decoder.keeps(shown) || link.is_some() != old.is_some() {
+                continue;
             }
-            if is_lent && change.before().is_none() {
-                self.warn_of_namesakes(table, false);
+            let (was, is) = (before.treatments(old.unwrap_or(new)), self.view.treatments(new));
+            let pairs = link.map_or_else(
+                || (0..is.len()).map(|slot| (slot, slot)).collect(),
+                |link| link.pairs.clone(),
+            );
+            // Of several columns that it may have been, the most hidden counts.
+            let had = |place| {
+                pairs.iter().filter(|&&(_, other)| other == place).map(|&(slot, _)| was[slot]).max()
+            };
+            for place in
+                (0..is.len()).filter(|&place| had(place).is_some_and(|had| had < is[place]))
+            {
+                let (table, column) = (
+                    new.name().to_owned(),
+                    new.columns().unwrap_or_default()[place].name().to_owned(),
+                );
+                let moves_others = is[place] == Some(Treatment::Exclude)
+                    && is[place..].iter().any(|&later| later != Some(Treatment::Exclude));
+                if moves_others && !self.replays_late {
+                    let cause = format!(
+                        "column {column:?} of table {table:?} has to be hidden from here on, and the rows that were passed on have it"
+                    );
+                    return Err(CdcError::unsupported(&decoder.path, cause, Remedy::StartOver)
+                        .in_table(&table));
+                }
+                self.is_late = true;
+                self.told.tell(HidingNotice::ColumnHiddenLate { table, column });
             }
         }
         Ok(())
-    }
-
-    /// Works out how these objects look.
-    fn show<'o>(
-        &mut self,
-        objects: impl Iterator<Item = &'o SchemaObject>,
-        decoder: &Decoder,
-    ) -> Result<(), CdcError> {
-        let (indexes, others): (Vec<_>, Vec<_>) = objects
-            .filter(|object| !object.is_reserved())
-            .partition(|object| object.kind() == ObjectKind::Index);
-        for (object, table) in
-            others.into_iter().filter_map(|object| Some((object, object.table()?)))
-        {
-            if !self.masks.contains_key(&address(table)) {
-                let mask = match self.mask(table, object.sql().unwrap_or_default()) {
-                    Some(Ok(mask)) => mask,
-                    Some(Err(cause)) if decoder.keeps(object) => {
-                        return Err(CdcError::unsupported(
-                            &decoder.path,
-                            cause,
-                            Remedy::ExcludeTable,
-                        )
-                        .in_table(table.name()));
-                    }
-                    _ => continue,
-                };
-                for column in
-                    self.lineage.adopt(table).into_iter().filter(|_| decoder.keeps(object))
-                {
-                    self.tell(HidingNotice::ColumnFollowed {
-                        table: table.name().to_owned(),
-                        column,
-                    });
-                }
-                self.masks.insert(address(table), mask);
-            }
-            let shown =
-                self.mask_of(table).map(|mask| object.shown_as(&mask.sql, mask.shown.clone()));
-            self.shown.insert(object.rowid(), shown);
-        }
-        for index in indexes {
-            let table =
-                decoder.catalog.objects.named(index.table_name()).and_then(SchemaObject::table);
-            let mask = table.and_then(|table| self.mask_of(table));
-            if mask.is_some_and(|mask| {
-                !sql::keeps_index(index.sql().unwrap_or_default(), &mask.touched)
-            }) {
-                self.shown.insert(index.rowid(), None);
-                if decoder.keeps(index) {
-                    self.tell(HidingNotice::IndexHidden { name: index.name().to_owned() });
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// `None` if nothing of the table is hidden.
-    fn mask(&self, table: &Arc<Table>, sql: &str) -> Option<Result<Mask, String>> {
-        if !self.lineage.concerns(table.name()) {
-            return None;
-        }
-        if table.columns().is_none() {
-            return Some(Err(unknown_columns(table)));
-        }
-        let treatments = self.lineage.treatments(table);
-        treatments
-            .iter()
-            .any(Option::is_some)
-            .then(|| Mask::new(table, sql, treatments, self.lineage.key()))
-    }
-
-    /// The decoder's changes, with the objects before them as they were `before`.
-    fn shown_changes(
-        &self,
-        decoder: &Decoder,
-        before: &HashMap<Rowid, Option<SchemaObject>>,
-    ) -> Vec<SchemaChange> {
-        let look = |object: &SchemaObject, shown: &HashMap<Rowid, Option<SchemaObject>>| {
-            shown.get(&object.rowid()).cloned().unwrap_or_else(|| Some(object.clone()))
-        };
-        let shown = decoder.schema_changes.iter().filter_map(|change| {
-            let old = change.before().and_then(|old| look(old, before));
-            match (old, change.after().and_then(|new| look(new, &self.shown))) {
-                (Some(old), Some(new)) if old.entry().definition() == new.entry().definition() => {
-                    None
-                }
-                (Some(old), Some(new)) => Some(SchemaChange::Alter { old, new }),
-                (old, new) => old.map(SchemaChange::Drop).or(new.map(SchemaChange::Create)),
-            }
-        });
-        let mut shown: Vec<_> = shown.collect();
-        shown.sort_by_key(|change| (change.after().is_some(), change.before().is_none()));
-        shown
-    }
-
-    /// An ORM that rebuilds a table in autocommit copies its rows into one of another name first.
-    fn warn_of_namesakes(&mut self, table: &Table, only_of_idle_patterns: bool) {
-        for column in self.lineage.namesakes(table, only_of_idle_patterns) {
-            self.tell(HidingNotice::ColumnNotHidden { table: table.name().to_owned(), column });
-        }
-    }
-
-    fn tell(&mut self, notice: HidingNotice) {
-        if self.told.insert(notice.to_string()) {
-            self.notices.push(Notice::Hiding(notice));
-        }
     }
 
     #[inline]
     pub(crate) fn give_notices(&mut self, to: &mut Vec<Notice>) {
-        to.append(&mut self.notices);
+        to.append(&mut self.told.waiting);
     }
 
-    /// What a later run has to be told, so that it goes on hiding the same columns.
-    pub(crate) fn to_remember(&self, decoder: &Decoder) -> HiddenColumns {
-        self.lineage.to_remember(|table, column| {
-            let columns =
-                decoder.catalog.objects.named(table).and_then(|object| object.table()?.columns());
-            columns
-                .unwrap_or_default()
-                .iter()
-                .any(|known| known.name().eq_ignore_ascii_case(column))
+    fn remembered(&self) -> &(HiddenColumns, String) {
+        self.remembered.get_or_init(|| {
+            let contents = self.has_archive.then_some(&self.tracker.contents);
+            let mut lineage = std::borrow::Cow::Borrowed(&self.tracker.lineage);
+            // A consumer that has had no frame yet still has what it came with.
+            if let Some(memory) = &self.resumed_with {
+                let mut known = Lineage::new(lineage.rules.clone(), std::iter::empty(), true);
+                known.tables = lineage
+                    .tables
+                    .iter()
+                    .map(|(name, tracked)| (name.clone(), tracked.as_spelled()))
+                    .collect();
+                memory.mark(&mut known);
+                lineage = std::borrow::Cow::Owned(known);
+            }
+            let stored = memory::remember(self.asked.clone(), &lineage, &self.matched, contents);
+            let tag = memory::tag(&stored);
+            (stored, tag)
         })
+    }
+
+    /// What a later run has to be told, so that it goes on hiding the same.
+    pub(crate) fn to_remember(&self) -> &HiddenColumns {
+        &self.remembered().0
+    }
+
+    /// The same as text that follows a position.
+    pub(crate) fn tag(&self) -> &str {
+        &self.remembered().1
     }
 
     /// An object of the catalog as it looks; `None` if it is left out.
     pub(crate) fn object<'a>(&'a self, object: &'a SchemaObject) -> Option<&'a SchemaObject> {
-        self.shown.get(&object.rowid()).map_or(Some(object), Option::as_ref)
+        self.view.object(object)
     }
 
-    /// A table as it looks.
-    pub(crate) fn table<'a>(&'a self, table: &'a Arc<Table>) -> &'a Arc<Table> {
-        self.mask_of(table).map_or(table, |mask| &mask.shown)
-    }
-
-    #[inline]
-    fn mask_of(&self, table: &Arc<Table>) -> Option<&Mask> {
-        self.masks.get(&address(table))
+    /// A table as it looks; `None` if it is left out.
+    pub(crate) fn table<'a>(&'a self, table: &'a Arc<Table>) -> Option<&'a Arc<Table>> {
+        (!self.view.omits(table))
+            .then(|| self.view.mask_of(table).map_or(table, |mask| &mask.shown))
     }
 
     /// Wraps `visit`, so that it gets rows as they look.
     pub(crate) fn masking<'v, E: From<CdcError>>(
         &'v self,
         path: &'v Path,
-        mut visit: impl FnMut(&RowChange<'_>) -> Result<(), E> + 'v,
+        visit: impl FnMut(&RowChange<'_>) -> Result<(), E> + 'v,
     ) -> impl FnMut(&RowChange<'_>) -> Result<(), E> + 'v {
-        let mut buffers = mask::Buffers::default();
-        move |row| {
-            let tables = [Some(row.table), row.old.map(|old| old.table)];
-            let masks = tables.map(|table| self.mask_of(table?));
-            for (table, mask) in tables.into_iter().flatten().zip(masks) {
-                // A table that cannot be masked stops the stream, but an old row or a log by itself can still bring one.
-                let is_exposed = table.columns().is_none() && self.lineage.concerns(table.name());
-                if is_exposed
-                    || (masks[0].is_some()
-                        && mask.is_none()
-                        && self.lineage.treatments(table).iter().any(Option::is_some))
-                {
-                    let remedy = "give the database file, or leave the table out";
-                    return Err(CdcError::unsupported(path, unknown_columns(table), remedy)
-                        .in_table(table.name())
-                        .into());
-                }
-            }
-            mask::apply(row, masks, self.lineage.key(), &mut buffers, &mut visit)
-        }
+        self.view.masking((&self.tracker.lineage, path), visit)
     }
-}
-
-/// Adds each table that a stream has or comes to have, and each link between two of them.
-fn note_schemas(
-    mut stream: ChangeStream,
-    seen: &mut Vec<Arc<Table>>,
-    links: &mut Vec<Link>,
-) -> Result<(), CdcError> {
-    seen.extend(tables_of(&stream.cursor().decoder).cloned());
-    while let Some(step) = stream.next_step()? {
-        let crate::Step::Transaction(transaction) = step else { continue };
-        let changes = transaction.schema_changes();
-        if let Some(frame) = transaction.frame().filter(|_| !changes.is_empty()) {
-            links.extend(Link::all_in(changes, frame.tables()));
-            let sides = changes.iter().flat_map(|change| [change.before(), change.after()]);
-            seen.extend(sides.filter_map(|side| side?.table().cloned()));
-        }
-    }
-    Ok(())
-}
-
-fn tables_of(decoder: &Decoder) -> impl Iterator<Item = &Arc<Table>> {
-    decoder
-        .catalog
-        .objects
-        .iter()
-        .filter(|object| !object.is_reserved())
-        .filter_map(SchemaObject::table)
-}
-
-/// A changed table is another `Arc`, and its mask holds it, so its address identifies it.
-#[inline]
-fn address(table: &Arc<Table>) -> usize {
-    Arc::as_ptr(table).addr()
-}
-
-fn unknown_columns(table: &Table) -> String {
-    format!("the columns of table {:?} are unknown, so none of them can be hidden", table.name())
 }
 
 fn refused(path: &Path, cause: String) -> CdcError {

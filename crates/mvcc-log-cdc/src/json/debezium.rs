@@ -157,7 +157,7 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
             r#","snapshot":"false""#
         });
         self.raw(r#","position":""#);
-        self.position(&transaction.cursor.position);
+        self.position(transaction);
         self.raw(r#""},"op":""#);
         self.raw(envelope.op);
         self.raw("\"");

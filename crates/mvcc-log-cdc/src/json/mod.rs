@@ -46,6 +46,8 @@ pub struct JsonOptions {
     pub begins: bool,
     /// Wraps each of Debezium's envelopes in Kafka Connect's `schema` and `payload`.
     pub schemas: bool,
+    /// Writes each position as a [`TaggedPosition`](crate::TaggedPosition), if the stream hides anything.
+    pub position_tags: bool,
 }
 
 /// What an event is about.
@@ -169,9 +171,15 @@ impl JsonEncoder {
     /// The event for a [`Step::Checkpoint`](crate::Step::Checkpoint). In Debezium's format it has the position in
     /// `source` too, as rows do, but it is no envelope and is not for Debezium's own consumers.
     pub fn checkpoint(&mut self, position: &Position) -> Option<&[u8]> {
+        self.tagged_checkpoint(position, "")
+    }
+
+    /// That event, with the stream's [tag](crate::ChangeStream::position_tag) after its position.
+    pub fn tagged_checkpoint(&mut self, position: &Position, tag: &str) -> Option<&[u8]> {
+        let position = format!("{position}{tag}");
         let start = r#"{"op":"checkpoint","position":"#;
         if self.options.format == JsonFormat::Native {
-            return self.single_field(start, &position.to_string());
+            return self.single_field(start, &position);
         }
         let db = serde_json::Value::from(self.database.as_str());
         let source = format!(r#"{{"connector":"turso","db":{db},"position":"{position}"}}"#);

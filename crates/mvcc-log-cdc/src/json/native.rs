@@ -53,7 +53,7 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
     ) -> Result<(), E> {
         commit_ts.write(&mut self.out);
         self.raw(r#","position":""#);
-        self.position(&transaction.cursor.position);
+        self.position(transaction);
         if self.options.times
             && let Some(time) = transaction.time()?
         {

@@ -6,7 +6,7 @@ use super::names::TableNames;
 use super::sink::{Buffer, Sink};
 
 use super::{EventKind, EventPiece, JsonFormat, JsonOptions, text};
-use crate::Position;
+use crate::{Position, Transaction};
 
 /// A multiple of three, so that base64 pieces join up.
 const PIECE_LEN: usize = 3 * 32 * 1024;
@@ -43,9 +43,12 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F> {
     }
 
     #[inline(always)]
-    pub(super) fn position(&mut self, position: &Position) {
-        let len = position.write(self.out.room(Position::TEXT_ROOM));
+    pub(super) fn position(&mut self, transaction: &Transaction<'_>) {
+        let len = transaction.cursor.position.write(self.out.room(Position::TEXT_ROOM));
         self.out.keep(len);
+        if self.options.position_tags {
+            self.raw(transaction.position_tag());
+        }
     }
 
     /// A row or key: an object under the names of the columns in `slots`, or an array if those are unknown.

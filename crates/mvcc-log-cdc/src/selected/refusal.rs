@@ -25,8 +25,9 @@ impl Transaction<'_> {
         for plan in plans {
             let replaced = decoder.catalog.superseded.get(&plan.id).map(|entry| &entry.table);
             let of_old_rows = replaced.filter(|_| self.cursor.old_rows.is_some());
-            for table in plan.named.iter().chain(of_old_rows) {
-                refuse_types(&decoder.path, self.shown(table))?;
+            for table in plan.named.iter().chain(of_old_rows).filter_map(|table| self.shown(table))
+            {
+                refuse_types(&decoder.path, table)?;
             }
         }
         Ok(())
@@ -36,7 +37,7 @@ impl Transaction<'_> {
     pub(crate) fn refuse_unknown_defaults(&self, row: &RowChange<'_>) -> Result<(), CdcError> {
         let check = |table: &Arc<Table>, record: Record<'_>| {
             let mut lacking = columns_from(table, record.len());
-            let shown = self.shown(table).columns().unwrap_or_default();
+            let shown = self.shown(table).and_then(|shown| shown.columns()).unwrap_or_default();
             lacking.retain(|column| shown.iter().any(|other| other.name() == column.name()));
             refuse_defaults(&self.cursor.decoder.path, table, &lacking)
         };
@@ -44,8 +45,8 @@ impl Transaction<'_> {
         row.old.map_or(Ok(()), |old| check(old.table, old.record))
     }
 
-    fn shown<'t>(&'t self, table: &'t Arc<Table>) -> &'t Arc<Table> {
-        self.cursor.hiding.as_ref().map_or(table, |hiding| hiding.table(table))
+    fn shown<'t>(&'t self, table: &'t Arc<Table>) -> Option<&'t Arc<Table>> {
+        self.cursor.hiding.as_ref().map_or(Some(table), |hiding| hiding.table(table))
     }
 }
 

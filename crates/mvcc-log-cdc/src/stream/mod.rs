@@ -152,6 +152,11 @@ impl ChangeStream {
         }
     }
 
+    /// The text to put after the latest position, so that it is a [`TaggedPosition`](crate::TaggedPosition).
+    pub fn position_tag(&self) -> &str {
+        self.cursor.position_tag()
+    }
+
     /// The cipher of an encrypted source. A log by itself shows it with its first frame.
     pub fn cipher(&self) -> Option<mvcc_log_crypto::Cipher> {
         self.cursor.cipher()

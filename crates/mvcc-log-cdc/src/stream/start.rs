@@ -10,7 +10,7 @@ use mvcc_log_history::{self as history, Generation, History, Past, Plan};
 use super::{ChangeStream, Queued, State, announce_gap, recovers_by_snapshot};
 use crate::carried::Carried;
 use crate::cursor::Cursor;
-use crate::hiding::Hiding;
+use crate::hiding::{Hiding, Outset};
 use crate::old_rows::OldRows;
 use crate::snapshot::Snapshot;
 use crate::{
@@ -42,9 +42,6 @@ impl ChangeStream {
         if options.before_images && plan.snapshot.is_none() {
             cursor.old_rows = Some(old_rows_up_to(&cursor, plan.past, &history, &options)?);
         }
-        if !options.columns.is_empty() {
-            cursor.hiding = Some(Hiding::new(&options.columns, delivered.is_some()).into());
-        }
         let mut stream = Self {
             history,
             cursor,
@@ -66,11 +63,12 @@ impl ChangeStream {
             stream.tell([Notice::KeyUnused]);
         }
         if plan.snapshot.is_none() {
-            stream.look_ahead(false)?;
+            stream.start_hiding(None)?;
         }
         stream.begin(plan.snapshot)?;
         if let Some(position) = now.filter(Position::is_provable) {
             stream.delivered = now;
+            stream.pass_hidden_frames(position)?;
             stream.give(Queued::Checkpoint(position));
         }
         if delivered.is_some_and(|older| stream.cursor.position.renews(&older)) {
@@ -121,8 +119,8 @@ impl ChangeStream {
                 bytes = image.byte_len(),
                 "starting from a snapshot"
             );
-            self.look_ahead(true)?;
             self.cursor.decoder.prepare_snapshot();
+            self.start_hiding(Some(snapshot))?;
             if self.options.before_images {
                 let past = Some(Past::Copied(snapshot.clone()));
                 self.cursor.old_rows =
@@ -141,20 +139,44 @@ impl ChangeStream {
         Ok(())
     }
 
-    /// Shows the schema changes up to the source's present end to what hides columns.
-    fn look_ahead(&mut self, is_snapshot: bool) -> Result<(), CdcError> {
-        let (source, Cursor { hiding: Some(hiding), decoder, position, .. }) =
-            (&self.history.source, &mut self.cursor)
-        else {
-            return Ok(());
+    /// Works out what is hidden from the cursor's start on, with what was hidden at the consumer's position.
+    fn start_hiding(&mut self, snapshot: Option<&history::Snapshot>) -> Result<(), CdcError> {
+        let (source, options, start) = (&self.history.source, &self.options, self.cursor.position);
+        let after = if let Start::After(position) = options.start { Some(position) } else { None };
+        let (memory, told) = match self.cursor.hiding.take() {
+            Some(earlier) => earlier.hand_over(self.delivered),
+            None => (options.columns.memory(after), Default::default()),
         };
-        let start = if source.archive().is_some() { Start::After(*position) } else { Start::Log };
-        let mut options = self.options.plainly(start);
-        (options.filter, options.progress) = Default::default();
+        let mut plain = options.plainly(if source.archive().is_some() {
+            Start::After(start)
+        } else {
+            Start::Log
+        });
+        (plain.filter, plain.progress) = Default::default();
         // A comparison has to see a replica's columns as they were at its position.
-        options.until = self.options.until.filter(|_| self.options.columns.is_resumed());
-        let ahead = (source.kind() != SourceKind::Pipe).then(|| Self::open(source, options));
-        hiding.look_ahead(source.path(), decoder, ahead, is_snapshot)
+        plain.until = options.until.filter(|_| memory.is_some());
+        let ahead = || {
+            let opened = (source.kind() != SourceKind::Pipe).then(|| Self::open(source, plain));
+            // A checkpoint may have come since this stream's start.
+            opened.filter(|opened| {
+                opened
+                    .as_ref()
+                    .map_or(true, |ahead| ahead.cursor.position.boundary() == start.boundary())
+            })
+        };
+        let outset = Outset { decoder: &self.cursor.decoder, start, snapshot, memory };
+        self.cursor.hiding = Hiding::new((&self.history, options), outset, ahead, told)?;
+        Ok(())
+    }
+
+    /// Goes up to a first position at once, so that its tag says what is hidden there.
+    fn pass_hidden_frames(&mut self, position: Position) -> Result<(), CdcError> {
+        if self.cursor.hiding.is_some() && self.cursor.resume.is_some() {
+            self.cursor
+                .advance(&StreamOptions { until: Some(position), ..self.options.clone() })?;
+            self.tell([]);
+        }
+        Ok(())
     }
 
     /// Reads on in another generation.

@@ -8,8 +8,8 @@ import { text } from "node:stream/consumers";
 
 import { UsageError } from "./errors.js";
 
-/** Far more than any position. */
-const MAX_LENGTH = 4096;
+/** Room for a position that names some 9,000 hidden columns, and as much as one argument can hold. */
+const MAX_LENGTH = 120_000;
 
 /** Undefined if there is no file yet. One without a position is an error, since starting over would hide the loss. */
 export async function loadPosition(path: string): Promise<string | undefined> {

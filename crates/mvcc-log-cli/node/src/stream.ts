@@ -27,7 +27,10 @@ export interface ChangesOptions extends RunOptions {
   tables?: readonly string[];
   exclude?: readonly string[];
   beforeImages?: boolean;
+  includeColumns?: readonly string[];
   excludeColumns?: readonly string[];
+  showColumns?: readonly string[];
+  asStored?: boolean;
   hashColumns?: readonly string[];
   /** Without it, `MVCC_LOG_HASH_KEY` counts. */
   hashKey?: string;
@@ -42,7 +45,7 @@ export interface ChangesOptions extends RunOptions {
 export async function* changes(source: string, options: ChangesOptions = {}): AsyncGenerator<Transaction, void> {
   const { positionFile, snapshot, from, since, safeIntegers = false, ...reading } = options;
   const { follow, until, onGap, archive, singleWriter, pollMs, beforeImages, ...choosing } = reading;
-  const { tables, exclude, excludeColumns, hashColumns, hashKeyFile, ...running } = choosing;
+  const { tables, exclude, includeColumns, showColumns, asStored, excludeColumns, hashColumns, hashKeyFile, ...running } = choosing;
   const file = positionFile === undefined ? undefined : resolve(positionFile);
   const saved = file === undefined ? undefined : await loadPosition(file);
   const words = flags({
@@ -55,6 +58,9 @@ export async function* changes(source: string, options: ChangesOptions = {}): As
     table: tables,
     exclude,
     "before-images": beforeImages,
+    "include-column": includeColumns,
+    "show-column": showColumns,
+    "as-stored": asStored,
     "exclude-column": excludeColumns,
     "hash-column": hashColumns,
     "hash-key-file": hashKeyFile,

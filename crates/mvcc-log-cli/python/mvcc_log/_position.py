@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ._errors import UsageError
 
-# Far more than any position.
-MAX_LENGTH = 4096
+# Room for a position that names some 9,000 hidden columns, and as much as one argument can hold.
+MAX_LENGTH = 120_000
 
 
 def load(path: Path) -> str | None:

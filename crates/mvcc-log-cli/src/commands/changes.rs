@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum};
 use mvcc_log_cdc::reader::Frames;
 use mvcc_log_cdc::{
     CdcError, ChangeStream, EventPiece, JsonEncoder, JsonFormat, JsonOptions, OnGap,
-    ParsePositionError, Position, Start, Step, Transaction,
+    ParsePositionError, Position, Start, Step, TaggedPosition, Transaction,
 };
 use mvcc_log_replicate::Origin;
 
@@ -38,9 +38,9 @@ pub(crate) struct Changes {
     snapshot: bool,
     /// Start after the commit that gave this position, or with `now` after the latest one.
     #[arg(long, value_name = "POSITION", value_parser = parse_start)]
-    from: Option<Start>,
-    /// Start with the first commit that an archive saw at this time or later: RFC 3339, a local 2026-03-01 14:05, or
-    /// 10m ago.
+    from: Option<After>,
+    /// Start with the first commit that an archive saw at this time or later: RFC 3339, a local 2026-03-01 14:05,
+    /// a date, yesterday, or 10m ago.
     #[arg(long, value_name = "TIME", value_parser = parse_time, conflicts_with_all = ["from", "snapshot"])]
     since: Option<SystemTime>,
     /// End after the commit that gave this position.
@@ -79,6 +79,13 @@ pub(crate) struct Changes {
     filter: FilterArgs,
     #[command(flatten)]
     reading: SourceArgs,
+}
+
+/// What `--from` names.
+#[derive(Clone)]
+enum After {
+    Now,
+    Position(TaggedPosition),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -122,10 +129,14 @@ impl Changes {
                 source.path().display()
             )));
         }
-        options.start = if self.snapshot {
-            Start::Snapshot
-        } else {
-            self.from.or(self.since.map(Start::Since)).unwrap_or(Start::Log)
+        options.start = match &self.from {
+            Some(After::Now) => Start::Now,
+            Some(After::Position(tagged)) => {
+                options.columns = std::mem::take(&mut options.columns).resuming_at(tagged);
+                Start::After(tagged.position)
+            }
+            None if self.snapshot => Start::Snapshot,
+            None => self.since.map_or(Start::Log, Start::Since),
         };
         options.on_gap =
             if self.on_gap == GapChoice::Snapshot { OnGap::Snapshot } else { OnGap::Fail };
@@ -161,7 +172,7 @@ impl Changes {
     ) -> Result<()> {
         let mut json = JsonOptions::default();
         (json.int_strings, json.times, json.begins) = (self.int_strings, self.times, self.begins);
-        json.schemas = self.schemas;
+        (json.schemas, json.position_tags) = (self.schemas, true);
         json.format =
             if self.format == Format::Debezium { JsonFormat::Debezium } else { JsonFormat::Native };
         let mut encoder = JsonEncoder::new(json).of_database(origin.database_name());
@@ -201,11 +212,11 @@ impl Changes {
                 }
                 Step::Checkpoint(_) if !self.checkpoints => {}
                 Step::Checkpoint(position) if is_text => {
-                    writeln!(out, "checkpoint position {position}")?
+                    writeln!(out, "checkpoint position {position}{}", stream.position_tag())?
                 }
                 Step::Checkpoint(position) => {
                     untold = None;
-                    write_line(out, encoder.checkpoint(&position))?
+                    write_line(out, encoder.tagged_checkpoint(&position, stream.position_tag()))?
                 }
                 Step::Notice(notice) => {
                     out.flush()?;
@@ -214,7 +225,9 @@ impl Changes {
                 _ => {
                     write_line(
                         out,
-                        untold.take().and_then(|position| encoder.checkpoint(&position)),
+                        untold.take().and_then(|position| {
+                            encoder.tagged_checkpoint(&position, stream.position_tag())
+                        }),
                     )?;
                     out.flush()?
                 }
@@ -223,7 +236,10 @@ impl Changes {
                 out.flush()?;
             }
         }
-        Ok(write_line(out, untold.and_then(|position| encoder.checkpoint(&position)))?)
+        Ok(write_line(
+            out,
+            untold.and_then(|position| encoder.tagged_checkpoint(&position, stream.position_tag())),
+        )?)
     }
 }
 
@@ -236,11 +252,11 @@ fn write_piece(out: &mut Stdout, piece: EventPiece<'_>) -> Result<()> {
     Ok(())
 }
 
-fn parse_start(text: &str) -> Result<Start, ParsePositionError> {
+fn parse_start(text: &str) -> Result<After, ParsePositionError> {
     if text.trim().eq_ignore_ascii_case("now") {
-        Ok(Start::Now)
+        Ok(After::Now)
     } else {
-        text.parse().map(Start::After)
+        text.parse().map(After::Position)
     }
 }
 

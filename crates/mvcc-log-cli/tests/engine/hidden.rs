@@ -95,26 +95,188 @@ fn a_column_is_hidden_under_its_earlier_names_too() {
 
 #[test]
 #[ignore = "needs the engine"]
-fn a_rebuild_in_autocommit_is_warned_of_and_its_values_are_taken_out_again() {
-    let site = Site::with(&format!("{USERS}{REBUILD}"));
-    assert!(!site.changes("*.ssn").text().contains("secret"));
-    site.replicate("users.ssn")
-        .ok()
-        .says("column \"ssn\" of table \"tmp\" is named like a hidden one");
-    assert!(site.replica_has("secret"));
-    site.engine.run(SWITCH);
+fn a_copy_is_hidden_on_suspicion_unless_the_user_overrules_that() {
+    let copy = "CREATE TABLE people(pk INTEGER PRIMARY KEY, tax TEXT, label TEXT)\nINSERT INTO people SELECT id, ssn, name FROM users\n";
+    for checkpoint in ["", CHECKPOINT] {
+        let site = Site::with(&format!("{USERS}{copy}{checkpoint}"));
+        site.changes("users.ssn")
+            .says("column \"tax\" of table \"people\" is hidden too")
+            .says("--show-column \"people.tax\"");
+        site.assert_private("users.ssn");
+        assert_eq!(query(&site.replica, "SELECT label FROM people").as_deref(), Some("ann"));
+        let showing = || {
+            site.replicate("users.ssn").args(&[
+                "--show-column",
+                "people.tax",
+                "--show-column",
+                "users.ssn",
+            ])
+        };
+        showing().fails(1, "--resync");
+        showing().arg("--resync").ok();
+        assert_eq!(query(&site.replica, "SELECT tax FROM people").as_deref(), Some("secret-1"));
+        assert_eq!(
+            query(&site.replica, "SELECT group_concat(name) FROM pragma_table_info('users')")
+                .as_deref(),
+            Some("id,name")
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn a_column_that_a_rebuild_adds_can_be_shown_under_its_final_name() {
+    let rebuild = "CREATE TABLE x(id INTEGER PRIMARY KEY, name TEXT, city TEXT)\nINSERT INTO x SELECT id, name, 'Oslo' FROM users\n";
+    let site =
+        Site::with(&format!("{USERS}{rebuild}DROP TABLE users\nALTER TABLE x RENAME TO users\n"));
+    site.replicate("users.ssn").ok().says("column \"city\" of table \"users\" is hidden too");
+    site.replicate("users.ssn").args(&["--show-column", "users.city", "--resync"]).ok();
+    assert_eq!(query(&site.replica, "SELECT city FROM users").as_deref(), Some("Oslo"));
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn an_excluded_table_has_no_copies_and_its_scratch_names_hide_nothing() {
+    let site = Site::with(&format!(
+        "{USERS}CREATE TABLE notes(body)\nINSERT INTO notes VALUES('buy some milk')\nCREATE TABLE x AS SELECT * FROM users\n\
+         CREATE TABLE notes_backup AS SELECT * FROM notes\nCREATE TABLE tmp(body)\nINSERT INTO tmp SELECT * FROM notes\n\
+         DROP TABLE notes\nALTER TABLE tmp RENAME TO notes\nALTER TABLE users RENAME TO people\n"
+    ));
+    let replicate = || {
+        mvcc_log![
+            "replicate",
+            site.engine.db,
+            site.replica,
+            "--exclude",
+            "users",
+            "--exclude",
+            "tmp",
+            "--exclude",
+            "*_backup"
+        ]
+    };
+    let tables = "SELECT group_concat(name) FROM (SELECT name FROM sqlite_schema WHERE name NOT LIKE '%mvcc%' ORDER BY 1)";
+    replicate().ok().says("table \"x\" is left out too");
+    assert_eq!(query(&site.replica, tables).as_deref(), Some("notes"));
+    assert_eq!(query(&site.replica, "SELECT body FROM notes").as_deref(), Some("buy some milk"));
+    replicate().args(&["--show-column", "x.*", "--resync"]).ok();
+    assert_eq!(query(&site.replica, tables).as_deref(), Some("notes,x"));
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn hiding_outlasts_a_restart_of_changes_or_the_run_is_refused() {
+    let site = Site::with(&format!("{USERS}CREATE TABLE staff(ssn)\n"));
+    let from = |position: &str, pattern: &str| {
+        mvcc_log![
+            "changes",
+            site.engine.db,
+            "--from",
+            position,
+            "--single-writer",
+            "--on-gap",
+            "snapshot",
+            "--exclude-column",
+            pattern
+        ]
+    };
+    let last = |outcome: Outcome| {
+        outcome.events().last().unwrap()["position"].as_str().unwrap().to_owned()
+    };
+    let before = last(site.changes("*.ssn"));
+    site.engine.run("ALTER TABLE users RENAME COLUMN ssn TO tax\n");
+    let after = last(from(&before, "*.ssn").ok());
+    site.engine.run(&format!("{CHECKPOINT}UPDATE users SET name = 'anna'\n"));
+    assert!(!from(&after, "*.ssn").ok().prints("anna").text().contains("secret"));
+    assert!(!from(&before, "*.ssn").fails(1, "is gone").text().contains("secret"));
+    assert!(
+        !from(&after, "staff.ssn")
+            .fails(1, "column \"tax\" of table \"users\" was hidden")
+            .text()
+            .contains("secret")
+    );
+    from(&after, "staff.ssn").args(&["--show-column", "users.tax"]).ok().prints("secret");
+    from(&after[..after.len() - 14], "*.ssn").fails(2, "not a position");
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn a_foreign_key_is_hidden_as_the_column_that_it_references() {
+    let site = Site::with(
+        "CREATE TABLE notes(claim TEXT, FOREIGN KEY(claim) REFERENCES claims(person))\n\
+         CREATE TABLE claims(id INTEGER PRIMARY KEY, person TEXT UNIQUE REFERENCES people)\n\
+         INSERT INTO claims VALUES(1, 'a')\nINSERT INTO notes VALUES('a')\n\
+         CREATE TABLE people(ssn TEXT PRIMARY KEY)\nINSERT INTO people VALUES('a')\n",
+    );
+    let mut replicate =
+        mvcc_log!["replicate", site.engine.db, site.replica, "--hash-column", "people.ssn"];
+    replicate.0.env("MVCC_LOG_HASH_KEY", "sixteen bytes or more");
+    replicate.ok();
+    let joined = "SELECT '' || length(claim) FROM notes JOIN claims ON claim = person JOIN people ON person = ssn";
+    assert_eq!(query(&site.replica, joined).as_deref(), Some("64"));
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn an_allow_list_hides_new_columns_and_follows_its_table() {
+    let site =
+        Site::with(&format!("{USERS}CREATE TABLE notes(body)\nINSERT INTO notes VALUES('milk')\n"));
+    let columns_after = |script: &str, table: &str| {
+        site.engine.run(script);
+        mvcc_log![
+            "replicate",
+            site.engine.db,
+            site.replica,
+            "--include-column",
+            "users.name",
+            "--include-column",
+            "users.c*"
+        ]
+        .ok();
+        assert!(site.replica_has("milk") && !site.replica_has("secret"));
+        query(
+            &site.replica,
+            &format!("SELECT group_concat(name) FROM pragma_table_info('{table}')"),
+        )
+        .unwrap()
+    };
+    assert_eq!(columns_after("", "users"), "id,name");
+    let add = "ALTER TABLE users ADD pin\nALTER TABLE users ADD city\nUPDATE users SET pin = 'secret-2'\n";
+    assert_eq!(columns_after(add, "users"), "id,name,city");
+    let rename = "ALTER TABLE users RENAME TO people\nALTER TABLE people ADD code\nALTER TABLE people ADD more DEFAULT 'secret-3'\n";
+    assert_eq!(columns_after(rename, "people"), "id,name,city,code");
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn a_follower_waits_for_a_database_that_is_still_being_created() {
+    let site = Site::with("CREATE TABLE staff(id INTEGER PRIMARY KEY, ssn TEXT)\n");
+    site.replicate("users.ssn").fails(1, "although table \"staff\" has a column \"ssn\"");
+    let mut follower =
+        mvcc_log!["changes", site.engine.db, "--follow", "--exclude-column", "users.ssn"].spawn();
+    follower.read_until(|_| true);
+    site.engine.run(&format!("{USERS}INSERT INTO staff VALUES(1, 'public')\n"));
+    follower.read_until(|event| event["row"]["ssn"] == "public");
+    follower.stop().exits(0);
+    assert!(!format!("{:?}", follower.events).contains("secret"));
     site.assert_private("users.ssn");
-    assert_eq!(query(&site.replica, "SELECT name FROM users").as_deref(), Some("ann"));
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn an_older_table_of_the_same_name_and_shape_is_not_hidden() {
+    let site = Site::with(
+        "CREATE TABLE t(k, b)\nINSERT INTO t VALUES(1, 'public')\nALTER TABLE t RENAME TO earlier\n\
+         CREATE TABLE t(k, b)\nINSERT INTO t VALUES(1, 'secret-1')\nALTER TABLE t RENAME TO later\nALTER TABLE later RENAME COLUMN b TO a\n",
+    );
+    assert!(!site.changes("later.a").prints("public").text().contains("secret"));
 }
 
 #[test]
 #[ignore = "needs the engine"]
 fn a_rename_that_was_missed_stops_the_replica() {
     for pattern in ["users.ssn", "*.ssn"] {
-        for renames in ["", "ALTER TABLE users RENAME TO people\n"]
-            .into_iter()
-            .take(if pattern == "*.ssn" { 1 } else { 2 })
-        {
+        for renames in ["", "ALTER TABLE users RENAME TO people\n"] {
             let site = Site::with(&format!("{USERS}CREATE TABLE other(x, ssn)\n"));
             site.assert_private(pattern);
             site.engine
@@ -149,7 +311,7 @@ fn differential_workloads_with_hidden_columns_stay_consistent() {
             (Workload::new(seed), ["--exclude-column", "--hash-column"][seed as usize % 2]);
         workload.checkpoints = false;
         let ours = |mut invocation: Invocation| {
-            invocation.0.env("MVCC_LOG_HASH_KEY", "key");
+            invocation.0.env("MVCC_LOG_HASH_KEY", "sixteen bytes or more");
             invocation.args(&[option, "*.a"]).ok()
         };
         for _ in 0..3 {

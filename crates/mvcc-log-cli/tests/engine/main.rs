@@ -6,6 +6,7 @@ mod additions;
 mod backup;
 #[path = "../common/mod.rs"]
 mod common;
+mod copies;
 mod differential;
 mod follow;
 mod hidden;

@@ -2,7 +2,11 @@
 
 use super::{Generation, History, Plan, Snapshot};
 use crate::archive::{Archive, Index};
-use crate::{ErrorKind, HistoryError, HistoryOptions, Remedy, Start};
+use crate::database::LiveDatabase;
+use crate::{
+    Base, DatabaseImage, ErrorKind, HistoryError, HistoryOptions, Position, Remedy, SourceKind,
+    Start,
+};
 
 /// The pages that a [`Plan`] builds on. No checkpoint changes them.
 #[allow(clippy::large_enum_variant, reason = "a stream has one")]
@@ -32,6 +36,42 @@ impl History {
         let mut plan = history.plan(start)?;
         plan.past = plan.snapshot.clone().map(Past::Copied).or(plan.past);
         Ok(plan)
+    }
+
+    /// Runs `read` on the pages that the generation at `start` builds on, or else on the nearest that there are.
+    ///
+    /// A database's are read where they are, again if a checkpoint interferes. An archive's are fetched whole.
+    pub fn read_pages<T>(
+        &self,
+        start: &Position,
+        mut read: impl FnMut(&DatabaseImage, &Base) -> Result<T, HistoryError>,
+    ) -> Result<T, HistoryError> {
+        let has_database = self.source.kind() == SourceKind::Database;
+        let mut live = has_database
+            .then(|| LiveDatabase::new(self.source.path(), &self.options))
+            .transpose()?;
+        let is_current = live
+            .as_mut()
+            .map(LiveDatabase::look)
+            .transpose()?
+            .is_some_and(|look| Some(look.boundary) == start.boundary);
+        if let Some(archive) = self.source.archive().filter(|_| !is_current) {
+            let index = archive.index()?;
+            let with_image =
+                || index.generations.iter().filter(|generation| index.has_image(generation));
+            let earlier =
+                with_image().rfind(|generation| Some(generation.boundary()) <= start.boundary);
+            if let Some(nearest) = earlier.or_else(|| with_image().next()) {
+                let snapshot = archive.snapshot(nearest.sequence(), &self.options)?;
+                return read(&snapshot.image, &snapshot.base);
+            }
+        }
+        let Some(mut live) = live else {
+            let (cause, remedy) =
+                ("its backup has not stored all pages yet", "let the backup run, and try again");
+            return Err(HistoryError::new(ErrorKind::Busy, self.source.path(), cause, remedy));
+        };
+        Ok(live.read(|image, _| read(image, &image.base()?).map(Some))?.1)
     }
 
     /// The generations whose frames lead from the pages of `past` to its plan.

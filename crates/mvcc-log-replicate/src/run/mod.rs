@@ -115,6 +115,7 @@ pub(crate) fn replicate_counting(
         schema_version: 0,
     };
     run.options.stream.before_images |= run.target.wants_old_rows();
+    run.options.stream.replays_late_hiding = !run.target.is_event_stream();
     run.options.stream.snapshot_in_place = run.target.can_take_snapshot_back();
     (run.options.stream.on_gap, run.options.stream.repeat_idle) =
         (OnGap::Snapshot, Some(HEARTBEAT / 5));
@@ -393,7 +394,7 @@ impl Run<'_> {
         if has_looped || !self.source.has_snapshot() {
             let cause = match tables.is_empty() {
                 true => {
-                    "a column was renamed into a hidden one, and taking its values out needs a snapshot"
+                    "a column that it has is hidden now, and taking its values out needs a snapshot"
                 }
                 false => "a table was renamed into the filter, and this source lacks its rows",
             };

@@ -102,16 +102,24 @@ impl Run<'_> {
         }
     }
 
-    /// Goes on hiding the columns that the target's patterns have been followed to, if they are still the ones asked for.
+    /// Goes on hiding what the target's patterns have been followed to.
     fn settle_columns(&mut self, state: Option<&TargetState>) {
+        // A resync may bring another history, which never comes to the target's position.
+        let is_ahead = |position: &Position| {
+            !self.options.resync
+                || matches!(
+                    crate::lag(self.source, *position, &self.options.stream),
+                    Ok(Lag::Transactions { .. })
+                )
+        };
+        let position = state.map(|state| state.position).filter(is_ahead);
         let (filter, held) =
             (&mut self.options.stream.columns, &mut self.context.selection.columns);
         *held = filter.to_hidden_columns();
-        if let Some(stored) =
-            state.map(|state| &state.selection.columns).filter(|stored| stored.asks_as(held))
-            && let Some(resumed) = filter.resuming(stored)
-        {
-            (*filter, *held) = (resumed, stored.clone());
+        let Some(stored) = state.map(|state| &state.selection.columns) else { return };
+        *filter = std::mem::take(filter).remembering(stored, position);
+        if stored.asks_as(held) {
+            *held = stored.clone();
         }
     }
 

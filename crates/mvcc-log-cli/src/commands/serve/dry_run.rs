@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use mvcc_log_cdc::{CdcError, ChangeStream, Source, Start, Step, StreamOptions};
+use mvcc_log_cdc::{CdcError, ChangeStream, HiddenColumn, Source, Start, Step, StreamOptions};
 
 use super::plan::{Plan, TargetPlan};
 use super::roster::Checked;
@@ -30,7 +30,7 @@ fn describe(plan: &Plan) -> Vec<String> {
     ];
     for TargetPlan { address, options, .. } in &plan.targets {
         lines.push(format!("  target {address}"));
-        if options.stream.columns.is_empty() {
+        if options.stream.columns.is_empty() && options.stream.filter.excluded().next().is_none() {
             continue;
         }
         match hidden_columns(&plan.database, &options.stream) {
@@ -49,14 +49,22 @@ fn describe(plan: &Plan) -> Vec<String> {
 fn hidden_columns(database: &Path, options: &StreamOptions) -> Result<Vec<String>, CdcError> {
     let mut options = options.clone().starting(Start::LatestSnapshot);
     options.snapshot_in_place = true;
-    let (mut stream, mut latest) = (ChangeStream::open(&Source::open(database)?, options)?, None);
+    let (mut stream, mut latest) =
+        (ChangeStream::open(&Source::open(database)?, options.clone())?, None);
     while let Some(step) = stream.next_step()? {
         if let Step::Transaction(transaction) = step {
             latest = transaction.hidden_columns().or(latest);
         }
     }
     let present = latest.into_iter().flat_map(|hidden| hidden.names).filter(|name| name.is_present);
-    let mut names: Vec<_> = present.map(|name| format!("{}.{}", name.table, name.column)).collect();
+    let is_list = |pattern: &str| {
+        options.columns.to_hidden_columns().include.iter().any(|list| list == pattern)
+    };
+    let present = present.filter(|name| !name.column.is_empty() || !is_list(&name.pattern));
+    let spelled = |name: HiddenColumn| {
+        format!("{}.{}", name.table, if name.column.is_empty() { "*" } else { &name.column })
+    };
+    let mut names: Vec<_> = present.map(spelled).collect();
     names.sort();
     names.dedup();
     Ok(names)

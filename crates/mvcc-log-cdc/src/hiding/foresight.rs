@@ -1,0 +1,130 @@
+//! Reads a source ahead, so that a column is hidden from its first value on, and a mistyped pattern is refused in time.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::filter::Pattern;
+use super::kinship::columns_of;
+use super::lineage::{Cleared, Lineage, Link, Marks, Tracked, Version};
+use super::rules::{RuleSet, Rules};
+use super::tracker::Tracker;
+use crate::{CdcError, ChangeStream, ErrorKind, Step};
+
+/// Every version of a table from the start to the source's present end.
+pub(super) struct Foresight {
+    pub(super) versions: Vec<Tracked>,
+    /// The tables at the end.
+    pub(super) lineage: Lineage,
+    /// The names of the tables that have rows.
+    filled: BTreeSet<String>,
+    links: Vec<Link>,
+}
+
+impl Foresight {
+    /// `ahead` starts where `tracker` is, and has every table.
+    pub(super) fn gather(
+        mut tracker: Tracker,
+        ahead: Option<Result<ChangeStream, CdcError>>,
+    ) -> Result<Self, CdcError> {
+        let mut foresight = Self {
+            versions: Vec::new(),
+            lineage: tracker.lineage.clone(),
+            filled: BTreeSet::new(),
+            links: Vec::new(),
+        };
+        match ahead.map_or(Ok(()), |ahead| foresight.read(&mut tracker, ahead?)) {
+            // The stream itself gets no further than this either.
+            Err(error) if !matches!(error.kind(), ErrorKind::Io | ErrorKind::Busy) => {}
+            outcome => outcome?,
+        }
+        tracker.recall();
+        let filled = tracker.contents.iter().filter(|(_, contents)| !contents.is_empty);
+        foresight.filled.extend(filled.map(|(name, _)| name.clone()));
+        foresight.versions.extend(tracker.lineage.tables.values().cloned());
+        foresight.lineage = tracker.lineage;
+        Ok(foresight)
+    }
+
+    fn read(&mut self, tracker: &mut Tracker, mut stream: ChangeStream) -> Result<(), CdcError> {
+        while let Some(step) = stream.next_step()? {
+            let Step::Transaction(transaction) = step else { continue };
+            let Some(frame) = transaction.frame() else { continue };
+            let news = tracker.take(&frame, &transaction.cursor.decoder, transaction.position())?;
+            self.filled.extend(news.first_filled);
+            self.versions.extend(news.ended);
+            self.links.extend(news.links);
+        }
+        Ok(())
+    }
+
+    /// What is hidden of each version, with all that turns into something hidden later.
+    pub(super) fn trace_back(&self, rules: &Rules) -> HashMap<Version, (Marks, Cleared)> {
+        let entry = |tracked: &Tracked| {
+            (tracked.version.clone(), (tracked.marks.clone(), tracked.cleared.clone()))
+        };
+        let mut found: HashMap<_, _> = self.versions.iter().map(entry).collect();
+        for link in self.links.iter().rev() {
+            let Some((later, later_cleared)) = found.get(&link.new).cloned() else { continue };
+            let (marks, cleared) =
+                found.entry(link.old.version.clone()).or_insert_with(|| entry(&link.old).1);
+            if link.is_alter {
+                // A table that is moved into a family of excluded ones was wanted until then.
+                marks.table.extend(
+                    later
+                        .table
+                        .iter()
+                        .filter(|&&rule| rules.is_list(rule) || rules.is_literal(rule)),
+                );
+                cleared.table |= later_cleared.table;
+            }
+            let is_accounted_for = |place: usize| {
+                link.pairs.iter().any(|&(slot, other)| {
+                    other == place
+                        && rules.treatment(&link.old.marks.columns[slot])
+                            >= rules.treatment(&later.columns[place])
+                })
+            };
+            for &(slot, place) in &link.pairs {
+                cleared.columns[slot] |= link.is_alter && later_cleared.columns[place];
+                if !is_accounted_for(place) {
+                    marks.columns[slot].extend(
+                        later.columns[place]
+                            .iter()
+                            .filter(|&&rule| link.is_alter || !rules.is_list(rule)),
+                    );
+                }
+            }
+        }
+        found
+    }
+
+    pub(super) fn has_rows(&self, tracked: &Tracked) -> bool {
+        self.filled.contains(&tracked.version.0)
+    }
+}
+
+/// The patterns that match a column of this table.
+pub(super) fn matching(tracked: &Tracked, rules: &Rules) -> RuleSet {
+    let has_match = |pattern: &Pattern| {
+        pattern.has_table(&tracked.version.0)
+            && columns_of(&tracked.table).iter().any(|column| pattern.has_column(column))
+    };
+    rules.patterns().filter(|(_, pattern)| has_match(pattern)).map(|(number, _)| number).collect()
+}
+
+/// Why this table shows that a pattern which matches nothing is mistyped.
+pub(super) fn mistake(pattern: &Pattern, tracked: &Tracked) -> Option<String> {
+    let (text, table) = (&pattern.text, tracked.table.name());
+    let columns = tracked.table.columns()?;
+    if pattern.has_table(table) {
+        return Some(format!(
+            "the pattern {text:?} matches no column, although there is a table {table:?}"
+        ));
+    }
+    let in_sight = columns.iter().zip(&tracked.marks.columns).filter(|(_, marks)| marks.is_empty());
+    let namesake = in_sight
+        .map(|(column, _)| column.name())
+        .find(|column| !pattern.is_for_any_column() && pattern.has_column(column))?;
+    Some(format!(
+        "the pattern {text:?} matches no column, although table {table:?} has a column {namesake:?}"
+    ))
+}

@@ -1,0 +1,87 @@
+//! Digests of some rows of each table that has something hidden, and which other columns are still to be filled.
+
+use std::collections::{BTreeMap, HashMap};
+
+use mvcc_log_format::Rowid;
+use mvcc_log_history::{Base, DatabaseImage};
+
+use super::kinship::name_of;
+use super::likeness::{Row, row_of};
+use super::lineage::Tracked;
+use crate::{CdcError, Table};
+
+/// A table's sample has up to so many values, and comes from up to so many bytes of the database.
+const SAMPLE_CELLS: usize = 1 << 18;
+const SAMPLE_BYTES: usize = 16 << 20;
+/// So many rows of a suspect are compared. A column that has had as many values is no longer suspected.
+pub(super) const SUSPECT_ROWS: usize = 64;
+
+#[derive(Clone, Default)]
+pub(super) struct Sample {
+    pub(super) rows: BTreeMap<Rowid, Row>,
+    /// Whether the table may have rows that it lacks.
+    pub(super) is_partial: bool,
+}
+
+/// Whether a sample with so many rows of this table has room for another.
+pub(super) fn fits(rows: usize, table: &Table) -> bool {
+    rows * table.columns().map_or(1, <[_]>::len) < SAMPLE_CELLS
+}
+
+/// What is known of one table's rows.
+#[derive(Clone, Default)]
+pub(super) struct Contents {
+    /// Its name in the pages that this generation builds on, if it is there.
+    pub(super) name_in_base: Option<String>,
+    /// Kept only for a table with something hidden.
+    pub(super) sample: Sample,
+    /// How many values each column has had, by name, for those that have had few.
+    pub(super) young: HashMap<String, usize>,
+    /// Whether it is known never to have had a row.
+    pub(super) is_empty: bool,
+    /// Whether the stream has met a row of it in the log.
+    pub(super) has_had_rows: bool,
+}
+
+/// The first rows of a table in the database file, and whether it has more.
+pub(super) fn first_rows(
+    image: &DatabaseImage,
+    root_page: i64,
+    tracked: &Tracked,
+) -> Result<(Vec<(Rowid, Row)>, bool), CdcError> {
+    /// Ends the walk, with an error or because there are enough rows.
+    struct Halt(Option<CdcError>);
+    impl From<CdcError> for Halt {
+        fn from(error: CdcError) -> Self {
+            Self(Some(error))
+        }
+    }
+    let table = &tracked.table;
+    let Some(columns) = table.columns().filter(|_| !table.is_without_rowid()) else {
+        return Ok((Vec::new(), true));
+    };
+    let wanted =
+        if tracked.has_marks() { SAMPLE_CELLS / columns.len().max(1) } else { SUSPECT_ROWS };
+    let (mut rows, mut bytes) = (Vec::new(), 0);
+    let walked = image.walk().for_each_record(root_page, |rowid, record| {
+        rows.push((rowid, row_of(table, rowid, record)));
+        bytes += record.as_bytes().len();
+        if rows.len() < wanted && bytes < SAMPLE_BYTES { Ok(()) } else { Err(Halt(None)) }
+    });
+    match walked {
+        // Damage is for the snapshot to report, which may not even want this table.
+        Err(Halt(Some(error))) if error.kind() != crate::ErrorKind::Corrupt => {
+            Err(error.in_table(&name_of(table)))
+        }
+        walked => Ok((rows, walked.is_err())),
+    }
+}
+
+/// The root page of each table, by name in lower case.
+pub(super) fn root_pages(base: &Base) -> HashMap<String, i64> {
+    let tables = base
+        .schema
+        .iter()
+        .filter(|entry| entry.kind == crate::ObjectKind::Table && entry.root_page > 0);
+    tables.map(|entry| (entry.name.to_ascii_lowercase(), entry.root_page)).collect()
+}

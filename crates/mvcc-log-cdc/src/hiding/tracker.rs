@@ -1,0 +1,448 @@
+//! Follows a stream's commits, and marks the tables and columns that turn out to hold hidden values.
+//!
+//! The log does not say where a row came from. So a column's first values are compared with the hidden ones.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
+
+use mvcc_log_format::{CommitTs, OpBody, Rowid, TableId};
+use mvcc_log_history::{Base, DatabaseImage, History};
+use mvcc_log_reader::Transaction;
+
+use super::kinship::{self, columns_of, name_of};
+use super::likeness::{Cell, Likeness, Row, row_of};
+use super::lineage::{Lineage, Link, Tracked};
+use super::memory::Memory;
+use super::samples::{self, Contents, SUSPECT_ROWS, Sample};
+use super::verdict::{mark_copy, mark_shared_values};
+use crate::decoder::Decoder;
+use crate::{CdcError, Position, SchemaChange, Table};
+
+/// The samples of so many dropped tables are kept, since rows can wait in a temporary table, which is not logged.
+const RETIRED: usize = 4;
+
+/// What one commit did.
+#[derive(Default)]
+pub(super) struct News {
+    /// The versions that it ended, and their ties to later ones.
+    pub(super) ended: Vec<Tracked>,
+    pub(super) links: Vec<Link>,
+    /// Whether the marks, or anything else that has to be remembered, may have changed.
+    pub(super) has_changes: bool,
+    /// The tables that were empty before it.
+    pub(super) first_filled: Vec<String>,
+}
+
+#[derive(Clone)]
+pub(super) struct Tracker {
+    pub(super) lineage: Lineage,
+    /// By the table's name in lower case.
+    pub(super) contents: HashMap<String, Contents>,
+    retired: VecDeque<(Tracked, Sample)>,
+    /// What an earlier run had hidden, until the stream gets to where that ended.
+    memory: Option<Arc<Memory>>,
+    /// Where this generation starts, until its pages have been sampled. An archive's are fetched only when needed.
+    unsampled: Option<Position>,
+    history: History,
+    boundary: Option<CommitTs>,
+    /// The tables whose rows need no look.
+    settled: Vec<TableId>,
+}
+
+impl Tracker {
+    pub(super) fn new(
+        lineage: Lineage,
+        memory: Option<Arc<Memory>>,
+        history: &History,
+        start: Position,
+    ) -> Self {
+        let contents = lineage.tables.iter().map(|(name, tracked)| {
+            let contents = memory
+                .as_ref()
+                .map(|memory| memory.contents_of(&tracked.table))
+                .unwrap_or_default();
+            (name.clone(), Contents { name_in_base: Some(name.clone()), ..contents })
+        });
+        let (contents, unsampled) =
+            (contents.collect(), history.source.has_snapshot().then_some(start));
+        Self {
+            lineage,
+            contents,
+            retired: VecDeque::new(),
+            memory,
+            unsampled,
+            history: history.clone(),
+            boundary: start.boundary(),
+            settled: Vec::new(),
+        }
+    }
+
+    pub(super) fn pending_memory(&self) -> Option<&Memory> {
+        self.memory.as_deref()
+    }
+
+    /// Goes on after a checkpoint, which gives ids other meanings.
+    #[cold]
+    fn enter(&mut self, position: Position) {
+        (self.boundary, self.settled) = (position.boundary(), Vec::new());
+        if let Some(unsampled) = &mut self.unsampled {
+            *unsampled = position;
+            self.contents
+                .iter_mut()
+                .for_each(|(name, contents)| contents.name_in_base = Some(name.clone()));
+        }
+    }
+
+    /// Takes on what the earlier run had hidden. The stream is now where that ended, or a gap further.
+    pub(super) fn recall(&mut self) -> bool {
+        let Some(memory) = self.memory.take() else { return false };
+        memory.mark(&mut self.lineage);
+        for (name, tracked) in &self.lineage.tables {
+            if let Some(contents) = self.contents.get_mut(name).filter(|_| self.unsampled.is_some())
+            {
+                let known = memory.contents_of(&tracked.table);
+                contents.is_empty |= known.is_empty;
+                contents.young.extend(known.young);
+            }
+        }
+        self.lineage.spread();
+        self.settled.clear();
+        true
+    }
+
+    /// Samples the pages that the generation builds on. With `compares`, each table in them is suspected too.
+    pub(super) fn sample_base(
+        &mut self,
+        pages: Option<(&DatabaseImage, &Base)>,
+        compares: bool,
+    ) -> Result<(), CdcError> {
+        let Some(start) = self.unsampled.take() else { return Ok(()) };
+        let read = |image: &DatabaseImage, base: &Base| {
+            let roots = samples::root_pages(base);
+            let mut found = BTreeMap::new();
+            for (name, tracked) in &self.lineage.tables {
+                let Some(name_in_base) =
+                    self.contents.get(name).and_then(|contents| contents.name_in_base.as_ref())
+                else {
+                    continue;
+                };
+                let rows = roots
+                    .get(name_in_base)
+                    .map(|&root| samples::first_rows(image, root, tracked))
+                    .transpose()?;
+                found.insert(name.clone(), rows.unwrap_or((Vec::new(), true)));
+            }
+            Ok((found, Some(base.boundary) > start.boundary()))
+        };
+        let (mut found, is_later) = match pages {
+            Some((image, base)) => read(image, base)?,
+            None => self.history.read_pages(&start, read)?,
+        };
+        for (name, (rows, has_more)) in &mut found {
+            let (tracked, contents) =
+                (&self.lineage.tables[name], self.contents.entry(name.clone()).or_default());
+            contents.is_empty =
+                rows.is_empty() && !*has_more && (contents.is_empty || !contents.has_had_rows);
+            for (slot, column) in columns_of(&tracked.table).into_iter().enumerate() {
+                let had = count_values(rows, slot);
+                if had < SUSPECT_ROWS
+                    && (had == 0 || !*has_more)
+                    && (!contents.has_had_rows || contents.young.contains_key(&column))
+                {
+                    contents.young.entry(column).and_modify(|since| *since += had).or_insert(had);
+                } else {
+                    contents.young.remove(&column);
+                }
+            }
+            let first = rows[..rows.len().min(SUSPECT_ROWS)].to_vec();
+            contents.sample.is_partial |= *has_more;
+            for (rowid, row) in
+                std::mem::replace(rows, first).into_iter().filter(|_| tracked.has_marks())
+            {
+                contents.sample.rows.entry(rowid).or_insert(row);
+            }
+        }
+        // Pages that a checkpoint has changed since may have a copy that the log is yet to show.
+        if compares || is_later {
+            for (name, (rows, _)) in &found {
+                let all = Vec::from_iter(0..self.lineage.tables[name].marks.columns.len());
+                self.compare(name, rows, &all, &BTreeMap::new());
+            }
+            self.lineage.spread();
+        }
+        self.settled.clear();
+        Ok(())
+    }
+
+    /// Follows a commit, whose schema changes the decoder has applied.
+    #[inline]
+    pub(super) fn take(
+        &mut self,
+        frame: &Transaction<'_>,
+        decoder: &Decoder,
+        position: Position,
+    ) -> Result<News, CdcError> {
+        if position.boundary() != self.boundary {
+            self.enter(position);
+        }
+        let is_settled =
+            frame.tables().iter().all(|used| self.settled.binary_search(&used.id).is_ok());
+        if is_settled && !frame.has_schema_ops() && self.memory.is_none() {
+            return Ok(News::default());
+        }
+        self.examine(frame, decoder)
+    }
+
+    #[inline(never)]
+    fn examine(&mut self, frame: &Transaction<'_>, decoder: &Decoder) -> Result<News, CdcError> {
+        let mut news = News::default();
+        if self.memory.as_ref().is_some_and(|memory| frame.commit_ts() > memory.commit_ts) {
+            news.has_changes = self.recall();
+        }
+        if frame.has_schema_ops() {
+            let changes = &decoder.all_schema_changes;
+            // A table's pages can be found only while it has its name.
+            if changes.iter().any(|change| {
+                change.after().is_none()
+                    && change
+                        .object()
+                        .table()
+                        .and_then(|old| self.lineage.of(old))
+                        .is_some_and(Tracked::has_marks)
+            }) && self.memory.is_none()
+            {
+                self.sample_base(None, false)?;
+            }
+            self.move_contents(changes);
+            (news.ended, news.links) =
+                self.lineage.change(changes, frame.tables(), frame.commit_ts());
+            self.lineage.spread();
+            (news.has_changes, self.settled) = (true, Vec::new());
+        }
+        let mut written = self.written_rows(frame, decoder, false)?;
+        let mut suspects = Vec::new();
+        for (name, rows) in &written {
+            let (tracked, Some(contents)) =
+                (&self.lineage.tables[name], self.contents.get_mut(name))
+            else {
+                continue;
+            };
+            if !rows.is_empty() {
+                contents.has_had_rows = true;
+                news.first_filled
+                    .extend(std::mem::take(&mut contents.is_empty).then(|| name.clone()));
+            }
+            // A column is compared again each time that its values double.
+            let mut places = Vec::new();
+            for (place, column) in columns_of(&tracked.table)
+                .iter()
+                .enumerate()
+                .filter(|_| !contents.young.is_empty())
+                .collect::<Vec<_>>()
+            {
+                let Some(had) = contents.young.get_mut(column) else { continue };
+                let count = count_values(rows, place);
+                places.extend((count > 0 && count >= *had).then_some(place));
+                *had += count;
+            }
+            contents.young.retain(|_, had| *had < SUSPECT_ROWS);
+            suspects.extend((!places.is_empty()).then(|| (name.clone(), places)));
+        }
+        news.has_changes |= !suspects.is_empty() || !news.first_filled.is_empty();
+        // Up to where the earlier run ended, that has compared them already.
+        if !suspects.is_empty() && self.memory.is_none() {
+            self.sample_base(None, false)?;
+            for (name, places) in &suspects {
+                let rows = &written[name];
+                self.compare(name, &rows[..rows.len().min(SUSPECT_ROWS)], places, &written);
+            }
+            self.lineage.spread();
+            written = self.written_rows(frame, decoder, true)?;
+            self.settled.clear();
+        } else if frame.tables().iter().any(|used| used.deletes > used.upserts) {
+            written = self.written_rows(frame, decoder, true)?;
+        }
+        self.keep_samples(written, frame, decoder);
+        Ok(news)
+    }
+
+    /// Keeps each table's contents under its present name, and counts new columns as unfilled.
+    fn move_contents(&mut self, changes: &[SchemaChange]) {
+        let olds: Vec<_> = changes
+            .iter()
+            .map(|change| self.contents.remove(&name_of(change.before()?.table()?)))
+            .collect();
+        for (change, contents) in changes.iter().zip(olds) {
+            let [old, new] = [change.before(), change.after()].map(|side| side?.table());
+            let unknown = || Contents {
+                sample: Sample { is_partial: true, ..Sample::default() },
+                ..Contents::default()
+            };
+            let mut contents = contents.unwrap_or_else(|| {
+                if old.is_some() {
+                    unknown()
+                } else {
+                    Contents { is_empty: true, ..Contents::default() }
+                }
+            });
+            let Some(new) = new else {
+                let tracked = old
+                    .and_then(|old| self.lineage.of(old))
+                    .filter(|_| !contents.sample.rows.is_empty());
+                self.retired.extend(tracked.map(|tracked| (tracked.clone(), contents.sample)));
+                self.retired.drain(..self.retired.len().saturating_sub(RETIRED));
+                continue;
+            };
+            let before = old.map(|old| columns_of(old)).unwrap_or_default();
+            let after = columns_of(new);
+            contents.young.retain(|column, _| after.contains(column));
+            // The pages have the columns in their former places.
+            if after.len() < before.len() && self.unsampled.is_some() {
+                (contents.name_in_base, contents.sample.is_partial) = (None, true);
+            }
+            contents.young.extend(
+                after
+                    .into_iter()
+                    .filter(|column| !before.contains(column))
+                    .map(|column| (column, 0)),
+            );
+            self.contents.insert(name_of(new), contents);
+        }
+    }
+
+    /// The rows of a frame that are worth a look, by table. With `forgets`, its deleted rows leave the samples.
+    fn written_rows(
+        &mut self,
+        frame: &Transaction<'_>,
+        decoder: &Decoder,
+        forgets: bool,
+    ) -> Result<BTreeMap<String, Vec<(Rowid, Row)>>, CdcError> {
+        let mut wanted: BTreeMap<TableId, (&Table, bool, &mut Contents, Vec<_>)> = BTreeMap::new();
+        let mut taken: Vec<_> = (frame.tables().iter())
+            .filter_map(|used| {
+                let table = decoder.catalog.objects.with_id(used.id)?.table()?;
+                let has_marks = self.lineage.of(table)?.has_marks();
+                Some((&**table, has_marks, self.contents.remove_entry(&name_of(table))?))
+            })
+            .collect();
+        for (table, has_marks, (_, contents)) in &mut taken {
+            wanted.insert(table.id(), (*table, *has_marks, contents, Vec::new()));
+        }
+        let mut ops = frame.ops();
+        let mut read = || {
+            while let Some(op) = ops.next_op()? {
+                let Some((table, has_marks, contents, rows)) = wanted.get_mut(&op.table) else {
+                    continue;
+                };
+                match op.body {
+                    OpBody::UpsertRow { rowid, record }
+                        if rows.len() < SUSPECT_ROWS
+                            || (*has_marks && samples::fits(rows.len(), table)) =>
+                    {
+                        rows.push((rowid, row_of(table, rowid, record)));
+                    }
+                    OpBody::UpsertRow { .. } => contents.sample.is_partial = true,
+                    OpBody::DeleteRow { rowid } if forgets => {
+                        drop(contents.sample.rows.remove(&rowid))
+                    }
+                    _ => {}
+                }
+            }
+            Ok(())
+        };
+        let outcome = read().map_err(CdcError::reading(&decoder.path));
+        let written =
+            wanted.into_values().map(|(table, _, _, rows)| (name_of(table), rows)).collect();
+        self.contents.extend(taken.into_iter().map(|(_, _, entry)| entry));
+        outcome.map(|()| written)
+    }
+
+    fn keep_samples(
+        &mut self,
+        written: BTreeMap<String, Vec<(Rowid, Row)>>,
+        frame: &Transaction<'_>,
+        decoder: &Decoder,
+    ) {
+        for (name, rows) in written {
+            let (tracked, Some(Contents { sample, .. })) =
+                (&self.lineage.tables[&name], self.contents.get_mut(&name))
+            else {
+                continue;
+            };
+            for (rowid, row) in rows {
+                if tracked.has_marks()
+                    && (samples::fits(sample.rows.len(), &tracked.table)
+                        || sample.rows.contains_key(&rowid))
+                {
+                    sample.rows.insert(rowid, row);
+                } else {
+                    sample.is_partial = true;
+                }
+            }
+        }
+        for used in frame.tables() {
+            let table = decoder.catalog.objects.with_id(used.id).and_then(|object| object.table());
+            let known = table
+                .and_then(|table| self.lineage.of(table).zip(self.contents.get(&name_of(table))));
+            if known.is_none_or(|(tracked, contents)| {
+                !tracked.has_marks() && contents.young.is_empty() && !contents.is_empty
+            }) && let Err(at) = self.settled.binary_search(&used.id)
+            {
+                self.settled.insert(at, used.id);
+            }
+        }
+    }
+
+    /// Marks what these rows of a table have of any hidden table's. `places` are the columns that are in question.
+    fn compare(
+        &mut self,
+        name: &str,
+        rows: &[(Rowid, Row)],
+        places: &[usize],
+        written: &BTreeMap<String, Vec<(Rowid, Row)>>,
+    ) {
+        let (lineage, mut suspect) = (&self.lineage, self.lineage.tables[name].clone());
+        let present = lineage.tables.iter().filter(|(_, tracked)| tracked.has_marks());
+        let present = present.filter_map(|(name, tracked)| {
+            Some((tracked, &self.contents.get(name)?.sample, written.get(name)))
+        });
+        let retired = self.retired.iter().map(|(tracked, sample)| (tracked, sample, None));
+        // A table that had rows before has got another column, and has not become a copy by that.
+        let is_whole = 2 * places.len() >= suspect.marks.columns.len();
+        for (original, sample, fresh) in present.chain(retired).filter(|_| !rows.is_empty()) {
+            let fresh = fresh.into_iter().flatten().map(|(rowid, row)| (*rowid, row));
+            let originals = sample.rows.iter().map(|(rowid, row)| (*rowid, row)).chain(fresh);
+            let table = suspect.table.clone();
+            let likeness = Likeness::new((&table, rows), (&original.table, originals));
+            let is_same = original.version == suspect.version;
+            mark_shared_values(&mut suspect, original, &likeness, places, is_same, &lineage.rules);
+            if is_same || !is_whole {
+                continue;
+            }
+            // Where not all rows can be compared, the columns' names have to do.
+            let is_alike = sample.is_partial
+                && suspect.age >= original.age
+                && kinship::resembles(&table, &original.table);
+            if let Some(pairs) = likeness.copied_rows(false) {
+                mark_copy(&mut suspect, original, &pairs, &lineage.rules);
+            } else if is_alike {
+                suspect.suspect_copy_of(original, false, &lineage.rules);
+            }
+            let is_retired = lineage
+                .tables
+                .get(&original.version.0)
+                .is_none_or(|now| now.version != original.version);
+            if lineage.guards_its_rows(original)
+                && (suspect.age > original.age || is_retired)
+                && likeness.copied_rows(true).is_some()
+            {
+                suspect.suspect_table(&original.excluding_rules(&lineage.rules), &lineage.rules);
+            }
+        }
+        self.lineage.tables.insert(name.to_owned(), suspect);
+    }
+}
+
+fn count_values(rows: &[(Rowid, Row)], slot: usize) -> usize {
+    rows.iter().filter(|(_, row)| row.get(slot).is_some_and(|&cell| cell != Cell::BLANK)).count()
+}

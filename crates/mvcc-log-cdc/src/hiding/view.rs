@@ -1,0 +1,294 @@
+//! The schema and the rows as a consumer sees them.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+use std::sync::Arc;
+
+use mvcc_log_format::{ObjectKind, Rowid};
+
+use super::filter::Treatment;
+use super::kinship::name_of;
+use super::lineage::{Lineage, Link, Tracked};
+use super::mask::{self, Mask};
+use super::{HidingNotice, sql};
+use crate::decoder::Decoder;
+use crate::{CdcError, Remedy, RowChange, SchemaChange, SchemaObject, Table};
+
+#[derive(Default)]
+pub(super) struct View {
+    /// How the objects look that do not look as they are; `None` for one that is left out.
+    shown: HashMap<Rowid, Option<SchemaObject>>,
+    /// By the address of the table, for those of the catalog and those that the latest frame replaced.
+    masks: HashMap<usize, Arc<Mask>>,
+    /// The addresses of the tables that are left out as copies.
+    omitted: HashSet<usize>,
+    /// The replaced tables whose old rows cannot be shown.
+    unmaskable: Vec<Arc<Table>>,
+}
+
+impl View {
+    /// How `objects` look. It takes the masks of `earlier` that still fit.
+    pub(super) fn new<'o>(
+        objects: impl Iterator<Item = &'o SchemaObject>,
+        (lineage, decoder): (&Lineage, &Decoder),
+        earlier: &Self,
+        tell: &mut dyn FnMut(HidingNotice),
+    ) -> Result<Self, CdcError> {
+        let mut view = Self::default();
+        let (tables, others): (Vec<_>, Vec<_>) = objects
+            .filter(|object| !object.is_reserved())
+            .partition(|object| object.table().is_some());
+        let mut by_name = HashMap::new();
+        for (object, table) in
+            tables.into_iter().filter_map(|object| Some((object, object.table()?)))
+        {
+            if table.columns().is_none()
+                && decoder.keeps(object)
+                && lineage.rules.patterns().any(|(_, pattern)| pattern.has_table(table.name()))
+            {
+                return Err(CdcError::unsupported(
+                    &decoder.path,
+                    unknown_columns(table),
+                    Remedy::ExcludeTable,
+                )
+                .in_table(table.name()));
+            }
+            let Some(tracked) = lineage.of(table).filter(|tracked| tracked.has_marks()) else {
+                continue;
+            };
+            let mut tell = |notice| {
+                if decoder.keeps(object) {
+                    tell(notice)
+                }
+            };
+            match mask(object, tracked, lineage, earlier) {
+                Ok(Look::Plain) => continue,
+                Ok(Look::Masked(mask)) => {
+                    let columns = table
+                        .columns()
+                        .unwrap_or_default()
+                        .iter()
+                        .zip(&tracked.spelled.columns)
+                        .zip(&tracked.marks.columns);
+                    for ((column, _), _) in columns
+                        .filter(|((_, spelled), marks)| spelled.is_empty() && !marks.is_empty())
+                    {
+                        tell(HidingNotice::ColumnFollowed {
+                            table: table.name().to_owned(),
+                            column: column.name().to_owned(),
+                        });
+                    }
+                    view.shown.insert(
+                        object.rowid(),
+                        Some(object.shown_as(&mask.sql, mask.shown.clone())),
+                    );
+                    view.masks.insert(address(table), mask);
+                }
+                Ok(Look::Omitted) => {
+                    tell(HidingNotice::TableFollowed { table: table.name().to_owned() });
+                    view.shown.insert(object.rowid(), None);
+                    view.omitted.insert(address(table));
+                }
+                Err(cause) if decoder.keeps(object) => {
+                    return Err(CdcError::unsupported(&decoder.path, cause, Remedy::ExcludeTable)
+                        .in_table(table.name()));
+                }
+                Err(_) => continue,
+            }
+            by_name.insert(name_of(table), table);
+        }
+        for object in others.into_iter().filter(|object| object.kind() != ObjectKind::View) {
+            let Some(table) = by_name.get(&object.table_name().to_ascii_lowercase()) else {
+                continue;
+            };
+            let is_revealing = |mask: &Mask| {
+                object.kind() == ObjectKind::Index
+                    && !sql::keeps_index(object.sql().unwrap_or_default(), &mask.touched)
+            };
+            if view.mask_of(table).is_none_or(is_revealing) {
+                view.shown.insert(object.rowid(), None);
+                if decoder.keeps(object) && !view.omits(table) {
+                    tell(HidingNotice::IndexHidden { name: object.name().to_owned() });
+                }
+            }
+        }
+        Ok(view)
+    }
+
+    /// Takes from `other` what it does not have itself.
+    pub(super) fn complete_with(&mut self, mut other: Self) {
+        other.shown.extend(self.shown.drain());
+        other.masks.extend(self.masks.drain());
+        (self.shown, self.masks) = (other.shown, other.masks);
+    }
+
+    /// Adds the mask for the old rows of an altered table. They hide whatever the table hides before or after.
+    pub(super) fn mask_old_rows(&mut self, old: &SchemaObject, link: &Link, lineage: &Lineage) {
+        let (Some(table), Some(new)) = (old.table(), lineage.tables.get(&link.new.0)) else {
+            return;
+        };
+        let mut treatments = link.old.treatments(&lineage.rules);
+        for &(slot, place) in &link.pairs {
+            treatments[slot] =
+                treatments[slot].max(lineage.rules.treatment(&new.marks.columns[place]));
+        }
+        if treatments.iter().any(Option::is_some) {
+            match Mask::new(
+                table,
+                old.sql().unwrap_or_default(),
+                treatments,
+                lineage.rules.key.as_ref(),
+            ) {
+                Ok(mask) => drop(self.masks.insert(address(table), mask.into())),
+                Err(_) => self.unmaskable.push(table.clone()),
+            }
+        }
+    }
+
+    /// What has changed for the consumer since `before`: the decoder's changes as they look, and what is newly hidden.
+    pub(super) fn changes_since(&self, before: &Self, decoder: &Decoder) -> Vec<SchemaChange> {
+        let logged = decoder.schema_changes.iter().map(|change| (change.before(), change.after()));
+        let changed: HashSet<_> = decoder
+            .schema_changes
+            .iter()
+            .filter_map(|change| Some(change.after()?.rowid()))
+            .collect();
+        let rowids: std::collections::BTreeSet<_> =
+            self.shown.keys().filter(|rowid| !changed.contains(rowid)).collect();
+        let unchanged = rowids.into_iter().filter_map(|&rowid| decoder.catalog.objects.row(rowid));
+        let unchanged = unchanged
+            .filter(|object| decoder.keeps(object))
+            .map(|object| (Some(object), Some(object)));
+        let shown = logged.chain(unchanged).filter_map(|(old, new)| {
+            match (old.and_then(|old| before.object(old)), new.and_then(|new| self.object(new))) {
+                (Some(old), Some(new)) if old.entry().definition() == new.entry().definition() => {
+                    None
+                }
+                (Some(old), Some(new)) => {
+                    Some(SchemaChange::Alter { old: old.clone(), new: new.clone() })
+                }
+                (Some(old), None) => {
+                    (new.is_none() || decoder.keeps(old)).then(|| SchemaChange::Drop(old.clone()))
+                }
+                (None, Some(new)) => decoder.keeps(new).then(|| SchemaChange::Create(new.clone())),
+                (None, None) => None,
+            }
+        });
+        let mut shown: Vec<_> = shown.collect();
+        shown.sort_by_key(|change| (change.after().is_some(), change.before().is_none()));
+        shown
+    }
+
+    /// For each stored column of a table, how the consumer has it.
+    pub(super) fn treatments(&self, table: &Arc<Table>) -> Vec<Option<Treatment>> {
+        let plain = || vec![None; table.columns().map_or(0, <[_]>::len)];
+        self.mask_of(table).map_or_else(plain, |mask| mask.treatments.clone())
+    }
+
+    /// An object of the catalog as it looks; `None` if it is left out.
+    pub(super) fn object<'a>(&'a self, object: &'a SchemaObject) -> Option<&'a SchemaObject> {
+        self.shown.get(&object.rowid()).map_or(Some(object), Option::as_ref)
+    }
+
+    #[inline]
+    pub(super) fn omits(&self, table: &Arc<Table>) -> bool {
+        !self.omitted.is_empty() && self.omitted.contains(&address(table))
+    }
+
+    #[inline]
+    pub(super) fn mask_of(&self, table: &Arc<Table>) -> Option<&Mask> {
+        if self.masks.is_empty() {
+            None
+        } else {
+            self.masks.get(&address(table)).map(|mask| &**mask)
+        }
+    }
+
+    /// Wraps `visit`, so that it gets rows as they look.
+    pub(super) fn masking<'v, E: From<CdcError>>(
+        &'v self,
+        (lineage, path): (&'v Lineage, &'v Path),
+        mut visit: impl FnMut(&RowChange<'_>) -> Result<(), E> + 'v,
+    ) -> impl FnMut(&RowChange<'_>) -> Result<(), E> + 'v {
+        let mut buffers = mask::Buffers::default();
+        move |row| {
+            if self.omits(row.table) {
+                return Ok(());
+            }
+            let tables = [Some(row.table), row.old.map(|old| old.table)];
+            let masks = tables.map(|table| self.mask_of(table?));
+            // A table that cannot be masked stops the stream, but an old row or a log by itself can still bring one.
+            for table in tables.into_iter().flatten().filter(|table| table.columns().is_none()) {
+                if masks[0].is_some()
+                    || lineage.rules.patterns().any(|(_, pattern)| pattern.has_table(table.name()))
+                {
+                    let remedy = "give the database file, or leave the table out";
+                    return Err(CdcError::unsupported(path, unknown_columns(table), remedy)
+                        .in_table(table.name())
+                        .into());
+                }
+            }
+            if row.old.is_some_and(|old| {
+                self.unmaskable.iter().any(|table| Arc::ptr_eq(table, old.table))
+            }) {
+                let cause = format!(
+                    "the old rows of table {:?} cannot be written without its hidden columns",
+                    row.table.name()
+                );
+                return Err(CdcError::unsupported(path, cause, Remedy::ExcludeTable)
+                    .in_table(row.table.name())
+                    .into());
+            }
+            mask::apply(row, masks, lineage.rules.key.as_ref(), &mut buffers, &mut visit)
+        }
+    }
+}
+
+enum Look {
+    Plain,
+    Masked(Arc<Mask>),
+    Omitted,
+}
+
+/// The error says why a pattern cannot be obeyed.
+fn mask(
+    object: &SchemaObject,
+    tracked: &Tracked,
+    lineage: &Lineage,
+    earlier: &View,
+) -> Result<Look, String> {
+    let (rules, Some(table)) = (&lineage.rules, object.table()) else { return Ok(Look::Plain) };
+    let excluding = tracked.excluding_rules(rules);
+    // What a pattern excludes by name is the table filter's business.
+    if !excluding.is_empty() && excluding.is_disjoint(&tracked.spelled.table) {
+        return Ok(Look::Omitted);
+    }
+    let treatments = tracked.treatments(rules);
+    if treatments.iter().all(Option::is_none) {
+        return Ok(Look::Plain);
+    }
+    if let Some(known) =
+        earlier.masks.get(&address(table)).filter(|known| known.asked == treatments)
+    {
+        return Ok(Look::Masked(known.clone()));
+    }
+    let build = |treatments| {
+        Mask::new(table, object.sql().unwrap_or_default(), treatments, rules.key.as_ref())
+    };
+    build(treatments).map(|mask| Look::Masked(mask.into())).or_else(|cause| {
+        let is_named = tracked.marks.table == tracked.spelled.table;
+        let asked = tracked.spelled.columns.iter().map(|marks| rules.treatment(marks)).collect();
+        // A copy with nothing else in it, or with a hidden value as its rowid, is left out whole.
+        if is_named && build(asked).is_err() { Err(cause) } else { Ok(Look::Omitted) }
+    })
+}
+
+/// A changed table is another `Arc`, and the catalog or a mask holds it, so its address identifies it.
+#[inline]
+fn address(table: &Arc<Table>) -> usize {
+    Arc::as_ptr(table).addr()
+}
+
+fn unknown_columns(table: &Table) -> String {
+    format!("the columns of table {:?} are unknown, so none of them can be hidden", table.name())
+}
