@@ -7,7 +7,7 @@ use super::kinship::columns_of;
 use super::lineage::{Cleared, Lineage, Link, Marks, Tracked, Version};
 use super::rules::{RuleSet, Rules};
 use super::tracker::Tracker;
-use crate::{CdcError, ChangeStream, ErrorKind, Step};
+use crate::{CdcError, ChangeStream, CommitTs, ErrorKind, Step};
 
 /// Every version of a table from the start to the source's present end.
 pub(super) struct Foresight {
@@ -17,6 +17,10 @@ pub(super) struct Foresight {
     /// The names of the tables that have rows.
     filled: BTreeSet<String>,
     links: Vec<Link>,
+    /// When each table that is gone was dropped, by its first version.
+    deaths: HashMap<Version, CommitTs>,
+    /// How many frames were read.
+    pub(super) frames: u64,
 }
 
 impl Foresight {
@@ -30,6 +34,8 @@ impl Foresight {
             lineage: tracker.lineage.clone(),
             filled: BTreeSet::new(),
             links: Vec::new(),
+            deaths: HashMap::new(),
+            frames: 0,
         };
         match ahead.map_or(Ok(()), |ahead| foresight.read(&mut tracker, ahead?)) {
             // The stream itself gets no further than this either.
@@ -50,19 +56,29 @@ impl Foresight {
             let Some(frame) = transaction.frame() else { continue };
             let news = tracker.take(&frame, &transaction.cursor.decoder, transaction.position())?;
             self.filled.extend(news.first_filled);
+            self.frames += 1;
+            let lives_on = |ended: &Tracked| {
+                news.links.iter().any(|link| link.is_alter && link.old.birth == ended.birth)
+            };
+            let dropped = news.ended.iter().filter(|ended| !lives_on(ended));
+            self.deaths.extend(dropped.map(|ended| (ended.birth.clone(), frame.commit_ts())));
             self.versions.extend(news.ended);
             self.links.extend(news.links);
         }
         Ok(())
     }
 
-    /// What is hidden of each version, with all that turns into something hidden later.
-    pub(super) fn trace_back(&self, rules: &Rules) -> HashMap<Version, (Marks, Cleared)> {
+    /// What is hidden of each version, with all that turns into something hidden later, and whether that adds anything.
+    pub(super) fn trace_back(&self, rules: &Rules) -> (HashMap<Version, (Marks, Cleared)>, bool) {
         let entry = |tracked: &Tracked| {
             (tracked.version.clone(), (tracked.marks.clone(), tracked.cleared.clone()))
         };
         let mut found: HashMap<_, _> = self.versions.iter().map(entry).collect();
-        for link in self.links.iter().rev() {
+        // A table was rebuilt as another only if the two stood side by side, and then it went.
+        let is_rebuild = |link: &&Link| {
+            self.deaths.get(&link.old.birth).is_some_and(|&death| link.born <= death)
+        };
+        for link in self.links.iter().rev().filter(|link| link.is_alter || is_rebuild(link)) {
             let Some((later, later_cleared)) = found.get(&link.new).cloned() else { continue };
             let (marks, cleared) =
                 found.entry(link.old.version.clone()).or_insert_with(|| entry(&link.old).1);
@@ -94,7 +110,9 @@ impl Foresight {
                 }
             }
         }
-        found
+        let has_more =
+            self.versions.iter().any(|tracked| found[&tracked.version].0 != tracked.marks);
+        (found, has_more)
     }
 
     pub(super) fn has_rows(&self, tracked: &Tracked) -> bool {

@@ -34,6 +34,8 @@ pub(super) struct Cleared {
 pub(super) struct Tracked {
     pub(super) table: Arc<Table>,
     pub(super) version: Version,
+    /// The table's first version.
+    pub(super) birth: Version,
     /// Its row in the schema. A later table has a higher one.
     pub(super) age: Rowid,
     /// All that hides it, and the part of that which follows from its names.
@@ -119,6 +121,8 @@ impl Tracked {
 pub(super) struct Link {
     pub(super) old: Tracked,
     pub(super) new: Version,
+    /// When the table of the later one was created.
+    pub(super) born: CommitTs,
     pub(super) pairs: Vec<(usize, usize)>,
     /// Whether they are one table, and not two.
     pub(super) is_alter: bool,
@@ -177,6 +181,7 @@ impl Lineage {
         let mut tracked = Tracked {
             table: table.clone(),
             version: (name.clone(), since),
+            birth: (name.clone(), since),
             age: object.rowid(),
             marks: spelled.clone(),
             spelled,
@@ -253,7 +258,13 @@ impl Lineage {
             };
             let predecessor = self.former.remove(&new.version.0);
             let mut link = |old: &Tracked, new: &Tracked, pairs, is_alter| {
-                links.push(Link { old: old.clone(), new: new.version.clone(), pairs, is_alter });
+                links.push(Link {
+                    old: old.clone(),
+                    new: new.version.clone(),
+                    born: new.birth.1,
+                    pairs,
+                    is_alter,
+                });
             };
             if let Some(old) = old {
                 let is_rewritten =
@@ -346,6 +357,7 @@ fn inherit(
     predecessor: Option<&Tracked>,
     rules: &Rules,
 ) {
+    new.birth = old.birth.clone();
     let (from, to) = (&old.version.0, &new.version.0);
     // An excluded scratch table that replaces a table in sight is that table's rebuild.
     let is_rebuild = kinship::is_all_scratch(from)

@@ -19,7 +19,7 @@ mod tracker;
 mod verdict;
 mod view;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -28,7 +28,7 @@ use mvcc_log_history::{History, Snapshot};
 use self::filter::Treatment;
 pub use self::filter::{ColumnFilter, HashKey, HiddenColumn, HiddenColumns};
 use self::foresight::Foresight;
-use self::lineage::{Lineage, Tracked};
+use self::lineage::{Cleared, Lineage, Marks, Tracked, Version};
 pub(crate) use self::memory::Memory;
 pub use self::memory::TaggedPosition;
 pub use self::notice::HidingNotice;
@@ -41,14 +41,55 @@ use crate::{
     SchemaObject, SourceKind, StreamOptions, Table,
 };
 
+/// A source is read ahead again while that finds more to hide, up to so many times.
+const MAX_READINGS: u32 = 4;
+
 /// Where a stream begins, or begins again.
+#[derive(Clone, Copy)]
 pub(crate) struct Outset<'a> {
     pub(crate) decoder: &'a Decoder,
     /// The position before the generation's first frame.
     pub(crate) start: Position,
     pub(crate) snapshot: Option<&'a Snapshot>,
-    /// What was hidden at the consumer's position.
-    pub(crate) memory: Option<Memory>,
+}
+
+impl Outset<'_> {
+    /// A tracker that has seen the schema and the pages here, and no frame.
+    fn tracker(
+        &self,
+        history: &History,
+        rules: Arc<Rules>,
+        memory: Option<Arc<Memory>>,
+        foreseen: HashMap<Version, (Marks, Cleared)>,
+    ) -> Result<Tracker, CdcError> {
+        let (Self { decoder, start, snapshot }, source) = (*self, &history.source);
+        let mut lineage =
+            Lineage::new(rules, decoder.catalog.objects.iter(), decoder.catalog.is_complete);
+        lineage.foresee(foreseen);
+        let mut tracker = Tracker::new(lineage, memory.clone(), history, start);
+        let mut compares = memory.as_ref().is_none_or(|memory| !memory.has_compared());
+        if let Some(memory) =
+            memory.as_ref().filter(|memory| Some(memory.commit_ts) <= start.boundary())
+        {
+            if snapshot.is_some() && Some(memory.commit_ts) < start.boundary() {
+                memory.mark(&mut tracker.lineage);
+                memory
+                    .check_gap(&tracker.lineage)
+                    .map_err(|cause| refused(source.path(), cause))?;
+                compares = true;
+            }
+            tracker.recall();
+        }
+        tracker.lineage.spread();
+        let can_wait = source.kind() == SourceKind::Archive
+            && memory.is_some_and(|memory| memory.knows_unfilled());
+        if compares || snapshot.is_some() || !can_wait {
+            let whole = snapshot.filter(|snapshot| snapshot.is_whole);
+            tracker
+                .sample_base(whole.map(|snapshot| (&snapshot.image, &snapshot.base)), compares)?;
+        }
+        Ok(tracker)
+    }
 }
 
 pub(crate) struct Hiding {
@@ -90,52 +131,38 @@ impl Told {
 }
 
 impl Hiding {
-    /// `None` if the options hide nothing. `ahead` opens a stream of every table from the same start.
+    /// `None` if the options hide nothing. `memory` is what was hidden at the consumer's position, and `ahead` opens a
+    /// stream of every table from the same start.
     pub(crate) fn new(
         (history, options): (&History, &StreamOptions),
-        Outset { decoder, start, snapshot, mut memory }: Outset<'_>,
-        ahead: impl FnOnce() -> Option<Result<ChangeStream, CdcError>>,
+        (outset, mut memory): (Outset<'_>, Option<Memory>),
+        ahead: impl Fn() -> Option<Result<ChangeStream, CdcError>>,
         told: Told,
     ) -> Result<Option<Box<Self>>, CdcError> {
         let (rules, source) = (Arc::new(Rules::new(options)), &history.source);
         if rules.all.is_empty() {
             return Ok(None);
         }
-        let path = source.path();
+        let (path, Outset { decoder, snapshot, .. }) = (source.path(), outset);
         options.columns.check_key().map_err(|cause| {
             CdcError::new(ErrorKind::Key, path, cause, "make one with `openssl rand -hex 32`")
         })?;
         memory.iter_mut().for_each(|memory| memory.yields_to_shown |= snapshot.is_some());
         let memory = memory.map(Arc::new);
-        let lineage = Lineage::new(
-            rules.clone(),
-            decoder.catalog.objects.iter(),
-            decoder.catalog.is_complete,
-        );
-        let mut tracker = Tracker::new(lineage, memory.clone(), history, start);
-        let mut compares = memory.as_ref().is_none_or(|memory| !memory.has_compared());
-        if let Some(memory) =
-            memory.as_ref().filter(|memory| Some(memory.commit_ts) <= start.boundary())
-        {
-            if snapshot.is_some() && Some(memory.commit_ts) < start.boundary() {
-                memory.mark(&mut tracker.lineage);
-                memory.check_gap(&tracker.lineage).map_err(|cause| refused(path, cause))?;
-                compares = true;
+        let (mut foreseen, mut readings) = (Default::default(), 1..);
+        // What is found to be hidden under an earlier name may have had copies under that name.
+        let (tracker, foresight) = loop {
+            let mut tracker = outset.tracker(history, rules.clone(), memory.clone(), foreseen)?;
+            let foresight = Foresight::gather(tracker.clone(), ahead())?;
+            let has_more;
+            (foreseen, has_more) = foresight.trace_back(&rules);
+            if !has_more || readings.next() == Some(MAX_READINGS) {
+                tracker.lineage.foresee(foreseen);
+                tracker.lineage.spread();
+                tracker.foreseen_frames = foresight.frames;
+                break (tracker, foresight);
             }
-            tracker.recall();
-        }
-        tracker.lineage.spread();
-        let can_wait = source.kind() == SourceKind::Archive
-            && memory.as_ref().is_some_and(|memory| memory.knows_unfilled());
-        if compares || snapshot.is_some() || !can_wait {
-            let pages = snapshot
-                .filter(|snapshot| snapshot.is_whole)
-                .map(|snapshot| (&snapshot.image, &snapshot.base));
-            tracker.sample_base(pages, compares)?;
-        }
-        let foresight = Foresight::gather(tracker.clone(), ahead())?;
-        tracker.lineage.foresee(foresight.trace_back(&rules));
-        tracker.lineage.spread();
+        };
         let mut matched =
             memory.as_ref().map(|memory| memory.matched(&tracker.lineage)).unwrap_or_default();
         matched.extend(
@@ -288,9 +315,7 @@ impl Hiding {
                 old.table().is_some() && old.name().eq_ignore_ascii_case(&link.old.version.0)
             })
         };
-        for link in news.links.iter().filter(|link| link.is_alter) {
-            old_of(link).into_iter().for_each(|old| self.view.mask_old_rows(old, link, lineage));
-        }
+        self.view.mask_old_rows(decoder, &news.links, lineage);
         if !is_lent {
             return Ok(());
         }

@@ -45,6 +45,8 @@ pub(super) struct Tracker {
     unsampled: Option<Position>,
     history: History,
     boundary: Option<CommitTs>,
+    /// So many of the next frames were compared when the source was read ahead.
+    pub(super) foreseen_frames: u64,
     /// The tables whose rows need no look.
     settled: Vec<TableId>,
 }
@@ -73,6 +75,7 @@ impl Tracker {
             unsampled,
             history: history.clone(),
             boundary: start.boundary(),
+            foreseen_frames: 0,
             settled: Vec::new(),
         }
     }
@@ -185,16 +188,23 @@ impl Tracker {
         if position.boundary() != self.boundary {
             self.enter(position);
         }
+        let is_foreseen = self.foreseen_frames > 0;
+        self.foreseen_frames -= u64::from(is_foreseen);
         let is_settled =
             frame.tables().iter().all(|used| self.settled.binary_search(&used.id).is_ok());
         if is_settled && !frame.has_schema_ops() && self.memory.is_none() {
             return Ok(News::default());
         }
-        self.examine(frame, decoder)
+        self.examine(frame, decoder, is_foreseen)
     }
 
     #[inline(never)]
-    fn examine(&mut self, frame: &Transaction<'_>, decoder: &Decoder) -> Result<News, CdcError> {
+    fn examine(
+        &mut self,
+        frame: &Transaction<'_>,
+        decoder: &Decoder,
+        is_foreseen: bool,
+    ) -> Result<News, CdcError> {
         let mut news = News::default();
         if self.memory.as_ref().is_some_and(|memory| frame.commit_ts() > memory.commit_ts) {
             news.has_changes = self.recall();
@@ -249,8 +259,8 @@ impl Tracker {
             suspects.extend((!places.is_empty()).then(|| (name.clone(), places)));
         }
         news.has_changes |= !suspects.is_empty() || !news.first_filled.is_empty();
-        // Up to where the earlier run ended, that has compared them already.
-        if !suspects.is_empty() && self.memory.is_none() {
+        // Up to where the earlier run ended, that has compared them already, as has reading ahead.
+        if !suspects.is_empty() && self.memory.is_none() && !is_foreseen {
             self.sample_base(None, false)?;
             for (name, places) in &suspects {
                 let rows = &written[name];

@@ -22,8 +22,8 @@ pub(super) struct View {
     masks: HashMap<usize, Arc<Mask>>,
     /// The addresses of the tables that are left out as copies.
     omitted: HashSet<usize>,
-    /// The replaced tables whose old rows cannot be shown.
-    unmaskable: Vec<Arc<Table>>,
+    /// The tables that the latest frame replaced, and that had nothing hidden.
+    plain_old: Vec<Arc<Table>>,
 }
 
 impl View {
@@ -122,25 +122,29 @@ impl View {
         (self.shown, self.masks) = (other.shown, other.masks);
     }
 
-    /// Adds the mask for the old rows of an altered table. They hide whatever the table hides before or after.
-    pub(super) fn mask_old_rows(&mut self, old: &SchemaObject, link: &Link, lineage: &Lineage) {
-        let (Some(table), Some(new)) = (old.table(), lineage.tables.get(&link.new.0)) else {
-            return;
-        };
-        let mut treatments = link.old.treatments(&lineage.rules);
-        for &(slot, place) in &link.pairs {
-            treatments[slot] =
-                treatments[slot].max(lineage.rules.treatment(&new.marks.columns[place]));
-        }
-        if treatments.iter().any(Option::is_some) {
-            match Mask::new(
-                table,
-                old.sql().unwrap_or_default(),
-                treatments,
-                lineage.rules.key.as_ref(),
-            ) {
-                Ok(mask) => drop(self.masks.insert(address(table), mask.into())),
-                Err(_) => self.unmaskable.push(table.clone()),
+    /// Adds masks for the tables that a frame replaced, under which its old rows come. Those hide whatever the table
+    /// hides before or after.
+    pub(super) fn mask_old_rows(&mut self, decoder: &Decoder, links: &[Link], lineage: &Lineage) {
+        let (rules, objects) = (&lineage.rules, &decoder.catalog.objects);
+        for table in decoder.catalog.superseded.values().map(|replaced| &replaced.table) {
+            let Some(now) = objects.with_id(table.id()) else { continue };
+            let Some(new) = now.table().and_then(|now| lineage.of(now)) else { continue };
+            let link = links.iter().find(|link| link.is_alter && link.new == new.version);
+            // Without a link, the frame has only written the same definition again.
+            let mut treatments = link.map_or(new, |link| &link.old).treatments(rules);
+            for &(slot, place) in link.iter().flat_map(|link| &link.pairs) {
+                treatments[slot] = treatments[slot].max(rules.treatment(&new.marks.columns[place]));
+            }
+            let mut olds = decoder.all_schema_changes.iter().filter_map(SchemaChange::before);
+            let sql = olds
+                .find(|old| old.id() == Some(table.id()))
+                .unwrap_or(now)
+                .sql()
+                .unwrap_or_default();
+            if treatments.iter().all(Option::is_none) {
+                self.plain_old.push(table.clone());
+            } else if let Ok(mask) = Mask::new(table, sql, treatments, rules.key.as_ref()) {
+                self.masks.insert(address(table), mask.into());
             }
         }
     }
@@ -228,9 +232,12 @@ impl View {
                         .into());
                 }
             }
-            if row.old.is_some_and(|old| {
-                self.unmaskable.iter().any(|table| Arc::ptr_eq(table, old.table))
-            }) {
+            let is_plain = |old: &Arc<Table>| {
+                (masks[0].is_none() && Arc::ptr_eq(old, row.table))
+                    || self.plain_old.iter().any(|table| Arc::ptr_eq(table, old))
+                    || lineage.of(old).is_some_and(|now| !now.has_marks() && masks[0].is_none())
+            };
+            if tables[1].is_some_and(|old| masks[1].is_none() && !is_plain(old)) {
                 let cause = format!(
                     "the old rows of table {:?} cannot be written without its hidden columns",
                     row.table.name()

@@ -156,7 +156,8 @@ impl ChangeStream {
         // A comparison has to see a replica's columns as they were at its position.
         plain.until = options.until.filter(|_| memory.is_some());
         let ahead = || {
-            let opened = (source.kind() != SourceKind::Pipe).then(|| Self::open(source, plain));
+            let opened =
+                (source.kind() != SourceKind::Pipe).then(|| Self::open(source, plain.clone()));
             // A checkpoint may have come since this stream's start.
             opened.filter(|opened| {
                 opened
@@ -164,8 +165,8 @@ impl ChangeStream {
                     .map_or(true, |ahead| ahead.cursor.position.boundary() == start.boundary())
             })
         };
-        let outset = Outset { decoder: &self.cursor.decoder, start, snapshot, memory };
-        self.cursor.hiding = Hiding::new((&self.history, options), outset, ahead, told)?;
+        let outset = Outset { decoder: &self.cursor.decoder, start, snapshot };
+        self.cursor.hiding = Hiding::new((&self.history, options), (outset, memory), ahead, told)?;
         Ok(())
     }
 

@@ -74,8 +74,16 @@ test("tables and columns are chosen and hidden", async () => {
   const { db, path } = await site();
   await db.exec("CREATE TABLE users(email, ssn); INSERT INTO users VALUES('a@example.com', '123')");
   assert.deepEqual(await bodies(changes(path, { exclude: ["u*"] })), ["a", "b"]);
-  const hidden = await rowChanges(changes(path, { tables: ["users"], excludeColumns: ["*.ssn"], hashColumns: ["users.email"], hashKey: "secret" }));
-  assert.deepEqual(hidden.map((change) => change.row), [{ email: createHmac("sha256", "secret").update("a@example.com").digest("hex") }]);
+  const hidden = await rowChanges(changes(path, { tables: ["users"], excludeColumns: ["*.ssn"], hashColumns: ["users.email"], hashKey: "a secret of 20 bytes" }));
+  assert.deepEqual(hidden.map((change) => change.row), [{ email: createHmac("sha256", "a secret of 20 bytes").update("a@example.com").digest("hex") }]);
+});
+
+test("a copy is hidden, unless that is overruled", async () => {
+  const { db, path } = await site();
+  await db.exec("CREATE TABLE users(name, ssn); INSERT INTO users VALUES('ann', '123-45-6789'); CREATE TABLE people AS SELECT name, ssn AS tax FROM users");
+  const rows = async (options: Parameters<typeof changes>[1]) => (await rowChanges(changes(path, { tables: ["people"], asStored: true, ...options }))).map((change) => change.row);
+  assert.deepEqual(await rows({ includeColumns: ["users.name"] }), [{ name: "ann" }]);
+  assert.deepEqual(await rows({ excludeColumns: ["users.ssn"], showColumns: ["people.tax"] }), [{ name: "ann", tax: "123-45-6789" }]);
 });
 
 test("an archive bridges a checkpoint and gives times", async () => {
@@ -93,7 +101,7 @@ test("keys open a database and are in no argument", async () => {
   const keyFile = join(folder, "key");
   writeFileSync(keyFile, KEY);
   for (const options of [{ keyFile, cipher: "aegis256", hashKeyFile: keyFile }, { key: Buffer.from(KEY, "hex") }]) assert.deepEqual(await bodies(changes(path, options)), ["a", "b"]);
-  const stream = changes(path, { follow: true, pollMs: 5, key: KEY, hashColumns: ["notes.body"], hashKey: "hush-hush" });
+  const stream = changes(path, { follow: true, pollMs: 5, key: KEY, hashColumns: ["notes.body"], hashKey: "hush-hush, 16 bytes" });
   await next(stream);
   const [{ words }] = children(path);
   await stream.return();

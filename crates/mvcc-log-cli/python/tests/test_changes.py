@@ -70,11 +70,27 @@ def test_tables_and_columns_are_chosen_and_hidden(db, path, tmp_path):
     db.execute("CREATE TABLE users(email, ssn)")
     db.execute("INSERT INTO users VALUES('a@example.com', '123')")
     assert bodies(changes(path, exclude=["u*"])) == ["a", "b"]
-    hidden = changes(path, tables=["users"], exclude_columns=["*.ssn"], hash_columns=["users.email"], hash_key="secret")
-    digest = hmac.new(b"secret", b"a@example.com", hashlib.sha256).hexdigest()
+    hidden = changes(path, tables=["users"], exclude_columns=["*.ssn"], hash_columns=["users.email"], hash_key="a secret of 20 bytes")
+    digest = hmac.new(b"a secret of 20 bytes", b"a@example.com", hashlib.sha256).hexdigest()
     assert rows(hidden) == [{"email": digest}]
-    (tmp_path / "key").write_text("secret\n")
+    (tmp_path / "key").write_text("a secret of 20 bytes\n")
     assert rows(changes(path, hash_columns=["users.email"], hash_key_file=tmp_path / "key"))[-1] == {"email": digest, "ssn": "123"}
+
+
+def test_hiding_outlasts_a_restart_and_can_be_overruled(db, path, tmp_path):
+    db.execute("CREATE TABLE users(name, ssn)")
+    db.execute("INSERT INTO users VALUES('ann', '123-45-6789')")
+    db.execute("CREATE TABLE people AS SELECT name, ssn AS tax FROM users")
+    options = {"tables": ["people"], "exclude_columns": ["users.ssn"], "as_stored": True}
+    assert rows(changes(path, include_columns=["users.name"], tables=["users"])) == [{"name": "ann"}]
+    assert rows(changes(path, show_columns=["people.tax"], **options)) == [{"name": "ann", "tax": "123-45-6789"}]
+    options |= {"position_file": tmp_path / "position", "single_writer": True}
+    assert rows(changes(path, **options)) == [{"name": "ann"}]
+    db.execute("DROP TABLE users")
+    assert rows(changes(path, **options)) == []
+    checkpoint(db)
+    db.execute("UPDATE people SET name = 'anna'")
+    assert rows(changes(path, **options)) == [{"name": "anna"}]
 
 
 def test_an_archive_bridges_a_checkpoint_and_gives_times(db, path, tmp_path):
@@ -93,7 +109,7 @@ def test_keys_open_a_database_and_are_in_no_argument(path, tmp_path):
     db.executescript("CREATE TABLE notes(body); INSERT INTO notes VALUES('a')")
     (tmp_path / "key").write_text(KEY)
     assert bodies(changes(path, key=bytes.fromhex(KEY))) == bodies(changes(path, key_file=tmp_path / "key", cipher="aegis256")) == ["a"]
-    stream = iter(changes(path, follow=True, key=KEY, hash_columns=["notes.body"], hash_key="hush"))
+    stream = iter(changes(path, follow=True, key=KEY, hash_columns=["notes.body"], hash_key="hush, of 16 bytes"))
     next(stream)
     (arguments,) = children(path).values()
     assert not [argument for argument in arguments if KEY in argument or "hush" in argument]

@@ -166,7 +166,7 @@ fn an_excluded_table_has_no_copies_and_its_scratch_names_hide_nothing() {
 #[test]
 #[ignore = "needs the engine"]
 fn hiding_outlasts_a_restart_of_changes_or_the_run_is_refused() {
-    let site = Site::with(&format!("{USERS}CREATE TABLE staff(ssn)\n"));
+    let site = Site::with(&format!("{USERS}CREATE TABLE staff(x, ssn)\n"));
     let from = |position: &str, pattern: &str| {
         mvcc_log![
             "changes",
@@ -219,8 +219,9 @@ fn a_foreign_key_is_hidden_as_the_column_that_it_references() {
 #[test]
 #[ignore = "needs the engine"]
 fn an_allow_list_hides_new_columns_and_follows_its_table() {
-    let site =
-        Site::with(&format!("{USERS}CREATE TABLE notes(body)\nINSERT INTO notes VALUES('milk')\n"));
+    let site = Site::with(&format!(
+        "{USERS}ALTER TABLE users ADD c\nCREATE TABLE notes(body)\nINSERT INTO notes VALUES('milk')\n"
+    ));
     let columns_after = |script: &str, table: &str| {
         site.engine.run(script);
         mvcc_log![
@@ -240,11 +241,11 @@ fn an_allow_list_hides_new_columns_and_follows_its_table() {
         )
         .unwrap()
     };
-    assert_eq!(columns_after("", "users"), "id,name");
+    assert_eq!(columns_after("", "users"), "id,name,c");
     let add = "ALTER TABLE users ADD pin\nALTER TABLE users ADD city\nUPDATE users SET pin = 'secret-2'\n";
-    assert_eq!(columns_after(add, "users"), "id,name,city");
+    assert_eq!(columns_after(add, "users"), "id,name,c,city");
     let rename = "ALTER TABLE users RENAME TO people\nALTER TABLE people ADD code\nALTER TABLE people ADD more DEFAULT 'secret-3'\n";
-    assert_eq!(columns_after(rename, "people"), "id,name,city,code");
+    assert_eq!(columns_after(rename, "people"), "id,name,c,city,code");
 }
 
 #[test]

@@ -261,13 +261,19 @@ pub(crate) fn no_file_has_a_hidden_value<S: Sink>() {
         "ALTER TABLE users RENAME COLUMN ssn TO tax\nALTER TABLE users RENAME TO people",
         "BEGIN\nCREATE TABLE tmp(name TEXT, tax INT, mail TEXT PRIMARY KEY)\nINSERT INTO tmp SELECT name, tax, mail FROM people\n\
          DROP TABLE people\nALTER TABLE tmp RENAME TO people\nCOMMIT",
+        // As Alembic renames a column, with a run after each of its two transactions.
+        "CREATE TABLE _alembic_tmp_people(name TEXT, tax_id INT, mail TEXT PRIMARY KEY)",
+        "BEGIN\nINSERT INTO _alembic_tmp_people SELECT * FROM people\nDROP TABLE people\n\
+         ALTER TABLE _alembic_tmp_people RENAME TO people\nCOMMIT",
+        "CREATE TABLE x(a TEXT, b INT)",
+        "INSERT INTO x SELECT name, tax_id FROM people",
         "INSERT INTO people VALUES('cy', 'secret-6', 'secret-7@x')\nPRAGMA wal_checkpoint(TRUNCATE)",
         "DELETE FROM people WHERE name = 'bob'",
     ];
     for step in steps {
         source.engine.run(&format!("{step}\n"));
         let mut replicate = sink.replicate(&source.engine.db, "r").args(S::WITH_OLD_ROWS);
-        replicate.0.env("MVCC_LOG_HASH_KEY", "key");
+        replicate.0.env("MVCC_LOG_HASH_KEY", "sixteen bytes or more");
         let said = replicate
             .args(&["--exclude-column", "users.ssn", "--hash-column", "users.mail", "-vv"])
             .ok()
