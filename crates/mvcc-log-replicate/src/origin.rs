@@ -22,7 +22,7 @@ pub struct Origin {
     pub database: Option<String>,
     /// The canonical path or the address of its archive.
     pub archive: Option<String>,
-    /// Whether values of custom types are what SELECT returns. Version 0.1.0 passed on their stored forms.
+    /// Whether values of custom types are what SELECT returns. A target with no origin got their stored forms.
     pub(crate) is_decoded: bool,
     /// Whether every run so far has had the definitions of user-defined types, and decoded by them.
     pub(crate) knows_user_types: bool,

@@ -171,7 +171,7 @@ pub trait Target: Display {
     }
 
     /// Whether it stores [`Context::origin`] and gives it back in its state. Only then is another source refused, and
-    /// only then are the stored forms of custom types that version 0.1.0 wrote mended with a snapshot.
+    /// only then are the stored forms of custom types in an older target mended with a snapshot.
     fn keeps_origin(&self) -> bool {
         false
     }

@@ -16,7 +16,7 @@ use crate::{advice, output};
 const EXAMPLES: &str = "\
 Examples:
   mvcc-log replicate app.db replica.db --follow
-  mvcc-log replicate app.db postgres://app@localhost/reports --schema shop --types native --follow
+  mvcc-log replicate app.db postgres://app@localhost/reports --schema shop --follow
   mvcc-log replicate app.db nats://localhost:4222/SHOP --format debezium --follow
   mvcc-log replicate app.db kafka://localhost:9092/shop --follow
   mvcc-log replicate archive/ restored.db --until \"$position\"";

@@ -19,7 +19,7 @@ pub(super) struct Stored {
     pub(super) state: TargetState,
     pub(super) header: HeaderValues,
     pub(super) mapping: Mapping,
-    /// Whether it lacks the columns that came after version 0.1.0.
+    /// Whether it lacks the columns that [`upgrade`] adds.
     pub(super) needs_upgrade: bool,
 }
 

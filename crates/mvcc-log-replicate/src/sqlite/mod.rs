@@ -225,7 +225,7 @@ impl Target for SqliteTarget {
         self.session.as_mut().map(Session::take_events).unwrap_or_default()
     }
 
-    /// Version 0.1.0 left rowids open to VACUUM, and made objects that SQLite 3.40 cannot read.
+    /// The oldest replicas have rowids that VACUUM may change, and objects that SQLite 3.40 cannot read.
     fn needs_mending(&self) -> bool {
         let look = |db| {
             let is_too_new = objects::catalog(db)?.values().any(|(sql, left_out)| {

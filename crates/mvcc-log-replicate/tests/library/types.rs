@@ -73,7 +73,7 @@ fn what_is_excluded_goes_unsaid_and_a_pattern_that_matches_nothing_does_not() {
     );
 }
 
-/// The fixture is what version 0.1.0 made of the same source, and is never regenerated.
+/// The fixture is a replica of the same source that holds stored forms, and is never regenerated.
 #[test]
 fn a_replica_with_stored_forms_is_mended_once() {
     let folder = tempfile::tempdir().unwrap();

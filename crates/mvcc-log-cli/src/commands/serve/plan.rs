@@ -129,16 +129,12 @@ impl<'a> Planner<'a> {
                 replicating.stream.reader = options.reader.clone();
                 Ok((args.apply(None, &mut replicating)?, replicating))
             };
-            let (Some((mut address, options)), words) =
+            let (Some((address, options)), words) =
                 self.parse(section, Some(place), resolve)?
             else {
                 continue;
             };
-            match &mut address {
-                #[cfg(feature = "postgres")]
-                Address::Postgres(address) => address.is_native_when_new = true,
-                other => self.require_apart(other, section.line)?,
-            }
+            self.require_apart(&address, section.line)?;
             let shown = address
                 .path()
                 .map_or_else(|| address.to_string(), |file| resolved(file).display().to_string());
