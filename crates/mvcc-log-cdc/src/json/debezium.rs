@@ -79,7 +79,7 @@ pub(super) fn for_each_envelope<E: From<CdcError>>(
 }
 
 impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F> {
-    /// Without a stamp, events are as version 0.1.0 wrote them.
+    /// Without a stamp, events have the envelope from before stamps.
     pub(super) fn debezium(
         &mut self,
         transaction: &Transaction<'_>,

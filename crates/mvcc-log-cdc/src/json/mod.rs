@@ -132,7 +132,7 @@ impl JsonEncoder {
         Ok(Stamp { db: self.database.clone(), ts_ms: age.map(|age| age.as_millis() as u64) })
     }
 
-    /// Repeats what [`encode`](Self::encode) gave under this stamp, or without one what version 0.1.0 gave.
+    /// Repeats what [`encode`](Self::encode) gave under this stamp, or without one the envelope from before stamps.
     ///
     /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]

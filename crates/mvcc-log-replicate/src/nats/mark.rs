@@ -37,7 +37,7 @@ pub(super) struct Mark {
     pub(super) base: u64,
     pub(super) digest: u64,
     pub(super) options: Options,
-    /// What its transaction's envelopes were written with. Native events and those of version 0.1.0 have none.
+    /// What its transaction's envelopes were written with. Native events and the oldest envelopes have none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) stamp: Option<Stamp>,
 }
