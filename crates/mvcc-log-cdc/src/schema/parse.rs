@@ -251,6 +251,8 @@ fn stored_column(definition: &ColumnDefinition, strict: bool, types: &UserTypes)
         if custom_type.is_some() || array_dimensions > 0 { Affinity::Blob } else { affinity };
     let reading = (custom_type == Some(CustomType::UserDefined))
         .then(|| types.reading(&declared_type, array_dimensions > 0));
+    // The engine does not hold an array's elements to their type's base.
+    let base_type = reading.filter(|_| array_dimensions == 0).and_then(|_| types.base(&declared_type));
     let mut column = Column {
         name: definition.col_name.as_str().to_owned(),
         declared_type,
@@ -263,6 +265,7 @@ fn stored_column(definition: &ColumnDefinition, strict: bool, types: &UserTypes)
         custom_type,
         decoded_as: reading.map_or(custom_type, |reading| reading.ok()?.built_in),
         undecodable: reading.and_then(Result::err),
+        base_type: base_type.map(str::to_owned),
         type_parameters: declared
             .and_then(|declared| parameters(declared.size.as_ref()?))
             .unwrap_or_default(),

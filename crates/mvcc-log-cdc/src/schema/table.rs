@@ -47,6 +47,8 @@ pub struct Column {
     /// The built-in type whose decoding applies: its own, or the one that its user-defined type is based on.
     pub(crate) decoded_as: Option<CustomType>,
     pub(crate) undecodable: Option<Undecodable>,
+    /// The type at the bottom of its user-defined one.
+    pub(super) base_type: Option<String>,
     pub(super) type_parameters: Vec<i64>,
     pub(super) array_dimensions: u32,
     /// Whether a stored integer is selected as a real.
@@ -72,6 +74,20 @@ impl Column {
     /// Turso's own type that it, or each of its elements, has. Values of `numeric`, `uuid` and `jsonb` are text.
     pub fn custom_type(&self) -> Option<CustomType> {
         self.custom_type
+    }
+
+    /// The column as if it were declared with the base of its user-defined type; that of a struct or a union is `blob`.
+    ///
+    /// `None` for other types, for an array, and where the source lacks the type's definition.
+    pub fn with_base_type(&self) -> Option<Self> {
+        let base = self.base_type.as_deref()?;
+        Some(Self {
+            declared_type: base.to_owned(),
+            affinity: Affinity::of(base, self.is_strict),
+            custom_type: CustomType::named(base),
+            base_type: None,
+            ..self.clone()
+        })
     }
 
     /// How many `[]` follow the declared type. An array's value is text, such as `{1,NULL,"a b"}`.

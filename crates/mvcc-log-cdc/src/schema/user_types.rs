@@ -89,6 +89,21 @@ impl UserTypes {
         Arc::make_mut(&mut self.0).insert(key(&name), definition);
     }
 
+    /// The type at the bottom of a user-defined one, whose values its columns give. `None` if a definition is missing.
+    pub(crate) fn base(&self, name: &str) -> Option<&str> {
+        let (mut definition, mut is_computed) = (self.0.get(&key(name))?, false);
+        for _ in 0..MAX_DEPTH {
+            is_computed |= definition.decode == Some(Conversion::Computed);
+            match CustomType::named(&definition.base) {
+                Some(CustomType::UserDefined) => definition = self.0.get(&definition.base)?,
+                // Such a column comes as stored, which need not be as its built-in base is selected.
+                Some(_) if is_computed => return Some("any"),
+                _ => return Some(&definition.base),
+            }
+        }
+        None
+    }
+
     pub(crate) fn reading(&self, name: &str, is_array: bool) -> Result<Reading, Undecodable> {
         let own = self.0.get(&key(name)).ok_or(Undecodable::Undefined)?;
         let (mut definition, mut base_encodes) = (own, false);

@@ -171,6 +171,38 @@ fn custom_types_and_arrays_arrive_under_both_mappings() {
 
 #[test]
 #[ignore = "needs a server"]
+fn a_user_defined_type_goes_by_its_base_and_not_by_its_name() {
+    let server = Postgres::start();
+    let source = Written::by(
+        "CREATE TYPE point AS STRUCT(x INT, y INT)\nCREATE DOMAIN hint AS text\nCREATE DOMAIN label AS hint\n\
+         CREATE DOMAIN amount AS numeric\nCREATE DOMAIN doc AS jsonb\nCREATE DOMAIN moment AS timestamp\n",
+    );
+    source.checkpoint();
+    source.engine.run(
+        "CREATE TABLE t(a point, b hint, c label, d amount(9, 2), e doc, f moment) STRICT\n\
+         INSERT INTO t VALUES(struct_pack(1, 2), 'b', 'c', 2.5, '{\"n\": 1}', '2025-01-02 03:04:05')\n",
+    );
+    replicate(&server, &source, &[]).ok();
+    assert_eq!(
+        types(&server, "t"),
+        "bigint; bytea; text; text; numeric(9,2); jsonb; timestamp without time zone"
+    );
+    assert_eq!(server.sql("SELECT b, c, d, e->>'n', f FROM t"), "b|c|2.50|1|2025-01-02 03:04:05");
+    diff(&server, &source).ok();
+
+    // This log began after the definitions.
+    source.engine.run("INSERT INTO t(c) VALUES('later')\n");
+    mvcc_log!["replicate", source.engine.log(), Postgres::url_at(server.port), "--as-stored"]
+        .fails(1, "database file");
+    assert_eq!(server.sql("SELECT count(*) FROM t"), "1");
+
+    replicate(&server, &source, EXACT).ok();
+    assert_eq!(types(&server, "t"), "bigint; bytea; text; jsonb; jsonb; jsonb; jsonb");
+    diff(&server, &source).ok();
+}
+
+#[test]
+#[ignore = "needs a server"]
 fn stored_forms_that_the_first_release_wrote_are_mended_once() {
     let server = Postgres::start();
     let source = Written::by(

@@ -17,6 +17,7 @@ use super::layout::{Field, Layout, PREFIX, quoted};
 use super::link::Link;
 use super::merge::{self, Staged};
 use super::own_tables::PARKED;
+use super::shape;
 use super::types::{Type, doubt, value};
 use crate::Remedy;
 use crate::error::Fault;
@@ -210,6 +211,7 @@ impl Writers {
 
     fn add(&mut self, link: &mut Link, table: &Arc<Table>) -> Result<usize, Fault> {
         let layout = Arc::new(link.layout(table)?);
+        shape::require_held_types(link, table, &layout)?;
         let mut rows = link.qualified(&layout.name);
         // Foreign keys have triggers. The lock keeps the answer true.
         let ask = "SELECT relhastriggers OR relhasrules OR EXISTS (SELECT FROM pg_publication)

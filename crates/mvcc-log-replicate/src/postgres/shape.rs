@@ -1,13 +1,13 @@
 //! Gives a table that is there already the columns and key of a layout, in place, so that the user's additions stay.
 
-use mvcc_log_cdc::SchemaObject;
+use mvcc_log_cdc::{CustomType, SchemaObject, Table};
 
 use super::layout::{Field, Layout, PREFIX, quoted};
 use super::link::Link;
 use super::users::{self, Part, kept_tables, set_aside};
 use super::{own_tables, schema};
-use crate::Event;
 use crate::error::Fault;
+use crate::{Event, Remedy};
 
 /// A column as the server has it.
 pub(super) struct HeldColumn {
@@ -38,6 +38,26 @@ pub(super) fn held_columns(link: &mut Link, table: &str) -> Result<Vec<HeldColum
             })
         })
         .collect()
+}
+
+/// A user-defined type maps by its definition, so a source that lacks that may map a column otherwise than it is held.
+pub(super) fn require_held_types(link: &mut Link, table: &Table, layout: &Layout) -> Result<(), Fault> {
+    let columns = table.columns().unwrap_or_default().iter().zip(layout.stored());
+    let mut user_defined =
+        columns.filter(|(column, _)| column.custom_type() == Some(CustomType::UserDefined)).peekable();
+    if user_defined.peek().is_none() {
+        return Ok(());
+    }
+    let held = held_columns(link, &layout.name)?;
+    let is_held_otherwise = |field: &Field| held.iter().any(|one| one.name == field.name && !one.is(field));
+    user_defined.find(|(_, field)| is_held_otherwise(field)).map_or(Ok(()), |(column, _)| {
+        Err(Fault::refused(format_args!(
+            "the type of column {:?} depends on the definition of {:?}, which only the database file is sure to have",
+            column.name(),
+            column.declared_type()
+        ))
+        .advise(Remedy::GiveDatabase))
+    })
 }
 
 /// What the rows have to do with the source's.

@@ -54,6 +54,15 @@ pub(super) enum Scalar {
 impl Type {
     /// The mapping that gives every value back as it was.
     pub(super) fn exact(column: &Column) -> Self {
+        // `jsonb` holds every value, but a user-defined type's name may promise what its base does not keep.
+        match (Self::exact_by_name(column), column.with_base_type()) {
+            (Self::Jsonb, _) => Self::Jsonb,
+            (kind, None) => kind,
+            (_, Some(base)) => Self::exact_by_name(&base),
+        }
+    }
+
+    fn exact_by_name(column: &Column) -> Self {
         match (column.affinity(), column.declared_type().to_ascii_uppercase().as_str()) {
             _ if column.array_dimensions() > 0 => Self::Text,
             _ if column.custom_type() == Some(CustomType::Numeric) => {
@@ -71,6 +80,9 @@ impl Type {
 
     /// The default mapping, which holds what a value means.
     pub(super) fn native(column: &Column) -> Self {
+        if column.custom_type() == Some(CustomType::UserDefined) && column.array_dimensions() == 0 {
+            return column.with_base_type().map_or(Self::Jsonb, |base| Self::native(&base));
+        }
         let is_declared = |name: &str| column.declared_type().eq_ignore_ascii_case(name);
         match Self::declared(column) {
             kind if column.custom_type().is_some() || column.array_dimensions() > 0 => kind,
