@@ -252,7 +252,8 @@ fn stored_column(definition: &ColumnDefinition, strict: bool, types: &UserTypes)
     let reading = (custom_type == Some(CustomType::UserDefined))
         .then(|| types.reading(&declared_type, array_dimensions > 0));
     // The engine does not hold an array's elements to their type's base.
-    let base_type = reading.filter(|_| array_dimensions == 0).and_then(|_| types.base(&declared_type));
+    let base_type =
+        reading.filter(|_| array_dimensions == 0).and_then(|_| types.base(&declared_type));
     let mut column = Column {
         name: definition.col_name.as_str().to_owned(),
         declared_type,

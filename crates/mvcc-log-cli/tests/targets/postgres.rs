@@ -210,3 +210,22 @@ fn a_stored_replica_of_format_2_goes_on_with_its_mapping_and_what_waits() {
     let keys = "SELECT confrelid::regclass FROM pg_constraint WHERE contype = 'f'";
     assert_eq!(server.sql(keys), "gone");
 }
+
+#[test]
+#[ignore = "needs a server"]
+fn a_stored_replica_of_format_3_goes_on_with_its_units_and_rules() {
+    let (server, case) = (Postgres::start(), case("recreate", "portable"));
+    server.sql(&std::fs::read_to_string(fixtures().join("targets/postgres-3.sql")).unwrap());
+    let notes = parking(&server, &case.db(), "public").ok().says("applied 1 ").stderr;
+    assert!(!notes.contains("snapshot"), "{notes}");
+    on(mvcc_log!["diff", case.db()], server.target("public")).ok();
+    assert_eq!(server.sql("SELECT v, added FROM t"), "new|1970-01-01 00:00:03");
+
+    // Format 2 would give this column its declared scale.
+    let next = Written::by("CREATE TABLE t(total DECIMAL(4, 2))\nINSERT INTO t VALUES(123.456)\n");
+    next.checkpoint();
+    parking(&server, &next.engine.db, "public").arg("--resync").ok();
+    assert_eq!(server.sql("SELECT total, format FROM t, _mvcc_log_state"), "123.456|3");
+    server.sql("UPDATE _mvcc_log_state SET format = 4");
+    parking(&server, &next.engine.db, "public").fails(1, "newer");
+}

@@ -1,12 +1,13 @@
 //! PostgreSQL for reports: native types, chosen types and the source's indexes.
 
-use mvcc_log_testkit::fixtures;
+use mvcc_log_testkit::{Workload, corpus, crashed, fixtures};
 
 use crate::common::{Invocation, mvcc_log};
 use crate::postgres::{diff, follow, parking};
 use crate::servers::Postgres;
 use crate::sinks::Sink;
-use crate::sources::Written;
+use crate::sources::{Written, seeds};
+use crate::suite::catch_up;
 
 const NATIVE: &[&str] = &["--types", "native"];
 const EXACT: &[&str] = &["--types", "exact"];
@@ -25,6 +26,39 @@ fn types(server: &Postgres, table: &str) -> String {
         "SELECT string_agg(format_type(atttypid, atttypmod), '; ' ORDER BY attname) FROM pg_attribute
          WHERE attrelid = '{table}'::regclass AND attnum > 0 AND NOT attisdropped"
     ))
+}
+
+/// The shared suite asks for exact types, since it reads the values back.
+#[test]
+#[ignore = "needs a server"]
+fn the_default_types_take_every_scenario_and_random_workloads() {
+    let server = Postgres::start();
+    let is_native = |schema: &str| {
+        server.sql(&format!(r#"SELECT mapping::jsonb->'native' FROM "{schema}"._mvcc_log_state"#))
+            == "true"
+    };
+    for case in corpus().into_iter().chain(crashed()) {
+        let (db, name) = (case.db(), case.to_string().replace(['/', '.'], "_"));
+        parking(&server, &db, &name).key(case.key()).ok();
+        server.assert_exact(&name, &db, case.key());
+        assert!(is_native(&name), "{case}");
+    }
+    let mut compared = 0;
+    for seed in seeds(4) {
+        let (source, mut workload) = (Written::by(""), Workload::wide(seed));
+        let (db, name) = (&source.engine.db, format!("seed{seed}"));
+        for _ in 0..6 {
+            // Now and then the engine cannot recover its own files.
+            let script = workload.script(15);
+            if source.engine.try_run(&script).is_err() {
+                break;
+            }
+            catch_up(&script, || parking(&server, db, &name));
+            server.assert_exact(&name, db, None);
+            compared += 1;
+        }
+    }
+    assert!(compared >= seeds(4).count() * 5);
 }
 
 #[test]

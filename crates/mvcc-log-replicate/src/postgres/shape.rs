@@ -41,15 +41,21 @@ pub(super) fn held_columns(link: &mut Link, table: &str) -> Result<Vec<HeldColum
 }
 
 /// A user-defined type maps by its definition, so a source that lacks that may map a column otherwise than it is held.
-pub(super) fn require_held_types(link: &mut Link, table: &Table, layout: &Layout) -> Result<(), Fault> {
+pub(super) fn require_held_types(
+    link: &mut Link,
+    table: &Table,
+    layout: &Layout,
+) -> Result<(), Fault> {
     let columns = table.columns().unwrap_or_default().iter().zip(layout.stored());
-    let mut user_defined =
-        columns.filter(|(column, _)| column.custom_type() == Some(CustomType::UserDefined)).peekable();
+    let mut user_defined = columns
+        .filter(|(column, _)| column.custom_type() == Some(CustomType::UserDefined))
+        .peekable();
     if user_defined.peek().is_none() {
         return Ok(());
     }
     let held = held_columns(link, &layout.name)?;
-    let is_held_otherwise = |field: &Field| held.iter().any(|one| one.name == field.name && !one.is(field));
+    let is_held_otherwise =
+        |field: &Field| held.iter().any(|one| one.name == field.name && !one.is(field));
     user_defined.find(|(_, field)| is_held_otherwise(field)).map_or(Ok(()), |(column, _)| {
         Err(Fault::refused(format_args!(
             "the type of column {:?} depends on the definition of {:?}, which only the database file is sure to have",

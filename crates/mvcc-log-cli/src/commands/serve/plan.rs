@@ -129,8 +129,7 @@ impl<'a> Planner<'a> {
                 replicating.stream.reader = options.reader.clone();
                 Ok((args.apply(None, &mut replicating)?, replicating))
             };
-            let (Some((address, options)), words) =
-                self.parse(section, Some(place), resolve)?
+            let (Some((address, options)), words) = self.parse(section, Some(place), resolve)?
             else {
                 continue;
             };

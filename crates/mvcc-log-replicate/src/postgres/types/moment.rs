@@ -78,7 +78,9 @@ impl Reading {
             Self::Lenient if JULIAN_DAYS.contains(&number) => Unit::JulianDays,
             Self::Lenient => Unit::Seconds,
             _ if !is_whole && LIKELY_JULIAN_DAYS.contains(&number) => Unit::JulianDays,
-            _ if !is_whole || number.abs() < LEAST_MILLISECONDS || is_for_ever(number) => return None,
+            _ if !is_whole || number.abs() < LEAST_MILLISECONDS || is_for_ever(number) => {
+                return None;
+            }
             _ => Unit::Milliseconds,
         })
     }
@@ -93,7 +95,8 @@ fn is_for_ever(number: f64) -> bool {
     };
     let as_seconds = of_number(Number::Whole(number as i64), Reading::In(Unit::Seconds));
     [9_999_999_999.0, 99_999_999_999.0].contains(&number)
-        || (number % MILLISECONDS_PER_QUARTER_HOUR != 0.0 && as_seconds.is_some_and(is_turn_of_year))
+        || (number % MILLISECONDS_PER_QUARTER_HOUR != 0.0
+            && as_seconds.is_some_and(is_turn_of_year))
 }
 
 /// The moment in UTC, if it is in the years 1 to 9999.
