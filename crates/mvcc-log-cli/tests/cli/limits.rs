@@ -1,6 +1,7 @@
 //! The memory that a whole process needs for a large input, and the exit code at a limit.
 
-use std::process::Stdio;
+use std::process::{Child, Stdio};
+use std::time::Duration;
 
 use mvcc_log_format::Value;
 use mvcc_log_testkit::KEY_256;
@@ -8,6 +9,9 @@ use wait4::Wait4;
 
 use crate::common::{Invocation, query};
 use mvcc_log_testkit::synthetic::{Author, portable};
+
+/// What 64 MiB leave beside the code of a debug build.
+const MAX_DATA: u64 = 40 << 20;
 
 /// 1 GiB of address space and 200 seconds of processor time: far above what is needed, far below what the input asks.
 fn capped() -> Invocation {
@@ -30,6 +34,18 @@ fn author_of_a_million_rows() {
     assert!(std::fs::metadata(author.log).unwrap().len() > 90_000_000);
 }
 
+/// Watches a process to its end, and gives the most bytes of program code that it had mapped. For a debug build that is
+/// 24 MiB or much more, by how the page cache happens to hold the file.
+fn resident_code(child: &Child) -> u64 {
+    let sample = || {
+        std::thread::sleep(Duration::from_millis(5));
+        let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).ok()?;
+        let line = status.lines().find_map(|line| line.strip_prefix("RssFile:"))?;
+        line.split_whitespace().next()?.parse::<u64>().ok()
+    };
+    std::iter::from_fn(sample).max().unwrap_or(0) << 10
+}
+
 /// Runs alone in a process of its own, for the same reason.
 #[test]
 #[ignore = "run by the test that measures"]
@@ -42,19 +58,19 @@ fn meter_of_a_million_rows() {
         &["changes", "app.db", "--before-images"],
         &["replicate", "app.db", "replica.db"],
     ] {
-        let ended = capped()
+        let mut child = capped()
             .args(arguments)
             .key(key.as_deref())
             .0
             .current_dir(&folder)
             .stdout(Stdio::null())
             .spawn()
-            .unwrap()
-            .wait4()
             .unwrap();
+        let code = resident_code(&child);
+        let ended = child.wait4().unwrap();
         assert!(
-            ended.status.success() && ended.rusage.maxrss < 64 << 20,
-            "{arguments:?}: {ended:?}"
+            ended.status.success() && ended.rusage.maxrss - code < MAX_DATA,
+            "{arguments:?}: {ended:?}, of which {code} bytes are code"
         );
     }
     assert_eq!(
