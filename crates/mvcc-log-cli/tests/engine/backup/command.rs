@@ -148,6 +148,8 @@ fn a_second_backup_and_another_database_are_refused_with_the_archive_untouched()
     assert!(status.code() == Some(5) && errors.contains("another database"), "{status}: {errors}");
     assert!(site.objects() == before);
 
+    // That application may have been stopped within a checkpoint, after which the engine refuses its own files.
+    let other = Site { archive: site.archive.clone(), ..Site::new(STOCK) };
     other.engine.run(&format!("{TABLE}{}{CHECKPOINT}", inserts(100..130)));
     other.backup().fails(5, "another database");
     let refused = other.backup().args(&["--", "echo", "started"]).fails(5, "another database");
