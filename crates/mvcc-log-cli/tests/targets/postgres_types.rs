@@ -1,18 +1,19 @@
 //! PostgreSQL for reports: native types, chosen types and the source's indexes.
 
-use mvcc_log_testkit::fixtures;
+use mvcc_log_testkit::{Workload, corpus, crashed, fixtures};
 
 use crate::common::{Invocation, mvcc_log};
 use crate::postgres::{diff, follow, parking};
 use crate::servers::Postgres;
 use crate::sinks::Sink;
-use crate::sources::Written;
+use crate::sources::{Written, seeds};
+use crate::suite::catch_up;
 
 const NATIVE: &[&str] = &["--types", "native"];
 const EXACT: &[&str] = &["--types", "exact"];
 const SALES: &str = r#"CREATE TABLE sales(id INTEGER PRIMARY KEY, at DATETIME, day DATE, hour TIME, meta JSON, total NUMERIC(6, 2), key UUID, paid TEXT)
 INSERT INTO sales VALUES(1, '2025-01-02 03:04:05.123456', '2025-01-02', '03:04', '{"n": 1e2, "s": "a\tb"}', 0.1 + 0.2, '550E8400-E29B-41D4-A716-446655440000', '2025-01-02T03:04:05+01:00')
-INSERT INTO sales VALUES(2, 1735787045, 2460677.5, NULL, 7, -12, x'550e8400e29b41d4a716446655440000', NULL)
+INSERT INTO sales VALUES(2, 1735787045000, 2460677.5, NULL, 7, -12, x'550e8400e29b41d4a716446655440000', NULL)
 "#;
 
 /// Without parking.
@@ -25,6 +26,39 @@ fn types(server: &Postgres, table: &str) -> String {
         "SELECT string_agg(format_type(atttypid, atttypmod), '; ' ORDER BY attname) FROM pg_attribute
          WHERE attrelid = '{table}'::regclass AND attnum > 0 AND NOT attisdropped"
     ))
+}
+
+/// The shared suite asks for exact types, since it reads the values back.
+#[test]
+#[ignore = "needs a server"]
+fn the_default_types_take_every_scenario_and_random_workloads() {
+    let server = Postgres::start();
+    let is_native = |schema: &str| {
+        server.sql(&format!(r#"SELECT mapping::jsonb->'native' FROM "{schema}"._mvcc_log_state"#))
+            == "true"
+    };
+    for case in corpus().into_iter().chain(crashed()) {
+        let (db, name) = (case.db(), case.to_string().replace(['/', '.'], "_"));
+        parking(&server, &db, &name).key(case.key()).ok();
+        server.assert_exact(&name, &db, case.key());
+        assert!(is_native(&name), "{case}");
+    }
+    let mut compared = 0;
+    for seed in seeds(4) {
+        let (source, mut workload) = (Written::by(""), Workload::wide(seed));
+        let (db, name) = (&source.engine.db, format!("seed{seed}"));
+        for _ in 0..6 {
+            // Now and then the engine cannot recover its own files.
+            let script = workload.script(15);
+            if source.engine.try_run(&script).is_err() {
+                break;
+            }
+            catch_up(&script, || parking(&server, db, &name));
+            server.assert_exact(&name, db, None);
+            compared += 1;
+        }
+    }
+    assert!(compared >= seeds(4).count() * 5);
 }
 
 #[test]
@@ -53,6 +87,7 @@ fn native_types_hold_what_values_mean_and_diff_compares_that() {
 
     let unfit = [
         ("at", "'soon'"),
+        ("at", "1735787045"),
         ("day", "'2025-01-02 03:04'"),
         ("hour", "'2025-01-02 03:04'"),
         ("meta", "'{n'"),
@@ -70,7 +105,7 @@ fn native_types_hold_what_values_mean_and_diff_compares_that() {
     );
     replicate(&server, &source, &[])
         .fails(1, r#"column "at", rowid 3: text does not fit timestamp"#);
-    parking(&server, &source.engine.db, "public").ok().says("_mvcc_log_parked: 10");
+    parking(&server, &source.engine.db, "public").ok().says("_mvcc_log_parked: 11");
     diff(&server, &source).ok();
     source.engine.run("UPDATE sales SET meta = jsonb('{\"n\": [true, 5]}') WHERE id = 1\n");
     replicate(&server, &source, &[]).ok();
@@ -167,6 +202,38 @@ fn custom_types_and_arrays_arrive_under_both_mappings() {
         types(&server, "fees"),
         "bigint; numeric(40,2); uuid; bigint; boolean; numeric(5,0)"
     );
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn a_user_defined_type_goes_by_its_base_and_not_by_its_name() {
+    let server = Postgres::start();
+    let source = Written::by(
+        "CREATE TYPE point AS STRUCT(x INT, y INT)\nCREATE DOMAIN hint AS text\nCREATE DOMAIN label AS hint\n\
+         CREATE DOMAIN amount AS numeric\nCREATE DOMAIN doc AS jsonb\nCREATE DOMAIN moment AS timestamp\n",
+    );
+    source.checkpoint();
+    source.engine.run(
+        "CREATE TABLE t(a point, b hint, c label, d amount(9, 2), e doc, f moment) STRICT\n\
+         INSERT INTO t VALUES(struct_pack(1, 2), 'b', 'c', 2.5, '{\"n\": 1}', '2025-01-02 03:04:05')\n",
+    );
+    replicate(&server, &source, &[]).ok();
+    assert_eq!(
+        types(&server, "t"),
+        "bigint; bytea; text; text; numeric(9,2); jsonb; timestamp without time zone"
+    );
+    assert_eq!(server.sql("SELECT b, c, d, e->>'n', f FROM t"), "b|c|2.50|1|2025-01-02 03:04:05");
+    diff(&server, &source).ok();
+
+    // This log began after the definitions.
+    source.engine.run("INSERT INTO t(c) VALUES('later')\n");
+    mvcc_log!["replicate", source.engine.log(), Postgres::url_at(server.port), "--as-stored"]
+        .fails(1, "database file");
+    assert_eq!(server.sql("SELECT count(*) FROM t"), "1");
+
+    replicate(&server, &source, EXACT).ok();
+    assert_eq!(types(&server, "t"), "bigint; bytea; text; jsonb; jsonb; jsonb; jsonb");
+    diff(&server, &source).ok();
 }
 
 #[test]
