@@ -83,7 +83,8 @@ impl StreamOptions {
     /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     pub fn plainly(&self, start: Start) -> Self {
-        let (columns, on_gap) = (ColumnFilter::new().guarding(TableFilter::default()), OnGap::Fail);
+        let (columns, on_gap) =
+            (ColumnFilter::new().comparing(TableFilter::default()), OnGap::Fail);
         Self {
             start,
             until: None,

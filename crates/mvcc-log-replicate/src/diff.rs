@@ -56,7 +56,7 @@ fn compare(
             .advise(Remedy::SameColumns)
     })?;
     options.columns =
-        columns.remembering(&state.selection.columns, Some(state.position)).guarding(own_filter);
+        columns.remembering(&state.selection.columns, Some(state.position)).comparing(own_filter);
     let lag = lag(source, state.position, &options)?;
     if let Lag::Gap(reason) = &lag {
         let name = state.origin.as_ref().and_then(|origin| origin.name.as_deref());

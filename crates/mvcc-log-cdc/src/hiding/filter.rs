@@ -256,12 +256,16 @@ impl ColumnFilter {
         }
     }
 
-    /// Leaves out the copies of the tables that this filter excludes, and not those of the stream's.
+    /// For a comparison with a target that has this table filter: hides just what the target does.
     ///
     /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
-    pub fn guarding(self, filter: TableFilter) -> Self {
+    pub fn comparing(self, filter: TableFilter) -> Self {
         Self { guarded: Some(filter), ..self }
+    }
+
+    pub(super) fn is_for_comparison(&self) -> bool {
+        self.guarded.is_some()
     }
 
     /// What was hidden at the consumer's position, which is `start` unless that is known otherwise.

@@ -139,6 +139,8 @@ pub(super) struct Lineage {
     pub(super) foreseen: HashMap<Version, (Marks, Cleared)>,
     /// Whether the schema is known whole, which it is not for a log by itself.
     is_complete: bool,
+    /// Whether it suspects nothing for now, since an earlier run has settled what is hidden up to here.
+    pub(super) is_settled: bool,
 }
 
 impl Lineage {
@@ -148,7 +150,7 @@ impl Lineage {
         is_complete: bool,
     ) -> Self {
         let (tables, former, foreseen) = Default::default();
-        let mut lineage = Self { rules, tables, former, foreseen, is_complete };
+        let mut lineage = Self { rules, tables, former, foreseen, is_complete, is_settled: false };
         let tracked: Vec<_> =
             objects.filter_map(|object| lineage.track(object, CommitTs(0))).collect();
         lineage
@@ -194,7 +196,8 @@ impl Lineage {
         self.apply_foresight(&mut tracked);
         // A log by itself may never show the table that this one is named after.
         let stem = kinship::stem(&name);
-        if !self.is_complete && stem != name && !self.tables.contains_key(&stem) {
+        if !self.is_complete && !self.is_settled && stem != name && !self.tables.contains_key(&stem)
+        {
             let marks = spell(&stem);
             tracked.suspect_table(&marks.table, rules);
             marks
@@ -277,7 +280,9 @@ impl Lineage {
             for (original, may_rename) in
                 predecessor.iter().map(|old| (old, true)).chain(unrelated.map(|old| (*old, false)))
             {
-                new.suspect_copy_of(original, may_rename, &rules);
+                if !self.is_settled {
+                    new.suspect_copy_of(original, may_rename, &rules);
+                }
                 let mut pairs = kinship::same_names(&original.table, &new.table);
                 pairs.extend(
                     kinship::renamed_in_copy(&original.table, &new.table)
@@ -306,7 +311,7 @@ impl Lineage {
     /// Spreads the marks to the tables that are named after a marked one, and along foreign keys.
     pub(super) fn spread(&mut self) {
         let rules = self.rules.clone();
-        loop {
+        while !self.is_settled {
             let marked: Vec<_> =
                 self.tables.values().filter(|tracked| tracked.has_marks()).cloned().collect();
             for original in &marked {

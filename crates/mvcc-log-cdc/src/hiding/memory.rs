@@ -124,6 +124,19 @@ impl Memory {
         self.entries.iter().filter(|entry| entry.standing == Standing::Followed)
     }
 
+    /// Whether anything of this table was followed.
+    pub(super) fn follows(&self, table: &Table) -> bool {
+        let name = name_of(table);
+        let is_there = |entry: &Entry| {
+            columns_of(table)
+                .iter()
+                .map(String::as_str)
+                .chain([""])
+                .any(|column| name_digest(&name, column) == entry.name)
+        };
+        self.followed().any(is_there)
+    }
+
     /// Hides again what was followed.
     pub(super) fn mark(&self, lineage: &mut Lineage) {
         let (places, rules) = (places_in(lineage), lineage.rules.clone());

@@ -59,15 +59,17 @@ impl Outset<'_> {
         &self,
         history: &History,
         rules: Arc<Rules>,
-        memory: Option<Arc<Memory>>,
+        (memory, trusts_memory): (Option<Arc<Memory>>, bool),
         foreseen: HashMap<Version, (Marks, Cleared)>,
     ) -> Result<Tracker, CdcError> {
         let (Self { decoder, start, snapshot }, source) = (*self, &history.source);
         let mut lineage =
             Lineage::new(rules, decoder.catalog.objects.iter(), decoder.catalog.is_complete);
+        let compares =
+            !trusts_memory || memory.as_ref().is_none_or(|memory| !memory.has_compared());
+        lineage.is_settled = !compares;
         lineage.foresee(foreseen);
         let mut tracker = Tracker::new(lineage, memory.clone(), history, start);
-        let mut compares = memory.as_ref().is_none_or(|memory| !memory.has_compared());
         if let Some(memory) =
             memory.as_ref().filter(|memory| Some(memory.commit_ts) <= start.boundary())
         {
@@ -76,7 +78,6 @@ impl Outset<'_> {
                 memory
                     .check_gap(&tracker.lineage)
                     .map_err(|cause| refused(source.path(), cause))?;
-                compares = true;
             }
             tracker.recall();
         }
@@ -149,14 +150,24 @@ impl Hiding {
         })?;
         memory.iter_mut().for_each(|memory| memory.yields_to_shown |= snapshot.is_some());
         let memory = memory.map(Arc::new);
+        // From a snapshot the consumer gets earlier commits again, and with them copies that are gone by its position.
+        let trusts_memory = snapshot.is_none() || options.columns.is_for_comparison();
         let (mut foreseen, mut readings) = (Default::default(), 1..);
         // What is found to be hidden under an earlier name may have had copies under that name.
         let (tracker, foresight) = loop {
-            let mut tracker = outset.tracker(history, rules.clone(), memory.clone(), foreseen)?;
+            let mut tracker = outset.tracker(
+                history,
+                rules.clone(),
+                (memory.clone(), trusts_memory),
+                foreseen,
+            )?;
             let foresight = Foresight::gather(tracker.clone(), ahead())?;
             let has_more;
             (foreseen, has_more) = foresight.trace_back(&rules);
-            if !has_more || readings.next() == Some(MAX_READINGS) {
+            // The first reading learns of a target's marks only at its position.
+            let reading = readings.next();
+            let was_unaware = reading == Some(1) && !trusts_memory && memory.is_some();
+            if !(has_more || was_unaware) || reading == Some(MAX_READINGS) {
                 tracker.lineage.foresee(foreseen);
                 tracker.lineage.spread();
                 tracker.foreseen_frames = foresight.frames;

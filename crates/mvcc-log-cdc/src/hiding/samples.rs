@@ -7,7 +7,6 @@ use mvcc_log_history::{Base, DatabaseImage};
 
 use super::kinship::name_of;
 use super::likeness::{Row, row_of};
-use super::lineage::Tracked;
 use crate::{CdcError, Table};
 
 /// A table's sample has up to so many values, and comes from up to so many bytes of the database.
@@ -43,11 +42,12 @@ pub(super) struct Contents {
     pub(super) has_had_rows: bool,
 }
 
-/// The first rows of a table in the database file, and whether it has more.
+/// The first rows of a table in the database file, and whether it has more. A sample that `is_kept` is longer.
 pub(super) fn first_rows(
     image: &DatabaseImage,
     root_page: i64,
-    tracked: &Tracked,
+    table: &Table,
+    is_kept: bool,
 ) -> Result<(Vec<(Rowid, Row)>, bool), CdcError> {
     /// Ends the walk, with an error or because there are enough rows.
     struct Halt(Option<CdcError>);
@@ -56,12 +56,10 @@ pub(super) fn first_rows(
             Self(Some(error))
         }
     }
-    let table = &tracked.table;
     let Some(columns) = table.columns().filter(|_| !table.is_without_rowid()) else {
         return Ok((Vec::new(), true));
     };
-    let wanted =
-        if tracked.has_marks() { SAMPLE_CELLS / columns.len().max(1) } else { SUSPECT_ROWS };
+    let wanted = if is_kept { SAMPLE_CELLS / columns.len().max(1) } else { SUSPECT_ROWS };
     let (mut rows, mut bytes) = (Vec::new(), 0);
     let walked = image.walk().for_each_record(root_page, |rowid, record| {
         rows.push((rowid, row_of(table, rowid, record)));

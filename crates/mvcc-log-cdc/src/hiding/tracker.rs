@@ -80,6 +80,12 @@ impl Tracker {
         }
     }
 
+    /// Whether a table has something hidden, or will once the earlier run's marks are recalled.
+    fn keeps_sample(&self, tracked: &Tracked) -> bool {
+        tracked.has_marks()
+            || self.memory.as_ref().is_some_and(|memory| memory.follows(&tracked.table))
+    }
+
     pub(super) fn pending_memory(&self) -> Option<&Memory> {
         self.memory.as_deref()
     }
@@ -99,6 +105,7 @@ impl Tracker {
     /// Takes on what the earlier run had hidden. The stream is now where that ended, or a gap further.
     pub(super) fn recall(&mut self) -> bool {
         let Some(memory) = self.memory.take() else { return false };
+        self.lineage.is_settled = false;
         memory.mark(&mut self.lineage);
         for (name, tracked) in &self.lineage.tables {
             if let Some(contents) = self.contents.get_mut(name).filter(|_| self.unsampled.is_some())
@@ -131,7 +138,9 @@ impl Tracker {
                 };
                 let rows = roots
                     .get(name_in_base)
-                    .map(|&root| samples::first_rows(image, root, tracked))
+                    .map(|&root| {
+                        samples::first_rows(image, root, &tracked.table, self.keeps_sample(tracked))
+                    })
                     .transpose()?;
                 found.insert(name.clone(), rows.unwrap_or((Vec::new(), true)));
             }
@@ -142,6 +151,7 @@ impl Tracker {
             None => self.history.read_pages(&start, read)?,
         };
         for (name, (rows, has_more)) in &mut found {
+            let keeps_sample = self.keeps_sample(&self.lineage.tables[name]);
             let (tracked, contents) =
                 (&self.lineage.tables[name], self.contents.entry(name.clone()).or_default());
             contents.is_empty =
@@ -159,14 +169,13 @@ impl Tracker {
             }
             let first = rows[..rows.len().min(SUSPECT_ROWS)].to_vec();
             contents.sample.is_partial |= *has_more;
-            for (rowid, row) in
-                std::mem::replace(rows, first).into_iter().filter(|_| tracked.has_marks())
+            for (rowid, row) in std::mem::replace(rows, first).into_iter().filter(|_| keeps_sample)
             {
                 contents.sample.rows.entry(rowid).or_insert(row);
             }
         }
         // Pages that a checkpoint has changed since may have a copy that the log is yet to show.
-        if compares || is_later {
+        if compares || (is_later && !self.lineage.is_settled) {
             for (name, (rows, _)) in &found {
                 let all = Vec::from_iter(0..self.lineage.tables[name].marks.columns.len());
                 self.compare(name, rows, &all, &BTreeMap::new());
@@ -219,7 +228,7 @@ impl Tracker {
                         .table()
                         .and_then(|old| self.lineage.of(old))
                         .is_some_and(Tracked::has_marks)
-            }) && self.memory.is_none()
+            }) && !self.lineage.is_settled
             {
                 self.sample_base(None, false)?;
             }
@@ -260,7 +269,7 @@ impl Tracker {
         }
         news.has_changes |= !suspects.is_empty() || !news.first_filled.is_empty();
         // Up to where the earlier run ended, that has compared them already, as has reading ahead.
-        if !suspects.is_empty() && self.memory.is_none() && !is_foreseen {
+        if !suspects.is_empty() && !self.lineage.is_settled && !is_foreseen {
             self.sample_base(None, false)?;
             for (name, places) in &suspects {
                 let rows = &written[name];
@@ -331,23 +340,23 @@ impl Tracker {
         let mut taken: Vec<_> = (frame.tables().iter())
             .filter_map(|used| {
                 let table = decoder.catalog.objects.with_id(used.id)?.table()?;
-                let has_marks = self.lineage.of(table)?.has_marks();
-                Some((&**table, has_marks, self.contents.remove_entry(&name_of(table))?))
+                let is_kept = self.keeps_sample(self.lineage.of(table)?);
+                Some((&**table, is_kept, self.contents.remove_entry(&name_of(table))?))
             })
             .collect();
-        for (table, has_marks, (_, contents)) in &mut taken {
-            wanted.insert(table.id(), (*table, *has_marks, contents, Vec::new()));
+        for (table, is_kept, (_, contents)) in &mut taken {
+            wanted.insert(table.id(), (*table, *is_kept, contents, Vec::new()));
         }
         let mut ops = frame.ops();
         let mut read = || {
             while let Some(op) = ops.next_op()? {
-                let Some((table, has_marks, contents, rows)) = wanted.get_mut(&op.table) else {
+                let Some((table, is_kept, contents, rows)) = wanted.get_mut(&op.table) else {
                     continue;
                 };
                 match op.body {
                     OpBody::UpsertRow { rowid, record }
                         if rows.len() < SUSPECT_ROWS
-                            || (*has_marks && samples::fits(rows.len(), table)) =>
+                            || (*is_kept && samples::fits(rows.len(), table)) =>
                     {
                         rows.push((rowid, row_of(table, rowid, record)));
                     }
@@ -374,13 +383,14 @@ impl Tracker {
         decoder: &Decoder,
     ) {
         for (name, rows) in written {
+            let keeps_sample = self.keeps_sample(&self.lineage.tables[&name]);
             let (tracked, Some(Contents { sample, .. })) =
                 (&self.lineage.tables[&name], self.contents.get_mut(&name))
             else {
                 continue;
             };
             for (rowid, row) in rows {
-                if tracked.has_marks()
+                if keeps_sample
                     && (samples::fits(sample.rows.len(), &tracked.table)
                         || sample.rows.contains_key(&rowid))
                 {
@@ -395,7 +405,7 @@ impl Tracker {
             let known = table
                 .and_then(|table| self.lineage.of(table).zip(self.contents.get(&name_of(table))));
             if known.is_none_or(|(tracked, contents)| {
-                !tracked.has_marks() && contents.young.is_empty() && !contents.is_empty
+                !self.keeps_sample(tracked) && contents.young.is_empty() && !contents.is_empty
             }) && let Err(at) = self.settled.binary_search(&used.id)
             {
                 self.settled.insert(at, used.id);

@@ -301,39 +301,51 @@ fn a_follower_stops_at_a_table_that_its_pattern_misses() {
     assert!(!format!("{:?}", follower.events).contains("secret"));
 }
 
-/// Column `a` is dropped, renamed and indexed at random. Whatever is hidden, the events have to make sense, and a
-/// replica that stops after each round has to end up as one that is made anew.
 #[test]
 #[ignore = "needs the engine"]
 fn differential_workloads_with_hidden_columns_stay_consistent() {
-    for_each_seed(|seed| {
-        let site = Site::with("CREATE TABLE fixed(k, a)\n");
-        let (mut workload, option) =
-            (Workload::new(seed), ["--exclude-column", "--hash-column"][seed as usize % 2]);
-        workload.checkpoints = false;
-        let ours = |mut invocation: Invocation| {
-            invocation.0.env("MVCC_LOG_HASH_KEY", "sixteen bytes or more");
-            invocation.args(&[option, "*.a"]).ok()
-        };
-        for _ in 0..3 {
-            site.engine.try_run(&crate::differential::shown(workload.script(25)))?;
-            let expected = site.engine.try_contents()?;
-            refuse_stray_triggers(&site.engine)?;
-            ours(mvcc_log!["replicate", site.engine.db, site.replica]);
-            ours(mvcc_log!["diff", site.engine.db, site.replica]);
-            let shown =
-                Model::of(&ours(mvcc_log!["changes", site.engine.db, "--before-images"]).events())
-                    .contents();
+    for_each_seed(|seed| stay_consistent(seed, false).and_then(|()| stay_consistent(seed, true)));
+}
+
+/// A table has the name and the columns of an older one, and is rebuilt ambiguously.
+#[test]
+#[ignore = "needs the engine"]
+fn seed_1123_stays_consistent() {
+    stay_consistent(1123, false).and_then(|()| stay_consistent(1123, true)).unwrap();
+}
+
+/// Column `a` is dropped, renamed and indexed at random. Whatever is hidden, the events have to make sense, and a
+/// replica that stops after each round has to end up as one that is made anew. Where values repeat, columns are
+/// suspected by chance, and which of them depends on how far a run could read ahead.
+fn stay_consistent(seed: u64, repeats_values: bool) -> Result<(), String> {
+    let site = Site::with("CREATE TABLE fixed(k, a)\n");
+    let (mut workload, option) =
+        (Workload::new(seed), ["--exclude-column", "--hash-column"][seed as usize % 2]);
+    (workload.checkpoints, workload.repeats_values) = (false, repeats_values);
+    let ours = |mut invocation: Invocation| {
+        invocation.0.env("MVCC_LOG_HASH_KEY", "sixteen bytes or more");
+        invocation.args(&[option, "*.a"]).ok()
+    };
+    for _ in 0..3 {
+        site.engine.try_run(&crate::differential::shown(workload.script(25)))?;
+        let expected = site.engine.try_contents()?;
+        refuse_stray_triggers(&site.engine)?;
+        ours(mvcc_log!["replicate", site.engine.db, site.replica]);
+        ours(mvcc_log!["diff", site.engine.db, site.replica]);
+        let changes = ours(mvcc_log!["changes", site.engine.db, "--before-images"]);
+        let shown = Model::of(&changes.events()).contents();
+        if !repeats_values {
             Contents::of_sqlite(&site.replica)
                 .without_virtual_columns()
                 .assert_has_rows_of(&shown, "the replica");
-            let rowids = |contents: &Contents| {
-                Vec::from_iter(
-                    contents.tables.values().map(|rows| Vec::from_iter(rows.keys().copied())),
-                )
-            };
-            assert_eq!(rowids(&shown), rowids(&expected));
         }
-        Ok(())
-    });
+        for (table, rows) in &expected.tables {
+            // A table of which nothing would be left is announced as left out.
+            let is_left_out =
+                !shown.tables.contains_key(table) && changes.stderr.contains("is left out too");
+            assert!(is_left_out || shown.tables[table].keys().eq(rows.keys()), "{table}");
+        }
+        assert!(shown.tables.keys().all(|table| expected.tables.contains_key(table)));
+    }
+    Ok(())
 }

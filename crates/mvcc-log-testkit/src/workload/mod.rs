@@ -78,6 +78,9 @@ pub struct Workload {
     pub checkpoints: bool,
     /// Whether ALTER may leave a table's constraints in another order than their indexes, which the engine then mixes up.
     pub mixes_indexes: bool,
+    /// Whether values come from a small stock. Otherwise each is new, so that no column looks like another's copy.
+    pub repeats_values: bool,
+    value_count: u32,
 }
 
 impl Workload {
@@ -91,6 +94,8 @@ impl Workload {
             is_wide: false,
             checkpoints: true,
             mixes_indexes: false,
+            repeats_values: true,
+            value_count: 0,
         }
     }
 
@@ -233,6 +238,16 @@ impl Workload {
     }
 
     fn value(&mut self, column: &Column) -> String {
+        let value = self.stock_value(column);
+        self.value_count += 1;
+        if self.repeats_values || value == "NULL" {
+            value
+        } else {
+            format!("'value {}'", self.value_count)
+        }
+    }
+
+    fn stock_value(&mut self, column: &Column) -> String {
         match column.name.as_str() {
             "u" => self.rng.u32(..2 * KEYS).to_string(),
             "p" => self.pick(&["'x'", "'y'", "NULL"]).into(),
