@@ -113,8 +113,9 @@ impl Decoder {
             // Fetching an archive's pages is slow, and the decoder before has followed the types up to here.
             BaseTypes::Archived(..) if earlier.is_some() || !has_types => Arc::default(),
             types => match types.load() {
-                // Their columns are then refused, and a stream that takes no values goes on.
-                Err(error) if !options.as_stored => {
+                // Their columns are then refused, and a stream that takes no values goes on. A store that is only
+                // out of reach stays an error, so that a follower tries again.
+                Err(error) if !options.as_stored && error.kind() != ErrorKind::Busy => {
                     tracing::warn!("the user-defined types cannot be read: {}", error.problem());
                     Arc::default()
                 }
