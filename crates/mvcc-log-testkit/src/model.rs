@@ -38,6 +38,8 @@ pub struct Model {
     pub keyless_deletes: usize,
     /// Whether any old key will do, as the engine has mixed up the indexes that tell them.
     pub takes_any_old_key: bool,
+    /// Whether an alter may take away last columns that hold only NULL, as when they turn out to be hidden.
+    pub takes_late_hiding: bool,
     /// Old rows, each of which was the row that the model held.
     pub old_rows: usize,
     /// Gap events.
@@ -179,6 +181,10 @@ impl Model {
     fn end_transaction(&mut self, changed_schema: bool) {
         for (name, table) in self.tables.iter_mut().filter(|_| changed_schema) {
             for (rowid, row) in &mut table.rows {
+                while self.takes_late_hiding
+                    && row.len() > table.columns.len()
+                    && row.pop_if(|last| last.is_null()).is_some()
+                {}
                 assert!(
                     row.len() <= table.columns.len(),
                     "rowid {rowid} of {name} kept a dropped column"

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::filter::Pattern;
 use super::kinship::columns_of;
-use super::lineage::{Cleared, Lineage, Link, Marks, Tracked, Version};
+use super::lineage::{Foreseen, Lineage, Link, Tracked, Version};
 use super::rules::{RuleSet, Rules};
 use super::tracker::Tracker;
 use crate::{CdcError, ChangeStream, CommitTs, ErrorKind, Step};
@@ -69,7 +69,7 @@ impl Foresight {
     }
 
     /// What is hidden of each version, with all that turns into something hidden later, and whether that adds anything.
-    pub(super) fn trace_back(&self, rules: &Rules) -> (HashMap<Version, (Marks, Cleared)>, bool) {
+    pub(super) fn trace_back(&self, rules: &Rules) -> (Foreseen, bool) {
         let entry = |tracked: &Tracked| {
             (tracked.version.clone(), (tracked.marks.clone(), tracked.cleared.clone()))
         };

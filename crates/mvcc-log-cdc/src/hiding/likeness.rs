@@ -15,7 +15,7 @@ const TELLING_IN_PLACE: u32 = 4;
 /// The same where something else agrees too, such as the columns' names.
 const TELLING_WITH_SUPPORT: u32 = 3;
 /// A value that more rows have is a category, and points to no row.
-const COMMON: u32 = 8;
+pub(super) const COMMON: u32 = 8;
 
 /// A value's digest, with its weight: roughly the number of characters that would have to agree by chance.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -28,7 +28,7 @@ impl Cell {
     const ORDINARY: u64 = 0x80;
 
     /// Letter case, punctuation and type do not count, since a migration may change those.
-    fn of(value: Value<'_>) -> Self {
+    pub(super) fn of(value: Value<'_>) -> Self {
         let is_time = |number: i64| {
             [1, 1000].iter().any(|unit| (1_000_000_000..2_200_000_000).contains(&(number / unit)))
         };
@@ -72,7 +72,7 @@ impl Cell {
         (self.0 & (Self::ORDINARY - 1)) as u32
     }
 
-    fn can_point_to_a_row(self) -> bool {
+    pub(super) fn can_point_to_a_row(self) -> bool {
         self != Self::BLANK && self.0 & Self::ORDINARY == 0
     }
 }

@@ -29,6 +29,9 @@ pub(super) struct Cleared {
     pub(super) columns: Vec<bool>,
 }
 
+/// What reading ahead has found out of each version.
+pub(super) type Foreseen = HashMap<Version, (Marks, Cleared)>;
+
 /// One version of a table, and what is hidden of it.
 #[derive(Clone)]
 pub(super) struct Tracked {
@@ -135,11 +138,10 @@ pub(super) struct Lineage {
     pub(super) tables: BTreeMap<String, Tracked>,
     /// The table that last had each name, for the table that takes it next.
     former: HashMap<String, Tracked>,
-    /// What reading ahead has found out of each version.
-    pub(super) foreseen: HashMap<Version, (Marks, Cleared)>,
+    foreseen: Foreseen,
     /// Whether the schema is known whole, which it is not for a log by itself.
     is_complete: bool,
-    /// Whether it suspects nothing for now, since an earlier run has settled what is hidden up to here.
+    /// Whether it suspects nothing for now, since what is hidden here was decided before.
     pub(super) is_settled: bool,
 }
 
@@ -223,7 +225,7 @@ impl Lineage {
     }
 
     /// Takes what reading ahead has found, for the present tables and those to come.
-    pub(super) fn foresee(&mut self, foreseen: HashMap<Version, (Marks, Cleared)>) {
+    pub(super) fn foresee(&mut self, foreseen: Foreseen) {
         self.foreseen = foreseen;
         let mut tables = std::mem::take(&mut self.tables);
         tables.values_mut().for_each(|tracked| self.apply_foresight(tracked));
@@ -276,9 +278,14 @@ impl Lineage {
                 inherit(old, &mut new, &pairs, predecessor.as_ref(), &rules);
                 link(old, &new, pairs, true);
             }
-            let unrelated = dropped.iter().filter(|_| old.is_none() && predecessor.is_none());
-            for (original, may_rename) in
-                predecessor.iter().map(|old| (old, true)).chain(unrelated.map(|old| (*old, false)))
+            let is_alike = |gone: &&&Tracked| kinship::resembles(&new.table, &gone.table);
+            let unrelated = Vec::from_iter(
+                dropped.iter().filter(|_| old.is_none() && predecessor.is_none()).filter(is_alike),
+            );
+            for (original, may_rename) in predecessor
+                .iter()
+                .map(|old| (old, true))
+                .chain(unrelated.into_iter().map(|old| (*old, false)))
             {
                 if !self.is_settled {
                     new.suspect_copy_of(original, may_rename, &rules);

@@ -19,7 +19,7 @@ mod tracker;
 mod verdict;
 mod view;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -28,7 +28,7 @@ use mvcc_log_history::{History, Snapshot};
 use self::filter::Treatment;
 pub use self::filter::{ColumnFilter, HashKey, HiddenColumn, HiddenColumns};
 use self::foresight::Foresight;
-use self::lineage::{Cleared, Lineage, Marks, Tracked, Version};
+use self::lineage::{Foreseen, Lineage, Tracked};
 pub(crate) use self::memory::Memory;
 pub use self::memory::TaggedPosition;
 pub use self::notice::HidingNotice;
@@ -60,16 +60,18 @@ impl Outset<'_> {
         history: &History,
         rules: Arc<Rules>,
         (memory, trusts_memory): (Option<Arc<Memory>>, bool),
-        foreseen: HashMap<Version, (Marks, Cleared)>,
+        foreseen: Option<Foreseen>,
     ) -> Result<Tracker, CdcError> {
         let (Self { decoder, start, snapshot }, source) = (*self, &history.source);
         let mut lineage =
             Lineage::new(rules, decoder.catalog.objects.iter(), decoder.catalog.is_complete);
         let compares =
             !trusts_memory || memory.as_ref().is_none_or(|memory| !memory.has_compared());
-        lineage.is_settled = !compares;
-        lineage.foresee(foreseen);
+        let is_rereading = foreseen.is_some();
+        lineage.foresee(foreseen.unwrap_or_default());
         let mut tracker = Tracker::new(lineage, memory.clone(), history, start);
+        (tracker.trusts_memory, tracker.is_rereading) = (!compares, is_rereading);
+        tracker.settle();
         if let Some(memory) =
             memory.as_ref().filter(|memory| Some(memory.commit_ts) <= start.boundary())
         {
@@ -152,7 +154,7 @@ impl Hiding {
         let memory = memory.map(Arc::new);
         // From a snapshot the consumer gets earlier commits again, and with them copies that are gone by its position.
         let trusts_memory = snapshot.is_none() || options.columns.is_for_comparison();
-        let (mut foreseen, mut readings) = (Default::default(), 1..);
+        let (mut foreseen, mut readings) = (None, 1..);
         // What is found to be hidden under an earlier name may have had copies under that name.
         let (tracker, foresight) = loop {
             let mut tracker = outset.tracker(
@@ -162,17 +164,15 @@ impl Hiding {
                 foreseen,
             )?;
             let foresight = Foresight::gather(tracker.clone(), ahead())?;
-            let has_more;
-            (foreseen, has_more) = foresight.trace_back(&rules);
+            let (found, has_more) = foresight.trace_back(&rules);
             // The first reading learns of a target's marks only at its position.
             let reading = readings.next();
             let was_unaware = reading == Some(1) && !trusts_memory && memory.is_some();
             if !(has_more || was_unaware) || reading == Some(MAX_READINGS) {
-                tracker.lineage.foresee(foreseen);
-                tracker.lineage.spread();
-                tracker.foreseen_frames = foresight.frames;
+                tracker.foresee(found, foresight.frames);
                 break (tracker, foresight);
             }
+            foreseen = Some(found);
         };
         let mut matched =
             memory.as_ref().map(|memory| memory.matched(&tracker.lineage)).unwrap_or_default();
@@ -284,6 +284,7 @@ impl Hiding {
         let news = self.tracker.take(frame, decoder, position)?;
         (self.has_news, self.is_late) =
             (news.has_changes | std::mem::take(&mut self.is_stale), false);
+        self.view.forget_old_masks();
         if self.has_news { self.refresh(&news, decoder, is_lent) } else { Ok(()) }
     }
 
@@ -326,7 +327,7 @@ impl Hiding {
                 old.table().is_some() && old.name().eq_ignore_ascii_case(&link.old.version.0)
             })
         };
-        self.view.mask_old_rows(decoder, &news.links, lineage);
+        self.view.mask_old_rows(&before, decoder, &news.links, lineage);
         if !is_lent {
             return Ok(());
         }

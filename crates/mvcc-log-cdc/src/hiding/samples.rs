@@ -1,12 +1,13 @@
 //! Digests of some rows of each table that has something hidden, and which other columns are still to be filled.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use mvcc_log_format::Rowid;
 use mvcc_log_history::{Base, DatabaseImage};
 
 use super::kinship::name_of;
-use super::likeness::{Row, row_of};
+use super::likeness::{COMMON, Cell, Row, row_of};
+use super::lineage::Tracked;
 use crate::{CdcError, Table};
 
 /// A table's sample has up to so many values, and comes from up to so many bytes of the database.
@@ -72,6 +73,58 @@ pub(super) fn first_rows(
             Err(error.in_table(&name_of(table)))
         }
         walked => Ok((rows, walked.is_err())),
+    }
+}
+
+/// The rowids and the telling values of some suspect rows.
+pub(super) struct Sought {
+    rowids: HashSet<Rowid>,
+    values: HashSet<Cell>,
+}
+
+impl Sought {
+    pub(super) fn new<'r>(rows: impl Iterator<Item = &'r (Rowid, Row)>) -> Self {
+        let mut sought = Self { rowids: HashSet::new(), values: HashSet::new() };
+        for (rowid, row) in rows {
+            sought.rowids.insert(*rowid);
+            sought.values.extend(row.iter().filter(|cell| cell.can_point_to_a_row()));
+        }
+        sought
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.rowids.is_empty()
+    }
+
+    /// The rows of a whole table that have one of the rowids, or one of the values in a hidden column.
+    pub(super) fn rows_in(
+        &self,
+        image: &DatabaseImage,
+        root_page: i64,
+        tracked: &Tracked,
+    ) -> Result<Vec<(Rowid, Row)>, CdcError> {
+        let is_all_hidden = tracked.marks.columns.iter().all(|marks| marks.is_empty());
+        let (mut rows, mut counts) = (Vec::new(), HashMap::new());
+        let walked = image.walk().for_each_record(root_page, |rowid, record| {
+            let hidden = record
+                .values()
+                .zip(&tracked.marks.columns)
+                .filter(|(_, marks)| is_all_hidden || !marks.is_empty());
+            let mut found =
+                hidden.map(|(value, _)| Cell::of(value)).filter(|cell| self.values.contains(cell));
+            // One more than the limit shows that a value is common.
+            let mut is_needed = |cell| {
+                *counts.entry(cell).and_modify(|count| *count += 1).or_insert(0u64) <= COMMON.into()
+            };
+            if found.any(&mut is_needed) || self.rowids.contains(&rowid) {
+                rows.push((rowid, row_of(&tracked.table, rowid, record)));
+            }
+            Ok::<_, CdcError>(())
+        });
+        match walked {
+            Err(error) if error.kind() != crate::ErrorKind::Corrupt => Err(error),
+            _ => Ok(rows),
+        }
     }
 }
 

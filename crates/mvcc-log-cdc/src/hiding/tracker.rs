@@ -11,12 +11,12 @@ use mvcc_log_reader::Transaction;
 
 use super::kinship::{self, columns_of, name_of};
 use super::likeness::{Cell, Likeness, Row, row_of};
-use super::lineage::{Lineage, Link, Tracked};
+use super::lineage::{Foreseen, Lineage, Link, Tracked};
 use super::memory::Memory;
-use super::samples::{self, Contents, SUSPECT_ROWS, Sample};
+use super::samples::{self, Contents, SUSPECT_ROWS, Sample, Sought};
 use super::verdict::{mark_copy, mark_shared_values};
 use crate::decoder::Decoder;
-use crate::{CdcError, Position, SchemaChange, Table};
+use crate::{CdcError, ErrorKind, Position, SchemaChange, Table};
 
 /// The samples of so many dropped tables are kept, since rows can wait in a temporary table, which is not logged.
 const RETIRED: usize = 4;
@@ -46,9 +46,13 @@ pub(super) struct Tracker {
     history: History,
     boundary: Option<CommitTs>,
     /// So many of the next frames were compared when the source was read ahead.
-    pub(super) foreseen_frames: u64,
+    foreseen_frames: u64,
+    /// Whether the run that left `memory` has judged all up to its position.
+    pub(super) trusts_memory: bool,
+    /// Whether an earlier reading has judged the schema's changes, which leaves only rows to compare.
+    pub(super) is_rereading: bool,
     /// The tables whose rows need no look.
-    settled: Vec<TableId>,
+    uneventful: Vec<TableId>,
 }
 
 impl Tracker {
@@ -76,7 +80,9 @@ impl Tracker {
             history: history.clone(),
             boundary: start.boundary(),
             foreseen_frames: 0,
-            settled: Vec::new(),
+            trusts_memory: false,
+            is_rereading: false,
+            uneventful: Vec::new(),
         }
     }
 
@@ -86,6 +92,22 @@ impl Tracker {
             || self.memory.as_ref().is_some_and(|memory| memory.follows(&tracked.table))
     }
 
+    /// Whether what is hidden here was decided before, by an earlier run or by reading ahead.
+    fn is_decided(&self) -> bool {
+        self.foreseen_frames > 0 || (self.trusts_memory && self.memory.is_some())
+    }
+
+    pub(super) fn settle(&mut self) {
+        self.lineage.is_settled = self.is_decided() || self.is_rereading;
+    }
+
+    /// Takes what reading ahead has decided for so many frames.
+    pub(super) fn foresee(&mut self, foreseen: Foreseen, frames: u64) {
+        self.lineage.foresee(foreseen);
+        (self.foreseen_frames, self.is_rereading) = (frames, false);
+        self.settle();
+    }
+
     pub(super) fn pending_memory(&self) -> Option<&Memory> {
         self.memory.as_deref()
     }
@@ -93,7 +115,7 @@ impl Tracker {
     /// Goes on after a checkpoint, which gives ids other meanings.
     #[cold]
     fn enter(&mut self, position: Position) {
-        (self.boundary, self.settled) = (position.boundary(), Vec::new());
+        (self.boundary, self.uneventful) = (position.boundary(), Vec::new());
         if let Some(unsampled) = &mut self.unsampled {
             *unsampled = position;
             self.contents
@@ -105,7 +127,7 @@ impl Tracker {
     /// Takes on what the earlier run had hidden. The stream is now where that ended, or a gap further.
     pub(super) fn recall(&mut self) -> bool {
         let Some(memory) = self.memory.take() else { return false };
-        self.lineage.is_settled = false;
+        self.settle();
         memory.mark(&mut self.lineage);
         for (name, tracked) in &self.lineage.tables {
             if let Some(contents) = self.contents.get_mut(name).filter(|_| self.unsampled.is_some())
@@ -116,7 +138,7 @@ impl Tracker {
             }
         }
         self.lineage.spread();
-        self.settled.clear();
+        self.uneventful.clear();
         true
     }
 
@@ -175,14 +197,69 @@ impl Tracker {
             }
         }
         // Pages that a checkpoint has changed since may have a copy that the log is yet to show.
-        if compares || (is_later && !self.lineage.is_settled) {
+        if compares || (is_later && !self.is_decided()) {
+            let unmarked = found.iter().filter(|(name, _)| !self.lineage.tables[*name].has_marks());
+            let suspects = Vec::from_iter(unmarked.flat_map(|(_, (rows, _))| rows));
+            self.search_base(pages, &start, suspects.into_iter(), false)?;
             for (name, (rows, _)) in &found {
                 let all = Vec::from_iter(0..self.lineage.tables[name].marks.columns.len());
                 self.compare(name, rows, &all, &BTreeMap::new());
             }
             self.lineage.spread();
         }
-        self.settled.clear();
+        self.uneventful.clear();
+        Ok(())
+    }
+
+    /// Adds to each sample that is only part of its table the rows that are like `suspects`.
+    ///
+    /// A table is often excluded for its size, so those are searched only if `with_excluded`.
+    fn search_base<'r>(
+        &mut self,
+        pages: Option<(&DatabaseImage, &Base)>,
+        position: &Position,
+        suspects: impl Iterator<Item = &'r (Rowid, Row)>,
+        with_excluded: bool,
+    ) -> Result<(), CdcError> {
+        let large = self.lineage.tables.iter().filter_map(|(name, tracked)| {
+            let contents = self.contents.get(name).filter(|contents| contents.sample.is_partial)?;
+            let has_hidden_columns = tracked.marks.columns.iter().any(|marks| !marks.is_empty());
+            ((has_hidden_columns || (with_excluded && tracked.has_marks()))
+                && !contents.sample.rows.is_empty())
+            .then_some((name, tracked, &contents.name_in_base))
+        });
+        let (large, sought) = (Vec::from_iter(large), Sought::new(suspects));
+        if large.is_empty() || sought.is_empty() {
+            return Ok(());
+        }
+        let read = |image: &DatabaseImage, base: &Base| {
+            let (roots, mut found) = (samples::root_pages(base), Vec::new());
+            for &(name, tracked, name_in_base) in &large {
+                if let Some(&root) = roots.get(name).or_else(|| roots.get(name_in_base.as_ref()?)) {
+                    found.push((name.clone(), sought.rows_in(image, root, tracked)?));
+                }
+            }
+            Ok(found)
+        };
+        let found = match pages {
+            Some((image, base)) => read(image, base)?,
+            None => match self.history.read_pages(position, read) {
+                // Checkpoints may never leave the time for a whole table. The sample and the names then have to do.
+                Err(error)
+                    if error.kind() == ErrorKind::Busy
+                        && self.history.source.archive().is_none() =>
+                {
+                    Vec::new()
+                }
+                found => found?,
+            },
+        };
+        for (name, rows) in found {
+            let sample = &mut self.contents.entry(name).or_default().sample;
+            for (rowid, row) in rows {
+                sample.rows.entry(rowid).or_insert(row);
+            }
+        }
         Ok(())
     }
 
@@ -197,14 +274,14 @@ impl Tracker {
         if position.boundary() != self.boundary {
             self.enter(position);
         }
-        let is_foreseen = self.foreseen_frames > 0;
-        self.foreseen_frames -= u64::from(is_foreseen);
-        let is_settled =
-            frame.tables().iter().all(|used| self.settled.binary_search(&used.id).is_ok());
-        if is_settled && !frame.has_schema_ops() && self.memory.is_none() {
-            return Ok(News::default());
-        }
-        self.examine(frame, decoder, is_foreseen)
+        let is_uneventful =
+            frame.tables().iter().all(|used| self.uneventful.binary_search(&used.id).is_ok());
+        let news = match is_uneventful && !frame.has_schema_ops() && self.memory.is_none() {
+            true => Ok(News::default()),
+            false => self.examine(frame, decoder, position),
+        };
+        self.foreseen_frames = self.foreseen_frames.saturating_sub(1);
+        news
     }
 
     #[inline(never)]
@@ -212,31 +289,27 @@ impl Tracker {
         &mut self,
         frame: &Transaction<'_>,
         decoder: &Decoder,
-        is_foreseen: bool,
+        position: Position,
     ) -> Result<News, CdcError> {
         let mut news = News::default();
+        self.settle();
         if self.memory.as_ref().is_some_and(|memory| frame.commit_ts() > memory.commit_ts) {
             news.has_changes = self.recall();
         }
         if frame.has_schema_ops() {
             let changes = &decoder.all_schema_changes;
             // A table's pages can be found only while it has its name.
-            if changes.iter().any(|change| {
-                change.after().is_none()
-                    && change
-                        .object()
-                        .table()
-                        .and_then(|old| self.lineage.of(old))
-                        .is_some_and(Tracked::has_marks)
-            }) && !self.lineage.is_settled
-            {
+            let dropped = changes.iter().filter(|change| change.after().is_none());
+            let mut dropped =
+                dropped.filter_map(|change| self.lineage.of(change.object().table()?));
+            if dropped.any(Tracked::has_marks) && !self.is_decided() {
                 self.sample_base(None, false)?;
             }
             self.move_contents(changes);
             (news.ended, news.links) =
                 self.lineage.change(changes, frame.tables(), frame.commit_ts());
             self.lineage.spread();
-            (news.has_changes, self.settled) = (true, Vec::new());
+            (news.has_changes, self.uneventful) = (true, Vec::new());
         }
         let mut written = self.written_rows(frame, decoder, false)?;
         let mut suspects = Vec::new();
@@ -253,12 +326,9 @@ impl Tracker {
             }
             // A column is compared again each time that its values double.
             let mut places = Vec::new();
-            for (place, column) in columns_of(&tracked.table)
-                .iter()
-                .enumerate()
-                .filter(|_| !contents.young.is_empty())
-                .collect::<Vec<_>>()
-            {
+            let columns =
+                if contents.young.is_empty() { Vec::new() } else { columns_of(&tracked.table) };
+            for (place, column) in columns.iter().enumerate() {
                 let Some(had) = contents.young.get_mut(column) else { continue };
                 let count = count_values(rows, place);
                 places.extend((count > 0 && count >= *had).then_some(place));
@@ -268,16 +338,23 @@ impl Tracker {
             suspects.extend((!places.is_empty()).then(|| (name.clone(), places)));
         }
         news.has_changes |= !suspects.is_empty() || !news.first_filled.is_empty();
-        // Up to where the earlier run ended, that has compared them already, as has reading ahead.
-        if !suspects.is_empty() && !self.lineage.is_settled && !is_foreseen {
+        if !suspects.is_empty() && !self.is_decided() {
             self.sample_base(None, false)?;
+            let first_rows =
+                news.first_filled.iter().flat_map(|name| written[name].iter().take(SUSPECT_ROWS));
+            self.search_base(None, &position, first_rows, true)?;
             for (name, places) in &suspects {
-                let rows = &written[name];
-                self.compare(name, &rows[..rows.len().min(SUSPECT_ROWS)], places, &written);
+                let has_value = |(_, row): &&(Rowid, Row)| {
+                    places.iter().any(|&place| row[place] != Cell::BLANK)
+                };
+                let rows = Vec::from_iter(
+                    written[name].iter().filter(has_value).take(SUSPECT_ROWS).cloned(),
+                );
+                self.compare(name, &rows, places, &written);
             }
             self.lineage.spread();
             written = self.written_rows(frame, decoder, true)?;
-            self.settled.clear();
+            self.uneventful.clear();
         } else if frame.tables().iter().any(|used| used.deletes > used.upserts) {
             written = self.written_rows(frame, decoder, true)?;
         }
@@ -406,9 +483,9 @@ impl Tracker {
                 .and_then(|table| self.lineage.of(table).zip(self.contents.get(&name_of(table))));
             if known.is_none_or(|(tracked, contents)| {
                 !self.keeps_sample(tracked) && contents.young.is_empty() && !contents.is_empty
-            }) && let Err(at) = self.settled.binary_search(&used.id)
+            }) && let Err(at) = self.uneventful.binary_search(&used.id)
             {
-                self.settled.insert(at, used.id);
+                self.uneventful.insert(at, used.id);
             }
         }
     }

@@ -18,12 +18,12 @@ use crate::{CdcError, Remedy, RowChange, SchemaChange, SchemaObject, Table};
 pub(super) struct View {
     /// How the objects look that do not look as they are; `None` for one that is left out.
     shown: HashMap<Rowid, Option<SchemaObject>>,
-    /// By the address of the table, for those of the catalog and those that the latest frame replaced.
+    /// By the address of the table.
     masks: HashMap<usize, Arc<Mask>>,
     /// The addresses of the tables that are left out as copies.
     omitted: HashSet<usize>,
-    /// The tables that the latest frame replaced, and that had nothing hidden.
-    plain_old: Vec<Arc<Table>>,
+    /// For the old rows of the tables that look otherwise since the latest frame; `None` if nothing was hidden.
+    old_masks: HashMap<usize, Option<Arc<Mask>>>,
 }
 
 impl View {
@@ -124,8 +124,23 @@ impl View {
 
     /// Adds masks for the tables that a frame replaced, under which its old rows come. Those hide whatever the table
     /// hides before or after.
-    pub(super) fn mask_old_rows(&mut self, decoder: &Decoder, links: &[Link], lineage: &Lineage) {
+    pub(super) fn mask_old_rows(
+        &mut self,
+        before: &Self,
+        decoder: &Decoder,
+        links: &[Link],
+        lineage: &Lineage,
+    ) {
         let (rules, objects) = (&lineage.rules, &decoder.catalog.objects);
+        // Where only the marks have changed, old rows are as the consumer has them.
+        for mask in self
+            .masks
+            .values()
+            .filter(|mask| !decoder.catalog.superseded.contains_key(&mask.stored.id()))
+        {
+            let table = address(&mask.stored);
+            self.old_masks.insert(table, before.masks.get(&table).cloned());
+        }
         for table in decoder.catalog.superseded.values().map(|replaced| &replaced.table) {
             let Some(now) = objects.with_id(table.id()) else { continue };
             let Some(new) = now.table().and_then(|now| lineage.of(now)) else { continue };
@@ -142,10 +157,17 @@ impl View {
                 .sql()
                 .unwrap_or_default();
             if treatments.iter().all(Option::is_none) {
-                self.plain_old.push(table.clone());
+                self.old_masks.insert(address(table), None);
             } else if let Ok(mask) = Mask::new(table, sql, treatments, rules.key.as_ref()) {
-                self.masks.insert(address(table), mask.into());
+                self.old_masks.insert(address(table), Some(mask.into()));
             }
+        }
+    }
+
+    #[inline]
+    pub(super) fn forget_old_masks(&mut self) {
+        if !self.old_masks.is_empty() {
+            self.old_masks.clear();
         }
     }
 
@@ -220,7 +242,9 @@ impl View {
                 return Ok(());
             }
             let tables = [Some(row.table), row.old.map(|old| old.table)];
-            let masks = tables.map(|table| self.mask_of(table?));
+            let former = tables[1].and_then(|old| self.old_masks.get(&address(old)));
+            let old_mask = former.map_or_else(|| self.mask_of(tables[1]?), Option::as_deref);
+            let masks = [self.mask_of(row.table), old_mask];
             // A table that cannot be masked stops the stream, but an old row or a log by itself can still bring one.
             for table in tables.into_iter().flatten().filter(|table| table.columns().is_none()) {
                 if masks[0].is_some()
@@ -232,12 +256,8 @@ impl View {
                         .into());
                 }
             }
-            let is_plain = |old: &Arc<Table>| {
-                (masks[0].is_none() && Arc::ptr_eq(old, row.table))
-                    || self.plain_old.iter().any(|table| Arc::ptr_eq(table, old))
-                    || lineage.of(old).is_some_and(|now| !now.has_marks() && masks[0].is_none())
-            };
-            if tables[1].is_some_and(|old| masks[1].is_none() && !is_plain(old)) {
+            let is_replaced = tables[1].is_some_and(|old| !Arc::ptr_eq(old, row.table));
+            if is_replaced && former.is_none() && masks[0].is_some() {
                 let cause = format!(
                     "the old rows of table {:?} cannot be written without its hidden columns",
                     row.table.name()

@@ -251,6 +251,14 @@ fn run(seed: u64) -> Result<(), String> {
         }
     }
     let held = mvcc_log_testkit::Contents::of_sqlite(&replica);
-    held.assert_has_rows_of(&Model::of(&outputs[0]).contents(), "the replica");
+    let mut model = Model::default();
+    model.takes_late_hiding = true;
+    model.fold(&outputs[0]);
+    let mut contents = model.contents();
+    // Events show an empty table that is renamed out of the filter under its new name.
+    contents.tables.retain(|name, rows| {
+        hiding != ["--exclude", "users"] || name != "users" || !rows.is_empty()
+    });
+    held.assert_has_rows_of(&contents, "the replica");
     Ok(())
 }

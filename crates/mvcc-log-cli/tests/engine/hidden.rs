@@ -125,6 +125,23 @@ fn a_copy_is_hidden_on_suspicion_unless_the_user_overrules_that() {
 
 #[test]
 #[ignore = "needs the engine"]
+fn a_copy_of_the_last_rows_of_a_large_table_is_found() {
+    // With so many columns, the sample ends after some 2,600 rows.
+    let filler: String = (0..98).map(|number| format!(", c{number}")).collect();
+    let rows =
+        Vec::from_iter((1..3000).map(|id| format!("({id}, 'ann', 'secret-{id}')"))).join(", ");
+    let site = Site::with(&format!(
+        "CREATE TABLE users(id INTEGER PRIMARY KEY, name, ssn{filler})\nINSERT INTO users(id, name, ssn) VALUES {rows}\n{CHECKPOINT}"
+    ));
+    site.assert_private("users.ssn");
+    site.engine.run("CREATE TABLE x AS SELECT id AS a, ssn AS b FROM users WHERE id > 2990\n");
+    site.assert_private("users.ssn");
+    site.engine.run(CHECKPOINT);
+    assert!(!site.changes("users.ssn").text().contains("secret"));
+}
+
+#[test]
+#[ignore = "needs the engine"]
 fn a_column_that_a_rebuild_adds_can_be_shown_under_its_final_name() {
     let rebuild = "CREATE TABLE x(id INTEGER PRIMARY KEY, name TEXT, city TEXT)\nINSERT INTO x SELECT id, name, 'Oslo' FROM users\n";
     let site =
