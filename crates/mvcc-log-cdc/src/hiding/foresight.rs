@@ -92,22 +92,14 @@ impl Foresight {
                 );
                 cleared.table |= later_cleared.table;
             }
-            let is_accounted_for = |place: usize| {
-                link.pairs.iter().any(|&(slot, other)| {
-                    other == place
-                        && rules.treatment(&link.old.marks.columns[slot])
-                            >= rules.treatment(&later.columns[place])
-                })
-            };
             for &(slot, place) in &link.pairs {
                 cleared.columns[slot] |= link.is_alter && later_cleared.columns[place];
-                if !is_accounted_for(place) {
-                    marks.columns[slot].extend(
-                        later.columns[place]
-                            .iter()
-                            .filter(|&&rule| link.is_alter || !rules.is_list(rule)),
-                    );
-                }
+            }
+            for &(slot, place) in link.unexplained(&later, rules) {
+                let inherited = later.columns[place]
+                    .iter()
+                    .filter(|&&rule| link.is_alter || !rules.is_list(rule));
+                marks.columns[slot].extend(inherited);
             }
         }
         let has_more =

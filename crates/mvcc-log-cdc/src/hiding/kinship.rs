@@ -114,6 +114,10 @@ pub(super) fn altered(old: &Table, new: &Table, is_rewritten: bool) -> Vec<(usiz
     for (dropped_before, &slot) in gone.iter().enumerate() {
         pairs.extend(fresh.range(slot - dropped_before..slot).map(|&place| (slot, place)));
     }
+    // No ALTER makes a column the rowid, or the rowid another column.
+    pairs.retain(|&(slot, place)| {
+        (old.rowid_alias() == Some(slot)) == (new.rowid_alias() == Some(place))
+    });
     pairs
 }
 

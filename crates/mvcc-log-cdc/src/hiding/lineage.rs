@@ -131,6 +131,23 @@ pub(super) struct Link {
     pub(super) is_alter: bool,
 }
 
+impl Link {
+    /// The pairs whose later column is hidden more than any column that it may have been.
+    pub(super) fn unexplained<'a>(
+        &'a self,
+        later: &'a Marks,
+        rules: &'a Rules,
+    ) -> impl Iterator<Item = &'a (usize, usize)> {
+        self.pairs.iter().filter(|&&(_, place)| {
+            let mut sources = self.pairs.iter().filter(|&&(_, other)| other == place);
+            sources.all(|&(slot, _)| {
+                rules.treatment(&self.old.marks.columns[slot])
+                    < rules.treatment(&later.columns[place])
+            })
+        })
+    }
+}
+
 #[derive(Clone)]
 pub(super) struct Lineage {
     pub(super) rules: Arc<Rules>,
@@ -153,11 +170,7 @@ impl Lineage {
     ) -> Self {
         let (tables, former, foreseen) = Default::default();
         let mut lineage = Self { rules, tables, former, foreseen, is_complete, is_settled: false };
-        let tracked: Vec<_> =
-            objects.filter_map(|object| lineage.track(object, CommitTs(0))).collect();
-        lineage
-            .tables
-            .extend(tracked.into_iter().map(|tracked| (tracked.version.0.clone(), tracked)));
+        lineage.meet(objects);
         lineage
     }
 
@@ -301,6 +314,19 @@ impl Lineage {
             self.tables.insert(new.version.0.clone(), new);
         }
         (olds.into_iter().flatten().collect(), links)
+    }
+
+    /// Takes in the tables that a log by itself has shown without changing them, and returns their names.
+    pub(super) fn meet<'o>(
+        &mut self,
+        objects: impl Iterator<Item = &'o SchemaObject>,
+    ) -> Vec<String> {
+        let unmet =
+            objects.filter(|object| object.table().is_some_and(|table| self.of(table).is_none()));
+        let met = Vec::from_iter(unmet.filter_map(|object| self.track(object, CommitTs(0))));
+        let names = met.iter().map(|tracked| tracked.version.0.clone()).collect();
+        self.tables.extend(met.into_iter().map(|tracked| (tracked.version.0.clone(), tracked)));
+        names
     }
 
     /// Whether rows that are like this table's are to be left out. A scratch copy of a table in sight hides nothing.

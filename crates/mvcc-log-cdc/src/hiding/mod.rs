@@ -11,6 +11,7 @@ mod lineage;
 mod mask;
 mod memory;
 mod notice;
+mod outset;
 mod references;
 mod rules;
 mod samples;
@@ -23,77 +24,23 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use mvcc_log_history::{History, Snapshot};
+use mvcc_log_history::History;
 
 use self::filter::Treatment;
 pub use self::filter::{ColumnFilter, HashKey, HiddenColumn, HiddenColumns};
-use self::foresight::Foresight;
-use self::lineage::{Foreseen, Lineage, Tracked};
+use self::lineage::{Lineage, Tracked};
 pub(crate) use self::memory::Memory;
 pub use self::memory::TaggedPosition;
 pub use self::notice::HidingNotice;
+pub(crate) use self::outset::Outset;
 use self::rules::{RuleSet, Rules};
 use self::tracker::{News, Tracker};
 use self::view::View;
 use crate::decoder::Decoder;
 use crate::{
     CdcError, ChangeStream, ErrorKind, Notice, Position, Remedy, RowChange, SchemaChange,
-    SchemaObject, SourceKind, StreamOptions, Table,
+    SchemaObject, StreamOptions, Table,
 };
-
-/// A source is read ahead again while that finds more to hide, up to so many times.
-const MAX_READINGS: u32 = 4;
-
-/// Where a stream begins, or begins again.
-#[derive(Clone, Copy)]
-pub(crate) struct Outset<'a> {
-    pub(crate) decoder: &'a Decoder,
-    /// The position before the generation's first frame.
-    pub(crate) start: Position,
-    pub(crate) snapshot: Option<&'a Snapshot>,
-}
-
-impl Outset<'_> {
-    /// A tracker that has seen the schema and the pages here, and no frame.
-    fn tracker(
-        &self,
-        history: &History,
-        rules: Arc<Rules>,
-        (memory, trusts_memory): (Option<Arc<Memory>>, bool),
-        foreseen: Option<Foreseen>,
-    ) -> Result<Tracker, CdcError> {
-        let (Self { decoder, start, snapshot }, source) = (*self, &history.source);
-        let mut lineage =
-            Lineage::new(rules, decoder.catalog.objects.iter(), decoder.catalog.is_complete);
-        let compares =
-            !trusts_memory || memory.as_ref().is_none_or(|memory| !memory.has_compared());
-        let is_rereading = foreseen.is_some();
-        lineage.foresee(foreseen.unwrap_or_default());
-        let mut tracker = Tracker::new(lineage, memory.clone(), history, start);
-        (tracker.trusts_memory, tracker.is_rereading) = (!compares, is_rereading);
-        tracker.settle();
-        if let Some(memory) =
-            memory.as_ref().filter(|memory| Some(memory.commit_ts) <= start.boundary())
-        {
-            if snapshot.is_some() && Some(memory.commit_ts) < start.boundary() {
-                memory.mark(&mut tracker.lineage);
-                memory
-                    .check_gap(&tracker.lineage)
-                    .map_err(|cause| refused(source.path(), cause))?;
-            }
-            tracker.recall();
-        }
-        tracker.lineage.spread();
-        let can_wait = source.kind() == SourceKind::Archive
-            && memory.is_some_and(|memory| memory.knows_unfilled());
-        if compares || snapshot.is_some() || !can_wait {
-            let whole = snapshot.filter(|snapshot| snapshot.is_whole);
-            tracker
-                .sample_base(whole.map(|snapshot| (&snapshot.image, &snapshot.base)), compares)?;
-        }
-        Ok(tracker)
-    }
-}
 
 pub(crate) struct Hiding {
     tracker: Tracker,
@@ -104,6 +51,10 @@ pub(crate) struct Hiding {
     matched: RuleSet,
     /// What the consumer had hidden at its position, until the stream gets there.
     resumed_with: Option<Arc<Memory>>,
+    /// What the consumer had hidden when the stream began.
+    came_with: Option<Arc<Memory>>,
+    /// Whether the latest frame had been read ahead.
+    was_foreseen: bool,
     /// Whether the view is the consumer's, and lags behind the marks.
     is_stale: bool,
     has_archive: bool,
@@ -152,28 +103,7 @@ impl Hiding {
         })?;
         memory.iter_mut().for_each(|memory| memory.yields_to_shown |= snapshot.is_some());
         let memory = memory.map(Arc::new);
-        // From a snapshot the consumer gets earlier commits again, and with them copies that are gone by its position.
-        let trusts_memory = snapshot.is_none() || options.columns.is_for_comparison();
-        let (mut foreseen, mut readings) = (None, 1..);
-        // What is found to be hidden under an earlier name may have had copies under that name.
-        let (tracker, foresight) = loop {
-            let mut tracker = outset.tracker(
-                history,
-                rules.clone(),
-                (memory.clone(), trusts_memory),
-                foreseen,
-            )?;
-            let foresight = Foresight::gather(tracker.clone(), ahead())?;
-            let (found, has_more) = foresight.trace_back(&rules);
-            // The first reading learns of a target's marks only at its position.
-            let reading = readings.next();
-            let was_unaware = reading == Some(1) && !trusts_memory && memory.is_some();
-            if !(has_more || was_unaware) || reading == Some(MAX_READINGS) {
-                tracker.foresee(found, foresight.frames);
-                break (tracker, foresight);
-            }
-            foreseen = Some(found);
-        };
+        let (tracker, foresight) = outset.prepare((history, options), &rules, &memory, ahead)?;
         let mut matched =
             memory.as_ref().map(|memory| memory.matched(&tracker.lineage)).unwrap_or_default();
         matched.extend(
@@ -185,6 +115,8 @@ impl Hiding {
             asked: options.columns.to_hidden_columns(),
             matched,
             resumed_with: memory.clone().filter(|_| snapshot.is_none()),
+            came_with: memory.clone(),
+            was_foreseen: false,
             is_stale: false,
             has_archive: source.archive().is_some(),
             replays_late: options.replays_late_hiding,
@@ -212,7 +144,9 @@ impl Hiding {
     pub(crate) fn hand_over(self, position: Option<Position>) -> (Option<Memory>, Told) {
         let own =
             || position.map(|position| Memory::of_state(self.to_remember(), position.commit_ts()));
-        let pending = self.tracker.pending_memory().or(self.resumed_with.as_deref());
+        // What reading ahead has found is found again, and must not pass for something that the consumer had hidden.
+        let came_with = self.came_with.as_deref().filter(|_| self.is_late && self.was_foreseen);
+        let pending = self.tracker.pending_memory().or(self.resumed_with.as_deref()).or(came_with);
         (pending.cloned().or_else(own), self.told)
     }
 
@@ -281,6 +215,7 @@ impl Hiding {
         is_lent: bool,
     ) -> Result<(), CdcError> {
         self.changes.clear();
+        self.was_foreseen = self.tracker.foreseen_frames > 0;
         let news = self.tracker.take(frame, decoder, position)?;
         (self.has_news, self.is_late) =
             (news.has_changes | std::mem::take(&mut self.is_stale), false);
@@ -322,6 +257,16 @@ impl Hiding {
             &mut |notice| told.tell(notice),
         )?;
         self.changes = self.view.changes_since(&before, decoder);
+        let is_only_met = |change: &SchemaChange| {
+            change
+                .before()
+                .is_some_and(|old| news.met.contains(&old.table_name().to_ascii_lowercase()))
+                && !decoder
+                    .schema_changes
+                    .iter()
+                    .any(|logged| logged.object().rowid() == change.object().rowid())
+        };
+        self.changes.retain(|change| !is_only_met(change));
         let old_of = |link: &lineage::Link| {
             olds().find(|old| {
                 old.table().is_some() && old.name().eq_ignore_ascii_case(&link.old.version.0)

@@ -43,6 +43,13 @@ pub(super) struct Contents {
     pub(super) has_had_rows: bool,
 }
 
+impl Contents {
+    /// For a table whose earlier rows the source does not have.
+    pub(super) fn unknown() -> Self {
+        Self { sample: Sample { is_partial: true, ..Sample::default() }, ..Self::default() }
+    }
+}
+
 /// The first rows of a table in the database file, and whether it has more. A sample that `is_kept` is longer.
 pub(super) fn first_rows(
     image: &DatabaseImage,

@@ -147,7 +147,7 @@ impl View {
             let link = links.iter().find(|link| link.is_alter && link.new == new.version);
             // Without a link, the frame has only written the same definition again.
             let mut treatments = link.map_or(new, |link| &link.old).treatments(rules);
-            for &(slot, place) in link.iter().flat_map(|link| &link.pairs) {
+            for &(slot, place) in link.iter().flat_map(|link| link.unexplained(&new.marks, rules)) {
                 treatments[slot] = treatments[slot].max(rules.treatment(&new.marks.columns[place]));
             }
             let mut olds = decoder.all_schema_changes.iter().filter_map(SchemaChange::before);

@@ -63,7 +63,7 @@ impl ChangeStream {
             stream.tell([Notice::KeyUnused]);
         }
         if plan.snapshot.is_none() {
-            stream.start_hiding(None)?;
+            stream.start_hiding(None, None)?;
         }
         stream.begin(plan.snapshot)?;
         if let Some(position) = now.filter(Position::is_provable) {
@@ -120,7 +120,7 @@ impl ChangeStream {
                 "starting from a snapshot"
             );
             self.cursor.decoder.prepare_snapshot();
-            self.start_hiding(Some(snapshot))?;
+            self.start_hiding(Some(snapshot), self.delivered)?;
             if self.options.before_images {
                 let past = Some(Past::Copied(snapshot.clone()));
                 self.cursor.old_rows =
@@ -139,12 +139,17 @@ impl ChangeStream {
         Ok(())
     }
 
-    /// Works out what is hidden from the cursor's start on, with what was hidden at the consumer's position.
-    fn start_hiding(&mut self, snapshot: Option<&history::Snapshot>) -> Result<(), CdcError> {
+    /// Works out what is hidden from the cursor's start on, with what was hidden at the consumer's position. That is
+    /// `reached` if the stream has been there.
+    fn start_hiding(
+        &mut self,
+        snapshot: Option<&history::Snapshot>,
+        reached: Option<Position>,
+    ) -> Result<(), CdcError> {
         let (source, options, start) = (&self.history.source, &self.options, self.cursor.position);
         let after = if let Start::After(position) = options.start { Some(position) } else { None };
         let (memory, told) = match self.cursor.hiding.take() {
-            Some(earlier) => earlier.hand_over(self.delivered),
+            Some(earlier) => earlier.hand_over(reached),
             None => (options.columns.memory(after), Default::default()),
         };
         let mut plain = options.plainly(if source.archive().is_some() {
@@ -192,9 +197,13 @@ impl ChangeStream {
     }
 
     pub(super) fn start_over(&mut self, plan: Plan) -> Result<(), CdcError> {
+        let has_arrived = self.cursor.resume.is_none();
         self.switch(plan.generation, plan.resume)?;
         if plan.snapshot.is_some() {
             self.cursor.decoder.carried = Carried::default();
+        } else if self.cursor.resume.is_some() || !has_arrived {
+            // The frames up to the position are read again, from the generation's first schema on.
+            self.start_hiding(None, plan.resume.filter(|_| has_arrived))?;
         }
         self.begin(plan.snapshot)
     }

@@ -142,6 +142,18 @@ fn a_copy_of_the_last_rows_of_a_large_table_is_found() {
 
 #[test]
 #[ignore = "needs the engine"]
+fn a_log_by_itself_hides_a_table_that_it_shows_in_passing() {
+    let folder = tempfile::tempdir().unwrap();
+    let engine = Engine::new(folder.path(), Setup::default());
+    // A rename logs every row of the schema again.
+    engine.run(&format!("{USERS}CREATE TABLE a(x)\n{CHECKPOINT}ALTER TABLE a RENAME TO b\nUPDATE users SET name = 'anna'\n"));
+    let outcome =
+        mvcc_log!["changes", engine.log(), "--exclude-column", "users.ssn"].ok().prints("anna");
+    assert!(!outcome.text().contains("secret") && !outcome.text().contains("ssn"));
+}
+
+#[test]
+#[ignore = "needs the engine"]
 fn a_column_that_a_rebuild_adds_can_be_shown_under_its_final_name() {
     let rebuild = "CREATE TABLE x(id INTEGER PRIMARY KEY, name TEXT, city TEXT)\nINSERT INTO x SELECT id, name, 'Oslo' FROM users\n";
     let site =

@@ -2,21 +2,23 @@
 //!
 //! The log does not say where a row came from. So a column's first values are compared with the hidden ones.
 
+mod pages;
+
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 
 use mvcc_log_format::{CommitTs, OpBody, Rowid, TableId};
-use mvcc_log_history::{Base, DatabaseImage, History};
+use mvcc_log_history::History;
 use mvcc_log_reader::Transaction;
 
 use super::kinship::{self, columns_of, name_of};
 use super::likeness::{Cell, Likeness, Row, row_of};
 use super::lineage::{Foreseen, Lineage, Link, Tracked};
 use super::memory::Memory;
-use super::samples::{self, Contents, SUSPECT_ROWS, Sample, Sought};
+use super::samples::{self, Contents, SUSPECT_ROWS, Sample};
 use super::verdict::{mark_copy, mark_shared_values};
 use crate::decoder::Decoder;
-use crate::{CdcError, ErrorKind, Position, SchemaChange, Table};
+use crate::{CdcError, Position, SchemaChange, Table};
 
 /// The samples of so many dropped tables are kept, since rows can wait in a temporary table, which is not logged.
 const RETIRED: usize = 4;
@@ -29,6 +31,8 @@ pub(super) struct News {
     pub(super) links: Vec<Link>,
     /// Whether the marks, or anything else that has to be remembered, may have changed.
     pub(super) has_changes: bool,
+    /// The tables that a log by itself showed for the first time, unchanged.
+    pub(super) met: Vec<String>,
     /// The tables that were empty before it.
     pub(super) first_filled: Vec<String>,
 }
@@ -46,7 +50,7 @@ pub(super) struct Tracker {
     history: History,
     boundary: Option<CommitTs>,
     /// So many of the next frames were compared when the source was read ahead.
-    foreseen_frames: u64,
+    pub(super) foreseen_frames: u64,
     /// Whether the run that left `memory` has judged all up to its position.
     pub(super) trusts_memory: bool,
     /// Whether an earlier reading has judged the schema's changes, which leaves only rows to compare.
@@ -142,127 +146,6 @@ impl Tracker {
         true
     }
 
-    /// Samples the pages that the generation builds on. With `compares`, each table in them is suspected too.
-    pub(super) fn sample_base(
-        &mut self,
-        pages: Option<(&DatabaseImage, &Base)>,
-        compares: bool,
-    ) -> Result<(), CdcError> {
-        let Some(start) = self.unsampled.take() else { return Ok(()) };
-        let read = |image: &DatabaseImage, base: &Base| {
-            let roots = samples::root_pages(base);
-            let mut found = BTreeMap::new();
-            for (name, tracked) in &self.lineage.tables {
-                let Some(name_in_base) =
-                    self.contents.get(name).and_then(|contents| contents.name_in_base.as_ref())
-                else {
-                    continue;
-                };
-                let rows = roots
-                    .get(name_in_base)
-                    .map(|&root| {
-                        samples::first_rows(image, root, &tracked.table, self.keeps_sample(tracked))
-                    })
-                    .transpose()?;
-                found.insert(name.clone(), rows.unwrap_or((Vec::new(), true)));
-            }
-            Ok((found, Some(base.boundary) > start.boundary()))
-        };
-        let (mut found, is_later) = match pages {
-            Some((image, base)) => read(image, base)?,
-            None => self.history.read_pages(&start, read)?,
-        };
-        for (name, (rows, has_more)) in &mut found {
-            let keeps_sample = self.keeps_sample(&self.lineage.tables[name]);
-            let (tracked, contents) =
-                (&self.lineage.tables[name], self.contents.entry(name.clone()).or_default());
-            contents.is_empty =
-                rows.is_empty() && !*has_more && (contents.is_empty || !contents.has_had_rows);
-            for (slot, column) in columns_of(&tracked.table).into_iter().enumerate() {
-                let had = count_values(rows, slot);
-                if had < SUSPECT_ROWS
-                    && (had == 0 || !*has_more)
-                    && (!contents.has_had_rows || contents.young.contains_key(&column))
-                {
-                    contents.young.entry(column).and_modify(|since| *since += had).or_insert(had);
-                } else {
-                    contents.young.remove(&column);
-                }
-            }
-            let first = rows[..rows.len().min(SUSPECT_ROWS)].to_vec();
-            contents.sample.is_partial |= *has_more;
-            for (rowid, row) in std::mem::replace(rows, first).into_iter().filter(|_| keeps_sample)
-            {
-                contents.sample.rows.entry(rowid).or_insert(row);
-            }
-        }
-        // Pages that a checkpoint has changed since may have a copy that the log is yet to show.
-        if compares || (is_later && !self.is_decided()) {
-            let unmarked = found.iter().filter(|(name, _)| !self.lineage.tables[*name].has_marks());
-            let suspects = Vec::from_iter(unmarked.flat_map(|(_, (rows, _))| rows));
-            self.search_base(pages, &start, suspects.into_iter(), false)?;
-            for (name, (rows, _)) in &found {
-                let all = Vec::from_iter(0..self.lineage.tables[name].marks.columns.len());
-                self.compare(name, rows, &all, &BTreeMap::new());
-            }
-            self.lineage.spread();
-        }
-        self.uneventful.clear();
-        Ok(())
-    }
-
-    /// Adds to each sample that is only part of its table the rows that are like `suspects`.
-    ///
-    /// A table is often excluded for its size, so those are searched only if `with_excluded`.
-    fn search_base<'r>(
-        &mut self,
-        pages: Option<(&DatabaseImage, &Base)>,
-        position: &Position,
-        suspects: impl Iterator<Item = &'r (Rowid, Row)>,
-        with_excluded: bool,
-    ) -> Result<(), CdcError> {
-        let large = self.lineage.tables.iter().filter_map(|(name, tracked)| {
-            let contents = self.contents.get(name).filter(|contents| contents.sample.is_partial)?;
-            let has_hidden_columns = tracked.marks.columns.iter().any(|marks| !marks.is_empty());
-            ((has_hidden_columns || (with_excluded && tracked.has_marks()))
-                && !contents.sample.rows.is_empty())
-            .then_some((name, tracked, &contents.name_in_base))
-        });
-        let (large, sought) = (Vec::from_iter(large), Sought::new(suspects));
-        if large.is_empty() || sought.is_empty() {
-            return Ok(());
-        }
-        let read = |image: &DatabaseImage, base: &Base| {
-            let (roots, mut found) = (samples::root_pages(base), Vec::new());
-            for &(name, tracked, name_in_base) in &large {
-                if let Some(&root) = roots.get(name).or_else(|| roots.get(name_in_base.as_ref()?)) {
-                    found.push((name.clone(), sought.rows_in(image, root, tracked)?));
-                }
-            }
-            Ok(found)
-        };
-        let found = match pages {
-            Some((image, base)) => read(image, base)?,
-            None => match self.history.read_pages(position, read) {
-                // Checkpoints may never leave the time for a whole table. The sample and the names then have to do.
-                Err(error)
-                    if error.kind() == ErrorKind::Busy
-                        && self.history.source.archive().is_none() =>
-                {
-                    Vec::new()
-                }
-                found => found?,
-            },
-        };
-        for (name, rows) in found {
-            let sample = &mut self.contents.entry(name).or_default().sample;
-            for (rowid, row) in rows {
-                sample.rows.entry(rowid).or_insert(row);
-            }
-        }
-        Ok(())
-    }
-
     /// Follows a commit, whose schema changes the decoder has applied.
     #[inline]
     pub(super) fn take(
@@ -308,6 +191,11 @@ impl Tracker {
             self.move_contents(changes);
             (news.ended, news.links) =
                 self.lineage.change(changes, frame.tables(), frame.commit_ts());
+            if !decoder.catalog.is_complete {
+                news.met = self.lineage.meet(decoder.catalog.objects.iter());
+                let unknown = |name: &String| (name.clone(), Contents::unknown());
+                self.contents.extend(news.met.iter().map(unknown));
+            }
             self.lineage.spread();
             (news.has_changes, self.uneventful) = (true, Vec::new());
         }
@@ -370,13 +258,9 @@ impl Tracker {
             .collect();
         for (change, contents) in changes.iter().zip(olds) {
             let [old, new] = [change.before(), change.after()].map(|side| side?.table());
-            let unknown = || Contents {
-                sample: Sample { is_partial: true, ..Sample::default() },
-                ..Contents::default()
-            };
             let mut contents = contents.unwrap_or_else(|| {
                 if old.is_some() {
-                    unknown()
+                    Contents::unknown()
                 } else {
                     Contents { is_empty: true, ..Contents::default() }
                 }
