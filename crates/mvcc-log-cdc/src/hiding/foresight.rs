@@ -95,10 +95,13 @@ impl Foresight {
             for &(slot, place) in &link.pairs {
                 cleared.columns[slot] |= link.is_alter && later_cleared.columns[place];
             }
+            // What a rule hides in a copy comes from what it hides in the original, if there is such a thing.
+            let has_source =
+                |rule| link.old.marks.columns.iter().any(|marks| marks.contains(&rule));
             for &(slot, place) in link.unexplained(&later, rules) {
                 let inherited = later.columns[place]
                     .iter()
-                    .filter(|&&rule| link.is_alter || !rules.is_list(rule));
+                    .filter(|&&rule| link.is_alter || !(rules.is_list(rule) || has_source(rule)));
                 marks.columns[slot].extend(inherited);
             }
         }

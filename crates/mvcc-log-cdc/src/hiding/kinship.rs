@@ -81,7 +81,8 @@ pub(super) fn columns_of(table: &Table) -> Vec<String> {
 /// How many of the original's columns outside its key the copy has by name, and how many there are.
 fn overlap(copy: &Table, original: &Table) -> (usize, usize) {
     let (theirs, names) = (columns_of(copy), columns_of(original));
-    let own = || (0..names.len()).filter(|slot| !original.key().contains(slot));
+    let own =
+        || (0..names.len()).filter(|slot| !original.key().contains(slot) && names[*slot] != "id");
     (own().filter(|&slot| theirs.contains(&names[slot])).count(), own().count())
 }
 
@@ -113,6 +114,10 @@ pub(super) fn altered(old: &Table, new: &Table, is_rewritten: bool) -> Vec<(usiz
     }
     for (dropped_before, &slot) in gone.iter().enumerate() {
         pairs.extend(fresh.range(slot - dropped_before..slot).map(|&place| (slot, place)));
+    }
+    // A column can be added and filled from another in the transaction that drops that one.
+    if is_rewritten {
+        pairs.extend(gone.iter().flat_map(|&slot| fresh.iter().map(move |&place| (slot, place))));
     }
     // No ALTER makes a column the rowid, or the rowid another column.
     pairs.retain(|&(slot, place)| {

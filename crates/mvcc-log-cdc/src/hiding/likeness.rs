@@ -181,7 +181,7 @@ impl<'a> Likeness<'a> {
     }
 
     /// Each row with the original's row that it was made from, if most have one. With `is_strict`, a row has to have
-    /// more than half of that row's values, or else no others.
+    /// more than half of that row's values, or no others, or its rowid and as many values.
     pub(super) fn copied_rows(&self, is_strict: bool) -> Option<Vec<(&'a Row, &'a Row)>> {
         let (slots, places) = (telling_slots(self.original), telling_slots(self.suspect));
         let values = |row: &Row, slots: &[usize]| -> BTreeSet<Cell> {
@@ -203,7 +203,10 @@ impl<'a> Likeness<'a> {
                     let theirs = values(other, &slots);
                     let shared = &own & &theirs;
                     let is_enough = 2 * shared.len() >= theirs.len() + usize::from(is_strict)
-                        || (is_strict && shared == own);
+                        || (is_strict && shared == own)
+                        || (is_in_place
+                            && own.len() == theirs.len()
+                            && 2 * shared.len() == own.len());
                     (is_enough && !shared.is_empty()).then_some((other, is_in_place, shared))
                 },
             );
@@ -213,8 +216,8 @@ impl<'a> Likeness<'a> {
             }
         }
         let weight = |cells: BTreeSet<Cell>| cells.into_iter().map(Cell::weight).sum::<u32>();
-        let needed = if is_strict { TELLING_IN_PLACE } else { TELLING_WITH_SUPPORT };
-        let is_telling = weight(in_place) >= needed || weight(anywhere) >= TELLING_ANYWHERE;
+        let is_telling =
+            weight(in_place) >= TELLING_WITH_SUPPORT || weight(anywhere) >= TELLING_ANYWHERE;
         (is_telling && 2 * pairs.len() >= valued).then_some(pairs)
     }
 }

@@ -295,6 +295,16 @@ impl Lineage {
             let unrelated = Vec::from_iter(
                 dropped.iter().filter(|_| old.is_none() && predecessor.is_none()).filter(is_alike),
             );
+            let is_named_after =
+                |gone: &&&Tracked| kinship::is_named_after(&new.version.0, &gone.version.0);
+            for original in Vec::from_iter(dropped.iter().filter(is_named_after)) {
+                if !self.is_settled && kinship::could_be_copy(&new.table, &original.table) {
+                    new.suspect_copy_of(original, true, &rules);
+                    if self.guards_its_rows(original) {
+                        new.suspect_table(&original.excluding_rules(&rules), &rules);
+                    }
+                }
+            }
             for (original, may_rename) in predecessor
                 .iter()
                 .map(|old| (old, true))

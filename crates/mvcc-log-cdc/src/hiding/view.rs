@@ -146,7 +146,12 @@ impl View {
             let Some(new) = now.table().and_then(|now| lineage.of(now)) else { continue };
             let link = links.iter().find(|link| link.is_alter && link.new == new.version);
             // Without a link, the frame has only written the same definition again.
-            let mut treatments = link.map_or(new, |link| &link.old).treatments(rules);
+            let spelled = link.map_or(new, |link| &link.old).spelled.columns.iter();
+            let mut treatments = Vec::from_iter(
+                spelled
+                    .zip(before.treatments(table))
+                    .map(|(marks, had)| had.max(rules.treatment(marks))),
+            );
             for &(slot, place) in link.iter().flat_map(|link| link.unexplained(&new.marks, rules)) {
                 treatments[slot] = treatments[slot].max(rules.treatment(&new.marks.columns[place]));
             }

@@ -13,7 +13,7 @@ const NATIVE: &[&str] = &["--types", "native"];
 const EXACT: &[&str] = &["--types", "exact"];
 const SALES: &str = r#"CREATE TABLE sales(id INTEGER PRIMARY KEY, at DATETIME, day DATE, hour TIME, meta JSON, total NUMERIC(6, 2), key UUID, paid TEXT)
 INSERT INTO sales VALUES(1, '2025-01-02 03:04:05.123456', '2025-01-02', '03:04', '{"n": 1e2, "s": "a\tb"}', 0.1 + 0.2, '550E8400-E29B-41D4-A716-446655440000', '2025-01-02T03:04:05+01:00')
-INSERT INTO sales VALUES(2, 1735787045000, 2460677.5, NULL, 7, -12, x'550e8400e29b41d4a716446655440000', NULL)
+INSERT INTO sales VALUES(2, 1735787045, 2460677.5, NULL, 7, -12, x'550e8400e29b41d4a716446655440000', NULL)
 "#;
 
 /// Without parking.
@@ -87,7 +87,6 @@ fn native_types_hold_what_values_mean_and_diff_compares_that() {
 
     let unfit = [
         ("at", "'soon'"),
-        ("at", "1735787045"),
         ("day", "'2025-01-02 03:04'"),
         ("hour", "'2025-01-02 03:04'"),
         ("meta", "'{n'"),
@@ -105,7 +104,7 @@ fn native_types_hold_what_values_mean_and_diff_compares_that() {
     );
     replicate(&server, &source, &[])
         .fails(1, r#"column "at", rowid 3: text does not fit timestamp"#);
-    parking(&server, &source.engine.db, "public").ok().says("_mvcc_log_parked: 11");
+    parking(&server, &source.engine.db, "public").ok().says("_mvcc_log_parked: 10");
     diff(&server, &source).ok();
     source.engine.run("UPDATE sales SET meta = jsonb('{\"n\": [true, 5]}') WHERE id = 1\n");
     replicate(&server, &source, &[]).ok();

@@ -20,7 +20,7 @@ use super::verdict::{mark_copy, mark_shared_values};
 use crate::decoder::Decoder;
 use crate::{CdcError, Position, SchemaChange, Table};
 
-/// The samples of so many dropped tables are kept, since rows can wait in a temporary table, which is not logged.
+/// The samples of so many dropped tables and columns are kept, since rows can wait in a temporary table, which is not logged.
 const RETIRED: usize = 4;
 
 /// What one commit did.
@@ -181,11 +181,8 @@ impl Tracker {
         }
         if frame.has_schema_ops() {
             let changes = &decoder.all_schema_changes;
-            // A table's pages can be found only while it has its name.
-            let dropped = changes.iter().filter(|change| change.after().is_none());
-            let mut dropped =
-                dropped.filter_map(|change| self.lineage.of(change.object().table()?));
-            if dropped.any(Tracked::has_marks) && !self.is_decided() {
+            // Hidden values are compared with what the same commit writes, so they are sampled before they go.
+            if changes.iter().any(|change| self.loses_hidden_values(change)) && !self.is_decided() {
                 self.sample_base(None, false)?;
             }
             self.move_contents(changes);
@@ -250,6 +247,19 @@ impl Tracker {
         Ok(news)
     }
 
+    /// Whether a change drops a table that has something hidden, or a hidden column.
+    fn loses_hidden_values(&self, change: &SchemaChange) -> bool {
+        let Some(old) = change.before().and_then(|old| self.lineage.of(old.table()?)) else {
+            return false;
+        };
+        let Some(new) = change.after().and_then(|new| new.table()) else { return old.has_marks() };
+        let (before, after) = (columns_of(&old.table), columns_of(new));
+        before
+            .iter()
+            .zip(&old.marks.columns)
+            .any(|(column, marks)| !marks.is_empty() && !after.contains(column))
+    }
+
     /// Keeps each table's contents under its present name, and counts new columns as unfilled.
     fn move_contents(&mut self, changes: &[SchemaChange]) {
         let olds: Vec<_> = changes
@@ -265,14 +275,12 @@ impl Tracker {
                     Contents { is_empty: true, ..Contents::default() }
                 }
             });
-            let Some(new) = new else {
-                let tracked = old
-                    .and_then(|old| self.lineage.of(old))
-                    .filter(|_| !contents.sample.rows.is_empty());
-                self.retired.extend(tracked.map(|tracked| (tracked.clone(), contents.sample)));
+            if self.loses_hidden_values(change) && !contents.sample.rows.is_empty() {
+                let tracked = old.and_then(|old| self.lineage.of(old)).cloned();
+                self.retired.extend(tracked.map(|tracked| (tracked, contents.sample.clone())));
                 self.retired.drain(..self.retired.len().saturating_sub(RETIRED));
-                continue;
-            };
+            }
+            let Some(new) = new else { continue };
             let before = old.map(|old| columns_of(old)).unwrap_or_default();
             let after = columns_of(new);
             contents.young.retain(|column, _| after.contains(column));
@@ -397,7 +405,7 @@ impl Tracker {
             let likeness = Likeness::new((&table, rows), (&original.table, originals));
             let is_same = original.version == suspect.version;
             mark_shared_values(&mut suspect, original, &likeness, places, is_same, &lineage.rules);
-            if is_same || !is_whole {
+            if original.birth == suspect.birth || !is_whole {
                 continue;
             }
             // Where not all rows can be compared, the columns' names have to do.
