@@ -97,7 +97,7 @@ fn cell(row: &Row, slot: usize) -> Cell {
 /// Keys and references agree between related tables, so they are no sign of a copy.
 fn telling_slots(table: &Table) -> Vec<usize> {
     let is_key = |slot, name: &str| {
-        table.key().contains(&slot) || name.ends_with("_id") || name.ends_with("Id")
+        table.key().contains(&slot) || name == "id" || name.ends_with("_id") || name.ends_with("Id")
     };
     let columns = table.columns().unwrap_or_default().iter().enumerate();
     columns.filter(|(slot, column)| !is_key(*slot, column.name())).map(|(slot, _)| slot).collect()
@@ -193,7 +193,11 @@ impl<'a> Likeness<'a> {
         };
         let (mut pairs, mut valued) = (Vec::new(), 0);
         let (mut in_place, mut anywhere) = (BTreeSet::new(), BTreeSet::new());
-        for ((_, row), versions) in self.rows.iter().zip(&self.in_place) {
+        for ((rowid, row), versions) in self.rows.iter().zip(&self.in_place) {
+            // `CREATE TABLE … AS SELECT` makes an ordinary column of the key.
+            let values = |row, slots| {
+                &values(row, slots) - &BTreeSet::from([Cell::of(Value::Integer(rowid.0))])
+            };
             let own = values(row, &places);
             valued += usize::from(!own.is_empty());
             let others =

@@ -284,9 +284,12 @@ impl Tracker {
             let before = old.map(|old| columns_of(old)).unwrap_or_default();
             let after = columns_of(new);
             contents.young.retain(|column, _| after.contains(column));
-            // The pages have the columns in their former places.
-            if after.len() < before.len() && self.unsampled.is_some() {
-                (contents.name_in_base, contents.sample.is_partial) = (None, true);
+            // After a dropped column, the sample and the pages have the others in their former places. The commit has every row.
+            let has_moved = |(slot, column): (usize, &String)| {
+                after.iter().position(|now| now == column).is_some_and(|place| place != slot)
+            };
+            if after.len() < before.len() || before.iter().enumerate().any(has_moved) {
+                (contents.name_in_base, contents.sample) = (None, Sample::default());
             }
             contents.young.extend(
                 after
@@ -399,6 +402,12 @@ impl Tracker {
         // A table that had rows before has got another column, and has not become a copy by that.
         let is_whole = 2 * places.len() >= suspect.marks.columns.len();
         for (original, sample, fresh) in present.chain(retired).filter(|_| !rows.is_empty()) {
+            // What a copy hides on suspicion says nothing of a table that was there before it.
+            let is_named =
+                original.spelled.columns.iter().flatten().any(|&rule| !lineage.rules.is_list(rule));
+            if !is_named && (original.birth.1, original.age) > (suspect.birth.1, suspect.age) {
+                continue;
+            }
             let fresh = fresh.into_iter().flatten().map(|(rowid, row)| (*rowid, row));
             let originals = sample.rows.iter().map(|(rowid, row)| (*rowid, row)).chain(fresh);
             let table = suspect.table.clone();
