@@ -99,6 +99,13 @@ impl Foresight {
             let has_source =
                 |rule| link.old.marks.columns.iter().any(|marks| marks.contains(&rule));
             for &(slot, place) in link.unexplained(&later, rules) {
+                // Hiding this one would hide all that it may have become, against what was decided.
+                let stays_in_sight = |&(other, place): &(usize, usize)| {
+                    other == slot && later.columns[place].is_empty()
+                };
+                if link.is_settled && link.is_alter && link.pairs.iter().any(stays_in_sight) {
+                    continue;
+                }
                 let inherited = later.columns[place]
                     .iter()
                     .filter(|&&rule| link.is_alter || !(rules.is_list(rule) || has_source(rule)));

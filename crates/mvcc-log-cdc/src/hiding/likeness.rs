@@ -204,7 +204,9 @@ impl<'a> Likeness<'a> {
                 own.iter().flat_map(|&value| self.holders(value)).map(|other| (*other, false));
             let found = versions.iter().map(|other| (*other, true)).chain(others).find_map(
                 |(other, is_in_place)| {
-                    let theirs = values(other, &slots);
+                    // A flag or a time that a copy lacks is no sign against it.
+                    let mut theirs = values(other, &slots);
+                    theirs.retain(|value| value.weight() > 1 || own.contains(value));
                     let shared = &own & &theirs;
                     let is_enough = 2 * shared.len() >= theirs.len() + usize::from(is_strict)
                         || (is_strict && shared == own)

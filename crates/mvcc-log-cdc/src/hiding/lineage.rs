@@ -6,7 +6,7 @@ use std::sync::Arc;
 use mvcc_log_format::{CommitTs, Rowid};
 use mvcc_log_reader::TableUse;
 
-use super::filter::Treatment;
+use super::filter::{Pattern, Treatment};
 use super::kinship::{self, columns_of, name_of};
 use super::references::{Reference, references_in};
 use super::rules::{RuleSet, Rules};
@@ -129,6 +129,8 @@ pub(super) struct Link {
     pub(super) pairs: Vec<(usize, usize)>,
     /// Whether they are one table, and not two.
     pub(super) is_alter: bool,
+    /// Whether what is hidden after it was decided before.
+    pub(super) is_settled: bool,
 }
 
 impl Link {
@@ -282,6 +284,7 @@ impl Lineage {
                     born: new.birth.1,
                     pairs,
                     is_alter,
+                    is_settled: self.is_settled,
                 });
             };
             if let Some(old) = old {
@@ -367,6 +370,15 @@ impl Lineage {
                         if guards_rows {
                             tracked.suspect_table(&original.excluding_rules(&rules), &rules);
                         }
+                    }
+                    // A table that takes a pattern's name, long after the last one that had it, may be made from a copy.
+                    let names_it = |(rule, pattern): (usize, &Pattern)| {
+                        !pattern.is_for_any_table()
+                            && pattern.has_table(other)
+                            && original.marks.columns.iter().any(|marks| marks.contains(&rule))
+                    };
+                    if !tracked.has_marks() && rules.patterns().any(names_it) {
+                        tracked.suspect_copy_of(original, false, &rules);
                     }
                     for reference in tracked
                         .references

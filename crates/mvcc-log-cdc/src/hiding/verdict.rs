@@ -3,7 +3,7 @@
 use super::kinship;
 use super::likeness::{self, Likeness, Row};
 use super::lineage::Tracked;
-use super::rules::Rules;
+use super::rules::{RuleSet, Rules};
 
 /// Hides each column that has the values of a hidden one, unless a column in sight has them too.
 pub(super) fn mark_shared_values(
@@ -47,7 +47,7 @@ pub(super) fn mark_copy(
     let table = suspect.table.clone();
     let places = || places.clone().filter(|&place| table.rowid_alias() != Some(place));
     for slot in slots.clone() {
-        let marks = original.marks.columns[slot]
+        let marks: RuleSet = original.marks.columns[slot]
             .iter()
             .copied()
             .filter(|&rule| !rules.is_list(rule))
@@ -57,7 +57,11 @@ pub(super) fn mark_copy(
                 .clone()
                 .any(|other| original.marks.columns[other].is_empty() && holds(place, other))
         };
-        let has_home = places().any(|place| holds(place, slot));
+        let is_marked = |place: usize| !suspect.marks.columns[place].is_disjoint(&marks);
+        let has_home = places().any(|place| {
+            holds(place, slot)
+                || (is_marked(place) && !slots.clone().any(|other| holds(place, other)))
+        });
         for place in places() {
             let is_unexplained = || !slots.clone().any(|other| holds(place, other));
             if if has_home { holds(place, slot) && !is_public(place) } else { is_unexplained() } {
