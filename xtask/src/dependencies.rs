@@ -19,17 +19,27 @@ const RULES: &[(&str, &str, &[&[&str]])] = &[
     ("crypto", "", &[SQL_PARSER, ENGINE, DRIVERS]),
     ("writer", "format crypto", &[SQL_PARSER, ENGINE, DRIVERS]),
     ("reader", "format crypto", &[SQL_PARSER, ENGINE, DRIVERS]),
-    ("history", "format crypto reader", &[SQL_PARSER, ENGINE, DRIVERS]),
-    ("cdc", "format crypto reader history", &[ENGINE, DRIVERS]),
-    ("archive", "format crypto reader history cdc writer", &[ENGINE, DRIVERS]),
+    ("store", "format crypto reader", &[SQL_PARSER, ENGINE, DRIVERS]),
+    ("history", "format crypto reader store", &[SQL_PARSER, ENGINE, DRIVERS]),
+    ("cdc", "format crypto reader store history", &[ENGINE, DRIVERS]),
+    ("archive", "format crypto reader store history cdc writer", &[ENGINE, DRIVERS]),
     ("ledger", "", &[SQL_PARSER, ENGINE]),
-    ("replicate", "format crypto reader history cdc ledger", &[ENGINE]),
-    ("turso", "format crypto reader history cdc writer archive", &[DRIVERS]),
-    ("cli", "format crypto reader history cdc writer archive ledger replicate", &[ENGINE]),
+    ("replicate", "format crypto reader store history cdc ledger", &[ENGINE]),
+    (
+        "service",
+        "format crypto reader store history cdc writer archive ledger replicate",
+        &[ENGINE],
+    ),
+    ("turso", "format crypto reader store history cdc writer archive", &[DRIVERS]),
+    (
+        "cli",
+        "format crypto reader store history cdc writer archive ledger replicate service",
+        &[ENGINE],
+    ),
 ];
 
 /// These may reach the async runtime, but only when their feature `s3` is asked for.
-const WITH_S3: &[&str] = &["history", "cdc", "archive"];
+const WITH_S3: &[&str] = &["store", "history", "cdc", "archive"];
 
 const PERMISSIVE: &[&str] = &[
     "0BSD",

@@ -13,11 +13,13 @@ const CRATES: &[&str] = &[
     "crypto",
     "writer",
     "reader",
+    "store",
     "history",
     "cdc",
     "archive",
     "ledger",
     "replicate",
+    "service",
     "turso",
     "cli",
 ];

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use mvcc_log_history::store::{Folder, Store, sync_folder};
+use mvcc_log_store::{Folder, Store, sync_folder};
 
 use crate::ArchiveError;
 

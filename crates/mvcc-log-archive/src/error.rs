@@ -45,14 +45,15 @@ pub enum ArchiveError {
 }
 
 fn suspects(path: &Path) -> &'static str {
-    match mvcc_log_history::store::is_remote(path) {
+    match mvcc_log_store::Location::is_url(path) {
         true => "the server, its address and the credentials",
         false => "the folder's permissions and free space",
     }
 }
 
 impl ArchiveError {
-    pub(crate) fn io(path: &Path) -> impl Fn(io::Error) -> Self {
+    /// Makes errors of the file system into errors about `path`.
+    pub fn io(path: &Path) -> impl Fn(io::Error) -> Self {
         move |cause| Self::Io { path: path.to_owned(), cause }
     }
 
@@ -60,11 +61,8 @@ impl ArchiveError {
         move |cause| Self::Write { path: path.to_owned(), cause }
     }
 
-    pub(crate) fn refused(
-        path: &Path,
-        reason: impl Into<String>,
-        remedy: impl Into<Remedy>,
-    ) -> Self {
+    /// A [`Refused`](Self::Refused).
+    pub fn refused(path: &Path, reason: impl Into<String>, remedy: impl Into<Remedy>) -> Self {
         Self::Refused { path: path.to_owned(), reason: reason.into(), remedy: remedy.into() }
     }
 }

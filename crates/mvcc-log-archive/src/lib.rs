@@ -1,6 +1,6 @@
 //! Logs that outlive their database.
 //!
-//! [`backup`] keeps a live database's history in an archive from outside its process, and an [`ArchiveWriter`] from
+//! A [`Backup`] keeps a live database's history in an archive from outside its process, and an [`ArchiveWriter`] from
 //! inside. [`restore`] writes the database as it was at any commit, [`list`] says what there is, and [`prune`] drops
 //! the old. [`convert`] rewrites any source's log as a portable one that needs no database beside it.
 //!
@@ -31,7 +31,6 @@ mod backup;
 mod claim;
 mod convert;
 mod error;
-mod hold;
 mod list;
 mod live;
 mod merge;
@@ -42,13 +41,14 @@ mod staged;
 mod writer;
 
 pub use backup::{
-    BackupEvent, BackupGroup, BackupOptions, BackupReport, BackupStatus, GroupEvent, GroupedBackup,
-    backup, backup_command, check_location,
+    Backup, BackupEvent, BackupMode, BackupOptions, BackupReport, BackupStatus, Chores, Outlook,
+    Pause, Wake,
 };
 pub use convert::{ConvertOptions, ConvertReport, Encryption, convert};
 pub use error::ArchiveError;
 pub use list::{Listing, Span, exists, list};
 pub use live::LiveFiles;
+pub use mvcc_log_store::Location;
 pub use prune::{PruneOptions, PruneReport, prune};
 pub use restore::{RestoreOptions, RestoreReport, RestoreTo, restore};
 pub use writer::{ArchiveOptions, ArchiveWriter};

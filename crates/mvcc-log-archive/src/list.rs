@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use mvcc_log_cdc::{CdcError, Position};
 use mvcc_log_history::archive::{Archive, Archived, Index, Part, is_missing};
-use mvcc_log_history::store;
+use mvcc_log_store::Location;
 
 use crate::ArchiveError;
 
@@ -48,8 +48,9 @@ pub struct Listing {
 
 /// Whether anything was ever backed up to this folder or `s3://` address. A store that cannot be asked is an error.
 pub fn exists(path: &Path) -> Result<bool, ArchiveError> {
-    match Archive::in_store(store::open(path, store::mode_within(path))?).index() {
-        Err(error) if is_missing(&error) && !store::is_remote(path) => Ok(false),
+    let location = Location::parse(path).map_err(CdcError::from)?;
+    match Archive::at(&location)?.index() {
+        Err(error) if is_missing(&error) && !location.is_remote() => Ok(false),
         index => Ok(!index?.is_empty()),
     }
 }

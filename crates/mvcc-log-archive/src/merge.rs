@@ -11,7 +11,7 @@ use mvcc_log_history::archive::{
 use crate::ArchiveError;
 
 /// Segments are merged in aligned blocks of this many.
-pub(crate) const FIRST_BLOCK: u64 = 32;
+const FIRST_BLOCK: u64 = 32;
 /// So many blocks make a larger one, and so on.
 const FAN_IN: u64 = 8;
 /// A longer first block waits for the next size. Merging it would store all again to spare few requests for each byte.
@@ -21,10 +21,16 @@ const FINAL_LEN: u64 = 16 << 20;
 /// A merged one is cut soon after reaching this.
 const MAX_MERGED_LEN: u64 = 64 << 20;
 
+/// A merge is due when the last segment is in a later block than before.
+pub(crate) fn block_of(segment: u64) -> u64 {
+    segment.saturating_sub(1) / FIRST_BLOCK
+}
+
 /// Merges all that is due. The newest segment never is: its name keeps a rival writer from going on.
 pub(crate) fn merge_due(archive: &Archive, go_on: impl Fn() -> bool) -> Result<(), ArchiveError> {
     let index = archive.refresh()?;
-    for group in groups(&index).into_iter().take_while(|_| go_on()) {
+    let due = groups(&index);
+    for group in due.iter().take_while(|_| go_on()) {
         let mut inputs: Vec<String> =
             group.iter().map(|segment| segment.object.name.clone()).collect();
         // A prune to a base that the last one opens would keep that, and remove the merged one.
@@ -39,7 +45,7 @@ pub(crate) fn merge_due(archive: &Archive, go_on: impl Fn() -> bool) -> Result<(
         }
     }
     // What a kill left between the two steps. One that ends with its merged segment may be a pruned form of that.
-    let index = archive.refresh()?;
+    let index = if due.is_empty() { index.clone() } else { archive.refresh()? };
     let is_replaced = |old: Numbers| {
         index
             .segments

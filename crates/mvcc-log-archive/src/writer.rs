@@ -10,7 +10,7 @@ use mvcc_log_history::archive::{Archive, LogStart, Time};
 use mvcc_log_history::{ChangedPages, FileStamp};
 
 use crate::claim::ClaimedFolder;
-use crate::merge::{FIRST_BLOCK, merge_due};
+use crate::merge::{block_of, merge_due};
 use crate::recorder::{BasePolicy, PageRun, Recorder};
 use crate::{ArchiveError, LiveFiles};
 
@@ -196,10 +196,7 @@ impl ArchiveWriter {
     }
 
     fn merge_in_background(&mut self, live: &LiveFiles<'_>) {
-        let block = self
-            .recorder
-            .as_ref()
-            .map_or(0, |recorder| recorder.last_segment().saturating_sub(1) / FIRST_BLOCK);
+        let block = self.recorder.as_ref().map_or(0, |recorder| block_of(recorder.last_segment()));
         if block > self.merged_block && self.merger.as_ref().is_none_or(JoinHandle::is_finished) {
             let archive = Archive::in_store(self.folder.store(live.mode()));
             let merge = move || {

@@ -2,11 +2,9 @@
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use mvcc_log_history::archive::{Archive, Archived};
 pub use mvcc_log_history::archive::{Manifest, Part, Seal, file_checksum};
-use mvcc_log_history::store::Folder;
 use mvcc_log_reader::ReaderOptions;
 
 use crate::{CdcError, Position, SchemaObject};
@@ -18,7 +16,7 @@ pub struct ArchiveFolder(Archive);
 impl ArchiveFolder {
     /// The folder at `path`, which need not hold anything yet.
     pub fn at(path: &Path) -> Self {
-        Self(Archive::in_store(Arc::new(Folder::at(path))))
+        Self(Archive::open(path).unwrap())
     }
 
     /// The archive at `path`; an error if that holds none.

@@ -52,6 +52,8 @@ pub struct StreamOptions {
     pub poll: Option<Duration>,
     /// Give [`Step::Idle`](crate::Step::Idle) again this often while nothing happens.
     pub repeat_idle: Option<Duration>,
+    /// Have a follower give [`Step::Idle`](crate::Step::Idle) whenever there is nothing more, in place of waiting.
+    pub never_waits: bool,
     /// Verify every frame on the caller's thread. Otherwise a second one helps with a long log, given a second core.
     pub verify_inline: bool,
     /// Read the snapshot of a large database at rest where it is, and not from a temporary copy. If it is written

@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use mvcc_log_format::{LogHeader, Salt};
 use mvcc_log_reader::ReadAt;
+use mvcc_log_store::present;
 
-use crate::database::{Base, Fingerprint, LiveDatabase, Look, present};
+use crate::database::{Base, Fingerprint, LiveDatabase, Look};
 use crate::spool::{Spool, Stretch};
 use crate::{DatabaseImage, HistoryError, Position, Warning};
 

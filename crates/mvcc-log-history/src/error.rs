@@ -110,6 +110,12 @@ struct Detail {
     source: Option<Box<dyn Error + Send + Sync>>,
 }
 
+impl From<mvcc_log_store::LocationError> for HistoryError {
+    fn from(error: mvcc_log_store::LocationError) -> Self {
+        Self::unsupported(Path::new(&error.place), error.cause, error.remedy)
+    }
+}
+
 impl HistoryError {
     /// The kind of failure.
     pub fn kind(&self) -> ErrorKind {

@@ -17,27 +17,27 @@ pub mod archive;
 mod capture;
 mod database;
 mod error;
+pub mod events;
 mod live;
 mod mend;
 mod options;
 mod plan;
-pub mod pool;
 mod position;
 pub mod schema;
 mod source;
 mod spool;
-pub mod store;
+mod turns;
 mod types;
 
 pub use database::{Base, DatabaseImage, Digester, FileStamp, HeaderValues, RowFinder, Walk};
 pub use error::{ErrorKind, HistoryError, Remedy};
 pub use live::{
-    ChangedPages, FrameRun, Looker, Opening, PageNews, SharedWatch, Subscription, Tail, Tailed,
-    UnseenCheckpoint,
+    ChangedPages, FrameRun, Opening, PageNews, Tail, TailReader, Tailed, UnseenCheckpoint,
 };
 pub use options::{HistoryOptions, Progress, Start, TableChoice};
 pub use plan::{Feed, Generation, History, LateFingerprint, Past, Plan, Snapshot, Turn, Warning};
 pub use position::{ParsePositionError, Position};
 pub use schema::SchemaEntry;
 pub use source::{Source, SourceKind};
+pub use turns::{Backoff, Next};
 pub use types::{BaseTypes, TYPES_TABLE, type_statement};

@@ -83,7 +83,7 @@ impl Mender {
         let files: Vec<_> =
             database.wal_paths.iter().chain([&database.path]).map(AsRef::as_ref).collect();
         // A follower warns of polling itself, and here it only costs time.
-        let (watch, _) = Watch::new(&files, None, database.options.poll);
+        let (watch, _) = Watch::new(&files, database.options.poll);
         let mender = Self::unwatched(database, tables)?;
         let watched = Arc::downgrade(&mender.watcher);
         let thread = std::thread::Builder::new().name("mvcc-log-mend".into());

@@ -5,10 +5,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use mvcc_log_format::LogHeader;
 use mvcc_log_reader::Input;
+use mvcc_log_store::Location;
 
 use crate::archive::Archive;
 use crate::database::{LiveDatabase, looks_like_database};
-use crate::{HistoryError, HistoryOptions, store};
+use crate::{HistoryError, HistoryOptions};
 
 /// What a [`Source`] turned out to be.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -49,9 +50,8 @@ impl Source {
             pipe: Pipe::default(),
             archive: None,
         };
-        if store::is_remote(path) || path.metadata().map_err(&failed)?.is_dir() {
-            (source.kind, source.archive) = (SourceKind::Archive, Some(Archive::open(path)?));
-            return Ok(source);
+        if Location::is_url(path) || path.metadata().map_err(&failed)?.is_dir() {
+            return Ok(Self { path: path.to_owned(), ..Self::of_archive(Archive::open(path)?) });
         }
         let file = File::open(path).map_err(&failed)?;
         if !file.metadata().map_err(&failed)?.is_file() {
@@ -66,6 +66,13 @@ impl Source {
             source.kind = SourceKind::Database;
         }
         Ok(source)
+    }
+
+    /// An archive that is open already.
+    #[doc(hidden)]
+    pub fn of_archive(archive: Archive) -> Self {
+        let (path, pipe) = (archive.path().to_owned(), Pipe::default());
+        Self { kind: SourceKind::Archive, path, pipe, archive: Some(archive) }
     }
 
     /// A log on a stream, under a name for messages.

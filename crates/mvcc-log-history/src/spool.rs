@@ -89,13 +89,3 @@ impl ReadAt for Stretch {
         Ok(self.len.min(self.bytes.size()?.saturating_sub(self.start)))
     }
 }
-
-/// Writes all of `bytes` to `out`.
-pub(crate) fn copy_all(bytes: &dyn ReadAt, out: &mut impl Write) -> io::Result<()> {
-    let (mut offset, mut buffer) = (0, vec![0; bytes.size()?.clamp(1, 256 * 1024) as usize]);
-    while let length @ 1.. = bytes.read_fully_at(&mut buffer, offset)? {
-        out.write_all(&buffer[..length])?;
-        offset += length as u64;
-    }
-    Ok(())
-}

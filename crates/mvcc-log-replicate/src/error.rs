@@ -59,6 +59,14 @@ impl ReplicateError {
         self.0.kind
     }
 
+    /// Whether waiting may cure it: the target is out of reach, or the source is busy.
+    pub fn may_pass(&self) -> bool {
+        matches!(
+            self.kind(),
+            ErrorKind::Unavailable | ErrorKind::Source(mvcc_log_cdc::ErrorKind::Busy)
+        )
+    }
+
     /// The target as it displays; `None` with a [`source_error`](Self::source_error).
     pub fn target(&self) -> Option<&str> {
         self.0.target.as_deref()

@@ -42,7 +42,6 @@ mod compare;
 mod diff;
 mod error;
 mod event;
-mod group;
 mod identity;
 #[cfg(feature = "kafka")]
 mod kafka;
@@ -68,7 +67,6 @@ pub use compare::{Difference, RowDifferences};
 pub use diff::{DiffReport, diff};
 pub use error::{ErrorKind, ReplicateError};
 pub use event::{Assumption, Event};
-pub use group::{GroupedReplica, ReplicaGroup, ReplicaStatus};
 #[cfg(feature = "kafka")]
 pub use kafka::KafkaAddress;
 #[cfg(feature = "nats")]
@@ -77,8 +75,8 @@ pub use origin::{Origin, check_source};
 #[cfg(feature = "postgres")]
 pub use postgres::{ColumnTypes, ColumnTypesError, OnBadValue, PostgresAddress};
 pub use remedy::Remedy;
-pub use run::{ReplicateOptions, Summary, replicate};
+pub use run::{HEARTBEAT, Replica, ReplicateOptions, Summary, replicate};
 pub use selection::Selection;
 pub use sqlite::SqliteTarget;
 pub use status::{Ailment, Lag, check_health, lag, record_failure};
-pub use target::{Context, Heartbeat, Target, TargetState, check_separate};
+pub use target::{Context, Heartbeat, Target, TargetProfile, TargetState, check_separate};

@@ -80,13 +80,36 @@ pub struct Context {
     pub selection: Selection,
     /// Whether the source is encrypted, so that its data must stay out of temporary files.
     pub source_is_encrypted: bool,
-    /// To be stored with each commit, by a target that [`keeps_origin`](Target::keeps_origin).
+    /// To be stored with each commit, by a target that [`keeps_origin`](TargetProfile::keeps_origin).
     pub origin: Origin,
     /// Whether the batch is held open until it has passed the target's position. A snapshot in it may be older than
     /// the target, and the transactions up to that position are then ones that it has had before.
     pub is_replaying: bool,
     /// Whether the run began by making the target anew and has not caught up yet, so that a resync would end the same way.
     pub is_fresh: bool,
+}
+
+/// What a run has to know of a target. The default suits one that holds tables, and stores only its position.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TargetProfile {
+    /// It holds the events themselves, not the tables that they lead to. It then starts from the oldest snapshot, and a
+    /// table that is renamed into the filter comes without its older rows.
+    pub holds_events: bool,
+    /// Updates and deletes are to have their [old rows](mvcc_log_cdc::StreamOptions::before_images), even if the run's
+    /// options do not ask for them.
+    pub wants_old_rows: bool,
+    /// [`Target::rollback`] leaves no trace of a snapshot that failed midway. A source at rest is then
+    /// [read in place](mvcc_log_cdc::StreamOptions::snapshot_in_place).
+    pub can_take_snapshot_back: bool,
+    /// It stores [`Context::origin`] and gives it back in its state. Only then is another source refused, and only then
+    /// are the stored forms of custom types in an older target mended with a snapshot.
+    pub keeps_origin: bool,
+    /// Only a snapshot can follow what [`Target::state`] found, as when the target shows half of one.
+    pub needs_snapshot: bool,
+    /// What [`Target::state`] found has no origin yet, and has faults of an earlier version that only a snapshot mends.
+    /// A source without a snapshot leaves them as they are.
+    pub needs_mending: bool,
 }
 
 /// Somewhere that changes go. It displays as its address, without any password.
@@ -147,39 +170,9 @@ pub trait Target: Display {
         Ok(())
     }
 
-    /// Whether only a snapshot can follow what [`state`](Self::state) found, as when the target shows half of one.
-    fn needs_snapshot(&self) -> bool {
-        false
-    }
-
-    /// Whether [`rollback`](Self::rollback) leaves no trace of a snapshot that failed midway. A source at rest is then
-    /// [read in place](mvcc_log_cdc::StreamOptions::snapshot_in_place).
-    fn can_take_snapshot_back(&self) -> bool {
-        false
-    }
-
-    /// Whether it holds the events themselves, not the tables that they lead to. It then starts from the oldest
-    /// snapshot, and a table that is renamed into the filter comes without its older rows.
-    fn is_event_stream(&self) -> bool {
-        false
-    }
-
-    /// Whether updates and deletes are to have their [old rows](mvcc_log_cdc::StreamOptions::before_images), even if
-    /// the run's options do not ask for them.
-    fn wants_old_rows(&self) -> bool {
-        false
-    }
-
-    /// Whether it stores [`Context::origin`] and gives it back in its state. Only then is another source refused, and
-    /// only then are the stored forms of custom types in an older target mended with a snapshot.
-    fn keeps_origin(&self) -> bool {
-        false
-    }
-
-    /// Whether what [`state`](Self::state) found has faults of an earlier version that only a snapshot mends. It is
-    /// asked only of a target that has no origin yet, and a source without a snapshot leaves them as they are.
-    fn needs_mending(&self) -> bool {
-        false
+    /// What kind of target it is, and what it needs. This is asked before the first [`state`](Self::state) and after each.
+    fn profile(&self) -> TargetProfile {
+        TargetProfile::default()
     }
 
     /// The local files that it may create, change or delete. A run is refused if one of them is the source's.
@@ -192,7 +185,10 @@ pub trait Target: Display {
 ///
 /// [`replicate`](crate::replicate) and [`diff`](crate::diff) check this themselves. Call it before using a target in
 /// another way: even reading a SQLite file can delete a journal beside it.
-pub fn check_separate(source: &Source, target: &dyn Target) -> Result<(), ReplicateError> {
+pub fn check_separate(
+    source: &Source,
+    target: &(impl Target + ?Sized),
+) -> Result<(), ReplicateError> {
     let Some(file) = target.written_files().into_iter().find(|file| source.owns(file)) else {
         return Ok(());
     };

@@ -1,93 +1,120 @@
-//! Where a backup's segments go, and the jobs that upload, merge and prune behind it.
+//! Where a backup's segments go.
 //!
 //! A folder takes segments directly. For a remote store they are staged in a local folder, so that a held checkpoint
 //! never waits for the network.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Instant;
 
-use std::time::{Duration, Instant};
-
-use mvcc_log_cdc::{CdcError, Remedy};
-use mvcc_log_history::archive::{Archive, Numbers, current_segments};
-use mvcc_log_history::pool::{Backoff, Next, Pool, Task};
-use mvcc_log_history::store::{self, Folder, Store, private_mode};
+use mvcc_log_history::archive::Archive;
+use mvcc_log_history::{HistoryError, Next, Remedy, TailReader};
+use mvcc_log_store::{Folder, Listed, Location, Recent, Store, private_mode};
 
 use super::BackupOptions;
-use super::upkeep::{self, block_of};
+use super::upkeep::Upkeep;
+use super::upload::Uploader;
 use crate::ArchiveError;
 use crate::claim::ClaimedFolder;
-use crate::recorder::{Staging, store_once};
+use crate::merge::block_of;
+use crate::recorder::Staging;
 
-const FIRST_DELAY: Duration = Duration::from_millis(100);
-const LONGEST_DELAY: Duration = Duration::from_secs(5);
-/// At the end, staged segments are given up on after this long with no progress. They stay for the next run.
-const PATIENCE: Duration = Duration::from_secs(120);
-/// A rival would need longer than this to store a block of segments, merge it and so free our next name.
-const QUIET_BEFORE_LISTING: Duration = Duration::from_secs(1);
 /// While more than this waits for the network, a pass over the database waits too.
 const MAX_STAGED_LEN: u64 = 16 << 20;
 
-/// The threads behind any number of outboxes.
-pub(super) struct Chores {
-    uploads: Pool,
-    upkeep: Pool,
+/// Which of those that take turns for a backup is wanted. Each can have a thread of its own.
+#[derive(Clone)]
+pub enum Wake {
+    /// [`Backup::turn`](super::Backup::turn), which waits for the disk.
+    Recorder,
+    /// [`Chores::upload`], which waits for the network.
+    Uploader,
+    /// [`Chores::merge_and_prune`], which may take long.
+    Merger,
+    /// Whatever reads the database's files between the recorder's turns, with this reader from now on. A checkpoint that
+    /// is not held leaves only milliseconds for that.
+    Lookout(Weak<TailReader>),
 }
 
-impl Chores {
-    pub(super) fn new(uploads_at_once: usize) -> Self {
-        Self {
-            uploads: Pool::new("mvcc-log-upload", uploads_at_once),
-            upkeep: Pool::new("mvcc-log-merge", uploads_at_once.div_ceil(4)),
-        }
+type Waker = Arc<dyn Fn(Wake) + Send + Sync>;
+
+/// The archive of a backup, whether or not that has claimed it.
+pub(super) struct Destination {
+    location: Location,
+    pub(super) archive: Archive,
+    /// The layer over a remote store.
+    recent: Option<Arc<Recent>>,
+    wake: Waker,
+}
+
+impl Destination {
+    pub(super) fn new(location: &Location, wake: Waker) -> Result<Self, HistoryError> {
+        let store = location.open(0o600)?;
+        let recent = location.is_remote().then(|| Arc::new(Recent::over(store.clone())));
+        let archive = Archive::in_store(recent.clone().map_or(store, |recent| recent));
+        Ok(Self { location: location.clone(), archive, recent, wake })
+    }
+
+    pub(super) fn forget_recent(&self) {
+        self.recent.iter().for_each(|recent| recent.forget());
     }
 }
 
 pub(super) struct Outbox {
     pub(super) archive: Archive,
-    /// Where the recorder stores.
+    /// Where the recorder stores: the archive's folder, or the staging folder.
     pub(super) local: Arc<dyn Store>,
-    /// The same place, if the archive is elsewhere.
+    /// Set when `local` is the staging folder of a remote store.
     pub(super) staging: Option<Arc<Staging>>,
-    retain: Option<Duration>,
-    shared: Arc<Shared>,
-    upload: Task,
-    upkeep: Task,
+    pub(super) chores: Arc<Chores>,
+    /// The last segment that is durable on this machine.
+    saved: u64,
     _claim: ClaimedFolder,
 }
 
-#[derive(Default)]
-struct Shared {
-    state: Mutex<State>,
-    changed: Condvar,
+/// The work behind a backup. It asks for turns through the backup's waker.
+pub struct Chores {
+    archive: Archive,
+    wake: Waker,
+    uploader: Option<Mutex<Uploader>>,
+    upkeep: Mutex<Upkeep>,
+    /// The last segment that this run has brought to the archive.
+    delivered: AtomicU64,
+    /// Set when the backup is ending, so that uploads do not wait for their interval.
+    is_hurried: AtomicBool,
+    is_closed: AtomicBool,
 }
 
-#[derive(Default)]
-struct State {
-    /// The last segment that is durable here, and the last that the archive has.
-    saved: u64,
-    delivered: u64,
-    /// Why a thread last failed, until the backup has taken that.
-    trouble: Option<ArchiveError>,
-    is_closed: bool,
-}
-
-impl Shared {
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+impl Chores {
+    /// Uploads the staged segments that are due. After an error, call it again later.
+    pub fn upload(&self, now: Instant) -> Result<Next, ArchiveError> {
+        let Some(uploader) = &self.uploader else { return Ok(Next::WhenWoken) };
+        let mut uploader = lock(uploader);
+        if self.is_closed.load(SeqCst) {
+            return Ok(Next::WhenWoken);
+        }
+        uploader.turn(now, self.is_hurried.load(SeqCst), |segment| {
+            self.note_delivered(segment);
+            (self.wake)(Wake::Recorder);
+        })
     }
 
-    fn update(&self, change: impl FnOnce(&mut State)) {
-        change(&mut self.lock());
-        self.changed.notify_all();
+    /// Merges and prunes what is due. Neither loses anything by failing.
+    pub fn merge_and_prune(&self, now: Instant) -> Next {
+        let is_open = || !self.is_closed.load(SeqCst);
+        let mut upkeep = lock(&self.upkeep);
+        if is_open() {
+            upkeep.turn(now, self.delivered.load(SeqCst), is_open)
+        } else {
+            Next::WhenWoken
+        }
     }
 
-    /// The archive has all up to this segment.
-    fn deliver(&self, segment: u64, upkeep: &Task) {
-        let before = std::mem::replace(&mut self.lock().delivered, segment);
-        self.changed.notify_all();
-        if block_of(segment) > block_of(before) {
-            upkeep.wake();
+    fn note_delivered(&self, segment: u64) {
+        self.archive.set_written(segment);
+        if block_of(segment) > block_of(self.delivered.swap(segment, SeqCst)) {
+            (self.wake)(Wake::Merger);
         }
     }
 }
@@ -96,75 +123,62 @@ impl Outbox {
     /// Claims the archive, and uploads what an earlier run left staged.
     pub(super) fn open(
         database: &Path,
-        location: &Path,
+        to: &Destination,
         options: &BackupOptions,
-        chores: &Chores,
+        now: Instant,
     ) -> Result<Self, ArchiveError> {
-        let (mode, is_staging) = (private_mode(database), store::is_remote(location));
-        let remote = store::open(location, mode)?;
-        let claim = match is_staging {
-            true => ClaimedFolder::take(&staging_folder(database, remote.location(), options))
-                .map_err(|error| match error {
-                    ArchiveError::Io { path, cause } => ArchiveError::refused(
-                        &path,
-                        format!("cannot stage here: {cause}"),
-                        Remedy::ChooseStaging,
-                    ),
+        let claim = match &to.location {
+            Location::Folder(folder) => ClaimedFolder::take(folder)?,
+            remote => ClaimedFolder::take(&staging_folder(database, remote, options)).map_err(
+                |error| match error {
+                    ArchiveError::Io { path, cause } => {
+                        let reason = format!("cannot stage here: {cause}");
+                        ArchiveError::refused(&path, reason, Remedy::ChooseStaging)
+                    }
                     other => other,
-                })?,
-            false => ClaimedFolder::take(location)?,
+                },
+            )?,
         };
-        let local = claim.store(mode);
-        let store = if is_staging { remote } else { local.clone() };
-        let staging =
-            is_staging.then(|| Arc::new(Staging::new(Folder::at(claim.path()).with_mode(mode))));
-        let shared = Arc::<Shared>::default();
-        let outbox = Self {
-            archive: Archive::in_store(store.clone()),
-            local: local.clone(),
-            staging: staging.clone(),
-            retain: options.retain,
-            shared: shared.clone(),
-            upload: chores.uploads.task(),
-            upkeep: chores.upkeep.task(),
-            _claim: claim,
-        };
-        if let Some(staging) = staging {
-            let (store, shared) = (store.clone(), shared.clone());
-            let upkeep = outbox.upkeep.clone();
-            let mut uploader =
-                Uploader { local, staging, store, shared, upkeep, last_upload: None, retry: None };
-            uploader.upload_all()?;
-            outbox.upload.start(move || uploader.turn()).map_err(ArchiveError::io(location))?;
-        }
-        let progress = move || {
-            Some(shared.lock()).filter(|state| !state.is_closed).map(|state| state.delivered)
-        };
-        let job = upkeep::job(store, options.retain, progress);
-        outbox.upkeep.start(job).map_err(ArchiveError::io(location))?;
-        Ok(outbox)
+        let folder = Folder::at(claim.path()).with_mode(private_mode(database));
+        let local: Arc<dyn Store> = Arc::new(folder.clone());
+        let staging = to.location.is_remote().then(|| Arc::new(Staging::new(folder)));
+        let store = if staging.is_some() { to.archive.store() } else { &local };
+        let archive = to.archive.through(store.clone());
+        let uploader =
+            staging.clone().map(|staging| Uploader::new(staging, store.clone(), options));
+        let chores = Arc::new(Chores {
+            archive: archive.clone(),
+            wake: to.wake.clone(),
+            uploader: uploader.map(Mutex::new),
+            upkeep: Mutex::new(Upkeep::new(to.archive.through(store.clone()), options.retain, now)),
+            delivered: AtomicU64::new(0),
+            is_hurried: AtomicBool::new(true),
+            is_closed: AtomicBool::new(false),
+        });
+        chores.upload(now)?;
+        chores.is_hurried.store(false, SeqCst);
+        Ok(Self { archive, local, staging, chores, saved: 0, _claim: claim })
     }
 
     /// The recorder has saved up to this segment.
-    pub(super) fn note_saved(&self, segment: u64) {
-        self.shared.lock().saved = segment;
+    pub(super) fn note_saved(&mut self, segment: u64) {
+        self.saved = segment;
         match self.staging {
-            Some(_) => self.upload.wake_within(Duration::ZERO),
-            None => self.shared.deliver(segment, &self.upkeep),
+            Some(_) => self.wake(Wake::Uploader),
+            None => self.chores.note_delivered(segment),
         }
     }
 
     /// The last segment that was saved in this run, and the last that the archive is known to have.
     pub(super) fn segments(&self) -> (u64, u64) {
-        let state = self.shared.lock();
-        (state.saved, state.delivered)
+        (self.saved, self.chores.delivered.load(SeqCst))
     }
 
-    /// A long pass stores segments without saying so, and the upload hears of them here.
-    fn staged(&self) -> Result<Vec<store::Listed>, ArchiveError> {
-        let staged = if self.staging.is_some() { staged_in(&*self.local)? } else { Vec::new() };
+    /// A long pass stores segments without saying so, and the uploader hears of them here.
+    fn staged(&self) -> Result<Vec<Listed>, ArchiveError> {
+        let staged = self.staging.as_deref().map_or(Ok(Vec::new()), Staging::segments)?;
         if !staged.is_empty() {
-            self.upload.wake_within(Duration::ZERO);
+            self.wake(Wake::Uploader);
         }
         Ok(staged)
     }
@@ -197,130 +211,37 @@ impl Outbox {
         Ok(self.staged()?.is_empty())
     }
 
-    pub(super) fn take_trouble(&self) -> Option<ArchiveError> {
-        self.shared.lock().trouble.take()
+    pub(super) fn wake(&self, wake: Wake) {
+        (self.chores.wake)(wake);
     }
 
-    /// Waits for one more upload or failure. It is an error if there has been no progress `since` for too long.
-    pub(super) fn await_upload(&self, since: &mut Instant) -> Result<(), ArchiveError> {
-        let before = self.shared.lock().delivered;
-        let is_unchanged = |state: &mut State| state.delivered == before && state.trouble.is_none();
-        drop(self.shared.changed.wait_timeout_while(self.shared.lock(), FIRST_DELAY, is_unchanged));
-        if self.shared.lock().delivered != before {
-            *since = Instant::now();
-        }
-        if since.elapsed() < PATIENCE {
-            return Ok(());
-        }
-        let reason = format!(
-            "it cannot be reached, so the latest changes are still in {}",
-            self.local.location().display()
-        );
-        Err(ArchiveError::refused(
-            self.archive.path(),
-            reason,
-            "run the backup again to upload them",
-        ))
+    /// From now on, each segment is uploaded at once.
+    pub(super) fn hurry(&self) {
+        self.chores.is_hurried.store(true, SeqCst);
     }
 
-    /// Ends the jobs, and does what housekeeping is left.
-    pub(super) fn finish(&mut self) -> Result<(), ArchiveError> {
-        self.close();
-        self.upload.join();
-        self.upkeep.join();
-        upkeep::finish(&self.archive, self.retain)
-    }
-
-    fn close(&self) {
-        self.shared.update(|state| state.is_closed = true);
-        self.upload.cancel();
-        self.upkeep.cancel();
+    /// Waits for the chores that are under way, and does the merging and pruning that is left.
+    pub(super) fn finish(&self) -> Result<(), ArchiveError> {
+        self.chores.is_closed.store(true, SeqCst);
+        drop(self.chores.uploader.as_ref().map(lock));
+        lock(&self.chores.upkeep).finish()
     }
 }
 
 impl Drop for Outbox {
     fn drop(&mut self) {
-        self.close();
+        self.chores.is_closed.store(true, SeqCst);
     }
 }
 
 /// Each archive has its own, so that nothing is ever uploaded to another.
-fn staging_folder(database: &Path, archive: &Path, options: &BackupOptions) -> PathBuf {
+fn staging_folder(database: &Path, archive: &Location, options: &BackupOptions) -> PathBuf {
     let name = database.file_name().unwrap_or_default().to_string_lossy();
-    let address = archive.to_string_lossy();
-    let folder = format!(
-        ".{name}-staging-{:08x}",
-        mvcc_log_format::checksum(0, address.trim_end_matches('/').as_bytes())
-    );
-    options.staging.as_deref().or(database.parent()).unwrap_or(Path::new(".")).join(folder)
+    let digest = mvcc_log_format::checksum(0, archive.to_string().as_bytes());
+    let parent = options.staging.as_deref().or(database.parent()).unwrap_or(Path::new("."));
+    parent.join(format!(".{name}-staging-{digest:08x}"))
 }
 
-fn staged_in(staging: &dyn Store) -> Result<Vec<store::Listed>, ArchiveError> {
-    let mut objects = staging.list().map_err(CdcError::io(staging.location()))?;
-    objects.retain(|object| Numbers::parse(&object.name).is_some());
-    Ok(objects)
-}
-
-struct Uploader {
-    local: Arc<dyn Store>,
-    staging: Arc<Staging>,
-    store: Arc<dyn Store>,
-    shared: Arc<Shared>,
-    upkeep: Task,
-    last_upload: Option<Instant>,
-    /// After a failure: the delay, and when it is over.
-    retry: Option<(Backoff, Instant)>,
-}
-
-impl Uploader {
-    fn turn(&mut self) -> Next {
-        if let Some(left) =
-            self.retry.as_ref().and_then(|(_, at)| at.checked_duration_since(Instant::now()))
-        {
-            return Next::Retry(left);
-        }
-        let mut backoff = self.retry.take().map(|(backoff, _)| backoff).unwrap_or_default();
-        let Err(error) = self.upload_all() else { return Next::WhenWoken };
-        self.shared.update(|state| state.trouble = Some(error));
-        let delay = backoff.next_delay().min(LONGEST_DELAY);
-        self.retry = Some((backoff, Instant::now() + delay));
-        Next::Retry(delay)
-    }
-
-    /// What is staged stands in the way of every later run, so this says where it is.
-    fn rival(&self) -> ArchiveError {
-        let reason = format!(
-            "another backup has written to this archive, so the changes that wait in {} no longer fit it",
-            self.local.location().display()
-        );
-        let remedy = "run one backup for each archive; if this is to be that one, stop the other and remove that folder";
-        ArchiveError::refused(self.store.location(), reason, remedy)
-    }
-
-    fn upload_all(&mut self) -> Result<(), ArchiveError> {
-        for numbers in
-            staged_in(&*self.local)?.iter().filter_map(|segment| Numbers::parse(&segment.name))
-        {
-            let (name, began) = (numbers.name(), Instant::now());
-            let bytes = self
-                .staging
-                .take(numbers)
-                .map_err(CdcError::io(&self.local.location().join(&name)))?;
-            store_once(&*self.store, &name, &bytes).map_err(|error| match error {
-                ArchiveError::Refused { .. } => self.rival(),
-                other => other,
-            })?;
-            if self.last_upload.is_none_or(|last| last.elapsed() > QUIET_BEFORE_LISTING) {
-                let objects = self.store.list().map_err(CdcError::io(self.store.location()))?;
-                if current_segments(&objects).last().is_some_and(|(_, newest)| newest.name != name)
-                {
-                    return Err(self.rival());
-                }
-            }
-            self.last_upload = Some(began);
-            self.local.delete(&[name]).map_err(ArchiveError::io(self.local.location()))?;
-            self.shared.deliver(numbers.last, &self.upkeep);
-        }
-        Ok(())
-    }
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

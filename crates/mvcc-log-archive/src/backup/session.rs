@@ -6,43 +6,20 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use mvcc_log_cdc::{CdcError, ErrorKind, Notice};
 use mvcc_log_history::archive::{Index, LogStart, Time};
 use mvcc_log_history::{
-    Base, ChangedPages, HistoryOptions, Looker, Opening, PageNews, Tail, Tailed, Warning,
+    Base, ChangedPages, ErrorKind, HistoryError, HistoryOptions, Opening, PageNews, Tail, Tailed,
+    Warning,
 };
 
 use super::attach::{Attached, Attachment};
-use super::outbox::{Chores, Outbox};
-use super::{BackupEvent, BackupOptions};
+use super::outbox::{Destination, Outbox, Wake};
+use super::{BackupEvent, BackupMode, BackupOptions, SAVE_INTERVAL};
 use crate::ArchiveError;
 use crate::recorder::{BasePolicy, Link, Recorder};
 
-/// While commits keep coming, they are saved this often.
-const SAVE_INTERVAL: Duration = Duration::from_millis(400);
 /// How often a failing disk is tried again once the recorder had to be dropped.
 const RESUME_INTERVAL: Duration = Duration::from_secs(1);
-/// Trouble that goes on is reported this often.
-const TROUBLE_INTERVAL: Duration = Duration::from_secs(30);
-
-/// A new database goes through several states before it is one. After this long, its path or its mode may be wrong.
-pub(super) const SET_UP_TIME: Duration = Duration::from_secs(3);
-
-/// Who looks at the database's files.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Watching {
-    /// A thread, woken by file events, since a checkpoint waits for nobody.
-    InThread,
-    /// The session, whenever it is asked to.
-    OnRequest,
-    /// The session, and any thread that has its [`Looker`].
-    ByLooker,
-}
-
-/// Hears of a session's events.
-pub(super) trait Report: FnMut(BackupEvent) {}
-
-impl<R: FnMut(BackupEvent)> Report for R {}
 
 /// Frames that were read: their length, and when the first and the last were seen.
 #[derive(Clone, Copy)]
@@ -62,40 +39,39 @@ impl Intake {
     }
 }
 
-pub(super) struct Session<R> {
+/// A backup from the claim of its archive on.
+pub(super) struct Session {
     pub(super) database: PathBuf,
     pub(super) options: BackupOptions,
     reading: HistoryOptions,
-    pub(super) watching: Watching,
-    /// The application is ours, and may still be creating the database.
-    has_command: bool,
-    report: R,
+    /// The time of this turn.
+    now: Instant,
+    pub(super) events: Vec<BackupEvent>,
     /// What was read since this was last taken.
     pub(super) intake: Option<Intake>,
     pub(super) outbox: Outbox,
+    /// The archive as it was at the claim.
     index: Arc<Index>,
     /// Absent after an error that may have left it half way through something.
     recorder: Option<Recorder>,
     tail: Option<Tail>,
-    /// The log, the database and its WAL, once the database has been opened.
-    pub(super) files: Vec<PathBuf>,
+    pub(super) has_seen_database: bool,
     /// What the next base's checkpoints have changed.
     changes: Changes,
     /// The length of the pages that the last checkpoint changed.
     changed_len: u64,
     /// Pages have changed since the last save.
-    pub(super) has_unsaved_pages: bool,
+    has_unsaved_pages: bool,
     /// Why the last tail ended, if that was a gap.
-    gap: Option<CdcError>,
+    gap: Option<HistoryError>,
     /// A moment by which the recorder had every commit.
     confirmed_at: Time,
     saved_at: Option<Instant>,
-    troubled_at: Option<Instant>,
-    /// When the wait for the database began, until that has been reported.
-    waiting_since: Option<Instant>,
+    /// When it last recorded or saved something.
+    pub(super) active_at: Instant,
     pub(super) breaks: u64,
     /// The log has a bad frame before sound ones.
-    pub(super) damage: Option<CdcError>,
+    pub(super) damage: Option<HistoryError>,
 }
 
 enum Changes {
@@ -104,50 +80,50 @@ enum Changes {
     Lost,
 }
 
-impl<R: Report> Session<R> {
+impl Session {
     pub(super) fn open(
-        (database, archive): (&Path, &Path),
+        database: &Path,
+        to: &Destination,
         options: &BackupOptions,
-        chores: &Chores,
-        watching: Watching,
-        mut report: R,
+        now: Instant,
     ) -> Result<Self, ArchiveError> {
-        let reading = HistoryOptions {
-            reader: options.reader.clone(),
-            stop: options.stop.clone(),
-            ..HistoryOptions::default()
-        };
-        let outbox = Outbox::open(database, archive, options, chores)?;
+        let outbox = Outbox::open(database, to, options, now)?;
         let index = outbox.archive.refresh()?;
-        if let Some(damage) = &index.damage_at_end {
-            report(BackupEvent::Trouble(outbox.archive.explain(damage).into()));
-        }
+        outbox.archive.set_written(index.last_segment);
+        let damage = index.damage_at_end.iter().map(|damage| outbox.archive.explain(damage));
         let mut session = Self {
             database: database.to_owned(),
             options: options.clone(),
-            reading,
-            watching,
-            has_command: watching != Watching::InThread,
-            report,
+            reading: HistoryOptions { reader: options.reader.clone(), ..Default::default() },
+            now,
+            events: damage.map(|error| BackupEvent::Trouble(error.into())).collect(),
             intake: None,
             outbox,
             index,
             recorder: None,
             tail: None,
-            files: Vec::new(),
+            has_seen_database: false,
             changes: Changes::None,
             changed_len: 0,
             has_unsaved_pages: false,
             gap: None,
             confirmed_at: Time(0),
             saved_at: None,
-            troubled_at: None,
-            waiting_since: Some(Instant::now()),
+            active_at: now,
             breaks: 0,
             damage: None,
         };
+        if options.mode == BackupMode::Once {
+            session.reading.stop = options.stop.clone();
+        }
         session.resume()?;
         Ok(session)
+    }
+
+    /// Sets its clock for a turn.
+    pub(super) fn at(&mut self, now: Instant) -> &mut Self {
+        self.now = now;
+        self
     }
 
     fn resume(&mut self) -> Result<(), ArchiveError> {
@@ -167,39 +143,33 @@ impl<R: Report> Session<R> {
         self.tail.is_some()
     }
 
-    pub(super) fn looker(&self) -> Option<Looker> {
-        self.tail.as_ref().map(Tail::looker)
+    /// Hands what the files show to the recorder. A writer that never pauses must not keep its own commits from being
+    /// saved, so this may leave some.
+    pub(super) fn catch_up(&mut self) -> Result<(), ArchiveError> {
+        self.catch_up_within(SAVE_INTERVAL)
     }
 
-    pub(super) fn tell(&mut self, event: BackupEvent) {
-        (self.report)(event);
-    }
-
-    /// Reports what is tried again, but not each time.
-    pub(super) fn tell_trouble(&mut self, error: ArchiveError) {
-        if self.troubled_at.is_none_or(|at| at.elapsed() > TROUBLE_INTERVAL) {
-            self.troubled_at = Some(Instant::now());
-            self.tell(BackupEvent::Trouble(error));
+    /// Hands the recorder all that was committed before this call.
+    pub(super) fn catch_up_fully(&mut self) -> Result<(), ArchiveError> {
+        let (asked_at, breaks) = (Time::before(SystemTime::now()), self.breaks);
+        self.catch_up()?;
+        // After a break the pages have those commits.
+        while self.confirmed_at < asked_at && self.breaks < breaks + 2 && Time::now() >= asked_at {
+            self.catch_up()?;
         }
+        Ok(())
     }
 
-    pub(super) fn tell_no_database(&mut self, error: ArchiveError) {
-        if self.waiting_since.take_if(|since| since.elapsed() > SET_UP_TIME).is_some() {
-            self.tell(BackupEvent::NoDatabase(error));
-        }
-    }
-
-    /// Hands all that the files show to the recorder, after waiting up to `wait` for something.
-    pub(super) fn catch_up(&mut self, mut wait: Duration) -> Result<(), ArchiveError> {
+    fn catch_up_within(&mut self, limit: Duration) -> Result<(), ArchiveError> {
         if self.recorder.is_none() {
-            if self.saved_at.is_some_and(|at| at.elapsed() < RESUME_INTERVAL)
+            if self.saved_at.is_some_and(|at| self.now < at + RESUME_INTERVAL)
                 || !self.outbox.is_drained()?
             {
-                return Err(ArchiveError::io(self.outbox.local.location())(std::io::Error::other(
-                    "it failed a moment ago",
-                )));
+                let cause = std::io::Error::other("it failed a moment ago");
+                return Err(ArchiveError::io(self.outbox.local.location())(cause));
             }
-            self.saved_at = Some(Instant::now());
+            self.saved_at = Some(self.now);
+            self.outbox.archive.refresh()?;
             self.resume()?;
         }
         let started = Instant::now();
@@ -208,17 +178,10 @@ impl<R: Report> Session<R> {
                 self.attach()?;
                 continue;
             };
-            let caught_up_at = tail.caught_up_at();
-            match tail.next(std::mem::take(&mut wait)) {
+            match tail.take() {
                 Ok(Some(tailed)) => self.recording(|session| session.record(tailed))?,
                 Ok(None) => {
-                    // A thread may have passed on more since it was asked, and that is not here yet.
-                    let caught_up_at = if self.watching == Watching::OnRequest {
-                        tail.caught_up_at()
-                    } else {
-                        caught_up_at
-                    };
-                    self.confirmed_at = caught_up_at.map_or(self.confirmed_at, Time::before);
+                    self.confirmed_at = tail.complete_at().map_or(self.confirmed_at, Time::before);
                     return Ok(());
                 }
                 Err(error) if matches!(error.kind(), ErrorKind::Gap | ErrorKind::Diverged) => {
@@ -229,38 +192,10 @@ impl<R: Report> Session<R> {
                     return Err(error.into());
                 }
             }
-            // A writer that never pauses must not keep its own commits from being saved.
-            if self.watching != Watching::OnRequest && started.elapsed() > SAVE_INTERVAL {
+            if self.tail.is_some() && started.elapsed() > limit {
                 return Ok(());
             }
         }
-    }
-
-    /// The same, up to all that was committed before this call.
-    pub(super) fn catch_up_fully(&mut self) -> Result<(), ArchiveError> {
-        let (asked_at, breaks) = (Time::before(std::time::SystemTime::now()), self.breaks);
-        self.catch_up(Duration::ZERO)?;
-        // After a break the pages have those commits.
-        while self.confirmed_at < asked_at && self.breaks < breaks + 2 && Time::now() >= asked_at {
-            self.tail.iter().for_each(Tail::look);
-            self.catch_up(Duration::ZERO)?;
-        }
-        Ok(())
-    }
-
-    /// The engine is held right before it starts a WAL, and the session has caught up.
-    pub(super) fn expect_wal(&mut self) {
-        self.tail.iter_mut().for_each(Tail::look_before_new_wal);
-    }
-
-    pub(super) fn watch_in_thread(&mut self) -> Result<(), ArchiveError> {
-        self.watching = Watching::InThread;
-        if let Some(warning) =
-            self.tail.as_mut().map(|tail| tail.watch(self.options.poll)).transpose()?.flatten()
-        {
-            self.tell(BackupEvent::Source(Notice::of(warning)));
-        }
-        Ok(())
     }
 
     /// After an error of its own the recorder may be half way through, and is read again from what was saved.
@@ -268,9 +203,10 @@ impl<R: Report> Session<R> {
         &mut self,
         work: impl FnOnce(&mut Self) -> Result<T, ArchiveError>,
     ) -> Result<T, ArchiveError> {
+        self.active_at = self.now;
         work(self).inspect_err(|error| {
             if !matches!(error, ArchiveError::Source(_)) {
-                (self.recorder, self.tail, self.saved_at) = (None, None, Some(Instant::now()));
+                (self.recorder, self.tail, self.saved_at) = (None, None, Some(self.now));
             }
         })
     }
@@ -278,18 +214,18 @@ impl<R: Report> Session<R> {
     fn attach(&mut self) -> Result<(), ArchiveError> {
         let opening = Opening::take(&self.database, &self.reading)?;
         // The engine writes such a file more than once without its WAL, which would be a break.
-        if self.has_command && opening.is_being_set_up() {
-            return Err(CdcError::unsupported(
+        let awaits_database = self.options.mode == BackupMode::AwaitAndFollow;
+        if awaits_database && opening.is_being_set_up() {
+            return Err(HistoryError::unsupported(
                 &self.database,
                 "the application has not finished putting it in MVCC mode",
                 "wait for that",
             )
             .into());
         }
-        let is_first = std::mem::replace(&mut self.files, opening.files()).is_empty();
-        let warning = opening.warning().filter(|warning| {
-            is_first && (self.watching == Watching::InThread || *warning != Warning::LogMissing)
-        });
+        let is_first = !std::mem::replace(&mut self.has_seen_database, true);
+        let warning = (opening.warning())
+            .filter(|warning| is_first && !(awaits_database && *warning == Warning::LogMissing));
         let attached = self.recording(|session| {
             let Some(recorder) = &mut session.recorder else { return Ok(Attached::Disturbed) };
             if session.confirmed_at > Time(0) {
@@ -306,32 +242,27 @@ impl<R: Report> Session<R> {
             }
             .attach(opening, recorder)
         })?;
-        let mut tail = match attached {
+        let tail = match attached {
             Attached::Seamlessly(tail) => tail,
             Attached::AfterBreak(tail) => {
                 let cause = self.gap.as_ref().map_or(
                     "the database changed while no backup was following it".into(),
-                    CdcError::cause,
+                    HistoryError::cause,
                 );
                 self.note_break(cause);
                 tail
             }
             Attached::Disturbed => return Ok(()),
         };
-        let polling =
-            if self.watching == Watching::InThread { tail.watch(self.options.poll)? } else { None };
+        self.outbox.wake(Wake::Lookout(Arc::downgrade(tail.reader())));
         (self.tail, self.gap, self.changes) = (Some(tail), None, Changes::None);
-        for warning in
-            warning.into_iter().chain(polling.filter(|_| is_first && self.options.follow))
-        {
-            self.tell(BackupEvent::Source(Notice::of(warning)));
-        }
+        self.events.extend(warning.map(BackupEvent::Source));
         Ok(())
     }
 
     fn note_break(&mut self, cause: String) {
         self.breaks += 1;
-        self.tell(BackupEvent::Break { cause });
+        self.events.push(BackupEvent::Break { cause });
     }
 
     fn record(&mut self, tailed: Tailed) -> Result<(), ArchiveError> {
@@ -356,8 +287,8 @@ impl<R: Report> Session<R> {
             }
             (Tailed::Pages(_), _) => self.changes = Changes::Lost,
             (Tailed::Base(base), _) => return self.begin(&base),
-            (Tailed::Damage(error), _) if self.options.follow => {
-                self.tell(BackupEvent::Trouble(error.into()))
+            (Tailed::Damage(error), _) if self.options.mode != BackupMode::Once => {
+                self.events.push(BackupEvent::Trouble(error.into()))
             }
             (Tailed::Damage(error), _) => self.damage = Some(error),
         }
@@ -383,7 +314,7 @@ impl<R: Report> Session<R> {
         recorder.note(Time(0), tail.stamp(), None)?;
         match link {
             Link::Whole => {}
-            Link::Redefined => self.tell(BackupEvent::Redefined),
+            Link::Redefined => self.events.push(BackupEvent::Redefined),
             Link::Broken => self.note_break(
                 "a checkpoint ran beside commits, or left another schema than the log led to"
                     .into(),

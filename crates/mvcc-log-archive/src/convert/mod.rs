@@ -12,7 +12,7 @@ use mvcc_log_cdc::{
     TableFilter,
 };
 use mvcc_log_format::{CommitTs, LogHeader, Position, Salt, Version};
-use mvcc_log_history::store::private_mode;
+use mvcc_log_store::private_mode;
 use mvcc_log_writer::{Commit, FrameEncoder, Sealer, WriteError};
 
 use self::rewrite::{Names, Rewriter};

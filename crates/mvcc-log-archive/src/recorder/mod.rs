@@ -7,14 +7,14 @@ mod tip;
 
 use std::sync::Arc;
 
-use mvcc_log_cdc::reader::{Input, ReadAt, Reader, ReaderOptions};
 use mvcc_log_cdc::{CdcError, Remedy};
 use mvcc_log_crypto::{Key, Sealer};
 use mvcc_log_format::{CommitTs, LogHeader, Position, Salt, TableId, Version};
 use mvcc_log_history::archive::{Archive, Begin, LogStart, Record, Seen, Time};
 use mvcc_log_history::schema::Schema;
-use mvcc_log_history::store::Store;
 use mvcc_log_history::{Base, ChangedPages, FileStamp, FrameRun, SchemaEntry};
+use mvcc_log_reader::{Input, ReadAt, Reader, ReaderOptions};
+use mvcc_log_store::Store;
 use mvcc_log_writer::{Commit, FrameEncoder};
 
 use self::frames::FrameBuffer;
@@ -51,14 +51,14 @@ pub(crate) struct Recorder {
 }
 
 impl Recorder {
-    /// Goes on from what `archive` has, and stores into `out`. After damage at its end, that starts with a base.
+    /// Goes on from what `archive` had when it was last looked at, and stores into `out`. After damage at its end, that starts with a base.
     pub(crate) fn resume(
         archive: &Archive,
         out: Arc<dyn Store>,
         key: Option<Key>,
         policy: BasePolicy,
     ) -> Result<Self, ArchiveError> {
-        let index = archive.refresh()?;
+        let index = archive.index()?;
         let mut reading = ReaderOptions::new();
         // No frame that the engine committed is too large to archive.
         (reading.key, reading.limits.metadata, reading.limits.op) =

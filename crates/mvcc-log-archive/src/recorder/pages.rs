@@ -7,11 +7,11 @@
 use std::time::{Duration, SystemTime};
 
 use mvcc_log_cdc::CdcError;
-use mvcc_log_cdc::reader::ReaderOptions;
 use mvcc_log_history::archive::{
     Archive, Archived, CHUNK_LEN, Image, Index, PageChunk, PageHashes, Record, Time,
 };
 use mvcc_log_history::{ChangedPages, DatabaseImage};
+use mvcc_log_reader::ReaderOptions;
 
 use super::segments::Segments;
 use crate::ArchiveError;

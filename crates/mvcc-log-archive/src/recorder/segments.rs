@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use mvcc_log_cdc::Remedy;
-use mvcc_log_cdc::reader::ReadAt;
 use mvcc_log_history::archive::{Index, Numbers, Record, SegmentBuilder, file_checksum};
-use mvcc_log_history::store::{Folder, Store, sync_folder};
+use mvcc_log_history::{HistoryError, Remedy};
+use mvcc_log_reader::ReadAt;
+use mvcc_log_store::{Folder, Listed, Store, sync_folder};
 
 use crate::ArchiveError;
 
@@ -35,6 +35,17 @@ impl Staging {
         Self { folder, taken: Mutex::default() }
     }
 
+    pub(crate) fn folder(&self) -> &Folder {
+        &self.folder
+    }
+
+    /// The segments that wait, in order.
+    pub(crate) fn segments(&self) -> Result<Vec<Listed>, ArchiveError> {
+        let mut objects = self.folder.list().map_err(HistoryError::io(self.folder.location()))?;
+        objects.retain(|object| Numbers::parse(&object.name).is_some());
+        Ok(objects)
+    }
+
     /// Opens a segment, which from now on stays as it is.
     pub(crate) fn take(&self, numbers: Numbers) -> io::Result<Arc<dyn ReadAt>> {
         *self.taken() = numbers.last;
@@ -48,7 +59,7 @@ impl Staging {
 
 pub(super) struct Segments {
     out: Arc<dyn Store>,
-    /// The same place, if it is that.
+    /// Set when `out` is the staging folder of a remote store.
     pub(super) staging: Option<Arc<Staging>>,
     /// A copy of the last segment, while that may grow.
     last: Option<SegmentBuilder>,

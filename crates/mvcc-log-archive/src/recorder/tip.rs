@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use mvcc_log_cdc::CdcError;
-use mvcc_log_cdc::reader::{Input, Reader, ReaderOptions};
 use mvcc_log_format::{CommitTs, Position};
 use mvcc_log_history::SchemaEntry;
 use mvcc_log_history::archive::{Archive, Archived};
 use mvcc_log_history::schema::Schema;
+use mvcc_log_reader::{Input, Reader, ReaderOptions};
 
 /// The archive's newest generation.
 #[derive(Debug, Clone)]

@@ -5,9 +5,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use mvcc_log_cdc::Remedy;
-use mvcc_log_cdc::reader::ReadAt;
 use mvcc_log_history::archive::file_checksum;
-use mvcc_log_history::store::sync_folder;
+use mvcc_log_reader::ReadAt;
+use mvcc_log_store::sync_folder;
 
 use crate::ArchiveError;
 

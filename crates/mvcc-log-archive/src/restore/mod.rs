@@ -9,13 +9,13 @@ use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
-use mvcc_log_cdc::reader::ReadAt;
 use mvcc_log_cdc::{
     CdcError, ChangeStream, ErrorKind, Position, Remedy, Source, Start, Step, StreamOptions,
 };
 use mvcc_log_format::{LogHeader, Version};
 use mvcc_log_history::archive::{Archive, CommitTimes, Point};
-use mvcc_log_history::store::{self, Folder};
+use mvcc_log_reader::ReadAt;
+use mvcc_log_store::{Folder, Location};
 
 use self::files::{Files, NewLog};
 use crate::ArchiveError;
@@ -78,7 +78,7 @@ pub fn restore(
 ) -> Result<RestoreReport, ArchiveError> {
     let files = Files::of(out, archive)?;
     files.check_replaceable(options.overwrite, NewLog::ToCome)?;
-    let mode = store::mode_within(archive);
+    let mode = Location::parse(archive).map_err(CdcError::from)?.mode_of_segments();
     let archive = Archive::open(archive)?;
     let (point, is_behind) = point::find(&archive, options.to)?;
     // This refuses a wrong key before anything is fetched.

@@ -1,7 +1,7 @@
 use std::fs;
 use std::path::Path;
 
-use mvcc_log_archive::{BackupEvent, RestoreTo, backup};
+use mvcc_log_archive::{BackupEvent, RestoreTo};
 use mvcc_log_cdc::{Depth, ErrorKind, Source, Start, StreamOptions, Survey};
 use mvcc_log_testkit::simulated::Checkpoint;
 

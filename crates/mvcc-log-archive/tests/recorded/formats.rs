@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use mvcc_log_archive::{
-    BackupOptions, PruneOptions, RestoreOptions, RestoreTo, backup, list, prune, restore,
+    BackupOptions, PruneOptions, RestoreOptions, RestoreTo, list, prune, restore,
 };
 use mvcc_log_cdc::{CdcError, ChangeStream, ErrorKind, Key, Source, Start, Step, StreamOptions};
 use mvcc_log_testkit::KEY_256;

@@ -1,12 +1,15 @@
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use mvcc_log_archive::{
-    ArchiveError, BackupOptions, BackupReport, RestoreOptions, RestoreTo, backup, list, restore,
+    ArchiveError, Backup, BackupEvent, BackupOptions, BackupReport, Location, RestoreOptions,
+    RestoreTo, list, restore,
 };
 use mvcc_log_cdc::{
     CdcError, ChangeStream, ErrorKind, Position, Source, Start, Step, StreamOptions,
 };
+use mvcc_log_history::Next;
 use mvcc_log_testkit::simulated::{Checkpoint, Script, Simulation};
 use tempfile::TempDir;
 
@@ -25,6 +28,23 @@ pub(crate) fn script(checkpoints: &[Checkpoint]) -> Script {
 
 pub(crate) fn add_row(script: &mut Script) -> &mut Script {
     script.commit("INSERT INTO t VALUES('new')", |_| {})
+}
+
+/// Gives a backup its turns until it is done.
+pub(crate) fn backup(
+    database: &Path,
+    archive: &Path,
+    options: &BackupOptions,
+    report: impl FnMut(BackupEvent),
+) -> Result<BackupReport, ArchiveError> {
+    let mut backup = Backup::new(database, &Location::Folder(archive.into()), options, drop)?;
+    while backup.turn(Instant::now())? != Next::Done {}
+    backup
+        .take_events()
+        .into_iter()
+        .filter(|it| !matches!(it, BackupEvent::Stored { .. }))
+        .for_each(report);
+    Ok(backup.report())
 }
 
 /// A database at work, and its archive.

@@ -297,7 +297,17 @@ impl ChangeStream {
                 self.start_over(Plan { resume, ..(*generation).into() })?;
                 self.give_checkpoint();
             }
-            Turn::Idle => self.idle(),
+            Turn::Idle if self.options.never_waits && cursor.resume.is_some() => {
+                let (path, cause) =
+                    (self.history.source.path(), "it has not come to the position yet");
+                return Err(CdcError::new(ErrorKind::Busy, path, cause, "try again"));
+            }
+            Turn::Idle => {
+                if cursor.feed.is_archive() {
+                    self.check_filter();
+                }
+                self.idle();
+            }
             Turn::End => self.end(),
         }
         Ok(())
@@ -319,7 +329,7 @@ impl ChangeStream {
             self.idle_at = Some(std::time::Instant::now());
             self.queue.push_back(Queued::Idle);
         }
-        self.state = State::Waiting;
+        self.state = if self.options.never_waits { State::Reading } else { State::Waiting };
     }
 
     /// Queues the cursor's position at the start of a generation, unless the consumer has that already.

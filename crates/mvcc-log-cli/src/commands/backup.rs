@@ -1,10 +1,16 @@
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
-use mvcc_log_archive::{BackupEvent, BackupOptions, BackupReport, backup, backup_command};
+use mvcc_log_archive::{BackupEvent, BackupMode, BackupOptions, BackupReport, Location};
+use mvcc_log_cdc::{CdcError, Notice};
+use mvcc_log_replicate::Event;
+use mvcc_log_service::{Report, backup};
 
 use crate::args::KeyArgs;
 use crate::exit::Exit;
@@ -42,6 +48,9 @@ pub(crate) struct Backup {
 // The options that `serve` takes too, as the keys of a database.
 #[derive(Args)]
 pub(super) struct BackupArgs {
+    /// How often the archive gets new commits, from 10ms to 1h. A longer one makes fewer requests to S3.
+    #[arg(long, value_name = "TIME", default_value = "400ms", value_parser = parse_interval)]
+    interval: Duration,
     /// Look at the files every so many milliseconds, where there are no file events.
     #[arg(long, value_name = "MS", value_parser = clap::value_parser!(u64).range(1..))]
     poll: Option<u64>,
@@ -64,46 +73,67 @@ impl BackupArgs {
         (options.reader, options.poll) = (self.key.reader()?, self.poll.map(Duration::from_millis));
         (options.retain, options.staging, options.adopt) =
             (self.retain, self.staging.clone(), self.adopt);
+        options.interval = self.interval;
         Ok(options)
     }
+}
+
+fn parse_interval(text: &str) -> Result<Duration, String> {
+    let allowed = Duration::from_millis(10)..=Duration::from_secs(3600);
+    let interval = parse_age(text).ok().filter(|interval| allowed.contains(interval));
+    interval
+        .ok_or_else(|| "give a time from 10ms to 1h with its unit, like 400ms, 10s or 5m".into())
 }
 
 impl Backup {
     pub(crate) fn run(self) -> Result<Exit> {
         let mut options = self.settings.options()?;
-        options.follow = self.follow;
-        if !self.command.is_empty() {
-            keeper::forward_signals(options.command_id.clone())?;
-            let report = backup_command(
-                &self.database,
-                &self.archive,
-                keeper::command(&self.command)?,
-                &options,
-                tell,
-            )?;
-            return report.status.map_or(Ok(Exit::Done), |status| keeper::exit_as(status));
+        let archive = Location::parse(&self.archive).map_err(CdcError::from)?;
+        options.mode = if self.follow { BackupMode::Follow } else { BackupMode::Once };
+        let command = if self.command.is_empty() {
+            signals::stop_gently(&options.stop)?;
+            None
+        } else {
+            let id = Arc::new(AtomicU32::new(0));
+            keeper::forward_signals(id.clone())?;
+            Some((keeper::command(&self.command)?, id))
+        };
+        let ended =
+            backup((&self.database, &archive), command, &options, |report| tell("", report))?;
+        if let Some(status) = ended.status {
+            keeper::exit_as(status);
         }
-        signals::stop_gently(&options.stop)?;
-        let report = backup(&self.database, &self.archive, &options, tell)?;
-        let was_stopped = options.stop.load(std::sync::atomic::Ordering::Relaxed);
+        let was_stopped = options.stop.load(Ordering::Relaxed);
         anyhow::ensure!(self.follow || !was_stopped, "interrupted; run again to go on");
-        output::note(format_args!("{}: {}", self.archive.display(), summary(&report)));
+        output::note(format_args!("{}: {}", self.archive.display(), summary(&ended.report)));
         Ok(Exit::Done)
     }
 }
 
-fn tell(event: BackupEvent) {
-    match event {
-        BackupEvent::Source(notice) => output::notice(&notice),
-        BackupEvent::Trouble(error) => {
-            output::warn(format_args!("{}; the backup goes on", advice::explain(&error.into())))
+/// Prints what a service reports. `part` goes before it.
+pub(super) fn tell(part: &str, report: Report) {
+    let (note, warn) = (
+        |text: &dyn Display| output::note(format_args!("{part}{text}")),
+        |text: &dyn Display| output::warn(format_args!("{part}{text}")),
+    );
+    match report {
+        Report::Backup(BackupEvent::Source(warning)) => warn(&advice::notice(&Notice::of(warning))),
+        Report::Backup(BackupEvent::Trouble(error)) => {
+            warn(&format_args!("{}; the backup goes on", advice::explain(&error.into())))
         }
-        BackupEvent::NoDatabase(error) => output::warn(format_args!(
-            "nothing has been backed up: {}",
-            advice::explain(&error.into())
+        Report::Backup(event @ BackupEvent::Redefined) => note(&event),
+        Report::Backup(event) => warn(&event),
+        Report::Target(Event::Source(notice)) => warn(&advice::notice(&notice)),
+        Report::Target(event @ Event::Reconciled { .. }) => note(&event),
+        Report::Target(event) => warn(&advice::event(&event)),
+        Report::Unheld(cause) => warn(&format_args!(
+            "checkpoints cannot be held here ({cause}), so the database is only followed, and one that is missed is a break"
         )),
-        note @ BackupEvent::Redefined => output::note(note),
-        other => output::warn(other),
+        Report::NoDatabase(error) => {
+            warn(&format_args!("nothing has been backed up: {}", advice::explain(&error.into())))
+        }
+        Report::Failed(message) => warn(&format_args!("{message}; trying again")),
+        Report::Recovered => note(&"it works again"),
     }
 }
 

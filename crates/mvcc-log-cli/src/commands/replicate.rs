@@ -69,7 +69,7 @@ impl ReplicaArgs {
         options.stream.before_images = self.before_images;
         options.source_name = self.source_name.clone();
         let address = self.writing.applied_to(self.target.address(source)?)?;
-        if self.before_images && !address.target().is_event_stream() {
+        if self.before_images && !address.target().profile().holds_events {
             return Err(usage("--before-images goes with a target that holds events, not tables"));
         }
         Ok(address)

@@ -4,11 +4,11 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use mvcc_log_format::{CommitTs, LogHeader, Position as LogPosition, Salt};
+use mvcc_log_store::Listed;
 
 use super::record::{Begin, Blob, FrameChunk, Image, LogStart, PageChunk, Record, Time};
 use super::segment::{Contents, Numbers};
 use super::{Manifest, Seal};
-use crate::store::Listed;
 use crate::{FileStamp, Position};
 
 /// An object that is missing or cannot be understood.
@@ -71,18 +71,6 @@ pub struct Recorded {
 }
 
 impl Archived {
-    fn of_manifest(manifest: Manifest, earlier: Option<&Self>) -> Self {
-        Self {
-            salt: Some(Salt(manifest.salt)),
-            end: manifest.end(),
-            highest: CommitTs(manifest.seal.map_or(manifest.boundary, |seal| seal.boundary)),
-            is_linked: earlier.is_some_and(|earlier| manifest.continues(&earlier.manifest)),
-            damage_before: None,
-            recorded: None,
-            manifest,
-        }
-    }
-
     /// Its number.
     pub fn sequence(&self) -> u64 {
         self.manifest.sequence
@@ -139,8 +127,8 @@ impl Archived {
     }
 }
 
-/// An archive as one listing showed it.
-#[derive(Debug, Default)]
+/// An archive as one listing showed it, and the segments that were found since.
+#[derive(Debug, Clone, Default)]
 pub struct Index {
     /// In ascending order.
     pub generations: Vec<Archived>,
@@ -231,13 +219,6 @@ impl Index {
         }
     }
 
-    pub(super) fn add_manifest(&mut self, manifest: Result<Manifest, Damage>) {
-        match manifest {
-            Ok(manifest) => self.push(Archived::of_manifest(manifest, self.generations.last())),
-            Err(damage) => self.note(damage),
-        }
-    }
-
     pub(super) fn add_segment(&mut self, numbers: Numbers, segment: Result<Arc<Segment>, Damage>) {
         let expected = std::mem::replace(&mut self.last_segment, numbers.last) + 1;
         if numbers.first > expected {
@@ -297,7 +278,7 @@ impl Index {
     }
 
     /// Of several pieces of damage in a row, the first is kept.
-    fn note(&mut self, damage: Damage) {
+    pub(super) fn note(&mut self, damage: Damage) {
         self.damage_at_end.get_or_insert(damage);
     }
 
@@ -422,7 +403,7 @@ impl Index {
         Some(())
     }
 
-    fn push(&mut self, generation: Archived) {
+    pub(super) fn push(&mut self, generation: Archived) {
         let damage_before = self.damage_at_end.take();
         self.last_sequence = self.last_sequence.max(generation.sequence());
         self.generations.push(Archived {

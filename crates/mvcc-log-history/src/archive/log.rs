@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use mvcc_log_format::{LogHeader, Salt};
-use mvcc_log_reader::{Frames, Input, Limits, LogEnd, ReadAt, Reader, ReaderOptions};
+use mvcc_log_reader::{Input, LogEnd, ReadAt, Reader, ReaderOptions};
 
-use super::{Archive, Archived, FrameChunk, In, Index, Part, Time, damaged};
+use super::{Archive, Archived, FrameChunk, In, Index, Time, damaged};
 use crate::schema::SchemaEdit;
 use crate::{HistoryError, SchemaEntry};
 
@@ -18,11 +18,10 @@ const KEPT_CHUNKS: usize = 4;
 type Log = (PathBuf, Arc<dyn ReadAt>);
 
 impl Archive {
-    /// A generation's log, and a path for messages. That of the newest one grows with each [`refresh`](Self::refresh).
+    /// A generation's log, and a path for messages. That of the newest one grows with the index.
     pub fn open_log(&self, sequence: u64) -> Result<Log, HistoryError> {
         self.with_generation(sequence, |_, generation| match &generation.recorded {
-            None if generation.end.is_some() => self.open_part(sequence, Part::Log),
-            None => Ok((self.path().join(Part::Log.name(sequence)), Arc::new(Vec::new()) as _)),
+            None => self.open_format_1_log(generation),
             Some(_) => {
                 let log = RecordedLog { archive: self.clone(), sequence, chunks: Mutex::default() };
                 Ok((self.path().join(format!("generation {sequence}")), Arc::new(log) as _))
@@ -51,20 +50,11 @@ impl Archive {
     /// The schema that a generation starts from, as a log of one frame.
     pub fn schema_log(&self, sequence: u64) -> Result<Log, HistoryError> {
         self.with_generation(sequence, |_, generation| {
-            if let Some((segment, blob)) =
-                generation.recorded.as_ref().map(|recorded| &recorded.schema)
-            {
-                return Ok((
-                    self.path().join(&segment.object.name),
-                    Arc::new(self.read_blob(segment, blob)?) as _,
-                ));
-            }
-            let (path, file) = self.open_part(sequence, Part::Schema)?;
-            let frame = Frames::new(Input::file(file.clone()), Limits::default()).next_frame();
-            match frame.map_err(HistoryError::reading(&path))? {
-                Some(frame) if frame.header.commit_ts == generation.boundary() => Ok((path, file)),
-                _ => Err(damaged(&path, "it does not hold this generation's schema")),
-            }
+            let Some(recorded) = &generation.recorded else {
+                return self.open_format_1_schema(generation);
+            };
+            let (segment, blob) = &recorded.schema;
+            Ok((self.path().join(&segment.object.name), Arc::new(self.read_blob(segment, blob)?)))
         })
     }
 

@@ -4,7 +4,9 @@
 //! sequence of [`Record`]s in segments. An archive may begin in the first and go on in the second; an [`Index`] shows
 //! both as generations.
 
+mod format_1;
 mod index;
+mod listing;
 mod log;
 mod manifest;
 mod pages;
@@ -13,19 +15,21 @@ mod record;
 mod segment;
 mod times;
 
-use std::collections::HashMap;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use mvcc_log_format::checksum;
 use mvcc_log_reader::ReadAt;
+use mvcc_log_store::{Location, Store};
 
+pub use self::format_1::Part;
 pub use self::index::{
     Archived, Damage, In, Index, Recorded, Segment, current_segments, start_in, start_name,
 };
+use self::listing::Listing;
 pub use self::log::{decode_times, encode_time};
-pub use self::manifest::{Manifest, Part, Seal};
+pub use self::manifest::{Manifest, Seal};
 pub use self::pages::PageHashes;
 pub use self::points::Point;
 pub use self::record::{
@@ -34,25 +38,21 @@ pub use self::record::{
 use self::segment::Unreadable;
 pub use self::segment::{CHUNK_LEN, Contents, Numbers, SegmentBuilder};
 pub use self::times::CommitTimes;
-use crate::store::{self, Listed, Store};
 use crate::{ErrorKind, HistoryError};
 
-const MAX_MANIFEST_LEN: usize = 64 * 1024;
 /// How often a read starts again because a writer merged away what it was about to read.
 const ATTEMPTS: u32 = 8;
 
 /// An archive, for reading. Clones share what has been read of it.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Archive {
     store: Arc<dyn Store>,
+    listing: Arc<Listing>,
     cache: Arc<Mutex<Cache>>,
 }
 
 #[derive(Default)]
 struct Cache {
-    index: Option<Arc<Index>>,
-    /// An object never changes, except for a manifest when it is sealed, which changes its length.
-    parsed: HashMap<(String, u64), Parsed>,
     /// The segment that was read last. A remote one has read ahead.
     open: Option<(String, Arc<dyn ReadAt>)>,
     /// The lists of pages in the segment that was last asked for them.
@@ -61,16 +61,10 @@ struct Cache {
     types: Option<(u64, Arc<[String]>)>,
 }
 
-impl std::fmt::Debug for Cache {
+impl std::fmt::Debug for Archive {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Cache")
+        self.store.fmt(f)
     }
-}
-
-#[derive(Clone)]
-enum Parsed {
-    Manifest(Manifest),
-    Segment(Arc<Segment>),
 }
 
 impl Archive {
@@ -90,7 +84,18 @@ impl Archive {
 
     /// The archive in `store`, which need not hold anything yet.
     pub fn in_store(store: Arc<dyn Store>) -> Self {
-        Self { store, cache: Arc::default() }
+        Self { store, listing: Arc::default(), cache: Arc::default() }
+    }
+
+    /// The archive at `location`, which need not hold anything yet. Nothing is read.
+    pub fn at(location: &Location) -> Result<Self, HistoryError> {
+        Ok(Self::in_store(location.open(location.mode_of_segments())?))
+    }
+
+    /// A handle for another reader or writer, who reaches the same objects through `store`. They share the index, and
+    /// each has its own open object.
+    pub fn through(&self, store: Arc<dyn Store>) -> Self {
+        Self { store, listing: self.listing.clone(), cache: Arc::default() }
     }
 
     /// The archive in a folder or at an `s3://` address; an error if that holds none.
@@ -103,9 +108,9 @@ impl Archive {
                 "give the folder that it was backed up to",
             ));
         }
-        let archive = Self::in_store(store::open(location, store::mode_within(location))?);
+        let archive = Self::at(&Location::parse(location)?)?;
         if archive.index()?.is_empty() {
-            let cause = if store::is_remote(location) {
+            let cause = if archive.is_remote() {
                 "there is no archive here"
             } else {
                 "this folder is not an archive"
@@ -121,6 +126,11 @@ impl Archive {
         self.store.location()
     }
 
+    /// Whether it is reached over the network.
+    pub fn is_remote(&self) -> bool {
+        Location::is_url(self.path())
+    }
+
     /// What holds its objects.
     pub fn store(&self) -> &Arc<dyn Store> {
         &self.store
@@ -130,76 +140,6 @@ impl Archive {
     pub fn rest(&self) {
         let mut cache = self.cache();
         (cache.open, cache.lists) = (None, None);
-    }
-
-    /// What it held when it was last looked at.
-    pub fn index(&self) -> Result<Arc<Index>, HistoryError> {
-        let known = self.cache().index.clone();
-        known.map_or_else(|| self.refresh(), Ok)
-    }
-
-    /// What it holds now. That is the same `Arc` as before if nothing has changed.
-    pub fn refresh(&self) -> Result<Arc<Index>, HistoryError> {
-        let (mut suspect, mut attempts) = (None, 1..);
-        loop {
-            let objects = self.store.list().map_err(HistoryError::io(self.path()))?;
-            if let Some(known) = self.cache().index.clone().filter(|known| known.objects == objects)
-            {
-                return Ok(known);
-            }
-            // A listing beside a merge or a prune can miss an object, so damage counts only when it repeats.
-            let is_final = attempts.next() >= Some(ATTEMPTS) || suspect.as_ref() == Some(&objects);
-            let index = self.read_index(&objects)?;
-            if is_final || index.damage().next().is_none() {
-                return Ok(self.cache().index.insert(Arc::new(index)).clone());
-            }
-            suspect = Some(objects);
-        }
-    }
-
-    fn read_index(&self, objects: &[Listed]) -> Result<Index, HistoryError> {
-        let (mut index, mut parsed) = (Index::of(objects), HashMap::new());
-        let mut parse =
-            |object: &Listed, read: &dyn Fn(&dyn ReadAt) -> Result<Parsed, Unreadable>| {
-                let key = (object.name.clone(), object.len);
-                let known = self.cache().parsed.get(&key).cloned();
-                let damage = |cause| Ok(Err(Damage { name: object.name.clone(), cause }));
-                match known.map_or_else(|| read(&*self.open_object(&object.name)?), Ok) {
-                    Ok(read) => Ok(Ok(parsed.entry(key).or_insert(read).clone())),
-                    Err(Unreadable::Damaged(cause)) => damage(cause),
-                    Err(Unreadable::Io(error)) if error.kind() == io::ErrorKind::NotFound => {
-                        damage("it is missing".into())
-                    }
-                    Err(Unreadable::Io(error)) => {
-                        Err(HistoryError::io(&self.path().join(&object.name))(error))
-                    }
-                }
-            };
-        let unpruned = if index.pruned_to.is_none() { objects } else { &[] };
-        for (sequence, object) in unpruned
-            .iter()
-            .filter_map(|object| Some((Part::Manifest.sequence_in(&object.name)?, object)))
-        {
-            match parse(object, &|bytes| read_manifest(bytes, sequence).map(Parsed::Manifest))? {
-                Ok(Parsed::Manifest(manifest)) => index.add_manifest(Ok(manifest)),
-                Ok(Parsed::Segment(_)) => {}
-                Err(damage) => index.add_manifest(Err(damage)),
-            }
-        }
-        for (numbers, object) in current_segments(objects) {
-            let read = |bytes: &dyn ReadAt| {
-                let contents = Contents::read(bytes, object.len, numbers)?;
-                Ok(Parsed::Segment(Arc::new(Segment { object: object.clone(), contents })))
-            };
-            match parse(object, &read)? {
-                Ok(Parsed::Segment(segment)) => index.add_segment(numbers, Ok(segment)),
-                Ok(Parsed::Manifest(_)) => {}
-                Err(damage) => index.add_segment(numbers, Err(damage)),
-            }
-        }
-        index.finish();
-        self.cache().parsed = parsed;
-        Ok(index)
     }
 
     /// Runs `read` on a generation, and again if objects were merged under it.
@@ -285,18 +225,6 @@ impl Archive {
         Ok(object)
     }
 
-    /// Opens a file of format 1 that the manifest promises.
-    fn open_part(
-        &self,
-        sequence: u64,
-        part: Part,
-    ) -> Result<(PathBuf, Arc<dyn ReadAt>), HistoryError> {
-        let name = part.name(sequence);
-        let object =
-            self.store.open(&name).map_err(|error| self.unreadable(&name, error.into()))?;
-        Ok((self.path().join(name), object))
-    }
-
     fn unreadable(&self, name: &str, error: Unreadable) -> HistoryError {
         let path = self.path().join(name);
         match error {
@@ -322,15 +250,6 @@ impl Index {
     /// Whether it has nothing of an archive, sound or not.
     pub fn is_empty(&self) -> bool {
         self.generations.is_empty() && self.damage_at_end.is_none() && self.last_segment == 0
-    }
-}
-
-fn read_manifest(object: &dyn ReadAt, sequence: u64) -> Result<Manifest, Unreadable> {
-    let mut bytes = vec![0; MAX_MANIFEST_LEN];
-    let length = object.read_fully_at(&mut bytes, 0)?;
-    match Manifest::parse(&bytes[..length]).map_err(Unreadable::Damaged)? {
-        manifest if manifest.sequence == sequence => Ok(manifest),
-        other => Err(Unreadable::Damaged(format!("it is that of generation {}", other.sequence))),
     }
 }
 

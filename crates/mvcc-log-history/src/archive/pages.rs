@@ -7,13 +7,12 @@ use std::sync::{Arc, mpsc};
 
 use mvcc_log_crypto::PageDigester;
 use mvcc_log_reader::{ReadAt, ReaderOptions};
+use mvcc_log_store::copy_all;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{
-    Archive, Archived, Image, In, Index, PageChunk, Part, Segment, damaged, file_checksum,
-};
+use super::{Archive, Archived, Image, In, Index, PageChunk, Segment, damaged};
 use crate::database::PageNumbers;
-use crate::spool::{Spool, copy_all};
+use crate::spool::Spool;
 use crate::{DatabaseImage, HistoryError, HistoryOptions, Snapshot};
 
 /// A page's number and hash.
@@ -249,7 +248,8 @@ impl Archive {
         let (mut done, mut written) = (0, PageNumbers::default());
         self.with_generation(sequence, |index, generation| {
             let Some(recorded) = &generation.recorded else {
-                return copy_all(&*self.open_base(generation)?.1, &mut &*out).map_err(failed);
+                return copy_all(&*self.open_format_1_base(generation)?.1, &mut &*out)
+                    .map_err(failed);
             };
             let lacking = |what: String| {
                 damaged(self.path(), format!("it lacks {what} of generation {sequence}"))
@@ -290,21 +290,10 @@ impl Archive {
         })
     }
 
-    /// A base of format 1, checked against its manifest.
-    fn open_base(&self, generation: &Archived) -> Result<(PathBuf, Arc<dyn ReadAt>), HistoryError> {
-        let (path, file) = self.open_part(generation.sequence(), Part::Base)?;
-        if Some(file_checksum(&file).map_err(HistoryError::io(&path))?)
-            != generation.manifest.base_checksum
-        {
-            return Err(damaged(&path, "its checksum does not match the manifest's"));
-        }
-        Ok((path, file))
-    }
-
     /// The database file that a generation builds on, checked, and a path for messages.
     pub fn open_image(&self, sequence: u64) -> Result<(PathBuf, Arc<dyn ReadAt>), HistoryError> {
         let stored = self.with_generation(sequence, |_, generation| {
-            generation.recorded.is_none().then(|| self.open_base(generation)).transpose()
+            generation.recorded.is_none().then(|| self.open_format_1_base(generation)).transpose()
         })?;
         if let Some(stored) = stored {
             return Ok(stored);
@@ -315,7 +304,7 @@ impl Archive {
         ))
     }
 
-    /// The same in a temporary file that has no name.
+    /// The database file that a generation builds on, checked, in a temporary file that has no name.
     pub fn copy_image(&self, sequence: u64) -> Result<File, HistoryError> {
         let mut copy = tempfile::tempfile().map_err(Spool::failed)?;
         self.write_image(sequence, &copy, &Spool::failed)?;
@@ -355,7 +344,7 @@ impl Archive {
             self.schema_log(sequence)?;
             self.with_generation(sequence, |_, generation| match &generation.recorded {
                 None if generation.manifest.base_checksum.is_some() => {
-                    self.open_base(generation).map(drop)
+                    self.open_format_1_base(generation).map(drop)
                 }
                 None => Ok(()),
                 Some(recorded) => {

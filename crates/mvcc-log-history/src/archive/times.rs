@@ -1,7 +1,7 @@
 //! When an archive's commits were seen.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
 use mvcc_log_format::{Position as LogPosition, Salt};
@@ -13,8 +13,9 @@ use crate::{HistoryError, Position};
 /// Looks up when commits were seen, which is quick for one after another.
 pub struct CommitTimes {
     archive: Archive,
-    /// The times that were read last, and the index that they were found by.
-    known: Option<(Arc<Index>, Known)>,
+    /// The times that were read last, and the index that they were found by. A strong hold on that would have it copied
+    /// for each new segment.
+    known: Option<(Weak<Index>, Known)>,
 }
 
 enum Known {
@@ -48,7 +49,7 @@ impl CommitTimes {
     pub fn of(&mut self, position: &Position) -> Result<Option<SystemTime>, HistoryError> {
         let Some(at) = position.log else { return Ok(None) };
         let index = self.archive.index()?;
-        let known = self.known.as_ref().filter(|(then, _)| Arc::ptr_eq(then, &index));
+        let known = self.known.as_ref().filter(|(then, _)| then.as_ptr() == Arc::as_ptr(&index));
         if let Some(time) = known.and_then(|(_, known)| known.of(at)) {
             return Ok(Some(time.into()));
         }
@@ -62,7 +63,7 @@ impl CommitTimes {
             _ => self.read_forks(holders.iter().map(|holder| holder.sequence()), at.salt)?,
         };
         let time = known.of(at);
-        self.known = Some((index, known));
+        self.known = Some((Arc::downgrade(&index), known));
         Ok(time.map(SystemTime::from))
     }
 

@@ -5,13 +5,13 @@
 //! checkpoint could fit in between, so there the file's stamp and the replay boundary must be unchanged too.
 
 use std::fs::{File, Metadata};
-use std::io::{self, ErrorKind as IoErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use mvcc_log_format::CommitTs;
 use mvcc_log_reader::ReadAt;
+use mvcc_log_store::present;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -250,12 +250,5 @@ impl LiveDatabase {
         let wal = wal.map(|wal| Arc::new(wal) as Arc<dyn ReadAt>);
         self.index.refresh(wal.as_deref()).map_err(HistoryError::io(&wal_path))?;
         DatabaseImage::with_index(&self.path, file, wal, &self.index, &self.options)
-    }
-}
-
-pub(crate) fn present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == IoErrorKind::NotFound => Ok(None),
-        other => other.map(Some),
     }
 }

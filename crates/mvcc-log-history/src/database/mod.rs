@@ -19,7 +19,7 @@ pub use finder::RowFinder;
 pub use image::DatabaseImage;
 pub(crate) use image::looks_like_database;
 pub use live::FileStamp;
-pub(crate) use live::{LiveDatabase, Look, Stamp, present};
+pub(crate) use live::{LiveDatabase, Look, Stamp};
 pub(crate) use page::PageNumbers;
 pub(crate) use rest::{RestStamp, RestingFile};
 pub(crate) use wal::WalState;

@@ -3,11 +3,8 @@
 
 mod backlog;
 mod checkpoints;
-#[cfg(target_os = "linux")]
-mod inotify;
 mod mirror;
 mod promise;
-mod shared_watch;
 mod tail;
 mod tailer;
 #[cfg(test)]
@@ -29,8 +26,7 @@ pub(crate) use self::checkpoints::Checkpoints;
 use self::mirror::Mirror;
 pub use self::promise::UnseenCheckpoint;
 pub(crate) use self::promise::{Promise, Promiser};
-pub use self::shared_watch::{SharedWatch, Subscription};
-pub use self::tail::{FrameRun, Looker, Opening, Tail, Tailed};
+pub use self::tail::{FrameRun, Opening, Tail, TailReader, Tailed};
 use self::tailer::Tailer;
 pub use self::trail::{ChangedPages, PageNews};
 pub(crate) use self::trail::{Trail, copy_pages};
@@ -64,14 +60,11 @@ impl Follower {
         checkpoints: Option<Checkpoints>,
         options: &HistoryOptions,
     ) -> Result<(Self, Option<Warning>), HistoryError> {
-        let mut tailer =
+        let tailer =
             Tailer::new(log_path, salt.map(mvcc_log_format::Position::start), checkpoints, options);
         let ((watch, warning), backlog) =
-            (Watch::new(&tailer.files(), None, options.poll), tailer.backlog.clone());
-        let shared = backlog.clone();
-        spawn_reporting(log_path, backlog.clone(), move || {
-            follow(|| tailer.step(), &shared, watch)
-        })?;
+            (Watch::new(&tailer.files(), options.poll), tailer.backlog.clone());
+        spawn_reporting(log_path, backlog.clone(), move || follow(tailer, watch))?;
         Ok((Self { backlog, mirror: Arc::default(), held: None }, warning))
     }
 
@@ -120,14 +113,10 @@ impl Drop for Follower {
 }
 
 /// Takes a tailer's steps until the consumer is gone.
-fn follow(
-    mut step: impl FnMut() -> Result<bool, HistoryError>,
-    backlog: &Backlog,
-    mut watch: Watch,
-) -> Result<(), HistoryError> {
-    let mut has_caught_up = false;
+fn follow(mut tailer: Tailer, mut watch: Watch) -> Result<(), HistoryError> {
+    let (backlog, mut has_caught_up) = (tailer.backlog.clone(), false);
     while backlog.wait_for_room() {
-        if !step()? {
+        if !tailer.step()? {
             if !std::mem::replace(&mut has_caught_up, true) {
                 backlog.push(Message::CaughtUp);
             }

@@ -1,21 +1,17 @@
 //! A live database's frames and changed pages as they are stored, for a backup.
 
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use mvcc_log_format::{CommitTs, LogHeader, Position as LogPosition};
 use mvcc_log_reader::{Frames, Input, ReadAt, ReadError};
 
 use super::backlog::Backlog;
-use super::watch::Gathering;
-use super::{Checkpoints, Message, PageNews, Tailer, UnseenCheckpoint, Watch, spawn_reporting};
+use super::{Checkpoints, Message, PageNews, Tailer, UnseenCheckpoint};
 use crate::capture::{Capture, Need};
 use crate::database::LiveDatabase;
 use crate::{Base, DatabaseImage, FileStamp, HistoryError, HistoryOptions, Warning};
-
-/// While commits keep coming, the log is read this often and not for each. Waking is most of what a backup costs.
-const GATHERING_TIME: Duration = Duration::from_millis(25);
 
 /// Consecutive verified frames.
 #[derive(Clone)]
@@ -135,15 +131,6 @@ impl Opening {
         self.capture.log.bytes.clone()
     }
 
-    /// The log, the database and where its WAL may be.
-    pub fn files(&self) -> Vec<PathBuf> {
-        [&self.database.log_path, &self.database.path]
-            .into_iter()
-            .chain(&self.database.wal_paths)
-            .cloned()
-            .collect()
-    }
-
     /// Whether the log's frames lead through `position`.
     pub fn passes(&self, position: LogPosition) -> Result<bool, HistoryError> {
         let mut frames = Frames::new(
@@ -189,66 +176,29 @@ impl Opening {
         let checkpoints = Checkpoints::new(self.database, self.capture.look, Some(boundary), None)
             .with_pages(boundary, highest);
         let tailer = Tailer::new(&log_path, position, Some(checkpoints), &options);
-        let backlog = tailer.backlog.clone();
-        Tail {
-            tailer: Arc::new(Mutex::new(tailer)),
-            backlog,
-            log_path,
-            has_thread: false,
-            caught_up_at: Arc::default(),
-            page_news: 0,
-        }
+        let (backlog, tailer) = (tailer.backlog.clone(), Mutex::new(tailer));
+        let reader = Arc::new(TailReader { tailer, backlog, read_all_at: Mutex::default() });
+        Tail { reader, complete_at: None, page_news: 0 }
     }
 }
 
 /// Follows a database with the same evidence as a stream does. A gap ends it with an error.
 pub struct Tail {
-    tailer: Arc<Mutex<Tailer>>,
-    backlog: Arc<Backlog>,
-    log_path: PathBuf,
-    has_thread: bool,
-    /// When the latest look began that found nothing more.
-    caught_up_at: Arc<Mutex<Option<SystemTime>>>,
+    reader: Arc<TailReader>,
+    complete_at: Option<SystemTime>,
     /// How many [`Tailed::Pages`] were given.
     page_news: u64,
 }
 
 impl Tail {
-    /// Has a thread watch the files from now on. Otherwise they are looked at only when asked.
-    pub fn watch(&mut self, poll: Option<Duration>) -> Result<Option<Warning>, HistoryError> {
-        let gathering = Gathering { file: 0, time: GATHERING_TIME };
-        let (watch, warning) = Watch::new(&self.lock().files(), Some(gathering), poll);
-        let (tailer, backlog) = (self.tailer.clone(), self.backlog.clone());
-        let caught_up_at = self.caught_up_at.clone();
-        let step = move || {
-            timed_step(&mut tailer.lock().unwrap_or_else(PoisonError::into_inner), &caught_up_at)
-        };
-        spawn_reporting(&self.log_path, backlog.clone(), move || {
-            super::follow(step, &backlog, watch)
-        })?;
-        self.has_thread = true;
-        Ok(warning)
+    /// What lets another thread read the files for it, while this one waits for the disk.
+    pub fn reader(&self) -> &Arc<TailReader> {
+        &self.reader
     }
 
-    /// A moment by which every commit made is among what [`next`](Self::next) has given or is about to.
-    pub fn caught_up_at(&self) -> Option<SystemTime> {
-        *self.caught_up_at.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Looks at the files now, whether or not a thread watches them, and keeps what they show as far as there is room.
-    pub fn look(&self) {
-        self.looker().look();
-    }
-
-    /// What lets another thread do that.
-    pub fn looker(&self) -> Looker {
-        let (tailer, backlog) = (self.tailer.clone(), self.backlog.clone());
-        Looker { tailer, backlog, caught_up_at: self.caught_up_at.clone() }
-    }
-
-    /// Frees the log's descriptor and buffer until the next look. The evidence stays.
-    pub fn rest(&mut self) {
-        self.lock().close_log();
+    /// A moment by which every commit made is among what [`take`](Self::take) has given.
+    pub fn complete_at(&self) -> Option<SystemTime> {
+        self.complete_at
     }
 
     /// Call this while the engine is held right before it writes a WAL's header, if it is held before every one.
@@ -256,38 +206,38 @@ impl Tail {
     /// The next WAL is then taken for the one that is about to begin. The files alone cannot show that after a restart
     /// or an empty checkpoint, unless they are looked at between that header and the first write to the database file.
     pub fn look_before_new_wal(&mut self) {
-        self.look();
-        let is_up_to_date = !self.has_thread && self.backlog.has_room();
+        self.reader.read();
+        let is_up_to_date = self.reader.backlog.has_room();
         if let Some(checkpoints) = &mut self.lock().checkpoints {
             checkpoints.trail.awaits_held_wal = is_up_to_date;
         }
     }
 
-    /// What is next; `None` if the files show nothing more, or with a thread if nothing has come within `wait`.
-    pub fn next(&mut self, wait: Duration) -> Result<Option<Tailed>, HistoryError> {
-        let mut may_step = !self.has_thread;
+    /// What is next; `None` if the files show nothing more.
+    pub fn take(&mut self) -> Result<Option<Tailed>, HistoryError> {
+        let mut may_have_more = true;
         loop {
-            return Ok(Some(
-                match self.backlog.pop(if self.has_thread { wait } else { Duration::ZERO }) {
-                    Some(Message::Frames(run)) => Tailed::Frames(run),
-                    Some(Message::Pages(news)) => {
-                        self.page_news += 1;
-                        Tailed::Pages(news)
-                    }
-                    Some(Message::Rebase(base) | Message::NewGeneration(base)) => {
-                        Tailed::Base(base)
-                    }
-                    Some(Message::Damage(error)) => Tailed::Damage(error),
-                    Some(Message::Failed(error)) => return Err(error),
-                    Some(Message::CaughtUp | Message::Anchor(_) | Message::Unless(..)) => continue,
-                    // A step of another thread may have passed on more, or an error, since that was asked.
-                    None if may_step => {
-                        may_step = self.looker().step();
-                        continue;
-                    }
-                    None => return Ok(None),
-                },
-            ));
+            // Taken first, so that all which had been read by then is in the backlog or has been given.
+            let read_all_at = *lock(&self.reader.read_all_at);
+            return Ok(Some(match self.reader.backlog.pop(Duration::ZERO) {
+                Some(Message::Frames(run)) => Tailed::Frames(run),
+                Some(Message::Pages(news)) => {
+                    self.page_news += 1;
+                    Tailed::Pages(news)
+                }
+                Some(Message::Rebase(base) | Message::NewGeneration(base)) => Tailed::Base(base),
+                Some(Message::Damage(error)) => Tailed::Damage(error),
+                Some(Message::Failed(error)) => return Err(error),
+                Some(Message::CaughtUp | Message::Anchor(_) | Message::Unless(..)) => continue,
+                None if may_have_more => {
+                    may_have_more = self.reader.step();
+                    continue;
+                }
+                None => {
+                    self.complete_at = read_all_at;
+                    return Ok(None);
+                }
+            }));
         }
     }
 
@@ -314,51 +264,54 @@ impl Tail {
             .file
     }
 
-    fn lock(&self) -> std::sync::MutexGuard<'_, Tailer> {
-        self.tailer.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, Tailer> {
+        lock(&self.reader.tailer)
     }
 }
 
-/// Looks at the files for a [`Tail`], as long as that lasts.
-pub struct Looker {
-    tailer: Arc<Mutex<Tailer>>,
-    backlog: Arc<Backlog>,
-    caught_up_at: Arc<Mutex<Option<SystemTime>>>,
+impl Drop for Tail {
+    fn drop(&mut self) {
+        self.reader.backlog.close();
+    }
 }
 
-impl Looker {
-    /// See [`Tail::look`].
-    pub fn look(&self) {
-        while self.backlog.has_room() && self.step() {}
+/// Reads a database's files into the backlog of a [`Tail`], as long as that lasts.
+pub struct TailReader {
+    tailer: Mutex<Tailer>,
+    backlog: Arc<Backlog>,
+    /// When the latest step began that found nothing more.
+    read_all_at: Mutex<Option<SystemTime>>,
+}
+
+impl TailReader {
+    /// Reads what the files show now, as far as the backlog has room. Returns whether anything waits there.
+    pub fn read(&self) -> bool {
+        while self.step() {}
+        self.backlog.bytes() > 0
+    }
+
+    /// Frees the log's descriptor and buffer until the next read. The evidence stays.
+    pub fn close_log(&self) {
+        lock(&self.tailer).close_log();
     }
 
     /// `false` if there is nothing more for now.
     fn step(&self) -> bool {
         // The lock lasts until an error is in the backlog, so that no other thread steps on from it.
-        let mut tailer = self.tailer.lock().unwrap_or_else(PoisonError::into_inner);
-        self.backlog.has_room()
-            && timed_step(&mut tailer, &self.caught_up_at).unwrap_or_else(|error| {
+        let (mut tailer, began) = (lock(&self.tailer), SystemTime::now());
+        match self.backlog.has_room().then(|| tailer.step()) {
+            Some(Ok(true)) => return true,
+            Some(Ok(false)) => *lock(&self.read_all_at) = Some(began),
+            Some(Err(error)) => {
                 self.backlog.push(Message::Failed(error));
                 self.backlog.close();
-                false
-            })
+            }
+            None => {}
+        }
+        false
     }
 }
 
-fn timed_step(
-    tailer: &mut Tailer,
-    caught_up_at: &Mutex<Option<SystemTime>>,
-) -> Result<bool, HistoryError> {
-    let began = SystemTime::now();
-    let has_more = tailer.step()?;
-    if !has_more {
-        *caught_up_at.lock().unwrap_or_else(PoisonError::into_inner) = Some(began);
-    }
-    Ok(has_more)
-}
-
-impl Drop for Tail {
-    fn drop(&mut self) {
-        self.backlog.close();
-    }
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -8,11 +8,12 @@ use std::time::SystemTime;
 
 use mvcc_log_format::{CommitTs, LogHeader, Position as LogPosition, Salt};
 use mvcc_log_reader::{Frames, Input, Limits, LogEnd, ReadAt, ReadError};
+use mvcc_log_store::present;
 
 use super::FrameRun;
 use super::backlog::{Backlog, Message};
 use super::checkpoints::Checkpoints;
-use crate::database::{FileStamp, present};
+use crate::database::FileStamp;
 use crate::spool::{Spool, Stretch};
 use crate::{HistoryError, HistoryOptions};
 

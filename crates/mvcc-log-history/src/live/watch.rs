@@ -1,93 +1,52 @@
-//! Waits for a source's files to change.
+//! Lets one thread wait for a source's files to change.
 
-use std::path::Path;
-use std::time::Duration;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
-#[cfg(target_os = "linux")]
-use super::inotify::Events;
 use crate::Warning;
+use crate::events::{FileEvents, POLL_WITHOUT_EVENTS, Writes, in_canonical_folder};
 
 /// Events can be lost, so the files are looked at this often regardless.
-const WITH_EVENTS: Duration = Duration::from_millis(100);
-/// At the default threshold the last frame before a checkpoint stays readable for several times this.
-pub(super) const WITHOUT_EVENTS: Duration = Duration::from_millis(5);
+const POLL_WITH_EVENTS: Duration = Duration::from_millis(100);
 
-pub(crate) enum Watch {
-    Events(Events),
-    Poll(Duration),
-}
-
-/// Writes to one of the files may go unreported until a wait has lasted so long.
-#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
-pub(crate) struct Gathering {
-    /// Its index.
-    pub(super) file: usize,
-    pub(super) time: Duration,
+pub(crate) struct Watch {
+    events: Option<FileEvents>,
+    files: Vec<PathBuf>,
+    longest_wait: Duration,
 }
 
 impl Watch {
     /// The warning says why it polls, unless `poll` asked for that.
-    pub(crate) fn new(
-        files: &[&Path],
-        gathering: Option<Gathering>,
-        poll: Option<Duration>,
-    ) -> (Self, Option<Warning>) {
-        if let Some(interval) = poll {
-            return (Self::Poll(interval), None);
-        }
-        match Events::new(files, gathering) {
-            Ok(events) => (Self::Events(events), None),
-            Err(error) => {
-                (Self::Poll(WITHOUT_EVENTS), Some(Warning::Polling { cause: explain(&error) }))
-            }
-        }
-    }
-
-    pub(crate) fn wait(&mut self) {
-        match self {
-            Self::Events(events) => events.wait(WITH_EVENTS),
-            Self::Poll(interval) => std::thread::sleep(*interval),
-        }
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-pub(crate) struct Events {
-    _subscription: (super::Subscription, super::SharedWatch),
-    woken: std::sync::mpsc::Receiver<()>,
-}
-
-#[cfg(not(target_os = "linux"))]
-impl Events {
-    fn new(files: &[&Path], _: Option<Gathering>) -> notify::Result<Self> {
-        let in_canonical_folder = |file: &&Path| {
-            let file = std::path::absolute(file)?;
-            let folder = file.parent().unwrap_or(&file).canonicalize()?;
-            Ok(folder.join(file.file_name().unwrap_or_default()))
+    pub(crate) fn new(files: &[&Path], poll: Option<Duration>) -> (Self, Option<Warning>) {
+        let files = files.iter().map(|file| in_canonical_folder(file)).collect();
+        let (events, warning) = match poll.is_none().then(FileEvents::new).transpose() {
+            Ok(events) => (events, None),
+            Err(warning) => (None, Some(warning)),
         };
-        let files = files.iter().map(in_canonical_folder).collect::<std::io::Result<_>>()?;
-        let (watch, (wake, woken)) =
-            (super::SharedWatch::default(), std::sync::mpsc::sync_channel(1));
-        // A full channel means that a wake-up is on its way already.
-        let subscription =
-            watch.try_subscribe(files, move || wake.try_send(()).unwrap_or_default())?;
-        Ok(Self { _subscription: (subscription, watch), woken })
+        let mut watch = Self { events, files, longest_wait: poll.unwrap_or(POLL_WITHOUT_EVENTS) };
+        let warning = warning.or_else(|| watch.renew());
+        (watch, warning)
     }
 
-    fn wait(&mut self, longest: Duration) {
-        self.woken.recv_timeout(longest).unwrap_or_default();
-    }
-}
-
-/// Why there are no file events, with the limit to raise.
-pub(super) fn explain(error: &notify::Error) -> String {
-    const TOO_MANY_OPEN_FILES: i32 = 24;
-    match &error.kind {
-        notify::ErrorKind::MaxFilesWatch => "no inotify watch is left (raise the sysctl fs.inotify.max_user_watches)".into(),
-        notify::ErrorKind::Io(error) if error.raw_os_error() == Some(TOO_MANY_OPEN_FILES) => {
-            "no inotify instance is left (raise the sysctl fs.inotify.max_user_instances, or else `ulimit -n`)".into()
+    /// Look at the files after this: it renews the watches last, so each later write has an event.
+    pub(crate) fn wait(&mut self) {
+        let Some(events) = &self.events else { return std::thread::sleep(self.longest_wait) };
+        let mut until = Some(Instant::now() + self.longest_wait);
+        while let Some(left) = until.and_then(|at| at.checked_duration_since(Instant::now())) {
+            events.wait(left, &mut |path| {
+                until.take_if(|_| {
+                    path.is_none_or(|path| self.files.iter().any(|ours| ours == path))
+                });
+            });
         }
-        _ => error.to_string(),
+        self.renew();
+    }
+
+    fn renew(&mut self) -> Option<Warning> {
+        let events = self.events.as_ref()?;
+        let warning = self.files.iter().try_for_each(|file| events.watch(file, Writes::All)).err();
+        self.longest_wait = if warning.is_some() { POLL_WITHOUT_EVENTS } else { POLL_WITH_EVENTS };
+        warning
     }
 }
 
@@ -96,14 +55,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn polling_comes_with_a_warning_that_names_the_limit() {
-        let exhausted = notify::Error::io(std::io::Error::from_raw_os_error(24));
-        assert!(explain(&exhausted).contains("fs.inotify.max_user_instances"));
+    fn polling_comes_with_a_warning_unless_it_was_asked_for() {
         let unwatchable = [Path::new("/no such folder/app.db")];
-        assert!(matches!(
-            Watch::new(&unwatchable, None, None),
-            (Watch::Poll(_), Some(Warning::Polling { .. }))
-        ));
-        assert!(Watch::new(&unwatchable, None, Some(WITH_EVENTS)).1.is_none());
+        let (watch, warning) = Watch::new(&unwatchable, None);
+        assert!(matches!(warning, Some(Warning::Polling { .. })));
+        assert_eq!(watch.longest_wait, POLL_WITHOUT_EVENTS);
+        assert!(Watch::new(&unwatchable, Some(POLL_WITH_EVENTS)).1.is_none());
     }
 }

@@ -22,8 +22,7 @@ impl History {
         archive: &Archive,
         start: Start,
     ) -> Result<Plan, HistoryError> {
-        let (index, has_database) =
-            (archive.refresh()?, self.source.kind() == SourceKind::Database);
+        let (index, has_database) = (archive.latest()?, self.source.kind() == SourceKind::Database);
         let last = match self.options.until {
             None => None,
             Some(until) => match (archive.find_exactly(&until)?, archive.find(&until)?) {
@@ -305,17 +304,9 @@ impl History {
                 Ok(Turn::End)
             };
         }
-        if !wait.is_zero() {
-            std::thread::sleep(if crate::store::is_remote(archive.path()) {
-                3 * wait
-            } else {
-                wait
-            });
-            if !Arc::ptr_eq(&archive.refresh()?, &index) {
-                return Ok(Turn::More);
-            }
-        }
-        Ok(Turn::Idle)
+        // The index grows in place unless someone holds it.
+        drop(index);
+        Ok(if place.await_more(wait, self.options.poll)? { Turn::More } else { Turn::Idle })
     }
 
     /// The archive has nothing more, so the live log has to go on from its newest generation.

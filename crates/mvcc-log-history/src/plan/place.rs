@@ -1,22 +1,63 @@
 //! A reader's place in an archive that may still grow.
 
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use mvcc_log_format::Position as LogPosition;
 
 use crate::HistoryError;
 use crate::archive::{Archive, Archived, damaged};
 
+/// How often a follower asks for the next segment, unless it is told otherwise.
+const POLL_IN_FOLDER: Duration = Duration::from_millis(100);
+const POLL_IN_S3: Duration = Duration::from_millis(200);
+/// Each request to S3 costs money, so the pause grows to this while nothing comes.
+const IDLE_POLL_IN_S3: Duration = Duration::from_secs(1);
+
 /// How much of an archived generation a reader has been given.
 pub(super) struct Place {
     pub(super) archive: Archive,
     pub(super) sequence: u64,
     pub(super) end: Option<LogPosition>,
+    asked_at: Instant,
+    grown_at: Instant,
 }
 
 impl Place {
     pub(super) fn of(archive: &Archive, generation: &Archived) -> Self {
-        Self { archive: archive.clone(), sequence: generation.sequence(), end: generation.end }
+        let (sequence, end, now) = (generation.sequence(), generation.end, Instant::now());
+        Self { archive: archive.clone(), sequence, end, asked_at: now, grown_at: now }
+    }
+
+    /// Whether the archive has grown, after a wait of up to `wait`.
+    pub(super) fn await_more(
+        &mut self,
+        wait: Duration,
+        poll: Option<Duration>,
+    ) -> Result<bool, HistoryError> {
+        if let Some(has_more) = self.archive.add_written()? {
+            std::thread::sleep(if has_more { Duration::ZERO } else { wait });
+            return Ok(has_more);
+        }
+        let pause = match self.archive.is_remote() {
+            // After a hit there may be more.
+            _ if self.asked_at == self.grown_at => Duration::ZERO,
+            true => ((self.asked_at - self.grown_at) / 4)
+                .min(IDLE_POLL_IN_S3)
+                .max(poll.unwrap_or(POLL_IN_S3)),
+            false => poll.unwrap_or(POLL_IN_FOLDER),
+        };
+        let left = pause.saturating_sub(self.asked_at.elapsed());
+        std::thread::sleep(left.min(wait));
+        if left > wait {
+            return Ok(false);
+        }
+        self.asked_at = Instant::now();
+        let has_more = self.archive.look_for_more(self.asked_at)?;
+        if has_more {
+            self.grown_at = self.asked_at;
+        }
+        Ok(has_more)
     }
 
     /// Whether the generation will get no more frames. A reader that ended at `reached` must have had all so far.

@@ -22,7 +22,7 @@ use self::bookmark::Bookmark;
 use self::reader::Reader;
 use self::writer::Writer;
 use crate::error::Fault;
-use crate::{Context, ErrorKind, Event, ReplicateError, Target, TargetState};
+use crate::{Context, ErrorKind, Event, ReplicateError, Target, TargetProfile, TargetState};
 
 /// Time for a newer replicator to store its epoch.
 const SETTLING_TIME: Duration = Duration::from_millis(500);
@@ -162,20 +162,14 @@ impl Target for KafkaTarget {
         Ok(())
     }
 
-    fn needs_snapshot(&self) -> bool {
-        self.seen.unfinished.is_some()
-    }
-
-    fn keeps_origin(&self) -> bool {
-        true
-    }
-
-    fn is_event_stream(&self) -> bool {
-        true
-    }
-
-    fn wants_old_rows(&self) -> bool {
-        self.address.before_images
+    fn profile(&self) -> TargetProfile {
+        TargetProfile {
+            holds_events: true,
+            wants_old_rows: self.address.before_images,
+            keeps_origin: true,
+            needs_snapshot: self.seen.unfinished.is_some(),
+            ..TargetProfile::default()
+        }
     }
 }
 

@@ -30,7 +30,8 @@ use self::tail::Tail;
 use crate::error::Fault;
 use crate::net::Server;
 use crate::{
-    Context, ErrorKind, Event, Heartbeat, Origin, Remedy, ReplicateError, Target, TargetState,
+    Context, ErrorKind, Event, Heartbeat, Origin, Remedy, ReplicateError, Target, TargetProfile,
+    TargetState,
 };
 
 /// Time for a fenced replicator to notice, or for messages that are still on their way to land.
@@ -240,16 +241,14 @@ impl Target for NatsTarget {
         Ok(())
     }
 
-    fn needs_snapshot(&self) -> bool {
-        self.seen_tail.needs_snapshot() || self.dead_end.as_ref() == Some(&self.seen_tail)
-    }
-
-    fn keeps_origin(&self) -> bool {
-        true
-    }
-
-    fn is_event_stream(&self) -> bool {
-        true
+    fn profile(&self) -> TargetProfile {
+        let is_dead_end = self.dead_end.as_ref() == Some(&self.seen_tail);
+        TargetProfile {
+            holds_events: true,
+            keeps_origin: true,
+            needs_snapshot: self.seen_tail.needs_snapshot() || is_dead_end,
+            ..TargetProfile::default()
+        }
     }
 }
 

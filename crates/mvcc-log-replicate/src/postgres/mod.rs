@@ -33,7 +33,9 @@ pub use self::types::{ColumnTypes, ColumnTypesError};
 use crate::compare::{Comparable, Expected};
 use crate::error::Fault;
 use crate::target::has_moved;
-use crate::{Context, Difference, Event, Heartbeat, ReplicateError, Target, TargetState};
+use crate::{
+    Context, Difference, Event, Heartbeat, ReplicateError, Target, TargetProfile, TargetState,
+};
 
 pub(crate) struct PostgresTarget {
     address: PostgresAddress,
@@ -153,16 +155,13 @@ impl Target for PostgresTarget {
         self.try_commit(position, context).map_err(|fault| fault.about(&self.address))
     }
 
-    fn needs_snapshot(&self) -> bool {
-        self.is_mapped_otherwise
-    }
-
-    fn can_take_snapshot_back(&self) -> bool {
-        true
-    }
-
-    fn keeps_origin(&self) -> bool {
-        true
+    fn profile(&self) -> TargetProfile {
+        TargetProfile {
+            can_take_snapshot_back: true,
+            keeps_origin: true,
+            needs_snapshot: self.is_mapped_otherwise,
+            ..TargetProfile::default()
+        }
     }
 
     /// Closing the connection rolls back, and needs no answer from the server.

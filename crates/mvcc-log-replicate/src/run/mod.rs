@@ -1,33 +1,32 @@
-//! Drives a target from a stream: batching, restarts and what to do after each kind of failure.
+//! Drives a target from a stream, in batches.
 
-mod mend;
+mod job;
 mod recognize;
 mod salvage;
 mod start;
+mod stored_forms;
 
-use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use mvcc_log_cdc::ErrorKind as SourceErrorKind;
 use mvcc_log_cdc::{
-    CdcError, ChangeStream, OnGap, Position, SchemaChange, Source, Step, StreamOptions, TableId,
-    Transaction,
+    CdcError, ChangeStream, Position, SchemaChange, Source, SourceKind, Step, StreamOptions,
+    TableId, Transaction,
 };
+use mvcc_log_history::{Backoff, Next};
 use tracing::{debug, info};
 
+use self::job::TargetRef;
+pub use self::job::{HEARTBEAT, Replica};
 use crate::error::Fault;
-use crate::{
-    Context, ErrorKind, Event, Heartbeat, Remedy, ReplicateError, Selection, Target, check_separate,
-};
+use crate::{ErrorKind, Event, Remedy, ReplicateError, Target, TargetState};
 
-const FIRST_DELAY: Duration = Duration::from_millis(100);
+/// The longest that a follower waits before it tries an unavailable target again.
 const LONGEST_DELAY: Duration = Duration::from_secs(5);
+/// How long it sleeps before it looks at the stop flag.
+const NAP: Duration = Duration::from_millis(100);
 /// The clock is read once in so many ops.
 const OPS_BETWEEN_CLOCKS: u64 = 512;
-/// Without `follow`, how often a run starts again because the source or the target moved under it.
-const MAX_RESTARTS: u32 = 20;
-/// How often a follower that has caught up says so in its target.
-pub(crate) const HEARTBEAT: Duration = Duration::from_secs(5);
 
 /// How to replicate.
 #[derive(Debug, Clone)]
@@ -41,7 +40,7 @@ pub struct ReplicateOptions {
     pub batch_time: Duration,
     /// What the target knows the source by, in place of its canonical path. At most 1,024 bytes.
     pub source_name: Option<String>,
-    /// In a group, the database of which the source is the archive. The run is then one turn of a follower.
+    /// Set when a backup of this database feeds the run, with its archive as the source.
     pub(crate) backup_of: Option<std::path::PathBuf>,
 }
 
@@ -85,76 +84,37 @@ pub fn replicate(
     source: &Source,
     target: &mut dyn Target,
     options: &ReplicateOptions,
-    report: impl FnMut(Event),
+    mut report: impl FnMut(Event),
 ) -> Result<Summary, ReplicateError> {
-    replicate_counting(source, target, options, report, None)
+    let report: &mut dyn FnMut(Event) = &mut report;
+    drive(Replica::new(source.clone(), target, options, report)?)
 }
 
-/// `count_rows` hears of the rows of each batch that is committed, which takes another pass over them.
-pub(crate) fn replicate_counting(
-    source: &Source,
-    target: &mut dyn Target,
-    options: &ReplicateOptions,
-    mut report: impl FnMut(Event),
-    count_rows: Option<&mut dyn FnMut(u64)>,
+fn drive(
+    mut replica: Replica<&mut dyn Target, &mut dyn FnMut(Event)>,
 ) -> Result<Summary, ReplicateError> {
-    check_separate(source, target)?;
-    let context =
-        Context { selection: Selection::of(&options.stream.filter), ..Context::default() };
-    let mut run = Run {
-        source,
-        target,
-        options: options.clone(),
-        report: &mut report,
-        count_rows: count_rows.map(|count| count as &mut dyn FnMut(u64)),
-        context,
-        summary: Summary::default(),
-        batch: Batch::default(),
-        limit: None,
-        is_origin_stored: true,
-        schema_version: 0,
-    };
-    run.options.stream.before_images |= run.target.wants_old_rows();
-    run.options.stream.replays_late_hiding = !run.target.is_event_stream();
-    run.options.stream.snapshot_in_place = run.target.can_take_snapshot_back();
-    (run.options.stream.on_gap, run.options.stream.repeat_idle) =
-        (OnGap::Snapshot, Some(HEARTBEAT / 5));
-    let (mut delay, mut restarts) = (FIRST_DELAY, 0);
+    let follows = replica.options.stream.follow && replica.source.kind() != SourceKind::Pipe;
+    let (mut backoff, mut failed_at) = (Backoff::up_to(LONGEST_DELAY), None);
     loop {
-        let committed_before = run.summary.position;
-        let Err(error) = run.attempt() else { return Ok(run.summary) };
-        run.target.rollback();
-        // The source may not have been at rest after all.
-        run.options.stream.snapshot_in_place = false;
-        let can_reopen = source.kind() != mvcc_log_cdc::SourceKind::Pipe;
-        let follows = options.stream.follow && can_reopen;
-        match error.kind() {
-            // A gap in the middle of a transaction is one that the stream could not bridge by itself.
-            ErrorKind::Moved | ErrorKind::Source(SourceErrorKind::Gap)
-                if (error.kind() == ErrorKind::Moved || source.has_snapshot())
-                    && can_reopen
-                    && restarts < MAX_RESTARTS =>
-            {
-                restarts = if follows && run.summary.position != committed_before {
-                    0
-                } else {
-                    restarts + 1
-                };
-                info!(kind = ?error.kind(), restarts, "starting again from the target's position");
-            }
-            ErrorKind::Unavailable | ErrorKind::Source(SourceErrorKind::Busy) if follows => {
-                if run.summary.position != committed_before {
-                    delay = FIRST_DELAY;
+        match replica.turn(Instant::now()) {
+            Ok(Next::Done) => return Ok(replica.summary),
+            Ok(_) => {}
+            Err(error) if follows && error.may_pass() => {
+                if std::mem::replace(&mut failed_at, replica.summary.position) != failed_at {
+                    backoff.clear();
                 }
+                let delay = backoff.fail(Instant::now());
                 info!(kind = ?error.kind(), ?delay, "waiting to try again");
                 let (problem, remedy) = (error.problem(), error.remedy().cloned());
-                (run.report)(Event::Retrying { cause: error.to_string(), problem, remedy, delay });
-                if !run.sleep(delay) {
-                    return Ok(run.summary);
+                replica.tell(Event::Retrying { cause: error.to_string(), problem, remedy, delay });
+                while let Some(left) = backoff.left(Instant::now()) {
+                    if replica.is_stopped() {
+                        return Ok(replica.summary);
+                    }
+                    std::thread::sleep(left.min(NAP));
                 }
-                delay = (delay * 2).min(LONGEST_DELAY);
             }
-            _ => return Err(run.give_up(error, can_reopen)),
+            Err(error) => return Err(error),
         }
     }
 }
@@ -179,39 +139,57 @@ struct Replay {
     tables: Vec<TableId>,
 }
 
-struct Run<'a> {
-    source: &'a Source,
-    target: &'a mut dyn Target,
-    options: ReplicateOptions,
-    report: &'a mut dyn FnMut(Event),
-    count_rows: Option<&'a mut dyn FnMut(u64)>,
-    context: Context,
-    summary: Summary,
-    batch: Batch,
-    /// An attempt ends as soon as its batch has this many transactions and can be committed.
-    limit: Option<u64>,
-    /// Whether the target has the context's origin, or would not keep it.
-    is_origin_stored: bool,
-    /// The source's latest `schema_version` that is known.
-    schema_version: u32,
+/// An open stream, and what is known of it.
+struct Reading {
+    stream: ChangeStream,
+    is_encrypted: bool,
+    /// Why the next transaction is a snapshot.
+    gap: Option<CdcError>,
+    has_caught_up: bool,
+    /// Whether the target had a follower's heartbeat when the stream was opened.
+    had_follower: bool,
 }
 
-impl Run<'_> {
-    fn attempt(&mut self) -> Result<(), ReplicateError> {
+/// Why [`Replica::read`] has returned.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Pause {
+    /// A batch is committed, and the source may have more.
+    Committed,
+    CaughtUp,
+    /// The source has no more for now, and the batch has to stay open.
+    InReplay,
+    Ended,
+}
+
+impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
+    /// Opens the stream that a target in this state needs.
+    fn open(&mut self, state: Option<TargetState>) -> Result<Reading, ReplicateError> {
         self.batch = Batch::default();
-        let (start, found) = self.start()?;
+        let start = self.start(state.as_ref())?;
         self.recognize_file()?;
         let outline = self.context.origin.identity.outline.as_ref();
         self.schema_version = outline.map_or(0, |outline| outline.version);
-        let (mut had_error, mut reported_at) = (found.has_error, None::<Instant>);
         let position = self.summary.position.map(tracing::field::display);
         info!(to = %self.target, position, resync = self.options.resync, "replicating");
-        let mut stream =
-            ChangeStream::open(self.source, self.options.stream.clone().starting(start))?;
-        let (cipher, mut gap, mut has_caught_up) = (stream.cipher(), None::<CdcError>, false);
+        let stream = ChangeStream::open(&self.source, self.options.stream.clone().starting(start))?;
+        Ok(Reading {
+            is_encrypted: stream.cipher().is_some(),
+            stream,
+            gap: None,
+            has_caught_up: false,
+            had_follower: state.is_some_and(|state| state.heartbeat.is_some()),
+        })
+    }
+
+    fn read(&mut self, reading: &mut Reading) -> Result<Pause, ReplicateError> {
+        let Reading { stream, gap, .. } = reading;
+        let committed_before = self.summary.transactions;
         while self.limit.is_none_or(|limit| self.batch.transactions < limit)
             || self.batch.replay.is_some()
         {
+            if self.summary.transactions != committed_before && self.batch.replay.is_none() {
+                return Ok(Pause::Committed);
+            }
             let step = match stream.next_step() {
                 Ok(Some(step)) => step,
                 Ok(None) => break,
@@ -220,27 +198,27 @@ impl Run<'_> {
             match step {
                 Step::Transaction(transaction) => {
                     if transaction.is_snapshot() {
-                        let is_watched = has_caught_up && self.source.archive().is_none();
+                        let is_watched = reading.has_caught_up && self.source.archive().is_none();
                         self.recognize_snapshot(&transaction, is_watched)?;
                         if let Some(reason) = gap.take() {
-                            (self.report)(Event::Gap { reason: reason.cause() });
+                            self.tell(Event::Gap { reason: reason.cause() });
                             self.target.gap(&reason, &self.context)?;
                         }
                     } else if let Some(version) = transaction.schema_version() {
                         self.schema_version = version;
                     }
                     self.note_encryption(
-                        cipher.is_some()
+                        reading.is_encrypted
                             || transaction.frame().is_some_and(|frame| frame.cipher().is_some()),
                     );
                     let missing = self.renamed_in(&transaction);
                     if missing.is_empty()
-                        && (!transaction.hides_late() || self.target.is_event_stream())
+                        && (!transaction.hides_late() || self.profile.holds_events)
                     {
                         self.apply(&transaction)?;
                     } else {
                         let position = transaction.position();
-                        self.replay(&mut stream, position, missing)?;
+                        self.replay(stream, position, missing)?;
                     }
                 }
                 Step::Checkpoint(position) => {
@@ -250,22 +228,14 @@ impl Run<'_> {
                 Step::Gap(reason) => {
                     self.commit()?;
                     // The target hears of it only once the snapshot has proved to be of its database.
-                    gap = Some(reason);
+                    *gap = Some(reason);
                 }
-                Step::Notice(notice) => (self.report)(Event::Source(notice)),
+                Step::Notice(notice) => self.tell(Event::Source(notice)),
                 _ => {
-                    has_caught_up = true;
-                    self.refresh_outline(&mut stream);
-                    self.commit_when_caught_up()?;
-                    if self.batch.replay.is_none()
-                        && reported_at.is_none_or(|at| at.elapsed() >= HEARTBEAT * 4 / 5)
-                    {
-                        if std::mem::take(&mut had_error) {
-                            self.target.record_error(None);
-                        }
-                        reported_at = self.summary.position.map(|_| Instant::now());
-                        self.target.record_heartbeat(Some(Heartbeat::now(HEARTBEAT)));
-                    }
+                    reading.has_caught_up = true;
+                    self.commit_when_caught_up(stream)?;
+                    let is_in_replay = self.batch.replay.is_some();
+                    return Ok(if is_in_replay { Pause::InReplay } else { Pause::CaughtUp });
                 }
             }
         }
@@ -276,22 +246,21 @@ impl Run<'_> {
                 .advise("check the source, and run again")
                 .about(&self.target));
         }
-        self.refresh_outline(&mut stream);
-        self.commit_when_caught_up()?;
+        self.commit_when_caught_up(stream)?;
         self.target.rollback();
-        if had_error {
+        if std::mem::take(&mut self.has_error) {
             self.target.record_error(None);
         }
-        if found.has_follower && !self.options.is_part_of_following() {
+        if reading.had_follower && !self.options.is_part_of_following() {
             self.target.record_heartbeat(None);
         }
-        Ok(())
+        Ok(Pause::Ended)
     }
 
     #[inline]
     fn note_encryption(&mut self, is_encrypted: bool) {
         if is_encrypted && !std::mem::replace(&mut self.context.source_is_encrypted, true) {
-            (self.report)(Event::PlaintextTarget);
+            self.tell(Event::PlaintextTarget);
         }
     }
 
@@ -306,7 +275,7 @@ impl Run<'_> {
         }
         self.target.apply(transaction, &self.context)?;
         let batch = &mut self.batch;
-        if self.count_rows.is_some() {
+        if self.options.backup_of.is_some() {
             transaction.for_each_row(|_| {
                 batch.rows += 1;
                 Ok::<_, ReplicateError>(())
@@ -347,14 +316,21 @@ impl Run<'_> {
         debug!(transactions = batch.transactions, position = %end, elapsed, "committed a batch");
         (self.options.resync, self.is_origin_stored) = (false, true);
         self.summary.transactions += batch.transactions;
-        self.count_rows.iter_mut().for_each(|count| count(batch.rows));
-        self.summary.position = Some(end);
-        self.target.take_events().into_iter().for_each(&mut self.report);
+        (self.rows, self.committed_at) = (self.rows + batch.rows, Some(SystemTime::now()));
+        // An empty target takes no report, and a commit clears the error on record.
+        if self.summary.position.replace(end).is_none() || self.backup_failure.is_some() {
+            self.report_at = None;
+        }
+        if self.options.stream.follow {
+            self.restarts = 0;
+        }
+        self.target.take_events().into_iter().for_each(|event| self.tell(event));
         Ok(())
     }
 
     /// By now the source has shown the position to be its own, so a new origin is stored even with nothing to apply.
-    fn commit_when_caught_up(&mut self) -> Result<(), ReplicateError> {
+    fn commit_when_caught_up(&mut self, stream: &mut ChangeStream) -> Result<(), ReplicateError> {
+        self.refresh_outline(stream);
         if !self.is_origin_stored && !self.is_stopped() && !self.options.resync {
             self.batch.end = self.batch.end.or(self.summary.position);
         }
@@ -369,7 +345,7 @@ impl Run<'_> {
     fn renamed_in(&self, transaction: &Transaction<'_>) -> Vec<TableId> {
         let renamed = transaction.schema_changes().iter().filter_map(|change| match change {
             SchemaChange::Alter { old, new }
-                if !transaction.keeps(old) && !self.target.is_event_stream() =>
+                if !transaction.keeps(old) && !self.profile.holds_events =>
             {
                 new.table()
             }
@@ -404,19 +380,5 @@ impl Run<'_> {
         stream.restart_carrying(&tables)?;
         self.batch.replay = Some(Replay { end, tables });
         Ok(())
-    }
-
-    fn is_stopped(&self) -> bool {
-        self.options.stream.stop.load(Ordering::Relaxed)
-    }
-
-    /// `false` if the stop flag was set meanwhile.
-    fn sleep(&self, delay: Duration) -> bool {
-        let until = Instant::now() + delay;
-        while !self.is_stopped() {
-            let Some(left) = until.checked_duration_since(Instant::now()) else { return true };
-            std::thread::sleep(left.min(FIRST_DELAY));
-        }
-        false
     }
 }

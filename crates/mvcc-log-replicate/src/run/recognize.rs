@@ -2,15 +2,15 @@
 
 use mvcc_log_cdc::{ChangeStream, Transaction};
 
-use super::Run;
-use crate::ReplicateError;
+use super::{Replica, TargetRef};
 use crate::identity::{Identity, Outline, another_database, check_file};
+use crate::{Event, ReplicateError};
 
-impl Run<'_> {
+impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
     /// Refuses another file in the place of the target's database.
     pub(super) fn recognize_file(&mut self) -> Result<(), ReplicateError> {
         let (origin, position) = (&self.context.origin, self.summary.position);
-        let file = check_file(self.source, origin, position, &self.options.stream, &self.target)?;
+        let file = check_file(&self.source, origin, position, &self.options.stream, &self.target)?;
         self.remember(Identity { file, ..origin.identity.clone() });
         Ok(())
     }
@@ -40,7 +40,7 @@ impl Run<'_> {
                 return Ok(());
             }
         };
-        Err(another_database(self.source, sign, &self.target))
+        Err(another_database(&self.source, sign, &self.target))
     }
 
     /// Notes the tables as of the stream's position. That takes a look at each, so it waits until the run has caught up.
@@ -59,7 +59,7 @@ impl Run<'_> {
     }
 
     fn remember(&mut self, identity: Identity) {
-        if self.target.keeps_origin() && identity != self.context.origin.identity {
+        if self.profile.keeps_origin && identity != self.context.origin.identity {
             (self.context.origin.identity, self.is_origin_stored) = (identity, false);
         }
     }

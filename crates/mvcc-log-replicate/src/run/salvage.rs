@@ -5,11 +5,11 @@ use std::time::Duration;
 use mvcc_log_cdc::ErrorKind as SourceErrorKind;
 use mvcc_log_cdc::{OnGap, Position};
 
-use super::{Batch, Run, Summary};
+use super::{Pause, Replica, TargetRef};
 use crate::error::Fault;
-use crate::{ErrorKind, Remedy, ReplicateError};
+use crate::{ErrorKind, Event, Remedy, ReplicateError, Target};
 
-impl Run<'_> {
+impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
     /// Commits what came before the failing transaction, and records the error.
     pub(super) fn give_up(
         &mut self,
@@ -58,37 +58,29 @@ impl Run<'_> {
             transactions = self.batch.transactions,
             "halving a failed batch to find the transaction at fault"
         );
-        let mut options = self.options.clone();
-        (options.stream.until, options.stream.follow) = (Some(end), false);
-        options.batch_time = Duration::MAX;
-        let mut again = Run {
-            report: &mut |_| {},
-            count_rows: self.count_rows.as_mut().map(|count| &mut **count as &mut dyn FnMut(u64)),
-            target: &mut *self.target,
-            options,
-            context: self.context.clone(),
-            summary: Summary::default(),
-            batch: Batch::default(),
-            limit: None,
-            is_origin_stored: true,
-            schema_version: 0,
-            source: self.source,
-        };
+        let before = (self.options.clone(), self.context.clone());
+        self.is_muted = true;
+        let own = self.find_failing_transaction(end, error.kind());
+        ((self.options, self.context), self.limit, self.is_muted) = (before, None, false);
+        own.filter(|own| own.kind() == ErrorKind::Failed).unwrap_or(error)
+    }
+
+    /// Commits what it can up to `end`, and gives the error of the transaction after that.
+    fn find_failing_transaction(
+        &mut self,
+        end: Position,
+        kind: ErrorKind,
+    ) -> Option<ReplicateError> {
+        let until = self.options.stream.until.replace(end);
+        (self.options.stream.follow, self.options.batch_time) = (false, Duration::MAX);
         // Any other trouble only leaves the target further behind, and the first error is the one to report.
-        if again.commit_sound_part(self.batch.transactions).is_err()
-            || error.kind() != ErrorKind::Failed
-        {
-            return error;
+        if self.commit_sound_part(self.batch.transactions).is_err() || kind != ErrorKind::Failed {
+            return None;
         }
         // Nothing is reported from here, so a gap must not be bridged.
-        (again.options.stream.until, again.options.stream.on_gap) =
-            (self.options.stream.until, OnGap::Fail);
-        again.limit = Some(1);
-        again
-            .attempt_or_roll_back()
-            .err()
-            .filter(|own| own.kind() == ErrorKind::Failed)
-            .unwrap_or(error)
+        (self.options.stream.until, self.options.stream.on_gap) = (until, OnGap::Fail);
+        self.limit = Some(1);
+        self.attempt_or_roll_back().err()
     }
 
     /// Commits the next `suspects` transactions up to the first that fails, which it finds by halving.
@@ -113,6 +105,13 @@ impl Run<'_> {
     }
 
     fn attempt_or_roll_back(&mut self) -> Result<(), ReplicateError> {
-        self.attempt().inspect_err(|_| self.target.rollback())
+        let mut attempt = || {
+            let state = self.target.state()?;
+            self.profile = self.target.profile();
+            let mut reading = self.open(state)?;
+            while self.read(&mut reading)? != Pause::Ended {}
+            Ok(())
+        };
+        attempt().inspect_err(|_| self.target.rollback())
     }
 }

@@ -4,52 +4,43 @@ use std::cmp::Ordering;
 
 use mvcc_log_cdc::{Position, Start};
 
-use super::{Replay, Run};
+use super::{Replay, Replica, TargetRef};
 use crate::error::Fault;
 use crate::{Event, Lag, Origin, Remedy, ReplicateError, TargetState, check_source};
 
 const MAX_NAME_LEN: usize = 1024;
 
-/// What a target had on record when an attempt began.
-pub(super) struct Found {
-    pub(super) has_error: bool,
-    pub(super) has_follower: bool,
-}
-
-impl Run<'_> {
-    /// Where to start.
-    pub(super) fn start(&mut self) -> Result<(Start, Found), ReplicateError> {
-        let state = self.target.state()?;
-        self.summary.position = state.as_ref().map(|state| state.position);
+impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
+    /// Where a target in this state has to start.
+    pub(super) fn start(&mut self, state: Option<&TargetState>) -> Result<Start, ReplicateError> {
+        self.summary.position = state.map(|state| state.position);
 
         self.context.is_fresh |= state.is_none() || self.options.resync;
-        self.settle_origin(state.as_ref())?;
-        self.settle_columns(state.as_ref());
-        let must_mend = match &state {
+        self.settle_origin(state)?;
+        self.settle_columns(state);
+        let must_mend = match state {
             Some(state) => self.must_mend(state.position)?,
             None => false,
         };
         self.context.origin.knows_user_types &= !self.may_lack_definitions();
-        self.is_origin_stored = !self.target.keeps_origin()
-            || state
-                .as_ref()
-                .is_none_or(|state| state.origin.as_ref() == Some(&self.context.origin));
+        self.is_origin_stored = !self.profile.keeps_origin
+            || state.is_none_or(|state| state.origin.as_ref() == Some(&self.context.origin));
 
         let refuse = |cause: &str, remedy: Remedy| {
             Err(Fault::refused(cause).advise(remedy).about(&self.target))
         };
-        let start = match &state {
+        Ok(match state {
             Some(state) if !self.options.resync && state.selection != self.context.selection => {
                 let cause = format!("it was built with a filter {}", state.selection);
                 return refuse(&cause, Remedy::SameFilterOrResync);
             }
-            _ if self.target.needs_snapshot() && !self.source.has_snapshot() => {
+            _ if self.profile.needs_snapshot && !self.source.has_snapshot() => {
                 let cause = "it can go on only with a snapshot, which a log by itself lacks";
                 return refuse(cause, Remedy::GiveDatabase);
             }
-            Some(state) if !self.options.resync && self.target.needs_snapshot() => {
+            Some(state) if !self.options.resync && self.profile.needs_snapshot => {
                 // Another history is still refused.
-                let lag = crate::lag(self.source, state.position, &self.options.stream)?;
+                let lag = crate::lag(&self.source, state.position, &self.options.stream)?;
                 if matches!(lag, Lag::Transactions { .. }) {
                     self.hold_until(state.position);
                 }
@@ -60,16 +51,16 @@ impl Run<'_> {
                     let cause = "it holds the stored forms of custom types, and mending that takes a snapshot";
                     return refuse(cause, Remedy::GiveDatabase);
                 }
-                (self.report)(Event::Mending);
+                self.tell(Event::Mending);
                 self.hold_until(state.position);
                 Start::LatestSnapshot
             }
             Some(state) if !self.options.resync => Start::After(state.position),
-            _ if self.source.has_snapshot() && self.target.is_event_stream() && state.is_none() => {
+            _ if self.source.has_snapshot() && self.profile.holds_events && state.is_none() => {
                 Start::Snapshot
             }
             Some(state) if self.source.has_snapshot() => {
-                let lag = crate::lag(self.source, state.position, &self.options.stream);
+                let lag = crate::lag(&self.source, state.position, &self.options.stream);
                 if matches!(lag, Ok(Lag::Transactions { .. })) {
                     self.hold_until(state.position);
                 }
@@ -81,13 +72,10 @@ impl Run<'_> {
                 return refuse(cause, Remedy::GiveDatabase);
             }
             None => {
-                (self.report)(Event::NoSnapshot);
+                self.tell(Event::NoSnapshot);
                 Start::Log
             }
-        };
-        let (error, heartbeat) =
-            state.map(|state| (state.last_error, state.heartbeat)).unwrap_or_default();
-        Ok((start, Found { has_error: error.is_some(), has_follower: heartbeat.is_some() }))
+        })
     }
 
     /// The snapshot may be older than the target, and no reader of a table is to see it go back.
@@ -97,7 +85,7 @@ impl Run<'_> {
             .stream
             .until
             .is_none_or(|until| until.order(&end).is_some_and(Ordering::is_ge));
-        if goes_there && !self.target.is_event_stream() {
+        if goes_there && !self.profile.holds_events {
             self.batch.replay = Some(Replay { end, tables: Vec::new() });
         }
     }
@@ -108,7 +96,7 @@ impl Run<'_> {
         let is_ahead = |position: &Position| {
             !self.options.resync
                 || matches!(
-                    crate::lag(self.source, *position, &self.options.stream),
+                    crate::lag(&self.source, *position, &self.options.stream),
                     Ok(Lag::Transactions { .. })
                 )
         };
@@ -131,19 +119,19 @@ impl Run<'_> {
             return Err(Fault::refused(cause).advise("give another name").about(&self.target));
         }
         let database = self.options.backup_of.as_deref();
-        let given = Origin::of(self.source, name).backing_up(database);
+        let given = Origin::of(&self.source, name).backing_up(database);
         let Some(state) = state.filter(|_| !self.options.resync) else {
             self.context.origin = given;
             return Ok(());
         };
         if !state.origin.as_ref().is_some_and(|held| held.matches(&given)) {
-            check_source(self.source, name, &self.target, state, &self.options.stream)?;
+            check_source(&self.source, name, &self.target, state, &self.options.stream)?;
         }
         self.context.origin = state
             .origin
             .clone()
             .unwrap_or_default()
-            .continued_by(self.source, name)
+            .continued_by(&self.source, name)
             .backing_up(database);
 
         Ok(())

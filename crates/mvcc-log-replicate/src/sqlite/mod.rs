@@ -35,7 +35,8 @@ use self::session::Session;
 use crate::compare::{Comparable, Expected};
 use crate::error::Fault;
 use crate::{
-    Context, Difference, ErrorKind, Event, Heartbeat, Remedy, ReplicateError, Target, TargetState,
+    Context, Difference, ErrorKind, Event, Heartbeat, Remedy, ReplicateError, Target,
+    TargetProfile, TargetState,
 };
 
 /// What SQLite adds to a database's name for the files that it keeps beside it.
@@ -52,6 +53,7 @@ pub struct SqliteTarget {
     fence: Fence,
     /// The tables that the next batch has to loosen.
     refusing: Vec<String>,
+    needs_mending: bool,
 }
 
 impl SqliteTarget {
@@ -63,7 +65,19 @@ impl SqliteTarget {
             unlocked: None,
             fence: Fence::default(),
             refusing: Vec::new(),
+            needs_mending: false,
         }
+    }
+
+    /// The oldest replicas have rowids that VACUUM may change, and objects that SQLite 3.40 cannot read.
+    fn has_old_faults(&self) -> bool {
+        let look = |db| {
+            let is_too_new = objects::catalog(db)?.values().any(|(sql, left_out)| {
+                !left_out && oldest::check(sql.as_deref().unwrap_or_default()).is_err()
+            });
+            Ok::<_, Fault>(is_too_new || !objects::unguarded_tables(db)?.is_empty())
+        };
+        self.session.as_ref().is_some_and(|session| look(session.db()).unwrap_or(true))
     }
 
     fn read_state(&mut self, keep_open: bool) -> Result<Option<TargetState>, Fault> {
@@ -165,7 +179,10 @@ impl SqliteTarget {
 
 impl Target for SqliteTarget {
     fn state(&mut self) -> Result<Option<TargetState>, ReplicateError> {
-        self.read_state(false).map_err(|fault| fault.about(self))
+        let state = self.read_state(false).map_err(|fault| fault.about(&self))?;
+        let is_old = |state: &TargetState| state.origin.as_ref().is_none_or(|it| !it.is_decoded);
+        self.needs_mending = state.as_ref().is_some_and(is_old) && self.has_old_faults();
+        Ok(state)
     }
 
     #[inline]
@@ -225,23 +242,13 @@ impl Target for SqliteTarget {
         self.session.as_mut().map(Session::take_events).unwrap_or_default()
     }
 
-    /// The oldest replicas have rowids that VACUUM may change, and objects that SQLite 3.40 cannot read.
-    fn needs_mending(&self) -> bool {
-        let look = |db| {
-            let is_too_new = objects::catalog(db)?.values().any(|(sql, left_out)| {
-                !left_out && oldest::check(sql.as_deref().unwrap_or_default()).is_err()
-            });
-            Ok::<_, Fault>(is_too_new || !objects::unguarded_tables(db)?.is_empty())
-        };
-        self.session.as_ref().is_some_and(|session| look(session.db()).unwrap_or(true))
-    }
-
-    fn can_take_snapshot_back(&self) -> bool {
-        true
-    }
-
-    fn keeps_origin(&self) -> bool {
-        true
+    fn profile(&self) -> TargetProfile {
+        TargetProfile {
+            can_take_snapshot_back: true,
+            keeps_origin: true,
+            needs_mending: self.needs_mending,
+            ..TargetProfile::default()
+        }
     }
 
     /// SQLite follows a symbolic link, even to a file that is not there yet, and keeps its companions beside that.

@@ -107,8 +107,10 @@ impl<F: FnMut(Call)> Target for Hooked<F> {
         self.0.apply(change, context)
     }
 
-    fn can_take_snapshot_back(&self) -> bool {
-        self.0.can_take_snapshot_back()
+    fn profile(&self) -> mvcc_log_replicate::TargetProfile {
+        let mut profile = mvcc_log_replicate::TargetProfile::default();
+        profile.can_take_snapshot_back = self.0.profile().can_take_snapshot_back;
+        profile
     }
 
     fn commit(&mut self, position: &Position, context: &Context) -> Result<(), ReplicateError> {

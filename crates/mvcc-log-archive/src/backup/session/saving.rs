@@ -1,19 +1,42 @@
 //! When a session reads pages for the archive, and when it makes things durable.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use mvcc_log_history::Tail;
 
-use super::{Changes, Report, SAVE_INTERVAL, Session};
+use super::{Changes, SAVE_INTERVAL, Session};
 use crate::recorder::{PageRun, Recorder, Tip};
-use crate::{ArchiveError, BackupReport};
+use crate::{ArchiveError, BackupReport, Pause};
 
 /// The bounds on the room that a held checkpoint has to find for its pages.
 const CHECKPOINT_ROOM: (u64, u64) = (128 << 10, 64 << 20);
 /// A new base can wait, so it goes on only with this much room besides, which is more than a segment takes.
 const BASE_ROOM: u64 = 6 << 20;
 
-impl<R: Report> Session<R> {
+impl Session {
+    /// Takes what the files show, works on pages, and saves what is due.
+    pub(crate) fn advance(&mut self) -> Result<(), ArchiveError> {
+        self.catch_up()?;
+        self.add_pages(if self.lacks_image() { 4 } else { 1 })?;
+        if self.save_due_in() == Some(Duration::ZERO) { self.save() } else { Ok(()) }
+    }
+
+    /// Looks at the files, and saves what the paused call would otherwise put at risk.
+    pub(crate) fn hold(&mut self, pause: Pause) -> Result<(), ArchiveError> {
+        self.catch_up_within(Duration::MAX)?;
+        if pause == Pause::BeforeWal {
+            // A new database's first pages are about to change, and without them its first commits cannot be restored.
+            let added = self.add_pages(self.lacks_image().into());
+            self.tail.iter_mut().for_each(Tail::look_before_new_wal);
+            added.and_then(|_| self.save_before_checkpoint())
+        } else if pause == Pause::BeforeLogCut || self.has_unsaved_pages {
+            // VACUUM and the setting up of a database change pages, and cut only the WAL.
+            self.add_pages(1).and_then(|_| self.save())
+        } else {
+            Ok(())
+        }
+    }
+
     /// Whether a comparison is under way, or a base that there is room for.
     pub(crate) fn wants_pages(&self) -> bool {
         let recorder = self.recorder.as_ref().filter(|_| self.tail.is_some());
@@ -23,7 +46,7 @@ impl<R: Report> Session<R> {
         })
     }
 
-    /// Whether nothing newer can be restored until that is done.
+    /// Whether nothing newer can be restored until the wanted pages are stored.
     pub(crate) fn lacks_image(&self) -> bool {
         self.recorder.as_ref().is_some_and(|recorder| !recorder.is_exact()) && self.wants_pages()
     }
@@ -59,11 +82,13 @@ impl<R: Report> Session<R> {
 
     /// How long until there is something to save; `None` if there is nothing.
     pub(crate) fn save_due_in(&self) -> Option<Duration> {
-        let since = self.saved_at.map_or(SAVE_INTERVAL, |at| at.elapsed());
-        self.recorder
-            .as_ref()
-            .filter(|recorder| recorder.has_unsaved())
-            .map(|_| SAVE_INTERVAL.saturating_sub(since))
+        self.recorder.as_ref().filter(|recorder| recorder.has_unsaved())?;
+        // Staging costs no request, and after a checkpoint the log no longer has the frames.
+        let interval = match self.outbox.staging.is_some() || self.has_unsaved_pages {
+            true => self.options.interval.min(SAVE_INTERVAL),
+            false => self.options.interval,
+        };
+        Some(self.saved_at.map_or(Duration::ZERO, |at| (at + interval).duration_since(self.now)))
     }
 
     /// Makes all that the recorder has durable on this machine.
@@ -73,7 +98,7 @@ impl<R: Report> Session<R> {
             return Ok(());
         };
         let saved = recorder.save();
-        self.saved_at = Some(Instant::now());
+        (self.saved_at, self.active_at) = (Some(self.now), self.now);
         self.has_unsaved_pages &= saved.is_err();
         match saved {
             Ok(()) => self.outbox.note_saved(recorder.last_segment()),
@@ -86,7 +111,7 @@ impl<R: Report> Session<R> {
     /// Frees what is not needed until the next commit.
     pub(crate) fn rest(&mut self) {
         self.recorder.iter_mut().for_each(Recorder::rest);
-        self.tail.iter_mut().for_each(Tail::rest);
+        self.tail.iter().for_each(|tail| tail.reader().close_log());
         self.outbox.archive.rest();
     }
 
@@ -99,7 +124,7 @@ impl<R: Report> Session<R> {
     }
 
     /// Saves the frames, and finds out as far as can be known whether the pages of a checkpoint could be saved too.
-    pub(crate) fn save_before_checkpoint(&mut self) -> Result<(), ArchiveError> {
+    fn save_before_checkpoint(&mut self) -> Result<(), ArchiveError> {
         let Some(recorder) = &mut self.recorder else { return Ok(()) };
 
         // With no new frames, this is what tries the disk.
@@ -111,7 +136,7 @@ impl<R: Report> Session<R> {
     }
 
     /// Ends with a segment that has only the time, so that the loss of any segment with data leaves a hole that shows.
-    pub(crate) fn save_last(&mut self) -> Result<BackupReport, ArchiveError> {
+    pub(crate) fn save_last(&mut self) -> Result<(), ArchiveError> {
         self.save()?;
         if let Some(recorder) = &mut self.recorder {
             let stamp = self
@@ -122,8 +147,11 @@ impl<R: Report> Session<R> {
             recorder.end_segment()?;
             recorder.note(self.confirmed_at, stamp, None)?;
         }
-        self.save()?;
+        self.save()
+    }
+
+    pub(crate) fn report(&self) -> BackupReport {
         let position = self.recorder.as_ref().and_then(Recorder::tip).map(Tip::position);
-        Ok(BackupReport { position, breaks: self.breaks, status: None })
+        BackupReport { position, breaks: self.breaks }
     }
 }

@@ -4,30 +4,28 @@ use std::path::Path;
 
 use anyhow::Result;
 use mvcc_log_cdc::{CdcError, ChangeStream, HiddenColumn, Source, Start, Step, StreamOptions};
+use mvcc_log_service::{DatabasePlan, TargetPlan};
 
-use super::plan::{Plan, TargetPlan};
-use super::roster::Checked;
+use super::discovery::Checked;
 use crate::exit::Exit;
 use crate::text::count;
 use crate::{advice, output};
 
 pub(super) fn print(checked: &Checked) -> Result<Exit> {
-    output::print_lines(checked.plans.iter().flat_map(|(plan, _)| describe(plan)))?;
+    output::print_lines(checked.plans.iter().flat_map(|(plan, _)| describe(&plan.run)))?;
     for (path, reason) in &checked.left_out {
         output::warn(format_args!("{} is not served: {reason}", path.display()));
     }
-    let targets = checked.plans.iter().map(|(plan, _)| plan.targets.len() as u64).sum();
+    let targets = checked.plans.iter().map(|(plan, _)| plan.run.targets.len() as u64).sum();
     let databases = count(checked.plans.len() as u64, "database");
     output::note(format_args!("would serve {databases} and {}", count(targets, "target")));
     Ok(Exit::Done)
 }
 
-fn describe(plan: &Plan) -> Vec<String> {
+fn describe(plan: &DatabasePlan) -> Vec<String> {
     let absence = if plan.database.exists() { "" } else { " (missing)" };
-    let mut lines = vec![
-        format!("{}{absence}", plan.database.display()),
-        format!("  backup {}", plan.archive.display()),
-    ];
+    let mut lines =
+        vec![format!("{}{absence}", plan.database.display()), format!("  backup {}", plan.archive)];
     for TargetPlan { address, options, .. } in &plan.targets {
         lines.push(format!("  target {address}"));
         if options.stream.columns.is_empty() && options.stream.filter.excluded().next().is_none() {

@@ -2,13 +2,11 @@
 
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use super::metrics::Picture;
-use super::roster::Roster;
-use super::served::lock;
 
 const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_LEN: usize = 16 << 10;
@@ -18,16 +16,19 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const TEXT: &str = "text/plain; charset=utf-8";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub(super) fn serve(listener: TcpListener, roster: Arc<Mutex<Roster>>) -> io::Result<()> {
+pub(super) fn serve(
+    listener: TcpListener,
+    picture: Arc<dyn Fn() -> Picture + Send + Sync>,
+) -> io::Result<()> {
     let accept = move || {
         let connections = Arc::new(());
         for stream in listener.incoming() {
             match stream {
                 Ok(stream) if Arc::strong_count(&connections) <= MAX_CONNECTIONS => {
-                    let (roster, counted) = (roster.clone(), connections.clone());
+                    let (picture, counted) = (picture.clone(), connections.clone());
                     // A client that has gone or stalls needs no answer.
                     let _ = thread::Builder::new()
-                        .spawn(move || drop((answer(stream, &roster), counted)));
+                        .spawn(move || drop((answer(stream, &*picture), counted)));
                 }
                 Ok(_) => {}
                 // There may be no descriptor left for a while.
@@ -38,9 +39,8 @@ pub(super) fn serve(listener: TcpListener, roster: Arc<Mutex<Roster>>) -> io::Re
     thread::Builder::new().name("mvcc-log-http".into()).spawn(accept).map(drop)
 }
 
-fn answer(mut stream: TcpStream, roster: &Mutex<Roster>) -> io::Result<()> {
+fn answer(mut stream: TcpStream, picture: &dyn Fn() -> Picture) -> io::Result<()> {
     let request = read_request(&mut stream)?;
-    let picture = || Picture::of(&lock(roster));
     let (status, kind, body) = match request.as_ref().map(|(method, path)| (&**method, &**path)) {
         None => ("400 Bad Request", TEXT, "this is no HTTP request, or too long a one\n".into()),
         Some(("GET" | "HEAD", "/metrics")) => {

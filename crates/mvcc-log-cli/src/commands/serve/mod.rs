@@ -1,36 +1,32 @@
 mod config;
+mod discovery;
 mod dry_run;
 mod http;
 mod metrics;
 mod pattern;
 mod plan;
-mod roster;
-mod served;
 
 use std::ffi::OsString;
 use std::net::TcpListener;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use mvcc_log_archive::{BackupGroup, GroupEvent};
-use mvcc_log_replicate::GroupedReplica;
+use mvcc_log_service::{CommandEvent, Failure, Observer, Part, Report, Service};
 
 use self::config::{Config, Mistake};
+use self::discovery::{Checked, Discovery};
 use self::metrics::Picture;
-use self::roster::{Checked, Roster};
-use self::served::{Served, lock};
+use super::backup::tell;
 use crate::exit::Exit;
 use crate::text::count;
 use crate::{advice, keeper, output, signals};
 
 /// How often signals and folders are looked at.
 const TICK: Duration = Duration::from_millis(200);
-/// After a signal, targets get this long to take the last of their backups.
-const LAST_CALL: Duration = Duration::from_secs(5);
 
 const EXAMPLE: &str = "\
 Example of a file:
@@ -74,8 +70,9 @@ impl Serve {
         if self.dry_run {
             return dry_run::print(&checked);
         }
-        let roster = Arc::<Mutex<Roster>>::default();
-        listen(&checked.config, &roster)?;
+        let service = Arc::new(Service::start(Terminal)?);
+        let discovery = Arc::new(Mutex::new(Discovery::new(service.clone())));
+        listen(&checked.config, &discovery)?;
         let command_id = Arc::new(AtomicU32::new(0));
         if self.command.is_empty() {
             signals::stop_gently(&stop)?;
@@ -83,30 +80,35 @@ impl Serve {
             signals::note_stop(&stop)?;
             keeper::forward_signals_but_hang_up(command_id.clone())?;
         }
-        let mut backups = BackupGroup::new();
-        let mut config = lock(&roster).adopt(checked, &backups);
+        let mut config = lock(&discovery).adopt(checked);
         output::note(format_args!(
             "serving {}",
-            count(lock(&roster).served.len() as u64, "database")
+            count(lock(&discovery).served.len() as u64, "database")
         ));
         if let Some(command) = command {
-            let unheld = backups.run(command, command_id);
-            unheld.context("cannot run the command")?.into_iter().for_each(output::warn);
+            let unheld = service.run(command, command_id);
+            unheld
+                .context("cannot run the command")?
+                .into_iter()
+                .for_each(|cause| tell("", Report::Unheld(cause)));
         }
         let status = loop {
-            let event = backups.wait(TICK);
+            let event = service.wait(TICK);
             if reload.swap(false, Ordering::Relaxed) {
-                config = read_again(config, &roster, &backups);
+                config = read_again(config, &discovery);
             }
             let is_stopped = self.command.is_empty() && stop.load(Ordering::Relaxed);
-            lock(&roster).scan(&config, &backups, event.is_some() || is_stopped);
+            lock(&discovery).scan(&config, event.is_some() || is_stopped);
             match event {
-                Some(GroupEvent::Exited(status)) => break Some(status),
+                Some(CommandEvent::Exited(status)) => break Some(status),
                 _ if is_stopped => break None,
                 _ => {}
             }
         };
-        wind_down(&roster, &stop);
+        service.wind_down(&stop);
+        for failure in Picture::of(&lock(&discovery)).failures() {
+            output::warn(format_args!("still failing at the end: {failure}"));
+        }
         match status {
             Some(status) => keeper::exit_as(status.context("cannot wait for the command")?),
             None => Ok(Exit::Done),
@@ -114,20 +116,21 @@ impl Serve {
     }
 }
 
-fn listen(config: &Config, roster: &Arc<Mutex<Roster>>) -> Result<()> {
+fn listen(config: &Config, discovery: &Arc<Mutex<Discovery>>) -> Result<()> {
     let Some((addresses, line)) = &config.listen else { return Ok(()) };
     let listener = TcpListener::bind(&addresses[..])
         .with_context(|| Mistake(*line, "cannot listen there".into()).in_file(&config.file))?;
     output::note(format_args!("listening on http://{}", listener.local_addr()?));
-    Ok(http::serve(listener, roster.clone())?)
+    let discovery = discovery.clone();
+    Ok(http::serve(listener, Arc::new(move || Picture::of(&lock(&discovery))))?)
 }
 
 /// A file with a mistake changes nothing.
-fn read_again(old: Config, roster: &Mutex<Roster>, backups: &BackupGroup) -> Config {
+fn read_again(old: Config, discovery: &Mutex<Discovery>) -> Config {
     let mut checked = match Checked::read(&old.file) {
         Ok(checked) => checked,
         Err(error) => {
-            lock(roster).is_file_refused = true;
+            lock(discovery).is_file_refused = true;
             output::warn(format_args!("{}; the earlier settings stay", advice::explain(&error)));
             return old;
         }
@@ -137,29 +140,27 @@ fn read_again(old: Config, roster: &Mutex<Roster>, backups: &BackupGroup) -> Con
         output::warn("a change of `listen` takes a restart");
         checked.config.listen = old.listen;
     }
-    let config = lock(roster).adopt(checked, backups);
+    let config = lock(discovery).adopt(checked);
     output::note(format_args!("reloaded {}", config.file.display()));
     config
 }
 
-/// Finishes the backups, lets the targets take what they stored, and stops those between transactions.
-fn wind_down(roster: &Mutex<Roster>, stop: &AtomicBool) {
-    let wait_until = |holds: &mut dyn FnMut(&Served) -> bool| {
-        while !lock(roster).everyone().all(&mut *holds) {
-            std::thread::sleep(TICK / 10);
-        }
-    };
-    lock(roster).everyone().for_each(|served| served.backup.finish());
-    wait_until(&mut |served| served.backup.is_finished());
-    let began = Instant::now();
-    wait_until(&mut |served| {
-        served.is_drained() || (stop.load(Ordering::Relaxed) && began.elapsed() > LAST_CALL)
-    });
-    for served in lock(roster).everyone() {
-        lock(&served.heard).targets.iter().for_each(|target| target.replica.stop());
+/// Prints what the service reports, and words its errors for the command line.
+struct Terminal;
+
+impl Observer for Terminal {
+    fn hear(&self, part: &Part, report: Report) {
+        tell(&format!("{part}: "), report);
     }
-    wait_until(&mut |served| served.all_targets(GroupedReplica::is_stopped));
-    for failure in Picture::of(&lock(roster)).failures() {
-        output::warn(format_args!("still failing at the end: {failure}"));
+
+    fn explain(&self, failure: Failure) -> String {
+        advice::explain(&match failure {
+            Failure::Backup(error) => error.into(),
+            Failure::Target(error) => error.into(),
+        })
     }
+}
+
+fn lock(discovery: &Mutex<Discovery>) -> MutexGuard<'_, Discovery> {
+    discovery.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -5,9 +5,10 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use clap::{ArgAction, Args, Command, FromArgMatches};
-use mvcc_log_archive::BackupOptions;
+use mvcc_log_archive::Location;
 use mvcc_log_cdc::Key;
 use mvcc_log_replicate::{Address, ReplicateOptions};
+use mvcc_log_service::{DatabasePlan, TargetPlan};
 
 use super::config::{Config, Entry, Mistake, Section, Setting, Value};
 use super::pattern::{COMPANIONS, resolved};
@@ -18,21 +19,10 @@ use crate::exit::{Exit, classify};
 use crate::place::{Kind, NAME, Place, Reading, expand_variables, variables_in};
 
 pub(super) struct Plan {
-    pub(super) database: PathBuf,
     pub(super) name: String,
-    pub(super) archive: PathBuf,
-    pub(super) options: BackupOptions,
-    /// Equal words mean equal settings.
-    pub(super) words: Vec<OsString>,
-    pub(super) targets: Vec<TargetPlan>,
+    pub(super) run: DatabasePlan,
     /// The places that it reads or writes, each with its line.
     claims: Vec<(String, usize)>,
-}
-
-pub(super) struct TargetPlan {
-    pub(super) address: Address,
-    pub(super) options: ReplicateOptions,
-    pub(super) words: Vec<OsString>,
 }
 
 /// Which database has each place, and from which line.
@@ -44,16 +34,16 @@ impl Claims {
     pub(super) fn take(&mut self, plan: &Plan) -> Result<(), Mistake> {
         for (place, line) in &plan.claims {
             if let Some((owner, first)) = self.0.get(place) {
-                let (owner, database) = (owner.display(), plan.database.display());
+                let (owner, database) = (owner.display(), plan.run.database.display());
                 let cause = format!(
                     "{place} is used twice: for {database}, and in line {first} for {owner}; give each its own, with {NAME}"
                 );
                 self.0.retain(|place, (owner, line)| {
-                    *owner != plan.database || !plan.claims.contains(&(place.clone(), *line))
+                    *owner != plan.run.database || !plan.claims.contains(&(place.clone(), *line))
                 });
                 return Err(Mistake(*line, cause));
             }
-            self.0.insert(place.clone(), (plan.database.clone(), *line));
+            self.0.insert(place.clone(), (plan.run.database.clone(), *line));
         }
         Ok(())
     }
@@ -113,12 +103,14 @@ impl<'a> Planner<'a> {
         let entry = self.entry;
         let mut claims = vec![(resolved(self.database).display().to_string(), entry.line)];
         let archive = PathBuf::from(self.place_of(&entry.backup, Kind::Archive)?);
-        let wrong = |cause| Mistake(entry.backup.line, cause);
-        mvcc_log_archive::check_location(&archive)
-            .map_err(|error| wrong(advice::explain(&error.into())))?;
-        let shown =
-            if archive.is_absolute() { resolved(&archive) } else { archive.components().collect() };
-        claims.push((shown.display().to_string(), entry.backup.line));
+        // Opening reads nothing, and checks the store's settings.
+        let archive = Location::parse(&archive).and_then(|at| at.open(0).map(|_| at));
+        let archive = archive.map_err(|error| Mistake(entry.backup.line, error.to_string()))?;
+        let shown = match &archive {
+            Location::Folder(folder) => resolved(folder).display().to_string(),
+            remote => remote.to_string(),
+        };
+        claims.push((shown, entry.backup.line));
         let (options, words) = self.parse(&entry.backup, None, BackupArgs::options)?;
         let options = options.unwrap_or_default();
         let mut targets = Vec::new();
@@ -144,8 +136,9 @@ impl<'a> Planner<'a> {
             claims.push((server.unwrap_or(shown), section.line));
             targets.push(TargetPlan { address, options, words });
         }
-        let (database, name) = (self.database.to_owned(), self.name.to_owned());
-        Ok(Plan { database, name, archive, options, words, targets, claims })
+        let run =
+            DatabasePlan { database: self.database.to_owned(), archive, options, words, targets };
+        Ok(Plan { name: self.name.to_owned(), run, claims })
     }
 
     /// Refuses a replica that would be taken for a database, or would overwrite a file of one.

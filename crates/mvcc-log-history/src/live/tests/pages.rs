@@ -2,7 +2,6 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use mvcc_log_testkit::simulated::{Call, Checkpoint, PAGE_SIZE, Script};
 
@@ -51,7 +50,7 @@ impl<'a> Backup<'a> {
 
     fn drain(&mut self) {
         while self.failure.is_none() {
-            match self.tail.next(Duration::ZERO) {
+            match self.tail.take() {
                 Ok(Some(next)) => self.take(next),
                 Ok(None) => break,
                 Err(error) => self.failure = Some(error),
@@ -206,7 +205,7 @@ fn a_write_with_no_frame_and_no_wal_in_sight_ends_a_tail_for_good() {
     let mut backup = Backup::new(&script);
     backup.run(|_, _| false);
     assert_eq!(backup.failure.unwrap().kind(), ErrorKind::Gap);
-    assert!(backup.tail.next(Duration::ZERO).unwrap().is_none());
+    assert!(backup.tail.take().unwrap().is_none());
 }
 
 #[test]

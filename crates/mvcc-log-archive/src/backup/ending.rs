@@ -1,0 +1,111 @@
+//! A backup's last turns: the pages that are still wanted, the last segment, and the wait for its upload.
+
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use mvcc_log_history::{HistoryError, Next};
+
+use super::session::Session;
+use super::{BackupEvent, BackupMode, BackupReport};
+use crate::ArchiveError;
+
+/// Each break starts the comparison of pages again, so after this many the end is given up.
+const MAX_BREAKS: u64 = 100;
+/// Staged segments are given up on after this long with no upload. They stay for the next run.
+const UPLOAD_PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Default)]
+pub(super) struct Ending {
+    /// The session's breaks at the first of these turns.
+    breaks_before: Option<u64>,
+    /// The last segment that the archive has, and since when.
+    delivered: Option<(u64, Instant)>,
+    /// Set once nothing more is saved.
+    report: Option<BackupReport>,
+    /// Why the database could not be read to its end.
+    unread: Option<HistoryError>,
+}
+
+impl Ending {
+    pub(super) fn report(&self) -> Option<BackupReport> {
+        self.report
+    }
+
+    pub(super) fn turn(
+        &mut self,
+        session: &mut Session,
+        now: Instant,
+    ) -> Result<Next, ArchiveError> {
+        session.outbox.hurry();
+        if self.report.is_none() {
+            match self.add_pages(session, now) {
+                Ok(Some(next)) => return Ok(next),
+                Ok(None) => session.save_last()?,
+                // What was read before is sound, and still goes to the archive.
+                Err(ArchiveError::Source(error)) => {
+                    self.unread = Some(error);
+                    session.save()?;
+                }
+                Err(error) => return Err(error),
+            }
+            self.report = Some(session.report());
+        }
+        if !session.outbox.is_drained()? {
+            return self.await_upload(session, now);
+        }
+        self.unread.take().map_or(Ok(()), Err)?;
+        if let Err(error) = session.outbox.finish() {
+            session.events.push(BackupEvent::Trouble(error));
+        }
+        session.damage.take().map_or(Ok(Next::Done), |damage| Err(damage.into()))
+    }
+
+    /// `None` once no more pages are wanted.
+    fn add_pages(
+        &mut self,
+        session: &mut Session,
+        now: Instant,
+    ) -> Result<Option<Next>, ArchiveError> {
+        let breaks_before = match self.breaks_before {
+            Some(breaks) => session.catch_up().map(|()| breaks)?,
+            None => {
+                session.catch_up_fully().map(|()| *self.breaks_before.insert(session.breaks))?
+            }
+        };
+        // An interrupted base is started again later, but without an image nothing newer can be restored.
+        let wants_pages =
+            match session.options.stop.load(Ordering::Relaxed) || !session.options.finishes_base {
+                true => session.options.mode != BackupMode::Once && session.lacks_image(),
+                false => session.wants_pages(),
+            };
+        if !wants_pages {
+            return Ok(None);
+        }
+        if session.breaks > breaks_before + MAX_BREAKS {
+            return Err(ArchiveError::refused(
+                &session.database,
+                "checkpoints come too quickly for its pages to be stored",
+                "run the application under the backup, which holds them",
+            ));
+        }
+        if !session.add_pages(4)? && session.outbox.is_congested() {
+            return self.await_upload(session, now).map(Some);
+        }
+        Ok(Some(Next::In(Duration::ZERO)))
+    }
+
+    fn await_upload(&mut self, session: &Session, now: Instant) -> Result<Next, ArchiveError> {
+        let (_, delivered) = session.outbox.segments();
+        self.delivered.take_if(|&mut (earlier, _)| earlier != delivered);
+        let (_, since) = *self.delivered.get_or_insert((delivered, now));
+        if let Some(left) = (since + UPLOAD_PATIENCE).checked_duration_since(now) {
+            return Ok(Next::In(left));
+        }
+        let reason = format!(
+            "it cannot be reached, so the latest changes are still in {}",
+            session.outbox.local.location().display()
+        );
+        let remedy = "run the backup again to upload them";
+        Err(ArchiveError::refused(session.outbox.archive.path(), reason, remedy))
+    }
+}

@@ -1,0 +1,266 @@
+//! One database's backup, as a job that takes turns.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant, SystemTime};
+
+use mvcc_log_history::archive::{Archive, is_missing};
+use mvcc_log_history::{ErrorKind, HistoryOptions, Next, Opening, Source, SourceKind};
+use mvcc_log_store::Location;
+
+use super::ending::Ending;
+use super::outbox::{Chores, Destination, Wake};
+use super::progress::Progress;
+use super::session::Session;
+use super::{BackupEvent, BackupMode, BackupOptions, BackupReport, BackupStatus};
+use crate::ArchiveError;
+
+/// A base is spread out by these pauses, so that it takes a part of one core. One that restores need is hurried.
+const PAUSE_IN_BASE: Duration = Duration::from_millis(10);
+const PAUSE_IN_NEEDED_BASE: Duration = Duration::from_millis(1);
+/// So much of a database is stored before its application starts, so that a small one can be restored to its very first
+/// commit.
+const MEGABYTES_BEFORE_APPLICATION: u32 = 32;
+/// After so long with nothing new, a backup gives up its buffers.
+const QUIET_BEFORE_REST: Duration = Duration::from_secs(1);
+/// How often a backup at rest confirms that it has every commit.
+const CHECK_AT_REST: Duration = Duration::from_secs(30);
+
+/// Keeps a live database's history in an archive. `mvcc-log-service` drives it.
+///
+/// Give it a [`turn`](Self::turn) when it asks for one and when the database's files change, and do its
+/// [`chores`](Self::chores) when it asks for those. Do not use it in the process that runs the engine: see [`Source`].
+pub struct Backup {
+    database: PathBuf,
+    destination: Destination,
+    options: BackupOptions,
+    /// Absent until the archive is claimed, and after a lasting error.
+    session: Option<Session>,
+    ending: Option<Ending>,
+    progress: Progress,
+    events: Vec<BackupEvent>,
+}
+
+/// What may come of an error of a [`Backup`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Outlook {
+    /// The application has yet to create the database, or to put it in MVCC mode.
+    NoDatabaseYet,
+    /// Waiting may cure it, so the log is worth keeping.
+    Passing,
+    /// Going on could only do harm, or can never work.
+    Lasting,
+}
+
+/// Where the application is paused.
+///
+/// A checkpoint is held three times: before it writes its WAL, before it cuts the log, and before it cuts the WAL. A look
+/// at each gives the backup all the evidence that it needs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Pause {
+    /// It waits until the frames are durable. Only here can the call be refused without harm to the engine, which then
+    /// keeps its log.
+    BeforeWal,
+    /// It waits until the pages are durable. If they cannot be saved they wait in memory, and the next checkpoint is refused.
+    BeforeLogCut,
+    /// The cut of the WAL, or a write to an unknown file.
+    Other,
+}
+
+impl Backup {
+    /// Nothing is read or written before the first turn. It asks for turns through `wake`.
+    pub fn new(
+        database: &Path,
+        archive: &Location,
+        options: &BackupOptions,
+        wake: impl Fn(Wake) + Send + Sync + 'static,
+    ) -> Result<Self, ArchiveError> {
+        Ok(Self {
+            database: database.to_owned(),
+            destination: Destination::new(archive, Arc::new(wake))?,
+            options: options.clone(),
+            session: None,
+            ending: (options.mode == BackupMode::Once).then(Ending::default),
+            progress: Progress::from(BackupStatus::default()),
+            events: Vec::new(),
+        })
+    }
+
+    /// Records what the files show, saves what is due, and says when to call again.
+    ///
+    /// After an error the next turn tries again, unless the backup [is ending](Self::is_ending).
+    pub fn turn(&mut self, now: Instant) -> Result<Next, ArchiveError> {
+        if self.options.stop.load(Ordering::Relaxed) {
+            self.end();
+        }
+        let looked_at = SystemTime::now();
+        let outcome = self.work(now);
+        self.take_stock(looked_at, outcome.as_ref().err());
+        outcome
+    }
+
+    /// Claims the archive, even if the application has yet to create the database, and stores the start of one that exists.
+    pub fn prepare_for_application(&mut self, now: Instant) -> Result<(), ArchiveError> {
+        self.require_database().or_else(|error| self.unless_absent(error))?;
+        let (looked_at, session) = (SystemTime::now(), self.open(now)?);
+        let outcome = (session.catch_up())
+            .and_then(|()| session.add_pages(MEGABYTES_BEFORE_APPLICATION))
+            .and_then(|_| session.save());
+        self.take_stock(looked_at, outcome.as_ref().err());
+        outcome.or_else(|error| self.unless_absent(error))
+    }
+
+    /// Does what has to be done while the application is paused. The flag says whether its call may go on.
+    pub fn hold(&mut self, pause: Pause, now: Instant) -> (bool, Result<(), ArchiveError>) {
+        let looked_at = SystemTime::now();
+        let outcome = self.session(now).and_then(|session| session.hold(pause));
+        let is_refused = pause == Pause::BeforeWal
+            && self.session.as_ref().is_some_and(|session| session.has_seen_database)
+            && outcome.as_ref().is_err_and(|error| self.outlook(error) != Outlook::NoDatabaseYet);
+        self.take_stock(looked_at, outcome.as_ref().err());
+        (!is_refused, outcome)
+    }
+
+    /// Has the next turns store all that the database has now, and then give [`Next::Done`].
+    pub fn end(&mut self) {
+        self.ending.get_or_insert_default();
+    }
+
+    /// Whether it is on its last turns. An error of one of those is final.
+    pub fn is_ending(&self) -> bool {
+        self.ending.is_some()
+    }
+
+    /// Lets go of the archive. The next turn starts from what that has.
+    pub fn close(&mut self) {
+        self.session = None;
+        self.progress = Progress::from(self.status().clone());
+    }
+
+    /// Whether it has the archive. Getting that may take as long as a server does not answer.
+    pub fn is_open(&self) -> bool {
+        self.session.is_some()
+    }
+
+    /// Whether it follows the database, and all that it has read is durable on this machine.
+    pub fn is_saved(&self) -> bool {
+        self.session.as_ref().is_some_and(|it| it.is_attached() && it.save_due_in().is_none())
+    }
+
+    /// What may come of one of its errors.
+    pub fn outlook(&self, error: &ArchiveError) -> Outlook {
+        let is_empty = || self.database.metadata().is_ok_and(|file| file.len() == 0);
+        match error {
+            ArchiveError::Source(error) => match error.kind() {
+                ErrorKind::Unsupported => Outlook::NoDatabaseYet,
+                ErrorKind::Key | ErrorKind::Diverged => Outlook::Lasting,
+                _ if is_missing(error) || (error.page().is_some() && is_empty()) => {
+                    Outlook::NoDatabaseYet
+                }
+                _ => Outlook::Passing,
+            },
+            ArchiveError::Io { .. } => Outlook::Passing,
+            ArchiveError::Refused { path, .. } if *path == self.database && is_empty() => {
+                Outlook::NoDatabaseYet
+            }
+            _ => Outlook::Lasting,
+        }
+    }
+
+    /// What has happened since the last call.
+    pub fn take_events(&mut self) -> Vec<BackupEvent> {
+        std::mem::take(&mut self.events)
+    }
+
+    /// How far the archive is behind the database.
+    pub fn status(&self) -> &BackupStatus {
+        &self.progress.status
+    }
+
+    /// What it reached, once a turn has given [`Next::Done`].
+    pub fn report(&self) -> BackupReport {
+        self.ending.as_ref().and_then(Ending::report).unwrap_or_default()
+    }
+
+    /// The archive, for readers in this process. They find new segments with no request to the store.
+    pub fn archive(&self) -> &Archive {
+        &self.destination.archive
+    }
+
+    /// The work that may wait for the network, while it has the archive.
+    pub fn chores(&self) -> Option<&Arc<Chores>> {
+        self.session.as_ref().map(|session| &session.outbox.chores)
+    }
+
+    fn work(&mut self, now: Instant) -> Result<Next, ArchiveError> {
+        if let Some(mut ending) = self.ending.take() {
+            let next = self.session(now).and_then(|session| ending.turn(session, now));
+            self.ending = Some(ending);
+            return next;
+        }
+        let session = self.session(now)?;
+        session.advance()?;
+        let for_pages = session.wants_pages().then(|| {
+            let is_needed = session.lacks_image() && !session.outbox.is_congested();
+            if is_needed { PAUSE_IN_NEEDED_BASE } else { PAUSE_IN_BASE }
+        });
+        if let Some(pause) = for_pages.into_iter().chain(session.save_due_in()).min() {
+            return Ok(Next::In(pause));
+        }
+        let quiet = now.saturating_duration_since(session.active_at);
+        if quiet < QUIET_BEFORE_REST {
+            return Ok(Next::In(QUIET_BEFORE_REST - quiet));
+        }
+        session.rest();
+        if quiet >= CHECK_AT_REST {
+            self.destination.forget_recent();
+        }
+        Ok(Next::In(CHECK_AT_REST))
+    }
+
+    fn session(&mut self, now: Instant) -> Result<&mut Session, ArchiveError> {
+        match self.session.take() {
+            Some(session) => Ok(self.session.insert(session).at(now)),
+            None => self.require_database().and_then(|()| self.open(now)),
+        }
+    }
+
+    fn open(&mut self, now: Instant) -> Result<&mut Session, ArchiveError> {
+        let session = Session::open(&self.database, &self.destination, &self.options, now)?;
+        let status = &mut self.progress.status;
+        status.last_commit_at = status.last_commit_at.or(session.last_archived_commit_at());
+        Ok(self.session.insert(session))
+    }
+
+    fn unless_absent(&self, error: ArchiveError) -> Result<(), ArchiveError> {
+        if self.outlook(&error) == Outlook::NoDatabaseYet { Ok(()) } else { Err(error) }
+    }
+
+    /// Refuses what is no database, and a wrong key, before the archive is touched.
+    fn require_database(&self) -> Result<(), ArchiveError> {
+        if Source::open(&self.database)?.kind() != SourceKind::Database {
+            let remedy = "give the database first and the archive second";
+            return Err(ArchiveError::refused(&self.database, "this is no database file", remedy));
+        }
+        let reading = HistoryOptions { reader: self.options.reader.clone(), ..Default::default() };
+        Ok(Opening::take(&self.database, &reading).map(drop)?)
+    }
+
+    fn take_stock(&mut self, looked_at: SystemTime, error: Option<&ArchiveError>) {
+        if let Some(session) = &mut self.session {
+            if error.is_some() {
+                // What was read before the failure is sound. If it cannot be saved, the first error says why.
+                let _ = session.save();
+            }
+            self.events.append(&mut session.events);
+            self.events.extend(self.progress.update(session, looked_at, error.is_none()));
+        }
+        if let Some(error) = error {
+            self.progress.status.behind_since.get_or_insert(looked_at);
+            if self.outlook(error) == Outlook::Lasting {
+                self.close();
+            }
+        }
+    }
+}

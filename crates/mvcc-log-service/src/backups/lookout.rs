@@ -1,0 +1,90 @@
+//! Reads a database's files as they change, whatever its recorder is waiting for.
+//!
+//! Waking is most of what a backup costs. So while commits keep coming, the log is read on a timer and has no watch. A
+//! checkpoint that is not held leaves only milliseconds, so then each write to the WAL or the file is an event.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use mvcc_log_history::events::{POLL_WITHOUT_EVENTS, Writes};
+use mvcc_log_history::{Next, Warning};
+
+use super::{Backups, Mailbox};
+use crate::lock;
+
+/// How often a busy log is read, which is how much later than a commit its time can be.
+const PACE_UNDER_COMMAND: Duration = Duration::from_millis(10);
+const PACE_ALONE: Duration = Duration::from_millis(25);
+/// Many databases take a millisecond each, up to this.
+const SLOWEST_PACE: Duration = Duration::from_millis(50);
+/// Under a busy writer the recorder takes what was read this soon, unless a save is due before.
+const RECORDER_DELAY: Duration = Duration::from_millis(100);
+/// Events can be lost, so two quiet databases are read each second, and each one within the longer time.
+const QUIET_LOOK_SPACING: Duration = Duration::from_millis(500);
+const LONGEST_QUIET_LOOK: Duration = Duration::from_secs(30);
+/// After so long with nothing new, the log is closed between looks.
+const QUIET_BEFORE_CLOSING: Duration = Duration::from_secs(1);
+
+pub(super) struct Lookout<W> {
+    backups: Arc<Backups>,
+    mailbox: Arc<Mailbox>,
+    /// Hears once why there are no file events.
+    warn: Option<W>,
+    is_busy: bool,
+    news_at: Option<Instant>,
+}
+
+impl<W: FnOnce(Warning)> Lookout<W> {
+    pub(super) fn new(backups: Arc<Backups>, mailbox: Arc<Mailbox>, warn: Option<W>) -> Self {
+        Self { backups, mailbox, warn, is_busy: false, news_at: None }
+    }
+
+    pub(super) fn turn(&mut self, now: Instant) -> Next {
+        let board = lock(&self.mailbox.board);
+        let (reader, files, mut poll) = (board.reader.upgrade(), board.files.clone(), board.poll);
+        let unwatched = match (self.is_busy, board.is_held) {
+            (false, _) => 0,
+            (true, false) => 1,
+            (true, true) => files.len(),
+        };
+        drop(board);
+        // Watches come before the look, so that each later write has an event.
+        if poll.is_none() {
+            let events = self.backups.events.as_ref().map_err(Warning::clone);
+            let watched = events.and_then(|events| {
+                files[unwatched..].iter().try_for_each(|file| events.watch(file, Writes::Next))
+            });
+            if let (Err(warning), Some(_)) = (watched, &reader) {
+                self.warn.take().map(|warn| warn(warning));
+                poll = Some(POLL_WITHOUT_EVENTS);
+            }
+        }
+        let Some(reader) = reader else {
+            // The change may be the database that the recorder waits for.
+            self.is_busy = false;
+            self.mailbox.recorder.wake_within(SLOWEST_PACE);
+            return Next::WhenWoken;
+        };
+        let was_busy = std::mem::replace(&mut self.is_busy, reader.read());
+        if self.is_busy {
+            self.news_at = Some(now);
+            self.mailbox.recorder.wake_within(if was_busy {
+                RECORDER_DELAY
+            } else {
+                Duration::ZERO
+            });
+        } else if poll.is_none() && self.news_at.is_none_or(|at| now > at + QUIET_BEFORE_CLOSING) {
+            reader.close_log();
+        }
+        let members = self.backups.members.load(Ordering::Relaxed);
+        let has_command = self.backups.has_command.load(Ordering::Relaxed);
+        let pace = if has_command { PACE_UNDER_COMMAND } else { PACE_ALONE };
+        Next::In(poll.unwrap_or(match (self.is_busy, was_busy) {
+            (true, _) => (Duration::from_millis(1) * members).clamp(pace, SLOWEST_PACE),
+            // The log needs its watch back.
+            (false, true) => Duration::ZERO,
+            (false, false) => (QUIET_LOOK_SPACING * members).min(LONGEST_QUIET_LOOK),
+        }))
+    }
+}

@@ -1,0 +1,144 @@
+//! How paused calls, the helpers' results and the owner's wishes reach one database's backup.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use mvcc_log_archive::{ArchiveError, Backup, BackupOptions, BackupStatus, Chores, Location, Wake};
+use mvcc_log_history::TailReader;
+use mvcc_log_history::archive::Archive;
+
+use crate::hold::{Held, Moment};
+use crate::lock;
+use crate::pool::Task;
+
+/// What other threads share with a backup's member.
+pub(crate) struct Mailbox {
+    pub(super) database: PathBuf,
+    pub(super) recorder: Task,
+    pub(super) lookout: Task,
+    pub(super) uploader: Task,
+    pub(super) merger: Task,
+    pub(super) mail: Mutex<Mail>,
+    pub(super) board: Mutex<Board>,
+}
+
+/// What the member has yet to act on.
+#[derive(Default)]
+pub(super) struct Mail {
+    pub(super) holds: Vec<Held>,
+    /// How the latest upload went, if it failed or ended a run of failures.
+    pub(super) upload: Option<Result<(), ArchiveError>>,
+    /// The backup to go on with once this one has ended.
+    pub(super) successor: Option<Backup>,
+    pub(super) is_leaving: bool,
+}
+
+/// What the member shows to other threads.
+#[derive(Default)]
+pub(super) struct Board {
+    pub(super) status: BackupStatus,
+    /// How long the application has waited in checkpoints, in all.
+    pub(super) held: Duration,
+    /// The log, the database and where its WAL may be, by canonical paths.
+    pub(super) files: Arc<[PathBuf]>,
+    pub(super) reader: Weak<TailReader>,
+    pub(super) poll: Option<Duration>,
+    pub(super) chores: Weak<Chores>,
+    /// Whether the application's checkpoints are known to wait for the backup.
+    pub(super) is_held: bool,
+    /// Set after the archive has failed to open. The next try may wait long for a server, and the application must not.
+    pub(super) unattended: Option<Unattended>,
+}
+
+/// How paused calls are answered while there is no archive to save to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Unattended {
+    /// The archive may come back, so checkpoints fail and the log is kept for it.
+    KeepLog,
+    LetPass,
+}
+
+impl Unattended {
+    pub(super) fn answer(self, held: Held, log: &Path) {
+        let has_frames = log.metadata().is_ok_and(|log| log.len() > 0);
+        if self == Self::KeepLog && held.moment == Moment::WalStart && has_frames {
+            held.fail();
+        }
+    }
+}
+
+impl Mailbox {
+    /// A backup of the member's database whose wishes for turns come here.
+    pub(super) fn new_backup(
+        self: &Arc<Self>,
+        archive: &Location,
+        options: &BackupOptions,
+    ) -> Result<Backup, ArchiveError> {
+        let (mailbox, poll) = (Arc::downgrade(self), options.poll);
+        Backup::new(&self.database, archive, options, move |wake| {
+            let Some(mailbox) = mailbox.upgrade() else { return };
+            match wake {
+                Wake::Recorder => mailbox.recorder.wake_within(Duration::ZERO),
+                Wake::Uploader => mailbox.uploader.wake_within(Duration::ZERO),
+                Wake::Merger => mailbox.merger.wake_within(Duration::ZERO),
+                Wake::Lookout(reader) => {
+                    let mut board = lock(&mailbox.board);
+                    (board.reader, board.poll) = (reader, poll);
+                    mailbox.lookout.wake();
+                }
+            }
+        })
+    }
+
+    /// Ends the backup, and goes on with these settings with no wait after a failure. Checkpoints are held meanwhile.
+    pub(crate) fn restart(
+        self: &Arc<Self>,
+        archive: &Location,
+        options: &BackupOptions,
+    ) -> Result<Archive, ArchiveError> {
+        let successor = self.new_backup(archive, options)?;
+        let archive = successor.archive().clone();
+        self.post(|mail| mail.successor = Some(successor));
+        Ok(archive)
+    }
+
+    /// Has it store all that the database has now, and end.
+    pub(crate) fn finish(&self) {
+        self.post(|mail| mail.is_leaving = true);
+    }
+
+    /// Ends it with no further turn, and waits until it has let go of its archive.
+    pub(crate) fn abandon(&self) {
+        self.recorder.cancel();
+        self.recorder.join();
+    }
+
+    pub(crate) fn is_finished(&self) -> bool {
+        self.recorder.is_done()
+    }
+
+    /// How far it is behind, and how long it has held the application.
+    pub(crate) fn status(&self) -> (BackupStatus, Duration) {
+        let board = lock(&self.board);
+        (board.status.clone(), board.held)
+    }
+
+    pub(super) fn post(&self, write: impl FnOnce(&mut Mail)) {
+        write(&mut lock(&self.mail));
+        self.recorder.wake();
+    }
+
+    /// Gives the call back if no turn will answer it.
+    pub(super) fn hold(&self, held: Held) -> Option<Held> {
+        let board = lock(&self.board);
+        if let Some(unattended) = board.unattended {
+            unattended.answer(held, &board.files[0]);
+            return None;
+        }
+        drop(board);
+        let mut held = Some(held);
+        self.post(|mail| mail.holds.extend(held.take_if(|_| !mail.is_leaving)));
+        held
+    }
+}

@@ -1,0 +1,360 @@
+//! Gives one database's backup its turns and its paused calls, and tries again after it fails.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use std::{io, mem};
+
+use mvcc_log_archive::{
+    ArchiveError, Backup, BackupEvent, BackupMode, BackupOptions, BackupReport, Location, Outlook,
+    Pause,
+};
+use mvcc_log_history::events::in_canonical_folder;
+use mvcc_log_history::{Backoff, Next};
+
+use super::Backups;
+use super::lookout::Lookout;
+use super::mailbox::{Mail, Mailbox, Unattended};
+use crate::hold::{Held, Moment};
+use crate::{LONGEST_DELAY, lock};
+
+/// A new database goes through several states before it is one. After this long, its path or its mode may be wrong.
+const TIME_TO_APPEAR: Duration = Duration::from_secs(3);
+/// Among many, a file that is there gets longer, since each step of that may wait for a turn.
+const TIME_TO_BE_SET_UP: Duration = Duration::from_secs(15);
+/// How often a database is looked for meanwhile.
+const SET_UP_POLL: Duration = Duration::from_millis(200);
+/// A backup that still has its archive keeps what it reads in memory, and tries to save it this often.
+const LONGEST_DELAY_WHILE_OPEN: Duration = Duration::from_secs(1);
+const LONGEST_UPLOAD_DELAY: Duration = Duration::from_secs(5);
+
+/// What a member tells its owner, on the backups' threads.
+pub(crate) enum BackupNews {
+    Event(BackupEvent),
+    /// It will be tried again.
+    Failed(ArchiveError, Outlook),
+    /// It works again after `Failed`.
+    Recovered,
+    /// It was asked to end, and has: with what it reached, and why it got no further.
+    Ended(BackupReport, Option<(ArchiveError, Outlook)>),
+}
+
+pub(crate) struct Member {
+    backups: Arc<Backups>,
+    pub(crate) mailbox: Arc<Mailbox>,
+    pub(crate) backup: Backup,
+    tell: Arc<dyn Fn(BackupNews) + Send + Sync>,
+    /// What may come of the last turn's error, until one works.
+    failure: Option<Outlook>,
+    is_upload_failing: bool,
+    backoff: Backoff,
+    /// When it began to wait for the database to be set up, until that is.
+    waiting_since: Option<Instant>,
+    is_sole: bool,
+}
+
+impl Member {
+    /// Its helpers run at once, and the backup itself after [`start`](Self::start).
+    pub(crate) fn new(
+        backups: &Arc<Backups>,
+        (database, archive): (&Path, &Location),
+        options: &BackupOptions,
+        tell: impl Fn(BackupNews) + Send + Sync + 'static,
+    ) -> Result<Self, ArchiveError> {
+        let mailbox = Arc::new(Mailbox {
+            database: database.to_owned(),
+            recorder: backups.recorders[usize::from(archive.is_remote())].task(),
+            lookout: backups.lookouts.task(),
+            uploader: backups.uploaders.task(),
+            merger: backups.mergers.task(),
+            mail: Mutex::default(),
+            board: Mutex::default(),
+        });
+        let backup = mailbox.new_backup(archive, options)?;
+        backups.members.fetch_add(1, Ordering::Relaxed);
+        let mut member = Self {
+            backups: backups.clone(),
+            mailbox,
+            backup,
+            tell: Arc::new(tell),
+            failure: None,
+            is_upload_failing: false,
+            backoff: Backoff::up_to(LONGEST_DELAY),
+            waiting_since: (options.mode == BackupMode::AwaitAndFollow).then(Instant::now),
+            is_sole: false,
+        };
+        member.own_files();
+        member.publish();
+        member.start_helpers(options.mode).map_err(ArchiveError::io(database))?;
+        Ok(member)
+    }
+
+    /// Has it take the calls on files that the application does not let us see, or that it has yet to link to.
+    pub(crate) fn make_sole(&mut self) {
+        (self.is_sole, *lock(&self.backups.sole)) = (true, Arc::downgrade(&self.mailbox));
+    }
+
+    pub(crate) fn start(mut self) -> Result<Arc<Mailbox>, ArchiveError> {
+        let mailbox = self.mailbox.clone();
+        let started = mailbox.recorder.start(move |now| self.turn(now));
+        started.map_err(ArchiveError::io(&mailbox.database)).map(|()| mailbox)
+    }
+
+    fn start_helpers(&self, mode: BackupMode) -> io::Result<()> {
+        let tell = self.tell.clone();
+        let warn = move |warning| tell(BackupNews::Event(BackupEvent::Source(warning)));
+        let warn = (mode != BackupMode::Once).then_some(warn);
+        let mut lookout = Lookout::new(self.backups.clone(), self.mailbox.clone(), warn);
+        self.mailbox.lookout.start(move |now| lookout.turn(now))?;
+
+        let mailbox = self.mailbox.clone();
+        self.mailbox.merger.start(move |now| {
+            let chores = lock(&mailbox.board).chores.upgrade();
+            chores.map_or(Next::WhenWoken, |chores| chores.merge_and_prune(now))
+        })?;
+
+        let (mailbox, mut backoff) = (self.mailbox.clone(), Backoff::up_to(LONGEST_UPLOAD_DELAY));
+        self.mailbox.uploader.start(move |now| {
+            let chores = lock(&mailbox.board).chores.upgrade();
+            if let Some(left) = backoff.left(now) {
+                return Next::Retry(left);
+            }
+            match chores.map_or(Ok(Next::WhenWoken), |chores| chores.upload(now)) {
+                Ok(next) => {
+                    if backoff.clear() {
+                        mailbox.post(|mail| mail.upload = Some(Ok(())));
+                    }
+                    next
+                }
+                Err(error) => {
+                    mailbox.post(|mail| mail.upload = Some(Err(error)));
+                    Next::Retry(backoff.fail(Instant::now()))
+                }
+            }
+        })
+    }
+
+    fn turn(&mut self, now: Instant) -> Next {
+        let was_failing = self.is_failing();
+        let (holds, upload, has_successor, is_leaving) = {
+            let Mail { holds, upload, successor, is_leaving } = &mut *lock(&self.mailbox.mail);
+            (mem::take(holds), upload.take(), successor.is_some(), *is_leaving)
+        };
+        holds.into_iter().for_each(|held| self.answer(held, now));
+        if let Some(outcome) = upload {
+            self.is_upload_failing = outcome.is_err();
+            outcome.unwrap_or_else(|error| self.fail_upload(error, now));
+        }
+        if has_successor || is_leaving {
+            self.backup.end();
+        }
+        let next = match (self.is_out_of_reach(), self.backoff.left(now)) {
+            // Its failure is known, and one more try could hold the end up for long.
+            (true, _) if self.backup.is_ending() => Next::Done,
+            (true, Some(left)) => Next::Retry(left),
+            _ => self.give_turn(now),
+        };
+        if was_failing && !self.is_failing() {
+            (self.tell)(BackupNews::Recovered);
+        }
+        if next != Next::Done || is_leaving {
+            return next;
+        }
+        let Some(successor) = lock(&self.mailbox.mail).successor.take() else { return next };
+        // A failure stands until the successor has worked, and its first try comes at once.
+        (self.backup, self.is_upload_failing) = (successor, false);
+        self.failure = self.failure.or(was_failing.then_some(Outlook::Passing));
+        self.backoff.clear();
+        Next::In(Duration::ZERO)
+    }
+
+    fn give_turn(&mut self, now: Instant) -> Next {
+        if !self.backup.is_saved() {
+            self.own_files();
+        }
+        match self.attempt(|backup| backup.turn(now)) {
+            Ok(next) => {
+                if self.backup.is_saved() {
+                    (self.failure, self.waiting_since) = (None, None);
+                    self.backoff.clear();
+                }
+                if next == Next::Done {
+                    (self.tell)(BackupNews::Ended(self.backup.report(), None));
+                }
+                next
+            }
+            Err(error) if self.backup.is_ending() => {
+                let outlook = *self.failure.insert(self.backup.outlook(&error));
+                (self.tell)(BackupNews::Ended(self.backup.report(), Some((error, outlook))));
+                Next::Done
+            }
+            Err(error) => self.fail(error, now),
+        }
+    }
+
+    /// Keeps a panic with this database, and passes on what the work has brought about.
+    fn attempt<T>(
+        &mut self,
+        work: impl FnOnce(&mut Backup) -> Result<T, ArchiveError>,
+    ) -> Result<T, ArchiveError> {
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut self.backup)));
+        let outcome = outcome.unwrap_or_else(|_| {
+            self.backup.close();
+            let database = &self.mailbox.database;
+            Err(ArchiveError::refused(database, "its backup panicked", "please report this"))
+        });
+        self.publish();
+        outcome
+    }
+
+    fn publish(&mut self) {
+        let mut board = lock(&self.mailbox.board);
+        board.status = self.backup.status().clone();
+        if let Some(chores) = self.backup.chores().map(Arc::downgrade) {
+            board.unattended = None;
+            if !mem::replace(&mut board.chores, chores).ptr_eq(&board.chores) {
+                self.mailbox.uploader.wake();
+                self.mailbox.merger.wake();
+            }
+        }
+        drop(board);
+        for event in self.backup.take_events() {
+            // The targets read the successor's archive by now.
+            let is_outdated = matches!(event, BackupEvent::Stored { .. })
+                && lock(&self.mailbox.mail).successor.is_some();
+            if !is_outdated {
+                (self.tell)(BackupNews::Event(event));
+            }
+        }
+    }
+
+    fn is_failing(&self) -> bool {
+        self.failure.is_some() || self.is_upload_failing
+    }
+
+    /// Whether the last try to claim the archive has failed.
+    fn is_out_of_reach(&self) -> bool {
+        !self.backup.is_open() && self.failure.is_some_and(|it| it != Outlook::NoDatabaseYet)
+    }
+
+    fn fail(&mut self, error: ArchiveError, now: Instant) -> Next {
+        let outlook = self.backup.outlook(&error);
+        let is_among_many = !self.is_sole && self.mailbox.database.exists();
+        let grace = if is_among_many { TIME_TO_BE_SET_UP } else { TIME_TO_APPEAR };
+        if outlook == Outlook::NoDatabaseYet
+            && self.waiting_since.is_some_and(|at| now < at + grace)
+        {
+            return Next::In(SET_UP_POLL);
+        }
+        let is_news = self.failure.replace(outlook) != Some(outlook);
+        lock(&self.mailbox.board).unattended = self.is_out_of_reach().then(|| self.unattended());
+        let left = self.backoff.left(now).filter(|_| !is_news).unwrap_or_else(|| {
+            (self.tell)(BackupNews::Failed(error, outlook));
+            self.backoff.fail(Instant::now())
+        });
+        match self.backup.is_open() {
+            true => Next::In(left.min(LONGEST_DELAY_WHILE_OPEN)),
+            false => Next::Retry(left),
+        }
+    }
+
+    /// While the store is away, the recorder goes on filling the staging folder.
+    fn fail_upload(&mut self, error: ArchiveError, now: Instant) {
+        match self.backup.outlook(&error) {
+            Outlook::Lasting => {
+                self.backup.close();
+                self.fail(error, now);
+            }
+            _ => (self.tell)(BackupNews::Failed(error, Outlook::Passing)),
+        }
+    }
+
+    fn unattended(&self) -> Unattended {
+        if self.failure == Some(Outlook::Passing) {
+            Unattended::KeepLog
+        } else {
+            Unattended::LetPass
+        }
+    }
+
+    fn answer(&mut self, held: Held, now: Instant) {
+        let is_among = |files: &[PathBuf]| held.file.as_ref().is_none_or(|it| files.contains(it));
+        let mut files = lock(&self.mailbox.board).files.clone();
+        if !is_among(&files) {
+            files = self.own_files();
+        }
+        if !is_among(&files) {
+            return;
+        }
+        let pause = match (held.moment, &held.file) {
+            (Moment::WalStart, Some(_)) => Pause::BeforeWal,
+            (Moment::Cut, file) if file.as_ref().is_none_or(|file| *file == files[0]) => {
+                Pause::BeforeLogCut
+            }
+            _ => Pause::Other,
+        };
+        let (paused_at, mut may_go_on) = (held.since, true);
+        if !self.is_out_of_reach() {
+            let outcome = self.attempt(|backup| {
+                let outcome;
+                (may_go_on, outcome) = backup.hold(pause, now);
+                outcome
+            });
+            outcome.unwrap_or_else(|error| _ = self.fail(error, now));
+        }
+        match may_go_on {
+            false => held.fail(),
+            true if self.is_out_of_reach() => self.unattended().answer(held, &files[0]),
+            true => held.release(),
+        }
+        let mut board = lock(&self.mailbox.board);
+        (board.is_held, board.held) = (true, board.held + paused_at.elapsed());
+    }
+
+    /// Has the events and calls of the database's files come here. Links may have changed since the last time.
+    fn own_files(&mut self) -> Arc<[PathBuf]> {
+        let database = &self.mailbox.database;
+        let named = in_canonical_folder(database);
+        let file = database.canonicalize().unwrap_or_else(|_| named.clone());
+        let wal_of = |name: &Path| {
+            let mut wal = name.as_os_str().to_owned();
+            wal.push("-wal");
+            PathBuf::from(wal)
+        };
+        let mut files =
+            vec![file.with_extension("db-log"), file.clone(), wal_of(&file), wal_of(&named)];
+        files.dedup();
+        let files: Arc<[_]> = files.into();
+        let earlier = mem::replace(&mut lock(&self.mailbox.board).files, files.clone());
+        if earlier != files {
+            self.hand_over(&earlier, &files);
+            self.mailbox.lookout.wake();
+        }
+        files
+    }
+
+    fn hand_over(&self, earlier: &[PathBuf], files: &[PathBuf]) {
+        let mut owners = lock(&self.backups.owners);
+        for file in earlier {
+            // A later backup may have taken the file over.
+            if owners.get(file).is_some_and(|owner| Arc::ptr_eq(owner, &self.mailbox)) {
+                owners.remove(file);
+            }
+        }
+        owners.extend(files.iter().map(|file| (file.clone(), self.mailbox.clone())));
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        let files = lock(&self.mailbox.board).files.clone();
+        self.hand_over(&files, &[]);
+        self.backups.members.fetch_sub(1, Ordering::Relaxed);
+        // This lets the calls go on that no turn will answer.
+        *lock(&self.mailbox.mail) = Mail { is_leaving: true, ..Mail::default() };
+        let Mailbox { lookout, uploader, merger, .. } = &*self.mailbox;
+        [lookout, uploader, merger].into_iter().for_each(|helper| helper.cancel());
+    }
+}

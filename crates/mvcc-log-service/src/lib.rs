@@ -1,0 +1,39 @@
+//! Drives the two jobs, [`Backup`](mvcc_log_archive::Backup) and [`Replica`](mvcc_log_replicate::Replica): it gives them
+//! threads, file events, the application's paused calls, and another try after a failure.
+//!
+//! A [`Service`] runs any number of databases, each with a backup and the targets that this feeds. [`backup`] runs one
+//! backup in the same way, and ends where a service would try again.
+//!
+//! Do not use either in the process that runs the engine: see [`Source`](mvcc_log_history::Source).
+//!
+//! # Invariants
+//!
+//! - A job gets a thread only when it is woken or its time has come, and threads and connections are bounded.
+//! - Reading a database's files never waits for the disk or the network, and a paused call never for the network.
+//! - A failure stays with its backup or target.
+//! - While a backup fails in a way that may pass, the application's checkpoints fail too, so that its log is kept.
+
+mod backups;
+mod database;
+mod hold;
+mod pool;
+mod report;
+mod service;
+mod single;
+mod targets;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+pub use database::{DatabasePlan, TargetPlan};
+pub use report::{Failure, Observer, Part, Report, Status};
+pub use service::{CommandEvent, Service};
+pub use single::{Ended, backup};
+
+/// The longest wait before a backup or a target that has failed is tried again.
+const LONGEST_DELAY: Duration = Duration::from_secs(15);
+
+/// A job's panic is caught and reported, so a poisoned lock is no further news.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,134 @@
+//! The roster: the databases that are served, as they come, change and go.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use crate::backups::{Backups, CommandNews};
+use crate::database::Database;
+use crate::hold::Held;
+use crate::targets::Targets;
+use crate::{DatabasePlan, Failure, Observer, Status, lock};
+
+/// How often the end of the jobs is looked for.
+const ENDING_POLL: Duration = Duration::from_millis(20);
+/// After a signal, targets get this long to take the last of their backups.
+const LAST_CALL: Duration = Duration::from_secs(5);
+
+/// Any number of databases, each with a backup and the targets that this feeds. Failures are tried again for ever.
+pub struct Service {
+    backups: Arc<Backups>,
+    targets: Targets,
+    observer: Arc<dyn Observer>,
+    roster: Mutex<Roster>,
+    to_inbox: Sender<CommandNews>,
+    /// The command's news, and a call on a file that no backup knew, which waits while the owner may add one.
+    inbox: Mutex<(Receiver<CommandNews>, Option<Held>)>,
+}
+
+#[derive(Default)]
+struct Roster {
+    served: BTreeMap<PathBuf, Database>,
+    /// Those that were dismissed, until their targets have all of their backups.
+    leaving: Vec<Database>,
+}
+
+/// What [`Service::wait`] has met.
+#[derive(Debug)]
+pub enum CommandEvent {
+    /// The command is about to write a database that is not served. It waits until the next call of `wait`, so a backup
+    /// that is started before that misses nothing.
+    UnknownDatabase,
+    /// The command has ended, or cannot be waited for and was told to end.
+    Exited(io::Result<ExitStatus>),
+}
+
+impl Service {
+    /// A service with no database yet.
+    pub fn start(observer: impl Observer + 'static) -> io::Result<Self> {
+        let (to_inbox, news) = channel();
+        Ok(Self {
+            backups: Backups::start()?,
+            targets: Targets::default(),
+            observer: Arc::new(observer),
+            roster: Mutex::default(),
+            to_inbox,
+            inbox: Mutex::new((news, None)),
+        })
+    }
+
+    /// Starts to serve a database under this label. If it is served already, that starts anew whatever has other
+    /// settings now, or is failing.
+    pub fn serve(&self, label: &str, plan: &DatabasePlan) -> Result<(), Failure> {
+        let served = &mut lock(&self.roster).served;
+        if let Some(database) = served.get_mut(&plan.database) {
+            return database.change(plan, &self.targets);
+        }
+        tracing::info!(database = label, "serving");
+        let database =
+            Database::start(label, plan, (&self.backups, &self.targets), &self.observer)?;
+        served.insert(plan.database.clone(), database);
+        Ok(())
+    }
+
+    /// Has a database's backup end, and its targets after they have taken all of that.
+    pub fn dismiss(&self, database: &Path) {
+        let mut roster = lock(&self.roster);
+        if let Some(dismissed) = roster.served.remove(database) {
+            tracing::info!(database = %database.display(), "no longer served");
+            dismissed.finish();
+            roster.leaving.push(dismissed);
+        }
+    }
+
+    /// Runs the application, and holds its checkpoints. `id` has its process id while it runs. The result is why they
+    /// cannot be held, if so.
+    pub fn run(&self, command: Command, id: Arc<AtomicU32>) -> io::Result<Option<io::Error>> {
+        let to_inbox = self.to_inbox.clone();
+        self.backups.run(command, id, move |news| drop(to_inbox.send(news)))
+    }
+
+    /// Waits up to `limit` for news of the command. Keep calling it, with a command or without.
+    pub fn wait(&self, limit: Duration) -> Option<CommandEvent> {
+        let (news, stranger) = &mut *lock(&self.inbox);
+        stranger.take().and_then(|held| self.backups.pass_on(held)).map(Held::release);
+        lock(&self.roster).leaving.retain(|database| !database.is_drained());
+        Some(match news.recv_timeout(limit).ok()? {
+            CommandNews::Stranger(held) => {
+                *stranger = Some(held);
+                CommandEvent::UnknownDatabase
+            }
+            CommandNews::Exited(status) => CommandEvent::Exited(status),
+        })
+    }
+
+    /// Each served database's backup, followed by its targets.
+    pub fn statuses(&self) -> Vec<Status> {
+        lock(&self.roster).served.values().flat_map(Database::statuses).collect()
+    }
+
+    /// Finishes the backups, lets the targets take what those stored, and stops them between transactions. Once `hurry` is
+    /// set, targets get only a few seconds for that.
+    pub fn wind_down(&self, hurry: &AtomicBool) {
+        let wait_until = |holds: &dyn Fn(&Database) -> bool| loop {
+            let roster = lock(&self.roster);
+            // Each is asked, so that all are told.
+            if roster.served.values().chain(&roster.leaving).filter(|it| !holds(it)).count() == 0 {
+                return;
+            }
+            drop(roster);
+            std::thread::sleep(ENDING_POLL);
+        };
+        lock(&self.roster).served.values().for_each(Database::finish);
+        wait_until(&Database::is_backed_up);
+        let began = Instant::now();
+        let is_too_late = || hurry.load(Ordering::Relaxed) && began.elapsed() > LAST_CALL;
+        wait_until(&|database| database.is_drained() || is_too_late());
+        wait_until(&Database::stop_targets);
+    }
+}

@@ -1,0 +1,153 @@
+//! One backup by itself: a service of one, which ends where a service would try again for ever.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::mpsc::channel;
+use std::time::{Duration, Instant};
+
+use mvcc_log_archive::{
+    ArchiveError, BackupEvent, BackupMode, BackupOptions, BackupReport, Location, Outlook,
+};
+
+use crate::Report;
+use crate::backups::{BackupNews, Backups, CommandNews, Member};
+
+/// How often the stop flag is looked at.
+const TICK: Duration = Duration::from_millis(100);
+/// Trouble that goes on is reported this often.
+const TROUBLE_INTERVAL: Duration = Duration::from_secs(30);
+
+/// How a single backup has ended.
+#[derive(Debug, Clone, Copy)]
+pub struct Ended {
+    /// What it reached.
+    pub report: BackupReport,
+    /// How its command ended, if it had one.
+    pub status: Option<ExitStatus>,
+}
+
+enum News {
+    Backup(BackupNews),
+    Command(CommandNews),
+}
+
+/// Brings an archive up to date, or keeps it so as the options' mode says.
+///
+/// With a command, that is started once the archive is claimed, with its process id in the given place, and each of its
+/// checkpoints waits until it is saved. The database need not exist yet, and the backup ends when the command does.
+///
+/// Any error at the start ends the run, and later one that waiting cannot cure. The command is then told to end, and is
+/// waited for. Other errors are reported as [`BackupEvent::Trouble`], and tried again.
+pub fn backup(
+    (database, archive): (&Path, &Location),
+    command: Option<(Command, Arc<AtomicU32>)>,
+    options: &BackupOptions,
+    report: impl FnMut(Report),
+) -> Result<Ended, ArchiveError> {
+    let mut options = options.clone();
+    if command.is_some() {
+        options.mode = BackupMode::AwaitAndFollow;
+    }
+    let (backups, (sender, news)) =
+        (Backups::start().map_err(ArchiveError::io(database))?, channel());
+    let to_owner = sender.clone();
+    let tell = move |news| drop(to_owner.send(News::Backup(news)));
+    let mut member = Member::new(&backups, (database, archive), &options, tell)?;
+    member.make_sole();
+    let first_turn = match options.mode {
+        BackupMode::Once => Ok(()),
+        BackupMode::Follow => member.backup.turn(Instant::now()).map(drop),
+        BackupMode::AwaitAndFollow => member.backup.prepare_for_application(Instant::now()),
+    };
+    let mut run = Run { mode: options.mode, report, has_stored: false, troubled_at: None };
+    member.backup.take_events().into_iter().for_each(|event| run.pass_on(event));
+    let mailbox = first_turn.and_then(|()| member.start())?;
+
+    let (mut is_running, mut status, mut outcome) = (command.is_some(), Ok(None), None);
+    if let Some((command, id)) = command {
+        let program = PathBuf::from(command.get_program());
+        let started = backups.run(command, id, move |news| drop(sender.send(News::Command(news))));
+        let why_unheld = started.inspect_err(|_| mailbox.abandon()).map_err(|cause| {
+            ArchiveError::refused(&program, format!("cannot run it: {cause}"), "check the command")
+        })?;
+        why_unheld.into_iter().map(Report::Unheld).for_each(&mut run.report);
+    }
+    let reached = loop {
+        if let Some(outcome) = outcome.take_if(|_| !is_running) {
+            break outcome;
+        }
+        match news.recv_timeout(TICK) {
+            Ok(News::Backup(news)) if outcome.is_none() => {
+                outcome = run.hear(news);
+                if outcome.is_some() {
+                    mailbox.abandon();
+                    backups.is_command_unwanted.store(true, Ordering::Relaxed);
+                }
+            }
+            Ok(News::Command(CommandNews::Exited(exit))) => {
+                (is_running, status) = (false, exit.map(Some));
+                mailbox.finish();
+            }
+            _ => {}
+        }
+        if options.stop.load(Ordering::Relaxed) {
+            mailbox.finish();
+        }
+    };
+    let status = status.map_err(|cause| {
+        let reason = format!("cannot wait for it: {cause}");
+        ArchiveError::refused(Path::new("the command"), reason, "run it again")
+    });
+    Ok(Ended { report: reached?, status: status? })
+}
+
+/// Decides what a single run makes of its backup's news.
+struct Run<R> {
+    mode: BackupMode,
+    report: R,
+    has_stored: bool,
+    troubled_at: Option<Instant>,
+}
+
+impl<R: FnMut(Report)> Run<R> {
+    /// The run's outcome, if this ends it.
+    fn hear(&mut self, news: BackupNews) -> Option<Result<BackupReport, ArchiveError>> {
+        match news {
+            BackupNews::Event(event) => self.pass_on(event),
+            BackupNews::Recovered => {}
+            BackupNews::Failed(error, Outlook::Lasting) => return Some(Err(error)),
+            BackupNews::Failed(error, outlook) => {
+                if self.troubled_at.is_none_or(|at| at.elapsed() > TROUBLE_INTERVAL) {
+                    self.troubled_at = Some(Instant::now());
+                    self.warn(error, outlook);
+                }
+            }
+            BackupNews::Ended(reached, None) => return Some(Ok(reached)),
+            // An application may well remove its database, or never make one.
+            BackupNews::Ended(reached, Some((error, outlook @ Outlook::NoDatabaseYet)))
+                if self.mode != BackupMode::Once =>
+            {
+                self.warn(error, outlook);
+                return Some(Ok(reached));
+            }
+            BackupNews::Ended(_, Some((error, _))) => return Some(Err(error)),
+        }
+        None
+    }
+
+    fn pass_on(&mut self, event: BackupEvent) {
+        match event {
+            BackupEvent::Stored { .. } => self.has_stored = true,
+            event => (self.report)(Report::Backup(event)),
+        }
+    }
+
+    fn warn(&mut self, error: ArchiveError, outlook: Outlook) {
+        (self.report)(match outlook {
+            Outlook::NoDatabaseYet if !self.has_stored => Report::NoDatabase(error),
+            _ => Report::Backup(BackupEvent::Trouble(error)),
+        });
+    }
+}

@@ -1,0 +1,106 @@
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use mvcc_log_reader::ReadAt;
+
+use crate::{Listed, Store, copy_all, present};
+
+/// A store whose objects are the files of a folder.
+#[derive(Debug, Clone)]
+pub struct Folder {
+    path: PathBuf,
+    mode: u32,
+}
+
+impl Folder {
+    /// What the name of a file starts with until it is whole.
+    pub const UNFINISHED: &str = ".mvcc-log-";
+
+    /// The folder at `path`, whose new files are for their owner alone.
+    pub fn at(path: &Path) -> Self {
+        Self { path: path.to_owned(), mode: 0o600 }
+    }
+
+    /// Gives new files this Unix mode.
+    pub fn with_mode(self, mode: u32) -> Self {
+        Self { mode, ..self }
+    }
+
+    /// Puts these bytes in an object's place, or after an error leaves it. [`sync_folder`] makes that durable.
+    pub fn replace(&self, name: &str, bytes: &dyn ReadAt) -> io::Result<()> {
+        Ok(self.write_unfinished(bytes)?.persist(self.path.join(name)).map(drop)?)
+    }
+
+    fn write_unfinished(&self, bytes: &dyn ReadAt) -> io::Result<tempfile::NamedTempFile> {
+        let mut builder = tempfile::Builder::new();
+        #[cfg(unix)]
+        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(self.mode));
+        let mut file = builder.prefix(Self::UNFINISHED).tempfile_in(&self.path)?;
+        copy_all(bytes, &mut file)?;
+        file.as_file().sync_all().map(|()| file)
+    }
+}
+
+impl Store for Folder {
+    fn location(&self) -> &Path {
+        &self.path
+    }
+
+    fn list_after(&self, after: &str) -> io::Result<Vec<Listed>> {
+        let mut objects = Vec::new();
+        for entry in fs::read_dir(&self.path)? {
+            let entry = entry?;
+            // A file may be pruned between the listing and the look at it.
+            if let Ok(name) = entry.file_name().into_string()
+                && *name > *after
+                && let Some(file) = present(entry.path().metadata())?
+            {
+                objects.extend(file.is_file().then_some(Listed { name, len: file.len() }));
+            }
+        }
+        objects.sort_unstable();
+        Ok(objects)
+    }
+
+    fn has(&self, name: &str) -> io::Result<bool> {
+        self.path.join(name).try_exists()
+    }
+
+    fn open(&self, name: &str) -> io::Result<Arc<dyn ReadAt>> {
+        Ok(Arc::new(File::open(self.path.join(name))?))
+    }
+
+    fn create(&self, name: &str, bytes: &dyn ReadAt) -> io::Result<()> {
+        let file = self.write_unfinished(bytes)?;
+        // If the name is taken by an earlier attempt, that may have failed before it was durable.
+        let named = file.persist_noclobber(self.path.join(name));
+        sync_folder(&self.path).and(named.map(drop).map_err(Into::into))
+    }
+
+    fn delete(&self, names: &[String]) -> io::Result<()> {
+        for name in names {
+            present(fs::remove_file(self.path.join(name)))?;
+        }
+        sync_folder(&self.path)
+    }
+}
+
+/// Makes the names in a folder durable.
+pub fn sync_folder(folder: &Path) -> io::Result<()> {
+    if cfg!(unix) { File::open(folder)?.sync_all() } else { Ok(()) }
+}
+
+/// The Unix mode for a copy of the data in `original`, which lets nobody read it who cannot read that.
+///
+/// A copy may belong to another group, so its group gets only what everyone has. The file is not opened: closing it
+/// would drop an engine's lock.
+pub fn private_mode(original: &Path) -> u32 {
+    #[cfg(unix)]
+    if let Ok(file) = original.metadata() {
+        let is_public = std::os::unix::fs::MetadataExt::mode(&file) & 0o044 == 0o044;
+        return if is_public { 0o644 } else { 0o600 };
+    }
+    0o600
+}

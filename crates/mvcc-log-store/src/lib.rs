@@ -1,0 +1,79 @@
+//! Where an archive's objects are kept. A [`Location`] opens a [`Store`], and [`Recent`] is a layer over one.
+//!
+//! # Invariants
+//!
+//! - An object appears whole and durable, or not at all, and never takes a name that another has.
+//! - No message repeats a credential, or a part of a URL that may hold one.
+//! - It knows nothing of what the objects mean.
+
+mod folder;
+mod location;
+mod recent;
+#[cfg(feature = "s3")]
+mod s3;
+
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use mvcc_log_reader::ReadAt;
+
+pub use self::folder::{Folder, private_mode, sync_folder};
+pub use self::location::{Location, LocationError};
+pub use self::recent::Recent;
+#[cfg(feature = "s3")]
+pub use self::s3::S3;
+
+/// An object as a listing shows it.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Listed {
+    /// Its name within the store.
+    pub name: String,
+    /// Its size in bytes.
+    pub len: u64,
+}
+
+/// Named objects that appear whole or not at all.
+pub trait Store: fmt::Debug + Send + Sync {
+    /// Where it is, for messages.
+    fn location(&self) -> &Path;
+
+    /// The objects whose names sort after `name`, in order.
+    fn list_after(&self, name: &str) -> io::Result<Vec<Listed>>;
+
+    /// Every object, in order of name.
+    fn list(&self) -> io::Result<Vec<Listed>> {
+        self.list_after("")
+    }
+
+    /// Whether the object is there now. In S3 that costs a twelfth of a listing.
+    fn has(&self, name: &str) -> io::Result<bool>;
+
+    /// Opens an object for reading ranges of it; [`io::ErrorKind::NotFound`] if there is none.
+    fn open(&self, name: &str) -> io::Result<Arc<dyn ReadAt>>;
+
+    /// Stores an object durably; [`io::ErrorKind::AlreadyExists`] if its name is taken.
+    fn create(&self, name: &str, bytes: &dyn ReadAt) -> io::Result<()>;
+
+    /// Removes objects durably, in this order. They may be gone already.
+    fn delete(&self, names: &[String]) -> io::Result<()>;
+}
+
+/// Writes all of `bytes` to `out`.
+pub fn copy_all(bytes: &dyn ReadAt, out: &mut impl Write) -> io::Result<()> {
+    let (mut offset, mut buffer) = (0, vec![0; bytes.size()?.clamp(1, 256 * 1024) as usize]);
+    while let length @ 1.. = bytes.read_fully_at(&mut buffer, offset)? {
+        out.write_all(&buffer[..length])?;
+        offset += length as u64;
+    }
+    Ok(())
+}
+
+/// Turns the error of a missing file into `None`.
+pub fn present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}

@@ -1,0 +1,335 @@
+//! The S3 store against a real server, and against scripted answers for what that cannot be made to say.
+
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::thread;
+
+use mvcc_log_reader::ReadAt;
+use mvcc_log_store::{Listed, Location, LocationError, S3, Store};
+use mvcc_log_testkit::s3::{KEY_ID, SECRET, Server, environment};
+use mvcc_log_testkit::wait::eventually;
+
+const MIB: usize = 1 << 20;
+
+fn try_store(location: &str, port: u16, more: &[(&str, &str)]) -> Result<S3, LocationError> {
+    let more = more.iter().map(|&(name, value)| (name.to_owned(), value.to_owned()));
+    let Location::S3 { bucket, prefix } = Location::parse(Path::new(location))? else { panic!() };
+    S3::new(&bucket, &prefix, environment(port).into_iter().chain(more))
+}
+
+fn store(location: &str, port: u16) -> S3 {
+    try_store(location, port, &[]).unwrap()
+}
+
+/// Bytes in which each four tell their place.
+fn numbered(len: usize) -> Vec<u8> {
+    (0u32..).flat_map(u32::to_le_bytes).take(len).collect()
+}
+
+fn read(object: &dyn ReadAt, offset: usize, len: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; len];
+    let count = object.read_fully_at(&mut bytes, offset as u64)?;
+    bytes.truncate(count);
+    Ok(bytes)
+}
+
+fn contents(store: &S3, name: &str) -> io::Result<Vec<u8>> {
+    let object = store.open(name)?;
+    read(&*object, 0, object.size()? as usize + 1)
+}
+
+fn names(store: &S3) -> Vec<String> {
+    store.list().unwrap().into_iter().map(|object| object.name).collect()
+}
+
+/// Serves each connection to a new loopback port on a thread.
+fn listen(serve: impl Fn(TcpStream) -> io::Result<()> + Send + Sync + 'static) -> u16 {
+    let (listener, serve) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(serve));
+    let port = listener.local_addr().unwrap().port();
+    thread::spawn(move || {
+        for client in listener.incoming().flatten() {
+            let serve = serve.clone();
+            thread::spawn(move || serve(client));
+        }
+    });
+    port
+}
+
+/// One request, with its body.
+fn request(client: &mut impl BufRead) -> io::Result<Vec<u8>> {
+    let mut head = String::new();
+    while !head.ends_with("\r\n\r\n") {
+        if client.read_line(&mut head)? == 0 {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+    }
+    let len = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+    let mut request = head.into_bytes();
+    client.take(len.unwrap_or(0)).read_to_end(&mut request)?;
+    Ok(request)
+}
+
+/// Counts the requests to a server, and can lose an answer.
+#[derive(Default)]
+struct Proxy {
+    requests: AtomicUsize,
+    loses_next_answer: AtomicBool,
+}
+
+impl Proxy {
+    fn before(server: &Server) -> (Arc<Self>, u16) {
+        let (proxy, port) = (Arc::new(Self::default()), server.port());
+        let shared = proxy.clone();
+        let port = listen(move |client| {
+            let mut server = TcpStream::connect(("127.0.0.1", port))?;
+            let (mut answers, mut back) =
+                (BufReader::new(server.try_clone()?), client.try_clone()?);
+            let proxy = shared.clone();
+            thread::spawn(move || {
+                while let Ok(piece @ [_, ..]) = answers.fill_buf() {
+                    let len = piece.len();
+                    if proxy.loses_next_answer.swap(false, Ordering::SeqCst)
+                        || back.write_all(piece).is_err()
+                    {
+                        break;
+                    }
+                    answers.consume(len);
+                }
+                back.shutdown(Shutdown::Both)
+            });
+            let mut client = BufReader::new(client);
+            loop {
+                let request = request(&mut client)?;
+                shared.requests.fetch_add(1, Ordering::SeqCst);
+                server.write_all(&request)?;
+            }
+        });
+        (proxy, port)
+    }
+
+    fn take_count(&self) -> usize {
+        self.requests.swap(0, Ordering::SeqCst)
+    }
+}
+
+/// Gives these statuses and error codes in turn, and then the last again. Each body echoes the request, as S3's may.
+fn scripted(answers: &'static [(u16, &str)]) -> u16 {
+    let count = AtomicUsize::new(0);
+    listen(move |mut client| {
+        let request = request(&mut BufReader::new(&client))?;
+        let (status, code) = answers[count.fetch_add(1, Ordering::SeqCst).min(answers.len() - 1)];
+        let body =
+            format!("<Error><Code>{code}</Code>{}</Error>", String::from_utf8_lossy(&request));
+        let head = format!("etag: \"1\"\r\nconnection: close\r\ncontent-length: {}", body.len());
+        write!(client, "HTTP/1.1 {status} X\r\n{head}\r\n\r\n{body}")
+    })
+}
+
+#[test]
+#[ignore = "needs SeaweedFS"]
+fn objects_are_created_once_listed_read_and_deleted() {
+    let server = Server::start();
+    let at = |location| store(location, server.port());
+    let app = at("S3://bucket/my app/é%41+/");
+    assert_eq!(app.location(), Path::new("s3://bucket/my app/é%41+"));
+    assert_eq!(app.list().unwrap(), []);
+    for neighbour in ["s3://bucket", "s3://bucket/my app/é%41+2", "s3://bucket/my app/é%41+/below"]
+    {
+        at(neighbour).create("other", &numbered(1)).unwrap();
+        assert_eq!(names(&at(neighbour)), ["other"]);
+    }
+    let sizes = [("a", 0), ("b", 5), ("c", 8 * MIB), ("d", 16 * MIB + 1)];
+    for (name, len) in sizes.into_iter().rev() {
+        app.create(name, &numbered(len)).unwrap();
+        for rival in [vec![7; 3], vec![7; 8 * MIB + 1]] {
+            assert_eq!(app.create(name, &rival).unwrap_err().kind(), ErrorKind::AlreadyExists);
+        }
+    }
+    let listed = sizes.map(|(name, len)| Listed { name: name.into(), len: len as u64 });
+    assert_eq!(app.list().unwrap(), listed);
+    assert_eq!(app.list_after("b").unwrap(), listed[2..]);
+    assert_eq!(["a", "b", "e"].map(|name| app.has(name).unwrap()), [true, true, false]);
+    let unlisted = at("s3://bucket/my app/é%41+");
+    for (name, len) in sizes {
+        assert!(contents(&app, name).unwrap() == numbered(len), "{name}");
+        assert!(contents(&unlisted, name).unwrap() == numbered(len), "{name}");
+    }
+    unlisted.delete(&["b", "never", "d"].map(String::from)).unwrap();
+    for store in [&app, &unlisted] {
+        assert_eq!(contents(store, "b").unwrap_err().kind(), ErrorKind::NotFound);
+    }
+    unlisted.create("d", &numbered(9)).unwrap();
+    assert_eq!(contents(&app, "d").unwrap_err().kind(), ErrorKind::InvalidData);
+    assert_eq!(names(&app), ["a", "c", "d"]);
+}
+
+/// Whether the object is now this writer's. A write that timed out may have happened, so then its bytes tell.
+fn claims(store: &S3, name: &str, writer: u8) -> bool {
+    let (mut is_ours, mut is_in_doubt) = (false, false);
+    eventually("the server's answer", || {
+        match store.create(name, &vec![writer]).map_err(|error| error.kind()) {
+            Ok(()) => is_ours = true,
+            Err(ErrorKind::AlreadyExists) => {
+                is_ours = is_in_doubt && contents(store, name).unwrap() == [writer];
+            }
+            Err(ErrorKind::TimedOut) => {
+                is_in_doubt = true;
+                return false;
+            }
+            Err(other) => panic!("{other}"),
+        }
+        true
+    });
+    is_ours
+}
+
+#[test]
+#[ignore = "needs SeaweedFS"]
+fn one_of_several_rivals_wins_and_a_long_listing_is_whole() {
+    let server = Server::start();
+    let app = store("s3://bucket/app", server.port());
+    let name = |index: usize| format!("{index:04}");
+    // SeaweedFS lets a writer that meets a rival's lock sleep, longer each time. A third sleep outlasts our patience.
+    for name in (0..3).map(name) {
+        let (app, name) = (&app, &name);
+        let wins = thread::scope(|scope| {
+            let rivals = [0, 1, 2, 3].map(|rival| scope.spawn(move || claims(app, name, rival)));
+            rivals.map(|rival| rival.join().unwrap())
+        });
+        let winners: Vec<u8> = (0..4).filter(|&rival| wins[usize::from(rival)]).collect();
+        assert_eq!(contents(app, name).unwrap(), winners);
+    }
+    // A page of a listing has 1,000.
+    assert!((3..1010).all(|index| claims(&app, &name(index), 0)));
+    assert_eq!(names(&app), (0..1010).map(name).collect::<Vec<_>>());
+}
+
+#[test]
+#[ignore = "needs SeaweedFS"]
+fn reading_takes_few_requests() {
+    let server = Server::start();
+    let (proxy, port) = Proxy::before(&server);
+    let app = store("s3://bucket/app", port);
+    let bytes = numbered(20 * MIB);
+    app.create("large", &bytes).unwrap();
+    app.create("small", &numbered(MIB)).unwrap();
+    let app = store("s3://bucket/app", port);
+    app.list().unwrap();
+    proxy.take_count();
+    let (small, large) = (app.open("small").unwrap(), app.open("large").unwrap());
+    assert_eq!((small.size().unwrap(), proxy.take_count()), (MIB as u64, 0));
+    for offset in [MIB - 8, 0, MIB / 2] {
+        assert_eq!(read(&*small, offset, 8).unwrap(), bytes[offset..][..8]);
+    }
+    assert_eq!(proxy.take_count(), 1);
+    for offset in (0..bytes.len()).step_by(100_000) {
+        for offset in [bytes.len() - 8 - offset / 100, offset] {
+            assert_eq!(read(&*large, offset, 8).unwrap(), bytes[offset..][..8]);
+        }
+    }
+    assert_eq!(proxy.take_count(), 1 + 3);
+}
+
+#[test]
+#[ignore = "needs SeaweedFS"]
+fn trouble_with_a_real_server_has_its_kind() {
+    let mut server = Server::start();
+    let (proxy, port) = Proxy::before(&server);
+    let app = store("s3://bucket/app", port);
+    app.create("first", &numbered(4)).unwrap();
+    proxy.loses_next_answer.store(true, Ordering::SeqCst);
+    assert_eq!(app.create("lost", &numbered(9)).unwrap_err().kind(), ErrorKind::AlreadyExists);
+    assert_eq!(contents(&app, "lost").unwrap(), numbered(9));
+
+    let wrong = [("AWS_SECRET_ACCESS_KEY", "hunter2")];
+    let stranger = try_store("s3://bucket/app", server.port(), &wrong).unwrap();
+    let missing = store("s3://missing/app", server.port());
+    for (store, kind, text) in [
+        (&stranger, ErrorKind::PermissionDenied, "credentials"),
+        (&missing, ErrorKind::InvalidInput, "the bucket does not exist"),
+    ] {
+        for error in [store.list().unwrap_err(), contents(store, "first").unwrap_err()] {
+            assert!(error.kind() == kind && error.to_string().contains(text), "{error:?}");
+        }
+    }
+
+    let app = store("s3://bucket/app", server.port());
+    server.stop();
+    assert_eq!(app.list().unwrap_err().kind(), ErrorKind::ConnectionRefused);
+    server.restart();
+    eventually("the server to be back", || match contents(&app, "lost") {
+        Ok(bytes) => bytes == numbered(9),
+        Err(error)
+            if matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::ConnectionRefused) =>
+        {
+            false
+        }
+        Err(error) => panic!("{error:?}"),
+    });
+}
+
+#[test]
+fn a_refusal_has_its_kind_and_shows_no_secret() {
+    let refusals: [(&[_], _, _); 6] = [
+        (&[(403, "SignatureDoesNotMatch")], ErrorKind::PermissionDenied, "SignatureDoesNotMatch"),
+        (&[(400, "ExpiredToken")], ErrorKind::PermissionDenied, "ExpiredToken"),
+        (&[(301, "PermanentRedirect")], ErrorKind::InvalidInput, "AWS_REGION"),
+        (&[(404, "")], ErrorKind::Other, "404"),
+        (&[(501, "NotImplemented")], ErrorKind::Unsupported, "conditional writes"),
+        (&[(503, "SlowDown")], ErrorKind::TimedOut, "SlowDown"),
+    ];
+    for (answers, kind, text) in refusals {
+        let token = [("AWS_SESSION_TOKEN", "hunter2")];
+        let store = try_store("s3://bucket/app", scripted(answers), &token).unwrap();
+        let error = store.create("name", &numbered(1)).unwrap_err();
+        let said = format!("{error} {error:?} {store:?}");
+        assert!(error.kind() == kind && said.contains(text), "{said}");
+        assert!(![KEY_ID, SECRET, "hunter2"].iter().any(|secret| said.contains(secret)), "{said}");
+    }
+}
+
+#[test]
+fn passing_trouble_and_an_undecided_rival_are_waited_out() {
+    let port = scripted(&[(500, "InternalError"), (409, "ConditionalRequestConflict"), (200, "")]);
+    store("s3://bucket/app", port).create("name", &numbered(1)).unwrap();
+}
+
+#[test]
+fn a_silent_server_is_given_up_on() {
+    let port = listen(|mut client| io::copy(&mut client, &mut io::sink()).map(drop));
+    assert_eq!(store("s3://bucket/app", port).list().unwrap_err().kind(), ErrorKind::TimedOut);
+}
+
+#[test]
+fn the_endpoint_for_s3_alone_comes_first_and_https_stays_https() {
+    let (general, own) = (scripted(&[(403, "General")]), scripted(&[(403, "Own")]));
+    let endpoint = format!("http://127.0.0.1:{own}/\r");
+    let store = try_store("s3://bucket", general, &[("AWS_ENDPOINT_URL_S3", &endpoint)]).unwrap();
+    assert!(store.list().unwrap_err().to_string().contains("Own"));
+
+    let plain = listen(|mut client| {
+        client.write_all(b"HTTP/1.1 400 Bad Request\r\n\r\n")?;
+        io::copy(&mut client, &mut io::sink()).map(drop)
+    });
+    let endpoint = format!("https://127.0.0.1:{plain}");
+    let store = try_store("s3://bucket", general, &[("AWS_ENDPOINT_URL", &endpoint)]).unwrap();
+    let error = store.list().unwrap_err();
+    assert!(error.to_string().contains("TLS with 127.0.0.1"), "{error:?}");
+}
+
+#[test]
+fn bad_settings_are_named_but_not_shown() {
+    let port = scripted(&[(403, "")]);
+    for (name, value) in [
+        ("AWS_ENDPOINT_URL", "http://me:hunter2@127.0.0.1"),
+        ("AWS_ENDPOINT_URL", "127.0.0.1:9000"),
+        ("AWS_REGION", "hunter2 1"),
+        ("AWS_SESSION_TOKEN", "hunter2\nx"),
+    ] {
+        let said = format!("{:?}", try_store("s3://bucket", port, &[(name, value)]).unwrap_err());
+        assert!(said.contains(name) && !said.contains("hunter2"), "{said}");
+    }
+}
