@@ -12,7 +12,7 @@ use crate::{CdcError, ChangeStream, Position, SchemaChange, SchemaObject, Step};
 struct Origin {
     /// The end of the frame that creates it; `None` if the snapshot has it.
     frame: Option<LogPosition>,
-    /// Its name then.
+    /// The table's name where it enters the stream.
     name: String,
 }
 
@@ -21,7 +21,7 @@ struct CarriedTable {
     origin: Origin,
     /// The end of the frame that renames it into the filter.
     renamed_at: Option<LogPosition>,
-    /// Its id in the present generation, from its origin up to that frame.
+    /// The table's id in the present generation, until it is renamed into the filter.
     id: Option<TableId>,
     has_arrived: bool,
 }
@@ -38,7 +38,7 @@ impl Carried {
         self.tables.iter().any(|table| table.id == Some(id))
     }
 
-    /// The same tables and those with `names` at `renamed_at`, for a stream that starts anew at `start`.
+    /// Adds the tables that have `names` at `renamed_at`, for a stream that starts anew at `start`.
     ///
     /// `history` has to run from `start` to `renamed_at` with no filter. Ids change at each checkpoint and names at
     /// each rename, so only that shows where the tables came from.
@@ -83,7 +83,7 @@ impl Carried {
         self.tables.iter_mut().filter(|table| table.has_arrived).for_each(|table| table.id = None);
     }
 
-    /// The same tables under the ids that a checkpoint has given them.
+    /// Translates the ids of the carried tables into those that a checkpoint has given them.
     pub(crate) fn translated(&self, before: &Catalog, after: &Catalog) -> Self {
         let mut carried = self.clone();
         carried.drop_arrived();

@@ -14,7 +14,7 @@ use crate::hiding::Hiding;
 use crate::old_rows::OldRows;
 use crate::{CdcError, Notice, Position, StreamOptions};
 
-/// Asked once: finding out reads several files, and each checkpoint brings a new reader.
+/// Cached, because finding out reads several files and each checkpoint brings a new reader.
 static HAS_SPARE_CORE: LazyLock<bool> =
     LazyLock::new(|| std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1));
 
@@ -32,11 +32,11 @@ pub(crate) struct Cursor {
     earlier_header: Option<LogHeader>,
     /// The position after the latest frame that was read.
     pub(crate) position: Position,
-    /// The position before that frame, kept only if notices are to come before it.
+    /// The position before the latest frame, kept only if that frame has notices.
     before_notices: Option<Position>,
     /// The consumer's position, until the reader gets there.
     pub(crate) resume: Option<Position>,
-    /// Frames up to the boundary are in the database file. The consumer has those up to this one.
+    /// The consumer has every commit up to here. A checkpointed frame above it is a gap.
     covered: Option<CommitTs>,
     later_base: Option<Base>,
     skipped: u64,
@@ -147,7 +147,7 @@ impl Cursor {
         }
     }
 
-    /// After a frame, moves past those like it that need no closer look, and shows only their headers.
+    /// Skips the next frames that fit the current plans, and gives `visit` only their headers.
     #[inline(always)]
     pub(crate) fn skim(&mut self, mut visit: impl FnMut(&Frame)) {
         if self.later_base.is_some() {
@@ -173,7 +173,8 @@ impl Cursor {
         self.before_notices.unwrap_or(self.position)
     }
 
-    /// Whether the consumer needs the current frame, which may be one that it has or that follows a checkpoint.
+    /// Handles a frame that the fast path cannot. Returns `false` if the consumer has it already, or the database file
+    /// does.
     #[inline(never)]
     fn take_or_skip(&mut self, options: &StreamOptions) -> Result<bool, CdcError> {
         let Some((commit_ts, end)) =
@@ -233,7 +234,7 @@ impl Cursor {
         Ok(())
     }
 
-    /// A log by itself may be of another generation; a pipe shows that only now.
+    /// Checks that the log has the salt of the consumer's position. A pipe shows its salt only once it is read.
     fn check_generation(&mut self) -> Result<(), CdcError> {
         let header = self.reader.header().map_err(CdcError::reading(&self.decoder.path))?;
         let (Some(header), Some(wanted)) = (header, self.resume.and_then(|resume| resume.log()))
@@ -311,7 +312,7 @@ impl Cursor {
         Ok(())
     }
 
-    /// What is worth saying now that the input has ended, for now or for good.
+    /// The notices that are due at the end of the input. `is_final` means that no more input will come.
     pub(crate) fn report(&mut self, is_final: bool) -> Vec<Notice> {
         let mut notices = Vec::from_iter(self.decoder.take_unnamed());
         if is_final && self.skipped > 0 {

@@ -37,7 +37,6 @@ impl Base {
         self.stored.is_empty()
     }
 
-    /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     pub fn stored(&self) -> &history::Base {
         &self.stored
@@ -82,7 +81,6 @@ impl DatabaseImage {
         Ok(Base { objects: SchemaObject::all_of(&stored.schema), stored })
     }
 
-    /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     pub fn pages(&self) -> &history::DatabaseImage {
         &self.0

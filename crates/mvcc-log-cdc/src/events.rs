@@ -156,7 +156,7 @@ impl ChangeStream {
             if let Err(Halt::Failed(error)) = sender.send_all(&mut self) {
                 sender.batch.push(Err(error));
             }
-            // Nobody may be left to take the last batch.
+            // Flushing fails only if the consumer has gone.
             let _ = sender.flush();
         });
         Events {

@@ -35,7 +35,7 @@ impl HeldKey {
     }
 }
 
-/// A key of another length than the table's is none of its keys.
+/// Discards a logged key whose length is not that of the table's key.
 #[inline]
 pub(crate) fn checked_key<'k>(
     bytes: &'k [u8],

@@ -13,7 +13,7 @@ pub enum Notice {
     /// The log ends in `len` bytes from `offset` that are no whole frame.
     #[non_exhaustive]
     TornTail { offset: u64, len: u64 },
-    /// So many row ops were left out because nothing in the log names their tables.
+    /// `count` row ops were left out because nothing in the log names their tables.
     #[non_exhaustive]
     UnnamedOps { count: u64, ids: Vec<TableId> },
     /// The frame at `offset` has no name for a user table, which the schema supplies.
@@ -25,7 +25,7 @@ pub enum Notice {
     /// A table's CREATE statement was not understood, so its rows come without column names.
     #[non_exhaustive]
     ColumnsUnknown { table: String, cause: String },
-    /// So many frames were skipped because the database file holds them already.
+    /// `frames` frames were skipped because the database file holds them already.
     #[non_exhaustive]
     AlreadyCheckpointed { frames: u64 },
     /// The database has no log beside it, which is read as an empty one.
@@ -69,7 +69,6 @@ pub enum Notice {
 }
 
 impl Notice {
-    /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     pub fn of(warning: Warning) -> Self {
         match warning {

@@ -6,7 +6,6 @@ use crate::{ChangeStream, Table, Transaction};
 /// Where a database header has the number that each change of the schema raises.
 const SCHEMA_VERSION_AT: usize = 40;
 
-/// For this workspace's own crates, and outside the compatibility promise.
 #[doc(hidden)]
 impl<'a> Transaction<'a> {
     /// `PRAGMA schema_version`, for a snapshot or a transaction that sets the header.
@@ -27,7 +26,6 @@ impl<'a> Transaction<'a> {
     }
 }
 
-/// For this workspace's own crates, and outside the compatibility promise.
 #[doc(hidden)]
 impl ChangeStream {
     /// All the user's tables at the stream's position, with no regard to filters.

@@ -88,8 +88,6 @@ impl<'a> RowChange<'a> {
     }
 
     /// The bytes that [`Table::read_record`] makes the values of; none for a delete.
-    ///
-    /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     #[inline]
     pub fn stored_record(&self) -> &'a [u8] {
@@ -189,8 +187,6 @@ impl<'a> RowValues<'a> {
 
 impl Table {
     /// The values of a row whose [`RowChange::stored_record`] was kept.
-    ///
-    /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     #[inline(always)]
     pub fn read_record<'a>(

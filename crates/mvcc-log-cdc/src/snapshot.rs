@@ -16,14 +16,15 @@ use crate::{
 /// How much a pass over a snapshot checks besides the pages of the rows that it gives.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Scrutiny {
-    /// That they are neither free nor another object's.
+    /// Checks that the pages that are read are neither free nor another object's.
     Reading,
-    /// Every page. What the engine may have left malformed is an error too, and not only a warning.
+    /// Checks every page. What the engine may have left malformed is an error too, and not only a warning.
     Verifying,
 }
 
 impl Scrutiny {
-    /// For what may be damage, and may be the engine's doing.
+    /// Reports a flaw that may be damage or the engine's doing: as a warning when reading, and as an error when
+    /// verifying.
     fn suspect(self, error: CdcError) -> Result<(), CdcError> {
         if self == Self::Verifying {
             return Err(error);

@@ -47,7 +47,7 @@ pub struct Survey {
     pub boundary: Option<CommitTs>,
     /// Frames, not counting those that the database file holds already.
     pub transactions: u64,
-    /// Those with portable metadata.
+    /// How many of the transactions have portable metadata.
     pub portable_transactions: u64,
     /// The lowest and highest commit timestamp.
     pub commit_range: Option<(CommitTs, CommitTs)>,
@@ -66,7 +66,7 @@ pub struct Survey {
     pub end: Option<LogEnd>,
     /// The position after the last transaction.
     pub position: Option<Position>,
-    /// What the stream had to say.
+    /// The stream's notices.
     pub notices: Vec<Notice>,
     /// Why reading stopped early.
     pub failure: Option<CdcError>,

@@ -188,7 +188,7 @@ impl<'a> Transaction<'a> {
         plans[plans.binary_search_by_key(&id, |plan| plan.id).ok()?].named.as_ref()
     }
 
-    /// The same, but only if its rows give events, and as they have it.
+    /// The table that a row op addresses, as the consumer sees it; `None` if its rows give no events.
     #[inline]
     pub fn wanted_table(&self, id: TableId) -> Option<&'a Arc<Table>> {
         let (table, _) = PlanFinder::new(&self.cursor.decoder.plans).wanted(id)?;

@@ -25,7 +25,7 @@ impl PageDigester {
         Ok(Self { sealer, key: hmac::Key::new(hmac::HMAC_SHA256, derived.as_ref()) })
     }
 
-    /// The digest of the page with this number. One that does not open, as if it was never written, counts as stored.
+    /// The digest of the page with this number. A page that cannot be decrypted is digested as it is stored.
     pub fn digest(&self, page: &[u8], number: u32) -> u64 {
         let mut opened = Zeroizing::new(page.to_vec());
         let contents = match self.sealer.open_page(&mut opened, number) {

@@ -16,7 +16,7 @@ pub fn checksum(seed: u32, bytes: &[u8]) -> u32 {
 mod short {
     use std::arch::x86_64::_mm_crc32_u64;
 
-    /// From here on, the crate's three interleaved streams win.
+    /// From this length on, the crc32c crate is faster, since it interleaves three streams.
     pub(super) const LIMIT: usize = 768;
 
     #[target_feature(enable = "sse4.2")]

@@ -72,7 +72,8 @@ impl<E, R: Fn(u64, &mut [u8]) -> Result<(), E>> Tail<'_, R> {
             let at = |checksum| Some(Position { offset, checksum, ..self.start });
             let stored_seed = u32::from_le_bytes(le_bytes(&before, 0));
 
-            // No crash leaves this many near misses, so fail closed instead of going quadratic.
+            // No crash leaves this many candidates that almost verify. Report corruption instead of taking quadratic
+            // time.
             let Some(left) = budget.checked_sub(end - offset) else { return Ok(at(stored_seed)) };
             *budget = left;
             if self.checksum(stored_seed, offset, body_end)? == trailer.checksum {
@@ -85,7 +86,8 @@ impl<E, R: Fn(u64, &mut [u8]) -> Result<(), E>> Tail<'_, R> {
                     return Ok(at(seed));
                 }
             }
-            // With the whole trailer gone the seed is lost, and a frame that fits the end of the log has to do.
+            // If the whole trailer is gone, so is the seed. Then a frame that ends exactly at the log's end counts as
+            // sound.
             if before[4..] != END_MAGIC && end == self.end {
                 return Ok(at(stored_seed));
             }

@@ -13,7 +13,7 @@ pub struct DeleteIdentity<'a> {
     pub old_record: Option<Record<'a>>,
     /// The primary key, in declared key order.
     pub key: Option<Record<'a>>,
-    /// The rowid again.
+    /// The rowid, which the op has too.
     pub rowid: Option<Rowid>,
 }
 

@@ -43,7 +43,7 @@ impl FrameHeader {
         }
     }
 
-    /// The same frame with an extension block.
+    /// Makes this the header of a frame with an extension block.
     pub const fn with_extension(self, extension_len: u64, extension_records: u32) -> Self {
         Self { extended: true, extension_len, extension_records, ..self }
     }

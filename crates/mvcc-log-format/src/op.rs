@@ -67,9 +67,7 @@ impl<'a> Op<'a> {
         Self::split::<true>(bytes)
     }
 
-    /// The same for bytes that have passed [`parse`](Self::parse) before; see [`Record::parse_again`].
-    ///
-    /// For this workspace's own crates, and outside the compatibility promise.
+    /// Splits off an op that has passed [`parse`](Self::parse) before, without checking its record again.
     #[doc(hidden)]
     #[inline(always)]
     pub fn parse_again(bytes: &'a [u8]) -> Result<(Self, &'a [u8]), FormatError> {

@@ -21,7 +21,7 @@ pub struct Record<'a> {
     bytes: &'a [u8],
     // 32 bits are enough for any header and keep an `Op` small.
     header_len: u32,
-    /// 0 if they have not been counted.
+    /// 0 until the values have been counted.
     value_count: u32,
 }
 
@@ -38,9 +38,7 @@ impl<'a> Record<'a> {
         Self::check(bytes).ok_or(FormatError::Record)
     }
 
-    /// The same for bytes that have passed [`parse`](Self::parse) before, so that their types need no second look.
-    ///
-    /// For this workspace's own crates, and outside the compatibility promise.
+    /// Wraps bytes that have passed [`parse`](Self::parse) before, without checking their types again.
     #[doc(hidden)]
     #[inline(always)]
     pub fn parse_again(bytes: &'a [u8]) -> Result<Self, FormatError> {
@@ -154,8 +152,6 @@ impl<'a> Iterator for Values<'a> {
 
 impl<'a> Values<'a> {
     /// Gives the next value to `take`. Inlined for each storage class, that needs no second branch on the class.
-    ///
-    /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     #[inline(always)]
     pub fn next_into<T>(&mut self, take: impl FnOnce(Value<'a>) -> T) -> Option<T> {

@@ -33,7 +33,7 @@ pub(crate) struct Capture {
     pub(crate) look: Look,
     pub(crate) base: Base,
     pub(crate) log: LogCopy,
-    /// The private copy. It has no pages unless one was needed.
+    /// The private copy of the database. It has pages only for [`Need::Snapshot`].
     pub(crate) image: DatabaseImage,
     pub(crate) fingerprint: Option<Fingerprint>,
 }

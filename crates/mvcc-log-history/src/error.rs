@@ -35,9 +35,9 @@ pub enum Remedy {
     GiveKey,
     /// Start again from a snapshot, or join the source with its archive.
     TakeSnapshot,
-    /// The same; or else declare a single writer, for which the evidence would do.
+    /// Start again from a snapshot, or declare a single writer, for which the evidence would do.
     TakeSnapshotOrDeclareSingleWriter,
-    /// The same; and have a backup hold checkpoints that are too quick to watch.
+    /// Start again from a snapshot, and have a backup hold checkpoints that are too quick to watch.
     TakeSnapshotOrHoldCheckpoints,
     /// Drop the position, which belongs to another history.
     StartOver,
@@ -208,7 +208,6 @@ impl HistoryError {
     }
 }
 
-/// For this workspace's own crates, and outside the compatibility promise.
 #[doc(hidden)]
 impl HistoryError {
     #[cold]
@@ -233,7 +232,7 @@ impl HistoryError {
 
     pub fn io(path: &Path) -> impl Fn(io::Error) -> Self {
         move |error| {
-            // An archived log is read through `io`, and knows better what is wrong.
+            // Reading an archived log wraps its own error in an `io::Error`, and that one is more precise.
             let error = match error.downcast::<Self>() {
                 Ok(own) => return own,
                 Err(error) => error,
@@ -316,6 +315,6 @@ impl Error for HistoryError {
     }
 }
 
-// The released error type could cross `catch_unwind`, and a boxed source does not change that: it is only ever read.
+// Lets the error cross `catch_unwind`. That is sound because its boxed source is only ever read.
 impl std::panic::UnwindSafe for HistoryError {}
 impl std::panic::RefUnwindSafe for HistoryError {}

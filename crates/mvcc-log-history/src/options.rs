@@ -16,7 +16,7 @@ pub enum Start {
     /// With the rows of the last checkpoint as one transaction, and then the log: a row that has since been deleted
     /// comes, and goes again. In an archive, this is the oldest base from which history is unbroken.
     Snapshot,
-    /// The same, but from the newest contents that will do: the shortest way to the end.
+    /// With the newest snapshot that will do, and then the log. That is the shortest way to the end.
     LatestSnapshot,
     /// After the transaction that gave this position.
     After(Position),

@@ -61,7 +61,6 @@ impl Position {
     }
 }
 
-/// For this workspace's own crates, and outside the compatibility promise.
 #[doc(hidden)]
 impl Position {
     /// The position before a generation's first frame.
@@ -96,7 +95,7 @@ impl Position {
         self.log.is_some() || self.fingerprint.is_some()
     }
 
-    /// Whether it says what `older` says of a database at rest, and is quicker to confirm.
+    /// Whether it has a newer file stamp than `older`, which makes it quicker to confirm.
     pub fn renews(&self, older: &Self) -> bool {
         self.fingerprint
             .zip(older.fingerprint)

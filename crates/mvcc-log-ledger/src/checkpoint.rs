@@ -209,7 +209,7 @@ pub(crate) fn fault_if_behind(
             let cause = format!("it is missing or behind the record with sequence {last}");
             Ok(Some(corrupt(&tables.checkpoints, shard, incarnation, &cause)))
         }
-        // An unreadable one is named by `corrupt_rows`.
+        // `corrupt_rows` reports a checkpoint that cannot be read.
         Ok(_) | Err(Error::CorruptRow(_)) => Ok(None),
         Err(error) => Err(error),
     }

@@ -31,7 +31,7 @@ pub enum Error {
         table: String,
         /// What is in the way.
         obstacle: Obstacle,
-        /// The same, as a sentence for a person.
+        /// The obstacle as a sentence for a person.
         cause: String,
     },
     /// A write was asked for outside a transaction, where it could not be atomic with the data.

@@ -18,7 +18,7 @@ use crate::{narrow, scope, shape, sql, wide};
 pub enum Outcome {
     /// The identity is unknown. This is its record, with the next sequence.
     New(Record),
-    /// The same request was committed before, as this record.
+    /// This request was committed before, as this record.
     Replay(Record),
     /// The identity was committed with another digest, as this record.
     Conflict(Record),

@@ -155,8 +155,8 @@ impl Migration {
         Ok(None)
     }
 
-    /// Scans again from the first row, since some were passed over: a `VACUUM` between two steps can
-    /// renumber rowids. If the last such scan moved nothing, another will not either.
+    /// Scans again from the first row, since a `VACUUM` between two steps can renumber rowids. It gives up once a whole
+    /// scan has moved nothing.
     fn start_over(&mut self) -> Result<Option<Duration>> {
         if self.moved_at_last_restart.replace(self.report.moved) == Some(self.report.moved) {
             let table = &self.tables.wide.name;

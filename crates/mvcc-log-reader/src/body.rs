@@ -26,7 +26,8 @@ impl Body {
         self.options.limits.metadata.min(u32::MAX.into())
     }
 
-    /// What opens frames with this overhead, if anything has to; `None` while that is not settled.
+    /// The sealer for frames with this overhead: `Some(None)` if they are plain, and `None` while the cipher is
+    /// unknown.
     pub(crate) fn sealer_for(&self, overhead: usize) -> Option<Option<&Sealer>> {
         (self.sealer.is_some() == self.expects_sealer(overhead)).then_some(self.sealer.as_ref())
     }

@@ -72,7 +72,6 @@ pub enum Corruption {
 }
 
 impl ReadError {
-    /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     #[cold]
     pub fn corrupt(offset: u64, cause: impl Into<Corruption>) -> Self {

@@ -1,4 +1,4 @@
-//! The check of an ordinary frame that is in memory. Whatever it turns down is looked at again, with care.
+//! The fast check of an ordinary frame in memory. A frame that fails it goes through the full check.
 
 use mvcc_log_format::{FrameHeader, Position, Trailer, checksum};
 

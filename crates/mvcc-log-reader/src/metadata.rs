@@ -9,7 +9,7 @@ use crate::Frame;
 type Span = (u32, u32);
 const NOT_UTF8: Span = (1, 0);
 
-/// An application's transactions take turns between a few sets of tables, and so do their maps.
+/// How many decoded maps are kept. An application's transactions take turns between a few sets of tables.
 pub(crate) const KEPT: usize = 8;
 /// Longer metadata always takes the first place, so that only one buffer grows large.
 const LONGEST_KEPT: usize = 4096;
@@ -18,7 +18,7 @@ const LONGEST_KEPT: usize = 4096;
 pub(crate) struct Metadata {
     portable: bool,
     kept: Box<[Decoded; KEPT]>,
-    /// The place of the present frame's in `kept`.
+    /// The index in `kept` of the current frame's metadata.
     place: usize,
     decodings: u64,
 }
@@ -76,7 +76,7 @@ impl Metadata {
         Bookmark { portable: self.portable, place: self.place, revision: self.revision() }
     }
 
-    /// Goes back to that metadata; `false` if other has taken its place.
+    /// Makes the bookmarked metadata current again; `false` if it is no longer kept.
     #[inline(always)]
     pub(crate) fn return_to(&mut self, bookmark: Bookmark) -> bool {
         (self.portable, self.place) = (bookmark.portable, bookmark.place);

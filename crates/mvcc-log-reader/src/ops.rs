@@ -60,7 +60,7 @@ pub(crate) struct Streamed<'a> {
     buffer: Vec<u8>,
     /// Where the unread bytes start in `buffer`; past its end before the first window is read.
     cursor: usize,
-    /// The same place, as an offset in the plaintext body.
+    /// Where the unread bytes start in the plaintext body.
     consumed: u64,
     next_window: u64,
 }

@@ -18,7 +18,7 @@ impl ReaderOptions {
         Self::default()
     }
 
-    /// The same with this key.
+    /// Sets the key.
     pub fn with_key(self, key: Key) -> Self {
         Self { key: Some(key), ..self }
     }

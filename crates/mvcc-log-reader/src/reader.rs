@@ -17,7 +17,7 @@ pub struct Reader<'a> {
     current: Option<VerifiedBy>,
 }
 
-/// Who holds the current frame's ops and summary.
+/// The part that verified the current frame, and so holds its ops and summary.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum VerifiedBy {
     Reader,
@@ -76,8 +76,6 @@ impl<'a> Reader<'a> {
 
     /// Moves past the transactions that are verified ahead already and have the latest one's metadata, no schema ops
     /// and no header, for as long as `is_skipped` says so. It is for counting: no transaction is current afterwards.
-    ///
-    /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     #[inline(always)]
     pub fn skip_while(&mut self, is_skipped: impl FnMut(&Frame, &[TableUse]) -> bool) {

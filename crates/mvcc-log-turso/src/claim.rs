@@ -9,7 +9,7 @@ use turso_core::{LimboError, MemoryIO, OpenFlags, SqliteDialect};
 
 use crate::Error;
 
-/// By log, because `app.db` and `app.sqlite` share one.
+/// The open databases, by the path of their log: `app.db` and `app.sqlite` share one.
 static OPEN_LOGS: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
 
 /// The right to open a database's files. Drop it after them.

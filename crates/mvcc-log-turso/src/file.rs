@@ -23,7 +23,7 @@ pub(crate) struct EngineFile {
 
 impl EngineFile {
     pub(crate) fn open(io: &Arc<dyn IO>, path: &str, flags: OpenFlags) -> turso_core::Result<Self> {
-        // Not direct, since our reads are not aligned.
+        // No direct I/O, since our reads are not aligned.
         let file = io.open_file(path, flags, false)?;
         Ok(Self { io: io.clone(), file, full_sync: Arc::default() })
     }

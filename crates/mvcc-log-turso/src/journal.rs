@@ -66,7 +66,7 @@ impl Journal {
         let before = self.logged_len();
         if before == 0 {
             self.forget_ids();
-            // Commits go on without the archive, but not under a salt that followers know with other ids.
+            // Commits go on if archiving fails. But if table ids may have changed, followers need a new salt first.
             if self.reporting(Self::open_generation).is_err() && self.has_new_pages {
                 self.cut()?;
             }
@@ -244,7 +244,7 @@ mod tests {
     use super::*;
     use crate::OpenOptions;
 
-    /// No statement is known to reach this, so the catalog is made to lose a table.
+    /// No statement is known to leave a table unnamed, so the test removes one from the catalog.
     #[test]
     fn an_unresolvable_table_fails_the_commit_and_nothing_else() {
         let folder = tempfile::tempdir().unwrap();

@@ -16,7 +16,7 @@ use crate::storage::Storage;
 use crate::watched::WatchedFile;
 use crate::{Database, Error};
 
-/// The engine wants one for its cipher, although the log has no pages.
+/// The engine's cipher needs a page size, although the log has no pages.
 const ANY_PAGE_SIZE: usize = 4096;
 
 /// How to open a [`Database`].

@@ -20,7 +20,7 @@ use crate::staging::{self, Staged};
 pub(crate) struct Storage {
     journal: Mutex<Journal>,
     encryption: Option<EncryptionContext>,
-    /// The journal's, to be read without waiting for a sync.
+    /// A copy of the journal's length, which can be read without waiting for a sync.
     logged_len: AtomicU64,
     threshold: AtomicI64,
     /// Where the engine's recovery stopped, if not where the journal did.
@@ -116,7 +116,7 @@ impl DurableStorage for Storage {
         Ok((done(), self.step(|journal| journal.append(&staged))?))
     }
 
-    /// The writer does that with the frame.
+    /// The writer upgrades the header when it appends the frame.
     fn upgrade_header_for_log_tx(&self, _record: &LogRecord) -> Result<Option<Completion>> {
         Ok(None)
     }
@@ -183,7 +183,7 @@ impl DurableStorage for Storage {
         }
     }
 
-    /// The writer has read it from the file.
+    /// The writer has read the header from the file already.
     fn set_header(&self, _header: LogHeader) {}
 
     fn encryption_ctx(&self) -> Option<EncryptionContext> {

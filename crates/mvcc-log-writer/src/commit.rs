@@ -30,12 +30,12 @@ pub struct Commit {
     pub(crate) payload: Vec<u8>,
     pub(crate) op_count: u32,
     has_header: bool,
-    /// Ids with row ops. Only recent repeats are left out.
+    /// The ids that have row ops. An id may be listed more than once.
     pub(crate) row_tables: Vec<TableId>,
     pub(crate) named_tables: Vec<NamedTable>,
     /// Sorted by key.
     pub(crate) meta: Vec<(Range<usize>, Range<usize>)>,
-    /// What the ranges above index.
+    /// The text that the ranges in the other fields index.
     pub(crate) text: String,
     key: Vec<u8>,
     extension: Vec<u8>,

@@ -22,7 +22,7 @@ impl WriterOptions {
         Self::default()
     }
 
-    /// The same with this sealer, or with none.
+    /// Sets the sealer; `None` means no encryption.
     pub fn with_sealer(self, sealer: impl Into<Option<Sealer>>) -> Self {
         Self { sealer: sealer.into(), ..self }
     }
@@ -241,7 +241,7 @@ impl<F: LogFile> LogWriter<F> {
     fn sync_file(&mut self) -> Result<(), WriteError> {
         self.file.sync().map_err(|cause| {
             self.poisoned |= self.synced < self.accepted.offset;
-            // The header may be among those pages, so have it written again.
+            // The header may be among the pages that the system drops, so it is written again.
             self.version = self
                 .version
                 .and(Some(Version::V2).filter(|_| self.accepted.offset > LogHeader::LEN as u64));

@@ -27,7 +27,7 @@ pub(crate) struct MetadataEncoder {
     strings: Vec<(Range<usize>, u64)>,
     meta: Vec<(u64, u64)>,
     objects: Vec<(TableId, u64)>,
-    /// What `fields` were made from, if a later commit can have the same.
+    /// What `fields` were made from, so that a later commit with equal inputs can reuse them.
     inputs: Inputs,
 }
 

@@ -22,7 +22,7 @@ const MIN_KEY_LEN: usize = 16;
 #[derive(Clone)]
 pub struct HashKey {
     mac: Hmac<Sha256>,
-    /// Whether it is too easy to guess for anything but a target that has it already.
+    /// Whether the key is easy to guess. Only a target that uses it already may go on with it.
     is_weak: bool,
 }
 
@@ -61,12 +61,12 @@ impl HashKey {
     fn sum(&self, tag: &[u8], bytes: &[u8]) -> [u8; 64] {
         let (sum, mut digits) =
             (self.mac.clone().chain_update(tag).chain_update(bytes).finalize(), [0; 64]);
-        // The lengths fit.
+        // This cannot fail: 32 bytes make 64 digits.
         let _ = hex::encode_to_slice(sum.into_bytes(), &mut digits);
         digits
     }
 
-    /// Tells one key from another, and is no value's hash.
+    /// Identifies the key without revealing it, and equals no value's hash.
     fn fingerprint(&self) -> String {
         String::from_utf8_lossy(&self.sum(&[NOT_TEXT, b'k'], &[])[..16]).into_owned()
     }
@@ -90,7 +90,7 @@ pub(super) enum Treatment {
 pub(super) enum Effect {
     Hash,
     Exclude,
-    /// Their tables have no others.
+    /// Their tables show no other columns.
     Include,
     /// They are not hidden on suspicion.
     Show,
@@ -166,8 +166,8 @@ pub struct ColumnFilter {
     /// The filter whose excluded tables' copies are left out, if that is not the stream's own.
     pub(super) guarded: Option<TableFilter>,
     memory: Option<Memory>,
-    /// Whether `memory` says at which commit it was left.
-    is_placed: bool,
+    /// Whether `memory` names the commit at which it was stored.
+    memory_has_commit: bool,
 }
 
 impl ColumnFilter {
@@ -202,7 +202,7 @@ impl ColumnFilter {
         self.with(pattern, Effect::Show)
     }
 
-    /// Has the key at hand, for patterns that come from [`resuming`](Self::resuming).
+    /// Supplies the hash key, for patterns that come from [`resuming`](Self::resuming).
     pub fn with_key(self, key: &HashKey) -> Self {
         Self { key: Some(key.clone()), ..self }
     }
@@ -212,7 +212,7 @@ impl ColumnFilter {
         self.patterns.is_empty()
     }
 
-    /// What it asks for, in the form to store.
+    /// The filter's patterns, in the form to store.
     pub fn to_hidden_columns(&self) -> HiddenColumns {
         let [exclude, hash, include, show] = EFFECTS.map(|effect| {
             let patterns = self.patterns.iter().filter(|pattern| pattern.effect == effect);
@@ -238,12 +238,10 @@ impl ColumnFilter {
 
     /// Goes on hiding what was hidden at this position.
     pub fn resuming_at(self, tagged: &TaggedPosition) -> Self {
-        Self { memory: tagged.memory.clone(), is_placed: true, ..self }
+        Self { memory: tagged.memory.clone(), memory_has_commit: true, ..self }
     }
 
     /// Like [`resuming`](Self::resuming) for a target at `position`, whatever patterns it had.
-    ///
-    /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     pub fn remembering(self, stored: &HiddenColumns, position: Option<Position>) -> Self {
         let commit_ts = position.map(|position| position.commit_ts());
@@ -251,14 +249,12 @@ impl ColumnFilter {
             is_key_in_use: stored.key.is_some()
                 && stored.key == self.key.as_ref().map(HashKey::fingerprint),
             memory: Some(Memory::of_state(stored, commit_ts.unwrap_or_default())),
-            is_placed: position.is_some(),
+            memory_has_commit: position.is_some(),
             ..self
         }
     }
 
     /// For a comparison with a target that has this table filter: hides just what the target does.
-    ///
-    /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     pub fn comparing(self, filter: TableFilter) -> Self {
         Self { guarded: Some(filter), ..self }
@@ -271,7 +267,7 @@ impl ColumnFilter {
     /// What was hidden at the consumer's position, which is `start` unless that is known otherwise.
     pub(crate) fn memory(&self, start: Option<Position>) -> Option<Memory> {
         let mut memory = self.memory.clone()?;
-        if let Some(start) = start.filter(|_| !self.is_placed) {
+        if let Some(start) = start.filter(|_| !self.memory_has_commit) {
             memory.commit_ts = start.commit_ts();
         }
         Some(memory)

@@ -38,7 +38,7 @@ impl Foresight {
             frames: 0,
         };
         match ahead.map_or(Ok(()), |ahead| foresight.read(&mut tracker, ahead?)) {
-            // The stream itself gets no further than this either.
+            // The real stream will report this error, so reading ahead just ends here.
             Err(error) if !matches!(error.kind(), ErrorKind::Io | ErrorKind::Busy) => {}
             outcome => outcome?,
         }
@@ -68,13 +68,14 @@ impl Foresight {
         Ok(())
     }
 
-    /// What is hidden of each version, with all that turns into something hidden later, and whether that adds anything.
+    /// Works out what to hide in each version, including columns that become hidden ones later, and whether that is
+    /// more than before.
     pub(super) fn trace_back(&self, rules: &Rules) -> (Foreseen, bool) {
         let entry = |tracked: &Tracked| {
             (tracked.version.clone(), (tracked.marks.clone(), tracked.cleared.clone()))
         };
         let mut found: HashMap<_, _> = self.versions.iter().map(entry).collect();
-        // A table was rebuilt as another only if the two stood side by side, and then it went.
+        // It is a rebuild only if both tables existed at once, and the original was dropped afterwards.
         let is_rebuild = |link: &&Link| {
             self.deaths.get(&link.old.birth).is_some_and(|&death| link.born <= death)
         };
@@ -83,7 +84,7 @@ impl Foresight {
             let (marks, cleared) =
                 found.entry(link.old.version.clone()).or_insert_with(|| entry(&link.old).1);
             if link.is_alter {
-                // A table that is moved into a family of excluded ones was wanted until then.
+                // A table that is renamed to match a wildcard exclusion stays visible up to that rename.
                 marks.table.extend(
                     later
                         .table

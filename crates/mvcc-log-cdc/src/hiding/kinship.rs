@@ -1,4 +1,4 @@
-//! What names alone say of which table may be a copy of which, and of what became of each column.
+//! Guesses from names alone whether a table is a copy of another, and which columns correspond.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -126,7 +126,7 @@ pub(super) fn altered(old: &Table, new: &Table, is_rewritten: bool) -> Vec<(usiz
     pairs
 }
 
-/// The pairs of places with one name.
+/// The pairs of places whose columns have the same name.
 pub(super) fn same_names(old: &Table, new: &Table) -> Vec<(usize, usize)> {
     let places: HashMap<_, _> = columns_of(new).into_iter().zip(0..).collect();
     columns_of(old)

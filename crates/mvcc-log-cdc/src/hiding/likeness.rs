@@ -1,4 +1,4 @@
-//! What rows say of whether one table holds another's values. It works on digests, and keeps no value.
+//! Tells from rows whether one table holds another's values. It works on digests, and keeps no value.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -7,14 +7,14 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::Table;
 
-/// So many bytes of a value go into its digest.
+/// Only this many bytes of a value go into its digest.
 const DIGESTED_LEN: usize = 256;
-/// The weight at which equal values are no coincidence, in any two rows and in rows with one rowid.
+/// The weight that equal values need to rule out chance: in any two rows, and in two rows with one rowid.
 const TELLING_ANYWHERE: u32 = 6;
 const TELLING_IN_PLACE: u32 = 4;
-/// The same where something else agrees too, such as the columns' names.
+/// The weight that is enough when something else agrees too, such as the columns' names.
 const TELLING_WITH_SUPPORT: u32 = 3;
-/// A value that more rows have is a category, and points to no row.
+/// A value that more rows than this share is a category, and identifies no row.
 pub(super) const COMMON: u32 = 8;
 
 /// A value's digest, with its weight: roughly the number of characters that would have to agree by chance.
@@ -145,7 +145,8 @@ impl<'a> Likeness<'a> {
             .map_or(&[], |(_, rows)| rows)
     }
 
-    /// In how many rows the suspect's column has a value of the original's, if that is most and no coincidence.
+    /// Counts the rows in which the suspect's column has a value of the original's; `None` if they are under half, or
+    /// may be chance.
     pub(super) fn shared_values(
         &self,
         place: usize,
@@ -173,7 +174,7 @@ impl<'a> Likeness<'a> {
             cells.into_iter().map(Cell::weight).sum::<u32>()
                 >= if has_support { TELLING_WITH_SUPPORT } else { needed }
         };
-        // Rowids count up in every table.
+        // Unrelated tables have equal rowids, so those prove nothing.
         let is_rowid = self.suspect.rowid_alias() == Some(place);
         let is_telling =
             (!is_rowid && tells(in_place, TELLING_IN_PLACE)) || tells(anywhere, TELLING_ANYWHERE);

@@ -22,7 +22,7 @@ pub(super) struct Marks {
     pub(super) columns: Vec<RuleSet>,
 }
 
-/// Where suspicion is overruled.
+/// The table and the columns that are never hidden on suspicion.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Cleared {
     pub(super) table: bool,
@@ -39,9 +39,9 @@ pub(super) struct Tracked {
     pub(super) version: Version,
     /// The table's first version.
     pub(super) birth: Version,
-    /// Its row in the schema. A later table has a higher one.
-    pub(super) age: Rowid,
-    /// All that hides it, and the part of that which follows from its names.
+    /// The table's row in `sqlite_schema`, which is higher for a newer table.
+    pub(super) rowid: Rowid,
+    /// Every rule that hides the table or a column. `spelled` has only those that match by name.
     pub(super) marks: Marks,
     pub(super) spelled: Marks,
     pub(super) cleared: Cleared,
@@ -53,7 +53,7 @@ impl Tracked {
         !self.marks.table.is_empty() || self.marks.columns.iter().any(|rules| !rules.is_empty())
     }
 
-    /// The same with nothing hidden but what a pattern names.
+    /// A copy in which only what a pattern names is hidden.
     pub(super) fn as_spelled(&self) -> Self {
         Self { marks: self.spelled.clone(), ..self.clone() }
     }
@@ -129,7 +129,7 @@ pub(super) struct Link {
     pub(super) pairs: Vec<(usize, usize)>,
     /// Whether they are one table, and not two.
     pub(super) is_alter: bool,
-    /// Whether what is hidden after it was decided before.
+    /// Whether an earlier run, or reading ahead, has already decided what the later version hides.
     pub(super) is_settled: bool,
 }
 
@@ -160,7 +160,7 @@ pub(super) struct Lineage {
     foreseen: Foreseen,
     /// Whether the schema is known whole, which it is not for a log by itself.
     is_complete: bool,
-    /// Whether it suspects nothing for now, since what is hidden here was decided before.
+    /// Set while an earlier run, or reading ahead, has decided what is hidden. Nothing new is suspected then.
     pub(super) is_settled: bool,
 }
 
@@ -201,7 +201,7 @@ impl Lineage {
             table: table.clone(),
             version: (name.clone(), since),
             birth: (name.clone(), since),
-            age: object.rowid(),
+            rowid: object.rowid(),
             marks: spelled.clone(),
             spelled,
             cleared,

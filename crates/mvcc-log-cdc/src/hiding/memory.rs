@@ -1,4 +1,4 @@
-//! What a stream has hidden, in the two forms in which it outlasts the run: a target's state, and a position's tag.
+//! Stores what a stream has hidden for the next run: in a target's state, or in a position's tag.
 
 use std::collections::HashMap;
 use std::fmt::Write;
@@ -14,13 +14,13 @@ use super::rules::RuleSet;
 use super::samples::Contents;
 use crate::{ParsePositionError, Position, Table};
 
-/// So many names that a pattern spells are listed. With more, a gap is crossed only if nothing new is in sight.
+/// The most hidden names that a state lists. With more, a gap is crossed only if no new column is visible.
 const SPELLED_IN_STATE: usize = 1024;
 const SPELLED_IN_TAG: usize = 8;
-/// So many of the newest empty tables and columns are listed, so that an archive's pages need not be fetched to find them.
+/// How many of the newest empty tables and columns a state lists, which saves fetching an archive's pages to find them.
 const UNFILLED: usize = 16;
 
-/// Stands for a column, or with an empty name for its table.
+/// The digest of a column's name, or of the table's if `column` is empty.
 fn name_digest(table: &str, column: &str) -> u32 {
     xxh3_64(format!("{table}\0{column}").as_bytes()) as u32
 }
@@ -57,7 +57,7 @@ pub(crate) struct Memory {
     /// Digests of the names of the tables and of the columns that were in sight.
     in_sight: Option<[u32; 2]>,
     unfilled: Option<Vec<u32>>,
-    /// Whether what the user asks to see now outranks it, as it does where the consumer starts anew.
+    /// Whether a `showing` pattern overrides this memory, as it does when the consumer starts anew.
     pub(super) yields_to_shown: bool,
 }
 
@@ -84,7 +84,7 @@ impl Memory {
         }
     }
 
-    /// Whether the run that left it compared the tables' rows.
+    /// Whether the run that stored this memory compared the tables' rows.
     pub(super) fn has_compared(&self) -> bool {
         self.in_sight.is_some()
     }
@@ -99,9 +99,10 @@ impl Memory {
             self.unfilled.iter().flatten().any(|&known| known == name_digest(&name, column))
         };
         let is_empty = is_unfilled("");
-        let young = columns_of(table).into_iter().filter(|column| is_empty || is_unfilled(column));
+        let unfilled =
+            columns_of(table).into_iter().filter(|column| is_empty || is_unfilled(column));
         Contents {
-            young: young.map(|column| (column, 0)).collect(),
+            value_counts: unfilled.map(|column| (column, 0)).collect(),
             is_empty,
             ..Contents::default()
         }
@@ -329,11 +330,11 @@ fn unfilled(lineage: &Lineage, contents: &HashMap<String, Contents>) -> Vec<u32>
         let Some(contents) = contents.get(name) else { continue };
         let columns = columns_of(&tracked.table)
             .into_iter()
-            .filter(|column| contents.young.get(column) == Some(&0));
+            .filter(|column| contents.value_counts.get(column) == Some(&0));
         let columns: Vec<_> =
             if contents.is_empty { vec![String::new()] } else { columns.collect() };
         found.extend(columns.iter().zip(0..).map(|(column, slot)| {
-            ((tracked.version.1, tracked.age, slot), name_digest(name, column))
+            ((tracked.version.1, tracked.rowid, slot), name_digest(name, column))
         }));
     }
     found.sort_unstable();
@@ -365,7 +366,7 @@ pub(super) fn tag(stored: &HiddenColumns) -> String {
         tag.push('U');
         tag.extend(unfilled.iter().map(|digest| format!("{digest:08x}")));
     }
-    // The last letter shows that none of it was cut off.
+    // A final letter, so that a tag that was cut short is noticed.
     tag + "Z"
 }
 

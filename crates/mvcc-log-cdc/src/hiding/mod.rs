@@ -52,31 +52,31 @@ pub(crate) struct Hiding {
     /// What the consumer had hidden at its position, until the stream gets there.
     resumed_with: Option<Arc<Memory>>,
     /// What the consumer had hidden when the stream began.
-    came_with: Option<Arc<Memory>>,
+    initial_memory: Option<Arc<Memory>>,
     /// Whether the latest frame had been read ahead.
     was_foreseen: bool,
-    /// Whether the view is the consumer's, and lags behind the marks.
+    /// Whether `view` is still what the resumed consumer last saw, and has to be refreshed at the next frame.
     is_stale: bool,
     has_archive: bool,
     replays_late: bool,
-    /// The latest frame's schema changes, as they look.
+    /// The latest frame's schema changes, as the consumer sees them.
     pub(crate) changes: Vec<SchemaChange>,
     /// Whether the latest frame hides a column of rows that the consumer has.
     pub(crate) is_late: bool,
     /// Whether the latest frame may have changed what there is to remember.
     pub(crate) has_news: bool,
     remembered: std::sync::OnceLock<(HiddenColumns, String)>,
-    told: Told,
+    told: NoticeQueue,
 }
 
 /// Notices, of which each is given once.
 #[derive(Default)]
-pub(crate) struct Told {
+pub(crate) struct NoticeQueue {
     texts: BTreeSet<String>,
     waiting: Vec<Notice>,
 }
 
-impl Told {
+impl NoticeQueue {
     fn tell(&mut self, notice: HidingNotice) {
         if self.texts.insert(notice.to_string()) {
             self.waiting.push(Notice::Hiding(notice));
@@ -91,7 +91,7 @@ impl Hiding {
         (history, options): (&History, &StreamOptions),
         (outset, mut memory): (Outset<'_>, Option<Memory>),
         ahead: impl Fn() -> Option<Result<ChangeStream, CdcError>>,
-        told: Told,
+        told: NoticeQueue,
     ) -> Result<Option<Box<Self>>, CdcError> {
         let (rules, source) = (Arc::new(Rules::new(options)), &history.source);
         if rules.all.is_empty() {
@@ -115,7 +115,7 @@ impl Hiding {
             asked: options.columns.to_hidden_columns(),
             matched,
             resumed_with: memory.clone().filter(|_| snapshot.is_none()),
-            came_with: memory.clone(),
+            initial_memory: memory.clone(),
             was_foreseen: false,
             is_stale: false,
             has_archive: source.archive().is_some(),
@@ -140,13 +140,15 @@ impl Hiding {
         Ok(Some(hiding.into()))
     }
 
-    /// What a stream that begins again at `position` takes over.
-    pub(crate) fn hand_over(self, position: Option<Position>) -> (Option<Memory>, Told) {
+    /// The memory and the notices for a stream that begins again at `position`.
+    pub(crate) fn hand_over(self, position: Option<Position>) -> (Option<Memory>, NoticeQueue) {
         let own =
             || position.map(|position| Memory::of_state(self.to_remember(), position.commit_ts()));
         // What reading ahead has found is found again, and must not pass for something that the consumer had hidden.
-        let came_with = self.came_with.as_deref().filter(|_| self.is_late && self.was_foreseen);
-        let pending = self.tracker.pending_memory().or(self.resumed_with.as_deref()).or(came_with);
+        let initial_memory =
+            self.initial_memory.as_deref().filter(|_| self.is_late && self.was_foreseen);
+        let pending =
+            self.tracker.pending_memory().or(self.resumed_with.as_deref()).or(initial_memory);
         (pending.cloned().or_else(own), self.told)
     }
 
@@ -212,7 +214,7 @@ impl Hiding {
         &mut self,
         frame: &mvcc_log_reader::Transaction<'_>,
         (decoder, position): (&Decoder, Position),
-        is_lent: bool,
+        is_delivered: bool,
     ) -> Result<(), CdcError> {
         self.changes.clear();
         self.was_foreseen = self.tracker.foreseen_frames > 0;
@@ -220,11 +222,16 @@ impl Hiding {
         (self.has_news, self.is_late) =
             (news.has_changes | std::mem::take(&mut self.is_stale), false);
         self.view.forget_old_masks();
-        if self.has_news { self.refresh(&news, decoder, is_lent) } else { Ok(()) }
+        if self.has_news { self.refresh(&news, decoder, is_delivered) } else { Ok(()) }
     }
 
     #[cold]
-    fn refresh(&mut self, news: &News, decoder: &Decoder, is_lent: bool) -> Result<(), CdcError> {
+    fn refresh(
+        &mut self,
+        news: &News,
+        decoder: &Decoder,
+        is_delivered: bool,
+    ) -> Result<(), CdcError> {
         self.remembered.take();
         let lineage = &self.tracker.lineage;
         if lineage.rules.patterns().any(|(number, _)| !self.matched.contains(&number)) {
@@ -273,7 +280,7 @@ impl Hiding {
             })
         };
         self.view.mask_old_rows(&before, decoder, &news.links, lineage);
-        if !is_lent {
+        if !is_delivered {
             return Ok(());
         }
         for change in &self.changes {
@@ -335,7 +342,7 @@ impl Hiding {
         self.remembered.get_or_init(|| {
             let contents = self.has_archive.then_some(&self.tracker.contents);
             let mut lineage = std::borrow::Cow::Borrowed(&self.tracker.lineage);
-            // A consumer that has had no frame yet still has what it came with.
+            // Until the consumer gets a frame, it hides only what it hid when it resumed.
             if let Some(memory) = &self.resumed_with {
                 let mut known = Lineage::new(lineage.rules.clone(), std::iter::empty(), true);
                 known.tables = lineage
@@ -352,28 +359,28 @@ impl Hiding {
         })
     }
 
-    /// What a later run has to be told, so that it goes on hiding the same.
+    /// What a later run needs in order to hide the same columns.
     pub(crate) fn to_remember(&self) -> &HiddenColumns {
         &self.remembered().0
     }
 
-    /// The same as text that follows a position.
+    /// What is hidden, as the text that follows a position.
     pub(crate) fn tag(&self) -> &str {
         &self.remembered().1
     }
 
-    /// An object of the catalog as it looks; `None` if it is left out.
+    /// An object of the catalog as the consumer sees it; `None` if it is left out.
     pub(crate) fn object<'a>(&'a self, object: &'a SchemaObject) -> Option<&'a SchemaObject> {
         self.view.object(object)
     }
 
-    /// A table as it looks; `None` if it is left out.
+    /// A table as the consumer sees it; `None` if it is left out.
     pub(crate) fn table<'a>(&'a self, table: &'a Arc<Table>) -> Option<&'a Arc<Table>> {
         (!self.view.omits(table))
             .then(|| self.view.mask_of(table).map_or(table, |mask| &mask.shown))
     }
 
-    /// Wraps `visit`, so that it gets rows as they look.
+    /// Wraps `visit`, so that it gets rows with their hidden columns removed or hashed.
     pub(crate) fn masking<'v, E: From<CdcError>>(
         &'v self,
         path: &'v Path,

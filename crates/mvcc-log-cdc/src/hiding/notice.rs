@@ -1,6 +1,6 @@
 use std::fmt;
 
-/// What there is to tell of hidden columns.
+/// A notice about hidden columns.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the fields are explained by their variant")]

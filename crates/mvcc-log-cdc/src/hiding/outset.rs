@@ -12,7 +12,7 @@ use super::{Memory, refused};
 use crate::decoder::Decoder;
 use crate::{CdcError, ChangeStream, Position, SourceKind, StreamOptions};
 
-/// A source is read ahead again while that finds more to hide, up to so many times.
+/// The most times that a source is read ahead. It is read again whenever a reading finds more to hide.
 const MAX_READINGS: u32 = 4;
 
 /// Where a stream begins, or begins again.

@@ -104,8 +104,8 @@ impl Rules {
         rules.iter().map(of).max()
     }
 
-    /// Whether the user has overruled suspicion of a column, or with an empty name of the whole table. That goes for
-    /// the table's scratch copies too.
+    /// Whether a `showing` pattern covers this column, or the whole table if `column` is empty. It covers the table's
+    /// scratch copies too.
     pub(super) fn shows(&self, table: &str, column: &str) -> bool {
         self.shown.iter().any(|pattern| {
             (pattern.has_table(table) || pattern.has_table(&stem(table)))

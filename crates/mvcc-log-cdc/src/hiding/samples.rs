@@ -10,20 +10,20 @@ use super::likeness::{COMMON, Cell, Row, row_of};
 use super::lineage::Tracked;
 use crate::{CdcError, Table};
 
-/// A table's sample has up to so many values, and comes from up to so many bytes of the database.
+/// The most values in a table's sample, and the most bytes of the database that are read for it.
 const SAMPLE_CELLS: usize = 1 << 18;
 const SAMPLE_BYTES: usize = 16 << 20;
-/// So many rows of a suspect are compared. A column that has had as many values is no longer suspected.
+/// How many rows of a suspect are compared. A column that has had this many values is no longer suspected.
 pub(super) const SUSPECT_ROWS: usize = 64;
 
 #[derive(Clone, Default)]
 pub(super) struct Sample {
     pub(super) rows: BTreeMap<Rowid, Row>,
-    /// Whether the table may have rows that it lacks.
+    /// Whether the table may have rows that the sample lacks.
     pub(super) is_partial: bool,
 }
 
-/// Whether a sample with so many rows of this table has room for another.
+/// Whether a sample that has `rows` rows of this table has room for another.
 pub(super) fn fits(rows: usize, table: &Table) -> bool {
     rows * table.columns().map_or(1, <[_]>::len) < SAMPLE_CELLS
 }
@@ -36,7 +36,7 @@ pub(super) struct Contents {
     /// Kept only for a table with something hidden.
     pub(super) sample: Sample,
     /// How many values each column has had, by name, for those that have had few.
-    pub(super) young: HashMap<String, usize>,
+    pub(super) value_counts: HashMap<String, usize>,
     /// Whether it is known never to have had a row.
     pub(super) is_empty: bool,
     /// Whether the stream has met a row of it in the log.

@@ -31,7 +31,8 @@ pub(super) fn mark_shared_values(
     }
 }
 
-/// Hides where a copy has each hidden column. Where that is not plain, it is in any column that nothing else explains.
+/// Hides the copy's counterpart of each hidden column. If that is unclear, it hides every column that nothing else
+/// explains.
 pub(super) fn mark_copy(
     suspect: &mut Tracked,
     original: &Tracked,

@@ -16,18 +16,18 @@ use crate::{CdcError, Remedy, RowChange, SchemaChange, SchemaObject, Table};
 
 #[derive(Default)]
 pub(super) struct View {
-    /// How the objects look that do not look as they are; `None` for one that is left out.
+    /// The objects that the consumer sees in another form; `None` for one that is left out.
     shown: HashMap<Rowid, Option<SchemaObject>>,
     /// By the address of the table.
     masks: HashMap<usize, Arc<Mask>>,
     /// The addresses of the tables that are left out as copies.
     omitted: HashSet<usize>,
-    /// For the old rows of the tables that look otherwise since the latest frame; `None` if nothing was hidden.
+    /// Masks for the old rows of the tables that the latest frame changed; `None` if nothing was hidden.
     old_masks: HashMap<usize, Option<Arc<Mask>>>,
 }
 
 impl View {
-    /// How `objects` look. It takes the masks of `earlier` that still fit.
+    /// The consumer's view of `objects`. It reuses the masks of `earlier` that still fit.
     pub(super) fn new<'o>(
         objects: impl Iterator<Item = &'o SchemaObject>,
         (lineage, decoder): (&Lineage, &Decoder),
@@ -115,7 +115,7 @@ impl View {
         Ok(view)
     }
 
-    /// Takes from `other` what it does not have itself.
+    /// Adds the entries of `other` that this view lacks.
     pub(super) fn complete_with(&mut self, mut other: Self) {
         other.shown.extend(self.shown.drain());
         other.masks.extend(self.masks.drain());
@@ -176,7 +176,7 @@ impl View {
         }
     }
 
-    /// What has changed for the consumer since `before`: the decoder's changes as they look, and what is newly hidden.
+    /// The schema changes that the consumer sees since `before`: the decoder's, and those that hide something new.
     pub(super) fn changes_since(&self, before: &Self, decoder: &Decoder) -> Vec<SchemaChange> {
         let logged = decoder.schema_changes.iter().map(|change| (change.before(), change.after()));
         let changed: HashSet<_> = decoder
@@ -216,7 +216,7 @@ impl View {
         self.mask_of(table).map_or_else(plain, |mask| mask.treatments.clone())
     }
 
-    /// An object of the catalog as it looks; `None` if it is left out.
+    /// An object of the catalog as the consumer sees it; `None` if it is left out.
     pub(super) fn object<'a>(&'a self, object: &'a SchemaObject) -> Option<&'a SchemaObject> {
         self.shown.get(&object.rowid()).map_or(Some(object), Option::as_ref)
     }
@@ -235,7 +235,7 @@ impl View {
         }
     }
 
-    /// Wraps `visit`, so that it gets rows as they look.
+    /// Wraps `visit`, so that it gets rows with their hidden columns removed or hashed.
     pub(super) fn masking<'v, E: From<CdcError>>(
         &'v self,
         (lineage, path): (&'v Lineage, &'v Path),
@@ -291,7 +291,7 @@ fn mask(
 ) -> Result<Look, String> {
     let (rules, Some(table)) = (&lineage.rules, object.table()) else { return Ok(Look::Plain) };
     let excluding = tracked.excluding_rules(rules);
-    // What a pattern excludes by name is the table filter's business.
+    // The table filter leaves out what a pattern excludes by name, so only copies are omitted here.
     if !excluding.is_empty() && excluding.is_disjoint(&tracked.spelled.table) {
         return Ok(Look::Omitted);
     }

@@ -12,8 +12,6 @@ use super::{EventKind, EventPiece, text};
 use crate::{CdcError, ErrorKind, KeyValues, RowAction, RowChange, Table, TableId, Transaction};
 
 /// What a transaction's envelopes say that may differ from one reading of it to the next.
-///
-/// For this workspace's own crates, and outside the compatibility promise.
 #[doc(hidden)]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {

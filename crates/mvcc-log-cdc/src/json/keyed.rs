@@ -12,8 +12,6 @@ use super::{EventPiece, JsonEncoder, JsonFormat, JsonOptions};
 use crate::{CdcError, ErrorKind, Rowid, Table, Transaction};
 
 /// An envelope with the key of its row.
-///
-/// For this workspace's own crates, and outside the compatibility promise.
 #[doc(hidden)]
 #[derive(Debug)]
 pub struct KeyedEvent<'a> {
@@ -26,8 +24,6 @@ pub struct KeyedEvent<'a> {
 
 impl JsonEncoder {
     /// The transaction's schema events, in the native format, since Debezium's has none.
-    ///
-    /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     pub fn schema_events(&self, transaction: &Transaction<'_>) -> Result<Vec<Vec<u8>>, CdcError> {
         let (mut events, mut event) = (Vec::new(), Vec::new());
@@ -43,8 +39,6 @@ impl JsonEncoder {
     }
 
     /// Gives each of the transaction's envelopes to `visit`, whatever the encoder's format.
-    ///
-    /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     pub fn encode_keyed<E: From<CdcError>>(
         &mut self,

@@ -84,7 +84,7 @@ pub struct JsonEncoder {
     database: String,
     buffer: Buffer,
     names: NameCache,
-    /// Without it, every row takes the general path.
+    /// The fast path for rows. If it is `None`, every row takes the general path.
     short_rows: Option<ShortRows>,
 }
 
@@ -107,7 +107,7 @@ impl JsonEncoder {
         }
     }
 
-    /// The same with this as `source.db` in Debezium's envelope, in place of `main`.
+    /// Sets `source.db` in Debezium's envelope, in place of `main`.
     pub fn of_database(self, name: impl Into<String>) -> Self {
         Self { database: name.into(), ..self }
     }
@@ -126,7 +126,6 @@ impl JsonEncoder {
         self.encode_stamped(transaction, stamp.as_ref(), emit)
     }
 
-    /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     pub fn stamp(&self, transaction: &Transaction<'_>) -> Result<Stamp, CdcError> {
         let age =
@@ -135,8 +134,6 @@ impl JsonEncoder {
     }
 
     /// Repeats what [`encode`](Self::encode) gave under this stamp, or without one the envelope from before stamps.
-    ///
-    /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     #[inline]
     pub fn encode_stamped<E: From<CdcError>>(
@@ -174,7 +171,7 @@ impl JsonEncoder {
         self.tagged_checkpoint(position, "")
     }
 
-    /// That event, with the stream's [tag](crate::ChangeStream::position_tag) after its position.
+    /// A checkpoint event with the stream's [tag](crate::ChangeStream::position_tag) after its position.
     pub fn tagged_checkpoint(&mut self, position: &Position, tag: &str) -> Option<&[u8]> {
         let position = format!("{position}{tag}");
         let start = r#"{"op":"checkpoint","position":"#;

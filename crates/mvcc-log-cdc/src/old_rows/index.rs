@@ -107,7 +107,7 @@ impl RowIndex {
             set_count(page, len);
             return Ok(None);
         }
-        // Rowids mostly ascend, and then the page that is left behind gets no more.
+        // Rowids mostly ascend, so a split at the end leaves the old page nearly full.
         let kept = if at + 1 == len { len * 9 / 10 } else { len / 2 };
         let (least, moved) = (entry(page, kept).0, page.as_chunks().0[kept..len].to_vec());
         set_count(page, kept);
@@ -163,7 +163,7 @@ fn entry(page: &Page, at: usize) -> (u128, u64) {
 #[inline]
 fn search(page: &Page, key: u128) -> Result<usize, usize> {
     let (entries, key_of) = (&page.as_chunks().0[..count(page)], |bytes| decoded(bytes).0);
-    // Rowids mostly follow each other, and new ones come last. Either way one look does, where each misses the cache.
+    // Rowids are mostly consecutive, so a guess usually saves the binary search and its cache misses.
     let guess = entries.first().map_or(0, |first| key.wrapping_sub(key_of(first)) as usize);
     match (entries.get(guess), entries.last()) {
         (Some(found), _) if key_of(found) == key => Ok(guess),

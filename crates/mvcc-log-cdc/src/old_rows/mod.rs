@@ -65,15 +65,20 @@ impl OldRows {
 
     /// Call this before `catalog` has a frame's schema ops. It says whether to [`take`](Self::take) the frame.
     #[inline]
-    pub(crate) fn lacks(&mut self, end: LogPosition, catalog: &Catalog, is_lent: bool) -> bool {
+    pub(crate) fn lacks(
+        &mut self,
+        end: LogPosition,
+        catalog: &Catalog,
+        is_delivered: bool,
+    ) -> bool {
         if self.numbers.is_stale {
             if self
                 .reached
                 .is_some_and(|reached| reached.salt == end.salt && end.offset <= reached.offset)
             {
-                // The rows that this frame replaced are gone by now.
-                self.is_torn |= is_lent;
-                return is_lent;
+                // The rows that this frame replaced have been overwritten, so they cannot be given.
+                self.is_torn |= is_delivered;
+                return is_delivered;
             }
             self.numbers.renumber(catalog);
         }
@@ -85,7 +90,7 @@ impl OldRows {
         &mut self,
         frame: &reader::Transaction<'_>,
         decoder: &Decoder,
-        is_lent: bool,
+        is_delivered: bool,
     ) -> Result<(), CdcError> {
         let offset = frame.frame().offset;
         if std::mem::replace(&mut self.is_torn, true) {
@@ -98,7 +103,7 @@ impl OldRows {
                 "start again from the last position",
             ));
         }
-        if !is_lent && frame.tables().iter().any(|table| decoder.is_ambiguous(table.id)) {
+        if !is_delivered && frame.tables().iter().any(|table| decoder.is_ambiguous(table.id)) {
             return Err(decoder.ambiguous(offset));
         }
         if self.versions.is_due_for_compaction() {
@@ -107,7 +112,7 @@ impl OldRows {
             let is_there = |number| !decoder.catalog.is_complete || present.contains(&number);
             self.versions.compact(is_there).map_err(no_room)?;
         }
-        self.take_ops(frame, decoder, is_lent)?;
+        self.take_ops(frame, decoder, is_delivered)?;
         if frame.has_schema_ops() {
             self.numbers.note(&decoder.catalog);
         }
@@ -120,12 +125,12 @@ impl OldRows {
         &mut self,
         frame: &reader::Transaction<'_>,
         decoder: &Decoder,
-        is_lent: bool,
+        is_delivered: bool,
     ) -> Result<(), CdcError> {
         let of_frame = self.of_frame.get_mut().unwrap_or_else(PoisonError::into_inner);
         of_frame.clear();
         let (mut ops, mut plans) =
-            (frame.ops(), PlanFinder::new(if is_lent { &decoder.plans } else { &[] }));
+            (frame.ops(), PlanFinder::new(if is_delivered { &decoder.plans } else { &[] }));
         while let Some(op) = ops.next_op().map_err(CdcError::reading(&decoder.path))? {
             match op.body {
                 // Tables outside the filter too, since they may be renamed into it.
@@ -191,13 +196,13 @@ impl OldRows {
 /// Numbers that tables keep across checkpoints, which give them other ids.
 #[derive(Default)]
 struct TableNumbers {
-    /// Counts the catalogs. With an id it makes the number of a table that is new in this one.
+    /// How many catalogs there have been. A new table's number is made of this and its id.
     catalogs: u64,
     /// The numbers of the tables that came from the catalog before, sorted by id.
     inherited: Vec<(TableId, u64)>,
     /// The tables after the last frame that was taken.
     tables: Vec<Arc<Table>>,
-    /// Their ids are not those of the catalog in use.
+    /// Whether the ids in `tables` are from an earlier catalog.
     is_stale: bool,
 }
 
@@ -231,9 +236,9 @@ impl TableNumbers {
 struct Pages {
     past: Option<Past>,
     options: HistoryOptions,
-    /// The tables that they have, by number.
+    /// The names of the tables in these pages, by number.
     names: HashMap<u64, String>,
-    /// With the root page of each table that was copied.
+    /// The finder, once it is needed, and the root page of each table that was copied.
     opened: Option<(RowFinder, HashMap<String, i64>)>,
 }
 

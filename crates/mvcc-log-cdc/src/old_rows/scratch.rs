@@ -19,7 +19,7 @@ struct Cached {
     bytes: Box<Page>,
 }
 
-/// Pages, counted from 0, or else byte strings one after another.
+/// Holds either numbered pages or a sequence of byte strings.
 pub(super) struct Scratch {
     /// Each page number has one place here.
     cache: Vec<Cached>,
@@ -137,7 +137,7 @@ impl Scratch {
         Ok(&mut self.cache[place])
     }
 
-    /// Gives this number its place, and saves the page that was there.
+    /// Gives this page its place in the cache, and saves the page that was there.
     fn make_room(&mut self, number: u64) -> io::Result<&mut Cached> {
         let place = (number & self.mask) as usize;
         self.save(place)?;

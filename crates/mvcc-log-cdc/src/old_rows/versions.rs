@@ -7,7 +7,7 @@ use super::scratch::Scratch;
 
 const INDEX_MEMORY: usize = 8 << 20;
 const RECORD_MEMORY: usize = 16 << 20;
-/// Old versions are dropped once there is this much, and twice as much as was left the last time.
+/// Old versions are dropped once the store is this large, and twice as large as after the last compaction.
 const COMPACTED_FROM: u64 = if cfg!(test) { 1 << 10 } else { 256 << 20 };
 /// What a row costs besides its record.
 const ENTRY_COST: u64 = 48;
@@ -75,7 +75,7 @@ impl Versions {
 
     /// Keeps only the last versions, in the tables that are still there. So a follower's file does not grow for ever.
     pub(super) fn compact(&mut self, is_there: impl Fn(u64) -> bool) -> io::Result<()> {
-        // Both are in memory for a while, so the old ones give up most of theirs first.
+        // The old and the new store are both in memory for a while, so the old one shrinks first.
         self.index.shrink()?;
         self.records.shrink()?;
         let Self { mut index, mut records, .. } = std::mem::replace(self, Self::new());

@@ -83,9 +83,7 @@ impl SchemaObject {
         self.entry.encode(out)
     }
 
-    /// What a stream says of it once, such as that a column's values come as stored.
-    ///
-    /// For this workspace's own crates, and outside the compatibility promise.
+    /// The notices that a stream gives once for this object, such as that a column's values come as stored.
     #[doc(hidden)]
     pub fn notices(&self) -> Vec<crate::Notice> {
         let mut notices = super::mentions::about(self);

@@ -16,7 +16,7 @@ const MADE_BY_TURSO: [(&str, &str); 3] = [
     ("turso_cdc_version", "version"),
     ("turso_sync_last_change_id", "client"),
 ];
-/// A log can bring any number of names. Beyond this many, a notice may come again.
+/// The most names that are remembered, since a log can bring any number. Beyond that, a notice may come again.
 const REMEMBERED: usize = 65_536;
 
 #[derive(Clone)]
@@ -36,7 +36,7 @@ impl Mentions {
             self.made.clear();
         }
         let mut due = about(object);
-        // Otherwise such a column is refused, or left out.
+        // Without `as_stored`, an undecodable column is refused or left out, and needs no notice.
         due.retain(|_| self.as_stored || object.is_reserved());
         let due = due.into_iter().filter(|_| self.filter.keeps(object.name_for_filter()));
         notices.extend(due.filter(|notice| self.made.insert(notice.to_string())));
@@ -71,7 +71,7 @@ impl Mentions {
     }
 }
 
-/// What there is to say of an object.
+/// The notices about an object.
 pub(crate) fn about(object: &SchemaObject) -> Vec<Notice> {
     if object.is_reserved() {
         return Vec::from_iter(about_reserved(object));

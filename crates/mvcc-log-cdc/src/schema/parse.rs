@@ -21,8 +21,6 @@ const PARSER_STACK: usize = 64 << 20;
 pub(super) const TOO_DEEP: &str = "it is nested too deeply";
 
 /// Parses one statement of a schema with Turso's parser, guarded against input that would overflow its stack.
-///
-/// For this workspace's own crates: its types follow the pinned parser and are outside the compatibility promise.
 #[doc(hidden)]
 pub fn parse_statement(sql: &str) -> Result<Stmt, String> {
     let (mut depth, mut deepest, mut prefixes) = (0usize, 0, 0);
@@ -66,8 +64,6 @@ pub fn parse_statement(sql: &str) -> Result<Stmt, String> {
 
 /// Each token's type and place, white space and comments included, up to any that is malformed. The lexer leaves
 /// `[bracketed names]` to the parser; here each is one token of type `TK_LBRACKET`.
-///
-/// For this workspace's own crates, like [`parse_statement`].
 #[doc(hidden)]
 pub fn sql_tokens(sql: &str) -> impl Iterator<Item = (TokenType, std::ops::Range<usize>)> {
     let mut end = 0;
@@ -84,8 +80,6 @@ pub fn sql_tokens(sql: &str) -> impl Iterator<Item = (TokenType, std::ops::Range
 }
 
 /// ADD COLUMN reprints a type's default, such as `uuid`'s, as a bare call, which no parser takes.
-///
-/// For this workspace's own crates, like [`parse_statement`].
 #[doc(hidden)]
 pub fn with_enclosed_defaults(sql: &str) -> String {
     use TokenType::{TK_DEFAULT, TK_ID, TK_LP, TK_NONE, TK_RP};

@@ -186,8 +186,6 @@ impl Table {
     }
 
     /// The table that this CREATE statement defines; the error says why it defines none.
-    ///
-    /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     pub fn parse(id: TableId, name: &str, sql: &str) -> Result<Self, String> {
         super::parse::parse_table(id, name, sql, &UserTypes::default())

@@ -96,7 +96,7 @@ impl UserTypes {
             is_computed |= definition.decode == Some(Conversion::Computed);
             match CustomType::named(&definition.base) {
                 Some(CustomType::UserDefined) => definition = self.0.get(&definition.base)?,
-                // Such a column comes as stored, which need not be as its built-in base is selected.
+                // A computed type's column comes as stored, which may differ from how its base type is selected.
                 Some(_) if is_computed => return Some("any"),
                 _ => return Some(&definition.base),
             }

@@ -44,8 +44,6 @@ impl Selected<'_> {
 
 impl ChangeStream {
     /// The user's tables that the filter keeps, as far as the stream has read.
-    ///
-    /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     pub fn tables(&mut self) -> impl Iterator<Item = &Table> {
         let decoder = &self.cursor().decoder;

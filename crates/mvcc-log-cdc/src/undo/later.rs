@@ -6,7 +6,7 @@ use super::{UndoWarning, row_index};
 use crate::old_rows::{RowIndex, no_room};
 use crate::{CdcError, ChangeStream, Rowid, SchemaChange, Step, Transaction};
 
-/// So many of a table's rowids are listed.
+/// The most rowids that a warning lists for one table.
 const LISTED: usize = 10;
 
 pub(super) struct Later {

@@ -27,7 +27,7 @@ const SEVERAL: u64 = i64::MIN as u64;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the fields are explained by their variant")]
 pub enum UndoWarning {
-    /// So many of the commit's rows have changed again, the first of them these.
+    /// `count` of the commit's rows have changed again. `rowids` lists the first few.
     #[non_exhaustive]
     RowsChanged { table: String, count: u64, rowids: Vec<Rowid> },
     /// A table has been altered, renamed or dropped since.

@@ -49,7 +49,7 @@ fn digest(key: &[Value<'_>]) -> Option<i64> {
     Some(hasher.finish() as i64)
 }
 
-/// What there is to know of one table.
+/// What undoing has to know of one table.
 pub(super) struct TableRules {
     pub(super) spelling: Spelling,
     pub(super) uniques: Vec<Unique>,
@@ -208,7 +208,7 @@ pub(super) fn references(objects: &[&SchemaObject]) -> Vec<Reference> {
     references
 }
 
-/// How many parents in a row each of these tables has among them. A circle is cut anywhere.
+/// The length of each table's chain of parents among `tables`. A circle is cut anywhere.
 pub(super) fn depths(tables: &[String], references: &[Reference]) -> HashMap<String, usize> {
     let mut depths: HashMap<_, _> = tables.iter().map(|table| (table.clone(), 0)).collect();
     for _ in 1..tables.len() {

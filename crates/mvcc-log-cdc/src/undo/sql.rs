@@ -1,4 +1,4 @@
-//! Names and values as SQL that means just them, and the statements that reverse one row's change.
+//! Quotes names and values for SQL, and writes the statements that reverse one row's change.
 
 use std::fmt::Write;
 
@@ -22,7 +22,7 @@ fn literal(value: Value<'_>, out: &mut String) {
         Value::Real(real) if real.is_infinite() => {
             write!(out, "{}9e999", if real < 0.0 { "-" } else { "" })
         }
-        // This always has a point or an exponent, and reads back as the same number.
+        // Debug formatting always has a point or an exponent, and reads back as the same number.
         Value::Real(real) => write!(out, "{real:?}"),
         Value::Blob(blob) => write!(out, "x'{}'", hex::encode(blob)),
         Value::Text(bytes) => match str::from_utf8(bytes) {
@@ -34,7 +34,7 @@ fn literal(value: Value<'_>, out: &mut String) {
     };
 }
 
-/// Equal in storage class too.
+/// Whether two values are equal and have the same storage class.
 pub(super) fn is_same(first: Value<'_>, second: Value<'_>) -> bool {
     match (first, second) {
         (Value::Real(first), Value::Real(second)) => first.to_bits() == second.to_bits(),

@@ -57,7 +57,7 @@ pub(crate) fn forward_signals(pid: Arc<AtomicU32>) -> io::Result<()> {
     forward(pid, FORWARDED)
 }
 
-/// The same for a process that has its own use for SIGHUP.
+/// Passes on every signal but SIGHUP, for a process that has its own use for that one.
 pub(crate) fn forward_signals_but_hang_up(pid: Arc<AtomicU32>) -> io::Result<()> {
     forward(pid, FORWARDED.into_iter().filter(|&signal| signal != SIGHUP))
 }

@@ -115,7 +115,7 @@ impl DatabaseImage {
         Walk::new(self)
     }
 
-    /// An index has none, and a WITHOUT ROWID table is stored as one. A damaged page must not pass for that.
+    /// `false` for an index, and for a WITHOUT ROWID table. The SQL has to agree, so that a damaged page passes for neither.
     pub(super) fn has_rowids(&self, tree: &SchemaEntry) -> Result<bool, HistoryError> {
         let may_lack_them =
             tree.sql.as_ref().is_some_and(|sql| sql.to_ascii_uppercase().contains("WITHOUT"));

@@ -303,7 +303,7 @@ impl DatabaseImage {
 }
 
 impl Tree {
-    /// A row is above all that came before it. A divider may repeat the row before it.
+    /// Checks the order of rowids: a row's is above all before it, and a divider may repeat the row before it.
     #[inline]
     fn pass(&mut self, rowid: i64, is_row: bool) -> Result<(), String> {
         match self.latest.replace(rowid) {

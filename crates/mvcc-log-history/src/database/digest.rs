@@ -63,7 +63,7 @@ impl DatabaseImage {
         Digester::new(self, base, scope).finish(go_on)
     }
 
-    /// The same with a stamp, for an image of the live files. If `known` has their stamp, they are not read.
+    /// The fingerprint of the live files, with their stamp. If `known` has that stamp, they are not read.
     pub(crate) fn live_fingerprint(
         &self,
         base: &Base,
@@ -129,7 +129,7 @@ impl<'a> Digester<'a> {
         }))
     }
 
-    /// Takes so many objects with their rows; `false` if `go_on` said no.
+    /// Digests the next `count` objects with their rows; `false` if `go_on` said no.
     fn read(&mut self, count: usize, go_on: impl Fn() -> bool) -> Result<bool, HistoryError> {
         for _ in 0..count {
             let Some(table) = self.next_object()? else { continue };

@@ -6,7 +6,7 @@ use super::DatabaseImage;
 use super::page::Page;
 use crate::HistoryError;
 
-/// So many bytes of pages are kept, which holds the upper levels of most b-trees.
+/// The size of the page cache, which holds the upper levels of most b-trees.
 const CACHE_LEN: usize = 1 << 20;
 
 /// Finds rows in a database that nothing changes any more.

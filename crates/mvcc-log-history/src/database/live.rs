@@ -69,10 +69,10 @@ pub(crate) struct Stamp {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Look {
     pub(crate) boundary: CommitTs,
-    /// The database file's, while the WAL was in this state.
+    /// The database file's stamp while the WAL was in the state `wal`.
     pub(crate) file: Option<FileStamp>,
     pub(crate) wal: Option<WalState>,
-    /// The WAL file's, from just before.
+    /// The WAL file's stamp from just before the read.
     wal_file: Option<FileStamp>,
     /// A digest of page 1, which every VACUUM changes. It is of the decrypted page, since the engine encrypts that anew
     /// on its way from the WAL to the file.
@@ -102,7 +102,7 @@ impl Look {
 pub(crate) struct LiveDatabase {
     pub(crate) path: PathBuf,
     pub(crate) log_path: PathBuf,
-    /// Beside the file itself, and beside the link if it was named by one.
+    /// Where the WAL may be: beside the file itself, and beside the link if the file was named by one.
     pub(crate) wal_paths: Vec<PathBuf>,
     pub(crate) options: HistoryOptions,
     index: WalIndex,

@@ -20,7 +20,7 @@ pub(crate) struct WalState {
     header: [u8; HEADER_LEN],
     /// The end of the last commit, and the checksum there.
     pub(crate) commit: Option<(u64, Checksum)>,
-    /// A checkpoint makes one, and so does VACUUM.
+    /// How many commits the WAL has. A checkpoint makes one, and so does VACUUM.
     pub(crate) commit_count: u64,
 }
 

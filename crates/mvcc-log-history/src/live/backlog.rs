@@ -24,9 +24,9 @@ pub(crate) enum Message {
     NewGeneration(Base),
     /// A position at the start of the new generation.
     Anchor(Position),
-    /// Only if pages were asked for. The base that goes with them comes later.
+    /// For a backup: changed pages. The base that goes with them comes later.
     Pages(PageNews),
-    /// Only if pages were asked for: the log has a bad frame before sound ones, and is taken to end there.
+    /// For a backup: the log has a bad frame before sound ones, and is taken to end there.
     Damage(HistoryError),
     /// The messages end here with this error, unless the promise is kept with a fingerprint.
     Unless(Promise, HistoryError),

@@ -31,30 +31,30 @@ pub(crate) struct Checkpoints {
     original: Option<FileStamp>,
     /// The file was written in this generation, with no WAL beside it or with an idle one.
     has_bypassed_wal: bool,
-    /// Whether the newest boundary was seen in the WAL. A file that is copied over the database brings one without.
+    /// Whether the newest boundary was seen in the WAL. It is not when another file is copied over the database.
     came_through_wal: bool,
     /// The latest boundary that [`glimpse`](Self::glimpse) found in the WAL.
     glimpsed: Option<CommitTs>,
     /// The boundary of the base whose ids the consumer uses.
     in_use: CommitTs,
-    /// Whether the consumer changed to that base in the middle of this log.
+    /// Whether the consumer changed its base in the middle of this log.
     has_rebased: bool,
     /// The consumer has, or will get, every commit up to this boundary.
     covered: Option<CommitTs>,
     /// The highest commit timestamp that was read.
     highest: CommitTs,
-    /// What shows writes that are in no log, while this generation has no frames.
+    /// Detects writes that are in no log, while this generation has no frames.
     unlogged: Option<Unlogged>,
     pub(super) trail: Trail,
     /// Whether the files leave room for another checkpoint between the base in use and the newest.
     may_have_missed_one: bool,
-    /// What goes with the frames that are read meanwhile.
+    /// Sent with each run of frames while `may_have_missed_one` is set.
     pub(super) unseen: Option<UnseenCheckpoint>,
     /// The consumer wants the changed pages too. They show writes that are in no log without any digest.
     pub(super) is_for_backup: bool,
-    /// That consumer has had pages, and no base yet that goes with them.
+    /// Whether a backup has been sent pages, and not yet the base that goes with them.
     has_new_pages: bool,
-    /// How often it has had news of pages.
+    /// How many messages about pages have been sent.
     pub(super) page_news: u64,
     /// This log has a bad frame before sound ones, which may be stale or may be commits.
     has_damage: bool,
@@ -92,8 +92,8 @@ impl Checkpoints {
         }
     }
 
-    /// The same for a backup, which gets the pages that checkpoints change. It has the base with this boundary, and
-    /// frames up to this commit.
+    /// Also sends the pages that checkpoints change, for a backup that has the base at `in_use` and the frames up to
+    /// `highest`.
     pub(super) fn with_pages(mut self, in_use: CommitTs, highest: CommitTs) -> Self {
         (self.is_for_backup, self.in_use, self.highest) = (true, in_use, highest);
         if in_use < self.newest.boundary {
@@ -334,7 +334,7 @@ impl Checkpoints {
             self.backlog.push(Message::NewGeneration(base));
         }
         let Some(unlogged) = &mut self.unlogged else { return Ok(()) };
-        if salt.is_some() || unlogged.gains_anchor(&self.database, boundary)? {
+        if salt.is_some() || unlogged.fingerprint_became_ready(&self.database, boundary)? {
             let fingerprint = unlogged.fingerprint();
             self.backlog.push(Message::Anchor(Position {
                 fingerprint,
@@ -375,7 +375,7 @@ impl Checkpoints {
         )
     }
 
-    /// What an error comes down to if the database is no longer the file that was followed.
+    /// Turns an error into a plainer one if the database was removed, replaced or overwritten.
     pub(super) fn explain(&self, error: HistoryError) -> HistoryError {
         let Some((known, Stamp { file, .. })) = self.newest.file.zip(self.database.stamp().ok())
         else {
@@ -387,7 +387,7 @@ impl Checkpoints {
         match file {
             None => self.no_longer_there("removed"),
             Some(now) if !now.is_same_file(&known) => self.no_longer_there(REPLACED),
-            // Checkpoints write it too, but they leave it readable.
+            // A checkpoint never leaves the file unreadable, so something else wrote it.
             Some(_) if is_unreadable && (self.has_bypassed_wal || past_wal != Some(false)) => {
                 self.bypassed_wal(ErrorKind::Diverged, "the file was written")
             }

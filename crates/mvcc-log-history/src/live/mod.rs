@@ -75,12 +75,12 @@ impl Follower {
         Ok((Self { backlog, mirror: Arc::default(), held: None }, warning))
     }
 
-    /// Waits until the thread has found its footing, or is far ahead; `false` if it met a checkpoint before that.
+    /// Waits until the thread has reached the log's end, or is far ahead; `false` if it met a gap before that.
     pub(crate) fn has_started_well(&self) -> bool {
         self.backlog.wait_for_start()
     }
 
-    /// See [`FrameRun::unseen_checkpoint`]; this is of the latest frames.
+    /// The latest frames' [`FrameRun::unseen_checkpoint`].
     pub(crate) fn unseen_checkpoint(&self) -> Option<UnseenCheckpoint> {
         self.mirror.run().as_ref()?.unseen_checkpoint.clone()
     }

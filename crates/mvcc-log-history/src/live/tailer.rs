@@ -86,7 +86,7 @@ impl Tailer {
         }
     }
 
-    /// The log comes first.
+    /// The files to watch, with the log first.
     pub(super) fn files(&self) -> Vec<&Path> {
         [&*self.path]
             .into_iter()
@@ -195,7 +195,7 @@ impl Tailer {
             (*seen_before, stop) = (Some(boundary), batch.fill(frames)?);
         }
         let header = frames.header().map_err(HistoryError::reading(&self.path))?;
-        // After the frames were read, so that none is passed on under ids that a checkpoint had changed before it.
+        // Look for a checkpoint after reading the frames, so that none is passed on under outdated ids.
         if let Some(checkpoints) = &mut self.checkpoints {
             checkpoints.refresh(false)?;
         }

@@ -19,7 +19,7 @@ thread_local! {
 }
 
 pub(super) fn let_the_engine_run() {
-    // It is taken out meanwhile, since it may observe the files itself.
+    // The hook is taken out while it runs, since it may observe the files itself.
     if let Some(mut act) = BETWEEN.take() {
         act();
         BETWEEN.set(Some(act));

@@ -47,9 +47,9 @@ pub(crate) struct Trail {
     latest: Look,
     /// The latest WAL that had a commit.
     last_wal: Option<WalState>,
-    /// That WAL went away before its pages were seen to be in the file, so only its successor can confirm the file.
+    /// `last_wal` went away before its pages were seen in the file, so only the next WAL can confirm the file.
     is_unconfirmed: bool,
-    /// The engine was held before it began a WAL, and will be before the next. So the first new WAL is that one.
+    /// A backup holds the engine before each WAL, so the first new WAL that is seen is the very next one.
     pub(super) awaits_held_wal: bool,
 }
 
@@ -58,7 +58,7 @@ enum Link {
     Unchanged,
     /// Unchanged as far as page 1 shows, which every VACUUM changes.
     Unconfirmed,
-    /// So many commits, from this offset of the WAL on, are all that is new.
+    /// Only `count` commits are new, and they start at offset `from` of the WAL.
     Commits {
         count: u64,
         from: u64,

@@ -23,13 +23,19 @@ pub(super) struct Unlogged {
     fingerprint: Option<Promise>,
     /// Ends a pass that nobody needs any more.
     is_obsolete: Arc<AtomicBool>,
-    has_anchor: bool,
+    has_announced: bool,
 }
 
 impl Unlogged {
     pub(super) fn new(stamp: Option<FileStamp>, fingerprint: Option<Promise>) -> Self {
-        let has_anchor = fingerprint.is_some();
-        Self { since: Instant::now(), stamp, fingerprint, is_obsolete: Arc::default(), has_anchor }
+        let has_announced = fingerprint.is_some();
+        Self {
+            since: Instant::now(),
+            stamp,
+            fingerprint,
+            is_obsolete: Arc::default(),
+            has_announced,
+        }
     }
 
     pub(super) fn was_written(&self, stamp: Option<FileStamp>) -> bool {
@@ -41,7 +47,7 @@ impl Unlogged {
     }
 
     /// While the log stays empty: `true` once, when a fingerprint has become ready.
-    pub(super) fn gains_anchor(
+    pub(super) fn fingerprint_became_ready(
         &mut self,
         database: &LiveDatabase,
         boundary: CommitTs,
@@ -53,7 +59,7 @@ impl Unlogged {
                 fingerprint.filter(|_| FileStamp::of(&database.path).is_ok_and(|now| now == stamp))
             })?);
         }
-        Ok(self.fingerprint().is_some() && !std::mem::replace(&mut self.has_anchor, true))
+        Ok(self.fingerprint().is_some() && !std::mem::replace(&mut self.has_announced, true))
     }
 
     /// The file was written. The promise is kept with a fingerprint only if the contents are what they were; without

@@ -71,8 +71,8 @@ impl Verified {
 #[derive(Default)]
 pub(super) struct Block {
     pub(super) index: u64,
-    /// Whose cache its buffers are in.
-    pub(super) is_helpers: bool,
+    /// Whether the helper thread filled it last, so that its buffers are in that core's cache.
+    pub(super) filled_by_helper: bool,
     /// `bytes[..filled]` are the log's from offset `start`, with the bodies decrypted where they are.
     bytes: Vec<u8>,
     start: u64,
@@ -84,11 +84,11 @@ pub(super) struct Block {
 }
 
 impl Blocks {
-    /// Stops at the first thing that is not in order, and leaves it to the reader to find out what it is.
+    /// Stops at the first frame that fails a check. The reader then verifies that frame itself, and reports the error.
     pub(super) fn verify(&self, index: u64, block: &mut Block) {
         block.frames.clear();
         block.tables.clear();
-        // Room that is never used is never touched, and growing would copy.
+        // Reserve generously: untouched memory costs nothing, and growing would copy.
         let usual_count = self.block_len as usize / SHORT_FRAME;
         block.frames.reserve(usual_count);
         block.tables.reserve(usual_count);
@@ -102,7 +102,7 @@ impl Blocks {
         }
     }
 
-    /// A guess, since a blob can hold these bytes too. Each frame's seed stands in the trailer before it.
+    /// Guesses where the block's first frame starts; a blob can hold the magic too. The trailer before it has its seed.
     fn first_frame(&self, block: &mut Block) -> Option<Position> {
         self.read(block, usize::try_from(self.block_len).ok()? + Trailer::LEN);
         let bytes = &block.bytes[..block.filled];
@@ -136,7 +136,7 @@ impl Blocks {
         summary.clear();
         summary.add_payload(payload, header.op_count).ok()?;
         summary.finish();
-        // These are rare, and the reader verifies them itself.
+        // Frames with schema or header ops are rare, so the reader verifies them itself.
         if !summary.has_schema_ops && summary.header.is_none() {
             let first_table = block.tables.len() as u32;
             match summary.tables() {

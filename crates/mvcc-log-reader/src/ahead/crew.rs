@@ -13,9 +13,9 @@ const WINDOW: u64 = 8;
 
 #[derive(Default)]
 struct Queue {
-    /// The reader has no use for blocks before this one.
+    /// The lowest block that the reader may still ask for.
     needed: u64,
-    /// Nobody has begun this block or a later one.
+    /// The lowest block that no thread has begun.
     unclaimed: u64,
     ready: Vec<Block>,
     spare: Vec<Block>,
@@ -61,7 +61,7 @@ impl Crew {
             queue = shared.verify(queue, next, false);
         };
         queue.skip_to(index + 1);
-        // Waking a thread costs as much as a part of a block, so it gets several to do.
+        // Waking the helper is costly, so wait until it has several blocks to do.
         if queue.unclaimed <= queue.needed + WINDOW / 2
             && std::mem::take(&mut queue.is_helper_asleep)
         {
@@ -75,7 +75,7 @@ impl Drop for Crew {
     fn drop(&mut self) {
         self.shared.lock().is_closed = true;
         self.shared.has_room.notify_one();
-        // Only the caller's `ReadAt` can have panicked there, and the reader did not depend on that read.
+        // A panic can only come from the caller's `ReadAt`, and the reader never depended on the helper's read.
         let _ = self.helper.take().map(JoinHandle::join);
     }
 }
@@ -94,19 +94,19 @@ impl Shared {
         }
     }
 
-    /// Lets go of the queue for the time of the work.
+    /// Verifies one block, with the queue unlocked meanwhile.
     fn verify(
         &self,
         mut queue: MutexGuard<'_, Queue>,
         index: u64,
         is_helper: bool,
     ) -> MutexGuard<'_, Queue> {
-        let own = queue.spare.iter().rposition(|block| block.is_helpers == is_helper);
+        let own = queue.spare.iter().rposition(|block| block.filled_by_helper == is_helper);
         let spare =
             own.or(queue.spare.len().checked_sub(1).filter(|&last| last as u64 >= WINDOW / 2));
         let mut block = spare.map_or_else(Block::default, |spare| queue.spare.remove(spare));
         drop(queue);
-        block.is_helpers = is_helper;
+        block.filled_by_helper = is_helper;
         self.blocks.verify(index, &mut block);
         let mut queue = self.lock();
         queue.ready.push(block);

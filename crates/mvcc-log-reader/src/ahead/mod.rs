@@ -20,16 +20,16 @@ use crate::layout::Layout;
 use crate::metadata::{Bookmark, KEPT, Metadata};
 use crate::{Frame, Frames, ReadAt, TableUse};
 
-/// A block reads what is left of the frame that it starts in, in vain, so it is many frames long.
+/// Each block wastes the rest of the frame that it starts in, so a block is at least this many frames long.
 const FRAMES_PER_BLOCK: u64 = 8;
 /// Short, because touching fresh memory costs more than verifying it. Neither is a multiple of a page: some processors
 /// copy four times slower at a few alignments, and a log must not have one of those in every block.
 const BLOCK_LENS: RangeInclusive<u64> = 62_500..=250_000;
 /// Each block in flight holds its last frame whole.
 const LONGEST_FRAME: u64 = 1 << 20;
-/// A reader that is told to hold little has blocks to match, down to this.
+/// The shortest block, however low the reader's memory limit is.
 const SHORTEST_BLOCK: u64 = 64;
-/// Fewer blocks than this are done before a thread has started.
+/// Fewer blocks than this are verified sooner than a thread starts.
 const FEWEST_BLOCKS: u64 = 8;
 
 #[derive(Default)]
@@ -37,7 +37,7 @@ pub(crate) struct Ahead {
     /// `None` for a reader that does not verify ahead.
     file: Option<Arc<dyn ReadAt>>,
     crew: Option<Crew>,
-    /// The crew can add nothing before this offset, and without one there is no need to ask the file's size.
+    /// Nothing is verified ahead before this offset, which saves asking the file's size for each frame.
     next_block_at: u64,
     block: Block,
     /// The frame of `block` after the latest that was taken.
@@ -46,7 +46,7 @@ pub(crate) struct Ahead {
     tables: (u32, u32),
     /// The number of the metadata that the reader holds, if that came from this block.
     loaded_metadata: Option<u32>,
-    /// Where the reader has the metadata of this block's numbers. That saves fetching it from another core's cache.
+    /// Finds the reader's own copy of this block's metadata, which saves fetching it from another core's cache.
     bookmarks: [Option<(u32, Bookmark)>; 2 * KEPT],
 }
 

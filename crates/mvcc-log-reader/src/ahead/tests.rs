@@ -172,12 +172,12 @@ fn frames_of_another_history_are_not_taken_although_each_is_sound() {
     let ours = random_log(30, None);
     let frames = logs::frames(&ours, 0);
     let (whole, _) = outline(&mut reader(ours.clone()));
-    // The same salt and offsets, and another chain.
+    // A second log with this one's salt and offsets, but other checksums.
     let mut theirs = ours.clone();
     theirs[frames[0].start + 16] ^= 1;
     logs::repair(&mut theirs, &frames);
     for done in (20..200).step_by(9) {
-        let file = Moody::new(&ours, || Ok(()));
+        let file = UnreliableFile::new(&ours, || Ok(()));
         let mut overtaken = reader(file.clone()).verifying_ahead();
         (0..done).for_each(|_| assert!(overtaken.next_transaction().unwrap().is_some()));
         file.bytes.lock().unwrap().clone_from(&theirs);
@@ -191,13 +191,13 @@ fn frames_of_another_history_are_not_taken_although_each_is_sound() {
 }
 
 /// A file that can change, and that fails in its own way on any thread but the one that made it.
-struct Moody {
+struct UnreliableFile {
     bytes: Mutex<Vec<u8>>,
     owner: ThreadId,
     elsewhere: fn() -> io::Result<()>,
 }
 
-impl Moody {
+impl UnreliableFile {
     fn new(bytes: &[u8], elsewhere: fn() -> io::Result<()>) -> Arc<Self> {
         Arc::new(Self {
             bytes: Mutex::new(bytes.to_vec()),
@@ -207,7 +207,7 @@ impl Moody {
     }
 }
 
-impl ReadAt for Moody {
+impl ReadAt for UnreliableFile {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         if thread::current().id() != self.owner {
             (self.elsewhere)()?;
@@ -233,7 +233,10 @@ fn a_helper_that_fails_dies_or_dawdles_changes_nothing() {
         },
     ];
     for mood in moods {
-        assert_eq!(outline(&mut reader(Moody::new(&log, mood)).verifying_ahead()).0, expected);
+        assert_eq!(
+            outline(&mut reader(UnreliableFile::new(&log, mood)).verifying_ahead()).0,
+            expected
+        );
     }
 }
 
@@ -241,7 +244,7 @@ fn a_helper_that_fails_dies_or_dawdles_changes_nothing() {
 fn a_log_that_grows_is_verified_ahead_again_and_resuming_reads_it_afresh() {
     let log = random_log(50, None);
     let (frames, (whole, _)) = (logs::frames(&log, 0), outline(&mut reader(log.clone())));
-    let file = Moody::new(&log[..frames[200].start + 9], || Ok(()));
+    let file = UnreliableFile::new(&log[..frames[200].start + 9], || Ok(()));
     let mut growing = reader(file.clone()).verifying_ahead();
     assert_eq!(outline(&mut growing).0[..200], whole[..200]);
     let halfway = growing.position().unwrap();

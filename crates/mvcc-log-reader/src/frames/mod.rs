@@ -135,7 +135,7 @@ impl<'a> Frames<'a> {
         Some(())
     }
 
-    /// `None` before a frame with a body has shown it.
+    /// The log's layout; `None` until a frame with a body has shown it.
     #[inline(always)]
     pub(crate) fn layout(&self) -> Option<Layout> {
         Some(Layout {

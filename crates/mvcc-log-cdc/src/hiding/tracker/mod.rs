@@ -20,20 +20,21 @@ use super::verdict::{mark_copy, mark_shared_values};
 use crate::decoder::Decoder;
 use crate::{CdcError, Position, SchemaChange, Table};
 
-/// The samples of so many dropped tables and columns are kept, since rows can wait in a temporary table, which is not logged.
+/// How many samples of dropped tables and columns are kept. Their rows may come back from a temporary table, which is
+/// not logged.
 const RETIRED: usize = 4;
 
 /// What one commit did.
 #[derive(Default)]
 pub(super) struct News {
-    /// The versions that it ended, and their ties to later ones.
+    /// The table versions that the commit ended. `links` ties them to the new ones.
     pub(super) ended: Vec<Tracked>,
     pub(super) links: Vec<Link>,
     /// Whether the marks, or anything else that has to be remembered, may have changed.
     pub(super) has_changes: bool,
     /// The tables that a log by itself showed for the first time, unchanged.
     pub(super) met: Vec<String>,
-    /// The tables that were empty before it.
+    /// The tables that got their first rows in the commit.
     pub(super) first_filled: Vec<String>,
 }
 
@@ -49,13 +50,13 @@ pub(super) struct Tracker {
     unsampled: Option<Position>,
     history: History,
     boundary: Option<CommitTs>,
-    /// So many of the next frames were compared when the source was read ahead.
+    /// How many of the next frames were compared already, when the source was read ahead.
     pub(super) foreseen_frames: u64,
-    /// Whether the run that left `memory` has judged all up to its position.
+    /// Whether the run that stored `memory` has checked every commit up to its position.
     pub(super) trusts_memory: bool,
     /// Whether an earlier reading has judged the schema's changes, which leaves only rows to compare.
     pub(super) is_rereading: bool,
-    /// The tables whose rows need no look.
+    /// The tables whose rows need not be sampled or compared.
     uneventful: Vec<TableId>,
 }
 
@@ -105,7 +106,7 @@ impl Tracker {
         self.lineage.is_settled = self.is_decided() || self.is_rereading;
     }
 
-    /// Takes what reading ahead has decided for so many frames.
+    /// Takes over what reading ahead has decided for the next `frames` frames.
     pub(super) fn foresee(&mut self, foreseen: Foreseen, frames: u64) {
         self.lineage.foresee(foreseen);
         (self.foreseen_frames, self.is_rereading) = (frames, false);
@@ -128,7 +129,8 @@ impl Tracker {
         }
     }
 
-    /// Takes on what the earlier run had hidden. The stream is now where that ended, or a gap further.
+    /// Hides what the earlier run had hidden. Call it once the stream has reached that run's position, or passed it in
+    /// a gap.
     pub(super) fn recall(&mut self) -> bool {
         let Some(memory) = self.memory.take() else { return false };
         self.settle();
@@ -138,7 +140,7 @@ impl Tracker {
             {
                 let known = memory.contents_of(&tracked.table);
                 contents.is_empty |= known.is_empty;
-                contents.young.extend(known.young);
+                contents.value_counts.extend(known.value_counts);
             }
         }
         self.lineage.spread();
@@ -211,15 +213,18 @@ impl Tracker {
             }
             // A column is compared again each time that its values double.
             let mut places = Vec::new();
-            let columns =
-                if contents.young.is_empty() { Vec::new() } else { columns_of(&tracked.table) };
+            let columns = if contents.value_counts.is_empty() {
+                Vec::new()
+            } else {
+                columns_of(&tracked.table)
+            };
             for (place, column) in columns.iter().enumerate() {
-                let Some(had) = contents.young.get_mut(column) else { continue };
+                let Some(had) = contents.value_counts.get_mut(column) else { continue };
                 let count = count_values(rows, place);
                 places.extend((count > 0 && count >= *had).then_some(place));
                 *had += count;
             }
-            contents.young.retain(|_, had| *had < SUSPECT_ROWS);
+            contents.value_counts.retain(|_, had| *had < SUSPECT_ROWS);
             suspects.extend((!places.is_empty()).then(|| (name.clone(), places)));
         }
         news.has_changes |= !suspects.is_empty() || !news.first_filled.is_empty();
@@ -283,7 +288,7 @@ impl Tracker {
             let Some(new) = new else { continue };
             let before = old.map(|old| columns_of(old)).unwrap_or_default();
             let after = columns_of(new);
-            contents.young.retain(|column, _| after.contains(column));
+            contents.value_counts.retain(|column, _| after.contains(column));
             // After a dropped column, the sample and the pages have the others in their former places. The commit has every row.
             let has_moved = |(slot, column): (usize, &String)| {
                 after.iter().position(|now| now == column).is_some_and(|place| place != slot)
@@ -291,7 +296,7 @@ impl Tracker {
             if after.len() < before.len() || before.iter().enumerate().any(has_moved) {
                 (contents.name_in_base, contents.sample) = (None, Sample::default());
             }
-            contents.young.extend(
+            contents.value_counts.extend(
                 after
                     .into_iter()
                     .filter(|column| !before.contains(column))
@@ -377,7 +382,9 @@ impl Tracker {
             let known = table
                 .and_then(|table| self.lineage.of(table).zip(self.contents.get(&name_of(table))));
             if known.is_none_or(|(tracked, contents)| {
-                !self.keeps_sample(tracked) && contents.young.is_empty() && !contents.is_empty
+                !self.keeps_sample(tracked)
+                    && contents.value_counts.is_empty()
+                    && !contents.is_empty
             }) && let Err(at) = self.uneventful.binary_search(&used.id)
             {
                 self.uneventful.insert(at, used.id);
@@ -385,7 +392,7 @@ impl Tracker {
         }
     }
 
-    /// Marks what these rows of a table have of any hidden table's. `places` are the columns that are in question.
+    /// Hides whatever these rows share with a hidden table. Only the columns in `places` are compared.
     fn compare(
         &mut self,
         name: &str,
@@ -399,13 +406,13 @@ impl Tracker {
             Some((tracked, &self.contents.get(name)?.sample, written.get(name)))
         });
         let retired = self.retired.iter().map(|(tracked, sample)| (tracked, sample, None));
-        // A table that had rows before has got another column, and has not become a copy by that.
+        // A table that only gains a column does not become a copy by that.
         let is_whole = 2 * places.len() >= suspect.marks.columns.len();
         for (original, sample, fresh) in present.chain(retired).filter(|_| !rows.is_empty()) {
-            // What a copy hides on suspicion says nothing of a table that was there before it.
+            // A suspected copy must not cast suspicion on a table that is older than itself.
             let is_named =
                 original.spelled.columns.iter().flatten().any(|&rule| !lineage.rules.is_list(rule));
-            if !is_named && (original.birth.1, original.age) > (suspect.birth.1, suspect.age) {
+            if !is_named && (original.birth.1, original.rowid) > (suspect.birth.1, suspect.rowid) {
                 continue;
             }
             let fresh = fresh.into_iter().flatten().map(|(rowid, row)| (*rowid, row));
@@ -417,9 +424,9 @@ impl Tracker {
             if original.birth == suspect.birth || !is_whole {
                 continue;
             }
-            // Where not all rows can be compared, the columns' names have to do.
+            // If the sample lacks some rows, similar column names count as a copy.
             let is_alike = sample.is_partial
-                && suspect.age >= original.age
+                && suspect.rowid >= original.rowid
                 && kinship::resembles(&table, &original.table);
             if let Some(pairs) = likeness.copied_rows(false) {
                 mark_copy(&mut suspect, original, &pairs, &lineage.rules);
@@ -431,7 +438,7 @@ impl Tracker {
                 .get(&original.version.0)
                 .is_none_or(|now| now.version != original.version);
             if lineage.guards_its_rows(original)
-                && (suspect.age > original.age || is_retired)
+                && (suspect.rowid > original.rowid || is_retired)
                 && likeness.copied_rows(true).is_some()
             {
                 suspect.suspect_table(&original.excluding_rules(&lineage.rules), &lineage.rules);

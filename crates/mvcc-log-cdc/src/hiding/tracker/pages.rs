@@ -52,11 +52,15 @@ impl Tracker {
                 let had = count_values(rows, slot);
                 if had < SUSPECT_ROWS
                     && (had == 0 || !*has_more)
-                    && (!contents.has_had_rows || contents.young.contains_key(&column))
+                    && (!contents.has_had_rows || contents.value_counts.contains_key(&column))
                 {
-                    contents.young.entry(column).and_modify(|since| *since += had).or_insert(had);
+                    contents
+                        .value_counts
+                        .entry(column)
+                        .and_modify(|since| *since += had)
+                        .or_insert(had);
                 } else {
-                    contents.young.remove(&column);
+                    contents.value_counts.remove(&column);
                 }
             }
             let first = rows[..rows.len().min(SUSPECT_ROWS)].to_vec();
@@ -114,7 +118,7 @@ impl Tracker {
         let found = match pages {
             Some((image, base)) => read(image, base)?,
             None => match self.history.read_pages(position, read) {
-                // Checkpoints may never leave the time for a whole table. The sample and the names then have to do.
+                // Checkpoints may keep interrupting the search. The sample and the names then decide alone.
                 Err(error)
                     if error.kind() == ErrorKind::Busy
                         && self.history.source.archive().is_none() =>
