@@ -14,7 +14,7 @@ use crate::{DatabaseImage, HistoryError, Position, Warning};
 /// A log up to this long is copied, so that a checkpoint cannot take it from a slow consumer. That is twice the
 /// engine's default threshold; a longer log means that checkpoints are rare.
 const COPIED_LOG_LEN: u64 = 8 << 20;
-/// A database up to this long is copied to memory in one look. A longer one takes a [`Mender`](crate::mend::Mender).
+/// A database up to this long is copied to memory in one look. A longer one needs a `CopyUpdater`.
 pub(crate) const SNAPSHOT_MEMORY: u64 = 8 << 20;
 
 /// What is needed besides the schema.

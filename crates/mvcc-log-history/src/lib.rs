@@ -15,10 +15,10 @@
 
 pub mod archive;
 mod capture;
+mod copy_updater;
 mod database;
 mod error;
 mod live;
-mod mend;
 mod options;
 mod plan;
 pub mod pool;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::History;
 use crate::HistoryError;
 use crate::capture::{Capture, Need, SNAPSHOT_MEMORY};
+use crate::copy_updater::CopyUpdater;
 use crate::database::{LiveDatabase, RestStamp, RestingFile, Scope};
-use crate::mend::Mender;
 
 pub(super) struct Copier {
     pub(super) database: LiveDatabase,
@@ -20,7 +20,7 @@ enum Means {
     /// A small database is copied anew in one look.
     Memory,
     InPlace(Arc<RestingFile>),
-    Mender(Box<Mender>),
+    Updated(Box<CopyUpdater>),
 }
 
 impl Copier {
@@ -43,14 +43,14 @@ impl Copier {
             .and_then(|stamp| RestingFile::open(&database.path, stamp))
         {
             Some(file) => Means::InPlace(file.into()),
-            None => Self::mending(&database)?,
+            None => Self::updated_copy(&database)?,
         };
         Ok(Self { database, is_whole: options.tables.is_none(), means, stamp })
     }
 
-    fn mending(database: &LiveDatabase) -> Result<Means, HistoryError> {
-        Mender::start(database.clone(), database.options.tables.clone())
-            .map(|mender| Means::Mender(mender.into()))
+    fn updated_copy(database: &LiveDatabase) -> Result<Means, HistoryError> {
+        CopyUpdater::start(database.clone(), database.options.tables.clone())
+            .map(|updater| Means::Updated(updater.into()))
     }
 
     /// The pages as they are now, with a look at the database and log that they are equal to.
@@ -59,12 +59,12 @@ impl Copier {
             Means::Memory => {
                 return Ok((Capture::take(&mut self.database, Need::Snapshot)?, Scope::ALL));
             }
-            Means::Mender(mender) => return mender.catch_up(),
+            Means::Updated(updater) => return updater.catch_up(),
             Means::InPlace(file) => file.clone(),
         };
         let mut capture = Capture::take(&mut self.database, Need::Nothing)?;
         if self.stamp_for(&capture).is_none() {
-            self.means = Self::mending(&self.database)?;
+            self.means = Self::updated_copy(&self.database)?;
             return self.catch_up();
         }
         capture.image = capture.image.over(file);

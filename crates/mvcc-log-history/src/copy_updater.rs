@@ -23,7 +23,7 @@ use crate::{HistoryError, SchemaEntry, TableChoice};
 /// The file is copied in runs of this length. The tests' databases are small, and need many runs too.
 const RUN_LEN: usize = if cfg!(test) { 1 << 10 } else { 1 << 20 };
 
-pub(crate) struct Mender {
+pub(crate) struct CopyUpdater {
     database: LiveDatabase,
     watcher: Arc<Mutex<Watcher>>,
     copy: Arc<PageCopy>,
@@ -31,13 +31,13 @@ pub(crate) struct Mender {
     tables: Option<TableChoice>,
     /// Whether the copy has every page that it needs, as of the latest news.
     is_complete: bool,
-    /// With a choice, the root pages of the tables that this goes for. A checkpoint can bring others into the choice.
+    /// With a choice, the root pages of the tables that the copy has. A checkpoint can bring others into the choice.
     roots: HashSet<i64>,
-    /// When the watcher first lost its trail.
+    /// When the watcher first missed a checkpoint's pages.
     first_loss: Option<Instant>,
 }
 
-/// Looks at the database whenever its files change, and keeps the news for the [`Mender`].
+/// Looks at the database whenever its files change, and keeps the news for the [`CopyUpdater`].
 struct Watcher {
     database: LiveDatabase,
     trail: Trail,
@@ -65,7 +65,7 @@ impl Watcher {
         Ok(())
     }
 
-    /// Ends with the mender. After an error the mender's own next look meets it too.
+    /// Runs until the updater is dropped. An error is ignored here, since the updater's next look meets it too.
     fn run(watcher: &Weak<Mutex<Self>>, mut watch: Watch) {
         while let Some(watcher) = watcher.upgrade() {
             let _ = lock(&watcher).look();
@@ -75,25 +75,25 @@ impl Watcher {
     }
 }
 
-impl Mender {
+impl CopyUpdater {
     pub(crate) fn start(
         database: LiveDatabase,
         tables: Option<TableChoice>,
     ) -> Result<Self, HistoryError> {
         let files: Vec<_> =
             database.wal_paths.iter().chain([&database.path]).map(AsRef::as_ref).collect();
-        // A follower warns of polling itself, and here it only costs time.
+        // No warning of polling: a follower gives its own, and here polling only costs time.
         let (watch, _) = Watch::new(&files, None, database.options.poll);
-        let mender = Self::unwatched(database, tables)?;
-        let watched = Arc::downgrade(&mender.watcher);
-        let thread = std::thread::Builder::new().name("mvcc-log-mend".into());
+        let updater = Self::unwatched(database, tables)?;
+        let watched = Arc::downgrade(&updater.watcher);
+        let thread = std::thread::Builder::new().name("mvcc-log-copy".into());
         thread
             .spawn(move || Watcher::run(&watched, watch))
-            .map_err(HistoryError::io(&mender.database.path))?;
-        Ok(mender)
+            .map_err(HistoryError::io(&updater.database.path))?;
+        Ok(updater)
     }
 
-    /// A mender with no thread to watch for it.
+    /// An updater with no thread to watch for it.
     fn unwatched(
         mut database: LiveDatabase,
         tables: Option<TableChoice>,
@@ -250,7 +250,7 @@ struct PageCopy {
 
 #[derive(Default)]
 struct CopyState {
-    /// The pages that are up to date, or that news which is on its way will mend.
+    /// The pages that are up to date, or that news which is on its way will update.
     current: PageNumbers,
     /// Whether other pages are in the file too. Most of them will turn out right, and need not be written again.
     has_stale_pages: bool,
