@@ -1,10 +1,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use mvcc_log_cdc::CdcError;
 use mvcc_log_cdc::reader::{Frames, Input, Limits, ReadAt};
-use mvcc_log_cdc::{Base, CdcError, DatabaseImage};
 use mvcc_log_format::{CommitTs, Position};
-use mvcc_log_history::FrameRun;
+use mvcc_log_history::{Base, DatabaseImage, FrameRun};
 
 /// A database and its log at a moment when the engine writes neither, read through the engine's own handles.
 pub struct LiveFiles<'a> {
@@ -33,7 +33,7 @@ impl<'a> LiveFiles<'a> {
 
     /// The Unix mode for the archive's files.
     pub(crate) fn mode(&self) -> u32 {
-        mvcc_log_history::store::private_mode(self.image.pages().path())
+        mvcc_log_history::store::private_mode(self.image.path())
     }
 
     /// The accepted frames from `start` on, up to the first one above `highest`.

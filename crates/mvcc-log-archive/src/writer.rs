@@ -113,7 +113,7 @@ impl ArchiveWriter {
             step.note(None)
         })?;
         // A failed checkpoint's pages may be in the WAL, and be gone from it after the next.
-        self.stage = if live.base.stored().is_in_wal { Stage::Unsure } else { Stage::Prepared };
+        self.stage = if live.base.is_in_wal { Stage::Unsure } else { Stage::Prepared };
         Ok(())
     }
 
@@ -224,7 +224,7 @@ struct Step<'a> {
 
 impl Step<'_> {
     fn is_open(&self) -> bool {
-        let boundary = self.live.base.boundary();
+        let boundary = self.live.base.boundary;
         let tip = self
             .recorder
             .tip()
@@ -233,7 +233,7 @@ impl Step<'_> {
     }
 
     fn is_current(&self) -> Result<bool, ArchiveError> {
-        let (base, image) = (self.live.base.stored(), self.live.image.pages());
+        let (base, image) = (&self.live.base, &self.live.image);
         let mut first_page = vec![0; image.page_size()];
         image.read_run(1, &mut first_page)?;
         // Every VACUUM changes page 1, also one that leaves each root page where it was.
@@ -247,7 +247,7 @@ impl Step<'_> {
     }
 
     fn begin(&mut self) -> Result<(), ArchiveError> {
-        let base = self.live.base.stored();
+        let base = &self.live.base;
         let empty = LogStart::Empty(Some(self.live.end.salt.0));
         if self.is_current()? {
             self.recorder.take_up(self.live.log.clone())?;
@@ -264,7 +264,7 @@ impl Step<'_> {
             tip.is_some_and(|tip| tip.log_end.is_none() || tip.frames_end().is_some()),
             tip.is_some_and(|tip| tip.is_sealed),
         );
-        let read = |first| PageRun::read(self.live.image.pages(), first).map(Some);
+        let read = |first| PageRun::read(&self.live.image, first).map(Some);
         let is_unchanged = tip.is_some()
             && (self.stage == Stage::Sealed || self.recorder.has_pages(read)? == Some(true));
         if is_unchanged && (awaits_salt || self.stage == Stage::Sealed) {
@@ -279,7 +279,7 @@ impl Step<'_> {
     fn seal(&mut self, highest: CommitTs) -> Result<(), ArchiveError> {
         self.recorder.take_up(self.live.log.clone())?;
         self.add_frames(highest)?;
-        let (base, image) = (self.live.base.stored(), self.live.image.pages());
+        let (base, image) = (&self.live.base, &self.live.image);
         let changed = (self.stage == Stage::Prepared && base.is_in_wal)
             .then(|| ChangedPages::in_wal(image))
             .transpose()?;
@@ -316,13 +316,13 @@ impl Step<'_> {
     /// The engine writes nothing meanwhile, so a comparison or a base is done in one go.
     fn finish_pages(&mut self) -> Result<(), ArchiveError> {
         while let Some(first) = self.recorder.wanted_pages() {
-            self.recorder.add_pages(&PageRun::read(self.live.image.pages(), first)?)?;
+            self.recorder.add_pages(&PageRun::read(&self.live.image, first)?)?;
         }
         Ok(())
     }
 
     fn note(&mut self, log: Option<LogStart>) -> Result<(), ArchiveError> {
-        let file = FileStamp::of(self.live.image.pages().path()).ok().flatten();
+        let file = FileStamp::of(self.live.image.path()).ok().flatten();
         let has_all = self.recorder.tip().is_some_and(|tip| tip.log_end == Some(self.live.end))
             || self.live.end == Position::start(self.live.end.salt);
         // A time would claim that the archive has every commit up to it.

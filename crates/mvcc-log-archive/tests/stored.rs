@@ -4,8 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use mvcc_log_archive::{PruneOptions, prune};
-use mvcc_log_cdc::archive::{ArchiveFolder, Part};
 use mvcc_log_cdc::{CdcError, ChangeStream, ErrorKind, Key, Source, Start, Step, StreamOptions};
+use mvcc_log_history::archive::Part;
 use mvcc_log_testkit::KEY_256;
 
 const VARIANTS: [&str; 2] = ["plain", "aegis256"];
@@ -84,7 +84,7 @@ fn a_file_that_is_missing_cut_or_changed_is_an_error() {
     {
         for (number, damage) in damages.iter().enumerate() {
             let copy = copy_of(variant);
-            let path = ArchiveFolder::at(copy.path()).file(sequence, part);
+            let path = copy.path().join(part.name(sequence));
             damage(&path, fs::read(&path).unwrap());
             let start = if part == Part::Base { Start::Snapshot } else { Start::Log };
             let is_lost = (part, number) == (Part::Manifest, 0);

@@ -36,10 +36,8 @@
 //! # Ok::<(), CdcError>(())
 //! ```
 
-pub mod archive;
 mod carried;
 mod cursor;
-mod database;
 mod decoder;
 mod doubt;
 mod events;
@@ -61,7 +59,6 @@ mod survey;
 mod transaction;
 mod undo;
 
-pub use database::{Base, DatabaseImage};
 pub use events::{Commit, Event, Events, OwnedValue, Row};
 pub use filter::{PatternError, TableFilter};
 pub use hiding::{

@@ -98,7 +98,8 @@ impl StreamOptions {
     }
 
     /// The part that is about bytes and not their meaning.
-    pub(crate) fn for_history(&self) -> HistoryOptions {
+    #[doc(hidden)]
+    pub fn for_history(&self) -> HistoryOptions {
         HistoryOptions {
             until: self.until,
             follow: self.follow,

@@ -3,8 +3,8 @@
 //! A [`Source`] names a database, a log or an archive. [`History`] finds a start in it and hands out one
 //! [`Generation`] after another, with the evidence that no checkpoint between them lost a frame.
 //!
-//! This crate is the lower half of `mvcc-log-cdc`. Build on that one: what it re-exports from here keeps working in
-//! later releases, and the rest may change.
+//! This crate is the lower half of `mvcc-log-cdc`. Build on that one, since anything here that the manual does not
+//! show may change.
 //!
 //! # Invariants
 //!

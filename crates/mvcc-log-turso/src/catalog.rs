@@ -6,8 +6,9 @@
 use std::collections::BTreeSet;
 
 use mvcc_log_cdc::reader::{Input, Reader};
-use mvcc_log_cdc::{Base, CdcError, Table};
+use mvcc_log_cdc::{CdcError, Table};
 use mvcc_log_format::{CommitTs, ObjectKind, Position, TableId};
+use mvcc_log_history::Base;
 pub(crate) use mvcc_log_history::schema::SchemaEdit;
 use mvcc_log_history::schema::{Schema, SchemaEntry};
 use mvcc_log_writer::{KeyLayout, SchemaContext, TableInfo};
@@ -44,11 +45,11 @@ pub(crate) struct Catalog {
 impl Catalog {
     /// The database file's schema, with the log's frames up to `end` applied.
     pub(crate) fn load(files: &Files, base: &Base, end: Position) -> Result<Self, Error> {
-        let (path, boundary) = (files.log_path(), base.boundary());
+        let (path, boundary) = (files.log_path(), base.boundary);
         let mut options = files.reader_options();
-        options.cipher = base.cipher();
+        options.cipher = base.cipher;
         let mut reader = Reader::new(Input::file(files.log.clone()), options);
-        let mut schema = Schema::of(&base.stored().schema);
+        let mut schema = Schema::of(&base.schema);
         if !schema.replay(&mut reader, boundary, end).map_err(CdcError::reading(path))? {
             let reason = "the log no longer holds the frames that were written to it; open the database again";
             return Err(Error::refused(path, reason));

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use mvcc_log_archive::LiveFiles;
 use mvcc_log_cdc::reader::{ReadAt, ReaderOptions};
-use mvcc_log_cdc::{DatabaseImage, StreamOptions};
 use mvcc_log_crypto::{Key, Sealer};
 use mvcc_log_format::Position;
+use mvcc_log_history::{DatabaseImage, HistoryOptions};
 use mvcc_log_writer::{LogFile, LogWriter, WriteError, WriterOptions};
 use turso_core::{IO, OpenFlags};
 
@@ -63,8 +63,7 @@ impl Files {
     }
 
     pub(crate) fn image(&self) -> Result<DatabaseImage, Error> {
-        let mut options = StreamOptions::new();
-        options.reader = self.reader_options();
+        let options = HistoryOptions { reader: self.reader_options(), ..HistoryOptions::default() };
         let (database, wal) = (Arc::new(self.database.clone()), Arc::new(self.wal.clone()));
         Ok(DatabaseImage::new(&self.path, database, Some(wal), &options)?)
     }

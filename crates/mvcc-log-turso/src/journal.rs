@@ -225,7 +225,7 @@ impl Journal {
     #[cold]
     fn settle_doubt(&mut self) -> Result<(), Error> {
         if let Some(known) = &self.catalog
-            && self.files.image()?.base()?.boundary() != known.boundary
+            && self.files.image()?.base()?.boundary != known.boundary
             && !self.load_catalog()?.has_ids_of(known)
         {
             let reason = "a checkpoint failed while it was moving tables, so nothing more can be committed; \

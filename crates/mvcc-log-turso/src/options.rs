@@ -2,8 +2,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use mvcc_log_archive::{ArchiveOptions, ArchiveWriter};
-use mvcc_log_cdc::Base;
 use mvcc_log_crypto::{Cipher, Key, Sealer};
+use mvcc_log_history::Base;
 use turso_core::storage::database::DatabaseFile;
 use turso_core::{
     CipherMode, DatabaseOpts, EncryptionContext, EncryptionOpts, IO, PlatformIO, SqliteDialect,
@@ -147,7 +147,7 @@ impl OpenOptions {
         base: Option<&Base>,
     ) -> Result<Option<(Cipher, &Key)>, Error> {
         let Some(key) = &self.key else { return Ok(None) };
-        let reason = match (base.map(Base::cipher), self.cipher) {
+        let reason = match (base.map(|base| base.cipher), self.cipher) {
             (None, Some(cipher)) | (Some(Some(cipher)), None) => return Ok(Some((cipher, key))),
             (Some(Some(found)), Some(named)) if found == named => return Ok(Some((found, key))),
             (Some(Some(found)), Some(named)) => {

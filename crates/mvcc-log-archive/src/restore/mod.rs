@@ -14,6 +14,7 @@ use mvcc_log_cdc::{
     CdcError, ChangeStream, ErrorKind, Position, Remedy, Source, Start, Step, StreamOptions,
 };
 use mvcc_log_format::{LogHeader, Version};
+use mvcc_log_history::DatabaseImage;
 use mvcc_log_history::archive::{Archive, CommitTimes, Point};
 use mvcc_log_history::store::{self, Folder};
 
@@ -183,15 +184,10 @@ fn verify(database: &Path, point: Point, reading: &StreamOptions) -> Result<(), 
     let mut options = StreamOptions::new();
     (options.reader, options.limits, options.progress) =
         (reading.reader.clone(), reading.limits, reading.progress.clone());
-    let image = mvcc_log_cdc::DatabaseImage::new(
-        database,
-        std::sync::Arc::new(File::open(database).map_err(CdcError::io(database))?),
-        None,
-        &options,
-    )?;
-    let (base, mut walk) = (image.base()?, image.pages().walk());
-    base.stored()
-        .schema
+    let file = std::sync::Arc::new(File::open(database).map_err(CdcError::io(database))?);
+    let image = DatabaseImage::new(database, file, None, &options.for_history())?;
+    let (base, mut walk) = (image.base()?, image.walk());
+    base.schema
         .iter()
         .filter(|entry| entry.root_page != 0)
         .try_for_each(|entry| walk.check(entry))?;
@@ -207,7 +203,7 @@ fn verify(database: &Path, point: Point, reading: &StreamOptions) -> Result<(), 
         .position
         .log()
         .filter(|_| Some(point.position.commit_ts()) > point.position.boundary());
-    if Some(base.boundary()) != point.position.boundary() || reached != wanted {
+    if Some(base.boundary) != point.position.boundary() || reached != wanted {
         return Err(CdcError::new(
             ErrorKind::Corrupt,
             database,

@@ -76,7 +76,7 @@ fn format_1_is_continued_with_no_break_and_pruned_away() {
         fs::copy(file, archive.join(file.file_name().unwrap())).unwrap();
     }
     let path = archive.join("0000000003.manifest");
-    let mut open = mvcc_log_cdc::archive::Manifest::parse(&fs::read(&path).unwrap()).unwrap();
+    let mut open = mvcc_log_history::archive::Manifest::parse(&fs::read(&path).unwrap()).unwrap();
     open.seal = None;
     fs::write(path, open.encode()).unwrap();
     fs::remove_file(archive.join("0000000003.log")).unwrap();

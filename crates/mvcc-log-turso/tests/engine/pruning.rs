@@ -1,8 +1,8 @@
 use std::fs;
 
 use mvcc_log_archive::{PruneOptions, prune};
-use mvcc_log_cdc::archive::ArchiveFolder;
 use mvcc_log_cdc::{ErrorKind, Start};
+use mvcc_log_history::archive::Archive;
 
 use crate::support::*;
 
@@ -36,7 +36,7 @@ fn a_base_is_taken_once_the_logs_reach_its_size_even_across_restarts() {
         let row = format!("INSERT INTO t VALUES({id}, zeroblob(3000)); {CHECKPOINT}");
         site.connect().execute(row).unwrap();
     }
-    let folder = ArchiveFolder::at(&site.archive);
+    let archive = Archive::open(&site.archive).unwrap();
     let manifests = site.manifests();
     let manifest = |sequence: u64| &manifests[sequence as usize - 1];
     let logged_in = |sequence| manifest(sequence).seal.unwrap().offset - 56;
@@ -46,9 +46,8 @@ fn a_base_is_taken_once_the_logs_reach_its_size_even_across_restarts() {
         let logged: u64 = (pair[0]..pair[1]).map(logged_in).sum();
         let before_last = logged - logged_in(pair[1] - 1);
         assert!(
-            (before_last + 1..=logged).contains(
-                &folder.open_base(manifest(pair[0])).unwrap().1.metadata().unwrap().len()
-            )
+            (before_last + 1..=logged)
+                .contains(&archive.copy_image(pair[0]).unwrap().metadata().unwrap().len())
         );
     }
 }

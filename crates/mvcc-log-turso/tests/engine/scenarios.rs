@@ -5,10 +5,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use mvcc_log_cdc::reader::{Input, Reader};
-use mvcc_log_cdc::{
-    CdcError, ChangeStream, DatabaseImage, ErrorKind, JsonEncoder, Source, Start, Step,
-};
+use mvcc_log_cdc::{CdcError, ChangeStream, ErrorKind, JsonEncoder, Source, Start, Step};
 use mvcc_log_format::{Op, OpBody, TableId, is_reserved_name};
+use mvcc_log_history::DatabaseImage;
 use mvcc_log_testkit::{Contents, Model, Workload, case, corpus, crashed, fixtures, parse_events};
 use mvcc_log_turso::Cipher;
 use serde_json::{Value as Json, json};
@@ -65,9 +64,10 @@ fn run(site: &Site, through: Through, script: &str) -> Outcome {
 
 fn schema_in_file(site: &Site) -> Vec<Json> {
     let file = Arc::new(fs::read(&site.database).unwrap());
-    let image = DatabaseImage::new(&site.database, file, None, &site.starting(Start::Log));
+    let image =
+        DatabaseImage::new(&site.database, file, None, &site.starting(Start::Log).for_history());
     let base = image.unwrap().base().unwrap();
-    let mut rows: Vec<_> = base.objects().iter().map(|row| (row.name(), row.sql())).collect();
+    let mut rows: Vec<_> = base.schema.iter().map(|row| (&row.name, &row.sql)).collect();
     rows.sort_unstable();
     rows.into_iter().map(|(name, sql)| json!([name, sql])).collect()
 }

@@ -3,10 +3,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
-use mvcc_log_cdc::archive::{ArchiveFolder, Manifest};
 use mvcc_log_cdc::{
     CdcError, ChangeStream, Position, RowAction, Source, Start, Step, StreamOptions,
 };
+use mvcc_log_history::archive::{Archive, Manifest};
 use mvcc_log_turso::turso_core::{
     self, Connection, DatabaseOpts, EncryptionKey, EncryptionOpts, PlatformIO, SqliteDialect,
 };
@@ -136,10 +136,9 @@ impl Site {
 
     /// Oldest first.
     pub(crate) fn manifests(&self) -> Vec<Manifest> {
-        let folder = ArchiveFolder::open(&self.archive).unwrap();
-        let mut manifests: Vec<_> = folder.newest_first().unwrap().map(Result::unwrap).collect();
-        manifests.reverse();
-        manifests
+        let index = Archive::open(&self.archive).unwrap().refresh().unwrap();
+        assert_eq!(index.damage().count(), 0);
+        index.generations.iter().map(|generation| generation.manifest.clone()).collect()
     }
 
     /// The archive's segments, in order of name.
