@@ -70,7 +70,7 @@ impl Cursor {
         let earlier_header = earlier.as_mut().and_then(|earlier| earlier.header());
         let mut decoder =
             Decoder::new(&path, schema, types, earlier.map(|earlier| &earlier.decoder), options)?;
-        decoder.doubt = is_in_wal.then(Doubt::default);
+        decoder.doubt = Doubt::new(is_in_wal);
         Ok(Self {
             times,
             feed,
@@ -188,7 +188,10 @@ impl Cursor {
         let is_checkpointed = Some(commit_ts) <= self.position.boundary();
         let is_new = self.resume.is_none() && !is_checkpointed;
         if let Some(frame) = self.reader.current().filter(|_| is_checkpointed) {
-            self.decoder.skip(&frame)?;
+            self.decoder
+                .doubt
+                .note_checkpointed(&frame)
+                .map_err(CdcError::reading(&self.decoder.path))?;
         } else if let Some(frame) = self.reader.current() {
             let decoder = &mut self.decoder;
             let old_rows = self.old_rows.as_mut().and_then(|old_rows| {
@@ -285,8 +288,7 @@ impl Cursor {
         }
 
         if base.is_in_wal {
-            let doubt = decoder.doubt.insert(self.decoder.doubt.take().unwrap_or_default());
-            self.decoder.catalog.objects.iter().for_each(|object| doubt.note_entry(object.entry()));
+            decoder.doubt = self.decoder.doubt.after_checkpoint(&self.decoder.catalog);
         }
         (self.decoder, self.later_base) = (decoder, None);
         self.position.rebase(base.boundary);

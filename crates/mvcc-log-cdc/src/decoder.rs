@@ -9,7 +9,7 @@ use mvcc_log_history::{BaseTypes, SchemaEntry, TYPES_TABLE, UnseenCheckpoint};
 use mvcc_log_reader::{TableUse, Transaction};
 
 use crate::carried::Carried;
-use crate::doubt::Doubt;
+use crate::doubt::{Doubt, ambiguous};
 use crate::schema::{Catalog, SchemaFault, TableEntry};
 use crate::{
     CdcError, ErrorKind, Notice, SchemaChange, SchemaObject, StreamOptions, Table, TableFilter,
@@ -72,9 +72,7 @@ pub(crate) struct Decoder {
     pub(crate) catalog: Catalog,
     filter: TableFilter,
     pub(crate) carried: Carried,
-    /// `None` unless a passive checkpoint may be at work.
-    pub(crate) doubt: Option<Doubt>,
-    pub(crate) unseen: Option<UnseenCheckpoint>,
+    pub(crate) doubt: Doubt,
     /// Counts what a plain frame does not name, instead of failing.
     pub(crate) tolerant: bool,
     pub(crate) as_stored: bool,
@@ -137,8 +135,7 @@ impl Decoder {
             catalog,
             base_entries: schema,
             base_objects: OnceLock::new(),
-            doubt: None,
-            unseen: None,
+            doubt: Doubt::default(),
             filter: options.filter.clone(),
             tolerant: earlier.is_some_and(|earlier| earlier.tolerant),
             as_stored: options.as_stored,
@@ -167,7 +164,7 @@ impl Decoder {
         if unseen.is_some() {
             self.forget_plans();
         }
-        self.unseen = unseen;
+        self.doubt.unseen = unseen;
     }
 
     fn forget_plans(&mut self) {
@@ -183,7 +180,8 @@ impl Decoder {
             || !self.schema_changes.is_empty()
             || self.catalog.writes_types(transaction)
         {
-            self.change_schema(transaction).map_err(|error| self.excuse(error))?;
+            self.change_schema(transaction)
+                .map_err(|error| self.doubt.excuse(error, &self.path))?;
         }
         Ok(())
     }
@@ -197,7 +195,8 @@ impl Decoder {
         if self.planned_for == Some(context) && self.is_ready_for(tables) {
             return Ok(());
         }
-        self.prepare_plans(transaction, context).map_err(|error| self.excuse(error))
+        self.prepare_plans(transaction, context)
+            .map_err(|error| self.doubt.excuse(error, &self.path))
     }
 
     /// Whether the plans name just these tables, and have room for their rows.
@@ -303,18 +302,14 @@ impl Decoder {
         if !transaction.has_schema_ops() {
             return Ok(());
         }
-        self.refuse_ambiguous_edits(transaction)?;
-        let changes = match self.catalog.apply(transaction, self.tolerant) {
-            Ok(changes) => changes,
-            Err(fault) => {
-                return Err(explain(
-                    fault,
-                    &self.path,
-                    transaction.frame().offset,
-                    self.column_limit,
-                ));
-            }
-        };
+        let offset = transaction.frame().offset;
+        let is_ambiguous = self.doubt.has_ambiguous_edits(transaction, &self.catalog);
+        if is_ambiguous.map_err(CdcError::reading(&self.path))? {
+            return Err(ambiguous(&self.path, offset));
+        }
+        let applied = self.catalog.apply(transaction, self.tolerant);
+        let changes =
+            applied.map_err(|fault| explain(fault, &self.path, offset, self.column_limit))?;
         self.carried.follow(Some(transaction.position()), &self.catalog);
         let shows = |object: Option<&SchemaObject>| object.is_some_and(|object| self.keeps(object));
         self.schema_changes = changes
@@ -351,10 +346,10 @@ impl Decoder {
     fn plan(&mut self, transaction: &Transaction<'_>, id: TableId) -> Result<TablePlan, CdcError> {
         let offset = transaction.frame().offset;
         let mapped = transaction.name(id);
-        if self.is_ambiguous(id)
+        if self.doubt.is_ambiguous(id, &self.catalog)
             && !self.catalog.table(id).is_some_and(|now| is_named(&now, mapped))
         {
-            return Err(self.ambiguous(offset));
+            return Err(ambiguous(&self.path, offset));
         }
         let before = self.catalog.superseded.get(&id).cloned();
         let mut plan =

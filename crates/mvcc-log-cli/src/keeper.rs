@@ -10,39 +10,22 @@ mod inherit;
 #[cfg(unix)]
 mod unix;
 
-use std::process::ExitStatus;
-
 #[cfg(not(unix))]
 pub(crate) use self::elsewhere::{
-    command, forward_signals, forward_signals as forward_signals_but_hang_up, raise_open_files,
+    command, exit_as, forward_signals, forward_signals as forward_signals_but_hang_up,
+    raise_open_files,
 };
 #[cfg(unix)]
 pub(crate) use self::unix::{
-    Keeper, command, forward_signals, forward_signals_but_hang_up, raise_open_files,
+    Keeper, command, exit_as, forward_signals, forward_signals_but_hang_up, raise_open_files,
 };
-
-/// Ends this process as another one ended: with its exit code, or by its signal.
-pub(crate) fn exit_as(status: ExitStatus) -> ! {
-    #[cfg(unix)]
-    if let Some(signal) = std::os::unix::process::ExitStatusExt::signal(&status) {
-        use rustix::process::{Resource, Rlimit, setrlimit};
-        // A core file of ours could replace the command's, and would hold keys.
-        let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
-        // A container's first process cannot die of its own signal.
-        if std::process::id() != 1 {
-            let _ = signal_hook::low_level::emulate_default_handler(signal);
-        }
-        std::process::exit(128 + signal);
-    }
-    std::process::exit(status.code().unwrap_or(1))
-}
 
 /// Without Unix's signals there is no keeper, and the command runs directly.
 #[cfg(not(unix))]
 mod elsewhere {
     use std::ffi::OsString;
     use std::io;
-    use std::process::Command;
+    use std::process::{Command, ExitStatus};
     use std::sync::Arc;
     use std::sync::atomic::{AtomicBool, AtomicU32};
 
@@ -54,6 +37,10 @@ mod elsewhere {
     }
 
     pub(crate) fn raise_open_files() {}
+
+    pub(crate) fn exit_as(status: ExitStatus) -> ! {
+        std::process::exit(status.code().unwrap_or(1))
+    }
 
     /// The console gives Ctrl-C to the command too, so we only have to outlive it.
     pub(crate) fn forward_signals(_pid: Arc<AtomicU32>) -> io::Result<()> {

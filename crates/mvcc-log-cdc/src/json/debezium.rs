@@ -4,21 +4,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use mvcc_log_format::Value;
-use serde::{Deserialize, Serialize};
 
 use super::names::NameCache;
-use super::writer::EventWriter;
-use super::{EventKind, EventPiece, text};
+use super::options::Stamp;
+use super::text;
+use super::writer::{EventKind, EventPiece, EventWriter};
 use crate::{CdcError, ErrorKind, KeyValues, RowAction, RowChange, Table, TableId, Transaction};
-
-/// What a transaction's envelopes say that may differ from one reading of it to the next.
-#[doc(hidden)]
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stamp {
-    pub(super) db: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) ts_ms: Option<u64>,
-}
 
 /// One event. A row that gets another key gives two.
 pub(super) struct Envelope<'r, 'a> {

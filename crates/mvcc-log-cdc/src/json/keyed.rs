@@ -3,12 +3,13 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use super::debezium::{Envelope, Stamp, for_each_envelope};
+use super::debezium::{Envelope, for_each_envelope};
+use super::encoder::JsonEncoder;
 use super::names::NameCache;
+use super::options::{JsonFormat, JsonOptions, Stamp};
 use super::sink::Buffer;
 use super::text::Integer;
-use super::writer::EventWriter;
-use super::{EventPiece, JsonEncoder, JsonFormat, JsonOptions};
+use super::writer::{EventKind, EventPiece, EventWriter};
 use crate::{CdcError, ErrorKind, Rowid, Table, Transaction};
 
 /// An envelope with the key of its row.
@@ -116,5 +117,5 @@ fn write_key(
         }
     }
     writer.raw(if writer.options.schemas { "}" } else { "" });
-    writer.finish(super::EventKind::Row(table.name()))
+    writer.finish(EventKind::Row(table.name()))
 }

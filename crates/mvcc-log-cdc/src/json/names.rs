@@ -3,51 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::connect::Type;
+use super::connect_type::Type;
 use super::short_row::Template;
-use super::sink::{Buffer, Sink};
+use super::sink::{Buffer, Padded};
 use super::text;
 use crate::{Column, Table};
-
-/// Bytes whose start is copied as one block of fixed size, which needs no call.
-#[derive(Debug)]
-pub(super) struct Padded<const BLOCK: usize = 32> {
-    block: [u8; BLOCK],
-    used: usize,
-    rest: Box<[u8]>,
-}
-
-impl<const BLOCK: usize> Padded<BLOCK> {
-    pub(super) fn new(text: &str) -> Self {
-        let (mut block, used) = ([0; BLOCK], text.len().min(BLOCK));
-        let (start, rest) = text.as_bytes().split_at(used);
-        block[..used].copy_from_slice(start);
-        Self { block, used, rest: rest.into() }
-    }
-
-    pub(super) fn len(&self) -> usize {
-        self.used + self.rest.len()
-    }
-
-    #[inline(always)]
-    pub(super) fn write(&self, out: &mut impl Sink) {
-        out.put_block(&self.block, self.used);
-        if !self.rest.is_empty() {
-            out.put(&self.rest);
-        }
-    }
-
-    /// Writes it with another first byte.
-    #[inline(always)]
-    pub(super) fn write_starting(&self, first: u8, out: &mut impl Sink) {
-        let mut block = self.block;
-        block[0] = first;
-        out.put_block(&block, self.used);
-        if !self.rest.is_empty() {
-            out.put(&self.rest);
-        }
-    }
-}
 
 #[derive(Debug)]
 pub(super) struct TableNames {

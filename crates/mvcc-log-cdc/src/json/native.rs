@@ -4,9 +4,8 @@ use mvcc_log_history::archive::Time;
 
 use super::names::NameCache;
 use super::short_row::ShortRows;
-use super::text::Integer;
-use super::writer::EventWriter;
-use super::{EventKind, EventPiece, text};
+use super::text::{self, Integer};
+use super::writer::{EventKind, EventPiece, EventWriter};
 use crate::{CdcError, HeaderValues, RowChange, SchemaChange, Table, Transaction};
 
 impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F> {
@@ -29,8 +28,12 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
         }
         self.schema_events(transaction, commit_ts)?;
         transaction.for_each_row(|row| {
-            let (kind, names) = (EventKind::Row(row.table().name()), cache.of(row.table()));
-            match short_rows.as_mut().and_then(|rows| rows.write(row, names, commit_ts)) {
+            let (kind, template) =
+                (EventKind::Row(row.table().name()), &cache.of(row.table()).template);
+            match short_rows
+                .as_mut()
+                .and_then(|rows| rows.write(row, template.as_ref()?, commit_ts))
+            {
                 Some(bytes) => (self.emit)(EventPiece { bytes, ends: Some(kind) }),
                 None => self.row(row, cache, commit_ts),
             }

@@ -5,8 +5,7 @@
 
 use mvcc_log_format::Value;
 
-use super::names::{Padded, TableNames};
-use super::sink::Sink;
+use super::sink::{Padded, Sink};
 use super::text::{self, Integer};
 use crate::{RowAction, RowChange, RowValues, Table};
 
@@ -21,9 +20,10 @@ const ROOM_PER_VALUE: usize = 32;
 pub(super) struct Template {
     /// Up to the rowid, for each action in its order.
     heads: [Padded<LONGEST_BLOCK>; 4],
-    /// Up to each value of the key, and of the row.
+    /// Up to each value of the key, of the row, and of the old row.
     key: Vec<Padded>,
     columns: Vec<Padded>,
+    old_columns: Vec<Padded>,
     is_key_rowid: bool,
     /// Whether the key's columns are the first, in their order.
     is_key_leading: bool,
@@ -53,13 +53,15 @@ impl Template {
             if key.is_empty() { r#","row":{"# } else { r#"},"row":{"# },
             (0..columns.len()).collect(),
         );
-        // The second row is the old one.
-        let gaps = key.iter().chain(&row).chain(&row).map(|text| text.len() + ROOM_PER_VALUE);
+        let old_columns = object(r#"},"old_row":{"#, (0..columns.len()).collect());
+        let gaps =
+            key.iter().chain(&row).chain(&old_columns).map(|text| text.len() + ROOM_PER_VALUE);
         let room = heads[1].len() + gaps.sum::<usize>() + 4 * ROOM_PER_VALUE;
         Some(Self {
             heads,
             key,
             columns: row,
+            old_columns,
             is_key_rowid: table.rowid_alias().is_some(),
             is_key_leading: table.key().iter().copied().eq(0..table.key().len()),
             limit: LINE_LEN.checked_sub(room)?,
@@ -83,10 +85,9 @@ impl ShortRows {
     pub(super) fn write(
         &mut self,
         row: &RowChange<'_>,
-        names: &TableNames,
+        template: &Template,
         commit_ts: &Integer<u64>,
     ) -> Option<&[u8]> {
-        let template = names.template.as_ref()?;
         let mut line = Line { bytes: &mut self.line, len: 0, limit: template.limit };
         template.heads[row.action() as usize].write(&mut line);
         let rowid = Integer::new(row.rowid().0);
@@ -111,7 +112,7 @@ impl ShortRows {
         }
         if let Some(old) = row.old {
             std::sync::Arc::ptr_eq(old.table, row.table).then_some(())?;
-            line.len = line.by_value().old_row(&names.columns, row.old_values()?, &rowid)?;
+            line.len = line.by_value().old_row(&template.old_columns, row.old_values()?, &rowid)?;
         }
         line.put_block(br#"},"commit_ts":.."#, 14);
         commit_ts.write(&mut line);
@@ -160,15 +161,11 @@ impl Line<'_> {
     #[inline(never)]
     fn old_row(
         mut self,
-        names: &[Padded],
+        gaps: &[Padded],
         values: RowValues<'_>,
         rowid: &Integer<i64>,
     ) -> Option<usize> {
-        self.put(br#"},"old_row":"#);
-        let start = self.len;
-        self.values(names, values, rowid)?;
-        self.bytes[start] = b'{';
-        Some(self.len)
+        self.values(gaps, values, rowid).map(|()| self.len)
     }
 
     #[inline(never)]
@@ -212,9 +209,9 @@ impl Line<'_> {
     #[inline(never)]
     fn blob(mut self, bytes: &[u8]) -> Option<usize> {
         (self.len + bytes.len().div_ceil(3) * 4 < self.limit).then(|| {
-            self.put(br#"{"base64":""#);
+            self.put(text::BLOB_START.as_bytes());
             text::base64(bytes, &mut self);
-            self.put(br#""}"#);
+            self.put(text::BLOB_END.as_bytes());
             self.len
         })
     }

@@ -4,6 +4,10 @@ use base64::Engine;
 
 use super::sink::Sink;
 
+/// What stands around the base64 of a blob in a native event.
+pub(super) const BLOB_START: &str = r#"{"base64":""#;
+pub(super) const BLOB_END: &str = r#""}"#;
+
 const EIGHT_DIGITS: u64 = 100_000_000;
 const ZEROS: u64 = each(b'0');
 /// simdutf8 uses vector instructions from this length on, so shorter text is padded.

@@ -3,13 +3,39 @@
 use mvcc_log_format::Value;
 
 use super::names::TableNames;
+use super::options::{JsonFormat, JsonOptions};
 use super::sink::{Buffer, Sink};
-
-use super::{EventKind, EventPiece, JsonFormat, JsonOptions, text};
+use super::text;
 use crate::{Position, Transaction};
 
 /// A multiple of three, so that base64 pieces join up.
 const PIECE_LEN: usize = 3 * 32 * 1024;
+
+/// What an event is about.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EventKind<'a> {
+    /// A schema change.
+    Schema,
+    /// A row of this table.
+    Row(&'a str),
+    /// The database header.
+    Header,
+    /// The end of a transaction.
+    Commit,
+    /// The start of a transaction, with [`JsonOptions::begins`].
+    Begin,
+}
+
+/// An event without a line ending, or a piece of a very long one.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct EventPiece<'a> {
+    /// The next bytes.
+    pub bytes: &'a [u8],
+    /// Set on the piece that completes an event.
+    pub ends: Option<EventKind<'a>>,
+}
 
 pub(super) struct EventWriter<F> {
     pub(super) out: Buffer,
@@ -112,7 +138,7 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F> {
     fn blob(&mut self, bytes: &[u8]) -> Result<(), E> {
         match self.options.format {
             JsonFormat::Debezium => self.base64("\"", bytes, "\""),
-            JsonFormat::Native => self.base64(r#"{"base64":""#, bytes, r#""}"#),
+            JsonFormat::Native => self.base64(text::BLOB_START, bytes, text::BLOB_END),
         }
     }
 

@@ -20,6 +20,7 @@ pub(crate) use self::index::RowIndex;
 use self::scratch::Scratch;
 use self::versions::{Version, Versions};
 use crate::decoder::Decoder;
+use crate::doubt::ambiguous;
 use crate::frame_rows::PlanFinder;
 use crate::row::OldRow;
 use crate::schema::Catalog;
@@ -103,8 +104,13 @@ impl OldRows {
                 "start again from the last position",
             ));
         }
-        if !is_delivered && frame.tables().iter().any(|table| decoder.is_ambiguous(table.id)) {
-            return Err(decoder.ambiguous(offset));
+        if !is_delivered
+            && frame
+                .tables()
+                .iter()
+                .any(|table| decoder.doubt.is_ambiguous(table.id, &decoder.catalog))
+        {
+            return Err(ambiguous(&decoder.path, offset));
         }
         if self.versions.is_due_for_compaction() {
             let present: HashSet<_> =

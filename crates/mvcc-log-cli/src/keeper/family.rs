@@ -8,10 +8,8 @@ use std::process::{Command, ExitStatus};
 use std::{fs, io};
 
 use rustix::io::{Errno, retry_on_intr};
-use rustix::process::{Pid, WaitOptions, getpgid, getpgrp, getpid, wait};
+use rustix::process::{Pid, Signal, WaitOptions, getpgid, getpgrp, getpid, kill_process, wait};
 use signal_hook::consts::{SIGKILL, SIGTERM};
-
-use super::unix::send;
 
 pub(super) struct Family {
     command: Pid,
@@ -104,5 +102,12 @@ impl Family {
         });
         let command = self.status.is_none().then_some(self.command);
         adopted.filter(|&child| Some(child) != command).chain(command).collect()
+    }
+}
+
+pub(super) fn send(process: Pid, signal: c_int) {
+    if let Some(signal) = Signal::from_named_raw(signal) {
+        // It may have ended, or belong to another user by now.
+        let _ = kill_process(process, signal);
     }
 }

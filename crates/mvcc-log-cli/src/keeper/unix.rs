@@ -1,7 +1,8 @@
-//! Both ends of the way from us to the keeper.
+//! Starts the keeper and passes signals to it, and is the keeper in that process.
 
 use std::ffi::{OsString, c_int};
-use std::process::Command;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitStatus};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -9,21 +10,18 @@ use std::{env, io, thread};
 
 use anyhow::Result;
 use clap::Args;
-use rustix::process::{
-    Pid, Resource, Rlimit, Signal, getpid, getrlimit, getsid, kill_process, setrlimit,
-};
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use rustix::process::{Pid, Resource, Rlimit, getpid, getrlimit, getsid, setrlimit};
+use signal_hook::consts::{SIGCHLD, SIGHUP};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::emulate_default_handler;
 use signal_hook::low_level::siginfo::{Cause, Origin};
 
-use super::family::Family;
-use super::{exit_as, inherit};
+use super::family::{Family, send};
+use super::inherit::{self, FORWARDED};
 use crate::exit::Exit;
 use crate::logging;
 
-pub(super) const FORWARDED: [c_int; 6] = [SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2];
 /// Whoever signals this program by name hits both of its processes. Within this time, the two count as one.
 const ECHO: Duration = Duration::from_millis(250);
 
@@ -69,7 +67,7 @@ fn forward(pid: Arc<AtomicU32>, signals: impl IntoIterator<Item = c_int>) -> io:
         for origin in &mut signals {
             match Pid::from_raw(pid.load(Ordering::SeqCst) as i32) {
                 None if ignored.contains(&origin.signal) => {}
-                // The second is for a container's first process, which cannot die of its own signal.
+                // A container's first process cannot die of its own signal.
                 None if std::process::id() == 1 => std::process::exit(128 + origin.signal),
                 None => drop(emulate_default_handler(origin.signal)),
                 Some(_) if is_from_terminal(&origin) => {}
@@ -88,11 +86,16 @@ fn is_from_terminal(origin: &Origin) -> bool {
     is_kernels && !(origin.signal == SIGHUP && getsid(None) == Ok(getpid()))
 }
 
-pub(super) fn send(process: Pid, signal: c_int) {
-    if let Some(signal) = Signal::from_named_raw(signal) {
-        // It may have ended, or belong to another user by now.
-        let _ = kill_process(process, signal);
+/// Ends this process as another one ended: with its exit code, or by its signal.
+pub(crate) fn exit_as(status: ExitStatus) -> ! {
+    let Some(signal) = status.signal() else { std::process::exit(status.code().unwrap_or(1)) };
+    // A core file of ours could replace the command's, and would hold keys.
+    let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
+    // A container's first process cannot die of its own signal.
+    if std::process::id() != 1 {
+        let _ = emulate_default_handler(signal);
     }
+    std::process::exit(128 + signal)
 }
 
 /// Run a command, and kill all of it if the process that started this one dies.
@@ -168,7 +171,7 @@ impl Keeper {
 /// Has SIGCHLD sent to this process when its parent has died. It may come at other times too.
 #[cfg(target_os = "linux")]
 fn wake_when(_is_orphaned: impl Fn() -> bool) -> io::Result<()> {
-    Ok(rustix::process::set_parent_process_death_signal(Some(Signal::CHILD))?)
+    Ok(rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::CHILD))?)
 }
 
 #[cfg(not(target_os = "linux"))]

@@ -1,0 +1,165 @@
+//! Chooses the format, and keeps its buffers from one transaction to the next.
+
+use std::time::SystemTime;
+
+use super::names::NameCache;
+use super::options::{JsonFormat, JsonOptions, Stamp};
+use super::short_row::ShortRows;
+use super::sink::{Buffer, Sink};
+use super::text;
+use super::writer::{EventPiece, EventWriter};
+use crate::{CdcError, Position, Transaction};
+
+/// Writes transactions as events. The same transaction always gives the same bytes, except that it gets its time
+/// only once an archive has it.
+#[derive(Debug)]
+pub struct JsonEncoder {
+    pub(super) options: JsonOptions,
+    database: String,
+    buffer: Buffer,
+    pub(super) names: NameCache,
+    /// The fast path for rows. If it is `None`, every row takes the general path.
+    short_rows: Option<ShortRows>,
+}
+
+impl Default for JsonEncoder {
+    fn default() -> Self {
+        Self::new(JsonOptions::default())
+    }
+}
+
+impl JsonEncoder {
+    /// An encoder with these options.
+    pub fn new(options: JsonOptions) -> Self {
+        Self {
+            options,
+            database: "main".into(),
+            buffer: Buffer::default(),
+            names: NameCache::default(),
+            short_rows: (options.format == JsonFormat::Native && !options.int_strings)
+                .then(ShortRows::new),
+        }
+    }
+
+    /// Sets `source.db` in Debezium's envelope, in place of `main`.
+    pub fn of_database(self, name: impl Into<String>) -> Self {
+        Self { database: name.into(), ..self }
+    }
+
+    /// Gives each of the transaction's events to `emit`, in order.
+    #[inline]
+    pub fn encode<E: From<CdcError>>(
+        &mut self,
+        transaction: &Transaction<'_>,
+        emit: impl FnMut(EventPiece<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let stamp = match self.options.format {
+            JsonFormat::Native => None,
+            JsonFormat::Debezium => Some(self.stamp(transaction)?),
+        };
+        self.encode_stamped(transaction, stamp.as_ref(), emit)
+    }
+
+    #[doc(hidden)]
+    pub fn stamp(&self, transaction: &Transaction<'_>) -> Result<Stamp, CdcError> {
+        let age =
+            transaction.time()?.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+        Ok(Stamp { db: self.database.clone(), ts_ms: age.map(|age| age.as_millis() as u64) })
+    }
+
+    /// Repeats what [`encode`](Self::encode) gave under this stamp, or without one the envelope from before stamps.
+    #[doc(hidden)]
+    #[inline]
+    pub fn encode_stamped<E: From<CdcError>>(
+        &mut self,
+        transaction: &Transaction<'_>,
+        stamp: Option<&Stamp>,
+        emit: impl FnMut(EventPiece<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.buffer.clear();
+        let mut writer = EventWriter {
+            out: std::mem::take(&mut self.buffer),
+            options: self.options,
+            names_booleans: false,
+            emit,
+        };
+        let written = match self.options.format {
+            JsonFormat::Native => {
+                writer.native(transaction, &mut self.names, self.short_rows.as_mut())
+            }
+            JsonFormat::Debezium => writer.debezium(transaction, stamp, &mut self.names),
+        };
+        self.buffer = writer.out;
+        written
+    }
+
+    /// The event for a [`Step::Gap`](crate::Step::Gap). Debezium's format has none.
+    pub fn gap(&mut self, reason: &CdcError) -> Option<&[u8]> {
+        self.single_field(r#"{"op":"gap","reason":"#, &reason.cause())
+    }
+
+    /// The event for a [`Step::Checkpoint`](crate::Step::Checkpoint). In Debezium's format it has the position in
+    /// `source` too, as rows do, but it is no envelope and is not for Debezium's own consumers.
+    pub fn checkpoint(&mut self, position: &Position) -> Option<&[u8]> {
+        self.tagged_checkpoint(position, "")
+    }
+
+    /// A checkpoint event with the stream's [tag](crate::ChangeStream::position_tag) after its position.
+    pub fn tagged_checkpoint(&mut self, position: &Position, tag: &str) -> Option<&[u8]> {
+        let position = format!("{position}{tag}");
+        let start = r#"{"op":"checkpoint","position":"#;
+        if self.options.format == JsonFormat::Native {
+            return self.single_field(start, &position);
+        }
+        let db = serde_json::Value::from(self.database.as_str());
+        let source = format!(r#"{{"connector":"turso","db":{db},"position":"{position}"}}"#);
+        let mut event = format!(r#"{start}"{position}","source":{source}}}"#);
+        if self.options.schemas {
+            event = format!(r#"{{"schema":null,"payload":{event}}}"#);
+        }
+        self.buffer.clear();
+        self.buffer.put(event.as_bytes());
+        Some(self.buffer.as_bytes())
+    }
+
+    fn single_field(&mut self, start: &str, value: &str) -> Option<&[u8]> {
+        self.buffer.clear();
+        self.buffer.put(start.as_bytes());
+        text::string(value, &mut self.buffer);
+        self.buffer.put(b"}");
+        (self.options.format == JsonFormat::Native).then_some(self.buffer.as_bytes())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{ChangeStream, Source, Start, Step, StreamOptions};
+
+    #[test]
+    fn the_short_row_path_writes_what_the_general_one_does() {
+        for case in mvcc_log_testkit::corpus().into_iter().filter(|case| case.key().is_none()) {
+            let [fast, general] = [Some(ShortRows::new()), None].map(|short_rows| {
+                let (mut encoder, mut out) =
+                    (JsonEncoder { short_rows, ..JsonEncoder::default() }, Vec::new());
+                let before_images = case.is_portable();
+                let options = StreamOptions {
+                    before_images,
+                    ..StreamOptions::new().starting(Start::Snapshot)
+                };
+                let mut stream =
+                    ChangeStream::open(&Source::open(case.db()).unwrap(), options).unwrap();
+                while let Some(step) = stream.next_step().unwrap() {
+                    let Step::Transaction(transaction) = step else { continue };
+                    let collect = |piece: EventPiece<'_>| {
+                        out.extend_from_slice(piece.bytes);
+                        Ok::<_, CdcError>(())
+                    };
+                    encoder.encode(&transaction, collect).unwrap();
+                }
+                out
+            });
+            assert!(!fast.is_empty() && fast == general, "{case}");
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! What decides the bytes of events, besides the transaction.
+
+use serde::{Deserialize, Serialize};
+
+/// The shape of events.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum JsonFormat {
+    /// Schema, row, header and commit events.
+    #[default]
+    Native,
+    /// Debezium's envelope, for rows only.
+    Debezium,
+}
+
+/// How events are written.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct JsonOptions {
+    /// The shape.
+    pub format: JsonFormat,
+    /// Writes rowids and integer values as strings, for readers whose numbers are doubles.
+    pub int_strings: bool,
+    /// Gives a commit event the [`time`](Transaction::time) of its transaction, where the source has one.
+    pub times: bool,
+    /// Starts each transaction with an event that has its commit's fields. Debezium's format has none.
+    pub begins: bool,
+    /// Wraps each of Debezium's envelopes in Kafka Connect's `schema` and `payload`.
+    pub schemas: bool,
+    /// Writes each position as a [`TaggedPosition`](crate::TaggedPosition), if the stream hides anything.
+    pub position_tags: bool,
+}
+
+/// What a transaction's envelopes say that may differ from one reading of it to the next.
+#[doc(hidden)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stamp {
+    pub(super) db: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) ts_ms: Option<u64>,
+}
