@@ -37,7 +37,8 @@ pub use live::{
 };
 pub use options::{HistoryOptions, Progress, Start, TableChoice};
 pub use plan::{Feed, Generation, History, LateFingerprint, Past, Plan, Snapshot, Turn, Warning};
-pub use position::{ParsePositionError, Position};
+pub use position::Position;
+pub use position::text::ParsePositionError;
 pub use schema::SchemaEntry;
 pub use source::{Source, SourceKind};
 pub use types::{BaseTypes, TYPES_TABLE, type_statement};

@@ -3,7 +3,7 @@
 use mvcc_log_format::{ObjectKind, Rowid};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Base, DatabaseImage, RestStamp, Walk};
+use super::{Base, DatabaseImage, StatusDigest, Walk};
 use crate::{HistoryError, SchemaEntry};
 
 /// The tables whose rows a digest covers. The user's objects, in order of name, share these 64 bits in turn.
@@ -30,8 +30,12 @@ impl Scope {
 /// The user's objects in order of name, each with its bit in a [`Scope`].
 fn user_objects(base: &Base) -> impl Iterator<Item = (u64, &SchemaEntry)> {
     let mut objects: Vec<_> = base.schema.iter().filter(|object| !object.is_reserved()).collect();
-    objects.sort_unstable_by_key(|object| (&object.name, object.kind.as_str()));
+    objects.sort_unstable_by_key(|object| order(object));
     objects.into_iter().enumerate().map(|(index, object)| (1 << (index % 64), object))
+}
+
+fn order(object: &SchemaEntry) -> (&str, &str) {
+    (&object.name, object.kind.as_str())
 }
 
 fn has_rows(object: &SchemaEntry) -> bool {
@@ -43,7 +47,7 @@ pub(crate) struct Fingerprint {
     pub(crate) digest: u64,
     pub(crate) scope: Scope,
     /// What the file system said of a large file with these contents. While it says the same, they need not be read.
-    pub(crate) stamp: Option<RestStamp>,
+    pub(crate) stamp: Option<StatusDigest>,
 }
 
 impl Fingerprint {
@@ -71,11 +75,11 @@ impl DatabaseImage {
         go_on: impl Fn() -> bool,
     ) -> Result<Option<Fingerprint>, HistoryError> {
         let path = self.is_one_large_file().then_some(&self.path);
-        let if_current = |stamp: Option<RestStamp>| stamp?.if_still_of(path?);
+        let if_current = |stamp: Option<StatusDigest>| stamp?.if_still_of(path?);
         if if_current(known.and_then(|known| known.stamp)).is_some() {
             return Ok(known);
         }
-        let stamp = path.and_then(|path| RestStamp::at_rest(path));
+        let stamp = path.and_then(|path| StatusDigest::at_rest(path));
         let found = self.fingerprint(base, known.map_or(Scope::ALL, |known| known.scope), go_on)?;
         Ok(found.map(|found| Fingerprint { stamp: if_current(stamp), ..found }))
     }
@@ -103,9 +107,11 @@ impl<'a> Digester<'a> {
     /// Moves on to a table. If this says so, all its rows have to be [added](Self::add_row) next, in rowid order.
     /// Tables that come in order of name are read only once.
     pub fn enter(&mut self, table: &SchemaEntry) -> Result<bool, HistoryError> {
-        let ahead =
-            self.objects.as_slice().iter().position(|(_, object)| object.rowid == table.rowid);
-        let Some(before) = ahead else { return Ok(false) };
+        let ahead = self.objects.as_slice();
+        let found = ahead.binary_search_by_key(&order(table), |(_, object)| order(object));
+        let Some(before) = found.ok().filter(|&at| ahead[at].1.rowid == table.rowid) else {
+            return Ok(false);
+        };
         self.read(before, || true)?;
         Ok(self.next_object()?.is_some())
     }

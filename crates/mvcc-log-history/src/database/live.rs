@@ -4,60 +4,20 @@
 //! the same before and after it: any page that changed was read from the WAL. With no commit in the WAL a whole
 //! checkpoint could fit in between, so there the file's stamp and the replay boundary must be unchanged too.
 
-use std::fs::{File, Metadata};
-use std::io::{self, ErrorKind as IoErrorKind};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use mvcc_log_format::CommitTs;
 use mvcc_log_reader::ReadAt;
-use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::base::meta_root;
+use super::stamp::{FileStamp, present};
 use super::wal::{WalIndex, WalState};
 use super::{Base, DatabaseImage};
 use crate::{ErrorKind, HistoryError, HistoryOptions};
-
-/// What the file system says of a file without reading it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct FileStamp {
-    pub(crate) len: u64,
-    /// The times of its birth and of the last write, in nanoseconds since 1970.
-    created: Option<u64>,
-    modified: Option<u64>,
-    /// Device and inode, where there are such.
-    pub(crate) identity: (u64, u64),
-}
-
-impl FileStamp {
-    /// `None` if there is no such file.
-    pub fn of(path: &Path) -> Result<Option<Self>, HistoryError> {
-        present(path.metadata())
-            .map(|found| found.map(|metadata| Self::new(&metadata)))
-            .map_err(HistoryError::io(path))
-    }
-
-    pub(crate) fn new(metadata: &Metadata) -> Self {
-        #[cfg(unix)]
-        let identity = {
-            use std::os::unix::fs::MetadataExt;
-            (metadata.dev(), metadata.ino())
-        };
-        #[cfg(not(unix))]
-        let identity = (0, 0);
-        let [created, modified] = [metadata.created(), metadata.modified()].map(|time| {
-            Some(time.ok()?.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_nanos() as u64)
-        });
-        Self { len: metadata.len(), created, modified, identity }
-    }
-
-    /// Whether both are of one file. Devices are numbered anew at a restart, and inodes are used again.
-    pub fn is_same_file(&self, other: &Self) -> bool {
-        (self.identity.1, self.created) == (other.identity.1, other.created)
-    }
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Stamp {
@@ -250,12 +210,5 @@ impl LiveDatabase {
         let wal = wal.map(|wal| Arc::new(wal) as Arc<dyn ReadAt>);
         self.index.refresh(wal.as_deref()).map_err(HistoryError::io(&wal_path))?;
         DatabaseImage::with_index(&self.path, file, wal, &self.index, &self.options)
-    }
-}
-
-pub(crate) fn present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == IoErrorKind::NotFound => Ok(None),
-        other => other.map(Some),
     }
 }

@@ -9,17 +9,26 @@ use crate::{HistoryError, SchemaEntry};
 pub(crate) type Promise<T = Fingerprint> = Arc<OnceLock<Option<T>>>;
 
 /// Keeps a promise with `None` unless something else has, so that nobody waits for ever after an error or a panic.
-pub(crate) struct Promiser<T = Fingerprint>(pub(crate) Promise<T>);
+pub(crate) struct Promiser<T = Fingerprint>(Promise<T>);
 
 impl<T> Promiser<T> {
-    pub(crate) fn keep(self, value: Option<T>) {
+    pub(crate) fn new() -> Self {
+        Self(Promise::default())
+    }
+
+    pub(crate) fn promise(&self) -> &Promise<T> {
+        &self.0
+    }
+
+    /// Only the first call counts.
+    pub(crate) fn keep(&self, value: Option<T>) {
         self.0.get_or_init(|| value);
     }
 }
 
 impl<T> Drop for Promiser<T> {
     fn drop(&mut self) {
-        self.0.get_or_init(|| None);
+        self.keep(None);
     }
 }
 
@@ -27,8 +36,8 @@ pub(super) fn in_background<T: Send + Sync + 'static>(
     database: &LiveDatabase,
     work: impl FnOnce(&mut LiveDatabase) -> Option<T> + Send + 'static,
 ) -> Result<Promise<T>, HistoryError> {
-    let (promise, mut own) = (Promise::default(), database.clone());
-    let promiser = Promiser(promise.clone());
+    let (promiser, mut own) = (Promiser::new(), database.clone());
+    let promise = promiser.promise().clone();
     let thread = std::thread::Builder::new().name("mvcc-log-read".into());
     thread
         .spawn(move || promiser.keep(work(&mut own)))

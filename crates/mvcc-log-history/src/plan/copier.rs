@@ -6,14 +6,14 @@ use super::History;
 use crate::HistoryError;
 use crate::capture::{Capture, Need, SNAPSHOT_MEMORY};
 use crate::copy_updater::CopyUpdater;
-use crate::database::{LiveDatabase, RestStamp, RestingFile, Scope};
+use crate::database::{LiveDatabase, RestingFile, Scope, StatusDigest};
 
 pub(super) struct Copier {
     pub(super) database: LiveDatabase,
     pub(super) is_whole: bool,
     means: Means,
     /// From before any page was read, if the file was at rest.
-    stamp: Option<RestStamp>,
+    stamp: Option<StatusDigest>,
 }
 
 enum Means {
@@ -33,10 +33,12 @@ impl Copier {
         if database.read(|image, _| Ok(Some(image.byte_len() <= SNAPSHOT_MEMORY)))?.1 {
             return Ok(Self { database, is_whole: true, means: Means::Memory, stamp: None });
         }
-        let stamp = RestStamp::at_rest(&database.path);
+        let stamp = StatusDigest::at_rest(&database.path);
         // A log that is being written will soon bring a checkpoint. A network file system may tell of that late.
-        let will_stay = |_: &RestStamp| {
-            may_stay && options.poll.is_none() && RestStamp::at_rest(&database.log_path).is_some()
+        let will_stay = |_: &StatusDigest| {
+            may_stay
+                && options.poll.is_none()
+                && StatusDigest::at_rest(&database.log_path).is_some()
         };
         let means = match stamp
             .filter(will_stay)
@@ -74,7 +76,7 @@ impl Copier {
     }
 
     /// The file's stamp, if the file has had all the captured pages ever since that was taken.
-    pub(super) fn stamp_for(&self, capture: &Capture) -> Option<RestStamp> {
+    pub(super) fn stamp_for(&self, capture: &Capture) -> Option<StatusDigest> {
         self.stamp.filter(|_| capture.look.committed().is_none())?.if_still_of(&self.database.path)
     }
 

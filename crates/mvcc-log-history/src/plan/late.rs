@@ -1,14 +1,14 @@
 //! A snapshot's fingerprint that is taken while its rows are read, which saves a pass over the database.
 
 use super::Snapshot;
-use crate::database::{Digester, Fingerprint, RestStamp, Scope};
+use crate::database::{Digester, Fingerprint, Scope, StatusDigest};
 use crate::live::Promiser;
 use crate::{HistoryError, Position};
 
 /// A fingerprint that a [`Snapshot`] owes.
 pub struct LateFingerprint {
     pub(super) scope: Scope,
-    pub(super) stamp: Option<RestStamp>,
+    pub(super) stamp: Option<StatusDigest>,
     /// A follower holds the promise too.
     pub(super) promiser: Promiser,
 }
@@ -16,14 +16,14 @@ pub struct LateFingerprint {
 impl Snapshot {
     /// What to feed the rows to, while the fingerprint is owed.
     pub fn digester(&self) -> Option<Digester<'_>> {
-        let owed = self.late.as_ref().filter(|late| late.promiser.0.get().is_none())?;
+        let owed = self.late.as_ref().filter(|late| late.promiser.promise().get().is_none())?;
         Some(Digester::new(&self.image, &self.base, owed.scope))
     }
 
     /// Takes the digester back, once the rows have been fed to it.
     pub fn keep_digest(&self, digester: Digester<'_>) -> Result<(), HistoryError> {
         if let (Some(late), Some(found)) = (&self.late, digester.finish(|| true)?) {
-            late.promiser.0.get_or_init(|| Some(Fingerprint { stamp: late.stamp, ..found }));
+            late.promiser.keep(Some(Fingerprint { stamp: late.stamp, ..found }));
         }
         Ok(())
     }
@@ -31,7 +31,7 @@ impl Snapshot {
     /// The snapshot's position with the fingerprint that was owed; `None` if none was.
     pub fn complete(&self, position: Position) -> Result<Option<Position>, HistoryError> {
         self.digester().map(|unfed| self.keep_digest(unfed)).transpose()?;
-        let kept = self.late.as_ref().and_then(|late| *late.promiser.0.get()?);
+        let kept = self.late.as_ref().and_then(|late| *late.promiser.promise().get()?);
         Ok(kept.map(|fingerprint| Position { fingerprint: Some(fingerprint), ..position }))
     }
 }

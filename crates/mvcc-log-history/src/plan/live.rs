@@ -132,8 +132,8 @@ impl History {
         loop {
             let (capture, scope) = copier.catch_up()?;
             // The follower starts before the digest, which may take long.
-            let promiser = capture.log.is_empty().then(|| Promiser(Promise::default()));
-            let promise = promiser.as_ref().map(|promiser| promiser.0.clone());
+            let promiser = capture.log.is_empty().then(Promiser::new);
+            let promise = promiser.as_ref().map(|promiser| promiser.promise().clone());
             let mut generation = self.live_generation(
                 copier.database.clone(),
                 &capture,
