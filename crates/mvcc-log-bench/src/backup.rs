@@ -19,7 +19,7 @@ const GENERATIONS: usize = 500;
 
 /// The engine on the `small` workload with default checkpoints, alone and under `backup -- COMMAND`.
 pub(crate) fn overhead() -> Result<()> {
-    for (synchronous, scale) in [("OFF", 1.0), ("FULL", 0.05)] {
+    for (synchronous, scale) in [("OFF", 1.0), ("FULL", 0.25)] {
         let statements = script("small", scale)?;
         let statements =
             Vec::from_iter(statements.lines().filter(|line| !line.starts_with("PRAGMA")));

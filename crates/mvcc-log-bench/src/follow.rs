@@ -6,9 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use mvcc_log_testkit::{Engine, Setup};
-use wait4::Wait4;
 
-use crate::measure::{ours, verdict};
+use crate::measure::{Usage, ours, verdict};
 
 const COMMITS: u32 = 10_000;
 const INTERVAL: Duration = Duration::from_millis(1);
@@ -20,11 +19,10 @@ pub(crate) fn run() -> Result<()> {
     engine.run("CREATE TABLE t(id INTEGER PRIMARY KEY, note TEXT)\n");
     let follow = || ours("changes").arg(&engine.db).arg("--follow").stdout(Stdio::piped()).spawn();
 
-    let mut follower = follow()?;
+    let (start, mut follower) = (Instant::now(), follow()?);
     std::thread::sleep(IDLE);
     follower.kill()?;
-    let used = follower.wait4()?.rusage;
-    let share = 100.0 * (used.utime + used.stime).as_secs_f64() / IDLE.as_secs_f64();
+    let share = 100.0 * Usage::of(follower, start)?.0.share_of_a_core();
     println!(
         "follow, idle: {share:.2}% of a core, with its start (goal 0.5): {}",
         verdict(share < 0.5)

@@ -28,6 +28,32 @@ const CIPHERS: [(&str, Goal); 2] = [("aes256gcm", Goal::Faster(2.0)), ("aegis256
 
 /// Measures one thing on the named workload.
 type Job = fn(&str) -> Result<()>;
+/// Measures something on data of its own choice.
+type OtherJob = fn() -> Result<()>;
+
+const OTHER_JOBS: &[(&str, OtherJob)] = &[
+    ("schemas", extremes::schemas),
+    ("long-value", extremes::long_value),
+    ("follow", follow::run),
+    #[cfg(target_os = "linux")]
+    ("gaps", large::gaps),
+    #[cfg(target_os = "linux")]
+    ("snapshots", large::snapshots),
+    #[cfg(target_os = "linux")]
+    ("restarts", large::restarts),
+    #[cfg(target_os = "linux")]
+    ("backup", backup::overhead),
+    #[cfg(target_os = "linux")]
+    ("restore", backup::large),
+    #[cfg(target_os = "linux")]
+    ("serve-idle", serve::idle),
+    #[cfg(target_os = "linux")]
+    ("serve-busy", serve::busy),
+    // The last two make this process large, which would count in the peak memory of any later child.
+    #[cfg(target_os = "linux")]
+    ("litestream", litestream::run),
+    ("writer", || WORKLOADS.into_iter().try_for_each(writer)),
+];
 
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -58,36 +84,7 @@ fn main() -> Result<()> {
     for (_, job, workloads) in jobs.into_iter().filter(|(name, ..)| is_wanted(name)) {
         workloads.iter().copied().try_for_each(job)?;
     }
-    for (name, job) in [
-        ("schemas", extremes::schemas as fn() -> _),
-        ("long-value", extremes::long_value),
-        ("follow", follow::run),
-    ] {
-        if is_wanted(name) {
-            job()?;
-        }
-    }
-    #[cfg(target_os = "linux")]
-    for (name, job) in [
-        ("gaps", large::gaps as fn() -> _),
-        ("snapshots", large::snapshots),
-        ("restarts", large::restarts),
-        ("backup", backup::overhead),
-        ("restore", backup::large),
-        ("serve-idle", serve::idle),
-        ("serve-busy", serve::busy),
-        // This and what follows make this process large.
-        ("litestream", litestream::run),
-    ] {
-        if is_wanted(name) {
-            job()?;
-        }
-    }
-
-    if is_wanted("writer") {
-        WORKLOADS.into_iter().try_for_each(writer)?;
-    }
-    Ok(())
+    OTHER_JOBS.iter().filter(|(name, _)| is_wanted(name)).try_for_each(|(_, job)| job())
 }
 
 fn prepare() -> Result<()> {

@@ -24,7 +24,11 @@ impl Usage {
         Self { time, processor: time, memory: None }
     }
 
-    /// The same, with the time that it kept a processor busy for its time.
+    pub(crate) fn share_of_a_core(self) -> f64 {
+        self.processor.div_duration_f64(self.time)
+    }
+
+    /// Counts processor time in place of elapsed time.
     pub(crate) fn on_processor(self) -> Self {
         Self { time: self.processor, ..self }
     }
