@@ -50,8 +50,13 @@ fn a_snapshot_reads_the_database_once_and_of_one_table_only_its_pages() {
 fn the_position_of_a_snapshot_of_one_table_vouches_for_that_table_and_the_schema() {
     let folder = tempfile::tempdir().unwrap();
     let reading = read(large_database(folder.path(), ""), only_small(Start::Snapshot)).ok();
-    // What follows is the file's stamp.
-    assert!(reading.positions[0].to_string().starts_with(SCOPED_POSITION));
+    // A ninth field is the file's stamp, which differs on every run.
+    let position = reading.positions[0].to_string();
+    let mut fields = Vec::from_iter(position.split('-'));
+    if fields.len() == 9 {
+        fields.pop();
+    }
+    assert_eq!(fields.join("-"), SCOPED_POSITION);
     let after = || only_small(Start::After(SCOPED_POSITION.parse().unwrap()));
     for harmless in ["", "INSERT INTO large VALUES(1)"] {
         assert_eq!(read(large_database(folder.path(), harmless), after()).ok().positions, []);

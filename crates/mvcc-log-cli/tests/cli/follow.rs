@@ -63,22 +63,31 @@ fn a_database_that_is_removed_under_a_follower_is_exit_5_and_not_corrupt() {
     follower.wait().exits(5).says("the database was removed while it was followed");
 }
 
-/// A folder whose path is too long cannot be watched. Using up inotify instances would harm other processes.
+/// A user namespace has an inotify limit of its own, so no other process is affected. Where the system allows no such
+/// namespace, only the second cause is tried: a folder whose path is too long to be watched.
 #[cfg(target_os = "linux")]
 #[test]
 fn a_follower_that_has_to_poll_says_why_and_what_polling_costs() {
-    let source = Growing::shop(4);
-    let descend = r#"for _ in {1..21}; do mkdir "$2" && cd "$2"; done; ln "$1" log && exec "$0" changes log --follow"#;
-    let mut shell = std::process::Command::new("bash");
-    shell
-        .args(["-c", descend, env!("CARGO_BIN_EXE_mvcc-log")])
-        .arg(&source.log)
-        .arg("d".repeat(200));
-    shell.current_dir(source.log.parent().unwrap());
-    let mut follower = Invocation::of(shell).spawn();
-    source.grow_to(8);
-    (0..8).for_each(|_| follower.read_until(|_| true));
-    follower.stop().says("too long").says("misses checkpoints");
+    let no_inotify = r#"unshare --map-root-user sh -c 'echo 0 >/proc/sys/user/max_inotify_instances && exec "$@"' sh"#;
+    let long_path = r#"for _ in {1..21}; do mkdir "$2" && cd "$2"; done; ln "$1" log && exec"#;
+    let bash = |script: String| {
+        let mut shell = std::process::Command::new("bash");
+        shell.args(["-c", &script, env!("CARGO_BIN_EXE_mvcc-log")]);
+        shell
+    };
+    let has_namespaces = bash(format!("{no_inotify} true")).status().unwrap().success();
+    let limited = (format!(r#"ln "$1" log && exec {no_inotify}"#), "fs.inotify.max_user_instances");
+    for (setup, cause) in
+        has_namespaces.then_some(limited).into_iter().chain([(long_path.into(), "too long")])
+    {
+        let source = Growing::shop(4);
+        let mut shell = bash(format!(r#"{setup} "$0" changes log --follow"#));
+        shell.arg(&source.log).arg("d".repeat(200)).current_dir(source.log.parent().unwrap());
+        let mut follower = Invocation::of(shell).spawn();
+        source.grow_to(8);
+        (0..8).for_each(|_| follower.read_until(|_| true));
+        follower.stop().says(cause).says("misses checkpoints");
+    }
 }
 
 #[test]
