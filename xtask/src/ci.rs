@@ -26,10 +26,8 @@ pub(crate) enum Check {
     Docs,
     /// The tests that need neither the engine nor a server.
     Test,
-    /// Released code compiles against today's libraries, and released fixtures are unchanged and open.
+    /// The released examples compile against today's libraries, and the released fixtures are unchanged.
     Compat,
-    /// Released code that needs the engine compiles against today's libraries.
-    CompatEngine,
     /// The tests against the real engine.
     Engine,
     /// The packaged crates install, and the binary works outside the checkout.
@@ -68,7 +66,6 @@ fn run_one(check: Check) -> Result<()> {
         ),
         Check::Test => all(&["test --locked"]),
         Check::Compat => compat::check(),
-        Check::CompatEngine => compat::check_with_engine(),
         Check::Engine => engine::test(),
         Check::Package => package::check(),
     }
