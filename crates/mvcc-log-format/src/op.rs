@@ -53,7 +53,7 @@ pub enum OpBody<'a> {
 
 impl<'a> Op<'a> {
     /// The most bytes that stand before an op's payload, or between it and its extension.
-    pub const MAX_PREFIX_LEN: usize = FIXED_LEN + 9;
+    pub(crate) const MAX_PREFIX_LEN: usize = FIXED_LEN + 9;
 
     /// An op without flags or extension.
     #[inline]
@@ -205,15 +205,5 @@ impl<'a> DatabaseHeader<'a> {
     /// The stored form.
     pub fn as_bytes(&self) -> &'a [u8; 100] {
         self.0
-    }
-
-    /// `PRAGMA user_version`.
-    pub fn user_version(&self) -> i32 {
-        i32::from_be_bytes(le_bytes(self.0, 60))
-    }
-
-    /// `PRAGMA application_id`.
-    pub fn application_id(&self) -> i32 {
-        i32::from_be_bytes(le_bytes(self.0, 68))
     }
 }

@@ -106,7 +106,8 @@ impl<'a> Reader<'a> {
         self.body.cipher()
     }
 
-    /// See [`Frames::skip_damage`].
+    /// After [`ReadError::Corrupt`], moves to the next sound frame and returns its offset, if there is one.
+    /// The transactions in between are lost, so this is for looking at damage, not for consuming changes.
     pub fn skip_damage(&mut self) -> Option<u64> {
         self.frames.skip_damage()
     }

@@ -8,23 +8,20 @@ use crate::{Commit, FrameEncoder, LogFile, SchemaContext, WriteError};
 
 /// How to write a log.
 #[derive(Debug, Clone, Default)]
-#[non_exhaustive]
 pub struct WriterOptions {
     /// Encrypts every frame.
-    pub sealer: Option<Sealer>,
-    /// The salt of a log that has none yet; random by default. Two histories must never share one.
-    pub salt: Option<Salt>,
+    sealer: Option<Sealer>,
 }
 
 impl WriterOptions {
-    /// No encryption, and a random salt.
+    /// No encryption.
     pub fn new() -> Self {
         Self::default()
     }
 
     /// Sets the sealer; `None` means no encryption.
     pub fn with_sealer(self, sealer: impl Into<Option<Sealer>>) -> Self {
-        Self { sealer: sealer.into(), ..self }
+        Self { sealer: sealer.into() }
     }
 }
 
@@ -65,7 +62,7 @@ impl<F: LogFile> LogWriter<F> {
         let end = match header {
             Some(header) => survey.sound_end(header, options.sealer.as_ref())?,
             None => {
-                let start = Position::start(options.salt.map_or_else(random_salt, Ok)?);
+                let start = Position::start(random_salt()?);
                 survey.require_torn_tail(start).map(|()| start)?
             }
         };
@@ -120,11 +117,6 @@ impl<F: LogFile> LogWriter<F> {
     /// The file.
     pub fn file(&self) -> &F {
         &self.file
-    }
-
-    /// Gives the file back.
-    pub fn into_file(self) -> F {
-        self.file
     }
 
     /// Appends, syncs and accepts one frame. After an error the commit is not in the log, unless the file also

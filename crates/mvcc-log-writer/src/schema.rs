@@ -15,9 +15,9 @@ pub trait SchemaContext {
 #[non_exhaustive]
 pub struct TableInfo<'a> {
     /// The name as `sqlite_schema` has it.
-    pub name: &'a str,
+    pub(crate) name: &'a str,
     /// Where the primary key is.
-    pub key: KeyLayout<'a>,
+    pub(crate) key: KeyLayout<'a>,
 }
 
 impl<'a> TableInfo<'a> {

@@ -346,5 +346,5 @@ pub struct HiddenColumn {
     pub is_present: bool,
     /// Whether it is hidden although the pattern does not name it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub is_followed: bool,
+    pub(super) is_followed: bool,
 }

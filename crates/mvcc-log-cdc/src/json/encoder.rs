@@ -98,14 +98,10 @@ impl JsonEncoder {
         self.single_field(r#"{"op":"gap","reason":"#, &reason.cause())
     }
 
-    /// The event for a [`Step::Checkpoint`](crate::Step::Checkpoint). In Debezium's format it has the position in
+    /// The event for a [`Step::Checkpoint`](crate::Step::Checkpoint), with the stream's
+    /// [tag](crate::ChangeStream::position_tag) after its position. In Debezium's format it has the position in
     /// `source` too, as rows do, but it is no envelope and is not for Debezium's own consumers.
-    pub fn checkpoint(&mut self, position: &Position) -> Option<&[u8]> {
-        self.tagged_checkpoint(position, "")
-    }
-
-    /// A checkpoint event with the stream's [tag](crate::ChangeStream::position_tag) after its position.
-    pub fn tagged_checkpoint(&mut self, position: &Position, tag: &str) -> Option<&[u8]> {
+    pub fn checkpoint(&mut self, position: &Position, tag: &str) -> Option<&[u8]> {
         let position = format!("{position}{tag}");
         let start = r#"{"op":"checkpoint","position":"#;
         if self.options.format == JsonFormat::Native {

@@ -107,7 +107,7 @@ impl Column {
     }
 
     /// Whether it is declared NOT NULL.
-    pub fn is_not_null(&self) -> bool {
+    pub(crate) fn is_not_null(&self) -> bool {
         self.not_null
     }
 

@@ -216,7 +216,7 @@ impl Changes {
                 }
                 Step::Checkpoint(position) => {
                     untold = None;
-                    write_line(out, encoder.tagged_checkpoint(&position, stream.position_tag()))?
+                    write_line(out, encoder.checkpoint(&position, stream.position_tag()))?
                 }
                 Step::Notice(notice) => {
                     out.flush()?;
@@ -226,7 +226,7 @@ impl Changes {
                     write_line(
                         out,
                         untold.take().and_then(|position| {
-                            encoder.tagged_checkpoint(&position, stream.position_tag())
+                            encoder.checkpoint(&position, stream.position_tag())
                         }),
                     )?;
                     out.flush()?
@@ -238,7 +238,7 @@ impl Changes {
         }
         Ok(write_line(
             out,
-            untold.and_then(|position| encoder.tagged_checkpoint(&position, stream.position_tag())),
+            untold.and_then(|position| encoder.checkpoint(&position, stream.position_tag())),
         )?)
     }
 }

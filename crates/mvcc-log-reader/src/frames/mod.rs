@@ -88,7 +88,7 @@ impl<'a> Frames<'a> {
     }
 
     /// Where the next frame starts; `None` before the header is read.
-    pub fn position(&self) -> Option<Position> {
+    pub(crate) fn position(&self) -> Option<Position> {
         self.position
     }
 
@@ -172,9 +172,7 @@ impl<'a> Frames<'a> {
         Ok(frame.inspect(|frame| self.accept(frame)).is_some())
     }
 
-    /// After [`ReadError::Corrupt`], moves to the next sound frame and returns its offset, if there is one.
-    /// The transactions in between are lost, so this is for looking at damage, not for consuming changes.
-    pub fn skip_damage(&mut self) -> Option<u64> {
+    pub(crate) fn skip_damage(&mut self) -> Option<u64> {
         self.position = Some(self.after_damage.take()?);
         self.position.map(|position| position.offset)
     }
