@@ -17,10 +17,10 @@ use crate::{
 
 /// How many unnamed ids a notice lists.
 const LISTED_IDS: usize = 16;
-/// A log by itself can bring any number of ids, with names of any length.
+/// Bounds on the cache of single plans, since a log by itself can bring any number of ids, with names of any length.
 const REMEMBERED_PLANS: usize = 1024;
 const REMEMBERED_NAME_LEN: usize = 256;
-/// An application has a few kinds of transaction. The plans of so many are kept whole, if they have up to so many tables.
+/// How many kinds of transaction have their plans kept as a set, and the most tables in such a set.
 const KEPT_KINDS: usize = 8;
 const KEPT_TABLES: usize = 64;
 
@@ -79,16 +79,17 @@ pub(crate) struct Decoder {
     pub(crate) key_memory: usize,
     column_limit: usize,
     pub(crate) schema_changes: Vec<SchemaChange>,
-    /// Those of the latest frame that had any, whatever the filter says.
+    /// The changes of the latest frame that had any, whatever the filter says.
     pub(crate) all_schema_changes: Vec<SchemaChange>,
-    /// One for each of the frame's tables, in the same order.
+    /// A plan for each of the frame's tables, in the same order.
     pub(crate) plans: Vec<TablePlan>,
     /// The metadata revision and frame kind that the plans were made for, if the catalog has not changed since.
     planned_for: Option<FrameKind>,
-    /// The same two for earlier frames, and how many have been put there.
+    /// Whole sets of plans of earlier frames. With a few kinds of transaction, these halve the work of planning.
     kept: [(Option<FrameKind>, Vec<TablePlan>); KEPT_KINDS],
+    /// How many sets have been kept, which says whose place the next one takes.
     kept_count: usize,
-    /// Earlier plans under the present catalog, for frames that take turns between tables.
+    /// Single plans of earlier frames. With more kinds of transaction than are kept, these halve the work.
     remembered: BTreeMap<TableId, Remembered>,
     warned: HashSet<TableId>,
     unnamed_count: u64,
@@ -111,8 +112,8 @@ impl Decoder {
             // Fetching an archive's pages is slow, and the decoder before has followed the types up to here.
             BaseTypes::Archived(..) if earlier.is_some() || !has_types => Arc::default(),
             types => match types.load() {
-                // Their columns are then refused, and a stream that takes no values goes on. A store that is only
-                // out of reach stays an error, so that a follower tries again.
+                // Columns of unreadable types are refused later, so a stream without them goes on. A store that is
+                // only out of reach stays an error, so that a follower tries again.
                 Err(error) if !options.as_stored && error.kind() != ErrorKind::Busy => {
                     tracing::warn!("the user-defined types cannot be read: {}", error.problem());
                     Arc::default()

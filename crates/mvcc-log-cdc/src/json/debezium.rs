@@ -68,7 +68,7 @@ pub(super) fn for_each_envelope<E: From<CdcError>>(
 }
 
 impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F> {
-    /// Without a stamp, events have the envelope from before stamps.
+    /// Without a stamp, an envelope lacks the database, the time and the transaction, as in older NATS streams.
     pub(super) fn debezium(
         &mut self,
         transaction: &Transaction<'_>,

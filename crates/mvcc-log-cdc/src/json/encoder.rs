@@ -67,7 +67,8 @@ impl JsonEncoder {
         Ok(Stamp { db: self.database.clone(), ts_ms: age.map(|age| age.as_millis() as u64) })
     }
 
-    /// Repeats what [`encode`](Self::encode) gave under this stamp, or without one the envelope from before stamps.
+    /// Encodes with a stored stamp, to repeat earlier events byte for byte. `None` gives the older envelope, which lacks
+    /// the database, the time and the transaction.
     #[doc(hidden)]
     #[inline]
     pub fn encode_stamped<E: From<CdcError>>(

@@ -129,7 +129,7 @@ struct Line<'a> {
 }
 
 impl Line<'_> {
-    /// For a call, which returns the new length. A reference would keep this one out of the registers.
+    /// A copy to pass to a function, which returns the new length. A reference would keep `self` out of the registers.
     #[inline(always)]
     fn by_value(&mut self) -> Line<'_> {
         Line { bytes: self.bytes, ..*self }

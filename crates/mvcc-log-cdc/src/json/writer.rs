@@ -40,7 +40,7 @@ pub struct EventPiece<'a> {
 pub(super) struct EventWriter<F> {
     pub(super) out: Buffer,
     pub(super) options: JsonOptions,
-    /// Debezium's consumers go by the declared type, and Flink reads any number as false.
+    /// Writes 0 and 1 in a boolean column as `false` and `true`, since Flink reads any number there as false.
     pub(super) names_booleans: bool,
     pub(super) emit: F,
 }

@@ -46,7 +46,7 @@ pub(super) fn in_background<T: Send + Sync + 'static>(
 }
 
 /// Frames were read too late to rule out a checkpoint among them that left the log uncut, as a passive or a crashed
-/// one does. Those after it would call the tables that this log created by their root pages.
+/// one does. Frames after it would call the tables that this log created by their root pages.
 #[derive(Clone)]
 pub struct UnseenCheckpoint(Promise<Arc<[SchemaEntry]>>);
 
