@@ -1,7 +1,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use mvcc_log_cdc::{CdcError, Remedy};
+use mvcc_log_history::{HistoryError, Remedy};
 use mvcc_log_writer::WriteError;
 
 /// Why a log was not converted, archived or pruned.
@@ -10,7 +10,7 @@ use mvcc_log_writer::WriteError;
 pub enum ArchiveError {
     /// The source or the archive cannot be read.
     #[error(transparent)]
-    Source(#[from] CdcError),
+    Source(#[from] HistoryError),
     /// A frame cannot be built or written.
     #[error("{}: {cause}", path.display())]
     #[non_exhaustive]

@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::time::SystemTime;
 
-use mvcc_log_cdc::{CdcError, Position};
 use mvcc_log_history::archive::{Archive, Archived, Index, Part, is_missing};
+use mvcc_log_history::{HistoryError, Position};
 use mvcc_log_store::Location;
 
 use crate::ArchiveError;
@@ -43,12 +43,12 @@ pub struct Listing {
     /// Their size.
     pub bytes: u64,
     /// Objects that are missing or cannot be understood. Only a verification finds damage inside the others.
-    pub damage: Vec<CdcError>,
+    pub damage: Vec<HistoryError>,
 }
 
 /// Whether anything was ever backed up to this folder or `s3://` address. A store that cannot be asked is an error.
 pub fn exists(path: &Path) -> Result<bool, ArchiveError> {
-    let location = Location::parse(path).map_err(CdcError::from)?;
+    let location = Location::parse(path).map_err(HistoryError::from)?;
     match Archive::at(&location)?.index() {
         Err(error) if is_missing(&error) && !location.is_remote() => Ok(false),
         index => Ok(!index?.is_empty()),

@@ -1,9 +1,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use mvcc_log_cdc::{Base, CdcError, DatabaseImage};
 use mvcc_log_format::{CommitTs, Position};
-use mvcc_log_history::FrameRun;
+use mvcc_log_history::{Base, DatabaseImage, FrameRun, HistoryError};
 use mvcc_log_reader::{Frames, Input, Limits, ReadAt};
 
 /// A database and its log at a moment when the engine writes neither, read through the engine's own handles.
@@ -22,7 +21,7 @@ impl<'a> LiveFiles<'a> {
         log_path: &'a Path,
         log: Arc<dyn ReadAt>,
         end: Position,
-    ) -> Result<Self, CdcError> {
+    ) -> Result<Self, HistoryError> {
         Ok(Self { base: image.base()?, image, log_path, log, end })
     }
 
@@ -33,7 +32,7 @@ impl<'a> LiveFiles<'a> {
 
     /// The Unix mode for the archive's files.
     pub(crate) fn mode(&self) -> u32 {
-        mvcc_log_store::private_mode(self.image.pages().path())
+        mvcc_log_store::private_mode(self.image.path())
     }
 
     /// The accepted frames from `start` on, up to the first one above `highest`.
@@ -41,9 +40,9 @@ impl<'a> LiveFiles<'a> {
         &self,
         start: Position,
         highest: CommitTs,
-    ) -> Result<Option<FrameRun>, CdcError> {
+    ) -> Result<Option<FrameRun>, HistoryError> {
         FrameRun::read(self.log.clone(), start, self.end.offset, highest)
-            .map_err(CdcError::reading(self.log_path))
+            .map_err(HistoryError::reading(self.log_path))
     }
 
     /// Whether the log passes through `position`.

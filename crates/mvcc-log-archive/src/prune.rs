@@ -2,7 +2,8 @@ use std::io;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use mvcc_log_cdc::{CommitTs, Position};
+use mvcc_log_format::CommitTs;
+use mvcc_log_history::Position;
 use mvcc_log_history::archive::{
     Archive, Archived, Index, Numbers, Part, Time, is_missing, start_in, start_name,
 };

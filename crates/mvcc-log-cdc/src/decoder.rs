@@ -9,7 +9,7 @@ use mvcc_log_history::{BaseTypes, SchemaEntry, TYPES_TABLE, UnseenCheckpoint};
 use mvcc_log_reader::{TableUse, Transaction};
 
 use crate::carried::Carried;
-use crate::doubt::Doubt;
+use crate::doubt::{Doubt, ambiguous};
 use crate::schema::{Catalog, SchemaFault, TableEntry};
 use crate::{
     CdcError, ErrorKind, Notice, SchemaChange, SchemaObject, StreamOptions, Table, TableFilter,
@@ -17,10 +17,10 @@ use crate::{
 
 /// How many unnamed ids a notice lists.
 const LISTED_IDS: usize = 16;
-/// A log by itself can bring any number of ids, with names of any length.
+/// Bounds on the cache of single plans, since a log by itself can bring any number of ids, with names of any length.
 const REMEMBERED_PLANS: usize = 1024;
 const REMEMBERED_NAME_LEN: usize = 256;
-/// An application has a few kinds of transaction. The plans of so many are kept whole, if they have up to so many tables.
+/// How many kinds of transaction have their plans kept as a set, and the most tables in such a set.
 const KEPT_KINDS: usize = 8;
 const KEPT_TABLES: usize = 64;
 
@@ -72,25 +72,24 @@ pub(crate) struct Decoder {
     pub(crate) catalog: Catalog,
     filter: TableFilter,
     pub(crate) carried: Carried,
-    /// `None` unless a passive checkpoint may be at work.
-    pub(crate) doubt: Option<Doubt>,
-    pub(crate) unseen: Option<UnseenCheckpoint>,
+    pub(crate) doubt: Doubt,
     /// Counts what a plain frame does not name, instead of failing.
     pub(crate) tolerant: bool,
     pub(crate) as_stored: bool,
     pub(crate) key_memory: usize,
     column_limit: usize,
     pub(crate) schema_changes: Vec<SchemaChange>,
-    /// Those of the latest frame that had any, whatever the filter says.
+    /// The changes of the latest frame that had any, whatever the filter says.
     pub(crate) all_schema_changes: Vec<SchemaChange>,
-    /// One for each of the frame's tables, in the same order.
+    /// A plan for each of the frame's tables, in the same order.
     pub(crate) plans: Vec<TablePlan>,
     /// The metadata revision and frame kind that the plans were made for, if the catalog has not changed since.
     planned_for: Option<FrameKind>,
-    /// The same two for earlier frames, and how many have been put there.
+    /// Whole sets of plans of earlier frames. With a few kinds of transaction, these halve the work of planning.
     kept: [(Option<FrameKind>, Vec<TablePlan>); KEPT_KINDS],
+    /// How many sets have been kept, which says whose place the next one takes.
     kept_count: usize,
-    /// Earlier plans under the present catalog, for frames that take turns between tables.
+    /// Single plans of earlier frames. With more kinds of transaction than are kept, these halve the work.
     remembered: BTreeMap<TableId, Remembered>,
     warned: HashSet<TableId>,
     unnamed_count: u64,
@@ -113,8 +112,8 @@ impl Decoder {
             // Fetching an archive's pages is slow, and the decoder before has followed the types up to here.
             BaseTypes::Archived(..) if earlier.is_some() || !has_types => Arc::default(),
             types => match types.load() {
-                // Their columns are then refused, and a stream that takes no values goes on. A store that is only
-                // out of reach stays an error, so that a follower tries again.
+                // Columns of unreadable types are refused later, so a stream without them goes on. A store that is
+                // only out of reach stays an error, so that a follower tries again.
                 Err(error) if !options.as_stored && error.kind() != ErrorKind::Busy => {
                     tracing::warn!("the user-defined types cannot be read: {}", error.problem());
                     Arc::default()
@@ -137,8 +136,7 @@ impl Decoder {
             catalog,
             base_entries: schema,
             base_objects: OnceLock::new(),
-            doubt: None,
-            unseen: None,
+            doubt: Doubt::default(),
             filter: options.filter.clone(),
             tolerant: earlier.is_some_and(|earlier| earlier.tolerant),
             as_stored: options.as_stored,
@@ -167,7 +165,7 @@ impl Decoder {
         if unseen.is_some() {
             self.forget_plans();
         }
-        self.unseen = unseen;
+        self.doubt.unseen = unseen;
     }
 
     fn forget_plans(&mut self) {
@@ -183,7 +181,8 @@ impl Decoder {
             || !self.schema_changes.is_empty()
             || self.catalog.writes_types(transaction)
         {
-            self.change_schema(transaction).map_err(|error| self.excuse(error))?;
+            self.change_schema(transaction)
+                .map_err(|error| self.doubt.excuse(error, &self.path))?;
         }
         Ok(())
     }
@@ -197,7 +196,8 @@ impl Decoder {
         if self.planned_for == Some(context) && self.is_ready_for(tables) {
             return Ok(());
         }
-        self.prepare_plans(transaction, context).map_err(|error| self.excuse(error))
+        self.prepare_plans(transaction, context)
+            .map_err(|error| self.doubt.excuse(error, &self.path))
     }
 
     /// Whether the plans name just these tables, and have room for their rows.
@@ -303,18 +303,14 @@ impl Decoder {
         if !transaction.has_schema_ops() {
             return Ok(());
         }
-        self.refuse_ambiguous_edits(transaction)?;
-        let changes = match self.catalog.apply(transaction, self.tolerant) {
-            Ok(changes) => changes,
-            Err(fault) => {
-                return Err(explain(
-                    fault,
-                    &self.path,
-                    transaction.frame().offset,
-                    self.column_limit,
-                ));
-            }
-        };
+        let offset = transaction.frame().offset;
+        let is_ambiguous = self.doubt.has_ambiguous_edits(transaction, &self.catalog);
+        if is_ambiguous.map_err(CdcError::reading(&self.path))? {
+            return Err(ambiguous(&self.path, offset));
+        }
+        let applied = self.catalog.apply(transaction, self.tolerant);
+        let changes =
+            applied.map_err(|fault| explain(fault, &self.path, offset, self.column_limit))?;
         self.carried.follow(Some(transaction.position()), &self.catalog);
         let shows = |object: Option<&SchemaObject>| object.is_some_and(|object| self.keeps(object));
         self.schema_changes = changes
@@ -351,10 +347,10 @@ impl Decoder {
     fn plan(&mut self, transaction: &Transaction<'_>, id: TableId) -> Result<TablePlan, CdcError> {
         let offset = transaction.frame().offset;
         let mapped = transaction.name(id);
-        if self.is_ambiguous(id)
+        if self.doubt.is_ambiguous(id, &self.catalog)
             && !self.catalog.table(id).is_some_and(|now| is_named(&now, mapped))
         {
-            return Err(self.ambiguous(offset));
+            return Err(ambiguous(&self.path, offset));
         }
         let before = self.catalog.superseded.get(&id).cloned();
         let mut plan =

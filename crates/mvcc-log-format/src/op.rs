@@ -53,7 +53,7 @@ pub enum OpBody<'a> {
 
 impl<'a> Op<'a> {
     /// The most bytes that stand before an op's payload, or between it and its extension.
-    pub const MAX_PREFIX_LEN: usize = FIXED_LEN + 9;
+    pub(crate) const MAX_PREFIX_LEN: usize = FIXED_LEN + 9;
 
     /// An op without flags or extension.
     #[inline]
@@ -67,9 +67,7 @@ impl<'a> Op<'a> {
         Self::split::<true>(bytes)
     }
 
-    /// The same for bytes that have passed [`parse`](Self::parse) before; see [`Record::parse_again`].
-    ///
-    /// For this workspace's own crates, and outside the compatibility promise.
+    /// Splits off an op that has passed [`parse`](Self::parse) before, without checking its record again.
     #[doc(hidden)]
     #[inline(always)]
     pub fn parse_again(bytes: &'a [u8]) -> Result<(Self, &'a [u8]), FormatError> {
@@ -207,15 +205,5 @@ impl<'a> DatabaseHeader<'a> {
     /// The stored form.
     pub fn as_bytes(&self) -> &'a [u8; 100] {
         self.0
-    }
-
-    /// `PRAGMA user_version`.
-    pub fn user_version(&self) -> i32 {
-        i32::from_be_bytes(le_bytes(self.0, 60))
-    }
-
-    /// `PRAGMA application_id`.
-    pub fn application_id(&self) -> i32 {
-        i32::from_be_bytes(le_bytes(self.0, 68))
     }
 }

@@ -3,8 +3,8 @@
 //! A [`Source`] names a database, a log or an archive. [`History`] finds a start in it and hands out one
 //! [`Generation`] after another, with the evidence that no checkpoint between them lost a frame.
 //!
-//! This crate is the lower half of `mvcc-log-cdc`. Build on that one: what it re-exports from here keeps working in
-//! later releases, and the rest may change.
+//! This crate is the lower half of `mvcc-log-cdc`. Build on that one, since anything here that the manual does not
+//! show may change.
 //!
 //! # Invariants
 //!
@@ -15,11 +15,11 @@
 
 pub mod archive;
 mod capture;
+mod copy_updater;
 mod database;
 mod error;
 pub mod events;
 mod live;
-mod mend;
 mod options;
 mod plan;
 mod position;
@@ -36,7 +36,8 @@ pub use live::{
 };
 pub use options::{HistoryOptions, Progress, Start, TableChoice};
 pub use plan::{Feed, Generation, History, LateFingerprint, Past, Plan, Snapshot, Turn, Warning};
-pub use position::{ParsePositionError, Position};
+pub use position::Position;
+pub use position::text::ParsePositionError;
 pub use schema::SchemaEntry;
 pub use source::{Source, SourceKind};
 pub use turns::{Backoff, Next};

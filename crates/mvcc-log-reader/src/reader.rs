@@ -17,7 +17,7 @@ pub struct Reader<'a> {
     current: Option<VerifiedBy>,
 }
 
-/// Who holds the current frame's ops and summary.
+/// The part that verified the current frame, and so holds its ops and summary.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum VerifiedBy {
     Reader,
@@ -76,8 +76,6 @@ impl<'a> Reader<'a> {
 
     /// Moves past the transactions that are verified ahead already and have the latest one's metadata, no schema ops
     /// and no header, for as long as `is_skipped` says so. It is for counting: no transaction is current afterwards.
-    ///
-    /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     #[inline(always)]
     pub fn skip_while(&mut self, is_skipped: impl FnMut(&Frame, &[TableUse]) -> bool) {
@@ -108,7 +106,8 @@ impl<'a> Reader<'a> {
         self.body.cipher()
     }
 
-    /// See [`Frames::skip_damage`].
+    /// After [`ReadError::Corrupt`], moves to the next sound frame and returns its offset, if there is one.
+    /// The transactions in between are lost, so this is for looking at damage, not for consuming changes.
     pub fn skip_damage(&mut self) -> Option<u64> {
         self.frames.skip_damage()
     }

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use mvcc_log_cdc::{CdcError, ErrorKind, ObjectKind, Remedy};
+use mvcc_log_format::ObjectKind;
 use mvcc_log_history::archive::{Index, LogStart, Time};
-use mvcc_log_history::{Opening, SchemaEntry, Tail};
+use mvcc_log_history::{ErrorKind, HistoryError, Opening, Remedy, SchemaEntry, Tail};
 
 use crate::ArchiveError;
 use crate::recorder::{Link, PageRun, Recorder, Tip};
@@ -122,7 +122,7 @@ impl Attachment<'_> {
         opening: &Opening,
         tip: Option<&Tip>,
         recorder: &Recorder,
-    ) -> Result<(), CdcError> {
+    ) -> Result<(), HistoryError> {
         let (base, salt) = (opening.base(), opening.log_start().map(|start| start.salt));
         let tip_salt = tip.and_then(|tip| tip.log_end).map(|end| end.salt);
         let knows_log = salt.is_some()
@@ -144,7 +144,7 @@ impl Attachment<'_> {
             "it holds another database than {}: {difference}, and the archive does not know its log",
             self.database.display()
         );
-        Err(CdcError::new(ErrorKind::Diverged, self.archive, cause, Remedy::Adopt))
+        Err(HistoryError::new(ErrorKind::Diverged, self.archive, cause, Remedy::Adopt))
     }
 }
 

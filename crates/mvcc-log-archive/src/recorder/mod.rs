@@ -7,12 +7,13 @@ mod tip;
 
 use std::sync::Arc;
 
-use mvcc_log_cdc::{CdcError, Remedy};
 use mvcc_log_crypto::{Key, Sealer};
 use mvcc_log_format::{CommitTs, LogHeader, Position, Salt, TableId, Version};
 use mvcc_log_history::archive::{Archive, Begin, LogStart, Record, Seen, Time};
 use mvcc_log_history::schema::Schema;
-use mvcc_log_history::{Base, ChangedPages, FileStamp, FrameRun, SchemaEntry};
+use mvcc_log_history::{
+    Base, ChangedPages, FileStamp, FrameRun, HistoryError, Remedy, SchemaEntry,
+};
 use mvcc_log_reader::{Input, ReadAt, Reader, ReaderOptions};
 use mvcc_log_store::Store;
 use mvcc_log_writer::{Commit, FrameEncoder};
@@ -339,8 +340,8 @@ impl Recorder {
     /// Whether the archive has just the pages that `read` gives; `None` if that gives up.
     pub(crate) fn has_pages(
         &self,
-        read: impl FnMut(u32) -> Result<Option<PageRun>, CdcError>,
-    ) -> Result<Option<bool>, CdcError> {
+        read: impl FnMut(u32) -> Result<Option<PageRun>, HistoryError>,
+    ) -> Result<Option<bool>, HistoryError> {
         self.pages.equals(read)
     }
 

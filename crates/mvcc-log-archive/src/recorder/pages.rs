@@ -6,11 +6,10 @@
 
 use std::time::{Duration, SystemTime};
 
-use mvcc_log_cdc::CdcError;
 use mvcc_log_history::archive::{
     Archive, Archived, CHUNK_LEN, Image, Index, PageChunk, PageHashes, Record, Time,
 };
-use mvcc_log_history::{ChangedPages, DatabaseImage};
+use mvcc_log_history::{ChangedPages, DatabaseImage, HistoryError};
 use mvcc_log_reader::ReaderOptions;
 
 use super::segments::Segments;
@@ -28,7 +27,7 @@ pub(crate) struct PageRun {
 }
 
 impl PageRun {
-    pub(crate) fn read(image: &DatabaseImage, first: u32) -> Result<Self, CdcError> {
+    pub(crate) fn read(image: &DatabaseImage, first: u32) -> Result<Self, HistoryError> {
         let (page_size, page_count) = (image.page_size(), image.page_count());
         let count = (page_count.saturating_sub(first - 1) as usize).min(CHUNK_LEN / page_size);
         let mut bytes = vec![0; count * page_size];
@@ -151,8 +150,8 @@ impl Pages {
     /// Whether the archive has just the pages that `read` gives; `None` if that gives up.
     pub(super) fn equals(
         &self,
-        mut read: impl FnMut(u32) -> Result<Option<PageRun>, CdcError>,
-    ) -> Result<Option<bool>, CdcError> {
+        mut read: impl FnMut(u32) -> Result<Option<PageRun>, HistoryError>,
+    ) -> Result<Option<bool>, HistoryError> {
         let mut next = Some(1);
         while let Some(first) = next {
             let Some(run) = read(first)? else { return Ok(None) };

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use mvcc_log_cdc::CdcError;
 use mvcc_log_format::{CommitTs, Position};
-use mvcc_log_history::SchemaEntry;
 use mvcc_log_history::archive::{Archive, Archived};
 use mvcc_log_history::schema::Schema;
+use mvcc_log_history::{HistoryError, SchemaEntry};
 use mvcc_log_reader::{Input, Reader, ReaderOptions};
 
 /// The archive's newest generation.
@@ -54,13 +53,13 @@ impl Tip {
         archive: &Archive,
         newest: &Archived,
         reading: &ReaderOptions,
-    ) -> Result<Self, CdcError> {
+    ) -> Result<Self, HistoryError> {
         let (None, Some(end)) = (&newest.recorded, newest.end) else { return Ok(self) };
         let (mut schema, (path, log)): (Schema, _) =
             (Schema::of(&self.schema), archive.open_log(self.sequence)?);
         schema
             .replay(&mut Reader::new(Input::file(log), reading.clone()), self.boundary, end)
-            .map_err(CdcError::reading(&path))?;
+            .map_err(HistoryError::reading(&path))?;
         let schema = schema.iter().cloned().collect();
         Ok(Self {
             boundary: self.highest,
@@ -80,8 +79,8 @@ impl Tip {
     }
 
     /// The position after its last commit.
-    pub(crate) fn position(&self) -> mvcc_log_cdc::Position {
-        let mut position = mvcc_log_cdc::Position::at_base(self.boundary, None);
+    pub(crate) fn position(&self) -> mvcc_log_history::Position {
+        let mut position = mvcc_log_history::Position::at_base(self.boundary, None);
         if let Some(end) = self.log_end.filter(|_| self.highest > self.boundary) {
             position.advance(end, self.highest);
         }

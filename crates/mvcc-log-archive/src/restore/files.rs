@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use mvcc_log_cdc::Remedy;
+use mvcc_log_history::Remedy;
 use mvcc_log_history::archive::file_checksum;
 use mvcc_log_reader::ReadAt;
 use mvcc_log_store::sync_folder;

@@ -1,13 +1,13 @@
 //! Finds the state that a restore is to reach.
 
-use mvcc_log_cdc::{CdcError, ErrorKind, Remedy};
 use mvcc_log_format::Position as LogPosition;
 use mvcc_log_history::archive::{Archive, Archived, Index, Point, Time};
+use mvcc_log_history::{ErrorKind, HistoryError, Remedy};
 
 use super::RestoreTo;
 
 /// A state whose generation has a page image, and whether the archive has later commits that cannot be restored yet.
-pub(super) fn find(archive: &Archive, to: RestoreTo) -> Result<(Point, bool), CdcError> {
+pub(super) fn find(archive: &Archive, to: RestoreTo) -> Result<(Point, bool), HistoryError> {
     let index = archive.index()?;
     let point = match to {
         RestoreTo::Latest => return latest(archive, &index),
@@ -20,7 +20,7 @@ pub(super) fn find(archive: &Archive, to: RestoreTo) -> Result<(Point, bool), Cd
             match (to, end) {
                 (RestoreTo::Before(_), None) => {
                     let cause = "that position is a checkpoint's or a snapshot's, and has no one commit before it";
-                    return Err(CdcError::unsupported(
+                    return Err(HistoryError::unsupported(
                         archive.path(),
                         cause,
                         "give the position of a commit event",
@@ -42,7 +42,7 @@ pub(super) fn find(archive: &Archive, to: RestoreTo) -> Result<(Point, bool), Cd
     }
 }
 
-fn latest(archive: &Archive, index: &Index) -> Result<(Point, bool), CdcError> {
+fn latest(archive: &Archive, index: &Index) -> Result<(Point, bool), HistoryError> {
     if let Some(damage) = &index.damage_at_end {
         return Err(archive.explain(damage));
     }
@@ -69,7 +69,11 @@ fn latest(archive: &Archive, index: &Index) -> Result<(Point, bool), CdcError> {
 }
 
 /// The same state in a generation that has a page image: the end of one is the start of the next, if that is linked.
-fn with_image(archive: &Archive, index: &Index, point: Point) -> Result<Option<Point>, CdcError> {
+fn with_image(
+    archive: &Archive,
+    index: &Index,
+    point: Point,
+) -> Result<Option<Point>, HistoryError> {
     let (earlier, from_it) = index.split_at(point.sequence);
     let Some((generation, later)) = from_it.split_first() else { return Ok(None) };
     if index.has_image(generation) {
@@ -88,12 +92,12 @@ fn with_image(archive: &Archive, index: &Index, point: Point) -> Result<Option<P
     Ok(next.map(|next| Point { sequence: next.sequence(), position: next.start() }))
 }
 
-fn without_image(archive: &Archive, index: &Index, sequence: u64) -> CdcError {
+fn without_image(archive: &Archive, index: &Index, sequence: u64) -> HistoryError {
     if index.get(sequence).is_some_and(|generation: &Archived| generation.recorded.is_none()) {
         let cause = format!(
             "generation {sequence} is in format 1, which has pages only where it has a base"
         );
-        return CdcError::unsupported(
+        return HistoryError::unsupported(
             archive.path(),
             cause,
             "replicate the archive up to that position instead",
@@ -102,5 +106,5 @@ fn without_image(archive: &Archive, index: &Index, sequence: u64) -> CdcError {
     let cause = format!(
         "the pages of generation {sequence} were not all stored before the backup ended or the next checkpoint came"
     );
-    CdcError::new(ErrorKind::Gap, archive.path(), cause, Remedy::ListArchive)
+    HistoryError::new(ErrorKind::Gap, archive.path(), cause, Remedy::ListArchive)
 }

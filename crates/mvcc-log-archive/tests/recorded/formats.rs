@@ -76,9 +76,11 @@ fn format_1_is_continued_with_no_break_and_pruned_away() {
         fs::copy(file, archive.join(file.file_name().unwrap())).unwrap();
     }
     let path = archive.join("0000000003.manifest");
-    let mut open = mvcc_log_cdc::archive::Manifest::parse(&fs::read(&path).unwrap()).unwrap();
-    open.seal = None;
-    fs::write(path, open.encode()).unwrap();
+    let sealed = fs::read_to_string(&path).unwrap();
+    let mut open: serde_json::Value = sealed.lines().next().unwrap().parse().unwrap();
+    open["seal"].take();
+    let checksum = mvcc_log_format::checksum(0, open.to_string().as_bytes());
+    fs::write(path, format!("{open}\n{checksum:08x}\n")).unwrap();
     fs::remove_file(archive.join("0000000003.log")).unwrap();
 
     assert_eq!(backup(&database, &archive, &BackupOptions::new(), drop).unwrap().breaks, 0);

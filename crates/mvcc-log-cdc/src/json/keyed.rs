@@ -3,17 +3,16 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use super::debezium::{Envelope, Stamp, for_each_envelope};
+use super::debezium::{Envelope, for_each_envelope};
+use super::encoder::JsonEncoder;
 use super::names::NameCache;
+use super::options::{JsonFormat, JsonOptions, Stamp};
 use super::sink::Buffer;
 use super::text::Integer;
-use super::writer::EventWriter;
-use super::{EventPiece, JsonEncoder, JsonFormat, JsonOptions};
+use super::writer::{EventKind, EventPiece, EventWriter};
 use crate::{CdcError, ErrorKind, Rowid, Table, Transaction};
 
 /// An envelope with the key of its row.
-///
-/// For this workspace's own crates, and outside the compatibility promise.
 #[doc(hidden)]
 #[derive(Debug)]
 pub struct KeyedEvent<'a> {
@@ -26,8 +25,6 @@ pub struct KeyedEvent<'a> {
 
 impl JsonEncoder {
     /// The transaction's schema events, in the native format, since Debezium's has none.
-    ///
-    /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     pub fn schema_events(&self, transaction: &Transaction<'_>) -> Result<Vec<Vec<u8>>, CdcError> {
         let (mut events, mut event) = (Vec::new(), Vec::new());
@@ -43,8 +40,6 @@ impl JsonEncoder {
     }
 
     /// Gives each of the transaction's envelopes to `visit`, whatever the encoder's format.
-    ///
-    /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     pub fn encode_keyed<E: From<CdcError>>(
         &mut self,
@@ -122,5 +117,5 @@ fn write_key(
         }
     }
     writer.raw(if writer.options.schemas { "}" } else { "" });
-    writer.finish(super::EventKind::Row(table.name()))
+    writer.finish(EventKind::Row(table.name()))
 }

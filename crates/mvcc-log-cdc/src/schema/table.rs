@@ -107,7 +107,7 @@ impl Column {
     }
 
     /// Whether it is declared NOT NULL.
-    pub fn is_not_null(&self) -> bool {
+    pub(crate) fn is_not_null(&self) -> bool {
         self.not_null
     }
 
@@ -186,8 +186,6 @@ impl Table {
     }
 
     /// The table that this CREATE statement defines; the error says why it defines none.
-    ///
-    /// For this workspace's own crates, and outside the compatibility promise.
     #[doc(hidden)]
     pub fn parse(id: TableId, name: &str, sql: &str) -> Result<Self, String> {
         super::parse::parse_table(id, name, sql, &UserTypes::default())

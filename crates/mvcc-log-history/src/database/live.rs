@@ -4,60 +4,21 @@
 //! the same before and after it: any page that changed was read from the WAL. With no commit in the WAL a whole
 //! checkpoint could fit in between, so there the file's stamp and the replay boundary must be unchanged too.
 
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use mvcc_log_format::CommitTs;
 use mvcc_log_reader::ReadAt;
 use mvcc_log_store::present;
-use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::base::meta_root;
+use super::stamp::FileStamp;
 use super::wal::{WalIndex, WalState};
 use super::{Base, DatabaseImage};
 use crate::{ErrorKind, HistoryError, HistoryOptions};
-
-/// What the file system says of a file without reading it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct FileStamp {
-    pub(crate) len: u64,
-    /// The times of its birth and of the last write, in nanoseconds since 1970.
-    created: Option<u64>,
-    modified: Option<u64>,
-    /// Device and inode, where there are such.
-    pub(crate) identity: (u64, u64),
-}
-
-impl FileStamp {
-    /// `None` if there is no such file.
-    pub fn of(path: &Path) -> Result<Option<Self>, HistoryError> {
-        present(path.metadata())
-            .map(|found| found.map(|metadata| Self::new(&metadata)))
-            .map_err(HistoryError::io(path))
-    }
-
-    pub(crate) fn new(metadata: &Metadata) -> Self {
-        #[cfg(unix)]
-        let identity = {
-            use std::os::unix::fs::MetadataExt;
-            (metadata.dev(), metadata.ino())
-        };
-        #[cfg(not(unix))]
-        let identity = (0, 0);
-        let [created, modified] = [metadata.created(), metadata.modified()].map(|time| {
-            Some(time.ok()?.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_nanos() as u64)
-        });
-        Self { len: metadata.len(), created, modified, identity }
-    }
-
-    /// Whether both are of one file. Devices are numbered anew at a restart, and inodes are used again.
-    pub fn is_same_file(&self, other: &Self) -> bool {
-        (self.identity.1, self.created) == (other.identity.1, other.created)
-    }
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Stamp {
@@ -69,10 +30,10 @@ pub(crate) struct Stamp {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Look {
     pub(crate) boundary: CommitTs,
-    /// The database file's, while the WAL was in this state.
+    /// The database file's stamp while the WAL was in the state `wal`.
     pub(crate) file: Option<FileStamp>,
     pub(crate) wal: Option<WalState>,
-    /// The WAL file's, from just before.
+    /// The WAL file's stamp from just before the read.
     wal_file: Option<FileStamp>,
     /// A digest of page 1, which every VACUUM changes. It is of the decrypted page, since the engine encrypts that anew
     /// on its way from the WAL to the file.
@@ -102,7 +63,7 @@ impl Look {
 pub(crate) struct LiveDatabase {
     pub(crate) path: PathBuf,
     pub(crate) log_path: PathBuf,
-    /// Beside the file itself, and beside the link if it was named by one.
+    /// Where the WAL may be: beside the file itself, and beside the link if the file was named by one.
     pub(crate) wal_paths: Vec<PathBuf>,
     pub(crate) options: HistoryOptions,
     index: WalIndex,

@@ -5,22 +5,22 @@ use std::sync::Arc;
 use super::History;
 use crate::HistoryError;
 use crate::capture::{Capture, Need, SNAPSHOT_MEMORY};
-use crate::database::{LiveDatabase, RestStamp, RestingFile, Scope};
-use crate::mend::Mender;
+use crate::copy_updater::CopyUpdater;
+use crate::database::{LiveDatabase, RestingFile, Scope, StatusDigest};
 
 pub(super) struct Copier {
     pub(super) database: LiveDatabase,
     pub(super) is_whole: bool,
     means: Means,
     /// From before any page was read, if the file was at rest.
-    stamp: Option<RestStamp>,
+    stamp: Option<StatusDigest>,
 }
 
 enum Means {
     /// A small database is copied anew in one look.
     Memory,
     InPlace(Arc<RestingFile>),
-    Mender(Box<Mender>),
+    Updated(Box<CopyUpdater>),
 }
 
 impl Copier {
@@ -33,24 +33,26 @@ impl Copier {
         if database.read(|image, _| Ok(Some(image.byte_len() <= SNAPSHOT_MEMORY)))?.1 {
             return Ok(Self { database, is_whole: true, means: Means::Memory, stamp: None });
         }
-        let stamp = RestStamp::at_rest(&database.path);
+        let stamp = StatusDigest::at_rest(&database.path);
         // A log that is being written will soon bring a checkpoint. A network file system may tell of that late.
-        let will_stay = |_: &RestStamp| {
-            may_stay && options.poll.is_none() && RestStamp::at_rest(&database.log_path).is_some()
+        let will_stay = |_: &StatusDigest| {
+            may_stay
+                && options.poll.is_none()
+                && StatusDigest::at_rest(&database.log_path).is_some()
         };
         let means = match stamp
             .filter(will_stay)
             .and_then(|stamp| RestingFile::open(&database.path, stamp))
         {
             Some(file) => Means::InPlace(file.into()),
-            None => Self::mending(&database)?,
+            None => Self::updated_copy(&database)?,
         };
         Ok(Self { database, is_whole: options.tables.is_none(), means, stamp })
     }
 
-    fn mending(database: &LiveDatabase) -> Result<Means, HistoryError> {
-        Mender::start(database.clone(), database.options.tables.clone())
-            .map(|mender| Means::Mender(mender.into()))
+    fn updated_copy(database: &LiveDatabase) -> Result<Means, HistoryError> {
+        CopyUpdater::start(database.clone(), database.options.tables.clone())
+            .map(|updater| Means::Updated(updater.into()))
     }
 
     /// The pages as they are now, with a look at the database and log that they are equal to.
@@ -59,12 +61,12 @@ impl Copier {
             Means::Memory => {
                 return Ok((Capture::take(&mut self.database, Need::Snapshot)?, Scope::ALL));
             }
-            Means::Mender(mender) => return mender.catch_up(),
+            Means::Updated(updater) => return updater.catch_up(),
             Means::InPlace(file) => file.clone(),
         };
         let mut capture = Capture::take(&mut self.database, Need::Nothing)?;
         if self.stamp_for(&capture).is_none() {
-            self.means = Self::mending(&self.database)?;
+            self.means = Self::updated_copy(&self.database)?;
             return self.catch_up();
         }
         capture.image = capture.image.over(file);
@@ -74,7 +76,7 @@ impl Copier {
     }
 
     /// The file's stamp, if the file has had all the captured pages ever since that was taken.
-    pub(super) fn stamp_for(&self, capture: &Capture) -> Option<RestStamp> {
+    pub(super) fn stamp_for(&self, capture: &Capture) -> Option<StatusDigest> {
         self.stamp.filter(|_| capture.look.committed().is_none())?.if_still_of(&self.database.path)
     }
 

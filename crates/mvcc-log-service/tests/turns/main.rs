@@ -7,9 +7,10 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use mvcc_log_archive::{Backup, BackupEvent, BackupMode, BackupOptions, Location};
-use mvcc_log_format::{Record, Rowid, TableId, Value};
+use mvcc_log_format::{Record, Rowid, Value};
 use mvcc_log_history::Next;
 use mvcc_log_testkit::simulated::{Script, Simulation};
+use mvcc_log_testkit::synthetic::TABLE;
 use tempfile::TempDir;
 
 const fn ms(count: u64) -> Duration {
@@ -25,7 +26,7 @@ fn add_row(script: &mut Script, rowid: i64, len: usize) -> &mut Script {
     script.commit(&format!("INSERT INTO t(rowid, v) VALUES({rowid}, zeroblob({len}))"), |commit| {
         let mut bytes = Vec::new();
         let record = Record::encode([Value::Blob(&vec![0; len])], &mut bytes);
-        commit.upsert_row(TableId::from_root_page(3).unwrap(), Rowid(rowid), record).unwrap();
+        commit.upsert_row(TABLE, Rowid(rowid), record).unwrap();
     })
 }
 
