@@ -37,6 +37,8 @@ pub struct Backup {
     options: BackupOptions,
     /// Absent until the archive is claimed, and after a lasting error.
     session: Option<Session>,
+    /// Whether the database file was missing or empty as the latest turn began. It may be neither by the turn's error.
+    was_blank: bool,
     ending: Option<Ending>,
     progress: Progress,
     events: Vec<BackupEvent>,
@@ -81,6 +83,7 @@ impl Backup {
             destination: Destination::new(archive, Arc::new(wake))?,
             options: options.clone(),
             session: None,
+            was_blank: false,
             ending: (options.mode == BackupMode::Once).then(Ending::default),
             progress: Progress::from(BackupStatus::default()),
             events: Vec::new(),
@@ -102,6 +105,7 @@ impl Backup {
 
     /// Claims the archive, even if the application has yet to create the database, and stores the start of one that exists.
     pub fn prepare_for_application(&mut self, now: Instant) -> Result<(), ArchiveError> {
+        self.was_blank = is_blank(&self.database);
         self.require_database().or_else(|error| self.unless_absent(error))?;
         let (looked_at, session) = (SystemTime::now(), self.open(now)?);
         let outcome = (session.catch_up())
@@ -150,7 +154,7 @@ impl Backup {
 
     /// What may come of one of its errors.
     pub fn outlook(&self, error: &ArchiveError) -> Outlook {
-        let is_empty = || self.database.metadata().is_ok_and(|file| file.len() == 0);
+        let is_empty = || self.was_blank || is_blank(&self.database);
         match error {
             ArchiveError::Source(error) => match error.kind() {
                 ErrorKind::Unsupported => Outlook::NoDatabaseYet,
@@ -220,6 +224,8 @@ impl Backup {
     }
 
     fn session(&mut self, now: Instant) -> Result<&mut Session, ArchiveError> {
+        let is_attached = self.session.as_ref().is_some_and(Session::is_attached);
+        self.was_blank = !is_attached && is_blank(&self.database);
         match self.session.take() {
             Some(session) => Ok(self.session.insert(session).at(now)),
             None => self.require_database().and_then(|()| self.open(now)),
@@ -263,4 +269,8 @@ impl Backup {
             }
         }
     }
+}
+
+fn is_blank(database: &Path) -> bool {
+    !database.metadata().is_ok_and(|file| file.len() > 0)
 }

@@ -120,8 +120,8 @@ impl Checkpoints {
 
     /// For a backup, a new boundary in the WAL, without its pages. Copying those can take until the log is cut, so the
     /// log's end comes first: pages that are missed can be found in the file, and frames cannot.
-    pub(super) fn glimpse(&mut self) -> Result<Option<CommitTs>, HistoryError> {
-        if !self.is_for_backup || self.database.stamp()?.wal.is_none_or(|wal| wal.len == 0) {
+    pub(super) fn glimpse(&mut self, stamp: Stamp) -> Result<Option<CommitTs>, HistoryError> {
+        if !self.is_for_backup || stamp.wal.is_none_or(|wal| wal.len == 0) {
             return Ok(None);
         }
         let look = self.database.look()?;
@@ -132,7 +132,11 @@ impl Checkpoints {
 
     /// Reads the boundary again if the files have changed. File times are coarse, so a decision passes `force`.
     pub(super) fn refresh(&mut self, force: bool) -> Result<(), HistoryError> {
-        let stamp = self.database.stamp()?;
+        self.refresh_as_of(self.database.stamp()?, force)
+    }
+
+    /// Reads the boundary again if `stamp`, which was just taken, shows a change.
+    pub(super) fn refresh_as_of(&mut self, stamp: Stamp, force: bool) -> Result<(), HistoryError> {
         // A WAL can be started anew and grow to the same length within one tick.
         if !force && self.seen == Some(stamp) && stamp.wal.is_none_or(|wal| wal.len == 0) {
             return Ok(());

@@ -190,15 +190,17 @@ impl Tailer {
         let Some((frames, _)) = &mut self.log else { return Ok(Stop::End) };
         let mut batch = Batch { bytes: Spool::new(2 * BATCH_LEN as usize), frames: Vec::new() };
         let mut stop = batch.fill(frames)?;
-        if let (Stop::End, Some(checkpoints)) = (&stop, &mut self.checkpoints)
-            && let Some(boundary) = checkpoints.glimpse()?
-        {
-            (*seen_before, stop) = (Some(boundary), batch.fill(frames)?);
-        }
         let header = frames.header().map_err(HistoryError::reading(&self.path))?;
         // Look for a checkpoint after reading the frames, so that none is passed on under outdated ids.
         if let Some(checkpoints) = &mut self.checkpoints {
-            checkpoints.refresh(false)?;
+            let mut stamp = checkpoints.database.stamp()?;
+            if let Stop::End = stop
+                && let Some(boundary) = checkpoints.glimpse(stamp)?
+            {
+                (*seen_before, stop) = (Some(boundary), batch.fill(frames)?);
+                stamp = checkpoints.database.stamp()?;
+            }
+            checkpoints.refresh_as_of(stamp, false)?;
         }
         if let (Some(header), Some(start), false) = (header, self.position, batch.frames.is_empty())
         {

@@ -185,7 +185,8 @@ fn a_follower_in_another_process_never_lists_the_whole_archive_for_a_commit() {
     let stream = &mut options.stream;
     (stream.follow, stream.never_waits, stream.poll) = (true, true, Some(ms(0)));
     let mut job = site.job(Archive::in_store(store.clone()), &options);
-    job.turn(site.now).unwrap();
+    // The first turn ends with the snapshot.
+    (0..2).for_each(|_| _ = job.turn(site.now).unwrap());
     for commits in 1..=20 {
         store.take();
         site.commit();
@@ -194,7 +195,7 @@ fn a_follower_in_another_process_never_lists_the_whole_archive_for_a_commit() {
         }
         let mut requests = store.take();
         requests.retain(|&request| request != "list the end");
-        assert!(requests.len() <= 3 && !requests.contains(&"list"), "{requests:?}");
+        assert_eq!(requests, ["open"; 2], "the next segment, and the one after");
     }
     assert_eq!(site.rows(), 20);
 }
