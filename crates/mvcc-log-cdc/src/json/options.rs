@@ -21,7 +21,7 @@ pub struct JsonOptions {
     pub format: JsonFormat,
     /// Writes rowids and integer values as strings, for readers whose numbers are doubles.
     pub int_strings: bool,
-    /// Gives a commit event the [`time`](Transaction::time) of its transaction, where the source has one.
+    /// Gives a commit event the [`time`](crate::Transaction::time) of its transaction, where the source has one.
     pub times: bool,
     /// Starts each transaction with an event that has its commit's fields. Debezium's format has none.
     pub begins: bool,
