@@ -75,14 +75,12 @@ impl StreamOptions {
         Self::default()
     }
 
-    /// The same from this start.
+    /// These options with another start.
     pub fn starting(self, start: Start) -> Self {
         Self { start, ..self }
     }
 
-    /// The same files and tables, up to their present end, with rows as the log has them.
-    ///
-    /// For this workspace's own crates, and outside the compatibility promise.
+    /// Options for these files and tables up to their present end, with rows as the log has them.
     #[doc(hidden)]
     pub fn plainly(&self, start: Start) -> Self {
         let (columns, on_gap) =

@@ -282,7 +282,7 @@ impl HistoryError {
         self
     }
 
-    pub fn on_page(mut self, page: u32) -> Self {
+    pub(crate) fn on_page(mut self, page: u32) -> Self {
         self.0.page = Some(page);
         self
     }

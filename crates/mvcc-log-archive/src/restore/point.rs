@@ -68,7 +68,7 @@ fn latest(archive: &Archive, index: &Index) -> Result<(Point, bool), HistoryErro
     Err(without_image(archive, index, index.last_sequence))
 }
 
-/// The same state in a generation that has a page image: the end of one is the start of the next, if that is linked.
+/// Moves a point to a generation that has a page image, with its state unchanged: the end of one is the start of the next, if that is linked.
 fn with_image(
     archive: &Archive,
     index: &Index,

@@ -53,7 +53,7 @@ enum Queued {
 enum State {
     /// Looks for the next frame.
     Reading,
-    /// The same, right after lending a frame. The cursor is then at the consumer's position.
+    /// Has just lent a frame, and looks for the next. The cursor is at the consumer's position.
     LentFrame,
     /// Has said that it is idle, and waits for more.
     Waiting,

@@ -170,7 +170,7 @@ pub(super) fn pruned_to(objects: &[Listed]) -> Option<u64> {
 }
 
 /// The segments among `objects` that are not pruned and that no merged one has replaced, in order.
-pub fn current_segments(objects: &[Listed]) -> Vec<(Numbers, &Listed)> {
+pub(crate) fn current_segments(objects: &[Listed]) -> Vec<(Numbers, &Listed)> {
     let start = pruned_to(objects).unwrap_or(1);
     let all = objects.iter().filter_map(|object| Some((Numbers::parse(&object.name)?, object)));
     let mut all: Vec<_> = all.filter(|(numbers, _)| numbers.last >= start).collect();

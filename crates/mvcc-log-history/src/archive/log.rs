@@ -48,7 +48,7 @@ impl Archive {
     }
 
     /// The schema that a generation starts from, as a log of one frame.
-    pub fn schema_log(&self, sequence: u64) -> Result<Log, HistoryError> {
+    pub(crate) fn schema_log(&self, sequence: u64) -> Result<Log, HistoryError> {
         self.with_generation(sequence, |_, generation| {
             let Some(recorded) = &generation.recorded else {
                 return self.open_format_1_schema(generation);
@@ -102,7 +102,7 @@ pub fn encode_time(end: u64, time: Time, out: &mut Vec<u8>) {
 }
 
 /// Reads [`Commits::times`](super::Commits::times).
-pub fn decode_times(bytes: &[u8]) -> impl Iterator<Item = (u64, Time)> {
+pub(crate) fn decode_times(bytes: &[u8]) -> impl Iterator<Item = (u64, Time)> {
     let pairs = bytes.as_chunks::<8>().0.as_chunks::<2>().0.iter();
     pairs.map(|&[end, time]| (u64::from_le_bytes(end), Time(u64::from_le_bytes(time))))
 }

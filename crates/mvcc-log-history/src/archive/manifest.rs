@@ -86,7 +86,7 @@ impl Manifest {
     }
 
     /// How much of its log belongs to the generation before.
-    pub fn shared_len(&self) -> u64 {
+    pub(crate) fn shared_len(&self) -> u64 {
         self.previous.filter(|&(salt, _)| salt == self.salt).map_or(0, |(_, seal)| seal.offset)
     }
 }

@@ -24,11 +24,10 @@ use mvcc_log_reader::ReadAt;
 use mvcc_log_store::{Location, Store};
 
 pub use self::format_1::Part;
-pub use self::index::{
-    Archived, Damage, In, Index, Recorded, Segment, current_segments, start_in, start_name,
-};
+use self::index::current_segments;
+pub use self::index::{Archived, Damage, In, Index, Recorded, Segment, start_in, start_name};
 use self::listing::Listing;
-pub use self::log::{decode_times, encode_time};
+pub use self::log::encode_time;
 pub use self::manifest::{Manifest, Seal};
 pub use self::pages::PageHashes;
 pub use self::points::Point;

@@ -291,7 +291,10 @@ impl Archive {
     }
 
     /// The database file that a generation builds on, checked, and a path for messages.
-    pub fn open_image(&self, sequence: u64) -> Result<(PathBuf, Arc<dyn ReadAt>), HistoryError> {
+    pub(crate) fn open_image(
+        &self,
+        sequence: u64,
+    ) -> Result<(PathBuf, Arc<dyn ReadAt>), HistoryError> {
         let stored = self.with_generation(sequence, |_, generation| {
             generation.recorded.is_none().then(|| self.open_format_1_base(generation)).transpose()
         })?;

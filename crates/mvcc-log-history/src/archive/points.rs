@@ -19,7 +19,7 @@ pub struct Point {
 
 impl Archived {
     /// Whether commits may have been missed right before it.
-    pub fn follows_break(&self) -> bool {
+    pub(crate) fn follows_break(&self) -> bool {
         let is_redefined =
             self.recorded.as_ref().is_some_and(|recorded| recorded.begin.is_redefined);
         !self.is_linked && (!is_redefined || self.damage_before.is_some())

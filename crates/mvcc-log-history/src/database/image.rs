@@ -158,7 +158,7 @@ impl DatabaseImage {
     }
 
     /// The pages that the WAL holds from this offset of it on, in ascending order.
-    pub fn wal_pages(&self, from: u64) -> Vec<u32> {
+    pub(crate) fn wal_pages(&self, from: u64) -> Vec<u32> {
         let newer = self
             .overlay
             .iter()

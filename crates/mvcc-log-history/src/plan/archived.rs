@@ -343,7 +343,7 @@ impl History {
         Ok(true)
     }
 
-    /// The same, if `position` may be in what is still to come.
+    /// Whether `position` may be in what a running backup has yet to store, and that has stored more in time.
     fn awaits_position(
         &self,
         archive: &Archive,
