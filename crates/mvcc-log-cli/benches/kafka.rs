@@ -3,20 +3,15 @@
 //!
 //! `cargo xtask kafka --bench`. An argument is the number of rows, in thousands.
 
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/targets/servers/kafka.rs"]
-mod server;
-
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use mvcc_log_servers::kafka::Broker;
+use mvcc_log_servers::rdkafka::Message;
+use mvcc_log_servers::rdkafka::message::OwnedMessage;
+use mvcc_log_servers::rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use mvcc_log_testkit::wait::PATIENCE;
 use mvcc_log_testkit::{Engine, Setup};
-use rdkafka::Message;
-use rdkafka::message::OwnedMessage;
-use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
-
-use self::server::Broker;
 
 const ROUNDS: usize = 5;
 /// The replicator's own, so that only its work makes the difference.
@@ -27,10 +22,6 @@ const SETTINGS: [(&str, &str); 5] = [
     ("retry.backoff.ms", "20"),
     ("delivery.report.only.error", "true"),
 ];
-
-fn free_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
-}
 
 fn workload(thousands: usize) -> String {
     let insert = |number: usize| {

@@ -2,18 +2,13 @@
 //!
 //! `cargo bench -p mvcc-log-cli --bench postgres [-- DATABASE]`. Without a database, the engine writes the bulk workload.
 
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/targets/servers/postgres.rs"]
-mod server;
-
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
+use mvcc_log_servers::{Postgres, succeed};
 use mvcc_log_testkit::{Engine, Setup};
 use wait4::Wait4;
-
-use self::server::{Postgres, succeed};
 
 const ROUNDS: usize = 7;
 const COLUMNS: &str = "customer bigint, status text, total double precision, note text";

@@ -7,8 +7,12 @@ mod corpus;
 mod engine;
 pub mod logs;
 mod model;
+#[allow(missing_docs, reason = "the names say it")]
+pub mod proxy;
 pub mod s3;
 pub mod simulated;
+#[allow(missing_docs, reason = "the names say it")]
+pub mod sources;
 pub mod synthetic;
 pub mod wait;
 mod workload;

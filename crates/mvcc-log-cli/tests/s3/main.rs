@@ -5,19 +5,17 @@
 mod application;
 #[path = "../common/mod.rs"]
 mod common;
-#[path = "../targets/proxy.rs"]
-mod proxy;
 
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
+use mvcc_log_testkit::proxy::{Proxy, Then};
 use mvcc_log_testkit::s3::{BUCKET, Server, environment};
 use mvcc_log_testkit::{Contents, Model, Setup};
 use rustix::process::Signal;
 
 use crate::application::{Application, CHECKPOINT, HASTY, STOCK, Site, TABLE, count, inserts};
 use crate::common::{eventually, query};
-use crate::proxy::{Proxy, Then};
 
 /// A server is slow to start, so tests that overlap share one. It ends with the last of them.
 fn server() -> Arc<Server> {

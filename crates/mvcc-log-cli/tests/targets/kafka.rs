@@ -1,72 +1,22 @@
-//! What is particular to Kafka.
+//! A Kafka target's flags and secrets, a kill within a snapshot, and a backup that holds checkpoints.
 
-use std::collections::BTreeSet;
-
+use mvcc_log_servers::rdkafka::Message;
+use mvcc_log_servers::sinks::{Kafka, Served, Sink};
 use mvcc_log_testkit::case;
-use rdkafka::Message;
-use rdkafka::admin::{AdminOptions, AlterConfig, ResourceSpecifier};
+use mvcc_log_testkit::proxy::{Proxy, Then};
+use mvcc_log_testkit::sources::Written;
 use serde_json::{Value, json};
 
 use crate::common::{eventually, mvcc_log};
-use crate::proxy::{Proxy, Then};
-use crate::sinks::{Kafka, Served, Sink};
-use crate::sources::Written;
+use crate::driven::Driven;
 
 #[test]
 #[ignore = "needs a server"]
-fn each_table_has_its_own_topic_and_each_row_its_key() {
-    let source = Written::by(
-        "CREATE TABLE a_b(x)\nCREATE TABLE \"a.b\"(x TEXT, y INT, PRIMARY KEY(y, x))\nCREATE TABLE \"é\"(x)\n\
-         INSERT INTO a_b VALUES(1)\nINSERT INTO \"a.b\" VALUES('k', 1), (NULL, 2), (NULL, 2)\n\
-         UPDATE \"a.b\" SET x = 'l' WHERE y = 1\nDELETE FROM a_b\n",
-    );
-    let kafka = Kafka::start();
-    kafka.replicate(&source.engine.db, "r").ok();
-    let told = |(key, event): (Value, Value)| {
-        Some(format!("{} {key}", event.get("source").and(event["op"].as_str())?))
-    };
-    assert_eq!(
-        kafka
-            .transactions("r")
-            .into_iter()
-            .flatten()
-            .filter_map(told)
-            .collect::<Vec<_>>()
-            .join(" "),
-        r#"c {"rowid":1} c {"y":1,"x":"k"} c {"rowid":2} c {"rowid":3} d {"y":1,"x":"k"} c {"y":1,"x":"l"} d {"rowid":1}"#
-    );
-    let start = Kafka::prefix("r.");
-    let topics = kafka.broker().partitions(|topic| topic.starts_with(&start));
-    let topics: BTreeSet<_> = topics.into_iter().map(|(topic, _)| topic).collect();
-    assert!(topics.len() == 3 && topics.contains(&Kafka::prefix("r.a_b")), "{topics:?}");
-
-    source.engine.run("INSERT INTO a_b VALUES(2)\n");
-    kafka.replicate(&source.engine.db, "r").arg("--schemas").fails(1, "its events were written in");
-}
-
-#[test]
-#[ignore = "needs a server"]
-fn a_record_over_the_limit_is_named_and_goes_through_once_that_is_raised() {
-    let source = Written::by(
-        "CREATE TABLE t(x)\nINSERT INTO t VALUES(zeroblob(700000))\nINSERT INTO t VALUES(2), (zeroblob(900000))\n",
-    );
-    let (kafka, db) = (Kafka::start(), &source.engine.db);
-    kafka.replicate(db, "r").fails(1, r#"table "t", rowid 3: record too large"#);
-    assert_eq!(kafka.tables("r")["t"].len(), 1);
-    eventually("the error to show", || {
-        kafka.status(db, "r").ok().text().contains("record too large")
-    });
-
-    let topic = Kafka::prefix("r.t");
-    let raise =
-        AlterConfig::new(ResourceSpecifier::Topic(&topic)).set("max.message.bytes", "2000000");
-    let raised = kafka
-        .broker()
-        .with_admin(async |admin| admin.alter_configs([&raise], &AdminOptions::new()).await);
-    raised.unwrap().pop().unwrap().unwrap();
-    eventually("the limit to apply", || kafka.replicate(db, "r").run().code == Some(0));
-    kafka.assert_exact("r", db, None);
-    assert!(kafka.status(db, "r").ok().json()["last_error"].is_null());
+fn without_old_rows_a_delete_has_only_its_key() {
+    let (kafka, db) = (Kafka::start(), case("shop", "portable").db());
+    kafka.replicate(&db, "r").arg("--no-before-images").ok();
+    let deleted = kafka.transactions("r").pop().unwrap().pop().unwrap().1;
+    assert_eq!(deleted["before"], json!({ "id": 2 }));
 }
 
 /// Kills a run that has committed part of a snapshot. Its short timeout makes the parts small, and the proxy lets
@@ -79,7 +29,8 @@ fn stop_within_a_snapshot(kafka: &Kafka, source: &Written, name: &str) {
     )
     .unwrap();
     let proxy = Proxy::start(kafka.port(), Kafka::WRITE, 2, Then::Silence);
-    let mut run = Kafka::replicate_at(proxy.port, &source.engine.db, name).arg("--follow");
+    let mut run =
+        mvcc_log!["replicate", source.engine.db, Kafka::url_via(proxy.port, name), "--follow"];
     run.0.env("MVCC_LOG_KAFKA_CONFIG", config);
     let run = run.spawn();
     eventually("a part to be committed", || proxy.cuts() > 0);
@@ -97,7 +48,7 @@ fn a_snapshot_in_parts_is_resumed_or_else_announced_and_redone() {
         assert!(rows < 4000, "{rows}");
     }
     kafka.replicate(&source.engine.db, "same").ok();
-    kafka.assert_exact("same", &source.engine.db, None);
+    kafka.assert_exact("same", &source.engine.db);
 
     source.engine.run("DELETE FROM orders WHERE id < 9\nPRAGMA wal_checkpoint(TRUNCATE)\n");
     kafka.replicate(&source.engine.db, "changed").ok();
@@ -130,23 +81,6 @@ fn deletes_behind_a_checkpoint_come_from_the_archive_or_else_a_gap_is_announced(
 
 #[test]
 #[ignore = "needs a server"]
-fn the_position_is_found_behind_many_errors_and_kept_from_expiring() {
-    let (kafka, db) = (Kafka::start(), case("shop", "portable").db());
-    kafka.replicate(&db, "r").arg("--no-before-images").ok();
-    let deleted = kafka.transactions("r").pop().unwrap().pop().unwrap().1;
-    assert_eq!(deleted["before"], json!({ "id": 2 }));
-    let topic = Kafka::prefix("r-state");
-    kafka.produce(&topic, "error", &["old"; 40]);
-    kafka.replicate(&db, "r").ok().says("applied 0 transactions");
-    kafka.produce(&topic, "state", &[r#"{"format":2}"#]);
-    kafka.replicate(&db, "r").fails(1, "newer");
-
-    kafka.broker().create(&Kafka::prefix("expiring-state"), &[]);
-    kafka.replicate(&db, "expiring").fails(1, "cleanup.policy");
-}
-
-#[test]
-#[ignore = "needs a server"]
 fn tls_and_sasl_come_from_a_file() {
     let (kafka, db) = (Kafka::start(), case("shop", "portable").db());
     let run = |authority: &str, password: &str| {
@@ -158,7 +92,7 @@ fn tls_and_sasl_come_from_a_file() {
         std::fs::write(&config, properties).unwrap();
         let url = format!(
             "{}?config={}",
-            Kafka::target_at(Kafka::secured_port(), "r")[0],
+            Kafka::url_via(Kafka::secured_port(), "r"),
             config.path().display()
         );
         let outcome = mvcc_log!["replicate", db, url, "--schemas", "-vv"].run();

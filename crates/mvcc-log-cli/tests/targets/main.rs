@@ -1,110 +1,44 @@
-//! One suite for every target, through the real binary, and what is particular to each server.
+//! What only the real binary can show of each target: kills, flags, variables, its log and `serve`. What the targets do
+//! with a source is tested in `mvcc-log-replicate`.
 //!
 //! Tests that need a server or the engine are ignored unless asked for; `cargo xtask services` runs them, except
-//! for the modules `kafka_at_length`, which `cargo xtask kafka` runs, and `newer_nats`.
+//! for the module `kafka_at_length`, which `cargo xtask kafka` runs.
 
 #[path = "../common/mod.rs"]
 mod common;
+mod driven;
 #[cfg(feature = "kafka")]
 mod kafka;
 #[cfg(feature = "kafka")]
 mod kafka_at_length;
 mod nats;
-mod nats_resuming;
 mod postgres;
-mod postgres_additions;
-mod postgres_connection;
-mod postgres_types;
-mod proxy;
-mod servers;
-mod sinks;
-mod sources;
+mod sqlite;
 mod suite;
 
-/// A module with each of the suite's named tests, run against one sink.
+/// A module with each of the suite's named tests, run against one server.
 macro_rules! run_suite {
-    ($module:ident, $sink:ty, $($(#[$attribute:meta])* $test:ident),* $(,)?) => {
+    ($module:ident, $sink:ty, $($test:ident),*) => {
         mod $module {
-            $(#[test] $(#[$attribute])* fn $test() { crate::suite::$test::<$sink>() })*
+            run_suite!(@tests $sink, kills_lose_and_double_nothing, no_file_has_a_hidden_value);
+            run_suite!(@tests $sink, the_log_tells_of_the_run_and_of_no_value, $($test),*);
         }
     };
-}
-
-macro_rules! run_suite_on_server {
-    ($module:ident, $sink:ty) => {
-        run_suite!(
-            $module,
-            $sink,
-            #[ignore = "needs a server"]
-            every_scenario_arrives,
-            #[ignore = "needs a server"]
-            a_log_that_grows_frame_by_frame_arrives,
-            #[ignore = "needs a server"]
-            another_history_is_refused_until_resync,
-            #[ignore = "needs a server"]
-            other_data_is_refused,
-            #[ignore = "needs a server"]
-            a_newer_replicator_fences_the_older,
-            #[ignore = "needs a server"]
-            replicators_that_start_together_double_nothing,
-            #[ignore = "needs a server"]
-            random_workloads_with_gaps_arrive,
-            #[ignore = "needs a server"]
-            wide_workloads_with_gaps_arrive,
-            #[ignore = "needs a server"]
-            another_source_is_not_taken_for_a_gap,
-            #[ignore = "needs a server"]
-            custom_types_arrive_as_select_returns_them,
-            #[ignore = "needs a server"]
-            kills_lose_and_double_nothing,
-            #[ignore = "needs a server"]
-            server_restarts_lose_and_double_nothing,
-            #[ignore = "needs a server"]
-            lost_acknowledgements_lose_and_double_nothing,
-            #[ignore = "needs a server"]
-            a_silent_server_is_an_error,
-            #[ignore = "needs a server"]
-            no_file_has_a_hidden_value,
-            #[ignore = "needs a server"]
-            the_log_tells_of_the_run_and_of_no_value,
-        );
+    (@tests $sink:ty, $($test:ident),*) => {
+        $(#[test] #[ignore = "needs a server"] fn $test() { crate::suite::$test::<$sink>() })*
     };
 }
 
 run_suite!(
-    on_sqlite,
-    crate::sinks::Sqlite,
-    every_scenario_arrives,
-    a_log_that_grows_frame_by_frame_arrives,
-    another_history_is_refused_until_resync,
-    other_data_is_refused,
-    a_newer_replicator_fences_the_older,
-    replicators_that_start_together_double_nothing,
-    the_log_tells_of_the_run_and_of_no_value,
-    another_source_is_not_taken_for_a_gap,
-    custom_types_arrive_as_select_returns_them,
-    #[ignore = "needs the engine"]
-    random_workloads_with_gaps_arrive,
-    #[ignore = "needs the engine"]
-    wide_workloads_with_gaps_arrive,
-    #[ignore = "needs the engine"]
-    kills_lose_and_double_nothing,
-    #[ignore = "needs the engine"]
-    no_file_has_a_hidden_value,
-);
-run_suite_on_server!(on_postgres, crate::servers::Postgres);
-run_suite_on_server!(on_nats, crate::servers::Nats);
-run_suite!(
-    reports_on_postgres,
-    crate::servers::Postgres,
-    #[ignore = "needs a server"]
+    on_postgres,
+    mvcc_log_servers::Postgres,
     a_follower_reports_and_a_missing_source_is_recorded
 );
 run_suite!(
-    reports_on_nats,
-    crate::servers::Nats,
-    #[ignore = "needs a server"]
-    a_follower_reports_and_a_missing_source_is_recorded
+    on_nats,
+    mvcc_log_servers::Nats,
+    a_follower_reports_and_a_missing_source_is_recorded,
+    serve_sends_each_event_once
 );
 #[cfg(feature = "kafka")]
-run_suite_on_server!(on_kafka, crate::sinks::Kafka);
+run_suite!(on_kafka, mvcc_log_servers::sinks::Kafka, serve_sends_each_event_once);

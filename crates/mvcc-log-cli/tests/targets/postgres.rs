@@ -1,231 +1,144 @@
-//! What is particular to PostgreSQL.
+//! The flags and variables of a PostgreSQL target, and what `serve` does with one.
 
-use mvcc_log_testkit::{case, fixtures};
+use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
 
-use crate::common::{Invocation, mvcc_log};
-use crate::servers::Postgres;
-use crate::sinks::{Sink, on};
-use crate::sources::Written;
+use mvcc_log_servers::sinks::Sink;
+use mvcc_log_servers::{Postgres, make_certificates};
+use mvcc_log_testkit::case;
+use mvcc_log_testkit::sources::Written;
 
-pub(crate) fn diff(server: &Postgres, source: &Written) -> Invocation {
-    on(mvcc_log!["diff", source.engine.db], server.target("public"))
-}
+use crate::common::service::{LISTEN, Service};
+use crate::common::{eventually, mvcc_log};
+use crate::driven::Driven;
 
-/// Unlike the suite's runs, it leaves the types to the replica.
-pub(crate) fn parking(server: &Postgres, db: &std::path::Path, schema: &str) -> Invocation {
-    on(mvcc_log!["replicate", db], server.target(schema)).args(&["--on-bad-value", "park"])
-}
+const SALES: &str = "CREATE TABLE sales(id INTEGER PRIMARY KEY, at DATETIME)
+CREATE INDEX by_time ON sales(at)
+INSERT INTO sales VALUES(1, '2025-01-02 03:04:05')
+";
 
-/// Runs the script, and checks that the replica follows.
-#[track_caller]
-pub(crate) fn follow(server: &Postgres, source: &Written, script: &str) -> String {
-    source.engine.run(script);
-    let notes = server.replicate(&source.engine.db, "public").ok().stderr;
-    server.assert_holds("public", source.engine.contents());
-    diff(server, source).ok();
-    notes
+#[test]
+fn a_follower_says_that_it_tries_again() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    listener.set_nonblocking(true).unwrap();
+    let url = Postgres::url_at(listener.local_addr().unwrap().port());
+    let mut follower =
+        mvcc_log!["replicate", case("shop", "portable").db(), url, "--follow"].spawn();
+    // Each connection is closed at once.
+    for attempt in ["the first attempt", "the second attempt"] {
+        eventually(attempt, || listener.accept().is_ok());
+    }
+    drop(listener);
+    follower.stop().says("trying again");
 }
 
 #[test]
 #[ignore = "needs a server"]
-fn types_and_names_are_mapped_without_loss() {
-    let (server, source, long) = (Postgres::start(), Written::by(""), "é".repeat(32));
-    follow(
-        &server,
-        &source,
-        &format!(
-            r#"CREATE TABLE t(i INT, r REAL, s VARCHAR(3), b BLOB, n DECIMAL(9,2), f BOOLEAN, d DATETIME, u)
-INSERT INTO t VALUES(-9223372036854775808, 9e999, 'a\N'||char(9,13,10)||'\.', x'5c00', 0.1, 1, '2026-01-02', -0.0)
-INSERT INTO t VALUES(1, 5e-324, '', x'', 1e300, 0, 17, 'a'||char(0)), (1, -0.0, '\N', NULL, -9e999, NULL, 1.0, '"\')
-CREATE TABLE t_pkey(xmin REAL, ctid TEXT, _rowid INT, "{long}a" INT, "{long}b" INT)
-INSERT INTO t_pkey VALUES(1, 'c', 3, 4, 5)
-CREATE TABLE _t(x INT)
-CREATE TABLE pg_class(x INT)
-CREATE TABLE _mvcc_log_state(x INT)
-CREATE TABLE "{long}a"(x INT)
-CREATE TABLE "{long}b"(x INT)
-INSERT INTO "{long}b" VALUES(2)
-ALTER TABLE t ADD q TEXT DEFAULT 'it''s \ $1'
-"#
-        ),
-    );
-    let types = "SELECT string_agg(format_type(atttypid, NULL), ',' ORDER BY attnum) FROM pg_attribute WHERE attrelid = 't'::regclass AND attnum > 0";
+fn flags_choose_types_and_indexes_and_advice_names_them() {
+    let (server, source) = (Postgres::start(), Written::by(SALES));
+    let (db, url) = (&source.engine.db, server.url(""));
+    let replicate = |options: &[&str]| mvcc_log!["replicate", db, url].args(options);
+    let copies =
+        || server.sql("SELECT count(*) FROM pg_indexes WHERE indexname ~ '^_mvcc_log_index_'");
+    replicate(&["--types", "exact", "--indexes"]).ok();
+    assert_eq!((server.types("sales"), copies()), ("jsonb; bigint".into(), "1".into()));
+    replicate(&["--types", "native", "--no-indexes", "--type", "sales.none=text"])
+        .ok()
+        .says("sales.none");
     assert_eq!(
-        server.sql(types),
-        "bigint,bigint,double precision,text,bytea,numeric,boolean,jsonb,jsonb,text"
+        (server.types("sales"), copies()),
+        ("timestamp without time zone; bigint".into(), "0".into())
     );
-    assert_eq!(server.sql("SELECT count(*) FROM _mvcc_log_parked"), "0");
+    replicate(&["--type", "sales.at=money"]).fails(2, "unknown");
+
+    source.engine.run("INSERT INTO sales VALUES(2, 'secret')\n");
+    assert!(!replicate(&[]).fails(1, "--on-bad-value park").stderr.contains("secret"));
+    server.status(db, "public").ok().prints("rowid 2");
+    replicate(&["--on-bad-value", "park"]).ok().says("_mvcc_log_parked: 1");
+    server.sql("UPDATE sales SET at = now() WHERE id = 1");
+    mvcc_log!["diff", db, url].run().exits(1).prints("1 with other values (rowid 1)");
+    source.engine.run("ALTER TABLE sales ALTER COLUMN at TO said STRING\n");
+    replicate(&[]).fails(1, "wal_checkpoint");
+
+    let with_variables = |variables: &[(&str, &str)]| {
+        let mut command = mvcc_log!["status", url];
+        command.0.envs(variables.iter().copied());
+        command
+    };
+    with_variables(&[("PGREQUIRESSL", "1")]).fails(1, "does not support TLS");
+    with_variables(&[("PGREQUIRESSL", "1"), ("PGSSLMODE", "disable")]).ok();
 }
 
 #[test]
 #[ignore = "needs a server"]
-fn a_bad_value_stops_or_is_parked_until_its_row_changes() {
-    let server = Postgres::start();
-    let source = Written::by(
-        "CREATE TABLE t(id INTEGER PRIMARY KEY, n INT, s TEXT)\nINSERT INTO t VALUES(1, 1, 'a')\nINSERT INTO t VALUES(2, 2, 'b'), (7, 'secret', char(0))\n",
-    );
-    let db = &source.engine.db;
-    let stopped = mvcc_log!["replicate", db, Postgres::url_at(server.port), "--types", "exact"]
-        .fails(1, r#"table "t", column "n", rowid 7"#);
-    assert!(!stopped.stderr.contains("secret"));
-    assert_eq!(server.sql("TABLE t"), "1|1|a");
-    server.status(db, "public").ok().prints("rowid 7");
+fn tls_and_passwords_work_as_in_libpq() {
+    let server = Postgres::start_with(|data| {
+        make_certificates(data);
+        let rules = "host all admin 127.0.0.1/32 trust\nhostssl all app 127.0.0.1/32 cert\nhostssl all word 127.0.0.1/32 scram-sha-256\n";
+        std::fs::write(data.join("pg_hba.conf"), rules).unwrap();
+        "ssl = on\nssl_cert_file = 'server.pem'\nssl_key_file = 'server.key'\nssl_ca_file = 'ca.pem'"
+    });
+    server.sql("CREATE ROLE app LOGIN SUPERUSER; CREATE ROLE word LOGIN PASSWORD 's3:cr@t'; CREATE SCHEMA s AUTHORIZATION word");
+    let (home, port) = (tempfile::tempdir().unwrap(), server.port);
+    let run = |start: &str, query: &str, variables: &[(&str, &str)]| {
+        let url = format!("postgresql://{start}:{port}/postgres?{query}");
+        let mut command =
+            mvcc_log!["replicate", case("shop", "portable").db(), url, "--schema", "s", "--follow"];
+        command = command.arg("--until").arg(mvcc_log!["changes", case("shop", "portable").db()].ok().events().pop().unwrap()["position"].as_str().unwrap());
+        command
+            .0
+            .current_dir(server.data())
+            .env("HOME", home.path())
+            .envs(variables.iter().copied());
+        let outcome = command.spawn().wait();
+        assert!(!outcome.stderr.contains("s3"), "{}", outcome.stderr);
+        outcome
+    };
+    let (word, full) = ("word:s3%3Acr%40t@127.0.0.1", "sslmode=verify-full&sslrootcert=ca.pem");
+    run(word, full, &[]).exits(0);
+    run(word, "channel_binding=require", &[]).exits(0);
+    run("word@127.0.0.1", "", &[("PGPASSWORD", "s3:cr@t"), ("PGSSLMODE", "require")]).exits(0);
+    run("app@127.0.0.1", &format!("{full}&sslcert=client.pem&sslkey=client.key"), &[]).exits(0);
+    run("admin@localhost", "sslmode=verify-ca&sslrootcert=ca.pem", &[]).exits(0);
+    // None of these is tried again, even by a follower.
+    run("admin@localhost", full, &[]).exits(1).says("not valid for name");
+    run(word, "sslmode=verify-full&sslrootcert=other-ca.pem", &[]).exits(1).says("certificate");
+    run(word, "sslmode=require", &[("PGSSLROOTCERT", "other-ca.pem")]).exits(1).says("certificate");
+    run(word, full, &[("PGSSLCRL", "none.crl")]).exits(1).says("none.crl");
+    run(word, "sslmode=verify-full", &[]).exits(1).says("certificate");
+    run(word, "sslmode=disable", &[]).exits(1).says("pg_hba.conf");
+    run("word:s3wrong@127.0.0.1", "", &[]).exits(1).says("password authentication failed");
+    run("word@127.0.0.1", "", &[]).exits(1).says("password");
 
-    assert!(follow(&server, &source, "").contains("_mvcc_log_parked: 2"));
-    assert!(server.status(db, "public").ok().json()["last_error"].is_null());
-    follow(
-        &server,
-        &source,
-        "ALTER TABLE t RENAME TO u\nALTER TABLE u RENAME COLUMN n TO m\nALTER TABLE u ADD x INT DEFAULT 'none'\n",
-    );
-    assert_eq!(
-        server.sql("SELECT table_name, value FROM _mvcc_log_parked WHERE column_name = 'm'"),
-        r#"u|"secret""#
-    );
-    server.sql(r#"UPDATE _mvcc_log_parked SET value = '"other"' WHERE column_name = 'm'"#);
-    diff(&server, &source).run().exits(1).prints("1 with other values (rowid 7)");
-    follow(
-        &server,
-        &source,
-        "UPDATE u SET m = 7, s = 'c', x = 0 WHERE id = 7\nDELETE FROM u WHERE id = 1\n",
-    );
-    assert_eq!(server.sql("SELECT rowid, column_name FROM _mvcc_log_parked"), "2|x");
-    follow(&server, &source, "DROP TABLE u\n");
-    assert_eq!(server.sql("SELECT count(*) FROM _mvcc_log_parked"), "0");
+    let file = home.path().join(".pgpass");
+    std::fs::write(&file, format!("127.0.0.1:{port}:*:word:s3\\:cr@t\n")).unwrap();
+    for (mode, code) in [(0o644, 1), (0o600, 0)] {
+        std::fs::set_permissions(&file, PermissionsExt::from_mode(mode)).unwrap();
+        run("word@127.0.0.1", full, &[]).exits(code);
+    }
 }
 
 #[test]
 #[ignore = "needs a server"]
-fn a_row_that_the_server_refuses_late_still_stops_after_the_transactions_before_it() {
-    let (server, source) = (Postgres::start(), Written::by(""));
-    follow(&server, &source, "CREATE TABLE t(id INTEGER PRIMARY KEY, n INT)\n");
-    server.sql("ALTER TABLE t ADD CHECK (n <> 14)");
-    source
-        .engine
-        .run(&(1..=20).map(|n| format!("INSERT INTO t VALUES({n}, {n})\n")).collect::<String>());
-    server.replicate(&source.engine.db, "public").fails(1, "t_n_check");
-    assert_eq!(server.sql("SELECT count(*) FROM t"), "13");
-}
-
-#[test]
-#[ignore = "needs a server"]
-fn swapped_names_follow_identity_and_keep_the_users_index() {
-    let (server, source) = (Postgres::start(), Written::by(""));
-    follow(
-        &server,
-        &source,
-        "CREATE TABLE a(l TEXT, r INT, z INT)\nCREATE TABLE b(x TEXT)\nINSERT INTO a VALUES('l', 'parked', 0), ('m', 2, 0)\nINSERT INTO b VALUES('b')\n",
+fn serve_gives_native_types_to_a_new_replica_only_and_keeps_no_connection() {
+    let (server, source) =
+        (Postgres::start(), Written::by(&format!("{SALES}INSERT INTO sales(id) VALUES(2)\n")));
+    let (folder, url) = (tempfile::tempdir().unwrap(), Postgres::url_at(server.port));
+    server.replicate(&source.engine.db, "public").ok();
+    let exact = server.types("public.sales");
+    let config = format!(
+        "{}[[database]]\npath = '{}'\nbackup = 'backup'\n[[database.target]]\nurl = '{url}'\n\
+         [[database.target]]\nurl = '{url}'\nschema = '{{name}}'",
+        LISTEN,
+        source.engine.db.display()
     );
-    server.sql("CREATE INDEX mine ON a(l)");
-    follow(
-        &server,
-        &source,
-        "BEGIN\nALTER TABLE a RENAME TO c\nALTER TABLE b RENAME TO a\nALTER TABLE c RENAME TO b\nALTER TABLE b RENAME COLUMN l TO t\n\
-         ALTER TABLE b RENAME COLUMN r TO l\nALTER TABLE b RENAME COLUMN t TO r\nUPDATE b SET z = 1 WHERE l = 2\nCOMMIT\nALTER TABLE b DROP COLUMN l\n",
-    );
-    assert!(
-        server
-            .sql("SELECT pg_get_indexdef('mine'::regclass)")
-            .ends_with("public.b USING btree (r)")
-    );
-}
-
-#[test]
-#[ignore = "needs a server"]
-fn a_snapshot_writes_only_what_differs_and_repairs_what_diff_finds() {
-    let (server, source) = (Postgres::start(), Written::by(""));
-    follow(
-        &server,
-        &source,
-        "CREATE TABLE t(id INTEGER PRIMARY KEY, v)\nINSERT INTO t SELECT value, 1 FROM generate_series(1, 100)\nCREATE TABLE u(x INT)\n",
-    );
-    let loaded_by = server.sql("SELECT xmin FROM t LIMIT 1");
-    let script = "UPDATE t SET v = 1.0 WHERE id = 1\nDELETE FROM t WHERE id = 2\nINSERT INTO t VALUES(200, 0)\nPRAGMA wal_checkpoint(TRUNCATE)\n";
-    assert!(follow(&server, &source, script).contains("2 rows written, 1 deleted"));
-    assert_eq!(
-        server.sql(&format!("SELECT count(*) FROM t WHERE xmin::text = '{loaded_by}'")),
-        "98"
-    );
-
-    server.sql("DELETE FROM t WHERE id = 3; UPDATE t SET v = '1.0' WHERE id = 4; INSERT INTO t VALUES(300, NULL); DROP TABLE u");
-    let found = "1 missing in the replica (rowid 3); 1 only in the replica (rowid 300); 1 with other values (rowid 4)";
-    diff(&server, &source).run().exits(1).prints(found).prints(r#"table "u": missing"#);
-    source.engine.run("DELETE FROM t WHERE id = 3\n");
-    server.replicate(&source.engine.db, "public").fails(1, "--resync");
-    server.replicate(&source.engine.db, "public").arg("--resync").ok();
-    follow(&server, &source, "");
-}
-
-#[test]
-#[ignore = "needs a server"]
-fn a_table_is_renamed_into_and_out_of_the_filter() {
-    let (server, source) = (
-        Postgres::start(),
-        Written::by(
-            "CREATE TABLE kept(x INT)\nCREATE TABLE other(x INT)\nINSERT INTO other VALUES(5)\n",
-        ),
-    );
-    let replicate = || server.replicate(&source.engine.db, "public").args(&["--table", "k*"]).ok();
-    replicate();
-    source.engine.run("ALTER TABLE other RENAME TO k2\nALTER TABLE kept RENAME TO gone\n");
-    replicate();
-    assert_eq!(
-        server.tables("public").into_iter().collect::<Vec<_>>(),
-        [("k2".into(), [(1, vec![5.into()])].into())]
-    );
-    diff(&server, &source).ok();
-}
-
-#[test]
-#[ignore = "needs a server"]
-fn a_stored_replica_of_format_1_goes_on_and_a_newer_one_is_refused() {
-    let (server, case) = (Postgres::start(), case("shop", "portable"));
-    server.sql(&std::fs::read_to_string(fixtures().join("targets/postgres-1.sql")).unwrap());
-    let notes = parking(&server, &case.db(), "public").ok().stderr;
-    assert!(!notes.contains("snapshot") && !notes.contains("applied 0"), "{notes}");
-    server.assert_holds("public", case.expected());
-    // It has adopted its source.
-    let other = Written::by("CREATE TABLE t(x)\nINSERT INTO t VALUES(1)\n");
-    other.checkpoint();
-    server.replicate(&other.engine.db, "public").fails(5, "its source is");
-    server.assert_holds("public", case.expected());
-    server.sql("UPDATE _mvcc_log_state SET format = 2");
-    server.replicate(&case.db(), "public").fails(1, "newer");
-}
-
-#[test]
-#[ignore = "needs a server"]
-fn a_stored_replica_of_format_2_goes_on_with_its_mapping_and_what_waits() {
-    let (server, case) = (Postgres::start(), case("recreate", "portable"));
-    server.sql(&std::fs::read_to_string(fixtures().join("targets/postgres-2.sql")).unwrap());
-    let notes = parking(&server, &case.db(), "public").ok().says("applied 1 ").stderr;
-    assert!(!notes.contains("snapshot"), "{notes}");
-    on(mvcc_log!["diff", case.db()], server.target("public")).ok();
-    let all = "SELECT added, report.v, (SELECT count(*) FROM _mvcc_log_set_aside) FROM t, report";
-    assert_eq!(server.sql(all), "3.0|new|1");
-
-    let next = Written::by("CREATE TABLE gone(k TEXT PRIMARY KEY)\n");
-    next.checkpoint();
-    parking(&server, &next.engine.db, "public").arg("--resync").ok();
-    let keys = "SELECT confrelid::regclass FROM pg_constraint WHERE contype = 'f'";
-    assert_eq!(server.sql(keys), "gone");
-}
-
-#[test]
-#[ignore = "needs a server"]
-fn a_stored_replica_of_format_3_goes_on_with_its_units_and_rules() {
-    let (server, case) = (Postgres::start(), case("recreate", "portable"));
-    server.sql(&std::fs::read_to_string(fixtures().join("targets/postgres-3.sql")).unwrap());
-    let notes = parking(&server, &case.db(), "public").ok().says("applied 1 ").stderr;
-    assert!(!notes.contains("snapshot"), "{notes}");
-    on(mvcc_log!["diff", case.db()], server.target("public")).ok();
-    assert_eq!(server.sql("SELECT v, added FROM t"), "new|1970-01-01 00:00:03");
-
-    // Format 2 would give this column its declared scale.
-    let next = Written::by("CREATE TABLE t(total DECIMAL(4, 2))\nINSERT INTO t VALUES(123.456)\n");
-    next.checkpoint();
-    parking(&server, &next.engine.db, "public").arg("--resync").ok();
-    assert_eq!(server.sql("SELECT total, format FROM t, _mvcc_log_state"), "123.456|3");
-    server.sql("UPDATE _mvcc_log_state SET format = 4");
-    parking(&server, &next.engine.db, "public").fails(1, "newer");
+    let service = Service::start(folder.path(), &config, &[]);
+    source.engine.run("INSERT INTO sales(id) VALUES(3)\n");
+    service.awaits("the rows", || service.metric("rows_total", &[]) == Some(4.0));
+    let others = "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()";
+    service.awaits("the connections to close", || server.sql(others) == "0");
+    service.stop();
+    assert_eq!(server.types("public.sales"), exact);
+    assert!(!exact.contains("timestamp") && server.types("app.sales").contains("timestamp"));
+    assert_eq!(server.sql("SELECT count(*) FROM public.sales, app.sales AS other"), "9");
 }

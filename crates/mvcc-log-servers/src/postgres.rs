@@ -1,4 +1,4 @@
-//! A PostgreSQL cluster of its own. The benchmark uses it too.
+//! A PostgreSQL cluster of its own.
 
 use std::net::TcpListener;
 use std::os::unix::fs::MetadataExt;
@@ -8,15 +8,15 @@ use std::sync::atomic::{AtomicU16, Ordering};
 
 use tempfile::TempDir;
 
-pub(crate) struct Postgres {
-    pub(crate) folder: TempDir,
+pub struct Postgres {
+    pub folder: TempDir,
     is_root: bool,
-    pub(crate) port: u16,
+    pub port: u16,
 }
 
 impl Postgres {
     /// `prepare` may add files to the data folder, and returns lines for the configuration.
-    pub(crate) fn start_with(prepare: impl FnOnce(&Path) -> &str) -> Self {
+    pub fn start_with(prepare: impl FnOnce(&Path) -> &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let is_root = folder.path().metadata().unwrap().uid() == 0;
         let server = Self { folder, is_root, port: free_port() };
@@ -39,16 +39,16 @@ impl Postgres {
         server
     }
 
-    pub(crate) fn data(&self) -> PathBuf {
+    pub fn data(&self) -> PathBuf {
         self.folder.path().join("data")
     }
 
-    pub(crate) fn url_at(port: u16) -> String {
+    pub fn url_at(port: u16) -> String {
         format!("postgres://admin@127.0.0.1:{port}/postgres")
     }
 
     /// A stop or restart is a crash: there is no checkpoint and no goodbye.
-    pub(crate) fn control(&self, action: &str) {
+    pub fn control(&self, action: &str) {
         succeed(self.tool("pg_ctl").args([
             action,
             "--wait",
@@ -59,7 +59,7 @@ impl Postgres {
 
     /// What `psql` prints, without headings.
     #[track_caller]
-    pub(crate) fn sql(&self, statement: &str) -> String {
+    pub fn sql(&self, statement: &str) -> String {
         let mut psql = Command::new(program("psql"));
         psql.args([
             "--no-psqlrc",
@@ -72,6 +72,14 @@ impl Postgres {
         succeed(psql.arg(Self::url_at(self.port)).env("PGCLIENTENCODING", "UTF8"))
             .trim_end()
             .to_owned()
+    }
+
+    /// The types of a table's columns, in the order of their names.
+    pub fn types(&self, table: &str) -> String {
+        self.sql(&format!(
+            "SELECT string_agg(format_type(atttypid, atttypmod), '; ' ORDER BY attname) FROM pg_attribute
+             WHERE attrelid = '{table}'::regclass AND attnum > 0 AND NOT attisdropped"
+        ))
     }
 
     /// The server refuses to run as root.
@@ -111,7 +119,7 @@ fn program(name: &str) -> PathBuf {
 }
 
 #[track_caller]
-pub(crate) fn succeed(command: &mut Command) -> String {
+pub fn succeed(command: &mut Command) -> String {
     let output = command
         .output()
         .unwrap_or_else(|error| panic!("cannot start {command:?}: {error}; is it installed?"));
@@ -120,7 +128,7 @@ pub(crate) fn succeed(command: &mut Command) -> String {
 }
 
 /// Below the range of outgoing ports, so that no connection takes it while its server restarts.
-pub(crate) fn free_port() -> u16 {
+pub fn free_port() -> u16 {
     static TAKEN: AtomicU16 = AtomicU16::new(0);
     let first = 10_000 + (std::process::id() % 100) as u16 * 200;
     let mut ports = std::iter::repeat_with(|| first + TAKEN.fetch_add(1, Ordering::Relaxed));

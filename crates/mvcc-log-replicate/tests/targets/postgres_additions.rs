@@ -1,13 +1,14 @@
 //! What a user adds to a PostgreSQL replica stays, or is named with its SQL.
 
+use mvcc_log_replicate::ErrorKind::Failed;
+use mvcc_log_replicate::{ColumnTypes, Event, Remedy};
+use mvcc_log_servers::Postgres;
+use mvcc_log_servers::sinks::Sink;
 use mvcc_log_testkit::Workload;
+use mvcc_log_testkit::sources::{Written, seeds};
 
-use crate::common::mvcc_log;
-use crate::postgres::parking;
-use crate::postgres::{diff, follow};
-use crate::servers::Postgres;
-use crate::sinks::{Sink, on};
-use crate::sources::{Written, seeds};
+use crate::common::{Driven, Outcome, event};
+use crate::postgres::{assert_equal, follow, parking};
 use crate::suite::catch_up;
 
 const NOTES: &str = "CREATE TABLE notes(id INTEGER PRIMARY KEY, body TEXT, spare INT)
@@ -25,12 +26,18 @@ fn replica_with(additions: &str) -> (Postgres, Written) {
     (server, source)
 }
 
-/// Follows a script, and returns the warnings. The rows are judged by `diff`, which passes over the user's columns.
+/// What the run could not keep of the user's, with the SQL, one a line.
+fn not_kept(outcome: Outcome) -> String {
+    let line = |event: Event| format!("{event}\n");
+    outcome.events.into_iter().filter(event!(NotKept { .. })).map(line).collect()
+}
+
+/// Follows a script, and returns what was not kept. The rows are judged by `diff`, which passes over the user's columns.
 #[track_caller]
 fn run(server: &Postgres, source: &Written, script: &str) -> String {
     source.engine.run(script);
-    let notes = server.replicate(&source.engine.db, "public").ok().stderr;
-    diff(server, source).ok();
+    let notes = not_kept(server.replicate(&source.engine.db, "public").ok());
+    assert_equal(server, source);
     notes
 }
 
@@ -52,7 +59,11 @@ fn additions_outlive_resyncs_gaps_renames_and_rebuilds() {
         assert_eq!(server.sql(all), "notes|t|2|seen 1,seen 2|2|2|0", "after {after}");
     };
     // The snapshot is older than the tables.
-    server.replicate(&source.engine.db, "public").arg("--resync").ok().says("0 rows written");
+    server
+        .replicate(&source.engine.db, "public")
+        .resync()
+        .ok()
+        .reports(event!(Reconciled { written: 0, .. }));
     assert_intact("a resync");
 
     let create = |name: &str, more: &str| {
@@ -79,8 +90,7 @@ fn additions_outlive_resyncs_gaps_renames_and_rebuilds() {
         rebuild("") + CHECKPOINT,
         by_renaming_away.clone(),
     ] {
-        let notes = run(&server, &source, &script);
-        assert!(!notes.contains("your "), "{notes}");
+        assert_eq!(run(&server, &source, &script), "");
         assert_intact(&script);
     }
     for script in [rebuild("later INT, "), by_renaming_away] {
@@ -118,16 +128,23 @@ fn what_cannot_stay_is_named_with_its_sql_and_comes_back() {
     ] {
         assert!(notes.contains(sql), "{sql}: {notes}");
     }
-    assert!(!run(&server, &source, "CREATE TABLE other(x)\n").contains("your "));
+    assert_eq!(run(&server, &source, "CREATE TABLE other(x)\n"), "");
     run(&server, &source, "ALTER TABLE notes ADD spare INT DEFAULT 3\n");
     assert_eq!(server.sql(all), "mine|t|2|analyst|summary_count_idx|12|1");
     // PostgreSQL retypes no column that a view uses.
-    assert!(!run(&server, &source, "UPDATE notes SET spare = 4\nALTER TABLE notes ALTER COLUMN spare TO n NUMERIC\nALTER TABLE notes RENAME COLUMN n TO spare\n").contains("your "));
+    assert_eq!(
+        run(
+            &server,
+            &source,
+            "UPDATE notes SET spare = 4\nALTER TABLE notes ALTER COLUMN spare TO n NUMERIC\nALTER TABLE notes RENAME COLUMN n TO spare\n"
+        ),
+        ""
+    );
     assert_eq!(server.sql(all), "mine|t|2|analyst|summary_count_idx|16|1");
 
     server.sql("CREATE POLICY guard ON notes USING (body <> '')");
     source.engine.run("ALTER TABLE notes DROP COLUMN body\n");
-    server.replicate(&source.engine.db, "public").fails(1, "your policy guard");
+    server.replicate(&source.engine.db, "public").fails(Failed, "your policy guard");
     server.sql(
         "DROP POLICY guard ON notes; ALTER TABLE replies ADD FOREIGN KEY (note) REFERENCES notes",
     );
@@ -173,10 +190,10 @@ fn keys_that_hold_at_the_sources_commit_stop_nothing_and_no_cascade_fires() {
     assert_eq!(server.sql("TABLE marks"), "1");
 
     source.engine.run("DELETE FROM notes WHERE id = 1\n");
-    let stopped = server.replicate(&source.engine.db, "public").fails(1, r#""tie""#);
-    assert!(!stopped.stderr.contains("--resync"), "{}", stopped.stderr);
+    let stopped = server.replicate(&source.engine.db, "public").fails(Failed, r#""tie""#);
+    assert!(matches!(stopped.remedy(), Some(Remedy::Other(_))), "{stopped}");
     server.sql("ALTER TABLE replies DROP CONSTRAINT tie, ADD CONSTRAINT sweep FOREIGN KEY (note) REFERENCES notes ON DELETE CASCADE");
-    server.replicate(&source.engine.db, "public").fails(1, r#""sweep""#);
+    server.replicate(&source.engine.db, "public").fails(Failed, r#""sweep""#);
     assert_eq!(server.sql("SELECT count(*) FROM replies WHERE note = 1"), "3");
     server.sql("ALTER TABLE replies DROP CONSTRAINT sweep");
     run(&server, &source, "");
@@ -205,7 +222,7 @@ fn the_users_values_follow_their_rows_when_a_rebuild_renumbers_them() {
         assert_eq!(server.sql("SELECT code, mine FROM t ORDER BY 1"), "b|B\nc|C", "{columns}");
     }
     source.engine.run("ALTER TABLE t ADD mine INT\n");
-    server.replicate(&source.engine.db, "public").fails(1, "rename your own column");
+    server.replicate(&source.engine.db, "public").fails(Failed, "rename your own column");
 }
 
 #[test]
@@ -311,16 +328,19 @@ fn no_workload_loses_an_addition_unsaid_or_is_stopped_by_one() {
             let written = source.engine.try_run(&script);
             let Ok(_) = written.and_then(|_| source.engine.try_contents()) else { break };
             let before = server.sql(&objects);
-            let mut said = parking(&server, db, &schema).arg("--indexes").run().stderr;
-            if said.contains("as the source spells") {
+            let run = parking(&server, db, &schema);
+            let first = run.clone().indexes(true).run();
+            let is_respelled = first
+                .result
+                .as_ref()
+                .is_err_and(|error| error.remedy() == Some(&Remedy::CheckpointAndResync));
+            notes += &not_kept(first);
+            if is_respelled {
                 source.checkpoint();
-                said += &parking(&server, db, &schema).arg("--resync").ok().stderr;
+                notes += &not_kept(run.clone().resync().ok());
             }
-            said += &catch_up(&script, || {
-                parking(&server, db, &schema).args(&["--types", "native", "--indexes"])
-            });
-            notes += &said;
-            on(mvcc_log!["diff", db], server.target(&schema)).ok();
+            notes += &not_kept(catch_up(&script, run.types(ColumnTypes::native()).indexes(true)));
+            server.assert_exact(&schema, db, None);
             let after = server.sql(&objects);
             for name in before.lines() {
                 assert!(after.contains(name) || notes.contains(name), "{schema}: {name}: {notes}");

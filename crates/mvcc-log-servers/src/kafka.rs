@@ -13,7 +13,7 @@ use rdkafka::message::OwnedMessage;
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use tempfile::TempDir;
 
-use super::free_port;
+use crate::free_port;
 
 /// A JVM is slow to start on a busy machine.
 const STARTING_TIME: Duration = Duration::from_secs(300);
@@ -23,7 +23,7 @@ const KEEPER: &str =
     r#""$@" >>broker.log 2>&1 & read word; kill -9 $!; wait; [ "$word" = keep ] || rm -r "$PWD""#;
 
 /// `java` with the jars of one profile of `xtask/java/pom.xml`.
-pub(crate) fn java(profile: &str) -> Command {
+pub fn java(profile: &str) -> Command {
     let jars = std::env::var_os("MVCC_LOG_JARS")
         .expect("`cargo xtask` fetches the jars and sets MVCC_LOG_JARS");
     let mut command = Command::new("java");
@@ -36,22 +36,22 @@ pub(crate) fn java(profile: &str) -> Command {
     command
 }
 
-pub(crate) struct Broker {
-    pub(crate) folder: TempDir,
-    pub(crate) port: u16,
+pub struct Broker {
+    pub folder: TempDir,
+    pub port: u16,
     keeper: Option<Child>,
 }
 
 impl Broker {
     /// `prepare` may add files to the folder. It is given the broker's listeners, and returns more settings.
-    pub(crate) fn start_with(prepare: impl FnOnce(&Path, &str) -> String) -> Self {
+    pub fn start_with(prepare: impl FnOnce(&Path, &str) -> String) -> Self {
         let mut broker = Self::format(0, &[free_port()], prepare);
         broker.launch();
         broker.await_brokers(1);
         broker
     }
 
-    pub(crate) fn cluster() -> Vec<Self> {
+    pub fn cluster() -> Vec<Self> {
         let controllers = [(); 3].map(|()| free_port());
         let format = |id| Self::format(id, &controllers, |_, _| String::new());
         let mut brokers: Vec<_> = (0..3).map(format).collect();
@@ -85,7 +85,7 @@ impl Broker {
         Self { folder, port, keeper: None }
     }
 
-    pub(crate) fn launch(&mut self) {
+    pub fn launch(&mut self) {
         let (java, mut keeper) = (java("broker"), Command::new("sh"));
         keeper
             .args(["-c", KEEPER, "sh", "java"])
@@ -99,7 +99,7 @@ impl Broker {
         self.keeper = Some(keeper.spawn().unwrap());
     }
 
-    pub(crate) fn await_brokers(&self, count: usize) {
+    pub fn await_brokers(&self, count: usize) {
         let (start, consumer) = (Instant::now(), self.consumer("read_committed"));
         while !consumer
             .fetch_metadata(None, ANSWER_TIME)
@@ -111,14 +111,14 @@ impl Broker {
         }
     }
 
-    pub(crate) fn kill(&mut self) {
+    pub fn kill(&mut self) {
         if let Some(mut keeper) = self.keeper.take() {
             let _ = std::io::Write::write_all(&mut keeper.stdin.take().unwrap(), b"keep\n");
             let _ = keeper.wait();
         }
     }
 
-    pub(crate) fn client(&self) -> ClientConfig {
+    pub fn client(&self) -> ClientConfig {
         let mut config = ClientConfig::new();
         config.set("bootstrap.servers", format!("127.0.0.1:{}", self.port));
         config.set("reconnect.backoff.max.ms", "500").set("socket.nagle.disable", "true");
@@ -134,7 +134,7 @@ impl Broker {
         config.set("enable.partition.eof", "true").set("fetch.wait.max.ms", "10").create().unwrap()
     }
 
-    pub(crate) fn with_admin<T>(
+    pub fn with_admin<T>(
         &self,
         work: impl AsyncFnOnce(AdminClient<DefaultClientContext>) -> T,
     ) -> T {
@@ -142,7 +142,7 @@ impl Broker {
         runtime.block_on(work(self.client().create().unwrap()))
     }
 
-    pub(crate) fn create(&self, topic: &str, settings: &[(&str, &str)]) {
+    pub fn create(&self, topic: &str, settings: &[(&str, &str)]) {
         let new = NewTopic::new(topic, -1, TopicReplication::Fixed(1));
         let new = settings.iter().fold(new, |new, (name, value)| new.set(name, value));
         let created =
@@ -151,7 +151,7 @@ impl Broker {
         eventually("the topic", || !self.partitions(|name| name == topic).is_empty());
     }
 
-    pub(crate) fn partitions(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<(String, i32)> {
+    pub fn partitions(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<(String, i32)> {
         let all =
             self.client().create::<BaseConsumer>().unwrap().fetch_metadata(None, PATIENCE).unwrap();
         let topics = all.topics().iter().filter(|topic| is_wanted(topic.name()));
@@ -163,7 +163,7 @@ impl Broker {
     }
 
     /// All that is committed to these topics, in order within each partition. No transaction may stay open.
-    pub(crate) fn records(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<OwnedMessage> {
+    pub fn records(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<OwnedMessage> {
         let (consumer, eager) =
             (self.consumer("read_committed"), self.consumer("read_uncommitted"));
         let mut list = TopicPartitionList::new();

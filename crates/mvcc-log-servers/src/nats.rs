@@ -7,21 +7,21 @@ use std::process::{Child, Command, Stdio};
 use async_nats::jetstream::message::StreamMessage;
 use async_nats::jetstream::{self, Context};
 use futures_util::{StreamExt, TryStreamExt};
+use mvcc_log_testkit::wait::eventually;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::free_port;
-use crate::common::eventually;
+use crate::free_port;
 
-pub(crate) struct Nats {
-    pub(crate) folder: TempDir,
+pub struct Nats {
+    pub folder: TempDir,
     process: Option<Child>,
-    pub(crate) port: u16,
+    pub port: u16,
 }
 
 impl Nats {
     /// `prepare` may add files to the server's folder, and returns lines for the configuration.
-    pub(crate) fn start_with(prepare: impl FnOnce(&Path) -> String) -> Self {
+    pub fn start_with(prepare: impl FnOnce(&Path) -> String) -> Self {
         let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
         let settings = format!(
             "listen: 127.0.0.1:{port}\nserver_name: n{port}\njetstream {{ store_dir: store }}\n{}\n",
@@ -33,7 +33,7 @@ impl Nats {
         server
     }
 
-    pub(crate) fn cluster() -> Vec<Self> {
+    pub fn cluster() -> Vec<Self> {
         let ports = [(); 3].map(|()| free_port());
         let routes = ports.map(|port| format!("\"nats://127.0.0.1:{port}\"")).join(", ");
         let node = |port| {
@@ -46,11 +46,11 @@ impl Nats {
         ports.into_iter().map(node).collect()
     }
 
-    pub(crate) fn folder(&self) -> &Path {
+    pub fn folder(&self) -> &Path {
         self.folder.path()
     }
 
-    pub(crate) fn launch(&mut self) {
+    pub fn launch(&mut self) {
         // Debian puts it in /usr/sbin, which only root has on the PATH.
         let program = Some("/usr/sbin/nats-server")
             .filter(|path| Path::new(path).exists())
@@ -63,14 +63,14 @@ impl Nats {
         });
     }
 
-    pub(crate) fn kill(&mut self) {
+    pub fn kill(&mut self) {
         if let Some(mut process) = self.process.take() {
             let _ = process.kill();
             let _ = process.wait();
         }
     }
 
-    pub(crate) fn with_client<T>(&self, work: impl AsyncFnOnce(Context) -> T) -> T {
+    pub fn with_client<T>(&self, work: impl AsyncFnOnce(Context) -> T) -> T {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         runtime.block_on(async {
             work(jetstream::new(
@@ -81,26 +81,26 @@ impl Nats {
     }
 
     /// JetStream's answer; null if there is none.
-    pub(crate) fn api(&self, subject: &str, body: Value) -> Value {
+    pub fn api(&self, subject: &str, body: Value) -> Value {
         self.with_client(async |context| {
             context.request(subject.to_owned(), &body).await.unwrap_or_default()
         })
     }
 
     /// Creates a stream with these settings besides its name and subjects.
-    pub(crate) fn create(&self, stream: &str, settings: Value) {
+    pub fn create(&self, stream: &str, settings: Value) {
         let mut config = json!({ "name": stream, "subjects": [format!("{stream}.>")] });
         config.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
         assert_eq!(self.api(&format!("STREAM.CREATE.{stream}"), config)["config"]["name"], stream);
     }
 
-    pub(crate) fn last_sequence(&self, stream: &str) -> u64 {
+    pub fn last_sequence(&self, stream: &str) -> u64 {
         self.api(&format!("STREAM.INFO.{stream}"), json!({}))["state"]["last_seq"]
             .as_u64()
             .unwrap_or(0)
     }
 
-    pub(crate) fn messages(&self, stream: &str) -> Vec<StreamMessage> {
+    pub fn messages(&self, stream: &str) -> Vec<StreamMessage> {
         self.with_client(async |context| {
             let stream = context.get_stream(stream).await.unwrap();
             let state = &stream.cached_info().state;
@@ -116,7 +116,7 @@ impl Nats {
     }
 
     /// The payloads, one a line.
-    pub(crate) fn lines(&self, stream: &str) -> String {
+    pub fn lines(&self, stream: &str) -> String {
         self.messages(stream)
             .iter()
             .map(|message| format!("{}\n", str::from_utf8(&message.payload).unwrap()))

@@ -6,17 +6,16 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use base64::Engine;
 use mvcc_log_cdc::{Table, TableId};
-use mvcc_log_testkit::Model;
 use mvcc_log_testkit::wait::PATIENCE;
+use mvcc_log_testkit::{Model, parse_events};
 use rdkafka::Message;
 use rdkafka::message::{Headers, OwnedMessage};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use serde_json::{Map, Value, json};
 
 use super::{Served, Sink, Tables};
-use crate::common::{Running, mvcc_log};
-use crate::servers::kafka::Broker;
-use crate::servers::{free_port, make_certificates};
+use crate::kafka::Broker;
+use crate::{free_port, make_certificates};
 
 /// A broker takes long to start, so tests share one. It has a second port, with TLS and the user `app`.
 static SHARED: LazyLock<(Broker, u16)> = LazyLock::new(|| {
@@ -41,32 +40,32 @@ thread_local! {
     static TEST: Cell<usize> = const { Cell::new(0) };
 }
 
-pub(crate) struct Kafka {
+pub struct Kafka {
     /// Empty if it uses the shared one.
-    pub(crate) own: Vec<Broker>,
+    pub own: Vec<Broker>,
 }
 
 impl Kafka {
-    pub(crate) fn with(own: Vec<Broker>) -> Self {
+    pub fn with(own: Vec<Broker>) -> Self {
         static TESTS: AtomicUsize = AtomicUsize::new(0);
         TEST.set(TESTS.fetch_add(1, Ordering::Relaxed));
         Self { own }
     }
 
-    pub(crate) fn broker(&self) -> &Broker {
+    pub fn broker(&self) -> &Broker {
         self.own.first().unwrap_or_else(|| &SHARED.0)
     }
 
-    pub(crate) fn secured_port() -> u16 {
+    pub fn secured_port() -> u16 {
         SHARED.1
     }
 
-    pub(crate) fn prefix(name: &str) -> String {
+    pub fn prefix(name: &str) -> String {
         format!("t{}-{name}", TEST.get())
     }
 
     /// The records of the tables' topics and of the one for other events.
-    pub(crate) fn records(&self, name: &str) -> Vec<OwnedMessage> {
+    pub fn records(&self, name: &str) -> Vec<OwnedMessage> {
         let (tables, events) = (Self::prefix(name) + ".", Self::prefix(name) + "-events");
         self.broker().records(|topic| topic.starts_with(&tables) || topic == events)
     }
@@ -75,7 +74,7 @@ impl Kafka {
     ///
     /// On the way it checks what a consumer that goes by key needs: a key's records are in one partition and in order,
     /// and a tombstone follows each delete and nothing else.
-    pub(crate) fn transactions(&self, name: &str) -> Vec<Vec<(Value, Value)>> {
+    pub fn transactions(&self, name: &str) -> Vec<Vec<(Value, Value)>> {
         let (mut transactions, mut latest) = (BTreeMap::<u64, Vec<_>>::new(), HashMap::new());
         let records = self.records(name);
         for record in &records {
@@ -104,11 +103,21 @@ impl Kafka {
         transactions.into_values().map(in_order).collect()
     }
 
-    pub(crate) fn gaps(&self, name: &str) -> usize {
+    /// Checks that the tables' topics have exactly these lines of Debezium's envelopes.
+    #[track_caller]
+    pub fn assert_events(&self, name: &str, printed: &str) {
+        let printed = parse_events(printed.as_bytes());
+        let events = self.transactions(name).into_iter().flatten().map(|(_, event)| event);
+        let held: Vec<_> = events.filter(|event| event["op"] != "schema").collect();
+        let first_difference = held.iter().zip(&printed).find(|(held, printed)| held != printed);
+        assert_eq!((first_difference, held.len()), (None, printed.len()), "{name}");
+    }
+
+    pub fn gaps(&self, name: &str) -> usize {
         self.transactions(name).iter().filter(|events| events[0].1["op"] == "gap").count()
     }
 
-    pub(crate) fn produce(&self, topic: &str, key: &str, values: &[&str]) {
+    pub fn produce(&self, topic: &str, key: &str, values: &[&str]) {
         let producer: BaseProducer = self.broker().client().create().unwrap();
         for &value in values {
             producer.send(BaseRecord::to(topic).partition(0).key(key).payload(value)).unwrap();
@@ -168,12 +177,8 @@ impl Sink for Kafka {
         self.broker().folder.path()
     }
 
-    fn target(&self, name: &str) -> Vec<String> {
-        Self::target_at(self.port(), name)
-    }
-
-    fn follow_partway(&self, db: &Path, name: &str, random: &mut fastrand::Rng) -> Running {
-        self.follow_until_held_up(db, name, random)
+    fn url(&self, name: &str) -> String {
+        Self::url_via(self.port(), name)
     }
 
     fn tables(&self, name: &str) -> Tables {
@@ -218,23 +223,12 @@ impl Sink for Kafka {
                     .is_empty()
         }
     }
-
-    fn assert_exact(&self, name: &str, db: &Path, key: Option<&str>) {
-        let options = ["--snapshot", "--format", "debezium", "--before-images"];
-        let printed = mvcc_log!["changes", db].args(&options).key(key).ok().events();
-        let events = self.transactions(name).into_iter().flatten().map(|(_, event)| event);
-        let held: Vec<_> = events.filter(|event| event["op"] != "schema").collect();
-        let first_difference = held.iter().zip(&printed).find(|(held, printed)| held != printed);
-        assert_eq!((first_difference, held.len()), (None, printed.len()), "{name}");
-    }
 }
 
 impl Served for Kafka {
     /// The number of the request EndTxn, and the version that librdkafka sends.
     const WRITE: &str = "\0\x1a\0\x01";
     const WRITES_TO_PROGRESS: usize = 2;
-    /// librdkafka connects again by itself.
-    const ON_RETRY: &str = "";
 
     fn start_alone() -> Self {
         Self::with(vec![Broker::start_with(|_, _| String::new())])
@@ -244,8 +238,8 @@ impl Served for Kafka {
         self.broker().port
     }
 
-    fn target_at(port: u16, name: &str) -> Vec<String> {
-        vec![format!("kafka://127.0.0.1:{port}/{}", Self::prefix(name))]
+    fn url_via(port: u16, name: &str) -> String {
+        format!("kafka://127.0.0.1:{port}/{}", Self::prefix(name))
     }
 
     fn crash_and_restart(&mut self) {

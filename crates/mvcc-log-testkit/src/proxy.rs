@@ -1,5 +1,4 @@
 //! Stands between a client and a test server, and loses answers.
-#![allow(dead_code, reason = "each test target uses a part")]
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -8,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 /// What follows the request whose answer is lost.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Then {
+pub enum Then {
     /// The connection closes, and so does each later one at its request of that number.
     Again,
     /// The connection closes, and no other is accepted.
@@ -17,8 +16,8 @@ pub(crate) enum Then {
     Silence,
 }
 
-pub(crate) struct Proxy {
-    pub(crate) port: u16,
+pub struct Proxy {
+    pub port: u16,
     counts: Arc<Counts>,
 }
 
@@ -32,7 +31,7 @@ struct Counts {
 impl Proxy {
     /// The server gets a connection's requests up to the `count`th that has `needle`, and its answer is lost. An
     /// empty needle counts bytes.
-    pub(crate) fn start(server_port: u16, needle: &'static str, count: usize, then: Then) -> Self {
+    pub fn start(server_port: u16, needle: &'static str, count: usize, then: Then) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let proxy = Self { port: listener.local_addr().unwrap().port(), counts: Arc::default() };
         let counts = proxy.counts.clone();
@@ -53,21 +52,21 @@ impl Proxy {
     }
 
     /// Loses nothing.
-    pub(crate) fn counting(server_port: u16) -> Self {
+    pub fn counting(server_port: u16) -> Self {
         Self::start(server_port, "", usize::MAX, Then::Again)
     }
 
     /// Until this is set to `None` again, no request reaches the server.
-    pub(crate) fn set_away(&self, how: Option<Then>) {
+    pub fn set_away(&self, how: Option<Then>) {
         *self.counts.away.lock().unwrap() = how;
     }
 
-    pub(crate) fn cuts(&self) -> usize {
+    pub fn cuts(&self) -> usize {
         self.counts.cuts.load(SeqCst)
     }
 
     /// How many bytes of requests it has seen.
-    pub(crate) fn sent_bytes(&self) -> usize {
+    pub fn sent_bytes(&self) -> usize {
         self.counts.sent_bytes.load(SeqCst)
     }
 }

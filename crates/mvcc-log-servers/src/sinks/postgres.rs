@@ -7,12 +7,9 @@ use serde_json::{Value, json};
 use tokio_postgres::{Client, NoTls, SimpleQueryMessage};
 
 use super::{Served, Sink, Tables};
-use crate::common::Running;
-use crate::servers::Postgres;
+use crate::Postgres;
 
 impl Sink for Postgres {
-    const OPTIONS: &[&str] = &["--on-bad-value", "park", "--types", "exact"];
-
     fn start() -> Self {
         Self::start_with(|_| "fsync = off")
     }
@@ -21,12 +18,8 @@ impl Sink for Postgres {
         self.folder.path()
     }
 
-    fn target(&self, name: &str) -> Vec<String> {
-        Self::target_at(self.port, name)
-    }
-
-    fn follow_partway(&self, db: &Path, name: &str, random: &mut fastrand::Rng) -> Running {
-        self.follow_until_held_up(db, name, random)
+    fn url(&self, name: &str) -> String {
+        Self::url_via(self.port, name)
     }
 
     fn tables(&self, name: &str) -> Tables {
@@ -126,8 +119,8 @@ impl Served for Postgres {
         self.port
     }
 
-    fn target_at(port: u16, name: &str) -> Vec<String> {
-        vec![Self::url_at(port), "--schema".into(), name.into()]
+    fn url_via(port: u16, _: &str) -> String {
+        Self::url_at(port)
     }
 
     fn crash_and_restart(&mut self) {

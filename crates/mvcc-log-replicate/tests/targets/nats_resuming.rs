@@ -1,13 +1,15 @@
 //! Streams that are hard to go on with: large messages, an older envelope, and what newer servers add.
 
+use mvcc_log_replicate::ErrorKind::Refused;
+use mvcc_log_replicate::Remedy;
+use mvcc_log_servers::Nats;
+use mvcc_log_servers::sinks::Sink;
+use mvcc_log_testkit::sources::Written;
 use mvcc_log_testkit::{case, fixtures, parse_events};
 use serde_json::json;
 
-use crate::common::mvcc_log;
+use crate::common::{Driven, debezium};
 use crate::nats::{gaps, publish, stop_midway};
-use crate::servers::Nats;
-use crate::sinks::Sink;
-use crate::sources::Written;
 
 #[test]
 #[ignore = "needs a server"]
@@ -19,7 +21,7 @@ fn messages_that_together_exceed_max_pending_are_read_back() {
     server.replicate(&source.engine.db, "S").ok();
     // Without the bookmark, the end of the stream has to tell.
     assert_eq!(server.api("STREAM.DELETE.S_mvcc_log", json!({}))["success"], true);
-    server.replicate(&source.engine.db, "S").ok().says("applied 0 transactions");
+    server.replicate(&source.engine.db, "S").ok().applied(0);
 }
 
 #[test]
@@ -37,12 +39,11 @@ fn a_transaction_that_version_0_1_0_began_is_finished_in_its_envelope() {
     for at in 0..=begun {
         publish(&server, &text(at, "subject"), Some(text(at, "mark")), text(at, "payload"));
     }
-    server.replicate(&db, "S").args(&["--format", "debezium"]).ok();
+    server.replicate(&db, "S").events(debezium(false)).ok();
 
-    let today = mvcc_log!["changes", db, "--snapshot", "--format", "debezium"].ok();
+    let today = server.replicate(&db, "S").changes(debezium(false));
     let old = (0..=ended).map(|at| text(at, "payload"));
-    let expected: Vec<_> =
-        old.chain(today.text().lines().skip(ended + 1).map(String::from)).collect();
+    let expected: Vec<_> = old.chain(today.lines().skip(ended + 1).map(String::from)).collect();
     assert!(expected.len() > ended + 1);
     assert_eq!(server.lines("S").lines().collect::<Vec<_>>(), expected);
 }
@@ -51,25 +52,24 @@ fn a_transaction_that_version_0_1_0_began_is_finished_in_its_envelope() {
 #[ignore = "needs a server"]
 fn a_source_that_is_named_in_the_middle_of_a_transaction_gives_no_gap() {
     let (server, source) = (Nats::start(), Written::orders(2, 200));
-    let options = ["--format", "debezium", "--schemas"];
-    stop_midway(&server, &source, &options);
-    server.replicate(&source.engine.db, "S").args(&options[..2]).fails(1, "--schemas");
-    server.replicate(&source.engine.db, "S").args(&options).args(&["--source-name", "shop"]).ok();
+    let run = |schemas| server.replicate(&source.engine.db, "S").events(debezium(schemas));
+    stop_midway(&server, &source, |run| run.events(debezium(true)));
+    run(false).advises(Refused, Remedy::SameEvents(debezium(true)));
+    run(true).named("shop").ok();
     let events = parse_events(server.lines("S").as_bytes());
     let mut names: Vec<_> = events.iter().map(|event| &event["payload"]["source"]["db"]).collect();
-    assert_eq!(
-        names.len(),
-        mvcc_log!["changes", source.engine.db].args(&options).ok().events().len()
-    );
+    assert_eq!(names.len(), run(true).changes(debezium(true)).lines().count());
     names.dedup();
     assert_eq!((names, gaps(&server)), (vec![&json!("app"), &json!("shop")], 0));
 }
 
 /// These need nats-server 2.11 or later, which MVCC_LOG_NATS can name.
 mod newer_nats {
+    use mvcc_log_servers::make_certificates;
+    use mvcc_log_testkit::wait::eventually;
+
     use super::*;
-    use crate::common::eventually;
-    use crate::servers::make_certificates;
+    use crate::common::{Run, event, native};
 
     #[test]
     #[ignore = "needs a server"]
@@ -85,12 +85,10 @@ mod newer_nats {
             source.engine.run(&format!("DELETE FROM orders WHERE id = {id}\n"));
             eventually("a marker", || server.last_sequence("S") > ours || count() == 0);
             eventually("the markers to expire", || !are_gone || count() == 0);
-            let said =
-                server.replicate(&source.engine.db, "S").ok().says("applied 1 transaction").stderr;
-            assert!(!said.contains("gap"), "{said}");
+            server.replicate(&source.engine.db, "S").ok().applied(1).lacks(event!(Gap { .. }));
         }
-        let events = mvcc_log!["changes", source.engine.db, "--snapshot"].ok().events();
-        assert!(server.last_sequence("S") > events.len() as u64, "the server has added no marker");
+        let events = server.replicate(&source.engine.db, "S").changes(native()).lines().count();
+        assert!(server.last_sequence("S") > events as u64, "the server has added no marker");
     }
 
     #[test]
@@ -101,13 +99,14 @@ mod newer_nats {
             "tls { cert_file: server.pem, key_file: server.key, handshake_first: true }".into()
         });
         let run = |query: &str| {
-            let url = format!("tls://127.0.0.1:{}/S?{query}", server.port);
-            let mut command = mvcc_log!["replicate", case("shop", "portable").db(), url];
-            command.0.current_dir(server.folder());
-            command
+            let (port, folder) = (server.port, server.folder().display());
+            Run::new(
+                &case("shop", "portable").db(),
+                &format!("tls://127.0.0.1:{port}/S?tlsca={folder}/{query}"),
+            )
         };
-        run("tlsca=ca.pem").ok();
-        run("tlsca=ca.pem&tlsfirst=true").ok().says("applied 0 transactions");
-        run("tlsca=other-ca.pem&tlsfirst=true").fails(1, "TLS settings");
+        run("ca.pem").ok();
+        run("ca.pem&tlsfirst=true").ok().applied(0);
+        run("other-ca.pem&tlsfirst=true").fails(Refused, "TLS settings");
     }
 }

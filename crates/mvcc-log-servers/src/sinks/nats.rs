@@ -4,11 +4,10 @@ use mvcc_log_testkit::{Model, parse_events};
 use serde_json::{Value, json};
 
 use super::{Served, Sink, Tables};
-use crate::common::{Running, mvcc_log};
-use crate::servers::Nats;
+use crate::Nats;
 
 /// The events as a consumer keeps them: a gap voids the transaction that it interrupts.
-pub(crate) fn whole_transactions(lines: &str) -> Vec<Value> {
+pub fn whole_transactions(lines: &str) -> Vec<Value> {
     let mut kept: Vec<Value> = Vec::new();
     for event in parse_events(lines.as_bytes()) {
         if event["op"] == "gap" {
@@ -21,8 +20,18 @@ pub(crate) fn whole_transactions(lines: &str) -> Vec<Value> {
     kept
 }
 
+impl Nats {
+    /// Checks that the stream has exactly these lines of events.
+    #[track_caller]
+    pub fn assert_events(&self, name: &str, printed: &str) {
+        let held = self.lines(name);
+        let first_difference =
+            held.lines().zip(printed.lines()).find(|(held, printed)| held != printed);
+        assert_eq!((first_difference, held.len()), (None, printed.len()), "{name}");
+    }
+}
+
 impl Sink for Nats {
-    const WITH_OLD_ROWS: &[&str] = &["--before-images"];
     fn start() -> Self {
         Self::start_with(|_| String::new())
     }
@@ -31,12 +40,8 @@ impl Sink for Nats {
         self.folder.path()
     }
 
-    fn target(&self, name: &str) -> Vec<String> {
-        Self::target_at(self.port, name)
-    }
-
-    fn follow_partway(&self, db: &Path, name: &str, random: &mut fastrand::Rng) -> Running {
-        self.follow_until_held_up(db, name, random)
+    fn url(&self, name: &str) -> String {
+        Self::url_via(self.port, name)
     }
 
     fn tables(&self, name: &str) -> Tables {
@@ -53,14 +58,6 @@ impl Sink for Nats {
                 && self.api("STREAM.NAMES", json!({}))["streams"] == json!([name])
         }
     }
-
-    fn assert_exact(&self, name: &str, db: &Path, key: Option<&str>) {
-        let (held, changes) =
-            (self.lines(name), mvcc_log!["changes", db, "--snapshot"].key(key).ok());
-        let first_difference =
-            held.lines().zip(changes.text().lines()).find(|(held, printed)| held != printed);
-        assert_eq!((first_difference, held.len()), (None, changes.text().len()), "{name}");
-    }
 }
 
 impl Served for Nats {
@@ -71,8 +68,8 @@ impl Served for Nats {
         self.port
     }
 
-    fn target_at(port: u16, name: &str) -> Vec<String> {
-        vec![format!("nats://127.0.0.1:{port}/{name}")]
+    fn url_via(port: u16, name: &str) -> String {
+        format!("nats://127.0.0.1:{port}/{name}")
     }
 
     fn crash_and_restart(&mut self) {

@@ -1,28 +1,28 @@
-//! Sources for the tests.
+//! Sources for the tests of targets.
 
+use std::io::Write;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use mvcc_log_testkit::{Case, Engine, Setup, logs};
 use tempfile::TempDir;
 
-use crate::common::append;
+use crate::{Case, Engine, Setup, logs};
 
 /// The seeds of random workloads: so many, or as `MVCC_LOG_TARGET_SEEDS` says, such as `200` or `17..18`.
-pub(crate) fn seeds(usual: u64) -> Range<u64> {
+pub fn seeds(usual: u64) -> Range<u64> {
     let Ok(given) = std::env::var("MVCC_LOG_TARGET_SEEDS") else { return 0..usual };
     let (first, end) = given.split_once("..").unwrap_or(("0", &given));
     first.parse().unwrap()..end.parse().unwrap()
 }
 
 /// A database that the engine writes, in a folder of its own.
-pub(crate) struct Written {
-    pub(crate) engine: Engine,
+pub struct Written {
+    pub engine: Engine,
     _folder: TempDir,
 }
 
 impl Written {
-    pub(crate) fn by(script: &str) -> Self {
+    pub fn by(script: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let engine = Engine::new(folder.path(), Setup::default());
         engine.run(script);
@@ -30,7 +30,7 @@ impl Written {
     }
 
     /// So many transactions, each of which inserts `rows` rows and changes and deletes some older ones.
-    pub(crate) fn orders(transactions: usize, rows: usize) -> Self {
+    pub fn orders(transactions: usize, rows: usize) -> Self {
         let transaction = |number: usize| {
             let (first, last) = (number * rows + 1, (number + 1) * rows);
             format!(
@@ -43,24 +43,24 @@ impl Written {
         Self::by(&(create.to_owned() + &(0..transactions).map(transaction).collect::<String>()))
     }
 
-    pub(crate) fn checkpoint(&self) {
+    pub fn checkpoint(&self) {
         self.engine.run("PRAGMA wal_checkpoint(TRUNCATE)\n");
     }
 }
 
 /// An unencrypted database whose log gets its frames back a few at a time.
-pub(crate) struct Growing {
-    pub(crate) db: PathBuf,
+pub struct Growing {
+    pub db: PathBuf,
     log: Vec<u8>,
     frames: std::vec::IntoIter<Range<usize>>,
 }
 
 impl Growing {
-    pub(crate) fn of_case(case: &Case, folder: &TempDir) -> Self {
+    pub fn of_case(case: &Case, folder: &TempDir) -> Self {
         Self::of(case.copy_to(folder.path()))
     }
 
-    pub(crate) fn of(db: PathBuf) -> Self {
+    pub fn of(db: PathBuf) -> Self {
         let log = std::fs::read(db.with_extension("db-log")).unwrap();
         let frames = logs::frames(&log, 0);
         std::fs::write(db.with_extension("db-log"), &log[..frames[0].start]).unwrap();
@@ -68,10 +68,11 @@ impl Growing {
     }
 
     /// `false` if no frame was left.
-    pub(crate) fn grow(&mut self, count: usize) -> bool {
+    pub fn grow(&mut self, count: usize) -> bool {
         let bytes: Vec<u8> =
             self.frames.by_ref().take(count).flat_map(|frame| &self.log[frame]).copied().collect();
-        append(&self.db.with_extension("db-log"), &bytes);
+        let log = std::fs::File::options().append(true).open(self.db.with_extension("db-log"));
+        log.unwrap().write_all(&bytes).unwrap();
         !bytes.is_empty()
     }
 }
