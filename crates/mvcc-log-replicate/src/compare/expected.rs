@@ -10,9 +10,17 @@ use mvcc_log_format::Record;
 use rusqlite::Connection;
 
 use super::{Difference, RowDifferences};
-use crate::Remedy;
 use crate::error::Fault;
 use crate::merge::{self, HeldRows, Verdict};
+use crate::{Remedy, TargetState};
+
+/// A target whose tables can be read back.
+pub(crate) trait Comparable {
+    /// Fixes the state that [`compare`](Self::compare) will see, whatever a replicator does meanwhile.
+    fn freeze(&mut self) -> Result<Option<TargetState>, Fault>;
+
+    fn compare(&mut self, expected: &Expected) -> Result<Vec<Difference>, Fault>;
+}
 
 /// Rows as records, by table and rowid, in a scratch database.
 pub(crate) struct Expected {

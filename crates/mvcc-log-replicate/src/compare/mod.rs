@@ -6,20 +6,10 @@ use std::fmt;
 
 use mvcc_log_cdc::{ObjectKind, Rowid};
 
-pub(crate) use self::expected::Expected;
-use crate::TargetState;
-use crate::error::Fault;
+pub(crate) use self::expected::{Comparable, Expected};
 
 /// How many rowids of each kind a difference lists.
 const LISTED_ROWIDS: usize = 20;
-
-/// A target whose tables can be read back.
-pub(crate) trait Comparable {
-    /// Fixes the state that [`compare`](Self::compare) will see, whatever a replicator does meanwhile.
-    fn freeze(&mut self) -> Result<Option<TargetState>, Fault>;
-
-    fn compare(&mut self, expected: &Expected) -> Result<Vec<Difference>, Fault>;
-}
 
 /// Some rows of a table: how many, and the first few.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

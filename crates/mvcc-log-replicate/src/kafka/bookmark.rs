@@ -4,8 +4,9 @@ use mvcc_log_cdc::JsonOptions;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use serde::{Deserialize, Serialize};
 
+use super::address::{self, KafkaAddress};
 use super::client::{self, Listener};
-use super::{KafkaAddress, address, properties, topics};
+use super::{properties, topics};
 use crate::error::Fault;
 use crate::{ErrorKind, Origin, Selection, TargetState};
 

@@ -9,7 +9,7 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::KafkaError;
 use rdkafka::types::RDKafkaConfRes;
 
-use super::KafkaAddress;
+use super::address::KafkaAddress;
 use crate::error::Fault;
 
 const FILE_LIMIT: u64 = 1 << 20;

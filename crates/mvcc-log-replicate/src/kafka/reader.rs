@@ -6,9 +6,10 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaError;
 use rdkafka::{Message, Offset, TopicPartitionList};
 
+use super::address::KafkaAddress;
 use super::bookmark::{Bookmark, ERROR_KEY, STATE_KEY};
 use super::client::{self, ANSWER_TIMEOUT, Listener, PAUSE, patiently};
-use super::{KafkaAddress, properties, topics};
+use super::{properties, topics};
 use crate::error::Fault;
 
 /// A commit is answered a moment before readers see it. A transaction that is open for longer is a stopped run's.

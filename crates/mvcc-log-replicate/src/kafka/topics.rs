@@ -7,8 +7,9 @@ use rdkafka::client::Client;
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::metadata::Metadata;
 
+use super::address::KafkaAddress;
 use super::client::{self, ANSWER_TIMEOUT, Listener, patiently};
-use super::{KafkaAddress, properties};
+use super::properties;
 use crate::error::Fault;
 use crate::net::Reactor;
 

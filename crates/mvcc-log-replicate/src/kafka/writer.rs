@@ -8,10 +8,11 @@ use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::address::KafkaAddress;
 use super::bookmark::{Bookmark, STATE_KEY, UnfinishedSnapshot};
 use super::client::{self, ANSWER_TIMEOUT, Listener};
+use super::properties;
 use super::topics::{Topic, Topics};
-use super::{KafkaAddress, properties};
 use crate::error::Fault;
 use crate::{Context, ErrorKind};
 

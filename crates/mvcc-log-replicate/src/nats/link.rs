@@ -15,8 +15,7 @@ use async_nats::{ConnectError, ConnectErrorKind, ConnectOptions, HeaderMap, Subj
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 
-use super::NatsAddress;
-use super::address::DEFAULT_PORT;
+use super::address::{DEFAULT_PORT, NatsAddress};
 use crate::error::Fault;
 use crate::net::{Reactor, Server, with_causes};
 use crate::{ErrorKind, Remedy};

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use super::layout::NAME_LIMIT;
-use super::parameters::{self, PARAMETERS};
+use super::parameters::{self, PARAMETERS, in_home};
 use super::tls::Security;
 use super::types::{ColumnTypes, Mapping};
 use crate::Remedy;
@@ -161,11 +161,6 @@ fn endpoints(hosts: &str, url: &Url, ports_outrank: bool) -> Result<Vec<Endpoint
 fn local_host(port: u16) -> &'static str {
     let has_socket = |folder: &&str| Path::new(folder).join(format!(".s.PGSQL.{port}")).exists();
     SOCKET_FOLDERS.into_iter().find(has_socket).unwrap_or("localhost")
-}
-
-/// The path of a file under the home folder, if it is there.
-pub(super) fn in_home(name: &str) -> Option<PathBuf> {
-    std::env::home_dir().map(|home| home.join(name)).filter(|path| path.exists())
 }
 
 #[cfg(unix)]

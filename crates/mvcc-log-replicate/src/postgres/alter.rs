@@ -3,14 +3,14 @@
 
 use mvcc_log_cdc::{Rowid, SchemaObject, Table, Value};
 
-use super::OnBadValue;
+use super::address::OnBadValue;
 use super::copy::CopyText;
 use super::layout::{Field, Layout, PREFIX, quoted};
 use super::link::Link;
 use super::own_tables::PARKED;
 use super::rows::{bad_value, write_parked};
-use super::schema::{record, rename_together};
 use super::shape::{self, Rows};
+use super::tables::{record, rename_together};
 use super::types::value::{self, literal};
 use super::types::{Held, Type, doubt};
 use crate::error::Fault;

@@ -9,7 +9,7 @@ use tokio_postgres::{Row, RowStream};
 use super::layout::{Layout, quoted};
 use super::link::Link;
 use super::own_tables::{self, PARKED, Stored};
-use super::shape::held_columns;
+use super::tables::held_columns;
 use super::types::{self, Type};
 use crate::Difference;
 use crate::compare::Expected;

@@ -6,10 +6,10 @@ use tokio_postgres::Client;
 use tokio_postgres::config::SslMode;
 use tokio_postgres::error::SqlState;
 
-use super::address::Endpoint;
+use super::address::{Endpoint, PostgresAddress};
 use super::fault::is_tls_failure;
+use super::parameters;
 use super::tls::{self, Security};
-use super::{PostgresAddress, parameters};
 use crate::ErrorKind;
 use crate::error::Fault;
 use crate::net::Reactor;

@@ -9,8 +9,7 @@ use tokio::task::JoinHandle;
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Row};
 
-use super::PostgresAddress;
-use super::address::Endpoint;
+use super::address::{Endpoint, PostgresAddress};
 use super::connect::{CONNECT_TIMEOUT, Failure, connect};
 use super::layout::{Layout, quoted};
 use super::types::Mapping;

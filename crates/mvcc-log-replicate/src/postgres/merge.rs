@@ -6,8 +6,9 @@ use std::sync::Arc;
 use super::layout::{Layout, PREFIX, quoted};
 use super::link::Link;
 use super::own_tables::{self, TABLES};
-use super::rows::lacking_row;
+
 use super::users::{self, Addition, Part};
+use crate::Remedy;
 use crate::error::Fault;
 
 pub(super) struct Staged {
@@ -214,4 +215,8 @@ fn reactions(link: &mut Link, group: &[&Staged]) -> Result<Vec<Reaction>, Fault>
             })
         })
         .collect()
+}
+
+pub(super) fn lacking_row() -> Fault {
+    Fault::failed("the source changes a row that the replica lacks").advise(Remedy::Resync)
 }

@@ -18,6 +18,7 @@ mod rows;
 mod schema;
 mod session;
 mod shape;
+mod tables;
 mod tls;
 mod types;
 mod users;

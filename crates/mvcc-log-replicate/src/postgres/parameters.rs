@@ -1,5 +1,6 @@
 //! libpq's connection parameters. Each is honoured or refused, so that no demand for security goes unmet.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use tokio_postgres::Config;
@@ -118,4 +119,9 @@ pub(super) fn config(url: &Url) -> Result<Config, String> {
         config.keepalives_idle(Duration::from_secs(30));
     }
     Ok(config)
+}
+
+/// The path of a file under the home folder, if it is there.
+pub(super) fn in_home(name: &str) -> Option<PathBuf> {
+    std::env::home_dir().map(|home| home.join(name)).filter(|path| path.exists())
 }

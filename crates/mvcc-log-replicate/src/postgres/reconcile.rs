@@ -8,8 +8,9 @@ use mvcc_log_cdc::SchemaObject;
 use super::link::Link;
 use super::merge::{self, Staged};
 use super::own_tables::{self, PARKED, TABLES};
+use super::shape;
+use super::tables::{create_table, drop_table};
 use super::users::kept_tables;
-use super::{schema, shape};
 use crate::Event;
 use crate::error::Fault;
 
@@ -17,7 +18,7 @@ use crate::error::Fault;
 pub(super) fn start_scratch(link: &mut Link) -> Result<(), Fault> {
     if link.is_scratch {
         let tables = own_tables::tables(link)?;
-        return tables.iter().try_for_each(|(name, _)| schema::drop_table(link, name));
+        return tables.iter().try_for_each(|(name, _)| drop_table(link, name));
     }
     for name in [TABLES, PARKED] {
         let real = link.qualified(name);
@@ -53,7 +54,7 @@ pub(super) fn merge_scratch(
         let mut prepare = || {
             let waiting = kept.iter().find(|kept| kept.awaited == layout.name);
             match (waiting, held.contains(&layout.name)) {
-                (None, false) => return schema::create_table(link, layout, object),
+                (None, false) => return create_table(link, layout, object),
                 (Some(kept), false) => kept.revive(link)?,
                 (Some(kept), true) if kept.can_displace(link)? => {
                     let displaced = kept.displace(link)?;

@@ -11,11 +11,11 @@ use std::sync::Arc;
 use mvcc_log_cdc::{RowAction, RowChange, Rowid, Table, Transaction, Value};
 use tokio_postgres::Client;
 
-use super::OnBadValue;
+use super::address::OnBadValue;
 use super::copy::CopyText;
 use super::layout::{Field, Layout, PREFIX, quoted};
 use super::link::Link;
-use super::merge::{self, Staged};
+use super::merge::{self, Staged, lacking_row};
 use super::own_tables::PARKED;
 use super::shape;
 use super::types::{Type, doubt, value};
@@ -288,10 +288,6 @@ impl Pending {
             .send(client, &to.parked, lines.iter().map(|[_, parked]| parked.clone()).collect())
             .await
     }
-}
-
-pub(super) fn lacking_row() -> Fault {
-    Fault::failed("the source changes a row that the replica lacks").advise(Remedy::Resync)
 }
 
 #[cold]

@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use mvcc_log_cdc::{ObjectKind, RowAction, SchemaObject, Transaction};
 
 use super::alter::alter_table;
-use super::layout::{Field, Layout, PREFIX};
 use super::link::Link;
-use super::own_tables::{self, KEPT, PARKED, TABLES, storable};
+use super::own_tables::{KEPT, PARKED, TABLES};
+use super::tables::{create_table, rename_together};
 use super::users::kept_tables;
 use crate::error::Fault;
 use crate::{Event, Remedy};
@@ -85,53 +85,6 @@ pub(super) fn create(
         }
         _ => Ok(()),
     }
-}
-
-pub(super) fn create_table(
-    link: &mut Link,
-    layout: &Layout,
-    object: &SchemaObject,
-) -> Result<(), Fault> {
-    let key = layout.key_constraint(record(link, layout, object)?);
-    let (table, columns) = (link.qualified(&layout.name), layout.list(Field::definition));
-    link.run(&format!("CREATE TABLE {table} ({columns}, {key})"))
-}
-
-/// Returns the table's number.
-pub(super) fn record(
-    link: &mut Link,
-    layout: &Layout,
-    object: &SchemaObject,
-) -> Result<i64, Fault> {
-    let put = format!(
-        "INSERT INTO {} (name, source_name, sql) VALUES ($1, $2, $3)
-         ON CONFLICT (name) DO UPDATE SET source_name = $2, sql = $3 RETURNING id",
-        link.qualified(TABLES)
-    );
-    let (name, sql) = (storable(object.name()), storable(object.sql().unwrap_or_default()));
-    Ok(link.query_one(&put, &[&layout.name, &name, &sql])?.try_get(0)?)
-}
-
-/// A table that the replica did not make is never dropped.
-pub(super) fn drop_table(link: &mut Link, name: &str) -> Result<(), Fault> {
-    own_tables::forget_parked(link, name)?;
-    if link.execute(&format!("DELETE FROM {} WHERE name = $1", link.qualified(TABLES)), &[&name])?
-        > 0
-    {
-        link.run(&format!("DROP TABLE IF EXISTS {}", link.qualified(name)))?;
-    }
-    Ok(())
-}
-
-/// Names may swap, so each goes by way of one that nothing has.
-pub(super) fn rename_together(
-    names: &[(String, String)],
-    mut rename: impl FnMut(&str, &str) -> Result<(), Fault>,
-) -> Result<(), Fault> {
-    let changed = || names.iter().filter(|(from, to)| from != to).enumerate();
-    let between = |number: usize| format!("{PREFIX}moving_{number}");
-    changed().try_for_each(|(number, (from, _))| rename(from, &between(number)))?;
-    changed().try_for_each(|(number, (_, to))| rename(&between(number), to))
 }
 
 fn rename_table(link: &mut Link, from: &str, to: &str) -> Result<(), Fault> {

@@ -4,41 +4,11 @@ use mvcc_log_cdc::{CustomType, SchemaObject, Table};
 
 use super::layout::{Field, Layout, PREFIX, quoted};
 use super::link::Link;
+use super::own_tables;
+use super::tables::{self, HeldColumn, held_columns};
 use super::users::{self, Part, kept_tables, set_aside};
-use super::{own_tables, schema};
 use crate::error::Fault;
 use crate::{Event, Remedy};
-
-/// A column as the server has it.
-pub(super) struct HeldColumn {
-    pub(super) name: String,
-    pub(super) type_name: String,
-    is_key: bool,
-}
-
-impl HeldColumn {
-    pub(super) fn is(&self, field: &Field) -> bool {
-        self.name == field.name && self.type_name == field.kind.name()
-    }
-}
-
-/// A table's columns in order, without generated ones, which only the user adds. Empty if there is no such table.
-pub(super) fn held_columns(link: &mut Link, table: &str) -> Result<Vec<HeldColumn>, Fault> {
-    let describe = "SELECT attname::text, format_type(atttypid, atttypmod),
-                           EXISTS (SELECT FROM pg_constraint WHERE conrelid = attrelid AND contype = 'p' AND conkey = ARRAY[attnum])
-                    FROM pg_attribute WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
-                    ORDER BY attnum";
-    let rows = link.query(describe, &[&link.qualified(table)])?;
-    rows.iter()
-        .map(|row| {
-            Ok(HeldColumn {
-                name: row.try_get(0)?,
-                type_name: row.try_get(1)?,
-                is_key: row.try_get(2)?,
-            })
-        })
-        .collect()
-}
 
 /// A user-defined type maps by its definition, so a source that lacks that may map a column otherwise than it is held.
 pub(super) fn require_held_types(
@@ -85,7 +55,7 @@ pub(super) fn reshape(
 ) -> Result<(), Fault> {
     let (table, held) = (link.qualified(&layout.name), held_columns(link, &layout.name)?);
     if held.is_empty() {
-        return schema::create_table(link, layout, object);
+        return tables::create_table(link, layout, object);
     }
     let (held, theirs): (Vec<_>, Vec<_>) = held.iter().partition(|one| ours.contains(&one.name));
     let mut rest = held.iter();
@@ -100,7 +70,7 @@ pub(super) fn reshape(
     let (stay, go): (Vec<&HeldColumn>, Vec<_>) =
         held.iter().partition(|column| staying.iter().any(|field| field.name == column.name));
 
-    let id = schema::record(link, layout, object)?;
+    let id = tables::record(link, layout, object)?;
     let new_key = stay.iter().find(|column| column.is(&layout.fields[layout.key]));
     let keeps_key = new_key.is_some_and(|column| column.is_key);
     if !keeps_key {
@@ -233,7 +203,7 @@ fn renumber(
     ))?;
     if link.execute(&format!("SELECT FROM {moves} WHERE former <> id LIMIT 1"), &[])? > 0 {
         drop_key(link, &layout.name)?;
-        let constraint = layout.key_constraint(schema::record(link, layout, object)?);
+        let constraint = layout.key_constraint(tables::record(link, layout, object)?);
         link.change_rows(&format!(
 "UPDATE {table} held SET {rowid} = m.id FROM {moves} m WHERE m.former = held.{rowid} AND m.former <> m.id;
              ALTER TABLE {table} ADD {constraint}"

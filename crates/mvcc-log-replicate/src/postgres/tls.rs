@@ -11,8 +11,8 @@ use rustls::version::{TLS12, TLS13};
 use rustls::{ClientConfig, SupportedProtocolVersion};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::address::in_home;
 use super::certificates::{Verifier, provider};
+use super::parameters::in_home;
 use crate::error::Fault;
 use crate::net::Url;
 

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use rusqlite::{Connection, ErrorCode};
 
-use super::session::LOCK_WAIT;
-
+/// How long a connection waits for another's lock.
+pub(super) const LOCK_WAIT: Duration = Duration::from_secs(5);
 const LOCK_RETRY: Duration = Duration::from_millis(2);
 /// Stands in the schema from the first commit until the file is in WAL mode, so a crash between them is made up for.
 /// Without it, the mode is the user's choice.

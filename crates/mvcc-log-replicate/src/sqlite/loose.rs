@@ -4,15 +4,12 @@
 //! looking. Nothing but a refused row shows it, so the batch is rolled back and tried again with the table loosened.
 
 use mvcc_log_cdc::{ObjectKind, parse_statement, sql_tokens};
-use rusqlite::Connection;
 use turso_parser::ast::{ColumnConstraint, CreateTableBody, Stmt, TableConstraint};
 use turso_parser::token::TokenType;
 
 use super::adapt::keep_values_without_strict;
-use super::objects;
 use super::oldest::{count, words};
 use crate::Event;
-use crate::error::Fault;
 
 /// Stands in the SQL of a loosened table, which stays so for as long as the source keeps it.
 const MARK: &str = "/* loosened by mvcc-log */ ";
@@ -20,10 +17,6 @@ pub(super) const CAUSE: &str = "the source has rows that SQLite refuses under it
 
 pub(super) fn is_loose(sql: &str) -> bool {
     body_start(sql).is_some_and(|start| sql[start..].starts_with(MARK))
-}
-
-pub(super) fn is_held_loose(db: &Connection, table: &str) -> Result<bool, Fault> {
-    Ok(objects::sql_of(db, table)?.is_some_and(|sql| is_loose(&sql)))
 }
 
 /// The table without NOT NULL, UNIQUE, STRICT, and a primary key that is not the rowid.

@@ -7,7 +7,7 @@ use rusqlite::Connection;
 use turso_parser::ast::{CreateTableBody, Stmt};
 
 use super::objects::{Edit, edit_schema};
-use super::quoted;
+use super::sql::quoted;
 use crate::error::Fault;
 
 pub(super) const LOWEST: f64 = i64::MIN as f64;

@@ -20,6 +20,7 @@ mod rows;
 mod schema;
 mod session;
 mod spelling;
+mod sql;
 mod writers;
 
 use std::error::Error as _;
@@ -276,8 +277,4 @@ impl fmt::Display for SqliteTarget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.path.display().fmt(f)
     }
-}
-
-fn quoted(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
 }

@@ -8,9 +8,9 @@ use mvcc_log_cdc::{ObjectKind, SchemaObject, Transaction};
 use rusqlite::{Connection, ErrorCode, OptionalExtension};
 
 use super::adapt::{self, Adapted, left_out, objection};
+use super::loose;
 use super::own_tables::PREFIX;
-use super::schema::has_rows;
-use super::{loose, quoted};
+use super::sql::{has_rows, quoted};
 use crate::Event;
 use crate::error::Fault;
 
@@ -75,6 +75,10 @@ pub(super) fn sql_of(db: &Connection, name: &str) -> Result<Option<String>, Faul
     let find =
         "SELECT sql FROM sqlite_schema WHERE type IN ('table', 'view') AND name = ? COLLATE NOCASE";
     Ok(db.prepare_cached(find)?.query_row([name], |row| row.get(0)).optional()?)
+}
+
+pub(super) fn is_held_loose(db: &Connection, table: &str) -> Result<bool, Fault> {
+    Ok(sql_of(db, table)?.is_some_and(|sql| loose::is_loose(&sql)))
 }
 
 /// Gives a table or view other SQL, which has to describe the same stored data.
@@ -298,7 +302,7 @@ fn try_create(db: &Connection, object: &SchemaObject) -> Result<Result<Vec<Event
     }
     if object.kind() == ObjectKind::Index
         && loose::can_refuse(&sql)
-        && loose::is_held_loose(db, object.table_name())?
+        && is_held_loose(db, object.table_name())?
     {
         return Ok(Err(loose::CAUSE.into()));
     }

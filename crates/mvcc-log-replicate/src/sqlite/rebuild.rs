@@ -4,8 +4,8 @@ use rusqlite::Connection;
 use rusqlite::types::ValueRef;
 
 use super::lowest_real::{self, LOWEST};
-use super::quoted;
 use super::rows::rowid_name;
+use super::sql::quoted;
 use crate::error::Fault;
 
 /// A table's rows and its AUTOINCREMENT counter, while it is made anew.

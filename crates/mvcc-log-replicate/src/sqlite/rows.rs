@@ -8,7 +8,7 @@ use rusqlite::{CachedStatement, Connection};
 
 use super::lent::Lending;
 use super::lowest_real::{self, is_lowest};
-use super::quoted;
+use super::sql::quoted;
 use crate::Remedy;
 use crate::error::Fault;
 

@@ -17,7 +17,8 @@ use super::objects::{self, Edit, Present, create, drop_object, edit_schema, exis
 use super::own_tables::PREFIX;
 use super::rebuild::Carried;
 use super::rows::to_sqlite;
-use super::{loose, oldest, quoted};
+use super::sql::{has_rows, quoted};
+use super::{loose, oldest};
 use crate::error::Fault;
 use crate::{Event, Remedy};
 
@@ -46,7 +47,7 @@ impl Tables<'_> {
                 }
                 (Some(old), Some(new)) if new.table().is_some() => {
                     let adapted =
-                        self.adapted(&trial, new, loose::is_held_loose(db, old.name())?)?;
+                        self.adapted(&trial, new, objects::is_held_loose(db, old.name())?)?;
                     if !self.additions.has_extended(old.name())
                         && fits_in_place(db, &trial, old, new, &adapted.sql)?
                     {
@@ -148,7 +149,7 @@ impl Tables<'_> {
         for name in self.refusing {
             if let Some((Some(source), _)) =
                 recorded.get(&(ObjectKind::Table, name.to_ascii_lowercase()))
-                && !loose::is_held_loose(self.db, name)?
+                && !objects::is_held_loose(self.db, name)?
             {
                 self.remake(name, source, true)?;
                 self.events.push(loose::event(name));
@@ -272,10 +273,6 @@ pub(super) fn adapted_table(trial: &Trial, object: &SchemaObject) -> Result<adap
         .at(object.name(), None)
         .advise(Remedy::Exclude)),
     }
-}
-
-pub(super) fn has_rows(db: &Connection, table: &str) -> Result<bool, Fault> {
-    Ok(db.prepare(&format!("SELECT 1 FROM {}", quoted(table)))?.exists([])?)
 }
 
 /// Whether the table has rows, and they and its indexes are stored just as they would be under `sql`.

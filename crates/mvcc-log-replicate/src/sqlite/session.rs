@@ -3,7 +3,6 @@
 use std::cmp::Ordering;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use mvcc_log_cdc::{
     HeaderValues, ObjectKind, Position, RowAction, RowChange, Rowid, Table, Transaction,
@@ -20,8 +19,6 @@ use super::{first_load, loose, objects, reconcile};
 use crate::error::Fault;
 use crate::steps::Steps;
 use crate::{Context, Event, steps};
-
-pub(super) const LOCK_WAIT: Duration = Duration::from_secs(5);
 
 pub(super) struct Session {
     db: Connection,
@@ -51,7 +48,7 @@ impl Session {
         let path = std::path::absolute(path).map_err(unreachable_path)?;
         let db = Connection::open_with_flags(&path, flags)?;
         tracing::debug!(path = ?path, "opened the replica");
-        db.busy_timeout(LOCK_WAIT)?;
+        db.busy_timeout(first_load::LOCK_WAIT)?;
         db.set_prepared_statement_cache_capacity(CACHED_STATEMENTS);
         // The log holds what triggers and foreign keys did, and the source has checked every row.
         db.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_TRIGGER, false)?;
@@ -190,7 +187,7 @@ impl Session {
         };
         Ok(is_explained
             && !self.refusing.iter().any(|name| name == table)
-            && !loose::is_held_loose(&self.db, table)?)
+            && !objects::is_held_loose(&self.db, table)?)
     }
 
     pub(super) fn commit(&mut self) -> Result<(), Fault> {

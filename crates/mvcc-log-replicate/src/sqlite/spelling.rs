@@ -35,7 +35,7 @@ pub(super) fn respelled(object: &SchemaObject) -> String {
     let spelled = if bare.eq_ignore_ascii_case(object.name()) {
         written.replacen(bare, object.name(), 1)
     } else {
-        super::quoted(object.name())
+        super::sql::quoted(object.name())
     };
     format!("{}{spelled}{}", &sql[..start.start], &sql[name.end..])
 }

@@ -3,7 +3,6 @@
 use mvcc_log_cdc::{Value, jsonb_text};
 use serde_json::Value as Json;
 
-use super::value::as_text;
 use super::{Scalar, Type, moment};
 
 /// The most digits that `numeric` takes after the point.
@@ -109,6 +108,10 @@ fn scalar_input(value: Value<'_>, scalar: Scalar) -> Option<String> {
             (bytes.len() == 16).then(|| hex::encode(bytes))
         }
     }
+}
+
+pub(super) fn as_text(bytes: &[u8]) -> Option<&str> {
+    str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'))
 }
 
 /// A blob holds SQLite's binary JSON, or JSON's text, as Drizzle's do.

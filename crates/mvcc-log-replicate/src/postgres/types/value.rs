@@ -4,7 +4,8 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use mvcc_log_cdc::Value;
 
-use super::{Type, parsed};
+use super::Type;
+use super::parsed::{self, as_text};
 
 pub(in crate::postgres) const NULL: &[u8] = br"\N";
 
@@ -136,8 +137,4 @@ fn is_decimal(real: f64) -> bool {
 #[inline]
 fn is_plain(bytes: &[u8]) -> bool {
     bytes.iter().fold(true, |plain, &byte| plain & (b' '..=b'~').contains(&byte) & (byte != b'\\'))
-}
-
-pub(super) fn as_text(bytes: &[u8]) -> Option<&str> {
-    str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'))
 }

@@ -4,7 +4,7 @@
 use super::super::layout::{Layout, PREFIX, quoted};
 use super::super::link::Link;
 use super::super::own_tables::{KEPT, TABLES};
-use super::super::{own_tables, schema};
+use super::super::{own_tables, tables};
 use super::{Addition, Part, additions, everything, own_columns, set_aside};
 use crate::Event;
 use crate::error::Fault;
@@ -23,7 +23,7 @@ pub(in crate::postgres) fn retire(
 ) -> Result<Option<String>, Fault> {
     let is_ours = !own_tables::column_names(link, name)?.is_empty();
     if !is_ours || everything(link, name)?.is_empty() {
-        return schema::drop_table(link, name).map(|()| None);
+        return tables::drop_table(link, name).map(|()| None);
     }
     own_tables::forget_parked(link, name)?;
     // Some rebuild by renaming the old table away, creating the new one, copying, and dropping the old one.

@@ -5,7 +5,7 @@ pub(super) mod set_aside;
 
 use super::layout::quoted;
 use super::link::Link;
-use super::{own_tables, shape};
+use super::{own_tables, tables};
 use crate::error::Fault;
 
 /// One thing of the user's.
@@ -106,16 +106,16 @@ fn on_one_line(sql: &str) -> String {
 }
 
 /// The user's columns that hold values of their own.
-fn own_columns(link: &mut Link, table: &str) -> Result<Vec<shape::HeldColumn>, Fault> {
+fn own_columns(link: &mut Link, table: &str) -> Result<Vec<tables::HeldColumn>, Fault> {
     let ours = own_tables::column_names(link, table)?;
-    let mut held = shape::held_columns(link, table)?;
+    let mut held = tables::held_columns(link, table)?;
     held.retain(|column| !ours.contains(&column.name));
     Ok(held)
 }
 
 fn everything(link: &mut Link, table: &str) -> Result<Vec<Addition>, Fault> {
     let theirs = own_columns(link, table)?;
-    let addition = |column: &shape::HeldColumn| Addition {
+    let addition = |column: &tables::HeldColumn| Addition {
         what: format!("column {:?}", column.name),
         sql: Some(format!(
             "ALTER TABLE {} ADD {} {}",

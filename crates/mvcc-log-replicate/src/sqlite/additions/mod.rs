@@ -21,7 +21,7 @@ pub(super) use self::values::Rows;
 use self::values::Values;
 use super::adapt::{Trial, objection};
 use super::objects::{self, drop_object, is_about_the_sql};
-use super::quoted;
+use super::sql::quoted;
 use crate::error::Fault;
 use crate::{Event, Remedy};
 

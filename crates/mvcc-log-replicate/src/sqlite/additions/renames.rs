@@ -6,8 +6,8 @@ use rusqlite::{Connection, OptionalExtension};
 use super::definition::part_at;
 use super::survey::{Addition, survey};
 use crate::error::Fault;
-use crate::sqlite::schema::has_rows;
-use crate::sqlite::{objects, quoted};
+use crate::sqlite::objects;
+use crate::sqlite::sql::{has_rows, quoted};
 
 pub(super) struct Rename {
     pub(super) from: String,

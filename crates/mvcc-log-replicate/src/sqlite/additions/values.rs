@@ -7,9 +7,8 @@ use rusqlite::Connection;
 
 use super::survey::Addition;
 use crate::error::Fault;
-use crate::sqlite::quoted;
 use crate::sqlite::rows::rowid_name;
-use crate::sqlite::schema::has_rows;
+use crate::sqlite::sql::{has_rows, quoted};
 
 const VALUES: &str = "_mvcc_log_aside_values";
 
