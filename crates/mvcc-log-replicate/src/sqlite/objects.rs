@@ -202,19 +202,32 @@ pub(super) fn create_indexes_of_empty_tables(
 }
 
 /// Creates the indexes, views and triggers that the replica lacks, and records the catalog.
+///
+/// `was_complete` promises that it lacked nothing before the transaction, and that only tables have been made since.
 pub(super) fn complete(
     db: &Connection,
     transaction: &Transaction<'_>,
+    was_complete: bool,
     events: &mut Vec<Event>,
 ) -> Result<(), Fault> {
-    let (present, recorded) = (present(db)?, catalog(db)?);
-    let mut objects: Vec<&SchemaObject> = transaction.objects().collect();
+    let changes = transaction.schema_changes();
+    let arrived =
+        || changes.iter().filter_map(|change| change.after()).filter(|new| transaction.keeps(new));
+    // Creating an object disturbs no other, so its cost need not grow with the schema. Dropping or altering one may
+    // take others with it, or make room for one that was left out.
+    let (mut objects, present, recorded): (Vec<_>, HashSet<_>, _) =
+        if was_complete && changes.iter().all(|change| change.before().is_none()) {
+            let tables = arrived().filter(|object| object.table().is_some());
+            (arrived().collect(), tables.map(key_of).collect(), HashMap::new())
+        } else {
+            (transaction.objects().collect(), present(db)?.into_keys().collect(), catalog(db)?)
+        };
     objects.sort_by_key(|object| object.kind());
     let mut omitted = HashSet::new();
     for &object in &objects {
         let key = key_of(object);
         let known = recorded.get(&key).filter(|(sql, _)| sql.as_deref() == object.sql());
-        let outcome = match present.contains_key(&key) {
+        let outcome = match present.contains(&key) {
             // The user has made an object of their own in its place.
             true if known.is_some_and(|&(_, left_out)| left_out) => Err(String::new()),
             true if known.is_none() && object.kind() == ObjectKind::Index => {
@@ -245,40 +258,16 @@ pub(super) fn complete(
         .execute([kind.as_str(), name])?;
     }
     for object in changed {
-        record(db, object, omitted.contains(&key_of(object)))?;
+        let row = (
+            object.kind().as_str(),
+            object.name(),
+            object.sql(),
+            omitted.contains(&key_of(object)),
+        );
+        db.prepare_cached("INSERT INTO _mvcc_log_catalog VALUES(?, ?, ?, ?)")?.execute(row)?;
     }
-    guard_arrivals(db, transaction)
-}
-
-/// The same in a time that does not grow with the schema, for a replica that was complete before a transaction that
-/// only creates objects. Of those, just the tables are there already.
-pub(super) fn complete_created(
-    db: &Connection,
-    transaction: &Transaction<'_>,
-    events: &mut Vec<Event>,
-) -> Result<(), Fault> {
-    let created = transaction.schema_changes().iter().filter_map(|change| change.after());
-    let mut created = Vec::from_iter(created.filter(|object| transaction.keeps(object)));
-    created.sort_by_key(|object| object.kind());
-    for object in created {
-        let outcome =
-            if object.table().is_some() { Ok(Vec::new()) } else { try_create(db, object)? };
-        record(db, object, outcome.is_err())?;
-        events.extend(outcome.unwrap_or_else(|cause| vec![left_out(object, None, cause)]));
-    }
-    guard_arrivals(db, transaction)
-}
-
-fn record(db: &Connection, object: &SchemaObject, is_left_out: bool) -> Result<(), Fault> {
-    let row = (object.kind().as_str(), object.name(), object.sql(), is_left_out);
-    db.prepare_cached("INSERT INTO _mvcc_log_catalog VALUES(?, ?, ?, ?)")?.execute(row)?;
-    Ok(())
-}
-
-fn guard_arrivals(db: &Connection, transaction: &Transaction<'_>) -> Result<(), Fault> {
-    let arrived = transaction.schema_changes().iter().filter_map(|change| change.after());
-    arrived
-        .filter(|object| object.table().is_some() && transaction.keeps(object))
+    arrived()
+        .filter(|object| object.table().is_some())
         .try_for_each(|table| guard_rowids(db, table.name()))
 }
 

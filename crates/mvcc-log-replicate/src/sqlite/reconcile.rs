@@ -53,7 +53,7 @@ pub(super) fn apply_snapshot(
     if !is_first {
         events.push(Event::Reconciled { written, deleted: pruned.extra });
     }
-    objects::complete(db, snapshot, events)
+    objects::complete(db, snapshot, false, events)
 }
 
 /// Writes each row whose rowid the replica lacks, and counts them.

@@ -98,8 +98,11 @@ pub(super) struct TableSql {
     update: String,
     delete: String,
     group_len: usize,
-    /// For a group whose rowids SQLite picks, and for one that has them. `None` where single rows are quicker.
-    insert_groups: [Option<String>; 2],
+    /// Whether a group is quicker than single rows: if SQLite picks its rowids, and if they are given.
+    allows_group: [bool; 2],
+    /// The table and the columns of `insert`, quoted.
+    name: String,
+    columns: Vec<String>,
     select_highest: String,
 }
 
@@ -112,38 +115,27 @@ impl TableSql {
         let assignments =
             columns[..width.max(1)].iter().zip(1..).map(|(column, at)| format!("{column} = ?{at}"));
         let assignments = Vec::from_iter(assignments).join(", ");
-        // OR FAIL outranks the table's own conflict clauses.
-        let insert = |columns: &[String], rows: usize| {
-            let row = format!("({})", vec!["?"; columns.len()].join(", "));
-            format!(
-                "INSERT OR FAIL INTO {name}({}) VALUES {}",
-                columns.join(", "),
-                vec![row; rows].join(", ")
-            )
-        };
+
         let (any_unique, may_abort): (Option<bool>, bool) =
             db.prepare_cached(SELECT_TRAITS)?.query_row([table.name()], |row| row.try_into())?;
         // A statement of several rows that may abort, as one with given rowids may, first copies each page that it
         // changes to a journal. Under an index those are many.
-        let (has_index, group_len) =
-            (any_unique.is_some(), (GROUP_VALUES / columns.len()).clamp(1, GROUP_ROWS));
-        let insert_groups = [
-            (width > 0 && !(has_index && may_abort)).then(|| insert(&columns[..width], group_len)),
-            (!has_index).then(|| insert(&columns, group_len)),
-        ];
+        let has_index = any_unique.is_some();
         Ok(Self {
             table: table.clone(),
             has_index,
             has_unique_index: any_unique == Some(true),
-            insert: insert(&columns, 1),
+            insert: insert_sql(&name, &columns, 1),
             update: format!(
                 "UPDATE OR FAIL {name} SET {assignments} WHERE {rowid} = ?{}",
                 width + 1
             ),
             delete: format!("DELETE FROM {name} WHERE {rowid} = ?"),
-            group_len,
-            insert_groups,
+            group_len: (GROUP_VALUES / columns.len()).clamp(1, GROUP_ROWS),
+            allows_group: [width > 0 && !(has_index && may_abort), !has_index],
             select_highest: format!("SELECT max({rowid}) FROM {name}"),
+            name,
+            columns,
         })
     }
 
@@ -173,6 +165,13 @@ impl TableSql {
         }
         Ok(held.max(counter).unwrap_or(0).max(0))
     }
+}
+
+/// OR FAIL outranks the table's own conflict clauses.
+fn insert_sql(table: &str, columns: &[String], rows: usize) -> String {
+    let row = format!("({})", vec!["?"; columns.len()].join(", "));
+    let (columns, rows) = (columns.join(", "), vec![row; rows].join(", "));
+    format!("INSERT OR FAIL INTO {table}({columns}) VALUES {rows}")
 }
 
 pub(super) struct Writer<'c> {
@@ -208,8 +207,11 @@ impl Writer<'_> {
     /// Inserts rows, which come with ascending rowids. Those at the end of the table go in groups.
     pub(super) fn insert_all<'r>(
         &mut self,
-        rows: impl Iterator<Item = Row<'r>>,
+        mut rows: impl Iterator<Item = Row<'r>>,
     ) -> Result<(), Fault> {
+        if self.sql.allows_group == [false; 2] {
+            return rows.try_for_each(|row| self.write(RowAction::Insert, row));
+        }
         let (mut group, mut waiting) = ([Row { rowid: Rowid(0), record: &[] }; GROUP_ROWS], 0);
         // The table's highest rowid, once that is one of these.
         let mut highest = None::<i64>;
@@ -243,10 +245,14 @@ impl Writer<'_> {
     fn append_group(&mut self, rows: &[Row<'_>], with_rowids: bool) -> Result<(), Fault> {
         let (db, kind) = (self.db, usize::from(with_rowids));
         let (first, last) = (rows[0].rowid, rows[rows.len() - 1].rowid);
-        let statement = match (&mut self.insert_groups[kind], &self.sql.insert_groups[kind]) {
-            (Some(statement), _) => statement,
-            (none, Some(sql)) => none.insert(db.prepare_cached(sql)?),
-            (_, None) => return self.insert_each(rows),
+        let statement = match &mut self.insert_groups[kind] {
+            Some(statement) => statement,
+            None if !self.sql.allows_group[kind] => return self.insert_each(rows),
+            none => {
+                let TableSql { name, columns, group_len, .. } = self.sql;
+                let columns = &columns[..columns.len() - usize::from(!with_rowids)];
+                none.insert(db.prepare_cached(&insert_sql(name, columns, *group_len))?)
+            }
         };
         let (inserted_before, mut has_lowest) = (db.last_insert_rowid(), false);
         let result = Lending::execute(statement, |lending| {

@@ -264,17 +264,12 @@ impl Steps for Session {
 
     fn complete_schema(&mut self, transaction: &Transaction<'_>) -> Result<(), Fault> {
         self.writers.clear(&self.db)?;
-        let only_creates =
-            transaction.schema_changes().iter().all(|change| change.before().is_none());
-        let is_plain = self.additions.has_none
+        // The user's additions, early indexes and newly hidden columns change objects that the transaction does not name.
+        let was_complete = std::mem::replace(&mut self.is_complete, true)
+            && self.additions.has_none
             && !self.is_confidential
             && transaction.hidden_columns().is_none();
-        if self.is_complete && only_creates && is_plain {
-            objects::complete_created(&self.db, transaction, &mut self.events)?;
-        } else {
-            objects::complete(&self.db, transaction, &mut self.events)?;
-        }
-        self.is_complete = true;
+        objects::complete(&self.db, transaction, was_complete, &mut self.events)?;
         self.end_change()
     }
 

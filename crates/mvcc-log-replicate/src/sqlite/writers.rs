@@ -1,6 +1,5 @@
 //! Takes row changes for any table, and decides when and in which order they are written.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use mvcc_log_cdc::{RowAction, Table, Transaction};
@@ -12,8 +11,6 @@ use crate::error::Fault;
 
 /// The tables are forgotten when there are this many, which bounds the memory of their statements.
 const MAX_TABLES: usize = 512;
-/// So many tables are quicker to compare than one is to hash.
-const SCANNED_TABLES: usize = 8;
 /// Room for six statements of each table, and for those on the schema and our own tables.
 pub(super) const CACHED_STATEMENTS: usize = 6 * MAX_TABLES + 64;
 
@@ -27,9 +24,8 @@ pub(super) fn set_cache_len(db: &Connection, bytes: usize) -> rusqlite::Result<(
 #[derive(Default)]
 pub(super) struct Writers {
     tables: Vec<TableSql>,
-    /// Each table's index in `tables`, by its address, which that entry keeps alive.
-    slots: HashMap<usize, usize>,
-    latest: usize,
+    /// Each table's address and its index in `tables`, sorted. The entry there keeps the address from being reused.
+    slots: Vec<(usize, usize)>,
     has_indexes: bool,
     /// Nothing is written before the present transaction ends.
     is_holding: bool,
@@ -57,8 +53,8 @@ impl Writers {
         if self.is_holding { Ok(()) } else { self.write_if_full(db) }
     }
 
-    /// Keeps all of a short transaction in the backlog until [`release`](Self::release). That writes its deletes first
-    /// by itself, so the transaction is walked once.
+    /// Keeps a short transaction that may swap unique values in the backlog until [`release`](Self::release). The
+    /// backlog writes deletes first, which spares the transaction a second pass.
     #[inline]
     pub(super) fn hold(&mut self, transaction: &Transaction<'_>) {
         // A change of the schema or a table that is new here may have to empty the backlog.
@@ -67,6 +63,7 @@ impl Writers {
                 let mut tables =
                     frame.tables().iter().filter_map(|used| transaction.wanted_table(used.id));
                 frame.frame().header.payload_len <= backlog::MAX_ROW_LEN as u64
+                    && frame.tables().iter().any(|used| used.deletes > 0 && used.upserts > 0)
                     && tables.all(|table| self.find(table).is_some())
             });
     }
@@ -168,20 +165,13 @@ impl Writers {
 
     #[inline]
     fn slot(&mut self, db: &Connection, table: &Arc<Table>) -> Result<usize, Fault> {
-        if !self.tables.get(self.latest).is_some_and(|known| Arc::ptr_eq(&known.table, table)) {
-            self.latest = match self.find(table) {
-                Some(slot) => slot,
-                None => self.open(db, table)?,
-            };
-        }
-        Ok(self.latest)
+        self.find(table).map_or_else(|| self.open(db, table), Ok)
     }
 
     #[inline]
     fn find(&self, table: &Arc<Table>) -> Option<usize> {
-        let mut first = self.tables.iter().take(SCANNED_TABLES);
-        let found = first.position(|known| Arc::ptr_eq(&known.table, table));
-        found.or_else(|| self.slots.get(&Arc::as_ptr(table).addr()).copied())
+        let found = self.slots.binary_search_by_key(&Arc::as_ptr(table).addr(), |slot| slot.0);
+        found.ok().map(|at| self.slots[at].1)
     }
 
     #[cold]
@@ -194,7 +184,8 @@ impl Writers {
         let sql = TableSql::new(db, table).map_err(|fault| fault.in_table(table.name()))?;
         self.has_indexes |= sql.has_index;
         self.tables.push(sql);
-        self.slots.insert(Arc::as_ptr(table).addr(), self.tables.len() - 1);
+        self.slots.push((Arc::as_ptr(table).addr(), self.tables.len() - 1));
+        self.slots.sort();
         Ok(self.tables.len() - 1)
     }
 }
