@@ -7,6 +7,7 @@ mod compare;
 mod connect;
 mod copy;
 mod fault;
+mod formats;
 mod indexes;
 mod layout;
 mod link;
@@ -105,7 +106,11 @@ impl PostgresTarget {
         match (&stored, has_moved(state, self.position)) {
             (None, false) => own_tables::create(&mut link)?,
             (None, true) => return Err(Fault::moved()),
-            (Some(stored), false) if stored.needs_upgrade => own_tables::upgrade(&mut link)?,
+            (Some(stored), false) if stored.needs_upgrade => {
+                let [state, tables] =
+                    [own_tables::STATE, own_tables::TABLES].map(|name| link.qualified(name));
+                formats::upgrade(&mut link, &state, &tables)?
+            }
             (Some(_), false) => {}
             (Some(_), true) => {
                 own_tables::record_epoch(&mut link, epoch)?;

@@ -2,6 +2,7 @@
 
 use mvcc_log_cdc::{HeaderValues, Position, Table, TableId};
 
+use super::formats;
 use super::layout::quoted;
 use super::link::Link;
 use super::types::Mapping;
@@ -9,7 +10,7 @@ use crate::error::Fault;
 use crate::target::now;
 use crate::{Context, ErrorKind, Heartbeat, Origin, Remedy, Selection, TargetState};
 
-const STATE: &str = "_mvcc_log_state";
+pub(super) const STATE: &str = "_mvcc_log_state";
 pub(super) const TABLES: &str = "_mvcc_log_tables";
 pub(super) const PARKED: &str = "_mvcc_log_parked";
 /// The name of each table that is kept for the user's additions starts with this.
@@ -19,7 +20,7 @@ pub(super) struct Stored {
     pub(super) state: TargetState,
     pub(super) header: HeaderValues,
     pub(super) mapping: Mapping,
-    /// Whether it lacks the columns that [`upgrade`] adds.
+    /// Whether it lacks the columns that [`formats::upgrade`] adds.
     pub(super) needs_upgrade: bool,
 }
 
@@ -39,21 +40,14 @@ pub(super) fn create(link: &mut Link) -> Result<(), Fault> {
         "CREATE TABLE {state}(
              id integer PRIMARY KEY CHECK (id = 1), format integer NOT NULL, position text NOT NULL,
              selection text NOT NULL, epoch bigint NOT NULL, updated_at bigint NOT NULL, last_error text,
-             user_version integer NOT NULL, application_id integer NOT NULL);
+             user_version integer NOT NULL, application_id integer NOT NULL, origin text, mapping text, heartbeat text);
          CREATE TABLE {tables}(
-             id bigint GENERATED ALWAYS AS IDENTITY, name text PRIMARY KEY, source_name text NOT NULL, sql text NOT NULL);
+             id bigint GENERATED ALWAYS AS IDENTITY, name text PRIMARY KEY, source_name text NOT NULL, sql text NOT NULL,
+             former_name text);
          CREATE TABLE {parked}(
              table_name text, rowid bigint, column_name text, value jsonb NOT NULL,
              PRIMARY KEY (table_name, rowid, column_name))"
-    ))?;
-    upgrade(link)
-}
-
-pub(super) fn upgrade(link: &mut Link) -> Result<(), Fault> {
-    let [state, tables] = [STATE, TABLES].map(|name| link.qualified(name));
-    link.run(&format!(
-        "ALTER TABLE {state} ADD origin text, ADD mapping text, ADD IF NOT EXISTS heartbeat text; ALTER TABLE {tables} ADD former_name text"
-    ))
+))
 }
 
 /// `None` for a schema without tables; an error for one with other data.
@@ -79,16 +73,7 @@ pub(super) fn read(link: &mut Link) -> Result<Option<Stored>, Fault> {
         }
     }
     let rows = link.query(&format!("SELECT * FROM {}", link.qualified(STATE)), &[])?;
-    let mapping = rows.first().and_then(|row| row.try_get::<_, &str>("mapping").ok());
-    let format = rows.first().and_then(|row| row.try_get::<_, i32>("format").ok());
-    let mapping = mapping.map_or(Some(Mapping::default()), Mapping::parse);
-    let is_unknown = |format| match &mapping {
-        Some(mapping) => format != mapping.format(),
-        None => format > Mapping::NEWEST_FORMAT,
-    };
-    if format.is_some_and(is_unknown) {
-        return Err(Fault::newer_format());
-    }
+    let mapping = rows.first().map(formats::read_mapping).transpose()?.flatten();
     let parsed = rows.first().and_then(|row| {
         let text = |name| row.try_get::<_, &str>(name).ok();
         let number = |name| u64::try_from(row.try_get::<_, i64>(name).ok()?).ok();
@@ -104,8 +89,12 @@ pub(super) fn read(link: &mut Link) -> Result<Option<Stored>, Fault> {
         header.user_version = row.try_get("user_version").ok()?;
         header.application_id = row.try_get("application_id").ok()?;
         state.origin = text("origin").map_or(Some(None), |text| Origin::parse(text).map(Some))?;
-        let needs_upgrade = row.try_get::<_, Option<&str>>("mapping").is_err();
-        Some(Stored { state, header, mapping: mapping?, needs_upgrade })
+        Some(Stored {
+            state,
+            header,
+            mapping: mapping?,
+            needs_upgrade: formats::needs_upgrade(row),
+        })
     });
     let damaged = || {
         Fault::new(ErrorKind::Corrupt, format_args!("{STATE} is damaged"))
@@ -127,7 +116,7 @@ pub(super) fn record(
         "INSERT INTO {} (id, {columns}) VALUES (1, {values}) ON CONFLICT (id) DO UPDATE SET ({columns}) = ({values})",
         link.qualified(STATE)
     );
-    let (format, mapping) = (link.mapping.format(), link.mapping.encode());
+    let (format, mapping) = (formats::number(&link.mapping), formats::encode(&link.mapping));
     link.execute(
         &put,
         &[
@@ -168,12 +157,7 @@ pub(super) fn record_heartbeat(
     heartbeat: Option<Heartbeat>,
 ) -> Result<(), Fault> {
     let state = link.qualified(STATE);
-    let has_column =
-        "SELECT FROM pg_attribute WHERE attrelid = to_regclass($1) AND attname = 'heartbeat'";
-    // Even with IF NOT EXISTS, this would wait for every reader.
-    if link.execute(has_column, &[&state])? == 0 {
-        link.run(&format!("ALTER TABLE {state} ADD IF NOT EXISTS heartbeat text"))?;
-    }
+    formats::add_heartbeat(link, &state)?;
     link.execute(
         &format!("UPDATE {state} SET heartbeat = $1, last_error = NULL WHERE position = $2"),
         &[&heartbeat.as_ref().map(Heartbeat::encode), &position.to_string()],

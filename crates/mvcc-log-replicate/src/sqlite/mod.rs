@@ -6,6 +6,7 @@ mod backlog;
 mod compare;
 mod fault;
 mod first_load;
+mod formats;
 mod held;
 mod lent;
 mod loose;

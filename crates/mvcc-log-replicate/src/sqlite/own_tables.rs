@@ -5,17 +5,17 @@ use mvcc_log_ledger::{Binding, Incarnation, Json, Ledger, Outcome, Submission};
 use rusqlite::{Connection, OptionalExtension, Transaction, TransactionBehavior};
 
 use super::fault::damaged;
+use super::formats::{self, FORMAT};
 use crate::error::Fault;
 use crate::target::{has_moved, now};
-use crate::{Context, Heartbeat, Origin, Selection, TargetState};
+use crate::{Context, Heartbeat, Selection, TargetState};
 
 /// Every table and index that is ours starts with this.
 pub(super) const PREFIX: &str = "_mvcc_log_";
 const LEDGER: &str = "_mvcc_log_ledger";
 /// Made by the first follower.
 const HEARTBEAT: &str = "_mvcc_log_heartbeat";
-/// Format 1 has no origin. It becomes format 2 with its next commit.
-const FORMAT: i64 = 2;
+
 const INCARNATION: Incarnation = Incarnation(1);
 /// Only records of earlier epochs can be pruned, so a long run takes a new one this often.
 const COMMITS_PER_EPOCH: u32 = 16;
@@ -51,8 +51,8 @@ impl Fence {
         let stored = read(db)?;
         if stored.is_none() && !has_own_tables(db)? {
             db.execute_batch(CREATE)?;
-        } else if self.held.is_none() && !db.column_exists(None, "_mvcc_log_state", "origin")? {
-            db.execute_batch("ALTER TABLE _mvcc_log_state ADD COLUMN origin TEXT")?;
+        } else if self.held.is_none() {
+            formats::upgrade(db)?;
         }
         let (ledger, shard) = (Ledger::open(db, LEDGER)?, Json::string("replica"));
         let epoch =
@@ -138,7 +138,7 @@ pub(super) fn read(db: &Connection) -> Result<Option<TargetState>, Fault> {
     )?;
     let mut rows = select.query([])?;
     let row = rows.next()?.ok_or_else(|| damaged("is empty"))?;
-    let Ok(format @ 1..=FORMAT) = row.get(0) else { return Err(Fault::newer_format()) };
+    let origin = formats::origin(row)?;
     let text = |index| row.get::<_, String>(index).ok();
     let position = text(1)
         .and_then(|text| text.parse().ok())
@@ -154,10 +154,7 @@ pub(super) fn read(db: &Connection) -> Result<Option<TargetState>, Fault> {
         number(3).ok_or_else(|| damaged("has no valid epoch"))?,
     );
     (state.updated_at, state.last_error) = (number(4), text(5));
-    if format > 1 {
-        let origin = row.get::<_, String>("origin").ok().and_then(|text| Origin::parse(&text));
-        state.origin = Some(origin.ok_or_else(|| damaged("has no valid origin"))?);
-    }
+    state.origin = origin;
     if db.table_exists(None, HEARTBEAT)? {
         let stored =
             db.query_row(&format!("SELECT * FROM {HEARTBEAT}"), [], |row| row.get::<_, String>(0));

@@ -1,7 +1,6 @@
 //! What the user chose about types and indexes. A replica stores it.
 
 use mvcc_log_cdc::{Column, Table, TableFilter};
-use serde_json::json;
 
 use super::Type;
 use super::moment::Reading;
@@ -20,10 +19,11 @@ const REBUILD_PREFIXES: [&str; 4] = ["_alembic_tmp_", "__new_", "new__", "new_"]
 /// ```
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct ColumnTypes {
-    is_native: bool,
+    pub(in crate::postgres) is_native: bool,
     builds_on_stored: bool,
-    /// Whether they follow the rules of format 2: a decimal has its declared size, and moments are read leniently.
-    has_first_rules: bool,
+    /// Whether a decimal has its declared size, moments are read as SQLite reads them, and a migration's copy of a
+    /// table inherits no chosen type. Only a stored replica can have this.
+    pub(in crate::postgres) is_lenient: bool,
     chosen: Vec<Chosen>,
 }
 
@@ -94,9 +94,9 @@ impl ColumnTypes {
     pub(in crate::postgres) fn over(&self, mut stored: Self) -> Self {
         if !self.builds_on_stored {
             // Asking for what a replica has does not convert it.
-            let has_first_rules =
-                stored.has_first_rules && self.is_native == stored.is_native && self.has_rules();
-            return Self { has_first_rules, ..self.clone() };
+            let is_lenient =
+                stored.is_lenient && self.is_native == stored.is_native && self.may_parse();
+            return Self { is_lenient, ..self.clone() };
         }
         self.chosen.iter().for_each(|chosen| stored.choose(chosen.clone()));
         stored
@@ -106,11 +106,11 @@ impl ColumnTypes {
         let kind = match self.chosen_for(table, column) {
             Some(kind) => kind,
             None if !self.is_native => Type::exact(column),
-            None if self.has_first_rules => Type::declared(column),
+            None if self.is_lenient => Type::declared(column),
             None => Type::native(column),
         };
         match kind.reading() {
-            Some(Reading::Strict) if self.has_first_rules => kind.read_as(Reading::Lenient),
+            Some(Reading::Strict) if self.is_lenient => kind.read_as(Reading::Lenient),
             _ => kind,
         }
     }
@@ -119,12 +119,17 @@ impl ColumnTypes {
     pub(in crate::postgres) fn chosen_for(&self, table: &Table, column: &Column) -> Option<Type> {
         let under = |name: &str| self.chosen.iter().rfind(|chosen| chosen.matches(name, column));
         let original = REBUILD_PREFIXES.iter().find_map(|prefix| table.name().strip_prefix(prefix));
-        let inherited = || under(original.filter(|_| !self.has_first_rules)?);
+        let inherited = || under(original.filter(|_| !self.is_lenient)?);
         under(table.name()).or_else(inherited).map(|chosen| chosen.kind)
     }
 
-    /// Exact types are the same in every format.
-    fn has_rules(&self) -> bool {
+    /// Each pattern with the type that was chosen for it.
+    pub(in crate::postgres) fn chosen(&self) -> impl Iterator<Item = (&str, Type)> {
+        self.chosen.iter().map(|one| (one.pattern.as_str(), one.kind))
+    }
+
+    /// Whether any column may get another type than its exact one.
+    pub(in crate::postgres) fn may_parse(&self) -> bool {
         self.is_native || !self.chosen.is_empty()
     }
 
@@ -161,71 +166,9 @@ impl Chosen {
     }
 }
 
+/// The choices that a replica stores.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(in crate::postgres) struct Mapping {
     pub(in crate::postgres) types: ColumnTypes,
     pub(in crate::postgres) has_indexes: bool,
-}
-
-impl Mapping {
-    pub(in crate::postgres) const NEWEST_FORMAT: i32 = 3;
-
-    /// The oldest format that can say it. A version that knows only older ones must not write to the replica.
-    pub(in crate::postgres) fn format(&self) -> i32 {
-        let has_suffix = |one: &Chosen| one.kind.reading().and_then(Reading::suffix).is_some();
-        match &self.types {
-            _ if *self == Self::default() => 1,
-            types if types.has_rules() && !types.has_first_rules => 3,
-            types if types.chosen.iter().any(has_suffix) => 3,
-            _ => 2,
-        }
-    }
-
-    /// `None` for exact types without indexes.
-    pub(in crate::postgres) fn encode(&self) -> Option<String> {
-        let chosen: Vec<_> =
-            self.types.chosen.iter().map(|one| (&one.pattern, one.kind.written())).collect();
-        let rules = if self.types.has_first_rules { 1 } else { 2 };
-        let stored = json!({ "native": self.types.is_native, "rules": rules, "types": chosen, "indexes": self.has_indexes });
-        (*self != Self::default()).then(|| stored.to_string())
-    }
-
-    pub(in crate::postgres) fn parse(stored: &str) -> Option<Self> {
-        let fields: serde_json::Value = serde_json::from_str(stored).ok()?;
-        let base = ColumnTypes { is_native: fields["native"].as_bool()?, ..ColumnTypes::default() };
-        let mut types = fields["types"]
-            .as_array()?
-            .iter()
-            .try_fold(base, |types, pair| types.with(pair[0].as_str()?, pair[1].as_str()?).ok())?;
-        types.has_first_rules = fields["rules"] != 2 && types.has_rules();
-        Some(Self { types, has_indexes: fields["indexes"].as_bool()? })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_type_is_read_back_as_it_was_stored() {
-        let names = "any;int;real;text;blob;bool;numeric;decimal(9, 2);numeric(4);datetime;timestamptz;date;time;\
-                     json;uuid;text[];bytea[];numeric(3,1)[];timestamptz[];timestamp:ms;date:cut;timestamptz[]:julian";
-        let types = names.split(';').enumerate().fold(ColumnTypes::native(), |all, (at, name)| {
-            all.with(&format!("t.c{at}"), name).unwrap()
-        });
-        let mapping = Mapping { types, has_indexes: true };
-        assert_eq!(Mapping::parse(&mapping.encode().unwrap()), Some(mapping));
-        for name in [
-            "money",
-            "numeric(0)",
-            "numeric(2,3)",
-            "time(3)",
-            "text[][]",
-            "text; DROP",
-            "text:ms",
-            "date:weeks",
-        ] {
-            assert!(ColumnTypes::exact().with("t.c", name).is_err(), "{name}");
-        }
-    }
 }

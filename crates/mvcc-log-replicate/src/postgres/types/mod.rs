@@ -149,7 +149,12 @@ impl Type {
         }
     }
 
-    /// As `format_type` gives it.
+    /// Whether its name has a suffix such as `:ms`.
+    pub(super) fn has_suffix(self) -> bool {
+        self.reading().and_then(Reading::suffix).is_some()
+    }
+
+    /// The name as PostgreSQL's `format_type` gives it.
     pub(super) fn name(self) -> String {
         match self {
             Self::Bigint | Self::Parsed(Scalar::Integer) => "bigint",

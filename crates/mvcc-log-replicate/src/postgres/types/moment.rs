@@ -33,7 +33,7 @@ pub(in crate::postgres) enum Reading {
     Cut,
     /// Every number has this unit.
     In(Unit),
-    /// As by SQLite's date functions, which guess and cut. Replicas of format 2 have it.
+    /// As by SQLite's date functions, which guess and cut.
     Lenient,
 }
 
