@@ -1,6 +1,5 @@
 use std::error::Error;
 use std::fmt::{self, Display};
-use std::panic::{RefUnwindSafe, UnwindSafe};
 
 use mvcc_log_cdc::{CdcError, Rowid};
 
@@ -46,12 +45,6 @@ impl ReplicateError {
     #[cold]
     pub fn new(kind: ErrorKind, target: impl Display, message: impl Display) -> Self {
         Fault::new(kind, message).about(target)
-    }
-
-    /// The same error, with the one that [`source`](Error::source) gives.
-    pub fn with_source(mut self, source: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
-        self.0.source = Some(source.into());
-        self
     }
 
     /// The kind of failure.
@@ -114,10 +107,6 @@ impl Error for ReplicateError {
     }
 }
 
-// The boxed source hides these, though nothing changes an error once it is returned.
-impl UnwindSafe for ReplicateError {}
-impl RefUnwindSafe for ReplicateError {}
-
 impl From<CdcError> for ReplicateError {
     #[cold]
     fn from(error: CdcError) -> Self {
@@ -164,8 +153,9 @@ impl Fault {
         self
     }
 
-    pub(crate) fn caused_by(self, source: impl Error + Send + Sync + 'static) -> Self {
-        Self(self.0.with_source(source))
+    pub(crate) fn caused_by(mut self, source: impl Error + Send + Sync + 'static) -> Self {
+        self.detail().source = Some(Box::new(source));
+        self
     }
 
     /// Records the table and row, which the cause names already.

@@ -20,7 +20,7 @@ pub struct Selection {
 
 impl Selection {
     /// The patterns of a filter, and of those that it is within.
-    pub fn of(filter: &TableFilter) -> Self {
+    pub(crate) fn of(filter: &TableFilter) -> Self {
         fn sorted<'a>(patterns: impl Iterator<Item = &'a str>) -> Vec<String> {
             patterns.collect::<BTreeSet<_>>().into_iter().map(str::to_owned).collect()
         }
@@ -31,7 +31,7 @@ impl Selection {
     }
 
     /// The filter with these patterns.
-    pub fn filter(&self) -> Result<TableFilter, PatternError> {
+    pub(crate) fn filter(&self) -> Result<TableFilter, PatternError> {
         let own = TableFilter::new(&self.include, &self.exclude)?;
         Ok(match &self.outer {
             Some(outer) => own.within(outer.filter()?),
@@ -108,5 +108,32 @@ impl fmt::Display for Selection {
             )?;
         }
         self.outer.iter().try_for_each(|outer| write!(f, ", within a filter {outer}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_filter_within_another_is_stored_whole_and_a_plain_one_as_ever() {
+        let filter =
+            |include: &[&str], exclude: &[&str]| TableFilter::new(include, exclude).unwrap();
+        let plain = Selection::of(&filter(&["b", "a"], &["c"]));
+        assert_eq!(plain.encode(), r#"[["a","b"],["c"]]"#);
+        assert_eq!(Selection::parse(r#"[["a","b"],["c"]]"#), Some(plain.clone()));
+        assert_eq!(Selection::of(&filter(&["b", "a"], &["c"]).within(filter(&[], &[]))), plain);
+        assert_eq!(Selection::of(&filter(&[], &[]).within(filter(&["b", "a"], &["c"]))), plain);
+        for damaged in ["[]", r#"[["a"]]"#, r#"[["a"],[],["b"]]"#] {
+            assert_eq!(Selection::parse(damaged), None);
+        }
+
+        let nested =
+            filter(&["a*"], &[]).within(filter(&["*z"], &[])).within(filter(&[], &["abz"]));
+        let stored = Selection::parse(&Selection::of(&nested).encode()).unwrap().filter().unwrap();
+        assert_eq!(
+            ["az", "ab", "bz", "abz"].map(|name| stored.keeps(name)),
+            [true, false, false, false]
+        );
     }
 }

@@ -24,7 +24,7 @@ pub struct KafkaAddress {
     /// How many brokers keep a topic that has to be created. By default 3, or all if there are fewer.
     pub replicas: Option<u8>,
     /// A file of librdkafka's properties, such as those for TLS and SASL.
-    pub config: Option<PathBuf>,
+    pub(super) config: Option<PathBuf>,
     pub(super) prefix: String,
     servers: Vec<Server>,
 }

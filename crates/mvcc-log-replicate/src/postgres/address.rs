@@ -36,8 +36,7 @@ pub struct PostgresAddress {
     /// The columns' types, [as stored](ColumnTypes::stored) by default. A replica that has others is converted as a
     /// whole, with a snapshot.
     pub types: ColumnTypes,
-    /// Whether a new replica counts as having stored native types, in place of exact ones. It does by default.
-    pub is_native_when_new: bool,
+
     /// Whether the source's indexes are copied. `None` keeps an existing replica's choice; a new one has none.
     pub indexes: Option<bool>,
     pub(super) url: Url,
@@ -78,7 +77,7 @@ impl PostgresAddress {
             schema: "public".into(),
             on_bad_value: OnBadValue::default(),
             types: ColumnTypes::stored(),
-            is_native_when_new: true,
+
             indexes: None,
             database: pick("dbname", &url.path).unwrap_or_else(|| user.clone()),
             security: Security::of(&url)?,
@@ -90,10 +89,8 @@ impl PostgresAddress {
 
     /// The mapping to write with, for a replica that has `stored`.
     pub(super) fn mapping(&self, stored: Option<&Mapping>) -> Mapping {
-        let types =
-            if self.is_native_when_new { ColumnTypes::native() } else { ColumnTypes::exact() };
         let Mapping { types, has_indexes } =
-            stored.cloned().unwrap_or(Mapping { types, has_indexes: false });
+            stored.cloned().unwrap_or(Mapping { types: ColumnTypes::native(), has_indexes: false });
         Mapping { types: self.types.over(types), has_indexes: self.indexes.unwrap_or(has_indexes) }
     }
 

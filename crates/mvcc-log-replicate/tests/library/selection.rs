@@ -6,32 +6,13 @@ use std::time::Duration;
 
 use mvcc_log_cdc::Source;
 use mvcc_log_format::{ObjectKind, TableId, Value};
-use mvcc_log_replicate::{ErrorKind, ReplicateError, Selection, Summary, replicate};
+use mvcc_log_replicate::{ErrorKind, ReplicateError, Summary, replicate};
 use mvcc_log_testkit::synthetic::{Author, Growing, TABLE, database_by_sqlite, portable};
 use mvcc_log_testkit::{Contents, case};
 
 use crate::common::{
     Call, Hooked, assert_up_to_date, filter, filtered, only, query, run_with, state,
 };
-
-#[test]
-fn a_filter_within_another_is_stored_whole_and_a_plain_one_as_ever() {
-    let plain = Selection::of(&filter(&["b", "a"], &["c"]));
-    assert_eq!(plain.encode(), r#"[["a","b"],["c"]]"#);
-    assert_eq!(Selection::parse(r#"[["a","b"],["c"]]"#), Some(plain.clone()));
-    assert_eq!(Selection::of(&filter(&["b", "a"], &["c"]).within(filter(&[], &[]))), plain);
-    assert_eq!(Selection::of(&filter(&[], &[]).within(filter(&["b", "a"], &["c"]))), plain);
-    for damaged in ["[]", r#"[["a"]]"#, r#"[["a"],[],["b"]]"#] {
-        assert_eq!(Selection::parse(damaged), None);
-    }
-
-    let nested = filter(&["a*"], &[]).within(filter(&["*z"], &[])).within(filter(&[], &["abz"]));
-    let stored = Selection::parse(&Selection::of(&nested).encode()).unwrap().filter().unwrap();
-    assert_eq!(
-        ["az", "ab", "bz", "abz"].map(|name| stored.keeps(name)),
-        [true, false, false, false]
-    );
-}
 
 #[test]
 fn a_replica_remembers_the_outer_filter_too() {
