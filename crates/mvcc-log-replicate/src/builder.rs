@@ -60,7 +60,7 @@ pub enum BuildError {
 #[derive(Debug, Clone)]
 pub struct LogBuilder {
     log: Vec<u8>,
-    /// That of the last frame, which the next one's continues.
+    /// The last frame's checksum, which the next one's continues.
     checksum: u32,
     commits: u64,
     /// By name in lower case.

@@ -184,12 +184,12 @@ impl Fault {
         self
     }
 
-    /// The error so far.
+    /// The error, which may still lack its target.
     pub(crate) fn error(&self) -> &ReplicateError {
         &self.0
     }
 
-    /// An error of the source stays one, and names its own file.
+    /// Names the target. An error of the source gets none, since it names its own file.
     #[cold]
     pub(crate) fn about(mut self, target: impl Display) -> ReplicateError {
         if self.0.source_error().is_none() {

@@ -17,7 +17,7 @@ pub(crate) enum Verdict {
 
 /// A cursor over a replica's table, in rowid order.
 pub(crate) trait HeldRows {
-    /// The current row's; `None` after the last.
+    /// The current row's rowid; `None` after the last.
     fn rowid(&self) -> Result<Option<Rowid>, Fault>;
 
     /// Whether the current row has exactly these values.

@@ -39,7 +39,7 @@ impl Selection {
         })
     }
 
-    /// The stored form: a JSON array of the included and the excluded patterns, then the same of each outer selection.
+    /// The stored form: a JSON array of the included and the excluded patterns, then those of each outer selection.
     /// With hidden columns it is an object that has that array, and that a release which would not hide them refuses.
     pub fn encode(&self) -> String {
         let tables = json!(self.lists().collect::<Vec<_>>());
@@ -64,7 +64,7 @@ impl Selection {
             .then(|| Self { columns, ..Self::from_lists(lists) })
     }
 
-    /// Itself, and then each outer selection.
+    /// This selection, and then each outer selection.
     pub(crate) fn layers(&self) -> impl Iterator<Item = &Self> {
         iter::successors(Some(self), |layer| layer.outer.as_deref())
     }

@@ -5,7 +5,7 @@ use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use serde::{Deserialize, Serialize};
 
 use super::address::{self, KafkaAddress};
-use super::client::{self, Listener};
+use super::client::{self, ErrorListener};
 use super::{properties, topics};
 use crate::error::Fault;
 use crate::{ErrorKind, Origin, Selection, TargetState};
@@ -18,7 +18,7 @@ const FORMAT: u32 = 1;
 pub(super) struct Bookmark {
     pub(super) format: u32,
     pub(super) epoch: u64,
-    /// After the last whole transaction.
+    /// The position after the last whole transaction.
     pub(super) position: Option<String>,
     /// The encoded [`Selection`] and [`Origin`] that go with the position.
     pub(super) selection: Option<String>,
@@ -33,7 +33,7 @@ pub(super) struct Bookmark {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct UnfinishedSnapshot {
-    /// Of all that it has, to know it again.
+    /// A digest of the whole snapshot, by which a later run recognizes it.
     pub(super) digest: u64,
     /// How many of its rows are committed.
     pub(super) rows: u64,
@@ -57,7 +57,7 @@ impl Bookmark {
         address::events(self.schemas, self.int_strings)
     }
 
-    pub(super) fn is_at_the_place_of(&self, other: &Self) -> bool {
+    pub(super) fn has_same_progress_as(&self, other: &Self) -> bool {
         (&self.position, self.transactions, self.unfinished)
             == (&other.position, other.transactions, other.unfinished)
     }
@@ -76,9 +76,9 @@ impl Bookmark {
     }
 }
 
-/// It goes outside any transaction, so that it fences nobody. The next bookmark outdates it.
+/// Writes the error outside any transaction, so that nobody is fenced. The next bookmark clears it.
 pub(super) fn record_error(address: &KafkaAddress, message: Option<&str>) -> Result<(), Fault> {
-    let producer: BaseProducer<Listener> = client::create(&properties::of(address, &[])?)?;
+    let producer: BaseProducer<ErrorListener> = client::create(&properties::of(address, &[])?)?;
     let topic = topics::state(&address.prefix);
     topics::await_leaders(producer.client(), &topic)?;
     let record =

@@ -1,4 +1,4 @@
-//! What each of librdkafka's clients needs: an ear for its complaints, waits that end, and a meaning for its errors.
+//! What each of librdkafka's clients needs: its background errors, waits with a limit, and our kind for each error.
 
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -13,66 +13,66 @@ use rdkafka::{ClientConfig, ClientContext};
 use crate::ErrorKind;
 use crate::error::Fault;
 
-/// For one answer, with librdkafka's own retries. It outlasts the election of a new leader.
+/// The limit for one answer, with librdkafka's own retries. It outlasts the election of a new leader.
 pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
-/// Between two looks at something that is about to happen.
+/// The wait before a call is tried again.
 pub(super) const PAUSE: Duration = Duration::from_millis(10);
-pub(super) const MOMENT: Duration = Duration::from_millis(1);
+pub(super) const POLL_TIME: Duration = Duration::from_millis(1);
 
-/// Keeps what librdkafka reports on the side. A call that fails because of it says only that it timed out.
+/// Collects librdkafka's background errors. A call that fails because of one says only that it timed out.
 #[derive(Default)]
-pub(super) struct Listener(Mutex<Heard>);
+pub(super) struct ErrorListener(Mutex<ReportedErrors>);
 
 #[derive(Default, Clone)]
-pub(super) struct Heard {
-    /// The latest trouble with a connection.
-    pub(super) complaint: Option<(Code, String)>,
+pub(super) struct ReportedErrors {
+    /// The latest connection error.
+    pub(super) connection: Option<(Code, String)>,
     pub(super) is_all_down: bool,
-    /// Why the first record that was not delivered was not.
+    /// The error of the first record that could not be delivered.
     pub(super) undelivered: Option<KafkaError>,
 }
 
-impl Listener {
-    pub(super) fn with<T>(&self, look: impl FnOnce(&mut Heard) -> T) -> T {
+impl ErrorListener {
+    pub(super) fn with<T>(&self, look: impl FnOnce(&mut ReportedErrors) -> T) -> T {
         look(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
 
-impl ClientContext for Listener {
+impl ClientContext for ErrorListener {
     fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
-        // Each client is given the same properties, and remarks on those for the other kind.
+        // Producers and consumers get one set of properties, and each warns of those that are the other's.
         if facility != "CONFWARN" {
             tracing::debug!(facility, "librdkafka: {message}");
         }
     }
 
     fn error(&self, error: KafkaError, reason: &str) {
-        self.with(|heard| match code_of(&error) {
-            Code::AllBrokersDown => heard.is_all_down = true,
+        self.with(|errors| match code_of(&error) {
+            Code::AllBrokersDown => errors.is_all_down = true,
             Code::PartitionEOF | Code::GroupAuthorizationFailed => {}
-            code => heard.complaint = Some((code, reason.to_owned())),
+            code => errors.connection = Some((code, reason.to_owned())),
         });
     }
 }
 
-impl ConsumerContext for Listener {}
+impl ConsumerContext for ErrorListener {}
 
-impl ProducerContext for Listener {
+impl ProducerContext for ErrorListener {
     type DeliveryOpaque = ();
 
     fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
         if let Err((error, _)) = result {
-            self.with(|heard| {
-                heard.undelivered = heard.undelivered.take().or_else(|| Some(error.clone()))
+            self.with(|errors| {
+                errors.undelivered = errors.undelivered.take().or_else(|| Some(error.clone()))
             });
         }
     }
 }
 
-pub(super) fn create<T: FromClientConfigAndContext<Listener>>(
+pub(super) fn create<T: FromClientConfigAndContext<ErrorListener>>(
     config: &ClientConfig,
 ) -> Result<T, Fault> {
-    config.create_with_context(Listener::default()).map_err(|error| {
+    config.create_with_context(ErrorListener::default()).map_err(|error| {
         // The error's own text would have the property's value.
         let cause = match error {
             KafkaError::ClientConfig(_, cause, ..) | KafkaError::ClientCreation(cause) => cause,
@@ -84,8 +84,8 @@ pub(super) fn create<T: FromClientConfigAndContext<Listener>>(
 }
 
 /// Repeats `call` until it gives something, for as long as an answer may take.
-pub(super) fn patiently<T>(
-    client: &Client<Listener>,
+pub(super) fn retry<T>(
+    client: &Client<ErrorListener>,
     mut call: impl FnMut() -> KafkaResult<Option<T>>,
 ) -> Result<T, Fault> {
     let start = Instant::now();
@@ -103,10 +103,10 @@ pub(super) fn patiently<T>(
 }
 
 /// Waits until at most `left` records are on their way, for as long as they keep arriving.
-pub(super) fn deliver(producer: &BaseProducer<Listener>, left: i32) -> Result<(), Fault> {
+pub(super) fn deliver(producer: &BaseProducer<ErrorListener>, left: i32) -> Result<(), Fault> {
     let (mut waiting, mut since) = (producer.in_flight_count(), Instant::now());
     loop {
-        if let Some(error) = producer.context().with(|heard| heard.undelivered.take()) {
+        if let Some(error) = producer.context().with(|errors| errors.undelivered.take()) {
             return Err(fault(producer.client(), error));
         }
         if waiting <= left {
@@ -115,7 +115,7 @@ pub(super) fn deliver(producer: &BaseProducer<Listener>, left: i32) -> Result<()
         if since.elapsed() >= ANSWER_TIMEOUT {
             return Err(fault(producer.client(), KafkaError::Flush(Code::OperationTimedOut)));
         }
-        producer.poll(MOMENT);
+        producer.poll(POLL_TIME);
         let now_waiting = producer.in_flight_count();
         if now_waiting < waiting {
             (waiting, since) = (now_waiting, Instant::now());
@@ -131,7 +131,7 @@ pub(super) fn code_of(error: &KafkaError) -> Code {
     }
 }
 
-/// Whether no wait will let us in.
+/// Whether the broker has refused access, which no retry changes.
 pub(super) fn is_denial(code: Code) -> bool {
     matches!(
         code,
@@ -144,15 +144,15 @@ pub(super) fn is_denial(code: Code) -> bool {
     )
 }
 
-pub(super) fn fault(client: &Client<Listener>, error: KafkaError) -> Fault {
-    let complaint = client.context().with(|heard| heard.complaint.clone());
+pub(super) fn fault(client: &Client<ErrorListener>, error: KafkaError) -> Fault {
+    let complaint = client.context().with(|errors| errors.connection.clone());
     let denial = complaint.clone().filter(|&(code, _)| is_denial(code));
     let (code, cause) = client.fatal_error().or(denial).unwrap_or_else(|| match &error {
         KafkaError::Transaction(error) => (error.code(), error.string()),
         other => (code_of(other), code_of(other).to_string()),
     });
     let fault = match code {
-        // The broker says the same of a transaction that it gave up on, so only the stored epoch can tell.
+        // A transaction that timed out gets these codes too, so only the stored epoch shows a takeover.
         Code::Fenced | Code::ProducerFenced | Code::InvalidProducerEpoch => Fault::moved(),
         _ if is_denial(code) => {
             Fault::refused(cause).advise("check the TLS and SASL properties, and the user's rights")

@@ -25,12 +25,12 @@ use crate::error::Fault;
 use crate::{Context, ErrorKind, Event, ReplicateError, Target, TargetState};
 
 /// Time for a newer replicator to store its epoch.
-const SETTLING_TIME: Duration = Duration::from_millis(500);
+const TAKEOVER_TIME: Duration = Duration::from_millis(500);
 
 pub(crate) struct KafkaTarget {
     address: KafkaAddress,
     reader: Option<Reader>,
-    /// There from the first write until a rollback.
+    /// Set by the first write, and dropped by a rollback.
     writer: Option<Writer>,
     /// What `state` found.
     seen: Bookmark,
@@ -81,7 +81,7 @@ impl KafkaTarget {
         check_epoch(&stored)?;
 
         let epoch = own.unwrap_or(stored.epoch + 1);
-        let has_moved = !stored.is_at_the_place_of(&self.seen);
+        let has_moved = !stored.has_same_progress_as(&self.seen);
         writer.continue_from(Bookmark { epoch, ..stored });
         if own.is_none() {
             tracing::info!(epoch, "taking an epoch, which fences older replicators");
@@ -101,10 +101,10 @@ impl KafkaTarget {
             None => self.claim(context).and_then(|writer| work(self.writer.insert(writer))),
         };
         if let Err(fault) = &done {
-            // Its clients would go on telling of this trouble after it is over.
+            // The reader's clients would keep reporting this error after it is over, so it is made anew.
             self.reader = None;
             if fault.error().kind() == ErrorKind::Moved {
-                std::thread::sleep(SETTLING_TIME);
+                std::thread::sleep(TAKEOVER_TIME);
             }
         }
         done.map_err(|fault| fault.about(&self.address))
@@ -148,7 +148,7 @@ impl Target for KafkaTarget {
 
     fn record_error(&mut self, message: Option<&str>) {
         if self.epoch.unwrap_or(self.seen.epoch) > 0 {
-            // The caller has the error itself; this copy is a courtesy.
+            // A failure to record it is ignored, since the caller has the error too.
             let _ = bookmark::record_error(&self.address, message);
         }
     }

@@ -16,7 +16,7 @@ const FILE_LIMIT: u64 = 1 << 20;
 
 const DEFAULTS: &[(&str, &str)] = &[
     ("client.id", "mvcc-log"),
-    // Java's, so that a key has the same partition as in other producers' topics.
+    // Java's partitioner, so that a key has the same partition as in other producers' topics.
     ("partitioner", "murmur2_random"),
     // Each record is held against its topic's own limit instead.
     ("message.max.bytes", "100000000"),

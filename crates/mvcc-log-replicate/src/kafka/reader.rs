@@ -8,7 +8,7 @@ use rdkafka::{Message, Offset, TopicPartitionList};
 
 use super::address::KafkaAddress;
 use super::bookmark::{Bookmark, ERROR_KEY, STATE_KEY};
-use super::client::{self, ANSWER_TIMEOUT, Listener, PAUSE, patiently};
+use super::client::{self, ANSWER_TIMEOUT, ErrorListener, PAUSE, retry};
 use super::{properties, topics};
 use crate::error::Fault;
 
@@ -25,9 +25,9 @@ pub(super) struct Stored {
 }
 
 pub(super) struct Reader {
-    committed: BaseConsumer<Listener>,
-    /// To this one, a partition ends after any open transaction.
-    uncommitted: BaseConsumer<Listener>,
+    committed: BaseConsumer<ErrorListener>,
+    /// Reads uncommitted records too, so it sees a partition's end beyond an open transaction.
+    uncommitted: BaseConsumer<ErrorListener>,
     prefix: String,
     topic: String,
 }
@@ -55,10 +55,10 @@ impl Reader {
             while listening.elapsed() < 5 * PAUSE {
                 consumer.poll(PAUSE);
             }
-            let heard = consumer.context().with(|heard| heard.clone());
-            let is_denied = heard.complaint.is_some_and(|(code, _)| client::is_denial(code));
+            let errors = consumer.context().with(|errors| errors.clone());
+            let is_denied = errors.connection.is_some_and(|(code, _)| client::is_denial(code));
             // One of several brokers may be down, and the next not tried yet.
-            let is_down = heard.is_all_down && wait > FIRST_WAIT;
+            let is_down = errors.is_all_down && wait > FIRST_WAIT;
             if is_denied || is_down || start.elapsed() >= ANSWER_TIMEOUT {
                 return Err(client::fault(consumer.client(), error));
             }
@@ -81,14 +81,14 @@ impl Reader {
         Some(read()?).filter(|stored| stored.bookmark.is_some()).ok_or_else(|| foreign(&used))
     }
 
-    /// For the holder of the transactional id, which has ended all earlier transactions and must see how.
+    /// Waits until earlier transactions show as ended, and then reads. Only the holder of the transactional id can.
     pub(super) fn read_settled(&self) -> Result<Stored, Fault> {
         self.read(true)
     }
 
     fn read(&self, must_settle: bool) -> Result<Stored, Fault> {
         let (start, topic) = (Instant::now(), &self.topic);
-        let (first, end) = patiently(self.committed.client(), || {
+        let (first, end) = retry(self.committed.client(), || {
             let (_, written) = self.uncommitted.fetch_watermarks(topic, 0, ANSWER_TIMEOUT)?;
             let (first, end) = self.committed.fetch_watermarks(topic, 0, ANSWER_TIMEOUT)?;
             let will_do = end >= written || (!must_settle && start.elapsed() >= COMMIT_DELAY);
@@ -113,7 +113,7 @@ impl Reader {
         consumer.assign(&place).map_err(failed)?;
         let mut stored = Stored::default();
         let next = || {
-            patiently(consumer.client(), || match consumer.poll(10 * PAUSE).transpose() {
+            retry(consumer.client(), || match consumer.poll(10 * PAUSE).transpose() {
                 Err(KafkaError::PartitionEOF(_)) => Ok(Some(None)),
                 polled => Ok(polled?.map(Some)),
             })
@@ -139,7 +139,7 @@ impl Reader {
     /// A topic of ours, by its name, that has records.
     fn used_topic(&self) -> Result<Option<String>, Fault> {
         let client = self.uncommitted.client();
-        let all = patiently(client, || client.fetch_metadata(None, ANSWER_TIMEOUT).map(Some))?;
+        let all = retry(client, || client.fetch_metadata(None, ANSWER_TIMEOUT).map(Some))?;
         for topic in
             all.topics().iter().filter(|topic| topics::has_events(&self.prefix, topic.name()))
         {
@@ -147,7 +147,7 @@ impl Reader {
                 let ends = || {
                     client.fetch_watermarks(topic.name(), partition.id(), ANSWER_TIMEOUT).map(Some)
                 };
-                let (first, end) = patiently(client, ends)?;
+                let (first, end) = retry(client, ends)?;
                 if end > first {
                     return Ok(Some(topic.name().to_owned()));
                 }

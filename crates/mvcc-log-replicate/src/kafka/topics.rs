@@ -8,7 +8,7 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::metadata::Metadata;
 
 use super::address::KafkaAddress;
-use super::client::{self, ANSWER_TIMEOUT, Listener, patiently};
+use super::client::{self, ANSWER_TIMEOUT, ErrorListener, retry};
 use super::properties;
 use crate::error::Fault;
 use crate::net::Reactor;
@@ -25,7 +25,7 @@ pub(super) fn state(prefix: &str) -> String {
     format!("{prefix}-state")
 }
 
-/// For schema changes and gaps.
+/// The topic for schema changes and gaps.
 fn events(prefix: &str) -> String {
     format!("{prefix}-events")
 }
@@ -52,7 +52,7 @@ pub(super) fn has_events(prefix: &str, topic: &str) -> bool {
 }
 
 /// `None` if there is no such topic.
-fn look_up(client: &Client<Listener>, topic: &str) -> KafkaResult<Option<Metadata>> {
+fn look_up(client: &Client<ErrorListener>, topic: &str) -> KafkaResult<Option<Metadata>> {
     let metadata = client.fetch_metadata(Some(topic), ANSWER_TIMEOUT)?;
     match metadata.topics().first().and_then(|topic| topic.error()).map(Code::from) {
         None => Ok(Some(metadata)),
@@ -61,29 +61,29 @@ fn look_up(client: &Client<Listener>, topic: &str) -> KafkaResult<Option<Metadat
     }
 }
 
-pub(super) fn exists(client: &Client<Listener>, topic: &str) -> Result<bool, Fault> {
-    patiently(client, || Ok(Some(look_up(client, topic)?.is_some())))
+pub(super) fn exists(client: &Client<ErrorListener>, topic: &str) -> Result<bool, Fault> {
+    retry(client, || Ok(Some(look_up(client, topic)?.is_some())))
         .map_err(|fault| fault.during(format_args!("topic {topic}")))
 }
 
 /// A producer that meets a topic before it has heard of its leaders waits a second to ask again.
-pub(super) fn await_leaders(client: &Client<Listener>, topic: &str) -> Result<(), Fault> {
+pub(super) fn await_leaders(client: &Client<ErrorListener>, topic: &str) -> Result<(), Fault> {
     let is_led = |metadata: &Metadata| {
         metadata.topics().iter().flat_map(|topic| topic.partitions()).all(|part| part.leader() >= 0)
     };
-    patiently(client, || Ok(look_up(client, topic)?.filter(is_led).map(drop)))
+    retry(client, || Ok(look_up(client, topic)?.filter(is_led).map(drop)))
         .map_err(|fault| fault.during(format_args!("topic {topic}")))
 }
 
 pub(super) struct Topic {
     pub(super) name: String,
-    /// Its `max.message.bytes`.
+    /// The topic's `max.message.bytes`.
     pub(super) limit: usize,
 }
 
 /// The topics that are known to be there.
 pub(super) struct Topics {
-    admin: AdminClient<Listener>,
+    admin: AdminClient<ErrorListener>,
     reactor: Reactor,
     prefix: String,
     replicas: Option<u8>,
@@ -103,8 +103,8 @@ impl Topics {
         })
     }
 
-    /// In each of these, `producer` is the client that is going to write the topic.
-    pub(super) fn state(&self, producer: &Client<Listener>) -> Result<Topic, Fault> {
+    /// The state topic, created if need be. `producer` is the client that is going to write it.
+    pub(super) fn state(&self, producer: &Client<ErrorListener>) -> Result<Topic, Fault> {
         let settings = [
             ("cleanup.policy", "compact"),
             ("compression.type", "uncompressed"),
@@ -118,7 +118,7 @@ impl Topics {
         Ok(topic)
     }
 
-    pub(super) fn events(&mut self, producer: &Client<Listener>) -> Result<&Topic, Fault> {
+    pub(super) fn events(&mut self, producer: &Client<ErrorListener>) -> Result<&Topic, Fault> {
         let settings = [("cleanup.policy", "delete"), ("retention.ms", "-1")];
         let topic = match self.events.take() {
             Some(topic) => topic,
@@ -129,7 +129,7 @@ impl Topics {
 
     pub(super) fn of_table(
         &mut self,
-        producer: &Client<Listener>,
+        producer: &Client<ErrorListener>,
         table: &str,
     ) -> Result<&Topic, Fault> {
         if !self.by_table.contains_key(table) {
@@ -139,10 +139,10 @@ impl Topics {
         Ok(&self.by_table[table])
     }
 
-    /// Also gives its `cleanup.policy`, if the user may read that.
+    /// Creates a topic if need be. Returns it with its `cleanup.policy`, if the user may read that.
     fn ensure(
         &self,
-        producer: &Client<Listener>,
+        producer: &Client<ErrorListener>,
         name: String,
         partitions: i32,
         settings: &[(&str, &str)],
@@ -163,7 +163,7 @@ impl Topics {
     fn create(&self, name: &str, partitions: i32, settings: &[(&str, &str)]) -> Result<(), Fault> {
         let client = self.admin.inner();
         let metadata =
-            patiently(client, || client.fetch_metadata(Some(name), ANSWER_TIMEOUT).map(Some))?;
+            retry(client, || client.fetch_metadata(Some(name), ANSWER_TIMEOUT).map(Some))?;
         let replicas =
             self.replicas.map_or(metadata.brokers().len().min(MOST_REPLICAS) as i32, i32::from);
         let topic = NewTopic::new(name, partitions, TopicReplication::Fixed(replicas));

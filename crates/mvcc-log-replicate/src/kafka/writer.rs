@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::address::KafkaAddress;
 use super::bookmark::{Bookmark, STATE_KEY, UnfinishedSnapshot};
-use super::client::{self, ANSWER_TIMEOUT, Listener};
+use super::client::{self, ANSWER_TIMEOUT, ErrorListener};
 use super::properties;
 use super::topics::{Topic, Topics};
 use crate::error::Fault;
@@ -28,12 +28,12 @@ const ROWS_IN_A_PART: u64 = 200_000;
 const RECORDS_BETWEEN_POLLS: u64 = 256;
 
 pub(super) struct Writer {
-    outlet: Outlet,
+    sender: TransactionalProducer,
     topics: Topics,
     state_topic: Topic,
-    /// Lent out while a transaction is encoded.
+    /// `None` while a transaction is being encoded with it.
     encoder: Option<JsonEncoder>,
-    /// As it will be once the open Kafka transaction commits.
+    /// The bookmark as it will be once the open Kafka transaction commits.
     bookmark: Bookmark,
     address: KafkaAddress,
 }
@@ -43,19 +43,19 @@ impl Writer {
     pub(super) fn connect(address: &KafkaAddress, context: &Context) -> Result<Self, Fault> {
         let config = properties::of(address, &[("transactional.id", &address.id())])?;
         let timeout = config.get("transaction.timeout.ms").and_then(|text| text.parse().ok());
-        let outlet = Outlet {
+        let sender = TransactionalProducer {
             producer: client::create(&config)?,
             timeout: timeout.map_or(USUAL_TIMEOUT, Duration::from_millis),
             opened: None,
             records: 0,
         };
         let topics = Topics::new(address)?;
-        let state_topic = topics.state(outlet.producer.client())?;
-        outlet.producer.init_transactions(ANSWER_TIMEOUT).map_err(|error| outlet.fault(error))?;
+        let state_topic = topics.state(sender.producer.client())?;
+        sender.producer.init_transactions(ANSWER_TIMEOUT).map_err(|error| sender.fault(error))?;
         let encoder =
             JsonEncoder::new(address.events()).of_database(context.origin.database_name());
         let (bookmark, address) = (Bookmark::default(), address.clone());
-        Ok(Self { outlet, topics, state_topic, encoder: Some(encoder), bookmark, address })
+        Ok(Self { sender, topics, state_topic, encoder: Some(encoder), bookmark, address })
     }
 
     pub(super) fn continue_from(&mut self, bookmark: Bookmark) {
@@ -98,9 +98,9 @@ impl Writer {
             if rows <= present {
                 return Ok(());
             }
-            // This comes before the row, so that the last one commits together with the position.
+            // A part is committed before a row is sent, so the last row commits together with the position.
             if let Some(digest) =
-                digest.filter(|_| self.is_full() || self.outlet.records >= ROWS_IN_A_PART)
+                digest.filter(|_| self.is_full() || self.sender.records >= ROWS_IN_A_PART)
             {
                 self.bookmark.unfinished = Some(UnfinishedSnapshot { digest, rows: rows - 1 });
                 self.commit_bookmark()?;
@@ -128,22 +128,22 @@ impl Writer {
         // A consumer can subscribe to a table that has no rows yet.
         let objects = transaction.schema_changes().iter().filter_map(|change| change.after());
         for table in objects.filter(|new| transaction.keeps(new)).filter_map(|new| new.table()) {
-            self.topics.of_table(self.outlet.producer.client(), table.name())?;
+            self.topics.of_table(self.sender.producer.client(), table.name())?;
         }
         let gap = gap.map(|reason| {
             format!(r#"{{"op":"gap","reason":{}}}"#, serde_json::Value::from(reason))
         });
         let (topic, number) =
-            (self.topics.events(self.outlet.producer.client())?, bookmark.transactions.to_string());
+            (self.topics.events(self.sender.producer.client())?, bookmark.transactions.to_string());
         for event in
             gap.map(String::into_bytes).into_iter().chain(encoder.schema_events(transaction)?)
         {
             // Keys that differ outlast a compaction that someone turns on.
-            let key = format!("{number}-{}", self.outlet.records);
+            let key = format!("{number}-{}", self.sender.records);
             check_size(topic, key.len() + event.len()).map_err(|fault| {
                 fault.during(format_args!("commit {}", transaction.commit_ts()))
             })?;
-            self.outlet
+            self.sender
                 .send(numbered(topic, &number).partition(0).key(key.as_bytes()).payload(&event))?;
         }
         Ok(())
@@ -151,12 +151,12 @@ impl Writer {
 
     fn send_row(&mut self, event: &KeyedEvent<'_>, number: &str) -> Result<(), Fault> {
         let (table, rowid) = (event.table.name(), event.rowid);
-        let topic = self.topics.of_table(self.outlet.producer.client(), table)?;
+        let topic = self.topics.of_table(self.sender.producer.client(), table)?;
         let mut send = || {
             check_size(topic, event.key.len() + event.value.len())?;
-            self.outlet.send(numbered(topic, number).key(event.key).payload(event.value))?;
+            self.sender.send(numbered(topic, number).key(event.key).payload(event.value))?;
             match event.is_delete {
-                true => self.outlet.send(numbered(topic, number).key(event.key)),
+                true => self.sender.send(numbered(topic, number).key(event.key)),
                 false => Ok(()),
             }
         };
@@ -170,7 +170,7 @@ impl Writer {
 
     /// Whether the open Kafka transaction has used the share of its time that leaves plenty for the commit.
     pub(super) fn is_full(&self) -> bool {
-        self.outlet.opened.is_some_and(|opened| opened.elapsed() >= self.outlet.timeout / 8)
+        self.sender.opened.is_some_and(|opened| opened.elapsed() >= self.sender.timeout / 8)
     }
 
     pub(super) fn commit(&mut self, position: &Position, context: &Context) -> Result<(), Fault> {
@@ -184,13 +184,13 @@ impl Writer {
 
     /// The bookmark is sent last, so that a transaction is open on its topic only for a moment.
     pub(super) fn commit_bookmark(&mut self) -> Result<(), Fault> {
-        let (value, outlet) = (self.bookmark.encode()?, &mut self.outlet);
-        outlet.deliver(0)?;
+        let (value, sender) = (self.bookmark.encode()?, &mut self.sender);
+        sender.deliver(0)?;
         let record = BaseRecord::to(&self.state_topic.name).partition(0);
-        outlet.send(record.key(STATE_KEY.as_bytes()).payload(&value))?;
-        outlet.deliver(0)?;
-        outlet.producer.commit_transaction(ANSWER_TIMEOUT).map_err(|error| outlet.fault(error))?;
-        (outlet.opened, outlet.records) = (None, 0);
+        sender.send(record.key(STATE_KEY.as_bytes()).payload(&value))?;
+        sender.deliver(0)?;
+        sender.producer.commit_transaction(ANSWER_TIMEOUT).map_err(|error| sender.fault(error))?;
+        (sender.opened, sender.records) = (None, 0);
         Ok(())
     }
 }
@@ -231,14 +231,14 @@ fn digest_of(snapshot: &Transaction<'_>, context: &Context) -> Result<u64, CdcEr
 }
 
 /// The producer, with a Kafka transaction that opens at its first record and is aborted unless it is committed.
-struct Outlet {
-    producer: BaseProducer<Listener>,
+struct TransactionalProducer {
+    producer: BaseProducer<ErrorListener>,
     timeout: Duration,
     opened: Option<Instant>,
     records: u64,
 }
 
-impl Outlet {
+impl TransactionalProducer {
     fn send(&mut self, mut record: BaseRecord<'_, [u8], [u8]>) -> Result<(), Fault> {
         if self.opened.is_none() {
             self.producer.begin_transaction().map_err(|error| self.fault(error))?;
@@ -284,7 +284,7 @@ impl Outlet {
     }
 }
 
-impl Drop for Outlet {
+impl Drop for TransactionalProducer {
     fn drop(&mut self) {
         // Consumers wait for an open transaction. If this fails, the next run or its timeout ends it.
         if self.opened.is_some() {

@@ -20,9 +20,9 @@ use crate::error::Fault;
 use crate::net::{Reactor, Server, with_causes};
 use crate::{ErrorKind, Remedy};
 
-/// For the answer to one request.
+/// The limit for the answer to one request.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
-/// For anything that the client's own timeouts miss.
+/// The limit for any wait that the client's own timeouts miss.
 const OUTER_TIMEOUT: Duration = Duration::from_secs(12);
 const BREAK_CHECK: Duration = Duration::from_millis(100);
 const REPLICAS_IN_A_CLUSTER: usize = 3;
@@ -34,7 +34,7 @@ pub(super) struct Link {
 }
 
 impl Link {
-    /// Tries the address's servers, then `peers`: those that earlier connections were told of, and this one's too.
+    /// Tries the address's servers, then `peers`. The servers that the cluster announces are added to `peers`.
     pub(super) fn open(address: &NatsAddress, peers: &mut Vec<Server>) -> Result<Self, Fault> {
         let mut first_fault = None;
         for server in address
@@ -141,7 +141,7 @@ impl Link {
         }
     }
 
-    /// Creates the stream unless it is there. No number of replicas stands for the default.
+    /// Creates the stream unless it is there. Zero replicas stands for the default.
     pub(super) fn ensure(&self, mut config: Config) -> Result<Info, Fault> {
         if let Some(info) = self.info(&config.name)? {
             return Ok(info);
@@ -250,7 +250,7 @@ fn server_fault(error: &jetstream::Error) -> Fault {
             Fault::refused(error).advise("enable it")
         }
         ErrorCode::STREAM_NOT_FOUND | ErrorCode::CLUSTER_NO_PEERS => Fault::unavailable(error),
-        // The server reports these as its own faults, but no wait mends them.
+        // The server reports these as its own faults, but no retry helps.
         ErrorCode::STREAM_REPLICAS_NOT_SUPPORTED | ErrorCode::STREAM_INVALID_CONFIG => {
             Fault::refused(error).advise("check the stream's configuration")
         }

@@ -126,7 +126,7 @@ impl NatsTarget {
             if info.state.last_sequence == 0 {
                 bookmark.origin = Some(context.origin.encode());
             }
-            // It may be left from a stream that was deleted.
+            // A position beside an empty stream is left from one that was deleted.
             bookmark
                 .settled
                 .take_if(|settled| info.state.last_sequence == 0 && settled.sequence > 0);
@@ -146,7 +146,7 @@ impl NatsTarget {
         Publisher::new(link, &info, bookmark, tail, context.origin.database_name(), options)
     }
 
-    /// Changes what the bookmark has only for `status`, so a failure is no reason to stop.
+    /// Changes fields of the bookmark that only `status` reads, so a failure is ignored.
     fn annotate(&mut self, change: impl Fn(&mut Bookmark)) {
         let _ = self.take_link().and_then(|link| {
             let mut bookmark = Bookmark::read(&link, &self.address.stream)?;

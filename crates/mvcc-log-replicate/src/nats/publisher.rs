@@ -21,7 +21,7 @@ const MESSAGES_BETWEEN_CHECKS: u64 = 2048;
 /// What became of a transaction.
 pub(super) enum Outcome {
     Published,
-    /// After a gap event with this reason.
+    /// Published after a gap event with this reason.
     PublishedAfterGap(String),
     /// The stream ends in part of another transaction, so only a snapshot can follow.
     DoesNotFit,
@@ -38,7 +38,7 @@ pub(super) struct Publisher {
     options: Options,
     epoch: u64,
     bookmark: Bookmark,
-    /// As it will be once the window is drained.
+    /// The tail as it will be once the window is drained.
     tail: Tail,
     window: Window,
     /// Messages that may still be sent before the epoch is checked.
@@ -82,7 +82,7 @@ impl Publisher {
             self.options.columns = columns;
         }
         let mut encoder = JsonEncoder::new(self.options.events()).of_database(&self.database);
-        // The rest of a transaction is written as its start was, or the digest would not know that again.
+        // The rest of a transaction is written as its start was, or a later run could not match its digest.
         let stamp = match self.tail.ending {
             _ if !self.options.debezium => None,
             Ending::Partial { .. } => self.tail.stamp.clone(),
@@ -189,7 +189,7 @@ impl Publisher {
         self.window.send(&self.link, self.tail.sequence, subject, mark, event)
     }
 
-    /// Notes that messages of ours may follow, and that the delete markers so far are none.
+    /// Records that our messages may follow, and that all since the bookmark were only delete markers.
     fn end_quiet(&mut self) -> Result<(), Fault> {
         let info = self.link.info(&self.stream)?;
         if info.is_none_or(|info| info.state.last_sequence != self.tail.sequence) {

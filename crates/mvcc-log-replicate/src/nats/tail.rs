@@ -9,7 +9,7 @@ use super::mark::{Mark, Options, Part, chained};
 use super::window::MAX_MESSAGES;
 use crate::error::Fault;
 
-/// Is on the message that the server adds when the last one of a subject has expired.
+/// The header of the message that the server adds when the last one of a subject has expired.
 const MARKER_HEADER: &str = "Nats-Marker-Reason";
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -30,15 +30,15 @@ pub(super) struct Tail {
     pub(super) sequence: u64,
     pub(super) digest: u64,
     pub(super) ending: Ending,
-    /// After the last whole transaction.
+    /// The position after the last whole transaction.
     pub(super) position: Option<Position>,
     pub(super) options: Option<Options>,
-    /// That of the last message.
+    /// The last message's stamp.
     pub(super) stamp: Option<Stamp>,
 }
 
 impl Tail {
-    /// Also gives the highest epoch that has written.
+    /// Returns the tail, and the highest epoch that has written.
     pub(super) fn read(
         link: &Link,
         info: &Info,

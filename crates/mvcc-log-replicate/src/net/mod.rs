@@ -15,7 +15,7 @@ impl Fault {
             .advise("check that the server is up and within reach, and run again")
     }
 
-    /// A stream keeps the options that it began with, which are these.
+    /// Refuses other options than `held`, which the stream began with.
     #[cfg(any(feature = "kafka", feature = "nats"))]
     pub(crate) fn other_events(held: mvcc_log_cdc::JsonOptions) -> Self {
         let format = match (held.format, held.schemas) {

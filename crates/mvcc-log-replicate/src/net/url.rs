@@ -37,7 +37,7 @@ impl fmt::Display for Server {
     }
 }
 
-/// It has no `Debug`, since it holds passwords.
+/// A parsed URL. It has no `Debug`, since it holds passwords.
 #[derive(Clone)]
 pub(crate) struct Url {
     #[cfg_attr(

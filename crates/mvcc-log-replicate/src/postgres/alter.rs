@@ -12,7 +12,7 @@ use super::rows::{bad_value, write_parked};
 use super::shape::{self, Rows};
 use super::tables::{record, rename_together};
 use super::types::value::{self, literal};
-use super::types::{Held, Type, doubt};
+use super::types::{Held, Type, assumptions};
 use crate::error::Fault;
 use crate::{Event, Remedy};
 
@@ -138,7 +138,7 @@ impl Change<'_> {
     fn spelling_is_lost(&self, from: Type) -> Fault {
         Fault::failed(format_args!(
             "column {:?} changes its type, and the replica has its values only as {}, not as the source spells them",
-            doubt::column_name(self.table, self.slot),
+            assumptions::column_name(self.table, self.slot),
             from.name()
         ))
         .advise(Remedy::CheckpointAndResync)

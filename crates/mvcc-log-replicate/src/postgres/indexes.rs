@@ -1,4 +1,4 @@
-//! Copies of the source's indexes. None is unique: the source has seen to that, under collations of its own.
+//! Copies of the source's indexes. None is unique: the source enforces that, under collations of its own.
 
 use mvcc_log_cdc::{ObjectKind, SchemaObject, parse_statement};
 use turso_parser::ast::{
@@ -14,12 +14,12 @@ use crate::net::with_hash;
 /// The name of each copy starts with this.
 const INDEX: &str = "_mvcc_log_index_";
 
-/// Drops the copies that `objects` no longer call for, and makes those that are missing. `is_news` says of which
-/// objects the user has not heard yet.
+/// Drops the copies that `objects` no longer call for, and makes those that are missing. `is_unreported` picks the
+/// objects that get a warning if they are left out.
 pub(super) fn settle(
     link: &mut Link,
     objects: &[SchemaObject],
-    is_news: impl Fn(&SchemaObject) -> bool,
+    is_unreported: impl Fn(&SchemaObject) -> bool,
     events: &mut Vec<Event>,
 ) -> Result<(), Fault> {
     let list = format!(
@@ -33,7 +33,7 @@ pub(super) fn settle(
     let mut leave_out = |object: &SchemaObject, cause: &str| {
         let part = (object.kind() == ObjectKind::Table).then(|| "an index for a constraint".into());
         let (kind, name, cause) = (object.kind(), object.name().into(), cause.into());
-        events.extend(is_news(object).then_some(Event::LeftOut { kind, name, part, cause }));
+        events.extend(is_unreported(object).then_some(Event::LeftOut { kind, name, part, cause }));
     };
     for object in objects.iter().filter(|_| link.mapping.has_indexes) {
         let is_its = |other: &&SchemaObject| other.name().eq_ignore_ascii_case(object.table_name());

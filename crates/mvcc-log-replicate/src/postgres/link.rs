@@ -13,16 +13,16 @@ use super::address::{Endpoint, PostgresAddress};
 use super::connect::{CONNECT_TIMEOUT, Failure, connect};
 use super::layout::{Layout, quoted};
 use super::types::Mapping;
-use super::types::doubt::Assumptions;
+use super::types::assumptions::Assumptions;
 use crate::ErrorKind;
 use crate::error::Fault;
 use crate::net::Reactor;
 
 /// After so long without an answer, a second connection asks whether the server is still at work.
-const PATIENCE: Duration = Duration::from_secs(15);
+const CHECK_INTERVAL: Duration = Duration::from_secs(15);
 /// How long a statement may take on a server that answers, but admits no second connection.
-const BLIND_PATIENCE: Duration = Duration::from_secs(3600);
-const LAST_CHANCE: Duration = Duration::from_secs(1);
+const UNCHECKED_LIMIT: Duration = Duration::from_secs(3600);
+const GRACE_TIME: Duration = Duration::from_secs(1);
 /// The keepalives make the server drop a vanished replicator, and with it the lock that its successor waits for.
 /// Older servers lack some of the timeouts.
 const SETTINGS: &str = "
@@ -148,7 +148,7 @@ impl Link {
         self.firing_triggers(|link| link.run(statements))
     }
 
-    /// The client, once the running load has ended.
+    /// Waits for the running load to end, and returns the client.
     pub(super) fn client(&mut self) -> Result<Arc<Client>, Fault> {
         if let Some(running) = self.running.take() {
             self.wait(running)?.map_err(Fault::failed)??;
@@ -156,7 +156,7 @@ impl Link {
         Ok(self.client.clone())
     }
 
-    /// Starts a load. Its failure is that of the next call.
+    /// Starts a load in the background. If it fails, the next call returns its error.
     pub(super) fn start<F>(&mut self, load: impl FnOnce(Arc<Client>) -> F) -> Result<(), Fault>
     where
         F: Future<Output = Result<(), Fault>> + Send + 'static,
@@ -202,20 +202,20 @@ impl Link {
     pub(super) fn wait<T>(&self, work: impl Future<Output = T>) -> Result<T, Fault> {
         let (mut work, started) = (pin!(work), Instant::now());
         loop {
-            match self.reactor.within(PATIENCE, &mut work) {
-                Err(_) if self.is_at_work(started) => tracing::info!(
+            match self.reactor.within(CHECK_INTERVAL, &mut work) {
+                Err(_) if self.is_server_busy(started) => tracing::info!(
                     backend = self.backend,
                     "the server is still at work on a statement"
                 ),
                 Err(silence) => {
-                    return self.reactor.within(LAST_CHANCE, &mut work).or(Err(silence));
+                    return self.reactor.within(GRACE_TIME, &mut work).or(Err(silence));
                 }
                 done => return done,
             }
         }
     }
 
-    fn is_at_work(&self, since: Instant) -> bool {
+    fn is_server_busy(&self, since: Instant) -> bool {
         // Unlike the state, the wait is reported even with `track_activities` off.
         let ask = "SELECT FROM pg_catalog.pg_stat_activity WHERE pid = $1 AND wait_event_type IS DISTINCT FROM 'Client'";
         match connect(&self.reactor, &self.address, &self.server) {
@@ -223,7 +223,7 @@ impl Link {
                 self.reactor.within(CONNECT_TIMEOUT, second.execute(ask, &[&self.backend])),
                 Ok(Ok(1))
             ),
-            Err(Failure::TurnedAway(_)) => since.elapsed() < BLIND_PATIENCE,
+            Err(Failure::TurnedAway(_)) => since.elapsed() < UNCHECKED_LIMIT,
             Err(Failure::Other(_)) => false,
         }
     }

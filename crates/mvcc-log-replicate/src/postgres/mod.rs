@@ -70,7 +70,7 @@ impl PostgresTarget {
         self.idle.take().map_or_else(|| Link::open(&self.address), Ok)
     }
 
-    /// The connection is kept only if all goes well.
+    /// Runs `work` on the connection, which is closed if that fails.
     fn with_link<T>(
         &mut self,
         work: impl FnOnce(&mut Link) -> Result<T, Fault>,
@@ -182,14 +182,14 @@ impl Target for PostgresTarget {
 
     fn record_error(&mut self, message: Option<&str>) {
         if self.position.is_some() {
-            // The caller has the error itself; this copy is a courtesy.
+            // A failure to record it is ignored, since the caller has the error too.
             let _ = self.with_link(|link| own_tables::record_error(link, message));
         }
     }
 
     fn record_heartbeat(&mut self, heartbeat: Option<Heartbeat>) {
         if let (Some(position), None) = (self.position, &self.batch) {
-            // One that is missing shows as such, and the next may get through.
+            // A failure is ignored: `status` shows the report as late, and the next may get through.
             let _ = self.with_link(|link| own_tables::record_heartbeat(link, position, heartbeat));
         }
     }

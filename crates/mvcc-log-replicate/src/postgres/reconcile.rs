@@ -66,7 +66,7 @@ pub(super) fn merge_scratch(
         };
         prepare().map_err(|fault| fault.in_table(source_name))?;
     }
-    kept_tables::untie(link)?;
+    kept_tables::set_foreign_keys_aside(link)?;
     let staged: Vec<_> = wanted.into_iter().map(|(_, staged)| staged).collect();
     let merged = merge::apply(link, &staged)?;
     events.push(Event::Reconciled {

@@ -18,11 +18,11 @@ use super::link::Link;
 use super::merge::{self, Staged, lacking_row};
 use super::own_tables::PARKED;
 use super::shape;
-use super::types::{Type, doubt, value};
+use super::types::{Type, assumptions, value};
 use crate::Remedy;
 use crate::error::Fault;
 
-/// About so much is held while as much again is on its way.
+/// Pending rows are sent at about this size, while the next ones are collected.
 const FLUSH_BYTES: usize = 2 << 20;
 /// What a pending row costs besides its text.
 const ROW_OVERHEAD: usize = 64;
@@ -63,7 +63,7 @@ struct Pending {
     deleted: Vec<i64>,
     text: CopyText,
     parked_text: CopyText,
-    /// Each row's part of those two; empty once the row is deleted again.
+    /// Each row's ranges in `text` and `parked_text`; empty once the row is deleted again.
     lines: Vec<[Range<usize>; 2]>,
     line_of: HashMap<i64, usize>,
 }
@@ -154,7 +154,7 @@ impl Writers {
         self.finish_with(link, Vec::new())
     }
 
-    /// The same, with more tables to merge at the same moment.
+    /// Sends what is left, merges it in one step with `staged`, and forgets the tables.
     pub(super) fn finish_with(
         &mut self,
         link: &mut Link,
@@ -314,8 +314,9 @@ pub(super) fn bad_value(
     value: Value<'_>,
     kind: Type,
 ) -> Fault {
-    let column = doubt::column_name(table, slot);
-    let why = doubt::explain_misfit(value, kind).map(|why| format!(": {why}")).unwrap_or_default();
+    let column = assumptions::column_name(table, slot);
+    let why =
+        assumptions::explain_misfit(value, kind).map(|why| format!(": {why}")).unwrap_or_default();
     Fault::failed(format_args!(
         "table {:?}, column {column:?}, rowid {rowid}: {} does not fit {}{why}",
         table.name(),

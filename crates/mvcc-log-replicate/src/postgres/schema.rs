@@ -69,7 +69,7 @@ pub(super) fn change_tables(
     Ok(parked)
 }
 
-/// Indexes and triggers are left out without a word, as they hold no data that a reader could miss.
+/// Indexes and triggers are left out with no warning, as they hold no data that a reader could miss.
 pub(super) fn create(
     link: &mut Link,
     object: &SchemaObject,

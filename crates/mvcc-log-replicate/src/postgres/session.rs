@@ -28,8 +28,8 @@ pub(super) struct Batch {
     changed: Vec<String>,
     /// The tables that it has kept for the user's additions.
     retired: Vec<String>,
-    /// The unparsed columns that the user has heard of, once the batch may have others to name.
-    known_unparsed: Option<Vec<String>>,
+    /// The unparsed columns that were reported before this batch. It is set once the batch may add others.
+    reported_unparsed: Option<Vec<String>>,
     is_first_of_run: bool,
     events: Vec<Event>,
 }
@@ -45,7 +45,7 @@ impl Batch {
             epoch,
             header: stored.as_ref().map(|stored| stored.header).unwrap_or_default(),
             start: stored.as_ref().map(|stored| stored.state.position),
-            known_unparsed: stored
+            reported_unparsed: stored
                 .as_ref()
                 .is_some_and(|stored| stored.needs_upgrade)
                 .then(Vec::new),
@@ -81,7 +81,7 @@ impl Batch {
         Ok(())
     }
 
-    /// Gives the connection back, with what there is to tell.
+    /// Commits, and returns the connection and the events to report.
     pub(super) fn commit(
         mut self,
         position: &Position,
@@ -97,16 +97,16 @@ impl Batch {
             set_aside::restore(&mut self.link)?;
         }
         if let Some(objects) = self.objects.take() {
-            let is_news =
+            let is_unreported =
                 |object: &SchemaObject| self.changed.iter().any(|name| name == object.name());
-            indexes::settle(&mut self.link, &objects, is_news, &mut self.events)?;
+            indexes::settle(&mut self.link, &objects, is_unreported, &mut self.events)?;
             kept_tables::report(&mut self.link, &self.retired, &mut self.events)?;
             set_aside::report(&mut self.link, &mut self.events)?;
         }
         self.report_types()?;
         own_tables::record(&mut self.link, position, context, self.epoch, self.header)?;
         self.link.run("COMMIT")?;
-        self.events.extend(self.link.assumptions.take_news());
+        self.events.extend(self.link.assumptions.take_events());
         let values = self.writers.parked;
         self.events.extend((values > 0).then_some(Event::Parked { values }));
         Ok((self.link, self.events))
@@ -130,17 +130,17 @@ impl Batch {
         self.changed.extend(changed.map(|object| object.name().to_owned()));
     }
 
-    /// To be called before the tables change.
+    /// Notes which columns are unparsed before the tables change, so that only new ones are reported.
     fn note_unparsed(&mut self) -> Result<(), Fault> {
-        if self.known_unparsed.is_none() {
+        if self.reported_unparsed.is_none() {
             let tables = own_tables::definitions(&mut self.link)?;
-            self.known_unparsed = Some(self.link.mapping.types.unparsed(&tables));
+            self.reported_unparsed = Some(self.link.mapping.types.unparsed(&tables));
         }
         Ok(())
     }
 
     fn report_types(&mut self) -> Result<(), Fault> {
-        let Some(known) = self.known_unparsed.take() else { return Ok(()) };
+        let Some(known) = self.reported_unparsed.take() else { return Ok(()) };
         let (tables, types) = (own_tables::definitions(&mut self.link)?, &self.link.mapping.types);
         let unused = types.unused(&tables).into_iter();
         self.events.extend(unused.map(|pattern| Event::TypeForNoColumn { pattern }));
@@ -205,7 +205,7 @@ impl Steps for Batch {
         }
         let mut rebuilt: Vec<Staged> = Vec::new();
         let mut waiting = kept_tables::list(link)?;
-        // Of those that wait for one name, only the latest gets its turn.
+        // Of those that wait for one name, only the latest is brought back.
         let mut awaited = HashSet::new();
         waiting.retain(|kept| awaited.insert(kept.awaited.clone()));
         for kept in waiting {
@@ -223,7 +223,7 @@ impl Steps for Batch {
                 rebuilt.push(Staged { source_name, layout, stage, is_whole: true });
             }
         }
-        kept_tables::untie(link)?;
+        kept_tables::set_foreign_keys_aside(link)?;
         self.writers.finish_with(link, rebuilt)?;
         set_aside::restore(link)
     }

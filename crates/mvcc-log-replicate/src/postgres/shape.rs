@@ -36,7 +36,7 @@ pub(super) fn require_held_types(
     })
 }
 
-/// What the rows have to do with the source's.
+/// How a table's rows relate to the source's after it is reshaped.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Rows {
     /// They are the same rows, with the same rowids.
@@ -62,7 +62,7 @@ pub(super) fn reshape(
     let in_order =
         layout.fields.iter().take_while(|field| rest.any(|one| one.name == field.name)).count();
     let is_held = |field: &Field| held.iter().any(|column| column.name == field.name);
-    // A column can only be added at the end. Order gives way to what the user has on the later columns.
+    // A column can only be added at the end. Columns are reordered only if the user has added nothing to the table.
     let reorders = layout.fields[in_order..].iter().any(is_held)
         && theirs.is_empty()
         && users::additions(link, &layout.name, Part::Whole)?.is_empty();

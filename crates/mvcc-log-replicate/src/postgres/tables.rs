@@ -48,7 +48,7 @@ pub(super) fn create_table(
     link.run(&format!("CREATE TABLE {table} ({columns}, {key})"))
 }
 
-/// Returns the table's number.
+/// Records the source's definition of a table, and returns the table's number.
 pub(super) fn record(
     link: &mut Link,
     layout: &Layout,
@@ -74,7 +74,7 @@ pub(super) fn drop_table(link: &mut Link, name: &str) -> Result<(), Fault> {
     Ok(())
 }
 
-/// Names may swap, so each goes by way of one that nothing has.
+/// Names may swap, so each is first renamed to a temporary one.
 pub(super) fn rename_together(
     names: &[(String, String)],
     mut rename: impl FnMut(&str, &str) -> Result<(), Fault>,

@@ -32,7 +32,7 @@ pub(super) enum Outcome {
 
 #[derive(Default)]
 pub(super) struct Backlog {
-    /// Each table's. Apart from the others' they are mostly in order already.
+    /// A list for each table, since one table's changes are mostly in rowid order already.
     changes: Vec<Vec<Change>>,
     count: usize,
     records: Vec<u8>,

@@ -50,7 +50,7 @@ impl ToSql for Lent<'_> {
             Value::Real(real) => to.assign_real(real),
             // SAFETY: the bytes outlive `Lending::execute`, which clears the bindings before it returns or unwinds.
             Value::Text(bytes) => unsafe { to.assign_text_slice(bytes, ffi::SQLITE_STATIC()) },
-            // SAFETY: as for text.
+            // SAFETY: the bytes outlive `Lending::execute`, which clears the bindings before it ends.
             Value::Blob(bytes) => unsafe { to.assign_blob(bytes, ffi::SQLITE_STATIC()) },
         }
     }

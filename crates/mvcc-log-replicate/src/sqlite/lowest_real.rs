@@ -17,7 +17,7 @@ pub(super) fn is_lowest(value: Value<'_>) -> bool {
     matches!(value, Value::Real(real) if real == LOWEST)
 }
 
-/// For each of these columns, whether a row has that real in it. All names are SQL.
+/// For each of these columns, whether a row has the real -2^63 in it. All names are SQL.
 pub(super) fn held_in(
     db: &Connection,
     table: &str,
@@ -29,7 +29,7 @@ pub(super) fn held_in(
     Ok(db.query_row(&format!("SELECT {tests} FROM {table}"), [LOWEST], read)?)
 }
 
-/// Runs `write`, which puts that real into these columns. Their names are quoted.
+/// Runs `write`, which puts the real -2^63 into these columns. Their names are quoted.
 pub(super) fn keeping(
     db: &Connection,
     table: &str,

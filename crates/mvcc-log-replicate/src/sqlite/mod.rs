@@ -49,11 +49,11 @@ const MAX_LINKS: usize = 200;
 pub struct SqliteTarget {
     path: PathBuf,
     session: Option<Session>,
-    /// In its place, where the replica can only be read.
+    /// Used instead of `session` where the replica's folder is read-only.
     unlocked: Option<Unlocked>,
     fence: Fence,
     /// The tables that the next batch has to loosen.
-    refusing: Vec<String>,
+    to_loosen: Vec<String>,
 }
 
 impl SqliteTarget {
@@ -64,7 +64,7 @@ impl SqliteTarget {
             session: None,
             unlocked: None,
             fence: Fence::default(),
-            refusing: Vec::new(),
+            to_loosen: Vec::new(),
         }
     }
 
@@ -119,7 +119,7 @@ impl SqliteTarget {
             }
             session.begin_writing(context)?;
             match self.fence.claim(session.db())? {
-                Claim::Held => session.begin_batch(&self.refusing)?,
+                Claim::Held => session.begin_batch(&self.to_loosen)?,
                 Claim::Fenced => return Err(Fault::fenced()),
                 Claim::Moved => {
                     session.commit()?;
@@ -138,11 +138,11 @@ impl SqliteTarget {
         session.commit()?;
         self.fence.confirm();
         self.fence.position = Some(*position);
-        self.refusing.clear();
+        self.to_loosen.clear();
         Ok(())
     }
 
-    /// Finds out who is at fault for a refused row. If the source's constraints are, the run starts again without them.
+    /// Finds the constraint that refused a row. If it is one of the source's, the run starts again without it.
     #[cold]
     fn explain(&mut self, fault: Fault, is_exact: bool) -> ReplicateError {
         let refusal =
@@ -152,11 +152,11 @@ impl SqliteTarget {
         else {
             return fault.about(self);
         };
-        if let Ok(Some(step)) = additions::step_against(session.db(), table, error) {
+        if let Ok(Some(step)) = additions::remedy_for_users_index(session.db(), table, error) {
             return fault.advise(Remedy::Other(step.into())).about(self);
         }
-        if session.is_too_tight(table, error, is_exact).unwrap_or(false) {
-            self.refusing.push(table.to_owned());
+        if session.needs_loosening(table, error, is_exact).unwrap_or(false) {
+            self.to_loosen.push(table.to_owned());
             return Fault::new(ErrorKind::Moved, fault.error().cause())
                 .advise("run again, with the source as a file")
                 .about(self);
@@ -206,7 +206,7 @@ impl Target for SqliteTarget {
 
     fn record_error(&mut self, message: Option<&str>) {
         if self.fence.position.is_some() {
-            // The caller has the error itself; this copy is a courtesy.
+            // A failure to record it is ignored, since the caller has the error too.
             let _ = Session::open(&self.path, false)
                 .and_then(|session| own_tables::record_error(session.db(), message));
         }
@@ -216,7 +216,7 @@ impl Target for SqliteTarget {
         let Some(position) = self.fence.position else { return };
         let record =
             |session: &Session| own_tables::record_heartbeat(session.db(), position, heartbeat);
-        // One that is missing shows as such, and the next may get through.
+        // A failure is ignored: `status` shows the report as late, and the next may get through.
         let _ = match &self.session {
             Some(session) => record(session),
             None => Session::open(&self.path, false).and_then(|session| record(&session)),

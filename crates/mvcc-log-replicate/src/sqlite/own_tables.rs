@@ -13,7 +13,7 @@ use crate::{Context, Heartbeat, Selection, TargetState};
 /// Every table and index that is ours starts with this.
 pub(super) const PREFIX: &str = "_mvcc_log_";
 const LEDGER: &str = "_mvcc_log_ledger";
-/// Made by the first follower.
+/// The table for a follower's report, which the first follower makes.
 const HEARTBEAT: &str = "_mvcc_log_heartbeat";
 
 const INCARNATION: Incarnation = Incarnation(1);
@@ -46,7 +46,7 @@ pub(super) struct Fence {
 }
 
 impl Fence {
-    /// The first thing in a write transaction.
+    /// Checks or takes the epoch. It has to come first in a write transaction.
     pub(super) fn claim(&mut self, db: &Connection) -> Result<Claim, Fault> {
         let stored = read(db)?;
         if stored.is_none() && !has_own_tables(db)? {
@@ -72,7 +72,7 @@ impl Fence {
         Ok(if has_moved(stored.as_ref(), self.position) { Claim::Moved } else { Claim::Held })
     }
 
-    /// The last thing in a write transaction.
+    /// Stores the position. It has to come last in a write transaction.
     pub(super) fn record(
         &self,
         db: &Connection,
@@ -100,7 +100,7 @@ impl Fence {
         Ok(())
     }
 
-    /// The transaction has committed.
+    /// Notes that the write transaction has committed, with its epoch.
     pub(super) fn confirm(&mut self) {
         let binding = self.current.take().map(|(_, binding)| binding);
         self.commits = if binding == self.held { self.commits + 1 } else { 1 };

@@ -93,7 +93,7 @@ pub(super) struct TableSql {
     pub(super) table: Arc<Table>,
     pub(super) has_index: bool,
     pub(super) has_unique_index: bool,
-    /// Each takes the stored columns but the rowid's alias, and then the rowid.
+    /// `insert` and `update` take the stored columns but the rowid's alias, and then the rowid.
     insert: String,
     update: String,
     delete: String,
@@ -180,7 +180,7 @@ pub(super) struct Writer<'c> {
     insert: CachedStatement<'c>,
     update: CachedStatement<'c>,
     delete: CachedStatement<'c>,
-    /// Each is prepared when it is first needed.
+    /// The statements for a group without and with rowids, prepared when first needed.
     insert_groups: [Option<CachedStatement<'c>>; 2],
 }
 
@@ -241,7 +241,7 @@ impl Writer<'_> {
     }
 
     /// SQLite searches for each rowid that it is given, and not for one that it picks. So where it would pick the
-    /// same, it is left to, and checked.
+    /// right ones, they are left out, and the result is checked.
     fn append_group(&mut self, rows: &[Row<'_>], with_rowids: bool) -> Result<(), Fault> {
         let (db, kind) = (self.db, usize::from(with_rowids));
         let (first, last) = (rows[0].rowid, rows[rows.len() - 1].rowid);

@@ -27,7 +27,7 @@ pub(super) struct Tables<'a> {
     pub(super) db: &'a Connection,
     pub(super) additions: &'a mut Additions,
     /// The names of tables that have refused a row, and are to be loosened.
-    pub(super) refusing: &'a [String],
+    pub(super) to_loosen: &'a [String],
     pub(super) events: &'a mut Vec<Event>,
 }
 
@@ -143,10 +143,10 @@ impl Tables<'_> {
         Ok(())
     }
 
-    /// Loosens those of the refusing tables that are there already, and guards any rowids that are open to VACUUM.
+    /// Loosens those of `to_loosen` that are there already, and guards any rowids that are open to VACUUM.
     pub(super) fn loosen(&mut self) -> Result<(), Fault> {
         let recorded = objects::catalog(self.db)?;
-        for name in self.refusing {
+        for name in self.to_loosen {
             if let Some((Some(source), _)) =
                 recorded.get(&(ObjectKind::Table, name.to_ascii_lowercase()))
                 && !objects::is_held_loose(self.db, name)?
@@ -203,7 +203,7 @@ impl Tables<'_> {
         was_loose: bool,
     ) -> Result<Adapted, Fault> {
         let mut adapted = adapted_table(trial, object)?;
-        if was_loose || self.refusing.iter().any(|name| name == object.name()) {
+        if was_loose || self.to_loosen.iter().any(|name| name == object.name()) {
             adapted.sql = loosened(&adapted.sql, object);
             adapted.events.push(loose::event(object.name()));
         }

@@ -30,10 +30,10 @@ pub(super) struct Session {
     is_complete: bool,
     additions: Additions,
     /// While the source is replayed up to this position, the user's additions stay aside. They belong to the tables
-    /// as they are there, and older namesakes may be others.
+    /// as they are there, and an older table of the same name may be another one.
     replaying_to: Option<Position>,
     /// The names of tables that have refused a row, and are to be loosened.
-    refusing: Vec<String>,
+    to_loosen: Vec<String>,
     events: Vec<Event>,
 }
 
@@ -62,7 +62,7 @@ impl Session {
             is_complete: false,
             additions: Additions::default(),
             replaying_to: None,
-            refusing: Vec::new(),
+            to_loosen: Vec::new(),
             events: Vec::new(),
         })
     }
@@ -91,10 +91,10 @@ impl Session {
         Ok(db.execute_batch("BEGIN IMMEDIATE")?)
     }
 
-    /// Comes once the replica is known to be ours to write.
-    pub(super) fn begin_batch(&mut self, refusing: &[String]) -> Result<(), Fault> {
-        (self.refusing, self.is_complete) = (refusing.to_vec(), false);
-        if self.writers.check_schema(&self.db)? || !refusing.is_empty() {
+    /// Prepares a batch, once this replicator is known to hold the epoch.
+    pub(super) fn begin_batch(&mut self, to_loosen: &[String]) -> Result<(), Fault> {
+        (self.to_loosen, self.is_complete) = (to_loosen.to_vec(), false);
+        if self.writers.check_schema(&self.db)? || !to_loosen.is_empty() {
             self.additions.has_none = false;
             self.begin_change()?.loosen()?;
             self.additions.bring_back(&self.db)?;
@@ -141,10 +141,10 @@ impl Session {
     }
 
     fn begin_change(&mut self) -> Result<Tables<'_>, Fault> {
-        let Self { db, writers, additions, refusing, events, .. } = self;
+        let Self { db, writers, additions, to_loosen, events, .. } = self;
         writers.clear(db)?;
         additions.begin_change(db)?;
-        Ok(Tables { db, additions, refusing, events })
+        Ok(Tables { db, additions, to_loosen, events })
     }
 
     fn end_change(&mut self) -> Result<(), Fault> {
@@ -153,7 +153,7 @@ impl Session {
 
     /// Whether SQLite has refused a row that the source does hold, under a constraint that is the source's too.
     /// Where the replica may have been written by hand, `is_exact` is false, and a resync has to show that first.
-    pub(super) fn is_too_tight(
+    pub(super) fn needs_loosening(
         &self,
         table: &str,
         error: &rusqlite::Error,
@@ -186,7 +186,7 @@ impl Session {
             _ => false,
         };
         Ok(is_explained
-            && !self.refusing.iter().any(|name| name == table)
+            && !self.to_loosen.iter().any(|name| name == table)
             && !objects::is_held_loose(&self.db, table)?)
     }
 
@@ -223,9 +223,9 @@ impl Session {
 impl Steps for Session {
     fn reconcile(&mut self, snapshot: &Transaction<'_>) -> Result<(), Fault> {
         self.begin_change()?;
-        let Self { db, writers, is_confidential, additions, refusing, events, .. } = self;
+        let Self { db, writers, is_confidential, additions, to_loosen, events, .. } = self;
         reconcile::apply_snapshot(
-            Tables { db, additions, refusing, events },
+            Tables { db, additions, to_loosen, events },
             writers,
             snapshot,
             *is_confidential,

@@ -30,7 +30,7 @@ pub(super) struct Writers {
     /// Nothing is written before the present transaction ends.
     is_holding: bool,
     schema_version: Option<i64>,
-    /// It knows a table by its index in `tables`.
+    /// The changes that wait, by their table's index in `tables`.
     backlog: Backlog,
     /// Whether the backlog, when it last ran full, held only rows that fill new pages.
     pub(super) is_appending: bool,

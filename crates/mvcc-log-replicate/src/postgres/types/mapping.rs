@@ -90,7 +90,7 @@ impl ColumnTypes {
         self.builds_on_stored
     }
 
-    /// What these come to for a replica that has `stored`.
+    /// The types to write with, for a replica that has `stored`.
     pub(in crate::postgres) fn over(&self, mut stored: Self) -> Self {
         if !self.builds_on_stored {
             // Asking for what a replica has does not convert it.

@@ -1,6 +1,6 @@
 //! The PostgreSQL type of each source column, and how values get into it and back.
 
-pub(super) mod doubt;
+pub(super) mod assumptions;
 mod held;
 mod mapping;
 mod moment;

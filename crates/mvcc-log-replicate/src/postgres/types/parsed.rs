@@ -68,7 +68,7 @@ fn scalar_input(value: Value<'_>, scalar: Scalar) -> Option<String> {
             (!is_rounded || matches!(value, Value::Real(_))).then(|| format!("{real:?}"))
         }
         Scalar::Text => text(),
-        // Only an array has these. Turso prints them in one way, and PostgreSQL in another.
+        // Only an array's elements have this type. Turso prints them in one way, and PostgreSQL in another.
         Scalar::Bytes => {
             let text = text()?;
             let digits = text.strip_prefix(r"\x").or(text.strip_prefix("X'"))?;
@@ -151,7 +151,7 @@ fn members(json: &Json) -> usize {
     }
 }
 
-/// PostgreSQL would round what has more digits than the scale, without a word.
+/// PostgreSQL would round what has more digits than the scale, with no error.
 pub(super) fn decimal(text: &str, size: Option<(u16, u16)>) -> Option<String> {
     if size.is_none() && ["inf", "Infinity"].contains(&text.strip_prefix('-').unwrap_or(text)) {
         return Some(text.replace("inf", "Infinity"));

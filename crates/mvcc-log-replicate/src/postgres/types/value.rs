@@ -98,7 +98,7 @@ pub(in crate::postgres) fn write_text(text: &str, out: &mut Vec<u8>) {
     escape(text.as_bytes(), out);
 }
 
-/// Spares a long text the copy in between.
+/// Escapes text as it is written, so that a long one is not copied first.
 struct Escaping<'a>(&'a mut Vec<u8>);
 
 impl std::io::Write for Escaping<'_> {
@@ -133,7 +133,7 @@ fn is_decimal(real: f64) -> bool {
     real.is_finite() && (real != 0.0 || real.is_sign_positive())
 }
 
-/// It has no early exit, so that it is vectorised.
+/// Whether no byte needs an escape. The loop has no early exit, so that it is vectorised.
 #[inline]
 fn is_plain(bytes: &[u8]) -> bool {
     bytes.iter().fold(true, |plain, &byte| plain & (b' '..=b'~').contains(&byte) & (byte != b'\\'))

@@ -5,7 +5,7 @@ use super::super::layout::{Layout, PREFIX, quoted};
 use super::super::link::Link;
 use super::super::own_tables::{KEPT, TABLES};
 use super::super::{own_tables, tables};
-use super::{Addition, Part, additions, everything, own_columns, set_aside};
+use super::{Addition, Part, additions, columns_and_additions, own_columns, set_aside};
 use crate::Event;
 use crate::error::Fault;
 
@@ -22,7 +22,7 @@ pub(in crate::postgres) fn retire(
     coming: &[&str],
 ) -> Result<Option<String>, Fault> {
     let is_ours = !own_tables::column_names(link, name)?.is_empty();
-    if !is_ours || everything(link, name)?.is_empty() {
+    if !is_ours || columns_and_additions(link, name)?.is_empty() {
         return tables::drop_table(link, name).map(|()| None);
     }
     own_tables::forget_parked(link, name)?;
@@ -60,14 +60,14 @@ impl Kept {
         link.rename(&self.name, &self.awaited)
     }
 
-    /// Whether the table that has come can give way: the user has added no more than grants to that one.
+    /// Whether it can replace the new table of its name, to which the user may have added only grants.
     pub(in crate::postgres) fn can_displace(&self, link: &mut Link) -> Result<bool, Fault> {
-        Ok(everything(link, &self.awaited)?.iter().all(|addition| addition.is_settings))
+        Ok(columns_and_additions(link, &self.awaited)?.iter().all(|addition| addition.is_settings))
     }
 
-    /// Puts it in the place of the table that has come, and returns that one's new name.
+    /// Replaces the new table of its name, and returns the name that the new table is moved to.
     pub(in crate::postgres) fn displace(&self, link: &mut Link) -> Result<String, Fault> {
-        let settings = everything(link, &self.awaited)?;
+        let settings = columns_and_additions(link, &self.awaited)?;
         set_aside::record(link, &settings)?;
         let displaced = self.name.replace(KEPT, &format!("{PREFIX}new_"));
         link.rename(&self.awaited, &displaced)?;
@@ -114,7 +114,7 @@ pub(in crate::postgres) fn save_values(
 }
 
 /// A kept table gets no more rows, so a foreign key from it or to it would soon stop the run.
-pub(in crate::postgres) fn untie(link: &mut Link) -> Result<(), Fault> {
+pub(in crate::postgres) fn set_foreign_keys_aside(link: &mut Link) -> Result<(), Fault> {
     let all = list(link)?;
     for kept in &all {
         let keys = additions(link, &kept.name, Part::ForeignKeys)?;
@@ -125,7 +125,7 @@ pub(in crate::postgres) fn untie(link: &mut Link) -> Result<(), Fault> {
     Ok(())
 }
 
-/// Names what hangs on those of `retired` that are still kept, and empties them unless the user has values there.
+/// Reports the additions to the `retired` tables that are still kept, and empties those without values of the user's.
 pub(in crate::postgres) fn report(
     link: &mut Link,
     retired: &[String],
@@ -138,7 +138,7 @@ pub(in crate::postgres) fn report(
             link.run(&format!("TRUNCATE {}", link.qualified(name)))?;
             rows = "no rows";
         }
-        for addition in everything(link, name)? {
+        for addition in columns_and_additions(link, name)? {
             let Addition { what, sql, .. } = under_awaited_names(addition, &all);
             let cause = format!(
                 "table {awaited:?} is gone, so it waits on {name}, which has {rows}, until a table of that name comes"

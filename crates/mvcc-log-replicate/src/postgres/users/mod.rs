@@ -8,7 +8,7 @@ use super::link::Link;
 use super::{own_tables, tables};
 use crate::error::Fault;
 
-/// One thing of the user's.
+/// An index, view, grant, column or other object that the user added.
 pub(super) struct Addition {
     pub(super) what: String,
     /// `None` for what is not safely made again, such as a policy.
@@ -25,7 +25,7 @@ pub(super) enum Part<'a> {
     Whole,
     Column(&'a str),
     Key,
-    /// Those from it and those to it.
+    /// The foreign keys from it and to it.
     ForeignKeys,
     /// The foreign keys to it from tables that the source fills.
     ReplicatedReferrers,
@@ -113,7 +113,7 @@ fn own_columns(link: &mut Link, table: &str) -> Result<Vec<tables::HeldColumn>, 
     Ok(held)
 }
 
-fn everything(link: &mut Link, table: &str) -> Result<Vec<Addition>, Fault> {
+fn columns_and_additions(link: &mut Link, table: &str) -> Result<Vec<Addition>, Fault> {
     let theirs = own_columns(link, table)?;
     let addition = |column: &tables::HeldColumn| Addition {
         what: format!("column {:?}", column.name),

@@ -6,7 +6,7 @@ use super::Addition;
 use crate::error::Fault;
 use crate::{Event, Remedy};
 
-/// It is made when it is first needed.
+/// The table of waiting objects, made when it is first needed.
 const SET_ASIDE: &str = "_mvcc_log_set_aside";
 
 /// Records objects that the caller is about to drop. One that could not be made again stops the run instead.
@@ -64,7 +64,7 @@ pub(in crate::postgres) fn restore(link: &mut Link) -> Result<(), Fault> {
     Ok(())
 }
 
-/// Names what is newly waiting.
+/// Reports the objects that have newly been set aside.
 pub(in crate::postgres) fn report(link: &mut Link, events: &mut Vec<Event>) -> Result<(), Fault> {
     if !link.has_table(SET_ASIDE)? {
         return Ok(());

@@ -4,8 +4,8 @@
 //! back once a table of that name takes it, which may be many transactions later. None is ever discarded: what is
 //! still aside at a commit is named with its SQL. The user's views and tables stay where they are.
 
-mod blame;
 mod definition;
+mod refusals;
 mod renames;
 mod survey;
 mod values;
@@ -14,8 +14,8 @@ use mvcc_log_cdc::{ObjectKind, SchemaObject, Transaction};
 use rusqlite::Connection;
 use rusqlite::config::DbConfig;
 
-pub(super) use self::blame::step_against;
 pub(super) use self::definition::Definition;
+pub(super) use self::refusals::remedy_for_users_index;
 use self::survey::{Addition, Kind, survey};
 pub(super) use self::values::Rows;
 use self::values::Values;
@@ -25,7 +25,7 @@ use super::sql::quoted;
 use crate::error::Fault;
 use crate::{Event, Remedy};
 
-/// They are made only in a replica that the user has added to.
+/// The tables for what is set aside, made only in a replica that the user has added to.
 const CREATE: &str = "
     CREATE TABLE IF NOT EXISTS _mvcc_log_aside(
         table_name TEXT NOT NULL COLLATE NOCASE, type TEXT NOT NULL, name TEXT NOT NULL COLLATE NOCASE, sql TEXT NOT NULL,
@@ -39,7 +39,7 @@ const CREATE: &str = "
 pub(super) struct Additions {
     /// During a change of the schema: each addition that is in place, as it is and as it is to be.
     in_place: Vec<(Addition, Addition)>,
-    /// Between such changes: the user's columns.
+    /// The user's columns, whose values are kept between changes of the schema.
     watched: Vec<(Addition, Values)>,
     /// The user's views that worked before this batch changed the schema; `None` if it has not.
     working_views: Option<Vec<String>>,
@@ -124,7 +124,7 @@ impl Additions {
         attached.map(|(addition, _)| addition.table.clone()).collect()
     }
 
-    /// Comes before a table or view of the source's is dropped.
+    /// Sets aside what is attached to a table or view of the source's that is about to be dropped.
     pub(super) fn set_aside(
         &mut self,
         db: &Connection,
@@ -136,7 +136,7 @@ impl Additions {
         })
     }
 
-    /// Comes before a table's definition is replaced where it is, which its indexes outlast.
+    /// Sets aside the user's triggers on a table whose definition is replaced in place. Its indexes survive that.
     pub(super) fn set_triggers_aside(&mut self, db: &Connection, table: &str) -> Result<(), Fault> {
         self.set_aside_where(db, Rows::Same, |addition, _| is_trigger_on(addition, table))
     }
@@ -253,7 +253,7 @@ impl Additions {
         self.watch_those_in_place(db, Rows::Same)
     }
 
-    /// The same in the middle of a change, when the catalog does not tell which columns those are.
+    /// Begins to keep the values of the user's columns in the middle of a change, when the catalog cannot list them.
     pub(super) fn watch_those_in_place(
         &mut self,
         db: &Connection,
@@ -315,7 +315,7 @@ impl Additions {
         Ok(())
     }
 
-    /// The triggers name tables as they are now.
+    /// Drops the triggers that keep the user's values, since they name tables that may be about to change.
     fn unwatch(&mut self, db: &Connection) -> Result<(), Fault> {
         (0..std::mem::take(&mut self.watched).len())
             .try_for_each(|number| Values::unwatch(db, number))
@@ -339,7 +339,7 @@ fn is_trigger_on(addition: &Addition, table: &str) -> bool {
     addition.kind == Kind::Object(ObjectKind::Trigger) && addition.is_on(table)
 }
 
-/// The inner error is why it has to wait.
+/// Makes an addition again. The inner error is why it has to stay aside.
 fn put_back(
     db: &Connection,
     table: &str,

@@ -15,9 +15,9 @@ const VALUES: &str = "_mvcc_log_aside_values";
 /// How to find a table's rows again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(in crate::sqlite) enum Rows {
-    /// They keep their rowids.
+    /// The rows keep their rowids.
     Same,
-    /// They may get other rowids, as in a new table.
+    /// The rows may get other rowids, as in a new table.
     Copied,
 }
 

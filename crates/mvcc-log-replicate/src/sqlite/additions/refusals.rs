@@ -14,7 +14,7 @@ const UNIQUE_COLUMNS: &str = "
     WHERE (SELECT \"unique\" FROM pragma_index_list(?2) WHERE name = ?1)";
 
 /// What to do about `error`, if an index of the user's on this table has caused it.
-pub(in crate::sqlite) fn step_against(
+pub(in crate::sqlite) fn remedy_for_users_index(
     db: &Connection,
     table: &str,
     error: &rusqlite::Error,

@@ -14,7 +14,7 @@ pub(in crate::postgres) struct Assumptions {
 }
 
 impl Assumptions {
-    /// To be called for each value that has fitted its type.
+    /// Notes any assumption by which a value has fitted its type.
     #[inline]
     pub(in crate::postgres) fn note(
         &mut self,
@@ -34,7 +34,7 @@ impl Assumptions {
         }
     }
 
-    pub(in crate::postgres) fn take_news(&mut self) -> impl Iterator<Item = Event> {
+    pub(in crate::postgres) fn take_events(&mut self) -> impl Iterator<Item = Event> {
         let news = &self.made[std::mem::replace(&mut self.told, self.made.len())..];
         news.iter().cloned().map(|(table, column, assumption)| Event::Assumed {
             table,
