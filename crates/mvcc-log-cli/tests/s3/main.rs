@@ -5,19 +5,18 @@
 mod application;
 #[path = "../common/mod.rs"]
 mod common;
-#[path = "../targets/proxy.rs"]
-mod proxy;
 
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
+use mvcc_log_testkit::proxy::{Proxy, Then};
 use mvcc_log_testkit::s3::{BUCKET, Server, environment};
 use mvcc_log_testkit::{Contents, Model, Setup};
 use rustix::process::Signal;
 
 use crate::application::{Application, CHECKPOINT, HASTY, STOCK, Site, TABLE, count, inserts};
+use crate::common::service::Service;
 use crate::common::{eventually, query};
-use crate::proxy::{Proxy, Then};
 
 /// A server is slow to start, so tests that overlap share one. It ends with the last of them.
 fn server() -> Arc<Server> {
@@ -180,4 +179,63 @@ fn a_rival_writer_and_another_database_are_kept_out() {
         other.backup().fails(5, "another database");
         assert_eq!(ours.listing(), before);
     }
+}
+
+/// How many requests wrote, listed, and read more than whether an object is there.
+fn dear_requests(proxy: &Proxy) -> [usize; 3] {
+    let requests = proxy.take_requests();
+    let is_read = |head: &str| {
+        head.starts_with("GET") && !head.contains("list-type") && !head.contains("bytes=0-0")
+    };
+    let kinds: [&dyn Fn(&str) -> bool; 3] =
+        [&|head| head.starts_with("PUT"), &|head| head.contains("list-type"), &is_read];
+    kinds.map(|is_it| requests.iter().filter(|head| is_it(head)).count())
+}
+
+#[test]
+#[ignore = "needs the engine and an S3 server"]
+fn a_served_commit_costs_one_write_and_its_target_costs_nothing() {
+    let server = server();
+    let proxy = Proxy::counting(server.port());
+    let site = site(STOCK, "served", proxy.port);
+    site.engine.run(&format!("{TABLE}{}", inserts([0])));
+    let (folder, replica) = (site.folder.path(), site.folder.path().join("replica.db"));
+    let config = format!(
+        "[[database]]\npath = 'app.db'\nbackup = '{}'\n[[database.target]]\nurl = 'replica.db'",
+        site.archive.display()
+    );
+    std::fs::write(folder.join("serve.toml"), config).unwrap();
+    let service = Service::of(site.ours(&["serve"]).arg(folder.join("serve.toml")), folder);
+    let awaits = |id: i64| {
+        let has_it = || query(&replica, "SELECT max(id) FROM t") == Some(id.to_string());
+        service.awaits("the row", has_it);
+    };
+    awaits(0);
+    proxy.take_requests();
+    for id in 1..=10 {
+        site.engine.run(&inserts([id]));
+        awaits(id);
+    }
+    assert_eq!(dear_requests(&proxy), [10, 0, 0]);
+    service.stop();
+}
+
+#[test]
+#[ignore = "needs the engine and an S3 server"]
+fn a_long_interval_gathers_commits_and_checkpoints_into_one_write() {
+    let server = server();
+    let proxy = Proxy::counting(server.port());
+    let mut site = site(STOCK, "interval", proxy.port);
+    site.run(&format!("{TABLE}{}", inserts([0])));
+    proxy.take_requests();
+    let engine = site.engine.command("run");
+    let mut backup = site.backup().args(["--interval", "1h", "--"]).arg(engine.get_program()).0;
+    let mut application = Application::start(backup.args(engine.get_args()));
+    (1..=10).for_each(|id| application.send(&(inserts([id]) + CHECKPOINT)));
+    assert_eq!(application.finish(), "");
+    // The first save goes at once, and the last segment has only the time.
+    let [writes, ..] = dear_requests(&proxy);
+    assert!(writes <= 4, "{writes}");
+    site.variables = server.environment();
+    assert_eq!(site.assert_whole().tables["t"].len(), 11);
 }

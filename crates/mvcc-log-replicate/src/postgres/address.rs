@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use super::layout::NAME_LIMIT;
-use super::parameters::{self, PARAMETERS};
+use super::parameters::{self, PARAMETERS, in_home};
 use super::tls::Security;
 use super::types::{ColumnTypes, Mapping};
 use crate::Remedy;
@@ -36,8 +36,7 @@ pub struct PostgresAddress {
     /// The columns' types, [as stored](ColumnTypes::stored) by default. A replica that has others is converted as a
     /// whole, with a snapshot.
     pub types: ColumnTypes,
-    /// Whether a new replica counts as having stored native types, in place of exact ones. It does by default.
-    pub is_native_when_new: bool,
+
     /// Whether the source's indexes are copied. `None` keeps an existing replica's choice; a new one has none.
     pub indexes: Option<bool>,
     pub(super) url: Url,
@@ -78,7 +77,7 @@ impl PostgresAddress {
             schema: "public".into(),
             on_bad_value: OnBadValue::default(),
             types: ColumnTypes::stored(),
-            is_native_when_new: true,
+
             indexes: None,
             database: pick("dbname", &url.path).unwrap_or_else(|| user.clone()),
             security: Security::of(&url)?,
@@ -90,10 +89,8 @@ impl PostgresAddress {
 
     /// The mapping to write with, for a replica that has `stored`.
     pub(super) fn mapping(&self, stored: Option<&Mapping>) -> Mapping {
-        let types =
-            if self.is_native_when_new { ColumnTypes::native() } else { ColumnTypes::exact() };
         let Mapping { types, has_indexes } =
-            stored.cloned().unwrap_or(Mapping { types, has_indexes: false });
+            stored.cloned().unwrap_or(Mapping { types: ColumnTypes::native(), has_indexes: false });
         Mapping { types: self.types.over(types), has_indexes: self.indexes.unwrap_or(has_indexes) }
     }
 
@@ -161,11 +158,6 @@ fn endpoints(hosts: &str, url: &Url, ports_outrank: bool) -> Result<Vec<Endpoint
 fn local_host(port: u16) -> &'static str {
     let has_socket = |folder: &&str| Path::new(folder).join(format!(".s.PGSQL.{port}")).exists();
     SOCKET_FOLDERS.into_iter().find(has_socket).unwrap_or("localhost")
-}
-
-/// The path of a file under the home folder, if it is there.
-pub(super) fn in_home(name: &str) -> Option<PathBuf> {
-    std::env::home_dir().map(|home| home.join(name)).filter(|path| path.exists())
 }
 
 #[cfg(unix)]

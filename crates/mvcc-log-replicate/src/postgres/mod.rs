@@ -7,6 +7,7 @@ mod compare;
 mod connect;
 mod copy;
 mod fault;
+mod formats;
 mod indexes;
 mod layout;
 mod link;
@@ -18,6 +19,7 @@ mod rows;
 mod schema;
 mod session;
 mod shape;
+mod tables;
 mod tls;
 mod types;
 mod users;
@@ -70,7 +72,7 @@ impl PostgresTarget {
         self.idle.take().map_or_else(|| Link::open(&self.address), Ok)
     }
 
-    /// The connection is kept only if all goes well.
+    /// Runs `work` on the connection, which is closed if that fails.
     fn with_link<T>(
         &mut self,
         work: impl FnOnce(&mut Link) -> Result<T, Fault>,
@@ -106,7 +108,11 @@ impl PostgresTarget {
         match (&stored, has_moved(state, self.position)) {
             (None, false) => own_tables::create(&mut link)?,
             (None, true) => return Err(Fault::moved()),
-            (Some(stored), false) if stored.needs_upgrade => own_tables::upgrade(&mut link)?,
+            (Some(stored), false) if stored.needs_upgrade => {
+                let [state, tables] =
+                    [own_tables::STATE, own_tables::TABLES].map(|name| link.qualified(name));
+                formats::upgrade(&mut link, &state, &tables)?
+            }
             (Some(_), false) => {}
             (Some(_), true) => {
                 own_tables::record_epoch(&mut link, epoch)?;
@@ -175,14 +181,14 @@ impl Target for PostgresTarget {
 
     fn record_error(&mut self, message: Option<&str>) {
         if self.position.is_some() {
-            // The caller has the error itself; this copy is a courtesy.
+            // A failure to record it is ignored, since the caller has the error too.
             let _ = self.with_link(|link| own_tables::record_error(link, message));
         }
     }
 
     fn record_heartbeat(&mut self, heartbeat: Option<Heartbeat>) {
         if let (Some(position), None) = (self.position, &self.batch) {
-            // One that is missing shows as such, and the next may get through.
+            // A failure is ignored: `status` shows the report as late, and the next may get through.
             let _ = self.with_link(|link| own_tables::record_heartbeat(link, position, heartbeat));
         }
     }

@@ -6,6 +6,7 @@ mod backlog;
 mod compare;
 mod fault;
 mod first_load;
+mod formats;
 mod held;
 mod lent;
 mod loose;
@@ -20,6 +21,7 @@ mod rows;
 mod schema;
 mod session;
 mod spelling;
+mod sql;
 mod writers;
 
 use std::error::Error as _;
@@ -48,11 +50,11 @@ const MAX_LINKS: usize = 200;
 pub struct SqliteTarget {
     path: PathBuf,
     session: Option<Session>,
-    /// In its place, where the replica can only be read.
+    /// Used instead of `session` where the replica's folder is read-only.
     unlocked: Option<Unlocked>,
     fence: Fence,
     /// The tables that the next batch has to loosen.
-    refusing: Vec<String>,
+    to_loosen: Vec<String>,
     needs_mending: bool,
 }
 
@@ -64,20 +66,9 @@ impl SqliteTarget {
             session: None,
             unlocked: None,
             fence: Fence::default(),
-            refusing: Vec::new(),
+            to_loosen: Vec::new(),
             needs_mending: false,
         }
-    }
-
-    /// The oldest replicas have rowids that VACUUM may change, and objects that SQLite 3.40 cannot read.
-    fn has_old_faults(&self) -> bool {
-        let look = |db| {
-            let is_too_new = objects::catalog(db)?.values().any(|(sql, left_out)| {
-                !left_out && oldest::check(sql.as_deref().unwrap_or_default()).is_err()
-            });
-            Ok::<_, Fault>(is_too_new || !objects::unguarded_tables(db)?.is_empty())
-        };
-        self.session.as_ref().is_some_and(|session| look(session.db()).unwrap_or(true))
     }
 
     fn read_state(&mut self, keep_open: bool) -> Result<Option<TargetState>, Fault> {
@@ -131,7 +122,7 @@ impl SqliteTarget {
             }
             session.begin_writing(context)?;
             match self.fence.claim(session.db())? {
-                Claim::Held => session.begin_batch(&self.refusing)?,
+                Claim::Held => session.begin_batch(&self.to_loosen)?,
                 Claim::Fenced => return Err(Fault::fenced()),
                 Claim::Moved => {
                     session.commit()?;
@@ -150,11 +141,11 @@ impl SqliteTarget {
         session.commit()?;
         self.fence.confirm();
         self.fence.position = Some(*position);
-        self.refusing.clear();
+        self.to_loosen.clear();
         Ok(())
     }
 
-    /// Finds out who is at fault for a refused row. If the source's constraints are, the run starts again without them.
+    /// Finds the constraint that refused a row. If it is one of the source's, the run starts again without it.
     #[cold]
     fn explain(&mut self, fault: Fault, is_exact: bool) -> ReplicateError {
         let refusal =
@@ -164,11 +155,11 @@ impl SqliteTarget {
         else {
             return fault.about(self);
         };
-        if let Ok(Some(step)) = additions::step_against(session.db(), table, error) {
+        if let Ok(Some(step)) = additions::remedy_for_users_index(session.db(), table, error) {
             return fault.advise(Remedy::Other(step.into())).about(self);
         }
-        if session.is_too_tight(table, error, is_exact).unwrap_or(false) {
-            self.refusing.push(table.to_owned());
+        if session.needs_loosening(table, error, is_exact).unwrap_or(false) {
+            self.to_loosen.push(table.to_owned());
             return Fault::new(ErrorKind::Moved, fault.error().cause())
                 .advise("run again, with the source as a file")
                 .about(self);
@@ -181,7 +172,8 @@ impl Target for SqliteTarget {
     fn state(&mut self) -> Result<Option<TargetState>, ReplicateError> {
         let state = self.read_state(false).map_err(|fault| fault.about(&self))?;
         let is_old = |state: &TargetState| state.origin.as_ref().is_none_or(|it| !it.is_decoded);
-        self.needs_mending = state.as_ref().is_some_and(is_old) && self.has_old_faults();
+        self.needs_mending = state.as_ref().is_some_and(is_old)
+            && self.session.as_ref().is_some_and(|session| formats::has_old_faults(session.db()));
         Ok(state)
     }
 
@@ -221,7 +213,7 @@ impl Target for SqliteTarget {
 
     fn record_error(&mut self, message: Option<&str>) {
         if self.fence.position.is_some() {
-            // The caller has the error itself; this copy is a courtesy.
+            // A failure to record it is ignored, since the caller has the error too.
             let _ = Session::open(&self.path, false)
                 .and_then(|session| own_tables::record_error(session.db(), message));
         }
@@ -231,7 +223,7 @@ impl Target for SqliteTarget {
         let Some(position) = self.fence.position else { return };
         let record =
             |session: &Session| own_tables::record_heartbeat(session.db(), position, heartbeat);
-        // One that is missing shows as such, and the next may get through.
+        // A failure is ignored: `status` shows the report as late, and the next may get through.
         let _ = match &self.session {
             Some(session) => record(session),
             None => Session::open(&self.path, false).and_then(|session| record(&session)),
@@ -283,8 +275,4 @@ impl fmt::Display for SqliteTarget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.path.display().fmt(f)
     }
-}
-
-fn quoted(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
 }

@@ -12,7 +12,8 @@ use super::held::{Held, select_all};
 use super::objects::{self, key_of};
 use super::oldest;
 use super::rows::{Names, Row};
-use super::schema::{Tables, adapted_table, has_rows, is_adaptation};
+use super::schema::{Tables, adapted_table, is_adaptation};
+use super::sql::has_rows;
 use super::writers::Writers;
 use crate::Event;
 use crate::error::Fault;
@@ -52,7 +53,7 @@ pub(super) fn apply_snapshot(
     if !is_first {
         events.push(Event::Reconciled { written, deleted: pruned.extra });
     }
-    objects::complete(db, snapshot, events)
+    objects::complete(db, snapshot, false, events)
 }
 
 /// Writes each row whose rowid the replica lacks, and counts them.

@@ -17,7 +17,8 @@ use super::objects::{self, Edit, Present, create, drop_object, edit_schema, exis
 use super::own_tables::PREFIX;
 use super::rebuild::Carried;
 use super::rows::to_sqlite;
-use super::{loose, oldest, quoted};
+use super::sql::{has_rows, quoted};
+use super::{loose, oldest};
 use crate::error::Fault;
 use crate::{Event, Remedy};
 
@@ -26,7 +27,7 @@ pub(super) struct Tables<'a> {
     pub(super) db: &'a Connection,
     pub(super) additions: &'a mut Additions,
     /// The names of tables that have refused a row, and are to be loosened.
-    pub(super) refusing: &'a [String],
+    pub(super) to_loosen: &'a [String],
     pub(super) events: &'a mut Vec<Event>,
 }
 
@@ -46,7 +47,7 @@ impl Tables<'_> {
                 }
                 (Some(old), Some(new)) if new.table().is_some() => {
                     let adapted =
-                        self.adapted(&trial, new, loose::is_held_loose(db, old.name())?)?;
+                        self.adapted(&trial, new, objects::is_held_loose(db, old.name())?)?;
                     if !self.additions.has_extended(old.name())
                         && fits_in_place(db, &trial, old, new, &adapted.sql)?
                     {
@@ -142,13 +143,13 @@ impl Tables<'_> {
         Ok(())
     }
 
-    /// Loosens those of the refusing tables that are there already, and guards any rowids that are open to VACUUM.
+    /// Loosens those of `to_loosen` that are there already, and guards any rowids that are open to VACUUM.
     pub(super) fn loosen(&mut self) -> Result<(), Fault> {
         let recorded = objects::catalog(self.db)?;
-        for name in self.refusing {
+        for name in self.to_loosen {
             if let Some((Some(source), _)) =
                 recorded.get(&(ObjectKind::Table, name.to_ascii_lowercase()))
-                && !loose::is_held_loose(self.db, name)?
+                && !objects::is_held_loose(self.db, name)?
             {
                 self.remake(name, source, true)?;
                 self.events.push(loose::event(name));
@@ -202,7 +203,7 @@ impl Tables<'_> {
         was_loose: bool,
     ) -> Result<Adapted, Fault> {
         let mut adapted = adapted_table(trial, object)?;
-        if was_loose || self.refusing.iter().any(|name| name == object.name()) {
+        if was_loose || self.to_loosen.iter().any(|name| name == object.name()) {
             adapted.sql = loosened(&adapted.sql, object);
             adapted.events.push(loose::event(object.name()));
         }
@@ -272,10 +273,6 @@ pub(super) fn adapted_table(trial: &Trial, object: &SchemaObject) -> Result<adap
         .at(object.name(), None)
         .advise(Remedy::Exclude)),
     }
-}
-
-pub(super) fn has_rows(db: &Connection, table: &str) -> Result<bool, Fault> {
-    Ok(db.prepare(&format!("SELECT 1 FROM {}", quoted(table)))?.exists([])?)
 }
 
 /// Whether the table has rows, and they and its indexes are stored just as they would be under `sql`.

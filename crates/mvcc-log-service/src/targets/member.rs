@@ -11,7 +11,7 @@ use mvcc_log_history::{Backoff, Next, Source};
 use mvcc_log_replicate::{ErrorKind, Event, HEARTBEAT, Lag, Replica, ReplicateError, Target, lag};
 
 use super::shelf::Shelf;
-use super::{CONNECTIONS, Server, Targets};
+use super::{Server, Targets};
 use crate::pool::Task;
 use crate::{Failure, LONGEST_DELAY, Observer, Part, Report, Status, TargetPlan, lock};
 
@@ -19,8 +19,9 @@ use crate::{Failure, LONGEST_DELAY, Observer, Part, Report, Status, TargetPlan, 
 const HEARTBEAT_SPACING: Duration = Duration::from_millis(300);
 /// Its multiples, less their whole parts, spread evenly however many there are. That staggers heartbeats.
 const GOLDEN_SECTION: f64 = 0.381;
-/// A target is busy for this long after its backup has stored something.
-const BUSY_TIME: Duration = Duration::from_secs(30);
+/// How long a target keeps its connection, and its stream, after its backup has last stored something.
+const CONNECTION_LINGER: Duration = Duration::from_secs(10);
+const STREAM_LINGER: Duration = Duration::from_secs(60);
 /// A stream that is opened again would repeat its warnings. So many are remembered.
 const REMEMBERED_WARNINGS: usize = 256;
 
@@ -80,7 +81,7 @@ impl Targets {
             server,
             streams: self.streams.clone(),
             backoff: Backoff::up_to(LONGEST_DELAY),
-            busy_until: None,
+            news_at: None,
             recipe,
         };
         let address = member.recipe.plan.address.to_string();
@@ -179,7 +180,7 @@ struct Member {
     /// For streams without old rows, and with.
     streams: Arc<[Shelf<Job>; 2]>,
     backoff: Backoff,
-    busy_until: Option<Instant>,
+    news_at: Option<Instant>,
 }
 
 impl Member {
@@ -194,7 +195,7 @@ impl Member {
         drop(mail);
         if news.is_some() {
             job.wake();
-            self.busy_until = Some(now + BUSY_TIME);
+            self.news_at = Some(now);
         }
         job.set_backup_failure(backup_failure.clone());
         let members = u32::try_from(Arc::strong_count(&self.streams)).unwrap_or(u32::MAX);
@@ -261,24 +262,21 @@ impl Member {
         }
     }
 
-    fn let_go_if_idle(&mut self, job: &mut Job, next: Next, now: Instant) -> Next {
+    fn let_go_if_idle(&self, job: &mut Job, next: Next, now: Instant) -> Next {
         let Next::In(wanted) = next else { return next };
         if !job.is_caught_up() {
             return next;
         }
-        if let Some(left) = self.busy_until.and_then(|until| until.checked_duration_since(now)) {
-            return Next::In(wanted.min(left));
+        let left = |linger| (self.news_at? + linger).checked_duration_since(now);
+        let (for_connection, for_stream) = (left(CONNECTION_LINGER), left(STREAM_LINGER));
+        if for_connection.is_none() {
+            self.disconnect(job);
         }
-        if !job.has_old_rows() {
+        if for_stream.is_none() && !job.has_old_rows() {
             job.close_stream();
             self.streams[0].leave(&self.job);
         }
-        // Heartbeats go on, so a server with a place for each of its targets is spared their logins.
-        let is_crowded = Arc::strong_count(&self.server) - 1 > CONNECTIONS;
-        if is_crowded || self.recipe.plan.address.path().is_some() {
-            self.disconnect(job);
-        }
-        next
+        Next::In(for_connection.or(for_stream).map_or(wanted, |left| left.min(wanted)))
     }
 
     fn disconnect(&self, job: &mut Job) {

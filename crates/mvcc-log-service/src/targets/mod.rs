@@ -29,7 +29,6 @@ pub(crate) struct Targets {
     streams: Arc<[Shelf<Job>; 2]>,
 }
 
-/// Each of its members has a clone, which counts them.
 struct Server {
     pool: Pool,
     connections: Shelf<Job>,

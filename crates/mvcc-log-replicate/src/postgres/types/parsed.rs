@@ -3,7 +3,6 @@
 use mvcc_log_cdc::{Value, jsonb_text};
 use serde_json::Value as Json;
 
-use super::value::as_text;
 use super::{Scalar, Type, moment};
 
 /// The most digits that `numeric` takes after the point.
@@ -69,7 +68,7 @@ fn scalar_input(value: Value<'_>, scalar: Scalar) -> Option<String> {
             (!is_rounded || matches!(value, Value::Real(_))).then(|| format!("{real:?}"))
         }
         Scalar::Text => text(),
-        // Only an array has these. Turso prints them in one way, and PostgreSQL in another.
+        // Only an array's elements have this type. Turso prints them in one way, and PostgreSQL in another.
         Scalar::Bytes => {
             let text = text()?;
             let digits = text.strip_prefix(r"\x").or(text.strip_prefix("X'"))?;
@@ -111,6 +110,10 @@ fn scalar_input(value: Value<'_>, scalar: Scalar) -> Option<String> {
     }
 }
 
+pub(super) fn as_text(bytes: &[u8]) -> Option<&str> {
+    str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'))
+}
+
 /// A blob holds SQLite's binary JSON, or JSON's text, as Drizzle's do.
 fn json_in_blob(bytes: &[u8]) -> Option<String> {
     let as_is = || as_text(bytes).filter(|text| fits_jsonb(text)).map(str::to_owned);
@@ -148,7 +151,7 @@ fn members(json: &Json) -> usize {
     }
 }
 
-/// PostgreSQL would round what has more digits than the scale, without a word.
+/// PostgreSQL would round what has more digits than the scale, with no error.
 pub(super) fn decimal(text: &str, size: Option<(u16, u16)>) -> Option<String> {
     if size.is_none() && ["inf", "Infinity"].contains(&text.strip_prefix('-').unwrap_or(text)) {
         return Some(text.replace("inf", "Infinity"));

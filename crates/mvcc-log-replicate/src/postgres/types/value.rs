@@ -4,7 +4,8 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use mvcc_log_cdc::Value;
 
-use super::{Type, parsed};
+use super::Type;
+use super::parsed::{self, as_text};
 
 pub(in crate::postgres) const NULL: &[u8] = br"\N";
 
@@ -97,7 +98,7 @@ pub(in crate::postgres) fn write_text(text: &str, out: &mut Vec<u8>) {
     escape(text.as_bytes(), out);
 }
 
-/// Spares a long text the copy in between.
+/// Escapes text as it is written, so that a long one is not copied first.
 struct Escaping<'a>(&'a mut Vec<u8>);
 
 impl std::io::Write for Escaping<'_> {
@@ -132,12 +133,8 @@ fn is_decimal(real: f64) -> bool {
     real.is_finite() && (real != 0.0 || real.is_sign_positive())
 }
 
-/// It has no early exit, so that it is vectorised.
+/// Whether no byte needs an escape. The loop has no early exit, so that it is vectorised.
 #[inline]
 fn is_plain(bytes: &[u8]) -> bool {
     bytes.iter().fold(true, |plain, &byte| plain & (b' '..=b'~').contains(&byte) & (byte != b'\\'))
-}
-
-pub(super) fn as_text(bytes: &[u8]) -> Option<&str> {
-    str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'))
 }

@@ -5,10 +5,10 @@ pub(super) mod set_aside;
 
 use super::layout::quoted;
 use super::link::Link;
-use super::{own_tables, shape};
+use super::{own_tables, tables};
 use crate::error::Fault;
 
-/// One thing of the user's.
+/// An index, view, grant, column or other object that the user added.
 pub(super) struct Addition {
     pub(super) what: String,
     /// `None` for what is not safely made again, such as a policy.
@@ -25,7 +25,7 @@ pub(super) enum Part<'a> {
     Whole,
     Column(&'a str),
     Key,
-    /// Those from it and those to it.
+    /// The foreign keys from it and to it.
     ForeignKeys,
     /// The foreign keys to it from tables that the source fills.
     ReplicatedReferrers,
@@ -106,16 +106,16 @@ fn on_one_line(sql: &str) -> String {
 }
 
 /// The user's columns that hold values of their own.
-fn own_columns(link: &mut Link, table: &str) -> Result<Vec<shape::HeldColumn>, Fault> {
+fn own_columns(link: &mut Link, table: &str) -> Result<Vec<tables::HeldColumn>, Fault> {
     let ours = own_tables::column_names(link, table)?;
-    let mut held = shape::held_columns(link, table)?;
+    let mut held = tables::held_columns(link, table)?;
     held.retain(|column| !ours.contains(&column.name));
     Ok(held)
 }
 
-fn everything(link: &mut Link, table: &str) -> Result<Vec<Addition>, Fault> {
+fn columns_and_additions(link: &mut Link, table: &str) -> Result<Vec<Addition>, Fault> {
     let theirs = own_columns(link, table)?;
-    let addition = |column: &shape::HeldColumn| Addition {
+    let addition = |column: &tables::HeldColumn| Addition {
         what: format!("column {:?}", column.name),
         sql: Some(format!(
             "ALTER TABLE {} ADD {} {}",

@@ -1,5 +1,4 @@
 //! Stands between a client and a test server, and loses answers.
-#![allow(dead_code, reason = "each test target uses a part")]
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -8,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 /// What follows the request whose answer is lost.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Then {
+pub enum Then {
     /// The connection closes, and so does each later one at its request of that number.
     Again,
     /// The connection closes, and no other is accepted.
@@ -17,8 +16,8 @@ pub(crate) enum Then {
     Silence,
 }
 
-pub(crate) struct Proxy {
-    pub(crate) port: u16,
+pub struct Proxy {
+    pub port: u16,
     counts: Arc<Counts>,
 }
 
@@ -27,12 +26,15 @@ struct Counts {
     cuts: AtomicUsize,
     sent_bytes: AtomicUsize,
     away: Mutex<Option<Then>>,
+    connections: AtomicUsize,
+    /// The head of each HTTP request.
+    requests: Mutex<Vec<String>>,
 }
 
 impl Proxy {
     /// The server gets a connection's requests up to the `count`th that has `needle`, and its answer is lost. An
     /// empty needle counts bytes.
-    pub(crate) fn start(server_port: u16, needle: &'static str, count: usize, then: Then) -> Self {
+    pub fn start(server_port: u16, needle: &'static str, count: usize, then: Then) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let proxy = Self { port: listener.local_addr().unwrap().port(), counts: Arc::default() };
         let counts = proxy.counts.clone();
@@ -53,21 +55,30 @@ impl Proxy {
     }
 
     /// Loses nothing.
-    pub(crate) fn counting(server_port: u16) -> Self {
+    pub fn counting(server_port: u16) -> Self {
         Self::start(server_port, "", usize::MAX, Then::Again)
     }
 
     /// Until this is set to `None` again, no request reaches the server.
-    pub(crate) fn set_away(&self, how: Option<Then>) {
+    pub fn set_away(&self, how: Option<Then>) {
         *self.counts.away.lock().unwrap() = how;
     }
 
-    pub(crate) fn cuts(&self) -> usize {
+    pub fn cuts(&self) -> usize {
         self.counts.cuts.load(SeqCst)
     }
 
+    pub fn connections(&self) -> usize {
+        self.counts.connections.load(SeqCst)
+    }
+
+    /// The heads of the HTTP requests since the last call.
+    pub fn take_requests(&self) -> Vec<String> {
+        std::mem::take(&mut self.counts.requests.lock().unwrap())
+    }
+
     /// How many bytes of requests it has seen.
-    pub(crate) fn sent_bytes(&self) -> usize {
+    pub fn sent_bytes(&self) -> usize {
         self.counts.sent_bytes.load(SeqCst)
     }
 }
@@ -81,6 +92,7 @@ fn relay(
     counts: &Counts,
 ) {
     let is_muted = &AtomicBool::new(false);
+    counts.connections.fetch_add(1, SeqCst);
     let _ = (client.set_nodelay(true), server.set_nodelay(true));
     std::thread::scope(|scope| {
         scope.spawn(move || {
@@ -105,6 +117,9 @@ fn relay(
             if is_muted.load(SeqCst) {
                 continue;
             }
+            let text = String::from_utf8_lossy(&buffer[..len.min(4096)]);
+            let head = text.split_once("\r\n\r\n").map(|(head, _)| head.to_owned());
+            counts.requests.lock().unwrap().extend(head.filter(|head| head.contains(" HTTP/1.1")));
             let hits: Vec<_> = (0..len).filter(|&at| buffer[at..len].starts_with(needle)).collect();
             is_muted.store(hits.len() >= left, SeqCst);
             let _ = server.write_all(&buffer[..hits.get(left).copied().unwrap_or(len)]);
