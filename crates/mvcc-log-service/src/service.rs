@@ -96,7 +96,8 @@ impl Service {
     /// Waits up to `limit` for news of the command. Keep calling it, with a command or without.
     pub fn wait(&self, limit: Duration) -> Option<CommandEvent> {
         let (news, stranger) = &mut *lock(&self.inbox);
-        stranger.take().and_then(|held| self.backups.pass_on(held)).map(Held::release);
+        // A call that still has no backup goes on.
+        drop(stranger.take().and_then(|held| self.backups.pass_on(held)));
         lock(&self.roster).leaving.retain(|database| !database.is_drained());
         Some(match news.recv_timeout(limit).ok()? {
             CommandNews::Stranger(held) => {

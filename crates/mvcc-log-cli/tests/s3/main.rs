@@ -229,7 +229,7 @@ fn a_long_interval_gathers_commits_and_checkpoints_into_one_write() {
     site.run(&format!("{TABLE}{}", inserts([0])));
     proxy.take_requests();
     let engine = site.engine.command("run");
-    let mut backup = site.backup().args(["--interval", "1h", "--"]).arg(engine.get_program()).0;
+    let mut backup = site.backup().args(&["--interval", "1h", "--"]).arg(engine.get_program()).0;
     let mut application = Application::start(backup.args(engine.get_args()));
     (1..=10).for_each(|id| application.send(&(inserts([id]) + CHECKPOINT)));
     assert_eq!(application.finish(), "");

@@ -56,7 +56,9 @@ impl<W: FnOnce(Warning)> Lookout<W> {
                 files[unwatched..].iter().try_for_each(|file| events.watch(file, Writes::Next))
             });
             if let (Err(warning), Some(_)) = (watched, &reader) {
-                self.warn.take().map(|warn| warn(warning));
+                if let Some(warn) = self.warn.take() {
+                    warn(warning);
+                }
                 poll = Some(POLL_WITHOUT_EVENTS);
             }
         }

@@ -267,7 +267,7 @@ impl Member {
         if !job.is_caught_up() {
             return next;
         }
-        let left = |linger| (self.news_at? + linger).checked_duration_since(now);
+        let left = |linger: Duration| (self.news_at? + linger).checked_duration_since(now);
         let (for_connection, for_stream) = (left(CONNECTION_LINGER), left(STREAM_LINGER));
         if for_connection.is_none() {
             self.disconnect(job);
