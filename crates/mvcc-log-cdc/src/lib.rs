@@ -68,7 +68,7 @@ pub use json::{EventKind, EventPiece, JsonEncoder, JsonFormat, JsonOptions, Keye
 pub use mvcc_log_format::{CommitTs, ObjectKind, Rowid, TableId, Value};
 pub use mvcc_log_history::{
     ErrorKind, HeaderValues, HistoryError as CdcError, ParsePositionError, Position, Progress,
-    Remedy, Source, SourceKind, Start,
+    Remedy, Source, SourceKind, Start, Warning,
 };
 pub use mvcc_log_reader::{self as reader, Cipher, Key};
 pub use notice::Notice;

@@ -65,8 +65,12 @@ pub(crate) fn warn(message: impl Display) {
 
 /// A notice that may mean missing or misnamed rows is a warning.
 pub(crate) fn notice(notice: &mvcc_log_cdc::Notice) {
-    use mvcc_log_cdc::Notice::{AlreadyCheckpointed, Break, KeyUnused, TornTail};
-    if matches!(notice, TornTail { .. } | AlreadyCheckpointed { .. } | Break { .. } | KeyUnused) {
+    use mvcc_log_cdc::Notice::{AlreadyCheckpointed, KeyUnused, Source, TornTail};
+    use mvcc_log_cdc::Warning::Break;
+    if matches!(
+        notice,
+        TornTail { .. } | AlreadyCheckpointed { .. } | Source(Break { .. }) | KeyUnused
+    ) {
         note(advice::notice(notice))
     } else {
         warn(advice::notice(notice))

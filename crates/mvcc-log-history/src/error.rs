@@ -28,69 +28,62 @@ pub enum ErrorKind {
 }
 
 /// The next step after an error. It displays in a library's terms; an application can word it in its own.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Remedy {
     /// Give the source's key.
+    #[error("give its key")]
     GiveKey,
     /// Start again from a snapshot, or join the source with its archive.
+    #[error("start again from a snapshot, or join the source with its archive if there is one")]
     TakeSnapshot,
     /// Start again from a snapshot, or declare a single writer, for which the evidence would do.
+    #[error(
+        "start again from a snapshot, or declare a single writer if writers never overlap and the database has not \
+         left MVCC mode"
+    )]
     TakeSnapshotOrDeclareSingleWriter,
     /// Start again from a snapshot, and have a backup hold checkpoints that are too quick to watch.
+    #[error(
+        "start again from a snapshot. If checkpoints are often too quick to watch, read from a backup that holds them"
+    )]
     TakeSnapshotOrHoldCheckpoints,
     /// Drop the position, which belongs to another history.
+    #[error("start again from a snapshot")]
     StartOver,
     /// Leave the error's table out.
+    #[error("leave the table out with a filter")]
     ExcludeTable,
     /// Look at the frames around the error's offset.
+    #[error("inspect the frames around it")]
     InspectFrames,
     /// Look at which positions and times the archive holds.
+    #[error("choose one that the archive holds")]
     ListArchive,
     /// Choose another output, or allow replacing this one.
+    #[error("choose another output, or allow replacing it")]
     Overwrite,
     /// Choose another archive, or let this database take that one over.
+    #[error("give each database its own archive, or let this one take it over")]
     Adopt,
     /// Choose another folder for what waits to be uploaded.
+    #[error("choose another staging folder")]
     ChooseStaging,
     /// Give a key for the output.
+    #[error("give one for the output")]
     GiveNewKey,
     /// Restore the state before the commit from an archive.
+    #[error("restore the state before it from an archive")]
     RestoreBefore,
     /// Give the patterns of hidden columns as the schema spells them now.
+    #[error("name each hidden column and table as the schema has it now, or ask to be shown it")]
     NameHiddenColumn,
     /// Accept the stored form of the error's column, or leave it out.
+    #[error("accept its stored form, or leave the column or the table out")]
     AcceptStoredForm,
     /// A step that is the same in every application.
+    #[error("{0}")]
     Other(&'static str),
-}
-
-impl fmt::Display for Remedy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::GiveKey => "give its key",
-            Self::TakeSnapshot => {
-                "start again from a snapshot, or join the source with its archive if there is one"
-            }
-            Self::TakeSnapshotOrDeclareSingleWriter => {
-                "start again from a snapshot, or declare a single writer if writers never overlap and the database \
-                 has not left MVCC mode"
-            }
-            Self::TakeSnapshotOrHoldCheckpoints => "start again from a snapshot. If checkpoints are often too quick to watch, read from a backup that holds them",
-            Self::StartOver => "start again from a snapshot",
-            Self::ExcludeTable => "leave the table out with a filter",
-            Self::InspectFrames => "inspect the frames around it",
-            Self::ListArchive => "choose one that the archive holds",
-            Self::Overwrite => "choose another output, or allow replacing it",
-            Self::Adopt => "give each database its own archive, or let this one take it over",
-            Self::ChooseStaging => "choose another staging folder",
-            Self::GiveNewKey => "give one for the output",
-            Self::RestoreBefore => "restore the state before it from an archive",
-            Self::NameHiddenColumn => "name each hidden column and table as the schema has it now, or ask to be shown it",
-            Self::AcceptStoredForm => "accept its stored form, or leave the column or the table out",
-            Self::Other(step) => step,
-        })
-    }
 }
 
 /// Why a source cannot be read on. It displays the file, the place, the cause and the next step.

@@ -140,44 +140,27 @@ impl From<CorruptRow> for Error {
 }
 
 /// Why a table cannot be used as a ledger, or cannot be migrated.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Obstacle {
     /// There is no table of that name.
+    #[error("there is no such table")]
     NoSuchTable,
     /// Its columns are those of neither shape.
+    #[error("its columns are neither the wide shape nor the narrow one")]
     UnknownShape,
     /// It holds the wide rows of another ledger.
+    #[error("it is part of another ledger; leave out the suffix _wide")]
     PartOfAnotherLedger,
     /// The ledger needs this name, and another object has it.
+    #[error("it needs the name {0:?}, which is taken; rename that")]
     NameTaken(String),
     /// The wide table has this column, for which a narrow row has no place.
+    #[error("a narrow row has no place for its column {0:?}; drop that")]
     ExtraColumn(String),
     /// This table has a foreign key to the wide one.
+    #[error("moving its rows would break a foreign key of {0:?}; remove that key")]
     ReferencedBy(String),
-}
-
-impl fmt::Display for Obstacle {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NoSuchTable => f.write_str("there is no such table"),
-            Self::UnknownShape => {
-                f.write_str("its columns are neither the wide shape nor the narrow one")
-            }
-            Self::PartOfAnotherLedger => {
-                f.write_str("it is part of another ledger; leave out the suffix _wide")
-            }
-            Self::NameTaken(name) => {
-                write!(f, "it needs the name {name:?}, which is taken; rename that")
-            }
-            Self::ExtraColumn(column) => {
-                write!(f, "a narrow row has no place for its column {column:?}; drop that")
-            }
-            Self::ReferencedBy(child) => {
-                write!(f, "moving its rows would break a foreign key of {child:?}; remove that key")
-            }
-        }
-    }
 }
 
 /// The place and fault of a record or checkpoint that cannot be trusted.

@@ -15,7 +15,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, SystemTime};
 
-use mvcc_log_cdc::Notice;
 use mvcc_log_history::{Position, Warning};
 use mvcc_log_reader::ReaderOptions;
 
@@ -117,7 +116,7 @@ pub enum BackupEvent {
 impl fmt::Display for BackupEvent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Source(warning) => Notice::of(warning.clone()).fmt(f),
+            Self::Source(warning) => warning.fmt(f),
             Self::Break { cause } => {
                 write!(f, "break: {cause}; the archive goes on from the state after it")
             }

@@ -57,7 +57,7 @@ impl ChangeStream {
         };
         stream.cursor.times =
             source.archive().map(|archive| CommitTimes::new(archive.clone()).into());
-        stream.tell(warnings.into_iter().map(Notice::of));
+        stream.tell(warnings.into_iter().map(Notice::Source));
         if source.has_snapshot() && stream.options.reader.key.is_some() && stream.cipher().is_none()
         {
             stream.tell([Notice::KeyUnused]);
@@ -191,7 +191,7 @@ impl ChangeStream {
         mut generation: Generation,
         resume: Option<Position>,
     ) -> Result<(), CdcError> {
-        self.tell(std::mem::take(&mut generation.warnings).into_iter().map(Notice::of));
+        self.tell(std::mem::take(&mut generation.warnings).into_iter().map(Notice::Source));
         self.cursor = Cursor::new(generation, resume, Some(&mut self.cursor), &self.options)?;
         Ok(())
     }

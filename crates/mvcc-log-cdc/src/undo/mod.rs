@@ -6,12 +6,12 @@ mod sql;
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
-use std::fmt;
 
 use mvcc_log_format::{ObjectKind, TableId};
 
 use self::later::Later;
 use self::rules::{TableRules, Verb};
+use crate::notice::listed;
 use crate::old_rows::{RowIndex, no_room};
 use crate::{
     CdcError, ChangeStream, ErrorKind, Position, Remedy, RowAction, RowChange, Rowid, SchemaObject,
@@ -23,51 +23,60 @@ const INDEX_MEMORY: usize = 2 << 20;
 const SEVERAL: u64 = i64::MIN as u64;
 
 /// Why running the statements of [`undo`] may do more or less than reverse the commit.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the fields are explained by their variant")]
 pub enum UndoWarning {
     /// `count` of the commit's rows have changed again. `rowids` lists the first few.
+    #[error(
+        "in table {table:?}, {} changed since that commit (rowid {}{}); the statements may overwrite that, or fail",
+        if *count == 1 { "1 row has".into() } else { format!("{count} rows have") },
+        listed(rowids),
+        if *count > rowids.len() as u64 { ", …" } else { "" }
+    )]
     #[non_exhaustive]
     RowsChanged { table: String, count: u64, rowids: Vec<Rowid> },
     /// A table has been altered, renamed or dropped since.
+    #[error(
+        "table {table:?} has been altered, renamed or dropped since; the statements have the names of that time"
+    )]
     #[non_exhaustive]
     TableChanged { table: String },
     /// What followed the commit could not be read to its end.
+    #[error(
+        "rows may have changed since that commit, and not all that followed could be read: {cause}"
+    )]
     #[non_exhaustive]
     LaterHistoryUnread { cause: String },
     /// A trigger fires on the statements.
+    #[error(
+        "trigger {name:?} on table {table:?} would fire, although the statements undo what triggers did too; drop it \
+         for them"
+    )]
     #[non_exhaustive]
     Trigger { name: String, table: String },
     /// With foreign keys on, statements on `parent` change `child`.
+    #[error(
+        "a foreign key would cascade from table {parent:?} to table {child:?}; run the statements with PRAGMA \
+         foreign_keys = OFF"
+    )]
     #[non_exhaustive]
     Cascade { child: String, parent: String },
     /// A name has a line break or another control character, which SQL cannot escape.
+    #[error(
+        "a name in table {table:?} has a control character, so its statements may span lines; do not run them line \
+         by line"
+    )]
     #[non_exhaustive]
     ControlInName { table: String },
     /// The commit set `user_version` or `application_id`, which stay as they are.
+    #[error(
+        "the commit set user_version or application_id, which the statements leave as they are"
+    )]
     Header,
     /// The commit changed no row.
+    #[error("the commit changed no row")]
     NothingToUndo,
-}
-
-impl fmt::Display for UndoWarning {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::RowsChanged { table, count, rowids } => {
-                let (listed, more) = (Vec::from_iter(rowids.iter().map(Rowid::to_string)), *count > rowids.len() as u64);
-                let rows = if *count == 1 { "1 row has".into() } else { format!("{count} rows have") };
-                write!(f, "in table {table:?}, {rows} changed since that commit (rowid {}{}); the statements may overwrite that, or fail", listed.join(", "), if more { ", …" } else { "" })
-            }
-            Self::TableChanged { table } => write!(f, "table {table:?} has been altered, renamed or dropped since; the statements have the names of that time"),
-            Self::LaterHistoryUnread { cause } => write!(f, "rows may have changed since that commit, and not all that followed could be read: {cause}"),
-            Self::Trigger { name, table } => write!(f, "trigger {name:?} on table {table:?} would fire, although the statements undo what triggers did too; drop it for them"),
-            Self::Cascade { child, parent } => write!(f, "a foreign key would cascade from table {parent:?} to table {child:?}; run the statements with PRAGMA foreign_keys = OFF"),
-            Self::ControlInName { table } => write!(f, "a name in table {table:?} has a control character, so its statements may span lines; do not run them line by line"),
-            Self::Header => f.write_str("the commit set user_version or application_id, which the statements leave as they are"),
-            Self::NothingToUndo => f.write_str("the commit changed no row"),
-        }
-    }
 }
 
 /// Gives `emit` the statements of one SQL transaction that reverses the commit which gave `position`. Nothing is changed.

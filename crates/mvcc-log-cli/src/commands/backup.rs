@@ -117,7 +117,9 @@ pub(super) fn tell(part: &str, report: Report) {
         |text: &dyn Display| output::warn(format_args!("{part}{text}")),
     );
     match report {
-        Report::Backup(BackupEvent::Source(warning)) => warn(&advice::notice(&Notice::of(warning))),
+        Report::Backup(BackupEvent::Source(warning)) => {
+            warn(&advice::notice(&Notice::Source(warning)))
+        }
         Report::Backup(BackupEvent::Trouble(error)) => {
             warn(&format_args!("{}; the backup goes on", advice::explain(&error.into())))
         }

@@ -25,13 +25,25 @@ use crate::{
 };
 
 /// Something about a source's files that a person should hear of.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Warning {
     /// The database has no log beside it, which is read as an empty one.
+    #[error(
+        "there is no log beside the database, so any commits since its last checkpoint are missing"
+    )]
     LogMissing,
-    /// The WAL has a commit and the log has no header, which stock Turso refuses to open.
+    /// A checkpoint has cut the log and not the WAL. If it was killed there, stock Turso refuses to open the files.
+    #[error(
+        "a checkpoint has cut the log but not the WAL. That is normal for a moment while the application runs. If it \
+         was killed there, no row is lost, but stock Turso refuses to open the database (\"WAL has committed frames \
+         but logical log header is missing\"). With nothing running, move the -wal file away, or restore from a \
+         backup"
+    )]
     WalWithoutLog,
-    /// A recorded break was crossed.
+    /// A survey has gone on across a break in an archive.
+    #[error(
+        "the archive has a break after commit {after}, and goes on from the state at commit {resumes_at}"
+    )]
     Break {
         /// The last commit before it.
         after: CommitTs,
@@ -39,6 +51,10 @@ pub enum Warning {
         resumes_at: CommitTs,
     },
     /// There are no file events, so the files are polled.
+    #[error(
+        "{cause}, so the files are polled instead. That takes more processor time, and misses checkpoints that are \
+         over within a few milliseconds, each of which is a gap"
+    )]
     Polling {
         /// Why, and which limit to raise.
         cause: String,
