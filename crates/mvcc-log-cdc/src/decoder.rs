@@ -10,7 +10,7 @@ use mvcc_log_reader::{TableUse, Transaction};
 
 use crate::carried::Carried;
 use crate::doubt::{Doubt, ambiguous};
-use crate::schema::{Catalog, SchemaFault, TableEntry};
+use crate::schema::{Catalog, TableEntry, needs_database};
 use crate::{
     CdcError, ErrorKind, Notice, SchemaChange, SchemaObject, StreamOptions, Table, TableFilter,
 };
@@ -77,7 +77,6 @@ pub(crate) struct Decoder {
     pub(crate) tolerant: bool,
     pub(crate) as_stored: bool,
     pub(crate) key_memory: usize,
-    column_limit: usize,
     pub(crate) schema_changes: Vec<SchemaChange>,
     /// The changes of the latest frame that had any, whatever the filter says.
     pub(crate) all_schema_changes: Vec<SchemaChange>,
@@ -105,7 +104,6 @@ impl Decoder {
         earlier: Option<&Self>,
         options: &StreamOptions,
     ) -> Result<Self, CdcError> {
-        let column_limit = options.limits.columns;
         let has_types =
             schema.iter().flat_map(|all| &all[..]).any(|entry| entry.name == TYPES_TABLE);
         let types = match types {
@@ -121,13 +119,8 @@ impl Decoder {
                 loaded => loaded?,
             },
         };
-        let catalog = Catalog::new(
-            schema.as_deref(),
-            &types,
-            earlier.map(|earlier| &earlier.catalog),
-            options,
-        )
-        .map_err(|fault| explain(fault, path, 0, column_limit))?;
+        let earlier_catalog = earlier.map(|earlier| &earlier.catalog);
+        let catalog = Catalog::new(path, schema.as_deref(), &types, earlier_catalog, options)?;
         Ok(Self {
             path: path.to_owned(),
             carried: earlier.map_or_else(Carried::default, |earlier| {
@@ -141,7 +134,6 @@ impl Decoder {
             tolerant: earlier.is_some_and(|earlier| earlier.tolerant),
             as_stored: options.as_stored,
             key_memory: options.limits.key_memory,
-            column_limit,
             schema_changes: Vec::new(),
             all_schema_changes: Vec::new(),
             plans: Vec::new(),
@@ -308,9 +300,7 @@ impl Decoder {
         if is_ambiguous.map_err(CdcError::reading(&self.path))? {
             return Err(ambiguous(&self.path, offset));
         }
-        let applied = self.catalog.apply(transaction, self.tolerant);
-        let changes =
-            applied.map_err(|fault| explain(fault, &self.path, offset, self.column_limit))?;
+        let changes = self.catalog.apply(transaction, self.tolerant)?;
         self.carried.follow(Some(transaction.position()), &self.catalog);
         let shows = |object: Option<&SchemaObject>| object.is_some_and(|object| self.keeps(object));
         self.schema_changes = changes
@@ -392,11 +382,8 @@ impl Decoder {
             }
             (None, None, None) if transaction.is_portable() || self.tolerant => {}
             (None, None, None) => {
-                return Err(needs_database(
-                    &self.path,
-                    offset,
-                    &format!("has rows of table id {id}"),
-                ));
+                let what = format!("has rows of table id {id}");
+                return Err(needs_database(&self.path, offset, &what));
             }
         }
         Ok(plan)
@@ -459,26 +446,5 @@ fn key_source(now: &TableEntry, before: Option<&TableEntry>, engine_named_it: bo
         KeySource::Extension
     } else {
         before.key_index.map_or(KeySource::None, KeySource::Index)
-    }
-}
-
-fn needs_database(path: &Path, offset: u64, what: &str) -> CdcError {
-    let cause = format!("the plain frame at offset {offset} {what}, which this log does not name");
-    let remedy = "the database file is needed, so give its path instead of the log's";
-    CdcError::new(ErrorKind::NeedsDatabase, path, cause, remedy).at_offset(offset)
-}
-
-fn explain(fault: SchemaFault, path: &Path, offset: u64, column_limit: usize) -> CdcError {
-    match fault {
-        SchemaFault::Read(error) => CdcError::from_read(path, error),
-        SchemaFault::UnknownRow(rowid) => {
-            needs_database(path, offset, &format!("changes schema row {rowid}"))
-        }
-        SchemaFault::Mismatch(cause) => CdcError::mismatch(path, offset, cause),
-        SchemaFault::TooManyColumns(table) => {
-            let cause = format!("table {table:?} has more than {column_limit} columns");
-            CdcError::unsupported(path, cause, "raise the limit in the library's options")
-                .in_table(&table)
-        }
     }
 }

@@ -1,6 +1,7 @@
 //! `sqlite_schema` as of the latest frame, and what each id means in it.
 
 use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use mvcc_log_format::{ObjectKind, OpBody, Rowid, TableId};
@@ -11,18 +12,7 @@ use mvcc_log_reader::{ReadError, Transaction};
 use super::mentions::Mentions;
 use super::parse::parse_table;
 use super::{SchemaChange, SchemaObject, Table, UserTypes};
-use crate::{Notice, StreamOptions};
-
-/// Why a frame's schema ops cannot be applied.
-pub(crate) enum SchemaFault {
-    Read(ReadError),
-
-    /// A plain frame deletes a row that the catalog never saw.
-    UnknownRow(Rowid),
-    /// The frame does not fit the catalog. The text goes on from "the frame at offset N".
-    Mismatch(String),
-    TooManyColumns(String),
-}
+use crate::{CdcError, ErrorKind, Notice, StreamOptions};
 
 #[derive(Debug, Clone)]
 pub(crate) struct TableEntry {
@@ -40,6 +30,8 @@ struct Touched {
 }
 
 pub(crate) struct Catalog {
+    /// The log, for messages.
+    path: PathBuf,
     /// Whether it began from a database's whole schema, or knows only what the log has shown.
     pub(crate) is_complete: bool,
     column_limit: usize,
@@ -60,12 +52,14 @@ pub(crate) struct Catalog {
 impl Catalog {
     /// `entries` is the whole schema, or `None` for a log by itself. Tables that `earlier` has are not parsed again.
     pub(crate) fn new(
+        path: &Path,
         entries: Option<&[SchemaEntry]>,
         types: &[String],
         earlier: Option<&Self>,
         options: &StreamOptions,
-    ) -> Result<Self, SchemaFault> {
+    ) -> Result<Self, CdcError> {
         let mut catalog = Self {
+            path: path.to_owned(),
             is_complete: entries.is_some(),
             column_limit: options.limits.columns,
             objects: Schema::default(),
@@ -131,7 +125,7 @@ impl Catalog {
         &mut self,
         transaction: &Transaction<'_>,
         tolerant: bool,
-    ) -> Result<Vec<SchemaChange>, SchemaFault> {
+    ) -> Result<Vec<SchemaChange>, CdcError> {
         let mut touched: Vec<Touched> =
             self.net_effect(transaction, tolerant)?.into_values().collect();
         touched.sort_unstable_by_key(|row| row.order);
@@ -146,7 +140,7 @@ impl Catalog {
         let mut changes = Vec::new();
         for Touched { before, after, .. } in touched {
             if let Some(object) = &after {
-                self.refuse_twin(object)?;
+                self.refuse_twin(object, transaction.frame().offset)?;
                 self.mentions.note(object, &mut self.notices);
                 self.objects.insert(object.clone());
             }
@@ -192,21 +186,21 @@ impl Catalog {
         &mut self,
         transaction: &Transaction<'_>,
         tolerant: bool,
-    ) -> Result<HashMap<Rowid, Touched>, SchemaFault> {
+    ) -> Result<HashMap<Rowid, Touched>, CdcError> {
         let mut touched: HashMap<Rowid, Touched> = HashMap::new();
-        let mut unknown = Vec::new();
-        for edit in SchemaEdit::all_in(transaction).map_err(SchemaFault::Read)? {
+        let (offset, mut unknown) = (transaction.frame().offset, Vec::new());
+        for edit in SchemaEdit::all_in(transaction).map_err(CdcError::reading(&self.path))? {
             let (SchemaEdit::Put(SchemaEntry { rowid, .. }) | SchemaEdit::Remove(rowid, _)) = edit;
             if !touched.contains_key(&rowid) {
+                let known = self.objects.row(rowid);
                 let before = match &edit {
-                    SchemaEdit::Put(_) => self.objects.row(rowid).cloned(),
-                    SchemaEdit::Remove(_, logged) => match self.deleted(rowid, logged.clone()) {
-                        Err(SchemaFault::UnknownRow(_)) => {
-                            unknown.push(rowid);
-                            None
-                        }
-                        deleted => deleted?,
-                    },
+                    SchemaEdit::Put(_) => known.cloned(),
+                    // A plain frame deletes a row that a log by itself has never shown.
+                    SchemaEdit::Remove(_, None) if known.is_none() && !self.is_complete => {
+                        unknown.push(rowid);
+                        None
+                    }
+                    SchemaEdit::Remove(_, logged) => self.deleted(rowid, logged.clone(), offset)?,
                 };
                 touched.insert(rowid, Touched { order: touched.len(), before, after: None });
             }
@@ -225,7 +219,9 @@ impl Catalog {
                 .is_some_and(|after| after.is_reserved() && after.root_page() > 0)
         };
         match unknown.into_iter().find(|rowid| !tolerant && !is_internal(rowid)) {
-            Some(rowid) => Err(SchemaFault::UnknownRow(rowid)),
+            Some(rowid) => {
+                Err(needs_database(&self.path, offset, &format!("changes schema row {rowid}")))
+            }
             None => Ok(touched),
         }
     }
@@ -235,7 +231,8 @@ impl Catalog {
         &mut self,
         rowid: Rowid,
         logged: Option<SchemaEntry>,
-    ) -> Result<Option<SchemaObject>, SchemaFault> {
+        offset: u64,
+    ) -> Result<Option<SchemaObject>, CdcError> {
         match (self.objects.row(rowid), logged) {
             (Some(known), Some(logged))
                 if known.kind() != logged.kind
@@ -245,39 +242,37 @@ impl Catalog {
                     return self.describe(logged).map(Some);
                 }
                 let (logged, known) = (&logged.name, known.name());
-                Err(SchemaFault::Mismatch(format!(
-                    "deletes {logged:?} from the schema, whose row {rowid} is {known:?}"
-                )))
+                let cause =
+                    format!("deletes {logged:?} from the schema, whose row {rowid} is {known:?}");
+                Err(CdcError::mismatch(&self.path, offset, cause))
             }
             // After an interrupted checkpoint a log by itself goes on with real root pages.
             (Some(known), Some(logged)) if !self.is_complete && known.id() != logged.id() => {
                 self.describe(logged).map(Some)
             }
             (Some(known), _) => Ok(Some(known.clone())),
+            (None, Some(logged)) if !self.is_complete => self.describe(logged).map(Some),
             // As in the engine's recovery, deleting a row that is not there does nothing.
-            (None, _) if self.is_complete => Ok(None),
-            (None, Some(logged)) => self.describe(logged).map(Some),
-            (None, None) => Err(SchemaFault::UnknownRow(rowid)),
+            (None, _) => Ok(None),
         }
     }
 
-    fn refuse_twin(&self, object: &SchemaObject) -> Result<(), SchemaFault> {
+    fn refuse_twin(&self, object: &SchemaObject, offset: u64) -> Result<(), CdcError> {
         let same_name =
             self.objects.named(object.name()).filter(|_| object.kind() == ObjectKind::Table);
         match same_name.or(object.id().and_then(|id| self.objects.with_id(id))) {
             Some(twin) if self.is_complete && !object.is_reserved() => {
-                Err(SchemaFault::Mismatch(format!(
-                    "creates {} {:?}, but the schema has {:?} under that name or root page",
-                    object.kind(),
-                    object.name(),
-                    twin.name()
-                )))
+                let (kind, name, twin) = (object.kind(), object.name(), twin.name());
+                let cause = format!(
+                    "creates {kind} {name:?}, but the schema has {twin:?} under that name or root page"
+                );
+                Err(CdcError::mismatch(&self.path, offset, cause))
             }
             _ => Ok(()),
         }
     }
 
-    fn describe(&mut self, entry: SchemaEntry) -> Result<SchemaObject, SchemaFault> {
+    fn describe(&mut self, entry: SchemaEntry) -> Result<SchemaObject, CdcError> {
         let mut object = SchemaObject::from(entry);
         let (ObjectKind::Table, Some(id)) = (object.kind(), object.id()) else { return Ok(object) };
         let table = parse_table(id, object.name(), object.sql().unwrap_or_default(), &self.types)
@@ -289,7 +284,10 @@ impl Catalog {
                 Table::named(id, object.name())
             });
         if table.columns().is_some_and(|columns| columns.len() > self.column_limit) {
-            return Err(SchemaFault::TooManyColumns(object.name().to_owned()));
+            let cause =
+                format!("table {:?} has more than {} columns", table.name, self.column_limit);
+            let remedy = "raise the limit in the library's options";
+            return Err(CdcError::unsupported(&self.path, cause, remedy).in_table(&table.name));
         }
         self.has_stored_forms |= table.has_stored_forms();
         object.table = Some(Arc::new(table));
@@ -312,4 +310,11 @@ impl Catalog {
 
 fn id_of_types_table(entry: &SchemaEntry) -> Option<TableId> {
     entry.id().filter(|_| entry.name == TYPES_TABLE)
+}
+
+/// `what` goes on from "the plain frame at offset N".
+pub(crate) fn needs_database(path: &Path, offset: u64, what: &str) -> CdcError {
+    let cause = format!("the plain frame at offset {offset} {what}, which this log does not name");
+    let remedy = "the database file is needed, so give its path instead of the log's";
+    CdcError::new(ErrorKind::NeedsDatabase, path, cause, remedy).at_offset(offset)
 }

@@ -3,10 +3,10 @@
 use mvcc_log_format::ObjectKind;
 use mvcc_log_history::SchemaEntry;
 use mvcc_log_history::schema::Schema;
-use turso_parser::ast::{CreateTableBody, Expr, Name, Stmt};
+use turso_parser::ast::{Expr, Name, Stmt};
 
-use super::SchemaObject;
 use super::parse::{TOO_DEEP, parse_statement};
+use super::{SchemaObject, TableDefinition};
 
 /// What is wrong with the SQL of `object`, or with how it fits the rest of `schema`.
 pub(crate) fn flaw(object: &SchemaObject, schema: &Schema) -> Option<String> {
@@ -47,12 +47,7 @@ pub(crate) fn flaw(object: &SchemaObject, schema: &Schema) -> Option<String> {
         return Some("its SQL defines another object".into());
     }
     let Stmt::CreateIndex { columns: indexed, .. } = &statement else { return None };
-    let Ok(Stmt::CreateTable {
-        body: CreateTableBody::ColumnsAndConstraints { columns, .. }, ..
-    }) = parse_statement(table?.sql.as_deref()?)
-    else {
-        return None;
-    };
+    let columns = TableDefinition::parse(table?.sql.as_deref()?)?.columns;
     indexed.iter().find_map(|indexed| match &*indexed.expr {
         Expr::Id(name)
             if !name.quoted()

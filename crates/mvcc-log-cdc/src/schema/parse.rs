@@ -2,15 +2,15 @@
 
 use mvcc_log_format::TableId;
 use turso_parser::ast::{
-    Cmd, ColumnConstraint, ColumnDefinition, CreateTableBody, Expr, GeneratedColumnType, Literal,
-    Name, SortOrder, SortedColumn, Stmt, TableConstraint, TypeSize,
+    Cmd, ColumnConstraint, ColumnDefinition, Expr, GeneratedColumnType, Literal, Name, SortOrder,
+    Stmt, TypeSize,
 };
 use turso_parser::lexer::Lexer;
 use turso_parser::parser::Parser;
 use turso_parser::token::TokenType;
 
 use super::constant::Constant;
-use super::{Affinity, Column, CustomType, Table, UserTypes};
+use super::{Affinity, Column, CustomType, Table, TableDefinition, UserTypes};
 use crate::selected::{value_of_default, value_of_user_default};
 
 /// The parser bounds expressions but recurses freely on nested subqueries. It allows 100 levels of expression.
@@ -104,6 +104,11 @@ pub fn with_enclosed_defaults(sql: &str) -> String {
     out + &sql[copied..]
 }
 
+/// A name without its quotes, in the form in which names are compared.
+pub(crate) fn lower_case(name: &Name) -> String {
+    name.as_str().to_ascii_lowercase()
+}
+
 /// Every word and quoted name in some SQL, in lower case. Any of them may be a column.
 pub(crate) fn names_in(sql: &str) -> impl Iterator<Item = String> {
     let words = sql_tokens(sql)
@@ -111,17 +116,9 @@ pub(crate) fn names_in(sql: &str) -> impl Iterator<Item = String> {
         .map(|(_, span)| &sql[span]);
     words.map(|word| match word.strip_prefix('[').and_then(|word| word.strip_suffix(']')) {
         Some(bracketed) => bracketed.to_ascii_lowercase(),
-        None if word.starts_with(['"', '`']) => {
-            Name::from_string(word).as_str().to_ascii_lowercase()
-        }
+        None if word.starts_with(['"', '`']) => lower_case(&Name::from_string(word)),
         None => word.to_ascii_lowercase(),
     })
-}
-
-/// A PRIMARY KEY or UNIQUE constraint, with its columns' names in lower case.
-struct UniqueSet {
-    columns: Vec<String>,
-    is_key: bool,
 }
 
 pub(super) fn parse_table(
@@ -130,44 +127,16 @@ pub(super) fn parse_table(
     sql: &str,
     types: &UserTypes,
 ) -> Result<Table, String> {
-    let Stmt::CreateTable {
-        body: CreateTableBody::ColumnsAndConstraints { columns, constraints, options },
-        ..
-    } = parse_statement(sql)
-        .or_else(|cause| parse_statement(&with_enclosed_defaults(sql)).or(Err(cause)))?
-    else {
-        return Err("it is not a CREATE TABLE statement with columns".into());
-    };
-    let mut sets = Vec::new();
-    let mut descending_key = false;
-    for column in &columns {
-        for constraint in &column.constraints {
-            let is_key = match constraint.constraint {
-                ColumnConstraint::PrimaryKey { order, .. } => {
-                    descending_key = order == Some(SortOrder::Desc);
-                    true
-                }
-                ColumnConstraint::Unique(_) => false,
-                _ => continue,
-            };
-            sets.push(UniqueSet {
-                columns: vec![column.col_name.as_str().to_ascii_lowercase()],
-                is_key,
-            });
-        }
-    }
-    for constraint in &constraints {
-        let (listed, is_key) = match &constraint.constraint {
-            TableConstraint::PrimaryKey { columns, .. } => (columns, true),
-            TableConstraint::Unique { columns, .. } => (columns, false),
-            _ => continue,
-        };
-        let names = listed.iter().map(|SortedColumn { expr, .. }| listed_name(expr));
-        sets.push(UniqueSet {
-            columns: names.collect::<Option<_>>().ok_or("a key is not a list of columns")?,
-            is_key,
-        });
-    }
+    let statement = parse_statement(sql)
+        .or_else(|cause| parse_statement(&with_enclosed_defaults(sql)).or(Err(cause)))?;
+    let definition =
+        TableDefinition::of(statement).ok_or("it is not a CREATE TABLE statement with columns")?;
+    let TableDefinition { columns, options, .. } = &definition;
+    let sets: Option<Vec<_>> = definition.unique_sets().map(|set| set.columns).collect();
+    let sets = sets.ok_or("a key is not a list of columns")?;
+    let descending_key = definition.column_constraints().any(|(_, constraint)| {
+        matches!(constraint, ColumnConstraint::PrimaryKey { order: Some(SortOrder::Desc), .. })
+    });
 
     let strict = options.contains_strict();
     let stored: Vec<Column> = columns
@@ -175,7 +144,8 @@ pub(super) fn parse_table(
         .filter(|column| !is_virtual(column))
         .map(|column| stored_column(column, strict, types))
         .collect();
-    let key_names = sets.iter().find(|set| set.is_key).map_or(&[][..], |set| &set.columns);
+    let key_names =
+        definition.unique_sets().position(|set| set.is_key).map_or(&[][..], |at| &sets[at]);
     let slot =
         |name: &String| stored.iter().position(|column| column.name.eq_ignore_ascii_case(name));
 
@@ -210,18 +180,16 @@ pub(super) fn parse_table(
 }
 
 /// Constraints get their indexes in order of declaration, and those on the same columns share one.
-fn index_number(sets: &[UniqueSet], key: &[String]) -> usize {
-    let before = sets.iter().map(|set| &set.columns[..]).take_while(|&columns| columns != key);
+fn index_number(sets: &[Vec<String>], key: &[String]) -> usize {
+    let before = sets.iter().take_while(|&columns| columns != key);
     before.collect::<std::collections::HashSet<_>>().len() + 1
 }
 
 /// The column that a key or an index lists, in lower case; `None` for an expression.
 pub(crate) fn listed_name(expression: &Expr) -> Option<String> {
     match expression {
-        Expr::Id(name) | Expr::Name(name) => Some(name.as_str().to_ascii_lowercase()),
-        Expr::Literal(Literal::String(quoted)) => {
-            Some(Name::from_string(quoted).as_str().to_ascii_lowercase())
-        }
+        Expr::Id(name) | Expr::Name(name) => Some(lower_case(name)),
+        Expr::Literal(Literal::String(quoted)) => Some(lower_case(&Name::from_string(quoted))),
         Expr::Collate(inner, _) => listed_name(inner),
         Expr::Parenthesized(inner) if inner.len() == 1 => listed_name(&inner[0]),
         _ => None,

@@ -41,23 +41,17 @@ pub(crate) struct Reading {
 #[derive(Debug, Clone)]
 struct Definition {
     base: String,
-    encode: Option<Conversion>,
-    decode: Option<Conversion>,
+    /// Whether it has an ENCODE expression.
+    encodes: bool,
+    /// Whether it has a DECODE expression that is more than the stored value.
+    is_computed: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Conversion {
-    Unchanged,
-    Computed,
-}
-
-impl Conversion {
-    fn of(expression: &Expr) -> Self {
-        match expression {
-            Expr::Id(name) if name.as_str().eq_ignore_ascii_case("value") => Self::Unchanged,
-            Expr::Parenthesized(inner) if inner.len() == 1 => Self::of(&inner[0]),
-            _ => Self::Computed,
-        }
+fn is_just_the_value(expression: &Expr) -> bool {
+    match expression {
+        Expr::Id(name) => name.as_str().eq_ignore_ascii_case("value"),
+        Expr::Parenthesized(inner) => matches!(&inner[..], [only] if is_just_the_value(only)),
+        _ => false,
     }
 }
 
@@ -68,7 +62,7 @@ pub(crate) struct UserTypes(Arc<HashMap<String, Definition>>);
 impl UserTypes {
     /// A statement that is not understood defines nothing, so its type's columns are refused.
     pub(crate) fn define(&mut self, sql: &str) {
-        let plain = |base: &str| Definition { base: key(base), encode: None, decode: None };
+        let plain = |base: &str| Definition { base: key(base), encodes: false, is_computed: false };
         let (name, definition) = match parse_statement(sql) {
             Ok(Stmt::CreateDomain { domain_name, base_type, .. }) => {
                 (domain_name, plain(&base_type))
@@ -78,9 +72,8 @@ impl UserTypes {
                 body: CreateTypeBody::CustomType { base, encode, decode, .. },
                 ..
             }) => {
-                let [encode, decode] =
-                    [encode, decode].map(|written| written.as_deref().map(Conversion::of));
-                (type_name, Definition { encode, decode, ..plain(&base) })
+                let is_computed = decode.is_some_and(|decode| !is_just_the_value(&decode));
+                (type_name, Definition { base: key(&base), encodes: encode.is_some(), is_computed })
             }
             // SELECT returns a struct or a union as the blob that is stored.
             Ok(Stmt::CreateType { type_name, .. }) => (type_name, plain("blob")),
@@ -93,7 +86,7 @@ impl UserTypes {
     pub(crate) fn base(&self, name: &str) -> Option<&str> {
         let (mut definition, mut is_computed) = (self.0.get(&key(name))?, false);
         for _ in 0..MAX_DEPTH {
-            is_computed |= definition.decode == Some(Conversion::Computed);
+            is_computed |= definition.is_computed;
             match CustomType::named(&definition.base) {
                 Some(CustomType::UserDefined) => definition = self.0.get(&definition.base)?,
                 // A computed type's column comes as stored, which may differ from how its base type is selected.
@@ -108,25 +101,25 @@ impl UserTypes {
         let own = self.0.get(&key(name)).ok_or(Undecodable::Undefined)?;
         let (mut definition, mut base_encodes) = (own, false);
         for _ in 0..MAX_DEPTH {
-            if definition.decode == Some(Conversion::Computed) {
+            if definition.is_computed {
                 return Err(Undecodable::Computed);
             }
             // For an array's elements the engine does not look at the type's base.
             let built_in = CustomType::named(&definition.base).filter(|_| !is_array);
             if built_in == Some(CustomType::UserDefined) {
                 definition = self.0.get(&definition.base).ok_or(Undecodable::Undefined)?;
-                base_encodes |= definition.encode.is_some();
+                base_encodes |= definition.encodes;
                 continue;
             }
             base_encodes |= built_in
                 .is_some_and(|base| !matches!(base, CustomType::Bigint | CustomType::Bytea));
-            let older_rows = match (own.encode, base_encodes) {
-                (None, true) => OlderRows::Null,
-                (None, false) if built_in == Some(CustomType::Bytea) => {
+            let older_rows = match (own.encodes, base_encodes) {
+                (false, true) => OlderRows::Null,
+                (false, false) if built_in == Some(CustomType::Bytea) => {
                     OlderRows::Default(Affinity::Blob)
                 }
-                (None, false) => OlderRows::Default(Affinity::of(&definition.base, false)),
-                (Some(_), _) => OlderRows::Computed,
+                (false, false) => OlderRows::Default(Affinity::of(&definition.base, false)),
+                (true, _) => OlderRows::Computed,
             };
             return Ok(Reading { built_in, older_rows });
         }

@@ -4,13 +4,10 @@ use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use mvcc_log_format::{ObjectKind, Value};
-use turso_parser::ast::{
-    ColumnConstraint, CreateTableBody, ForeignKeyClause, RefAct, RefArg, SortedColumn, Stmt,
-    TableConstraint, TriggerEvent,
-};
+use turso_parser::ast::{ColumnConstraint, RefAct, RefArg, Stmt, TriggerEvent};
 
 use super::sql::{Spelling, is_same};
-use crate::schema::{listed_name, names_in};
+use crate::schema::{TableDefinition, listed_name, lower_case, names_in};
 use crate::{CustomType, RowChange, SchemaObject, Table, parse_statement};
 
 /// A unique constraint or index.
@@ -60,16 +57,9 @@ impl TableRules {
     pub(super) fn new(table: &Table, objects: &[&SchemaObject]) -> Result<Self, String> {
         let name = table.name();
         let own = objects.iter().filter(|object| object.table_name().eq_ignore_ascii_case(name));
-        let statements: Vec<_> =
-            own.filter_map(|object| parse_statement(object.sql()?).ok()).collect();
-        let definition = statements.iter().find_map(|statement| match statement {
-            Stmt::CreateTable {
-                body: CreateTableBody::ColumnsAndConstraints { columns, constraints, .. },
-                ..
-            } => Some((columns, constraints)),
-            _ => None,
-        });
-        let (Some(stored), Some((columns, constraints))) = (table.columns(), definition) else {
+        let statements = own.filter_map(|object| object.sql());
+        let definition = statements.clone().find_map(TableDefinition::parse);
+        let (Some(stored), Some(definition)) = (table.columns(), definition) else {
             return Err(format!("the columns of table {name:?} are unknown"));
         };
         if let Some(column) =
@@ -80,25 +70,23 @@ impl TableRules {
                 column.name()
             ));
         }
-        let names: Vec<_> =
-            columns.iter().map(|column| column.col_name.as_str().to_ascii_lowercase()).collect();
-        let has = |at: usize, is_it: fn(&ColumnConstraint) -> bool| {
-            columns[at].constraints.iter().any(|named| is_it(&named.constraint))
-        };
+        let names =
+            Vec::from_iter(definition.columns.iter().map(|column| lower_case(&column.col_name)));
         let is_generated = |column: &str| {
-            let at = names.iter().position(|name| name.eq_ignore_ascii_case(column));
-            at.is_some_and(|at| {
-                has(at, |constraint| matches!(constraint, ColumnConstraint::Generated { .. }))
+            definition.column_constraints().any(|(name, constraint)| {
+                matches!(constraint, ColumnConstraint::Generated { .. })
+                    && name.as_str().eq_ignore_ascii_case(column)
             })
         };
         let slot =
             |name: &str| stored.iter().position(|column| column.name().eq_ignore_ascii_case(name));
-        let unique = |listed: Vec<Option<String>>, text: &str, is_partial: bool| {
-            let slots: Option<Vec<_>> = listed.iter().map(|name| slot(name.as_ref()?)).collect();
+        // `listed` is `None` for an expression, or for an index with a condition.
+        let unique = |listed: Option<Vec<String>>, text: &str| {
+            let slots: Option<Vec<_>> =
+                listed.and_then(|names| names.iter().map(|name| slot(name)).collect());
             // A custom type may call values equal that are spelled otherwise.
-            match slots.filter(|slots| {
-                !is_partial && slots.iter().all(|&slot| stored[slot].custom_type().is_none())
-            }) {
+            let is_built_in = |&slot: &usize| stored[slot].custom_type().is_none();
+            match slots.filter(|slots| slots.iter().all(is_built_in)) {
                 Some(slots) => Unique { slots, is_plain: true },
                 None if names_in(text).any(|name| is_generated(&name)) => {
                     Unique { slots: (0..stored.len()).collect(), is_plain: false }
@@ -109,37 +97,16 @@ impl TableRules {
                 },
             }
         };
-        let listed = |columns: &[SortedColumn]| {
-            columns.iter().map(|column| listed_name(&column.expr)).collect()
-        };
-        let mut uniques = Vec::new();
-        for (at, column) in columns.iter().enumerate() {
-            if has(at, |constraint| {
-                matches!(
-                    constraint,
-                    ColumnConstraint::PrimaryKey { .. } | ColumnConstraint::Unique(_)
-                )
-            }) {
+        let mut uniques = Vec::from_iter(
+            definition.unique_sets().map(|set| unique(set.columns, &set.sql.to_string())),
+        );
+        for statement in statements.filter_map(|sql| parse_statement(sql).ok()) {
+            if let Stmt::CreateIndex { unique: true, columns, where_clause, .. } = &statement {
+                let listed: Option<_> =
+                    columns.iter().map(|column| listed_name(&column.expr)).collect();
                 uniques.push(unique(
-                    vec![Some(names[at].clone())],
-                    &column.col_name.to_string(),
-                    false,
-                ));
-            }
-        }
-        for named in constraints {
-            if let TableConstraint::PrimaryKey { columns, .. }
-            | TableConstraint::Unique { columns, .. } = &named.constraint
-            {
-                uniques.push(unique(listed(columns), &named.to_string(), false));
-            }
-        }
-        for statement in &statements {
-            if let Stmt::CreateIndex { unique: true, columns, where_clause, .. } = statement {
-                uniques.push(unique(
-                    listed(columns),
+                    listed.filter(|_| where_clause.is_none()),
                     &statement.to_string(),
-                    where_clause.is_some(),
                 ));
             }
         }
@@ -166,44 +133,23 @@ pub(super) struct Reference {
 }
 
 pub(super) fn references(objects: &[&SchemaObject]) -> Vec<Reference> {
+    let changes_child =
+        |action: &RefAct| matches!(action, RefAct::Cascade | RefAct::SetNull | RefAct::SetDefault);
     let mut references = Vec::new();
     for object in objects.iter().filter(|object| object.kind() == ObjectKind::Table) {
-        let Some(Ok(Stmt::CreateTable {
-            body: CreateTableBody::ColumnsAndConstraints { columns, constraints, .. },
-            ..
-        })) = object.sql().map(parse_statement)
-        else {
-            continue;
-        };
-        let of_columns =
-            columns.iter().flat_map(|column| &column.constraints).filter_map(|named| match &named
-                .constraint
-            {
-                ColumnConstraint::ForeignKey { clause, .. } => Some(clause),
+        let Some(definition) = object.sql().and_then(TableDefinition::parse) else { continue };
+        for (_, clause) in definition.foreign_keys() {
+            let acts_on = clause.args.iter().filter_map(|argument| match argument {
+                RefArg::OnDelete(action) if changes_child(action) => Some(Verb::Delete),
+                RefArg::OnUpdate(action) if changes_child(action) => Some(Verb::Update),
                 _ => None,
             });
-        let of_table = constraints.iter().filter_map(|named| match &named.constraint {
-            TableConstraint::ForeignKey { clause, .. } => Some(clause),
-            _ => None,
-        });
-        references.extend(of_columns.chain(of_table).map(
-            |ForeignKeyClause { tbl_name, args, .. }| {
-                let acts_on = args.iter().filter_map(|argument| match argument {
-                    RefArg::OnDelete(RefAct::Cascade | RefAct::SetNull | RefAct::SetDefault) => {
-                        Some(Verb::Delete)
-                    }
-                    RefArg::OnUpdate(RefAct::Cascade | RefAct::SetNull | RefAct::SetDefault) => {
-                        Some(Verb::Update)
-                    }
-                    _ => None,
-                });
-                Reference {
-                    child: object.name().to_ascii_lowercase(),
-                    parent: tbl_name.as_str().to_ascii_lowercase(),
-                    acts_on: acts_on.collect(),
-                }
-            },
-        ));
+            references.push(Reference {
+                child: object.name().to_ascii_lowercase(),
+                parent: lower_case(&clause.tbl_name),
+                acts_on: acts_on.collect(),
+            });
+        }
     }
     references
 }
