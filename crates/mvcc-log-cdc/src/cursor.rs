@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::{LazyLock, Mutex};
 
-use mvcc_log_format::{CommitTs, LogHeader};
+use mvcc_log_format::{CommitTs, LogHeader, Position as LogPosition};
 use mvcc_log_history::archive::CommitTimes;
 use mvcc_log_history::{Base, BaseTypes, Feed, Generation};
 use mvcc_log_reader::{Frame, Input, LogEnd, Reader, ReaderOptions};
@@ -50,19 +50,7 @@ impl Cursor {
         mut earlier: Option<&mut Self>,
         options: &StreamOptions,
     ) -> Result<Self, CdcError> {
-        let Generation {
-            path,
-            input,
-            len,
-            reader_options,
-            schema,
-            types,
-            start,
-            is_in_wal,
-            later_base,
-            feed,
-            ..
-        } = generation;
+        let Generation { path, schema, types, start, .. } = generation;
         let times = earlier.as_mut().and_then(|earlier| earlier.times.take());
         let mut old_rows = earlier.as_mut().and_then(|earlier| earlier.old_rows.take());
         old_rows.iter_mut().for_each(|old_rows| old_rows.leave_catalog());
@@ -70,22 +58,22 @@ impl Cursor {
         let earlier_header = earlier.as_mut().and_then(|earlier| earlier.header());
         let mut decoder =
             Decoder::new(&path, schema, types, earlier.map(|earlier| &earlier.decoder), options)?;
-        decoder.doubt = Doubt::new(is_in_wal);
+        decoder.doubt = Doubt::new(generation.is_in_wal);
         Ok(Self {
             times,
-            feed,
+            feed: generation.feed,
             earlier_header,
-            reader: new_reader(input, &reader_options, options),
-            reader_options,
+            reader: new_reader(generation.input, &generation.reader_options, options),
+            reader_options: generation.reader_options,
             decoder,
             old_rows,
             hiding,
-            len,
+            len: generation.len,
             position: start,
             before_notices: None,
             resume: resume.filter(|resume| resume.log() != start.log()),
             covered: resume.map_or(start.boundary(), |resume| resume.boundary()),
-            later_base,
+            later_base: generation.later_base,
             skipped: 0,
         })
     }
@@ -168,6 +156,11 @@ impl Cursor {
         }
     }
 
+    /// Whether this log has a frame before the position.
+    pub(crate) fn is_past_a_frame(&self) -> bool {
+        self.position.log().is_some_and(|at| at != LogPosition::start(at.salt))
+    }
+
     /// The position before a frame that has notices.
     pub(crate) fn previous(&self) -> Position {
         self.before_notices.unwrap_or(self.position)
@@ -217,11 +210,7 @@ impl Cursor {
     }
 
     #[cold]
-    fn pass_over(
-        &mut self,
-        commit_ts: CommitTs,
-        end: mvcc_log_format::Position,
-    ) -> Result<(), CdcError> {
+    fn pass_over(&mut self, commit_ts: CommitTs, end: LogPosition) -> Result<(), CdcError> {
         match self.resume.and_then(|resume| resume.log()) {
             Some(wanted) if end == wanted => self.resume = None,
             Some(wanted) if end.offset < wanted.offset => {}

@@ -212,7 +212,7 @@ struct Sender {
 impl Sender {
     fn send_all(&mut self, stream: &mut ChangeStream) -> Result<(), Halt> {
         // The next read from a pipe may block without an idle step.
-        let is_pipe = stream.source().kind() == crate::SourceKind::Pipe;
+        let is_pipe = stream.history.source.kind() == crate::SourceKind::Pipe;
         while let Some(step) = stream.next_step()? {
             match step {
                 Step::Transaction(transaction) => self.send_transaction(&transaction)?,

@@ -113,14 +113,8 @@ pub(crate) fn for_each_row<E: From<CdcError>>(
                     _ => None,
                 };
             let action = if record.is_some() { RowAction::Update } else { RowAction::Delete };
-            visit(&RowChange {
-                action,
-                table,
-                rowid,
-                record,
-                former_key: checked_key(key.get(), table, source),
-                old: None,
-            })?;
+            let former_key = checked_key(key.get(), table, source);
+            visit(&RowChange { action, table, rowid, record, former_key, old: None })?;
             if record.is_some() {
                 continue;
             }
@@ -129,14 +123,7 @@ pub(crate) fn for_each_row<E: From<CdcError>>(
         match op.body {
             OpBody::UpsertRow { rowid, record } => {
                 if let Some((table, _)) = plans.wanted(op.table) {
-                    visit(&RowChange {
-                        action: RowAction::Insert,
-                        table,
-                        rowid,
-                        record: Some(record),
-                        former_key: None,
-                        old: None,
-                    })?;
+                    visit(&RowChange::new(RowAction::Insert, table, rowid, record))?;
                 }
             }
             OpBody::DeleteRow { rowid } => {

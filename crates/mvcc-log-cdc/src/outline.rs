@@ -30,7 +30,7 @@ impl<'a> Transaction<'a> {
 impl ChangeStream {
     /// All the user's tables at the stream's position, with no regard to filters.
     pub fn all_tables(&mut self) -> impl Iterator<Item = &Table> {
-        all_tables(self.cursor())
+        all_tables(&self.cursor)
     }
 }
 

@@ -49,6 +49,17 @@ pub(crate) struct OldRow<'a> {
 }
 
 impl<'a> RowChange<'a> {
+    /// A row that replaces none: an insert, or one of a snapshot.
+    #[inline(always)]
+    pub(crate) fn new(
+        action: RowAction,
+        table: &'a Arc<Table>,
+        rowid: Rowid,
+        record: Record<'a>,
+    ) -> Self {
+        Self { action, table, rowid, record: Some(record), former_key: None, old: None }
+    }
+
     /// What happened.
     #[inline]
     pub fn action(&self) -> RowAction {
@@ -178,7 +189,7 @@ impl<'a> RowValues<'a> {
     fn new(table: &'a Table, rowid: Rowid, record: Record<'a>) -> Self {
         Self {
             stored: record.values(),
-            columns: table.columns().unwrap_or_default().iter(),
+            columns: table.known_columns().iter(),
             until_alias: table.rowid_alias().unwrap_or(usize::MAX),
             rowid,
         }

@@ -79,12 +79,12 @@ impl Snapshot {
                     checked_columns.iter().zip(record.values()).enumerate()
                 {
                     let is_mistyped = !column.admits(value);
-                    if is_mistyped && !column.is_strict() {
+                    if is_mistyped && !column.is_strict {
                         return Err(self.mistyped(table, rowid, column).into());
                     }
                     // Turso's ALTER COLUMN adds NOT NULL or a STRICT type without looking at the rows.
                     let is_missing = matches!(value, Value::Null)
-                        && column.is_not_null()
+                        && column.not_null
                         && table.rowid_alias() != Some(slot);
                     if (is_mistyped || is_missing) && !std::mem::replace(&mut has_warned, true) {
                         scrutiny.suspect(self.misfit(table, rowid, column, is_missing))?;
@@ -92,15 +92,7 @@ impl Snapshot {
                 }
                 done += record.as_bytes().len() as u64;
                 self.progress.set(done);
-                let row = RowChange {
-                    action: RowAction::Read,
-                    table,
-                    rowid,
-                    record: Some(record),
-                    former_key: None,
-                    old: None,
-                };
-                visit(&row).map_err(Halt::Visitor)
+                visit(&RowChange::new(RowAction::Read, table, rowid, record)).map_err(Halt::Visitor)
             })
             .map_err(|halt| match halt {
                 Halt::Source(error) => error.in_table(table.name()).into(),
@@ -210,7 +202,7 @@ impl<E> From<CdcError> for Halt<E> {
 
 /// The columns up to the last one that rules out some storage class.
 fn checked_columns(table: &Table) -> &[Column] {
-    let columns = table.columns().unwrap_or_default();
-    let is_checked = |column: &Column| column.is_not_null() || column.is_typed();
+    let columns = table.known_columns();
+    let is_checked = |column: &Column| column.not_null || column.is_typed();
     &columns[..columns.iter().rposition(is_checked).map_or(0, |last| last + 1)]
 }

@@ -95,11 +95,11 @@ impl Survey {
             }
         }
         let mut stream = ChangeStream::open(source, options)?;
-        stream.cursor().decoder.tolerant = true;
+        stream.cursor.decoder.tolerant = true;
         stream.history.options.crosses_breaks = true;
         let result = self.drain(&mut stream, depth);
         self.position = stream.position();
-        let cursor = stream.cursor();
+        let cursor = &mut stream.cursor;
         self.boundary = cursor.position.boundary();
         self.cipher = cursor.cipher();
         self.header = cursor.header();
@@ -119,7 +119,7 @@ impl Survey {
                     (Some(frame), Depth::Verify) => {
                         let is_portable = frame.is_portable();
                         self.count_frame(frame.frame(), is_portable);
-                        stream.cursor().skim(|alike| self.count_frame(alike, is_portable));
+                        stream.cursor.skim(|alike| self.count_frame(alike, is_portable));
                     }
                 },
                 Step::Notice(notice) => self.notices.push(notice),

@@ -1,7 +1,7 @@
 use std::sync::{Arc, PoisonError};
 use std::time::SystemTime;
 
-use mvcc_log_format::{CommitTs, Op, OpBody, Record, TableId};
+use mvcc_log_format::{CommitTs, Op, OpBody, TableId};
 use mvcc_log_reader as reader;
 
 use crate::cursor::Cursor;
@@ -127,28 +127,16 @@ impl<'a> Transaction<'a> {
     #[inline(never)]
     fn for_each_refined_row<E: From<CdcError>>(self, visit: Visitor<'_, E>) -> Result<(), E> {
         let Cursor { decoder, hiding, old_rows, .. } = self.cursor;
-        let mut masking;
-        let mut selecting;
-        let mut adding;
         let visit: Visitor<'_, E> = match hiding {
-            Some(hiding) => {
-                masking = hiding.masking(&decoder.path, visit);
-                &mut masking
-            }
+            Some(hiding) => &mut hiding.masking(&decoder.path, visit),
             None => visit,
         };
         let visit: Visitor<'_, E> = match decoder.catalog.has_stored_forms {
-            true => {
-                selecting = self.selecting(visit)?;
-                &mut selecting
-            }
+            true => &mut self.selecting(visit)?,
             false => visit,
         };
         let visit: Visitor<'_, E> = match old_rows.as_ref().filter(|_| !self.is_snapshot()) {
-            Some(old_rows) => {
-                adding = old_rows.adding(decoder, visit);
-                &mut adding
-            }
+            Some(old_rows) => &mut old_rows.adding(decoder, visit),
             None => visit,
         };
         self.for_each_stored_row(visit)
@@ -159,20 +147,14 @@ impl<'a> Transaction<'a> {
         &self,
         mut visit: impl FnMut(&RowChange<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
+        let Cursor { decoder, old_rows, .. } = self.cursor;
         match self.snapshot {
             None => self.frame().map_or(Ok(()), |frame| {
-                frame_rows::for_each_row(
-                    frame,
-                    &self.cursor.decoder,
-                    self.cursor.old_rows.is_some(),
-                    visit,
-                )
+                frame_rows::for_each_row(frame, decoder, old_rows.is_some(), visit)
             }),
-            Some(snapshot) => snapshot.for_each_row(
-                &self.cursor.decoder.schema_changes,
-                Scrutiny::Reading,
-                &mut visit,
-            ),
+            Some(snapshot) => {
+                snapshot.for_each_row(&decoder.schema_changes, Scrutiny::Reading, &mut visit)
+            }
         }
     }
 
@@ -208,34 +190,22 @@ impl<'a> Transaction<'a> {
         mut visit: impl FnMut(&Op<'_>, Option<&RowChange<'_>>) -> Result<(), E>,
     ) -> Result<(), E> {
         let Some(frame) = self.frame() else { return Ok(()) };
-        let failed = CdcError::reading(&self.cursor.decoder.path);
-        let mut plans = PlanFinder::new(&self.cursor.decoder.plans);
-        let mut index_keys =
-            IndexKeys::new(frame, &self.cursor.decoder.plans, self.cursor.decoder.key_memory);
+        let decoder = &self.cursor.decoder;
+        let failed = CdcError::reading(&decoder.path);
+        let mut plans = PlanFinder::new(&decoder.plans);
+        let mut index_keys = IndexKeys::new(frame, &decoder.plans, decoder.key_memory);
         let mut ops = frame.ops();
         while let Some(op) = ops.next_op().map_err(&failed)? {
             let row = match (op.body, plans.wanted(op.table)) {
-                (OpBody::UpsertRow { rowid, record }, Some((table, _))) => Some(RowChange {
-                    action: RowAction::Insert,
-                    table,
-                    rowid,
-                    record: Some(record),
-                    former_key: None,
-                    old: None,
-                }),
+                (OpBody::UpsertRow { rowid, record }, Some((table, _))) => {
+                    Some(RowChange::new(RowAction::Insert, table, rowid, record))
+                }
                 (OpBody::DeleteRow { rowid }, Some((table, source))) => {
                     let bytes = frame_rows::logged_key(&op, rowid, source, &mut index_keys)
                         .map_err(&failed)?;
-                    let former_key: Option<Record<'_>> =
-                        frame_rows::checked_key(bytes, table, source);
-                    Some(RowChange {
-                        action: RowAction::Delete,
-                        table,
-                        rowid,
-                        record: None,
-                        former_key,
-                        old: None,
-                    })
+                    let former_key = frame_rows::checked_key(bytes, table, source);
+                    let action = RowAction::Delete;
+                    Some(RowChange { action, table, rowid, record: None, former_key, old: None })
                 }
                 _ => None,
             };

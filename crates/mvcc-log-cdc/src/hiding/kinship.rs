@@ -74,7 +74,7 @@ pub(super) fn name_of(table: &Table) -> String {
 
 /// The names of its columns in lower case.
 pub(super) fn columns_of(table: &Table) -> Vec<String> {
-    let columns = table.columns().unwrap_or_default().iter();
+    let columns = table.known_columns().iter();
     columns.map(|column| column.name().to_ascii_lowercase()).collect()
 }
 

@@ -81,7 +81,7 @@ impl Cell {
 pub(super) type Row = Box<[Cell]>;
 
 pub(super) fn row_of(table: &Table, rowid: Rowid, record: Record<'_>) -> Row {
-    let (columns, mut values) = (table.columns().unwrap_or_default(), record.values());
+    let (columns, mut values) = (table.known_columns(), record.values());
     let cells = columns.iter().enumerate().map(|(slot, column)| match values.next() {
         _ if table.rowid_alias() == Some(slot) => Cell::of(Value::Integer(rowid.0)),
         Some(value) if value != column.value_in_older_rows() => Cell::of(value),
@@ -99,7 +99,7 @@ fn telling_slots(table: &Table) -> Vec<usize> {
     let is_key = |slot, name: &str| {
         table.key().contains(&slot) || name == "id" || name.ends_with("_id") || name.ends_with("Id")
     };
-    let columns = table.columns().unwrap_or_default().iter().enumerate();
+    let columns = table.known_columns().iter().enumerate();
     columns.filter(|(slot, column)| !is_key(*slot, column.name())).map(|(slot, _)| slot).collect()
 }
 
@@ -167,7 +167,7 @@ impl<'a> Likeness<'a> {
             anywhere.extend(is_anywhere.then_some(value));
             (valued, found) = (valued + 1, found + usize::from(is_in_place || is_anywhere));
         }
-        let name = |table: &'a Table, slot: usize| table.columns().unwrap_or_default()[slot].name();
+        let name = |table: &'a Table, slot: usize| table.known_columns()[slot].name();
         let has_support = is_same_table
             || name(self.suspect, place).eq_ignore_ascii_case(name(self.original, slot));
         let tells = |cells: BTreeSet<Cell>, needed| {

@@ -95,6 +95,14 @@ impl Tracked {
         }
     }
 
+    /// Adds rules to the table and to each column, unless the user has overruled that.
+    fn suspect(&mut self, marks: &Marks, rules: &Rules) {
+        self.suspect_table(&marks.table, rules);
+        for (slot, added) in marks.columns.iter().enumerate() {
+            self.suspect_column(slot, added);
+        }
+    }
+
     /// Hides what a copy of `original` would have of its hidden columns. `may_rename` allows for other names.
     pub(super) fn suspect_copy_of(&mut self, original: &Self, may_rename: bool, rules: &Rules) {
         let lists =
@@ -215,13 +223,7 @@ impl Lineage {
         let stem = kinship::stem(&name);
         if !self.is_complete && !self.is_settled && stem != name && !self.tables.contains_key(&stem)
         {
-            let marks = spell(&stem);
-            tracked.suspect_table(&marks.table, rules);
-            marks
-                .columns
-                .iter()
-                .enumerate()
-                .for_each(|(slot, added)| tracked.suspect_column(slot, added));
+            tracked.suspect(&spell(&stem), rules);
         }
         Some(tracked)
     }
@@ -230,12 +232,7 @@ impl Lineage {
         let fits = |(marks, _): &&(Marks, _)| marks.columns.len() == tracked.marks.columns.len();
         if let Some((marks, cleared)) = self.foreseen.get(&tracked.version).filter(fits) {
             tracked.cleared = cleared.clone();
-            tracked.suspect_table(&marks.table, &self.rules);
-            marks
-                .columns
-                .iter()
-                .enumerate()
-                .for_each(|(slot, added)| tracked.suspect_column(slot, added));
+            tracked.suspect(marks, &self.rules);
         }
     }
 

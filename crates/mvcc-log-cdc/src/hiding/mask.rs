@@ -30,7 +30,7 @@ impl Mask {
         asked: Vec<Option<Treatment>>,
         key: Option<&HashKey>,
     ) -> Result<Self, String> {
-        let (name, columns) = (stored.name(), stored.columns().unwrap_or_default());
+        let (name, columns) = (stored.name(), stored.known_columns());
         let hidden = columns.iter().zip(asked.iter().copied()).filter_map(|(column, treatment)| {
             Some((column.name().to_ascii_lowercase(), treatment?))
         });

@@ -269,8 +269,7 @@ fn in_sight(lineage: &Lineage) -> [u32; 2] {
         tables = tables.wrapping_add(name_digest(name, ""));
         let shown = tracked
             .table
-            .columns()
-            .unwrap_or_default()
+            .known_columns()
             .iter()
             .zip(&tracked.marks.columns)
             .filter(|(_, marks)| marks.is_empty());

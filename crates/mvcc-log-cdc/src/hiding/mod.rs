@@ -313,10 +313,8 @@ impl Hiding {
             for place in
                 (0..is.len()).filter(|&place| had(place).is_some_and(|had| had < is[place]))
             {
-                let (table, column) = (
-                    new.name().to_owned(),
-                    new.columns().unwrap_or_default()[place].name().to_owned(),
-                );
+                let (table, column) =
+                    (new.name().to_owned(), new.known_columns()[place].name().to_owned());
                 let moves_others = is[place] == Some(Treatment::Exclude)
                     && is[place..].iter().any(|&later| later != Some(Treatment::Exclude));
                 if moves_others && !self.replays_late {

@@ -57,26 +57,21 @@ pub(super) fn first_rows(
     table: &Table,
     is_kept: bool,
 ) -> Result<(Vec<(Rowid, Row)>, bool), CdcError> {
-    /// Ends the walk, with an error or because there are enough rows.
-    struct Halt(Option<CdcError>);
-    impl From<CdcError> for Halt {
-        fn from(error: CdcError) -> Self {
-            Self(Some(error))
-        }
-    }
     let Some(columns) = table.columns().filter(|_| !table.is_without_rowid()) else {
         return Ok((Vec::new(), true));
     };
     let wanted = if is_kept { SAMPLE_CELLS / columns.len().max(1) } else { SUSPECT_ROWS };
     let (mut rows, mut bytes) = (Vec::new(), 0);
-    let walked = image.walk().for_each_record(root_page, |rowid, record| {
-        rows.push((rowid, row_of(table, rowid, record)));
-        bytes += record.as_bytes().len();
-        if rows.len() < wanted && bytes < SAMPLE_BYTES { Ok(()) } else { Err(Halt(None)) }
-    });
+    // The walk ends with an error, or with `None` once there are enough rows.
+    let walked: Result<(), Option<CdcError>> =
+        image.walk().for_each_record(root_page, |rowid, record| {
+            rows.push((rowid, row_of(table, rowid, record)));
+            bytes += record.as_bytes().len();
+            if rows.len() < wanted && bytes < SAMPLE_BYTES { Ok(()) } else { Err(None) }
+        });
     match walked {
         // Damage is for the snapshot to report, which may not even want this table.
-        Err(Halt(Some(error))) if error.kind() != crate::ErrorKind::Corrupt => {
+        Err(Some(error)) if error.kind() != crate::ErrorKind::Corrupt => {
             Err(error.in_table(&name_of(table)))
         }
         walked => Ok((rows, walked.is_err())),

@@ -46,12 +46,7 @@ impl View {
                 && decoder.keeps(object)
                 && lineage.rules.patterns().any(|(_, pattern)| pattern.has_table(table.name()))
             {
-                return Err(CdcError::unsupported(
-                    &decoder.path,
-                    unknown_columns(table),
-                    Remedy::ExcludeTable,
-                )
-                .in_table(table.name()));
+                return Err(cannot_mask(&decoder.path, table, unknown_columns(table)));
             }
             let Some(tracked) = lineage.of(table).filter(|tracked| tracked.has_marks()) else {
                 continue;
@@ -65,8 +60,7 @@ impl View {
                 Ok(Look::Plain) => continue,
                 Ok(Look::Masked(mask)) => {
                     let columns = table
-                        .columns()
-                        .unwrap_or_default()
+                        .known_columns()
                         .iter()
                         .zip(&tracked.spelled.columns)
                         .zip(&tracked.marks.columns);
@@ -90,8 +84,7 @@ impl View {
                     view.omitted.insert(address(table));
                 }
                 Err(cause) if decoder.keeps(object) => {
-                    return Err(CdcError::unsupported(&decoder.path, cause, Remedy::ExcludeTable)
-                        .in_table(table.name()));
+                    return Err(cannot_mask(&decoder.path, table, cause));
                 }
                 Err(_) => continue,
             }
@@ -267,9 +260,7 @@ impl View {
                     "the old rows of table {:?} cannot be written without its hidden columns",
                     row.table.name()
                 );
-                return Err(CdcError::unsupported(path, cause, Remedy::ExcludeTable)
-                    .in_table(row.table.name())
-                    .into());
+                return Err(cannot_mask(path, row.table, cause).into());
             }
             mask::apply(row, masks, lineage.rules.key.as_ref(), &mut buffers, &mut visit)
         }
@@ -323,4 +314,8 @@ fn address(table: &Arc<Table>) -> usize {
 
 fn unknown_columns(table: &Table) -> String {
     format!("the columns of table {:?} are unknown, so none of them can be hidden", table.name())
+}
+
+fn cannot_mask(path: &Path, table: &Table, cause: String) -> CdcError {
+    CdcError::unsupported(path, cause, Remedy::ExcludeTable).in_table(table.name())
 }

@@ -79,7 +79,7 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F> {
     ) {
         self.raw(r#"{"type":"struct","fields":["#);
         let values = values.chain(std::iter::repeat(Value::Null));
-        self.fields(table.columns().unwrap_or_default().iter().zip(values), true);
+        self.fields(table.known_columns().iter().zip(values), true);
         self.raw(r#"],"optional":true,"#);
         self.schema_name(stamp, table, "Value");
         self.raw(r#","field":""#);

@@ -23,11 +23,10 @@ pub(super) struct TableNames {
 impl TableNames {
     fn new(table: &Arc<Table>) -> Self {
         let name = quoted(table.name());
-        let columns = table.columns().unwrap_or_default().iter();
+        let columns = table.known_columns().iter();
         let columns: Vec<String> = columns.map(|column| quoted(column.name()) + ":").collect();
         let is_boolean = |column: &Column| Type::declared(column) == Type::Boolean;
-        let mut booleans: Vec<bool> =
-            table.columns().unwrap_or_default().iter().map(is_boolean).collect();
+        let mut booleans: Vec<bool> = table.known_columns().iter().map(is_boolean).collect();
         if !booleans.contains(&true) {
             booleans.clear();
         }

@@ -289,7 +289,7 @@ impl Catalog {
             let remedy = "raise the limit in the library's options";
             return Err(CdcError::unsupported(&self.path, cause, remedy).in_table(&table.name));
         }
-        self.has_stored_forms |= table.has_stored_forms();
+        self.has_stored_forms |= table.has_stored_forms;
         object.table = Some(Arc::new(table));
         Ok(object)
     }

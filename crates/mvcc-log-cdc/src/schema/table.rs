@@ -36,10 +36,10 @@ pub struct Column {
     pub(super) name: String,
     pub(super) declared_type: String,
     pub(super) affinity: Affinity,
-    pub(super) not_null: bool,
+    pub(crate) not_null: bool,
     pub(super) is_checked_as_json: bool,
     /// Whether its table is STRICT.
-    pub(super) is_strict: bool,
+    pub(crate) is_strict: bool,
     pub(super) default: Constant,
     /// Whether `default` is as it was written, since only the engine knows what its type makes of it.
     pub(crate) has_raw_default: bool,
@@ -106,18 +106,9 @@ impl Column {
         self.affinity
     }
 
-    /// Whether it is declared NOT NULL.
-    pub(crate) fn is_not_null(&self) -> bool {
-        self.not_null
-    }
-
     /// Whether its own CHECK demands `json_valid` of each value, as that of Django's `JSONField` does.
     pub fn is_checked_as_json(&self) -> bool {
         self.is_checked_as_json
-    }
-
-    pub(crate) fn is_strict(&self) -> bool {
-        self.is_strict
     }
 
     /// Whether its type rules out some storage class.
@@ -161,7 +152,8 @@ pub struct Table {
     pub(super) without_rowid: bool,
     /// Which of the table's automatic indexes is its primary key's, counted from 1.
     pub(super) key_index_number: Option<usize>,
-    pub(super) has_stored_forms: bool,
+    /// Whether any value may have to be decoded or refused.
+    pub(crate) has_stored_forms: bool,
     /// The types that it was parsed with.
     pub(super) types: UserTypes,
     /// Whether a value that cannot be decoded has been reported.
@@ -225,10 +217,10 @@ impl Table {
         self.rowid_alias
     }
 
-    /// Whether any value may have to be decoded or refused.
+    /// The stored columns, which are none if the source does not tell them.
     #[inline]
-    pub(crate) fn has_stored_forms(&self) -> bool {
-        self.has_stored_forms
+    pub(crate) fn known_columns(&self) -> &[Column] {
+        self.columns().unwrap_or_default()
     }
 
     /// Whether it is declared WITHOUT ROWID. In MVCC mode such a table takes no rows.

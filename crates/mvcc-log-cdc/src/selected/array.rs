@@ -2,21 +2,21 @@
 
 use mvcc_log_format::{Record, Value};
 
-use super::{Unreadable, of_type};
+use super::of_type;
 use crate::CustomType;
 
 /// The engine's own limit on an array whose elements it decodes.
 const MAX_DECODED_ELEMENTS: usize = 1024;
 
 /// An inner array is a blob like any other to the engine, and so it is here.
-pub(super) fn text(element_type: Option<CustomType>, stored: &[u8]) -> Result<String, Unreadable> {
+pub(super) fn text(element_type: Option<CustomType>, stored: &[u8]) -> Option<String> {
     // A header that counts only itself, or none at all.
     if matches!(stored, [] | [1]) {
-        return Ok("{}".into());
+        return Some("{}".into());
     }
-    let record = Record::parse(stored).map_err(|_| Unreadable)?;
+    let record = Record::parse(stored).ok()?;
     if element_type.is_some_and(CustomType::is_encoded) && record.len() > MAX_DECODED_ELEMENTS {
-        return Err(Unreadable);
+        return None;
     }
     let mut out = String::new();
     for element in record.values() {
@@ -27,11 +27,11 @@ pub(super) fn text(element_type: Option<CustomType>, stored: &[u8]) -> Result<St
             // Adding zero drops the sign of a negative zero.
             Value::Real(real) if real.fract() == 0.0 => out += &format!("{:.1}", real + 0.0),
             Value::Real(real) => out += &real.to_string(),
-            Value::Text(text) => push_text(str::from_utf8(text).map_err(|_| Unreadable)?, &mut out),
+            Value::Text(text) => push_text(str::from_utf8(text).ok()?, &mut out),
             Value::Blob(blob) => out += &format!("\"X'{}'\"", hex::encode_upper(blob)),
         }
     }
-    Ok(out + "}")
+    Some(out + "}")
 }
 
 fn push_text(text: &str, out: &mut String) {

@@ -16,7 +16,7 @@ pub(crate) fn value_of_default(column: &Column, written: &Constant) -> Option<Co
         _ => {
             return match written {
                 Constant::Blob(stored) if column.array_dimensions() > 0 => {
-                    array::text(None, stored).ok().map(Constant::Text)
+                    array::text(None, stored).map(Constant::Text)
                 }
                 _ => Some(written.clone()),
             };

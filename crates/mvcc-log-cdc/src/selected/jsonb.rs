@@ -1,8 +1,6 @@
 //! SQLite's binary JSON as the text that the engine's `json()` gives. Numbers and escapes keep their spelling, which
 //! a round trip through a JSON library would lose.
 
-use super::Unreadable;
-
 /// The engine's own limit.
 const MAX_DEPTH: usize = 1000;
 
@@ -15,19 +13,15 @@ struct Open<'a> {
 }
 
 /// The text of a blob that SQL's `jsonb()` made; `None` for any other blob.
-pub fn jsonb_text(blob: &[u8]) -> Option<String> {
-    text(blob).ok()
-}
-
-pub(super) fn text(stored: &[u8]) -> Result<String, Unreadable> {
+pub fn jsonb_text(stored: &[u8]) -> Option<String> {
     let (mut out, mut open, mut rest) = (String::new(), Vec::<Open<'_>>::new(), stored);
     loop {
         let (kind, payload);
-        (kind, payload, rest) = element(rest).ok_or(Unreadable)?;
+        (kind, payload, rest) = element(rest)?;
         if let Some(parent) = open.last_mut() {
             let is_label = parent.is_object && parent.written.is_multiple_of(2);
             if is_label && !(7..=10).contains(&kind) {
-                return Err(Unreadable);
+                return None;
             }
             if parent.written > 0 {
                 out.push(if parent.is_object && !is_label { ':' } else { ',' });
@@ -39,22 +33,18 @@ pub(super) fn text(stored: &[u8]) -> Result<String, Unreadable> {
             let after = std::mem::replace(&mut rest, payload);
             open.push(Open { is_object: kind == 12, written: 0, after });
         } else {
-            scalar(kind, payload, &mut out).ok_or(Unreadable)?;
+            scalar(kind, payload, &mut out)?;
         }
         while let Some(closed) = open.pop_if(|_| rest.is_empty()) {
             if closed.is_object && !closed.written.is_multiple_of(2) {
-                return Err(Unreadable);
+                return None;
             }
             out.push(if closed.is_object { '}' } else { ']' });
             rest = closed.after;
         }
         if open.is_empty() {
             // The engine respells an infinity wherever it stands, also within a string.
-            return if rest.is_empty() {
-                Ok(out.replace("9.0e+999", "9e999"))
-            } else {
-                Err(Unreadable)
-            };
+            return rest.is_empty().then(|| out.replace("9.0e+999", "9e999"));
         }
     }
 }

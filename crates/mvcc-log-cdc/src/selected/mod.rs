@@ -24,9 +24,6 @@ const MAX_SCALE: u64 = 16_383;
 /// The engine's own limit on the 32-bit words of a number.
 const MAX_LIMBS: usize = 65_536;
 
-/// The bytes are no value of their column's type, and SELECT fails on them.
-struct Unreadable;
-
 /// What SELECT makes of a stored value.
 enum Selected<'a> {
     Plain(Value<'a>),
@@ -46,7 +43,7 @@ impl ChangeStream {
     /// The user's tables that the filter keeps, as far as the stream has read.
     #[doc(hidden)]
     pub fn tables(&mut self) -> impl Iterator<Item = &Table> {
-        let decoder = &self.cursor().decoder;
+        let decoder = &self.cursor.decoder;
         let kept = decoder.catalog.objects.iter().filter(|object| decoder.keeps(object));
         kept.filter_map(|object| Some(&**object.table()?))
     }
@@ -64,7 +61,7 @@ impl Transaction<'_> {
         }
         let mut visit = decoding(visit);
         Ok(move |row: &RowChange<'_>| {
-            if refuses && (row.table.has_stored_forms() || row.old.is_some()) {
+            if refuses && (row.table.has_stored_forms || row.old.is_some()) {
                 self.refuse_unknown_defaults(row)?;
             }
             visit(row)
@@ -77,13 +74,13 @@ fn decoding<E>(
 ) -> impl FnMut(&RowChange<'_>) -> Result<(), E> {
     let (mut record, mut key, mut old_record) = (Vec::new(), Vec::new(), Vec::new());
     move |row| {
-        let old = row.old.filter(|old| old.table.has_stored_forms());
+        let old = row.old.filter(|old| old.table.has_stored_forms);
         let old = old.map(|old| OldRow {
             record: select(old.table, 0.., old.record, &mut old_record),
             ..*old
         });
         let (table, row) = (row.table, RowChange { old: old.as_ref().or(row.old), ..*row });
-        if !table.has_stored_forms() {
+        if !table.has_stored_forms {
             return visit(&row);
         }
         visit(&RowChange {
@@ -103,11 +100,11 @@ fn select<'o>(
     stored: Record<'_>,
     out: &'o mut Vec<u8>,
 ) -> Record<'o> {
-    let columns = table.columns().unwrap_or_default();
+    let columns = table.known_columns();
     let values = slots.map_while(|slot| columns.get(slot)).zip(stored.values());
     let values: Vec<_> = values
         .map(|(column, value)| {
-            of_column(column, value).unwrap_or_else(|Unreadable| {
+            of_column(column, value).unwrap_or_else(|| {
                 warn_once(table, column);
                 Selected::Plain(value)
             })
@@ -129,38 +126,36 @@ fn warn_once(table: &Table, column: &Column) {
     }
 }
 
-fn of_column<'a>(column: &Column, value: Value<'a>) -> Result<Selected<'a>, Unreadable> {
+/// `None` if the bytes are no value of the column's type, so that SELECT fails on them.
+fn of_column<'a>(column: &Column, value: Value<'a>) -> Option<Selected<'a>> {
     match (value, column.array_dimensions()) {
-        (Value::Null, _) => Ok(Selected::Plain(value)),
+        (Value::Null, _) => Some(Selected::Plain(value)),
         (_, 0) => of_type(column.decoded_as, value),
         (Value::Blob(elements), _) => array::text(column.decoded_as, elements).map(Selected::Text),
-        _ if column.decoded_as.is_some() => Err(Unreadable),
-        _ => Ok(Selected::Plain(value)),
+        _ => column.decoded_as.is_none().then_some(Selected::Plain(value)),
     }
 }
 
 /// NULL comes here only as an array's element.
-fn of_type(custom: Option<CustomType>, value: Value<'_>) -> Result<Selected<'_>, Unreadable> {
+fn of_type(custom: Option<CustomType>, value: Value<'_>) -> Option<Selected<'_>> {
     let boolean = |is_true: bool| Selected::Plain(Value::Integer(is_true.into()));
-    Ok(match (custom, value) {
+    Some(match (custom, value) {
         (Some(CustomType::Boolean), Value::Null) => boolean(false),
         (Some(CustomType::Boolean), Value::Integer(number)) => boolean(number != 0),
         (Some(CustomType::Boolean), Value::Real(number)) => boolean(number != 0.0),
         (_, Value::Null) => Selected::Plain(value),
         (Some(CustomType::Uuid), Value::Blob(bytes)) if bytes.len() == 16 => {
-            Selected::Text(uuid::Uuid::from_slice(bytes).map_err(|_| Unreadable)?.to_string())
+            Selected::Text(uuid::Uuid::from_slice(bytes).ok()?.to_string())
         }
         (Some(CustomType::Uuid), _) => Selected::Plain(Value::Null),
         (Some(CustomType::Numeric), Value::Blob(bytes)) => {
-            Selected::Text(decimal(bytes).ok_or(Unreadable)?.to_plain_string())
+            Selected::Text(decimal(bytes)?.to_plain_string())
         }
-        (Some(CustomType::Jsonb), Value::Blob(bytes)) => Selected::Text(jsonb::text(bytes)?),
+        (Some(CustomType::Jsonb), Value::Blob(bytes)) => Selected::Text(jsonb_text(bytes)?),
         (Some(CustomType::Jsonb), Value::Text(text)) => {
-            Selected::Text(str::from_utf8(text).ok().and_then(jsonb::minified).ok_or(Unreadable)?)
+            Selected::Text(jsonb::minified(str::from_utf8(text).ok()?)?)
         }
-        (Some(CustomType::Boolean | CustomType::Numeric | CustomType::Jsonb), _) => {
-            return Err(Unreadable);
-        }
+        (Some(CustomType::Boolean | CustomType::Numeric | CustomType::Jsonb), _) => return None,
         _ => Selected::Plain(value),
     })
 }
@@ -194,7 +189,7 @@ mod tests {
             nested.splice(..0, [&[0xdb][..], &(nested.len() as u16).to_be_bytes()].concat());
         }
         for damaged in [&[][..], &[0xfb; 9], &[0x0d], &[0x2c, 0x13, b'1'], &[0x17, 0xff], &nested] {
-            assert!(jsonb::text(damaged).is_err(), "{damaged:?}");
+            assert!(jsonb_text(damaged).is_err(), "{damaged:?}");
         }
         assert!(array::text(None, &[9, 1]).is_err());
     }

@@ -51,11 +51,11 @@ impl Transaction<'_> {
 }
 
 fn columns_from(table: &Table, first: usize) -> Vec<&Column> {
-    table.columns().unwrap_or_default().iter().skip(first).collect()
+    table.known_columns().iter().skip(first).collect()
 }
 
 fn refuse_types(path: &Path, table: &Table) -> Result<(), CdcError> {
-    let mut columns = table.columns().unwrap_or_default().iter();
+    let mut columns = table.known_columns().iter();
     let Some((column, why)) = columns.find_map(|column| Some((column, column.undecodable?))) else {
         return Ok(());
     };

@@ -5,8 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use mvcc_log_format::Position as LogPosition;
-
 use mvcc_log_history::{History, Plan, Turn};
 
 use crate::cursor::Cursor;
@@ -69,7 +67,7 @@ enum State {
 pub struct ChangeStream {
     pub(crate) history: History,
     options: StreamOptions,
-    cursor: Cursor,
+    pub(crate) cursor: Cursor,
     state: State,
     /// The steps to give before anything more is read.
     queue: VecDeque<Queued>,
@@ -162,17 +160,9 @@ impl ChangeStream {
         self.cursor.cipher()
     }
 
-    pub(crate) fn source(&self) -> &Source {
-        &self.history.source
-    }
-
     /// Whether the next step may be long in coming.
     pub(crate) fn is_waiting(&self) -> bool {
         matches!(self.state, State::Waiting | State::AwaitingCheckpoint(_))
-    }
-
-    pub(crate) fn cursor(&mut self) -> &mut Cursor {
-        &mut self.cursor
     }
 
     /// Queues these notices, and any that the catalog has.
@@ -252,11 +242,9 @@ impl ChangeStream {
         self.check_filter();
         let notices = self.cursor.report(!self.options.follow);
         self.tell(notices);
-        let has_read_a_frame =
-            self.cursor.position.log().is_some_and(|log| log != LogPosition::start(log.salt));
         if !self.history.source.has_snapshot()
             && self.options.reader.key.is_some()
-            && has_read_a_frame
+            && self.cursor.is_past_a_frame()
             && self.cipher().is_none()
         {
             self.tell([Notice::KeyUnused]);
@@ -291,9 +279,7 @@ impl ChangeStream {
                 self.give_checkpoint();
             }
             Turn::Same(generation) => {
-                let has_frames =
-                    cursor.position.log().is_some_and(|at| at != LogPosition::start(at.salt));
-                let resume = cursor.resume.or(has_frames.then_some(cursor.position));
+                let resume = cursor.resume.or(cursor.is_past_a_frame().then_some(cursor.position));
                 self.start_over(Plan { resume, ..(*generation).into() })?;
                 self.give_checkpoint();
             }

@@ -108,7 +108,7 @@ pub struct Plan {
     pub snapshot: Option<Snapshot>,
     /// A position within the generation, up to which frames are passed over.
     pub resume: Option<Position>,
-    /// What the generation builds on, if that was asked for.
+    /// What the generation builds on, if that was asked for and there is no snapshot.
     pub past: Option<Past>,
 }
 
