@@ -4,8 +4,8 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
-use mvcc_log_format::{LogHeader, Salt};
-use mvcc_log_reader::ReadAt;
+use mvcc_log_format::{LogHeader, Position as LogPosition, Salt};
+use mvcc_log_reader::{Frames, Input, Limits, ReadAt, ReadError};
 use mvcc_log_store::present;
 
 use crate::database::{Base, Fingerprint, LiveDatabase, Look};
@@ -125,6 +125,18 @@ impl LogCopy {
             len,
             bytes,
         }))
+    }
+}
+
+/// Whether the frames of `log` lead through `at`.
+pub(crate) fn passes(
+    log: Arc<dyn ReadAt>,
+    limits: Limits,
+    at: LogPosition,
+) -> Result<bool, ReadError> {
+    match Frames::new(Input::file(log), limits).resume(at) {
+        Err(ReadError::OtherGeneration | ReadError::Rewritten { .. }) => Ok(false),
+        resumed => resumed.map(|()| true),
     }
 }
 

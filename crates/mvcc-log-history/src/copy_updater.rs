@@ -9,7 +9,7 @@ mod tests;
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use mvcc_log_reader::ReadAt;
@@ -18,7 +18,7 @@ use crate::capture::{Capture, Need};
 use crate::database::{FileStamp, LiveDatabase, Look, PageNumbers, Scope};
 use crate::live::{PageNews, Trail, Watch, between_observations, copy_pages};
 use crate::spool::Spool;
-use crate::{HistoryError, SchemaEntry, TableChoice};
+use crate::{HistoryError, SchemaEntry, TableChoice, lock};
 
 /// The file is copied in runs of this length. The tests' databases are small, and need many runs too.
 const RUN_LEN: usize = if cfg!(test) { 1 << 10 } else { 1 << 20 };
@@ -320,8 +320,4 @@ impl ReadAt for PageCopy {
     fn size(&self) -> io::Result<u64> {
         self.file.size()
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

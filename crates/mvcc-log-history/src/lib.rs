@@ -42,3 +42,8 @@ pub use schema::SchemaEntry;
 pub use source::{Source, SourceKind};
 pub use turns::{Backoff, Next};
 pub use types::{BaseTypes, TYPES_TABLE, type_statement};
+
+/// Locks a mutex even if a thread has panicked while it held it.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,7 +1,7 @@
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use mvcc_log_format::LogHeader;
 use mvcc_log_reader::Input;
@@ -9,7 +9,7 @@ use mvcc_log_store::Location;
 
 use crate::archive::Archive;
 use crate::database::{LiveDatabase, looks_like_database};
-use crate::{HistoryError, HistoryOptions};
+use crate::{HistoryError, HistoryOptions, lock};
 
 /// What a [`Source`] turned out to be.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -44,12 +44,6 @@ impl Source {
     pub fn open(path: impl AsRef<Path>) -> Result<Self, HistoryError> {
         let path = path.as_ref();
         let failed = HistoryError::io(path);
-        let mut source = Self {
-            kind: SourceKind::Log,
-            path: path.to_owned(),
-            pipe: Pipe::default(),
-            archive: None,
-        };
         if Location::is_url(path) || path.metadata().map_err(&failed)?.is_dir() {
             return Ok(Self { path: path.to_owned(), ..Self::of_archive(Archive::open(path)?) });
         }
@@ -63,16 +57,20 @@ impl Source {
         let has_log = path.extension().is_some_and(|extension| extension == "db")
             && path.with_extension("db-log").is_file();
         if (looks_like_database(&start) || has_log) && !start.starts_with(&LogHeader::MAGIC) {
-            source.kind = SourceKind::Database;
+            return Ok(Self::new(SourceKind::Database, path));
         }
-        Ok(source)
+        Ok(Self::new(SourceKind::Log, path))
+    }
+
+    fn new(kind: SourceKind, path: &Path) -> Self {
+        Self { kind, path: path.to_owned(), pipe: Pipe::default(), archive: None }
     }
 
     /// An archive that is open already.
     #[doc(hidden)]
     pub fn of_archive(archive: Archive) -> Self {
-        let (path, pipe) = (archive.path().to_owned(), Pipe::default());
-        Self { kind: SourceKind::Archive, path, pipe, archive: Some(archive) }
+        let source = Self::new(SourceKind::Archive, archive.path());
+        Self { archive: Some(archive), ..source }
     }
 
     /// A log on a stream, under a name for messages.
@@ -160,7 +158,7 @@ impl Source {
     }
 
     pub(crate) fn take_pipe(&self) -> Result<Input<'static>, HistoryError> {
-        let stream = self.pipe.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let stream = lock(&self.pipe).take();
         let cause = "this needs to read the log twice, which a pipe does not allow";
         stream
             .map(Input::pipe)

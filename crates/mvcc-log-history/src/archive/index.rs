@@ -373,12 +373,15 @@ impl Index {
             (LogStart::Overlapping, Some(earlier)) => (earlier.salt, earlier.end, earlier.highest),
             _ => (None, None, CommitTs(0)),
         };
-        let mut manifest = Manifest::of_format_2(begin.sequence, salt, CommitTs(begin.boundary));
+        let Begin { sequence, boundary, .. } = *begin;
+        let mut manifest = Manifest { format: 2, sequence, boundary, ..Manifest::default() };
+        manifest.salt = salt.map_or(0, |salt| salt.0);
         let linked = earlier.as_mut().filter(|_| begin.is_linked);
         let is_linked = linked.is_some();
         if let Some(earlier) = linked {
             let end = earlier.end.unwrap_or(LogPosition::start(Salt(earlier.manifest.salt)));
-            let seal = *earlier.manifest.seal.insert(Seal::new(end, CommitTs(begin.boundary)));
+            let seal = Seal { offset: end.offset, checksum: end.checksum, boundary };
+            earlier.manifest.seal = Some(seal);
             manifest.previous = Some((earlier.manifest.salt, seal));
         }
         let recorded = Recorded {

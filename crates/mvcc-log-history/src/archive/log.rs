@@ -3,14 +3,14 @@
 use std::collections::VecDeque;
 use std::io::{self, Read};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use mvcc_log_format::{LogHeader, Salt};
 use mvcc_log_reader::{Input, LogEnd, ReadAt, Reader, ReaderOptions};
 
 use super::{Archive, Archived, FrameChunk, In, Index, Time, damaged};
 use crate::schema::SchemaEdit;
-use crate::{HistoryError, SchemaEntry};
+use crate::{HistoryError, SchemaEntry, lock};
 
 /// A reader and the thread that verifies ahead of it are each in a chunk, or between two.
 const KEPT_CHUNKS: usize = 4;
@@ -164,7 +164,7 @@ impl RecordedLog {
                 chunk.offset <= offset
             })
             .ok_or_else(lacking)?;
-        let mut kept = self.chunks.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut kept = lock(&self.chunks);
         let is_it =
             |&(at, sum, _): &(u64, u32, Vec<u8>)| (at, sum) == (chunk.offset, chunk.bytes.checksum);
         if !kept.iter().any(is_it) {

@@ -1,6 +1,6 @@
 //! What an archive knows of one generation.
 
-use mvcc_log_format::{CommitTs, Position as LogPosition, Salt};
+use mvcc_log_format::{Position as LogPosition, Salt};
 use serde::Deserialize;
 
 use crate::Position;
@@ -17,15 +17,8 @@ pub struct Seal {
     pub boundary: u64,
 }
 
-impl Seal {
-    /// A generation that ends at `end`.
-    pub fn new(end: LogPosition, boundary: CommitTs) -> Self {
-        Self { offset: end.offset, checksum: end.checksum, boundary: boundary.0 }
-    }
-}
-
 /// What an archive knows of one generation. Format 1 stores it, and in format 2 it follows from the records.
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
 #[non_exhaustive]
 pub struct Manifest {
     pub(super) format: u32,
@@ -45,20 +38,6 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    /// What stands for a manifest in format 2: an open generation that continues nothing and has no base.
-    pub(super) fn of_format_2(sequence: u64, salt: Option<Salt>, boundary: CommitTs) -> Self {
-        let (salt, boundary) = (salt.map_or(0, |salt| salt.0), boundary.0);
-        Self {
-            format: 2,
-            sequence,
-            salt,
-            boundary,
-            previous: None,
-            base_checksum: None,
-            seal: None,
-        }
-    }
-
     /// Whether no change was lost between `earlier` and this generation.
     pub fn continues(&self, earlier: &Self) -> bool {
         earlier.seal.is_some_and(|seal| {

@@ -17,7 +17,7 @@ mod times;
 
 use std::io;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use mvcc_log_format::checksum;
 use mvcc_log_reader::ReadAt;
@@ -169,7 +169,7 @@ impl Archive {
     /// A blob as it is stored, checked.
     pub fn read_stored(&self, segment: &Segment, blob: &Blob) -> Result<Vec<u8>, HistoryError> {
         let name = &segment.object.name;
-        let read = || segment::read_stored(&*self.open_object(name)?, blob, 0);
+        let read = || segment::read_stored(&*self.open_object(name)?, blob);
         read().map_err(|error| self.unreadable(name, error))
     }
 
@@ -196,20 +196,13 @@ impl Archive {
             let lists = match known {
                 Some((_, lists)) => lists,
                 None => {
-                    let mut lists = vec![
-                        0;
-                        segment
-                            .object
-                            .len
-                            .saturating_sub(lists_at)
-                            .min(segment::MAX_BLOB_LEN as u64)
-                            as usize
-                    ];
+                    let len = segment.object.len.saturating_sub(lists_at);
+                    let mut lists = vec![0; len.min(segment::MAX_BLOB_LEN as u64) as usize];
                     self.open_object(name)?.read_fully_at(&mut lists, lists_at)?;
                     self.cache().lists.insert((name.clone(), Arc::new(lists))).1.clone()
                 }
             };
-            segment::read_stored(&*lists, &chunk.list, 0)
+            segment::read_stored(&*lists, &chunk.list)
         };
         read().map_err(|error| self.unreadable(name, error))
     }
@@ -241,7 +234,7 @@ impl Archive {
     }
 
     fn cache(&self) -> MutexGuard<'_, Cache> {
-        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.cache)
     }
 }
 
@@ -262,6 +255,12 @@ pub fn is_missing(error: &HistoryError) -> bool {
 pub(crate) fn damaged(path: &Path, cause: impl std::fmt::Display) -> HistoryError {
     let cause = format!("damaged archive file: {cause}");
     HistoryError::new(ErrorKind::Corrupt, path, cause, "restore it from a copy of the archive")
+}
+
+/// The error for an archive that has no complete page image yet.
+pub(crate) fn lacks_pages(path: &Path) -> HistoryError {
+    let cause = "its backup has not stored all pages yet";
+    HistoryError::new(ErrorKind::Busy, path, cause, "let the backup run, and try again")
 }
 
 /// The CRC32C of a whole file. Database pages have no checksums of their own.

@@ -3,9 +3,10 @@
 use std::time::SystemTime;
 
 use mvcc_log_format::Position as LogPosition;
-use mvcc_log_reader::{Frames, Input, Limits, ReadError};
+use mvcc_log_reader::{Frames, Input, Limits};
 
 use super::{Archive, Archived, Index, Time};
+use crate::capture::passes;
 use crate::{ErrorKind, HistoryError, Position, Remedy};
 
 /// A state of the database that an archive has.
@@ -75,13 +76,8 @@ impl Archive {
                 return Ok(Some(generation.sequence()));
             };
             let (path, log) = self.open_log(generation.sequence())?;
-            match Frames::new(Input::file(log), Limits::default()).resume(at) {
-                Err(ReadError::OtherGeneration | ReadError::Rewritten { .. }) => {}
-                resumed => {
-                    return resumed
-                        .map(|()| Some(generation.sequence()))
-                        .map_err(HistoryError::reading(&path));
-                }
+            if passes(log, Limits::default(), at).map_err(HistoryError::reading(&path))? {
+                return Ok(Some(generation.sequence()));
             }
         }
         Ok(None)

@@ -102,7 +102,7 @@ impl Contents {
             return damaged("it does not end as a segment does");
         };
         let blob = Blob { at, stored_len, len: raw_len, checksum: sum, is_compressed: true };
-        let json = unpack(&blob, read_stored(object, &blob, 0)?, Vec::new())?;
+        let json = unpack(&blob, read_stored(object, &blob)?, Vec::new())?;
         match (serde_json::from_slice::<Self>(&json), serde_json::from_slice(&json)) {
             (_, Ok(Versioned { format })) if format != FORMAT => {
                 damaged(format!("it has format {format}, which needs a newer mvcc-log"))
@@ -116,13 +116,9 @@ impl Contents {
     }
 }
 
-/// A blob's stored bytes, checked. Its place counts from `origin`.
-pub(super) fn read_stored(
-    object: &dyn ReadAt,
-    blob: &Blob,
-    origin: u64,
-) -> Result<Vec<u8>, Unreadable> {
-    let at = origin.saturating_add(blob.at);
+/// A blob's stored bytes, checked.
+pub(super) fn read_stored(object: &dyn ReadAt, blob: &Blob) -> Result<Vec<u8>, Unreadable> {
+    let at = blob.at;
     if blob.len.max(blob.stored_len) as usize > MAX_BLOB_LEN {
         return damaged(format!("a part at offset {at} is over the limit of {MAX_BLOB_LEN} bytes"));
     }

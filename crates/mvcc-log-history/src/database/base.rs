@@ -51,13 +51,6 @@ pub struct Base {
     pub is_in_wal: bool,
 }
 
-impl Base {
-    /// Whether there is nothing for a snapshot to give.
-    pub fn is_empty(&self) -> bool {
-        self.header == HeaderValues::default() && self.schema.iter().all(SchemaEntry::is_reserved)
-    }
-}
-
 impl DatabaseImage {
     /// Reads the schema, the types and the boundary, and no other pages.
     pub fn base(&self) -> Result<Base, HistoryError> {
@@ -86,22 +79,20 @@ impl DatabaseImage {
 
     /// The boundary, if the table with this root page is the one that holds it.
     pub(super) fn boundary_at(&self, root_page: i64) -> Result<Option<CommitTs>, HistoryError> {
-        let mut rows_left = MAX_META_ROWS;
-        // The walk is ended as if by an error, which carries the outcome.
+        let (mut rows_left, mut boundary) = (MAX_META_ROWS, None);
+        // The walk ends with an error, or with `None` once there is no more to look for.
         let walked = self.walk().for_each_record(root_page, |_, record| {
             rows_left -= 1;
-            match (record.get(0), record.get(1)) {
-                (Some(Value::Text(BOUNDARY_KEY)), Some(Value::Integer(value @ 0..))) => {
-                    Err(Found(Ok(Some(CommitTs(value as u64)))))
-                }
-                (Some(Value::Text(BOUNDARY_KEY)), _) => Err(self
-                    .corrupt(root_page as u32, "the replay boundary is no timestamp")
-                    .into()),
-                _ if rows_left == 0 => Err(Found(Ok(None))),
-                _ => Ok(()),
+            if record.get(0) == Some(Value::Text(BOUNDARY_KEY)) {
+                let Some(Value::Integer(value @ 0..)) = record.get(1) else {
+                    let cause = "the replay boundary is no timestamp";
+                    return Err(Some(self.corrupt(root_page as u32, cause)));
+                };
+                boundary = Some(CommitTs(value as u64));
             }
+            if boundary.is_none() && rows_left > 0 { Ok(()) } else { Err(None) }
         });
-        walked.map_or_else(|Found(outcome)| outcome, |()| Ok(None))
+        walked.err().flatten().map_or(Ok(boundary), Err)
     }
 
     /// The database header.
@@ -137,14 +128,6 @@ impl DatabaseImage {
             "the database is not in MVCC mode, so it has no log",
             remedy,
         ))
-    }
-}
-
-struct Found(Result<Option<CommitTs>, HistoryError>);
-
-impl From<HistoryError> for Found {
-    fn from(error: HistoryError) -> Self {
-        Self(Err(error))
     }
 }
 

@@ -63,11 +63,6 @@ const COARSE_QUIET: Duration = Duration::from_millis(2050);
 pub(crate) struct StatusDigest(pub(crate) u64);
 
 impl StatusDigest {
-    /// The file's digest now, to compare with one that [`at_rest`](Self::at_rest) gave.
-    fn of(path: &Path) -> Option<Self> {
-        Some(status(&path.metadata().ok()?)?.0)
-    }
-
     /// The digest of a file that has not been written for a while. It waits for that, but only briefly.
     pub(crate) fn at_rest(path: &Path) -> Option<Self> {
         let (stamp, changed) = status(&path.metadata().ok()?)?;
@@ -80,8 +75,10 @@ impl StatusDigest {
         stamp.if_still_of(path)
     }
 
+    /// This digest, if the file still has it.
     pub(crate) fn if_still_of(self, path: &Path) -> Option<Self> {
-        Self::of(path).filter(|&now| now == self)
+        let (now, _) = status(&path.metadata().ok()?)?;
+        (now == self).then_some(self)
     }
 }
 

@@ -1,13 +1,13 @@
 //! The queue between the tailer and the consumer.
 
 use std::collections::VecDeque;
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use super::FrameRun;
 use super::promise::Promise;
 use super::trail::PageNews;
-use crate::{Base, ErrorKind, HistoryError, Position};
+use crate::{Base, ErrorKind, HistoryError, Position, lock};
 
 /// With this much waiting, the tailer waits too, and may then miss a checkpoint.
 const MAX_BYTES: u64 = 256 << 20;
@@ -66,18 +66,18 @@ impl Backlog {
         let is_full = |state: &mut State| state.bytes > MAX_BYTES && !state.closed;
         !self
             .changed
-            .wait_while(self.lock(), is_full)
+            .wait_while(lock(&self.state), is_full)
             .unwrap_or_else(PoisonError::into_inner)
             .closed
     }
 
     pub(super) fn has_room(&self) -> bool {
-        let state = self.lock();
+        let state = lock(&self.state);
         state.bytes <= MAX_BYTES && !state.closed
     }
 
     pub(super) fn push(&self, message: Message) {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         state.bytes += message.cost();
         state.messages.push_back(message);
         drop(state);
@@ -85,8 +85,9 @@ impl Backlog {
     }
 
     pub(super) fn pop(&self, wait: Duration) -> Option<Message> {
-        let waited =
-            self.changed.wait_timeout_while(self.lock(), wait, |state| state.messages.is_empty());
+        let waited = self
+            .changed
+            .wait_timeout_while(lock(&self.state), wait, |state| state.messages.is_empty());
         let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         let message = state.messages.pop_front()?;
         if state.bytes > MAX_BYTES {
@@ -106,20 +107,16 @@ impl Backlog {
             });
             first.or((state.bytes > MAX_BYTES / 8).then_some(true))
         };
-        let waited = self.changed.wait_while(self.lock(), |state| verdict(state).is_none());
+        let waited = self.changed.wait_while(lock(&self.state), |state| verdict(state).is_none());
         verdict(&waited.unwrap_or_else(PoisonError::into_inner)) == Some(true)
     }
 
     pub(super) fn bytes(&self) -> u64 {
-        self.lock().bytes
+        lock(&self.state).bytes
     }
 
     pub(super) fn close(&self) {
-        self.lock().closed = true;
+        lock(&self.state).closed = true;
         self.changed.notify_all();
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,29 +1,20 @@
 use std::io::{self, Read};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use mvcc_log_format::{LogHeader, Trailer};
 use mvcc_log_reader::ReadAt;
 
 use super::FrameRun;
+use crate::lock;
 
 /// The live log as a reader needs to see it: the header, the latest run at its own offset, and the trailer
 /// before that.
 #[derive(Default)]
-pub(super) struct Mirror(Mutex<Option<FrameRun>>);
-
-impl Mirror {
-    pub(super) fn run(&self) -> MutexGuard<'_, Option<FrameRun>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub(super) fn show(&self, run: FrameRun) {
-        *self.run() = Some(run);
-    }
-}
+pub(super) struct Mirror(pub(super) Mutex<Option<FrameRun>>);
 
 impl ReadAt for Mirror {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        let Some(run) = &*self.run() else {
+        let Some(run) = &*lock(&self.0) else {
             return Ok(0);
         };
         if offset < LogHeader::LEN as u64 {
@@ -39,7 +30,6 @@ impl ReadAt for Mirror {
     }
 
     fn size(&self) -> io::Result<u64> {
-        let run = self.run();
-        Ok(run.as_ref().map_or(0, |run| run.end.offset))
+        Ok(lock(&self.0).as_ref().map_or(0, |run| run.end.offset))
     }
 }

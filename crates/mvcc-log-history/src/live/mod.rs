@@ -32,7 +32,7 @@ pub use self::trail::{ChangedPages, PageNews};
 pub(crate) use self::trail::{Trail, copy_pages};
 
 pub(crate) use self::watch::Watch;
-use crate::{ErrorKind, HistoryError, HistoryOptions, Warning};
+use crate::{ErrorKind, HistoryError, HistoryOptions, Warning, lock};
 
 /// How often a consumer looks whether a digest is ready.
 const PROMISE_POLL: Duration = Duration::from_millis(5);
@@ -75,7 +75,7 @@ impl Follower {
 
     /// The latest frames' [`FrameRun::unseen_checkpoint`].
     pub(crate) fn unseen_checkpoint(&self) -> Option<UnseenCheckpoint> {
-        self.mirror.run().as_ref()?.unseen_checkpoint.clone()
+        lock(&self.mirror.0).as_ref()?.unseen_checkpoint.clone()
     }
 
     /// The input for a generation that is about to begin.
@@ -88,7 +88,7 @@ impl Follower {
     pub(crate) fn receive(&mut self, wait: Duration) -> Option<Message> {
         let message = self.held.take().or_else(|| self.backlog.pop(wait))?;
         match message {
-            Message::Frames(ref run) => self.mirror.show(run.clone()),
+            Message::Frames(ref run) => *lock(&self.mirror.0) = Some(run.clone()),
             Message::Unless(promise, error) => {
                 return match promise.get() {
                     Some(Some(_)) => self.receive(wait),

@@ -1,7 +1,7 @@
 //! A live database's frames and changed pages as they are stored, for a backup.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use mvcc_log_format::{CommitTs, LogHeader, Position as LogPosition};
@@ -9,9 +9,9 @@ use mvcc_log_reader::{Frames, Input, ReadAt, ReadError};
 
 use super::backlog::Backlog;
 use super::{Checkpoints, Message, PageNews, Tailer, UnseenCheckpoint};
-use crate::capture::{Capture, Need};
+use crate::capture::{Capture, Need, passes};
 use crate::database::LiveDatabase;
-use crate::{Base, DatabaseImage, FileStamp, HistoryError, HistoryOptions, Warning};
+use crate::{Base, DatabaseImage, FileStamp, HistoryError, HistoryOptions, Warning, lock};
 
 /// Consecutive verified frames.
 #[derive(Clone)]
@@ -73,9 +73,7 @@ impl FrameRun {
 
     /// The frames as a log in which only they can be read.
     pub fn as_log(&self) -> Input<'static> {
-        let mirror = super::Mirror::default();
-        mirror.show(self.clone());
-        Input::file(mirror)
+        Input::file(super::Mirror(Mutex::new(Some(self.clone()))))
     }
 }
 
@@ -133,16 +131,8 @@ impl Opening {
 
     /// Whether the log's frames lead through `position`.
     pub fn passes(&self, position: LogPosition) -> Result<bool, HistoryError> {
-        let mut frames = Frames::new(
-            Input::file(self.capture.log.bytes.clone()),
-            self.database.options.reader.limits,
-        );
-        match frames.resume(position) {
-            Err(ReadError::OtherGeneration | ReadError::Rewritten { .. }) => Ok(false),
-            resumed => {
-                resumed.map(|()| true).map_err(HistoryError::reading(&self.database.log_path))
-            }
-        }
+        let LiveDatabase { log_path, options, .. } = &self.database;
+        passes(self.log(), options.reader.limits, position).map_err(HistoryError::reading(log_path))
     }
 
     /// Runs `read` on the pages; `None` if a checkpoint has changed them since.
@@ -208,7 +198,7 @@ impl Tail {
     pub fn look_before_new_wal(&mut self) {
         self.reader.read();
         let is_up_to_date = self.reader.backlog.has_room();
-        if let Some(checkpoints) = &mut self.lock().checkpoints {
+        if let Some(checkpoints) = &mut lock(&self.reader.tailer).checkpoints {
             checkpoints.trail.awaits_held_wal = is_up_to_date;
         }
     }
@@ -246,7 +236,7 @@ impl Tail {
         &mut self,
         read: impl FnMut(&DatabaseImage) -> Result<T, HistoryError>,
     ) -> Result<Option<T>, HistoryError> {
-        match &mut self.lock().checkpoints {
+        match &mut lock(&self.reader.tailer).checkpoints {
             Some(checkpoints) if checkpoints.page_news == self.page_news => {
                 checkpoints.database.read_as_of(checkpoints.newest, read)
             }
@@ -256,16 +246,12 @@ impl Tail {
 
     /// The database file's stamp, if it has the pages that the news so far leads to, or is about to get them.
     pub fn stamp(&self) -> Option<FileStamp> {
-        self.lock()
+        lock(&self.reader.tailer)
             .checkpoints
             .as_ref()
             .filter(|checkpoints| checkpoints.page_news == self.page_news)?
             .newest
             .file
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Tailer> {
-        lock(&self.reader.tailer)
     }
 }
 
@@ -310,8 +296,4 @@ impl TailReader {
         }
         false
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -7,7 +7,7 @@ use mvcc_log_reader::Input;
 
 use super::place::Place;
 use super::{Feed, Generation, History, Past, Plan, Supply, Turn, Warning, past};
-use crate::archive::{Archive, Archived, Index, damaged};
+use crate::archive::{Archive, Archived, Index, damaged, lacks_pages};
 use crate::capture::Need;
 use crate::database::Scope;
 use crate::{Base, ErrorKind, HistoryError, Position, SourceKind, Start};
@@ -235,17 +235,14 @@ impl History {
         let first_chunk = generation.recorded.as_ref().and_then(|recorded| recorded.frames.first());
         Ok(Generation {
             len: log.size().map_err(HistoryError::io(&path))?,
-            path,
             input: Input::file(log),
-            reader_options,
             schema: Some(schema),
             types: self.archived_types(archive, sequence),
             start: generation.start(),
             is_in_wal: generation.needs_earlier_log()
                 && first_chunk.is_none_or(|(_, chunk)| chunk.is_beside_wal),
-            later_base: None,
             feed: Feed(Supply::Archive(Place::of(archive, generation))),
-            warnings: Vec::new(),
+            ..Generation::bare(&path, &reader_options)
         })
     }
 
@@ -395,13 +392,8 @@ impl History {
 }
 
 fn oldest(archive: &Archive, index: &Index) -> Result<u64, HistoryError> {
-    match index.generations.first() {
-        Some(first) => first
-            .damage_before
-            .as_ref()
-            .map_or(Ok(first.sequence()), |damage| Err(archive.explain(damage))),
-        None => newest(archive, index).map(Archived::sequence),
-    }
+    let first = index.generations.first().map_or_else(|| newest(archive, index), Ok)?;
+    first.damage_before.as_ref().map_or(Ok(first.sequence()), |damage| Err(archive.explain(damage)))
 }
 
 fn newest<'a>(archive: &Archive, index: &'a Index) -> Result<&'a Archived, HistoryError> {
@@ -432,12 +424,7 @@ fn find_image(
     }
     found.ok_or_else(|| match index.last_segment {
         0 => damaged(archive.path(), "a generation is missing, so no base leads to the end"),
-        _ => HistoryError::new(
-            ErrorKind::Busy,
-            archive.path(),
-            "its backup has not stored all pages yet",
-            "let the backup run, and try again",
-        ),
+        _ => lacks_pages(archive.path()),
     })
 }
 

@@ -43,19 +43,7 @@ impl History {
                 ));
             }
         };
-        let mut generation = Generation {
-            path: path.to_owned(),
-            input: Input::slice(&[]),
-            len: 0,
-            reader_options: self.options.reader.clone(),
-            schema: None,
-            types: crate::BaseTypes::Known(Default::default()),
-            start: bare_start(None),
-            is_in_wal: false,
-            later_base: None,
-            feed: Feed(Supply::Nothing),
-            warnings: Vec::new(),
-        };
+        let mut generation = Generation::bare(path, &self.options.reader);
         if self.source.kind() == SourceKind::Pipe {
             if self.options.until.is_some() || start == Start::Now {
                 let cause = "a pipe cannot be searched for the position to start or stop at";
@@ -185,21 +173,15 @@ impl History {
         covered: Option<CommitTs>,
         fingerprint: Option<Promise>,
     ) -> Result<Generation, HistoryError> {
-        let mut reader_options = self.options.reader.clone();
-        reader_options.cipher = capture.base.cipher;
         let mut generation = Generation {
-            path: database.log_path.clone(),
-            input: Input::slice(&[]),
-            len: 0,
-            reader_options,
             schema: Some(capture.base.schema.clone()),
             types: crate::BaseTypes::Known(capture.base.types.clone()),
             start: capture.start(),
             is_in_wal: capture.base.is_in_wal,
-            later_base: None,
-            feed: Feed(Supply::Nothing),
             warnings: capture.warning().into_iter().collect(),
+            ..Generation::bare(&database.log_path, &self.options.reader)
         };
+        generation.reader_options.cipher = capture.base.cipher;
         let checkpoints = Checkpoints::new(database, capture.look, covered, fingerprint);
         self.connect(&mut generation, &capture.log, Some(checkpoints))?;
         Ok(generation)

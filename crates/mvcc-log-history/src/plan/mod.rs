@@ -9,11 +9,11 @@ mod past;
 mod place;
 
 use std::cmp::Ordering;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use mvcc_log_format::{CommitTs, Position as LogPosition};
-use mvcc_log_reader::{Frames, Input, ReadAt, ReaderOptions};
+use mvcc_log_reader::{Frames, Input, ReadAt, ReadError, ReaderOptions};
 
 use self::feed::Supply;
 pub use self::feed::{Feed, Turn};
@@ -87,6 +87,25 @@ pub struct Generation {
     pub warnings: Vec<Warning>,
 }
 
+impl Generation {
+    /// An empty log of which nothing else is known.
+    fn bare(path: &Path, reader_options: &ReaderOptions) -> Self {
+        Self {
+            path: path.to_owned(),
+            input: Input::slice(&[]),
+            len: 0,
+            reader_options: reader_options.clone(),
+            schema: None,
+            types: BaseTypes::Known(Arc::default()),
+            start: bare_start(None),
+            is_in_wal: false,
+            later_base: None,
+            feed: Feed(Supply::Nothing),
+            warnings: Vec::new(),
+        }
+    }
+}
+
 /// A database's contents at one boundary, which nothing changes any more.
 #[derive(Clone)]
 pub struct Snapshot {
@@ -149,7 +168,7 @@ impl History {
     /// Refuses an `until` that reading on from `from` in this log would not meet, before anything is passed on.
     fn check_until_in(
         &self,
-        path: &std::path::Path,
+        path: &Path,
         log: Arc<dyn ReadAt>,
         from: &Position,
     ) -> Result<(), HistoryError> {
@@ -158,24 +177,11 @@ impl History {
             return Ok(());
         };
         let is_behind = until.order(from) == Some(Ordering::Less);
-        match until.log {
-            Some(log_position) if !is_behind => self.check_in(path, log, log_position),
-            _ => Err(self.until_is_behind()),
+        let at = until.log.filter(|_| !is_behind).ok_or_else(|| self.until_is_behind())?;
+        match Frames::new(Input::file(log), self.options.reader.limits).resume(at) {
+            Err(ReadError::OtherGeneration) => Err(self.until_is_behind()),
+            resumed => resumed.map_err(HistoryError::reading(path)),
         }
-    }
-
-    fn check_in(
-        &self,
-        path: &std::path::Path,
-        log: Arc<dyn ReadAt>,
-        position: LogPosition,
-    ) -> Result<(), HistoryError> {
-        Frames::new(Input::file(log), self.options.reader.limits).resume(position).map_err(
-            |error| match error {
-                mvcc_log_reader::ReadError::OtherGeneration => self.until_is_behind(),
-                other => HistoryError::from_read(path, other),
-            },
-        )
     }
 
     fn until_is_behind(&self) -> HistoryError {
@@ -188,7 +194,7 @@ impl History {
     /// The position after the last frame that `log` has now; `None` if it has none above the boundary.
     fn end_of(
         &self,
-        path: &std::path::Path,
+        path: &Path,
         log: Arc<dyn ReadAt>,
         start: Position,
     ) -> Result<Option<Position>, HistoryError> {

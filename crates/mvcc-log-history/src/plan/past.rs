@@ -1,7 +1,7 @@
 //! What a database held before a plan's first frame, for a consumer that wants old rows.
 
 use super::{Generation, History, Snapshot};
-use crate::archive::{Archive, Index};
+use crate::archive::{Archive, Index, lacks_pages};
 use crate::database::LiveDatabase;
 use crate::{
     Base, DatabaseImage, ErrorKind, HistoryError, HistoryOptions, Position, Remedy, SourceKind,
@@ -56,11 +56,7 @@ impl History {
                 return read(&snapshot.image, &snapshot.base);
             }
         }
-        let Some(mut live) = live else {
-            let (cause, remedy) =
-                ("its backup has not stored all pages yet", "let the backup run, and try again");
-            return Err(HistoryError::new(ErrorKind::Busy, self.source.path(), cause, remedy));
-        };
+        let mut live = live.ok_or_else(|| lacks_pages(self.source.path()))?;
         Ok(live.read(|image, _| read(image, &image.base()?).map(Some))?.1)
     }
 
