@@ -126,7 +126,7 @@ fn check_wide_rows(
 ) -> Result<()> {
     sql::for_each(db, &wide::select(table), |row| {
         report.wide_rows += 1;
-        let mut record = wide::decode(table, row).map_err(Error::CorruptRow);
+        let mut record = wide::decode(table, row);
         if layout.has_narrow {
             record = record.and_then(|record| {
                 migration::require_no_narrow_duplicate(db, tables, table, record)
@@ -140,8 +140,7 @@ fn check_narrow_rows(db: &Connection, tables: &Tables, report: &mut CheckReport)
     let mut last_sequences = BTreeMap::new();
     sql::for_each(db, &narrow::select(tables), |row| {
         report.narrow_rows += 1;
-        let record =
-            report.keep_if_sound(narrow::decode(tables, row).map_err(Error::CorruptRow))?;
+        let record = report.keep_if_sound(narrow::decode(tables, row))?;
         if let Some(Record { binding: Binding { shard, incarnation, .. }, sequence, .. }) = record {
             let last = last_sequences.entry((shard, incarnation)).or_insert(sequence);
             *last = sequence.max(*last);

@@ -63,7 +63,7 @@ impl<'a> CheckpointTable<'a> {
         Self { table, select, filter: wide::MATCHES_INCARNATION, is_legacy: true }
     }
 
-    fn decode(&self, row: &Row<'_>) -> Result<Checkpoint, Box<CorruptRow>> {
+    fn decode(&self, row: &Row<'_>) -> Result<Checkpoint> {
         let row = StrictRow(row);
         let checkpoint = || {
             if !self.is_legacy {
@@ -75,7 +75,7 @@ impl<'a> CheckpointTable<'a> {
             let sequence = row.at_least(3, if self.is_legacy { 1 } else { 0 })?;
             Ok(Checkpoint { epoch: Epoch(row.integer(2)?), sequence })
         };
-        checkpoint().map_err(|cause| row.corrupt(&self.table.name, 2, cause).into())
+        checkpoint().map_err(|cause| row.corrupt(&self.table.name, 2, cause))
     }
 
     fn read(
@@ -87,7 +87,6 @@ impl<'a> CheckpointTable<'a> {
         let query = format!("{} WHERE {}", self.select, self.filter);
         sql::collect(db, &query, (shard.as_str(), incarnation.0), |row| Ok(self.decode(row)))?
             .into_iter()
-            .map(|checkpoint| checkpoint.map_err(Error::CorruptRow))
             .collect()
     }
 }
@@ -189,7 +188,9 @@ pub(crate) fn corrupt_rows(
     let mut corrupt = Vec::new();
     for source in layout.legacy_checkpoints.iter().map(CheckpointTable::legacy).chain(own) {
         sql::for_each(db, &source.select, |row| {
-            corrupt.extend(source.decode(row).err().map(|row| *row));
+            if let Err(Error::CorruptRow(row)) = source.decode(row) {
+                corrupt.push(*row);
+            }
             Ok(())
         })?;
     }

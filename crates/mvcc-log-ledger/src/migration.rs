@@ -181,10 +181,7 @@ impl Migration {
         let mut step = Step::default();
         let mut reached = HashMap::new();
         for (row_key, row) in batch.rows {
-            match row
-                .map_err(Error::CorruptRow)
-                .and_then(|row| require_no_narrow_duplicate(tx, tables, wide, row))
-            {
+            match row.and_then(|row| require_no_narrow_duplicate(tx, tables, wide, row)) {
                 Ok(record) => {
                     let shard = narrow::find_or_add_shard(tx, tables, &record.binding.shard)?;
                     narrow::insert(tx, tables, shard, &record)?;

@@ -2,8 +2,8 @@
 
 use rusqlite::{Connection, OptionalExtension, Row, params};
 
-use crate::binding::{Binding, Epoch, Incarnation};
-use crate::error::{CorruptRow, Error, Result};
+use crate::binding::{Binding, Incarnation};
+use crate::error::{Error, Result};
 use crate::json::Json;
 use crate::receipt;
 use crate::record::Record;
@@ -75,7 +75,7 @@ pub(crate) fn require_no_lost_shard(db: &Connection, tables: &Tables) -> Result<
         "SELECT shard, incarnation FROM {checkpoints} WHERE shard NOT IN (SELECT id FROM {shards})"
     );
     sql::for_each(db, &orphans, |row| {
-        Err(StrictRow(row).corrupt(&checkpoints.name, 2, SHARD_IS_GONE.to_owned()).into())
+        Err(StrictRow(row).corrupt(&checkpoints.name, 2, SHARD_IS_GONE.to_owned()))
     })
 }
 
@@ -109,7 +109,7 @@ pub(crate) fn require_joined_shard(row: StrictRow<'_>) -> Result<(), String> {
 }
 
 /// Validates a row of [`select`].
-pub(crate) fn decode(tables: &Tables, row: &Row<'_>) -> Result<Record, Box<CorruptRow>> {
+pub(crate) fn decode(tables: &Tables, row: &Row<'_>) -> Result<Record> {
     let row = StrictRow(row);
     let record = || {
         require_joined_shard(row)?;
@@ -125,11 +125,7 @@ pub(crate) fn decode(tables: &Tables, row: &Row<'_>) -> Result<Record, Box<Corru
             false => Scope::Verbatim(row.json(14)?),
         };
         let mut record = Record {
-            binding: Binding::new(
-                row.json(0)?,
-                Incarnation(row.integer(1)?),
-                Epoch(row.integer(2)?),
-            ),
+            binding: row.binding()?,
             key: row.text(3)?.to_owned(),
             digest: row.text(4)?.to_owned(),
             sequence: row.at_least(5, 1)?,
@@ -148,7 +144,7 @@ pub(crate) fn decode(tables: &Tables, row: &Row<'_>) -> Result<Record, Box<Corru
         }
         Ok(record)
     };
-    record().map_err(|cause| row.corrupt(&tables.records.name, 4, cause).into())
+    record().map_err(|cause| row.corrupt(&tables.records.name, 4, cause))
 }
 
 pub(crate) fn find(
@@ -164,7 +160,7 @@ pub(crate) fn find(
     );
     let identity = (binding.shard.as_str(), binding.incarnation.0, binding.epoch.0, key);
     let mut found = sql::collect(db, &query, identity, |row| Ok(decode(tables, row)))?;
-    found.pop().transpose().map_err(Error::CorruptRow)
+    found.pop().transpose()
 }
 
 pub(crate) fn has_rows(

@@ -3,7 +3,8 @@
 use rusqlite::types::{Assign, FromSql, FromSqlResult, Value, ValueRef};
 use rusqlite::{Connection, Params, Row, ToSql};
 
-use crate::error::{CorruptRow, Result};
+use crate::binding::{Binding, Epoch, Incarnation};
+use crate::error::{CorruptRow, Error, Result};
 use crate::json::Json;
 
 pub(crate) fn quote(name: &str) -> String {
@@ -117,9 +118,14 @@ impl<'a> StrictRow<'a> {
         number.ok_or_else(|| self.is_not(column, &format!("an integer of at least {least}")))
     }
 
+    /// The shard, incarnation and epoch in its first three columns.
+    pub(crate) fn binding(self) -> Result<Binding, String> {
+        Ok(Binding::new(self.json(0)?, Incarnation(self.integer(1)?), Epoch(self.integer(2)?)))
+    }
+
     /// Names the row by its first `identity_columns` columns.
-    pub(crate) fn corrupt(self, table: &str, identity_columns: usize, cause: String) -> CorruptRow {
-        CorruptRow::new(table, (0..identity_columns).map(|column| self.value(column)), cause)
+    pub(crate) fn corrupt(self, table: &str, identity_columns: usize, cause: String) -> Error {
+        CorruptRow::new(table, (0..identity_columns).map(|column| self.value(column)), cause).into()
     }
 
     fn is_not(self, column: usize, expected: &str) -> String {

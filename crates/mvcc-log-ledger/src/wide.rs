@@ -3,7 +3,7 @@
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, OptionalExtension, Row, params_from_iter};
 
-use crate::binding::{Binding, Epoch, Incarnation};
+use crate::binding::{Binding, Incarnation};
 use crate::error::{CorruptRow, Error, Result};
 use crate::json::Json;
 use crate::receipt;
@@ -22,11 +22,10 @@ pub(crate) fn select(table: &Table) -> String {
 }
 
 /// Validates in full a row that starts with [`WIDE_COLUMNS`].
-pub(crate) fn decode(table: &Table, row: &Row<'_>) -> Result<Record, Box<CorruptRow>> {
+pub(crate) fn decode(table: &Table, row: &Row<'_>) -> Result<Record> {
     let row = StrictRow(row);
     let record = || {
-        let binding =
-            Binding::new(row.json(0)?, Incarnation(row.integer(1)?), Epoch(row.integer(2)?));
+        let binding = row.binding()?;
         let (durability, committed_at) = (row.json(8)?, row.integer(9)?);
         let mut record = Record {
             key: row.text(3)?.to_owned(),
@@ -44,7 +43,7 @@ pub(crate) fn decode(table: &Table, row: &Row<'_>) -> Result<Record, Box<Corrupt
         record.verbatim_receipt = (stored != record.rebuilt_receipt()).then(|| stored.to_owned());
         Ok(record)
     };
-    record().map_err(|cause| row.corrupt(&table.name, 4, cause).into())
+    record().map_err(|cause| row.corrupt(&table.name, 4, cause))
 }
 
 /// The fault of a wide row whose identity another row has too.
@@ -76,7 +75,7 @@ pub(crate) fn find(
     .join(" UNION ALL ");
     let identity = (binding.shard.as_str(), binding.incarnation.0, binding.epoch.0, key);
     let mut found = sql::collect(db, &query, identity, |row| Ok(decode(table, row)))?;
-    match found.pop().transpose().map_err(Error::CorruptRow)? {
+    match found.pop().transpose()? {
         Some(record) if !found.is_empty() => Err(duplicate(table, &record).into()),
         record => Ok(record),
     }
@@ -96,7 +95,7 @@ pub(crate) fn has_rows(
 pub(crate) type RowKey = Vec<OwnedValue>;
 
 pub(crate) struct Batch {
-    pub(crate) rows: Vec<(RowKey, Result<Record, Box<CorruptRow>>)>,
+    pub(crate) rows: Vec<(RowKey, Result<Record>)>,
     pub(crate) is_last: bool,
 }
 
