@@ -166,11 +166,7 @@ pub(crate) fn restarts() -> Result<()> {
     let folder = folder.path().canonicalize()?;
     let (replica, archive) = (folder.join("replica.db"), folder.join("archive"));
     let size = fs::metadata(&engine.db)?.len();
-    let replicate = || {
-        let mut command = ours("replicate");
-        command.arg(&engine.db).arg(&replica);
-        command
-    };
+    let (to_replica, to_archive) = ([&engine.db, &replica], [&engine.db, &archive]);
 
     let watch_alone = |command: &mut Command| watch(command, tempfile::tempdir_in(&folder)?.path());
     let report_idle = |job: &str, command: &mut Command| {
@@ -178,26 +174,22 @@ pub(crate) fn restarts() -> Result<()> {
         report_bytes(&format!("nothing to do, {job}"), read, "the limit", 10_000_000, 1.0);
         anyhow::Ok(())
     };
-    process(&mut replicate())?;
-    report_idle("replicate", &mut replicate())?;
+    process(ours("replicate").args(to_replica))?;
+    report_idle("replicate", ours("replicate").args(to_replica))?;
     report_idle("status", ours("status").arg(&replica).arg("--source").arg(&engine.db))?;
 
     engine.run(&one_row_and_a_checkpoint(1));
-    let Cost { read, disk, time, .. } = watch_alone(&mut replicate())?;
+    let Cost { read, disk, time, .. } = watch_alone(ours("replicate").args(to_replica))?;
     report_bytes("missed checkpoint, read", read, "the database", size, 2.3);
     println!("missed checkpoint: {time:.2?}, {disk} bytes of temporary files at most");
 
-    let back_up = || {
-        let mut command = ours("backup");
-        command.arg(&engine.db).arg(&archive);
-        command
-    };
-    process(&mut back_up())?;
-    report_idle("backup", &mut back_up())?;
+    process(ours("backup").args(to_archive))?;
+    report_idle("backup", ours("backup").args(to_archive))?;
     // A position from before the backup began is first compared with the archive's contents.
     for (id, state) in [(2, "that began after its position"), (3, "that has its position")] {
         run_under_backup(&engine, &archive, &one_row_and_a_checkpoint(id))?;
-        let Cost { read, time, .. } = watch_alone(replicate().arg("--archive").arg(&archive))?;
+        let Cost { read, time, .. } =
+            watch_alone(ours("replicate").args(to_replica).arg("--archive").arg(&archive))?;
         println!(
             "missed checkpoint, with a backup {state}: {time:.2?}, {:.1} MB read",
             read as f64 / 1e6

@@ -118,14 +118,9 @@ fn verify(name: &str) -> Result<()> {
             process(&mut myself("--floor", &engine)?)
         }],
     )?;
-    report(
-        &format!("verify, {name}"),
-        us,
-        "the sync engine's decode",
-        decode,
-        faster(name, 12.0, 10.0),
-    );
-    report(&format!("verify, {name}"), us, "read and one CRC32C pass", floor, Goal::Within(2.5));
+    let job = format!("verify, {name}");
+    report(&job, us, "the sync engine's decode", decode, faster(name, 12.0, 10.0));
+    report(&job, us, "read and one CRC32C pass", floor, Goal::Within(2.5));
     Ok(())
 }
 
@@ -187,23 +182,12 @@ fn replicate(name: &str) -> Result<()> {
     let bare =
         || into_new_target(|target| measure::self_timed(myself("--bare", &engine)?.arg(target)));
     let [us, replay] = in_turns(5, [&|| replicate_once(&engine), &replay])?;
-    report(
-        &format!("replicate, {name}"),
-        us,
-        "the sync engine's replay",
-        replay,
-        faster(name, 14.0, 6.0),
-    );
+    let job = format!("replicate, {name}");
+    report(&job, us, "the sync engine's replay", replay, faster(name, 14.0, 6.0));
     // The bare statements know only the one table of the other workloads.
     if name != APP {
         let [us, bare] = in_turns(5, [&|| replicate_once(&engine), &bare])?;
-        report(
-            &format!("replicate, {name}"),
-            us,
-            "bare prepared statements",
-            bare,
-            Goal::Within(1.5),
-        );
+        report(&job, us, "bare prepared statements", bare, Goal::Within(1.5));
     }
     Ok(())
 }
