@@ -149,7 +149,7 @@ impl Decoder {
 
     pub(crate) fn base_schema(&self) -> Option<&Arc<[SchemaObject]>> {
         let entries = self.base_entries.as_ref()?;
-        Some(self.base_objects.get_or_init(|| SchemaObject::all_of(entries).into()))
+        Some(self.base_objects.get_or_init(|| entries.iter().cloned().map(Into::into).collect()))
     }
 
     /// Says whether the frames from here on may follow a checkpoint that nobody saw.

@@ -67,10 +67,8 @@ pub(crate) fn warn(message: impl Display) {
 pub(crate) fn notice(notice: &mvcc_log_cdc::Notice) {
     use mvcc_log_cdc::Notice::{AlreadyCheckpointed, KeyUnused, Source, TornTail};
     use mvcc_log_cdc::Warning::Break;
-    if matches!(
-        notice,
-        TornTail { .. } | AlreadyCheckpointed { .. } | Source(Break { .. }) | KeyUnused
-    ) {
+    if let TornTail { .. } | AlreadyCheckpointed { .. } | Source(Break { .. }) | KeyUnused = notice
+    {
         note(advice::notice(notice))
     } else {
         warn(advice::notice(notice))

@@ -184,6 +184,12 @@ impl Lineage {
         lineage
     }
 
+    /// A lineage with the same rules that has just these tables.
+    pub(super) fn with_only(&self, tables: impl Iterator<Item = Tracked>) -> Self {
+        let tables = tables.map(|tracked| (tracked.version.0.clone(), tracked)).collect();
+        Self { tables, ..Self::new(self.rules.clone(), std::iter::empty(), true) }
+    }
+
     pub(super) fn of(&self, table: &Table) -> Option<&Tracked> {
         self.tables.get(&name_of(table))
     }

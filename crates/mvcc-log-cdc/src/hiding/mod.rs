@@ -251,10 +251,7 @@ impl Hiding {
         let olds = || decoder.schema_changes.iter().filter_map(SchemaChange::before);
         if !decoder.catalog.is_complete {
             // A log by itself shows a table for the first time when it alters it.
-            let mut unmet = Lineage::new(lineage.rules.clone(), std::iter::empty(), true);
-            unmet.tables.extend(
-                news.ended.iter().map(|tracked| (tracked.version.0.clone(), tracked.clone())),
-            );
+            let unmet = lineage.with_only(news.ended.iter().cloned());
             before.complete_with(View::new(olds(), (&unmet, decoder), &before, &mut drop)?);
         }
         self.view = View::new(
@@ -342,12 +339,7 @@ impl Hiding {
             let mut lineage = std::borrow::Cow::Borrowed(&self.tracker.lineage);
             // Until the consumer gets a frame, it hides only what it hid when it resumed.
             if let Some(memory) = &self.resumed_with {
-                let mut known = Lineage::new(lineage.rules.clone(), std::iter::empty(), true);
-                known.tables = lineage
-                    .tables
-                    .iter()
-                    .map(|(name, tracked)| (name.clone(), tracked.as_spelled()))
-                    .collect();
+                let mut known = lineage.with_only(lineage.tables.values().map(Tracked::as_spelled));
                 memory.mark(&mut known);
                 lineage = std::borrow::Cow::Owned(known);
             }

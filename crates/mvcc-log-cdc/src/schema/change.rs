@@ -27,10 +27,6 @@ impl AsRef<SchemaEntry> for SchemaObject {
 }
 
 impl SchemaObject {
-    pub(crate) fn all_of(entries: &[SchemaEntry]) -> Vec<Self> {
-        entries.iter().cloned().map(Self::from).collect()
-    }
-
     /// This table under another definition.
     pub(crate) fn shown_as(&self, sql: &str, table: Arc<Table>) -> Self {
         Self {

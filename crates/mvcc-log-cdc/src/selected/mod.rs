@@ -189,8 +189,8 @@ mod tests {
             nested.splice(..0, [&[0xdb][..], &(nested.len() as u16).to_be_bytes()].concat());
         }
         for damaged in [&[][..], &[0xfb; 9], &[0x0d], &[0x2c, 0x13, b'1'], &[0x17, 0xff], &nested] {
-            assert!(jsonb_text(damaged).is_err(), "{damaged:?}");
+            assert!(jsonb_text(damaged).is_none(), "{damaged:?}");
         }
-        assert!(array::text(None, &[9, 1]).is_err());
+        assert!(array::text(None, &[9, 1]).is_none());
     }
 }
