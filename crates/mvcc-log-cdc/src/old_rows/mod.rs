@@ -59,6 +59,11 @@ impl OldRows {
         }
     }
 
+    /// Whether an error has left it unable to go on.
+    pub(crate) fn is_torn(&self) -> bool {
+        self.is_torn
+    }
+
     /// The frames from here on are read under another catalog, and may begin with some that were taken already.
     pub(crate) fn leave_catalog(&mut self) {
         self.numbers.is_stale = true;

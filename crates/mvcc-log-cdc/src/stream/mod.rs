@@ -348,15 +348,22 @@ impl ChangeStream {
     fn recover(&mut self, mut error: CdcError) -> Result<(), CdcError> {
         let reached = self.delivered.or(self.cursor.resume).unwrap_or(self.cursor.position);
         let retries = self.retries.filter(|&(at, _)| at == reached).map_or(0, |(_, count)| count);
-        // What the live log has lost, the archive has.
+        // What the live log has lost, the archive has. And if the pages for old rows were pruned, it has newer ones.
+        let has_lost_pages =
+            self.cursor.old_rows.as_ref().is_some_and(|old_rows| old_rows.is_torn());
         if error.kind() == ErrorKind::Gap
             && self.history.source.archive().is_some()
-            && !self.cursor.feed.is_archive()
+            && (!self.cursor.feed.is_archive() || has_lost_pages)
             && retries < ARCHIVE_RETRIES
         {
             self.retries = Some((reached, retries + 1));
             tracing::info!(position = %reached, "looking in the archive for what a checkpoint cut");
-            match self.history.plan(Start::After(reached)) {
+            let start = Start::After(reached);
+            match if has_lost_pages {
+                self.history.plan_with_past(start)
+            } else {
+                self.history.plan(start)
+            } {
                 Ok(plan) => return self.start_over(plan),
                 Err(again) => error = again,
             }

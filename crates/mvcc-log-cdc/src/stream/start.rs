@@ -199,6 +199,10 @@ impl ChangeStream {
     pub(super) fn start_over(&mut self, plan: Plan) -> Result<(), CdcError> {
         let has_arrived = self.cursor.resume.is_none();
         self.switch(plan.generation, plan.resume)?;
+        if plan.past.is_some() {
+            self.cursor.old_rows =
+                Some(old_rows_up_to(&self.cursor, plan.past, &self.history, &self.options)?);
+        }
         if plan.snapshot.is_some() {
             self.cursor.decoder.carried = Carried::default();
         } else if self.cursor.resume.is_some() || !has_arrived {

@@ -54,7 +54,14 @@ impl Archive {
                 return self.open_format_1_schema(generation);
             };
             let (segment, blob) = &recorded.schema;
-            Ok((self.path().join(&segment.object.name), Arc::new(self.read_blob(segment, blob)?)))
+            let name = &segment.object.name;
+            let known = self.cache().schema.clone();
+            let bytes = match known.filter(|(of, at, _)| (of, *at) == (name, blob.at)) {
+                Some((_, _, bytes)) => bytes,
+                None => Arc::new(self.read_blob(segment, blob)?),
+            };
+            self.cache().schema = Some((name.clone(), blob.at, bytes.clone()));
+            Ok((self.path().join(name), bytes))
         })
     }
 

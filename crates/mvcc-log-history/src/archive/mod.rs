@@ -56,6 +56,8 @@ struct Cache {
     open: Option<(String, Arc<dyn ReadAt>)>,
     /// The lists of pages in the segment that was last asked for them.
     lists: Option<(String, Arc<Vec<u8>>)>,
+    /// The schema that was read last, by its segment and its place there. Most generations have that of the one before.
+    schema: Option<(String, u64, Arc<Vec<u8>>)>,
     /// The types of the generation that was last asked for them, which took all its pages.
     types: Option<(u64, Arc<[String]>)>,
 }
@@ -135,10 +137,10 @@ impl Archive {
         &self.store
     }
 
-    /// Frees the open object and its lists of pages.
+    /// Frees the open object, its lists of pages, and the schema.
     pub fn rest(&self) {
         let mut cache = self.cache();
-        (cache.open, cache.lists) = (None, None);
+        (cache.open, cache.lists, cache.schema) = (None, None, None);
     }
 
     /// Runs `read` on a generation, and again if objects were merged under it.

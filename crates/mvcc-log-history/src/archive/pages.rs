@@ -336,6 +336,8 @@ impl Archive {
     /// Checks the generations from `first` to `last` against their checksums, which needs no key. A log of format 1
     /// has none but those of its frames, which reading them checks.
     pub fn check_objects(&self, first: u64, last: u64) -> Result<(), HistoryError> {
+        // What was read before may have been damaged since.
+        self.rest();
         let index = self.index()?;
         for sequence in index
             .split_at(first)

@@ -2,6 +2,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::{fs, io};
 
+use mvcc_log_archive::{PruneOptions, prune};
+use mvcc_log_format::{Op, OpBody, Rowid};
 use mvcc_log_history::archive::Archive;
 use mvcc_log_history::{Next, Source};
 use mvcc_log_reader::ReadAt;
@@ -10,7 +12,8 @@ use mvcc_log_replicate::{
 };
 use mvcc_log_store::{Folder, Listed, Store};
 use mvcc_log_testkit::Contents;
-use mvcc_log_testkit::simulated::Checkpoint;
+use mvcc_log_testkit::simulated::{Call, Checkpoint, Script};
+use mvcc_log_testkit::synthetic::TABLE;
 
 use crate::{Site, add_row, ms, rows, script};
 
@@ -68,7 +71,7 @@ impl Site {
 
     fn job(&self, archive: Archive, options: &ReplicateOptions) -> Job {
         let target = Box::new(SqliteTarget::new(self.replica()));
-        Job::new(Source::of_archive(archive), target, options, drop).unwrap()
+        Job::new(Source::of_archive(archive), target, options, |event| println!("{event}")).unwrap()
     }
 
     /// A target that the backup feeds, and what it asks of the store.
@@ -143,6 +146,45 @@ fn a_fed_target_goes_on_across_checkpoints_and_merges_whatever_it_has_let_go_of(
     site.catch_up(&mut job);
     assert!(fs::read_dir(&site.archive).unwrap().count() < 40, "nothing was merged");
     assert_eq!((site.rows(), job.rows()), (40, 40));
+}
+
+#[test]
+fn old_rows_take_the_pages_once_even_if_the_first_base_is_pruned_before_they_are_needed() {
+    let mut script = Script::new("CREATE TABLE t(v); INSERT INTO t VALUES(1), (2), (3)");
+    (4..=6).for_each(|rowid| _ = add_row(&mut script, rowid, 1).checkpoint(Checkpoint::Whole));
+    for rowid in 1..=3 {
+        let delete = Op::new(TABLE, OpBody::DeleteRow { rowid: Rowid(rowid) });
+        let sql = format!("DELETE FROM t WHERE rowid = {rowid}");
+        script.commit(&sql, |commit| commit.push(delete).unwrap()).checkpoint(Checkpoint::Whole);
+    }
+    let mut site = Site::new(&script, |options| options.archive.rebase_percent = Some(0));
+    let mut options = ReplicateOptions::new();
+    options.stream.before_images = true;
+    let (mut job, store) = site.fed(&options);
+    site.catch_up(&mut job);
+    job.close_stream();
+    for commits in 1..=6 {
+        store.take();
+        let segments = site.backup.archive().refresh().unwrap().last_segment;
+        site.commit();
+        site.catch_up(&mut job);
+        // A snapshot would add rows.
+        assert_eq!(job.rows(), 3 + commits);
+        if commits > 4 {
+            assert_eq!(site.backup.archive().index().unwrap().last_segment, segments + 1);
+            assert_eq!(store.take(), ["open"]);
+        }
+        while site.engine.next_call().is_some_and(|call| call != Call::Append) {
+            site.engine.advance(1);
+            site.turn_after(ms(400));
+        }
+        site.catch_up(&mut job);
+        if commits == 3 {
+            let mut keeping = PruneOptions::new();
+            keeping.before = job.summary().position;
+            assert_eq!(prune(&site.archive, &keeping).unwrap().generations, 2);
+        }
+    }
 }
 
 #[test]
