@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use mvcc_log_history::Next;
 
-/// How long an idle thread waits at most.
+/// How long an idle thread waits at most, and a job that has panicked.
 const LONGEST_WAIT: Duration = Duration::from_secs(15);
 
 /// It gets the time of its turn.

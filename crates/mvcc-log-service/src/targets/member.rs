@@ -22,6 +22,8 @@ const GOLDEN_SECTION: f64 = 0.381;
 /// How long a target keeps its connection, and its stream, after its backup has last stored something.
 const CONNECTION_LINGER: Duration = Duration::from_secs(10);
 const STREAM_LINGER: Duration = Duration::from_secs(60);
+/// A backup that has stored nothing for so long is not about to store what a target lacks.
+const BACKUP_PATIENCE: Duration = Duration::from_secs(30);
 /// A stream that is opened again would repeat its warnings. So many are remembered.
 const REMEMBERED_WARNINGS: usize = 256;
 
@@ -224,7 +226,7 @@ impl Member {
                 match error.kind() {
                     // A connection that was kept may have been closed by the server meanwhile.
                     ErrorKind::Unavailable if was_connected => Next::In(Duration::ZERO),
-                    _ => self.fail(job, error, backup_failure.is_some()),
+                    _ => self.fail(job, error, now),
                 }
             }
         }
@@ -284,11 +286,13 @@ impl Member {
         self.server.connections.leave(&self.job);
     }
 
-    fn fail(&mut self, job: &Job, error: ReplicateError, is_backup_failing: bool) -> Next {
+    fn fail(&mut self, job: &Job, error: ReplicateError, now: Instant) -> Next {
         let Recipe { source, plan, mailbox, observer, .. } = &self.recipe;
         // After a break the backup stores pages first, and a snapshot has to wait for them.
-        let is_early = error.kind() == ErrorKind::Source(mvcc_log_history::ErrorKind::Busy);
-        if !is_early || is_backup_failing {
+        let is_early = error.kind() == ErrorKind::Source(mvcc_log_history::ErrorKind::Busy)
+            && self.news_at.is_some_and(|at| now < at + BACKUP_PATIENCE)
+            && lock(&mailbox.mail).backup_failure.is_none();
+        if !is_early {
             // The announcements do not tell what a target has lacked since before it was added.
             let is_first = lock(&mailbox.mail).status.failure.is_none() && !job.is_caught_up();
             let position = job.summary().position.filter(|_| is_first);
