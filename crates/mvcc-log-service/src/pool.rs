@@ -186,9 +186,8 @@ impl Shared {
             drop(state);
             let next = match is_cancelled {
                 true => Next::Done,
-                false => {
-                    catch_unwind(AssertUnwindSafe(|| job(Instant::now()))).unwrap_or(Next::Done)
-                }
+                false => catch_unwind(AssertUnwindSafe(|| job(Instant::now())))
+                    .unwrap_or(Next::Retry(LONGEST_WAIT)),
             };
             // A job may wake others as it is dropped, so that happens without the lock.
             let job = Some(job).filter(|_| next != Next::Done);
