@@ -8,6 +8,7 @@ import shutil
 import sqlite3
 import tracemalloc
 from datetime import datetime, timezone
+from typing import Any
 
 import pytest
 
@@ -81,7 +82,7 @@ def test_hiding_outlasts_a_restart_and_can_be_overruled(db, path, tmp_path):
     db.execute("CREATE TABLE users(name, ssn)")
     db.execute("INSERT INTO users VALUES('ann', '123-45-6789')")
     db.execute("CREATE TABLE people AS SELECT name, ssn AS tax FROM users")
-    options = {"tables": ["people"], "exclude_columns": ["users.ssn"], "as_stored": True}
+    options: dict[str, Any] = {"tables": ["people"], "exclude_columns": ["users.ssn"], "as_stored": True}
     assert rows(changes(path, include_columns=["users.name"], tables=["users"])) == [{"name": "ann"}]
     assert rows(changes(path, show_columns=["people.tax"], **options)) == [{"name": "ann", "tax": "123-45-6789"}]
     options |= {"position_file": tmp_path / "position", "single_writer": True}
