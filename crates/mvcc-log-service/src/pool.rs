@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use mvcc_log_history::Next;
 
-/// How long an idle thread waits at most.
+/// How long an idle thread waits at most, and a job that has panicked.
 const LONGEST_WAIT: Duration = Duration::from_secs(15);
 
 /// It gets the time of its turn.
@@ -186,9 +186,8 @@ impl Shared {
             drop(state);
             let next = match is_cancelled {
                 true => Next::Done,
-                false => {
-                    catch_unwind(AssertUnwindSafe(|| job(Instant::now()))).unwrap_or(Next::Done)
-                }
+                false => catch_unwind(AssertUnwindSafe(|| job(Instant::now())))
+                    .unwrap_or(Next::Retry(LONGEST_WAIT)),
             };
             // A job may wake others as it is dropped, so that happens without the lock.
             let job = Some(job).filter(|_| next != Next::Done);
