@@ -22,10 +22,12 @@ impl ChangeStream {
     pub fn open(source: &Source, options: StreamOptions) -> Result<Self, CdcError> {
         let history = History { source: source.clone(), options: options.for_history() };
         let mut queue = VecDeque::new();
-        // Only the first plan needs the past, since old rows are kept from there on.
-        let mut first = history.clone();
-        first.options.wants_past = options.before_images;
-        let (mut plan, delivered) = match (first.plan(options.start), options.start) {
+        let planned = if options.before_images {
+            history.plan_with_past(options.start)
+        } else {
+            history.plan(options.start)
+        };
+        let (mut plan, delivered) = match (planned, options.start) {
             (Err(gap), _) if recovers_by_snapshot(&gap, source, &options) => {
                 queue.push_back(announce_gap(gap));
                 (history.plan(Start::LatestSnapshot)?, None)

@@ -127,7 +127,7 @@ pub struct Plan {
     pub snapshot: Option<Snapshot>,
     /// A position within the generation, up to which frames are passed over.
     pub resume: Option<Position>,
-    /// What the generation builds on, if that was asked for and there is no snapshot.
+    /// What the generation builds on, if that was asked for.
     pub past: Option<Past>,
 }
 

@@ -1,13 +1,14 @@
 //! What a database held before a plan's first frame, for a consumer that wants old rows.
 
-use super::{Generation, History, Snapshot};
+use super::{Generation, History, Plan, Snapshot};
 use crate::archive::{Archive, Index, lacks_pages};
 use crate::database::LiveDatabase;
 use crate::{
     Base, DatabaseImage, ErrorKind, HistoryError, HistoryOptions, Position, Remedy, SourceKind,
+    Start,
 };
 
-/// The pages that a [`Plan`](super::Plan) builds on. No checkpoint changes them.
+/// The pages that a [`Plan`] builds on. No checkpoint changes them.
 #[allow(clippy::large_enum_variant, reason = "a stream has one")]
 pub enum Past {
     /// A copy of them.
@@ -28,6 +29,15 @@ impl Past {
 }
 
 impl History {
+    /// Like [`plan`](Self::plan), with [`Plan::past`] filled in unless the source is a log by itself.
+    pub fn plan_with_past(&self, start: Start) -> Result<Plan, HistoryError> {
+        let mut history = self.clone();
+        history.options.wants_past = true;
+        let mut plan = history.plan(start)?;
+        plan.past = plan.snapshot.clone().map(Past::Copied).or(plan.past);
+        Ok(plan)
+    }
+
     /// Runs `read` on the pages that the generation at `start` builds on, or else on the nearest that there are.
     ///
     /// A database's are read where they are, again if a checkpoint interferes. An archive's are fetched whole.
