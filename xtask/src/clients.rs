@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
-use crate::shell::{cargo, output, root, run, target_folder};
+use crate::shell::{cargo, command, output, root, run, target_folder};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const PYTHON: &str = "crates/mvcc-log-cli/python";
@@ -122,13 +122,6 @@ impl Packages {
         }
         Ok(tarball)
     }
-}
-
-/// A program with these arguments, separated by spaces.
-fn command(program: impl AsRef<Path>, arguments: &str, folder: &Path) -> Command {
-    let mut command = Command::new(program.as_ref());
-    command.args(arguments.split(' ')).current_dir(folder);
-    command
 }
 
 /// The checkout's files that match a git pathspec, without what git ignores.

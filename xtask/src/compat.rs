@@ -2,12 +2,11 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::shell::{cargo, output, root, run};
+use crate::shell::{cargo, command, output, root, run};
 
 /// Every released commit, oldest first. Add one at each release, and remove none.
 const RELEASES: [&str; 2] = ["99a91372b44c", "9c59d0907cae"];
@@ -29,8 +28,8 @@ pub(crate) fn check() -> Result<()> {
 
 /// A fixture may move, as long as it keeps every byte.
 fn require_unchanged_fixtures(commit: &str) -> Result<()> {
-    let diff = ["diff", "--name-status", "--find-renames=100%", "--diff-filter=DMT", commit];
-    let changed = output(git().args(diff).args(["--", ":(glob)**/fixtures/**"]))
+    let diff = format!("diff --name-status --find-renames=100% --diff-filter=DMT {commit} --");
+    let changed = output(command("git", &diff, root()).arg(":(glob)**/fixtures/**"))
         .context("this needs a full clone; run `git fetch --unshallow`")?;
     ensure!(
         changed.is_empty(),
@@ -42,13 +41,16 @@ fn require_unchanged_fixtures(commit: &str) -> Result<()> {
 fn compile_examples(commit: &str) -> Result<()> {
     let (libraries, folder) = (library_arguments()?, tempfile::tempdir()?);
     let folder = folder.path();
-    run(git().args(["archive", commit, "--output"]).arg(folder.join("all.tar")).args(EXAMPLES))?;
-    let files = output(Command::new("tar").args(["-xvf", "all.tar"]).current_dir(folder))?;
+    run(command("git", "archive --output", root())
+        .arg(folder.join("all.tar"))
+        .arg(commit)
+        .args(EXAMPLES))?;
+    let files = output(&mut command("tar", "-xvf all.tar", folder))?;
     // rustc prints its own errors, so the long command line is left out of ours.
     let compile = |program: &str| {
-        let mut rustc = Command::new("rustc");
-        rustc.args(["--edition=2024", "--emit=metadata", "--cap-lints=allow", program]);
-        run(rustc.args(&libraries).env("CARGO_MANIFEST_DIR", folder).current_dir(folder)).ok()
+        let mut rustc =
+            command("rustc", "--edition=2024 --emit=metadata --cap-lints=allow", folder);
+        run(rustc.arg(program).args(&libraries).env("CARGO_MANIFEST_DIR", folder)).ok()
     };
     for file in files.lines().filter(|file| file.ends_with(".rs") || file.ends_with(".md")) {
         let failure = || format!("{file} of {commit} does not compile against today's libraries");
@@ -104,10 +106,4 @@ fn library_arguments() -> Result<Vec<String>> {
     arguments.sort();
     arguments.dedup();
     Ok(arguments)
-}
-
-fn git() -> Command {
-    let mut command = Command::new("git");
-    command.current_dir(root());
-    command
 }

@@ -13,7 +13,7 @@ const ENGINE: &[&str] = &["turso_core", "turso_sync_engine"];
 const DRIVERS: &[&str] =
     &["rusqlite", "postgres", "tokio-postgres", "async-nats", "rdkafka", "tokio"];
 
-/// Each crate, the workspace crates that it may reach, and the outside ones that it may not.
+/// Each published crate, the workspace crates that it may reach, and the outside ones that it may not.
 const RULES: &[(&str, &str, &[&[&str]])] = &[
     ("format", "", &[SQL_PARSER, ENGINE, DRIVERS]),
     ("crypto", "", &[SQL_PARSER, ENGINE, DRIVERS]),
@@ -60,15 +60,14 @@ const PERMISSIVE: &[&str] = &[
 /// Packages that have a licence file instead of an expression, and what that file is.
 const BY_FILE: &[(&str, &str)] = &[("cfg_block v0.1.1", "Apache-2.0")];
 
+pub(crate) fn published_crates() -> impl Iterator<Item = String> {
+    RULES.iter().map(|(name, ..)| format!("{PREFIX}{name}"))
+}
+
 /// One line for the crate and each of its dependencies, direct or not, leaving out those of tests.
 fn tree(name: &str, features: &str, format: &str) -> Result<String> {
-    output(cargo("tree --locked --edges normal,build --prefix none").args([
-        features,
-        "--format",
-        format,
-        "--package",
-        &format!("{PREFIX}{name}"),
-    ]))
+    let tree = "tree --locked --edges normal,build --prefix none";
+    output(&mut cargo(&format!("{tree} {features} --format {format} --package {PREFIX}{name}")))
 }
 
 fn reach(name: &str, features: &str) -> Result<BTreeSet<String>> {

@@ -38,14 +38,10 @@ pub(crate) fn run(targets: &[String], seconds: u64) -> Result<()> {
 }
 
 fn seeds(target: &str) -> Result<Vec<Vec<u8>>> {
-    let fixtures = root().join("crates/mvcc-log-testkit/fixtures");
-    let named = |name: &str| {
-        Ok::<Vec<_>, anyhow::Error>(
-            files(&fixtures)?.into_iter().filter(|path| path.ends_with(name)).collect(),
-        )
-    };
+    let fixtures = files(&root().join("crates/mvcc-log-testkit/fixtures"))?;
+    let named = |name: &'static str| fixtures.iter().filter(move |path| path.ends_with(name));
     Ok(match target {
-        "frames" => named("app.db-log")?.iter().map(fs::read).collect::<Result<_, _>>()?,
+        "frames" => named("app.db-log").map(fs::read).collect::<Result<_, _>>()?,
         "records" => vec![
             TABLE.into(),
             b"\x00\x02\xfe\xff\xff\xff\x07\x01\x03\x01\x11\x05hi\x02\x18\x02".into(),
@@ -60,7 +56,7 @@ fn seeds(target: &str) -> Result<Vec<Vec<u8>>> {
                 Ok([fs::read(db)?, fs::read(db.with_extension("db-wal")).unwrap_or_default()]
                     .concat())
             };
-            named("app.db")?.iter().map(with_wal).collect::<Result<_>>()?
+            named("app.db").map(with_wal).collect::<Result<_>>()?
         }
         "archive" => {
             let parts = files(&root().join("crates/mvcc-log-archive/tests/fixtures/plain"))?;

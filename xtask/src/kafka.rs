@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::engine::{DRIVER_VARIABLE, debug_driver, release_driver};
-use crate::shell::{self, cargo, root, target_folder};
+use crate::shell::{self, cargo, command, root, target_folder};
 
 const WITH_KAFKA: &str =
     "--locked --package mvcc-log-cli --package mvcc-log-replicate --features mvcc-log-cli/kafka";
@@ -60,17 +60,10 @@ fn jars(profiles: &[&str]) -> Result<PathBuf> {
         std::fs::remove_dir_all(&folder)?;
     }
     for profile in profiles {
-        let mut maven = Command::new("mvn");
-        maven.args([
-            "--batch-mode",
-            "--quiet",
-            "--activate-profiles",
-            profile,
-            COPY_JARS,
-            "-DincludeScope=runtime",
-        ]);
-        maven.arg(format!("-DoutputDirectory={}", folder.join(profile).display()));
-        shell::run(maven.current_dir(root().join("xtask/java")))
+        let arguments = format!("--batch-mode --quiet --activate-profiles {profile} {COPY_JARS}");
+        let mut maven = command("mvn", &arguments, &root().join("xtask/java"));
+        let into = format!("-DoutputDirectory={}", folder.join(profile).display());
+        shell::run(maven.args(["-DincludeScope=runtime", &into]))
             .context("the Kafka tests need Maven and Java 17 or later")?;
     }
     Ok(folder)

@@ -1,31 +1,16 @@
 //! Packages every published crate, and installs the binary from the packages alone.
 
 use std::fs;
-use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::shell::{cargo, output, root, run, target_folder};
+use crate::dependencies::published_crates;
+use crate::shell::{cargo, command, output, root, run, target_folder};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const CRATES: &[&str] = &[
-    "format",
-    "crypto",
-    "writer",
-    "reader",
-    "store",
-    "history",
-    "cdc",
-    "archive",
-    "ledger",
-    "replicate",
-    "service",
-    "turso",
-    "cli",
-];
 
 pub(crate) fn check() -> Result<()> {
-    let names: Vec<String> = CRATES.iter().map(|name| format!("mvcc-log-{name}")).collect();
+    let names: Vec<String> = published_crates().collect();
     run(cargo("package --locked --allow-dirty --no-verify")
         .args(names.iter().flat_map(|name| ["--package", name])))?;
 
@@ -40,7 +25,7 @@ pub(crate) fn check() -> Result<()> {
         .arg(target_folder().join("install"));
     for name in &names {
         let package = target_folder().join(format!("package/{name}-{VERSION}.crate"));
-        run(Command::new("tar").arg("-xzf").arg(package).current_dir(scratch.path()))?;
+        run(command("tar", "-xzf", scratch.path()).arg(package))?;
         ensure!(unpacked(name).join("LICENSE").is_file(), "{name} has no licence file");
         if !["mvcc-log-cli", "mvcc-log-turso"].contains(&name.as_str()) {
             install
@@ -54,11 +39,8 @@ pub(crate) fn check() -> Result<()> {
         root().join("crates/mvcc-log-reader/examples/shop.db-log"),
         scratch.path().join("app.db-log"),
     )?;
-    let events = output(
-        Command::new(scratch.path().join("bin/mvcc-log"))
-            .args(["changes", "app.db-log"])
-            .current_dir(scratch.path()),
-    )?;
+    let installed = scratch.path().join("bin/mvcc-log");
+    let events = output(&mut command(installed, "changes app.db-log", scratch.path()))?;
     ensure!(
         events.contains(r#""op":"delete","table":"orders","rowid":2"#),
         "the installed binary printed:\n{events}"

@@ -13,10 +13,16 @@ pub(crate) fn target_folder() -> PathBuf {
     root().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }
 
+/// A program with these arguments, separated by spaces.
+pub(crate) fn command(program: impl AsRef<Path>, arguments: &str, folder: &Path) -> Command {
+    let mut command = Command::new(program.as_ref());
+    command.args(arguments.split(' ')).current_dir(folder);
+    command
+}
+
 /// cargo with these arguments, separated by spaces.
 pub(crate) fn cargo(arguments: &str) -> Command {
-    let mut command = Command::new(env!("CARGO"));
-    command.args(arguments.split(' ')).current_dir(root());
+    let mut command = command(env!("CARGO"), arguments, root());
     // What cargo tells xtask about its own package would look like a change to some build scripts, and rebuild them.
     for (name, _) in
         std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_about_this_package))
