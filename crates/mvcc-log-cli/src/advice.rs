@@ -76,9 +76,6 @@ pub(crate) fn remedy(remedy: Remedy) -> String {
 fn target_remedy(remedy: &TargetRemedy) -> String {
     let words = match remedy {
         TargetRemedy::Resync => "repair the replica with --resync",
-        TargetRemedy::ResyncOrExclude => {
-            "repair the replica with --resync; if it fails again, SQLite cannot hold this, so add --exclude for the table"
-        }
         TargetRemedy::CheckpointAndResync => {
             "run PRAGMA wal_checkpoint(TRUNCATE) in the source, and then replicate its database file with --resync"
         }

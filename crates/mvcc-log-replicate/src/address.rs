@@ -27,38 +27,34 @@ pub enum Address {
 impl Address {
     /// A URL of a supported scheme, or else a path. What a URL leaves out comes from the environment.
     pub fn parse(text: &OsStr) -> Result<Self, ReplicateError> {
-        // Text that is refused is never shown: nothing tells which part of it is the password.
-        let refuse = |message: &str| ReplicateError::new(ErrorKind::Refused, "the target", message);
         let lossy = text.to_string_lossy();
         let scheme = lossy.split_once(':').map(|(scheme, _)| scheme.trim().to_ascii_lowercase());
         let scheme = scheme.filter(|scheme| SCHEMES.contains(&scheme.as_str()));
         if scheme.is_none() && !lossy.contains("://") && !lossy.contains("password=") {
             return Ok(Self::Sqlite(text.into()));
         }
-        match (scheme.as_deref(), text.to_str()) {
+        let parsed = match (scheme.as_deref(), text.to_str()) {
             #[cfg(feature = "postgres")]
             (Some("postgres" | "postgresql"), Some(url)) => {
-                crate::PostgresAddress::parse(url).map(Self::Postgres).map_err(|why| refuse(&why))
+                crate::PostgresAddress::parse(url).map(Self::Postgres)
             }
             #[cfg(feature = "nats")]
             (Some("nats" | "tls"), Some(url)) => {
-                crate::NatsAddress::parse(url).map(Self::Nats).map_err(|why| refuse(&why))
+                crate::NatsAddress::parse(url).map(Self::Nats)
             }
             #[cfg(feature = "kafka")]
             (Some("kafka"), Some(url)) => {
-                crate::KafkaAddress::parse(url).map(Self::Kafka).map_err(|why| refuse(&why))
+                crate::KafkaAddress::parse(url).map(Self::Kafka)
             }
             #[cfg(not(feature = "kafka"))]
-            (Some("kafka"), Some(_)) => Err(refuse(
-                "this build has no kafka:// target; build with `--features kafka`, which needs make, pkg-config and OpenSSL's headers",
-            )),
-            (Some(scheme), Some(_)) => Err(refuse(&format!(
-                "this build has no {scheme}:// target; build with the default features"
-            ))),
-            _ => Err(refuse(
-                "there is no such target; give a file's path, or a postgres://, nats:// or kafka:// URL",
-            )),
-        }
+(Some("kafka"), Some(_)) => Err(
+                "this build has no kafka:// target; build with `--features kafka`, which needs make, pkg-config and OpenSSL's headers".into(),
+            ),
+            (Some(scheme), Some(_)) => Err(format!("this build has no {scheme}:// target; build with the default features")),
+            _ => Err("there is no such target; give a file's path, or a postgres://, nats:// or kafka:// URL".into()),
+        };
+        // Text that is refused is never shown: nothing tells which part of it is the password.
+        parsed.map_err(|why| ReplicateError::new(ErrorKind::Refused, "the target", why))
     }
 
     /// The file, if the target is one.
@@ -91,10 +87,8 @@ impl Address {
             Self::Postgres(address) => {
                 Some(Box::new(crate::postgres::PostgresTarget::new(address)))
             }
-            #[cfg(feature = "nats")]
-            Self::Nats(_) => None,
-            #[cfg(feature = "kafka")]
-            Self::Kafka(_) => None,
+            #[cfg(any(feature = "kafka", feature = "nats"))]
+            _ => None,
         }
     }
 }

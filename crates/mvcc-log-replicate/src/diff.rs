@@ -68,20 +68,11 @@ fn compare(
         return Err(Fault::new(kind, cause).advise(Remedy::ReplicateFirst));
     }
     let expected = Expected::at(source, state.position, &options)?;
-    if is_narrowed && expected.objects().is_empty() {
+    if is_narrowed && expected.objects.is_empty() {
         let cause = "no table that it replicates matches the filter, so nothing was compared";
         return Err(Fault::refused(cause).advise(Remedy::CheckFilter));
     }
-    let notices = expected
-        .objects()
-        .iter()
-        .flat_map(SchemaObject::notices)
-        .chain(expected.retyped.clone())
-        .collect();
-    Ok(DiffReport {
-        position: state.position,
-        lag,
-        notices,
-        differences: target.compare(&expected)?,
-    })
+    let differences = target.compare(&expected)?;
+    let notices = expected.objects.iter().flat_map(SchemaObject::notices).chain(expected.retyped);
+    Ok(DiffReport { position: state.position, lag, notices: notices.collect(), differences })
 }

@@ -192,11 +192,6 @@ impl Fault {
         self
     }
 
-    /// The error, which may still lack its target.
-    pub(crate) fn error(&self) -> &ReplicateError {
-        &self.0
-    }
-
     /// Names the target. An error of the source gets none, since it names its own file.
     #[cold]
     pub(crate) fn about(mut self, target: impl Display) -> ReplicateError {
@@ -208,6 +203,15 @@ impl Fault {
 
     fn detail(&mut self) -> &mut Detail {
         &mut self.0.0
+    }
+}
+
+/// It reads as the error that it will be, which may still lack its target.
+impl std::ops::Deref for Fault {
+    type Target = ReplicateError;
+
+    fn deref(&self) -> &ReplicateError {
+        &self.0
     }
 }
 

@@ -9,8 +9,6 @@ use mvcc_log_cdc::JsonOptions;
 pub enum Remedy {
     /// Run again with [`resync`](crate::ReplicateOptions::resync).
     Resync,
-    /// Resync, and if that fails too, filter the table out.
-    ResyncOrExclude,
     /// Filter the table out.
     Exclude,
     /// Read the database file instead of a log by itself.
@@ -60,9 +58,6 @@ impl fmt::Display for Remedy {
         f.write_str(match self {
             Self::Resync => "repair the replica with a resync",
             Self::CheckpointAndResync => "checkpoint the source, and then resync the replica",
-            Self::ResyncOrExclude => {
-                "repair the replica with a resync; if it fails again, SQLite cannot hold this, so exclude the table"
-            }
             Self::Exclude => "exclude the table",
             Self::GiveDatabase => "give the database file",
             Self::GiveDatabaseOrExclude => "give the database file, or exclude the table",

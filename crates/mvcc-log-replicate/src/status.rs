@@ -1,4 +1,3 @@
-use std::fmt;
 use std::time::{Duration, SystemTime};
 
 use mvcc_log_cdc::{
@@ -58,34 +57,7 @@ fn log_written_at(source: &Source) -> Option<SystemTime> {
     log.metadata().ok()?.modified().ok()
 }
 
-/// Why a target is not healthy.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Ailment {
-    /// Its latest run failed with this error.
-    Failed(String),
-    /// The source no longer has what follows its position, for this reason.
-    Gap(String),
-    /// It lacks commits, and has not been up to date for this long.
-    Behind(Duration),
-    /// Its follower has not reported for this long, and is dead, stuck or far behind.
-    Silent(Duration),
-}
-
-impl fmt::Display for Ailment {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Failed(error) => write!(f, "its last run failed: {error}"),
-            Self::Gap(reason) => write!(f, "it is behind a gap: {reason}"),
-            Self::Behind(time) => write!(f, "its lag is {} s", time.as_secs()),
-            Self::Silent(time) => {
-                write!(f, "its follower has stopped reporting, {} s ago", time.as_secs())
-            }
-        }
-    }
-}
-
-/// All that is wrong with a target at `now`. A follower's report may be late by `max_lag`, and so may a commit.
+/// All that is wrong with a target at `now`, in words. A follower's report may be late by `max_lag`, and so may a commit.
 ///
 /// A log has no times, so a target that lacks commits and has no follower counts as behind since its last update.
 pub fn check_health(
@@ -93,16 +65,17 @@ pub fn check_health(
     lag: Option<&Lag>,
     max_lag: Duration,
     now: SystemTime,
-) -> Vec<Ailment> {
+) -> Vec<String> {
     let age = |time| now.duration_since(time).unwrap_or_default();
     let age_of_stored =
         |seconds| age(SystemTime::UNIX_EPOCH).saturating_sub(Duration::from_secs(seconds));
     let behind = match lag {
-        Some(Lag::Gap(reason)) => Some(Ailment::Gap(reason.clone())),
+        Some(Lag::Gap(reason)) => Some(format!("it is behind a gap: {reason}")),
         Some(&Lag::Transactions { count: 1.., since, .. }) => {
             let untended = state.updated_at.filter(|_| state.heartbeat.is_none());
             let time = since.map(age).max(untended.map(age_of_stored));
-            time.filter(|&time| time > max_lag).map(Ailment::Behind)
+            time.filter(|&time| time > max_lag)
+                .map(|time| format!("its lag is {} s", time.as_secs()))
         }
         _ => None,
     };
@@ -110,9 +83,10 @@ pub fn check_health(
         // The stored time is rounded down to a second.
         let (silence, due) = (age_of_stored(heartbeat.at), heartbeat.interval.saturating_add(1));
         (silence > max_lag.saturating_add(Duration::from_secs(due)))
-            .then_some(Ailment::Silent(silence))
+            .then(|| format!("its follower has stopped reporting, {} s ago", silence.as_secs()))
     });
-    [state.last_error.clone().map(Ailment::Failed), behind, silent].into_iter().flatten().collect()
+    let failed = state.last_error.as_ref().map(|error| format!("its last run failed: {error}"));
+    [failed, behind, silent].into_iter().flatten().collect()
 }
 
 /// Records an error that kept a run from starting, such as a missing source. Only a replica takes it.
@@ -134,6 +108,8 @@ mod tests {
     use super::*;
     use crate::{Heartbeat, Selection};
 
+    const HEALTHY: [&str; 0] = [];
+
     #[test]
     fn each_ailment_begins_just_past_its_limit() {
         let (seconds, epoch) = (Duration::from_secs, SystemTime::UNIX_EPOCH);
@@ -148,17 +124,17 @@ mod tests {
         let mut state =
             TargetState::new(Position::at_base(CommitTs(1), None), Selection::default(), 1);
         state.updated_at = Some(100);
-        assert_eq!(check(&state, None, 9999), []);
-        assert_eq!(check(&state, Some(&lacking(0, 0)), 9999), []);
-        assert_eq!(check(&state, Some(&lacking(1, 120)), 130), []);
-        assert_eq!(check(&state, Some(&lacking(1, 120)), 131), [Ailment::Behind(seconds(31))]);
-        assert_eq!(check(&state, Some(&Lag::Gap("cut".into())), 100), [Ailment::Gap("cut".into())]);
+        assert_eq!(check(&state, None, 9999), HEALTHY);
+        assert_eq!(check(&state, Some(&lacking(0, 0)), 9999), HEALTHY);
+        assert_eq!(check(&state, Some(&lacking(1, 120)), 130), HEALTHY);
+        assert_eq!(check(&state, Some(&lacking(1, 120)), 131), ["its lag is 31 s"]);
+        assert_eq!(check(&state, Some(&Lag::Gap("cut".into())), 100), ["it is behind a gap: cut"]);
 
         state.heartbeat = Some(Heartbeat { at: 500, interval: 5 });
-        assert_eq!(check(&state, Some(&lacking(1, 510)), 536), []);
-        assert_eq!(check(&state, Some(&lacking(1, 400)), 500), [Ailment::Behind(seconds(100))]);
-        assert_eq!(check(&state, None, 537), [Ailment::Silent(seconds(37))]);
+        assert_eq!(check(&state, Some(&lacking(1, 510)), 536), HEALTHY);
+        assert_eq!(check(&state, Some(&lacking(1, 400)), 500), ["its lag is 100 s"]);
+        assert_eq!(check(&state, None, 537), ["its follower has stopped reporting, 37 s ago"]);
         state.last_error = Some("full".into());
-        assert_eq!(check(&state, None, 0), [Ailment::Failed("full".into())]);
+        assert_eq!(check(&state, None, 0), ["its last run failed: full"]);
     }
 }

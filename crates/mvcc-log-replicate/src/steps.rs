@@ -23,27 +23,18 @@ pub(crate) trait Steps {
 
     fn insert(&mut self, row: &RowChange<'_>) -> Result<(), Fault>;
 
-    #[inline]
-    fn update(&mut self, row: &RowChange<'_>) -> Result<(), Fault> {
-        self.delete(row.table(), row.rowid())?;
-        self.insert(row)
-    }
+    fn update(&mut self, row: &RowChange<'_>) -> Result<(), Fault>;
 
     /// Drops, alters and creates tables.
     fn change_tables(&mut self, transaction: &Transaction<'_>) -> Result<(), Fault>;
 
     /// Creates the indexes, views and triggers that are missing.
-    fn complete_schema(&mut self, _transaction: &Transaction<'_>) -> Result<(), Fault> {
-        Ok(())
-    }
+    fn complete_schema(&mut self, transaction: &Transaction<'_>) -> Result<(), Fault>;
 
     fn set_header(&mut self, header: HeaderValues) -> Result<(), Fault>;
 
     /// Whether it may write a row of this table while another still holds the same unique value.
-    #[inline]
-    fn needs_deletes_first(&mut self, _table: &Arc<Table>) -> Result<bool, Fault> {
-        Ok(false)
-    }
+    fn needs_deletes_first(&mut self, table: &Arc<Table>) -> Result<bool, Fault>;
 }
 
 #[inline]

@@ -62,6 +62,19 @@ impl TargetState {
     }
 }
 
+/// The epoch to write under, where `stored` is the highest that the target has: ours, or else the next one.
+#[cfg(any(feature = "kafka", feature = "nats", feature = "postgres"))]
+pub(crate) fn claim_epoch(ours: Option<u64>, stored: u64) -> Result<u64, Fault> {
+    match ours {
+        Some(ours) if ours < stored => Err(Fault::fenced()),
+        _ => Ok(ours.unwrap_or_else(|| stored + 1)),
+    }
+}
+
+pub(crate) fn log_new_epoch(epoch: u64) {
+    tracing::info!(epoch, "taking an epoch, which fences older replicators");
+}
+
 /// Whether what is stored is no longer what a replicator last read or wrote. Any other position counts, earlier or later.
 pub(crate) fn has_moved(stored: Option<&TargetState>, known: Option<Position>) -> bool {
     stored.map(|state| state.position) != known

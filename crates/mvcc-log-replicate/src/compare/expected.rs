@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 
 use mvcc_log_cdc::{
-    ChangeStream, Column, HeaderValues, Notice, OnGap, Position, RowChange, Rowid, SchemaChange,
-    SchemaObject, Source, Start, Step, StreamOptions, Table, TableFilter, Transaction,
+    ChangeStream, Column, HeaderValues, Notice, ObjectKind, OnGap, Position, RowChange, Rowid,
+    SchemaChange, SchemaObject, Source, Start, Step, StreamOptions, Table, TableFilter,
+    Transaction,
 };
 use mvcc_log_format::Record;
 use rusqlite::Connection;
 
-use super::{Difference, RowDifferences};
+use super::{Difference, DifferingRows};
 use crate::error::Fault;
 use crate::merge::{self, HeldRows, Verdict};
 use crate::{Remedy, TargetState};
@@ -28,8 +29,9 @@ pub(crate) struct Expected {
     /// Each table's key in the store, by name.
     keys: HashMap<String, i64>,
     next_key: i64,
-    filter: TableFilter,
-    objects: Vec<SchemaObject>,
+    pub(crate) filter: TableFilter,
+    /// The objects that the filter keeps.
+    pub(crate) objects: Vec<SchemaObject>,
     header: HeaderValues,
     /// The columns whose older rows are folded as they read before a change of type.
     pub(crate) retyped: Vec<Notice>,
@@ -42,11 +44,8 @@ impl Expected {
         position: Position,
         options: &StreamOptions,
     ) -> Result<Self, Fault> {
-        let mut options = options.clone().starting(if source.has_snapshot() {
-            Start::LatestSnapshot
-        } else {
-            Start::Log
-        });
+        let start = if source.has_snapshot() { Start::LatestSnapshot } else { Start::Log };
+        let mut options = options.clone().starting(start);
         (options.follow, options.until, options.on_gap) = (false, Some(position), OnGap::Fail);
         let filter = options.filter.clone();
         if let Some(expected) = Self::fold(source, options.clone(), &filter)? {
@@ -132,29 +131,17 @@ impl Expected {
             return Err(Fault::failed(cause).at(table, None).advise(Remedy::GiveDatabase));
         };
         record.clear();
+        let (rowid, prepare) =
+            (row.rowid().0, |sql| self.store.prepare_cached(sql).map_err(scratch));
         let changed = match row.values() {
-            Some(values) => self
-                .store
-                .prepare_cached("INSERT OR REPLACE INTO rows VALUES(?, ?, ?)")
-                .and_then(|mut put| {
-                    put.execute((key, row.rowid().0, Record::encode(values, record).as_bytes()))
-                }),
-            None => self
-                .store
-                .prepare_cached("DELETE FROM rows WHERE key = ? AND id = ?")
-                .and_then(|mut delete| delete.execute((key, row.rowid().0))),
+            Some(values) => prepare("INSERT OR REPLACE INTO rows VALUES(?, ?, ?)")?.execute((
+                key,
+                rowid,
+                Record::encode(values, record).as_bytes(),
+            )),
+            None => prepare("DELETE FROM rows WHERE key = ? AND id = ?")?.execute((key, rowid)),
         };
         changed.map(drop).map_err(scratch)
-    }
-
-    /// The objects that the filter keeps.
-    pub(crate) fn objects(&self) -> &[SchemaObject] {
-        &self.objects
-    }
-
-    /// Whether the filter keeps a table of this name.
-    pub(crate) fn keeps(&self, table: &str) -> bool {
-        self.filter.keeps(table)
     }
 
     /// How a replica's header values differ from the source's.
@@ -163,8 +150,9 @@ impl Expected {
             ("user_version", self.header.user_version, held.user_version),
             ("application_id", self.header.application_id, held.application_id),
         ];
-        fields.into_iter().filter_map(|(field, source, replica)| {
-            (source != replica).then_some(Difference::Header { field, source, replica })
+        let differing = fields.into_iter().filter(|(_, source, replica)| source != replica);
+        differing.map(|(field, source, replica)| {
+            Difference(format!("{field}: {source} in the source, {replica} in the replica"))
         })
     }
 
@@ -174,7 +162,7 @@ impl Expected {
         table: &Table,
         mut held: impl HeldRows,
     ) -> Result<Option<Difference>, Fault> {
-        let [mut missing, mut extra, mut changed]: [RowDifferences; 3] = Default::default();
+        let [mut missing, mut extra, mut changed]: [DifferingRows; 3] = Default::default();
         let mut note = |verdict, rowid| {
             match verdict {
                 Verdict::Same => {}
@@ -198,13 +186,14 @@ impl Expected {
             merge::meet(&mut held, Rowid(row.get(0).map_err(scratch)?), values, &mut note)?;
         }
         merge::finish(&mut held, note)?;
-        let differs = missing.count + extra.count + changed.count > 0;
-        Ok(differs.then(|| Difference::Rows {
-            table: table.name().to_owned(),
-            missing,
-            extra,
-            changed,
-        }))
+        let kinds = [
+            (missing, Difference::MISSING),
+            (extra, Difference::EXTRA),
+            (changed, "with other values"),
+        ];
+        let parts: Vec<_> = kinds.iter().filter_map(|(rows, how)| rows.describe(how)).collect();
+        let difference = Difference::object(ObjectKind::Table, table.name(), &parts.join("; "));
+        Ok((!parts.is_empty()).then_some(difference))
     }
 }
 

@@ -12,7 +12,6 @@ use crate::{ErrorKind, Origin, Selection, TargetState};
 
 pub(super) const STATE_KEY: &str = "state";
 pub(super) const ERROR_KEY: &str = "error";
-const FORMAT: u32 = 1;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Bookmark {
@@ -40,19 +39,6 @@ pub(super) struct UnfinishedSnapshot {
 }
 
 impl Bookmark {
-    pub(super) fn encode(&self) -> Result<Vec<u8>, Fault> {
-        serde_json::to_vec(&Self { format: FORMAT, ..self.clone() }).map_err(Fault::failed)
-    }
-
-    /// `None` if it is nothing of ours; an error if it is of a later format.
-    pub(super) fn decode(bytes: &[u8]) -> Result<Option<Self>, Fault> {
-        let fields: serde_json::Value = serde_json::from_slice(bytes).unwrap_or_default();
-        if fields["format"].as_u64() > Some(FORMAT.into()) {
-            return Err(Fault::newer_format());
-        }
-        Ok(serde_json::from_value(fields).ok())
-    }
-
     pub(super) fn events(&self) -> JsonOptions {
         address::events(self.schemas, self.int_strings)
     }
@@ -90,12 +76,13 @@ pub(super) fn record_error(address: &KafkaAddress, message: Option<&str>) -> Res
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::net::stream::decode;
 
     #[test]
     fn format_1_is_read_and_a_later_one_refused() {
         let stored =
             std::fs::read(mvcc_log_testkit::fixtures().join("targets/kafka-1.json")).unwrap();
-        let bookmark = Bookmark::decode(&stored).unwrap().unwrap();
+        let bookmark = decode::<Bookmark>(&stored).unwrap().unwrap();
         let state = bookmark.state(None).unwrap().unwrap();
         assert_eq!(state.position.to_string(), "1-a00fd5527635d510-833-fc903869-0-11-x");
         assert_eq!((state.epoch, state.selection.exclude), (2, vec!["audit".to_owned()]));
@@ -104,7 +91,7 @@ mod tests {
             bookmark.unfinished,
             Some(UnfinishedSnapshot { digest: u64::MAX - 1, rows: 50_000 })
         );
-        assert!(Bookmark::decode(br#"{"format":2}"#).is_err());
-        assert_eq!(Bookmark::decode(b"[1]").unwrap(), None);
+        assert!(decode::<Bookmark>(br#"{"format":2}"#).is_err());
+        assert_eq!(decode::<Bookmark>(b"[1]").unwrap(), None);
     }
 }

@@ -95,7 +95,7 @@ pub(super) fn retry<T>(
             Ok(None) => Fault::silent(ANSWER_TIMEOUT),
             Err(error) => fault(client, error),
         };
-        if fault.error().kind() != ErrorKind::Unavailable || start.elapsed() >= ANSWER_TIMEOUT {
+        if fault.kind() != ErrorKind::Unavailable || start.elapsed() >= ANSWER_TIMEOUT {
             return Err(fault);
         }
         std::thread::sleep(PAUSE);

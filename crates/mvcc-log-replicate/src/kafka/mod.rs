@@ -22,6 +22,8 @@ use self::bookmark::Bookmark;
 use self::reader::Reader;
 use self::writer::Writer;
 use crate::error::Fault;
+use crate::net::stream::require_same_events;
+use crate::target::{claim_epoch, log_new_epoch};
 use crate::{Context, ErrorKind, Event, ReplicateError, Target, TargetProfile, TargetState};
 
 /// Time for a newer replicator to store its epoch.
@@ -60,17 +62,14 @@ impl KafkaTarget {
 
     /// Takes the transactional id and an epoch, and makes sure that the bookmark is still the one that `state` found.
     fn claim(&mut self, context: &Context) -> Result<Writer, Fault> {
-        if self.seen.transactions > 0 && self.seen.events() != self.address.events() {
-            return Err(Fault::other_events(self.seen.events()));
+        if self.seen.transactions > 0 {
+            require_same_events(self.seen.events(), self.address.events())?;
         }
         let own = self.epoch;
-        let check_epoch = |stored: &Bookmark| match own {
-            Some(epoch) if stored.epoch > epoch => Err(Fault::fenced()),
-            _ => Ok(()),
-        };
-        check_epoch(&self.seen)?;
+        // Taking the transactional id would cut off a newer replicator, so look for one first.
+        claim_epoch(own, self.seen.epoch)?;
         // Whoever takes the id before our first epoch is stored is the newer one.
-        let while_claiming = |fault: Fault| match fault.error().kind() {
+        let while_claiming = |fault: Fault| match fault.kind() {
             ErrorKind::Moved if own.is_none() => Fault::fenced(),
             _ => fault,
         };
@@ -78,13 +77,12 @@ impl KafkaTarget {
         let mut writer = Writer::connect(&self.address, context).map_err(while_claiming)?;
         let stored = reader.read_settled()?.bookmark.unwrap_or_default();
         self.reader = Some(reader);
-        check_epoch(&stored)?;
 
-        let epoch = own.unwrap_or(stored.epoch + 1);
+        let epoch = claim_epoch(own, stored.epoch)?;
         let has_moved = !stored.has_same_progress_as(&self.seen);
-        writer.continue_from(Bookmark { epoch, ..stored });
+        writer.bookmark = Bookmark { epoch, ..stored };
         if own.is_none() {
-            tracing::info!(epoch, "taking an epoch, which fences older replicators");
+            log_new_epoch(epoch);
             writer.commit_bookmark().map_err(while_claiming)?;
             self.epoch = Some(epoch);
         }
@@ -103,7 +101,7 @@ impl KafkaTarget {
         if let Err(fault) = &done {
             // The reader's clients would keep reporting this error after it is over, so it is made anew.
             self.reader = None;
-            if fault.error().kind() == ErrorKind::Moved {
+            if fault.kind() == ErrorKind::Moved {
                 std::thread::sleep(TAKEOVER_TIME);
             }
         }

@@ -11,6 +11,7 @@ use super::bookmark::{Bookmark, ERROR_KEY, STATE_KEY};
 use super::client::{self, ANSWER_TIMEOUT, ErrorListener, PAUSE, retry};
 use super::{properties, topics};
 use crate::error::Fault;
+use crate::net::stream::decode;
 
 /// A commit is answered a moment before readers see it. A transaction that is open for longer is a stopped run's.
 const COMMIT_DELAY: Duration = Duration::from_secs(3);
@@ -122,7 +123,7 @@ impl Reader {
             let value = record.payload();
             match record.key().and_then(|key| str::from_utf8(key).ok()) {
                 Some(STATE_KEY) => {
-                    let bookmark = Bookmark::decode(value.unwrap_or_default())?;
+                    let bookmark = decode(value.unwrap_or_default())?;
                     let bookmark = Some(bookmark.ok_or_else(|| foreign(&self.topic))?);
                     stored = Stored { bookmark, last_error: None };
                 }

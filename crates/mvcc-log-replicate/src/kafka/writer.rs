@@ -14,6 +14,7 @@ use super::client::{self, ANSWER_TIMEOUT, ErrorListener};
 use super::properties;
 use super::topics::{Topic, Topics};
 use crate::error::Fault;
+use crate::net::stream::{FORMAT, encode, gap_event};
 use crate::{Context, ErrorKind};
 
 /// Has the number of a record's source transaction, which orders the records of different topics.
@@ -34,7 +35,7 @@ pub(super) struct Writer {
     /// `None` while a transaction is being encoded with it.
     encoder: Option<JsonEncoder>,
     /// The bookmark as it will be once the open Kafka transaction commits.
-    bookmark: Bookmark,
+    pub(super) bookmark: Bookmark,
     address: KafkaAddress,
 }
 
@@ -58,10 +59,6 @@ impl Writer {
         Ok(Self { sender, topics, state_topic, encoder: Some(encoder), bookmark, address })
     }
 
-    pub(super) fn continue_from(&mut self, bookmark: Bookmark) {
-        self.bookmark = bookmark;
-    }
-
     /// `gap` is why the source gives a snapshot, if it has said. Returns the reason of a gap that was announced.
     pub(super) fn publish(
         &mut self,
@@ -78,15 +75,13 @@ impl Writer {
         let mut reason = None;
         if resumed.is_none() {
             if transaction.is_snapshot() && self.bookmark.transactions > 0 {
-                reason = Some(gap.unwrap_or_else(|| {
-                    match self.bookmark.unfinished {
-                        Some(_) => {
-                            "the topics end in part of a snapshot that the source no longer gives"
-                                .into()
-                        }
-                        None => "a new snapshot was asked for".into(),
+                let own_reason = match self.bookmark.unfinished {
+                    Some(_) => {
+                        "the topics end in part of a snapshot that the source no longer gives"
                     }
-                }));
+                    None => "a new snapshot was asked for",
+                };
+                reason = Some(gap.unwrap_or_else(|| own_reason.into()));
             }
             self.begin(transaction, reason.as_deref(), &encoder)?;
         }
@@ -130,14 +125,10 @@ impl Writer {
         for table in objects.filter(|new| transaction.keeps(new)).filter_map(|new| new.table()) {
             self.topics.of_table(self.sender.producer.client(), table.name())?;
         }
-        let gap = gap.map(|reason| {
-            format!(r#"{{"op":"gap","reason":{}}}"#, serde_json::Value::from(reason))
-        });
+        let gap = gap.map(|reason| gap_event(reason).into_bytes());
         let (topic, number) =
             (self.topics.events(self.sender.producer.client())?, bookmark.transactions.to_string());
-        for event in
-            gap.map(String::into_bytes).into_iter().chain(encoder.schema_events(transaction)?)
-        {
+        for event in gap.into_iter().chain(encoder.schema_events(transaction)?) {
             // Keys that differ outlast a compaction that someone turns on.
             let key = format!("{number}-{}", self.sender.records);
             check_size(topic, key.len() + event.len()).map_err(|fault| {
@@ -160,7 +151,7 @@ impl Writer {
                 false => Ok(()),
             }
         };
-        send().map_err(|fault| match fault.error().kind() {
+        send().map_err(|fault| match fault.kind() {
             ErrorKind::Failed => {
                 fault.during(format_args!("table {table:?}, rowid {rowid}")).at(table, Some(rowid))
             }
@@ -184,10 +175,11 @@ impl Writer {
 
     /// The bookmark is sent last, so that a transaction is open on its topic only for a moment.
     pub(super) fn commit_bookmark(&mut self) -> Result<(), Fault> {
-        let (value, sender) = (self.bookmark.encode()?, &mut self.sender);
+        self.bookmark.format = FORMAT;
+        let (value, sender) = (encode(&self.bookmark)?, &mut self.sender);
         sender.deliver(0)?;
         let record = BaseRecord::to(&self.state_topic.name).partition(0);
-        sender.send(record.key(STATE_KEY.as_bytes()).payload(&value))?;
+        sender.send(record.key(STATE_KEY.as_bytes()).payload(value.as_bytes()))?;
         sender.deliver(0)?;
         sender.producer.commit_transaction(ANSWER_TIMEOUT).map_err(|error| sender.fault(error))?;
         (sender.opened, sender.records) = (None, 0);

@@ -6,9 +6,10 @@ use async_nats::jetstream::stream::Config;
 use serde::{Deserialize, Serialize};
 
 use super::link::Link;
-use super::mark::{self, FORMAT, Options, StoredPosition};
+use super::mark::{Options, StoredPosition};
 use crate::ErrorKind;
 use crate::error::Fault;
+use crate::net::stream::{FORMAT, decode, encode};
 
 const MAX_BYTES: i64 = 1 << 20;
 /// How often a read or write is tried while another process writes the bookmark.
@@ -75,10 +76,7 @@ impl Bookmark {
                 return Ok(Self { revision, ..Self::default() });
             }
             if let Some(message) = link.message(&name, revision)? {
-                return Ok(Self {
-                    revision,
-                    ..mark::decode(&message.payload)?.ok_or_else(foreign)?
-                });
+                return Ok(Self { revision, ..decode(&message.payload)?.ok_or_else(foreign)? });
             }
         }
         Err(Fault::moved())
@@ -97,7 +95,7 @@ impl Bookmark {
             let ack = link.publish(
                 subject(stream).into(),
                 HeaderMap::new(),
-                mark::encode(&next)?.into(),
+                encode(&next)?.into(),
                 next.revision,
             )?;
             match link.confirm(ack, next.revision) {
@@ -105,9 +103,7 @@ impl Bookmark {
                     *self = next;
                     return Ok(());
                 }
-                Err(fault) if fault.error().kind() == ErrorKind::Moved => {
-                    *self = Self::read(link, stream)?
-                }
+                Err(fault) if fault.kind() == ErrorKind::Moved => *self = Self::read(link, stream)?,
                 Err(fault) => return Err(fault),
             }
         }

@@ -37,27 +37,21 @@ impl Link {
     /// Tries the address's servers, then `peers`. The servers that the cluster announces are added to `peers`.
     pub(super) fn open(address: &NatsAddress, peers: &mut Vec<Server>) -> Result<Self, Fault> {
         let mut first_fault = None;
-        for server in address
-            .servers
-            .iter()
-            .chain(peers.iter().filter(|peer| !address.servers.contains(peer)))
-        {
+        let others = peers.iter().filter(|peer| !address.servers.contains(peer));
+        for server in address.servers.iter().chain(others) {
             match Self::connect(address, server) {
                 Ok(link) => {
                     tracing::info!(%server, "connected to NATS");
                     let told = link.client.server_info().connect_urls;
-                    let told: Vec<_> = told
-                        .iter()
-                        .flat_map(|url| Server::list(url, DEFAULT_PORT))
-                        .flatten()
-                        .collect();
+                    let parsed = told.iter().flat_map(|url| Server::list(url, DEFAULT_PORT));
+                    let told: Vec<_> = parsed.flatten().collect();
                     if !told.is_empty() {
                         *peers = told;
                     }
                     return Ok(link);
                 }
                 Err(fault) => {
-                    tracing::info!(%server, kind = ?fault.error().kind(), "cannot connect");
+                    tracing::info!(%server, kind = ?fault.kind(), "cannot connect");
                     first_fault.get_or_insert(fault);
                 }
             }
@@ -67,28 +61,15 @@ impl Link {
 
     /// A server with `handshake_first` says nothing until the client has begun TLS, so silence is tried that way too.
     fn connect(address: &NatsAddress, server: &Server) -> Result<Self, Fault> {
-        match Self::connect_with(address.connect_options()?, server) {
-            Err(fault)
-                if fault.error().kind() == ErrorKind::Unavailable
-                    && address.may_need_tls_first() =>
-            {
-                Self::connect_with(address.connect_options()?.tls_first(), server).map_err(
-                    |second| {
-                        let cause = format!(
-                            "{}, and with TLS first: {}",
-                            fault.error().cause(),
-                            second.error().cause()
-                        );
-                        if second.error().kind() == ErrorKind::Unavailable {
-                            fault
-                        } else {
-                            Fault::unavailable(cause)
-                        }
-                    },
-                )
-            }
-            other => other,
-        }
+        let is_silence = |fault: &Fault| fault.kind() == ErrorKind::Unavailable;
+        let first = match Self::connect_with(address.connect_options()?, server) {
+            Err(fault) if is_silence(&fault) && address.may_need_tls_first() => fault,
+            other => return other,
+        };
+        Self::connect_with(address.connect_options()?.tls_first(), server).map_err(|second| {
+            let cause = format!("{}, and with TLS first: {}", first.cause(), second.cause());
+            if is_silence(&second) { first } else { Fault::unavailable(cause) }
+        })
     }
 
     fn connect_with(options: ConnectOptions, server: &Server) -> Result<Self, Fault> {
@@ -157,7 +138,7 @@ impl Link {
                 ErrorCode::STREAM_NAME_EXIST => Err(Fault::moved()),
                 _ => {
                     let cause = format!("cannot create stream {}: {error}", config.name);
-                    let kind = server_fault(&error).error().kind();
+                    let kind = server_fault(&error).kind();
                     Err(Fault::new(kind, cause).advise(Remedy::CheckReplicas).caused_by(error))
                 }
             },

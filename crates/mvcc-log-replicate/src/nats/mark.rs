@@ -2,14 +2,13 @@
 
 use async_nats::jetstream::message::StreamMessage;
 use mvcc_log_cdc::{HiddenColumns, JsonFormat, JsonOptions, Position, Stamp};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Selection;
 use crate::error::Fault;
+use crate::net::stream::decode;
 
 pub(super) const HEADER: &str = "Mvcc-Log";
-pub(super) const FORMAT: u32 = 1;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -51,22 +50,6 @@ impl Mark {
 
 pub(super) fn chained(digest: u64, payload: &[u8]) -> u64 {
     xxhash_rust::xxh3::xxh3_64_with_seed(payload, digest)
-}
-
-pub(super) fn encode(stored: &impl Serialize) -> Result<String, Fault> {
-    serde_json::to_string(stored).map_err(Fault::failed)
-}
-
-/// `None` if it is nothing of ours; an error if it is of a later format.
-pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<Option<T>, Fault> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        format: u32,
-    }
-    match serde_json::from_slice(bytes) {
-        Ok(Versioned { format }) if format > FORMAT => Err(Fault::newer_format()),
-        _ => Ok(serde_json::from_slice(bytes).ok()),
-    }
 }
 
 /// The options that decide which events a transaction gives.

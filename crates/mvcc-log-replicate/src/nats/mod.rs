@@ -29,6 +29,8 @@ use self::subjects::Subjects;
 use self::tail::Tail;
 use crate::error::Fault;
 use crate::net::Server;
+use crate::net::stream::require_same_events;
+use crate::target::{claim_epoch, log_new_epoch};
 use crate::{
     Context, ErrorKind, Event, Heartbeat, Origin, Remedy, ReplicateError, Target, TargetProfile,
     TargetState,
@@ -99,14 +101,8 @@ impl NatsTarget {
     /// Creates the streams, takes an epoch, and makes sure that the tail is still the one that `state` found.
     fn claim(&mut self, context: &Context) -> Result<Publisher, Fault> {
         let options = Options::new(self.address.events, &context.selection);
-        if let Some(held) = self
-            .seen_tail
-            .options
-            .as_ref()
-            .map(Options::events)
-            .filter(|&held| held != options.events())
-        {
-            return Err(Fault::other_events(held));
+        if let Some(held) = &self.seen_tail.options {
+            require_same_events(held.events(), options.events())?;
         }
         let link = self.take_link()?;
         let name = &self.address.stream;
@@ -119,10 +115,7 @@ impl NatsTarget {
         Bookmark::prepare(&link, &info.config)?;
         let mut bookmark = Bookmark::read(&link, name)?;
         bookmark.update(&link, name, |bookmark| {
-            bookmark.epoch = bookmark.epoch.max(self.seen_epoch);
-            let epoch = self.epoch.unwrap_or(bookmark.epoch + 1);
-            bookmark.check_held_by(epoch)?;
-            bookmark.epoch = epoch;
+            bookmark.epoch = claim_epoch(self.epoch, bookmark.epoch.max(self.seen_epoch))?;
             // Events show before the first commit, and a run may stop between the two.
             if info.state.last_sequence == 0 {
                 bookmark.origin = Some(context.origin.encode());
@@ -134,10 +127,7 @@ impl NatsTarget {
             Ok(())
         })?;
         if self.epoch.replace(bookmark.epoch).is_none() {
-            tracing::info!(
-                epoch = bookmark.epoch,
-                "taking an epoch, which fences older replicators"
-            );
+            log_new_epoch(bookmark.epoch);
         }
         let info = link.info(name)?.ok_or_else(Fault::moved)?;
         let (tail, _) = Tail::read(&link, &info, &bookmark)?;
@@ -173,7 +163,7 @@ impl NatsTarget {
                 self.claim(context).and_then(|publisher| work(self.publisher.insert(publisher)))
             }
         };
-        if done.as_ref().is_err_and(|fault| fault.error().kind() == ErrorKind::Moved) {
+        if done.as_ref().is_err_and(|fault| fault.kind() == ErrorKind::Moved) {
             std::thread::sleep(SETTLING_TIME);
         }
         done.map_err(|fault| fault.about(&self.address))

@@ -7,12 +7,13 @@ use mvcc_log_cdc::{JsonEncoder, Position, Transaction};
 use super::bookmark::{Bookmark, Settled};
 use super::events;
 use super::link::Link;
-use super::mark::{self, FORMAT, Mark, Options, Part, StoredPosition, chained};
+use super::mark::{Mark, Options, Part, StoredPosition, chained};
 use super::subjects::Subjects;
 use super::tail::{Ending, Tail};
 use super::window::{HEADER_OVERHEAD, Window};
 use crate::Origin;
 use crate::error::Fault;
+use crate::net::stream::{FORMAT, encode, gap_event};
 use crate::target::now;
 
 /// Within a batch, a newer epoch is looked for after so many messages.
@@ -121,10 +122,9 @@ impl Publisher {
             (_, true) if self.tail.sequence == 0 => self.tail.digest,
             (ending, true) => {
                 let reason = gap.unwrap_or_else(|| reason_for_gap(ending).to_owned());
-                let event = format!(r#"{{"op":"gap","reason":{}}}"#, mark::encode(&reason)?);
                 let mut gap_mark =
                     Mark { part: Part::Gap, index: 0, base: self.tail.digest, ..mark.clone() };
-                self.send(self.subjects.gap(), &mut gap_mark, event.as_bytes())?;
+                self.send(self.subjects.gap(), &mut gap_mark, gap_event(&reason).as_bytes())?;
                 outcome = Outcome::PublishedAfterGap(reason);
                 self.tail.digest
             }
@@ -152,8 +152,7 @@ impl Publisher {
         encoder: &mut JsonEncoder,
         longest_mark: &Mark,
     ) -> Result<(u64, u64), Fault> {
-        let room =
-            self.message_limit.saturating_sub(HEADER_OVERHEAD + mark::encode(longest_mark)?.len());
+        let room = self.message_limit.saturating_sub(HEADER_OVERHEAD + encode(longest_mark)?.len());
         let (present, mut digest) = match self.tail.ending {
             Ending::Partial { count, base, snapshot } if snapshot == transaction.is_snapshot() => {
                 (count, base)

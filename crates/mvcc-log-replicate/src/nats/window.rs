@@ -9,8 +9,9 @@ use async_nats::{HeaderMap, Subject};
 use bytes::Bytes;
 
 use super::link::Link;
-use super::mark::{self, HEADER, Mark};
+use super::mark::{HEADER, Mark};
 use crate::error::Fault;
+use crate::net::stream::encode;
 
 pub(super) const MAX_MESSAGES: usize = 512;
 const MAX_BYTES: usize = 8 << 20;
@@ -52,7 +53,7 @@ impl Window {
             self.confirm(link, self.flights.len().div_ceil(2))?;
         }
         let mut headers = HeaderMap::new();
-        headers.insert(HEADER, mark::encode(mark)?);
+        headers.insert(HEADER, encode(mark)?);
         if let Some(prefix) = self.id_prefix {
             headers.insert(NATS_MESSAGE_ID, format!("{prefix:x}-{sequence:x}"));
             if let Some(previous) = self.flights.back() {

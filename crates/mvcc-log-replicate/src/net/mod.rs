@@ -1,5 +1,7 @@
 //! What the targets on other machines share.
 
+#[cfg(any(feature = "kafka", feature = "nats"))]
+pub(crate) mod stream;
 mod url;
 
 use std::fmt::Display;
@@ -13,21 +15,6 @@ impl Fault {
     pub(crate) fn unavailable(cause: impl Display) -> Self {
         Self::new(ErrorKind::Unavailable, cause)
             .advise("check that the server is up and within reach, and run again")
-    }
-
-    /// Refuses other options than `held`, which the stream began with.
-    #[cfg(any(feature = "kafka", feature = "nats"))]
-    pub(crate) fn other_events(held: mvcc_log_cdc::JsonOptions) -> Self {
-        let format = match (held.format, held.schemas) {
-            (mvcc_log_cdc::JsonFormat::Debezium, true) => "Debezium's format with schemas",
-            (mvcc_log_cdc::JsonFormat::Debezium, false) => "Debezium's format",
-            _ => "the native format",
-        };
-        let integers = if held.int_strings { "strings" } else { "numbers" };
-        Self::refused(format_args!(
-            "its events were written in {format}, with integers as {integers}"
-        ))
-        .advise(crate::Remedy::SameEvents(held))
     }
 
     pub(crate) fn silent(waited: Duration) -> Self {

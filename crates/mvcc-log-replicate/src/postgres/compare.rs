@@ -3,21 +3,21 @@
 use std::pin::{Pin, pin};
 
 use futures_util::{FutureExt, StreamExt};
-use mvcc_log_cdc::{HeaderValues, ObjectKind, Rowid, Table, Value};
+use mvcc_log_cdc::{ObjectKind, Rowid, Table, Value};
 use tokio_postgres::{Row, RowStream};
 
 use super::layout::{Layout, quoted};
 use super::link::Link;
-use super::own_tables::{self, PARKED, Stored};
+use super::own_tables::{self, PARKED};
 use super::tables::held_columns;
 use super::types::{self, Type};
-use crate::Difference;
 use crate::compare::Expected;
 use crate::error::Fault;
 use crate::merge::HeldRows;
+use crate::{Difference, TargetState};
 
 /// Opens the transaction that is compared. DDL is not isolated, so the tables are locked before a replicator goes on.
-pub(super) fn freeze(link: &mut Link) -> Result<Option<Stored>, Fault> {
+pub(super) fn freeze(link: &mut Link) -> Result<Option<TargetState>, Fault> {
     let key = own_tables::lock_key(link);
     link.run(&format!("SELECT pg_advisory_lock_shared({key})"))?;
     link.run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL TimeZone = UTC")?;
@@ -29,21 +29,14 @@ pub(super) fn freeze(link: &mut Link) -> Result<Option<Stored>, Fault> {
         }
     }
     link.run(&format!("SELECT pg_advisory_unlock_shared({key})"))?;
-    Ok(state)
+    Ok(state.map(|stored| stored.state))
 }
 
-pub(super) fn compare(
-    link: &mut Link,
-    expected: &Expected,
-    header: HeaderValues,
-) -> Result<Vec<Difference>, Fault> {
+pub(super) fn compare(link: &mut Link, expected: &Expected) -> Result<Vec<Difference>, Fault> {
+    let header = own_tables::read(link)?.map(|stored| stored.header).unwrap_or_default();
     let (mut extra, mut differences) = (own_tables::tables(link)?, Vec::new());
-    let table_difference = |name: &str, detail| Difference::Object {
-        kind: ObjectKind::Table,
-        name: name.to_owned(),
-        detail,
-    };
-    for table in expected.objects().iter().filter_map(|object| object.table()) {
+    let table_difference = |name: &str, detail| Difference::object(ObjectKind::Table, name, detail);
+    for table in expected.objects.iter().filter_map(|object| object.table()) {
         let layout = link.layout(table)?;
         extra.retain(|(name, _)| *name != layout.name);
         let held = held_columns(link, &layout.name)?;
@@ -55,7 +48,7 @@ pub(super) fn compare(
             differences.extend(compare_rows(link, expected, table, &layout)?);
         }
     }
-    let extra = extra.iter().filter(|(_, name)| expected.keeps(name));
+    let extra = extra.iter().filter(|(_, name)| expected.filter.keeps(name));
     differences.extend(extra.map(|(_, name)| table_difference(name, Difference::EXTRA)));
     differences.extend(expected.compare_header(header));
     Ok(differences)

@@ -16,21 +16,15 @@ use crate::net::Reactor;
 
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) enum Failure {
-    /// The server is there, and said no.
-    TurnedAway(Fault),
-    Other(Fault),
+pub(super) struct Failure {
+    pub(super) fault: Fault,
+    /// Whether the server is there, and said no.
+    pub(super) is_turned_away: bool,
 }
 
 impl From<Fault> for Failure {
     fn from(fault: Fault) -> Self {
-        Self::Other(fault)
-    }
-}
-
-impl From<Failure> for Fault {
-    fn from((Failure::TurnedAway(fault) | Failure::Other(fault)): Failure) -> Self {
-        fault
+        Self { fault, is_turned_away: false }
     }
 }
 
@@ -73,10 +67,10 @@ pub(super) fn connect(
             "check the URL, the password and the TLS settings"
         };
         let fault = match Fault::from(error) {
-            fault if fault.error().kind() == ErrorKind::Failed => fault.into_refusal().advise(step),
+            fault if fault.kind() == ErrorKind::Failed => fault.into_refusal().advise(step),
             fault => fault,
         };
-        if is_turned_away { Failure::TurnedAway(fault) } else { Failure::Other(fault) }
+        Failure { fault, is_turned_away }
     })?;
     reactor.spawn(connection);
     Ok(client)

@@ -34,54 +34,37 @@ impl From<tokio_postgres::Error> for Fault {
         let is_in_index =
             reported.constraint().is_some() || reported.file() == Some("indextuple.c");
         let is_in_function = reported.where_().is_some_and(|place| place.contains(" function "));
-        let (kind, remedy) = match (code.get(..2).unwrap_or_default(), code) {
-            ("08" | "57", _) | (_, "25P03" | "25P04") => return Self::unavailable(cause),
-            ("53" | "58", _) => (
-                ErrorKind::Unavailable,
-                "check the server's disk, memory and limits, and run again".into(),
+        let unavailable =
+            |step: &'static str| Self::new(ErrorKind::Unavailable, cause).advise(step);
+        let (refused, failed) = (Self::refused(cause), Self::failed(cause));
+        match (code.get(..2).unwrap_or_default(), code) {
+            ("08" | "57", _) | (_, "25P03" | "25P04") => Self::unavailable(cause),
+            ("53" | "58", _) => unavailable("check the server's disk, memory and limits, and run again"),
+            ("40", _) | (_, "55P03") => unavailable("end the session that holds the lock, and run again"),
+            (_, "25006") => unavailable("give the primary server"),
+            ("28", _) => refused.advise("check the user, the password and the server's pg_hba.conf"),
+            ("3D", _) => refused.advise("create it, or give another"),
+            (_, "42939") => refused.advise(Remedy::OtherSchema),
+            (_, "42501") => refused.advise(Remedy::GrantOrOtherSchema),
+            (_, "42P07" | "42710") => failed.advise(Remedy::RenameOrExclude),
+            (_, "42701") => failed.advise("rename your own column of that name, and run again"),
+            ("54", _) if is_in_index => failed.advise(
+                "an index in PostgreSQL cannot hold so long a value, so drop the one on that column, and run again",
             ),
-            ("40", _) | (_, "55P03") => (
-                ErrorKind::Unavailable,
-                "end the session that holds the lock, and run again".into(),
-            ),
-            (_, "25006") => (ErrorKind::Unavailable, "give the primary server".into()),
-            ("28", _) => (
-                ErrorKind::Refused,
-                "check the user, the password and the server's pg_hba.conf".into(),
-            ),
-            ("3D", _) => (ErrorKind::Refused, "create it, or give another".into()),
-            (_, "42939") => (ErrorKind::Refused, Remedy::OtherSchema),
-            (_, "42501") => (ErrorKind::Refused, Remedy::GrantOrOtherSchema),
-            (_, "42P07" | "42710") => (ErrorKind::Failed, Remedy::RenameOrExclude),
-            (_, "42701") => {
-                (ErrorKind::Failed, "rename your own column of that name, and run again".into())
-            }
-            ("54", _) if is_in_index => (
-                ErrorKind::Failed,
-                "an index in PostgreSQL cannot hold so long a value, so drop the one on that column, and run again".into(),
-            ),
-            ("54", _) => (ErrorKind::Failed, Remedy::Exclude),
+            ("54", _) => failed.advise(Remedy::Exclude),
             ("2B", _) => {
                 let detail = reported.detail().unwrap_or_default().replace('\n', ", ");
-                return Self::failed(format_args!("{cause} ({detail})"))
-                    .advise("drop those, and run again");
+                Self::failed(format_args!("{cause} ({detail})")).advise("drop those, and run again")
             }
             // A table or column of the replica's was dropped or retyped, or a row was added to it.
-            (_, "42P01" | "42703" | "22P02") if !is_in_function => {
-                (ErrorKind::Failed, Remedy::Resync)
-            }
-            ("23", _) if is_about_our_object => (ErrorKind::Failed, Remedy::Resync),
-            ("23", _) => (
-                ErrorKind::Failed,
-                "the source's rows break that constraint, so change or drop it, and run again"
-                    .into(),
+            (_, "42P01" | "42703" | "22P02") if !is_in_function => failed.advise(Remedy::Resync),
+            ("23", _) if is_about_our_object => failed.advise(Remedy::Resync),
+            ("23", _) => failed.advise(
+                "the source's rows break that constraint, so change or drop it, and run again",
             ),
-            _ => (
-                ErrorKind::Failed,
-                "check the table's triggers and constraints and the server's log, and run again"
-                    .into(),
+            _ => failed.advise(
+                "check the table's triggers and constraints and the server's log, and run again",
             ),
-        };
-        Self::new(kind, cause).advise(remedy)
+        }
     }
 }

@@ -82,7 +82,7 @@ pub(super) fn settle(
         if let Err(fault) =
             link.attempt(|link| link.run(&format!("CREATE INDEX {} ON {on}", quoted(&name))))?
         {
-            leave_out(object, fault.error().cause());
+            leave_out(object, fault.cause());
         }
     }
     Ok(())

@@ -10,7 +10,7 @@ use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Row};
 
 use super::address::{Endpoint, PostgresAddress};
-use super::connect::{CONNECT_TIMEOUT, Failure, connect};
+use super::connect::{CONNECT_TIMEOUT, connect};
 use super::layout::{Layout, quoted};
 use super::types::Mapping;
 use super::types::assumptions::Assumptions;
@@ -61,9 +61,9 @@ impl Link {
         let reactor = Reactor::new()?;
         let mut outcome = Err(Fault::refused("it names no host"));
         for server in &address.servers {
-            let connected = connect(&reactor, address, server).map_err(Fault::from);
+            let connected = connect(&reactor, address, server).map_err(|failure| failure.fault);
             outcome = connected.map(|client| (client, server.clone()));
-            let is_unavailable = |fault: &Fault| fault.error().kind() == ErrorKind::Unavailable;
+            let is_unavailable = |fault: &Fault| fault.kind() == ErrorKind::Unavailable;
             if !outcome.as_ref().is_err_and(is_unavailable) {
                 break;
             }
@@ -125,7 +125,7 @@ impl Link {
     ) -> Result<Result<T, Fault>, Fault> {
         self.run("SAVEPOINT attempt")?;
         match work(self) {
-            Err(fault) if fault.error().kind() == ErrorKind::Unavailable => Err(fault),
+            Err(fault) if fault.kind() == ErrorKind::Unavailable => Err(fault),
             Err(fault) => self.run("ROLLBACK TO attempt; RELEASE attempt").map(|()| Err(fault)),
             done => self.run("RELEASE attempt").map(|()| done),
         }
@@ -223,8 +223,7 @@ impl Link {
                 self.reactor.within(CONNECT_TIMEOUT, second.execute(ask, &[&self.backend])),
                 Ok(Ok(1))
             ),
-            Err(Failure::TurnedAway(_)) => since.elapsed() < UNCHECKED_LIMIT,
-            Err(Failure::Other(_)) => false,
+            Err(failure) => failure.is_turned_away && since.elapsed() < UNCHECKED_LIMIT,
         }
     }
 }

@@ -26,8 +26,8 @@ pub(super) struct Merged {
     pub(super) inserted: u64,
 }
 
-/// Returns the counts of all tables together.
-pub(super) fn apply(link: &mut Link, all: &[Staged]) -> Result<Merged, Fault> {
+/// Returns the counts of each table.
+pub(super) fn apply(link: &mut Link, all: &[Staged]) -> Result<Vec<Merged>, Fault> {
     let (mut tied, mut counts) = (Vec::new(), Vec::new());
     for staged in all {
         if staged.is_whole {
@@ -46,12 +46,7 @@ pub(super) fn apply(link: &mut Link, all: &[Staged]) -> Result<Merged, Fault> {
     for Staged { stage, is_whole, .. } in all {
         link.run(&format!("{} {stage}", if *is_whole { "DROP TABLE" } else { "TRUNCATE" }))?;
     }
-    let sum = |count: fn(&Merged) -> u64| counts.iter().map(count).sum();
-    Ok(Merged {
-        deleted: sum(|one| one.deleted),
-        updated: sum(|one| one.updated),
-        inserted: sum(|one| one.inserted),
-    })
+    Ok(counts)
 }
 
 /// A state that the source committed can still be refused on the way there. A foreign key reacts to a deleted row even

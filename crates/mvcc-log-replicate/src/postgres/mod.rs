@@ -26,7 +26,7 @@ mod users;
 
 use std::fmt;
 
-use mvcc_log_cdc::{HeaderValues, Position, Transaction};
+use mvcc_log_cdc::{Position, Transaction};
 
 pub use self::address::{OnBadValue, PostgresAddress};
 use self::link::Link;
@@ -34,7 +34,7 @@ use self::session::Batch;
 pub use self::types::{ColumnTypes, ColumnTypesError};
 use crate::compare::{Comparable, Expected};
 use crate::error::Fault;
-use crate::target::has_moved;
+use crate::target::{claim_epoch, has_moved, log_new_epoch};
 use crate::{
     Context, Difference, Event, Heartbeat, ReplicateError, Target, TargetProfile, TargetState,
 };
@@ -50,7 +50,6 @@ pub(crate) struct PostgresTarget {
     epoch: Option<u64>,
     /// Whether the stored mapping is not the one that the address asks for.
     is_mapped_otherwise: bool,
-    frozen_header: HeaderValues,
     events: Vec<Event>,
 }
 
@@ -63,7 +62,6 @@ impl PostgresTarget {
             position: None,
             epoch: None,
             is_mapped_otherwise: false,
-            frozen_header: HeaderValues::default(),
             events: Vec::new(),
         }
     }
@@ -93,18 +91,10 @@ impl PostgresTarget {
         ))?;
         let stored = own_tables::read(&mut link)?;
         let state = stored.as_ref().map(|stored| &stored.state);
-        let stored_epoch = state.map_or(0, |state| state.epoch);
-        let epoch = match self.epoch {
-            Some(ours) if ours < stored_epoch => return Err(Fault::fenced()),
-            Some(ours) => ours,
-            None => {
-                tracing::info!(
-                    epoch = stored_epoch + 1,
-                    "taking an epoch, which fences older replicators"
-                );
-                stored_epoch + 1
-            }
-        };
+        let epoch = claim_epoch(self.epoch, state.map_or(0, |state| state.epoch))?;
+        if self.epoch.is_none() {
+            log_new_epoch(epoch);
+        }
         match (&stored, has_moved(state, self.position)) {
             (None, false) => own_tables::create(&mut link)?,
             (None, true) => return Err(Fault::moved()),
@@ -200,14 +190,11 @@ impl Target for PostgresTarget {
 
 impl Comparable for PostgresTarget {
     fn freeze(&mut self) -> Result<Option<TargetState>, Fault> {
-        let stored = self.with_link(compare::freeze)?;
-        self.frozen_header = stored.as_ref().map(|stored| stored.header).unwrap_or_default();
-        Ok(stored.map(|stored| stored.state))
+        self.with_link(compare::freeze)
     }
 
     fn compare(&mut self, expected: &Expected) -> Result<Vec<Difference>, Fault> {
-        let header = self.frozen_header;
-        self.with_link(|link| compare::compare(link, expected, header))
+        self.with_link(|link| compare::compare(link, expected))
     }
 }
 

@@ -57,12 +57,8 @@ pub(super) fn read(link: &mut Link) -> Result<Option<Stored>, Fault> {
                        WHERE nspname = $1 AND relkind IN ('r', 'p') AND NOT EXISTS (
                            SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e')
                        ORDER BY relname <> $2, relname LIMIT 1";
-    match link
-        .query(first_table, &[&schema, &STATE])?
-        .first()
-        .map(|row| row.try_get(0))
-        .transpose()?
-    {
+    let found = link.query(first_table, &[&schema, &STATE])?;
+    match found.first().map(|row| row.try_get(0)).transpose()? {
         None => return Ok(None),
         Some(STATE) => {}
         Some(other) => {
@@ -96,11 +92,11 @@ pub(super) fn read(link: &mut Link) -> Result<Option<Stored>, Fault> {
             needs_upgrade: formats::needs_upgrade(row),
         })
     });
-    let damaged = || {
-        Fault::new(ErrorKind::Corrupt, format_args!("{STATE} is damaged"))
-            .advise("drop the schema, and run again")
-    };
-    parsed.map(Some).ok_or_else(damaged)
+    parsed.map(Some).ok_or_else(|| damaged(format_args!("{STATE} is damaged")))
+}
+
+fn damaged(cause: impl std::fmt::Display) -> Fault {
+    Fault::new(ErrorKind::Corrupt, cause).advise("drop the schema, and run again")
 }
 
 pub(super) fn record(
@@ -135,19 +131,13 @@ pub(super) fn record(
 }
 
 pub(super) fn record_epoch(link: &mut Link, epoch: u64) -> Result<(), Fault> {
-    link.execute(
-        &format!("UPDATE {} SET epoch = $1", link.qualified(STATE)),
-        &[&epoch.cast_signed()],
-    )
-    .map(drop)
+    let update = format!("UPDATE {} SET epoch = $1", link.qualified(STATE));
+    link.execute(&update, &[&epoch.cast_signed()]).map(drop)
 }
 
 pub(super) fn record_error(link: &mut Link, message: Option<&str>) -> Result<(), Fault> {
-    link.execute(
-        &format!("UPDATE {} SET last_error = $1", link.qualified(STATE)),
-        &[&message.map(storable)],
-    )
-    .map(drop)
+    let update = format!("UPDATE {} SET last_error = $1", link.qualified(STATE));
+    link.execute(&update, &[&message.map(storable)]).map(drop)
 }
 
 /// Does nothing if another replicator has moved the replica from `position`.
@@ -167,14 +157,15 @@ pub(super) fn record_heartbeat(
 
 /// The tables that the replica made and the source still has: their names here and in the source.
 pub(super) fn tables(link: &mut Link) -> Result<Vec<(String, String)>, Fault> {
-    let rows = link.query(
-        &format!(
-            "SELECT name, source_name FROM {} WHERE NOT starts_with(name, '{KEPT}') ORDER BY id",
-            link.qualified(TABLES)
-        ),
-        &[],
-    )?;
-    rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?))).collect()
+    of_each_table(link, "name, source_name")
+}
+
+/// Two columns of each table's record, without the tables that are only kept for the user.
+fn of_each_table(link: &mut Link, columns: &str) -> Result<Vec<(String, String)>, Fault> {
+    let tables = link.qualified(TABLES);
+    let select =
+        format!("SELECT {columns} FROM {tables} WHERE NOT starts_with(name, '{KEPT}') ORDER BY id");
+    link.query(&select, &[])?.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?))).collect()
 }
 
 /// The columns that a table got from the source. Any others are the user's.
@@ -187,21 +178,12 @@ pub(super) fn column_names(link: &mut Link, table: &str) -> Result<Vec<String>, 
 
 /// The source's tables, as the replica has them on record.
 pub(super) fn definitions(link: &mut Link) -> Result<Vec<Table>, Fault> {
-    let select = format!(
-        "SELECT source_name, sql FROM {} WHERE NOT starts_with(name, '{KEPT}') ORDER BY id",
-        link.qualified(TABLES)
-    );
-    link.query(&select, &[])?.iter().map(|row| parse(row.try_get(0)?, row.try_get(1)?)).collect()
+    of_each_table(link, "source_name, sql")?.iter().map(|(name, sql)| parse(name, sql)).collect()
 }
 
 fn parse(table: &str, sql: &str) -> Result<Table, Fault> {
-    Table::parse(TableId::SCHEMA, table, sql).map_err(|cause| {
-        Fault::new(
-            ErrorKind::Corrupt,
-            format_args!("{TABLES} is damaged at table {table:?}: {cause}"),
-        )
-        .advise("drop the schema, and run again")
-    })
+    Table::parse(TableId::SCHEMA, table, sql)
+        .map_err(|cause| damaged(format_args!("{TABLES} is damaged at table {table:?}: {cause}")))
 }
 
 pub(super) fn forget_parked(link: &mut Link, table: &str) -> Result<(), Fault> {

@@ -70,8 +70,8 @@ pub(super) fn merge_scratch(
     let staged: Vec<_> = wanted.into_iter().map(|(_, staged)| staged).collect();
     let merged = merge::apply(link, &staged)?;
     events.push(Event::Reconciled {
-        written: merged.updated + merged.inserted,
-        deleted: merged.deleted,
+        written: merged.iter().map(|table| table.updated + table.inserted).sum(),
+        deleted: merged.iter().map(|table| table.deleted).sum(),
     });
 
     let (real, scratch) = (link.qualified(PARKED), format!("pg_temp.{PARKED}"));

@@ -299,7 +299,7 @@ pub(super) fn write_parked(
     out: &mut CopyText,
 ) {
     for field in [table, &rowid.to_string(), column] {
-        value::write_text(field, &mut out.bytes);
+        value::escape(field.as_bytes(), &mut out.bytes);
         out.bytes.push(b'\t');
     }
     out.write(value, Type::Jsonb);

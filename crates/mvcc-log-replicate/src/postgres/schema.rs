@@ -88,16 +88,10 @@ pub(super) fn create(
 }
 
 fn rename_table(link: &mut Link, from: &str, to: &str) -> Result<(), Fault> {
-    if link.execute(
-        &format!("UPDATE {} SET name = $2 WHERE name = $1", link.qualified(TABLES)),
-        &[&from, &to],
-    )? == 0
-    {
-        return Err(Fault::failed(format_args!(
-            "the source renames table {from:?}, which the replica lacks"
-        ))
-        .at(from, None)
-        .advise(Remedy::Resync));
+    let record = format!("UPDATE {} SET name = $2 WHERE name = $1", link.qualified(TABLES));
+    if link.execute(&record, &[&from, &to])? == 0 {
+        let cause = format!("the source renames table {from:?}, which the replica lacks");
+        return Err(Fault::failed(cause).at(from, None).advise(Remedy::Resync));
     }
     link.rename(from, to)?;
     let parked =

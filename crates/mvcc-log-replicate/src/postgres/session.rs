@@ -146,7 +146,7 @@ impl Batch {
         self.events.extend(unused.map(|pattern| Event::TypeForNoColumn { pattern }));
         let mut columns = types.unparsed(&tables);
         columns.retain(|column| !known.contains(column));
-        if !columns.is_empty() && self.link.address.types.builds_on_stored() {
+        if !columns.is_empty() && self.link.address.types.builds_on_stored {
             self.events.push(Event::NotNative { columns });
         }
         Ok(())

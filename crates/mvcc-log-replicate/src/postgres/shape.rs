@@ -1,6 +1,6 @@
 //! Gives a table that is there already the columns and key of a layout, in place, so that the user's additions stay.
 
-use mvcc_log_cdc::{CustomType, SchemaObject, Table};
+use mvcc_log_cdc::{Column, CustomType, SchemaObject, Table};
 
 use super::layout::{Field, Layout, PREFIX, quoted};
 use super::link::Link;
@@ -16,24 +16,24 @@ pub(super) fn require_held_types(
     table: &Table,
     layout: &Layout,
 ) -> Result<(), Fault> {
-    let columns = table.columns().unwrap_or_default().iter().zip(layout.stored());
-    let mut user_defined = columns
-        .filter(|(column, _)| column.custom_type() == Some(CustomType::UserDefined))
-        .peekable();
-    if user_defined.peek().is_none() {
+    let is_user_defined = |column: &Column| column.custom_type() == Some(CustomType::UserDefined);
+    let columns = table.columns().unwrap_or_default();
+    if !columns.iter().any(is_user_defined) {
         return Ok(());
     }
     let held = held_columns(link, &layout.name)?;
-    let is_held_otherwise =
-        |field: &Field| held.iter().any(|one| one.name == field.name && !one.is(field));
-    user_defined.find(|(_, field)| is_held_otherwise(field)).map_or(Ok(()), |(column, _)| {
-        Err(Fault::refused(format_args!(
-            "the type of column {:?} depends on the definition of {:?}, which only the database file is sure to have",
-            column.name(),
-            column.declared_type()
-        ))
-        .advise(Remedy::GiveDatabase))
-    })
+    for (column, field) in columns.iter().zip(layout.stored()) {
+        if is_user_defined(column)
+            && held.iter().any(|one| one.name == field.name && !one.is(field))
+        {
+            let (name, declared) = (column.name(), column.declared_type());
+            let cause = format!(
+                "the type of column {name:?} depends on the definition of {declared:?}, which only the database file is sure to have"
+            );
+            return Err(Fault::refused(cause).advise(Remedy::GiveDatabase));
+        }
+    }
+    Ok(())
 }
 
 /// How a table's rows relate to the source's after it is reshaped.
@@ -111,16 +111,13 @@ pub(super) fn reshape(
 fn drop_key(link: &mut Link, table: &str) -> Result<(), Fault> {
     let lost = users::additions(link, table, Part::Key)?;
     set_aside::record(link, &lost)?;
-    let (find, table) = (
-        "SELECT conname::text FROM pg_constraint WHERE conrelid = to_regclass($1) AND contype = 'p'",
-        link.qualified(table),
-    );
-    link.query(find, &[&table])?.iter().try_for_each(|key| {
-        link.run(&format!(
-            "ALTER TABLE {table} DROP CONSTRAINT {} CASCADE",
-            quoted(key.try_get(0)?)
-        ))
-    })
+    let find = "SELECT conname::text FROM pg_constraint WHERE conrelid = to_regclass($1) AND contype = 'p'";
+    let table = link.qualified(table);
+    for row in link.query(find, &[&table])? {
+        let key = quoted(row.try_get(0)?);
+        link.run(&format!("ALTER TABLE {table} DROP CONSTRAINT {key} CASCADE"))?;
+    }
+    Ok(())
 }
 
 fn drop_column(link: &mut Link, table: &str, column: &str) -> Result<(), Fault> {

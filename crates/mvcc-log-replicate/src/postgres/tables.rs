@@ -66,9 +66,8 @@ pub(super) fn record(
 /// A table that the replica did not make is never dropped.
 pub(super) fn drop_table(link: &mut Link, name: &str) -> Result<(), Fault> {
     own_tables::forget_parked(link, name)?;
-    if link.execute(&format!("DELETE FROM {} WHERE name = $1", link.qualified(TABLES)), &[&name])?
-        > 0
-    {
+    let forget = format!("DELETE FROM {} WHERE name = $1", link.qualified(TABLES));
+    if link.execute(&forget, &[&name])? > 0 {
         link.run(&format!("DROP TABLE IF EXISTS {}", link.qualified(name)))?;
     }
     Ok(())

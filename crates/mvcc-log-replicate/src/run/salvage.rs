@@ -42,9 +42,7 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
         if let (Some(end), true, None) = (self.batch.end, can_reopen, &self.batch.replay) {
             error = self.salvage(end, error);
         }
-        if self.context.is_fresh
-            && matches!(error.remedy(), Some(Remedy::Resync | Remedy::ResyncOrExclude))
-        {
+        if self.context.is_fresh && error.remedy() == Some(&Remedy::Resync) {
             error = Fault::from(error).advise(Remedy::Exclude).about(&self.target);
         }
         self.target.record_error(Some(&error.to_string()));

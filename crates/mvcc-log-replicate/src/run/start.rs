@@ -2,11 +2,11 @@
 
 use std::cmp::Ordering;
 
-use mvcc_log_cdc::{Position, Start};
+use mvcc_log_cdc::{CdcError, Position, Start};
 
 use super::{Replay, Replica, TargetRef};
 use crate::error::Fault;
-use crate::{Event, Lag, Origin, Remedy, ReplicateError, TargetState, check_source};
+use crate::{Event, Lag, Origin, Remedy, ReplicateError, TargetState, check_source, lag};
 
 const MAX_NAME_LEN: usize = 1024;
 
@@ -40,8 +40,7 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
             }
             Some(state) if !self.options.resync && self.profile.needs_snapshot => {
                 // Another history is still refused.
-                let lag = crate::lag(&self.source, state.position, &self.options.stream)?;
-                if matches!(lag, Lag::Transactions { .. }) {
+                if self.source_has(state.position)? {
                     self.hold_until(state.position);
                 }
                 Start::LatestSnapshot
@@ -60,8 +59,7 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
                 Start::Snapshot
             }
             Some(state) if self.source.has_snapshot() => {
-                let lag = crate::lag(&self.source, state.position, &self.options.stream);
-                if matches!(lag, Ok(Lag::Transactions { .. })) {
+                if self.source_has(state.position).unwrap_or(false) {
                     self.hold_until(state.position);
                 }
                 Start::LatestSnapshot
@@ -76,6 +74,11 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
                 Start::Log
             }
         })
+    }
+
+    /// Whether the source can be read on from `position`. A position of another history is an error.
+    fn source_has(&self, position: Position) -> Result<bool, CdcError> {
+        Ok(matches!(lag(&self.source, position, &self.options.stream)?, Lag::Transactions { .. }))
     }
 
     /// The snapshot may be older than the target, and no reader of a table is to see it go back.
@@ -93,13 +96,8 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
     /// Goes on hiding what the target's patterns have been followed to.
     fn settle_columns(&mut self, state: Option<&TargetState>) {
         // A resync may bring another history, which never comes to the target's position.
-        let is_ahead = |position: &Position| {
-            !self.options.resync
-                || matches!(
-                    crate::lag(&self.source, *position, &self.options.stream),
-                    Ok(Lag::Transactions { .. })
-                )
-        };
+        let is_ahead =
+            |at: &Position| !self.options.resync || self.source_has(*at).unwrap_or(false);
         let position = state.map(|state| state.position).filter(is_ahead);
         let (filter, held) =
             (&mut self.options.stream.columns, &mut self.context.selection.columns);

@@ -199,12 +199,8 @@ impl Draft<'_> {
                     self.fix_autoincrement(auto_increment);
                 }
             }
-            let stored = self
-                .table
-                .columns()
-                .unwrap_or_default()
-                .iter()
-                .find(|stored| stored.name() == column.col_name.as_str());
+            let mut all_stored = self.table.columns().unwrap_or_default().iter();
+            let stored = all_stored.find(|stored| stored.name() == column.col_name.as_str());
             let is_opaque = |stored: &Column| {
                 stored.has_stored_form() || stored.custom_type() == Some(CustomType::UserDefined)
             };
@@ -225,34 +221,30 @@ impl Draft<'_> {
             self.fix_type(&mut column, stored);
             let is_stored = stored.is_some();
             self.columns.push(is_stored.then(|| column.clone()));
+            clauses.extend(others.into_iter().map(|clause| (cores.len(), clause)));
             cores.push(column);
-            clauses.push(others);
         }
         self.trial.judge(&self.sql(), self.table)?;
         self.add_virtual_columns(&cores);
-        for (slot, clause) in clauses
-            .into_iter()
-            .enumerate()
-            .flat_map(|(slot, clauses)| clauses.into_iter().map(move |clause| (slot, clause)))
-        {
+        for (slot, clause) in clauses {
             let Some(column) = &mut self.columns[slot] else { continue };
             let part = format!("{} {clause}", column.col_name);
             let is_check = matches!(clause.constraint, ColumnConstraint::Check { .. });
             column.constraints.push(clause);
             self.keep_or_undo(part, is_check, |draft| {
-                draft.columns[slot].as_mut().and_then(|column| column.constraints.pop()).map(drop)
+                draft.columns[slot].as_mut().and_then(|column| column.constraints.pop());
             });
         }
         for constraint in constraints {
             let part = constraint.to_string();
             let is_check = matches!(constraint.constraint, TableConstraint::Check { .. });
             self.constraints.push(constraint);
-            self.keep_or_undo(part, is_check, |draft| draft.constraints.pop().map(drop));
+            self.keep_or_undo(part, is_check, |draft| drop(draft.constraints.pop()));
         }
         self.options = options;
         self.keep_or_undo("STRICT".into(), false, |draft| {
             draft.columns.iter_mut().flatten().for_each(keep_values_without_strict);
-            draft.options.strict_text.take().map(drop)
+            draft.options.strict_text = None;
         });
         Ok(())
     }
@@ -291,12 +283,7 @@ impl Draft<'_> {
         }
     }
 
-    fn keep_or_undo(
-        &mut self,
-        part: String,
-        is_check: bool,
-        undo: impl FnOnce(&mut Self) -> Option<()>,
-    ) {
+    fn keep_or_undo(&mut self, part: String, is_check: bool, undo: impl FnOnce(&mut Self)) {
         if let Err(cause) = self.judge(is_check.then_some(&part)) {
             undo(self);
             self.events.push(left_out(self.object, Some(part), cause));

@@ -6,7 +6,7 @@ use rusqlite::Connection;
 use super::adapt::Trial;
 use super::held::{Held, select_all};
 use super::objects::{self, key_of};
-use super::schema::{adapted_table, is_held_as};
+use super::schema::{adapted, is_held_as};
 use super::session::read_header;
 use crate::Difference;
 use crate::compare::Expected;
@@ -16,12 +16,8 @@ pub(super) fn compare(db: &Connection, expected: &Expected) -> Result<Vec<Differ
     let (trial, recorded, mut present) =
         (Trial::new()?, objects::catalog(db)?, objects::present(db)?);
     let mut differences = Vec::new();
-    for object in expected.objects() {
-        let wanted = if object.table().is_some() {
-            adapted_table(&trial, object)?
-        } else {
-            objects::adapted(object)
-        };
+    for object in expected.objects.iter() {
+        let wanted = adapted(&trial, object)?;
         let detail = match present.remove(&key_of(object)) {
             _ if recorded.get(&key_of(object)).is_some_and(|&(_, left_out)| left_out) => {
                 continue;
@@ -36,24 +32,18 @@ pub(super) fn compare(db: &Connection, expected: &Expected) -> Result<Vec<Differ
                 continue;
             }
         };
-        differences.push(Difference::Object {
-            kind: object.kind(),
-            name: object.name().to_owned(),
-            detail,
-        });
+        differences.push(Difference::object(object.kind(), object.name(), detail));
     }
     // A column, index, view or trigger that the user added to the replica changes no data.
     let mut extra: Vec<_> = present
         .into_iter()
-        .filter(|((kind, _), held)| *kind == ObjectKind::Table && expected.keeps(&held.name))
-        .map(|((kind, _), held)| (kind, held.name))
+        .filter(|((kind, _), held)| *kind == ObjectKind::Table && expected.filter.keeps(&held.name))
+        .map(|(_, held)| held.name)
         .collect();
     extra.sort_unstable();
-    differences.extend(extra.into_iter().map(|(kind, name)| Difference::Object {
-        kind,
-        name,
-        detail: Difference::EXTRA,
-    }));
+    differences.extend(
+        extra.iter().map(|name| Difference::object(ObjectKind::Table, name, Difference::EXTRA)),
+    );
     differences.extend(expected.compare_header(read_header(db)?));
     Ok(differences)
 }

@@ -5,8 +5,6 @@ use rusqlite::ErrorCode;
 use crate::error::Fault;
 use crate::{ErrorKind, Remedy};
 
-const REBUILD: &str = "delete the replica, and run again";
-
 /// Whether someone has taken a table or column out of the replica.
 pub(super) fn is_lacking(error: &rusqlite::Error) -> bool {
     let message = error.to_string();
@@ -15,41 +13,45 @@ pub(super) fn is_lacking(error: &rusqlite::Error) -> bool {
         .any(|words| message.contains(words))
 }
 
-/// The replica's own tables are not as we left them.
+/// The replica's file or its own tables are not as we left them.
 pub(super) fn damaged(cause: impl std::fmt::Display) -> Fault {
-    Fault::new(ErrorKind::Corrupt, cause).advise(REBUILD)
+    Fault::new(ErrorKind::Corrupt, cause).advise("delete the replica, and run again")
 }
 
 pub(super) fn unreachable_path(error: std::io::Error) -> Fault {
     Fault::refused(&error).advise("check the path and its permissions").caused_by(error)
 }
 
+impl Fault {
+    /// SQLite's error, if that is the cause.
+    pub(super) fn sqlite_error(&self) -> Option<&rusqlite::Error> {
+        std::error::Error::source(&**self)?.downcast_ref()
+    }
+}
+
 impl From<rusqlite::Error> for Fault {
     #[cold]
     fn from(error: rusqlite::Error) -> Self {
-        let (kind, remedy) = match error.sqlite_error_code() {
-            Some(ErrorCode::DatabaseBusy | ErrorCode::DatabaseLocked) => (
-                ErrorKind::Unavailable,
-                "another program holds its write lock; end that, and run again".into(),
-            ),
+        let unavailable = || Self::new(ErrorKind::Unavailable, &error);
+        let fault = match error.sqlite_error_code() {
+            Some(ErrorCode::DatabaseBusy | ErrorCode::DatabaseLocked) => unavailable()
+                .advise("another program holds its write lock; end that, and run again"),
             Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure) => {
-                (ErrorKind::Unavailable, "check the disk and its free space, and run again".into())
+                unavailable().advise("check the disk and its free space, and run again")
             }
-            Some(ErrorCode::NotADatabase) => (
-                ErrorKind::Refused,
-                "it holds other data, and is left as it is; choose another target".into(),
-            ),
-            Some(ErrorCode::CannotOpen | ErrorCode::ReadOnly | ErrorCode::PermissionDenied) => (
-                ErrorKind::Refused,
-                "check that its folder exists, and that both can be written".into(),
-            ),
-            Some(ErrorCode::DatabaseCorrupt) => (ErrorKind::Corrupt, REBUILD.into()),
+            Some(ErrorCode::NotADatabase) => Self::refused(&error)
+                .advise("it holds other data, and is left as it is; choose another target"),
+            Some(ErrorCode::CannotOpen | ErrorCode::ReadOnly | ErrorCode::PermissionDenied) => {
+                Self::refused(&error)
+                    .advise("check that its folder exists, and that both can be written")
+            }
+            Some(ErrorCode::DatabaseCorrupt) => damaged(&error),
             // A resync removes rows that are in the way, makes tables again, and gives up constraints that rows break.
-            Some(ErrorCode::ConstraintViolation) => (ErrorKind::Failed, Remedy::Resync),
-            _ if is_lacking(&error) => (ErrorKind::Failed, Remedy::Resync),
-            _ => (ErrorKind::Failed, Remedy::Exclude),
+            Some(ErrorCode::ConstraintViolation) => Self::failed(&error).advise(Remedy::Resync),
+            _ if is_lacking(&error) => Self::failed(&error).advise(Remedy::Resync),
+            _ => Self::failed(&error).advise(Remedy::Exclude),
         };
-        Self::new(kind, &error).advise(remedy).caused_by(error)
+        fault.caused_by(error)
     }
 }
 

@@ -6,7 +6,7 @@ use mvcc_log_cdc::{Affinity, Table, TableId, Value, parse_statement};
 use rusqlite::Connection;
 use turso_parser::ast::{CreateTableBody, Stmt};
 
-use super::objects::{Edit, edit_schema};
+use super::objects::{set_sql, sql_of};
 use super::sql::quoted;
 use crate::error::Fault;
 
@@ -40,19 +40,11 @@ pub(super) fn keeping(
     if columns.is_empty() {
         return write();
     }
-    let find = "SELECT rowid, name, sql FROM sqlite_schema WHERE type = 'table' AND name = ? COLLATE NOCASE";
-    let (rowid, name, sql): (i64, String, String) =
-        db.query_row(find, [table], |row| row.try_into())?;
+    let Some(sql) = sql_of(db, table)? else { return write() };
     let Some(untyped) = without_types(&sql, columns) else { return write() };
-    let define = |sql| {
-        edit_schema(
-            db,
-            &[Edit { rowid, name: name.clone(), table_name: name.clone(), sql: Some(sql) }],
-        )
-    };
-    define(untyped)?;
+    set_sql(db, table, &untyped)?;
     let written = write();
-    define(sql).and(written)
+    set_sql(db, table, &sql).and(written)
 }
 
 /// `None` if none of the columns would convert the real.

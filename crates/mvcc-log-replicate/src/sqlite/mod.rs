@@ -24,14 +24,13 @@ mod spelling;
 mod sql;
 mod writers;
 
-use std::error::Error as _;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use mvcc_log_cdc::{Position, Transaction};
 
 use self::fault::unreachable_path;
-use self::own_tables::{Claim, Fence};
+use self::own_tables::Fence;
 use self::read_only::Unlocked;
 use self::session::Session;
 use crate::compare::{Comparable, Expected};
@@ -72,34 +71,32 @@ impl SqliteTarget {
     }
 
     fn read_state(&mut self, keep_open: bool) -> Result<Option<TargetState>, Fault> {
-        self.unlocked = None;
-        match self.read_locked(keep_open) {
+        (self.session, self.unlocked, self.fence.position) = (None, None, None);
+        let state = match self.read_locked(keep_open) {
             Err(fault) if read_only::is_cause_of(&fault) => {
                 self.session = None;
                 let unlocked = Unlocked::open(&self.path).map_err(|_| fault)?;
                 let state = unlocked.read(own_tables::read)?;
-                self.fence.position = state.as_ref().map(|state| state.position);
                 self.unlocked = keep_open.then_some(unlocked);
-                Ok(state)
+                state
             }
-            read => read,
-        }
+            read => read?,
+        };
+        self.fence.position = state.as_ref().map(|state| state.position);
+        Ok(state)
     }
 
     fn read_locked(&mut self, keep_open: bool) -> Result<Option<TargetState>, Fault> {
-        self.session = None;
-        self.fence.position = None;
         if !self.path.try_exists().map_err(unreachable_path)? {
             return Ok(None);
         }
-        let db = self.session.insert(Session::open(&self.path, false)?).db();
+        let db = &self.session.insert(Session::open(&self.path, false)?).db;
         if first_load::is_under_way(db)? {
             self.session = None;
             return Ok(None);
         }
         db.execute_batch("BEGIN")?;
         let state = own_tables::read(db)?;
-        self.fence.position = state.as_ref().map(|state| state.position);
         if !keep_open {
             db.execute_batch("COMMIT")?;
         }
@@ -114,22 +111,19 @@ impl SqliteTarget {
             None => Session::open(&self.path, true)?,
         };
         let session = self.session.insert(session);
-        if session.db().is_autocommit() {
+        if session.db.is_autocommit() {
             // SQLite goes on writing to a file that has lost its name.
             if self.fence.position.is_some() && !self.path.try_exists().map_err(unreachable_path)? {
                 return Err(Fault::refused("it was deleted while in use")
                     .advise("run again to build it anew"));
             }
             session.begin_writing(context)?;
-            match self.fence.claim(session.db())? {
-                Claim::Held => session.begin_batch(&self.to_loosen)?,
-                Claim::Fenced => return Err(Fault::fenced()),
-                Claim::Moved => {
-                    session.commit()?;
-                    self.fence.confirm();
-                    return Err(Fault::moved());
-                }
+            if !self.fence.claim(&session.db)? {
+                session.commit()?;
+                self.fence.confirm();
+                return Err(Fault::moved());
             }
+            session.begin_batch(&self.to_loosen)?;
         }
         Ok(session)
     }
@@ -137,7 +131,7 @@ impl SqliteTarget {
     fn try_commit(&mut self, position: &Position, context: &Context) -> Result<(), Fault> {
         self.begin(context)?.finish()?;
         let Some(session) = &mut self.session else { return Ok(()) };
-        self.fence.record(session.db(), position, context)?;
+        self.fence.record(&session.db, position, context)?;
         session.commit()?;
         self.fence.confirm();
         self.fence.position = Some(*position);
@@ -148,19 +142,17 @@ impl SqliteTarget {
     /// Finds the constraint that refused a row. If it is one of the source's, the run starts again without it.
     #[cold]
     fn explain(&mut self, fault: Fault, is_exact: bool) -> ReplicateError {
-        let refusal =
-            fault.error().source().and_then(|source| source.downcast_ref::<rusqlite::Error>());
         let (Some(session), Some(table), Some(error)) =
-            (&self.session, fault.error().table(), refusal)
+            (&self.session, fault.table(), fault.sqlite_error())
         else {
             return fault.about(self);
         };
-        if let Ok(Some(step)) = additions::remedy_for_users_index(session.db(), table, error) {
+        if let Ok(Some(step)) = additions::remedy_for_users_index(&session.db, table, error) {
             return fault.advise(Remedy::Other(step.into())).about(self);
         }
         if session.needs_loosening(table, error, is_exact).unwrap_or(false) {
             self.to_loosen.push(table.to_owned());
-            return Fault::new(ErrorKind::Moved, fault.error().cause())
+            return Fault::new(ErrorKind::Moved, fault.cause())
                 .advise("run again, with the source as a file")
                 .about(self);
         }
@@ -173,7 +165,7 @@ impl Target for SqliteTarget {
         let state = self.read_state(false).map_err(|fault| fault.about(&self))?;
         let is_old = |state: &TargetState| state.origin.as_ref().is_none_or(|it| !it.is_decoded);
         self.needs_mending = state.as_ref().is_some_and(is_old)
-            && self.session.as_ref().is_some_and(|session| formats::has_old_faults(session.db()));
+            && self.session.as_ref().is_some_and(|session| formats::has_old_faults(&session.db));
         Ok(state)
     }
 
@@ -202,27 +194,26 @@ impl Target for SqliteTarget {
     /// short batches they use the same stretch of WAL again and never outgrow SQLite's cache.
     #[inline]
     fn is_batch_full(&self) -> bool {
-        self.session.as_ref().is_some_and(Session::is_appending)
+        self.session.as_ref().is_some_and(|session| session.writers.is_appending)
     }
 
     /// Closing the connection rolls back, and drops whatever it knew of the schema.
     fn rollback(&mut self) {
         self.session = None;
-        self.fence.abandon();
     }
 
     fn record_error(&mut self, message: Option<&str>) {
         if self.fence.position.is_some() {
             // A failure to record it is ignored, since the caller has the error too.
             let _ = Session::open(&self.path, false)
-                .and_then(|session| own_tables::record_error(session.db(), message));
+                .and_then(|session| own_tables::record_error(&session.db, message));
         }
     }
 
     fn record_heartbeat(&mut self, heartbeat: Option<Heartbeat>) {
         let Some(position) = self.fence.position else { return };
         let record =
-            |session: &Session| own_tables::record_heartbeat(session.db(), position, heartbeat);
+            |session: &Session| own_tables::record_heartbeat(&session.db, position, heartbeat);
         // A failure is ignored: `status` shows the report as late, and the next may get through.
         let _ = match &self.session {
             Some(session) => record(session),
@@ -231,7 +222,7 @@ impl Target for SqliteTarget {
     }
 
     fn take_events(&mut self) -> Vec<Event> {
-        self.session.as_mut().map(Session::take_events).unwrap_or_default()
+        self.session.as_mut().map(|session| std::mem::take(&mut session.events)).unwrap_or_default()
     }
 
     fn profile(&self) -> TargetProfile {
@@ -267,7 +258,7 @@ impl Comparable for SqliteTarget {
             return unlocked.read(|db| compare::compare(db, expected));
         }
         let Some(session) = &self.session else { return Ok(Vec::new()) };
-        compare::compare(session.db(), expected)
+        compare::compare(&session.db, expected)
     }
 }
 

@@ -2,7 +2,6 @@
 //! objects are the source's.
 
 use std::collections::{HashMap, HashSet};
-use std::error::Error as _;
 
 use mvcc_log_cdc::{ObjectKind, SchemaObject, Transaction};
 use rusqlite::{Connection, ErrorCode, OptionalExtension};
@@ -10,7 +9,7 @@ use rusqlite::{Connection, ErrorCode, OptionalExtension};
 use super::adapt::{self, Adapted, left_out, objection};
 use super::loose;
 use super::own_tables::PREFIX;
-use super::sql::{has_rows, quoted};
+use super::sql::{has_rows, quoted, select};
 use crate::Event;
 use crate::error::Fault;
 
@@ -31,11 +30,8 @@ pub(super) struct Present {
 /// The replica's objects, apart from SQLite's and our own.
 pub(super) fn present(db: &Connection) -> Result<HashMap<ObjectKey, Present>, Fault> {
     let mut objects = HashMap::new();
-    let mut select = db.prepare_cached(
-        "SELECT type, name, tbl_name, sql FROM sqlite_schema WHERE sql IS NOT NULL",
-    )?;
-    for row in select.query_map([], |row| row.try_into())? {
-        let (kind, name, table, sql): (String, String, _, _) = row?;
+    let list = "SELECT type, name, tbl_name, sql FROM sqlite_schema WHERE sql IS NOT NULL";
+    for (kind, name, table, sql) in select::<(String, String, _, _)>(db, list, [])? {
         if let Some(kind) = ObjectKind::parse(&kind)
             .filter(|_| !name.starts_with(PREFIX) && !name.starts_with("sqlite_"))
         {
@@ -50,16 +46,11 @@ pub(super) fn catalog(
     db: &Connection,
 ) -> Result<HashMap<ObjectKey, (Option<String>, bool)>, Fault> {
     let mut objects = HashMap::new();
-    let mut select =
-        db.prepare_cached("SELECT type, name, sql, left_out FROM _mvcc_log_catalog")?;
-    for row in select.query_map([], |row| {
-        Ok((row.get::<_, String>(0)?, row.get::<_, String>(1)?, row.get(2)?, row.get(3)?))
-    })? {
-        let (kind, name, sql, left_out) = row?;
-        objects.extend(
-            ObjectKind::parse(&kind)
-                .map(|kind| ((kind, name.to_ascii_lowercase()), (sql, left_out))),
-        );
+    let list = "SELECT type, name, sql, left_out FROM _mvcc_log_catalog";
+    for (kind, name, sql, left_out) in select::<(String, String, _, _)>(db, list, [])? {
+        if let Some(kind) = ObjectKind::parse(&kind) {
+            objects.insert((kind, name.to_ascii_lowercase()), (sql, left_out));
+        }
     }
     Ok(objects)
 }
@@ -99,11 +90,8 @@ fn is_unguarded(db: &Connection, table: &str) -> Result<bool, Fault> {
 /// The source's tables whose rowids a VACUUM would change.
 pub(super) fn unguarded_tables(db: &Connection) -> Result<Vec<String>, Fault> {
     let mut unguarded = Vec::new();
-    let mut select = db.prepare_cached(
-        "SELECT name FROM _mvcc_log_catalog WHERE type = 'table' AND NOT left_out",
-    )?;
-    for table in select.query_map([], |row| row.get::<_, String>(0))? {
-        let table = table?;
+    let list = "SELECT name FROM _mvcc_log_catalog WHERE type = 'table' AND NOT left_out";
+    for (table,) in select::<(String,)>(db, list, [])? {
         unguarded.extend(is_unguarded(db, &table)?.then_some(table));
     }
     Ok(unguarded)
@@ -144,11 +132,8 @@ pub(super) fn edit_schema(db: &Connection, edits: &[Edit]) -> Result<(), Fault> 
     if db.table_exists(None, "sqlite_sequence")? {
         let find = "SELECT q.rowid FROM sqlite_sequence q JOIN sqlite_schema s ON s.name = q.name AND s.type = 'table' WHERE s.rowid = ?";
         for edit in edits {
-            for counter in
-                db.prepare_cached(find)?.query_map([edit.rowid], |row| row.get::<_, i64>(0))?
-            {
-                counters.push((&edit.name, counter?));
-            }
+            let found = select::<(i64,)>(db, find, [edit.rowid])?;
+            counters.extend(found.into_iter().map(|(counter,)| (&edit.name, counter)));
         }
     }
     for counter in counters {
@@ -252,18 +237,12 @@ pub(super) fn complete(
         objects.into_iter().partition(|object| is_recorded(object));
     let unchanged: HashSet<ObjectKey> = unchanged.into_iter().map(key_of).collect();
     for (kind, name) in recorded.keys().filter(|key| !unchanged.contains(key)) {
-        db.prepare_cached(
-            "DELETE FROM _mvcc_log_catalog WHERE type = ? AND name = ? COLLATE NOCASE",
-        )?
-        .execute([kind.as_str(), name])?;
+        let delete = "DELETE FROM _mvcc_log_catalog WHERE type = ? AND name = ? COLLATE NOCASE";
+        db.prepare_cached(delete)?.execute([kind.as_str(), name])?;
     }
     for object in changed {
-        let row = (
-            object.kind().as_str(),
-            object.name(),
-            object.sql(),
-            omitted.contains(&key_of(object)),
-        );
+        let is_left_out = omitted.contains(&key_of(object));
+        let row = (object.kind().as_str(), object.name(), object.sql(), is_left_out);
         db.prepare_cached("INSERT INTO _mvcc_log_catalog VALUES(?, ?, ?, ?)")?.execute(row)?;
     }
     arrived()
@@ -299,8 +278,7 @@ fn try_create(db: &Connection, object: &SchemaObject) -> Result<Result<Vec<Event
         return Ok(Err(cause));
     }
     if let Err(fault) = create(db, (object.kind(), object.name()), &sql) {
-        let from_sqlite = fault.error().source().and_then(|source| source.downcast_ref());
-        if let Some(error) = from_sqlite.filter(|error| is_about_the_sql(error)) {
+        if let Some(error) = fault.sqlite_error().filter(|error| is_about_the_sql(error)) {
             return Ok(Err(objection(error)));
         }
         let what = format!("cannot create {} {:?}", object.kind(), object.name());
@@ -308,15 +286,19 @@ fn try_create(db: &Connection, object: &SchemaObject) -> Result<Result<Vec<Event
     }
     // SQLite looks at a view's functions only when it is used. Its tables may be missing in the source too.
     if object.kind() == ObjectKind::View
-        && let Err(cause) = db
-            .prepare(&format!("SELECT * FROM {}", quoted(object.name())))
-            .map_err(|error| objection(&error))
+        && let Err(cause) = try_view(db, object.name())
         && cause.starts_with("no such function")
     {
         drop_object(db, ObjectKind::View, object.name())?;
         return Ok(Err(cause));
     }
     Ok(Ok(events))
+}
+
+/// The error is why SQLite cannot use the view.
+pub(super) fn try_view(db: &Connection, name: &str) -> Result<(), String> {
+    let prepared = db.prepare(&format!("SELECT * FROM {}", quoted(name)));
+    prepared.map(drop).map_err(|error| objection(&error))
 }
 
 pub(super) fn is_about_the_sql(error: &rusqlite::Error) -> bool {

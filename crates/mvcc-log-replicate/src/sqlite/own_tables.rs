@@ -7,7 +7,7 @@ use rusqlite::{Connection, OptionalExtension, Transaction, TransactionBehavior};
 use super::fault::damaged;
 use super::formats::{self, FORMAT};
 use crate::error::Fault;
-use crate::target::{has_moved, now};
+use crate::target::{has_moved, log_new_epoch, now};
 use crate::{Context, Heartbeat, Selection, TargetState};
 
 /// Every table and index that is ours starts with this.
@@ -26,14 +26,6 @@ const CREATE: &str = "
         selection TEXT NOT NULL, epoch INTEGER NOT NULL, updated_at INTEGER NOT NULL, last_error TEXT, origin TEXT);
     CREATE TABLE _mvcc_log_catalog(type TEXT NOT NULL, name TEXT NOT NULL, sql TEXT, left_out INTEGER NOT NULL)";
 
-/// Whether this replicator may write.
-pub(super) enum Claim {
-    Held,
-    /// The epoch is ours now, but the position is not the one that we read.
-    Moved,
-    Fenced,
-}
-
 /// What this replicator knows of the replica, by which it notices another.
 #[derive(Default)]
 pub(super) struct Fence {
@@ -46,8 +38,9 @@ pub(super) struct Fence {
 }
 
 impl Fence {
-    /// Checks or takes the epoch. It has to come first in a write transaction.
-    pub(super) fn claim(&mut self, db: &Connection) -> Result<Claim, Fault> {
+    /// Checks or takes the epoch. It has to come first in a write transaction. `false` if the epoch is ours now, but the
+    /// position is not the one that we read.
+    pub(super) fn claim(&mut self, db: &Connection) -> Result<bool, Fault> {
         let stored = read(db)?;
         if stored.is_none() && !has_own_tables(db)? {
             db.execute_batch(CREATE)?;
@@ -58,18 +51,15 @@ impl Fence {
         let epoch =
             ledger.checkpoint(db, &shard, INCARNATION)?.map(|checkpoint| checkpoint.epoch());
         let binding = match &self.held {
-            Some(held) if Some(held.epoch) != epoch => return Ok(Claim::Fenced),
+            Some(held) if Some(held.epoch) != epoch => return Err(Fault::fenced()),
             Some(held) if self.commits < COMMITS_PER_EPOCH => held.clone(),
             _ => ledger.take_epoch(db, &shard, INCARNATION)?,
         };
         if self.held.is_none() {
-            tracing::info!(
-                epoch = binding.epoch.0,
-                "taking an epoch, which fences older replicators"
-            );
+            log_new_epoch(binding.epoch.0.cast_unsigned());
         }
         self.current = Some((ledger, binding));
-        Ok(if has_moved(stored.as_ref(), self.position) { Claim::Moved } else { Claim::Held })
+        Ok(!has_moved(stored.as_ref(), self.position))
     }
 
     /// Stores the position. It has to come last in a write transaction.
@@ -106,10 +96,6 @@ impl Fence {
         self.commits = if binding == self.held { self.commits + 1 } else { 1 };
         self.held = binding;
     }
-
-    pub(super) fn abandon(&mut self) {
-        self.current = None;
-    }
 }
 
 fn has_own_tables(db: &Connection) -> Result<bool, Fault> {
@@ -140,21 +126,20 @@ pub(super) fn read(db: &Connection) -> Result<Option<TargetState>, Fault> {
     let row = rows.next()?.ok_or_else(|| damaged("is empty"))?;
     let origin = formats::origin(row)?;
     let text = |index| row.get::<_, String>(index).ok();
-    let position = text(1)
-        .and_then(|text| text.parse().ok())
-        .ok_or_else(|| damaged("has no valid position"))?;
-    let selection = text(2)
-        .and_then(|text| Selection::parse(&text))
-        .ok_or_else(|| damaged("has no valid selection"))?;
-    let number =
-        |index| row.get::<_, i64>(index).ok().and_then(|number| u64::try_from(number).ok());
-    let mut state = TargetState::new(
-        position,
-        selection,
-        number(3).ok_or_else(|| damaged("has no valid epoch"))?,
-    );
-    (state.updated_at, state.last_error) = (number(4), text(5));
-    state.origin = origin;
+    let number = |index| row.get::<_, u64>(index).ok();
+    let invalid = |what| damaged(&format!("has no valid {what}"));
+    let mut state = TargetState {
+        position: text(1).and_then(|text| text.parse().ok()).ok_or_else(|| invalid("position"))?,
+        selection: text(2)
+            .as_deref()
+            .and_then(Selection::parse)
+            .ok_or_else(|| invalid("selection"))?,
+        epoch: number(3).ok_or_else(|| invalid("epoch"))?,
+        updated_at: number(4),
+        last_error: text(5),
+        origin,
+        heartbeat: None,
+    };
     if db.table_exists(None, HEARTBEAT)? {
         let stored =
             db.query_row(&format!("SELECT * FROM {HEARTBEAT}"), [], |row| row.get::<_, String>(0));

@@ -3,7 +3,6 @@
 //! SQLite needs a `-shm` file to lock a database in WAL mode, and cannot make one there. So this reads with no lock,
 //! and checks afterwards that no writer came through another mount.
 
-use std::error::Error as _;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -24,8 +23,7 @@ pub(super) struct Unlocked {
 }
 
 pub(super) fn is_cause_of(fault: &Fault) -> bool {
-    let error = fault.error().source().and_then(|source| source.downcast_ref::<rusqlite::Error>());
-    let code = error.and_then(rusqlite::Error::sqlite_error_code);
+    let code = fault.sqlite_error().and_then(rusqlite::Error::sqlite_error_code);
     matches!(code, Some(ErrorCode::CannotOpen | ErrorCode::ReadOnly))
 }
 

@@ -5,7 +5,7 @@ use rusqlite::types::ValueRef;
 
 use super::lowest_real::{self, LOWEST};
 use super::rows::rowid_name;
-use super::sql::quoted;
+use super::sql::{quoted, select};
 use crate::error::Fault;
 
 /// A table's rows and its AUTOINCREMENT counter, while it is made anew.
@@ -92,10 +92,8 @@ impl Carried {
 
 /// How SQL reaches the rowid, and the stored columns.
 fn stored_columns(db: &Connection, table: &str) -> Result<(String, Vec<String>), Fault> {
-    let mut select =
-        db.prepare_cached("SELECT name, pk FROM pragma_table_xinfo(?) WHERE hidden <> 2")?;
-    let columns: Vec<(String, bool)> =
-        select.query_map([table], |row| row.try_into())?.collect::<Result<_, _>>()?;
+    let list = "SELECT name, pk FROM pragma_table_xinfo(?) WHERE hidden <> 2";
+    let columns: Vec<(String, bool)> = select(db, list, [table])?;
     let alias = columns.iter().find(|(_, is_key)| *is_key).map(|(name, _)| quoted(name));
     let rowid = rowid_name(db, table)?.or(alias).unwrap_or("NULL".into());
     Ok((rowid, columns.iter().map(|(name, _)| quoted(name)).collect()))

@@ -12,7 +12,7 @@ use super::held::{Held, select_all};
 use super::objects::{self, key_of};
 use super::oldest;
 use super::rows::{Names, Row};
-use super::schema::{Tables, adapted_table, is_adaptation};
+use super::schema::{Tables, adapted, is_adaptation};
 use super::sql::has_rows;
 use super::writers::Writers;
 use crate::Event;
@@ -94,12 +94,7 @@ fn match_objects(
     let (db, trial) = (tables.db, Trial::new()?);
     let mut wanted = HashMap::new();
     for object in snapshot.objects() {
-        let adapted = if object.table().is_some() {
-            adapted_table(&trial, object)?
-        } else {
-            objects::adapted(object)
-        };
-        wanted.insert(key_of(object), (object, adapted.sql));
+        wanted.insert(key_of(object), (object, adapted(&trial, object)?.sql));
     }
     let recorded = objects::catalog(db)?;
     for (key, held) in objects::present(db)? {

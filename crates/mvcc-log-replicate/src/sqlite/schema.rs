@@ -17,7 +17,7 @@ use super::objects::{self, Edit, Present, create, drop_object, edit_schema, exis
 use super::own_tables::PREFIX;
 use super::rebuild::Carried;
 use super::rows::to_sqlite;
-use super::sql::{has_rows, quoted};
+use super::sql::{has_rows, quoted, select};
 use super::{loose, oldest};
 use crate::error::Fault;
 use crate::{Event, Remedy};
@@ -202,7 +202,7 @@ impl Tables<'_> {
         object: &SchemaObject,
         was_loose: bool,
     ) -> Result<Adapted, Fault> {
-        let mut adapted = adapted_table(trial, object)?;
+        let mut adapted = adapted(trial, object)?;
         if was_loose || self.to_loosen.iter().any(|name| name == object.name()) {
             adapted.sql = loosened(&adapted.sql, object);
             adapted.events.push(loose::event(object.name()));
@@ -261,18 +261,16 @@ fn columns_of(object: &SchemaObject) -> &[Column] {
     object.table().and_then(|table| table.columns()).unwrap_or_default()
 }
 
-pub(super) fn adapted_table(trial: &Trial, object: &SchemaObject) -> Result<adapt::Adapted, Fault> {
-    match object.table() {
-        Some(table) if !object.name().to_ascii_lowercase().starts_with(PREFIX) => {
-            trial.table(object, table)
-        }
-        _ => Err(Fault::failed(format_args!(
-            "the name of table {:?} is kept for the replica's own tables",
-            object.name()
-        ))
-        .at(object.name(), None)
-        .advise(Remedy::Exclude)),
+/// The SQL that the replica has for any object of the source's.
+pub(super) fn adapted(trial: &Trial, object: &SchemaObject) -> Result<Adapted, Fault> {
+    let (Some(table), name) = (object.table(), object.name()) else {
+        return Ok(objects::adapted(object));
+    };
+    if name.to_ascii_lowercase().starts_with(PREFIX) {
+        let cause = format!("the name of table {name:?} is kept for the replica's own tables");
+        return Err(Fault::failed(cause).at(name, None).advise(Remedy::Exclude));
     }
+    trial.table(object, table)
 }
 
 /// Whether the table has rows, and they and its indexes are stored just as they would be under `sql`.
@@ -287,16 +285,12 @@ fn fits_in_place(
         let automatic = "SELECT (SELECT group_concat(iif(c.cid < 0, c.cid, (SELECT count(*) FROM pragma_table_xinfo(?1) t WHERE t.cid < c.cid AND NOT t.hidden)) || c.desc || lower(c.coll))
                                  FROM pragma_index_xinfo(i.name) c)
                          FROM pragma_index_list(?1) i WHERE origin <> 'c' ORDER BY length(name), name";
-        let texts = |sql| {
-            db.prepare(sql)?
-                .query_map([table], |row| row.get(0))?
-                .collect::<rusqlite::Result<Vec<String>>>()
-        };
+        let texts = |sql| select::<(String,)>(db, sql, [table]);
         let names = texts("SELECT name FROM pragma_table_xinfo(?) ORDER BY hidden = 2, cid")?;
         let columns = names
             .iter()
             .take(columns_of(old).len())
-            .map(|name| db.column_metadata(None, table, name.as_str()));
+            .map(|(name,)| db.column_metadata(None, table, name.as_str()));
         let strictness = texts("SELECT format('%d', strict) FROM pragma_table_list(?)")?;
         Ok((texts(automatic)?, strictness, columns.collect::<rusqlite::Result<Vec<_>>>()?))
     };
@@ -318,14 +312,9 @@ fn plan_edits(
     edits: &mut Vec<Edit>,
 ) -> Result<Vec<String>, Fault> {
     let mut misfits = Vec::new();
-    let mut attached = db.prepare(
-        "SELECT rowid, type, name, sql FROM sqlite_schema WHERE tbl_name = ? COLLATE NOCASE",
-    )?;
-    let rows = attached
-        .query_map([old.name()], |row| Ok((row.get(0)?, row.get(1)?, row.get(2)?, row.get(3)?)))?;
-    for (rowid, kind, name, sql) in
-        rows.collect::<rusqlite::Result<Vec<(i64, String, String, Option<String>)>>>()?
-    {
+    let list = "SELECT rowid, type, name, sql FROM sqlite_schema WHERE tbl_name = ? COLLATE NOCASE";
+    let attached: Vec<(i64, String, String, Option<String>)> = select(db, list, [old.name()])?;
+    for (rowid, kind, name, sql) in attached {
         let edit = |name: String, sql| Edit { rowid, name, table_name: new.name().to_owned(), sql };
         match (kind.as_str(), sql) {
             ("table", _) => edits.push(edit(new.name().to_owned(), Some(table_sql.to_owned()))),

@@ -21,8 +21,8 @@ use crate::steps::Steps;
 use crate::{Context, Event, steps};
 
 pub(super) struct Session {
-    db: Connection,
-    writers: Writers,
+    pub(super) db: Connection,
+    pub(super) writers: Writers,
     /// An encrypted source's data must stay out of SQLite's temporary files.
     is_confidential: bool,
     is_first_load: bool,
@@ -34,7 +34,7 @@ pub(super) struct Session {
     replaying_to: Option<Position>,
     /// The names of tables that have refused a row, and are to be loosened.
     to_loosen: Vec<String>,
-    events: Vec<Event>,
+    pub(super) events: Vec<Event>,
 }
 
 impl Session {
@@ -65,11 +65,6 @@ impl Session {
             to_loosen: Vec::new(),
             events: Vec::new(),
         })
-    }
-
-    #[inline]
-    pub(super) fn db(&self) -> &Connection {
-        &self.db
     }
 
     pub(super) fn begin_writing(&mut self, context: &Context) -> Result<(), Fault> {
@@ -162,21 +157,18 @@ impl Session {
         let key = (ObjectKind::Table, table.to_ascii_lowercase());
         let source_sql = objects::catalog(&self.db)?.remove(&key).and_then(|(sql, _)| sql);
         let is_clash = error.to_string().starts_with("UNIQUE");
-        let is_explained = match error.sqlite_error() {
-            Some(failure) if failure.extended_code.get() == ffi::SQLITE_CONSTRAINT_ROWID => false,
-            Some(failure) if failure.code == ErrorCode::ConstraintViolation => {
-                let is_rowid = failure.extended_code.get() == ffi::SQLITE_CONSTRAINT_PRIMARYKEY
-                    && !self
-                        .db
-                        .prepare("SELECT 1 FROM pragma_index_list(?) WHERE origin = 'pk'")?
-                        .exists([table])?;
-                !is_rowid
-                    && (is_exact
-                        || (is_clash
-                            && source_sql.is_some_and(|sql| loose::may_hold_clashes(&sql))))
+        let Some(failure) = error.sqlite_error() else { return Ok(false) };
+        let is_explained = match (failure.code, failure.extended_code.get()) {
+            (_, ffi::SQLITE_CONSTRAINT_ROWID) => false,
+            (ErrorCode::ConstraintViolation, constraint) => {
+                let key_index = "SELECT 1 FROM pragma_index_list(?) WHERE origin = 'pk'";
+                let is_rowid = constraint == ffi::SQLITE_CONSTRAINT_PRIMARYKEY
+                    && !self.db.prepare(key_index)?.exists([table])?;
+                let may_clash = source_sql.is_some_and(|sql| loose::may_hold_clashes(&sql));
+                !is_rowid && (is_exact || (is_clash && may_clash))
             }
             // A function in an index has failed.
-            Some(failure) if failure.code == ErrorCode::Unknown => {
+            (ErrorCode::Unknown, _) => {
                 objects::present(&self.db)?.iter().any(|((kind, _), held)| {
                     *kind == ObjectKind::Index
                         && held.table == table
@@ -209,27 +201,14 @@ impl Session {
         self.writers.finish(&self.db)?;
         self.additions.report(&self.db, &mut self.events)
     }
-
-    #[inline]
-    pub(super) fn is_appending(&self) -> bool {
-        self.writers.is_appending
-    }
-
-    pub(super) fn take_events(&mut self) -> Vec<Event> {
-        std::mem::take(&mut self.events)
-    }
 }
 
 impl Steps for Session {
     fn reconcile(&mut self, snapshot: &Transaction<'_>) -> Result<(), Fault> {
         self.begin_change()?;
         let Self { db, writers, is_confidential, additions, to_loosen, events, .. } = self;
-        reconcile::apply_snapshot(
-            Tables { db, additions, to_loosen, events },
-            writers,
-            snapshot,
-            *is_confidential,
-        )?;
+        let tables = Tables { db, additions, to_loosen, events };
+        reconcile::apply_snapshot(tables, writers, snapshot, *is_confidential)?;
         self.end_change()
     }
 

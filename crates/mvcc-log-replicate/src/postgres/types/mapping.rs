@@ -20,7 +20,7 @@ const REBUILD_PREFIXES: [&str; 4] = ["_alembic_tmp_", "__new_", "new__", "new_"]
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct ColumnTypes {
     pub(in crate::postgres) is_native: bool,
-    builds_on_stored: bool,
+    pub(in crate::postgres) builds_on_stored: bool,
     /// Whether a decimal has its declared size, moments are read as SQLite reads them, and a migration's copy of a
     /// table inherits no chosen type. Only a stored replica can have this.
     pub(in crate::postgres) is_lenient: bool,
@@ -84,10 +84,6 @@ impl ColumnTypes {
     fn choose(&mut self, chosen: Chosen) {
         self.chosen.retain(|earlier| earlier.pattern != chosen.pattern);
         self.chosen.push(chosen);
-    }
-
-    pub(in crate::postgres) fn builds_on_stored(&self) -> bool {
-        self.builds_on_stored
     }
 
     /// The types to write with, for a replica that has `stored`.

@@ -31,7 +31,7 @@ pub(in crate::postgres) fn write(value: Value<'_>, kind: Type, out: &mut Vec<u8>
         (Value::Real(real), Type::Jsonb) => write_tagged("real", &format!("{real:?}"), out),
         (Value::Text(bytes), Type::Text) if is_plain(bytes) => out.extend_from_slice(bytes),
         (Value::Text(bytes), Type::Text | Type::Jsonb) => match (as_text(bytes), kind) {
-            (Some(text), Type::Text) => write_text(text, out),
+            (Some(text), Type::Text) => escape(text.as_bytes(), out),
             (None, Type::Text) => return false,
             (Some(text), _) => return serde_json::to_writer(Escaping(out), text).is_ok(),
             (None, _) => write_tagged("text_base64", &BASE64_STANDARD.encode(bytes), out),
@@ -40,7 +40,7 @@ pub(in crate::postgres) fn write(value: Value<'_>, kind: Type, out: &mut Vec<u8>
             write_around_digits(kind, out, |out| write_digits(bytes, kind, out))
         }
         _ => match parsed::input(value, kind) {
-            Some(text) => write_text(&text, out),
+            Some(text) => escape(text.as_bytes(), out),
             None => return false,
         },
     }
@@ -94,10 +94,6 @@ pub(in crate::postgres) fn write_digits(blob: &[u8], kind: Type, out: &mut Vec<u
     out.extend_from_slice(digits.as_bytes());
 }
 
-pub(in crate::postgres) fn write_text(text: &str, out: &mut Vec<u8>) {
-    escape(text.as_bytes(), out);
-}
-
 /// Escapes text as it is written, so that a long one is not copied first.
 struct Escaping<'a>(&'a mut Vec<u8>);
 
@@ -112,7 +108,7 @@ impl std::io::Write for Escaping<'_> {
     }
 }
 
-fn escape(bytes: &[u8], out: &mut Vec<u8>) {
+pub(in crate::postgres) fn escape(bytes: &[u8], out: &mut Vec<u8>) {
     for &byte in bytes {
         match byte {
             b'\\' => out.extend_from_slice(br"\\"),

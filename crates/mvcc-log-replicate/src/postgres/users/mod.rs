@@ -48,27 +48,24 @@ pub(super) fn additions(
              AND connamespace = (SELECT relnamespace FROM pg_class WHERE oid = given.id)",
         link.qualified(own_tables::TABLES)
     );
-    let (start, column) = match part {
-        Part::Whole => ("'pg_class'::regclass, id, 0 FROM given", ""),
-        Part::Column(name) => (
-            "'pg_class'::regclass, id, attnum FROM given JOIN pg_attribute ON (attrelid, attname) = (id, name)",
-            name,
-        ),
-        Part::Key => (
-            "'pg_constraint'::regclass, oid, 0 FROM given JOIN pg_constraint ON conrelid = id AND contype = 'p'",
-            "",
-        ),
-        Part::ForeignKeys => (
-            "'pg_constraint'::regclass, oid, 0 FROM given JOIN pg_constraint ON id IN (conrelid, confrelid) AND contype = 'f'",
-            "",
-        ),
-        Part::ReplicatedReferrers => (&referrers[..], ""),
-        Part::Uniques => (
+    let start = match part {
+        Part::Whole => "'pg_class'::regclass, id, 0 FROM given",
+        Part::Column(_) => {
+            "'pg_class'::regclass, id, attnum FROM given JOIN pg_attribute ON (attrelid, attname) = (id, name)"
+        }
+        Part::Key => {
+            "'pg_constraint'::regclass, oid, 0 FROM given JOIN pg_constraint ON conrelid = id AND contype = 'p'"
+        }
+        Part::ForeignKeys => {
+            "'pg_constraint'::regclass, oid, 0 FROM given JOIN pg_constraint ON id IN (conrelid, confrelid) AND contype = 'f'"
+        }
+        Part::ReplicatedReferrers => &referrers,
+        Part::Uniques => {
             "'pg_class'::regclass, indexrelid, 0 FROM given JOIN pg_index
-             ON indrelid = id AND (indisunique OR indisexclusion) AND NOT indisprimary",
-            "",
-        ),
+             ON indrelid = id AND (indisunique OR indisexclusion) AND NOT indisprimary"
+        }
     };
+    let column = if let Part::Column(name) = part { name } else { "" };
     let select = format!(
         "WITH RECURSIVE given(id, name) AS (SELECT oid, $2::text FROM pg_class WHERE oid = to_regclass($1)),
          start(classid, objid, objsubid) AS (SELECT {start}),\n{}",

@@ -47,10 +47,9 @@ pub(in crate::postgres) fn restore(link: &mut Link) -> Result<(), Fault> {
                 }
                 // The name is taken: the user has heard of it, and made it anew.
                 Err(fault)
-                    if fault.error().remedy() == Some(&Remedy::RenameOrExclude)
-                        && row.try_get(3)? => {}
+                    if fault.remedy() == Some(&Remedy::RenameOrExclude) && row.try_get(3)? => {}
                 Err(fault) => {
-                    let cause = storable(fault.error().cause());
+                    let cause = storable(fault.cause());
                     link.execute(
                         &format!("UPDATE {table} SET cause = $2 WHERE id = $1"),
                         &[&id, &cause],

@@ -20,8 +20,8 @@ use self::survey::{Addition, Kind, survey};
 pub(super) use self::values::Rows;
 use self::values::Values;
 use super::adapt::{Trial, objection};
-use super::objects::{self, drop_object, is_about_the_sql};
-use super::sql::quoted;
+use super::objects::{self, drop_object, is_about_the_sql, try_view};
+use super::sql::{quoted, select};
 use crate::error::Fault;
 use crate::{Event, Remedy};
 
@@ -58,14 +58,12 @@ impl Additions {
     /// Comes before any change of the schema, while the catalog still describes it.
     pub(super) fn begin_change(&mut self, db: &Connection) -> Result<(), Fault> {
         let additions = self.survey(db)?;
-        let views =
-            additions.iter().filter(|addition| addition.kind == Kind::Object(ObjectKind::View));
-        self.working_views.get_or_insert_with(|| {
-            views
-                .filter(|view| try_view(db, &view.name).is_ok())
-                .map(|view| view.name.clone())
-                .collect()
-        });
+        if self.working_views.is_none() {
+            let views =
+                additions.iter().filter(|addition| addition.kind == Kind::Object(ObjectKind::View));
+            let names = views.map(|view| view.name.clone());
+            self.working_views = Some(names.filter(|name| try_view(db, name).is_ok()).collect());
+        }
         self.in_place =
             additions.into_iter().map(|addition| (addition.clone(), addition)).collect();
         Ok(())
@@ -190,24 +188,17 @@ impl Additions {
         let due: Vec<_> =
             self.in_place.extract_if(.., |(before, after)| is_due(before, after)).collect();
         for (before, after) in due {
-            let mut lose = |cause: &str| {
-                self.events.push(not_kept(
-                    after.kind.as_str(),
-                    &after.name,
-                    &after.table,
-                    &after.sql,
-                    cause,
-                ))
-            };
+            let Addition { kind, name, table, sql, .. } = &after;
+            let mut lose =
+                |cause| self.events.push(not_kept(kind.as_str(), name, table, sql, cause));
             match before.kind {
                 Kind::Clauses => {
                     lose("the source's definition takes its place");
                     continue;
                 }
                 Kind::Column => {
-                    let values = Values::of(db, &before.table, &before.name)?;
-                    if values.map(|values| values.stash(db, &after, rows)).transpose()?
-                        == Some(false)
+                    if let Some(values) = Values::of(db, &before.table, &before.name)?
+                        && !values.stash(db, &after, rows)?
                     {
                         lose(
                             "its values are lost, as the source made the table anew and no primary key tells its rows",
@@ -218,7 +209,7 @@ impl Additions {
                 Kind::Object(kind) => drop_object(db, kind, &before.name)?,
             }
             let put = "INSERT OR REPLACE INTO _mvcc_log_aside(table_name, type, name, sql) VALUES(?, ?, ?, ?)";
-            db.execute(put, [&after.table, after.kind.as_str(), &after.name, &after.sql])?;
+            db.execute(put, [table, kind.as_str(), name, sql])?;
         }
         Ok(())
     }
@@ -228,11 +219,8 @@ impl Additions {
         self.unwatch(db)?;
         if db.table_exists(None, "_mvcc_log_aside")? {
             // Indexes may be on the user's columns.
-            let select = "SELECT rowid, table_name, type, name, sql FROM _mvcc_log_aside ORDER BY type <> 'column', rowid";
-            let waiting: Vec<(i64, String, String, String, String)> = db
-                .prepare(select)?
-                .query_map([], |row| row.try_into())?
-                .collect::<Result<_, _>>()?;
+            let list = "SELECT rowid, table_name, type, name, sql FROM _mvcc_log_aside ORDER BY type <> 'column', rowid";
+            let waiting: Vec<(i64, String, String, String, String)> = select(db, list, [])?;
             for (id, table, kind, name, sql) in waiting {
                 match put_back(db, &table, &kind, &name, &sql)? {
                     Ok(()) => db.execute("DELETE FROM _mvcc_log_aside WHERE rowid = ?", [id])?,
@@ -289,27 +277,16 @@ impl Additions {
         let Some(views) = self.working_views.take() else { return Ok(()) };
         for view in views {
             if let (Err(cause), Some(sql)) = (try_view(db, &view), objects::sql_of(db, &view)?) {
-                events.push(not_kept(
-                    "view",
-                    &view,
-                    &view,
-                    &sql,
-                    &format!("it does not work for now ({cause})"),
-                ));
+                let cause = format!("it does not work for now ({cause})");
+                events.push(not_kept("view", &view, &view, &sql, &cause));
             }
         }
         if db.table_exists(None, "_mvcc_log_aside")? {
             let mark = "UPDATE _mvcc_log_aside SET reported = cause WHERE reported IS NOT cause RETURNING type, name, table_name, sql, cause";
-            for row in db.prepare(mark)?.query_map([], |row| row.try_into())? {
-                let (kind, name, table, sql, cause): (String, String, String, String, String) =
-                    row?;
-                events.push(not_kept(
-                    &kind,
-                    &name,
-                    &table,
-                    &sql,
-                    &format!("it waits in _mvcc_log_aside until it fits ({cause})"),
-                ));
+            let marked: Vec<(String, String, String, String, String)> = select(db, mark, [])?;
+            for (kind, name, table, sql, cause) in marked {
+                let cause = format!("it waits in _mvcc_log_aside until it fits ({cause})");
+                events.push(not_kept(&kind, &name, &table, &sql, &cause));
             }
         }
         Ok(())
@@ -382,12 +359,6 @@ fn put_back(
         values.restore(db)?;
     }
     Ok(Ok(()))
-}
-
-fn try_view(db: &Connection, name: &str) -> Result<(), String> {
-    db.prepare(&format!("SELECT * FROM {}", quoted(name)))
-        .map(drop)
-        .map_err(|error| objection(&error))
 }
 
 fn not_kept(kind: &str, name: &str, table: &str, sql: &str, cause: &str) -> Event {

@@ -8,7 +8,7 @@ use rusqlite::Connection;
 use super::survey::Addition;
 use crate::error::Fault;
 use crate::sqlite::rows::rowid_name;
-use crate::sqlite::sql::{has_rows, quoted};
+use crate::sqlite::sql::{has_rows, quoted, select};
 
 const VALUES: &str = "_mvcc_log_aside_values";
 
@@ -39,11 +39,9 @@ impl Values {
         if !db.prepare_cached(is_stored)?.exists([table, column])? {
             return Ok(None);
         }
-        let mut key =
-            db.prepare_cached("SELECT name FROM pragma_table_info(?) WHERE pk ORDER BY pk")?;
-        let key = key
-            .query_map([table], |row| Ok(quoted(row.get_ref(0)?.as_str()?)))?
-            .collect::<Result<Vec<_>, _>>()?;
+        let list = "SELECT name FROM pragma_table_info(?) WHERE pk ORDER BY pk";
+        let key: Vec<_> =
+            select::<(String,)>(db, list, [table])?.iter().map(|(name,)| quoted(name)).collect();
         let Some(rowid) = rowid_name(db, table)?.or(key.first().cloned()) else { return Ok(None) };
         Ok(Some(Self {
             name: table.to_owned(),
