@@ -26,16 +26,9 @@ impl From<Exit> for ExitCode {
 }
 
 /// An error of the command line's own, with its exit code.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{1}")]
 pub(crate) struct Failure(pub(crate) Exit, pub(crate) String);
-
-impl std::fmt::Display for Failure {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.1)
-    }
-}
-
-impl std::error::Error for Failure {}
 
 pub(crate) fn usage(message: impl Into<String>) -> anyhow::Error {
     Failure(Exit::Usage, message.into()).into()
@@ -53,15 +46,11 @@ pub(crate) fn usage_error(error: &clap::Error) -> ! {
     if secrets.is_empty() || !error.use_stderr() {
         error.exit();
     }
-    let message = secrets.iter().fold(error.to_string(), |message, secret| {
-        message.replace(
-            secret
-                .split_once('=')
-                .filter(|(flag, _)| flag.starts_with("--"))
-                .map_or(secret.as_str(), |(_, value)| value),
-            "<URL>",
-        )
-    });
+    let mut message = error.to_string();
+    for secret in &secrets {
+        let option = secret.split_once('=').filter(|(flag, _)| flag.starts_with("--"));
+        message = message.replace(option.map_or(secret.as_str(), |(_, value)| value), "<URL>");
+    }
     let _ = io::stderr().write_all(message.as_bytes());
     std::process::exit(Exit::Usage as i32)
 }

@@ -15,14 +15,12 @@ pub(crate) type Stdout = BufWriter<RawStdout>;
 pub(crate) struct RawStdout(Box<dyn Write>);
 
 pub(crate) fn stdout() -> Stdout {
+    let buffered = |out| BufWriter::with_capacity(BUFFER_LEN, RawStdout(out));
     #[cfg(unix)]
     if let Ok(descriptor) = std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned() {
-        return BufWriter::with_capacity(
-            BUFFER_LEN,
-            RawStdout(Box::new(std::fs::File::from(descriptor))),
-        );
+        return buffered(Box::new(std::fs::File::from(descriptor)));
     }
-    BufWriter::with_capacity(BUFFER_LEN, RawStdout(Box::new(io::stdout())))
+    buffered(Box::new(io::stdout()))
 }
 
 impl Write for RawStdout {
@@ -44,10 +42,17 @@ pub(crate) fn print_lines<T: Display>(lines: impl IntoIterator<Item = T>) -> io:
     out.flush()
 }
 
-/// Prints one JSON value.
-pub(crate) fn print_json(value: &serde_json::Value) -> io::Result<()> {
+/// Prints what a command found: as one JSON value, or as lines for a person.
+pub(crate) fn print_report<T: Display>(
+    is_json: bool,
+    json: serde_json::Value,
+    lines: impl IntoIterator<Item = T>,
+) -> io::Result<()> {
+    if !is_json {
+        return print_lines(lines);
+    }
     let mut out = stdout();
-    write_json(&mut out, value)?;
+    write_json(&mut out, &json)?;
     out.flush()
 }
 

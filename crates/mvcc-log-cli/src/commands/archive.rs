@@ -67,11 +67,7 @@ impl Archive {
 impl List {
     fn run(self) -> Result<Exit> {
         let listing = list(&self.archive)?;
-        if self.json {
-            output::print_json(&as_json(&listing))?
-        } else {
-            output::print_lines(as_text(&listing))?
-        }
+        output::print_report(self.json, as_json(&listing), as_text(&listing))?;
         listing.damage.into_iter().next().map_or(Ok(Exit::Done), |damage| Err(damage.into()))
     }
 }
@@ -151,24 +147,22 @@ impl Prune {
         options.older_than = older_than;
         (options.keep, options.before, options.dry_run) = (keep.unwrap_or(0), before, dry_run);
         let report = prune(&archive, &options)?;
-        if json {
-            output::print_json(&serde_json::json!({
-                "removed": report.generations,
-                "bytes": report.bytes,
-                "kept": report.kept,
-                "starts_from": report.starts_from.0,
-                "dry_run": dry_run,
-            }))?;
-        } else {
-            output::print_lines([format!(
-                "{} {} ({}), leaving {} from commit {} on",
-                if dry_run { "would remove" } else { "removed" },
-                count(report.generations, "generation"),
-                count(report.bytes, "byte"),
-                report.kept,
-                report.starts_from,
-            )])?;
-        }
+        let fields = serde_json::json!({
+            "removed": report.generations,
+            "bytes": report.bytes,
+            "kept": report.kept,
+            "starts_from": report.starts_from.0,
+            "dry_run": dry_run,
+        });
+        let line = format!(
+            "{} {} ({}), leaving {} from commit {} on",
+            if dry_run { "would remove" } else { "removed" },
+            count(report.generations, "generation"),
+            count(report.bytes, "byte"),
+            report.kept,
+            report.starts_from,
+        );
+        output::print_report(json, fields, [line])?;
         Ok(Exit::Done)
     }
 }

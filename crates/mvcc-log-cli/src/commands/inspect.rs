@@ -41,11 +41,7 @@ impl Inspect {
         drop(bar);
         survey.notices.iter().for_each(output::notice);
         if survey.failure.is_none() || survey.transactions > 0 {
-            if self.json {
-                output::print_json(&as_json(&survey))?
-            } else {
-                output::print_lines(as_text(&survey))?
-            }
+            output::print_report(self.json, as_json(&survey), as_text(&survey))?;
         }
         survey.failure.take().map_or(Ok(Exit::Done), |failure| Err(failure.into()))
     }

@@ -68,15 +68,8 @@ impl LedgerArgs {
         report.retired.iter().for_each(|sql| {
             output::warn(format_args!("this does not carry over to the narrow table: {sql}"))
         });
-        if self.json {
-            output::print_json(&serde_json::to_value(&report)?)?;
-        } else {
-            output::print_lines([format!(
-                "{}: moved {}",
-                report.table,
-                count(report.moved, "row")
-            )])?;
-        }
+        let line = format!("{}: moved {}", report.table, count(report.moved, "row"));
+        output::print_report(self.json, serde_json::to_value(&report)?, [line])?;
         self.name_corrupt(&report.corrupt)?;
         if !report.finished {
             bail!("{}: stopped before the end; run again to go on", self.file.display());
@@ -87,11 +80,7 @@ impl LedgerArgs {
     fn check(&self) -> Result<Exit> {
         let report = check(&self.file, self.table.as_deref())
             .with_context(|| self.file.display().to_string())?;
-        if self.json {
-            output::print_json(&serde_json::to_value(&report)?)?
-        } else {
-            output::print_lines(as_text(&report))?
-        }
+        output::print_report(self.json, serde_json::to_value(&report)?, as_text(&report))?;
         self.name_corrupt(&report.corrupt).map(|()| Exit::Done)
     }
 
@@ -101,14 +90,9 @@ impl LedgerArgs {
         }
         rows.iter().for_each(output::warn);
         let rows = count(rows.len() as u64, "corrupt row");
-        Err(Failure(
-            Exit::Corrupt,
-            format!(
-                "{}: {rows}, left as found; repair from a backup, and run again",
-                self.file.display()
-            ),
-        )
-        .into())
+        let file = self.file.display();
+        let message = format!("{file}: {rows}, left as found; repair from a backup, and run again");
+        bail!(Failure(Exit::Corrupt, message))
     }
 }
 

@@ -85,22 +85,20 @@ impl Restore {
             );
         }
         let (position, time) = (report.position, report.time.map(format_time));
-        if self.json {
-            output::print_json(&serde_json::json!({
-                "commit_ts": position.commit_ts().0,
-                "position": position.to_string(),
-                "time": time,
-                "dry_run": self.dry_run,
-            }))?;
-        } else {
-            output::print_lines([format!(
-                "{} {} to commit {}{}, position {position}",
-                if self.dry_run { "would restore" } else { "restored" },
-                self.out.display(),
-                position.commit_ts(),
-                time.map(|time| format!(" of {time}")).unwrap_or_default(),
-            )])?;
-        }
+        let fields = serde_json::json!({
+            "commit_ts": position.commit_ts().0,
+            "position": position.to_string(),
+            "time": time,
+            "dry_run": self.dry_run,
+        });
+        let line = format!(
+            "{} {} to commit {}{}, position {position}",
+            if self.dry_run { "would restore" } else { "restored" },
+            self.out.display(),
+            position.commit_ts(),
+            time.map(|time| format!(" of {time}")).unwrap_or_default(),
+        );
+        output::print_report(self.json, fields, [line])?;
         Ok(Exit::Done)
     }
 }

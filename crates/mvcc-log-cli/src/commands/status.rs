@@ -68,15 +68,10 @@ impl Status {
             anyhow::Ok(lag(&source, state.position, &options)?)
         });
         let lag = measured.as_ref().and_then(|measured| measured.as_ref().ok());
-        let printed = if self.json {
-            output::print_json(&as_json(&state, lag))
-        } else {
-            output::print_lines(as_text(&state, lag))
-        };
+        let printed = output::print_report(self.json, as_json(&state, lag), as_text(&state, lag));
         if self.check {
             let max_lag = self.max_lag.unwrap_or(DEFAULT_MAX_LAG);
             let ailments = check_health(&state, lag, max_lag, SystemTime::now());
-            let ailments: Vec<_> = ailments.iter().map(ToString::to_string).collect();
             ensure!(ailments.is_empty(), "{address}: {}", ailments.join("; and "));
             ensure!(
                 self.max_lag.is_none() || measured.is_some() || state.heartbeat.is_some(),
