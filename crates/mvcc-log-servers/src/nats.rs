@@ -1,8 +1,8 @@
 //! A NATS server of its own, and a client for looking into it.
 
-use std::net::TcpStream;
+use std::fs::File;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
 
 use async_nats::jetstream::message::StreamMessage;
 use async_nats::jetstream::{self, Context};
@@ -56,10 +56,15 @@ impl Nats {
             .filter(|path| Path::new(path).exists())
             .unwrap_or("nats-server");
         let mut command = Command::new(std::env::var_os("MVCC_LOG_NATS").unwrap_or(program.into()));
-        command.args(["--config", "server.conf"]).current_dir(self.folder()).stderr(Stdio::null());
+        let log = self.folder().join("server.log");
+        command
+            .args(["--config", "server.conf"])
+            .current_dir(self.folder())
+            .stderr(File::create(&log).unwrap());
         self.process = Some(command.spawn().expect("nats-server is installed"));
+        // A connection proves nothing: a child that another test has forked may still hold `free_port`'s listener.
         eventually("nats-server to listen", || {
-            TcpStream::connect(("127.0.0.1", self.port)).is_ok()
+            std::fs::read_to_string(&log).unwrap().contains("Server is ready")
         });
     }
 
