@@ -15,8 +15,27 @@ const SALT: Salt = Salt(0x6d76_6363_2d6c_6f67);
 
 /// A step that no database would take. The builder is left as it was.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct BuildError(String);
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the fields are explained by their variant")]
+pub enum BuildError {
+    /// The text is not a `CREATE TABLE` statement, for this reason.
+    #[error("not a CREATE TABLE statement: {0}")]
+    Sql(String),
+    /// A table of this name exists already.
+    #[error("table {0:?} exists already")]
+    TableExists(String),
+    /// No table has this name.
+    #[error("there is no table {0:?}")]
+    NoSuchTable(String),
+    /// An insert met a row.
+    #[error("table {table:?} has rowid {rowid} already")]
+    #[non_exhaustive]
+    RowExists { table: String, rowid: Rowid },
+    /// An update or a delete met no row.
+    #[error("table {table:?} has no rowid {rowid}")]
+    #[non_exhaustive]
+    NoSuchRow { table: String, rowid: Rowid },
+}
 
 /// Writes a log in memory, as a [`Source`] to test a [`Target`](crate::Target) with.
 ///
@@ -72,15 +91,13 @@ impl LogBuilder {
 
     /// Adds a table, from its `CREATE TABLE` statement.
     pub fn create_table(&mut self, sql: &str) -> Result<&mut Self, BuildError> {
-        let refuse = |why: &str| BuildError(format!("not a CREATE TABLE statement: {why}"));
-        let Stmt::CreateTable { tbl_name, .. } =
-            parse_statement(sql).map_err(|why| refuse(&why))?
+        let Stmt::CreateTable { tbl_name, .. } = parse_statement(sql).map_err(BuildError::Sql)?
         else {
-            return Err(refuse("it is another kind"));
+            return Err(BuildError::Sql("it is another kind".into()));
         };
         let name = tbl_name.name.as_str();
         if self.tables.contains_key(&name.to_ascii_lowercase()) {
-            return Err(BuildError(format!("table {name:?} exists already")));
+            return Err(BuildError::TableExists(name.into()));
         }
         // Until a checkpoint, a table's root page is its negative id. The schema table has -1.
         let number = self.tables.len() as i64 + 2;
@@ -166,13 +183,13 @@ impl LogBuilder {
         values: Option<&[Value<'_>]>,
     ) -> Result<&mut Self, BuildError> {
         let id = self.tables.get(&table.to_ascii_lowercase());
-        let key = (*id.ok_or_else(|| BuildError(format!("there is no table {table:?}")))?, rowid);
+        let key = (*id.ok_or_else(|| BuildError::NoSuchTable(table.into()))?, rowid);
         let exists =
             self.open.get(&key).map_or_else(|| self.committed_rows.contains(&key), Option::is_some);
-        if exists != needs_row {
-            let found =
-                if exists { format!("rowid {rowid} already") } else { format!("no rowid {rowid}") };
-            return Err(BuildError(format!("table {table:?} has {found}")));
+        match (needs_row, exists) {
+            (true, false) => return Err(BuildError::NoSuchRow { table: table.into(), rowid }),
+            (false, true) => return Err(BuildError::RowExists { table: table.into(), rowid }),
+            _ => {}
         }
         let record = values.map(|values| {
             let mut record = Vec::new();

@@ -63,7 +63,7 @@ mod target;
 
 pub use address::Address;
 pub use builder::{BuildError, LogBuilder};
-pub use compare::Difference;
+pub use compare::{Difference, RowDifferences};
 pub use diff::{DiffReport, diff};
 pub use error::{ErrorKind, ReplicateError};
 pub use event::{Assumption, Event};
@@ -78,5 +78,5 @@ pub use remedy::Remedy;
 pub use run::{HEARTBEAT, Replica, ReplicateOptions, Summary, replicate};
 pub use selection::Selection;
 pub use sqlite::SqliteTarget;
-pub use status::{Lag, check_health, lag, record_failure};
+pub use status::{Ailment, Lag, check_health, lag, record_failure};
 pub use target::{Context, Heartbeat, Target, TargetProfile, TargetState, check_separate};

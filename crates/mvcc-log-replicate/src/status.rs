@@ -57,7 +57,25 @@ fn log_written_at(source: &Source) -> Option<SystemTime> {
     log.metadata().ok()?.modified().ok()
 }
 
-/// All that is wrong with a target at `now`, in words. A follower's report may be late by `max_lag`, and so may a commit.
+/// Why a target is not healthy.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Ailment {
+    /// Its latest run failed with this error.
+    #[error("its last run failed: {0}")]
+    Failed(String),
+    /// The source no longer has what follows its position, for this reason.
+    #[error("it is behind a gap: {0}")]
+    Gap(String),
+    /// It lacks commits, and has not been up to date for this long.
+    #[error("its lag is {} s", .0.as_secs())]
+    Behind(Duration),
+    /// Its follower has not reported for this long, and is dead, stuck or far behind.
+    #[error("its follower has stopped reporting, {} s ago", .0.as_secs())]
+    Silent(Duration),
+}
+
+/// All that is wrong with a target at `now`. A follower's report may be late by `max_lag`, and so may a commit.
 ///
 /// A log has no times, so a target that lacks commits and has no follower counts as behind since its last update.
 pub fn check_health(
@@ -65,17 +83,16 @@ pub fn check_health(
     lag: Option<&Lag>,
     max_lag: Duration,
     now: SystemTime,
-) -> Vec<String> {
+) -> Vec<Ailment> {
     let age = |time| now.duration_since(time).unwrap_or_default();
     let age_of_stored =
         |seconds| age(SystemTime::UNIX_EPOCH).saturating_sub(Duration::from_secs(seconds));
     let behind = match lag {
-        Some(Lag::Gap(reason)) => Some(format!("it is behind a gap: {reason}")),
+        Some(Lag::Gap(reason)) => Some(Ailment::Gap(reason.clone())),
         Some(&Lag::Transactions { count: 1.., since, .. }) => {
             let untended = state.updated_at.filter(|_| state.heartbeat.is_none());
             let time = since.map(age).max(untended.map(age_of_stored));
-            time.filter(|&time| time > max_lag)
-                .map(|time| format!("its lag is {} s", time.as_secs()))
+            time.filter(|&time| time > max_lag).map(Ailment::Behind)
         }
         _ => None,
     };
@@ -83,10 +100,9 @@ pub fn check_health(
         // The stored time is rounded down to a second.
         let (silence, due) = (age_of_stored(heartbeat.at), heartbeat.interval.saturating_add(1));
         (silence > max_lag.saturating_add(Duration::from_secs(due)))
-            .then(|| format!("its follower has stopped reporting, {} s ago", silence.as_secs()))
+            .then_some(Ailment::Silent(silence))
     });
-    let failed = state.last_error.as_ref().map(|error| format!("its last run failed: {error}"));
-    [failed, behind, silent].into_iter().flatten().collect()
+    [state.last_error.clone().map(Ailment::Failed), behind, silent].into_iter().flatten().collect()
 }
 
 /// Records an error that kept a run from starting, such as a missing source. Only a replica takes it.
@@ -108,8 +124,6 @@ mod tests {
     use super::*;
     use crate::{Heartbeat, Selection};
 
-    const HEALTHY: [&str; 0] = [];
-
     #[test]
     fn each_ailment_begins_just_past_its_limit() {
         let (seconds, epoch) = (Duration::from_secs, SystemTime::UNIX_EPOCH);
@@ -124,17 +138,17 @@ mod tests {
         let mut state =
             TargetState::new(Position::at_base(CommitTs(1), None), Selection::default(), 1);
         state.updated_at = Some(100);
-        assert_eq!(check(&state, None, 9999), HEALTHY);
-        assert_eq!(check(&state, Some(&lacking(0, 0)), 9999), HEALTHY);
-        assert_eq!(check(&state, Some(&lacking(1, 120)), 130), HEALTHY);
-        assert_eq!(check(&state, Some(&lacking(1, 120)), 131), ["its lag is 31 s"]);
-        assert_eq!(check(&state, Some(&Lag::Gap("cut".into())), 100), ["it is behind a gap: cut"]);
+        assert_eq!(check(&state, None, 9999), []);
+        assert_eq!(check(&state, Some(&lacking(0, 0)), 9999), []);
+        assert_eq!(check(&state, Some(&lacking(1, 120)), 130), []);
+        assert_eq!(check(&state, Some(&lacking(1, 120)), 131), [Ailment::Behind(seconds(31))]);
+        assert_eq!(check(&state, Some(&Lag::Gap("cut".into())), 100), [Ailment::Gap("cut".into())]);
 
         state.heartbeat = Some(Heartbeat { at: 500, interval: 5 });
-        assert_eq!(check(&state, Some(&lacking(1, 510)), 536), HEALTHY);
-        assert_eq!(check(&state, Some(&lacking(1, 400)), 500), ["its lag is 100 s"]);
-        assert_eq!(check(&state, None, 537), ["its follower has stopped reporting, 37 s ago"]);
+        assert_eq!(check(&state, Some(&lacking(1, 510)), 536), []);
+        assert_eq!(check(&state, Some(&lacking(1, 400)), 500), [Ailment::Behind(seconds(100))]);
+        assert_eq!(check(&state, None, 537), [Ailment::Silent(seconds(37))]);
         state.last_error = Some("full".into());
-        assert_eq!(check(&state, None, 0), ["its last run failed: full"]);
+        assert_eq!(check(&state, None, 0), [Ailment::Failed("full".into())]);
     }
 }

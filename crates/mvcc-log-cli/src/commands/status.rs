@@ -72,6 +72,7 @@ impl Status {
         if self.check {
             let max_lag = self.max_lag.unwrap_or(DEFAULT_MAX_LAG);
             let ailments = check_health(&state, lag, max_lag, SystemTime::now());
+            let ailments: Vec<_> = ailments.iter().map(ToString::to_string).collect();
             ensure!(ailments.is_empty(), "{address}: {}", ailments.join("; and "));
             ensure!(
                 self.max_lag.is_none() || measured.is_some() || state.heartbeat.is_some(),

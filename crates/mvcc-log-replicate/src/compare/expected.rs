@@ -3,14 +3,13 @@
 use std::collections::HashMap;
 
 use mvcc_log_cdc::{
-    ChangeStream, Column, HeaderValues, Notice, ObjectKind, OnGap, Position, RowChange, Rowid,
-    SchemaChange, SchemaObject, Source, Start, Step, StreamOptions, Table, TableFilter,
-    Transaction,
+    ChangeStream, Column, HeaderValues, Notice, OnGap, Position, RowChange, Rowid, SchemaChange,
+    SchemaObject, Source, Start, Step, StreamOptions, Table, TableFilter, Transaction,
 };
 use mvcc_log_format::Record;
 use rusqlite::Connection;
 
-use super::{Difference, DifferingRows};
+use super::{Difference, RowDifferences};
 use crate::error::Fault;
 use crate::merge::{self, HeldRows, Verdict};
 use crate::{Remedy, TargetState};
@@ -151,9 +150,7 @@ impl Expected {
             ("application_id", self.header.application_id, held.application_id),
         ];
         let differing = fields.into_iter().filter(|(_, source, replica)| source != replica);
-        differing.map(|(field, source, replica)| {
-            Difference(format!("{field}: {source} in the source, {replica} in the replica"))
-        })
+        differing.map(|(field, source, replica)| Difference::Header { field, source, replica })
     }
 
     /// How a replica's rows differ from the source's; `None` if they do not.
@@ -162,7 +159,7 @@ impl Expected {
         table: &Table,
         mut held: impl HeldRows,
     ) -> Result<Option<Difference>, Fault> {
-        let [mut missing, mut extra, mut changed]: [DifferingRows; 3] = Default::default();
+        let [mut missing, mut extra, mut changed]: [RowDifferences; 3] = Default::default();
         let mut note = |verdict, rowid| {
             match verdict {
                 Verdict::Same => {}
@@ -186,14 +183,8 @@ impl Expected {
             merge::meet(&mut held, Rowid(row.get(0).map_err(scratch)?), values, &mut note)?;
         }
         merge::finish(&mut held, note)?;
-        let kinds = [
-            (missing, Difference::MISSING),
-            (extra, Difference::EXTRA),
-            (changed, "with other values"),
-        ];
-        let parts: Vec<_> = kinds.iter().filter_map(|(rows, how)| rows.describe(how)).collect();
-        let difference = Difference::object(ObjectKind::Table, table.name(), &parts.join("; "));
-        Ok((!parts.is_empty()).then_some(difference))
+        let (table, count) = (table.name().to_owned(), missing.count + extra.count + changed.count);
+        Ok((count > 0).then_some(Difference::Rows { table, missing, extra, changed }))
     }
 }
 

@@ -55,15 +55,13 @@ fn a_transaction_holds_its_net_effect_on_each_row() -> Result<(), BuildError> {
 fn what_no_database_would_do_is_refused_and_leaves_no_trace() -> Result<(), BuildError> {
     let mut log = LogBuilder::new();
     log.create_table("CREATE TABLE t(v)")?.insert("t", 1, &[Value::Null])?.commit();
-    let refusal = |step: Result<&mut LogBuilder, BuildError>| step.unwrap_err().to_string();
-    for sql in ["CREATE TABLE", "DROP TABLE t"] {
-        assert!(refusal(log.create_table(sql)).starts_with("not a CREATE TABLE statement: "));
-    }
-    assert_eq!(refusal(log.create_table("CREATE TABLE T(w)")), r#"table "T" exists already"#);
-    assert_eq!(refusal(log.delete("u", 1)), r#"there is no table "u""#);
-    assert_eq!(refusal(log.insert("t", 1, &[])), r#"table "t" has rowid 1 already"#);
-    assert_eq!(refusal(log.update("t", 2, &[])), r#"table "t" has no rowid 2"#);
-    assert_eq!(refusal(log.delete("t", 2)), r#"table "t" has no rowid 2"#);
+    assert!(matches!(log.create_table("CREATE TABLE"), Err(BuildError::Sql(_))));
+    assert!(matches!(log.create_table("DROP TABLE t"), Err(BuildError::Sql(_))));
+    assert!(matches!(log.create_table("CREATE TABLE T(w)"), Err(BuildError::TableExists(_))));
+    assert!(matches!(log.delete("u", 1), Err(BuildError::NoSuchTable(_))));
+    assert!(matches!(log.insert("t", 1, &[]), Err(BuildError::RowExists { .. })));
+    assert!(matches!(log.update("t", 2, &[]), Err(BuildError::NoSuchRow { .. })));
+    assert!(matches!(log.delete("t", 2), Err(BuildError::NoSuchRow { .. })));
     assert_eq!(read(log.commit()), ["create t, insert t 1 [Null]"]);
     Ok(())
 }
