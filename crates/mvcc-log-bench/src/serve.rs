@@ -92,9 +92,9 @@ pub(crate) fn idle() -> Result<()> {
     };
     let (peak, threads) = (field("VmHWM:")? >> 10, field("Threads:")?);
     println!(
-        "serve, {IDLE_DATABASES} idle: {peak} MiB at the peak (goal 200): {}; {share:.2}% of a core (goal 2): {}; \
+        "serve, {IDLE_DATABASES} idle: {peak} MiB at the peak (goal 100): {}; {share:.2}% of a core (goal 2): {}; \
          {threads} threads, {} open files; first backups and replicas in {start:.0?}",
-        verdict(peak < 200),
+        verdict(peak < 100),
         verdict(share < 2.0),
         process.join("fd").read_dir()?.count(),
     );

@@ -155,6 +155,7 @@ fn serve_logs_in_once_for_many_commits_and_again_when_the_server_hangs_up() {
         Postgres::url_at(proxy.port)
     );
     let service = Service::start(folder.path(), &config, &[]);
+    service.awaits("the table", || server.sql("SELECT to_regclass('sales') IS NOT NULL") == "t");
     let commit = |id: u32| {
         source.engine.run(&format!("INSERT INTO sales(id) VALUES({id})\n"));
         let has_it = format!("SELECT count(*) FROM sales WHERE id = {id}");
