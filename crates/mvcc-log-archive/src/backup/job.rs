@@ -22,7 +22,7 @@ const PAUSE_IN_NEEDED_BASE: Duration = Duration::from_millis(1);
 /// So much of a database is stored before its application starts, so that a small one can be restored to its very first
 /// commit.
 const MEGABYTES_BEFORE_APPLICATION: u32 = 32;
-/// After so long with nothing new, a backup gives up its buffers.
+/// A backup keeps its buffers only while its work comes closer together than this.
 const QUIET_BEFORE_REST: Duration = Duration::from_secs(1);
 /// How often a backup at rest confirms that it has every commit.
 const CHECK_AT_REST: Duration = Duration::from_secs(30);
@@ -204,6 +204,7 @@ impl Backup {
             return next;
         }
         let session = self.session(now)?;
+        let quiet_before = session.active_at.map_or(Duration::MAX, |at| now - at);
         session.advance()?;
         let for_pages = session.wants_pages().then(|| {
             let is_needed = session.lacks_image() && !session.outbox.is_congested();
@@ -212,12 +213,13 @@ impl Backup {
         if let Some(pause) = for_pages.into_iter().chain(session.save_due_in()).min() {
             return Ok(Next::In(pause));
         }
-        let quiet = now.saturating_duration_since(session.active_at);
-        if quiet < QUIET_BEFORE_REST {
+        let is_active = session.active_at == Some(now);
+        if quiet_before < QUIET_BEFORE_REST {
+            let quiet = if is_active { Duration::ZERO } else { quiet_before };
             return Ok(Next::In(QUIET_BEFORE_REST - quiet));
         }
         session.rest();
-        if quiet >= CHECK_AT_REST {
+        if !is_active && quiet_before >= CHECK_AT_REST {
             self.destination.forget_recent();
         }
         Ok(Next::In(CHECK_AT_REST))

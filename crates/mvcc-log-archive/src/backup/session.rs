@@ -68,7 +68,7 @@ pub(super) struct Session {
     confirmed_at: Time,
     saved_at: Option<Instant>,
     /// When it last recorded or saved something.
-    pub(super) active_at: Instant,
+    pub(super) active_at: Option<Instant>,
     pub(super) breaks: u64,
     /// The log has a bad frame before sound ones.
     pub(super) damage: Option<HistoryError>,
@@ -109,7 +109,7 @@ impl Session {
             gap: None,
             confirmed_at: Time(0),
             saved_at: None,
-            active_at: now,
+            active_at: None,
             breaks: 0,
             damage: None,
         };
@@ -203,7 +203,7 @@ impl Session {
         &mut self,
         work: impl FnOnce(&mut Self) -> Result<T, ArchiveError>,
     ) -> Result<T, ArchiveError> {
-        self.active_at = self.now;
+        self.active_at = Some(self.now);
         work(self).inspect_err(|error| {
             if !matches!(error, ArchiveError::Source(_)) {
                 (self.recorder, self.tail, self.saved_at) = (None, None, Some(self.now));

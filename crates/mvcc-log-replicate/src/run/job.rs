@@ -192,6 +192,7 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
 
     /// Frees the stream. Opening it again reads its generation from the start.
     pub fn close_stream(&mut self) {
+        self.source.archive().inspect(|archive| archive.rest());
         if self.reading.take().is_some() && self.batch.end.is_some() {
             self.disconnect();
         }

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use mvcc_log_history::events::{POLL_WITHOUT_EVENTS, Writes};
 use mvcc_log_history::{Next, Warning};
@@ -20,11 +20,8 @@ const PACE_ALONE: Duration = Duration::from_millis(25);
 const SLOWEST_PACE: Duration = Duration::from_millis(50);
 /// Under a busy writer the recorder takes what was read this soon, unless a save is due before.
 const RECORDER_DELAY: Duration = Duration::from_millis(100);
-/// Events can be lost, so two quiet databases are read each second, and each one within the longer time.
+/// Events can be lost, so a quiet database is read once in this time for each one that there is.
 const QUIET_LOOK_SPACING: Duration = Duration::from_millis(500);
-const LONGEST_QUIET_LOOK: Duration = Duration::from_secs(30);
-/// After so long with nothing new, the log is closed between looks.
-const QUIET_BEFORE_CLOSING: Duration = Duration::from_secs(1);
 
 pub(super) struct Lookout<W> {
     backups: Arc<Backups>,
@@ -32,15 +29,14 @@ pub(super) struct Lookout<W> {
     /// Hears once why there are no file events.
     warn: Option<W>,
     is_busy: bool,
-    news_at: Option<Instant>,
 }
 
 impl<W: FnOnce(Warning)> Lookout<W> {
     pub(super) fn new(backups: Arc<Backups>, mailbox: Arc<Mailbox>, warn: Option<W>) -> Self {
-        Self { backups, mailbox, warn, is_busy: false, news_at: None }
+        Self { backups, mailbox, warn, is_busy: false }
     }
 
-    pub(super) fn turn(&mut self, now: Instant) -> Next {
+    pub(super) fn turn(&mut self) -> Next {
         let board = lock(&self.mailbox.board);
         let (reader, files, mut poll) = (board.reader.upgrade(), board.files.clone(), board.poll);
         let unwatched = match (self.is_busy, board.is_held) {
@@ -70,13 +66,12 @@ impl<W: FnOnce(Warning)> Lookout<W> {
         };
         let was_busy = std::mem::replace(&mut self.is_busy, reader.read());
         if self.is_busy {
-            self.news_at = Some(now);
             self.mailbox.recorder.wake_within(if was_busy {
                 RECORDER_DELAY
             } else {
                 Duration::ZERO
             });
-        } else if poll.is_none() && self.news_at.is_none_or(|at| now > at + QUIET_BEFORE_CLOSING) {
+        } else if poll.is_none() && !was_busy {
             reader.close_log();
         }
         let members = self.backups.members.load(Ordering::Relaxed);
@@ -86,7 +81,7 @@ impl<W: FnOnce(Warning)> Lookout<W> {
             (true, _) => (Duration::from_millis(1) * members).clamp(pace, SLOWEST_PACE),
             // The log needs its watch back.
             (false, true) => Duration::ZERO,
-            (false, false) => (QUIET_LOOK_SPACING * members).min(LONGEST_QUIET_LOOK),
+            (false, false) => QUIET_LOOK_SPACING * members,
         }))
     }
 }

@@ -107,7 +107,7 @@ impl Member {
         let warn = move |warning| tell(BackupNews::Event(BackupEvent::Source(warning)));
         let warn = (mode != BackupMode::Once).then_some(warn);
         let mut lookout = Lookout::new(self.backups.clone(), self.mailbox.clone(), warn);
-        self.mailbox.lookout.start(move |now| lookout.turn(now))?;
+        self.mailbox.lookout.start(move |_| lookout.turn())?;
 
         let mailbox = self.mailbox.clone();
         self.mailbox.merger.start(move |now| {

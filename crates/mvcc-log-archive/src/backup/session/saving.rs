@@ -98,7 +98,7 @@ impl Session {
             return Ok(());
         };
         let saved = recorder.save();
-        (self.saved_at, self.active_at) = (Some(self.now), self.now);
+        (self.saved_at, self.active_at) = (Some(self.now), Some(self.now));
         self.has_unsaved_pages &= saved.is_err();
         match saved {
             Ok(()) => self.outbox.note_saved(recorder.last_segment()),
