@@ -11,7 +11,7 @@ use mvcc_log_history::{Backoff, Next, Source};
 use mvcc_log_replicate::{ErrorKind, Event, HEARTBEAT, Lag, Replica, ReplicateError, Target, lag};
 
 use super::shelf::Shelf;
-use super::{Server, Targets};
+use super::{STREAMS, Server, Targets};
 use crate::pool::Task;
 use crate::{Failure, LONGEST_DELAY, Observer, Part, Report, Status, TargetPlan, lock};
 
@@ -84,6 +84,7 @@ impl Targets {
             streams: self.streams.clone(),
             backoff: Backoff::up_to(LONGEST_DELAY),
             news_at: None,
+            lingers: false,
             recipe,
         };
         let address = member.recipe.plan.address.to_string();
@@ -183,6 +184,8 @@ struct Member {
     streams: Arc<[Shelf<Job>; 2]>,
     backoff: Backoff,
     news_at: Option<Instant>,
+    /// Whether it keeps its connection and its stream for a while after that.
+    lingers: bool,
 }
 
 impl Member {
@@ -195,12 +198,14 @@ impl Member {
         let mut mail = lock(&mailbox.mail);
         let (news, backup_failure) = (mail.news.take(), mail.backup_failure.clone());
         drop(mail);
+        let members = Arc::strong_count(&self.streams);
         if news.is_some() {
             job.wake();
-            self.news_at = Some(now);
+            // Every target has news at the start, and of many most are idle.
+            self.lingers = self.news_at.replace(now).is_some() || members <= STREAMS;
         }
+        let members = u32::try_from(members).unwrap_or(u32::MAX);
         job.set_backup_failure(backup_failure.clone());
-        let members = u32::try_from(Arc::strong_count(&self.streams)).unwrap_or(u32::MAX);
         job.set_heartbeat(Duration::from_secs(
             HEARTBEAT.max(HEARTBEAT_SPACING * members).as_secs(),
         ));
@@ -269,7 +274,9 @@ impl Member {
         if !job.is_caught_up() {
             return next;
         }
-        let left = |linger: Duration| (self.news_at? + linger).checked_duration_since(now);
+        let left = |linger: Duration| {
+            (self.news_at.filter(|_| self.lingers)? + linger).checked_duration_since(now)
+        };
         let (for_connection, for_stream) = (left(CONNECTION_LINGER), left(STREAM_LINGER));
         if for_connection.is_none() {
             self.disconnect(job);
