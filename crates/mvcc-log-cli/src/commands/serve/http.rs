@@ -3,6 +3,7 @@
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
+use std::sync::mpsc::{Sender, channel};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -16,19 +17,32 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const TEXT: &str = "text/plain; charset=utf-8";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
+/// A status, a content type and a body.
+type Answer = (&'static str, &'static str, String);
+/// A method and a path, and where the answer goes.
+type Question = (Option<(String, String)>, Sender<Answer>);
+
 pub(super) fn serve(
     listener: TcpListener,
-    picture: Arc<dyn Fn() -> Picture + Send + Sync>,
+    picture: impl Fn() -> Picture + Send + 'static,
 ) -> io::Result<()> {
+    // The metrics of many databases take megabytes, which the allocator would keep for each thread that has made them.
+    let (asker, questions) = channel::<Question>();
+    thread::Builder::new().name("mvcc-log-pages".into()).spawn(move || {
+        for (request, to) in questions {
+            let request = request.as_ref().map(|(method, path)| (&**method, &**path));
+            let _ = to.send(page(request, &picture));
+        }
+    })?;
     let accept = move || {
         let connections = Arc::new(());
         for stream in listener.incoming() {
             match stream {
                 Ok(stream) if Arc::strong_count(&connections) <= MAX_CONNECTIONS => {
-                    let (picture, counted) = (picture.clone(), connections.clone());
+                    let (asker, counted) = (asker.clone(), connections.clone());
                     // A client that has gone or stalls needs no answer.
                     let _ = thread::Builder::new()
-                        .spawn(move || drop((answer(stream, &*picture), counted)));
+                        .spawn(move || drop((answer(stream, &asker), counted)));
                 }
                 Ok(_) => {}
                 // There may be no descriptor left for a while.
@@ -39,13 +53,13 @@ pub(super) fn serve(
     thread::Builder::new().name("mvcc-log-http".into()).spawn(accept).map(drop)
 }
 
-fn answer(mut stream: TcpStream, picture: &dyn Fn() -> Picture) -> io::Result<()> {
-    let request = read_request(&mut stream)?;
-    let (status, kind, body) = match request.as_ref().map(|(method, path)| (&**method, &**path)) {
+fn page(request: Option<(&str, &str)>, picture: impl Fn() -> Picture) -> Answer {
+    match request {
         None => ("400 Bad Request", TEXT, "this is no HTTP request, or too long a one\n".into()),
-        Some(("GET" | "HEAD", "/metrics")) => {
-            ("200 OK", OPEN_METRICS, picture().metrics().map_err(io::Error::other)?)
-        }
+        Some(("GET" | "HEAD", "/metrics")) => match picture().metrics() {
+            Ok(metrics) => ("200 OK", OPEN_METRICS, metrics),
+            Err(error) => ("500 Internal Server Error", TEXT, format!("{error}\n")),
+        },
         Some(("GET" | "HEAD", "/health")) => match picture().failures() {
             failures if failures.is_empty() => ("200 OK", TEXT, "ok\n".into()),
             failures => ("503 Service Unavailable", TEXT, failures.join("\n") + "\n"),
@@ -54,19 +68,25 @@ fn answer(mut stream: TcpStream, picture: &dyn Fn() -> Picture) -> io::Result<()
             ("404 Not Found", TEXT, "there are /metrics and /health\n".into())
         }
         Some(_) => ("405 Method Not Allowed", TEXT, "only GET and HEAD are answered\n".into()),
-    };
-    let mut response = format!(
+    }
+}
+
+fn answer(mut stream: TcpStream, asker: &Sender<Question>) -> io::Result<()> {
+    let (request, (to, answered)) = (read_request(&mut stream)?, channel());
+    let wants_body = request.as_ref().is_none_or(|(method, _)| method != "HEAD");
+    asker.send((request, to)).map_err(io::Error::other)?;
+    let (status, kind, body) = answered.recv().map_err(io::Error::other)?;
+    let head = format!(
         "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nAllow: GET, HEAD\r\n\
          X-Content-Type-Options: nosniff\r\nConnection: close\r\n\r\n",
         body.len()
     );
-    if request.is_none_or(|(method, _)| method != "HEAD") {
-        response += &body;
-    }
-    let (deadline, mut rest) = (Instant::now() + PATIENCE, response.as_bytes());
-    while !rest.is_empty() {
-        stream.set_write_timeout(left_until(deadline)?)?;
-        rest = &rest[stream.write(rest)?..];
+    let deadline = Instant::now() + PATIENCE;
+    for mut rest in [head.as_bytes(), if wants_body { body.as_bytes() } else { &[] }] {
+        while !rest.is_empty() {
+            stream.set_write_timeout(left_until(deadline)?)?;
+            rest = &rest[stream.write(rest)?..];
+        }
     }
     Ok(())
 }

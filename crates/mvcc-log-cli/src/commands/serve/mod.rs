@@ -122,7 +122,7 @@ fn listen(config: &Config, discovery: &Arc<Mutex<Discovery>>) -> Result<()> {
         .with_context(|| Mistake(*line, "cannot listen there".into()).in_file(&config.file))?;
     output::note(format_args!("listening on http://{}", listener.local_addr()?));
     let discovery = discovery.clone();
-    Ok(http::serve(listener, Arc::new(move || Picture::of(&lock(&discovery))))?)
+    Ok(http::serve(listener, move || Picture::of(&lock(&discovery)))?)
 }
 
 /// A file with a mistake changes nothing.
