@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 use zeroize::Zeroizing;
 
+use super::imprint::Imprint;
 use super::memory::{Memory, TaggedPosition};
 use crate::filter::{compile_glob, is_match};
 use crate::{PatternError, Position, TableFilter};
@@ -314,6 +315,9 @@ pub struct HiddenColumns {
     /// Digests of the names of the newest tables and columns that have had no value.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) unfilled: Option<Vec<u32>>,
+    /// What was hidden of the tables that have given up their names, for those that take them next.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) departed: Vec<Imprint<u16>>,
 }
 
 impl HiddenColumns {

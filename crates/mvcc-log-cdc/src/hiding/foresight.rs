@@ -79,6 +79,8 @@ impl Foresight {
         let is_rebuild = |link: &&Link| {
             self.deaths.get(&link.old.birth).is_some_and(|&death| link.born <= death)
         };
+        // For each version, which of its columns lead to one that was decided to stay in sight.
+        let mut in_sight: HashMap<&Version, Vec<bool>> = HashMap::new();
         for link in self.links.iter().rev().filter(|link| link.is_alter || is_rebuild(link)) {
             let Some((later, later_cleared)) = found.get(&link.new).cloned() else { continue };
             let (marks, cleared) =
@@ -99,12 +101,17 @@ impl Foresight {
             // What a rule hides in a copy comes from what it hides in the original, if there is such a thing.
             let has_source =
                 |rule| link.old.marks.columns.iter().any(|marks| marks.contains(&rule));
+            let mut stays_in_sight = vec![false; marks.columns.len()];
+            if link.is_settled && link.is_alter {
+                for &(slot, place) in &link.pairs {
+                    stays_in_sight[slot] |= later.columns[place].is_empty()
+                        && in_sight.get(&link.new).is_none_or(|later| later[place]);
+                }
+                in_sight.insert(&link.old.version, stays_in_sight.clone());
+            }
             for &(slot, place) in link.unexplained(&later, rules) {
                 // Hiding this one would hide all that it may have become, against what was decided.
-                let stays_in_sight = |&(other, place): &(usize, usize)| {
-                    other == slot && later.columns[place].is_empty()
-                };
-                if link.is_settled && link.is_alter && link.pairs.iter().any(stays_in_sight) {
+                if stays_in_sight[slot] {
                     continue;
                 }
                 let inherited = later.columns[place]
@@ -115,7 +122,12 @@ impl Foresight {
         }
         let has_more =
             self.versions.iter().any(|tracked| found[&tracked.version].0 != tracked.marks);
-        (found, has_more)
+        let is_present = |tracked: &Tracked| {
+            self.lineage.of(&tracked.table).is_some_and(|now| now.version == tracked.version)
+        };
+        let first_imprints = (self.versions.iter().filter(|tracked| !is_present(tracked)))
+            .map(|ended| (ended.version.clone(), self.lineage.first_imprint(ended)));
+        (Foreseen { marks: found, first_imprints: first_imprints.collect() }, has_more)
     }
 
     pub(super) fn has_rows(&self, tracked: &Tracked) -> bool {

@@ -126,6 +126,15 @@ pub(super) fn altered(old: &Table, new: &Table, is_rewritten: bool) -> Vec<(usiz
     pairs
 }
 
+/// The places at which an ALTER may have done no more than to rename the column.
+pub(super) fn renamed_in_place(old: &Table, new: &Table) -> BTreeSet<usize> {
+    let (before, after) = (columns_of(old), columns_of(new));
+    match after.len() >= before.len() {
+        true => &missing(&before, &after) & &missing(&after, &before),
+        false => BTreeSet::new(),
+    }
+}
+
 /// The pairs of places whose columns have the same name.
 pub(super) fn same_names(old: &Table, new: &Table) -> Vec<(usize, usize)> {
     let places: HashMap<_, _> = columns_of(new).into_iter().zip(0..).collect();

@@ -1,16 +1,20 @@
 //! Which columns and tables are hidden: those that a pattern names, and those that the schema ties to them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use mvcc_log_format::{CommitTs, Rowid};
 use mvcc_log_reader::TableUse;
 
 use super::filter::{Pattern, Treatment};
+use super::imprint::{Imprint, name_digest};
 use super::kinship::{self, columns_of, name_of};
 use super::references::{Reference, references_in};
 use super::rules::{RuleSet, Rules};
 use crate::{SchemaChange, SchemaObject, Table};
+
+/// Of the tables that have given up their names, the newest are remembered up to this many columns in all.
+const DEPARTED_COLUMNS: usize = 1024;
 
 /// A table from one change of its definition to the next: its name, and the commit that began it.
 pub(super) type Version = (String, CommitTs);
@@ -30,7 +34,12 @@ pub(super) struct Cleared {
 }
 
 /// What reading ahead has found out of each version.
-pub(super) type Foreseen = HashMap<Version, (Marks, Cleared)>;
+#[derive(Clone, Default)]
+pub(super) struct Foreseen {
+    pub(super) marks: HashMap<Version, (Marks, Cleared)>,
+    /// What each ended one hid in the first reading, before marks were traced back to it.
+    pub(super) first_imprints: HashMap<Version, Imprint>,
+}
 
 /// One version of a table, and what is hidden of it.
 #[derive(Clone)]
@@ -103,27 +112,39 @@ impl Tracked {
         }
     }
 
+    fn column_digests(&self) -> impl Iterator<Item = u32> + use<> {
+        columns_of(&self.table).into_iter().map(|column| name_digest("", &column))
+    }
+
+    fn imprint(&self, rules: &Rules) -> Imprint {
+        Imprint {
+            table: name_digest(&self.version.0, ""),
+            lists: self.marks.table.iter().copied().filter(|&rule| rules.is_list(rule)).collect(),
+            columns: self.column_digests().zip(self.marks.columns.clone()).collect(),
+        }
+    }
+
     /// Hides what a copy of `original` would have of its hidden columns. `may_rename` allows for other names.
     pub(super) fn suspect_copy_of(&mut self, original: &Self, may_rename: bool, rules: &Rules) {
-        let lists =
-            original.marks.table.iter().copied().filter(|&rule| rules.is_list(rule)).collect();
-        self.suspect_table(&lists, rules);
-        // A list says by itself which names are shown, and needs no guess.
-        let named = |slot: usize| &original.marks.columns[slot] - &lists;
-        let pairs = kinship::same_names(&original.table, &self.table);
-        pairs.iter().for_each(|&(slot, place)| self.suspect_column(place, &named(slot)));
-        let guesses = if may_rename {
-            kinship::renamed_in_copy(&original.table, &self.table)
-        } else {
-            Vec::new()
-        };
-        let has_home = |slot: usize| {
-            guesses.iter().any(|&(gone, place)| {
-                gone == slot && self.marks.columns[place] == original.marks.columns[slot]
-            })
-        };
-        let homeless: Vec<_> = guesses.iter().filter(|&&(slot, _)| !has_home(slot)).collect();
-        homeless.into_iter().for_each(|&(slot, place)| self.suspect_column(place, &named(slot)));
+        self.suspect_imprint(&original.imprint(rules), may_rename, rules);
+    }
+
+    fn suspect_imprint(&mut self, original: &Imprint, may_rename: bool, rules: &Rules) {
+        self.suspect_table(&original.lists, rules);
+        let mut fresh: HashMap<_, _> = self.column_digests().zip(0..).collect();
+        let mut gone = Vec::new();
+        for (name, marks) in &original.columns {
+            match fresh.remove(name) {
+                // A list says by itself which names are shown, and needs no guess.
+                Some(place) => self.suspect_column(place, &(marks - &original.lists)),
+                None => gone.extend((may_rename && !marks.is_empty()).then_some(marks)),
+            }
+        }
+        // A hidden column that is gone may be any of the new ones, unless one of those is hidden in the same way.
+        fresh.retain(|_, place| self.table.rowid_alias() != Some(*place));
+        gone.retain(|&marks| fresh.values().all(|&place| self.marks.columns[place] != *marks));
+        let homeless = &gone.into_iter().flatten().copied().collect::<RuleSet>() - &original.lists;
+        fresh.into_values().for_each(|place| self.suspect_column(place, &homeless));
     }
 }
 
@@ -135,6 +156,8 @@ pub(super) struct Link {
     /// When the table of the later one was created.
     pub(super) born: CommitTs,
     pub(super) pairs: Vec<(usize, usize)>,
+    /// The places at which the rows may have kept their values, under another name.
+    renamed: BTreeSet<usize>,
     /// Whether they are one table, and not two.
     pub(super) is_alter: bool,
     /// Whether an earlier run, or reading ahead, has already decided what the later version hides.
@@ -142,18 +165,25 @@ pub(super) struct Link {
 }
 
 impl Link {
+    /// Whether rows that were passed on may keep their values in a column that is now hashed. Whatever else that column
+    /// may have been, it would then have a mix of values and hashes.
+    pub(super) fn keeps_values_to_hash(&self, place: usize, now: Option<Treatment>) -> bool {
+        now == Some(Treatment::Hash) && self.renamed.contains(&place)
+    }
+
     /// The pairs whose later column is hidden more than any column that it may have been.
     pub(super) fn unexplained<'a>(
         &'a self,
         later: &'a Marks,
         rules: &'a Rules,
     ) -> impl Iterator<Item = &'a (usize, usize)> {
-        self.pairs.iter().filter(|&&(_, place)| {
-            let mut sources = self.pairs.iter().filter(|&&(_, other)| other == place);
-            sources.all(|&(slot, _)| {
-                rules.treatment(&self.old.marks.columns[slot])
-                    < rules.treatment(&later.columns[place])
-            })
+        self.pairs.iter().filter(|&&(slot, place)| {
+            let now = rules.treatment(&later.columns[place]);
+            let was_less = |slot: usize| rules.treatment(&self.old.marks.columns[slot]) < now;
+            if slot == place && self.keeps_values_to_hash(place, now) {
+                return was_less(slot);
+            }
+            self.pairs.iter().all(|&(source, other)| other != place || was_less(source))
         })
     }
 }
@@ -165,6 +195,8 @@ pub(super) struct Lineage {
     pub(super) tables: BTreeMap<String, Tracked>,
     /// The table that last had each name, for the table that takes it next.
     former: HashMap<String, Tracked>,
+    /// What those hid, the oldest first. Unlike `former`, this outlasts a restart.
+    pub(super) departed: Vec<Imprint>,
     foreseen: Foreseen,
     /// Whether the schema is known whole, which it is not for a log by itself.
     is_complete: bool,
@@ -178,8 +210,9 @@ impl Lineage {
         objects: impl Iterator<Item = &'o SchemaObject>,
         is_complete: bool,
     ) -> Self {
-        let (tables, former, foreseen) = Default::default();
-        let mut lineage = Self { rules, tables, former, foreseen, is_complete, is_settled: false };
+        let (tables, former, departed, foreseen) = Default::default();
+        let mut lineage =
+            Self { rules, tables, former, departed, foreseen, is_complete, is_settled: false };
         lineage.meet(objects);
         lineage
     }
@@ -236,7 +269,7 @@ impl Lineage {
 
     fn apply_foresight(&self, tracked: &mut Tracked) {
         let fits = |(marks, _): &&(Marks, _)| marks.columns.len() == tracked.marks.columns.len();
-        if let Some((marks, cleared)) = self.foreseen.get(&tracked.version).filter(fits) {
+        if let Some((marks, cleared)) = self.foreseen.marks.get(&tracked.version).filter(fits) {
             tracked.cleared = cleared.clone();
             tracked.suspect(marks, &self.rules);
         }
@@ -281,11 +314,16 @@ impl Lineage {
             };
             let predecessor = self.former.remove(&new.version.0);
             let mut link = |old: &Tracked, new: &Tracked, pairs, is_alter| {
+                let renamed = match is_alter {
+                    true => kinship::renamed_in_place(&old.table, &new.table),
+                    false => BTreeSet::new(),
+                };
                 links.push(Link {
                     old: old.clone(),
                     new: new.version.clone(),
                     born: new.birth.1,
                     pairs,
+                    renamed,
                     is_alter,
                     is_settled: self.is_settled,
                 });
@@ -327,9 +365,57 @@ impl Lineage {
                 );
                 link(original, &new, pairs, false);
             }
+            if let Some(imprint) = self.take_departed(name_digest(&new.version.0, ""))
+                && !self.is_settled
+            {
+                new.suspect_imprint(&imprint, true, &rules);
+            }
             self.tables.insert(new.version.0.clone(), new);
         }
+        for old in olds.iter().flatten().filter(|old| old.has_marks()) {
+            let name = &old.version.0;
+            // The next table of a name like `users_new` is suspected by that alone.
+            let is_copy_of = |(other, tracked): (&String, &Tracked)| {
+                kinship::is_named_after(name, other) && tracked.has_marks()
+            };
+            if self.former.contains_key(name) && !self.tables.iter().any(is_copy_of) {
+                // A table that is only renamed has marks from its later names, which cast no suspicion on this one.
+                let is_dropped = dropped.iter().any(|gone| gone.version == old.version);
+                self.add_departed(if is_dropped {
+                    old.imprint(&rules)
+                } else {
+                    self.first_imprint(old)
+                });
+            }
+        }
         (olds.into_iter().flatten().collect(), links)
+    }
+
+    pub(super) fn first_imprint(&self, ended: &Tracked) -> Imprint {
+        let foreseen = self.foreseen.first_imprints.get(&ended.version).cloned();
+        foreseen.unwrap_or_else(|| ended.imprint(&self.rules))
+    }
+
+    fn take_departed(&mut self, table: u32) -> Option<Imprint> {
+        let place = self.departed.iter().position(|imprint| imprint.table == table)?;
+        Some(self.departed.remove(place))
+    }
+
+    fn add_departed(&mut self, imprint: Imprint) {
+        self.take_departed(imprint.table);
+        self.departed.extend(imprint.hides_anything().then_some(imprint));
+        let columns = |all: &[Imprint]| all.iter().map(|it| it.columns.len()).sum::<usize>();
+        while self.departed.len() > 1 && columns(&self.departed) > DEPARTED_COLUMNS {
+            self.departed.remove(0);
+        }
+    }
+
+    /// Takes over a table that an earlier run saw give up its name. In a gap, another may have taken that.
+    pub(super) fn recall_departed(&mut self, imprint: Imprint) {
+        match self.tables.iter_mut().find(|(name, _)| name_digest(name, "") == imprint.table) {
+            Some((_, successor)) => successor.suspect_imprint(&imprint, true, &self.rules),
+            None => self.add_departed(imprint),
+        }
     }
 
     /// Takes in the tables that a log by itself has shown without changing them, and returns their names.
@@ -435,5 +521,10 @@ fn inherit(
     new.mark_table(&kept, rules);
     for &(slot, place) in pairs {
         new.marks.columns[place].extend(&old.marks.columns[slot]);
+    }
+    // A table with no column in sight is left out. A new column must not bring it back without its rows.
+    if old.treatments(rules).iter().all(|&treatment| treatment == Some(Treatment::Exclude)) {
+        let all = old.marks.columns.iter().flatten().copied().collect();
+        (0..new.marks.columns.len()).for_each(|place| new.suspect_column(place, &all));
     }
 }

@@ -1,6 +1,6 @@
 //! Stores what a stream has hidden for the next run: in a target's state, or in a position's tag.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt::Write;
 use std::str::FromStr;
 
@@ -8,9 +8,10 @@ use mvcc_log_format::CommitTs;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::filter::{HiddenColumn, HiddenColumns};
+use super::imprint::{Imprint, name_digest};
 use super::kinship::{self, columns_of, name_of};
 use super::lineage::{Lineage, Tracked};
-use super::rules::RuleSet;
+use super::rules::{RuleSet, Rules};
 use super::samples::Contents;
 use crate::{ParsePositionError, Position, Table};
 
@@ -20,13 +21,12 @@ const SPELLED_IN_TAG: usize = 8;
 /// How many of the newest empty tables and columns a state lists, which saves fetching an archive's pages to find them.
 const UNFILLED: usize = 16;
 
-/// The digest of a column's name, or of the table's if `column` is empty.
-fn name_digest(table: &str, column: &str) -> u32 {
-    xxh3_64(format!("{table}\0{column}").as_bytes()) as u32
-}
-
 fn pattern_digest(text: &str) -> u16 {
     xxh3_64(text.as_bytes()) as u16
+}
+
+fn rules_with_digest(digest: u16, rules: &Rules) -> RuleSet {
+    (0..rules.all.len()).filter(|&rule| pattern_digest(rules.all[rule].text()) == digest).collect()
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -57,6 +57,7 @@ pub(crate) struct Memory {
     /// Digests of the names of the tables and of the columns that were in sight.
     in_sight: Option<[u32; 2]>,
     unfilled: Option<Vec<u32>>,
+    departed: Vec<Imprint<u16>>,
     /// Whether a `showing` pattern overrides this memory, as it does when the consumer starts anew.
     pub(super) yields_to_shown: bool,
 }
@@ -80,6 +81,7 @@ impl Memory {
             is_abridged: stored.is_abridged,
             in_sight: stored.in_sight,
             unfilled: stored.unfilled.clone(),
+            departed: stored.departed.clone(),
             yields_to_shown: false,
         }
     }
@@ -109,11 +111,7 @@ impl Memory {
     }
 
     fn rules_of(entry: &Entry, lineage: &Lineage) -> RuleSet {
-        let rules = lineage.rules.all.iter().enumerate();
-        rules
-            .filter(|(_, rule)| pattern_digest(rule.text()) == entry.pattern)
-            .map(|(number, _)| number)
-            .collect()
+        rules_with_digest(entry.pattern, &lineage.rules)
     }
 
     /// The rules that have matched a column at some time.
@@ -151,6 +149,9 @@ impl Memory {
                 (Some(slot), true) => tracked.suspect_column(slot, &added),
                 (Some(slot), false) => tracked.marks.columns[slot].extend(added),
             }
+        }
+        for imprint in &self.departed {
+            lineage.recall_departed(imprint.with_rules(|digest| rules_with_digest(digest, &rules)));
         }
     }
 
@@ -319,6 +320,8 @@ pub(super) fn remember(
     }));
     stored.is_abridged = spelled_count > SPELLED_IN_STATE;
     stored.in_sight = Some(in_sight(lineage));
+    let digest_of = |rule: usize| [pattern_digest(lineage.rules.all[rule].text())];
+    stored.departed = lineage.departed.iter().map(|it| it.with_rules(digest_of)).collect();
     stored.unfilled = contents.map(|contents| unfilled(lineage, contents));
     stored
 }
@@ -361,6 +364,16 @@ pub(super) fn tag(stored: &HiddenColumns) -> String {
         };
     }
     tag.extend(is_abridged.then_some('A'));
+    for Imprint { table, lists, columns } in &memory.departed {
+        tag.push('T');
+        for (name, patterns) in [(table, lists)]
+            .into_iter()
+            .chain(columns.iter().map(|(name, patterns)| (name, patterns)))
+        {
+            tag += &format!("{name:08x}");
+            tag.extend(patterns.iter().map(|pattern| format!("M{pattern:04x}")));
+        }
+    }
     if let Some(unfilled) = &memory.unfilled {
         tag.push('U');
         tag.extend(unfilled.iter().map(|digest| format!("{digest:08x}")));
@@ -397,6 +410,15 @@ fn parse_tag(tag: &str, commit_ts: CommitTs) -> Option<Memory> {
         *rest = after;
         Some(number)
     }
+    fn marked_name(rest: &mut &str) -> Option<(u32, BTreeSet<u16>)> {
+        let (name, mut patterns, mut after) = (digits(rest, 8)?, BTreeSet::new(), *rest);
+        while let Some(mut marked) = after.strip_prefix('M') {
+            patterns.insert(digits(&mut marked, 4)? as u16);
+            after = marked;
+        }
+        *rest = after;
+        Some((name, patterns))
+    }
     let rest = &mut tag.strip_suffix('Z')?;
     let in_sight = Some([digits(rest, 8)?, digits(rest, 8)?]);
     let mut memory = Memory { commit_ts, in_sight, yields_to_shown: true, ..Memory::default() };
@@ -408,6 +430,12 @@ fn parse_tag(tag: &str, commit_ts: CommitTs) -> Option<Memory> {
             "P" => Standing::Spent,
             "A" => {
                 memory.is_abridged = true;
+                continue;
+            }
+            "T" => {
+                let mut names = std::iter::from_fn(|| marked_name(rest));
+                let (table, lists) = names.next()?;
+                memory.departed.push(Imprint { table, lists, columns: names.collect() });
                 continue;
             }
             "U" => {

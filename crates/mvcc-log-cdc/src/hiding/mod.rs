@@ -5,6 +5,7 @@
 
 mod filter;
 mod foresight;
+mod imprint;
 mod kinship;
 mod likeness;
 mod lineage;
@@ -20,7 +21,7 @@ mod tracker;
 mod verdict;
 mod view;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -280,14 +281,18 @@ impl Hiding {
         if !is_delivered {
             return Ok(());
         }
-        for change in &self.changes {
-            let SchemaChange::Alter { new: shown, .. } = change else { continue };
-            let Some(new) =
-                decoder.catalog.objects.row(shown.rowid()).and_then(SchemaObject::table)
-            else {
-                continue;
-            };
+        let announced: HashMap<_, _> = (self.changes.iter())
+            .filter_map(|change| Some((change.after()?.rowid(), change.before().is_some())))
+            .collect();
+        // Hashing a text column leaves its table's definition as it was, so tables with no change count too.
+        for object in decoder.catalog.objects.iter() {
+            let masked = object.table().filter(|table| self.view.mask_of(table).is_some());
+            let (Some(new), Some(shown)) = (masked, self.view.object(object)) else { continue };
             let name = kinship::name_of(new);
+            let was_there = announced.get(&object.rowid()).copied();
+            if !was_there.unwrap_or_else(|| !news.met.contains(&name)) {
+                continue;
+            }
             let link = news.links.iter().find(|link| link.is_alter && link.new.0 == name);
             let old = link
                 .and_then(old_of)
@@ -298,13 +303,19 @@ impl Hiding {
             if was_empty || !decoder.keeps(shown) || link.is_some() != old.is_some() {
                 continue;
             }
-            let (was, is) = (before.treatments(old.unwrap_or(new)), self.view.treatments(new));
+            // A frame may write a table's definition again, unchanged.
+            let rewritten = decoder.catalog.superseded.get(&new.id()).map(|it| &it.table);
+            let (was, is) =
+                (before.treatments(old.or(rewritten).unwrap_or(new)), self.view.treatments(new));
             let pairs = link.map_or_else(
                 || (0..is.len()).map(|slot| (slot, slot)).collect(),
                 |link| link.pairs.clone(),
             );
             // Of several columns that it may have been, the most hidden counts.
             let had = |place| {
+                if link.is_some_and(|link| link.keeps_values_to_hash(place, is[place])) {
+                    return Some(was[place]);
+                }
                 pairs.iter().filter(|&&(_, other)| other == place).map(|&(slot, _)| was[slot]).max()
             };
             for place in

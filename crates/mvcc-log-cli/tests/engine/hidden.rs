@@ -230,6 +230,61 @@ fn hiding_outlasts_a_restart_of_changes_or_the_run_is_refused() {
 
 #[test]
 #[ignore = "needs the engine"]
+fn a_table_that_comes_back_after_a_restart_is_hidden_as_it_was() {
+    for (column, before, after) in
+        [("tax", "", ""), ("code", "", ""), ("code", CHECKPOINT, ""), ("tax", "", CHECKPOINT)]
+    {
+        let site = Site::with(&format!("{USERS}CREATE TABLE staff(x, ssn)\n"));
+        let mut position: Option<String> = None;
+        let mut after_script = |script: &str| {
+            site.engine.run(script);
+            site.replicate("*.ssn").ok();
+            let mut changes = mvcc_log!["changes", site.engine.db, "--exclude-column", "*.ssn"];
+            if let Some(from) = &position {
+                changes =
+                    changes.args(&["--from", from, "--single-writer", "--on-gap", "snapshot"]);
+            }
+            let outcome = changes.ok();
+            let last = outcome.events().pop();
+            position =
+                last.map(|last| last["position"].as_str().unwrap().into()).or(position.take());
+            assert!(!outcome.text().contains("secret") && !site.replica_has("secret"), "{script}");
+            outcome
+        };
+        after_script("ALTER TABLE users RENAME COLUMN ssn TO tax\n");
+        after_script(CHECKPOINT);
+        after_script("DROP TABLE users\n");
+        // The rows come from where the log does not show them, as from a temporary table or a dump.
+        after_script(&format!(
+            "{before}CREATE TABLE users(id INTEGER PRIMARY KEY, name TEXT, {column} TEXT)\n\
+             INSERT INTO users VALUES(1, 'anna', 'secret-1')\n{after}"
+        ))
+        .prints("anna");
+        assert!(site.replica_has("anna"));
+        mvcc_log!["diff", site.engine.db, site.replica].ok();
+    }
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn a_text_column_that_is_hashed_late_is_hashed_in_the_older_rows_too() {
+    let site = Site::with(&format!(
+        "{USERS}CREATE TABLE notes(id INTEGER PRIMARY KEY, body TEXT)\nINSERT INTO notes VALUES(1, 'secret-2')\n"
+    ));
+    let ours = |command: &str| {
+        let mut ours = mvcc_log![command, site.engine.db, site.replica, "--hash-column", "*.ssn"];
+        ours.0.env("MVCC_LOG_HASH_KEY", "sixteen bytes or more");
+        ours.ok();
+    };
+    ours("replicate");
+    site.engine.run("INSERT INTO users VALUES(2, 'bo', 'secret-3')\nALTER TABLE notes RENAME COLUMN body TO ssn\n");
+    ours("replicate");
+    assert_eq!(query(&site.replica, "SELECT '' || length(ssn) FROM notes").as_deref(), Some("64"));
+    ours("diff");
+}
+
+#[test]
+#[ignore = "needs the engine"]
 fn a_foreign_key_is_hidden_as_the_column_that_it_references() {
     let site = Site::with(
         "CREATE TABLE notes(claim TEXT, FOREIGN KEY(claim) REFERENCES claims(person))\n\
@@ -336,11 +391,19 @@ fn differential_workloads_with_hidden_columns_stay_consistent() {
     for_each_seed(|seed| stay_consistent(seed, false).and_then(|()| stay_consistent(seed, true)));
 }
 
-/// A table has the name and the columns of an older one, and is rebuilt ambiguously.
 #[test]
 #[ignore = "needs the engine"]
-fn seed_1123_stays_consistent() {
+fn seeds_with_ambiguous_migrations_stay_consistent() {
+    // A table has the name and the columns of an older one, and is rebuilt ambiguously.
     stay_consistent(1123, false).and_then(|()| stay_consistent(1123, true)).unwrap();
+    // A hashed column and another are renamed beside an update, so the other's rows have to be hashed too.
+    stay_consistent(285, true).unwrap();
+    // A hidden column may have become one that is dropped before the comparison.
+    stay_consistent(670, false).unwrap();
+    // A renamed table's name is taken after a restart.
+    [86, 580].into_iter().for_each(|seed| stay_consistent(seed, false).unwrap());
+    // A table of which every column is suspected gains another.
+    stay_consistent(798, true).unwrap();
 }
 
 /// Column `a` is dropped, renamed and indexed at random. Whatever is hidden, the events have to make sense, and a
