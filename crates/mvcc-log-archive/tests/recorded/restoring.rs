@@ -1,9 +1,13 @@
 use std::fs;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
-use mvcc_log_archive::{ArchiveError, RestoreOptions, RestoreTo, list, restore};
+use mvcc_log_archive::{
+    ArchiveError, Backup, BackupMode, Location, Pause, RestoreOptions, RestoreTo, list, restore,
+};
 use mvcc_log_cdc::{ChangeStream, ErrorKind, Remedy, Source, Start, Step, StreamOptions};
-use mvcc_log_testkit::simulated::{Call, Checkpoint};
+use mvcc_log_history::Next;
+use mvcc_log_history::archive::Archive;
+use mvcc_log_testkit::simulated::{Call, Checkpoint, Script};
 
 use crate::site::*;
 
@@ -179,4 +183,34 @@ fn an_archive_and_a_restore_are_no_more_open_than_the_database() {
             );
         }
     }
+}
+
+#[test]
+fn old_rows_need_no_pages_of_a_first_generation_without_commits() {
+    let mut script = Script::new("CREATE TABLE t(v); INSERT INTO t VALUES(1)");
+    add_row(script.vacuum());
+    let mut site = Site::new(&script);
+    site.options.mode = BackupMode::Follow;
+    let location = Location::Folder(site.archive.clone());
+    let mut backup = Backup::new(&site.engine.db, &location, &site.options, drop).unwrap();
+    // Such a pause has it look at the files, and store no pages until some have changed.
+    while site.engine.next_call().is_some() {
+        backup.hold(Pause::Other, Instant::now()).1.unwrap();
+        site.engine.advance(1);
+    }
+    backup.end();
+    while backup.turn(Instant::now()).unwrap() != Next::Done {}
+    let index = Archive::open(&site.archive).unwrap().index().unwrap();
+    assert!(!index.has_image(&index.generations[0]));
+
+    let mut options = StreamOptions::new();
+    options.before_images = true;
+    let mut stream = ChangeStream::open(&Source::open(&site.archive).unwrap(), options).unwrap();
+    let mut positions = Vec::new();
+    while let Some(step) = stream.next_step().unwrap() {
+        if let Step::Transaction(transaction) = step {
+            positions.push(transaction.position());
+        }
+    }
+    assert_eq!((positions.len(), positions), (1, commits(&site.archive, Start::Log).unwrap()));
 }

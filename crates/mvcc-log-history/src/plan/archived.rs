@@ -75,6 +75,9 @@ impl History {
                 None => return Err(archive.absent(&position)),
             },
         };
+        let later =
+            self.options.wants_past.then(|| same_state_with_image(archive, &index, first, last));
+        let (first, resume) = later.flatten().map_or((first, resume), |later| (later, None));
         let first = index
             .get(first)
             .ok_or_else(|| HistoryError::gap(archive.path(), "it was pruned meanwhile"))?;
@@ -426,6 +429,21 @@ fn find_image(
         0 => damaged(archive.path(), "a generation is missing, so no base leads to the end"),
         _ => lacks_pages(archive.path()),
     })
+}
+
+/// For a generation that no page image leads to, a later one up to `last` that has one and starts in the same state.
+/// The engine changes a new database's pages several times before its first commit, faster than they may be stored.
+fn same_state_with_image(
+    archive: &Archive,
+    index: &Index,
+    first: u64,
+    last: Option<u64>,
+) -> Option<u64> {
+    find_image(archive, index, Some(first), false).err()?;
+    let pairs = index.split_at(first).1.windows(2);
+    let unchanged = pairs.take_while(|pair| !pair[0].has_commits() && pair[1].is_linked);
+    let found = unchanged.map(|pair| &pair[1]).find(|later| index.has_image(later))?.sequence();
+    last.is_none_or(|last| found <= last).then_some(found)
 }
 
 fn broken(archive: &Archive, sequence: u64) -> HistoryError {
