@@ -57,6 +57,14 @@ impl History {
             }
             Start::Since(time) => self.since(archive, &index, time)?,
             Start::After(position) => match archive.find(&position)? {
+                // There is no frame to pass over, and a generation without frames may yet get another salt.
+                Some(sequence)
+                    if index.get(sequence).is_some_and(|it| {
+                        position.log.is_some() && it.start().log == position.log
+                    }) =>
+                {
+                    (sequence, None)
+                }
                 Some(sequence) if position.log.is_some() => (sequence, Some(position)),
                 Some(sequence) => {
                     (self.confirm_saltless(archive, &index, sequence, &position)?, None)
