@@ -57,14 +57,6 @@ impl History {
             }
             Start::Since(time) => self.since(archive, &index, time)?,
             Start::After(position) => match archive.find(&position)? {
-                // There is no frame to pass over, and a generation without frames may yet get another salt.
-                Some(sequence)
-                    if index.get(sequence).is_some_and(|it| {
-                        position.log.is_some() && it.start().log == position.log
-                    }) =>
-                {
-                    (sequence, None)
-                }
                 Some(sequence) if position.log.is_some() => (sequence, Some(position)),
                 Some(sequence) => {
                     (self.confirm_saltless(archive, &index, sequence, &position)?, None)
@@ -89,6 +81,8 @@ impl History {
         let first = index
             .get(first)
             .ok_or_else(|| HistoryError::gap(archive.path(), "it was pruned meanwhile"))?;
+        // At its start there is no frame to pass over, and a generation without frames may yet get another salt.
+        let resume = resume.filter(|resume| resume.log != first.start().log);
         if let Some((last, until)) = last.zip(self.options.until) {
             let from = resume.unwrap_or(first.start());
             let is_behind = until.order(&from).is_some_and(|order| order.is_lt())
