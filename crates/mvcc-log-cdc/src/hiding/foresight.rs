@@ -4,8 +4,9 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::filter::Pattern;
 use super::kinship::columns_of;
-use super::lineage::{Foreseen, Lineage, Link, Tracked, Version};
+use super::lineage::{Foreseen, Lineage, Link};
 use super::rules::{RuleSet, Rules};
+use super::tracked::{Tracked, Version};
 use super::tracker::Tracker;
 use crate::{CdcError, ChangeStream, CommitTs, ErrorKind, Step};
 
@@ -122,12 +123,10 @@ impl Foresight {
         }
         let has_more =
             self.versions.iter().any(|tracked| found[&tracked.version].0 != tracked.marks);
-        let is_present = |tracked: &Tracked| {
-            self.lineage.of(&tracked.table).is_some_and(|now| now.version == tracked.version)
-        };
-        let first_imprints = (self.versions.iter().filter(|tracked| !is_present(tracked)))
-            .map(|ended| (ended.version.clone(), self.lineage.first_imprint(ended)));
-        (Foreseen { marks: found, first_imprints: first_imprints.collect() }, has_more)
+        let renamed = (self.links.iter())
+            .filter(|link| link.is_alter && link.old.version.0 != link.new.0)
+            .map(|link| (link.old.version.clone(), self.lineage.first_imprint(&link.old)));
+        (Foreseen { marks: found, first_imprints: renamed.collect() }, has_more)
     }
 
     pub(super) fn has_rows(&self, tracked: &Tracked) -> bool {

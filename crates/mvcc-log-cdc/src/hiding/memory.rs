@@ -10,9 +10,10 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::filter::{HiddenColumn, HiddenColumns};
 use super::imprint::{Imprint, name_digest};
 use super::kinship::{self, columns_of, name_of};
-use super::lineage::{Lineage, Tracked};
+use super::lineage::Lineage;
 use super::rules::{RuleSet, Rules};
 use super::samples::Contents;
+use super::tracked::Tracked;
 use crate::{ParsePositionError, Position, Table};
 
 /// The most hidden names that a state lists. With more, a gap is crossed only if no new column is visible.

@@ -7,6 +7,7 @@ mod filter;
 mod foresight;
 mod imprint;
 mod kinship;
+mod late;
 mod likeness;
 mod lineage;
 mod mask;
@@ -17,11 +18,12 @@ mod references;
 mod rules;
 mod samples;
 mod sql;
+mod tracked;
 mod tracker;
 mod verdict;
 mod view;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -29,12 +31,13 @@ use mvcc_log_history::History;
 
 use self::filter::Treatment;
 pub use self::filter::{ColumnFilter, HashKey, HiddenColumn, HiddenColumns};
-use self::lineage::{Lineage, Tracked};
+use self::lineage::Lineage;
 pub(crate) use self::memory::Memory;
 pub use self::memory::TaggedPosition;
 pub use self::notice::HidingNotice;
 pub(crate) use self::outset::Outset;
 use self::rules::{RuleSet, Rules};
+use self::tracked::Tracked;
 use self::tracker::{News, Tracker};
 use self::view::View;
 use crate::decoder::Decoder;
@@ -272,71 +275,8 @@ impl Hiding {
                     .any(|logged| logged.object().rowid() == change.object().rowid())
         };
         self.changes.retain(|change| !is_only_met(change));
-        let old_of = |link: &lineage::Link| {
-            olds().find(|old| {
-                old.table().is_some() && old.name().eq_ignore_ascii_case(&link.old.version.0)
-            })
-        };
         self.view.mask_old_rows(&before, decoder, &news.links, lineage);
-        if !is_delivered {
-            return Ok(());
-        }
-        let announced: HashMap<_, _> = (self.changes.iter())
-            .filter_map(|change| Some((change.after()?.rowid(), change.before().is_some())))
-            .collect();
-        // Hashing a text column leaves its table's definition as it was, so tables with no change count too.
-        for object in decoder.catalog.objects.iter() {
-            let masked = object.table().filter(|table| self.view.mask_of(table).is_some());
-            let (Some(new), Some(shown)) = (masked, self.view.object(object)) else { continue };
-            let name = kinship::name_of(new);
-            let was_there = announced.get(&object.rowid()).copied();
-            if !was_there.unwrap_or_else(|| !news.met.contains(&name)) {
-                continue;
-            }
-            let link = news.links.iter().find(|link| link.is_alter && link.new.0 == name);
-            let old = link
-                .and_then(old_of)
-                .filter(|old| decoder.keeps(old))
-                .and_then(SchemaObject::table);
-            let was_empty = news.first_filled.contains(&name)
-                || self.tracker.contents.get(&name).is_some_and(|contents| contents.is_empty);
-            if was_empty || !decoder.keeps(shown) || link.is_some() != old.is_some() {
-                continue;
-            }
-            // A frame may write a table's definition again, unchanged.
-            let rewritten = decoder.catalog.superseded.get(&new.id()).map(|it| &it.table);
-            let (was, is) =
-                (before.treatments(old.or(rewritten).unwrap_or(new)), self.view.treatments(new));
-            let pairs = link.map_or_else(
-                || (0..is.len()).map(|slot| (slot, slot)).collect(),
-                |link| link.pairs.clone(),
-            );
-            // Of several columns that it may have been, the most hidden counts.
-            let had = |place| {
-                if link.is_some_and(|link| link.keeps_values_to_hash(place, is[place])) {
-                    return Some(was[place]);
-                }
-                pairs.iter().filter(|&&(_, other)| other == place).map(|&(slot, _)| was[slot]).max()
-            };
-            for place in
-                (0..is.len()).filter(|&place| had(place).is_some_and(|had| had < is[place]))
-            {
-                let (table, column) =
-                    (new.name().to_owned(), new.known_columns()[place].name().to_owned());
-                let moves_others = is[place] == Some(Treatment::Exclude)
-                    && is[place..].iter().any(|&later| later != Some(Treatment::Exclude));
-                if moves_others && !self.replays_late {
-                    let cause = format!(
-                        "column {column:?} of table {table:?} has to be hidden from here on, and the rows that were passed on have it"
-                    );
-                    return Err(CdcError::unsupported(&decoder.path, cause, Remedy::StartOver)
-                        .in_table(&table));
-                }
-                self.is_late = true;
-                self.told.tell(HidingNotice::ColumnHiddenLate { table, column });
-            }
-        }
-        Ok(())
+        if is_delivered { self.check_late(&before, news, decoder) } else { Ok(()) }
     }
 
     #[inline]

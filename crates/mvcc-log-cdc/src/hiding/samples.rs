@@ -7,7 +7,7 @@ use mvcc_log_history::{Base, DatabaseImage};
 
 use super::kinship::name_of;
 use super::likeness::{COMMON, Cell, Row, row_of};
-use super::lineage::Tracked;
+use super::tracked::Tracked;
 use crate::{CdcError, Table};
 
 /// The most values in a table's sample, and the most bytes of the database that are read for it.

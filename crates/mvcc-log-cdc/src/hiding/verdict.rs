@@ -2,8 +2,8 @@
 
 use super::kinship;
 use super::likeness::{self, Likeness, Row};
-use super::lineage::Tracked;
 use super::rules::{RuleSet, Rules};
+use super::tracked::Tracked;
 
 /// Hides each column that has the values of a hidden one, unless a column in sight has them too.
 pub(super) fn mark_shared_values(

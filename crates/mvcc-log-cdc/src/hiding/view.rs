@@ -8,8 +8,9 @@ use mvcc_log_format::{ObjectKind, Rowid};
 
 use super::filter::Treatment;
 use super::kinship::name_of;
-use super::lineage::{Lineage, Link, Tracked};
+use super::lineage::{Lineage, Link};
 use super::mask::{self, Mask};
+use super::tracked::Tracked;
 use super::{HidingNotice, sql};
 use crate::decoder::Decoder;
 use crate::{CdcError, Remedy, RowChange, SchemaChange, SchemaObject, Table};

@@ -13,9 +13,10 @@ use mvcc_log_reader::Transaction;
 
 use super::kinship::{self, columns_of, name_of};
 use super::likeness::{Cell, Likeness, Row, row_of};
-use super::lineage::{Foreseen, Lineage, Link, Tracked};
+use super::lineage::{Foreseen, Lineage, Link};
 use super::memory::Memory;
 use super::samples::{self, Contents, SUSPECT_ROWS, Sample};
+use super::tracked::Tracked;
 use super::verdict::{mark_copy, mark_shared_values};
 use crate::decoder::Decoder;
 use crate::{CdcError, Position, SchemaChange, Table};
