@@ -29,7 +29,9 @@ mod spool;
 mod turns;
 mod types;
 
-pub use database::{Base, DatabaseImage, Digester, FileStamp, HeaderValues, RowFinder, Walk};
+pub use database::{
+    Base, DatabaseImage, Digester, FileStamp, HeaderValues, RowFinder, Walk, wal_of,
+};
 pub use error::{ErrorKind, HistoryError, Remedy};
 pub use live::{
     ChangedPages, FrameRun, Opening, PageNews, Tail, TailReader, Tailed, UnseenCheckpoint,
@@ -44,6 +46,7 @@ pub use turns::{Backoff, Next};
 pub use types::{BaseTypes, TYPES_TABLE, type_statement};
 
 /// Locks a mutex even if a thread has panicked while it held it.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+#[doc(hidden)]
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

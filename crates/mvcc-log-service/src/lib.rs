@@ -22,8 +22,9 @@ mod service;
 mod single;
 mod targets;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+
+use mvcc_log_history::lock;
 
 pub use database::{DatabasePlan, TargetPlan};
 pub use report::{Failure, Observer, Part, Report, Status};
@@ -32,8 +33,3 @@ pub use single::{Ended, backup};
 
 /// The longest wait before a backup or a target that has failed is tried again.
 const LONGEST_DELAY: Duration = Duration::from_secs(15);
-
-/// A job's panic is caught and reported, so a poisoned lock is no further news.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use mvcc_log_history::Next;
+use mvcc_log_history::{Next, lock};
 
 /// How long an idle thread waits at most, and a job that has panicked.
 const LONGEST_WAIT: Duration = Duration::from_secs(15);
@@ -112,7 +112,7 @@ impl Task {
 
 impl Shared {
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     fn spawn(self: &Arc<Self>, state: &mut State) -> io::Result<()> {

@@ -5,11 +5,11 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use mvcc_log_history::archive::Archive;
-use mvcc_log_history::{HistoryError, Next, Remedy, TailReader};
+use mvcc_log_history::{HistoryError, Next, Remedy, TailReader, lock};
 use mvcc_log_store::{Folder, Listed, Location, Recent, Store, private_mode};
 
 use super::BackupOptions;
@@ -240,8 +240,4 @@ fn staging_folder(database: &Path, archive: &Location, options: &BackupOptions) 
     let digest = mvcc_log_format::checksum(0, archive.to_string().as_bytes());
     let parent = options.staging.as_deref().or(database.parent()).unwrap_or(Path::new("."));
     parent.join(format!(".{name}-staging-{digest:08x}"))
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use mvcc_log_history::archive::{Index, Numbers, Record, SegmentBuilder, file_checksum};
-use mvcc_log_history::{HistoryError, Remedy};
+use mvcc_log_history::{HistoryError, Remedy, lock};
 use mvcc_log_reader::ReadAt;
 use mvcc_log_store::{Folder, Listed, Store, sync_folder};
 
@@ -53,7 +53,7 @@ impl Staging {
     }
 
     fn taken(&self) -> MutexGuard<'_, u64> {
-        self.taken.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.taken)
     }
 }
 

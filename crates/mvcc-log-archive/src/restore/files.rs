@@ -4,8 +4,8 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use mvcc_log_history::Remedy;
 use mvcc_log_history::archive::file_checksum;
+use mvcc_log_history::{Remedy, wal_of};
 use mvcc_log_reader::ReadAt;
 use mvcc_log_store::sync_folder;
 
@@ -46,11 +46,7 @@ impl Files {
         if archive.canonicalize().is_ok_and(|archive| archive == folder) {
             return refuse("this is inside the archive");
         }
-        let wals = [out, &database].map(|name| {
-            let mut wal = name.as_os_str().to_owned();
-            wal.push("-wal");
-            PathBuf::from(wal)
-        });
+        let wals = [out, &database].map(wal_of);
         Ok(Self { folder, database, log, wals })
     }
 

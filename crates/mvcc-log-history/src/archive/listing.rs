@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use mvcc_log_reader::ReadAt;
@@ -14,6 +14,7 @@ use mvcc_log_store::Listed;
 use super::segment::Unreadable;
 use super::{ATTEMPTS, Archive, Contents, Damage, Index, Numbers, Segment, current_segments};
 use crate::HistoryError;
+use crate::lock;
 
 /// The next segment may have been merged away before it was asked for, so the archive's end is listed this often.
 const END_LISTING_IN_FOLDER: Duration = Duration::from_secs(1);
@@ -50,7 +51,7 @@ impl Archive {
 
     /// What a listing shows now. That is the same `Arc` as before if nothing has changed.
     pub fn refresh(&self) -> Result<Arc<Index>, HistoryError> {
-        let _asking = self.listing.asking.lock().unwrap_or_else(PoisonError::into_inner);
+        let _asking = lock(&self.listing.asking);
         let (earlier, mut damaged, mut attempts) = (self.known().index.clone(), None::<Index>, 1..);
         loop {
             let objects = self.store.list().map_err(HistoryError::io(self.path()))?;
@@ -119,7 +120,7 @@ impl Archive {
 
     /// `false` if it is not there under its own name, or cannot be understood. A listing then tells more.
     fn add_next_segment(&self) -> Result<bool, HistoryError> {
-        let asking = self.listing.asking.lock().unwrap_or_else(PoisonError::into_inner);
+        let asking = lock(&self.listing.asking);
         let Some(next) = self.known().index.as_ref().map(|index| index.last_segment + 1) else {
             return Ok(false);
         };
@@ -182,7 +183,7 @@ impl Archive {
     }
 
     fn known(&self) -> MutexGuard<'_, Known> {
-        self.listing.known.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.listing.known)
     }
 }
 

@@ -71,20 +71,23 @@ pub(crate) struct LiveDatabase {
     meta_root: Option<i64>,
 }
 
+/// Where the engine keeps the WAL of a database that it has opened under this name.
+#[doc(hidden)]
+pub fn wal_of(name: &Path) -> PathBuf {
+    let mut wal = name.as_os_str().to_owned();
+    wal.push("-wal");
+    wal.into()
+}
+
 impl LiveDatabase {
     /// The engine puts the log beside the file itself, but the WAL beside the name that it was opened by.
     pub(crate) fn new(path: &Path, options: &HistoryOptions) -> Result<Self, HistoryError> {
         let canonical = path.canonicalize().map_err(HistoryError::io(path))?;
         let names = if path.is_symlink() { vec![&canonical, path] } else { vec![path] };
-        let wal_of = |name: &&Path| {
-            let mut wal_path = name.as_os_str().to_owned();
-            wal_path.push("-wal");
-            PathBuf::from(wal_path)
-        };
         Ok(Self {
             path: path.to_owned(),
             log_path: names[0].with_extension("db-log"),
-            wal_paths: names.iter().map(wal_of).collect(),
+            wal_paths: names.into_iter().map(wal_of).collect(),
             options: options.clone(),
             index: WalIndex::default(),
             meta_root: None,

@@ -19,6 +19,7 @@ pub(crate) use digest::{Fingerprint, Scope};
 pub use finder::RowFinder;
 pub use image::DatabaseImage;
 pub(crate) use image::looks_like_database;
+pub use live::wal_of;
 pub(crate) use live::{LiveDatabase, Look, Stamp};
 pub(crate) use page::PageNumbers;
 pub(crate) use rest::RestingFile;

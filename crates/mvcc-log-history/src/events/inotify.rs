@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -17,6 +17,7 @@ use rustix::io::Errno;
 
 use super::{Listener, POLL_WITHOUT_EVENTS, Writes};
 use crate::Warning;
+use crate::lock;
 
 const ARRIVALS_AND_DEPARTURES: WatchFlags =
     WatchFlags::CREATE.union(WatchFlags::DELETE).union(WatchFlags::MOVE);
@@ -51,7 +52,7 @@ impl FileEvents {
     /// A watch is on a file and not on its name, so call this again after each event, and then look at the file.
     pub fn watch(&self, file: &Path, writes: Writes) -> Result<(), Warning> {
         // The lock keeps an event from being read before its watch is known.
-        let mut watched = self.watched.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut watched = lock(&self.watched);
         let mut add = |path: &Path, flags| {
             let watch = inotify::add_watch(&self.inotify, path, flags)?;
             if watched.get(&watch).is_none_or(|known| known != path) {
@@ -76,7 +77,7 @@ impl FileEvents {
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let mut events = inotify::Reader::new(&self.inotify, &mut buffer);
         while let Ok(event) = events.next() {
-            let mut watched = self.watched.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut watched = lock(&self.watched);
             match (watched.get(&event.wd()), event.file_name()) {
                 _ if event.events().contains(ReadFlags::IGNORED) => {
                     drop(watched.remove(&event.wd()))

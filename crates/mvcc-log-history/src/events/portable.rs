@@ -2,14 +2,15 @@
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, channel};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use notify::{Event, EventKind, RecommendedWatcher, RecursiveMode, Watcher};
 
 use super::{Listener, Writes};
 use crate::Warning;
+use crate::lock;
 
 /// A source of file events. They can be lost, so look at the files now and then regardless.
 pub struct FileEvents {
@@ -32,7 +33,7 @@ impl FileEvents {
 
     /// Reports the writes of `file`, and its coming and going. Its folder has to be canonical.
     pub fn watch(&self, file: &Path, _: Writes) -> Result<(), Warning> {
-        let (watcher, folders) = &mut *self.watching.lock().unwrap_or_else(PoisonError::into_inner);
+        let (watcher, folders) = &mut *lock(&self.watching);
         if let Some(folder) = file.parent().filter(|folder| !folders.contains(*folder)) {
             watcher.watch(folder, RecursiveMode::NonRecursive).map_err(polling)?;
             folders.insert(folder.to_owned());
@@ -42,7 +43,7 @@ impl FileEvents {
 
     /// Waits up to `longest` for events, and passes them on.
     pub fn wait(&self, longest: Duration, listener: Listener<'_>) {
-        let events = self.events.lock().unwrap_or_else(PoisonError::into_inner);
+        let events = lock(&self.events);
         for event in events.recv_timeout(longest).into_iter().chain(events.try_iter()) {
             match event {
                 Ok(event) if matches!(event.kind, EventKind::Access(_)) => {}

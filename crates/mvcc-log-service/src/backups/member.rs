@@ -12,7 +12,7 @@ use mvcc_log_archive::{
     Pause,
 };
 use mvcc_log_history::events::in_canonical_folder;
-use mvcc_log_history::{Backoff, Next};
+use mvcc_log_history::{Backoff, Next, wal_of};
 
 use super::Backups;
 use super::lookout::Lookout;
@@ -318,11 +318,6 @@ impl Member {
         let database = &self.mailbox.database;
         let named = in_canonical_folder(database);
         let file = database.canonicalize().unwrap_or_else(|_| named.clone());
-        let wal_of = |name: &Path| {
-            let mut wal = name.as_os_str().to_owned();
-            wal.push("-wal");
-            PathBuf::from(wal)
-        };
         let mut files =
             vec![file.with_extension("db-log"), file.clone(), wal_of(&file), wal_of(&named)];
         files.dedup();
