@@ -42,8 +42,18 @@ impl<'a> Transaction<'a> {
         self.cursor.position
     }
 
-    /// When a backup saw the commit, which is no earlier than it was made. Only an archive of format 2 tells.
+    /// When a backup saw the commit, which is no earlier than it was made. Only an archive tells, and not in format 1.
     pub fn time(&self) -> Result<Option<SystemTime>, CdcError> {
+        Ok(self.commit_time()?.map(|time| time.seen_at))
+    }
+
+    /// For a commit that was made while no backup ran, the start of the span that ends at its [`time`](Self::time).
+    /// That is 1970 if it was made before the archive's first backup.
+    pub fn made_after(&self) -> Result<Option<SystemTime>, CdcError> {
+        Ok(self.commit_time()?.and_then(|time| time.unwatched_since))
+    }
+
+    fn commit_time(&self) -> Result<Option<mvcc_log_history::archive::CommitTime>, CdcError> {
         let Some(times) = self.cursor.times.as_ref().filter(|_| !self.is_snapshot()) else {
             return Ok(None);
         };

@@ -89,7 +89,11 @@ pub(crate) fn write_transaction(
     }
     write!(out, "commit {}", transaction.commit_ts())?;
     if with_time && let Some(time) = transaction.time()? {
-        write!(out, " at {}", crate::times::format_time(time))?;
+        match transaction.made_after()? {
+            None => write!(out, " at {}", format_time(time))?,
+            Some(std::time::UNIX_EPOCH) => write!(out, " before {}", format_time(time))?,
+            Some(start) => write!(out, " between {} and {}", format_time(start), format_time(time))?,
+        }
     }
     for (key, value) in transaction.meta() {
         write!(out, " {}={}", escaped(key), escaped(value))?;

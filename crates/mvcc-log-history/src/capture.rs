@@ -140,6 +140,22 @@ pub(crate) fn passes(
     }
 }
 
+/// Where the sound frames at the start of `log` end, as the engine would find on recovery, and what is wrong there.
+pub(crate) fn sound_end(
+    log: Arc<dyn ReadAt>,
+    limits: Limits,
+) -> Result<(Option<LogPosition>, Option<ReadError>), ReadError> {
+    let mut frames = Frames::new(Input::file(log), limits);
+    loop {
+        match frames.next_frame() {
+            Ok(Some(_)) => {}
+            Ok(None) => return Ok((frames.position(), None)),
+            Err(damage @ ReadError::Corrupt { .. }) => return Ok((frames.position(), Some(damage))),
+            Err(error) => return Err(error),
+        }
+    }
+}
+
 /// A bad header has no salt here; reading the log reports it.
 fn read_salt(log: &dyn ReadAt) -> std::io::Result<Option<Salt>> {
     let mut bytes = [0; LogHeader::LEN];

@@ -66,6 +66,9 @@ pub enum Remedy {
     /// Choose another archive, or let this database take that one over.
     #[error("give each database its own archive, or let this one take it over")]
     Adopt,
+    /// Restore the archive's newest state over a database that is behind it, or let that database take it over.
+    #[error("restore its newest state over the database, or let the database take it over")]
+    CatchUpOrAdopt,
     /// Choose another folder for what waits to be uploaded.
     #[error("choose another staging folder")]
     ChooseStaging,

@@ -36,6 +36,8 @@ pub use error::{ErrorKind, HistoryError, Remedy};
 pub use live::{
     ChangedPages, FrameRun, Opening, PageNews, Tail, TailReader, Tailed, UnseenCheckpoint,
 };
+#[doc(hidden)]
+pub use mvcc_log_store::lock;
 pub use options::{HistoryOptions, Progress, Start, TableChoice};
 pub use plan::{Feed, Generation, History, LateFingerprint, Past, Plan, Snapshot, Turn, Warning};
 pub use position::Position;
@@ -44,9 +46,3 @@ pub use schema::SchemaEntry;
 pub use source::{Source, SourceKind};
 pub use turns::{Backoff, Next};
 pub use types::{BaseTypes, TYPES_TABLE, type_statement};
-
-/// Locks a mutex even if a thread has panicked while it held it.
-#[doc(hidden)]
-pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

@@ -1,6 +1,7 @@
 pub(crate) mod text;
 
 use std::cmp::Ordering;
+use std::num::NonZeroU32;
 
 use mvcc_log_format::{CommitTs, Position as LogPosition, Salt};
 
@@ -17,6 +18,8 @@ pub struct Position {
     pub(crate) highest: CommitTs,
     /// A digest of the database's contents, where no frame stands for them.
     pub(crate) fingerprint: Option<Fingerprint>,
+    /// An archive's name for the state that a generation starts from. Two timelines can reach the same boundary.
+    pub(crate) mark: Option<NonZeroU32>,
 }
 
 impl Position {
@@ -61,7 +64,17 @@ impl Position {
     /// The position before a generation's first frame.
     pub fn at_base(boundary: CommitTs, salt: Option<Salt>) -> Self {
         let log = salt.map(LogPosition::start);
-        Self { log, boundary: Some(boundary), highest: boundary, fingerprint: None }
+        Self { log, boundary: Some(boundary), highest: boundary, fingerprint: None, mark: None }
+    }
+
+    /// A position before a generation's first frame, with the archive's name for that state.
+    pub fn marked(self, mark: Option<NonZeroU32>) -> Self {
+        Self { mark, ..self }
+    }
+
+    /// Where its last frame ends, unless it is before a generation's first.
+    pub fn frame_end(&self) -> Option<LogPosition> {
+        self.log.filter(|&at| at != LogPosition::start(at.salt))
     }
 
     /// The boundary that its generation began from; a log by itself does not tell it.
@@ -77,12 +90,13 @@ impl Position {
         let LogPosition { salt, offset, checksum } = end;
         self.log = Some(LogPosition { salt, offset, checksum });
         self.highest = self.highest.max(commit_ts);
-        self.fingerprint = None;
+        (self.fingerprint, self.mark) = (None, None);
     }
 
     /// Stays at its place in a log that a checkpoint has left uncut.
     pub fn rebase(&mut self, boundary: CommitTs) {
         (self.boundary, self.highest) = (Some(boundary), self.highest.max(boundary));
+        self.mark = None;
     }
 
     /// Whether a later run could confirm it: by its frames, or else by the database's contents.

@@ -129,8 +129,14 @@ fn is_backed_up_since(
     position: &Position,
 ) -> Result<bool, CdcError> {
     let Some(archive) = source.archive() else { return Ok(false) };
-    let has_file = archive.index()?.file.is_some_and(|last| last.is_same_file(file));
-    Ok(has_file && archive.find(position)?.is_some())
+    let index = archive.index()?;
+    let has_position = index.holders(position).next().is_some() || index.has_forked_since(position);
+    Ok(has_position && index.file.is_some_and(|last| last.is_same_file(file)))
+}
+
+/// Whether the source's archive has recorded that its database was set back, perhaps to before `position`.
+pub(crate) fn is_set_back_since(source: &Source, position: &Position) -> Result<bool, CdcError> {
+    source.archive().map_or(Ok(false), |archive| Ok(archive.index()?.has_forked_since(position)))
 }
 
 pub(crate) fn another_database(

@@ -1,11 +1,12 @@
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use mvcc_log_reader::ReadAt;
 
-use crate::{Listed, Store, copy_all, present};
+use crate::{Listed, MAX_SHORT_LEN, Short, Store, copy_all, present};
 
 /// A store whose objects are the files of a folder.
 #[derive(Debug, Clone)]
@@ -26,11 +27,6 @@ impl Folder {
     /// Gives new files this Unix mode.
     pub fn with_mode(self, mode: u32) -> Self {
         Self { mode, ..self }
-    }
-
-    /// Puts these bytes in an object's place, or after an error leaves it. [`sync_folder`] makes that durable.
-    pub fn replace(&self, name: &str, bytes: &dyn ReadAt) -> io::Result<()> {
-        Ok(self.write_unfinished(bytes)?.persist(self.path.join(name)).map(drop)?)
     }
 
     fn write_unfinished(&self, bytes: &dyn ReadAt) -> io::Result<tempfile::NamedTempFile> {
@@ -84,6 +80,18 @@ impl Store for Folder {
             present(fs::remove_file(self.path.join(name)))?;
         }
         sync_folder(&self.path)
+    }
+
+    /// [`sync_folder`] makes it durable.
+    fn replace(&self, name: &str, bytes: &dyn ReadAt) -> io::Result<()> {
+        Ok(self.write_unfinished(bytes)?.persist(self.path.join(name)).map(drop)?)
+    }
+
+    fn read_short(&self, name: &str) -> io::Result<Option<Short>> {
+        let Some(file) = present(File::open(self.path.join(name)))? else { return Ok(None) };
+        let mut bytes = Vec::new();
+        file.take(MAX_SHORT_LEN).read_to_end(&mut bytes)?;
+        Ok(Some(Short { bytes, age: Duration::ZERO }))
     }
 }
 

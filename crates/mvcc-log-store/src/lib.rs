@@ -15,12 +15,14 @@ mod s3;
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 use std::{fmt, io};
 
 use mvcc_log_reader::ReadAt;
 
 pub use self::folder::{Folder, private_mode, sync_folder};
-pub use self::location::{Location, LocationError};
+pub use self::location::{Location, LocationError, PATIENCE};
 pub use self::recent::Recent;
 #[cfg(feature = "s3")]
 pub use self::s3::S3;
@@ -32,6 +34,18 @@ pub struct Listed {
     pub name: String,
     /// Its size in bytes.
     pub len: u64,
+}
+
+/// The most of an object that [`Store::read_short`] gives.
+const MAX_SHORT_LEN: u64 = 8 << 20;
+
+/// A short object as it is now.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Short {
+    /// Its first 8 MiB.
+    pub bytes: Vec<u8>,
+    /// How long ago it was written at least, by the store's own clock. Zero if the store does not tell.
+    pub age: Duration,
 }
 
 /// Named objects that appear whole or not at all.
@@ -58,6 +72,20 @@ pub trait Store: fmt::Debug + Send + Sync {
 
     /// Removes objects durably, in this order. They may be gone already.
     fn delete(&self, names: &[String]) -> io::Result<()>;
+
+    /// Stores an object in the place of any with its name. A power cut may bring the old one back.
+    fn replace(&self, name: &str, bytes: &dyn ReadAt) -> io::Result<()>;
+
+    /// Reads an object that may have been replaced, past any cache; `None` if there is none.
+    fn read_short(&self, name: &str) -> io::Result<Option<Short>>;
+
+    /// The store at another location in the same bucket.
+    fn neighbour(&self, _location: &str) -> io::Result<Arc<dyn Store>> {
+        Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not in the same bucket"))
+    }
+
+    /// Has a store that waits for its server give up once this flag is set.
+    fn stop_waiting_at(&self, _stop: &Arc<AtomicBool>) {}
 }
 
 /// Writes all of `bytes` to `out`.
@@ -68,6 +96,12 @@ pub fn copy_all(bytes: &dyn ReadAt, out: &mut impl Write) -> io::Result<()> {
         offset += length as u64;
     }
     Ok(())
+}
+
+/// Locks a mutex even if a thread has panicked while it held it.
+#[doc(hidden)]
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
 /// Turns the error of a missing file into `None`.

@@ -1,8 +1,12 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::{Folder, Store};
+
+/// How long a store waits for its server by default.
+pub const PATIENCE: Duration = Duration::from_secs(600);
 
 /// The place of an archive.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -76,14 +80,26 @@ impl Location {
     }
 
     /// The store there, whose new files get this Unix mode. Nothing is read yet.
+    ///
+    /// It waits up to ten minutes for a server that has stalled or is throttling.
     pub fn open(&self, mode: u32) -> Result<Arc<dyn Store>, LocationError> {
+        self.open_with_patience(mode, PATIENCE)
+    }
+
+    /// Like [`open`](Self::open). With no patience it fails within seconds, for a caller who tries again by itself.
+    #[cfg_attr(not(feature = "s3"), allow(unused_variables))]
+    pub fn open_with_patience(
+        &self,
+        mode: u32,
+        patience: Duration,
+    ) -> Result<Arc<dyn Store>, LocationError> {
         match self {
             Self::Folder(path) => Ok(Arc::new(Folder::at(path).with_mode(mode))),
             #[cfg(feature = "s3")]
             Self::S3 { bucket, prefix } => {
                 let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
                 let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
-                Ok(Arc::new(crate::S3::new(bucket, prefix, variables)?))
+                Ok(Arc::new(crate::S3::new(bucket, prefix, variables)?.with_patience(patience)))
             }
             #[cfg(not(feature = "s3"))]
             Self::S3 { .. } => Err(LocationError {

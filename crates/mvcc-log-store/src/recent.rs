@@ -1,12 +1,12 @@
 use std::collections::VecDeque;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fmt, io};
 
 use mvcc_log_reader::ReadAt;
 
-use crate::{Listed, Store, copy_all};
+use crate::{Listed, Short, Store, copy_all, lock};
 
 const MAX_LEN_OF_ONE_STORE: usize = 8 << 20;
 const MAX_LEN_OF_PROCESS: usize = 16 << 20;
@@ -64,7 +64,7 @@ impl Recent {
     }
 
     fn kept(&self) -> MutexGuard<'_, VecDeque<Kept>> {
-        self.kept.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.kept)
     }
 }
 
@@ -94,6 +94,15 @@ impl Store for Recent {
     fn delete(&self, names: &[String]) -> io::Result<()> {
         self.kept().retain(|kept| !names.contains(&kept.name));
         self.store.delete(names)
+    }
+
+    fn replace(&self, name: &str, bytes: &dyn ReadAt) -> io::Result<()> {
+        self.kept().retain(|kept| kept.name != name);
+        self.store.replace(name, bytes)
+    }
+
+    fn read_short(&self, name: &str) -> io::Result<Option<Short>> {
+        self.store.read_short(name)
     }
 }
 

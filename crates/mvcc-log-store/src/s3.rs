@@ -1,13 +1,17 @@
 //! A store in S3, or in a server that speaks its protocol and honours `If-None-Match`.
 
+mod client;
 mod failure;
 mod object;
+mod profile;
 mod settings;
 mod transport;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 use std::{fmt, io};
 
 use mvcc_log_reader::ReadAt;
@@ -16,10 +20,10 @@ use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::multipart::MultipartStore;
 use object_store::path::Path as Key;
 use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutPayload};
-use tokio::runtime::{Builder, Runtime};
 
+use self::client::{Client, runtime};
 use self::object::Object;
-use crate::{Listed, Location, LocationError, Store, present};
+use crate::{Listed, Location, LocationError, Short, Store, lock, present};
 
 /// The most that one request carries, each way.
 const PART_LEN: u64 = 8 << 20;
@@ -58,13 +62,27 @@ impl S3 {
         Ok(Self { location: place.into(), prefix, client, sizes: Mutex::default() })
     }
 
+    /// Has it repeat a request for this long, with a warning in the log, while the server stalls or throttles.
+    pub fn with_patience(mut self, patience: Duration) -> Self {
+        self.client.patience = patience;
+        self
+    }
+
+    fn put(&self, key: &Key, whole: &PutPayload, mode: &PutMode) -> io::Result<()> {
+        let put = |s3: AmazonS3, key: Key| {
+            let (whole, mode) = (whole.clone(), mode.clone());
+            async move { s3.put_opts(&key, whole, mode.into()).await }
+        };
+        self.client.ask(key, put).map(drop)
+    }
+
     fn key(&self, name: &str) -> io::Result<Key> {
         Key::parse(format!("{}/{name}", self.prefix))
             .map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))
     }
 
     fn sizes(&self) -> MutexGuard<'_, HashMap<String, u64>> {
-        self.sizes.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.sizes)
     }
 
     fn create_in_parts(&self, key: &Key, bytes: &dyn ReadAt, len: u64) -> io::Result<()> {
@@ -73,15 +91,16 @@ impl S3 {
         let part_len = PART_LEN.max(len.div_ceil(MAX_PARTS));
         let parts = (0..len.div_ceil(part_len)).map(|index| {
             let offset = index * part_len;
-            let (part, upload) = (read(bytes, offset, part_len.min(len - offset))?, upload.clone());
-            self.client.ask(key, |s3, key| async move {
-                s3.put_part(&key, &upload, index as usize, part).await
+            let part = read(bytes, offset, part_len.min(len - offset))?;
+            self.client.ask(key, |s3, key| {
+                let (part, upload) = (part.clone(), upload.clone());
+                async move { s3.put_part(&key, &upload, index as usize, part).await }
             })
         });
         let outcome = parts.collect::<io::Result<Vec<_>>>().and_then(|parts| {
-            let upload = upload.clone();
-            self.client.ask(key, |s3, key| async move {
-                s3.complete_multipart(&key, &upload, parts).await
+            self.client.ask(key, |s3, key| {
+                let (parts, upload) = (parts.clone(), upload.clone());
+                async move { s3.complete_multipart(&key, &upload, parts).await }
             })
         });
         if outcome.is_err() {
@@ -107,9 +126,9 @@ impl Store for S3 {
         };
         let mut objects = Vec::new();
         loop {
-            let (folder, asked) = (folder.clone(), options.clone());
-            let page = self.client.ask(&self.prefix, |s3, _| async move {
-                s3.list_paginated(folder.as_deref(), asked).await
+            let page = self.client.ask(&self.prefix, |s3, _| {
+                let (folder, asked) = (folder.clone(), options.clone());
+                async move { s3.list_paginated(folder.as_deref(), asked).await }
             })?;
             // A folder that was made in a web console is an object with the prefix's own name.
             objects.extend(page.result.objects.iter().filter_map(|object| {
@@ -146,10 +165,7 @@ impl Store for S3 {
             }
             self.create_in_parts(&key, bytes, len)?;
         } else {
-            let whole = read(bytes, 0, len)?;
-            self.client.ask(&key, |s3, key| async move {
-                s3.put_opts(&key, whole, PutMode::Create.into()).await
-            })?;
+            self.put(&key, &read(bytes, 0, len)?, &PutMode::Create)?;
         }
         self.sizes().insert(name.to_owned(), len);
         Ok(())
@@ -163,6 +179,35 @@ impl Store for S3 {
             present(self.client.ask(&key, |s3, key| async move { s3.delete(&key).await }))?;
         }
         Ok(())
+    }
+
+    fn replace(&self, name: &str, bytes: &dyn ReadAt) -> io::Result<()> {
+        self.sizes().remove(name);
+        self.put(&self.key(name)?, &read(bytes, 0, bytes.size()?)?, &PutMode::Overwrite)
+    }
+
+    fn read_short(&self, name: &str) -> io::Result<Option<Short>> {
+        present(object::fetch_short(&self.client, &self.key(name)?))
+    }
+
+    fn neighbour(&self, location: &str) -> io::Result<Arc<dyn Store>> {
+        match [Path::new(location), &self.location].map(Location::parse) {
+            [Ok(Location::S3 { bucket, prefix }), Ok(Location::S3 { bucket: own, .. })]
+                if bucket == own =>
+            {
+                Ok(Arc::new(Self {
+                    location: location.into(),
+                    prefix: Key::parse(prefix).map_err(io::Error::other)?,
+                    client: self.client.clone(),
+                    sizes: Mutex::default(),
+                }))
+            }
+            _ => Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not in the same bucket")),
+        }
+    }
+
+    fn stop_waiting_at(&self, stop: &Arc<AtomicBool>) {
+        self.client.stop_waiting_at(stop);
     }
 }
 
@@ -179,36 +224,4 @@ fn read(bytes: &dyn ReadAt, offset: u64, len: u64) -> io::Result<PutPayload> {
         return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the bytes to store ended early"));
     }
     Ok(part.into())
-}
-
-/// object_store's client, made to block.
-#[derive(Clone)]
-struct Client {
-    s3: AmazonS3,
-    has_keys: bool,
-}
-
-impl Client {
-    /// The request runs on our runtime's thread, so the caller may be inside a runtime of its own.
-    fn ask<T: Send + 'static, F>(
-        &self,
-        key: &Key,
-        request: impl FnOnce(AmazonS3, Key) -> F,
-    ) -> io::Result<T>
-    where
-        F: Future<Output = object_store::Result<T>> + Send + 'static,
-    {
-        let (request, (sender, answer)) = (request(self.s3.clone(), key.clone()), mpsc::channel());
-        runtime()?.spawn(async move { drop(sender.send(request.await)) });
-        let answer = answer.recv().map_err(|_| io::Error::other("the S3 client failed"))?;
-        answer.map_err(|error| failure::to_io(&error, self.has_keys))
-    }
-}
-
-/// One thread serves all of a process's stores.
-fn runtime() -> io::Result<&'static Runtime> {
-    static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
-        Builder::new_multi_thread().worker_threads(1).thread_name("s3").enable_all().build()
-    });
-    RUNTIME.as_ref().map_err(|error| io::Error::new(error.kind(), error.to_string()))
 }

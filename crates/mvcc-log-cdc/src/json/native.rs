@@ -61,6 +61,9 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
             && let Some(time) = transaction.time()?
         {
             self.raw(&format!(r#"","time":"{}"#, Time::before(time)));
+            if let Some(start) = transaction.made_after()? {
+                self.raw(&format!(r#"","made_after":"{}"#, Time::before(start)));
+            }
         }
         self.raw(r#"","meta":{"#);
         if let Some(frame) = transaction.frame() {

@@ -80,6 +80,8 @@ impl Archive {
                 is_linked: (index.generations.last())
                     .is_some_and(|earlier| manifest.continues(&earlier.manifest)),
                 damage_before: None,
+                sound_from: 0,
+                state_since: 0,
                 recorded: None,
                 manifest,
             });
@@ -105,7 +107,7 @@ impl Archive {
             }
             match serde_json::from_str::<Manifest>(json).map_err(|error| error.to_string())? {
                 Manifest { format, .. } if format != FORMAT => {
-                    Err(format!("it has format {format}, which needs a newer mvcc-log"))
+                    Err(format!("it has format {format}, which has no manifests"))
                 }
                 other if other.sequence != sequence => {
                     Err(format!("it is that of generation {}", other.sequence))

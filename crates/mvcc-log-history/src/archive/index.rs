@@ -6,9 +6,10 @@ use std::sync::Arc;
 use mvcc_log_format::{CommitTs, LogHeader, Position as LogPosition, Salt};
 use mvcc_log_store::Listed;
 
-use super::record::{Begin, Blob, FrameChunk, Image, LogStart, PageChunk, Record, Time};
-use super::segment::{Contents, Numbers};
-use super::{Manifest, Seal};
+use super::record::{Begin, Head, Lineage, LogStart, Record, Time};
+use super::segment::{Contents, Label, Numbers};
+use super::stretches::Stretches;
+use super::{Archived, Manifest, Recorded, Seal};
 use crate::{FileStamp, Position};
 
 /// An object that is missing or cannot be understood.
@@ -29,103 +30,15 @@ pub struct Segment {
     pub contents: Contents,
 }
 
+impl Segment {
+    /// The numbers in its name.
+    pub fn numbers(&self) -> Numbers {
+        self.contents.label.numbers
+    }
+}
+
 /// Something in a segment.
 pub type In<T> = (Arc<Segment>, T);
-
-/// What an archive has of one generation.
-#[derive(Debug, Clone)]
-pub struct Archived {
-    /// Stored as such in format 1, and made up in format 2.
-    pub manifest: Manifest,
-    /// The salt of its log; stock Turso has none before the first frame.
-    pub salt: Option<Salt>,
-    /// The end of the frames that the archive has.
-    pub end: Option<LogPosition>,
-    /// The highest commit timestamp up to there.
-    pub highest: CommitTs,
-    /// Whether no change was lost since the generation before.
-    pub is_linked: bool,
-    /// What keeps the generation before, or the rest of it, from being read.
-    pub damage_before: Option<Damage>,
-    /// What only format 2 has.
-    pub recorded: Option<Recorded>,
-}
-
-/// A generation's records.
-#[derive(Debug, Clone)]
-pub struct Recorded {
-    /// The first.
-    pub begin: Begin,
-    /// Its schema, which may stand in an earlier generation.
-    pub schema: In<Blob>,
-    /// Its own frames, in order of offset.
-    pub frames: Vec<In<FrameChunk>>,
-    /// Its pages, in order.
-    pub pages: Vec<In<PageChunk>>,
-    /// Its page image if that is complete, and how many of its page chunks go into it.
-    pub image: Option<(Image, usize)>,
-    /// When its last commit was seen.
-    pub last_commit_at: Option<Time>,
-    /// The last time at which the database is known to have had no other commit.
-    pub confirmed_at: Time,
-}
-
-impl Archived {
-    /// Its number.
-    pub fn sequence(&self) -> u64 {
-        self.manifest.sequence
-    }
-
-    /// The replay boundary that it starts from.
-    pub fn boundary(&self) -> CommitTs {
-        CommitTs(self.manifest.boundary)
-    }
-
-    /// The position before its first frame.
-    pub fn start(&self) -> Position {
-        Position::at_base(self.boundary(), self.salt)
-    }
-
-    /// The position after its last frame.
-    pub fn last_position(&self) -> Position {
-        let mut position = self.start();
-        if let Some(end) = self.end.filter(|_| self.has_commits()) {
-            position.advance(end, self.highest);
-        }
-        position
-    }
-
-    /// Whether it has frames above its boundary.
-    pub fn has_commits(&self) -> bool {
-        self.highest > self.boundary() && self.end.is_some()
-    }
-
-    /// Whether `position` may be in it. Two generations can share a salt, and a database that was restored can repeat one.
-    pub fn holds(&self, position: &Position) -> bool {
-        self.manifest.holds(position) && (position.log.is_none() || self.salt.is_some())
-    }
-
-    /// Whether its log begins with that of the generation before, or may yet turn out to.
-    pub fn needs_earlier_log(&self) -> bool {
-        self.recorded.as_ref().is_some_and(|recorded| match recorded.frames.first() {
-            Some((_, first)) => first.offset > LogHeader::LEN as u64,
-            None => !matches!(recorded.begin.log, LogStart::Empty(_)),
-        })
-    }
-
-    /// The bytes of its frames and pages in the segments that `is_counted`. Format 1 has none there.
-    pub fn stored_len_in(&self, is_counted: impl Fn(Numbers) -> bool) -> u64 {
-        let Some(Recorded { frames, pages, .. }) = &self.recorded else { return 0 };
-        let blobs = frames
-            .iter()
-            .map(|(segment, chunk)| (segment, chunk.bytes))
-            .chain(pages.iter().map(|(segment, chunk)| (segment, chunk.bytes)));
-        blobs
-            .filter(|(segment, _)| is_counted(segment.contents.numbers))
-            .map(|(_, blob)| u64::from(blob.stored_len))
-            .sum()
-    }
-}
 
 /// An archive as one listing showed it, and the segments that were found since.
 #[derive(Debug, Clone, Default)]
@@ -148,6 +61,12 @@ pub struct Index {
     pub file: Option<FileStamp>,
     /// The generation that opens the latest complete base.
     latest_base: Option<u64>,
+    /// That of the last generation that was met.
+    pub lineage: Option<Lineage>,
+    /// The times for which it knows the database's state.
+    pub stretches: Stretches,
+    /// The records of a [repeat](Begin::repeats) whose frames are not all there yet.
+    repeat: Vec<In<Record>>,
 }
 
 /// The name of the empty object which says that all before this segment is pruned. It is stored before anything is
@@ -214,9 +133,64 @@ impl Index {
         match &generation.recorded {
             None => generation.manifest.base_checksum.is_some(),
             Some(recorded) => recorded.image.is_some_and(|(image, _)| {
-                image.base <= generation.sequence() && self.get(image.base).is_some()
+                (generation.sound_from..=generation.sequence()).contains(&image.base)
+                    && self.get(image.base).is_some()
             }),
         }
+    }
+
+    /// The label of the last segment, if that can be read.
+    pub fn last_label(&self) -> Option<&Label> {
+        let last = self.segments.last().map(|last| &last.contents.label);
+        last.filter(|last| last.numbers.last == self.last_segment)
+    }
+
+    /// Where the writer stood last, as far as the segments that can be read tell.
+    pub fn head(&self) -> Option<Head> {
+        self.segments.iter().rev().find_map(|segment| segment.contents.label.head)
+    }
+
+    /// Whether `position` may be on a timeline that was left, or before the fork of one.
+    pub fn has_forked_since(&self, position: &Position) -> bool {
+        self.lineage.is_some_and(|it| it.abandoned > 0 && position.highest.0 <= it.abandoned)
+    }
+
+    /// The latest generations, with no damage known among them. A writer goes on from these alone.
+    pub fn sound_run(&self) -> &[Archived] {
+        let starts_anew = |generation: &Archived| {
+            generation.damage_before.is_some() || generation.begin().is_some_and(|it| it.is_fresh)
+        };
+        match self.damage_at_end {
+            Some(_) => &[],
+            None => &self.generations[self.generations.iter().rposition(starts_anew).unwrap_or(0)..],
+        }
+    }
+
+    /// The generation that opens the base which the newest state builds on, or will once its pages are stored.
+    pub fn newest_base(&self) -> Option<u64> {
+        let run = self.sound_run();
+        let image = run.iter().rev().find_map(|generation| generation.recorded.as_ref()?.image);
+        image.map(|(image, _)| image.base).or(run.first().map(Archived::sequence))
+    }
+
+    /// The damage that keeps the newest state from being restored, as far as a listing shows.
+    pub fn damage_to_newest(&self) -> Option<&Damage> {
+        let run = self.sound_run();
+        let Some((first, newest)) = run.first().zip(run.last()) else {
+            return self.damage_at_end.as_ref();
+        };
+        let lacks_log = newest.end.is_some() && run.iter().all(Archived::needs_earlier_log);
+        let lacks_pages = self.newest_base() < Some(first.sequence());
+        first.damage_before.as_ref().filter(|_| lacks_log || lacks_pages)
+    }
+
+    /// The segments that a restore of the newest state reads, and all between them.
+    pub fn needed_segments(&self) -> &[Arc<Segment>] {
+        let Some(newest) = self.sound_run().last() else { return &[] };
+        let base = self.newest_base().and_then(|base| self.get(base)?.begin()?.opens_base);
+        let log = self.chunks_of(newest).map(|(segment, _)| segment.numbers().last);
+        let first = log.chain(base).min().unwrap_or(u64::MAX);
+        &self.segments[self.segments.partition_point(|segment| segment.numbers().last < first)..]
     }
 
     pub(super) fn add_segment(&mut self, numbers: Numbers, segment: Result<Arc<Segment>, Damage>) {
@@ -228,16 +202,21 @@ impl Index {
             Ok(segment) => segment,
             Err(damage) => return self.note(damage),
         };
+        let label = &segment.contents.label;
         let fail = |cause: &str| Damage { name: numbers.name(), cause: cause.into() };
         if self
             .segments
             .first()
-            .is_some_and(|first| first.contents.archive != segment.contents.archive)
+            .is_some_and(|first| first.contents.label.archive != label.archive)
         {
             return self.note(fail("it belongs to another archive"));
         }
+        let earlier = self.segments.last().filter(|it| it.numbers().last + 1 == numbers.first);
+        if earlier.is_some_and(|earlier| !label.continues(&earlier.contents.label)) {
+            self.note(fail("it does not follow the segment before it, which another backup wrote"));
+        }
         for record in self.kept_records(&segment) {
-            if self.add_record(&segment, record).is_none() {
+            if self.add_unless_partial(&segment, record).is_none() {
                 self.note(fail("its records do not follow from those before"));
             }
         }
@@ -249,7 +228,7 @@ impl Index {
         &self,
         segment: &'a Segment,
     ) -> impl Iterator<Item = &'a Record> + use<'a> {
-        let start = self.pruned_to.filter(|&start| segment.contents.numbers.first < start);
+        let start = self.pruned_to.filter(|&start| segment.numbers().first < start);
         let is_start = move |record: &Record| matches!(record, Record::Begin(begin) if begin.opens_base == start);
         segment
             .contents
@@ -280,6 +259,7 @@ impl Index {
     /// Of several pieces of damage in a row, the first is kept.
     pub(super) fn note(&mut self, damage: Damage) {
         self.damage_at_end.get_or_insert(damage);
+        self.repeat.clear();
     }
 
     fn note_missing(&mut self, numbers: Numbers) {
@@ -287,10 +267,47 @@ impl Index {
         self.note(Damage { name: numbers.name(), cause });
     }
 
+    /// Holds a repeat back until its frames are all there. One that a kill cut short is dropped.
+    fn add_unless_partial(&mut self, segment: &Arc<Segment>, record: &Record) -> Option<()> {
+        let wanted = match self.repeat.first() {
+            Some((_, Record::Begin(begin))) => begin.repeats,
+            _ => None,
+        };
+        match (record, wanted) {
+            (Record::Frames(chunk), Some(wanted)) if chunk.offset < wanted => {
+                self.repeat.push((segment.clone(), record.clone()));
+                if chunk.commits.is_none_or(|commits| commits.end < wanted) {
+                    return Some(());
+                }
+                let records = std::mem::take(&mut self.repeat);
+                records.iter().try_for_each(|(segment, record)| self.add_record(segment, record))
+            }
+            (Record::Begin(Begin { repeats: Some(_), .. }), _) => {
+                self.repeat = vec![(segment.clone(), record.clone())];
+                Some(())
+            }
+            _ => {
+                self.repeat.clear();
+                self.add_record(segment, record)
+            }
+        }
+    }
+
     /// `None` for a record that is out of place.
     fn add_record(&mut self, segment: &Arc<Segment>, record: &Record) -> Option<()> {
+        self.add_to_generations(segment, record)?;
+        if let (None, Some(newest)) = (&self.damage_at_end, self.generations.last()) {
+            self.stretches.add(record, newest);
+        }
+        Some(())
+    }
+
+    fn add_to_generations(&mut self, segment: &Arc<Segment>, record: &Record) -> Option<()> {
         match record {
-            Record::Begin(begin) => self.last_sequence = self.last_sequence.max(begin.sequence),
+            Record::Begin(begin) => {
+                self.last_sequence = self.last_sequence.max(begin.sequence);
+                self.lineage = begin.lineage;
+            }
             Record::Seen(seen) => self.file = seen.file.or(self.file),
             _ => {}
         }
@@ -329,8 +346,10 @@ impl Index {
                     (newest.salt, newest.manifest.salt, newest.end) =
                         (Some(Salt(chunk.salt)), chunk.salt, chunk.end());
                     newest.highest = newest.highest.max(CommitTs(commits.highest));
-                    (recorded.last_commit_at, recorded.confirmed_at) =
-                        (Some(commits.time), commits.time);
+                    recorded.confirmed_at = commits.time;
+                    if Some(commits.end) > recorded.begin.repeats {
+                        recorded.last_commit_at = Some(commits.time);
+                    }
                 }
             }
             Record::Pages(chunk) => recorded.pages.push((segment.clone(), chunk.clone())),
@@ -342,8 +361,11 @@ impl Index {
                     newest.manifest.base_checksum = Some(0);
                 }
             }
+            Record::Watch(time) => recorded.confirmed_at = *time,
             Record::Seen(seen) => {
-                recorded.confirmed_at = recorded.confirmed_at.max(seen.time);
+                if seen.time > Time(0) {
+                    recorded.confirmed_at = seen.time;
+                }
                 if let (Some(LogStart::Empty(salt)), None) = (seen.log, newest.end) {
                     recorded.frames.clear();
                     (recorded.begin.log, newest.salt, newest.manifest.salt) =
@@ -355,7 +377,7 @@ impl Index {
     }
 
     fn begin(&mut self, segment: &Arc<Segment>, begin: &Begin) -> Option<()> {
-        // The generation that format 1 had open goes on in format 2, under its number.
+        // The generation that format 1 had open goes on in segments, under its number.
         self.generations.pop_if(|open| {
             open.recorded.is_none() && open.end.is_none() && open.sequence() == begin.sequence
         });
@@ -374,10 +396,12 @@ impl Index {
             _ => (None, None, CommitTs(0)),
         };
         let Begin { sequence, boundary, .. } = *begin;
-        let mut manifest = Manifest { format: 2, sequence, boundary, ..Manifest::default() };
+        let mut manifest = Manifest { format: super::FORMAT, sequence, boundary, ..Manifest::default() };
         manifest.salt = salt.map_or(0, |salt| salt.0);
         let linked = earlier.as_mut().filter(|_| begin.is_linked);
         let is_linked = linked.is_some();
+        let repeated = linked.as_ref().filter(|_| begin.repeats.is_some());
+        let last_commit_at = repeated.and_then(|it| it.recorded.as_ref()?.last_commit_at);
         if let Some(earlier) = linked {
             let end = earlier.end.unwrap_or(LogPosition::start(Salt(earlier.manifest.salt)));
             let seal = Seal { offset: end.offset, checksum: end.checksum, boundary };
@@ -390,7 +414,7 @@ impl Index {
             frames: Vec::new(),
             pages: Vec::new(),
             image: None,
-            last_commit_at: None,
+            last_commit_at,
             confirmed_at: begin.time,
         };
         let highest = highest.max(CommitTs(begin.boundary));
@@ -401,6 +425,8 @@ impl Index {
             highest,
             is_linked,
             damage_before: None,
+            sound_from: 0,
+            state_since: 0,
             recorded: Some(recorded),
         });
         Some(())
@@ -409,8 +435,16 @@ impl Index {
     pub(super) fn push(&mut self, generation: Archived) {
         let damage_before = self.damage_at_end.take();
         self.last_sequence = self.last_sequence.max(generation.sequence());
+        let (sequence, earlier) = (generation.sequence(), self.generations.last());
+        let is_linked = generation.is_linked && damage_before.is_none();
+        let alike = earlier.filter(|it| is_linked && it.boundary() == generation.boundary());
         self.generations.push(Archived {
-            is_linked: generation.is_linked && damage_before.is_none(),
+            is_linked,
+            state_since: alike.map_or(sequence, |earlier| earlier.state_since),
+            sound_from: match damage_before {
+                Some(_) => sequence,
+                None => earlier.map_or(0, |earlier| earlier.sound_from),
+            },
             damage_before,
             ..generation
         });

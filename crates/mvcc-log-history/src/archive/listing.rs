@@ -54,7 +54,7 @@ impl Archive {
         let _asking = lock(&self.listing.asking);
         let (earlier, mut damaged, mut attempts) = (self.known().index.clone(), None::<Index>, 1..);
         loop {
-            let objects = self.store.list().map_err(HistoryError::io(self.path()))?;
+            let objects = self.list_after("")?;
             self.known().listed_at = Some(Instant::now());
             if let Some(earlier) = earlier.clone().filter(|earlier| earlier.objects == objects) {
                 self.known().added = 0;
@@ -111,11 +111,27 @@ impl Archive {
         // The newest segment is listed too, which shows an archive that was removed or made anew.
         let newest = index.segments.last().map(|newest| &newest.object.name);
         let after = newest.and_then(|name| name.strip_suffix(".segment")).unwrap_or_default();
-        let end = self.store.list_after(after).map_err(HistoryError::io(self.path()))?;
+        let end = self.list_after(after)?;
         self.known().listed_at = Some(now);
         let known_end =
             &index.objects[index.objects.partition_point(|known| *known.name <= *after)..];
         Ok(end != known_end && !Arc::ptr_eq(&self.refresh()?, &index))
+    }
+
+    /// The objects that hold history have a number as their name. The others are a writer's notes.
+    fn list_after(&self, after: &str) -> Result<Vec<Listed>, HistoryError> {
+        let mut objects = self.store.list_after(after).map_err(HistoryError::io(self.path()))?;
+        objects.retain(|object| object.name.starts_with(|first: char| first.is_ascii_digit()));
+        Ok(objects)
+    }
+
+    /// Reads a segment's contents from this store, whatever is known of it.
+    pub fn read_segment(&self, object: &Listed) -> Result<Arc<Segment>, HistoryError> {
+        let read = || {
+            let numbers = Numbers::parse(&object.name).ok_or(io::Error::from(io::ErrorKind::NotFound))?;
+            read_segment(object, numbers, &*self.open_object(&object.name)?)
+        };
+        read().map_err(|error| self.unreadable(&object.name, error))
     }
 
     /// `false` if it is not there under its own name, or cannot be understood. A listing then tells more.

@@ -39,6 +39,7 @@ impl Archive {
             .generations
             .iter()
             .filter(|generation| generation.end.is_some())
+            .filter(|it| !index.get(it.sequence() + 1).is_some_and(Archived::is_repeat))
             .map(Archived::sequence)
             .collect();
         let logs = sequences

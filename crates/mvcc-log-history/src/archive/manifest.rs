@@ -17,7 +17,7 @@ pub struct Seal {
     pub boundary: u64,
 }
 
-/// What an archive knows of one generation. Format 1 stores it, and in format 2 it follows from the records.
+/// What an archive knows of one generation. Format 1 stores it, and in later ones it follows from the records.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
 #[non_exhaustive]
 pub struct Manifest {
@@ -31,7 +31,7 @@ pub struct Manifest {
     /// The salt and seal of the generation that it continues; none at the start of the archive or after a break.
     pub previous: Option<(u64, Seal)>,
     /// The [`file_checksum`](super::file_checksum) of its [base](super::Part::Base), if it has one.
-    /// In format 2 it is 0 where a base is complete, since each part of that has a checksum of its own.
+    /// After format 1 it is 0 where a base is complete, since each part of that has a checksum of its own.
     pub base_checksum: Option<u32>,
     /// Its end; none while it is the live log, or if it was lost to a break.
     pub seal: Option<Seal>,

@@ -1,10 +1,12 @@
 //! The layout of an archive, which `mvcc-log-archive` writes and a [`Source`](crate::Source) reads.
 //!
-//! Format 1 has a few files for each generation, and a [`Manifest`] that says what they hold. Format 2 is one
-//! sequence of [`Record`]s in segments. An archive may begin in the first and go on in the second; an [`Index`] shows
-//! both as generations.
+//! Format 1 has a few files for each generation, and a [`Manifest`] that says what they hold. Formats 2 and 3 are one
+//! sequence of [`Record`]s in segments. An archive may begin in one format and go on in a later one; an [`Index`] shows
+//! all as generations.
 
 mod format_1;
+mod generation;
+mod guard;
 mod index;
 mod listing;
 mod log;
@@ -13,6 +15,7 @@ mod pages;
 mod points;
 mod record;
 mod segment;
+mod stretches;
 mod times;
 
 use std::io;
@@ -25,18 +28,21 @@ use mvcc_log_store::{Location, Store};
 
 pub use self::format_1::Part;
 use self::index::current_segments;
-pub use self::index::{Archived, Damage, In, Index, Recorded, Segment, start_in, start_name};
+pub use self::generation::{Archived, Recorded};
+pub use self::guard::{is_guard, place_guard};
+pub use self::index::{Damage, In, Index, Segment, start_in, start_name};
 use self::listing::Listing;
 pub use self::log::encode_time;
 pub use self::manifest::{Manifest, Seal};
 pub use self::pages::PageHashes;
 pub use self::points::Point;
 pub use self::record::{
-    Begin, Blob, Commits, FrameChunk, Image, LogStart, PageChunk, Record, Seen, Time,
+    Begin, Blob, Commits, Fork, FrameChunk, Head, Image, Lineage, LogStart, PageChunk, Record, Seen, Time,
 };
 use self::segment::Unreadable;
-pub use self::segment::{CHUNK_LEN, Contents, Numbers, SegmentBuilder};
-pub use self::times::CommitTimes;
+pub use self::segment::{CHUNK_LEN, Contents, FORMAT, Label, Numbers, SegmentBuilder};
+pub use self::stretches::{Stretch, Stretches};
+pub use self::times::{CommitTime, CommitTimes};
 use crate::{ErrorKind, HistoryError};
 
 /// How often a read starts again because a writer merged away what it was about to read.
@@ -223,6 +229,7 @@ impl Archive {
         let path = self.path().join(name);
         match error {
             Unreadable::Damaged(cause) => damaged(&path, cause),
+            Unreadable::Newer(format) => newer_format(&path, format),
             Unreadable::Io(error) if error.kind() == io::ErrorKind::NotFound => {
                 damaged(&path, "it is missing").caused_by(error)
             }
@@ -254,9 +261,16 @@ pub fn is_missing(error: &HistoryError) -> bool {
     source.is_some_and(|source| source.kind() == io::ErrorKind::NotFound)
 }
 
-pub(crate) fn damaged(path: &Path, cause: impl std::fmt::Display) -> HistoryError {
+/// The error for an object that is not as it was stored.
+pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> HistoryError {
     let cause = format!("damaged archive file: {cause}");
     HistoryError::new(ErrorKind::Corrupt, path, cause, "restore it from a copy of the archive")
+}
+
+/// The error for an object that a later release has written.
+pub fn newer_format(path: &Path, format: u32) -> HistoryError {
+    let cause = format!("it has format {format}, which needs a newer mvcc-log");
+    HistoryError::unsupported(path, cause, "upgrade mvcc-log")
 }
 
 /// The error for an archive that has no complete page image yet.

@@ -10,13 +10,15 @@ use mvcc_log_reader::{ReadAt, ReaderOptions};
 use mvcc_log_store::copy_all;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Archive, Archived, Image, In, Index, PageChunk, Segment, damaged};
+use super::{Archive, Archived, Image, In, Index, PageChunk, Record, Segment, damaged};
 use crate::database::PageNumbers;
 use crate::spool::Spool;
 use crate::{DatabaseImage, HistoryError, HistoryOptions, Snapshot};
 
 /// A page's number and hash.
 const ENTRY_LEN: usize = 12;
+/// Stands for the hash of a page that is there. No page has it, but by the chance of any collision.
+const UNKNOWN_HASH: u64 = 1;
 /// Linux caches a file in pieces as long as its writes. In a megabyte, a later change to one page is much slower.
 const WRITE_LEN: usize = 64 << 10;
 
@@ -77,6 +79,17 @@ impl PageHashes {
     /// Whether the page with this hash is the one that the archive has under this number.
     pub fn has(&self, number: u32, hash: u64) -> bool {
         self.hashes.get(number as usize - 1) == Some(&hash)
+    }
+
+    /// The hashes of an image whose pages the archive has, for a writer who cannot ask it which they are.
+    pub fn unknown(image: &Image) -> Self {
+        let hashes = vec![UNKNOWN_HASH; image.page_count as usize];
+        Self { page_size: image.page_size as usize, hashes, digester: None }
+    }
+
+    /// Whether the archive is known to have another page under this number than the one with this hash.
+    pub fn has_other(&self, number: u32, hash: u64) -> bool {
+        self.hashes.get(number as usize - 1).is_some_and(|&own| own > UNKNOWN_HASH && own != hash)
     }
 
     /// Notes a page, and appends its entry to a [`PageChunk::list`].
@@ -245,7 +258,7 @@ impl Archive {
         failed: &dyn Fn(io::Error) -> HistoryError,
     ) -> Result<(), HistoryError> {
         // Merging keeps page chunks as they are, so after an interruption those that are done can be skipped.
-        let (mut done, mut written) = (0, PageNumbers::default());
+        let (mut done, mut written, mut done_from) = (0, PageNumbers::default(), None);
         self.with_generation(sequence, |index, generation| {
             let Some(recorded) = &generation.recorded else {
                 return copy_all(&*self.open_format_1_base(generation)?.1, &mut &*out)
@@ -254,10 +267,13 @@ impl Archive {
             let lacking = |what: String| {
                 damaged(self.path(), format!("it lacks {what} of generation {sequence}"))
             };
-            let (Image { page_size, page_count, base }, own) = recorded
+            let (Image { page_size, page_count, base, .. }, own) = recorded
                 .image
                 .filter(|_| index.has_image(generation))
                 .ok_or_else(|| lacking("the pages".into()))?;
+            if done_from.replace(base) != Some(base) {
+                (done, written) = (0, PageNumbers::default());
+            }
             let chunks = || {
                 index
                     .page_chunks(base, generation, own)
@@ -331,6 +347,17 @@ impl Archive {
             return Err(damaged(&path, "its pages have another boundary than the generation"));
         }
         Ok(Snapshot { image, base, is_whole: true, late: None })
+    }
+
+    /// Checks a record's blobs against their checksums, which needs no key. Returns their stored length.
+    pub fn check_record(&self, segment: &Segment, record: &Record) -> Result<u64, HistoryError> {
+        let blobs = match record {
+            Record::Begin(begin) => [begin.schema, None],
+            Record::Frames(chunk) => [Some(chunk.bytes), chunk.commits.map(|commits| commits.times)],
+            Record::Pages(chunk) => self.read_list(segment, chunk).map(|_| [Some(chunk.bytes), None])?,
+            Record::Image(_) | Record::Seen(_) | Record::Watch(_) => [None, None],
+        };
+        blobs.iter().flatten().map(|blob| Ok(self.read_stored(segment, blob)?.len() as u64)).sum()
     }
 
     /// Checks the generations from `first` to `last` against their checksums, which needs no key. A log of format 1

@@ -2,12 +2,12 @@
 
 use std::time::SystemTime;
 
-use mvcc_log_format::Position as LogPosition;
 use mvcc_log_reader::{Frames, Input, Limits};
 
+use super::stretches::{LeadUp, Stretch};
 use super::{Archive, Archived, Index, Time};
 use crate::capture::passes;
-use crate::{ErrorKind, HistoryError, Position, Remedy};
+use crate::{ErrorKind, HistoryError, HistoryOptions, Position, Remedy};
 
 /// A state of the database that an archive has.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -16,15 +16,6 @@ pub struct Point {
     pub sequence: u64,
     /// Its position.
     pub position: Position,
-}
-
-impl Archived {
-    /// Whether commits may have been missed right before it.
-    pub(crate) fn follows_break(&self) -> bool {
-        let is_redefined =
-            self.recorded.as_ref().is_some_and(|recorded| recorded.begin.is_redefined);
-        !self.is_linked && (!is_redefined || self.damage_before.is_some())
-    }
 }
 
 impl Index {
@@ -41,16 +32,19 @@ impl Index {
     /// The nearest times around `time` that can be restored to, for a message.
     fn nearest(&self, time: Time) -> String {
         let restorable = || {
-            self.generations
-                .iter()
-                .filter(|generation| self.has_image(generation))
-                .filter_map(|generation| generation.recorded.as_ref())
+            self.stretches.all().iter().flat_map(|stretch| {
+                let within = self.split_at(stretch.first.0).1.iter();
+                let within = within.take_while(|it| it.sequence() <= stretch.last.0);
+                within.filter(|it| self.has_image(it)).filter_map(|it| {
+                    let (recorded, is_first) = (it.recorded.as_ref()?, it.sequence() == stretch.first.0);
+                    let from = if is_first { stretch.from } else { recorded.begin.time };
+                    let to = if it.sequence() == stretch.last.0 { stretch.to } else { recorded.confirmed_at };
+                    Some((from.min(to), to))
+                })
+            })
         };
-        let before = restorable()
-            .filter(|recorded| recorded.begin.time <= time)
-            .map(|recorded| recorded.confirmed_at.min(time))
-            .next_back();
-        match (before, restorable().map(|recorded| recorded.begin.time).find(|&begin| begin > time))
+        let before = restorable().map(|(_, to)| to).filter(|&to| to < time).max();
+        match (before, restorable().map(|(from, _)| from).filter(|&from| from > time).min())
         {
             (Some(before), Some(after)) => {
                 format!("the nearest times that it has are {before} and {after}")
@@ -64,20 +58,56 @@ impl Index {
 }
 
 impl Archive {
-    /// The generation that a consumer resumes in from `position`.
-    pub fn find(&self, position: &Position) -> Result<Option<u64>, HistoryError> {
-        Ok(self.index()?.holders(position).next().map(Archived::sequence))
-    }
-
-    /// The generation whose frames lead to `position`, if there is one. After a restore, two can differ under one salt.
-    pub fn find_exactly(&self, position: &Position) -> Result<Option<u64>, HistoryError> {
-        for generation in self.index()?.holders(position) {
-            let Some(at) = position.log.filter(|&at| at != LogPosition::start(at.salt)) else {
-                return Ok(Some(generation.sequence()));
-            };
+    /// The newest generation that has the very state at `position`. After a restore, two can differ under one salt or
+    /// one boundary. The options' key is needed if only a digest of the contents can tell.
+    pub fn find(
+        &self,
+        position: &Position,
+        options: &HistoryOptions,
+    ) -> Result<Option<u64>, HistoryError> {
+        let index = self.index()?;
+        if position.log.is_none() && position.mark.is_none() {
+            return self.find_by_contents(&index, position, options);
+        }
+        for generation in index.holders(position) {
+            let Some(at) = position.frame_end() else { return Ok(Some(generation.sequence())) };
             let (path, log) = self.open_log(generation.sequence())?;
             if passes(log, Limits::default(), at).map_err(HistoryError::reading(&path))? {
                 return Ok(Some(generation.sequence()));
+            }
+        }
+        Ok(None)
+    }
+
+    /// A position at an empty log fits any generation with its boundary. After a break or a fork, that is not evidence
+    /// enough.
+    fn find_by_contents(
+        &self,
+        index: &Index,
+        position: &Position,
+        options: &HistoryOptions,
+    ) -> Result<Option<u64>, HistoryError> {
+        let mut states: Vec<_> = index.holders(position).collect();
+        states.dedup_by_key(|generation| generation.state_since);
+        let Some(then) = position.fingerprint else {
+            // An archive gave it before there were marks.
+            let is_unmarked = |it: &&Archived| index.get(it.state_since).is_some_and(|it| it.start().mark.is_none());
+            states.retain(is_unmarked);
+            return Ok(states.first().filter(|_| states.len() == 1).map(|only| only.sequence()));
+        };
+        for state in &states {
+            let first = index.get(state.state_since).unwrap_or(state);
+            let was_linked = first.begin().map_or(first.manifest.previous.is_some(), |it| it.is_linked);
+            if was_linked && states.len() == 1 && !index.has_forked_since(position) {
+                return Ok(Some(state.sequence()));
+            }
+            let Some(pictured) = [*state, first].into_iter().find(|it| index.has_image(it)) else {
+                continue;
+            };
+            let snapshot = self.snapshot(pictured.sequence(), options)?;
+            let now = snapshot.image.fingerprint(&snapshot.base, then.scope, || true)?;
+            if now.is_some_and(|now| now.is_of_same_contents(&then)) {
+                return Ok(Some(state.sequence()));
             }
         }
         Ok(None)
@@ -104,6 +134,9 @@ impl Archive {
         };
         if let Some(damage) = index.damage().next() {
             self.explain(damage)
+        } else if index.has_forked_since(position) {
+            let cause = "the archive does not hold the position; it was pruned, or is on a timeline that a restore has left";
+            HistoryError::gap(self.path(), cause)
         } else if Some(position.highest) > index.generations.last().map(|newest| newest.highest) {
             HistoryError::diverged(self.path(), "the position is ahead of this archive")
         } else {
@@ -114,53 +147,83 @@ impl Archive {
         }
     }
 
-    /// The state after the last commit that was seen by `time`. So no commit in it was made later.
-    pub fn point_at(&self, time: SystemTime) -> Result<Point, HistoryError> {
+    /// The state after the last commit that was seen by `time`. So no commit in it was made later. It is an error if
+    /// the archive does not know what the database held then. `known_until` is what its writer has said of its end.
+    pub fn point_at(&self, time: SystemTime, known_until: Option<Time>) -> Result<Point, HistoryError> {
         let (index, time) = (self.index()?, Time::before(time));
-        let began = |generation: &Archived| {
-            generation.recorded.as_ref().is_some_and(|recorded| recorded.begin.time <= time)
-        };
-        let Some(place) = index.generations.iter().rposition(began) else {
-            let damage = index
-                .generations
-                .iter()
-                .find(|first| first.recorded.is_some())
-                .map_or(index.damage_at_end.as_ref(), |first| first.damage_before.as_ref());
-            return Err(damage.map_or_else(
-                || self.no_such_time(&index, time, "before the archive's oldest base"),
-                |damage| self.explain(damage),
-            ));
-        };
-        let (generation, next) = (&index.generations[place], index.generations.get(place + 1));
-        if generation.recorded.as_ref().is_some_and(|recorded| recorded.confirmed_at < time) {
-            if let Some(damage) =
-                next.map_or(index.damage_at_end.as_ref(), |next| next.damage_before.as_ref())
-            {
-                return Err(self.explain(damage));
-            }
-            if next.is_some_and(Archived::follows_break) {
-                return Err(self.no_such_time(
-                    &index,
-                    time,
-                    "inside a break, where commits were missed",
-                ));
+        let stretches = index.stretches.covering(time, known_until);
+        let points = stretches.iter().map(|stretch| self.point_in(stretch, time));
+        let mut points = points.collect::<Result<Vec<_>, _>>()?;
+        points.dedup_by_key(|point| point.position);
+        match points[..] {
+            [] => Err(self.unknown_time(&index, time)),
+            [only] => Ok(only),
+            [one, .., other] => {
+                let cause = format!(
+                    "a clock was wrong, so {time} came twice: at position {} and at {}",
+                    one.position, other.position
+                );
+                Err(HistoryError::new(ErrorKind::Gap, self.path(), cause, "give one of those positions"))
             }
         }
-        let end = self.with_generation(generation.sequence(), |index, generation| {
-            let mut chunks = index
-                .chunks_of(generation)
-                .filter_map(|chunk| Some((chunk, chunk.1.commits?)))
-                .peekable();
-            let mut straddling = None;
-            while let Some((chunk, _)) = chunks.next_if(|(_, commits)| commits.time > time) {
-                straddling = Some(chunk);
+    }
+
+    /// The state before the first commit that may have been made after `time`.
+    pub(crate) fn point_before_all_after(&self, time: SystemTime) -> Result<Point, HistoryError> {
+        let (index, time) = (self.index()?, Time::before(time));
+        match (index.stretches.covering(time, None).first(), index.stretches.around(time)) {
+            (Some(stretch), _) => self.point_in(stretch, time),
+            (None, (Some(before), next)) if next.is_none_or(|next| next.lead_up != LeadUp::Break) => {
+                self.point_in(before, time)
             }
-            let times = straddling.map(|chunk| self.times(chunk)).transpose()?.unwrap_or_default();
-            let within =
-                times.iter().take_while(|&&(_, seen)| seen <= time).last().map(|&(end, _)| end);
-            Ok(within.or(chunks.next().map(|(_, commits)| commits.end)).unwrap_or(0))
+            _ => Err(self.unknown_time(&index, time)),
+        }
+    }
+
+    fn point_in(&self, stretch: &Stretch, time: Time) -> Result<Point, HistoryError> {
+        let index = self.index()?;
+        let later = index.split_at(stretch.last.0 + 1).0.iter().rev();
+        let mut later = later.take_while(|generation| generation.sequence() > stretch.first.0);
+        let has_begun = |it: &&Archived| time >= stretch.to || it.begin().is_some_and(|begin| begin.time <= time);
+        let sequence = later.find(has_begun).map_or(stretch.first.0, Archived::sequence);
+        let end = self.with_generation(sequence, |_, generation| {
+            let chunks = generation.recorded.as_ref().map_or(&[][..], |recorded| &recorded.frames);
+            let mut end = match chunks.first() {
+                _ if sequence == stretch.first.0 => stretch.first.1,
+                Some((_, first)) => first.offset,
+                None => u64::MAX,
+            };
+            let limit = if sequence == stretch.last.0 { stretch.last.1 } else { u64::MAX };
+            for chunk in chunks {
+                match chunk.1.commits.filter(|commits| end < commits.end && commits.end <= limit) {
+                    Some(commits) if commits.time <= time => end = commits.end,
+                    Some(_) => {
+                        let seen = self.times(chunk)?.into_iter().take_while(|&(_, at)| at <= time);
+                        return Ok(seen.last().map_or(end, |(within, _)| within.max(end)));
+                    }
+                    None => {}
+                }
+            }
+            Ok(end)
         })?;
-        self.point_up_to(generation.sequence(), end)
+        self.point_up_to(sequence, end)
+    }
+
+    fn unknown_time(&self, index: &Index, time: Time) -> HistoryError {
+        let (before, next) = index.stretches.around(time);
+        let damage = match next {
+            Some(next) => index.get(next.first.0).filter(|_| next.lead_up == LeadUp::Break).and_then(|it| it.damage_before.as_ref()),
+            None => index.damage_at_end.as_ref(),
+        };
+        let place = match (damage, before, next.filter(|next| time < next.from).map(|next| next.lead_up)) {
+            (Some(damage), ..) => return self.explain(damage),
+            (_, None, _) => "before the archive's oldest base",
+            (.., Some(LeadUp::Break)) => "inside a break, where commits were missed",
+            (.., Some(LeadUp::Commits)) => "in a span in which commits were made while no backup ran",
+            (.., Some(LeadUp::Nothing)) => "between two runs of the backup whose clocks do not agree",
+            (.., None) => "later than the archive is known to have every commit",
+        };
+        self.no_such_time(index, time, place)
     }
 
     /// The error for a time that cannot be had. `place` goes on from "that time is".

@@ -1,5 +1,6 @@
-//! The records of format 2. An archive is one sequence of them, cut into segments.
+//! The records of formats 2 and 3. An archive is one sequence of them, cut into segments.
 
+use std::num::NonZeroU32;
 use std::time::{Duration, SystemTime};
 
 use mvcc_log_format::{LogHeader, Position as LogPosition, Salt, Version};
@@ -71,6 +72,8 @@ pub enum Record {
     Pages(PageChunk),
     Image(Image),
     Seen(Seen),
+    /// From this time on commits are seen as they are made, and by one clock.
+    Watch(Time),
 }
 
 /// A generation begins. The records up to the next one of these are its own.
@@ -94,6 +97,66 @@ pub struct Begin {
     pub opens_base: Option<u64>,
     /// Its `sqlite_schema` as a log of one frame; none if that is as in the generation before.
     pub schema: Option<Blob>,
+    /// Which history it belongs to. Format 2 has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lineage: Option<Lineage>,
+    /// Set if it begins its timeline.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fork: Option<Fork>,
+    /// Whether it was found when a backup began to look, so that it may have begun long before its time.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_unwatched: bool,
+    /// Whether it builds on nothing before it, because some of that is damaged.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_fresh: bool,
+    /// Set if no checkpoint began it: it stands for the generation before, so that older ones can be pruned. Its first
+    /// frames repeat that one's log up to this offset, and it counts only once they are all there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub repeats: Option<u64>,
+}
+
+/// A generation's place among the histories that an archive holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lineage {
+    /// Its timeline, counted from 1.
+    pub timeline: u64,
+    /// A random name for the state that it starts from, which positions there carry.
+    pub mark: NonZeroU32,
+    /// The highest commit timestamp that any earlier timeline reached; 0 if there is none.
+    pub abandoned: u64,
+}
+
+/// How a timeline began.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fork {
+    /// The timeline that it went back to.
+    pub parent: u64,
+    /// The last commit that it has of that one. Only a restore tells.
+    pub commit: Option<u64>,
+}
+
+/// Where a writer stood at the end of a segment. That is enough to go on without the archive, and to know the database
+/// again when the segments before are lost.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Head {
+    /// The number of the newest generation.
+    pub sequence: u64,
+    /// The boundary that it starts from.
+    pub boundary: u64,
+    /// The highest commit timestamp in it.
+    pub highest: u64,
+    /// The salt, offset and checksum at which the archive's part of the log ends.
+    pub log_end: Option<(u64, u64, u32)>,
+    /// Whether any of those frames are this generation's.
+    pub has_own_frames: bool,
+    /// Its lineage.
+    pub lineage: Option<Lineage>,
+    /// The database file as it was last recorded.
+    pub file: Option<FileStamp>,
+    /// Its page image, if that is complete.
+    pub image: Option<Image>,
+    /// The last time at which the archive had every commit.
+    pub confirmed_at: Time,
 }
 
 /// A generation's log before it has frames of its own.
@@ -123,6 +186,9 @@ pub struct FrameChunk {
     pub bytes: Blob,
     /// The commits that end in it, if any do.
     pub commits: Option<Commits>,
+    /// Set if nothing watched while they were made. That was between this time, or 0 if it is not known, and their own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unwatched_since: Option<Time>,
 }
 
 /// The commits that end in a [`FrameChunk`].
@@ -179,6 +245,9 @@ pub struct Image {
     pub page_count: u32,
     /// The generation that opens the latest complete base. No earlier page is needed.
     pub base: u64,
+    /// Whether its b-trees were found to be sound, and only watched checkpoints have changed them since.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_checked: bool,
 }
 
 /// The archive had all of the database's commits at this time.

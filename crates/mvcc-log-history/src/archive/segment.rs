@@ -1,4 +1,4 @@
-//! A segment: one object of format 2. It has blobs, then the lists of its pages, then its contents, then a footer.
+//! A segment: one object of formats 2 and 3. It has blobs, then the lists of its pages, then its contents, then a footer.
 
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -7,10 +7,12 @@ use mvcc_log_format::checksum;
 use mvcc_log_reader::ReadAt;
 use serde::{Deserialize, Serialize};
 
-use super::record::{Blob, Record};
+use super::guard::GUARD;
+use super::record::{Blob, Head, Record};
 use crate::spool::Spool;
 
-const FORMAT: u32 = 2;
+/// The format that is written. Format 2 lacks some fields and records, and is read by the same code.
+pub const FORMAT: u32 = 3;
 /// After the stored length, the length and the CRC32C of the contents, each 32 bits and little-endian.
 const MAGIC: [u8; 8] = *b"MVCCSEG\n";
 const FOOTER_LEN: usize = 12 + MAGIC.len();
@@ -42,9 +44,36 @@ impl Numbers {
         let (first, last) = name.strip_suffix(".segment")?.split_once('-')?;
         let numbers = Self { first: first.parse().ok()?, last: last.parse().ok()? };
         ((1..=numbers.last).contains(&numbers.first)
-            && numbers.last < u64::MAX
+            && numbers.last < GUARD.first
             && numbers.name() == name)
             .then_some(numbers)
+    }
+}
+
+/// What ties a segment to its archive and to the segment before it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Label {
+    /// A random number that all segments of one archive share.
+    pub archive: u64,
+    /// As in its name.
+    pub numbers: Numbers,
+    /// A random number that the segments of one run of a backup share. It is 0 in format 2.
+    #[serde(default)]
+    pub writer: u64,
+    /// The writer of the segment before; 0 if that is not known.
+    #[serde(default)]
+    pub follows: u64,
+    /// Where its writer stood, unless it was cut in the middle of a step.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub head: Option<Head>,
+}
+
+impl Label {
+    /// Whether it was written to come right after `earlier`. A number can be used twice if an object was lost.
+    pub fn continues(&self, earlier: &Self) -> bool {
+        self.archive == earlier.archive
+            && self.numbers.first == earlier.numbers.last + 1
+            && (self.follows == 0 || self.follows == earlier.writer)
     }
 }
 
@@ -52,10 +81,9 @@ impl Numbers {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Contents {
     format: u32,
-    /// A random number that all segments of one archive share.
-    pub archive: u64,
-    /// As in its name.
-    pub numbers: Numbers,
+    /// Where it belongs.
+    #[serde(flatten)]
+    pub label: Label,
     /// Where the lists of pages start. They stand together, so that a writer can fetch them without the pages.
     pub lists_at: u64,
     /// The records.
@@ -67,6 +95,8 @@ pub struct Contents {
 pub(super) enum Unreadable {
     Io(io::Error),
     Damaged(String),
+    /// It has this format, which is later than ours.
+    Newer(u32),
 }
 
 impl From<io::Error> for Unreadable {
@@ -104,12 +134,10 @@ impl Contents {
         let blob = Blob { at, stored_len, len: raw_len, checksum: sum, is_compressed: true };
         let json = unpack(&blob, read_stored(object, &blob)?, Vec::new())?;
         match (serde_json::from_slice::<Self>(&json), serde_json::from_slice(&json)) {
-            (_, Ok(Versioned { format })) if format != FORMAT => {
-                damaged(format!("it has format {format}, which needs a newer mvcc-log"))
-            }
-            (Ok(contents), _) if contents.numbers == numbers => Ok(contents),
+            (_, Ok(Versioned { format })) if format > FORMAT => Err(Unreadable::Newer(format)),
+            (Ok(contents), _) if contents.label.numbers == numbers => Ok(contents),
             (Ok(contents), _) => {
-                damaged(format!("it is {} under another name", contents.numbers.name()))
+                damaged(format!("it is {} under another name", contents.label.numbers.name()))
             }
             (Err(error), _) => damaged(error.to_string()),
         }
@@ -232,7 +260,7 @@ impl SegmentBuilder {
                     chunk.bytes.at += blobs_at;
                     chunk.list.at += lists_at;
                 }
-                Record::Image(_) | Record::Seen(_) => {}
+                Record::Image(_) | Record::Seen(_) | Record::Watch(_) => {}
             }
             self.records.push(record);
         }
@@ -240,10 +268,14 @@ impl SegmentBuilder {
     }
 
     /// Returns the object's bytes, and starts another segment.
-    pub fn finish(&mut self, archive: u64, numbers: Numbers) -> io::Result<Arc<dyn ReadAt>> {
+    pub fn finish(&mut self, label: Label) -> io::Result<Arc<dyn ReadAt>> {
+        self.finish_as(FORMAT, label)
+    }
+
+    pub(super) fn finish_as(&mut self, format: u32, label: Label) -> io::Result<Arc<dyn ReadAt>> {
         let (lists_at, records) = (self.blobs.len(), std::mem::take(&mut self.records));
         self.blobs.write_all(&std::mem::take(&mut self.lists))?;
-        let contents = Contents { format: FORMAT, archive, numbers, lists_at, records };
+        let contents = Contents { format, label, lists_at, records };
         let blob = self.add(&serde_json::to_vec(&contents)?, true)?;
         self.blobs.write_all(
             [blob.stored_len, blob.len, blob.checksum].map(u32::to_le_bytes).as_flattened(),

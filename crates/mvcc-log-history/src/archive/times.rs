@@ -7,8 +7,20 @@ use std::time::SystemTime;
 use mvcc_log_format::{Position as LogPosition, Salt};
 use mvcc_log_reader::{Frames, Input, Limits};
 
-use super::{Archive, FrameChunk, In, Index, Time};
+use super::{Archive, FrameChunk, In, Index};
 use crate::{HistoryError, Position};
+
+/// When a commit was made, as far as a backup can tell.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct CommitTime {
+    /// When it was seen, which is no earlier.
+    pub seen_at: SystemTime,
+    /// Set if no backup ran then: it was made between this time and that. It is 1970 before an archive's first run.
+    pub unwatched_since: Option<SystemTime>,
+}
+
+/// The end of some commits, and their time.
+type Entry = (u64, CommitTime);
 
 /// Looks up when commits were seen, which is quick for one after another.
 pub struct CommitTimes {
@@ -20,13 +32,13 @@ pub struct CommitTimes {
 
 enum Known {
     /// The commits of one chunk, which come after this offset of their log.
-    Chunk { salt: Salt, start: u64, times: Vec<(u64, Time)> },
+    Chunk { salt: Salt, start: u64, times: Vec<Entry> },
     /// After a restore to an earlier commit, two logs begin alike and then part. So their commits go by end and checksum.
-    Forked { salt: Salt, times: HashMap<(u64, u32), Time> },
+    Forked { salt: Salt, times: HashMap<(u64, u32), CommitTime> },
 }
 
 impl Known {
-    fn of(&self, at: LogPosition) -> Option<Time> {
+    fn of(&self, at: LogPosition) -> Option<CommitTime> {
         match self {
             Self::Chunk { salt, start, times } if *salt == at.salt && *start < at.offset => {
                 time_in(times, at.offset)
@@ -46,12 +58,12 @@ impl CommitTimes {
     }
 
     /// When the commit that gave `position` was first seen, if the archive has it and says so.
-    pub fn of(&mut self, position: &Position) -> Result<Option<SystemTime>, HistoryError> {
+    pub fn of(&mut self, position: &Position) -> Result<Option<CommitTime>, HistoryError> {
         let Some(at) = position.log else { return Ok(None) };
         let index = self.archive.index()?;
         let known = self.known.as_ref().filter(|(then, _)| then.as_ptr() == Arc::as_ptr(&index));
         if let Some(time) = known.and_then(|(_, known)| known.of(at)) {
-            return Ok(Some(time.into()));
+            return Ok(Some(time));
         }
         let holders: Vec<_> =
             index.holders(position).filter(|holder| holder.end.is_some()).collect();
@@ -64,7 +76,13 @@ impl CommitTimes {
         };
         let time = known.of(at);
         self.known = Some((Arc::downgrade(&index), known));
-        Ok(time.map(SystemTime::from))
+        Ok(time)
+    }
+
+    fn entries(&self, chunk: &In<FrameChunk>) -> Result<Vec<Entry>, HistoryError> {
+        let unwatched_since = chunk.1.unwatched_since.map(SystemTime::from);
+        let times = self.archive.times(chunk)?.into_iter();
+        Ok(times.map(|(end, time)| (end, CommitTime { seen_at: time.into(), unwatched_since })).collect())
     }
 
     fn read_chunk(&self, sequence: u64, at: LogPosition) -> Result<Known, HistoryError> {
@@ -78,7 +96,7 @@ impl CommitTimes {
                 salt: at.salt,
                 start: chunk.map_or(0, |(_, chunk)| chunk.offset.min(at.offset.saturating_sub(1))),
                 times: chunk
-                    .map(|chunk| self.archive.times(chunk))
+                    .map(|chunk| self.entries(chunk))
                     .transpose()?
                     .unwrap_or_default(),
             })
@@ -94,10 +112,10 @@ impl CommitTimes {
         let mut times = HashMap::new();
         for sequence in sequences {
             let mut seen = self.archive.with_generation(sequence, |index, generation| {
-                let chunks = index.chunks_of(generation).map(|chunk| self.archive.times(chunk));
+                let chunks = index.chunks_of(generation).map(|chunk| self.entries(chunk));
                 Ok(chunks.collect::<Result<Vec<_>, _>>()?.concat())
             })?;
-            seen.sort_unstable();
+            seen.sort_unstable_by_key(|&(end, _)| end);
             let (path, log) = self.archive.open_log(sequence)?;
             let mut frames = Frames::new(Input::file(log), Limits::default());
             while let Some(frame) = frames.next_frame().map_err(HistoryError::reading(&path))? {
@@ -112,6 +130,6 @@ impl CommitTimes {
 }
 
 /// `times` has ascending offsets, each with the time by which the frames up to there were seen.
-fn time_in(times: &[(u64, Time)], end: u64) -> Option<Time> {
+fn time_in(times: &[Entry], end: u64) -> Option<CommitTime> {
     times.get(times.partition_point(|&(seen_to, _)| seen_to < end)).map(|&(_, time)| time)
 }

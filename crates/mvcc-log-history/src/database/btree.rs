@@ -246,6 +246,14 @@ fn claim(image: &DatabaseImage, used: &mut PageNumbers, number: u32) -> Result<(
 }
 
 impl DatabaseImage {
+    /// Checks every table and index, and the list of free pages. No restore gives out a database that fails this.
+    pub fn check_structure(&self) -> Result<(), HistoryError> {
+        let (base, mut walk) = (self.base()?, self.walk());
+        let mut trees = base.schema.iter().filter(|entry| entry.root_page != 0);
+        trees.try_for_each(|entry| walk.check(entry))?;
+        walk.check_free_pages()
+    }
+
     /// Puts a payload together in `row`, from its cell and its overflow pages.
     pub(super) fn gather(
         &self,

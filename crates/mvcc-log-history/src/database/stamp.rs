@@ -51,6 +51,11 @@ impl FileStamp {
     pub fn is_same_file(&self, other: &Self) -> bool {
         (self.identity.1, self.created) == (other.identity.1, other.created)
     }
+
+    /// Whether both are of one file, which was not written in between.
+    pub fn is_same_state(&self, other: &Self) -> bool {
+        self.is_same_file(other) && (self.len, self.modified) == (other.len, other.modified)
+    }
 }
 
 /// Several ticks of the slowest kernel clock, and longer than a busy application goes without a commit.

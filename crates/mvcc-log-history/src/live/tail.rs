@@ -9,9 +9,13 @@ use mvcc_log_reader::{Frames, Input, ReadAt, ReadError};
 
 use super::backlog::Backlog;
 use super::{Checkpoints, Message, PageNews, Tailer, UnseenCheckpoint};
-use crate::capture::{Capture, Need, passes};
+use crate::capture::{Capture, Need, passes, sound_end};
 use crate::database::LiveDatabase;
+use crate::spool::Spool;
 use crate::{Base, DatabaseImage, FileStamp, HistoryError, HistoryOptions, Warning, lock};
+
+/// A longer copy of a log goes to a temporary file.
+const COPY_MEMORY: usize = 8 << 20;
 
 /// Consecutive verified frames.
 #[derive(Clone)]
@@ -85,8 +89,10 @@ pub enum Tailed {
     Pages(PageNews),
     /// Every frame that this base covers has been given. The log may still be uncut.
     Base(Base),
-    /// The log has a bad frame with sound ones after it. Like the engine, the tail takes that for its end.
+    /// The log has a bad frame with sound ones after it, which the engine would not recover.
     Damage(HistoryError),
+    /// A frame that was given is bad now. If the engine has recovered since, it may have written a commit there.
+    DamageBehind(HistoryError),
 }
 
 /// A database and its log as they were at one moment, from which a [`Tail`] can start.
@@ -133,6 +139,28 @@ impl Opening {
     pub fn passes(&self, position: LogPosition) -> Result<bool, HistoryError> {
         let LiveDatabase { log_path, options, .. } = &self.database;
         passes(self.log(), options.reader.limits, position).map_err(HistoryError::reading(log_path))
+    }
+
+    /// Where the frames end that the engine would recover, and the error for a bad frame there that hides sound ones.
+    pub fn sound_end(&self) -> Result<(Option<LogPosition>, Option<HistoryError>), HistoryError> {
+        let LiveDatabase { log_path, options, .. } = &self.database;
+        let (end, damage) =
+            sound_end(self.log(), options.reader.limits).map_err(HistoryError::reading(log_path))?;
+        Ok((end, damage.map(HistoryError::reading(log_path))))
+    }
+
+    /// All of the log's frames up to `end`, in a copy that no checkpoint can cut; `None` if it no longer has them.
+    pub fn copy_frames(&self, end: LogPosition) -> Result<Option<FrameRun>, HistoryError> {
+        let (log, mut copy) = (self.log(), Spool::new(COPY_MEMORY));
+        mvcc_log_store::copy_all(&*log, &mut copy).map_err(Spool::failed)?;
+        let (copy, start) = (copy.finish().map_err(Spool::failed)?, LogPosition::start(end.salt));
+        let run = FrameRun::read(copy, start, end.offset, CommitTs(u64::MAX));
+        Ok(run.ok().flatten().filter(|run| run.end == end))
+    }
+
+    /// The log's path.
+    pub fn log_path(&self) -> &Path {
+        &self.database.log_path
     }
 
     /// Runs `read` on the pages; `None` if a checkpoint has changed them since.
@@ -217,6 +245,7 @@ impl Tail {
                 }
                 Some(Message::Rebase(base) | Message::NewGeneration(base)) => Tailed::Base(base),
                 Some(Message::Damage(error)) => Tailed::Damage(error),
+                Some(Message::DamageBehind(error)) => Tailed::DamageBehind(error),
                 Some(Message::Failed(error)) => return Err(error),
                 Some(Message::CaughtUp | Message::Anchor(_) | Message::Unless(..)) => continue,
                 None if may_have_more => {

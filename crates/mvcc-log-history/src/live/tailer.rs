@@ -13,9 +13,10 @@ use mvcc_log_store::present;
 use super::FrameRun;
 use super::backlog::{Backlog, Message};
 use super::checkpoints::Checkpoints;
+use crate::capture::sound_end;
 use crate::database::FileStamp;
 use crate::spool::{Spool, Stretch};
-use crate::{HistoryError, HistoryOptions};
+use crate::{ErrorKind, HistoryError, HistoryOptions, Remedy};
 
 const BATCH_LEN: u64 = 1 << 20;
 /// Beyond this backlog, frames wait in a temporary file.
@@ -64,6 +65,10 @@ pub(super) struct Tailer {
     /// The end of what was passed on; `None` until this generation has a salt.
     position: Option<LogPosition>,
     overflow: Option<(Arc<File>, u64)>,
+    /// For a backup: the log's stamp before a step that ended at this position.
+    settled: Option<(FileStamp, LogPosition)>,
+    /// Where the sound frames ended when the log was last found damaged before the position.
+    damaged_at: Option<Option<LogPosition>>,
 }
 
 impl Tailer {
@@ -84,6 +89,8 @@ impl Tailer {
             log: None,
             position,
             overflow: None,
+            settled: None,
+            damaged_at: None,
         }
     }
 
@@ -112,7 +119,8 @@ impl Tailer {
         let mut seen_before =
             self.checkpoints.as_ref().map(|checkpoints| checkpoints.newest.boundary);
         super::between_observations();
-        let stop = match self.open_log()? {
+        let stamp = FileStamp::of(&self.path)?;
+        let stop = match self.open_log(stamp)? {
             Ok(false) => return self.check_start(None).map(|()| false),
             Ok(true) => self.pass_on_batch(&mut seen_before)?,
             Err(error) => Stop::Failed(error),
@@ -127,6 +135,9 @@ impl Tailer {
             }
             (stop, _) => stop,
         };
+        if matches!(stop, Stop::End) && self.checkpoints.as_ref().is_some_and(|it| it.is_for_backup) {
+            self.check_behind(stamp)?;
+        }
         match (stop, &mut self.checkpoints, seen_before) {
             (Stop::Full, ..) => Ok(true),
             (Stop::End, Some(checkpoints), Some(boundary)) => {
@@ -140,7 +151,7 @@ impl Tailer {
             (Stop::End, ..) => Ok(false),
             (Stop::Failed(ReadError::OtherGeneration), Some(checkpoints), _) => {
                 checkpoints.cross(&self.path)?;
-                (self.log, self.position) = (None, None);
+                (self.log, self.position, self.damaged_at) = (None, None, None);
                 Ok(true)
             }
             (Stop::Failed(ReadError::OtherGeneration), None, _) => {
@@ -151,9 +162,37 @@ impl Tailer {
         }
     }
 
+    /// Reads the log again if it was written and has not grown. An engine that recovers a damaged log ends it at the bad
+    /// frame, and writes its next commits there, where no tail looks.
+    fn check_behind(&mut self, stamp: Option<FileStamp>) -> Result<(), HistoryError> {
+        let earlier = std::mem::replace(&mut self.settled, stamp.zip(self.position));
+        let Some(((then, reached), (now, position))) = earlier.zip(self.settled) else { return Ok(()) };
+        if reached != position || then == now || now.len != then.len {
+            return Ok(());
+        }
+        let Ok(file) = File::open(&self.path) else { return Ok(()) };
+        // A checkpoint may cut the log under this, which the next step finds.
+        let Ok((end, damage)) = sound_end(Arc::new(file), self.limits) else { return Ok(()) };
+        let is_whole = end.is_some_and(|end| end.salt != position.salt || end.offset >= position.offset);
+        if is_whole || FileStamp::of(&self.path)?.is_none_or(|after| after.len < now.len) {
+            return Ok(());
+        }
+        let offset = end.map_or(0, |end| end.offset);
+        if self.damaged_at.replace(end).is_some_and(|before| before != end) {
+            let cause = format!("new frames have overwritten those before offset {offset}");
+            return Err(HistoryError::diverged(&self.path, cause));
+        }
+        let damage = damage.map(HistoryError::reading(&self.path)).unwrap_or_else(|| {
+            let cause = format!("the frame at offset {offset} was sound, and no longer is");
+            HistoryError::new(ErrorKind::Corrupt, &self.path, cause, Remedy::InspectFrames)
+        });
+        self.backlog.push(Message::DamageBehind(damage));
+        Ok(())
+    }
+
     /// Whether the log has a header. The file is opened anew if another has taken its name.
-    fn open_log(&mut self) -> Result<Result<bool, ReadError>, HistoryError> {
-        let identity = FileStamp::of(&self.path)?.map(|stamp| stamp.identity);
+    fn open_log(&mut self, stamp: Option<FileStamp>) -> Result<Result<bool, ReadError>, HistoryError> {
+        let identity = stamp.map(|stamp| stamp.identity);
         if self.log.as_ref().map(|(_, stamp)| stamp.identity) != identity {
             self.log = None;
             if let Some(file) =

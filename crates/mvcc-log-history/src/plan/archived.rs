@@ -8,7 +8,7 @@ use mvcc_log_reader::Input;
 use super::place::Place;
 use super::{Feed, Generation, History, Past, Plan, Supply, Turn, Warning, past};
 use crate::archive::{Archive, Archived, Index, damaged, lacks_pages};
-use crate::capture::Need;
+use crate::capture::{Capture, Need, passes};
 use crate::database::Scope;
 use crate::{Base, ErrorKind, HistoryError, Position, SourceKind, Start};
 
@@ -22,10 +22,11 @@ impl History {
         archive: &Archive,
         start: Start,
     ) -> Result<Plan, HistoryError> {
+        archive.store().stop_waiting_at(&self.options.stop);
         let (index, has_database) = (archive.latest()?, self.source.kind() == SourceKind::Database);
         let last = match self.options.until {
             None => None,
-            Some(until) => match (archive.find_exactly(&until)?, archive.find(&until)?) {
+            Some(until) => match (archive.find(&until, &self.options)?, index.holders(&until).next().filter(|_| until.frame_end().is_some())) {
                 (Some(last), _) => Some(last),
                 // Only the live log can have the position to stop at.
                 (None, Some(newest)) if has_database => {
@@ -35,7 +36,7 @@ impl History {
                         capture.log.bytes,
                         &Position::at_base(capture.base.boundary.min(until.highest), None),
                     )?;
-                    Some(newest)
+                    Some(newest.sequence())
                 }
                 (None, None) if has_database => return self.plan_live(start),
                 (None, _) => return Err(archive.lacks(&until)),
@@ -56,11 +57,8 @@ impl History {
                 )
             }
             Start::Since(time) => self.since(archive, &index, time)?,
-            Start::After(position) => match archive.find(&position)? {
-                Some(sequence) if position.log.is_some() => (sequence, Some(position)),
-                Some(sequence) => {
-                    (self.confirm_saltless(archive, &index, sequence, &position)?, None)
-                }
+            Start::After(position) => match self.resume_in(archive, &index, &position)? {
+                Some(sequence) => (sequence, position.log.map(|_| position)),
                 None if has_database && last.is_none() => {
                     return match self.plan_live(start) {
                         Err(gap)
@@ -68,6 +66,9 @@ impl History {
                                 && self.awaits_position(archive, &index, &position)? =>
                         {
                             self.plan_with_archive(archive, start)
+                        }
+                        Err(error) if error.kind() == ErrorKind::Diverged && index.has_forked_since(&position) => {
+                            Err(archive.absent(&position))
                         }
                         plan => plan,
                     };
@@ -123,6 +124,36 @@ impl History {
         Ok(Plan { generation, snapshot, resume, past })
     }
 
+    /// The generation that a consumer resumes in from `position`.
+    fn resume_in(
+        &self,
+        archive: &Archive,
+        index: &Index,
+        position: &Position,
+    ) -> Result<Option<u64>, HistoryError> {
+        let Some(at) = position.frame_end() else { return archive.find(position, &self.options) };
+        let mut holders = index.holders(position).map(Archived::sequence);
+        let (newest, is_forked) = (holders.next(), index.has_forked_since(position));
+        // Reading the generation shows whether it leads there. The archive may also have yet to get those frames.
+        if holders.next().is_none() && !is_forked {
+            return Ok(newest);
+        }
+        if let found @ Some(_) = archive.find(position, &self.options)? {
+            return Ok(found);
+        }
+        if is_forked && newest.is_some() {
+            let has_database = self.source.kind() == SourceKind::Database;
+            let live = has_database.then(|| self.capture(Need::Nothing)).transpose()?;
+            let is_live = |(_, capture): (_, Capture)| {
+                passes(capture.log.bytes, self.options.reader.limits, at).unwrap_or(false)
+            };
+            if !live.is_some_and(is_live) {
+                return Err(archive.absent(position));
+            }
+        }
+        Ok(newest)
+    }
+
     /// Where the first commit is that was seen at `time` or later.
     fn since(
         &self,
@@ -135,13 +166,12 @@ impl History {
             .generations
             .first()
             .filter(|first| first.sequence() == 1 && first.boundary().0 == 0);
-        if from_birth
-            .and_then(|first| first.recorded.as_ref())
-            .is_some_and(|first| time <= first.begin.time.into())
-        {
+        let began = index.stretches.all().first().filter(|first| *first.generations().start() == 1);
+        if from_birth.and(began).is_some_and(|first| time <= first.from.into()) {
             return Ok((1, None));
         }
-        let point = archive.point_at(time.checked_sub(Duration::from_nanos(1)).unwrap_or(time))?;
+        let just_before = time.checked_sub(Duration::from_nanos(1)).unwrap_or(time);
+        let point = archive.point_before_all_after(just_before)?;
         Ok((point.sequence, Some(point.position).filter(|position| position.log.is_some())))
     }
 
@@ -271,12 +301,16 @@ impl History {
             let is_recorded_break = next.recorded.is_some() && next.sequence() == sequence + 1;
             return match &next.damage_before {
                 Some(damage) => Err(archive.explain(damage)),
+                None if next.is_linked && next.is_repeat() => {
+                    Ok(Turn::Same(self.generation(&archive, next.sequence())?.into()))
+                }
                 None if next.is_linked && next.sequence() == sequence + 1 => {
                     Ok(Turn::Next(self.generation(&archive, next.sequence())?.into()))
                 }
                 None if is_recorded_break && self.options.crosses_breaks => {
                     let mut generation = self.generation(&archive, next.sequence())?;
-                    generation.warnings.extend(next.follows_break().then(|| Warning::Break {
+                    let is_fork = next.begin().is_some_and(|begin| begin.fork.is_some());
+                    generation.warnings.extend((next.follows_break() && !is_fork).then(|| Warning::Break {
                         after: index.get(sequence).map(|before| before.highest).unwrap_or_default(),
                         resumes_at: next.boundary(),
                     }));
@@ -289,6 +323,14 @@ impl History {
                         sequence + 1
                     ),
                 )),
+                None if next.begin().is_some_and(|begin| begin.fork.is_some()) => {
+                    let cause = format!(
+                        "history breaks at generation {}: the database was set back, and timeline {} begins",
+                        next.sequence(),
+                        next.timeline()
+                    );
+                    Err(HistoryError::gap(archive.path(), cause))
+                }
                 None => Err(broken(&archive, sequence + 1)),
             };
         }
@@ -358,41 +400,6 @@ impl History {
 
     fn left_behind(&self) -> HistoryError {
         HistoryError::gap(self.source.path(), "the database was checkpointed without its archive")
-    }
-
-    /// A position at an empty log fits any generation with its boundary. After a break, that is not evidence enough.
-    fn confirm_saltless(
-        &self,
-        archive: &Archive,
-        index: &Index,
-        sequence: u64,
-        position: &Position,
-    ) -> Result<u64, HistoryError> {
-        let up_to_it = index.split_at(sequence + 1).0.iter().rev();
-        let mut alike =
-            up_to_it.take_while(|generation| Some(generation.boundary()) == position.boundary);
-        let was_linked = |generation: &Archived| {
-            generation
-                .recorded
-                .as_ref()
-                .map_or(generation.manifest.previous.is_some(), |recorded| recorded.begin.is_linked)
-        };
-        if let Some(after_break) = alike.find(|generation| !was_linked(generation)) {
-            let scope = position
-                .fingerprint
-                .map(|fingerprint| fingerprint.scope)
-                .filter(|_| index.has_image(after_break));
-            let Some(scope) = scope else { return Err(broken(archive, after_break.sequence())) };
-            let snapshot = archive.snapshot(after_break.sequence(), &self.options)?;
-            let both = snapshot
-                .image
-                .fingerprint(&snapshot.base, scope, || true)?
-                .zip(position.fingerprint);
-            if !both.is_some_and(|(now, then)| now.is_of_same_contents(&then)) {
-                return Err(broken(archive, after_break.sequence()));
-            }
-        }
-        Ok(sequence)
     }
 }
 

@@ -78,7 +78,7 @@ impl History {
                 Some(Message::NewGeneration(base)) => Turn::Cut(follower.new_input(), base),
                 Some(Message::Anchor(position)) => Turn::Anchor(position),
                 Some(Message::Failed(error)) => return Err(error),
-                Some(Message::Pages(_) | Message::Damage(_) | Message::Unless(..)) | None => {
+                Some(Message::Pages(_) | Message::Damage(_) | Message::DamageBehind(_) | Message::Unless(..)) | None => {
                     Turn::Idle
                 }
             },

@@ -36,8 +36,8 @@ pub enum Warning {
     #[error(
         "a checkpoint has cut the log but not the WAL. That is normal for a moment while the application runs. If it \
          was killed there, no row is lost, but stock Turso refuses to open the database (\"WAL has committed frames \
-         but logical log header is missing\"). With nothing running, move the -wal file away, or restore from a \
-         backup"
+         but logical log header is missing\"). Do not remove the -wal file, which may have the only copy of \
+         some rows. With nothing running, back the database up, and restore that backup over it"
     )]
     WalWithoutLog,
     /// A survey has gone on across a break in an archive.
@@ -211,5 +211,5 @@ impl History {
 
 /// The position before the first frame of a log by itself.
 fn bare_start(log: Option<LogPosition>) -> Position {
-    Position { log, boundary: None, highest: CommitTs(0), fingerprint: None }
+    Position { log, boundary: None, highest: CommitTs(0), fingerprint: None, mark: None }
 }

@@ -1,6 +1,7 @@
 //! Every version of a position's text form: a version, and then hex fields with a dash before each.
 
 use std::fmt;
+use std::num::NonZeroU32;
 use std::str::FromStr;
 
 use mvcc_log_format::{CommitTs, Position as LogPosition, Salt};
@@ -12,6 +13,8 @@ use crate::database::{Fingerprint, Scope, StatusDigest};
 const VERSION: &str = "1";
 /// The fields of version 1, the digest's scope, and the file's stamp if there is one.
 const EXTENDED_VERSION: &str = "2";
+/// The fields of version 1, the mark, and then those that version 2 adds if they are needed.
+const MARKED_VERSION: &str = "3";
 const ABSENT: &str = "x";
 
 #[doc(hidden)]
@@ -20,7 +23,7 @@ impl Position {
     pub const TAG_START: &str = "-h";
 
     /// What [`write`](Self::write) needs.
-    pub const TEXT_ROOM: usize = 1 + 8 * 17;
+    pub const TEXT_ROOM: usize = 1 + 9 * 17;
 
     /// Writes the text form and returns its length. This runs for every transaction, hence no `fmt`.
     #[inline(always)]
@@ -32,13 +35,19 @@ impl Position {
         write_field(self.boundary.map(|boundary| boundary.0), out, &mut len);
         write_field(Some(self.highest.0), out, &mut len);
         write_field(self.fingerprint.map(|fingerprint| fingerprint.digest), out, &mut len);
+        self.mark.into_iter().for_each(|mark| write_field(Some(mark.get().into()), out, &mut len));
         let extended =
             self.fingerprint.filter(|known| known.scope != Scope::ALL || known.stamp.is_some());
         if let Some(Fingerprint { scope, stamp, .. }) = extended {
             write_field(Some(scope.0), out, &mut len);
             stamp.into_iter().for_each(|stamp| write_field(Some(stamp.0), out, &mut len));
         }
-        out[0] = if extended.is_some() { EXTENDED_VERSION } else { VERSION }.as_bytes()[0];
+        let version = match (self.mark, extended) {
+            (None, None) => VERSION,
+            (None, Some(_)) => EXTENDED_VERSION,
+            (Some(_), _) => MARKED_VERSION,
+        };
+        out[0] = version.as_bytes()[0];
         len
     }
 
@@ -49,9 +58,16 @@ impl Position {
             ABSENT => Some(None),
             digits => u64::from_str_radix(digits, 16).ok().map(Some),
         });
-        let fields: Vec<Option<u64>> = fields.take(9).collect::<Option<_>>()?;
+        let fields: Vec<Option<u64>> = fields.take(10).collect::<Option<_>>()?;
         let (&[salt, offset, checksum, boundary, highest, digest], rest) =
             fields.split_first_chunk()?;
+        let (mark, version, rest) = match (version, rest) {
+            (MARKED_VERSION, &[Some(mark), ref rest @ ..]) => {
+                let mark = NonZeroU32::new(mark.try_into().ok()?)?;
+                (Some(mark), if rest.is_empty() { VERSION } else { EXTENDED_VERSION }, rest)
+            }
+            _ => (None, version, rest),
+        };
         let (scope, stamp) = match (version, rest) {
             (VERSION, []) => (Scope::ALL, None),
             (EXTENDED_VERSION, &[Some(tables)]) if digest.is_some() => (Scope(tables), None),
@@ -73,6 +89,7 @@ impl Position {
             boundary: boundary.map(CommitTs),
             highest: CommitTs(highest?),
             fingerprint,
+            mark,
         })
     }
 }

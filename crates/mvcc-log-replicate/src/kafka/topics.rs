@@ -105,11 +105,8 @@ impl Topics {
 
     /// The state topic, created if need be. `producer` is the client that is going to write it.
     pub(super) fn state(&self, producer: &Client<ErrorListener>) -> Result<Topic, Fault> {
-        let settings = [
-            ("cleanup.policy", "compact"),
-            ("compression.type", "uncompressed"),
-            ("segment.bytes", "16777216"),
-        ];
+        // Only full segments are compacted, so short ones keep it quick to read. Confluent Cloud allows none shorter.
+        let settings = [("cleanup.policy", "compact"), ("segment.bytes", "52428800")];
         let (topic, policy) = self.ensure(producer, state(&self.prefix), 1, &settings)?;
         if policy.is_some_and(|policy| policy != "compact") {
             let cause = format!("topic {} would let the position expire", topic.name);

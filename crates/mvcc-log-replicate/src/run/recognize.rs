@@ -3,7 +3,7 @@
 use mvcc_log_cdc::{ChangeStream, Transaction};
 
 use super::{Replica, TargetRef};
-use crate::identity::{Identity, Outline, another_database, check_file};
+use crate::identity::{Identity, Outline, another_database, check_file, is_set_back_since};
 use crate::{Event, ReplicateError};
 
 impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
@@ -25,9 +25,11 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
         self.recognize_file()?;
         self.schema_version = snapshot.schema_version().unwrap_or_default();
         let found = Outline::new(self.schema_version, snapshot.all_tables());
-        // A replay starts from a snapshot that is older than the target.
-        let is_later =
-            self.summary.position.is_some_and(|at| snapshot.commit_ts() >= at.commit_ts());
+        // A replay starts from a snapshot that is older than the target, and a new timeline may never have had its tables.
+        let is_later = match self.summary.position {
+            Some(at) => snapshot.commit_ts() >= at.commit_ts() && !is_set_back_since(&self.source, &at)?,
+            None => false,
+        };
         let sign = match self.context.origin.identity.outline.as_ref().filter(|_| is_later) {
             Some(held) if !held.can_become(&found) => {
                 "its schema has had too few changes to have come from the target's"

@@ -60,6 +60,10 @@ impl Failure {
         matches!(self.cause, Cause::Refused { status: StatusCode::RANGE_NOT_SATISFIABLE, .. })
     }
 
+    pub(super) fn may_pass(&self) -> bool {
+        matches!(self.meaning().0, ErrorKind::TimedOut | ErrorKind::ConnectionRefused)
+    }
+
     /// The kind, and what a refusal means.
     fn meaning(&self) -> (ErrorKind, &'static str) {
         let (status, code) = match &self.cause {
@@ -76,11 +80,8 @@ impl Failure {
             (301 | 307, _) | (_, "AuthorizationHeaderMalformed") => {
                 (ErrorKind::InvalidInput, "AWS_REGION must name the bucket's region")
             }
-            (_, "RequestTimeTooSkewed") => {
-                (ErrorKind::PermissionDenied, "this machine's clock is wrong")
-            }
-            (401 | 403, _) | (_, "ExpiredToken" | "InvalidToken") => {
-                (ErrorKind::PermissionDenied, "the credentials are wrong, or do not allow this")
+            (401 | 403, _) | (_, "ExpiredToken" | "InvalidToken" | "RequestTimeTooSkewed") => {
+                (ErrorKind::PermissionDenied, why_denied(code))
             }
             (501, _) => (ErrorKind::Unsupported, "the server may lack conditional writes"),
             // 409 is a rival write under way, which may yet fail.
@@ -89,6 +90,27 @@ impl Failure {
             }
             _ => (ErrorKind::Other, "the request was refused"),
         }
+    }
+}
+
+fn why_denied(code: &str) -> &'static str {
+    match code {
+        "RequestTimeTooSkewed" => "this machine's clock is wrong",
+        "InvalidObjectState" => {
+            "the object is in cold storage, such as Glacier, and has to be brought back from there first"
+        }
+        "InvalidAccessKeyId" => "the server does not know the key id of these credentials",
+        "SignatureDoesNotMatch" => "the secret key of the credentials is wrong",
+        "ExpiredToken" | "InvalidToken" => "the session token of the credentials is wrong or has expired",
+        "AccessDenied" | "" => {
+            "the credentials, the bucket's policy, Object Lock or a KMS key do not allow this"
+        }
+        "AllAccessDisabled" | "AccountProblem" | "NotSignedUp" | "InvalidPayer" => {
+            "the provider has blocked the account or the bucket"
+        }
+        "QuotaExceeded" | "XMinioAdminBucketQuotaExceeded" => "the bucket's quota is used up",
+        _ if code.starts_with("KMS.") => "the bucket's KMS key cannot be used",
+        _ => "the server forbids it",
     }
 }
 
@@ -119,9 +141,8 @@ impl Error for Failure {}
 /// object_store repeats any request that fails with the kind `Request`, and none with `Unknown`.
 impl From<Failure> for HttpError {
     fn from(failure: Failure) -> Self {
-        let may_pass =
-            matches!(failure.meaning().0, ErrorKind::TimedOut | ErrorKind::ConnectionRefused);
-        Self::new(if may_pass { HttpErrorKind::Request } else { HttpErrorKind::Unknown }, failure)
+        let kind = if failure.may_pass() { HttpErrorKind::Request } else { HttpErrorKind::Unknown };
+        Self::new(kind, failure)
     }
 }
 
@@ -132,9 +153,7 @@ pub(super) fn to_io(error: &object_store::Error, has_keys: bool) -> io::Error {
     let hint = match failure.meaning().0 {
         ErrorKind::NotFound | ErrorKind::AlreadyExists => "",
         _ if has_keys => "",
-        _ => {
-            ". AWS_ACCESS_KEY_ID is not set, so this machine's role was asked for; profiles are not read"
-        }
+        _ => ". Neither AWS_ACCESS_KEY_ID nor a profile gives keys, so this machine's role was asked for",
     };
     io::Error::new(failure.meaning().0, format!("{failure}{hint}"))
 }

@@ -2,15 +2,18 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use mvcc_log_reader::ReadAt;
 use object_store::path::Path as Key;
-use object_store::{GetOptions, ObjectStore};
+use object_store::{GetOptions, GetResult, ObjectStore};
 
 use super::failure::Failure;
+use super::transport::AnsweredAt;
 use super::{Client, PART_LEN};
+use crate::{MAX_SHORT_LEN, Short, lock};
 
 /// An object's end holds its index, which is read again and again between other reads.
 const TAIL_LEN: u64 = 256 << 10;
@@ -70,7 +73,7 @@ impl ReadAt for Object {
         if offset >= self.size || buffer.is_empty() {
             return Ok(0);
         }
-        let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut kept = lock(&self.kept);
         let tail_start = if self.size <= SMALL_LEN { 0 } else { self.size - TAIL_LEN };
         loop {
             if let Some(rest) = kept.tail.from(offset).or(kept.last.from(offset)) {
@@ -96,17 +99,39 @@ impl ReadAt for Object {
 
 /// What an object has of this range, and its whole size, which is given as 0 if it ends before the range.
 pub(super) fn fetch(client: &Client, key: &Key, range: Range<u64>) -> io::Result<(Bytes, u64)> {
-    let options = GetOptions { range: Some(range.into()), ..GetOptions::default() };
-    client.ask(key, |s3, key| async move {
-        match s3.get_opts(&key, options).await {
-            Ok(answer) => {
-                let size = answer.meta.size;
-                Ok((answer.bytes().await?, size))
+    fetch_with_age(client, key, range).map(|(bytes, size, _)| (bytes, size))
+}
+
+pub(super) fn fetch_short(client: &Client, key: &Key) -> io::Result<Short> {
+    let (bytes, _, age) = fetch_with_age(client, key, 0..MAX_SHORT_LEN)?;
+    Ok(Short { bytes: bytes.into(), age })
+}
+
+fn fetch_with_age(
+    client: &Client,
+    key: &Key,
+    range: Range<u64>,
+) -> io::Result<(Bytes, u64, Duration)> {
+    client.ask(key, |s3, key| {
+        let options = GetOptions { range: Some(range.clone().into()), ..GetOptions::default() };
+        async move {
+            match s3.get_opts(&key, options).await {
+                Ok(answer) => {
+                    let (size, age) = (answer.meta.size, age_of(&answer).unwrap_or_default());
+                    Ok((answer.bytes().await?, size, age))
+                }
+                Err(error) if Failure::within(&error).is_some_and(Failure::is_past_the_end) => {
+                    Ok((Bytes::new(), 0, Duration::ZERO))
+                }
+                Err(error) => Err(error),
             }
-            Err(error) if Failure::within(&error).is_some_and(Failure::is_past_the_end) => {
-                Ok((Bytes::new(), 0))
-            }
-            Err(error) => Err(error),
         }
     })
+}
+
+/// Both times are the server's, and in whole seconds. object_store gives 1970 for a time that is missing.
+fn age_of(answer: &GetResult) -> Option<Duration> {
+    let written_at = SystemTime::from(answer.meta.last_modified);
+    let AnsweredAt(now) = answer.extensions.get().filter(|_| written_at > SystemTime::UNIX_EPOCH)?;
+    now.duration_since(written_at).ok()?.checked_sub(Duration::from_secs(1))
 }

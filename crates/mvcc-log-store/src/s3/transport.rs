@@ -5,8 +5,8 @@
 
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::Mutex;
+use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::StreamExt;
 use object_store::ClientOptions;
@@ -17,6 +17,7 @@ use tokio::time::timeout;
 
 use super::PART_LEN;
 use super::failure::{Cause, Failure};
+use crate::lock;
 
 /// How long a server may say nothing.
 const SILENCE: Duration = Duration::from_secs(7);
@@ -26,15 +27,22 @@ const UPLOAD_SPEED: f64 = (1 << 20) as f64;
 const MAX_SLOWNESS: u32 = 64;
 const MAX_ANSWER_LEN: usize = 2 * PART_LEN as usize;
 
+/// The server's clock as it answered.
+#[derive(Clone)]
+pub(super) struct AnsweredAt(pub(super) SystemTime);
+
 #[derive(Debug)]
-pub(super) struct Connector;
+pub(super) struct Connector {
+    /// The file that the options' certificates came from.
+    pub(super) ca_bundle: Option<String>,
+}
 
 impl HttpConnector for Connector {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
         // Each has its own certificates and connections, so stores with equal options share one.
         static CLIENTS: Mutex<BTreeMap<String, HttpClient>> = Mutex::new(BTreeMap::new());
-        let mut clients = CLIENTS.lock().unwrap_or_else(PoisonError::into_inner);
-        let http = match clients.entry(format!("{options:?}")) {
+        let mut clients = lock(&CLIENTS);
+        let http = match clients.entry(format!("{self:?} {options:?}")) {
             Entry::Occupied(known) => known.get().clone(),
             Entry::Vacant(new) => new.insert(ReqwestConnector::default().connect(options)?).clone(),
         };
@@ -59,7 +67,7 @@ impl HttpService for Transport {
 
 impl Transport {
     async fn exchange(&self, request: HttpRequest) -> Result<HttpResponse, Cause> {
-        let (head, body) = self.send(request).await?.into_parts();
+        let (mut head, body) = self.send(request).await?.into_parts();
         let promised =
             head.headers.get("content-length").and_then(|len| len.to_str().ok()?.parse().ok());
         let mut whole = Vec::with_capacity(promised.unwrap_or(0).min(MAX_ANSWER_LEN));
@@ -73,6 +81,10 @@ impl Transport {
         }
         if !head.status.is_success() {
             return Err(Cause::refused(head.status, &head.headers, &whole));
+        }
+        let date = head.headers.get("date").and_then(|date| date.to_str().ok());
+        if let Some(Ok(date)) = date.map(httpdate::parse_http_date) {
+            head.extensions.insert(AnsweredAt(date));
         }
         Ok(HttpResponse::from_parts(head, whole.into()))
     }
