@@ -1,15 +1,16 @@
 //! A folder that one writer has to itself.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, File, TryLockError};
+use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use mvcc_log_store::{Folder, Store, sync_folder};
+use mvcc_log_store::{Folder, Store, create_folder, sync_folder};
 
 use crate::ArchiveError;
+use crate::lease::{Beat, LOCK_FILE, Signature, decode, encode, own_name, shown};
 
-const LOCK_FILE: &str = "writer.lock";
 /// An unfinished file this old was left by a kill. A younger one may be a prune's.
 const ABANDONED_AFTER: Duration = Duration::from_secs(600);
 
@@ -30,19 +31,25 @@ impl ClaimedFolder {
                 "choose another",
             ));
         }
-        let created = absolute.ancestors().take_while(|folder| !folder.exists()).count();
-        DirBuilder::new().recursive(true).create(&absolute).map_err(&failed)?;
-        absolute.ancestors().skip(1).take(created).try_for_each(sync_folder).map_err(&failed)?;
+        create_folder(&absolute).map_err(&failed)?;
         let mut options = File::options();
         #[cfg(unix)]
         std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
         let lock =
-            options.append(true).create(true).open(absolute.join(LOCK_FILE)).map_err(&failed)?;
+            options.write(true).create(true).truncate(false).open(absolute.join(LOCK_FILE)).map_err(&failed)?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::Error(cause) => failed(cause),
             TryLockError::WouldBlock => {
-                let reason = "another open database or another backup writes to this archive";
-                ArchiveError::refused(path, reason, "give each its own folder")
+                let note = Folder::at(&absolute).read_short(LOCK_FILE).ok().flatten();
+                match note.and_then(|note| decode::<Signature>(&note.bytes)) {
+                    Some(Signature { holder, .. }) if holder != own_name() => {
+                        ArchiveError::taken(path, &shown(&holder))
+                    }
+                    _ => {
+                        let reason = "another open database or another backup writes to this archive";
+                        ArchiveError::refused(path, reason, "give each its own folder")
+                    }
+                }
             }
         })?;
         for file in fs::read_dir(&absolute).map_err(&failed)?.flatten() {
@@ -59,7 +66,29 @@ impl ClaimedFolder {
         }
         // Whoever stored the newest object may have been stopped before syncing its name.
         sync_folder(&absolute).map_err(&failed)?;
-        Ok(Self { path: absolute, lock })
+        let claimed = Self { path: absolute, lock };
+        // A full disk must not keep a backup from starting, and the name is only for messages.
+        let _ = claimed.sign(None);
+        Ok(claimed)
+    }
+
+    /// Writes the holder's name and its latest beat into the lock file.
+    pub(crate) fn sign(&self, beat: Option<Beat>) -> Result<(), ArchiveError> {
+        let (mut file, note) = (&self.lock, encode(&Signature { holder: own_name(), beat }));
+        file.rewind().and_then(|()| file.write_all(&note)).map_err(ArchiveError::io(&self.path))
+    }
+
+    /// What tells this folder from any other on a running machine.
+    pub(crate) fn stamp_of_lock(&self) -> Option<(u64, u64, Option<SystemTime>)> {
+        let file = self.lock.metadata().ok()?;
+        #[cfg(unix)]
+        let (device, inode) = {
+            use std::os::unix::fs::MetadataExt;
+            (file.dev(), file.ino())
+        };
+        #[cfg(not(unix))]
+        let (device, inode) = (0, 0);
+        Some((device, inode, file.created().ok()))
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -75,6 +104,6 @@ impl ClaimedFolder {
 /// Closing would not do: a child process that is being started shares the descriptor, and so the lock.
 impl Drop for ClaimedFolder {
     fn drop(&mut self) {
-        let _ = self.lock.unlock();
+        let _ = (self.lock.set_len(0), self.lock.unlock());
     }
 }

@@ -42,6 +42,24 @@ pub enum ArchiveError {
         /// What to do.
         remedy: Remedy,
     },
+    /// Another backup has the archive's lease, and it is not known yet whether that one lives. Try again.
+    #[error("{}: {holder} has its lease; waiting to see whether that still runs", path.display())]
+    #[non_exhaustive]
+    Leased {
+        /// The archive.
+        path: PathBuf,
+        /// Who has it.
+        holder: String,
+    },
+    /// Another backup writes to the archive.
+    #[error("{}: {reason}; run one backup for each archive, and give each database its own", path.display())]
+    #[non_exhaustive]
+    Taken {
+        /// The archive.
+        path: PathBuf,
+        /// Who that is, and where any changes are that were not sent.
+        reason: String,
+    },
 }
 
 fn suspects(path: &Path) -> &'static str {
@@ -59,6 +77,20 @@ impl ArchiveError {
 
     pub(crate) fn write(path: &Path) -> impl Fn(WriteError) -> Self {
         move |cause| Self::Write { path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn taken(path: &Path, holder: &str) -> Self {
+        Self::Taken { path: path.to_owned(), reason: format!("another backup writes to this archive: {holder}") }
+    }
+
+    /// The cause, if it is a store that does not answer or cannot do it now.
+    pub(crate) fn outage(&self) -> Option<String> {
+        let cause = match self {
+            Self::Io { cause, .. } => cause,
+            Self::Source(error) => std::error::Error::source(error)?.downcast_ref()?,
+            _ => return None,
+        };
+        matches!(cause.kind(), io::ErrorKind::TimedOut | io::ErrorKind::ConnectionRefused).then(|| cause.to_string())
     }
 
     /// A [`Refused`](Self::Refused).

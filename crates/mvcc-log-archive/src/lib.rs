@@ -10,7 +10,8 @@
 //! - The source is never written.
 //! - A generation links to the one before only if no change was lost between them. Otherwise there is a break.
 //! - A restored database is the page image and log that the engine had, or there is an error.
-//! - Pruning keeps a base and everything after it.
+//! - One writer stores at a time, and a position means one state for ever.
+//! - Pruning keeps a base that is known to restore, and everything after it.
 //! - What was encrypted stays encrypted, unless the caller asks otherwise.
 //!
 //! # Example
@@ -29,8 +30,10 @@
 
 mod backup;
 mod claim;
+mod clock;
 mod convert;
 mod error;
+mod lease;
 mod list;
 mod live;
 mod merge;
@@ -38,17 +41,25 @@ mod prune;
 mod recorder;
 mod restore;
 mod staged;
+mod staging;
 mod writer;
 
 pub use backup::{
     Backup, BackupEvent, BackupMode, BackupOptions, BackupReport, BackupStatus, Chores, Outlook,
-    Pause, Wake,
+    Pause, Wake, report_damage,
 };
+pub use clock::Clock;
 pub use convert::{ConvertOptions, ConvertReport, Encryption, convert};
 pub use error::ArchiveError;
-pub use list::{Listing, Span, exists, list};
+pub use lease::{LONGEST_LEASE, Pulses};
+pub use list::{Forked, Listing, Span, complete_at, exists, list};
 pub use live::LiveFiles;
 pub use mvcc_log_store::Location;
 pub use prune::{PruneOptions, PruneReport, prune};
 pub use restore::{RestoreOptions, RestoreReport, RestoreTo, restore};
 pub use writer::{ArchiveOptions, ArchiveWriter};
+
+/// A number that no other process comes to. It is no secret.
+fn random() -> u64 {
+    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), std::time::SystemTime::now())
+}

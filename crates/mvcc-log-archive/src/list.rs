@@ -1,18 +1,23 @@
 //! What an archive can restore.
 
 use std::path::Path;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use mvcc_log_history::archive::{Archive, Archived, Index, Part, is_missing};
+use mvcc_log_history::archive::{Archive, Archived, Index, Part, Time, is_missing};
 use mvcc_log_history::{HistoryError, Position};
 use mvcc_log_store::Location;
 
 use crate::ArchiveError;
+use crate::lease::known_until;
 
-/// History with no break in it.
+/// History with no break or fork in it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Span {
+    /// Its timeline, counted from 1.
+    pub timeline: u64,
+    /// Set if it begins that timeline.
+    pub fork: Option<Forked>,
     /// The position that it starts from.
     pub first: Position,
     /// The position after its last commit.
@@ -32,11 +37,21 @@ pub struct Span {
     pub bytes: u64,
 }
 
+/// Where a timeline has left another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Forked {
+    /// That other one.
+    pub parent: u64,
+    /// The last commit that both have. It is known if a restore led there.
+    pub commit: Option<u64>,
+}
+
 /// What [`list`] found.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Listing {
-    /// The oldest first. Between any two there is a break.
+    /// The oldest first. Between any two there is a break or a fork.
     pub spans: Vec<Span>,
     /// How many objects the archive has.
     pub objects: u64,
@@ -55,26 +70,30 @@ pub fn exists(path: &Path) -> Result<bool, ArchiveError> {
     }
 }
 
+/// The last time at which the archive could restore every commit of its database; `None` if it does not tell. If that
+/// is longer ago than `wanted`, this waits for the next word from a backup that runs.
+pub fn complete_at(path: &Path, wanted: Duration) -> Result<Option<SystemTime>, ArchiveError> {
+    let archive = Archive::open(path)?;
+    let wanted = SystemTime::now().checked_sub(wanted).map_or(Time(0), Time::before);
+    let (said, index) = (known_until(&archive, wanted)?, archive.index()?);
+    let newest = index.generations.iter().rfind(|generation| index.has_image(generation));
+    let said = said.filter(|_| newest.map(Archived::sequence) == Some(index.last_sequence));
+    Ok(said.max(newest.and_then(|it| Some(it.recorded.as_ref()?.confirmed_at))).map(Into::into))
+}
+
 /// Lists the archive in a folder or at an `s3://` address. It needs no key.
 pub fn list(path: &Path) -> Result<Listing, ArchiveError> {
     let archive = Archive::open(path)?;
     let index = archive.index()?;
-    let objects = || {
-        index
-            .objects
-            .iter()
-            .filter(|object| object.name.starts_with(|first: char| first.is_ascii_digit()))
-    };
     Ok(Listing {
         spans: index.spans().filter_map(|generations| span(&index, generations)).collect(),
-        objects: objects().count() as u64,
-        bytes: objects().map(|object| object.len).sum(),
+        objects: index.objects.len() as u64,
+        bytes: index.objects.iter().map(|object| object.len).sum(),
         damage: index.damage().map(|damage| archive.explain(damage)).collect(),
     })
 }
 
 fn span(index: &Index, generations: &[Archived]) -> Option<Span> {
-    let recorded = || generations.iter().filter_map(|generation| generation.recorded.as_ref());
     let began = |generation: &Archived| {
         generation.recorded.as_ref().map(|recorded| recorded.begin.time.into())
     };
@@ -86,17 +105,19 @@ fn span(index: &Index, generations: &[Archived]) -> Option<Span> {
     let files = index.objects.iter().filter(|object| holds(&object.name)).map(|object| object.len);
     let last =
         generations.iter().rfind(|generation| generation.has_commits()).or(generations.last())?;
+    let (first, sequences) = (generations.first()?, generations[0].sequence()..=generations.last()?.sequence());
+    let mut stretches = index.stretches.all().iter().filter(|it| sequences.contains(it.generations().end()));
+    let from = stretches.clone().next().map(|first| first.from);
     Some(Span {
-        first: generations.first()?.start(),
+        timeline: first.timeline(),
+        fork: first.begin().and_then(|begin| begin.fork).map(|fork| Forked { parent: fork.parent, commit: fork.commit }),
+        first: first.start(),
         last: last.last_position(),
-        times: recorded()
-            .next()
-            .zip(recorded().next_back())
-            .map(|(first, last)| (first.begin.time.into(), last.confirmed_at.into())),
+        times: from.zip(stretches.next_back()).map(|(from, last)| (from.into(), last.to.into())),
         restorable_from: generations
             .iter()
             .find(|generation| index.has_image(generation))
-            .map(|first| (first.start(), began(first))),
+            .map(|first| (first.start(), began(first).max(from.map(Into::into)))),
         generations: generations.len() as u64,
         redefinitions: generations[1..].iter().filter(|later| !later.is_linked).count() as u64,
         bases: generations

@@ -4,9 +4,11 @@ use std::io;
 use std::sync::Arc;
 
 use mvcc_log_history::archive::{
-    Archive, Blob, CHUNK_LEN, Commits, FrameChunk, Index, Numbers, PageChunk, Record, Segment,
+    Archive, Blob, CHUNK_LEN, Commits, FrameChunk, Index, Label, Numbers, PageChunk, Record, Segment,
     SegmentBuilder,
 };
+
+use mvcc_log_history::{ErrorKind, HistoryError};
 
 use crate::ArchiveError;
 
@@ -27,21 +29,31 @@ pub(crate) fn block_of(segment: u64) -> u64 {
 }
 
 /// Merges all that is due. The newest segment never is: its name keeps a rival writer from going on.
-pub(crate) fn merge_due(archive: &Archive, go_on: impl Fn() -> bool) -> Result<(), ArchiveError> {
+///
+/// A segment that turns out to be damaged is added to `damage`, and those around it are merged without it.
+pub(crate) fn merge_due(
+    archive: &Archive,
+    damage: &mut Vec<HistoryError>,
+    go_on: impl Fn() -> bool,
+) -> Result<(), ArchiveError> {
     let index = archive.refresh()?;
+    damage.retain(|error| index.segments.iter().any(|segment| is_about(error, segment)));
     let due = groups(&index);
-    for group in due.iter().take_while(|_| go_on()) {
-        let mut inputs: Vec<String> =
-            group.iter().map(|segment| segment.object.name.clone()).collect();
-        // A prune to a base that the last one opens would keep that, and remove the merged one.
-        if matches!(group[group.len() - 1].contents.records.first(), Some(Record::Begin(begin)) if begin.opens_base.is_some())
-        {
-            inputs.pop();
+    let mut waiting: Vec<_> = due.iter().rev().copied().collect();
+    while let Some(group) = waiting.pop().filter(|_| go_on()) {
+        let bad = group.iter().position(|segment| damage.iter().any(|error| is_about(error, segment)));
+        if let Some(bad) = bad {
+            waiting.extend([&group[bad + 1..], &group[..bad]].into_iter().filter(|part| part.len() > 1));
+            continue;
         }
-        // Whoever else has made it removes its inputs.
-        if merge(archive, &index, group)? {
-            archive.store().delete(&inputs).map_err(ArchiveError::io(archive.path()))?;
-            tracing::debug!(segments = inputs.len(), "merged");
+        match replace(archive, &index, group) {
+            Err(ArchiveError::Source(error))
+                if error.kind() == ErrorKind::Corrupt && group.iter().any(|it| is_about(&error, it)) =>
+            {
+                damage.push(error);
+                waiting.push(group);
+            }
+            outcome => outcome?,
         }
     }
     // What a kill left between the two steps. One that ends with its merged segment may be a pruned form of that.
@@ -50,7 +62,7 @@ pub(crate) fn merge_due(archive: &Archive, go_on: impl Fn() -> bool) -> Result<(
         index
             .segments
             .iter()
-            .map(|segment| segment.contents.numbers)
+            .map(|segment| segment.numbers())
             .any(|new| new.first <= old.first && old.last < new.last)
     };
     let names = index.objects.iter().map(|object| &object.name);
@@ -63,11 +75,31 @@ pub(crate) fn merge_due(archive: &Archive, go_on: impl Fn() -> bool) -> Result<(
     }
 }
 
+pub(crate) fn is_about(error: &HistoryError, segment: &Segment) -> bool {
+    error.path().ends_with(&segment.object.name)
+}
+
+/// Puts one object in the place of consecutive segments.
+fn replace(archive: &Archive, index: &Index, group: &[Arc<Segment>]) -> Result<(), ArchiveError> {
+    let mut inputs: Vec<_> = group.iter().map(|segment| segment.object.name.clone()).collect();
+    // A prune to a base that the last one opens would keep that, and remove the merged one.
+    if matches!(group[group.len() - 1].contents.records.first(), Some(Record::Begin(begin)) if begin.opens_base.is_some())
+    {
+        inputs.pop();
+    }
+    // Whoever else has made it removes its inputs.
+    if merge(archive, index, group)? {
+        archive.store().delete(&inputs).map_err(ArchiveError::io(archive.path()))?;
+        tracing::debug!(segments = inputs.len(), "merged");
+    }
+    Ok(())
+}
+
 fn groups(index: &Index) -> Vec<&[Arc<Segment>]> {
     // The largest block around a segment that is complete, as its size and its place.
     let block = |segment: &Segment| {
         let sizes = std::iter::successors(Some(FIRST_BLOCK), |size| size.checked_mul(FAN_IN));
-        let blocks = sizes.map(|size| (size, (segment.contents.numbers.last - 1) / size));
+        let blocks = sizes.map(|size| (size, (segment.numbers().last - 1) / size));
         blocks
             .take_while(|&(size, place)| (place + 1).saturating_mul(size) < index.last_segment)
             .last()
@@ -77,7 +109,7 @@ fn groups(index: &Index) -> Vec<&[Arc<Segment>]> {
         filled += earlier.object.len;
         let joins = block(earlier).is_some()
             && block(earlier) == block(later)
-            && earlier.contents.numbers.last + 1 == later.contents.numbers.first
+            && later.contents.label.continues(&earlier.contents.label)
             && earlier.object.len.max(later.object.len) < FINAL_LEN
             && filled < MAX_MERGED_LEN;
         filled = if joins { filled } else { 0 };
@@ -100,8 +132,8 @@ pub(crate) fn merge(
 ) -> Result<bool, ArchiveError> {
     let (Some(first), Some(last)) = (inputs.first(), inputs.last()) else { return Ok(false) };
     let numbers = Numbers {
-        first: first.contents.numbers.first.max(index.pruned_to.unwrap_or(1)),
-        last: last.contents.numbers.last,
+        first: first.numbers().first.max(index.pruned_to.unwrap_or(1)),
+        last: last.numbers().last,
     };
     let failed = ArchiveError::io(archive.path());
     let mut merger =
@@ -110,7 +142,8 @@ pub(crate) fn merge(
         index.kept_records(segment).try_for_each(|record| merger.add(segment, record))?;
     }
     merger.close_frames()?;
-    let bytes = merger.builder.finish(first.contents.archive, numbers).map_err(&failed)?;
+    let label = Label { numbers, follows: first.contents.label.follows, ..last.contents.label };
+    let bytes = merger.builder.finish(label).map_err(&failed)?;
     match archive.store().create(&numbers.name(), &bytes) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
         created => created.map(|()| true).map_err(failed),
@@ -148,7 +181,7 @@ impl Merger<'_> {
                     begin.schema.map(|schema| self.copy(segment, &schema)).transpose()?;
                 Record::Begin(begin)
             }
-            other @ (Record::Image(_) | Record::Seen(_)) => other,
+            other @ (Record::Image(_) | Record::Seen(_) | Record::Watch(_)) => other,
         };
         self.close_frames()?;
         self.builder.records.push(record);
@@ -163,6 +196,7 @@ impl Merger<'_> {
     fn join_frames(&mut self, segment: &Segment, chunk: FrameChunk) -> Result<(), ArchiveError> {
         let follows = |(joined, bytes, _): &(FrameChunk, Vec<u8>, _)| {
             joined.salt == chunk.salt
+                && joined.unwatched_since == chunk.unwatched_since
                 && joined.offset + bytes.len() as u64 == chunk.offset
                 && bytes.len() < CHUNK_LEN
         };

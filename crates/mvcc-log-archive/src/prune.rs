@@ -3,10 +3,11 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use mvcc_log_format::CommitTs;
-use mvcc_log_history::Position;
 use mvcc_log_history::archive::{
     Archive, Archived, Index, Numbers, Part, Time, is_missing, start_in, start_name,
 };
+use mvcc_log_history::{ErrorKind, HistoryError, HistoryOptions, Position};
+use mvcc_log_reader::ReaderOptions;
 
 use crate::ArchiveError;
 use crate::merge::merge;
@@ -23,6 +24,8 @@ pub struct PruneOptions {
     pub older_than: Option<Duration>,
     /// Report what would go, and remove nothing.
     pub dry_run: bool,
+    /// The key of an encrypted database. It is needed only if no backup has checked the base that is kept.
+    pub reader: ReaderOptions,
 }
 
 impl PruneOptions {
@@ -46,30 +49,28 @@ pub struct PruneReport {
     pub starts_from: CommitTs,
 }
 
-/// Removes the generations before a base. It needs no key, and is safe beside a running writer and at any kill.
+/// Removes the generations before a base. It is safe beside a running writer and at any kill.
 pub fn prune(path: &Path, options: &PruneOptions) -> Result<PruneReport, ArchiveError> {
-    prune_archive(&Archive::open(path)?, options)
+    prune_archive(&Archive::open(path)?, options, Time::now())
 }
 
 pub(crate) fn prune_archive(
     archive: &Archive,
     options: &PruneOptions,
+    now: Time,
 ) -> Result<PruneReport, ArchiveError> {
+    let reading = HistoryOptions { reader: options.reader.clone(), ..Default::default() };
     let index = archive.refresh()?;
-    let (first, complete_at) = first_kept(archive, &index, options)?;
+    let (first, complete) = first_kept(archive, &index, options, &reading, now)?;
     let (removed, kept) = index.split_at(first.sequence());
-    if !removed.is_empty() {
-        // Older history is the only way around damage here.
-        archive.check_objects(first.sequence(), complete_at)?;
+    let complete = complete.filter(|_| !removed.is_empty() || first.damage_before.is_some());
+    if let Some(complete) = complete {
+        require_restorable(archive, &index, (first, complete), &reading)?;
     }
-    let start = first
-        .recorded
-        .as_ref()
-        .and_then(|recorded| recorded.begin.opens_base)
-        .filter(|_| !removed.is_empty())
+    let start = (first.begin().and_then(|begin| begin.opens_base).filter(|_| complete.is_some()))
         .or(index.pruned_to);
     // A kill can leave a segment beside its pruned form.
-    let first_segment = index.segments.first().map(|first| first.contents.numbers);
+    let first_segment = index.segments.first().map(|first| first.numbers());
     let has_pruned_form = |old: Numbers| {
         first_segment.is_some_and(|new| old.first < new.first && old.last == new.last)
     };
@@ -108,6 +109,31 @@ pub(crate) fn prune_archive(
     })
 }
 
+/// Older history is the only way around damage, so it stays unless a state from the base that `first` opens is sound.
+fn require_restorable(
+    archive: &Archive,
+    index: &Index,
+    (first, complete): (&Archived, &Archived),
+    reading: &HistoryOptions,
+) -> Result<(), HistoryError> {
+    let image = |generation: &Archived| Some(generation.recorded.as_ref()?.image?.0);
+    let checked = index.split_at(complete.sequence()).1.iter().find(|generation| {
+        image(generation).is_some_and(|image| image.is_checked && image.base == first.sequence())
+            && index.has_image(generation)
+    });
+    archive.check_objects(first.sequence(), checked.unwrap_or(complete).sequence())?;
+    if checked.is_some() {
+        return Ok(());
+    }
+    let is_of_format_3 = complete.begin().is_some_and(|begin| begin.lineage.is_some());
+    let snapshot = archive.schema(complete.sequence(), &reading.reader).and_then(|_| archive.snapshot(complete.sequence(), reading));
+    match snapshot.and_then(|snapshot| snapshot.image.check_structure()) {
+        // Earlier formats have no record of a check, and were always pruned with no key.
+        Err(error) if error.kind() == ErrorKind::Key && reading.reader.key.is_none() && !is_of_format_3 => Ok(()),
+        outcome => outcome,
+    }
+}
+
 fn remove(archive: &Archive, start: Option<u64>, names: &[String]) -> Result<(), ArchiveError> {
     let (store, failed) = (archive.store(), ArchiveError::io(archive.path()));
     if let Some(start) =
@@ -130,7 +156,7 @@ fn remove(archive: &Archive, start: Option<u64>, names: &[String]) -> Result<(),
     // A merged segment may have records from both sides of the start.
     let index = archive.refresh()?;
     let Some(straddling) =
-        index.segments.first().filter(|first| Some(first.contents.numbers.first) < index.pruned_to)
+        index.segments.first().filter(|first| Some(first.numbers().first) < index.pruned_to)
     else {
         return Ok(());
     };
@@ -142,33 +168,43 @@ fn remove(archive: &Archive, start: Option<u64>, names: &[String]) -> Result<(),
     }
 }
 
-/// The generation that opens the newest base which the options allow, or else the oldest of all; and the one in which
-/// that base is complete.
+/// For each generation, a time that it cannot have begun before. A clock that was behind does not make it older than
+/// what it follows, and one that was ahead counts for its own generations alone.
+fn ages(index: &Index, now: Time) -> Vec<Option<Time>> {
+    // Format 1 has no times, but it is older than all segments.
+    let earliest = index.generations.iter().find_map(|generation| Some(generation.begin()?.time));
+    let mut reached = Time(0);
+    let began = |generation: &Archived| {
+        let Some(recorded) = &generation.recorded else { return earliest };
+        let began = recorded.begin.time.max(reached);
+        reached = [began, recorded.confirmed_at].into_iter().filter(|&time| time <= now).fold(reached, Time::max);
+        Some(began)
+    };
+    index.generations.iter().map(began).collect()
+}
+
+/// The generation that opens the newest base which the options allow, and the one in which that base is complete; or
+/// else the oldest of all.
 fn first_kept<'a>(
     archive: &Archive,
     index: &'a Index,
     options: &PruneOptions,
-) -> Result<(&'a Archived, u64), ArchiveError> {
+    reading: &HistoryOptions,
+    now: Time,
+) -> Result<(&'a Archived, Option<&'a Archived>), ArchiveError> {
     let limit = match &options.before {
-        Some(position) => archive
-            .find_exactly(position)?
-            .or(archive.find(position)?)
+        Some(position) => (archive.find(position, reading)?)
+            .or(index.holders(position).last().map(Archived::sequence))
             .ok_or_else(|| archive.lacks(position))?,
         None => u64::MAX,
     };
     let horizon = options.older_than.map(|age| {
-        Time::before(SystemTime::now().checked_sub(age).unwrap_or(SystemTime::UNIX_EPOCH))
+        Time::before(SystemTime::from(now).checked_sub(age).unwrap_or(SystemTime::UNIX_EPOCH))
     });
     if let Some(damage) = &index.damage_at_end {
         return Err(archive.explain(damage).into());
     }
-    // Format 1 has no times, but it is older than all of format 2.
-    let earliest = index
-        .generations
-        .iter()
-        .find_map(|generation| Some(generation.recorded.as_ref()?.begin.time));
-    for (count, complete) in (1..).zip(index.generations.iter().rev()) {
-        let began = complete.recorded.as_ref().map(|recorded| recorded.begin.time).or(earliest);
+    for (count, (complete, began)) in (1..).zip(index.generations.iter().zip(ages(index, now)).rev()) {
         let is_allowed = count >= options.keep
             && complete.sequence() <= limit
             && horizon.is_none_or(|horizon| began.is_some_and(|began| began <= horizon));
@@ -187,11 +223,11 @@ fn first_kept<'a>(
             && index.has_image(complete)
             && stands_alone
         {
-            return Ok((&from_base[0], complete.sequence()));
+            return Ok((&from_base[0], Some(complete)));
         }
     }
     let oldest = index.generations.first().ok_or_else(|| {
         ArchiveError::refused(archive.path(), "it was emptied meanwhile", "check the path")
     })?;
-    Ok((oldest, oldest.sequence()))
+    Ok((oldest, None))
 }

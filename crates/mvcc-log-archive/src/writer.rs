@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use mvcc_log_crypto::Key;
 use mvcc_log_format::{CommitTs, Position};
-use mvcc_log_history::archive::{Archive, LogStart, Time};
+use mvcc_log_history::archive::{Archive, Fork, LogStart, Time};
 use mvcc_log_history::{ChangedPages, FileStamp};
 
 use crate::claim::ClaimedFolder;
 use crate::merge::{block_of, merge_due};
-use crate::recorder::{BasePolicy, PageRun, Recorder};
-use crate::{ArchiveError, LiveFiles};
+use crate::recorder::{BasePolicy, PageRun, Recorder, Setup};
+use crate::{ArchiveError, Clock, LiveFiles};
 
 /// Commits this close together share a time.
 const TIME_STEP: Duration = Duration::from_millis(1);
@@ -55,6 +55,8 @@ pub struct ArchiveWriter {
     /// Absent after an error, until the next step reads the folder again.
     recorder: Option<Recorder>,
     stage: Stage,
+    /// Whether it has taken the commits that were in the log before it was opened.
+    has_begun: bool,
     /// The ends of the log's commits that the archive has yet to get, and when each was made.
     times: Vec<(u64, Time)>,
     merger: Option<JoinHandle<()>>,
@@ -88,6 +90,7 @@ impl ArchiveWriter {
             key,
             recorder: None,
             stage: Stage::Unsure,
+            has_begun: false,
             times: Vec::new(),
             merger: None,
             merged_block: 0,
@@ -98,8 +101,8 @@ impl ArchiveWriter {
     /// Makes the live log the archive's open generation, unless it is already. That generation continues the one
     /// before if the files prove it; otherwise the archive has a break.
     pub fn begin(&mut self, live: &LiveFiles<'_>) -> Result<(), ArchiveError> {
-        self.step(live, |step| step.begin())?;
-        self.stage = Stage::Unsure;
+        self.step(live, |step| step.begin().and_then(|()| step.start_watching()))?;
+        (self.stage, self.has_begun) = (Stage::Unsure, true);
         self.merge_in_background(live);
         Ok(())
     }
@@ -171,16 +174,20 @@ impl ArchiveWriter {
         let mut recorder = match self.recorder.take() {
             Some(recorder) => recorder,
             None => {
-                let (store, policy) = (
-                    self.folder.store(live.mode()),
-                    BasePolicy { percent: self.options.rebase_percent, age: None },
-                );
-                Recorder::resume(
-                    &Archive::in_store(store.clone()),
-                    store,
-                    self.key.clone(),
-                    policy,
-                )?
+                let setup = Setup {
+                    out: self.folder.store(live.mode()),
+                    staging: None,
+                    key: self.key.clone(),
+                    policy: BasePolicy { percent: self.options.rebase_percent, age: None },
+                    clock: Clock::default(),
+                };
+                let (mut recorder, damage) = Recorder::resume(&Archive::in_store(setup.out.clone()), &setup)?;
+                if let Some(damage) = damage {
+                    tracing::warn!(%damage, "the archive goes on with a new base");
+                } else if self.has_begun {
+                    recorder.watch(self.times.first().map_or(Time::now(), |&(_, time)| time))?;
+                }
+                recorder
             }
         };
         let stage = self.stage;
@@ -200,7 +207,7 @@ impl ArchiveWriter {
         if block > self.merged_block && self.merger.as_ref().is_none_or(JoinHandle::is_finished) {
             let archive = Archive::in_store(self.folder.store(live.mode()));
             let merge = move || {
-                if let Err(error) = merge_due(&archive, || true) {
+                if let Err(error) = merge_due(&archive, &mut Vec::new(), || true) {
                     tracing::info!(%error, "segments were not merged, which is tried again later");
                 }
             };
@@ -267,9 +274,24 @@ impl Step<'_> {
         if is_unchanged && (awaits_salt || self.stage == Stage::Sealed) {
             return self.note(Some(empty));
         }
+        let lacked = self.recorder.tip().filter(|tip| base.boundary < tip.highest).map(|tip| tip.highest);
+        if let Some(abandoned) = lacked {
+            // The engine has opened an older state, and cannot be refused.
+            let fork = Fork { parent: self.recorder.timeline(), commit: None };
+            self.recorder.fork(fork, abandoned)?;
+        }
         self.recorder.begin(base, is_unchanged || is_sealed, empty, is_unchanged.then_some(&[]))?;
         self.finish_pages()?;
         self.note(None)
+    }
+
+    /// Stores the commits that were made before this writer looked, which have no times.
+    fn start_watching(&mut self) -> Result<(), ArchiveError> {
+        if self.recorder.is_watching() {
+            return Ok(());
+        }
+        self.add_frames(CommitTs(u64::MAX))?;
+        self.recorder.watch(Time::now())
     }
 
     /// Ends the open generation after its last frame up to `highest`.
@@ -314,6 +336,14 @@ impl Step<'_> {
     fn finish_pages(&mut self) -> Result<(), ArchiveError> {
         while let Some(first) = self.recorder.wanted_pages() {
             self.recorder.add_pages(&PageRun::read(&self.live.image, first)?)?;
+            if let Some(page) = self.recorder.decayed_page() {
+                tracing::warn!(page, "a page of the database has changed with no checkpoint, so no base is taken");
+            } else if self.recorder.wanted_pages().is_none() {
+                match self.live.image.check_structure() {
+                    Ok(()) => self.recorder.note_checked()?,
+                    Err(damage) => tracing::warn!(%damage, "the archive's newest state cannot be restored"),
+                }
+            }
         }
         Ok(())
     }

@@ -6,6 +6,8 @@ use std::io::{self, Write};
 use anyhow::Result;
 use mvcc_log_cdc::{RowChange, Table, Transaction, Value};
 
+use crate::times::format_time;
+
 /// Longer values are cut; JSON has them whole.
 const SHOWN_LEN: usize = 200;
 

@@ -145,14 +145,18 @@ pub(crate) fn sound_end(
     log: Arc<dyn ReadAt>,
     limits: Limits,
 ) -> Result<(Option<LogPosition>, Option<ReadError>), ReadError> {
-    let mut frames = Frames::new(Input::file(log), limits);
-    loop {
-        match frames.next_frame() {
-            Ok(Some(_)) => {}
-            Ok(None) => return Ok((frames.position(), None)),
-            Err(damage @ ReadError::Corrupt { .. }) => return Ok((frames.position(), Some(damage))),
-            Err(error) => return Err(error),
+    let (mut end, mut frames) = (None, Frames::new(Input::file(log), limits));
+    let mut read = || {
+        end = frames.header()?.map(|header| LogPosition::start(header.salt));
+        while let Some(frame) = frames.next_frame()? {
+            end = Some(frame.end);
         }
+        Ok(())
+    };
+    match read() {
+        Ok(()) => Ok((end, None)),
+        Err(damage @ ReadError::Corrupt { .. }) => Ok((end, Some(damage))),
+        Err(error) => Err(error),
     }
 }
 

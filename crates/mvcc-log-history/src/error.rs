@@ -273,6 +273,11 @@ impl HistoryError {
         Self::new(ErrorKind::Corrupt, path, cause, remedy).at_offset(offset)
     }
 
+    /// The same message again, for an error that stands for a while.
+    pub fn repeated(&self) -> Self {
+        Self::new(self.kind(), self.path(), self.cause(), self.remedy())
+    }
+
     pub fn at_offset(mut self, offset: u64) -> Self {
         self.0.offset = Some(offset);
         self

@@ -100,6 +100,14 @@ pub fn sync_folder(folder: &Path) -> io::Result<()> {
     if cfg!(unix) { File::open(folder)?.sync_all() } else { Ok(()) }
 }
 
+/// Creates a folder and those above it, durably.
+pub fn create_folder(folder: &Path) -> io::Result<()> {
+    let folder = std::path::absolute(folder)?;
+    let missing = folder.ancestors().take_while(|folder| !folder.exists()).count();
+    fs::create_dir_all(&folder)?;
+    folder.ancestors().skip(1).take(missing).try_for_each(sync_folder)
+}
+
 /// The Unix mode for a copy of the data in `original`, which lets nobody read it who cannot read that.
 ///
 /// A copy may belong to another group, so its group gets only what everyone has. The file is not opened: closing it

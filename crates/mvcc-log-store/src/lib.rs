@@ -21,7 +21,7 @@ use std::{fmt, io};
 
 use mvcc_log_reader::ReadAt;
 
-pub use self::folder::{Folder, private_mode, sync_folder};
+pub use self::folder::{Folder, create_folder, private_mode, sync_folder};
 pub use self::location::{Location, LocationError, PATIENCE};
 pub use self::recent::Recent;
 #[cfg(feature = "s3")]

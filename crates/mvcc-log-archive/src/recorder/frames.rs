@@ -11,6 +11,8 @@ use crate::ArchiveError;
 pub(super) struct FrameBuffer {
     /// The log's header, where in it the bytes start, and whether they were seen beside a WAL.
     start: Option<(LogHeader, u64, bool)>,
+    /// See [`FrameChunk::unwatched_since`]. Close the chunk before changing it.
+    pub(super) unwatched_since: Option<Time>,
     bytes: Vec<u8>,
     times: Vec<u8>,
     /// The end of the last whole commit, the highest one, and when it was seen.
@@ -86,6 +88,7 @@ impl FrameBuffer {
             offset,
             bytes,
             commits: commits.transpose()?,
+            unwatched_since: self.unwatched_since,
         };
         self.bytes.clear();
         self.times.clear();

@@ -1,39 +1,31 @@
 //! The one writer of an archive. The `backup` command and the engine's own storage both drive it.
 
 mod frames;
+mod generations;
 mod pages;
+mod resume;
 mod segments;
 mod tip;
 
 use std::sync::Arc;
 
-use mvcc_log_crypto::{Key, Sealer};
-use mvcc_log_format::{CommitTs, LogHeader, Position, Salt, TableId, Version};
-use mvcc_log_history::archive::{Archive, Begin, LogStart, Record, Seen, Time};
+use mvcc_log_format::{Position, Salt};
+use mvcc_log_history::archive::{Fork, Head, Lineage, LogStart, Record, Seen, Time};
 use mvcc_log_history::schema::Schema;
-use mvcc_log_history::{
-    Base, ChangedPages, FileStamp, FrameRun, HistoryError, Remedy, SchemaEntry,
-};
+use mvcc_log_history::{FileStamp, FrameRun, HistoryError};
 use mvcc_log_reader::{Input, ReadAt, Reader, ReaderOptions};
-use mvcc_log_store::Store;
-use mvcc_log_writer::{Commit, FrameEncoder};
 
 use self::frames::FrameBuffer;
+pub(crate) use self::generations::Link;
 use self::pages::Pages;
 pub(crate) use self::pages::{BasePolicy, PageRun};
+pub(crate) use self::resume::Setup;
 use self::segments::Segments;
-pub(crate) use self::segments::{Staging, store_once};
+pub(crate) use self::segments::store_once;
 pub(crate) use self::tip::Tip;
 use crate::ArchiveError;
-
-/// How a generation stands to the one before.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Link {
-    Whole,
-    /// See [`Begin::is_redefined`].
-    Redefined,
-    Broken,
-}
+use crate::clock::Clock;
+use crate::lease::end_token;
 
 pub(crate) struct Recorder {
     segments: Segments,
@@ -42,72 +34,24 @@ pub(crate) struct Recorder {
     policy: BasePolicy,
     reading: ReaderOptions,
     tip: Option<Tip>,
+    /// Where the archive ended, if damage keeps a writer from building on that.
+    pub(crate) lost_tip: Option<Tip>,
     last_sequence: u64,
+    lineage: Option<Lineage>,
+    /// Set if the next generation begins a timeline.
+    fork: Option<Fork>,
     /// The schema that the generation's frames have led to; `None` while that is not known.
     led_to: Option<Schema>,
     /// The database file as it was last recorded.
     pub(crate) file: Option<FileStamp>,
-    /// The latest time recorded. Times never go back, whatever the clock does.
-    clock: Time,
+    clock: Clock,
+    /// The latest time that was recorded by this clock. Times do not go back until the next [`watch`](Self::watch).
+    latest: Time,
+    /// Set while what is added came about with nothing watching, after this time.
+    unwatched_since: Option<Time>,
 }
 
 impl Recorder {
-    /// Goes on from what `archive` had when it was last looked at, and stores into `out`. After damage at its end, that starts with a base.
-    pub(crate) fn resume(
-        archive: &Archive,
-        out: Arc<dyn Store>,
-        key: Option<Key>,
-        policy: BasePolicy,
-    ) -> Result<Self, ArchiveError> {
-        let index = archive.index()?;
-        let mut reading = ReaderOptions::new();
-        // No frame that the engine committed is too large to archive.
-        (reading.key, reading.limits.metadata, reading.limits.op) =
-            (key, u32::MAX.into(), u64::MAX);
-        let sound_from =
-            index.generations.iter().rposition(|generation| generation.damage_before.is_some());
-        let run = if index.damage_at_end.is_some() {
-            &[]
-        } else {
-            &index.generations[sound_from.unwrap_or(0)..]
-        };
-        let tip = match run.last() {
-            Some(newest) => {
-                let schema;
-                (schema, reading) = archive.schema(newest.sequence(), &reading)?;
-                Some(Tip::of(newest, run, schema).past_seal(archive, newest, &reading)?)
-            }
-            None => None,
-        };
-        let mut pages = Pages::resume(archive, &index, run)?;
-        pages.set_encryption(&reading);
-        Ok(Self {
-            segments: Segments::after(&index, out)?,
-            frames: FrameBuffer::default(),
-            pages,
-            policy,
-            reading,
-            led_to: tip
-                .as_ref()
-                .filter(|tip| tip.highest == tip.boundary)
-                .map(|tip| Schema::of(&tip.schema)),
-            tip,
-            last_sequence: index.last_sequence,
-            file: index.file,
-            clock: run
-                .last()
-                .and_then(|newest| newest.recorded.as_ref())
-                .map(|newest| newest.confirmed_at)
-                .unwrap_or_default(),
-        })
-    }
-
-    /// Says that what it stores into is this staging folder.
-    pub(crate) fn staged_in(mut self, staging: Option<Arc<Staging>>) -> Self {
-        self.segments.staging = staging;
-        self
-    }
-
     pub(crate) fn tip(&self) -> Option<&Tip> {
         self.tip.as_ref()
     }
@@ -127,9 +71,29 @@ impl Recorder {
             self.last_sequence = tip.sequence - 1;
             let log = LogStart::Empty(tip.log_end.map(|start| start.salt.0));
             let link = if is_linked { Link::Whole } else { Link::Broken };
-            self.push_begin(tip.schema, tip.boundary, link, log)?;
+            self.push_begin(tip.schema, tip.boundary, link, log, None)?;
             self.pages.begin(None, &mut self.segments)?;
         }
+        Ok(())
+    }
+
+    pub(crate) fn is_watching(&self) -> bool {
+        self.unwatched_since.is_none()
+    }
+
+    /// Says that all commits up to `time` were added, and that later ones are seen as they are made.
+    pub(crate) fn watch(&mut self, time: Time) -> Result<(), ArchiveError> {
+        self.close_chunks()?;
+        (self.unwatched_since, self.latest) = (None, time);
+        if self.is_begun() { self.segments.push(Record::Watch(time)) } else { Ok(()) }
+    }
+
+    /// Says that what is added before the next [`watch`](Self::watch) came about unseen after `since`, which is 0 if
+    /// nothing is known.
+    pub(crate) fn lose_sight(&mut self, since: Time) -> Result<(), ArchiveError> {
+        self.close_chunks()?;
+        self.unwatched_since = self.unwatched_since.into_iter().chain([since]).min();
+        self.latest = Time(0);
         Ok(())
     }
 
@@ -145,7 +109,7 @@ impl Recorder {
             .filter(|&(end, _)| run.start.offset < end && end <= run.end.offset);
         let mut times: Vec<_> = within.collect();
         if times.last().is_none_or(|&(end, _)| end < run.end.offset) {
-            times.push((run.end.offset, Time::after(run.seen_at)));
+            times.push((run.end.offset, self.clock.shifted(Time::after(run.seen_at))));
         }
         times.iter_mut().for_each(|(_, time)| *time = self.tick(*time));
         let Some(tip) = self.tip.as_mut().filter(|tip| tip.takes(run.start)) else {
@@ -153,6 +117,7 @@ impl Recorder {
                 .segments
                 .failed(std::io::Error::other("frames came that do not follow those before")));
         };
+        self.frames.unwatched_since = self.unwatched_since;
         self.frames.add(run, &times, self.reading.cipher.is_none(), &mut self.segments)?;
         self.pages.note_logged(run.end.offset - run.start.offset);
         (tip.log_end, tip.highest, tip.has_own_frames) =
@@ -170,129 +135,6 @@ impl Recorder {
         Ok(())
     }
 
-    /// Begins a generation on `base`, with these pages changed or with `None` any. It is linked to the one before only
-    /// if the caller has seen all frames, and those led to this schema.
-    pub(crate) fn begin(
-        &mut self,
-        base: &Base,
-        has_all_frames: bool,
-        log: LogStart,
-        changes: Option<&[ChangedPages]>,
-    ) -> Result<Link, ArchiveError> {
-        let is_overlapping = log == LogStart::Uncut
-            && self.tip.as_ref().is_some_and(|tip| tip.highest > base.boundary);
-        let led_to = self.led_to.as_ref().filter(|_| has_all_frames && !is_overlapping);
-        let link = match led_to.map(|schema| schema.defines_same_objects(&base.schema)) {
-            Some(true) => Link::Whole,
-            // Only the pages show that nothing but this checkpoint or VACUUM came between.
-            Some(false) if changes.is_some() => Link::Redefined,
-            _ => Link::Broken,
-        };
-        self.close_chunks()?;
-        if std::mem::replace(&mut self.reading.cipher, base.cipher) != base.cipher {
-            // The schema is stored again, under the new cipher.
-            self.tip.iter_mut().for_each(|tip| tip.schema = Arc::default());
-            self.pages.set_encryption(&self.reading);
-        }
-        self.push_begin(
-            base.schema.clone(),
-            base.boundary,
-            link,
-            if is_overlapping { LogStart::Overlapping } else { log },
-        )?;
-        self.pages.begin(changes, &mut self.segments)?;
-        Ok(link)
-    }
-
-    fn push_begin(
-        &mut self,
-        schema: Arc<[SchemaEntry]>,
-        boundary: CommitTs,
-        link: Link,
-        log: LogStart,
-    ) -> Result<(), ArchiveError> {
-        let (sequence, time) = (self.last_sequence + 1, self.tick(Time::now()));
-        let (is_linked, mut opens_base) = (link == Link::Whole, None);
-        if self.pages.opens_base(sequence, time, self.policy) {
-            self.segments.cut()?;
-            opens_base = Some(self.segments.next);
-        }
-        let is_repeated =
-            opens_base.is_none() && self.tip.as_ref().is_some_and(|tip| tip.schema == schema);
-        let blob = (!is_repeated).then(|| self.add_schema(&schema, boundary)).transpose()?;
-        self.segments.push(Record::Begin(Begin {
-            sequence,
-            time,
-            boundary: boundary.0,
-            is_linked,
-            is_redefined: link == Link::Redefined,
-            log,
-            opens_base,
-            schema: blob,
-        }))?;
-        tracing::info!(
-            generation = sequence,
-            boundary = boundary.0,
-            is_linked,
-            "began a generation"
-        );
-        let earlier = self.tip.take();
-        let (log_end, highest) = match (log, earlier) {
-            (LogStart::Empty(salt), _) => (salt.map(Salt).map(Position::start), boundary),
-            (_, earlier) => earlier.map_or((None, boundary), |earlier| {
-                (earlier.log_end, earlier.highest.max(boundary))
-            }),
-        };
-        self.led_to = (log != LogStart::Overlapping).then(|| Schema::of(&schema));
-        self.tip = Some(Tip {
-            sequence,
-            boundary,
-            highest,
-            log_end,
-            has_own_frames: log == LogStart::Overlapping,
-            schema,
-            unbegun: None,
-            is_sealed: false,
-        });
-        self.last_sequence = sequence;
-        Ok(())
-    }
-
-    /// Stores a schema as a log of one frame, which is encrypted if the database is.
-    fn add_schema(
-        &mut self,
-        schema: &[SchemaEntry],
-        boundary: CommitTs,
-    ) -> Result<mvcc_log_history::archive::Blob, ArchiveError> {
-        let path = self.segments.location().to_owned();
-        let refused = ArchiveError::write(&path);
-        let sealer = self.reading.cipher.map(|cipher| {
-            let sealer = self.reading.key.as_ref().and_then(|key| Sealer::new(cipher, key).ok());
-            sealer.ok_or_else(|| {
-                ArchiveError::refused(
-                    &path,
-                    "the database is encrypted, and so is its archive",
-                    Remedy::GiveKey,
-                )
-            })
-        });
-        let (mut commit, mut record) = (Commit::plain(boundary), Vec::new());
-        for entry in schema {
-            record.clear();
-            commit
-                .upsert_row(TableId::SCHEMA, entry.rowid, entry.encode(&mut record))
-                .map_err(&refused)?;
-        }
-        let salt = Salt(mvcc_log_crypto::random_u64().map_err(|cause| refused(cause.into()))?);
-        let mut encoder = FrameEncoder::new(sealer.transpose()?);
-        let frame = encoder.encode(&commit, &NoTables, Position::start(salt)).map_err(&refused)?;
-        let log = [&LogHeader::new(Version::V3, salt).encode()[..], frame.bytes].concat();
-        self.segments
-            .builder
-            .add(&log, self.reading.cipher.is_none())
-            .map_err(ArchiveError::io(&path))
-    }
-
     /// Records that the archive had every commit at `time`, and that the generation's log is empty if `log` says so.
     pub(crate) fn note(
         &mut self,
@@ -300,21 +142,69 @@ impl Recorder {
         file: Option<FileStamp>,
         log: Option<LogStart>,
     ) -> Result<(), ArchiveError> {
-        let Some(tip) =
-            self.tip.as_mut().filter(|tip| tip.unbegun.is_none() && self.pages.has_base())
-        else {
+        if !self.is_begun() {
             return Ok(());
-        };
-        if let Some(LogStart::Empty(salt)) = log {
+        }
+        if let (Some(tip), Some(LogStart::Empty(salt))) = (&mut self.tip, log) {
             tip.log_end = salt.map(Salt).map(Position::start);
         }
         self.close_chunks()?;
         self.file = file.or(self.file);
-        self.clock = self.clock.max(time);
+        let time = if self.is_watching() && time > Time(0) { self.tick(time) } else { Time(0) };
         self.segments.push(Record::Seen(Seen { time, file, log }))
     }
 
-    /// Whether the archive has anything of format 2 to go on from.
+    /// Whether the newest generation is in segments.
+    fn is_begun(&self) -> bool {
+        self.tip.as_ref().is_some_and(|tip| tip.unbegun.is_none()) && self.pages.has_base()
+    }
+
+    /// The position after the last commit.
+    pub(crate) fn position(&self) -> Option<mvcc_log_history::Position> {
+        let (tip, mark) = (self.tip.as_ref()?, self.lineage.map(|lineage| lineage.mark));
+        let mut position = mvcc_log_history::Position::at_base(tip.boundary, None).marked(mark);
+        if let Some(end) = tip.log_end.filter(|_| tip.highest > tip.boundary) {
+            position.advance(end, tip.highest);
+        }
+        Some(position)
+    }
+
+    fn head(&self) -> Option<Head> {
+        let tip = self.tip.as_ref().filter(|_| self.is_begun())?;
+        Some(Head {
+            sequence: tip.sequence,
+            boundary: tip.boundary.0,
+            highest: tip.highest.0,
+            log_end: tip.log_end.map(|end| (end.salt.0, end.offset, end.checksum)),
+            has_own_frames: tip.has_own_frames,
+            lineage: self.lineage,
+            file: self.file,
+            image: self.pages.image(),
+            confirmed_at: self.unwatched_since.unwrap_or(self.latest),
+        })
+    }
+
+    /// Stands for the present pages while their structure has yet to be checked.
+    pub(crate) fn unchecked_pass(&self) -> Option<u64> {
+        self.pages.image().filter(|image| !image.is_checked).map(|_| self.pages.passes)
+    }
+
+    /// Records that the structure of the present pages is sound.
+    pub(crate) fn note_checked(&mut self) -> Result<(), ArchiveError> {
+        self.pages.note_checked(&mut self.segments)
+    }
+
+    /// A page that is no longer as the engine wrote it.
+    pub(crate) fn decayed_page(&self) -> Option<u32> {
+        self.pages.decayed
+    }
+
+    /// See [`end_token`].
+    pub(crate) fn end_token(&self) -> u64 {
+        end_token(self.segments.writer, self.last_segment())
+    }
+
+    /// Whether the archive has anything in segments to go on from.
     pub(crate) fn has_base(&self) -> bool {
         self.pages.has_base()
     }
@@ -359,7 +249,7 @@ impl Recorder {
     /// Makes all that was added durable. It can be tried again after an error, unless [`is_overfull`](Self::is_overfull).
     pub(crate) fn save(&mut self) -> Result<(), ArchiveError> {
         self.close_chunks()?;
-        self.segments.save()
+        self.segments.save(self.head())
     }
 
     /// Whether so much waits for a failing store that this has to be dropped.
@@ -369,7 +259,7 @@ impl Recorder {
 
     /// What is added from now on goes into another segment.
     pub(crate) fn end_segment(&mut self) -> Result<(), ArchiveError> {
-        self.segments.cut()
+        self.segments.cut(None)
     }
 
     /// The number of the last segment that was cut.
@@ -383,16 +273,8 @@ impl Recorder {
     }
 
     fn tick(&mut self, time: Time) -> Time {
-        self.clock = self.clock.max(time);
-        self.clock
+        self.latest = self.latest.max(time);
+        self.latest
     }
 }
 
-/// A schema frame has no rows of other tables.
-struct NoTables;
-
-impl mvcc_log_writer::SchemaContext for NoTables {
-    fn table(&self, _id: TableId) -> Option<mvcc_log_writer::TableInfo<'_>> {
-        None
-    }
-}

@@ -4,7 +4,7 @@
 //! what the archive has. A base is the same pass, but stores every page. Either goes a run at a time, so checkpoints
 //! can come between.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use mvcc_log_history::archive::{
     Archive, Archived, CHUNK_LEN, Image, Index, PageChunk, PageHashes, Record, Time,
@@ -14,9 +14,12 @@ use mvcc_log_reader::ReaderOptions;
 
 use super::segments::Segments;
 use crate::ArchiveError;
+use crate::clock::between;
 
 /// Changed pages bring a base about only once they come to this much, however small the database is.
 const MIN_PAGES_BEFORE_BASE: u64 = 16 << 20;
+/// Another machine's clock may be ahead by this much without being wrong.
+const LONGEST_CLOCK_LEAD: Duration = Duration::from_secs(300);
 
 /// Consecutive pages of the database, as they are stored.
 pub(crate) struct PageRun {
@@ -33,6 +36,24 @@ impl PageRun {
         let mut bytes = vec![0; count * page_size];
         image.read_run(first, &mut bytes)?;
         Ok(Self { first, page_size, page_count, bytes })
+    }
+
+    /// Whether the pages that `read` gives are just those with these hashes; `None` if that gives up.
+    pub(crate) fn all_have(
+        hashes: &PageHashes,
+        mut read: impl FnMut(u32) -> Result<Option<Self>, HistoryError>,
+    ) -> Result<Option<bool>, HistoryError> {
+        let mut next = Some(1);
+        while let Some(first) = next {
+            let Some(run) = read(first)? else { return Ok(None) };
+            if run.page_count != hashes.page_count()
+                || !run.pages().all(|(number, page)| hashes.has(number, hashes.hash(number, page)))
+            {
+                return Ok(Some(false));
+            }
+            next = run.next();
+        }
+        Ok(Some(true))
     }
 
     /// The page after these, unless they are the last.
@@ -75,6 +96,12 @@ pub(super) struct Pages {
     next_base: Option<(BaseAccount, u32)>,
     /// From this page on, the archive may differ from the database.
     unknown_from: Option<u32>,
+    /// See [`Image::is_checked`].
+    is_checked: bool,
+    /// Counts the passes that have made an earlier check void.
+    pub(super) passes: u64,
+    /// A page that has changed with no checkpoint. No base opens until one rewrites it.
+    pub(super) decayed: Option<u32>,
     /// The pages of a chunk that is not full yet, and their list.
     bytes: Vec<u8>,
     list: Vec<u8>,
@@ -86,6 +113,7 @@ impl Pages {
         archive: &Archive,
         index: &Index,
         run: &[Archived],
+        now: Time,
     ) -> Result<Self, ArchiveError> {
         let recorded = || run.iter().filter_map(|generation| generation.recorded.as_ref());
         let (Some(first), Some(newest)) = (recorded().next(), recorded().next_back()) else {
@@ -96,7 +124,7 @@ impl Pages {
         let sequence =
             image.map_or(first.begin.sequence, |image| image.base.max(first.begin.sequence));
         let mut base =
-            BaseAccount { sequence, time: Time::now(), database_len: 0, logged: 0, paged: 0 };
+            BaseAccount { sequence, time: now, database_len: 0, logged: 0, paged: 0 };
         for recorded in index
             .split_at(sequence)
             .1
@@ -113,10 +141,48 @@ impl Pages {
             base.paged +=
                 recorded.pages.iter().map(|(_, chunk)| u64::from(chunk.bytes.len)).sum::<u64>();
         }
+        // A base from the future was taken under a wrong clock, and may be of any age.
+        base.time = Some(base.time).filter(|&time| between(now, time) < LONGEST_CLOCK_LEAD).unwrap_or_default();
         let mut hashes = archive.page_hashes(sequence, newest.begin.sequence)?;
         let unknown_from =
             newest.image.map_or(Some(1), |(image, _)| hashes.cut_to(image.page_count));
-        Ok(Self { hashes, base: Some(base), unknown_from, ..Self::default() })
+        let is_checked = newest.image.is_some_and(|(image, _)| image.is_checked);
+        Ok(Self { hashes, base: Some(base), unknown_from, is_checked, ..Self::default() })
+    }
+
+    /// Goes on from an image that the archive has, without knowing its pages.
+    pub(super) fn after(image: &Image, time: Time) -> Self {
+        let database_len = u64::from(image.page_count) * u64::from(image.page_size);
+        let base = BaseAccount { sequence: image.base, time, database_len, logged: 0, paged: 0 };
+        let (hashes, is_checked) = (PageHashes::unknown(image), image.is_checked);
+        Self { hashes, base: Some(base), is_checked, ..Self::default() }
+    }
+
+    /// Forgets all that the archive has, so that the next generation opens a base.
+    pub(super) fn forget(&mut self) {
+        *self = Self { passes: self.passes + 1, ..Self::default() };
+    }
+
+    /// The present generation's page image, if the archive has it.
+    pub(super) fn image(&self) -> Option<Image> {
+        let (page_size, page_count) = (self.hashes.page_size() as u32, self.hashes.page_count());
+        let base = self.base.filter(|_| self.is_exact())?.sequence;
+        Some(Image { page_size, page_count, base, is_checked: self.is_checked })
+    }
+
+    pub(super) fn note_checked(&mut self, out: &mut Segments) -> Result<(), ArchiveError> {
+        self.is_checked = true;
+        self.declare_image(out)
+    }
+
+    fn void_check(&mut self) {
+        (self.is_checked, self.passes) = (false, self.passes + 1);
+    }
+
+    /// When the latest base opened, if that was before generation `newest` and another could open now.
+    pub(super) fn outdated_base(&self, newest: u64) -> Option<Time> {
+        let may_open = self.is_exact() && self.next_base.is_none() && self.decayed.is_none();
+        self.base.filter(|base| may_open && base.sequence < newest).map(|base| base.time)
     }
 
     /// Whether the archive has the present generation's page image.
@@ -150,20 +216,9 @@ impl Pages {
     /// Whether the archive has just the pages that `read` gives; `None` if that gives up.
     pub(super) fn equals(
         &self,
-        mut read: impl FnMut(u32) -> Result<Option<PageRun>, HistoryError>,
+        read: impl FnMut(u32) -> Result<Option<PageRun>, HistoryError>,
     ) -> Result<Option<bool>, HistoryError> {
-        let mut next = Some(1);
-        while let Some(first) = next {
-            let Some(run) = read(first)? else { return Ok(None) };
-            if !self.is_exact()
-                || run.page_count != self.hashes.page_count()
-                || !run.pages().all(|(number, page)| self.has(number, page))
-            {
-                return Ok(Some(false));
-            }
-            next = run.next();
-        }
-        Ok(Some(true))
+        if self.is_exact() { PageRun::all_have(&self.hashes, read) } else { Ok(Some(false)) }
     }
 
     pub(super) fn note_logged(&mut self, bytes: u64) {
@@ -184,7 +239,7 @@ impl Pages {
         let reaches = |bytes: u64, of: u64| {
             policy.percent.is_some_and(|percent| bytes >= of.saturating_mul(percent.into()) / 100)
         };
-        let age = SystemTime::from(time).duration_since(base.time.into()).unwrap_or_default();
+        let age = between(base.time, time);
         // The base's own pages count among those stored since it opened.
         let is_due = reaches(base.logged, base.database_len)
             || reaches(
@@ -192,7 +247,7 @@ impl Pages {
                 (2 * base.database_len).max(MIN_PAGES_BEFORE_BASE),
             )
             || policy.age.is_some_and(|limit| age >= limit);
-        let opens = is_due && base.database_len > 0 && self.next_base.is_none();
+        let opens = is_due && base.database_len > 0 && self.next_base.is_none() && self.decayed.is_none();
         if opens {
             self.next_base = Some((account, 1));
         }
@@ -208,7 +263,8 @@ impl Pages {
         let Some(changes) = changes.filter(|changes| {
             changes.iter().all(|changed| changed.page_size == self.hashes.page_size())
         }) else {
-            self.unknown_from = Some(1);
+            (self.unknown_from, self.decayed) = (Some(1), None);
+            self.void_check();
             return Ok(());
         };
         for changed in changes {
@@ -218,10 +274,11 @@ impl Pages {
                     .bytes
                     .read_fully_at(&mut page, index * changed.page_size as u64)
                     .map_err(|cause| out.failed(cause))?;
+                self.decayed.take_if(|decayed| *decayed == number);
                 // A pass that has yet to reach the page will find it.
                 let is_still_to_come = self.unknown_from.is_some_and(|from| from <= number);
                 if !is_still_to_come {
-                    self.store(number, &page, false, out)?;
+                    self.store(number, &page, self.hashes.hash(number, &page), false, out)?;
                 }
             }
         }
@@ -246,17 +303,24 @@ impl Pages {
         let is_for_base = self
             .next_base
             .is_some_and(|(_, next)| run.first <= next && run.next().is_none_or(|end| next < end));
-        for (number, page) in run.pages() {
-            self.store(number, page, is_for_base, out)?;
-        }
         let was_exact = self.is_exact();
+        for (number, page) in run.pages() {
+            let hash = self.hashes.hash(number, page);
+            if was_exact && self.hashes.has_other(number, hash) {
+                // The archive has the page as the engine wrote it, and a base would put the damage in its place.
+                (self.decayed, self.next_base) = (Some(number), None);
+                return Ok(());
+            }
+            self.store(number, page, hash, is_for_base, out)?;
+        }
         if self.unknown_from == Some(run.first) {
             self.unknown_from = run.next().or_else(|| self.hashes.cut_to(run.page_count));
         }
         match (&mut self.next_base, run.next()) {
             (Some((_, next)), Some(following)) if is_for_base => *next = following,
             (Some(_), None) if is_for_base => {
-                self.base = self.next_base.take().map(|(account, _)| account)
+                self.base = self.next_base.take().map(|(account, _)| account);
+                self.void_check();
             }
             _ if was_exact => return Ok(()),
             _ => {}
@@ -265,13 +329,11 @@ impl Pages {
     }
 
     fn declare_image(&mut self, out: &mut Segments) -> Result<(), ArchiveError> {
-        let (page_size, page_count) = (self.hashes.page_size() as u32, self.hashes.page_count());
-        let (Some(base), None) = (&mut self.base, self.unknown_from) else { return Ok(()) };
+        let (Some(image), Some(base)) = (self.image(), &mut self.base) else { return Ok(()) };
         if base.database_len == 0 {
-            base.database_len = u64::from(page_count) * u64::from(page_size);
+            base.database_len = u64::from(image.page_count) * u64::from(image.page_size);
             tracing::info!(generation = base.sequence, bytes = base.database_len, "stored a base");
         }
-        let image = Image { page_size, page_count, base: base.sequence };
         self.close(out)?;
         out.push(Record::Image(image))
     }
@@ -281,10 +343,10 @@ impl Pages {
         &mut self,
         number: u32,
         page: &[u8],
+        hash: u64,
         is_for_base: bool,
         out: &mut Segments,
     ) -> Result<(), ArchiveError> {
-        let hash = self.hashes.hash(number, page);
         if !is_for_base && self.hashes.has(number, hash) {
             return Ok(());
         }

@@ -2,14 +2,15 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
-use mvcc_log_history::archive::{Index, Numbers, Record, SegmentBuilder, file_checksum};
-use mvcc_log_history::{HistoryError, Remedy, lock};
+use mvcc_log_history::archive::{Head, Label, Numbers, Record, SegmentBuilder, file_checksum, place_guard};
 use mvcc_log_reader::ReadAt;
-use mvcc_log_store::{Folder, Listed, Store, sync_folder};
+use mvcc_log_store::{Store, sync_folder};
 
-use crate::ArchiveError;
+use super::Setup;
+use crate::staging::Staging;
+use crate::{ArchiveError, random};
 
 /// A segment is cut at this length. With one more chunk it still fits a conditional write.
 const SEGMENT_LEN: u64 = 4 << 20;
@@ -20,50 +21,18 @@ const MAX_UNSAVED_LEN: u64 = 128 << 20;
 const GROWN_LEN: u64 = 512 << 10;
 const GROWN_RECORDS: usize = 512;
 
-/// A folder where segments wait for their upload.
-///
-/// Uploads go one at a time, since each claims its name. So that a slow store keeps up, and an absent one is soon
-/// caught up with, the newest segment takes further records until its upload begins.
-pub(crate) struct Staging {
-    folder: Folder,
-    /// The last segment whose upload has begun.
-    taken: Mutex<u64>,
-}
-
-impl Staging {
-    pub(crate) fn new(folder: Folder) -> Self {
-        Self { folder, taken: Mutex::default() }
-    }
-
-    pub(crate) fn folder(&self) -> &Folder {
-        &self.folder
-    }
-
-    /// The segments that wait, in order.
-    pub(crate) fn segments(&self) -> Result<Vec<Listed>, ArchiveError> {
-        let mut objects = self.folder.list().map_err(HistoryError::io(self.folder.location()))?;
-        objects.retain(|object| Numbers::parse(&object.name).is_some());
-        Ok(objects)
-    }
-
-    /// Opens a segment, which from now on stays as it is.
-    pub(crate) fn take(&self, numbers: Numbers) -> io::Result<Arc<dyn ReadAt>> {
-        *self.taken() = numbers.last;
-        self.folder.open(&numbers.name())
-    }
-
-    fn taken(&self) -> MutexGuard<'_, u64> {
-        lock(&self.taken)
-    }
-}
-
 pub(super) struct Segments {
     out: Arc<dyn Store>,
     /// Set when `out` is the staging folder of a remote store.
-    pub(super) staging: Option<Arc<Staging>>,
+    staging: Option<Arc<Staging>>,
     /// A copy of the last segment, while that may grow.
     last: Option<SegmentBuilder>,
     archive: u64,
+    pub(super) writer: u64,
+    /// The number of this writer's first segment, and the writer of the one before.
+    first: (u64, u64),
+    /// An uploader places the guard of a remote store.
+    lacks_guard: bool,
     /// The number of the one being built.
     pub(super) next: u64,
     pub(super) builder: SegmentBuilder,
@@ -72,23 +41,31 @@ pub(super) struct Segments {
 }
 
 impl Segments {
-    pub(super) fn after(index: &Index, out: Arc<dyn Store>) -> Result<Self, ArchiveError> {
-        let archive = match index.segments.first() {
-            Some(first) => first.contents.archive,
-            None => mvcc_log_crypto::random_u64()
-                .map_err(|cause| ArchiveError::write(out.location())(cause.into()))?,
-        };
-        let builder = SegmentBuilder::new().map_err(ArchiveError::io(out.location()))?;
+    /// Goes on after segment `last` of the archive with this id, which `follows` has written.
+    pub(super) fn after(
+        archive: Option<u64>,
+        (last, follows): (u64, u64),
+        setup: &Setup,
+    ) -> Result<Self, ArchiveError> {
         Ok(Self {
-            out,
-            staging: None,
+            out: setup.out.clone(),
+            staging: setup.staging.clone(),
             last: None,
-            archive,
-            next: index.last_segment + 1,
-            builder,
+            archive: archive.unwrap_or_else(random),
+            writer: random().max(1),
+            first: (last + 1, follows),
+            lacks_guard: setup.staging.is_none(),
+            next: last + 1,
+            builder: SegmentBuilder::new().map_err(ArchiveError::io(setup.out.location()))?,
             unsaved: VecDeque::new(),
             unsaved_len: 0,
         })
+    }
+
+    fn label(&self, number: u64, head: Option<Head>) -> Label {
+        let follows = if number == self.first.0 { self.first.1 } else { self.writer };
+        let numbers = Numbers { first: number, last: number };
+        Label { archive: self.archive, numbers, writer: self.writer, follows, head }
     }
 
     pub(super) fn location(&self) -> &std::path::Path {
@@ -105,29 +82,28 @@ impl Segments {
         if self.builder.stored_len() < SEGMENT_LEN {
             return Ok(());
         }
-        self.cut()?;
+        self.cut(None)?;
         self.store_unsaved().or_else(|error| if self.is_overfull() { Err(error) } else { Ok(()) })
     }
 
     /// The next record starts a segment.
-    pub(super) fn cut(&mut self) -> Result<(), ArchiveError> {
+    pub(super) fn cut(&mut self, head: Option<Head>) -> Result<(), ArchiveError> {
         self.last = None;
         if !self.builder.records.is_empty() {
-            let numbers = Numbers { first: self.next, last: self.next };
-            let bytes =
-                self.builder.finish(self.archive, numbers).map_err(|cause| self.failed(cause))?;
+            let label = self.label(self.next, head);
+            let bytes = self.builder.finish(label).map_err(|cause| self.failed(cause))?;
             self.unsaved_len += bytes.size().map_err(|cause| self.failed(cause))?;
-            self.unsaved.push_back((numbers, bytes));
+            self.unsaved.push_back((label.numbers, bytes));
             self.next += 1;
         }
         Ok(())
     }
 
     /// Makes every record durable. After an error it can be tried again.
-    pub(super) fn save(&mut self) -> Result<(), ArchiveError> {
+    pub(super) fn save(&mut self, head: Option<Head>) -> Result<(), ArchiveError> {
         self.store_unsaved()?;
         if self.builder.records.is_empty()
-            || self.grow_last().map_err(|cause| self.failed(cause))?
+            || self.grow_last(head).map_err(|cause| self.failed(cause))?
         {
             return Ok(());
         }
@@ -136,13 +112,13 @@ impl Segments {
             .then(|| copy_of(&self.builder))
             .transpose()
             .map_err(|cause| self.failed(cause))?;
-        self.cut()?;
+        self.cut(head)?;
         self.last = last;
         self.store_unsaved()
     }
 
     /// Saves the records in the last segment; `false` if that cannot take them.
-    fn grow_last(&mut self) -> io::Result<bool> {
+    fn grow_last(&mut self, head: Option<Head>) -> io::Result<bool> {
         let last = self.last.take().filter(|last| is_short(last) && is_short(&self.builder));
         let (Some(staging), Some(mut last)) = (&self.staging, last) else { return Ok(false) };
         let (taken, numbers) =
@@ -152,11 +128,11 @@ impl Segments {
         }
         last.append(&self.builder)?;
         let mut spent = copy_of(&last)?;
-        let bytes = spent.finish(self.archive, numbers)?;
+        let bytes = spent.finish(self.label(numbers.last, head))?;
         let len = bytes.size()?;
-        staging.folder.replace(&numbers.name(), &bytes)?;
+        staging.folder().replace(&numbers.name(), &bytes)?;
         (self.builder, self.last) = (spent, Some(last));
-        sync_folder(staging.folder.location()).map(|()| true).inspect_err(|_| {
+        sync_folder(staging.folder().location()).map(|()| true).inspect_err(|_| {
             self.unsaved_len += len;
             self.unsaved.push_back((numbers, bytes));
         })
@@ -172,6 +148,10 @@ impl Segments {
 
     fn store_unsaved(&mut self) -> Result<(), ArchiveError> {
         while let Some((numbers, bytes)) = self.unsaved.front() {
+            if self.lacks_guard {
+                place_guard(&*self.out, self.archive).map_err(|cause| self.failed(cause))?;
+                self.lacks_guard = false;
+            }
             store_once(&*self.out, &numbers.name(), bytes)?;
             self.unsaved_len -= bytes.size().map_err(|cause| self.failed(cause))?;
             self.unsaved.pop_front();
@@ -203,15 +183,10 @@ pub(crate) fn store_once(
     };
     match store.create(name, bytes) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-            if is_ours().map_err(ArchiveError::io(&path))? { Ok(()) } else { Err(rival(store)) }
+            if is_ours().map_err(ArchiveError::io(&path))? { Ok(()) } else { Err(ArchiveError::taken(store.location(), &format!("it has stored {name}"))) }
         }
         created => created
             .inspect(|()| tracing::debug!(segment = name, "stored"))
             .map_err(ArchiveError::io(&path)),
     }
-}
-
-fn rival(store: &dyn Store) -> ArchiveError {
-    let remedy = Remedy::Other("run one backup for each archive, and give each database its own");
-    ArchiveError::refused(store.location(), "another backup writes to this archive", remedy)
 }

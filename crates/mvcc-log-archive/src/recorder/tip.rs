@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use mvcc_log_format::{CommitTs, Position};
-use mvcc_log_history::archive::{Archive, Archived};
+use mvcc_log_format::{CommitTs, Position, Salt};
+use mvcc_log_history::archive::{Archive, Archived, Head};
 use mvcc_log_history::schema::Schema;
 use mvcc_log_history::{HistoryError, SchemaEntry};
 use mvcc_log_reader::{Input, Reader, ReaderOptions};
@@ -46,6 +46,19 @@ impl Tip {
         }
     }
 
+    pub(crate) fn at(head: &Head, schema: Arc<[SchemaEntry]>) -> Self {
+        Self {
+            sequence: head.sequence,
+            boundary: CommitTs(head.boundary),
+            highest: CommitTs(head.highest),
+            log_end: head.log_end.map(|(salt, offset, checksum)| Position { salt: Salt(salt), offset, checksum }),
+            has_own_frames: head.has_own_frames,
+            schema,
+            unbegun: None,
+            is_sealed: false,
+        }
+    }
+
     /// Format 1 may end between sealing a generation and opening the next. That one has no schema stored, so all that
     /// is known of it is what the log led to.
     pub(super) fn past_seal(
@@ -76,15 +89,6 @@ impl Tip {
         self.unbegun.is_none()
             && (self.log_end == Some(start)
                 || (!self.has_own_frames && start == Position::start(start.salt)))
-    }
-
-    /// The position after its last commit.
-    pub(crate) fn position(&self) -> mvcc_log_history::Position {
-        let mut position = mvcc_log_history::Position::at_base(self.boundary, None);
-        if let Some(end) = self.log_end.filter(|_| self.highest > self.boundary) {
-            position.advance(end, self.highest);
-        }
-        position
     }
 
     /// The end of the frames that the archive has of the log, if it has any.

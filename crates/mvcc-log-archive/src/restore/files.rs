@@ -4,12 +4,13 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use mvcc_log_history::archive::file_checksum;
+use mvcc_log_history::archive::{Time, file_checksum};
 use mvcc_log_history::{Remedy, wal_of};
 use mvcc_log_reader::ReadAt;
-use mvcc_log_store::sync_folder;
+use mvcc_log_store::{create_folder, present, sync_folder};
 
 use crate::ArchiveError;
+use crate::staged::{StagedFile, stage};
 
 /// What is known of the restored log. A restore that was killed may have left just that, and is not in the way then.
 #[derive(Clone, Copy)]
@@ -21,8 +22,8 @@ pub(super) enum NewLog<'a> {
 
 /// The files of the database to write.
 pub(super) struct Files {
-    pub(super) folder: PathBuf,
-    database: PathBuf,
+    folder: PathBuf,
+    pub(super) database: PathBuf,
     log: PathBuf,
     wals: [PathBuf; 2],
 }
@@ -37,7 +38,7 @@ impl Files {
             return refuse("this is a folder");
         };
         let (folder, log) = (
-            folder.canonicalize().map_err(ArchiveError::io(out))?,
+            present(folder.canonicalize()).map_err(ArchiveError::io(out))?.unwrap_or(folder.into()),
             database.with_extension("db-log"),
         );
         if log == database {
@@ -50,33 +51,38 @@ impl Files {
         Ok(Self { folder, database, log, wals })
     }
 
-    pub(super) fn check_replaceable(
-        &self,
-        overwrite: bool,
-        new_log: NewLog<'_>,
-    ) -> Result<(), ArchiveError> {
+    /// Whether there is anything to replace, or an error if that may not be done.
+    pub(super) fn check_replaceable(&self, overwrite: bool, new_log: NewLog<'_>) -> Result<bool, ArchiveError> {
         let has_contents = |path: &&PathBuf| path.metadata().is_ok_and(|file| file.len() > 0);
         let checksum = |file: &File| file.size().ok().zip(file_checksum(file).ok());
         let log = match new_log {
             NewLog::ToCome => None,
-            NewLog::Is(new)
-                if File::open(&self.log).is_ok_and(|old| checksum(&old) == checksum(new)) =>
-            {
-                None
-            }
+            NewLog::Is(new) if File::open(&self.log).is_ok_and(|old| checksum(&old) == checksum(new)) => None,
             _ => Some(&self.log),
         };
         match [&self.database].into_iter().chain(&self.wals).chain(log).find(has_contents) {
-            Some(existing) if !overwrite => {
-                Err(ArchiveError::refused(existing, "it exists", Remedy::Overwrite))
+            Some(existing) if !overwrite => Err(ArchiveError::refused(existing, "it exists", Remedy::Overwrite)),
+            Some(_) if self.is_open() => {
+                Err(ArchiveError::refused(&self.database, "it is open", "stop the application first"))
             }
-            Some(_) if self.is_open() => Err(ArchiveError::refused(
-                &self.database,
-                "it is open",
-                "stop the application first",
-            )),
-            _ => Ok(()),
+            existing => Ok(existing.is_some()),
         }
+    }
+
+    /// The new database and its log, with no names yet. They get the owner and mode of what they replace, or else `mode`.
+    pub(super) fn stage(&self, mode: u32) -> Result<[StagedFile; 2], ArchiveError> {
+        create_folder(&self.folder).map_err(ArchiveError::io(&self.folder))?;
+        let stage = |path: &Path| {
+            let file = stage(path, mode).map_err(ArchiveError::io(path))?;
+            if let Ok(old) = path.metadata().or_else(|_| self.database.metadata()) {
+                take_over_rights(file.as_file(), &old).map_err(|cause| {
+                    let reason = format!("a new file cannot be given its owner and mode: {cause}");
+                    ArchiveError::refused(path, reason, "restore as its owner, or to another place")
+                })?;
+            }
+            Ok::<_, ArchiveError>(file)
+        };
+        Ok([stage(&self.database)?, stage(&self.log)?])
     }
 
     /// An engine that has connected twice can lose its lock on the database file, and keep only the others.
@@ -84,20 +90,34 @@ impl Files {
         [&self.database, &self.log].into_iter().chain(&self.wals).any(|file| is_locked(file))
     }
 
+    /// Puts the new files in place. With `keeps_old`, the old ones go to a folder beside them, which is returned.
+    ///
     /// The database goes first and comes last, so that it is never there with another one's log or WAL.
-    pub(super) fn replace_with(&self, database: &Path, log: &Path) -> io::Result<()> {
-        for old in [&self.database].into_iter().chain(&self.wals) {
-            match fs::remove_file(old) {
-                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-                _ => sync_folder(&self.folder)?,
+    pub(super) fn replace_with(&self, [database, log]: [StagedFile; 2], keeps_old: bool) -> io::Result<Option<PathBuf>> {
+        let name = self.database.file_name().unwrap_or_default().display();
+        let kept = keeps_old.then(|| self.folder.join(format!("{name}.replaced-{}", Time::now().to_string().replace(':', ""))));
+        kept.as_deref().map(create_folder).transpose()?;
+        for old in [&self.database].into_iter().chain(&self.wals).chain(kept.as_ref().map(|_| &self.log)) {
+            match &kept {
+                Some(kept) => present(fs::rename(old, kept.join(old.file_name().unwrap_or_default()))).and_then(|_| sync_folder(kept))?,
+                None => drop(present(fs::remove_file(old))?),
             }
-        }
-        for (new, name) in [(log, &self.log), (database, &self.database)] {
-            fs::rename(new, name)?;
             sync_folder(&self.folder)?;
         }
-        Ok(())
+        log.commit().and_then(|()| database.commit()).map(|()| kept)
     }
+}
+
+fn take_over_rights(file: &File, old: &fs::Metadata) -> io::Result<()> {
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::MetadataExt;
+        let new = file.metadata()?;
+        if (new.uid(), new.gid()) != (old.uid(), old.gid()) {
+            std::os::unix::fs::fchown(file, Some(old.uid()), Some(old.gid()))?;
+        }
+    }
+    file.set_permissions(old.permissions())
 }
 
 /// Whether an engine in another process has its lock on the file. Asking takes none.

@@ -2,25 +2,29 @@
 
 mod files;
 mod point;
+mod purpose;
+mod replaced;
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
-use mvcc_log_cdc::{
-    CdcError, ChangeStream, ErrorKind, Position, Remedy, Source, Start, Step, StreamOptions,
-};
+use mvcc_log_cdc::{CdcError, ErrorKind, Position, Remedy, StreamOptions};
 use mvcc_log_format::{LogHeader, Version};
-use mvcc_log_history::DatabaseImage;
-use mvcc_log_history::archive::{Archive, CommitTimes, Point};
-use mvcc_log_reader::ReadAt;
-use mvcc_log_store::{Folder, Location};
+use mvcc_log_history::archive::{Archive, Archived, CommitTimes, Index, Point};
+use mvcc_log_history::{DatabaseImage, HistoryOptions};
+use mvcc_log_reader::{Input, ReadAt, Reader};
+use mvcc_log_store::Location;
 
 use self::files::{Files, NewLog};
+pub(crate) use self::purpose::Purpose;
 use crate::ArchiveError;
 
+/// How often a restore starts again because a prune has removed what it was reading.
+const RESTARTS: u32 = 8;
 const COPY_LEN: u64 = 1 << 20;
 
 /// The state to restore.
@@ -44,11 +48,12 @@ pub enum RestoreTo {
 pub struct RestoreOptions {
     /// The state to restore.
     pub to: RestoreTo,
-    /// Replace a database that is there, with its log and its WAL. One that is open is never replaced.
+    /// Replace a database that is there, with its log and its WAL. One that is open is never replaced, and one that the
+    /// archive cannot give back is [kept](RestoreReport::kept).
     pub overwrite: bool,
     /// Find the state, and write nothing.
     pub dry_run: bool,
-    /// The key, the limits, the stop flag and progress are used.
+    /// The key, the limits and the stop flag are used.
     pub reading: StreamOptions,
 }
 
@@ -60,7 +65,7 @@ impl RestoreOptions {
 }
 
 /// What [`restore`] wrote, or would write.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RestoreReport {
     /// The position that the database is at.
@@ -69,6 +74,8 @@ pub struct RestoreReport {
     pub time: Option<SystemTime>,
     /// The archive has later changes, whose pages its backup has not finished storing.
     pub is_behind: bool,
+    /// The folder that the replaced files were moved to, if they may have commits that the archive lacks.
+    pub kept: Option<PathBuf>,
 }
 
 /// Restores from the archive in a folder or at an `s3://` address. The database appears whole and verified, or not at all.
@@ -81,21 +88,36 @@ pub fn restore(
     files.check_replaceable(options.overwrite, NewLog::ToCome)?;
     let mode = Location::parse(archive).map_err(CdcError::from)?.mode_of_segments();
     let archive = Archive::open(archive)?;
-    let (point, is_behind) = point::find(&archive, options.to)?;
-    // This refuses a wrong key before anything is fetched.
-    archive.schema(point.sequence, &options.reading.reader)?;
-    let report =
-        RestoreReport { position: point.position, time: time_of(&archive, point)?, is_behind };
-    if options.dry_run {
-        return files.check_replaceable(options.overwrite, NewLog::None).map(|()| report);
+    archive.store().stop_waiting_at(&options.reading.stop);
+    let oldest = |index: &Index| index.generations.first().map(Archived::sequence);
+    for _ in 0..RESTARTS {
+        let began_with = oldest(&*archive.index()?);
+        match attempt(&archive, (out, &files, mode), options) {
+            Err(ArchiveError::Source(error))
+                if matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::Gap)
+                    && archive.refresh().is_ok_and(|now| oldest(&now) != began_with) => {}
+            outcome => return outcome,
+        }
     }
-    let failed = ArchiveError::io(out);
-    let mut builder = tempfile::Builder::new();
-    let scratch = builder.prefix(Folder::UNFINISHED).tempdir_in(&files.folder).map_err(&failed)?;
-    let (database, log) =
-        (scratch.path().join("restored.db"), scratch.path().join("restored.db-log"));
-    let (database_file, log_file) =
-        (create(&database, mode).map_err(&failed)?, create(&log, mode).map_err(&failed)?);
+    attempt(&archive, (out, &files, mode), options)
+}
+
+fn attempt(
+    archive: &Archive,
+    (out, files, mode): (&Path, &Files, u32),
+    options: &RestoreOptions,
+) -> Result<RestoreReport, ArchiveError> {
+    let mut reading = options.reading.for_history();
+    let (point, is_behind) = point::find(archive, options.to, &reading)?;
+    let purpose = Purpose::of(&*archive.index()?, point);
+    // This refuses a wrong key before anything is fetched.
+    reading.reader = archive.schema(point.sequence, &reading.reader)?.1;
+    let report = RestoreReport { position: point.position, time: time_of(archive, point)?, is_behind, kept: None };
+    if options.dry_run {
+        return files.check_replaceable(options.overwrite, NewLog::None).map(|_| report);
+    }
+    let (failed, staged) = (ArchiveError::io(out), files.stage(mode)?);
+    let [database_file, log_file] = staged.each_ref().map(|staged| staged.as_file());
     let cannot_write = |error: io::Error| {
         CdcError::new(
             ErrorKind::Io,
@@ -105,12 +127,12 @@ pub fn restore(
         )
         .caused_by(error)
     };
-    archive.write_image(point.sequence, &database_file, &cannot_write)?;
-    copy_log(&archive, point, &log_file, &cannot_write)?;
+    archive.write_image(point.sequence, database_file, &cannot_write)?;
+    copy_log(archive, point, log_file, &cannot_write)?;
     // The disk writes while the rows are checked.
     let (synced, verified) = std::thread::scope(|scope| {
         let sync = scope.spawn(|| database_file.sync_all().and_then(|()| log_file.sync_all()));
-        let verified = verify(&database, point, &options.reading);
+        let verified = verify(out, [database_file, log_file], point, &reading);
         (sync.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), verified)
     });
     verified.map_err(|error| match error.kind() {
@@ -132,31 +154,28 @@ pub fn restore(
             "run it again",
         ));
     }
-    files.check_replaceable(options.overwrite, NewLog::Is(&log_file))?;
-    files.replace_with(&database, &log).map_err(&failed)?;
-    Ok(report)
+    let check = || files.check_replaceable(options.overwrite, NewLog::Is(log_file));
+    let keeps_old = check()? && !replaced::is_archived(&files.database, archive, &reading);
+    // The application may have been started meanwhile.
+    check()?;
+    Purpose::write(purpose, database_file, &files.database).map_err(&failed)?;
+    Ok(RestoreReport { kept: files.replace_with(staged, keeps_old).map_err(&failed)?, ..report })
 }
 
 fn time_of(archive: &Archive, point: Point) -> Result<Option<SystemTime>, CdcError> {
     let index = archive.index()?;
     let Some(generation) = index.get(point.sequence) else { return Ok(None) };
     if point.position != generation.start() {
-        return CommitTimes::new(archive.clone()).of(&point.position);
+        return Ok(CommitTimes::new(archive.clone()).of(&point.position)?.map(|time| time.seen_at));
     }
     // The state at a generation's start came about with the last commit before it, unless there is a break between.
     let mut newest_first =
         index.split_at(point.sequence + 1).0.windows(2).rev().take_while(|pair| pair[1].is_linked);
-    let committed = newest_first.find_map(|pair| pair[0].recorded.as_ref()?.last_commit_at);
+    let committed = newest_first
+        .find_map(|pair| pair[0].recorded.as_ref().filter(|_| !pair[1].is_repeat())?.last_commit_at);
     Ok(committed
         .or(generation.recorded.as_ref().map(|recorded| recorded.begin.time))
         .map(SystemTime::from))
-}
-
-fn create(path: &Path, mode: u32) -> io::Result<File> {
-    let mut options = File::options();
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, mode);
-    options.read(true).write(true).create_new(true).open(path)
 }
 
 fn copy_log(
@@ -180,24 +199,14 @@ fn copy_log(
 }
 
 /// Reads every row and frame, which have to lead to the point.
-fn verify(database: &Path, point: Point, reading: &StreamOptions) -> Result<(), CdcError> {
-    let mut options = StreamOptions::new();
-    (options.reader, options.limits, options.progress) =
-        (reading.reader.clone(), reading.limits, reading.progress.clone());
-    let file = std::sync::Arc::new(File::open(database).map_err(CdcError::io(database))?);
-    let image = DatabaseImage::new(database, file, None, &options.for_history())?;
-    let (base, mut walk) = (image.base()?, image.walk());
-    base.schema
-        .iter()
-        .filter(|entry| entry.root_page != 0)
-        .try_for_each(|entry| walk.check(entry))?;
-    walk.check_free_pages()?;
-    let mut stream = ChangeStream::open(&Source::open(database)?, options.starting(Start::Log))?;
-    let mut reached = None;
-    while let Some(step) = stream.next_step()? {
-        if let Step::Transaction(transaction) = step {
-            reached = transaction.position().log();
-        }
+fn verify(path: &Path, [database, log]: [&File; 2], point: Point, options: &HistoryOptions) -> Result<(), CdcError> {
+    let share = |file: &File| file.try_clone().map(Arc::new).map_err(CdcError::io(path));
+    let image = DatabaseImage::new(path, share(database)?, None, options)?;
+    let base = image.check_structure().and_then(|()| image.base())?;
+    let (mut reader, mut reached) = (Reader::new(Input::file(share(log)?), options.reader.clone()), None);
+    while let Some(transaction) = reader.next_transaction().map_err(CdcError::reading(path))? {
+        let frame = transaction.frame();
+        reached = Some(frame.end).filter(|_| frame.header.commit_ts > base.boundary).or(reached);
     }
     let wanted = point
         .position
@@ -206,7 +215,7 @@ fn verify(database: &Path, point: Point, reading: &StreamOptions) -> Result<(), 
     if Some(base.boundary) != point.position.boundary() || reached != wanted {
         return Err(CdcError::new(
             ErrorKind::Corrupt,
-            database,
+            path,
             "its pages and frames do not lead there",
             Remedy::ListArchive,
         ));

@@ -1,22 +1,21 @@
 //! Finds the state that a restore is to reach.
 
-use mvcc_log_format::Position as LogPosition;
 use mvcc_log_history::archive::{Archive, Archived, Index, Point, Time};
-use mvcc_log_history::{ErrorKind, HistoryError, Remedy};
+use mvcc_log_history::{ErrorKind, HistoryError, HistoryOptions, Remedy};
 
 use super::RestoreTo;
+use crate::lease::known_until;
 
 /// A state whose generation has a page image, and whether the archive has later commits that cannot be restored yet.
-pub(super) fn find(archive: &Archive, to: RestoreTo) -> Result<(Point, bool), HistoryError> {
-    let index = archive.index()?;
+pub(super) fn find(archive: &Archive, to: RestoreTo, options: &HistoryOptions) -> Result<(Point, bool), HistoryError> {
     let point = match to {
-        RestoreTo::Latest => return latest(archive, &index),
-        RestoreTo::Time(time) => archive.point_at(time)?,
+        RestoreTo::Latest => return latest(archive, &*archive.index()?),
+        RestoreTo::Time(time) => archive.point_at(time, known_until(archive, Time::before(time))?)?,
         RestoreTo::After(position) | RestoreTo::Before(position) => {
             let sequence =
-                archive.find_exactly(&position)?.ok_or_else(|| archive.lacks(&position))?;
+                archive.find(&position, options)?.ok_or_else(|| archive.lacks(&position))?;
             let end =
-                position.log().filter(|&at| at != LogPosition::start(at.salt)).map(|at| at.offset);
+                position.frame_end().map(|at| at.offset);
             match (to, end) {
                 (RestoreTo::Before(_), None) => {
                     let cause = "that position is a checkpoint's or a snapshot's, and has no one commit before it";
@@ -31,6 +30,7 @@ pub(super) fn find(archive: &Archive, to: RestoreTo) -> Result<(Point, bool), Hi
             }
         }
     };
+    let index = archive.index()?;
     match (with_image(archive, &index, point)?, to) {
         (Some(point), _) => Ok((point, false)),
         (None, RestoreTo::Time(time)) => Err(archive.no_such_time(
@@ -82,13 +82,13 @@ fn with_image(
     let is_at_start = point.position == generation.start();
     if let Some(before) = earlier
         .last()
-        .filter(|_| is_at_start && generation.is_linked)
+        .filter(|_| is_at_start && generation.starts_at_earlier_end())
         .filter(|before| index.has_image(before))
     {
         return archive.point_up_to(before.sequence(), u64::MAX).map(Some);
     }
     let is_at_end = !generation.has_commits() || point.position.log() == generation.end;
-    let next = later.first().filter(|next| is_at_end && next.is_linked && index.has_image(next));
+    let next = later.first().filter(|next| is_at_end && next.starts_at_earlier_end() && index.has_image(next));
     Ok(next.map(|next| Point { sequence: next.sequence(), position: next.start() }))
 }
 

@@ -150,6 +150,16 @@ impl Index {
         self.segments.iter().rev().find_map(|segment| segment.contents.label.head)
     }
 
+    /// The random number that its segments share.
+    pub fn id(&self) -> Option<u64> {
+        Some(self.segments.first()?.contents.label.archive)
+    }
+
+    /// The last time at which its newest generation is known to have had every commit.
+    pub fn confirmed_at(&self) -> Option<Time> {
+        Some(self.generations.last()?.recorded.as_ref()?.confirmed_at)
+    }
+
     /// Whether `position` may be on a timeline that was left, or before the fork of one.
     pub fn has_forked_since(&self, position: &Position) -> bool {
         self.lineage.is_some_and(|it| it.abandoned > 0 && position.highest.0 <= it.abandoned)

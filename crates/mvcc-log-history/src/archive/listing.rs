@@ -80,7 +80,7 @@ impl Archive {
     }
 
     /// What it holds now, with no listing if this process writes it.
-    pub(crate) fn latest(&self) -> Result<Arc<Index>, HistoryError> {
+    pub fn latest(&self) -> Result<Arc<Index>, HistoryError> {
         if self.add_written()?.is_some() { self.index() } else { self.refresh() }
     }
 
@@ -208,6 +208,10 @@ fn read_segment(
     numbers: Numbers,
     bytes: &dyn ReadAt,
 ) -> Result<Arc<Segment>, Unreadable> {
-    let contents = Contents::read(bytes, object.len, numbers)?;
+    let contents = Contents::read(bytes, object.len)?;
+    if contents.label.numbers != numbers {
+        let cause = format!("it is {} under another name", contents.label.numbers.name());
+        return Err(Unreadable::Damaged(cause));
+    }
     Ok(Arc::new(Segment { object: object.clone(), contents }))
 }

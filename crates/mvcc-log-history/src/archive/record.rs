@@ -245,7 +245,7 @@ pub struct Image {
     pub page_count: u32,
     /// The generation that opens the latest complete base. No earlier page is needed.
     pub base: u64,
-    /// Whether its b-trees were found to be sound, and only watched checkpoints have changed them since.
+    /// Whether its b-trees were found sound after that base, and only watched checkpoints have changed them since.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_checked: bool,
 }

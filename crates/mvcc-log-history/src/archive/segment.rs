@@ -69,6 +69,11 @@ pub struct Label {
 }
 
 impl Label {
+    /// The label of a segment, unless that cannot be read.
+    pub fn of(segment: &dyn ReadAt) -> Option<Self> {
+        Some(Contents::read(segment, segment.size().ok()?).ok()?.label)
+    }
+
     /// Whether it was written to come right after `earlier`. A number can be used twice if an object was lost.
     pub fn continues(&self, earlier: &Self) -> bool {
         self.archive == earlier.archive
@@ -110,11 +115,7 @@ fn damaged<T>(cause: impl Into<String>) -> Result<T, Unreadable> {
 }
 
 impl Contents {
-    pub(super) fn read(
-        object: &dyn ReadAt,
-        len: u64,
-        numbers: Numbers,
-    ) -> Result<Self, Unreadable> {
+    pub(super) fn read(object: &dyn ReadAt, len: u64) -> Result<Self, Unreadable> {
         #[derive(Deserialize)]
         struct Versioned {
             format: u32,
@@ -135,10 +136,7 @@ impl Contents {
         let json = unpack(&blob, read_stored(object, &blob)?, Vec::new())?;
         match (serde_json::from_slice::<Self>(&json), serde_json::from_slice(&json)) {
             (_, Ok(Versioned { format })) if format > FORMAT => Err(Unreadable::Newer(format)),
-            (Ok(contents), _) if contents.label.numbers == numbers => Ok(contents),
-            (Ok(contents), _) => {
-                damaged(format!("it is {} under another name", contents.label.numbers.name()))
-            }
+            (Ok(contents), _) => Ok(contents),
             (Err(error), _) => damaged(error.to_string()),
         }
     }

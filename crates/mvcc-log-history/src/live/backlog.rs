@@ -28,6 +28,8 @@ pub(crate) enum Message {
     Pages(PageNews),
     /// For a backup: the log has a bad frame before sound ones, and is taken to end there.
     Damage(HistoryError),
+    /// For a backup: a frame that was passed on is bad now.
+    DamageBehind(HistoryError),
     /// The messages end here with this error, unless the promise is kept with a fingerprint.
     Unless(Promise, HistoryError),
     /// The last message.

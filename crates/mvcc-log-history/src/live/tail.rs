@@ -32,6 +32,8 @@ pub struct FrameRun {
     pub highest: CommitTs,
     /// A moment after they were all committed.
     pub seen_at: SystemTime,
+    /// The look before that, if it was much earlier than planned, as when this process was paused.
+    pub unwatched_since: Option<SystemTime>,
     /// See [`Base::is_in_wal`].
     pub is_beside_wal: bool,
     /// Set if they may use other table ids than the latest base and the frames since then lead to.
@@ -70,6 +72,7 @@ impl FrameRun {
             bytes,
             highest: found,
             seen_at: SystemTime::now(),
+            unwatched_since: None,
             is_beside_wal: false,
             unseen_checkpoint: None,
         }))
@@ -305,6 +308,11 @@ impl TailReader {
         self.backlog.bytes() > 0
     }
 
+    /// Says how long it is to the next read at most.
+    pub fn set_pace(&self, pace: Duration) {
+        lock(&self.tailer).pace = pace;
+    }
+
     /// Frees the log's descriptor and buffer until the next read. The evidence stays.
     pub fn close_log(&self) {
         lock(&self.tailer).close_log();
@@ -316,7 +324,9 @@ impl TailReader {
         let (mut tailer, began) = (lock(&self.tailer), SystemTime::now());
         match self.backlog.has_room().then(|| tailer.step()) {
             Some(Ok(true)) => return true,
-            Some(Ok(false)) => *lock(&self.read_all_at) = Some(began),
+            Some(Ok(false)) => {
+                (tailer.read_all_at, *lock(&self.read_all_at)) = (Some(began), Some(began))
+            }
             Some(Err(error)) => {
                 self.backlog.push(Message::Failed(error));
                 self.backlog.close();

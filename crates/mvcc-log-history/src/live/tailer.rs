@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use mvcc_log_format::{CommitTs, LogHeader, Position as LogPosition, Salt};
 use mvcc_log_reader::{Frames, Input, Limits, LogEnd, ReadAt, ReadError};
@@ -23,6 +23,8 @@ const BATCH_LEN: u64 = 1 << 20;
 const MEMORY_BACKLOG: u64 = 12 << 20;
 /// A temporary file is freed only as a whole, so a long backlog takes several.
 const OVERFLOW_FILE_LEN: u64 = 32 << 20;
+/// A look that is later than its pace by more than this has left commits unwatched.
+const TOLERATED_DELAY: Duration = Duration::from_secs(2);
 
 /// Frames that were read and not yet passed on.
 struct Batch {
@@ -69,6 +71,9 @@ pub(super) struct Tailer {
     settled: Option<(FileStamp, LogPosition)>,
     /// Where the sound frames ended when the log was last found damaged before the position.
     damaged_at: Option<Option<LogPosition>>,
+    /// For a backup: when the latest step began that found nothing more, and how long it is to the next at most.
+    pub(super) read_all_at: Option<SystemTime>,
+    pub(super) pace: Duration,
 }
 
 impl Tailer {
@@ -91,6 +96,8 @@ impl Tailer {
             overflow: None,
             settled: None,
             damaged_at: None,
+            read_all_at: None,
+            pace: Duration::MAX,
         }
     }
 
@@ -257,6 +264,9 @@ impl Tailer {
         let (bytes, stored_at) = self.store(batch.bytes).map_err(Spool::failed)?;
         let (mut start, mut end, mut highest) = (first, first, CommitTs(0));
         let (backlog, seen_at) = (self.backlog.clone(), SystemTime::now());
+        let longest = self.pace.saturating_add(TOLERATED_DELAY);
+        let unwatched_since =
+            self.read_all_at.filter(|&at| seen_at.duration_since(at).is_ok_and(|gap| gap > longest));
         let is_beside_wal =
             self.checkpoints.as_ref().is_some_and(|checkpoints| checkpoints.newest.wal.is_some());
         let mut pass_on = |end: LogPosition, highest: CommitTs, unseen_checkpoint| {
@@ -271,6 +281,7 @@ impl Tailer {
                     bytes,
                     highest,
                     seen_at,
+                    unwatched_since,
                     is_beside_wal,
                     unseen_checkpoint,
                 }));

@@ -42,7 +42,7 @@ impl HttpConnector for Connector {
         // Each has its own certificates and connections, so stores with equal options share one.
         static CLIENTS: Mutex<BTreeMap<String, HttpClient>> = Mutex::new(BTreeMap::new());
         let mut clients = lock(&CLIENTS);
-        let http = match clients.entry(format!("{self:?} {options:?}")) {
+        let http = match clients.entry(format!("{:?} {options:?}", self.ca_bundle)) {
             Entry::Occupied(known) => known.get().clone(),
             Entry::Vacant(new) => new.insert(ReqwestConnector::default().connect(options)?).clone(),
         };
