@@ -4,6 +4,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use mvcc_log_store::{Folder, Store, create_folder, sync_folder};
@@ -17,6 +18,7 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(600);
 pub(crate) struct ClaimedFolder {
     path: PathBuf,
     lock: File,
+    is_released: AtomicBool,
 }
 
 impl ClaimedFolder {
@@ -66,7 +68,7 @@ impl ClaimedFolder {
         }
         // Whoever stored the newest object may have been stopped before syncing its name.
         sync_folder(&absolute).map_err(&failed)?;
-        let claimed = Self { path: absolute, lock };
+        let claimed = Self { path: absolute, lock, is_released: AtomicBool::new(false) };
         // A full disk must not keep a backup from starting, and the name is only for messages.
         let _ = claimed.sign(None);
         Ok(claimed)
@@ -91,6 +93,13 @@ impl ClaimedFolder {
         Some((device, inode, file.created().ok()))
     }
 
+    /// Closing would not do: a child process that is being started shares the descriptor, and so the lock.
+    pub(crate) fn release(&self) {
+        if !self.is_released.swap(true, Ordering::SeqCst) {
+            let _ = (self.lock.set_len(0), self.lock.unlock());
+        }
+    }
+
     pub(crate) fn path(&self) -> &Path {
         &self.path
     }
@@ -101,9 +110,8 @@ impl ClaimedFolder {
     }
 }
 
-/// Closing would not do: a child process that is being started shares the descriptor, and so the lock.
 impl Drop for ClaimedFolder {
     fn drop(&mut self) {
-        let _ = (self.lock.set_len(0), self.lock.unlock());
+        self.release();
     }
 }

@@ -51,7 +51,7 @@ pub use backup::{
 pub use clock::Clock;
 pub use convert::{ConvertOptions, ConvertReport, Encryption, convert};
 pub use error::ArchiveError;
-pub use lease::{LONGEST_LEASE, Pulses};
+pub use lease::{LONGEST_LEASE, Pulses, SHORTEST_LEASE};
 pub use list::{Forked, Listing, Span, complete_at, exists, list};
 pub use live::LiveFiles;
 pub use mvcc_log_store::Location;

@@ -64,6 +64,7 @@ pub(crate) fn remedy(remedy: Remedy) -> String {
         Remedy::Adopt => {
             "give each database its own archive, or let this one take it over with --adopt".into()
         }
+        Remedy::CatchUpOrAdopt => "bring it up to date with `mvcc-log restore ARCHIVE DATABASE --force`, which keeps the old files if they have anything else; or let it take the archive over with --adopt".into(),
         Remedy::ChooseStaging => "choose a folder with --staging".into(),
         Remedy::RestoreBefore => "`mvcc-log restore ARCHIVE OUT --before POSITION` gives the database as it was just before".into(),
         Remedy::NameHiddenColumn => "give the patterns the names that the schema has now, or name what is not secret with --show-column; a replica then needs --resync".into(),

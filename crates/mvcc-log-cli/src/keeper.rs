@@ -12,12 +12,12 @@ mod unix;
 
 #[cfg(not(unix))]
 pub(crate) use self::elsewhere::{
-    command, exit_as, forward_signals, forward_signals as forward_signals_but_hang_up,
+    collect_orphans, command, exit_as, forward_signals, forward_signals as forward_signals_but_hang_up,
     raise_open_files,
 };
 #[cfg(unix)]
 pub(crate) use self::unix::{
-    Keeper, command, exit_as, forward_signals, forward_signals_but_hang_up, raise_open_files,
+    Keeper, collect_orphans, command, exit_as, forward_signals, forward_signals_but_hang_up, raise_open_files,
 };
 
 /// Without Unix's signals there is no keeper, and the command runs directly.
@@ -37,6 +37,10 @@ mod elsewhere {
     }
 
     pub(crate) fn raise_open_files() {}
+
+    pub(crate) fn collect_orphans(_keeper: Option<Arc<AtomicU32>>) -> io::Result<()> {
+        Ok(())
+    }
 
     pub(crate) fn exit_as(status: ExitStatus) -> ! {
         std::process::exit(status.code().unwrap_or(1))

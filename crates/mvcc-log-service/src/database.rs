@@ -12,7 +12,7 @@ use std::time::SystemTime;
 use mvcc_log_archive::{BackupEvent, BackupMode, BackupOptions, Location};
 use mvcc_log_replicate::{Address, ReplicateOptions};
 
-use crate::backups::{BackupNews, Backups, Mailbox, Member};
+use crate::backups::{BackupNews, Backups, Mailbox, Member, Start};
 use crate::targets::{Feed, Handle, Targets};
 use crate::{Failure, Observer, Part, Report, Status, lock};
 
@@ -111,6 +111,11 @@ impl Database {
         self.backup.finish();
     }
 
+    /// Whether an application may start on it, once that is known.
+    pub(crate) fn may_start(&self) -> Option<bool> {
+        self.backup.start().map(|start| start == Start::Allowed)
+    }
+
     pub(crate) fn is_backed_up(&self) -> bool {
         self.backup.is_finished()
     }
@@ -135,6 +140,7 @@ impl Database {
             behind_bytes: backup.behind_bytes,
             last_commit_at: backup.last_commit_at,
             complete_at: backup.complete_at,
+            lacks_pages_since: backup.lacks_pages_since,
             held: Some(held),
             ..ties.status.clone()
         };
@@ -187,8 +193,13 @@ impl Ties {
                 self.has_stored = true;
                 self.handles().for_each(|target| target.announce(bytes, seen_at));
             }
+            BackupNews::Event(BackupEvent::Unrestorable(error)) => {
+                self.status.fail(Failure::Backup(error.into()), &*self.observer)
+            }
+            BackupNews::Event(BackupEvent::Restorable) => {}
+            BackupNews::Unheld => self.observer.hear(&self.status.part, Report::UnheldCheckpoint),
             BackupNews::Event(event) => {
-                self.status.gaps += u64::from(matches!(event, BackupEvent::Break { .. }));
+                self.status.gaps += u64::from(matches!(event, BackupEvent::Break { .. } | BackupEvent::Fork { .. }));
                 self.status.errors += u64::from(matches!(event, BackupEvent::Trouble(_)));
                 self.observer.hear(&self.status.part, Report::Backup(event));
             }

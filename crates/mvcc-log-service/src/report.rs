@@ -37,8 +37,12 @@ pub enum Report {
     Backup(BackupEvent),
     /// An event of a target. A warning comes once, however often the target's stream is opened.
     Target(Event),
+    /// A single backup waits for another's lease.
+    Waiting(ArchiveError),
     /// Checkpoints cannot be held, for this reason, so databases are only followed.
     Unheld(io::Error),
+    /// A checkpoint went by under the command without being held.
+    UnheldCheckpoint,
     /// The command has run for some seconds, or has ended, and for this reason there is no database to back up.
     NoDatabase(ArchiveError),
     /// The part has failed, otherwise than the last time, and will be tried again.
@@ -78,6 +82,8 @@ pub struct Status {
     pub rows: Option<u64>,
     /// For a backup, a time up to which it can restore every commit.
     pub complete_at: Option<SystemTime>,
+    /// For a backup, since when its newest commit has waited for the pages that a restore needs.
+    pub lacks_pages_since: Option<SystemTime>,
     /// For a backup, how long the application has waited in checkpoints.
     pub held: Option<Duration>,
 }

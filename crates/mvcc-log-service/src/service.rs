@@ -86,6 +86,22 @@ impl Service {
         }
     }
 
+    /// Waits until each backup has tried to claim its archive. Returns those for which the application must not start:
+    /// another backup has the archive, or the database does not go on from it.
+    pub fn await_claims(&self) -> Vec<Status> {
+        while lock(&self.roster).served.values().any(|database| database.may_start().is_none()) {
+            std::thread::sleep(ENDING_POLL);
+        }
+        let roster = lock(&self.roster);
+        let refused = roster.served.values().filter(|database| database.may_start() == Some(false));
+        refused.filter_map(|database| database.statuses().into_iter().next()).collect()
+    }
+
+    /// Whether the command was told to end because a backup has lost its archive.
+    pub fn has_ended_command(&self) -> bool {
+        self.backups.is_command_unwanted.load(Ordering::Relaxed)
+    }
+
     /// Runs the application, and holds its checkpoints. `id` has its process id while it runs. The result is why they
     /// cannot be held, if so.
     pub fn run(&self, command: Command, id: Arc<AtomicU32>) -> io::Result<Option<io::Error>> {

@@ -12,7 +12,7 @@ use mvcc_log_archive::{
 };
 
 use crate::Report;
-use crate::backups::{BackupNews, Backups, CommandNews, Member};
+use crate::backups::{BackupNews, Backups, CommandNews, LEASE_POLL, Member};
 
 /// How often the stop flag is looked at.
 const TICK: Duration = Duration::from_millis(100);
@@ -26,6 +26,8 @@ pub struct Ended {
     pub report: BackupReport,
     /// How its command ended, if it had one.
     pub status: Option<ExitStatus>,
+    /// Whether there was a database to back up at any time.
+    pub had_database: bool,
 }
 
 enum News {
@@ -56,13 +58,8 @@ pub fn backup(
     let tell = move |news| drop(to_owner.send(News::Backup(news)));
     let mut member = Member::new(&backups, (database, archive), &options, tell)?;
     member.make_sole();
-    let first_turn = match options.mode {
-        BackupMode::Once => Ok(()),
-        BackupMode::Follow => member.backup.turn(Instant::now()).map(drop),
-        BackupMode::AwaitAndFollow => member.backup.prepare_for_application(Instant::now()),
-    };
-    let mut run = Run { mode: options.mode, report, has_stored: false, troubled_at: None };
-    member.backup.take_events().into_iter().for_each(|event| run.pass_on(event));
+    let mut run = Run { mode: options.mode, report, has_stored: false, had_database: true, troubled_at: None };
+    let first_turn = run.start(&mut member, &options);
     let mailbox = first_turn.and_then(|()| member.start())?;
 
     let (mut is_running, mut status, mut outcome) = (command.is_some(), Ok(None), None);
@@ -100,7 +97,7 @@ pub fn backup(
         let reason = format!("cannot wait for it: {cause}");
         ArchiveError::refused(Path::new("the command"), reason, "run it again")
     });
-    Ok(Ended { report: reached?, status: status? })
+    Ok(Ended { report: reached?, status: status?, had_database: run.had_database })
 }
 
 /// Decides what a single run makes of its backup's news.
@@ -108,15 +105,35 @@ struct Run<R> {
     mode: BackupMode,
     report: R,
     has_stored: bool,
+    had_database: bool,
     troubled_at: Option<Instant>,
 }
 
 impl<R: FnMut(Report)> Run<R> {
+    /// Claims the archive, after waiting to see whether another holder still lives.
+    fn start(&mut self, member: &mut Member, options: &BackupOptions) -> Result<(), ArchiveError> {
+        let mut has_waited = false;
+        loop {
+            let outcome = member.backup.start(Instant::now());
+            member.backup.take_events().into_iter().for_each(|event| self.pass_on(event));
+            match outcome {
+                Err(error @ ArchiveError::Leased { .. }) if !options.stop.load(Ordering::Relaxed) => {
+                    if !std::mem::replace(&mut has_waited, true) {
+                        (self.report)(Report::Waiting(error));
+                    }
+                    std::thread::sleep(LEASE_POLL);
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
     /// The run's outcome, if this ends it.
     fn hear(&mut self, news: BackupNews) -> Option<Result<BackupReport, ArchiveError>> {
         match news {
             BackupNews::Event(event) => self.pass_on(event),
             BackupNews::Recovered => {}
+            BackupNews::Unheld => (self.report)(Report::UnheldCheckpoint),
             BackupNews::Failed(error, Outlook::Lasting) => return Some(Err(error)),
             BackupNews::Failed(error, outlook) => {
                 if self.troubled_at.is_none_or(|at| at.elapsed() > TROUBLE_INTERVAL) {
@@ -129,6 +146,7 @@ impl<R: FnMut(Report)> Run<R> {
             BackupNews::Ended(reached, Some((error, outlook @ Outlook::NoDatabaseYet)))
                 if self.mode != BackupMode::Once =>
             {
+                self.had_database = self.has_stored;
                 self.warn(error, outlook);
                 return Some(Ok(reached));
             }

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use mvcc_log_history::{HistoryError, Next};
+use mvcc_log_history::{HistoryError, Next, lock};
 
 use super::session::Session;
 use super::{BackupEvent, BackupMode, BackupReport};
@@ -13,6 +13,8 @@ use crate::ArchiveError;
 const MAX_BREAKS: u64 = 100;
 /// Staged segments are given up on after this long with no upload. They stay for the next run.
 const UPLOAD_PATIENCE: Duration = Duration::from_secs(120);
+/// A store that loses so many new bases in a row is given up on.
+const MAX_HEALS: u32 = 2;
 
 #[derive(Default)]
 pub(super) struct Ending {
@@ -24,6 +26,7 @@ pub(super) struct Ending {
     report: Option<BackupReport>,
     /// Why the database could not be read to its end.
     unread: Option<HistoryError>,
+    heals: u32,
 }
 
 impl Ending {
@@ -40,7 +43,12 @@ impl Ending {
         if self.report.is_none() {
             match self.add_pages(session, now) {
                 Ok(Some(next)) => return Ok(next),
-                Ok(None) => session.save_last()?,
+                Ok(None) => {
+                    if !session.options.stop.load(Ordering::Relaxed) {
+                        session.check_structure()?;
+                    }
+                    session.save_last()?
+                }
                 // What was read before is sound, and still goes to the archive.
                 Err(ArchiveError::Source(error)) => {
                     self.unread = Some(error);
@@ -50,14 +58,26 @@ impl Ending {
             }
             self.report = Some(session.report());
         }
-        if !session.outbox.is_drained()? {
+        let (saved, delivered) = session.outbox.segments();
+        if !session.outbox.is_drained()? || delivered < saved {
             return self.await_upload(session, now);
         }
         self.unread.take().map_or(Ok(()), Err)?;
-        if let Err(error) = session.outbox.finish() {
-            session.events.push(BackupEvent::Trouble(error));
+        let chores = session.outbox.chores.clone();
+        let mut upkeep = lock(&chores.upkeep);
+        match upkeep.audit_last(now, chores.delivered())? {
+            Some((_, damage)) if self.heals == MAX_HEALS => return Err(damage.into()),
+            Some((_, damage)) => {
+                (self.report, self.heals) = (None, self.heals + 1);
+                return session.heal(damage).map(|()| Next::In(Duration::ZERO));
+            }
+            None => {}
         }
-        session.damage.take().map_or(Ok(Next::Done), |damage| Err(damage.into()))
+        if chores.has_archive() {
+            session.events.extend(upkeep.finish(now).err().map(BackupEvent::Trouble));
+        }
+        session.review_faults();
+        session.faults.first().map_or(Ok(Next::Done), |fault| Err(fault.repeated().into()))
     }
 
     /// `None` once no more pages are wanted.
@@ -72,6 +92,9 @@ impl Ending {
                 session.catch_up_fully().map(|()| *self.breaks_before.insert(session.breaks))?
             }
         };
+        if session.options.finishes_base {
+            session.renew_base()?;
+        }
         // An interrupted base is started again later, but without an image nothing newer can be restored.
         let wants_pages =
             match session.options.stop.load(Ordering::Relaxed) || !session.options.finishes_base {

@@ -6,14 +6,15 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime};
 
 use mvcc_log_history::archive::{Archive, is_missing};
-use mvcc_log_history::{ErrorKind, HistoryOptions, Next, Opening, Source, SourceKind};
-use mvcc_log_store::Location;
+use mvcc_log_history::{ErrorKind, HistoryError, HistoryOptions, Next, Opening, Source, SourceKind};
+use mvcc_log_store::{Location, Store};
 
+use super::chores::{Chores, Wake};
 use super::ending::Ending;
-use super::outbox::{Chores, Destination, Wake};
+use super::outbox::Destination;
 use super::progress::Progress;
-use super::session::Session;
-use super::{BackupEvent, BackupMode, BackupOptions, BackupReport, BackupStatus};
+use super::session::{Caller, Session};
+use super::{BackupEvent, BackupMode, BackupOptions, BackupReport, BackupStatus, CHECK_AT_REST};
 use crate::ArchiveError;
 
 /// A base is spread out by these pauses, so that it takes a part of one core. One that restores need is hurried.
@@ -24,8 +25,6 @@ const PAUSE_IN_NEEDED_BASE: Duration = Duration::from_millis(1);
 const MEGABYTES_BEFORE_APPLICATION: u32 = 32;
 /// A backup keeps its buffers only while its work comes closer together than this.
 const QUIET_BEFORE_REST: Duration = Duration::from_secs(1);
-/// How often a backup at rest confirms that it has every commit.
-const CHECK_AT_REST: Duration = Duration::from_secs(30);
 
 /// Keeps a live database's history in an archive. `mvcc-log-service` drives it.
 ///
@@ -39,6 +38,8 @@ pub struct Backup {
     session: Option<Session>,
     /// Whether the database file was missing or empty as the latest turn began. It may be neither by the turn's error.
     was_blank: bool,
+    /// When a turn last found that there is no database yet.
+    absent_at: Option<Instant>,
     ending: Option<Ending>,
     progress: Progress,
     events: Vec<BackupEvent>,
@@ -78,16 +79,28 @@ impl Backup {
         options: &BackupOptions,
         wake: impl Fn(Wake) + Send + Sync + 'static,
     ) -> Result<Self, ArchiveError> {
-        Ok(Self {
+        Ok(Self::in_store(database, archive.open(0o600).map_err(HistoryError::from)?, options, wake))
+    }
+
+    /// The same with any store, which counts as remote if its location is a URL.
+    #[doc(hidden)]
+    pub fn in_store(
+        database: &Path,
+        store: Arc<dyn Store>,
+        options: &BackupOptions,
+        wake: impl Fn(Wake) + Send + Sync + 'static,
+    ) -> Self {
+        Self {
             database: database.to_owned(),
-            destination: Destination::new(archive, Arc::new(wake))?,
+            destination: Destination::new(store, Arc::new(wake)),
             options: options.clone(),
             session: None,
             was_blank: false,
+            absent_at: None,
             ending: (options.mode == BackupMode::Once).then(Ending::default),
             progress: Progress::from(BackupStatus::default()),
             events: Vec::new(),
-        })
+        }
     }
 
     /// Records what the files show, saves what is due, and says when to call again.
@@ -97,22 +110,45 @@ impl Backup {
         if self.options.stop.load(Ordering::Relaxed) {
             self.end();
         }
-        let looked_at = SystemTime::now();
+        let (looked_at, stamps) = (SystemTime::now(), self.session.as_ref().and_then(Session::stamps));
         let outcome = self.work(now);
-        self.take_stock(looked_at, outcome.as_ref().err());
+        self.take_stock((looked_at, now), outcome.as_ref().err());
+        let is_complete = self.progress.status.behind_since.is_none();
+        self.session.iter().for_each(|session| session.attest(stamps.filter(|_| is_complete)));
         outcome
     }
 
-    /// Claims the archive, even if the application has yet to create the database, and stores the start of one that exists.
-    pub fn prepare_for_application(&mut self, now: Instant) -> Result<(), ArchiveError> {
+    /// Claims the archive for a run by itself, and waits for a store that is in trouble. After
+    /// [`Leased`](ArchiveError::Leased), call it again.
+    ///
+    /// Beside an application, that may have yet to create the database. The start of one that exists is stored.
+    pub fn start(&mut self, now: Instant) -> Result<(), ArchiveError> {
+        let awaits = self.options.mode == BackupMode::AwaitAndFollow;
+        let unless_absent = |backup: &Self, error| match backup.outlook(&error) {
+            Outlook::NoDatabaseYet if awaits => Ok(()),
+            _ => Err(error),
+        };
         self.was_blank = is_blank(&self.database);
-        self.require_database().or_else(|error| self.unless_absent(error))?;
-        let (looked_at, session) = (SystemTime::now(), self.open(now)?);
-        let outcome = (session.catch_up())
-            .and_then(|()| session.add_pages(MEGABYTES_BEFORE_APPLICATION))
-            .and_then(|_| session.save());
-        self.take_stock(looked_at, outcome.as_ref().err());
-        outcome.or_else(|error| self.unless_absent(error))
+        self.require_database().or_else(|error| unless_absent(self, error))?;
+        let (looked_at, mode) = (SystemTime::now(), self.options.mode);
+        let session = match self.open(Caller::Start, now) {
+            Ok(session) => session,
+            // Its checkpoints are refused until the store is back, so the log keeps its commits.
+            Err(error) => return if awaits && self.destination.wrote_last && error.outage().is_some() { Ok(()) } else { Err(error) },
+        };
+        if mode == BackupMode::Once {
+            return Ok(());
+        }
+        let mut store_start = || {
+            session.catch_up()?;
+            session.add_pages(1).and_then(|_| session.save())?;
+            // Once the archive has a segment of this run, no earlier writer can add to it.
+            session.outbox.flush(now)?;
+            session.add_pages(if awaits { MEGABYTES_BEFORE_APPLICATION } else { 0 }).and_then(|_| session.save())
+        };
+        let outcome = store_start();
+        self.take_stock((looked_at, now), outcome.as_ref().err());
+        outcome.or_else(|error| unless_absent(self, error))
     }
 
     /// Does what has to be done while the application is paused. The flag says whether its call may go on.
@@ -122,7 +158,7 @@ impl Backup {
         let is_refused = pause == Pause::BeforeWal
             && self.session.as_ref().is_some_and(|session| session.has_seen_database)
             && outcome.as_ref().is_err_and(|error| self.outlook(error) != Outlook::NoDatabaseYet);
-        self.take_stock(looked_at, outcome.as_ref().err());
+        self.take_stock((looked_at, now), outcome.as_ref().err());
         (!is_refused, outcome)
     }
 
@@ -138,7 +174,10 @@ impl Backup {
 
     /// Lets go of the archive. The next turn starts from what that has.
     pub fn close(&mut self) {
-        self.session = None;
+        if let Some(mut session) = self.session.take() {
+            // What was read is sound, and waits in the staging folder if it cannot go further.
+            let _ = session.save();
+        }
         self.progress = Progress::from(self.status().clone());
     }
 
@@ -155,16 +194,21 @@ impl Backup {
     /// What may come of one of its errors.
     pub fn outlook(&self, error: &ArchiveError) -> Outlook {
         let is_empty = || self.was_blank || is_blank(&self.database);
+        let is_about_archive = |error: &HistoryError| {
+            [Some(error.path()), error.path().parent()].contains(&Some(self.archive().path())) && error.path() != self.database
+        };
         match error {
             ArchiveError::Source(error) => match error.kind() {
+                ErrorKind::Unsupported if is_about_archive(error) => Outlook::Lasting,
                 ErrorKind::Unsupported => Outlook::NoDatabaseYet,
                 ErrorKind::Key | ErrorKind::Diverged => Outlook::Lasting,
+                _ if is_about_archive(error) => Outlook::Passing,
                 _ if is_missing(error) || (error.page().is_some() && is_empty()) => {
                     Outlook::NoDatabaseYet
                 }
                 _ => Outlook::Passing,
             },
-            ArchiveError::Io { .. } => Outlook::Passing,
+            ArchiveError::Io { .. } | ArchiveError::Leased { .. } => Outlook::Passing,
             ArchiveError::Refused { path, .. } if *path == self.database && is_empty() => {
                 Outlook::NoDatabaseYet
             }
@@ -218,11 +262,12 @@ impl Backup {
             let quiet = if is_active { Duration::ZERO } else { quiet_before };
             return Ok(Next::In(QUIET_BEFORE_REST - quiet));
         }
+        let for_renewal = session.renewal_due_in().map(|left| left.max(QUIET_BEFORE_REST / 4));
         session.rest();
         if !is_active && quiet_before >= CHECK_AT_REST {
             self.destination.forget_recent();
         }
-        Ok(Next::In(CHECK_AT_REST))
+        Ok(Next::In(for_renewal.map_or(CHECK_AT_REST, |left| left.min(CHECK_AT_REST))))
     }
 
     fn session(&mut self, now: Instant) -> Result<&mut Session, ArchiveError> {
@@ -230,19 +275,16 @@ impl Backup {
         self.was_blank = !is_attached && is_blank(&self.database);
         match self.session.take() {
             Some(session) => Ok(self.session.insert(session).at(now)),
-            None => self.require_database().and_then(|()| self.open(now)),
+            None => self.require_database().and_then(|()| self.open(Caller::Turn, now)),
         }
     }
 
-    fn open(&mut self, now: Instant) -> Result<&mut Session, ArchiveError> {
-        let session = Session::open(&self.database, &self.destination, &self.options, now)?;
+    fn open(&mut self, caller: Caller, now: Instant) -> Result<&mut Session, ArchiveError> {
+        let mut session = Session::open(&self.database, &mut self.destination, &self.options, (caller, now), &mut self.events)?;
+        session.absent_at = self.absent_at;
         let status = &mut self.progress.status;
         status.last_commit_at = status.last_commit_at.or(session.last_archived_commit_at());
         Ok(self.session.insert(session))
-    }
-
-    fn unless_absent(&self, error: ArchiveError) -> Result<(), ArchiveError> {
-        if self.outlook(&error) == Outlook::NoDatabaseYet { Ok(()) } else { Err(error) }
     }
 
     /// Refuses what is no database, and a wrong key, before the archive is touched.
@@ -255,12 +297,15 @@ impl Backup {
         Ok(Opening::take(&self.database, &reading).map(drop)?)
     }
 
-    fn take_stock(&mut self, looked_at: SystemTime, error: Option<&ArchiveError>) {
+    fn take_stock(&mut self, (looked_at, now): (SystemTime, Instant), error: Option<&ArchiveError>) {
+        self.absent_at = error.filter(|error| self.was_blank && self.outlook(error) == Outlook::NoDatabaseYet).map(|_| now);
         if let Some(session) = &mut self.session {
+            session.absent_at = self.absent_at.or(session.absent_at);
             if error.is_some() {
                 // What was read before the failure is sound. If it cannot be saved, the first error says why.
                 let _ = session.save();
             }
+            session.review_faults();
             self.events.append(&mut session.events);
             self.events.extend(self.progress.update(session, looked_at, error.is_none()));
         }

@@ -1,6 +1,8 @@
 //! Backs a live database up from outside its process.
 
 mod attach;
+mod audit;
+mod chores;
 mod ending;
 mod job;
 mod outbox;
@@ -15,16 +17,19 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, SystemTime};
 
-use mvcc_log_history::{Position, Warning};
+use mvcc_log_history::{HistoryError, Position, Warning};
 use mvcc_log_reader::ReaderOptions;
 
+pub use self::audit::report_damage;
+pub use self::chores::{Chores, Wake};
 pub use self::job::{Backup, Outlook, Pause};
-pub use self::outbox::{Chores, Wake};
 pub use self::progress::BackupStatus;
-use crate::{ArchiveError, ArchiveOptions};
+use crate::{ArchiveError, ArchiveOptions, Clock, Pulses};
 
 /// While commits keep coming, they are saved this often by default. A staging folder never waits longer.
 const SAVE_INTERVAL: Duration = Duration::from_millis(400);
+/// How often a backup at rest confirms that it has every commit.
+const CHECK_AT_REST: Duration = Duration::from_secs(30);
 
 /// How to back up.
 #[derive(Debug, Clone)]
@@ -44,8 +49,14 @@ pub struct BackupOptions {
     pub retain: Option<Duration>,
     /// Where segments wait for a remote store; beside the database by default. It has to outlast a restart.
     pub staging: Option<PathBuf>,
-    /// Go on after a break even if the archive seems to hold another database.
+    /// Go on even if the database is behind the archive, or seems to be another. That begins a timeline.
     pub adopt: bool,
+    /// How long a writer that has gone silent keeps a remote archive; 15 seconds by default.
+    pub lease: Duration,
+    /// What renews the lease. Backups that share it share that cost.
+    pub pulses: Arc<Pulses>,
+    #[doc(hidden)]
+    pub clock: Clock,
     /// Whether a base that is under way is completed at the end, although restores can do without. True by default.
     pub finishes_base: bool,
     /// Setting this ends the backup once all that it has seen is stored, and leaves such a base unfinished.
@@ -74,6 +85,9 @@ impl Default for BackupOptions {
             retain: None,
             staging: None,
             adopt: false,
+            lease: Duration::from_secs(15),
+            pulses: Arc::default(),
+            clock: Clock::default(),
             finishes_base: true,
             stop: Arc::default(),
         }
@@ -99,6 +113,16 @@ pub enum BackupEvent {
         /// The reason.
         cause: String,
     },
+    /// The database was set back, or is another. The archive keeps the timeline that it leaves.
+    #[non_exhaustive]
+    Fork {
+        /// The number of the new one.
+        timeline: u64,
+    },
+    /// The newest commit cannot be restored, until [`Restorable`](Self::Restorable) says otherwise.
+    Unrestorable(HistoryError),
+    /// It can be again.
+    Restorable,
     /// The engine changed an object's SQL with no commit. Restores lose nothing, but a stream of changes has a gap.
     Redefined,
     /// Something failed that is not tried again, and the backup goes on.
@@ -120,6 +144,12 @@ impl fmt::Display for BackupEvent {
             Self::Break { cause } => {
                 write!(f, "break: {cause}; the archive goes on from the state after it")
             }
+            Self::Fork { timeline } => write!(
+                f,
+                "fork: the database does not go on from the archive's last commit, so timeline {timeline} begins after a break; the earlier one can still be restored"
+            ),
+            Self::Unrestorable(error) => write!(f, "the newest commit cannot be restored: {error}"),
+            Self::Restorable => f.write_str("the newest commit can be restored again"),
             Self::Redefined => f.write_str(
                 "VACUUM or a checkpoint has changed the schema's SQL with no commit; restores lose nothing, but consumers of changes need a snapshot there",
             ),
@@ -135,6 +165,6 @@ impl fmt::Display for BackupEvent {
 pub struct BackupReport {
     /// The archive's newest position; `None` if it is still empty.
     pub position: Option<Position>,
-    /// The breaks that this run recorded.
+    /// The breaks that this run recorded, forks among them.
     pub breaks: u64,
 }

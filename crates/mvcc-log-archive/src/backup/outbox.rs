@@ -4,56 +4,54 @@
 //! never waits for the network.
 
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use mvcc_log_history::archive::Archive;
-use mvcc_log_history::{HistoryError, Next, Remedy, TailReader, lock};
+use mvcc_log_history::{Remedy, lock};
 use mvcc_log_store::{Folder, Listed, Location, Recent, Store, private_mode};
 
-use super::BackupOptions;
+use super::chores::{Chores, Wake, Waker};
 use super::upkeep::Upkeep;
 use super::upload::Uploader;
+use super::{BackupMode, BackupOptions};
 use crate::ArchiveError;
 use crate::claim::ClaimedFolder;
-use crate::merge::block_of;
-use crate::recorder::Staging;
+use crate::lease::{Lease, Pulse, Witness};
+use crate::staging::Staging;
 
 /// While more than this waits for the network, a pass over the database waits too.
 const MAX_STAGED_LEN: u64 = 16 << 20;
 
-/// Which of those that take turns for a backup is wanted. Each can have a thread of its own.
-#[derive(Clone)]
-pub enum Wake {
-    /// [`Backup::turn`](super::Backup::turn), which waits for the disk.
-    Recorder,
-    /// [`Chores::upload`], which waits for the network.
-    Uploader,
-    /// [`Chores::merge_and_prune`], which may take long.
-    Merger,
-    /// Whatever reads the database's files between the recorder's turns, with this reader from now on. A checkpoint that
-    /// is not held leaves only milliseconds for that.
-    Lookout(Weak<TailReader>),
-}
-
-type Waker = Arc<dyn Fn(Wake) + Send + Sync>;
-
 /// The archive of a backup, whether or not that has claimed it.
 pub(super) struct Destination {
-    location: Location,
+    store: Arc<dyn Store>,
     pub(super) archive: Archive,
     /// The layer over a remote store.
     recent: Option<Arc<Recent>>,
     wake: Waker,
+    /// Whether the staging folder showed, when it was last claimed, that this machine wrote the archive last.
+    pub(super) wrote_last: bool,
 }
 
 impl Destination {
-    pub(super) fn new(location: &Location, wake: Waker) -> Result<Self, HistoryError> {
-        let store = location.open(0o600)?;
-        let recent = location.is_remote().then(|| Arc::new(Recent::over(store.clone())));
-        let archive = Archive::in_store(recent.clone().map_or(store, |recent| recent));
-        Ok(Self { location: location.clone(), archive, recent, wake })
+    pub(super) fn new(store: Arc<dyn Store>, wake: Waker) -> Self {
+        let recent = Location::is_url(store.location()).then(|| Arc::new(Recent::over(store.clone())));
+        let archive = Archive::in_store(recent.clone().map_or(store.clone(), |recent| recent));
+        let destination = Self { store, archive, recent, wake, wrote_last: false };
+        destination.stop_waiting();
+        destination
+    }
+
+    /// Has requests wait for a server that stalls or throttles, until `stop` is set.
+    pub(super) fn wait_until(&self, stop: &Arc<AtomicBool>) {
+        self.store.stop_waiting_at(stop);
+    }
+
+    /// Has them fail within seconds, since a later turn tries again.
+    pub(super) fn stop_waiting(&self) {
+        self.wait_until(&Arc::new(AtomicBool::new(true)));
     }
 
     pub(super) fn forget_recent(&self) {
@@ -68,96 +66,63 @@ pub(super) struct Outbox {
     /// Set when `local` is the staging folder of a remote store.
     pub(super) staging: Option<Arc<Staging>>,
     pub(super) chores: Arc<Chores>,
+    pub(super) witness: Arc<Witness>,
     /// The last segment that is durable on this machine.
     saved: u64,
-    _claim: ClaimedFolder,
-}
-
-/// The work behind a backup. It asks for turns through the backup's waker.
-pub struct Chores {
-    archive: Archive,
-    wake: Waker,
-    uploader: Option<Mutex<Uploader>>,
-    upkeep: Mutex<Upkeep>,
-    /// The last segment that this run has brought to the archive.
-    delivered: AtomicU64,
-    /// Set when the backup is ending, so that uploads do not wait for their interval.
-    is_hurried: AtomicBool,
-    is_closed: AtomicBool,
-}
-
-impl Chores {
-    /// Uploads the staged segments that are due. After an error, call it again later.
-    pub fn upload(&self, now: Instant) -> Result<Next, ArchiveError> {
-        let Some(uploader) = &self.uploader else { return Ok(Next::WhenWoken) };
-        let mut uploader = lock(uploader);
-        if self.is_closed.load(SeqCst) {
-            return Ok(Next::WhenWoken);
-        }
-        uploader.turn(now, self.is_hurried.load(SeqCst), |segment| {
-            self.note_delivered(segment);
-            (self.wake)(Wake::Recorder);
-        })
-    }
-
-    /// Merges and prunes what is due. Neither loses anything by failing.
-    pub fn merge_and_prune(&self, now: Instant) -> Next {
-        let is_open = || !self.is_closed.load(SeqCst);
-        let mut upkeep = lock(&self.upkeep);
-        if is_open() {
-            upkeep.turn(now, self.delivered.load(SeqCst), is_open)
-        } else {
-            Next::WhenWoken
-        }
-    }
-
-    fn note_delivered(&self, segment: u64) {
-        self.archive.set_written(segment);
-        if block_of(segment) > block_of(self.delivered.swap(segment, SeqCst)) {
-            (self.wake)(Wake::Merger);
-        }
-    }
+    claim: Arc<ClaimedFolder>,
+    /// That of an archive in a folder. A lease has its own.
+    _pulse: Option<Arc<Pulse>>,
 }
 
 impl Outbox {
-    /// Claims the archive, and uploads what an earlier run left staged.
+    /// Claims the archive's folder, or the staging folder of a remote one. It makes no request.
     pub(super) fn open(
         database: &Path,
         to: &Destination,
         options: &BackupOptions,
         now: Instant,
     ) -> Result<Self, ArchiveError> {
-        let claim = match &to.location {
-            Location::Folder(folder) => ClaimedFolder::take(folder)?,
-            remote => ClaimedFolder::take(&staging_folder(database, remote, options)).map_err(
-                |error| match error {
-                    ArchiveError::Io { path, cause } => {
-                        let reason = format!("cannot stage here: {cause}");
-                        ArchiveError::refused(&path, reason, Remedy::ChooseStaging)
-                    }
-                    other => other,
-                },
-            )?,
-        };
+        let (location, is_remote) = (to.store.location(), to.recent.is_some());
+        let claim = Arc::new(match is_remote {
+            false => ClaimedFolder::take(location)?,
+            true => ClaimedFolder::take(&staging_folder(database, location, options)).map_err(|error| match error {
+                ArchiveError::Io { path, cause } => {
+                    ArchiveError::refused(&path, format!("cannot stage here: {cause}"), Remedy::ChooseStaging)
+                }
+                other => other,
+            })?,
+        });
         let folder = Folder::at(claim.path()).with_mode(private_mode(database));
         let local: Arc<dyn Store> = Arc::new(folder.clone());
-        let staging = to.location.is_remote().then(|| Arc::new(Staging::new(folder)));
-        let store = if staging.is_some() { to.archive.store() } else { &local };
-        let archive = to.archive.through(store.clone());
-        let uploader =
-            staging.clone().map(|staging| Uploader::new(staging, store.clone(), options));
-        let chores = Arc::new(Chores {
-            archive: archive.clone(),
-            wake: to.wake.clone(),
-            uploader: uploader.map(Mutex::new),
-            upkeep: Mutex::new(Upkeep::new(to.archive.through(store.clone()), options.retain, now)),
-            delivered: AtomicU64::new(0),
-            is_hurried: AtomicBool::new(true),
-            is_closed: AtomicBool::new(false),
+        let staging = is_remote.then(|| Arc::new(Staging::new(folder)));
+        let (store, uncached) = if is_remote { (to.archive.store(), &to.store) } else { (&local, &local) };
+        let through = |store: &Arc<dyn Store>| to.archive.through(store.clone());
+        let wake = to.wake.clone();
+        let witness = Arc::new(Witness { completeness: Mutex::default(), wake: Box::new(move || wake(Wake::Uploader)) });
+        let uploader = staging.clone().map(|staging| {
+            let lease = Lease::new(to.store.clone(), &claim, witness.clone(), options);
+            Uploader::new(staging, through(store), lease, to.wake.clone(), options)
         });
-        chores.upload(now)?;
-        chores.is_hurried.store(false, SeqCst);
-        Ok(Self { archive, local, staging, chores, saved: 0, _claim: claim })
+        let pulse = (!is_remote && options.mode != BackupMode::Once).then(|| {
+            let pulse = options.pulses.in_folder(&claim, options.lease, &options.clock);
+            // Without its beats, readers have the segments' own times.
+            let _ = pulse.join(&witness).map(|_| (to.wake)(Wake::Pulse));
+            pulse
+        });
+        let upkeep = Upkeep::new(database, [store, uncached].map(through), options, now);
+        let chores = Arc::new(Chores::new(through(store), to.wake.clone(), uploader, upkeep));
+        Ok(Self { archive: through(store), local, staging, chores, witness, saved: 0, claim, _pulse: pulse })
+    }
+
+    /// Takes the lease, uploads what an earlier run left staged, and reads the index. If that no longer fits the archive
+    /// it is set aside, and `unsent` hears where.
+    pub(super) fn connect(&self, now: Instant, unsent: impl FnOnce(ArchiveError)) -> Result<(), ArchiveError> {
+        match &self.chores.uploader {
+            Some(uploader) => lock(uploader).connect(now, unsent)?,
+            None => drop(self.archive.refresh()?),
+        }
+        self.archive.set_written(self.archive.index()?.last_segment);
+        Ok(())
     }
 
     /// The recorder has saved up to this segment.
@@ -171,7 +136,7 @@ impl Outbox {
 
     /// The last segment that was saved in this run, and the last that the archive is known to have.
     pub(super) fn segments(&self) -> (u64, u64) {
-        (self.saved, self.chores.delivered.load(SeqCst))
+        (self.saved, self.chores.delivered())
     }
 
     /// A long pass stores segments without saying so, and the uploader hears of them here.
@@ -220,24 +185,30 @@ impl Outbox {
         self.chores.is_hurried.store(true, SeqCst);
     }
 
-    /// Waits for the chores that are under way, and does the merging and pruning that is left.
-    pub(super) fn finish(&self) -> Result<(), ArchiveError> {
-        self.chores.is_closed.store(true, SeqCst);
-        drop(self.chores.uploader.as_ref().map(lock));
-        lock(&self.chores.upkeep).finish()
+    /// Uploads what is staged now, unless the lease has yet to be taken.
+    pub(super) fn flush(&self, now: Instant) -> Result<(), ArchiveError> {
+        if !self.chores.has_archive() {
+            return Ok(());
+        }
+        let was_hurried = self.chores.is_hurried.swap(true, SeqCst);
+        let outcome = self.chores.upload(now);
+        self.chores.is_hurried.store(was_hurried, SeqCst);
+        outcome.map(drop).or_else(|error| error.outage().map(drop).ok_or(error))
     }
 }
 
 impl Drop for Outbox {
     fn drop(&mut self) {
-        self.chores.is_closed.store(true, SeqCst);
+        self.chores.close();
+        self.chores.lease.iter().for_each(|lease| lease.release());
+        self.claim.release();
     }
 }
 
 /// Each archive has its own, so that nothing is ever uploaded to another.
-fn staging_folder(database: &Path, archive: &Location, options: &BackupOptions) -> PathBuf {
+fn staging_folder(database: &Path, archive: &Path, options: &BackupOptions) -> PathBuf {
     let name = database.file_name().unwrap_or_default().to_string_lossy();
-    let digest = mvcc_log_format::checksum(0, archive.to_string().as_bytes());
+    let digest = mvcc_log_format::checksum(0, archive.as_os_str().as_encoded_bytes());
     let parent = options.staging.as_deref().or(database.parent()).unwrap_or(Path::new("."));
     parent.join(format!(".{name}-staging-{digest:08x}"))
 }

@@ -18,6 +18,10 @@ pub struct BackupStatus {
     pub behind_bytes: u64,
     /// When the latest commit was seen.
     pub last_commit_at: Option<SystemTime>,
+    /// Since when the newest commit has waited for pages, without which it cannot be restored.
+    pub lacks_pages_since: Option<SystemTime>,
+    /// How many checkpoints it has met since it last claimed the archive.
+    pub checkpoints: u64,
 }
 
 pub(super) struct Progress {
@@ -51,7 +55,9 @@ impl Progress {
         }
         let (saved, delivered) = session.outbox.segments();
         let nothing = Intake { bytes: 0, first_at: looked_at, last_at: looked_at };
-        if !session.is_attached() || session.lacks_image() {
+        status.lacks_pages_since = session.lacks_image().then(|| status.lacks_pages_since.unwrap_or(looked_at));
+        status.checkpoints = session.checkpoints;
+        if !session.is_attached() || session.lacks_image() || session.faults.first().is_some() {
             self.unsaved.get_or_insert(nothing);
         } else if session.save_due_in().is_none()
             && (self.counted != Some(saved) || self.unsaved.is_some())

@@ -1,23 +1,31 @@
 //! Moves what a live database shows into its archive.
 
+mod faults;
+mod opening;
 mod saving;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use mvcc_log_history::archive::{Index, LogStart, Time};
 use mvcc_log_history::{
     Base, ChangedPages, ErrorKind, HistoryError, HistoryOptions, Opening, PageNews, Tail, Tailed,
-    Warning,
+    Warning, lock,
 };
 
+use self::faults::Faults;
+pub(super) use self::opening::Caller;
 use super::attach::{Attached, Attachment};
-use super::outbox::{Destination, Outbox, Wake};
-use super::{BackupEvent, BackupMode, BackupOptions, SAVE_INTERVAL};
+use super::chores::Wake;
+use super::outbox::Outbox;
+use super::{BackupEvent, BackupMode, BackupOptions, CHECK_AT_REST, SAVE_INTERVAL};
 use crate::ArchiveError;
-use crate::recorder::{BasePolicy, Link, Recorder};
+use crate::clock::Reading;
+use crate::recorder::{Link, Recorder};
 
+/// A database that was not there so short a time ago has no older commits than a look can be late for.
+const JUST_CREATED: Duration = Duration::from_secs(2);
 /// How often a failing disk is tried again once the recorder had to be dropped.
 const RESUME_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -46,6 +54,8 @@ pub(super) struct Session {
     reading: HistoryOptions,
     /// The time of this turn.
     now: Instant,
+    /// The clocks as the latest look began.
+    clocks: Reading,
     pub(super) events: Vec<BackupEvent>,
     /// What was read since this was last taken.
     pub(super) intake: Option<Intake>,
@@ -55,6 +65,9 @@ pub(super) struct Session {
     /// Absent after an error that may have left it half way through something.
     recorder: Option<Recorder>,
     tail: Option<Tail>,
+    log_path: Option<PathBuf>,
+    /// When the database was last found not to be there yet.
+    pub(super) absent_at: Option<Instant>,
     pub(super) has_seen_database: bool,
     /// What the next base's checkpoints have changed.
     changes: Changes,
@@ -70,8 +83,9 @@ pub(super) struct Session {
     /// When it last recorded or saved something.
     pub(super) active_at: Option<Instant>,
     pub(super) breaks: u64,
-    /// The log has a bad frame before sound ones.
-    pub(super) damage: Option<HistoryError>,
+    /// The checkpoints and gaps that were met while following.
+    pub(super) checkpoints: u64,
+    pub(super) faults: Faults,
 }
 
 enum Changes {
@@ -81,62 +95,10 @@ enum Changes {
 }
 
 impl Session {
-    pub(super) fn open(
-        database: &Path,
-        to: &Destination,
-        options: &BackupOptions,
-        now: Instant,
-    ) -> Result<Self, ArchiveError> {
-        let outbox = Outbox::open(database, to, options, now)?;
-        let index = outbox.archive.refresh()?;
-        outbox.archive.set_written(index.last_segment);
-        let damage = index.damage_at_end.iter().map(|damage| outbox.archive.explain(damage));
-        let mut session = Self {
-            database: database.to_owned(),
-            options: options.clone(),
-            reading: HistoryOptions { reader: options.reader.clone(), ..Default::default() },
-            now,
-            events: damage.map(|error| BackupEvent::Trouble(error.into())).collect(),
-            intake: None,
-            outbox,
-            index,
-            recorder: None,
-            tail: None,
-            has_seen_database: false,
-            changes: Changes::None,
-            changed_len: 0,
-            has_unsaved_pages: false,
-            gap: None,
-            confirmed_at: Time(0),
-            saved_at: None,
-            active_at: None,
-            breaks: 0,
-            damage: None,
-        };
-        if options.mode == BackupMode::Once {
-            session.reading.stop = options.stop.clone();
-        }
-        session.resume()?;
-        Ok(session)
-    }
-
     /// Sets its clock for a turn.
     pub(super) fn at(&mut self, now: Instant) -> &mut Self {
         self.now = now;
         self
-    }
-
-    fn resume(&mut self) -> Result<(), ArchiveError> {
-        let policy = BasePolicy {
-            percent: self.options.archive.rebase_percent,
-            age: self.options.retain.map(|retain| retain / 2),
-        };
-        let key = self.options.reader.key.clone();
-        let recorder =
-            Recorder::resume(&self.outbox.archive, self.outbox.local.clone(), key, policy)?;
-        self.recorder = Some(recorder.staged_in(self.outbox.staging.clone()));
-        (self.tail, self.gap, self.confirmed_at) = (None, None, Time(0));
-        Ok(())
     }
 
     pub(super) fn is_attached(&self) -> bool {
@@ -151,10 +113,10 @@ impl Session {
 
     /// Hands the recorder all that was committed before this call.
     pub(super) fn catch_up_fully(&mut self) -> Result<(), ArchiveError> {
-        let (asked_at, breaks) = (Time::before(SystemTime::now()), self.breaks);
+        let (asked_at, breaks) = (self.time_of(SystemTime::now()), self.breaks);
         self.catch_up()?;
         // After a break the pages have those commits.
-        while self.confirmed_at < asked_at && self.breaks < breaks + 2 && Time::now() >= asked_at {
+        while self.confirmed_at < asked_at && self.breaks < breaks + 2 && self.options.clock.now() >= asked_at {
             self.catch_up()?;
         }
         Ok(())
@@ -164,6 +126,7 @@ impl Session {
         if self.recorder.is_none() {
             if self.saved_at.is_some_and(|at| self.now < at + RESUME_INTERVAL)
                 || !self.outbox.is_drained()?
+                || !self.outbox.chores.has_archive()
             {
                 let cause = std::io::Error::other("it failed a moment ago");
                 return Err(ArchiveError::io(self.outbox.local.location())(cause));
@@ -172,6 +135,7 @@ impl Session {
             self.outbox.archive.refresh()?;
             self.resume()?;
         }
+        self.note_clock_jump()?;
         let started = Instant::now();
         loop {
             let Some(tail) = &mut self.tail else {
@@ -181,11 +145,12 @@ impl Session {
             match tail.take() {
                 Ok(Some(tailed)) => self.recording(|session| session.record(tailed))?,
                 Ok(None) => {
-                    self.confirmed_at = tail.complete_at().map_or(self.confirmed_at, Time::before);
-                    return Ok(());
+                    let complete_at = tail.complete_at();
+                    return complete_at.map_or(Ok(()), |time| self.confirm(self.time_of(time)));
                 }
                 Err(error) if matches!(error.kind(), ErrorKind::Gap | ErrorKind::Diverged) => {
-                    (self.tail, self.gap) = (None, Some(error))
+                    (self.tail, self.gap) = (None, Some(error));
+                    self.checkpoints += 1;
                 }
                 Err(error) => {
                     self.tail = None;
@@ -196,6 +161,33 @@ impl Session {
                 return Ok(());
             }
         }
+    }
+
+    fn time_of(&self, time: SystemTime) -> Time {
+        self.options.clock.shifted(Time::before(time))
+    }
+
+    /// The recorder has every commit that was made by `time`.
+    fn confirm(&mut self, time: Time) -> Result<(), ArchiveError> {
+        self.confirmed_at = time;
+        match self.recorder.as_ref().is_some_and(Recorder::is_watching) {
+            true => Ok(()),
+            false => self.with_recorder(|recorder| recorder.watch(time)),
+        }
+    }
+
+    /// Times by a clock that was set, or that ran on while the machine slept, do not compare with those before.
+    fn note_clock_jump(&mut self) -> Result<(), ArchiveError> {
+        let earlier = std::mem::replace(&mut self.clocks, self.options.clock.read());
+        if !self.clocks.has_jumped_since(earlier) {
+            return Ok(());
+        }
+        let confirmed_at = std::mem::take(&mut self.confirmed_at);
+        self.with_recorder(|recorder| recorder.note(confirmed_at, None, None).and_then(|()| recorder.lose_sight(Time(0))))
+    }
+
+    fn with_recorder(&mut self, work: impl FnOnce(&mut Recorder) -> Result<(), ArchiveError>) -> Result<(), ArchiveError> {
+        self.recording(|session| session.recorder.as_mut().map_or(Ok(()), work))
     }
 
     /// After an error of its own the recorder may be half way through, and is read again from what was saved.
@@ -226,13 +218,19 @@ impl Session {
         let is_first = !std::mem::replace(&mut self.has_seen_database, true);
         let warning = (opening.warning())
             .filter(|warning| is_first && !(awaits_database && *warning == Warning::LogMissing));
+        let is_just_created = self.absent_at.take().is_some_and(|at| self.now < at + JUST_CREATED);
+        self.log_path = Some(opening.log_path().to_owned());
         let attached = self.recording(|session| {
             let Some(recorder) = &mut session.recorder else { return Ok(Attached::Disturbed) };
+            if is_just_created && session.index.is_empty() && recorder.tip().is_none() {
+                recorder.watch(session.clocks.time)?;
+            }
             if session.confirmed_at > Time(0) {
-                recorder.note(std::mem::take(&mut session.confirmed_at), None, None)?;
+                let since = std::mem::take(&mut session.confirmed_at);
+                recorder.note(since, None, None).and_then(|()| recorder.lose_sight(since))?;
             }
             let (database, archive, index) =
-                (&*session.database, session.outbox.archive.path(), &*session.index);
+                (&*session.database, &session.outbox.archive, &*session.index);
             Attachment {
                 database,
                 archive,
@@ -245,15 +243,23 @@ impl Session {
         let tail = match attached {
             Attached::Seamlessly(tail) => tail,
             Attached::AfterBreak(tail) => {
-                let cause = self.gap.as_ref().map_or(
-                    "the database changed while no backup was following it".into(),
-                    HistoryError::cause,
-                );
+                let cause = match &self.gap {
+                    Some(gap) => gap.cause(),
+                    None if self.faults.is_healing() => "the archive is damaged".into(),
+                    None => "the database changed while no backup was following it".into(),
+                };
                 self.note_break(cause);
+                tail
+            }
+            Attached::OnNewTimeline(tail) => {
+                self.breaks += 1;
+                self.events.extend(self.recorder.as_ref().map(|it| BackupEvent::Fork { timeline: it.timeline() }));
                 tail
             }
             Attached::Disturbed => return Ok(()),
         };
+        tail.reader().set_pace(CHECK_AT_REST);
+        self.faults.log = None;
         self.outbox.wake(Wake::Lookout(Arc::downgrade(tail.reader())));
         (self.tail, self.gap, self.changes) = (Some(tail), None, Changes::None);
         self.events.extend(warning.map(BackupEvent::Source));
@@ -269,15 +275,21 @@ impl Session {
         self.has_unsaved_pages |= matches!(tailed, Tailed::Pages(_));
         if let Tailed::Pages(PageNews::Changed(pages)) = &tailed {
             self.changed_len = (pages.numbers.len() * pages.page_size) as u64;
+            self.checkpoints += 1;
         }
         match (tailed, &mut self.changes) {
             (Tailed::Frames(run), _) => {
                 let (bytes, at) = (run.end.offset - run.start.offset, run.seen_at);
                 self.intake = Some(Intake { bytes, first_at: at, last_at: at }.after(self.intake));
-                return self
-                    .recorder
-                    .as_mut()
-                    .map_or(Ok(()), |recorder| recorder.add_frames(&run, &[]));
+                // The engine writes where the bad frame was, so what follows is stale.
+                self.faults.log = None;
+                let since = run.unwatched_since.map(|since| self.time_of(since));
+                let Some(recorder) = &mut self.recorder else { return Ok(()) };
+                if let Some(since) = since.filter(|_| recorder.is_watching()) {
+                    recorder.note(since, None, None).and_then(|()| recorder.lose_sight(since))?;
+                }
+                lock(&self.outbox.chores.findings).has_commits |= self.confirmed_at > Time(0);
+                return recorder.add_frames(&run, &[]);
             }
             (Tailed::Pages(PageNews::Changed(pages)), Changes::None) => {
                 self.changes = Changes::Known(vec![pages])
@@ -287,16 +299,15 @@ impl Session {
             }
             (Tailed::Pages(_), _) => self.changes = Changes::Lost,
             (Tailed::Base(base), _) => return self.begin(&base),
-            (Tailed::Damage(error), _) if self.options.mode != BackupMode::Once => {
-                self.events.push(BackupEvent::Trouble(error.into()))
-            }
-            (Tailed::Damage(error), _) => self.damage = Some(error),
+            (Tailed::Damage(error), _) => self.faults.log = Some(error),
+            (Tailed::DamageBehind(error), _) => self.events.push(BackupEvent::Trouble(error.into())),
         }
         Ok(())
     }
 
     fn begin(&mut self, base: &Base) -> Result<(), ArchiveError> {
         let (Some(recorder), Some(tail)) = (&mut self.recorder, &self.tail) else { return Ok(()) };
+        self.faults.log.take_if(|_| matches!(self.changes, Changes::None));
         let (has_log, has_own_frames) = recorder
             .tip()
             .map_or((false, false), |tip| (tip.frames_end().is_some(), tip.has_own_frames));

@@ -1,37 +1,83 @@
-//! Moves staged segments to a remote store, and notices a second writer there.
+//! Moves staged segments to a remote store, under its lease.
 
-use std::io;
+use std::cmp::Ordering;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mvcc_log_history::archive::Numbers;
+use mvcc_log_history::archive::{Archive, Index, Numbers, place_guard};
 use mvcc_log_history::{HistoryError, Next};
 use mvcc_log_store::Store;
 
+use super::chores::{Wake, Waker};
 use super::{BackupOptions, SAVE_INTERVAL};
 use crate::ArchiveError;
-use crate::merge::block_of;
-use crate::recorder::{Staging, store_once};
+use crate::lease::Lease;
+use crate::recorder::store_once;
+use crate::staging::Staging;
 
-/// A rival would need longer than this to store further segments, merge them, and so free our next name.
-const TOO_SOON_FOR_A_RIVAL: Duration = Duration::from_secs(1);
+/// The number of an archive's last segment, and its writer; 0 if that is not known.
+type End = (u64, u64);
 
 pub(super) struct Uploader {
     staging: Arc<Staging>,
-    store: Arc<dyn Store>,
+    archive: Archive,
+    pub(super) lease: Arc<Lease>,
+    wake: Waker,
     /// How long the newest segment waits for more commits. Saves pace the shorter intervals.
     interval: Duration,
     last_began_at: Option<Instant>,
+    /// Whether the archive was found to end where this machine goes on, since the lease was last taken.
+    is_confirmed: bool,
+    /// Where it ended when this run found it, until a segment is sent.
+    found_end: Option<End>,
+    has_guard: bool,
 }
 
 impl Uploader {
     pub(super) fn new(
         staging: Arc<Staging>,
-        store: Arc<dyn Store>,
+        archive: Archive,
+        lease: Lease,
+        wake: Waker,
         options: &BackupOptions,
     ) -> Self {
         let interval = Some(options.interval).filter(|&interval| interval > SAVE_INTERVAL);
-        Self { staging, store, interval: interval.unwrap_or_default(), last_began_at: None }
+        Self {
+            staging,
+            archive,
+            lease: Arc::new(lease),
+            wake,
+            interval: interval.unwrap_or_default(),
+            last_began_at: None,
+            is_confirmed: false,
+            found_end: None,
+            has_guard: false,
+        }
+    }
+
+    /// See [`Outbox::connect`](super::outbox::Outbox::connect).
+    pub(super) fn connect(&mut self, now: Instant, unsent: impl FnOnce(ArchiveError)) -> Result<(), ArchiveError> {
+        let fits = self.take_lease().or_else(|error| match error {
+            ArchiveError::Taken { .. } => self.staging.forget_sent().and(Err(error)),
+            error => Err(error),
+        })?;
+        let has_staged = !self.staging.segments()?.is_empty();
+        if !fits {
+            self.staging.forget_sent()?;
+        }
+        self.is_confirmed = true;
+        if has_staged && fits {
+            self.turn(now, true, drop)?;
+            self.archive.refresh()?;
+        } else if has_staged {
+            let reason = format!(
+                "another backup has written to it since this machine did, so the changes that were not sent no longer fit. They are kept in {}",
+                self.staging.set_aside()?.display()
+            );
+            unsent(ArchiveError::refused(self.archive.path(), reason, "the database has them too, unless it was replaced"));
+        }
+        self.found_end = Some(end_of(&*self.archive.index()?));
+        Ok(())
     }
 
     /// `delivered` hears of each segment once the archive has it.
@@ -41,63 +87,101 @@ impl Uploader {
         is_hurried: bool,
         delivered: impl Fn(u64),
     ) -> Result<Next, ArchiveError> {
-        let (staged, started) = (self.staging.segments()?, Instant::now());
-        let clock = || now + started.elapsed();
-        let left =
-            self.last_began_at.and_then(|at| (at + self.interval).checked_duration_since(now));
+        let started = Instant::now();
+        self.require_lease()?;
+        let staged = self.staging.segments()?;
+        let left = self.last_began_at.and_then(|at| (at + self.interval).checked_duration_since(now));
         // Of several segments, all but the last are full, so waiting would save no request.
         if let (Some(left), 1, false) = (left, staged.len(), is_hurried) {
             return Ok(Next::In(left));
         }
-        let local = self.staging.folder();
         for numbers in staged.iter().filter_map(|segment| Numbers::parse(&segment.name)) {
-            let (name, began_at) = (numbers.name(), clock());
-            let bytes = self
-                .staging
-                .take(numbers)
-                .map_err(HistoryError::io(&local.location().join(&name)))?;
-            store_once(&*self.store, &name, &bytes).map_err(|error| match error {
-                ArchiveError::Refused { .. } => self.rival(),
-                other => other,
-            })?;
-            if self
-                .is_overtaken(numbers, clock())
-                .map_err(HistoryError::io(self.store.location()))?
-            {
-                return Err(self.rival());
-            }
-            self.last_began_at = Some(began_at);
-            local.delete(&[name]).map_err(ArchiveError::io(local.location()))?;
+            let began_at = now + started.elapsed();
+            self.send(numbers)?;
+            // After a pause, the name may have been free only because a successor had merged its own segment away.
+            self.require_lease()?;
+            self.staging.note_sent(&numbers.name())?;
+            (self.last_began_at, self.found_end) = (Some(began_at), None);
             delivered(numbers.last);
         }
         Ok(Next::WhenWoken)
     }
 
-    /// Whether the name that was just taken was free only because a rival had merged or pruned its own segment away.
-    fn is_overtaken(&self, stored: Numbers, now: Instant) -> io::Result<bool> {
-        let before = Numbers { first: stored.first - 1, last: stored.first - 1 };
-        match self.last_began_at {
-            Some(at) if now <= at + TOO_SOON_FOR_A_RIVAL => return Ok(false),
-            // The segment before it in the same block would have gone first.
-            Some(_)
-                if block_of(before.last) == block_of(stored.last)
-                    && self.store.has(&before.name())? =>
-            {
-                return Ok(false);
-            }
-            _ => {}
+    fn send(&mut self, numbers: Numbers) -> Result<(), ArchiveError> {
+        let (name, store) = (numbers.name(), &**self.archive.store());
+        let path = self.staging.folder().location().join(&name);
+        let bytes = self.staging.take(numbers).map_err(HistoryError::io(&path))?;
+        if !self.has_guard
+            && let Some(label) = self.staging.label_of(&name)
+        {
+            place_guard(store, label.archive).map_err(ArchiveError::io(store.location()))?;
+            self.has_guard = true;
         }
-        let later = self.store.list_after(&stored.name())?;
-        Ok(later.iter().any(|object| Numbers::parse(&object.name).is_some()))
+        self.require_lease()?;
+        store_once(&**self.archive.store(), &name, &bytes).map_err(|error| match error {
+            ArchiveError::Taken { .. } => self.lost(),
+            other => other,
+        })
     }
 
-    /// What is staged stands in the way of every later run, so this says where it is.
-    fn rival(&self) -> ArchiveError {
+    fn require_lease(&mut self) -> Result<(), ArchiveError> {
+        if self.is_confirmed && self.lease.is_held() {
+            return Ok(());
+        }
+        self.is_confirmed = false;
+        let fits = match self.take_lease() {
+            Err(ArchiveError::Taken { .. }) => false,
+            // A successor's segments settle it sooner than its pulse does.
+            Err(ArchiveError::Leased { .. }) if !self.fits(&*self.archive.refresh()?, true)? => false,
+            outcome => outcome?,
+        };
+        self.is_confirmed = fits;
+        if fits { Ok(()) } else { Err(self.lost()) }
+    }
+
+    /// Returns whether the archive ends where this machine goes on.
+    fn take_lease(&mut self) -> Result<bool, ArchiveError> {
+        let was_own = self.lease.take()?;
+        (self.wake)(Wake::Pulse);
+        let index = self.archive.refresh()?;
+        self.has_guard = index.has_guard();
+        self.fits(&index, was_own)
+    }
+
+    /// `was_own` says that no other machine has had the lease since this one.
+    fn fits(&self, index: &Index, was_own: bool) -> Result<bool, ArchiveError> {
+        let (last, writer) = end_of(index);
+        let (own_last, own_writer) = match self.staging.segments()?.first().map(|it| self.staging.label_of(&it.name)) {
+            Some(None) => return Ok(false),
+            // Its upload got through, and the answer did not.
+            Some(Some(first)) if (first.numbers.last, first.writer) == (last, writer) => return Ok(true),
+            Some(Some(first)) => (first.numbers.first.saturating_sub(1), first.follows),
+            None => {
+                let sent = self.staging.last_label()?.map(|sent| (sent.numbers.last, sent.writer));
+                self.found_end.or(sent).unwrap_or_default()
+            }
+        };
+        Ok(match last.cmp(&own_last) {
+            Ordering::Equal if own_writer != 0 && writer != 0 => own_writer == writer,
+            Ordering::Equal => true,
+            // Objects were lost, which the next check mends.
+            Ordering::Less => was_own,
+            Ordering::Greater => false,
+        })
+    }
+
+    fn lost(&self) -> ArchiveError {
+        // If that stays, a start during an outage finds out only later that the archive is another's.
+        let _ = self.staging.forget_sent();
         let reason = format!(
-            "another backup has written to this archive, so the changes that wait in {} no longer fit it",
+            "another backup has taken this archive over{}, so this one stores nothing more. What it had not sent is in {}, and in its database",
+            self.lease.rival().map(|holder| format!(" ({holder})")).unwrap_or_default(),
             self.staging.folder().location().display()
         );
-        let remedy = "run one backup for each archive; if this is to be that one, stop the other and remove that folder";
-        ArchiveError::refused(self.store.location(), reason, remedy)
+        ArchiveError::Taken { path: self.archive.path().to_owned(), reason }
     }
+}
+
+fn end_of(index: &Index) -> End {
+    (index.last_segment, index.last_label().map_or(0, |last| last.writer))
 }

@@ -28,6 +28,8 @@ use crate::claim::ClaimedFolder;
 use crate::clock::Clock;
 use crate::{ArchiveError, BackupOptions, random};
 
+/// A shorter lease would lapse during an ordinary request.
+pub const SHORTEST_LEASE: Duration = Duration::from_secs(1);
 const UNKNOWN_HOLDER: &str = "a process whose name cannot be read";
 
 pub(crate) struct Lease {
@@ -36,6 +38,7 @@ pub(crate) struct Lease {
     witness: Arc<Witness>,
     clock: Clock,
     length: Duration,
+    id: u64,
     seat: u64,
     held: Mutex<Option<Held>>,
 }
@@ -65,7 +68,8 @@ impl Lease {
             pulses: options.pulses.clone(),
             witness,
             clock: options.clock.clone(),
-            length: options.lease.min(LONGEST_LEASE),
+            length: options.lease.clamp(SHORTEST_LEASE, LONGEST_LEASE),
+            id: random(),
             seat: seat.finish(),
             held: Mutex::default(),
         }
@@ -89,7 +93,7 @@ impl Lease {
         let Home::Store(home) = &pulse.home else { return Err(self.contested(UNKNOWN_HOLDER)) };
         let claim = Claim {
             format: FORMAT,
-            id: random(),
+            id: self.id,
             holder: own_name(),
             seat: self.seat,
             millis: self.length.as_millis() as u64,

@@ -6,6 +6,7 @@ use clap::{Args, Subcommand};
 use mvcc_log_archive::{Listing, PruneOptions, Span, list, prune};
 use mvcc_log_cdc::Position;
 
+use crate::args::KeyArgs;
 use crate::exit::Exit;
 use crate::output;
 use crate::text::count;
@@ -14,13 +15,13 @@ use crate::times::{format_time, parse_age};
 /// Look after an archive.
 #[derive(Subcommand)]
 pub(crate) enum Archive {
-    /// Show what can be restored: spans of time and positions, the breaks between them, and sizes.
+    /// Show what can be restored: spans of time and positions, the breaks and forks between them, and sizes.
     #[command(after_help = "Example:\n  mvcc-log archive list s3://bucket/app")]
     List(List),
     /// Drop old history, and keep what remains restorable.
     ///
-    /// Whole generations go, up to the newest base that the options allow. This needs no key, and is safe while the
-    /// database is open.
+    /// Whole generations go, up to the newest base that the options allow. This is safe while the database is open.
+    /// It needs the key of an encrypted one only if no backup has checked that base.
     #[command(after_help = "Example:\n  mvcc-log archive prune history --older-than 7d")]
     Prune(Prune),
 }
@@ -53,6 +54,8 @@ pub(crate) struct Prune {
     /// Print one JSON object.
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    key: KeyArgs,
 }
 
 impl Archive {
@@ -75,6 +78,8 @@ impl List {
 fn as_json(listing: &Listing) -> serde_json::Value {
     let spans = listing.spans.iter().map(|span| {
         serde_json::json!({
+            "timeline": span.timeline,
+            "fork": span.fork.map(|fork| serde_json::json!({ "timeline": fork.parent, "commit_ts": fork.commit })),
             "from": span.times.map(|(from, _)| format_time(from)),
             "to": span.times.map(|(_, to)| format_time(to)),
             "first_position": span.first.to_string(),
@@ -91,17 +96,32 @@ fn as_json(listing: &Listing) -> serde_json::Value {
     serde_json::json!({
         "spans": spans.collect::<Vec<_>>(),
         "breaks": listing.spans.len().saturating_sub(1),
+        "forks": forks(listing),
         "generations": listing.spans.iter().map(|span| span.generations).sum::<u64>(),
         "objects": listing.objects,
         "bytes": listing.bytes,
     })
 }
 
+fn forks(listing: &Listing) -> usize {
+    listing.spans.iter().skip(1).filter(|span| span.fork.is_some()).count()
+}
+
 fn as_text(listing: &Listing) -> Vec<String> {
-    let spans: Vec<_> = listing.spans.iter().map(describe).collect();
-    let mut lines =
-        spans.join(&"break: commits were missed here, or the database was set back".to_owned());
-    let breaks = count(listing.spans.len().saturating_sub(1) as u64, "break");
+    let mut lines = Vec::new();
+    for span in &listing.spans {
+        lines.extend(match span.fork {
+            Some(fork) => {
+                let place = fork.commit.map(|commit| format!(" after commit {commit}")).unwrap_or_default();
+                Some(format!("fork: timeline {} leaves timeline {}{place}", span.timeline, fork.parent))
+            }
+            None => (!lines.is_empty()).then(|| "break: commits were missed here".into()),
+        });
+        lines.extend(describe(span));
+    }
+    let forks = forks(listing) as u64;
+    let mut breaks = count(listing.spans.len().saturating_sub(1) as u64 - forks, "break");
+    breaks.extend((forks > 0).then(|| format!(", {}", count(forks, "fork"))));
     lines.push(format!(
         "{breaks}; {} in {}",
         count(listing.bytes, "byte"),
@@ -142,9 +162,9 @@ fn describe(span: &Span) -> Vec<String> {
 
 impl Prune {
     fn run(self) -> Result<Exit> {
-        let Self { archive, older_than, keep, before, dry_run, json } = self;
+        let Self { archive, older_than, keep, before, dry_run, json, key } = self;
         let mut options = PruneOptions::new();
-        options.older_than = older_than;
+        (options.older_than, options.reader) = (older_than, key.reader()?);
         (options.keep, options.before, options.dry_run) = (keep.unwrap_or(0), before, dry_run);
         let report = prune(&archive, &options)?;
         let fields = serde_json::json!({

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
-use mvcc_log_archive::{BackupEvent, BackupMode, BackupOptions, BackupReport, Location};
+use mvcc_log_archive::{BackupEvent, BackupMode, BackupOptions, BackupReport, LONGEST_LEASE, Location, SHORTEST_LEASE};
 use mvcc_log_cdc::{CdcError, Notice};
 use mvcc_log_replicate::Event;
 use mvcc_log_service::{Report, backup};
@@ -60,7 +60,10 @@ pub(super) struct BackupArgs {
     /// Where changes wait for their upload to S3 [default: beside the database].
     #[arg(long, value_name = "DIR")]
     staging: Option<PathBuf>,
-    /// Go on after a break even if the archive seems to hold another database.
+    /// How long a backup that has gone silent keeps an archive in S3, from 1s to 1h.
+    #[arg(long, value_name = "TIME", default_value = "15s", value_parser = parse_lease)]
+    lease: Duration,
+    /// Go on even if the database is behind the archive, or seems to be another. That begins a timeline.
     #[arg(long)]
     adopt: bool,
     #[command(flatten)]
@@ -73,7 +76,7 @@ impl BackupArgs {
         (options.reader, options.poll) = (self.key.reader()?, self.poll.map(Duration::from_millis));
         (options.retain, options.staging, options.adopt) =
             (self.retain, self.staging.clone(), self.adopt);
-        options.interval = self.interval;
+        (options.interval, options.lease) = (self.interval, self.lease);
         Ok(options)
     }
 }
@@ -85,6 +88,11 @@ fn parse_interval(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "give a time from 10ms to 1h with its unit, like 400ms, 10s or 5m".into())
 }
 
+fn parse_lease(text: &str) -> Result<Duration, String> {
+    let lease = parse_age(text).ok().filter(|lease| (SHORTEST_LEASE..=LONGEST_LEASE).contains(lease));
+    lease.ok_or_else(|| "give a time from 1s to 1h with its unit, like 15s or 2m".into())
+}
+
 impl Backup {
     pub(crate) fn run(self) -> Result<Exit> {
         let mut options = self.settings.options()?;
@@ -92,16 +100,21 @@ impl Backup {
         options.mode = if self.follow { BackupMode::Follow } else { BackupMode::Once };
         let command = if self.command.is_empty() {
             signals::stop_gently(&options.stop)?;
+            keeper::collect_orphans(None)?;
             None
         } else {
             let id = Arc::new(AtomicU32::new(0));
             keeper::forward_signals(id.clone())?;
+            keeper::collect_orphans(Some(id.clone()))?;
             Some((keeper::command(&self.command)?, id))
         };
         let ended =
             backup((&self.database, &archive), command, &options, |report| tell("", report))?;
-        if let Some(status) = ended.status {
+        if let Some(status) = ended.status.filter(|status| ended.had_database || !status.success()) {
             keeper::exit_as(status);
+        }
+        if !ended.had_database {
+            return Ok(Exit::Failed);
         }
         let was_stopped = options.stop.load(Ordering::Relaxed);
         anyhow::ensure!(self.follow || !was_stopped, "interrupted; run again to go on");
@@ -123,7 +136,11 @@ pub(super) fn tell(part: &str, report: Report) {
         Report::Backup(BackupEvent::Trouble(error)) => {
             warn(&format_args!("{}; the backup goes on", advice::explain(&error.into())))
         }
-        Report::Backup(event @ BackupEvent::Redefined) => note(&event),
+        Report::Backup(event @ (BackupEvent::Redefined | BackupEvent::Restorable)) => note(&event),
+        Report::Backup(BackupEvent::Unrestorable(error)) => {
+            warn(&format_args!("the newest commit cannot be restored: {}", advice::explain(&error.into())))
+        }
+        Report::Waiting(error) => note(&error),
         Report::Backup(event) => warn(&event),
         Report::Target(Event::Source(notice)) => warn(&advice::notice(&notice)),
         Report::Target(event @ Event::Reconciled { .. }) => note(&event),
@@ -131,6 +148,9 @@ pub(super) fn tell(part: &str, report: Report) {
         Report::Unheld(cause) => warn(&format_args!(
             "checkpoints cannot be held here ({cause}), so the database is only followed, and one that is missed is a break"
         )),
+        Report::UnheldCheckpoint => warn(
+            &"a checkpoint was not held: the database is written through io_uring, or by a process outside the command. It is only followed, and one that is missed is a break",
+        ),
         Report::NoDatabase(error) => {
             warn(&format_args!("nothing has been backed up: {}", advice::explain(&error.into())))
         }

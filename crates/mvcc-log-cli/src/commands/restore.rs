@@ -41,7 +41,7 @@ pub(crate) struct Restore {
     /// Do nothing if there is no archive yet, as before an application's very first start.
     #[arg(long)]
     if_archived: bool,
-    /// Replace OUT if it exists, with its log and its WAL.
+    /// Replace OUT if it exists, with its log and its WAL. If it has commits that the archive lacks, it is kept beside.
     #[arg(long)]
     force: bool,
     /// Say which commit would be reached, and write nothing.
@@ -84,11 +84,19 @@ impl Restore {
                 "the archive has later changes, but its backup has not stored all of their pages",
             );
         }
+        if let Some(kept) = &report.kept {
+            output::warn(format_args!(
+                "{} may have had commits that the archive lacks, so its files are kept in {}",
+                self.out.display(),
+                kept.display()
+            ));
+        }
         let (position, time) = (report.position, report.time.map(format_time));
         let fields = serde_json::json!({
             "commit_ts": position.commit_ts().0,
             "position": position.to_string(),
             "time": time,
+            "kept": report.kept.as_ref().map(|kept| kept.display().to_string()),
             "dry_run": self.dry_run,
         });
         let line = format!(

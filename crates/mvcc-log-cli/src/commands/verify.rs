@@ -1,24 +1,33 @@
 use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use clap::Args;
+use mvcc_log_archive::{complete_at, report_damage};
 use mvcc_log_cdc::reader::LogEnd;
-use mvcc_log_cdc::{Depth, Survey};
+use mvcc_log_cdc::{Depth, ErrorKind, SourceKind, Survey};
 
 use crate::args::SourceArgs;
-use crate::exit::Exit;
+use crate::exit::{Exit, usage};
 use crate::output;
 use crate::progress::Bar;
 use crate::text::count;
+use crate::times::{format_time, parse_age};
+
+/// Another machine's clock may be ahead by this much without being wrong.
+const LONGEST_CLOCK_LEAD: Duration = Duration::from_secs(300);
 
 /// Check every checksum, tag, op and reference, and say how the log ends.
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  mvcc-log verify app.db\n  mvcc-log verify app.db-log --key-file key.hex"
+    after_help = "Examples:\n  mvcc-log verify app.db\n  mvcc-log verify app.db-log --key-file key.hex\n  mvcc-log verify s3://bucket/app --max-age 10m"
 )]
 pub(crate) struct Verify {
     /// A database file, a log, an archive (a folder or s3://…), or - for a log on standard input.
     source: PathBuf,
+    /// Also fail unless the archive was known to have every commit this recently, such as 10m.
+    #[arg(long, value_name = "AGE", value_parser = parse_age)]
+    max_age: Option<Duration>,
     #[command(flatten)]
     reading: SourceArgs,
 }
@@ -26,6 +35,10 @@ pub(crate) struct Verify {
 impl Verify {
     pub(crate) fn run(self) -> Result<Exit> {
         let (source, options) = self.reading.open(&self.source)?;
+        let is_archive = source.kind() == SourceKind::Archive;
+        if self.max_age.is_some() && !is_archive {
+            return Err(usage("--max-age goes with an archive as the SOURCE"));
+        }
         let bar = Bar::of_stream(&options);
         let mut survey = Survey::take(&source, options, Depth::Verify);
         drop(bar);
@@ -37,8 +50,12 @@ impl Verify {
                     count(survey.transactions, "transaction")
                 ));
             }
+            if is_archive && failure.kind() == ErrorKind::Corrupt && report_damage(&self.source) {
+                output::note("its backup is told, and takes a new base if the newest commit needs one");
+            }
             return Err(failure.into());
         }
+        self.max_age.map_or(Ok(()), |age| self.require_recent(age))?;
         let rows = survey
             .snapshot_rows
             .map(|rows| format!("{} in the database file, ", count(rows, "row")))
@@ -50,6 +67,20 @@ impl Verify {
             describe_end(&survey)
         )])?;
         Ok(Exit::Done)
+    }
+
+    fn require_recent(&self, max_age: Duration) -> Result<()> {
+        let (archive, asked_at) = (self.source.display(), SystemTime::now());
+        let Some(time) = complete_at(&self.source, max_age)? else {
+            anyhow::bail!("{archive}: it does not tell when it could last restore every commit; run its backup");
+        };
+        let (shown, is_wrong) = (format_time(time), time > SystemTime::now() + LONGEST_CLOCK_LEAD);
+        anyhow::ensure!(!is_wrong, "{archive}: its last time is {shown}, which is in the future; check the clocks");
+        anyhow::ensure!(
+            asked_at.duration_since(time).unwrap_or_default() <= max_age,
+            "{archive}: it was last known to have every commit at {shown}, which is too long ago; check that its backup runs"
+        );
+        Ok(())
     }
 }
 

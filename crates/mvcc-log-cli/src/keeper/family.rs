@@ -8,8 +8,10 @@ use std::process::{Command, ExitStatus};
 use std::{fs, io};
 
 use rustix::io::{Errno, retry_on_intr};
-use rustix::process::{Pid, Signal, WaitOptions, getpgid, getpgrp, getpid, kill_process, wait};
+use rustix::process::{Pid, WaitOptions, getpgid, getpgrp, getpid, wait};
 use signal_hook::consts::{SIGKILL, SIGTERM};
+
+use super::inherit::send;
 
 pub(super) struct Family {
     command: Pid,
@@ -32,7 +34,10 @@ impl Family {
     pub(super) fn signal(&mut self, signal: c_int) {
         let children = self.children();
         children.iter().for_each(|&child| send(child, signal));
-        self.passed = Some((signal, children));
+        // One that ends nobody, such as a change of the window's size, must not make us forget one that does.
+        if signal == SIGTERM || self.passed.as_ref().is_none_or(|(last, _)| *last != SIGTERM) {
+            self.passed = Some((signal, children));
+        }
     }
 
     /// For a signal that the rest of our process group has had already.
@@ -90,24 +95,21 @@ impl Family {
     }
 
     fn children(&self) -> Vec<Pid> {
+        let command = self.status.is_none().then_some(self.command);
+        children().filter(|&child| Some(child) != command).chain(command).collect()
+    }
+}
+
+/// This process's children, where the system lists them.
+pub(super) fn children() -> impl Iterator<Item = Pid> {
         let us = getpid().as_raw_nonzero().to_string();
         let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
-        let adopted = processes.filter_map(|process| {
+        processes.filter_map(move |process| {
             let pid = Pid::from_raw(process.file_name().to_str()?.parse().ok()?)?;
             // After the name, which is in parentheses and may hold anything, come the state and the parent.
             let stat = fs::read(process.path().join("stat")).ok()?;
             let after_name = stat.rsplit(|&byte| byte == b')').next()?;
             let parent = str::from_utf8(after_name).ok()?.split_whitespace().nth(1)?;
             (parent == us).then_some(pid)
-        });
-        let command = self.status.is_none().then_some(self.command);
-        adopted.filter(|&child| Some(child) != command).chain(command).collect()
-    }
-}
-
-pub(super) fn send(process: Pid, signal: c_int) {
-    if let Some(signal) = Signal::from_named_raw(signal) {
-        // It may have ended, or belong to another user by now.
-        let _ = kill_process(process, signal);
-    }
+        })
 }

@@ -1,4 +1,4 @@
-//! What a new process must set between fork and exec, which the standard library has no safe way to ask for.
+//! What neither the standard library nor rustix has a safe way to do with signals and new processes.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
@@ -6,9 +6,23 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::OnceLock;
 
-use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use rustix::process::Pid;
 
-pub(super) const FORWARDED: [c_int; 6] = [SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2];
+/// Every signal that can be caught, but those which tell of our own faults and children.
+pub(super) fn forwarded() -> impl Iterator<Item = c_int> {
+    #[cfg(target_os = "linux")]
+    let all = (1..32).chain(libc::SIGRTMIN()..=libc::SIGRTMAX());
+    #[cfg(not(target_os = "linux"))]
+    let all = 1..32;
+    let own = [libc::SIGBUS, libc::SIGCHLD];
+    all.filter(move |signal| !own.contains(signal) && !signal_hook::consts::FORBIDDEN.contains(signal))
+}
+
+pub(super) fn send(process: Pid, signal: c_int) {
+    // It may have ended, or belong to another user by now.
+    // SAFETY: the call takes two numbers and touches no memory. rustix has no safe way to name a real-time signal.
+    unsafe { libc::kill(process.as_raw_nonzero().get(), signal) };
+}
 
 /// The forwarded signals that this process was started to ignore, as by `nohup`. Ask before handling any.
 pub(super) fn ignored_signals() -> &'static [c_int] {
@@ -21,7 +35,8 @@ pub(super) fn ignored_signals() -> &'static [c_int] {
                 && action.sa_sigaction == libc::SIG_IGN
         }
     };
-    IGNORED.get_or_init(|| FORWARDED.into_iter().filter(is_ignored).collect())
+    // Every Rust program ignores SIGPIPE, and its children do not.
+    IGNORED.get_or_init(|| forwarded().filter(|&signal| signal != libc::SIGPIPE).filter(is_ignored).collect())
 }
 
 /// Has the command ignore them too. Our handlers would otherwise reset them to their default.

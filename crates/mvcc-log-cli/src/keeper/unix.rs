@@ -10,20 +10,22 @@ use std::{env, io, thread};
 
 use anyhow::Result;
 use clap::Args;
-use rustix::process::{Pid, Resource, Rlimit, getpid, getrlimit, getsid, setrlimit};
-use signal_hook::consts::{SIGCHLD, SIGHUP};
-use signal_hook::iterator::SignalsInfo;
+use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getpid, getrlimit, getsid, setrlimit, waitpid};
+use signal_hook::consts::{SIGCHLD, SIGCONT, SIGHUP, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
+use signal_hook::iterator::{Signals, SignalsInfo};
 use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::emulate_default_handler;
 use signal_hook::low_level::siginfo::{Cause, Origin};
 
-use super::family::{Family, send};
-use super::inherit::{self, FORWARDED};
+use super::family::{Family, children};
+use super::inherit::{self, forwarded, send};
 use crate::exit::Exit;
 use crate::logging;
 
 /// Whoever signals this program by name hits both of its processes. Within this time, the two count as one.
 const ECHO: Duration = Duration::from_millis(250);
+
+const STOPPING: [c_int; 3] = [SIGTSTP, SIGTTIN, SIGTTOU];
 
 /// The limit on open files that we were started with, if we have raised it.
 static OPEN_FILES: OnceLock<u64> = OnceLock::new();
@@ -52,12 +54,12 @@ pub(crate) fn command(words: &[OsString]) -> io::Result<Command> {
 
 /// Passes signals on to the keeper with this id. While that is 0, they end this process as usual.
 pub(crate) fn forward_signals(pid: Arc<AtomicU32>) -> io::Result<()> {
-    forward(pid, FORWARDED)
+    forward(pid, forwarded())
 }
 
 /// Passes on every signal but SIGHUP, for a process that has its own use for that one.
 pub(crate) fn forward_signals_but_hang_up(pid: Arc<AtomicU32>) -> io::Result<()> {
-    forward(pid, FORWARDED.into_iter().filter(|&signal| signal != SIGHUP))
+    forward(pid, forwarded().filter(|&signal| signal != SIGHUP))
 }
 
 fn forward(pid: Arc<AtomicU32>, signals: impl IntoIterator<Item = c_int>) -> io::Result<()> {
@@ -66,16 +68,46 @@ fn forward(pid: Arc<AtomicU32>, signals: impl IntoIterator<Item = c_int>) -> io:
     thread::Builder::new().spawn(move || {
         for origin in &mut signals {
             match Pid::from_raw(pid.load(Ordering::SeqCst) as i32) {
+                _ if is_own(&origin) => {}
                 None if ignored.contains(&origin.signal) => {}
-                // A container's first process cannot die of its own signal.
-                None if std::process::id() == 1 => std::process::exit(128 + origin.signal),
-                None => drop(emulate_default_handler(origin.signal)),
+                None if [SIGCONT, SIGURG, SIGWINCH].contains(&origin.signal) => {}
+                None if STOPPING.contains(&origin.signal) => drop(emulate_default_handler(origin.signal)),
+                None => end_by(origin.signal),
+                // The shell waits for this process to stop.
+                Some(_) if is_from_terminal(&origin) && STOPPING.contains(&origin.signal) => {
+                    if !ignored.contains(&origin.signal) {
+                        drop(emulate_default_handler(origin.signal));
+                    }
+                }
                 Some(_) if is_from_terminal(&origin) => {}
                 Some(keeper) => send(keeper, origin.signal),
             }
         }
     })?;
     Ok(())
+}
+
+/// As a container's first process, collects the orphans that the system hands to it. `keeper` has the id of the one
+/// child that is waited for elsewhere, while that runs.
+pub(crate) fn collect_orphans(keeper: Option<Arc<AtomicU32>>) -> io::Result<()> {
+    if std::process::id() != 1 {
+        return Ok(());
+    }
+    let mut signals = Signals::new([SIGCHLD])?;
+    let collect = move || {
+        for _ in &mut signals {
+            let own = keeper.as_ref().map(|id| id.load(Ordering::SeqCst) as i32);
+            for child in children().filter(|child| ![Some(0), Some(child.as_raw_nonzero().get())].contains(&own)) {
+                let _ = waitpid(Some(child), WaitOptions::NOHANG);
+            }
+        }
+    };
+    thread::Builder::new().spawn(collect).map(drop)
+}
+
+/// Whether this process has caused it, as by writing to a closed pipe.
+fn is_own(origin: &Origin) -> bool {
+    origin.process.is_some_and(|sender| sender.pid as u32 == std::process::id())
 }
 
 /// Whether the terminal gave this signal to our whole process group. It tells only a session's leader of a hang-up.
@@ -89,6 +121,10 @@ fn is_from_terminal(origin: &Origin) -> bool {
 /// Ends this process as another one ended: with its exit code, or by its signal.
 pub(crate) fn exit_as(status: ExitStatus) -> ! {
     let Some(signal) = status.signal() else { std::process::exit(status.code().unwrap_or(1)) };
+    end_by(signal)
+}
+
+fn end_by(signal: c_int) -> ! {
     // A core file of ours could replace the command's, and would hold keys.
     let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
     // A container's first process cannot die of its own signal.
@@ -122,7 +158,7 @@ impl Keeper {
         let mut command = Command::new(&self.words[0]);
         command.args(&self.words[1..]);
         inherit::keep_ignored_signals(&mut command);
-        let mut signals = SignalsInfo::<WithOrigin>::new(FORWARDED.iter().chain(&[SIGCHLD]))?;
+        let mut signals = SignalsInfo::<WithOrigin>::new(forwarded().chain([SIGCHLD]))?;
         wake_when(is_orphaned)?;
         anyhow::ensure!(
             !is_orphaned(),
@@ -139,7 +175,7 @@ impl Keeper {
             if let Some(status) = family.collect()? {
                 exit_as(status);
             }
-            for origin in signals.wait().filter(|origin| origin.signal != SIGCHLD) {
+            for origin in signals.wait().filter(|origin| origin.signal != SIGCHLD && !is_own(origin)) {
                 if is_from_terminal(&origin) {
                     family.signal_outside_our_group(origin.signal);
                 } else if !last.take().is_some_and(|(first, at)| {

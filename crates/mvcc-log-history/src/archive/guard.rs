@@ -21,6 +21,9 @@ pub fn is_guard(name: &str) -> bool {
 
 /// Stores the guard of the archive with this id, unless there is one.
 pub fn place_guard(store: &dyn Store, archive: u64) -> io::Result<()> {
+    if store.has(&GUARD.name())? {
+        return Ok(());
+    }
     let mut builder = SegmentBuilder::new()?;
     let begin = Begin {
         sequence: GUARD.first,

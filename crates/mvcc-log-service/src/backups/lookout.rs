@@ -22,6 +22,8 @@ const SLOWEST_PACE: Duration = Duration::from_millis(50);
 const RECORDER_DELAY: Duration = Duration::from_millis(100);
 /// Events can be lost, so a quiet database is read once in this time for each one that there is.
 const QUIET_LOOK_SPACING: Duration = Duration::from_millis(500);
+/// The recorder of a backup at rest looks this often by itself.
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 pub(super) struct Lookout<W> {
     backups: Arc<Backups>,
@@ -77,11 +79,13 @@ impl<W: FnOnce(Warning)> Lookout<W> {
         let members = self.backups.members.load(Ordering::Relaxed);
         let has_command = self.backups.has_command.load(Ordering::Relaxed);
         let pace = if has_command { PACE_UNDER_COMMAND } else { PACE_ALONE };
-        Next::In(poll.unwrap_or(match (self.is_busy, was_busy) {
+        let pause = poll.unwrap_or(match (self.is_busy, was_busy) {
             (true, _) => (Duration::from_millis(1) * members).clamp(pace, SLOWEST_PACE),
             // The log needs its watch back.
             (false, true) => Duration::ZERO,
             (false, false) => QUIET_LOOK_SPACING * members,
-        }))
+        });
+        reader.set_pace(pause.min(LONGEST_PAUSE));
+        Next::In(pause)
     }
 }

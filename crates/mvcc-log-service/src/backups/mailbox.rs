@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use mvcc_log_archive::{ArchiveError, Backup, BackupOptions, BackupStatus, Chores, Location, Wake};
+use mvcc_log_archive::{ArchiveError, Backup, BackupOptions, BackupStatus, Chores, Location, Pulses, Wake};
 use mvcc_log_history::TailReader;
 use mvcc_log_history::archive::Archive;
 
@@ -18,7 +18,8 @@ pub(crate) struct Mailbox {
     pub(super) recorder: Task,
     pub(super) lookout: Task,
     pub(super) uploader: Task,
-    pub(super) merger: Task,
+    pub(super) upkeeper: Task,
+    pub(super) pulses: (Arc<Pulses>, Task),
     pub(super) mail: Mutex<Mail>,
     pub(super) board: Mutex<Board>,
 }
@@ -47,8 +48,18 @@ pub(super) struct Board {
     pub(super) chores: Weak<Chores>,
     /// Whether the application's checkpoints are known to wait for the backup.
     pub(super) is_held: bool,
+    /// How its first try to claim the archive went, once that is known.
+    pub(super) start: Option<Start>,
     /// Set after the archive has failed to open. The next try may wait long for a server, and the application must not.
     pub(super) unattended: Option<Unattended>,
+}
+
+/// Whether an application may start on a database.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Start {
+    Allowed,
+    /// Another backup has its archive, or it does not go on from that.
+    Refused,
 }
 
 /// How paused calls are answered while there is no archive to save to.
@@ -62,7 +73,7 @@ pub(super) enum Unattended {
 impl Unattended {
     pub(super) fn answer(self, held: Held, log: &Path) {
         let has_frames = log.metadata().is_ok_and(|log| log.len() > 0);
-        if self == Self::KeepLog && held.moment == Moment::WalStart && has_frames {
+        if self == Self::KeepLog && held.moment == Moment::WalStart && held.file.is_some() && has_frames {
             held.fail();
         }
     }
@@ -76,12 +87,15 @@ impl Mailbox {
         options: &BackupOptions,
     ) -> Result<Backup, ArchiveError> {
         let (mailbox, poll) = (Arc::downgrade(self), options.poll);
-        Backup::new(&self.database, archive, options, move |wake| {
+        let mut options = options.clone();
+        options.pulses = self.pulses.0.clone();
+        Backup::new(&self.database, archive, &options, move |wake| {
             let Some(mailbox) = mailbox.upgrade() else { return };
             match wake {
                 Wake::Recorder => mailbox.recorder.wake_within(Duration::ZERO),
                 Wake::Uploader => mailbox.uploader.wake_within(Duration::ZERO),
-                Wake::Merger => mailbox.merger.wake_within(Duration::ZERO),
+                Wake::Upkeep => mailbox.upkeeper.wake_within(Duration::ZERO),
+                Wake::Pulse => mailbox.pulses.1.wake_within(Duration::from_millis(100)),
                 Wake::Lookout(reader) => {
                     let mut board = lock(&mailbox.board);
                     (board.reader, board.poll) = (reader, poll);
@@ -112,6 +126,10 @@ impl Mailbox {
     pub(crate) fn abandon(&self) {
         self.recorder.cancel();
         self.recorder.join();
+    }
+
+    pub(crate) fn start(&self) -> Option<Start> {
+        lock(&self.board).start
     }
 
     pub(crate) fn is_finished(&self) -> bool {

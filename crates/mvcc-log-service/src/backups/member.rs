@@ -12,11 +12,11 @@ use mvcc_log_archive::{
     Pause,
 };
 use mvcc_log_history::events::in_canonical_folder;
-use mvcc_log_history::{Backoff, Next, wal_of};
+use mvcc_log_history::{Backoff, ErrorKind, Next, wal_of};
 
 use super::Backups;
 use super::lookout::Lookout;
-use super::mailbox::{Mail, Mailbox, Unattended};
+use super::mailbox::{Mail, Mailbox, Start, Unattended};
 use crate::hold::{Held, Moment};
 use crate::{LONGEST_DELAY, lock};
 
@@ -29,13 +29,17 @@ const SET_UP_POLL: Duration = Duration::from_millis(200);
 /// A backup that still has its archive keeps what it reads in memory, and tries to save it this often.
 const LONGEST_DELAY_WHILE_OPEN: Duration = Duration::from_secs(1);
 const LONGEST_UPLOAD_DELAY: Duration = Duration::from_secs(5);
+/// How often a lease is looked at while it is not known whether its holder lives.
+pub(crate) const LEASE_POLL: Duration = Duration::from_millis(500);
 
 /// What a member tells its owner, on the backups' threads.
 pub(crate) enum BackupNews {
     Event(BackupEvent),
     /// It will be tried again.
     Failed(ArchiveError, Outlook),
-    /// It works again after `Failed`.
+    /// A checkpoint went by under the command without being held.
+    Unheld,
+    /// It works again after `Failed` or an `Unrestorable` event.
     Recovered,
     /// It was asked to end, and has: with what it reached, and why it got no further.
     Ended(BackupReport, Option<(ArchiveError, Outlook)>),
@@ -49,6 +53,9 @@ pub(crate) struct Member {
     /// What may come of the last turn's error, until one works.
     failure: Option<Outlook>,
     is_upload_failing: bool,
+    is_unrestorable: bool,
+    /// The checkpoints that it had met before the command ran, until one is held or is reported as unheld.
+    checkpoints_before: Option<u64>,
     backoff: Backoff,
     /// When it began to wait for the database to be set up, until that is.
     waiting_since: Option<Instant>,
@@ -68,7 +75,8 @@ impl Member {
             recorder: backups.recorders[usize::from(archive.is_remote())].task(),
             lookout: backups.lookouts.task(),
             uploader: backups.uploaders.task(),
-            merger: backups.mergers.task(),
+            upkeeper: backups.upkeepers.task(),
+            pulses: backups.pulses.clone(),
             mail: Mutex::default(),
             board: Mutex::default(),
         });
@@ -81,6 +89,8 @@ impl Member {
             tell: Arc::new(tell),
             failure: None,
             is_upload_failing: false,
+            is_unrestorable: false,
+            checkpoints_before: Some(0),
             backoff: Backoff::up_to(LONGEST_DELAY),
             waiting_since: (options.mode == BackupMode::AwaitAndFollow).then(Instant::now),
             is_sole: false,
@@ -110,9 +120,9 @@ impl Member {
         self.mailbox.lookout.start(move |_| lookout.turn())?;
 
         let mailbox = self.mailbox.clone();
-        self.mailbox.merger.start(move |now| {
+        self.mailbox.upkeeper.start(move |now| {
             let chores = lock(&mailbox.board).chores.upgrade();
-            chores.map_or(Next::WhenWoken, |chores| chores.merge_and_prune(now))
+            chores.map_or(Next::WhenWoken, |chores| chores.keep_up(now))
         })?;
 
         let (mailbox, mut backoff) = (self.mailbox.clone(), Backoff::up_to(LONGEST_UPLOAD_DELAY));
@@ -152,10 +162,11 @@ impl Member {
         }
         let next = match (self.is_out_of_reach(), self.backoff.left(now)) {
             // Its failure is known, and one more try could hold the end up for long.
-            (true, _) if self.backup.is_ending() => Next::Done,
-            (true, Some(left)) => Next::Retry(left),
+            (true, _) if self.backup.is_ending() && !self.is_sole => Next::Done,
+            (true, Some(left)) if !self.backup.is_ending() => Next::Retry(left),
             _ => self.give_turn(now),
         };
+        self.note_unheld_checkpoint();
         if was_failing && !self.is_failing() {
             (self.tell)(BackupNews::Recovered);
         }
@@ -170,12 +181,25 @@ impl Member {
         Next::In(Duration::ZERO)
     }
 
+    fn note_unheld_checkpoint(&mut self) {
+        let met = self.backup.status().checkpoints;
+        match (self.checkpoints_before, self.backups.is_holding.load(Ordering::Relaxed)) {
+            (Some(_), false) => self.checkpoints_before = Some(met),
+            (Some(before), true) if met > before && !self.backup.is_ending() => {
+                self.checkpoints_before = None;
+                (self.tell)(BackupNews::Unheld);
+            }
+            _ => {}
+        }
+    }
+
     fn give_turn(&mut self, now: Instant) -> Next {
         if !self.backup.is_saved() {
             self.own_files();
         }
         match self.attempt(|backup| backup.turn(now)) {
             Ok(next) => {
+                lock(&self.mailbox.board).start = Some(Start::Allowed);
                 if self.backup.is_saved() {
                     (self.failure, self.waiting_since) = (None, None);
                     self.backoff.clear();
@@ -216,11 +240,15 @@ impl Member {
             board.unattended = None;
             if !mem::replace(&mut board.chores, chores).ptr_eq(&board.chores) {
                 self.mailbox.uploader.wake();
-                self.mailbox.merger.wake();
+                self.mailbox.upkeeper.wake();
             }
         }
         drop(board);
+        self.is_unrestorable &= self.backup.is_open();
         for event in self.backup.take_events() {
+            if let BackupEvent::Unrestorable(_) | BackupEvent::Restorable = event {
+                self.is_unrestorable = matches!(event, BackupEvent::Unrestorable(_));
+            }
             // The targets read the successor's archive by now.
             let is_outdated = matches!(event, BackupEvent::Stored { .. })
                 && lock(&self.mailbox.mail).successor.is_some();
@@ -231,7 +259,7 @@ impl Member {
     }
 
     fn is_failing(&self) -> bool {
-        self.failure.is_some() || self.is_upload_failing
+        self.failure.is_some() || self.is_upload_failing || self.is_unrestorable
     }
 
     /// Whether the last try to claim the archive has failed.
@@ -241,6 +269,27 @@ impl Member {
 
     fn fail(&mut self, error: ArchiveError, now: Instant) -> Next {
         let outlook = self.backup.outlook(&error);
+        let start = match &error {
+            ArchiveError::Leased { .. } => None,
+            ArchiveError::Taken { .. } => Some(Start::Refused),
+            ArchiveError::Source(error) if error.kind() == ErrorKind::Diverged => Some(Start::Refused),
+            _ => Some(Start::Allowed),
+        };
+        // An application that runs on would split the history in two.
+        if matches!(error, ArchiveError::Taken { .. }) && self.backups.has_command.load(Ordering::Relaxed) {
+            self.backups.is_command_unwanted.store(true, Ordering::Relaxed);
+        }
+        let next = self.report_and_wait(error, outlook, now);
+        lock(&self.mailbox.board).start = start;
+        if start.is_some() {
+            return next;
+        }
+        self.backoff.clear();
+        self.backoff.fail(Instant::now());
+        Next::Retry(LEASE_POLL)
+    }
+
+    fn report_and_wait(&mut self, error: ArchiveError, outlook: Outlook, now: Instant) -> Next {
         let is_among_many = !self.is_sole && self.mailbox.database.exists();
         let grace = if is_among_many { TIME_TO_BE_SET_UP } else { TIME_TO_APPEAR };
         if outlook == Outlook::NoDatabaseYet
@@ -265,6 +314,7 @@ impl Member {
         match self.backup.outlook(&error) {
             Outlook::Lasting => {
                 self.backup.close();
+                self.is_upload_failing = false;
                 self.fail(error, now);
             }
             _ => (self.tell)(BackupNews::Failed(error, Outlook::Passing)),
@@ -295,6 +345,7 @@ impl Member {
             }
             _ => Pause::Other,
         };
+        self.checkpoints_before = None;
         let (paused_at, mut may_go_on) = (held.since, true);
         if !self.is_out_of_reach() {
             let outcome = self.attempt(|backup| {
@@ -349,7 +400,7 @@ impl Drop for Member {
         self.backups.members.fetch_sub(1, Ordering::Relaxed);
         // This lets the calls go on that no turn will answer.
         *lock(&self.mailbox.mail) = Mail { is_leaving: true, ..Mail::default() };
-        let Mailbox { lookout, uploader, merger, .. } = &*self.mailbox;
-        [lookout, uploader, merger].into_iter().for_each(|helper| helper.cancel());
+        let Mailbox { lookout, uploader, upkeeper, .. } = &*self.mailbox;
+        [lookout, uploader, upkeeper].into_iter().for_each(|helper| helper.cancel());
     }
 }

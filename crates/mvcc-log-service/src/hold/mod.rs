@@ -16,12 +16,15 @@ mod seccomp;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
 use std::{io, panic, thread};
+
+use mvcc_log_history::FileStamp;
 
 use self::seccomp::Listener;
 
@@ -34,19 +37,37 @@ pub(crate) enum Moment {
     Cut,
 }
 
-/// A paused call. Dropping it lets the call go on.
-#[derive(Debug)]
+/// A paused call. It goes on when this and its clones are dropped.
+#[derive(Debug, Clone)]
 pub(crate) struct Held {
     pub moment: Moment,
-    /// The file, with links resolved; `None` if the process does not let us see it.
+    /// The file as its process names it, with links resolved; `None` if the process does not let us see it.
     pub file: Option<PathBuf>,
     pub since: Instant,
+    stamp: Option<FileStamp>,
+    call: Arc<Call>,
+}
+
+#[derive(Debug)]
+struct Call {
     id: u64,
     listener: Arc<Listener>,
-    is_released: bool,
+    is_failed: AtomicBool,
 }
 
 impl Held {
+    /// Whether its file is the one at `path`.
+    pub(crate) fn is_on(&self, path: &Path) -> bool {
+        let other = FileStamp::of(path).ok().flatten();
+        self.stamp.zip(other).is_some_and(|(own, other)| own.is_same_file(&other))
+    }
+
+    /// Whether its file's name means something else here, as when the process has mounts of its own.
+    pub(crate) fn has_another_name(&self) -> bool {
+        let is_removed = |file: &Path| file.as_os_str().as_encoded_bytes().ends_with(b" (deleted)");
+        self.stamp.is_some() && self.file.as_ref().is_some_and(|file| !is_removed(file) && !self.is_on(file))
+    }
+
     /// Lets the call go on. Its process may have been killed meanwhile, and then it never happens.
     pub(crate) fn release(self) {}
 
@@ -54,14 +75,14 @@ impl Held {
     ///
     /// Never fail the cut of a log. Turso 0.8 has changed its salt by then, and goes on to append frames that its own
     /// recovery rejects.
-    pub(crate) fn fail(mut self) {
-        self.is_released = false;
+    pub(crate) fn fail(self) {
+        self.call.is_failed.store(true, Ordering::Relaxed);
     }
 }
 
-impl Drop for Held {
+impl Drop for Call {
     fn drop(&mut self) {
-        self.listener.answer(self.id, self.is_released);
+        self.listener.answer(self.id, !*self.is_failed.get_mut());
     }
 }
 

@@ -10,10 +10,11 @@ use std::process::{Child, Command};
 use std::sync::Arc;
 
 use libc::{seccomp_data, seccomp_notif, seccomp_notif_resp, sock_filter};
+use mvcc_log_history::FileStamp;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 
-use super::{Held, Moment};
+use super::{Call, Held, Moment};
 
 /// `AUDIT_ARCH_X86_64` or `AUDIT_ARCH_AARCH64`.
 const ARCHITECTURE: u32 = if cfg!(target_arch = "x86_64") { 0xC000_003E } else { 0xC000_00B7 };
@@ -106,10 +107,9 @@ impl Listener {
             let held = Held {
                 since: std::time::Instant::now(),
                 moment: if is_cut { Moment::Cut } else { Moment::WalStart },
-                file: std::fs::read_link(link).ok(),
-                id: call.id,
-                listener: self.clone(),
-                is_released: true,
+                file: std::fs::read_link(&link).ok(),
+                stamp: FileStamp::of(link.as_ref()).ok().flatten(),
+                call: Arc::new(Call { id: call.id, listener: self.clone(), is_failed: false.into() }),
             };
             // If the caller has died, the link was missing or another process's.
             // SAFETY: this request reads a `u64`.

@@ -2,10 +2,10 @@
 
 use std::time::{Duration, SystemTime};
 
-use mvcc_log_history::Tail;
+use mvcc_log_history::{Opening, Tail};
 
 use super::{Changes, SAVE_INTERVAL, Session};
-use crate::recorder::{PageRun, Recorder, Tip};
+use crate::recorder::{PageRun, Recorder};
 use crate::{ArchiveError, BackupReport, Pause};
 
 /// The bounds on the room that a held checkpoint has to find for its pages.
@@ -17,6 +17,8 @@ impl Session {
     /// Takes what the files show, works on pages, and saves what is due.
     pub(crate) fn advance(&mut self) -> Result<(), ArchiveError> {
         self.catch_up()?;
+        self.attend_to_findings()?;
+        self.renew_base()?;
         self.add_pages(if self.lacks_image() { 4 } else { 1 })?;
         if self.save_due_in() == Some(Duration::ZERO) { self.save() } else { Ok(()) }
     }
@@ -24,16 +26,51 @@ impl Session {
     /// Looks at the files, and saves what the paused call would otherwise put at risk.
     pub(crate) fn hold(&mut self, pause: Pause) -> Result<(), ArchiveError> {
         self.catch_up_within(Duration::MAX)?;
+        let has_commits = self.recorder.as_ref().and_then(Recorder::tip).is_some_and(|tip| tip.has_own_frames);
         if pause == Pause::BeforeWal {
-            // A new database's first pages are about to change, and without them its first commits cannot be restored.
-            let added = self.add_pages(self.lacks_image().into());
+            // The pages are about to change, and without them the commits since the last checkpoint cannot be restored.
+            let added = if has_commits { self.finish_image() } else { self.add_pages(self.lacks_image().into()).map(drop) };
             self.tail.iter_mut().for_each(Tail::look_before_new_wal);
-            added.and_then(|_| self.save_before_checkpoint())
+            added.and_then(|()| self.save_before_checkpoint())
         } else if pause == Pause::BeforeLogCut || self.has_unsaved_pages {
             // VACUUM and the setting up of a database change pages, and cut only the WAL.
             self.add_pages(1).and_then(|_| self.save())
+        } else if has_commits {
+            // This may be the start of a WAL that the application does not let us see.
+            self.finish_image()
         } else {
             Ok(())
+        }
+    }
+
+    /// Stores all that the present image lacks, whatever waits for the network already.
+    fn finish_image(&mut self) -> Result<(), ArchiveError> {
+        while self.lacks_image() {
+            let is_small = self.recorder.as_ref().is_some_and(|it| it.wanted_pages() == Some(1));
+            self.outbox.require_room(self.checkpoint_room() + if is_small { 0 } else { BASE_ROOM })?;
+            if !self.add_run()? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// How long until retention wants a base although no checkpoint has come.
+    pub(crate) fn renewal_due_in(&self) -> Option<Duration> {
+        self.recorder.as_ref().filter(|it| it.is_watching() && self.tail.is_some())?.renewal_due_in()
+    }
+
+    /// Opens that base if it is due, so that an idle database's old history can be pruned too.
+    pub(crate) fn renew_base(&mut self) -> Result<(), ArchiveError> {
+        if self.renewal_due_in() != Some(Duration::ZERO) || !matches!(self.changes, Changes::None) {
+            return Ok(());
+        }
+        let end = self.recorder.as_ref().and_then(|recorder| recorder.tip()?.frames_end());
+        let copy = |end| Opening::take(&self.database, &self.reading)?.copy_frames(end);
+        match end.map(copy).transpose()? {
+            // A checkpoint has cut the log, and opens the base.
+            Some(None) => Ok(()),
+            log => self.with_recorder(|recorder| recorder.renew(log.flatten().as_ref())),
         }
     }
 
@@ -64,20 +101,19 @@ impl Session {
             return Ok(false);
         }
         for _ in 0..runs {
-            let (Some(recorder), Some(tail), Changes::None) =
-                (&self.recorder, &mut self.tail, &self.changes)
-            else {
+            if self.wants_pages() && !self.add_run()? {
                 return Ok(false);
-            };
-            let Some(first) = recorder.wanted_pages() else { break };
-            let Some(run) = tail.read_pages(|image| PageRun::read(image, first))? else {
-                return Ok(false);
-            };
-            self.recording(|session| {
-                session.recorder.as_mut().map_or(Ok(()), |recorder| recorder.add_pages(&run))
-            })?;
+            }
         }
         Ok(true)
+    }
+
+    /// `false` if it has to wait for a checkpoint's news.
+    fn add_run(&mut self) -> Result<bool, ArchiveError> {
+        let first = self.recorder.as_ref().and_then(Recorder::wanted_pages);
+        let (Some(first), Some(tail), Changes::None) = (first, &mut self.tail, &self.changes) else { return Ok(false) };
+        let Some(run) = tail.read_pages(|image| PageRun::read(image, first))? else { return Ok(false) };
+        self.with_recorder(|recorder| recorder.add_pages(&run)).map(|()| true)
     }
 
     /// How long until there is something to save; `None` if there is nothing.
@@ -151,7 +187,7 @@ impl Session {
     }
 
     pub(crate) fn report(&self) -> BackupReport {
-        let position = self.recorder.as_ref().and_then(Recorder::tip).map(Tip::position);
+        let position = self.recorder.as_ref().and_then(Recorder::position);
         BackupReport { position, breaks: self.breaks }
     }
 }

@@ -1,7 +1,7 @@
 //! What `/metrics` and `/health` say.
 
 use std::sync::atomic::AtomicU64;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use mvcc_log_service::Status;
 use prometheus_client::metrics::counter::Counter;
@@ -11,6 +11,9 @@ use prometheus_client::registry::Registry;
 
 use super::discovery::Discovery;
 use crate::text;
+
+/// A new database's first pages take a moment, which is no failure.
+const TIME_FOR_PAGES: Duration = Duration::from_secs(2);
 
 type Labels = [(&'static str, String); 2];
 
@@ -40,8 +43,13 @@ impl Picture {
         let failing = self
             .parts
             .iter()
-            .filter_map(|status| Some(format!("{}: {}", status.part, status.failure.as_ref()?)));
+            .filter_map(|status| Some(format!("{}: {}", status.part, failure(status)?)));
         failing.chain(self.refused.iter().cloned()).map(|line| text::escaped(&line)).collect()
+    }
+
+    /// Whether every database that was found has a backup that works.
+    pub(super) fn is_backed_up(&self) -> bool {
+        self.refused.is_empty() && self.parts.iter().all(|status| status.held.is_none() || failure(status).is_none())
     }
 
     pub(super) fn metrics(&self) -> Result<String, std::fmt::Error> {
@@ -54,7 +62,7 @@ impl Picture {
             registry.register(name, help, family);
         };
         gauge("up", "0 while it is failing", &|status| {
-            Some(f64::from(u8::from(status.failure.is_none())))
+            Some(f64::from(u8::from(failure(status).is_none())))
         });
         gauge("lag_seconds", "The age of the oldest commit that it lacks", &|status| {
             Some(status.behind_since.map_or(0.0, age))
@@ -122,4 +130,9 @@ impl Picture {
             ))
         })
     }
+}
+
+fn failure(status: &Status) -> Option<&str> {
+    let lacks_pages = status.lacks_pages_since.is_some_and(|since| since.elapsed().is_ok_and(|age| age > TIME_FOR_PAGES));
+    (status.failure.as_deref()).or(lacks_pages.then_some("the newest commit cannot be restored until all pages are stored"))
 }

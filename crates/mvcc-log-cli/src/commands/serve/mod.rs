@@ -80,12 +80,18 @@ impl Serve {
             signals::note_stop(&stop)?;
             keeper::forward_signals_but_hang_up(command_id.clone())?;
         }
+        keeper::collect_orphans(command.as_ref().map(|_| command_id.clone()))?;
         let mut config = lock(&discovery).adopt(checked);
         output::note(format_args!(
             "serving {}",
             count(lock(&discovery).served.len() as u64, "database")
         ));
         if let Some(command) = command {
+            if let Some(refused) = service.await_claims().first() {
+                service.wind_down(&AtomicBool::new(true));
+                let cause = refused.failure.as_deref().unwrap_or_default();
+                anyhow::bail!("the command was not started: {}: {cause}", refused.part);
+            }
             let unheld = service.run(command, command_id);
             unheld
                 .context("cannot run the command")?
@@ -106,12 +112,15 @@ impl Serve {
             }
         };
         service.wind_down(&stop);
-        for failure in Picture::of(&lock(&discovery)).failures() {
+        let picture = Picture::of(&lock(&discovery));
+        for failure in picture.failures() {
             output::warn(format_args!("still failing at the end: {failure}"));
         }
-        match status {
-            Some(status) => keeper::exit_as(status.context("cannot wait for the command")?),
-            None => Ok(Exit::Done),
+        let status = status.transpose().context("cannot wait for the command")?;
+        match status.filter(|status| !status.success() && !service.has_ended_command()) {
+            Some(status) => keeper::exit_as(status),
+            None if picture.is_backed_up() => Ok(Exit::Done),
+            None => Ok(Exit::Failed),
         }
     }
 }
