@@ -37,8 +37,12 @@ impl ClaimedFolder {
         let mut options = File::options();
         #[cfg(unix)]
         std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-        let lock =
-            options.write(true).create(true).truncate(false).open(absolute.join(LOCK_FILE)).map_err(&failed)?;
+        let lock = options
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(absolute.join(LOCK_FILE))
+            .map_err(&failed)?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::Error(cause) => failed(cause),
             TryLockError::WouldBlock => {
@@ -48,7 +52,8 @@ impl ClaimedFolder {
                         ArchiveError::taken(path, &shown(&holder))
                     }
                     _ => {
-                        let reason = "another open database or another backup writes to this archive";
+                        let reason =
+                            "another open database or another backup writes to this archive";
                         ArchiveError::refused(path, reason, "give each its own folder")
                     }
                 }

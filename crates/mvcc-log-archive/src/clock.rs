@@ -1,7 +1,7 @@
 //! A backup's two clocks: the wall clock for the times that it records, and a steady one for its lease.
 
-use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
 use mvcc_log_history::archive::Time;
@@ -59,7 +59,8 @@ impl Reading {
     }
 
     pub(crate) fn has_jumped_since(self, earlier: Self) -> bool {
-        let expected = Time::before(SystemTime::from(earlier.time) + (self.instant - earlier.instant));
+        let expected =
+            Time::before(SystemTime::from(earlier.time) + (self.instant - earlier.instant));
         Duration::from_micros(expected.0.abs_diff(self.time.0)) > TOLERATED_DRIFT
     }
 }

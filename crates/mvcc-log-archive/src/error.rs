@@ -80,7 +80,10 @@ impl ArchiveError {
     }
 
     pub(crate) fn taken(path: &Path, holder: &str) -> Self {
-        Self::Taken { path: path.to_owned(), reason: format!("another backup writes to this archive: {holder}") }
+        Self::Taken {
+            path: path.to_owned(),
+            reason: format!("another backup writes to this archive: {holder}"),
+        }
     }
 
     /// The cause, if it is a store that does not answer or cannot do it now.
@@ -90,7 +93,8 @@ impl ArchiveError {
             Self::Source(error) => std::error::Error::source(error)?.downcast_ref()?,
             _ => return None,
         };
-        matches!(cause.kind(), io::ErrorKind::TimedOut | io::ErrorKind::ConnectionRefused).then(|| cause.to_string())
+        matches!(cause.kind(), io::ErrorKind::TimedOut | io::ErrorKind::ConnectionRefused)
+            .then(|| cause.to_string())
     }
 
     /// A [`Refused`](Self::Refused).

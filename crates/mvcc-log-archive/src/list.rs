@@ -105,12 +105,17 @@ fn span(index: &Index, generations: &[Archived]) -> Option<Span> {
     let files = index.objects.iter().filter(|object| holds(&object.name)).map(|object| object.len);
     let last =
         generations.iter().rfind(|generation| generation.has_commits()).or(generations.last())?;
-    let (first, sequences) = (generations.first()?, generations[0].sequence()..=generations.last()?.sequence());
-    let mut stretches = index.stretches.all().iter().filter(|it| sequences.contains(it.generations().end()));
+    let (first, sequences) =
+        (generations.first()?, generations[0].sequence()..=generations.last()?.sequence());
+    let mut stretches =
+        index.stretches.all().iter().filter(|it| sequences.contains(it.generations().end()));
     let from = stretches.clone().next().map(|first| first.from);
     Some(Span {
         timeline: first.timeline(),
-        fork: first.begin().and_then(|begin| begin.fork).map(|fork| Forked { parent: fork.parent, commit: fork.commit }),
+        fork: first
+            .begin()
+            .and_then(|begin| begin.fork)
+            .map(|fork| Forked { parent: fork.parent, commit: fork.commit }),
         first: first.start(),
         last: last.last_position(),
         times: from.zip(stretches.next_back()).map(|(from, last)| (from.into(), last.to.into())),

@@ -4,8 +4,8 @@ use std::io;
 use std::sync::Arc;
 
 use mvcc_log_history::archive::{
-    Archive, Blob, CHUNK_LEN, Commits, FrameChunk, Index, Label, Numbers, PageChunk, Record, Segment,
-    SegmentBuilder,
+    Archive, Blob, CHUNK_LEN, Commits, FrameChunk, Index, Label, Numbers, PageChunk, Record,
+    Segment, SegmentBuilder,
 };
 
 use mvcc_log_history::{ErrorKind, HistoryError};
@@ -41,14 +41,18 @@ pub(crate) fn merge_due(
     let due = groups(&index);
     let mut waiting: Vec<_> = due.iter().rev().copied().collect();
     while let Some(group) = waiting.pop().filter(|_| go_on()) {
-        let bad = group.iter().position(|segment| damage.iter().any(|error| is_about(error, segment)));
+        let bad =
+            group.iter().position(|segment| damage.iter().any(|error| is_about(error, segment)));
         if let Some(bad) = bad {
-            waiting.extend([&group[bad + 1..], &group[..bad]].into_iter().filter(|part| part.len() > 1));
+            waiting.extend(
+                [&group[bad + 1..], &group[..bad]].into_iter().filter(|part| part.len() > 1),
+            );
             continue;
         }
         match replace(archive, &index, group) {
             Err(ArchiveError::Source(error))
-                if error.kind() == ErrorKind::Corrupt && group.iter().any(|it| is_about(&error, it)) =>
+                if error.kind() == ErrorKind::Corrupt
+                    && group.iter().any(|it| is_about(&error, it)) =>
             {
                 damage.push(error);
                 waiting.push(group);

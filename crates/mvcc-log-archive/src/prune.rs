@@ -126,10 +126,18 @@ fn require_restorable(
         return Ok(());
     }
     let is_of_format_3 = complete.begin().is_some_and(|begin| begin.lineage.is_some());
-    let snapshot = archive.schema(complete.sequence(), &reading.reader).and_then(|_| archive.snapshot(complete.sequence(), reading));
+    let snapshot = archive
+        .schema(complete.sequence(), &reading.reader)
+        .and_then(|_| archive.snapshot(complete.sequence(), reading));
     match snapshot.and_then(|snapshot| snapshot.image.check_structure()) {
         // Earlier formats have no record of a check, and were always pruned with no key.
-        Err(error) if error.kind() == ErrorKind::Key && reading.reader.key.is_none() && !is_of_format_3 => Ok(()),
+        Err(error)
+            if error.kind() == ErrorKind::Key
+                && reading.reader.key.is_none()
+                && !is_of_format_3 =>
+        {
+            Ok(())
+        }
         outcome => outcome,
     }
 }
@@ -177,7 +185,10 @@ fn ages(index: &Index, now: Time) -> Vec<Option<Time>> {
     let began = |generation: &Archived| {
         let Some(recorded) = &generation.recorded else { return earliest };
         let began = recorded.begin.time.max(reached);
-        reached = [began, recorded.confirmed_at].into_iter().filter(|&time| time <= now).fold(reached, Time::max);
+        reached = [began, recorded.confirmed_at]
+            .into_iter()
+            .filter(|&time| time <= now)
+            .fold(reached, Time::max);
         Some(began)
     };
     index.generations.iter().map(began).collect()
@@ -204,7 +215,9 @@ fn first_kept<'a>(
     if let Some(damage) = &index.damage_at_end {
         return Err(archive.explain(damage).into());
     }
-    for (count, (complete, began)) in (1..).zip(index.generations.iter().zip(ages(index, now)).rev()) {
+    for (count, (complete, began)) in
+        (1..).zip(index.generations.iter().zip(ages(index, now)).rev())
+    {
         let is_allowed = count >= options.keep
             && complete.sequence() <= limit
             && horizon.is_none_or(|horizon| began.is_some_and(|began| began <= horizon));

@@ -45,7 +45,8 @@ impl Staging {
     /// The label of the newest segment, if this machine has written the archive last as far as it knows.
     pub(crate) fn last_label(&self) -> Result<Option<Label>, ArchiveError> {
         let (sent, staged) = (self.label_of(SENT), self.segments()?);
-        let begins_archive = staged.first().is_some_and(|first| first.name == Numbers { first: 1, last: 1 }.name());
+        let begins_archive =
+            staged.first().is_some_and(|first| first.name == Numbers { first: 1, last: 1 }.name());
         Ok(match staged.last() {
             Some(last) if sent.is_some() || begins_archive => self.label_of(&last.name),
             _ => sent,
@@ -77,10 +78,14 @@ impl Staging {
     /// leaves none that seems to fit.
     pub(crate) fn set_aside(&self) -> Result<PathBuf, ArchiveError> {
         let from = self.folder.location();
-        let (to, staged) = (from.join(format!("unsent-{}", Time::now()).replace(':', "")), self.segments()?);
+        let (to, staged) =
+            (from.join(format!("unsent-{}", Time::now()).replace(':', "")), self.segments()?);
         let move_all = || {
             create_folder(&to)?;
-            staged.iter().rev().try_for_each(|it| fs::rename(from.join(&it.name), to.join(&it.name)))?;
+            staged
+                .iter()
+                .rev()
+                .try_for_each(|it| fs::rename(from.join(&it.name), to.join(&it.name)))?;
             sync_folder(&to).and_then(|()| sync_folder(from))
         };
         move_all().map_err(ArchiveError::io(from))?;

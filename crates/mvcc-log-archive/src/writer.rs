@@ -181,7 +181,8 @@ impl ArchiveWriter {
                     policy: BasePolicy { percent: self.options.rebase_percent, age: None },
                     clock: Clock::default(),
                 };
-                let (mut recorder, damage) = Recorder::resume(&Archive::in_store(setup.out.clone()), &setup)?;
+                let (mut recorder, damage) =
+                    Recorder::resume(&Archive::in_store(setup.out.clone()), &setup)?;
                 if let Some(damage) = damage {
                     tracing::warn!(%damage, "the archive goes on with a new base");
                 } else if self.has_begun {
@@ -274,7 +275,8 @@ impl Step<'_> {
         if is_unchanged && (awaits_salt || self.stage == Stage::Sealed) {
             return self.note(Some(empty));
         }
-        let lacked = self.recorder.tip().filter(|tip| base.boundary < tip.highest).map(|tip| tip.highest);
+        let lacked =
+            self.recorder.tip().filter(|tip| base.boundary < tip.highest).map(|tip| tip.highest);
         if let Some(abandoned) = lacked {
             // The engine has opened an older state, and cannot be refused.
             let fork = Fork { parent: self.recorder.timeline(), commit: None };
@@ -337,11 +339,16 @@ impl Step<'_> {
         while let Some(first) = self.recorder.wanted_pages() {
             self.recorder.add_pages(&PageRun::read(&self.live.image, first)?)?;
             if let Some(page) = self.recorder.decayed_page() {
-                tracing::warn!(page, "a page of the database has changed with no checkpoint, so no base is taken");
+                tracing::warn!(
+                    page,
+                    "a page of the database has changed with no checkpoint, so no base is taken"
+                );
             } else if self.recorder.wanted_pages().is_none() {
                 match self.live.image.check_structure() {
                     Ok(()) => self.recorder.note_checked()?,
-                    Err(damage) => tracing::warn!(%damage, "the archive's newest state cannot be restored"),
+                    Err(damage) => {
+                        tracing::warn!(%damage, "the archive's newest state cannot be restored")
+                    }
                 }
             }
         }

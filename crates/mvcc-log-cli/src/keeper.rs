@@ -12,12 +12,13 @@ mod unix;
 
 #[cfg(not(unix))]
 pub(crate) use self::elsewhere::{
-    collect_orphans, command, exit_as, forward_signals, forward_signals as forward_signals_but_hang_up,
-    raise_open_files,
+    collect_orphans, command, exit_as, forward_signals,
+    forward_signals as forward_signals_but_hang_up, raise_open_files,
 };
 #[cfg(unix)]
 pub(crate) use self::unix::{
-    Keeper, collect_orphans, command, exit_as, forward_signals, forward_signals_but_hang_up, raise_open_files,
+    Keeper, collect_orphans, command, exit_as, forward_signals, forward_signals_but_hang_up,
+    raise_open_files,
 };
 
 /// Without Unix's signals there is no keeper, and the command runs directly.

@@ -94,7 +94,9 @@ pub(crate) fn write_transaction(
         match transaction.made_after()? {
             None => write!(out, " at {}", format_time(time))?,
             Some(std::time::UNIX_EPOCH) => write!(out, " before {}", format_time(time))?,
-            Some(start) => write!(out, " between {} and {}", format_time(start), format_time(time))?,
+            Some(start) => {
+                write!(out, " between {} and {}", format_time(start), format_time(time))?
+            }
         }
     }
     for (key, value) in transaction.meta() {

@@ -199,7 +199,10 @@ impl Ties {
             BackupNews::Event(BackupEvent::Restorable) => {}
             BackupNews::Unheld => self.observer.hear(&self.status.part, Report::UnheldCheckpoint),
             BackupNews::Event(event) => {
-                self.status.gaps += u64::from(matches!(event, BackupEvent::Break { .. } | BackupEvent::Fork { .. }));
+                self.status.gaps += u64::from(matches!(
+                    event,
+                    BackupEvent::Break { .. } | BackupEvent::Fork { .. }
+                ));
                 self.status.errors += u64::from(matches!(event, BackupEvent::Trouble(_)));
                 self.observer.hear(&self.status.part, Report::Backup(event));
             }

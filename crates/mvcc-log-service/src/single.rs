@@ -58,7 +58,13 @@ pub fn backup(
     let tell = move |news| drop(to_owner.send(News::Backup(news)));
     let mut member = Member::new(&backups, (database, archive), &options, tell)?;
     member.make_sole();
-    let mut run = Run { mode: options.mode, report, has_stored: false, had_database: true, troubled_at: None };
+    let mut run = Run {
+        mode: options.mode,
+        report,
+        has_stored: false,
+        had_database: true,
+        troubled_at: None,
+    };
     let first_turn = run.start(&mut member, &options);
     let mailbox = first_turn.and_then(|()| member.start())?;
 
@@ -117,7 +123,9 @@ impl<R: FnMut(Report)> Run<R> {
             let outcome = member.backup.start(Instant::now());
             member.backup.take_events().into_iter().for_each(|event| self.pass_on(event));
             match outcome {
-                Err(error @ ArchiveError::Leased { .. }) if !options.stop.load(Ordering::Relaxed) => {
+                Err(error @ ArchiveError::Leased { .. })
+                    if !options.stop.load(Ordering::Relaxed) =>
+                {
                     if !std::mem::replace(&mut has_waited, true) {
                         (self.report)(Report::Waiting(error));
                     }

@@ -45,21 +45,28 @@ struct Log {
 }
 
 impl Attachment<'_> {
-    pub(super) fn attach(&self, mut opening: Opening, recorder: &mut Recorder) -> Result<Attached, ArchiveError> {
+    pub(super) fn attach(
+        &self,
+        mut opening: Opening,
+        recorder: &mut Recorder,
+    ) -> Result<Attached, ArchiveError> {
         let (base, stamp) = (opening.base().clone(), opening.stamp());
         let empty = LogStart::Empty(opening.log_start().map(|start| start.salt.0));
         let end = recorder.tip().or(recorder.lost_tip.as_ref()).cloned();
         let log = self.read_log(&opening, end.as_ref(), recorder)?;
         let mut may_be_unchanged = false;
         if let Some(tip) = recorder.tip().cloned() {
-            let is_untouched = recorder.file.zip(stamp).is_some_and(|(then, now)| then.is_same_state(&now));
+            let is_untouched =
+                recorder.file.zip(stamp).is_some_and(|(then, now)| then.is_same_state(&now));
             may_be_unchanged = !self.is_after_gap
                 && !log.has_abandoned_commits
                 && base.boundary == tip.boundary
                 && (log.is_same || !tip.has_own_frames || tip.highest == tip.boundary);
             let is_unchanged = match may_be_unchanged {
                 true if recorder.is_exact() && !is_untouched => {
-                    match recorder.has_pages(|first| opening.read_pages(|image| PageRun::read(image, first)))? {
+                    match recorder.has_pages(|first| {
+                        opening.read_pages(|image| PageRun::read(image, first))
+                    })? {
                         Some(is_equal) => is_equal,
                         None => return Ok(Attached::Disturbed),
                     }
@@ -67,12 +74,17 @@ impl Attachment<'_> {
                 true => is_untouched || (log.is_same && tip.schema == base.schema),
                 false => false,
             };
-            if log.is_same && (is_unchanged || (!self.is_after_gap && base.boundary > tip.boundary)) {
+            if log.is_same && (is_unchanged || (!self.is_after_gap && base.boundary > tip.boundary))
+            {
                 recorder.take_up(opening.log())?;
                 if is_unchanged && !is_untouched {
                     recorder.note(Time(0), stamp, None)?;
                 }
-                return Ok(Attached::Seamlessly(opening.tail_from(tip.log_end, tip.boundary, tip.highest)));
+                return Ok(Attached::Seamlessly(opening.tail_from(
+                    tip.log_end,
+                    tip.boundary,
+                    tip.highest,
+                )));
             }
             if is_unchanged && tip.has_own_frames {
                 // The archive began in the middle of a checkpoint, with frames that its pages had. They have been cut since.
@@ -95,12 +107,21 @@ impl Attachment<'_> {
         let fork = fork?;
         fork.map_or(Ok(()), |(fork, abandoned)| recorder.fork(fork, abandoned))?;
         let tip = recorder.tip().filter(|_| fork.is_none());
-        let shared = tip.filter(|_| log.is_same && recorder.has_base()).and_then(|tip| Some((tip.frames_end()?, tip.highest)));
+        let shared = tip
+            .filter(|_| log.is_same && recorder.has_base())
+            .and_then(|tip| Some((tip.frames_end()?, tip.highest)));
         let has_all_frames = may_be_unchanged && tip.is_some_and(|tip| tip.is_sealed);
-        let link = recorder.begin(&base, has_all_frames, shared.map_or(empty, |_| LogStart::Uncut), None)?;
+        let link = recorder.begin(
+            &base,
+            has_all_frames,
+            shared.map_or(empty, |_| LogStart::Uncut),
+            None,
+        )?;
         recorder.note(Time(0), stamp, None)?;
         let tail = match shared {
-            Some((end, highest)) => opening.tail_from(Some(end), base.boundary, highest.max(base.boundary)),
+            Some((end, highest)) => {
+                opening.tail_from(Some(end), base.boundary, highest.max(base.boundary))
+            }
             None => opening.tail(),
         };
         Ok(match fork {
@@ -110,15 +131,26 @@ impl Attachment<'_> {
         })
     }
 
-    fn read_log(&self, opening: &Opening, end: Option<&Tip>, recorder: &Recorder) -> Result<Log, HistoryError> {
+    fn read_log(
+        &self,
+        opening: &Opening,
+        end: Option<&Tip>,
+        recorder: &Recorder,
+    ) -> Result<Log, HistoryError> {
         let (sound_end, damage) = opening.sound_end()?;
-        let is_within = |at: Position, end: Option<Position>| end.is_some_and(|end| end.salt == at.salt && at.offset <= end.offset);
-        let passes = |at: Position| Ok::<_, HistoryError>(is_within(at, sound_end) && opening.passes(at)?);
+        let is_within = |at: Position, end: Option<Position>| {
+            end.is_some_and(|end| end.salt == at.salt && at.offset <= end.offset)
+        };
+        let passes =
+            |at: Position| Ok::<_, HistoryError>(is_within(at, sound_end) && opening.passes(at)?);
         let (own_end, mut has_abandoned_commits) = (end.and_then(|end| end.log_end), false);
         // The same statements give the same frames, so only in another file do they stem from the other side of a fork.
         if !is_same_file(opening, recorder) {
-            let left = self.index.generations.iter().filter(|it| it.timeline() < recorder.timeline());
-            for at in left.filter_map(|generation| generation.end).filter(|&at| !is_within(at, own_end)) {
+            let left =
+                self.index.generations.iter().filter(|it| it.timeline() < recorder.timeline());
+            for at in
+                left.filter_map(|generation| generation.end).filter(|&at| !is_within(at, own_end))
+            {
                 has_abandoned_commits |= passes(at)?;
             }
         }
@@ -142,28 +174,40 @@ impl Attachment<'_> {
     ) -> Result<Option<(Fork, CommitTs)>, HistoryError> {
         let (base, salt) = (opening.base(), opening.log_start().map(|start| start.salt));
         // A log with no frames proves nothing: VACUUM and writes outside MVCC mode leave it as it is.
-        if log.is_same && end.is_some_and(|end| end.frames_end().is_some() || base.boundary > end.boundary) {
+        if log.is_same
+            && end.is_some_and(|end| end.frames_end().is_some() || base.boundary > end.boundary)
+        {
             return Ok(None);
         }
-        let highest = end.map(|end| end.highest).or(self.index.generations.last().map(|it| it.highest));
+        let highest =
+            end.map(|end| end.highest).or(self.index.generations.last().map(|it| it.highest));
         let highest = highest.unwrap_or_default();
-        if let Some(purpose) = Purpose::read(self.database).filter(|it| it.timeline() == recorder.timeline())
+        if let Some(purpose) =
+            Purpose::read(self.database).filter(|it| it.timeline() == recorder.timeline())
             && purpose.holds_for(&*self.archive.latest()?)
         {
             return Ok(Some((purpose.fork, highest)));
         }
         let is_same_file = is_same_file(opening, recorder);
-        let has_last_salt = salt.is_some() && salt == end.and_then(|end| end.log_end).map(|end| end.salt);
-        let knows_log = has_last_salt || salt.is_some() && self.index.generations.iter().any(|it| it.salt == salt);
-        let is_behind = log.has_abandoned_commits || end.is_some_and(|end| base.boundary < end.highest);
+        let has_last_salt =
+            salt.is_some() && salt == end.and_then(|end| end.log_end).map(|end| end.salt);
+        let knows_log = has_last_salt
+            || salt.is_some() && self.index.generations.iter().any(|it| it.salt == salt);
+        let is_behind =
+            log.has_abandoned_commits || end.is_some_and(|end| base.boundary < end.highest);
         // While it is followed, its tables may well be renamed between two looks.
-        let has_its_tables = self.is_after_gap || end.is_none_or(|end| share_a_table(&end.schema, &base.schema));
-        if !is_behind && (has_last_salt || (is_same_file && has_its_tables) || (end.is_none() && knows_log)) {
+        let has_its_tables =
+            self.is_after_gap || end.is_none_or(|end| share_a_table(&end.schema, &base.schema));
+        if !is_behind
+            && (has_last_salt || (is_same_file && has_its_tables) || (end.is_none() && knows_log))
+        {
             return Ok(None);
         }
         let is_related = knows_log || (is_same_file && has_its_tables);
         // The engine has dropped commits from its log and runs on, so refusing would only leave its next ones unsaved.
-        let has_run_on = self.is_after_gap && is_same_file && end.is_some_and(|end| base.boundary >= end.boundary);
+        let has_run_on = self.is_after_gap
+            && is_same_file
+            && end.is_some_and(|end| base.boundary >= end.boundary);
         if self.adopts || has_run_on {
             let fork = Fork { parent: recorder.timeline(), commit: None };
             return Ok(Some((fork, if is_related { highest } else { CommitTs(0) })));
@@ -171,22 +215,38 @@ impl Attachment<'_> {
         let database = self.database.display();
         let (cause, remedy) = match &log.damage {
             Some(damage) if is_behind => (
-                format!("it has commits up to {highest}, some of which {database} has lost to damage: {}", damage.problem()),
+                format!(
+                    "it has commits up to {highest}, some of which {database} has lost to damage: {}",
+                    damage.problem()
+                ),
                 Remedy::CatchUpOrAdopt,
             ),
-            _ if log.has_abandoned_commits => {
-                (format!("{database} has commits of a timeline that a restore has left"), Remedy::CatchUpOrAdopt)
-            }
-            _ if is_behind && is_related => {
-                (format!("{database} is behind the archive, which has commits up to {highest}"), Remedy::CatchUpOrAdopt)
-            }
+            _ if log.has_abandoned_commits => (
+                format!("{database} has commits of a timeline that a restore has left"),
+                Remedy::CatchUpOrAdopt,
+            ),
+            _ if is_behind && is_related => (
+                format!("{database} is behind the archive, which has commits up to {highest}"),
+                Remedy::CatchUpOrAdopt,
+            ),
             _ if is_behind => (
-                format!("it holds another database than {database}, or that one is behind the archive, which has commits up to {highest}"),
+                format!(
+                    "it holds another database than {database}, or that one is behind the archive, which has commits up to {highest}"
+                ),
                 Remedy::CatchUpOrAdopt,
             ),
             _ => {
-                let difference = if is_same_file { "it has none of the archive's tables" } else { "it is another file" };
-                (format!("it holds another database than {database}: {difference}, and its log does not go on from the archive's"), Remedy::Adopt)
+                let difference = if is_same_file {
+                    "it has none of the archive's tables"
+                } else {
+                    "it is another file"
+                };
+                (
+                    format!(
+                        "it holds another database than {database}: {difference}, and its log does not go on from the archive's"
+                    ),
+                    Remedy::Adopt,
+                )
             }
         };
         Err(HistoryError::new(ErrorKind::Diverged, self.archive.path(), cause, remedy))
@@ -201,7 +261,8 @@ fn is_same_file(opening: &Opening, recorder: &Recorder) -> bool {
 /// Also if either has none, as before a first checkpoint.
 fn share_a_table(first: &[SchemaEntry], second: &[SchemaEntry]) -> bool {
     fn names(schema: &[SchemaEntry]) -> std::collections::HashSet<&str> {
-        let tables = schema.iter().filter(|entry| entry.kind == ObjectKind::Table && !entry.is_reserved());
+        let tables =
+            schema.iter().filter(|entry| entry.kind == ObjectKind::Table && !entry.is_reserved());
         tables.map(|table| &*table.name).collect()
     }
     let (first, second) = (names(first), names(second));

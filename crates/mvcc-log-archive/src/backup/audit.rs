@@ -25,8 +25,13 @@ pub(super) type Found = Option<(u64, HistoryError)>;
 /// Tells the archive's backup that damage was found, so that it reads back all that it needs, and takes a new base if it
 /// must. Returns whether that could be noted, which takes the right to write there.
 pub fn report_damage(archive: &Path) -> bool {
-    let open = |location: Location| location.open_with_patience(location.mode_of_segments(), Duration::ZERO).ok();
-    Location::parse(archive).ok().and_then(open).is_some_and(|store| store.replace(SUSPECT, &Vec::new()).is_ok())
+    let open = |location: Location| {
+        location.open_with_patience(location.mode_of_segments(), Duration::ZERO).ok()
+    };
+    Location::parse(archive)
+        .ok()
+        .and_then(open)
+        .is_some_and(|store| store.replace(SUSPECT, &Vec::new()).is_ok())
 }
 
 pub(super) struct Audit {
@@ -54,7 +59,8 @@ impl Audit {
             place_guard(self.store(), id).map_err(HistoryError::io(self.archive.path()))?;
         }
         let last = Numbers { first: delivered, last: delivered }.name();
-        let lost = (index.last_segment < delivered).then(|| damaged(&self.archive.path().join(last), "it is missing"));
+        let lost = (index.last_segment < delivered)
+            .then(|| damaged(&self.archive.path().join(last), "it is missing"));
         let damage = index.damage_to_newest().map(|damage| self.archive.explain(damage));
         Ok(lost.or(damage).map(|damage| (delivered.max(index.last_segment), damage)))
     }
@@ -67,13 +73,19 @@ impl Audit {
     pub(super) fn weigh(&self, met: &[HistoryError]) -> Result<Found, HistoryError> {
         let index = self.archive.index()?;
         let is_needed = |error: &&HistoryError| {
-            !is_missing(error) && index.needed_segments().iter().any(|segment| is_about(error, segment))
+            !is_missing(error)
+                && index.needed_segments().iter().any(|segment| is_about(error, segment))
         };
         Ok(met.iter().find(is_needed).map(|damage| (index.last_segment, damage.repeated())))
     }
 
     /// Reads a little more back, or everything if that was asked for. `go_on` can end that early.
-    pub(super) fn read_back(&mut self, now: Instant, delivered: u64, go_on: impl Fn() -> bool) -> Result<Found, HistoryError> {
+    pub(super) fn read_back(
+        &mut self,
+        now: Instant,
+        delivered: u64,
+        go_on: impl Fn() -> bool,
+    ) -> Result<Found, HistoryError> {
         let (path, store) = (self.archive.path().to_owned(), self.archive.store().clone());
         let is_suspect = store.has(SUSPECT).map_err(HistoryError::io(&path))?;
         if !is_suspect {
@@ -100,7 +112,8 @@ impl Audit {
             return Ok(None);
         }
         let known = self.archive.index()?;
-        let index = if known.needed_segments().is_empty() { self.archive.refresh()? } else { known };
+        let index =
+            if known.needed_segments().is_empty() { self.archive.refresh()? } else { known };
         let outcome = self.read_some(&index, now);
         self.archive.rest();
         match outcome {
@@ -126,7 +139,10 @@ impl Audit {
             left: needed.iter().map(|segment| segment.object.len).sum(),
             next: (start.map_or(Numbers { first: 0, last: 0 }, |start| start.numbers()), 0),
         });
-        let (mut budget, objects) = (STEP_LEN, if self.archive.is_remote() { REMOTE_STEP_OBJECTS } else { FOLDER_STEP_OBJECTS });
+        let (mut budget, objects) = (
+            STEP_LEN,
+            if self.archive.is_remote() { REMOTE_STEP_OBJECTS } else { FOLDER_STEP_OBJECTS },
+        );
         pass.left = if needed.is_empty() { 0 } else { pass.left };
         let first = needed.partition_point(|segment| segment.numbers().last < pass.next.0.first);
         for known in needed.iter().cycle().skip(first).take(objects) {
@@ -145,7 +161,10 @@ impl Audit {
                 pass.next.1 += 1;
             }
             let following = known.numbers().last + 1;
-            (pass.left, pass.next) = (pass.left.saturating_sub(known.object.len), (Numbers { first: following, last: 0 }, 0));
+            (pass.left, pass.next) = (
+                pass.left.saturating_sub(known.object.len),
+                (Numbers { first: following, last: 0 }, 0),
+            );
         }
         Ok(())
     }

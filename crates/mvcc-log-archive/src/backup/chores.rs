@@ -60,7 +60,12 @@ pub struct Chores {
 }
 
 impl Chores {
-    pub(super) fn new(archive: Archive, wake: Waker, uploader: Option<Uploader>, upkeep: Upkeep) -> Self {
+    pub(super) fn new(
+        archive: Archive,
+        wake: Waker,
+        uploader: Option<Uploader>,
+        upkeep: Upkeep,
+    ) -> Self {
         let (findings, delivered, is_hurried, is_closed) = Default::default();
         let (lease, upkeep) = (uploader.as_ref().map(|it| it.lease.clone()), Mutex::new(upkeep));
         let uploader = uploader.map(Mutex::new);

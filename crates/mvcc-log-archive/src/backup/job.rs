@@ -6,7 +6,9 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime};
 
 use mvcc_log_history::archive::{Archive, is_missing};
-use mvcc_log_history::{ErrorKind, HistoryError, HistoryOptions, Next, Opening, Source, SourceKind};
+use mvcc_log_history::{
+    ErrorKind, HistoryError, HistoryOptions, Next, Opening, Source, SourceKind,
+};
 use mvcc_log_store::{Location, Store};
 
 use super::chores::{Chores, Wake};
@@ -79,7 +81,12 @@ impl Backup {
         options: &BackupOptions,
         wake: impl Fn(Wake) + Send + Sync + 'static,
     ) -> Result<Self, ArchiveError> {
-        Ok(Self::in_store(database, archive.open(0o600).map_err(HistoryError::from)?, options, wake))
+        Ok(Self::in_store(
+            database,
+            archive.open(0o600).map_err(HistoryError::from)?,
+            options,
+            wake,
+        ))
     }
 
     /// The same with any store, which counts as remote if its location is a URL.
@@ -110,7 +117,8 @@ impl Backup {
         if self.options.stop.load(Ordering::Relaxed) {
             self.end();
         }
-        let (looked_at, stamps) = (SystemTime::now(), self.session.as_ref().and_then(Session::stamps));
+        let (looked_at, stamps) =
+            (SystemTime::now(), self.session.as_ref().and_then(Session::stamps));
         let outcome = self.work(now);
         self.take_stock((looked_at, now), outcome.as_ref().err());
         let is_complete = self.progress.status.behind_since.is_none();
@@ -134,7 +142,13 @@ impl Backup {
         let session = match self.open(Caller::Start, now) {
             Ok(session) => session,
             // Its checkpoints are refused until the store is back, so the log keeps its commits.
-            Err(error) => return if awaits && self.destination.wrote_last && error.outage().is_some() { Ok(()) } else { Err(error) },
+            Err(error) => {
+                return if awaits && self.destination.wrote_last && error.outage().is_some() {
+                    Ok(())
+                } else {
+                    Err(error)
+                };
+            }
         };
         if mode == BackupMode::Once {
             return Ok(());
@@ -144,7 +158,9 @@ impl Backup {
             session.add_pages(1).and_then(|_| session.save())?;
             // Once the archive has a segment of this run, no earlier writer can add to it.
             session.outbox.flush(now)?;
-            session.add_pages(if awaits { MEGABYTES_BEFORE_APPLICATION } else { 0 }).and_then(|_| session.save())
+            session
+                .add_pages(if awaits { MEGABYTES_BEFORE_APPLICATION } else { 0 })
+                .and_then(|_| session.save())
         };
         let outcome = store_start();
         self.take_stock((looked_at, now), outcome.as_ref().err());
@@ -195,7 +211,8 @@ impl Backup {
     pub fn outlook(&self, error: &ArchiveError) -> Outlook {
         let is_empty = || self.was_blank || is_blank(&self.database);
         let is_about_archive = |error: &HistoryError| {
-            [Some(error.path()), error.path().parent()].contains(&Some(self.archive().path())) && error.path() != self.database
+            [Some(error.path()), error.path().parent()].contains(&Some(self.archive().path()))
+                && error.path() != self.database
         };
         match error {
             ArchiveError::Source(error) => match error.kind() {
@@ -280,7 +297,13 @@ impl Backup {
     }
 
     fn open(&mut self, caller: Caller, now: Instant) -> Result<&mut Session, ArchiveError> {
-        let mut session = Session::open(&self.database, &mut self.destination, &self.options, (caller, now), &mut self.events)?;
+        let mut session = Session::open(
+            &self.database,
+            &mut self.destination,
+            &self.options,
+            (caller, now),
+            &mut self.events,
+        )?;
         session.absent_at = self.absent_at;
         let status = &mut self.progress.status;
         status.last_commit_at = status.last_commit_at.or(session.last_archived_commit_at());
@@ -297,8 +320,14 @@ impl Backup {
         Ok(Opening::take(&self.database, &reading).map(drop)?)
     }
 
-    fn take_stock(&mut self, (looked_at, now): (SystemTime, Instant), error: Option<&ArchiveError>) {
-        self.absent_at = error.filter(|error| self.was_blank && self.outlook(error) == Outlook::NoDatabaseYet).map(|_| now);
+    fn take_stock(
+        &mut self,
+        (looked_at, now): (SystemTime, Instant),
+        error: Option<&ArchiveError>,
+    ) {
+        self.absent_at = error
+            .filter(|error| self.was_blank && self.outlook(error) == Outlook::NoDatabaseYet)
+            .map(|_| now);
         if let Some(session) = &mut self.session {
             session.absent_at = self.absent_at.or(session.absent_at);
             if error.is_some() {

@@ -37,7 +37,8 @@ pub(super) struct Destination {
 
 impl Destination {
     pub(super) fn new(store: Arc<dyn Store>, wake: Waker) -> Self {
-        let recent = Location::is_url(store.location()).then(|| Arc::new(Recent::over(store.clone())));
+        let recent =
+            Location::is_url(store.location()).then(|| Arc::new(Recent::over(store.clone())));
         let archive = Archive::in_store(recent.clone().map_or(store.clone(), |recent| recent));
         let destination = Self { store, archive, recent, wake, wrote_last: false };
         destination.stop_waiting();
@@ -85,20 +86,28 @@ impl Outbox {
         let (location, is_remote) = (to.store.location(), to.recent.is_some());
         let claim = Arc::new(match is_remote {
             false => ClaimedFolder::take(location)?,
-            true => ClaimedFolder::take(&staging_folder(database, location, options)).map_err(|error| match error {
-                ArchiveError::Io { path, cause } => {
-                    ArchiveError::refused(&path, format!("cannot stage here: {cause}"), Remedy::ChooseStaging)
-                }
-                other => other,
-            })?,
+            true => ClaimedFolder::take(&staging_folder(database, location, options)).map_err(
+                |error| match error {
+                    ArchiveError::Io { path, cause } => ArchiveError::refused(
+                        &path,
+                        format!("cannot stage here: {cause}"),
+                        Remedy::ChooseStaging,
+                    ),
+                    other => other,
+                },
+            )?,
         });
         let folder = Folder::at(claim.path()).with_mode(private_mode(database));
         let local: Arc<dyn Store> = Arc::new(folder.clone());
         let staging = is_remote.then(|| Arc::new(Staging::new(folder)));
-        let (store, uncached) = if is_remote { (to.archive.store(), &to.store) } else { (&local, &local) };
+        let (store, uncached) =
+            if is_remote { (to.archive.store(), &to.store) } else { (&local, &local) };
         let through = |store: &Arc<dyn Store>| to.archive.through(store.clone());
         let wake = to.wake.clone();
-        let witness = Arc::new(Witness { completeness: Mutex::default(), wake: Box::new(move || wake(Wake::Uploader)) });
+        let witness = Arc::new(Witness {
+            completeness: Mutex::default(),
+            wake: Box::new(move || wake(Wake::Uploader)),
+        });
         let uploader = staging.clone().map(|staging| {
             let lease = Lease::new(to.store.clone(), &claim, witness.clone(), options);
             Uploader::new(staging, through(store), lease, to.wake.clone(), options)
@@ -111,12 +120,25 @@ impl Outbox {
         });
         let upkeep = Upkeep::new(database, [store, uncached].map(through), options, now);
         let chores = Arc::new(Chores::new(through(store), to.wake.clone(), uploader, upkeep));
-        Ok(Self { archive: through(store), local, staging, chores, witness, saved: 0, claim, _pulse: pulse })
+        Ok(Self {
+            archive: through(store),
+            local,
+            staging,
+            chores,
+            witness,
+            saved: 0,
+            claim,
+            _pulse: pulse,
+        })
     }
 
     /// Takes the lease, uploads what an earlier run left staged, and reads the index. If that no longer fits the archive
     /// it is set aside, and `unsent` hears where.
-    pub(super) fn connect(&self, now: Instant, unsent: impl FnOnce(ArchiveError)) -> Result<(), ArchiveError> {
+    pub(super) fn connect(
+        &self,
+        now: Instant,
+        unsent: impl FnOnce(ArchiveError),
+    ) -> Result<(), ArchiveError> {
         match &self.chores.uploader {
             Some(uploader) => lock(uploader).connect(now, unsent)?,
             None => drop(self.archive.refresh()?),

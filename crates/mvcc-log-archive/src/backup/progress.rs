@@ -55,7 +55,8 @@ impl Progress {
         }
         let (saved, delivered) = session.outbox.segments();
         let nothing = Intake { bytes: 0, first_at: looked_at, last_at: looked_at };
-        status.lacks_pages_since = session.lacks_image().then(|| status.lacks_pages_since.unwrap_or(looked_at));
+        status.lacks_pages_since =
+            session.lacks_image().then(|| status.lacks_pages_since.unwrap_or(looked_at));
         status.checkpoints = session.checkpoints;
         if !session.is_attached() || session.lacks_image() || session.faults.first().is_some() {
             self.unsaved.get_or_insert(nothing);

@@ -116,7 +116,10 @@ impl Session {
         let (asked_at, breaks) = (self.time_of(SystemTime::now()), self.breaks);
         self.catch_up()?;
         // After a break the pages have those commits.
-        while self.confirmed_at < asked_at && self.breaks < breaks + 2 && self.options.clock.now() >= asked_at {
+        while self.confirmed_at < asked_at
+            && self.breaks < breaks + 2
+            && self.options.clock.now() >= asked_at
+        {
             self.catch_up()?;
         }
         Ok(())
@@ -183,10 +186,15 @@ impl Session {
             return Ok(());
         }
         let confirmed_at = std::mem::take(&mut self.confirmed_at);
-        self.with_recorder(|recorder| recorder.note(confirmed_at, None, None).and_then(|()| recorder.lose_sight(Time(0))))
+        self.with_recorder(|recorder| {
+            recorder.note(confirmed_at, None, None).and_then(|()| recorder.lose_sight(Time(0)))
+        })
     }
 
-    fn with_recorder(&mut self, work: impl FnOnce(&mut Recorder) -> Result<(), ArchiveError>) -> Result<(), ArchiveError> {
+    fn with_recorder(
+        &mut self,
+        work: impl FnOnce(&mut Recorder) -> Result<(), ArchiveError>,
+    ) -> Result<(), ArchiveError> {
         self.recording(|session| session.recorder.as_mut().map_or(Ok(()), work))
     }
 
@@ -253,7 +261,9 @@ impl Session {
             }
             Attached::OnNewTimeline(tail) => {
                 self.breaks += 1;
-                self.events.extend(self.recorder.as_ref().map(|it| BackupEvent::Fork { timeline: it.timeline() }));
+                self.events.extend(
+                    self.recorder.as_ref().map(|it| BackupEvent::Fork { timeline: it.timeline() }),
+                );
                 tail
             }
             Attached::Disturbed => return Ok(()),
@@ -300,7 +310,9 @@ impl Session {
             (Tailed::Pages(_), _) => self.changes = Changes::Lost,
             (Tailed::Base(base), _) => return self.begin(&base),
             (Tailed::Damage(error), _) => self.faults.log = Some(error),
-            (Tailed::DamageBehind(error), _) => self.events.push(BackupEvent::Trouble(error.into())),
+            (Tailed::DamageBehind(error), _) => {
+                self.events.push(BackupEvent::Trouble(error.into()))
+            }
         }
         Ok(())
     }

@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use mvcc_log_history::archive::{Archive, Time};
-use mvcc_log_history::{DatabaseImage, ErrorKind, HistoryError, HistoryOptions, Next, Opening, lock};
+use mvcc_log_history::{
+    DatabaseImage, ErrorKind, HistoryError, HistoryOptions, Next, Opening, lock,
+};
 
 use super::BackupOptions;
 use super::audit::{Audit, Found};
@@ -44,7 +46,12 @@ pub(super) struct Upkeep {
 
 impl Upkeep {
     /// The second handle of the archive reads past any cache.
-    pub(super) fn new(database: &Path, [archive, uncached]: [Archive; 2], options: &BackupOptions, now: Instant) -> Self {
+    pub(super) fn new(
+        database: &Path,
+        [archive, uncached]: [Archive; 2],
+        options: &BackupOptions,
+        now: Instant,
+    ) -> Self {
         Self {
             archive,
             audit: Audit::new(uncached),
@@ -77,14 +84,21 @@ impl Upkeep {
             let structure = self.check_structure(now).map(|outcome| (pass, outcome));
             lock(&chores.findings).structure = structure;
         }
-        let prune_interval =
-            (self.retain).map(|retain| (retain / 10).clamp(Duration::from_secs(1), Duration::from_secs(3600)));
-        let is_due = |last: &mut Instant, interval: Duration| now >= *last + interval && { *last = now; true };
+        let prune_interval = (self.retain)
+            .map(|retain| (retain / 10).clamp(Duration::from_secs(1), Duration::from_secs(3600)));
+        let is_due = |last: &mut Instant, interval: Duration| {
+            now >= *last + interval && {
+                *last = now;
+                true
+            }
+        };
         let is_audit_due = is_due(&mut self.audited_at, AUDIT_INTERVAL);
-        let is_prune_due = prune_interval.is_some_and(|interval| is_due(&mut self.pruned_at, interval));
+        let is_prune_due =
+            prune_interval.is_some_and(|interval| is_due(&mut self.pruned_at, interval));
         if chores.has_archive() {
             let block = block_of(chores.delivered());
-            let merged = (std::mem::replace(&mut self.merged_block, block) < block).then(|| self.merge(now, chores));
+            let merged = (std::mem::replace(&mut self.merged_block, block) < block)
+                .then(|| self.merge(now, chores));
             let audited = is_audit_due.then(|| self.audit(now, chores));
             for outcome in merged.into_iter().chain(audited) {
                 match outcome {
@@ -98,8 +112,13 @@ impl Upkeep {
             }
         }
         self.archive.rest();
-        let turns = [prune_interval.map(|interval| self.pruned_at + interval), unchecked.map(|_| self.may_check_at)];
-        Next::In(turns.into_iter().flatten().fold(self.audited_at + AUDIT_INTERVAL, Instant::min) - now)
+        let turns = [
+            prune_interval.map(|interval| self.pruned_at + interval),
+            unchecked.map(|_| self.may_check_at),
+        ];
+        Next::In(
+            turns.into_iter().flatten().fold(self.audited_at + AUDIT_INTERVAL, Instant::min) - now,
+        )
     }
 
     /// `None` if a checkpoint came between, or the file cannot be read now.
@@ -107,8 +126,11 @@ impl Upkeep {
         let began = Instant::now();
         let checked = Opening::take(&self.database, &self.reading)
             .and_then(|mut opening| opening.read_pages(DatabaseImage::check_structure));
-        let outcome = checked.transpose().filter(|it| it.as_ref().err().is_none_or(|it| it.kind() == ErrorKind::Corrupt));
-        let least = if matches!(outcome, Some(Err(_))) { AUDIT_INTERVAL } else { Duration::from_secs(1) };
+        let outcome = checked
+            .transpose()
+            .filter(|it| it.as_ref().err().is_none_or(|it| it.kind() == ErrorKind::Corrupt));
+        let least =
+            if matches!(outcome, Some(Err(_))) { AUDIT_INTERVAL } else { Duration::from_secs(1) };
         self.may_check_at = now + least.max(began.elapsed() * PAUSE_AFTER_CHECK);
         outcome
     }
@@ -117,12 +139,16 @@ impl Upkeep {
         let delivered = chores.delivered();
         merge_due(&self.archive, &mut self.unmergeable, || chores.has_archive())?;
         self.listed_at = now;
-        Ok(self.audit.review(&*self.archive.index()?, delivered)?.or(self.audit.weigh(&self.unmergeable)?))
+        Ok(self
+            .audit
+            .review(&*self.archive.index()?, delivered)?
+            .or(self.audit.weigh(&self.unmergeable)?))
     }
 
     fn audit(&mut self, now: Instant, chores: &Chores) -> Result<Found, ArchiveError> {
         let (delivered, has_commits) = (chores.delivered(), lock(&chores.findings).has_commits);
-        if has_commits || !self.archive.is_remote() || now >= self.listed_at + IDLE_LISTING_INTERVAL {
+        if has_commits || !self.archive.is_remote() || now >= self.listed_at + IDLE_LISTING_INTERVAL
+        {
             let found = self.audit.list(delivered)?;
             chores.lease.iter().try_for_each(|lease| lease.confirm())?;
             (self.listed_at, lock(&chores.findings).has_commits) = (now, false);
@@ -134,7 +160,11 @@ impl Upkeep {
     }
 
     /// The check at a backup's end.
-    pub(super) fn audit_last(&mut self, now: Instant, delivered: u64) -> Result<Found, HistoryError> {
+    pub(super) fn audit_last(
+        &mut self,
+        now: Instant,
+        delivered: u64,
+    ) -> Result<Found, HistoryError> {
         match self.audit.list(delivered)? {
             None => self.audit.read_back(now, delivered, || true),
             found => Ok(found),
@@ -152,7 +182,8 @@ impl Upkeep {
             return Ok(());
         }
         let doubtful = if now - self.started_at < retain { self.doubtful } else { Duration::ZERO };
-        let (older_than, reader) = (Some(retain.saturating_add(doubtful)), self.reading.reader.clone());
+        let (older_than, reader) =
+            (Some(retain.saturating_add(doubtful)), self.reading.reader.clone());
         let options = PruneOptions { older_than, reader, ..PruneOptions::new() };
         let report = prune_archive(&self.archive, &options, self.clock.now())?;
         if report.generations > 0 {

@@ -56,7 +56,11 @@ impl Uploader {
     }
 
     /// See [`Outbox::connect`](super::outbox::Outbox::connect).
-    pub(super) fn connect(&mut self, now: Instant, unsent: impl FnOnce(ArchiveError)) -> Result<(), ArchiveError> {
+    pub(super) fn connect(
+        &mut self,
+        now: Instant,
+        unsent: impl FnOnce(ArchiveError),
+    ) -> Result<(), ArchiveError> {
         let fits = self.take_lease().or_else(|error| match error {
             ArchiveError::Taken { .. } => self.staging.forget_sent().and(Err(error)),
             error => Err(error),
@@ -74,7 +78,11 @@ impl Uploader {
                 "another backup has written to it since this machine did, so the changes that were not sent no longer fit. They are kept in {}",
                 self.staging.set_aside()?.display()
             );
-            unsent(ArchiveError::refused(self.archive.path(), reason, "the database has them too, unless it was replaced"));
+            unsent(ArchiveError::refused(
+                self.archive.path(),
+                reason,
+                "the database has them too, unless it was replaced",
+            ));
         }
         self.found_end = Some(end_of(&*self.archive.index()?));
         Ok(())
@@ -90,7 +98,8 @@ impl Uploader {
         let started = Instant::now();
         self.require_lease()?;
         let staged = self.staging.segments()?;
-        let left = self.last_began_at.and_then(|at| (at + self.interval).checked_duration_since(now));
+        let left =
+            self.last_began_at.and_then(|at| (at + self.interval).checked_duration_since(now));
         // Of several segments, all but the last are full, so waiting would save no request.
         if let (Some(left), 1, false) = (left, staged.len(), is_hurried) {
             return Ok(Next::In(left));
@@ -132,7 +141,9 @@ impl Uploader {
         let fits = match self.take_lease() {
             Err(ArchiveError::Taken { .. }) => false,
             // A successor's segments settle it sooner than its pulse does.
-            Err(ArchiveError::Leased { .. }) if !self.fits(&*self.archive.refresh()?, true)? => false,
+            Err(ArchiveError::Leased { .. }) if !self.fits(&*self.archive.refresh()?, true)? => {
+                false
+            }
             outcome => outcome?,
         };
         self.is_confirmed = fits;
@@ -151,16 +162,20 @@ impl Uploader {
     /// `was_own` says that no other machine has had the lease since this one.
     fn fits(&self, index: &Index, was_own: bool) -> Result<bool, ArchiveError> {
         let (last, writer) = end_of(index);
-        let (own_last, own_writer) = match self.staging.segments()?.first().map(|it| self.staging.label_of(&it.name)) {
-            Some(None) => return Ok(false),
-            // Its upload got through, and the answer did not.
-            Some(Some(first)) if (first.numbers.last, first.writer) == (last, writer) => return Ok(true),
-            Some(Some(first)) => (first.numbers.first.saturating_sub(1), first.follows),
-            None => {
-                let sent = self.staging.last_label()?.map(|sent| (sent.numbers.last, sent.writer));
-                self.found_end.or(sent).unwrap_or_default()
-            }
-        };
+        let (own_last, own_writer) =
+            match self.staging.segments()?.first().map(|it| self.staging.label_of(&it.name)) {
+                Some(None) => return Ok(false),
+                // Its upload got through, and the answer did not.
+                Some(Some(first)) if (first.numbers.last, first.writer) == (last, writer) => {
+                    return Ok(true);
+                }
+                Some(Some(first)) => (first.numbers.first.saturating_sub(1), first.follows),
+                None => {
+                    let sent =
+                        self.staging.last_label()?.map(|sent| (sent.numbers.last, sent.writer));
+                    self.found_end.or(sent).unwrap_or_default()
+                }
+            };
         Ok(match last.cmp(&own_last) {
             Ordering::Equal if own_writer != 0 && writer != 0 => own_writer == writer,
             Ordering::Equal => true,

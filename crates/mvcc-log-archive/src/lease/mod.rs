@@ -18,8 +18,12 @@ use mvcc_log_history::{HistoryError, lock};
 use mvcc_log_store::Store;
 
 pub use self::notes::LONGEST_LEASE;
-use self::notes::{Claim, Claims, bucket_and_prefix, claim_name, claim_numbers, length_of, pulse_name};
-pub(crate) use self::notes::{Beat, LOCK_FILE, Signature, decode, encode, end_token, own_name, shown};
+pub(crate) use self::notes::{
+    Beat, LOCK_FILE, Signature, decode, encode, end_token, own_name, shown,
+};
+use self::notes::{
+    Claim, Claims, bucket_and_prefix, claim_name, claim_numbers, length_of, pulse_name,
+};
 pub use self::pulse::Pulses;
 pub(crate) use self::pulse::{Completeness, Pulse, Witness};
 use self::pulse::{Heard, Home};
@@ -61,7 +65,8 @@ impl Lease {
     ) -> Self {
         let mut seat = DefaultHasher::new();
         // A copy of the disk has the same folder, and boots under another id.
-        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| random().to_le_bytes().into());
+        let boot = std::fs::read("/proc/sys/kernel/random/boot_id")
+            .unwrap_or_else(|_| random().to_le_bytes().into());
         (boot, encode(&staging.stamp_of_lock())).hash(&mut seat);
         Self {
             store,
@@ -83,8 +88,10 @@ impl Lease {
     /// Takes it, or takes it again after a silence. Returns whether nobody else has had it since this machine.
     pub(crate) fn take(&self) -> Result<bool, ArchiveError> {
         let Claims { numbers, latest } = Claims::read(&*self.store)?;
-        let (prefix, number) = (bucket_and_prefix(&*self.store).1, numbers.last().map_or(1, |last| last + 1));
-        let is_own = numbers.is_empty() || latest.as_ref().is_some_and(|claim| claim.seat == self.seat);
+        let (prefix, number) =
+            (bucket_and_prefix(&*self.store).1, numbers.last().map_or(1, |last| last + 1));
+        let is_own =
+            numbers.is_empty() || latest.as_ref().is_some_and(|claim| claim.seat == self.seat);
         if !is_own && latest.as_ref().is_none_or(|claim| claim.prefix == prefix) {
             self.require_silence(latest.as_ref())?;
         }
@@ -102,14 +109,18 @@ impl Lease {
             is_released: false,
         };
         // From here the claim may be in the store, whatever the answers are, and has to be given up in the end.
-        *lock(&self.held) = Some(Held { number, claim: claim.clone(), pulse: pulse.clone(), life: None });
+        *lock(&self.held) =
+            Some(Held { number, claim: claim.clone(), pulse: pulse.clone(), life: None });
         // Old claims are removed, so a number can be free although later ones are taken.
         if !self.create(number, &claim)? || claim_numbers(&*self.store)?.last() != Some(&number) {
             return Err(self.contested("a process that started at the same moment"));
         }
         lock(&self.held).iter_mut().for_each(|held| held.life = Some(life));
-        let dead = latest.filter(|old| !old.is_released && old.pulse.0 == claim.prefix && old.pulse.1 != pulse.id);
-        let dead = dead.filter(|old| is_own || self.is_silent(old)).map(|old| pulse_name(old.pulse.1));
+        let dead = latest.filter(|old| {
+            !old.is_released && old.pulse.0 == claim.prefix && old.pulse.1 != pulse.id
+        });
+        let dead =
+            dead.filter(|old| is_own || self.is_silent(old)).map(|old| pulse_name(old.pulse.1));
         // What stays behind counts for nothing.
         let _ = self.store.delete(&Vec::from_iter(numbers.into_iter().map(claim_name).chain(dead)));
         Ok(is_own)
@@ -119,7 +130,10 @@ impl Lease {
     pub(crate) fn confirm(&self) -> Result<(), HistoryError> {
         let Some(number) = lock(&self.held).as_ref().map(|held| held.number) else { return Ok(()) };
         if !self.store.has(&claim_name(number)).map_err(HistoryError::io(self.store.location()))? {
-            lock(&self.held).iter_mut().filter(|held| held.number == number).for_each(|held| held.life = None);
+            lock(&self.held)
+                .iter_mut()
+                .filter(|held| held.number == number)
+                .for_each(|held| held.life = None);
             (self.witness.wake)();
         }
         Ok(())
@@ -158,7 +172,8 @@ impl Lease {
     fn require_silence(&self, claim: Option<&Claim>) -> Result<(), ArchiveError> {
         let holder = claim.map_or(UNKNOWN_HOLDER.into(), |claim| shown(&claim.holder));
         let taken = || ArchiveError::taken(self.store.location(), &holder);
-        let (pulse, length) = claim.map_or((0, self.length), |it| (it.pulse.1, length_of(it.millis)));
+        let (pulse, length) =
+            claim.map_or((0, self.length), |it| (it.pulse.1, length_of(it.millis)));
         if claim.is_some_and(|claim| claim.is_released) {
             // One that has left while it was waited for was alive when this backup started.
             let heard = lock(&self.pulses.heard).remove(&pulse);
@@ -166,7 +181,10 @@ impl Lease {
         }
         let asked_at = self.clock.instant();
         let beat = claim.map(|claim| claim.beat(&self.store)).transpose()?.flatten();
-        if claim.zip(beat.as_ref()).is_some_and(|(claim, (beat, _))| beat.given_up.contains(&claim.id)) {
+        if claim
+            .zip(beat.as_ref())
+            .is_some_and(|(claim, (beat, _))| beat.given_up.contains(&claim.id))
+        {
             return Ok(());
         }
         let (count, now) = (beat.as_ref().map(|(beat, _)| beat.count), self.clock.instant());

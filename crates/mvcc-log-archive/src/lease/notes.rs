@@ -138,9 +138,12 @@ impl Claims {
         let Some(name) = numbers.last().copied().map(claim_name) else {
             return Ok(Self { numbers, latest: None });
         };
-        let latest = read::<serde_json::Value>(store, &name)?.map(|(fields, _)| fields).unwrap_or_default();
+        let latest =
+            read::<serde_json::Value>(store, &name)?.map(|(fields, _)| fields).unwrap_or_default();
         match latest["format"].as_u64().filter(|&format| format > FORMAT.into()) {
-            Some(format) => Err(newer_format(&store.location().join(Path::new(&name)), format as u32)),
+            Some(format) => {
+                Err(newer_format(&store.location().join(Path::new(&name)), format as u32))
+            }
             None => Ok(Self { numbers, latest: serde_json::from_value(latest).ok() }),
         }
     }
@@ -148,7 +151,10 @@ impl Claims {
 
 impl Claim {
     /// The store that has the holder's pulse. `store` is where this claim was found.
-    pub(super) fn home_of_pulse(&self, store: &Arc<dyn Store>) -> Result<Arc<dyn Store>, HistoryError> {
+    pub(super) fn home_of_pulse(
+        &self,
+        store: &Arc<dyn Store>,
+    ) -> Result<Arc<dyn Store>, HistoryError> {
         if self.pulse.0 == self.prefix {
             return Ok(store.clone());
         }
@@ -157,7 +163,10 @@ impl Claim {
     }
 
     /// The holder's latest beat, and its age.
-    pub(super) fn beat(&self, store: &Arc<dyn Store>) -> Result<Option<(Beat, Duration)>, HistoryError> {
+    pub(super) fn beat(
+        &self,
+        store: &Arc<dyn Store>,
+    ) -> Result<Option<(Beat, Duration)>, HistoryError> {
         read(&*self.home_of_pulse(store)?, &pulse_name(self.pulse.1))
     }
 }

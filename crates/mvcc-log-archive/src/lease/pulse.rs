@@ -91,7 +91,12 @@ impl Pulses {
     }
 
     /// The pulse for leases of this length in the bucket of `store`, where it is kept if it is new.
-    pub(super) fn in_bucket(&self, store: &Arc<dyn Store>, length: Duration, clock: &Clock) -> Arc<Pulse> {
+    pub(super) fn in_bucket(
+        &self,
+        store: &Arc<dyn Store>,
+        length: Duration,
+        clock: &Clock,
+    ) -> Arc<Pulse> {
         let (mut own, bucket) = (lock(&self.own), bucket_and_prefix(&**store).0);
         let known = own.iter().filter_map(Weak::upgrade).find(|pulse| {
             pulse.length == length
@@ -101,7 +106,12 @@ impl Pulses {
     }
 
     /// A pulse in a folder's lock file. The lock is the lease there, so this only tells readers what is complete.
-    pub(crate) fn in_folder(&self, folder: &Arc<ClaimedFolder>, length: Duration, clock: &Clock) -> Arc<Pulse> {
+    pub(crate) fn in_folder(
+        &self,
+        folder: &Arc<ClaimedFolder>,
+        length: Duration,
+        clock: &Clock,
+    ) -> Arc<Pulse> {
         Pulse::among(&mut lock(&self.own), Home::Folder(Arc::downgrade(folder)), length, clock)
     }
 
@@ -113,8 +123,13 @@ impl Pulses {
         request: impl FnOnce() -> Result<T, ArchiveError>,
     ) -> Result<T, ArchiveError> {
         let (bucket, began) = (bucket_and_prefix(store).0, Instant::now());
-        if let Some((_, cause)) = lock(&self.outages).get(&bucket).filter(|(at, _)| now < *at + OUTAGE_MEMORY) {
-            return Err(ArchiveError::io(store.location())(io::Error::new(io::ErrorKind::TimedOut, &**cause)));
+        if let Some((_, cause)) =
+            lock(&self.outages).get(&bucket).filter(|(at, _)| now < *at + OUTAGE_MEMORY)
+        {
+            return Err(ArchiveError::io(store.location())(io::Error::new(
+                io::ErrorKind::TimedOut,
+                &**cause,
+            )));
         }
         request().inspect_err(|error| {
             if let Some(cause) = error.outage() {
@@ -133,7 +148,8 @@ impl fmt::Debug for Pulses {
 impl Pulse {
     fn among(all: &mut Vec<Weak<Self>>, home: Home, length: Duration, clock: &Clock) -> Arc<Self> {
         let (state, beating) = Default::default();
-        let pulse = Arc::new(Self { id: random(), home, length, clock: clock.clone(), state, beating });
+        let pulse =
+            Arc::new(Self { id: random(), home, length, clock: clock.clone(), state, beating });
         all.push(Arc::downgrade(&pulse));
         pulse
     }
@@ -163,7 +179,9 @@ impl Pulse {
     }
 
     fn is_trusted(&self, began: Option<Reading>) -> bool {
-        began.is_some_and(|at| self.clock.read().at_most_since(at) < self.length.mul_f64(TRUSTED_SHARE))
+        began.is_some_and(|at| {
+            self.clock.read().at_most_since(at) < self.length.mul_f64(TRUSTED_SHARE)
+        })
     }
 
     /// How long it is to the next beat. One that is nearly due comes early, so that many come together.
@@ -182,16 +200,25 @@ impl Pulse {
         let (began, mut state) = (self.clock.read(), lock(&self.state));
         state.count += 1;
         let witnesses: Vec<_> = state.witnesses.iter().filter_map(Weak::upgrade).collect();
-        let (count, given_up, is_first) = (state.count, state.given_up.clone(), state.began.is_none());
+        let (count, given_up, is_first) =
+            (state.count, state.given_up.clone(), state.began.is_none());
         drop(state);
         let complete = witnesses.iter().filter_map(|witness| witness.token_at(began)).collect();
-        let beat = Beat { count, time: began.time, millis: self.length.as_millis() as u64, complete, given_up };
+        let beat = Beat {
+            count,
+            time: began.time,
+            millis: self.length.as_millis() as u64,
+            complete,
+            given_up,
+        };
         let outcome = match &self.home {
-            Home::Folder(folder) => folder.upgrade().map_or(Ok(()), |folder| folder.sign(Some(beat))),
-            Home::Store(store) if is_first => probe(&**store, &pulse_name(self.id), &encode(&beat)),
-            Home::Store(store) => {
-                store.replace(&pulse_name(self.id), &encode(&beat)).map_err(ArchiveError::io(store.location()))
+            Home::Folder(folder) => {
+                folder.upgrade().map_or(Ok(()), |folder| folder.sign(Some(beat)))
             }
+            Home::Store(store) if is_first => probe(&**store, &pulse_name(self.id), &encode(&beat)),
+            Home::Store(store) => store
+                .replace(&pulse_name(self.id), &encode(&beat))
+                .map_err(ArchiveError::io(store.location())),
         };
         let mut state = lock(&self.state);
         let has_lapsed = !is_first && !self.is_trusted(state.began);
@@ -223,7 +250,8 @@ impl Witness {
     fn token_at(&self, now: Reading) -> Option<u64> {
         let completeness = lock(&self.completeness);
         let Completeness { token, files, at } = completeness.as_ref()?;
-        let is_unchanged = files.iter().all(|(path, then)| FileStamp::of(path).is_ok_and(|now| now == *then));
+        let is_unchanged =
+            files.iter().all(|(path, then)| FileStamp::of(path).is_ok_and(|now| now == *then));
         (is_unchanged && !now.has_jumped_since(*at)).then_some(*token)
     }
 }

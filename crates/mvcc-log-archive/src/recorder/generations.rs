@@ -50,7 +50,8 @@ impl Recorder {
 
     /// How long until retention wants a base although no checkpoint has come. It first gives one time to.
     pub(crate) fn renewal_due_in(&self) -> Option<Duration> {
-        let tip = self.tip.as_ref().filter(|tip| tip.has_own_frames || tip.frames_end().is_none())?;
+        let tip =
+            self.tip.as_ref().filter(|tip| tip.has_own_frames || tip.frames_end().is_none())?;
         let opened = self.pages.outdated_base(tip.sequence).filter(|_| self.led_to.is_some())?;
         Some((self.policy.age? * 3 / 2).saturating_sub(between(opened, self.clock.now())))
     }
@@ -105,7 +106,7 @@ impl Recorder {
         Ok(link)
     }
 
-    fn push_begin(
+    pub(super) fn push_begin(
         &mut self,
         schema: Arc<[SchemaEntry]>,
         boundary: CommitTs,
@@ -122,7 +123,8 @@ impl Recorder {
         let is_repeated =
             opens_base.is_none() && self.tip.as_ref().is_some_and(|tip| tip.schema == schema);
         let blob = (!is_repeated).then(|| self.add_schema(&schema, boundary)).transpose()?;
-        let has_same_start = is_linked && self.tip.as_ref().is_some_and(|tip| tip.boundary == boundary);
+        let has_same_start =
+            is_linked && self.tip.as_ref().is_some_and(|tip| tip.boundary == boundary);
         let mark = self.lineage.filter(|_| has_same_start).map_or_else(new_mark, |it| it.mark);
         let abandoned = self.lineage.map_or(0, |lineage| lineage.abandoned);
         self.lineage = Some(Lineage { timeline: self.timeline(), mark, abandoned });

@@ -277,4 +277,3 @@ impl Recorder {
         self.latest
     }
 }
-

@@ -123,8 +123,7 @@ impl Pages {
             recorded().filter_map(|recorded| recorded.image).next_back().map(|(image, _)| image);
         let sequence =
             image.map_or(first.begin.sequence, |image| image.base.max(first.begin.sequence));
-        let mut base =
-            BaseAccount { sequence, time: now, database_len: 0, logged: 0, paged: 0 };
+        let mut base = BaseAccount { sequence, time: now, database_len: 0, logged: 0, paged: 0 };
         for recorded in index
             .split_at(sequence)
             .1
@@ -142,7 +141,9 @@ impl Pages {
                 recorded.pages.iter().map(|(_, chunk)| u64::from(chunk.bytes.len)).sum::<u64>();
         }
         // A base from the future was taken under a wrong clock, and may be of any age.
-        base.time = Some(base.time).filter(|&time| between(now, time) < LONGEST_CLOCK_LEAD).unwrap_or_default();
+        base.time = Some(base.time)
+            .filter(|&time| between(now, time) < LONGEST_CLOCK_LEAD)
+            .unwrap_or_default();
         let mut hashes = archive.page_hashes(sequence, newest.begin.sequence)?;
         let unknown_from =
             newest.image.map_or(Some(1), |(image, _)| hashes.cut_to(image.page_count));
@@ -247,7 +248,8 @@ impl Pages {
                 (2 * base.database_len).max(MIN_PAGES_BEFORE_BASE),
             )
             || policy.age.is_some_and(|limit| age >= limit);
-        let opens = is_due && base.database_len > 0 && self.next_base.is_none() && self.decayed.is_none();
+        let opens =
+            is_due && base.database_len > 0 && self.next_base.is_none() && self.decayed.is_none();
         if opens {
             self.next_base = Some((account, 1));
         }

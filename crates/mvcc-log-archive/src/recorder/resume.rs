@@ -33,7 +33,8 @@ impl Recorder {
     fn storing_in(segments: Segments, setup: &Setup) -> Self {
         let mut reading = ReaderOptions::new();
         // No frame that the engine committed is too large to archive.
-        (reading.key, reading.limits.metadata, reading.limits.op) = (setup.key.clone(), u32::MAX.into(), u64::MAX);
+        (reading.key, reading.limits.metadata, reading.limits.op) =
+            (setup.key.clone(), u32::MAX.into(), u64::MAX);
         Self {
             segments,
             frames: FrameBuffer::default(),
@@ -55,13 +56,17 @@ impl Recorder {
 
     /// Goes on from what `archive` had when it was last looked at. If damage keeps the newest state from being restored,
     /// that comes back too, and the next generation opens a base.
-    pub(crate) fn resume(archive: &Archive, setup: &Setup) -> Result<(Self, Option<HistoryError>), ArchiveError> {
+    pub(crate) fn resume(
+        archive: &Archive,
+        setup: &Setup,
+    ) -> Result<(Self, Option<HistoryError>), ArchiveError> {
         let index = archive.index()?;
         let end = (index.last_segment, index.last_label().map_or(0, |last| last.writer));
         let mut recorder = Self::storing_in(Segments::after(index.id(), end, setup)?, setup);
         let head = index.head();
         let lineages = index.lineage.into_iter().chain(head.and_then(|head| head.lineage));
-        (recorder.lineage, recorder.file) = (lineages.rev().max_by_key(|it| it.timeline), index.file);
+        (recorder.lineage, recorder.file) =
+            (lineages.rev().max_by_key(|it| it.timeline), index.file);
         recorder.last_sequence = index.last_sequence.max(head.map_or(0, |head| head.sequence));
         let damage = match index.damage_to_newest() {
             Some(damage) => archive.explain(damage),
@@ -87,14 +92,20 @@ impl Recorder {
 
     /// Goes on after a segment of this machine's own, with no request to the store. `None` unless the database file is
     /// still as that segment left it.
-    pub(crate) fn after(label: &Label, opening: &Opening, setup: &Setup) -> Result<Option<Self>, ArchiveError> {
+    pub(crate) fn after(
+        label: &Label,
+        opening: &Opening,
+        setup: &Setup,
+    ) -> Result<Option<Self>, ArchiveError> {
         let (base, Some(head)) = (opening.base(), label.head) else { return Ok(None) };
         let is_unchanged = head.boundary == base.boundary.0
             && head.file.zip(opening.stamp()).is_some_and(|(then, now)| then.is_same_state(&now));
         let Some(image) = head.image.filter(|_| is_unchanged) else { return Ok(None) };
-        let segments = Segments::after(Some(label.archive), (label.numbers.last, label.writer), setup)?;
+        let segments =
+            Segments::after(Some(label.archive), (label.numbers.last, label.writer), setup)?;
         let mut recorder = Self::storing_in(segments, setup);
-        (recorder.lineage, recorder.file, recorder.last_sequence) = (head.lineage, head.file, head.sequence);
+        (recorder.lineage, recorder.file, recorder.last_sequence) =
+            (head.lineage, head.file, head.sequence);
         recorder.reading.cipher = base.cipher;
         let pages = Pages::after(&image, setup.clock.now());
         recorder.stand_at(Tip::at(&head, base.schema.clone()), pages, head.confirmed_at);
@@ -106,6 +117,7 @@ impl Recorder {
         (self.tip, self.pages) = (Some(tip), pages);
         self.pages.set_encryption(&self.reading);
         // A time in the future came from a wrong clock, and is no bound.
-        self.unwatched_since = Some(if confirmed_at <= self.clock.now() { confirmed_at } else { Time(0) });
+        self.unwatched_since =
+            Some(if confirmed_at <= self.clock.now() { confirmed_at } else { Time(0) });
     }
 }

@@ -4,7 +4,9 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
-use mvcc_log_history::archive::{Head, Label, Numbers, Record, SegmentBuilder, file_checksum, place_guard};
+use mvcc_log_history::archive::{
+    Head, Label, Numbers, Record, SegmentBuilder, file_checksum, place_guard,
+};
 use mvcc_log_reader::ReadAt;
 use mvcc_log_store::{Store, sync_folder};
 
@@ -183,7 +185,11 @@ pub(crate) fn store_once(
     };
     match store.create(name, bytes) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-            if is_ours().map_err(ArchiveError::io(&path))? { Ok(()) } else { Err(ArchiveError::taken(store.location(), &format!("it has stored {name}"))) }
+            if is_ours().map_err(ArchiveError::io(&path))? {
+                Ok(())
+            } else {
+                Err(ArchiveError::taken(store.location(), &format!("it has stored {name}")))
+            }
         }
         created => created
             .inspect(|()| tracing::debug!(segment = name, "stored"))

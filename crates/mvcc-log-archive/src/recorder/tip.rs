@@ -51,7 +51,11 @@ impl Tip {
             sequence: head.sequence,
             boundary: CommitTs(head.boundary),
             highest: CommitTs(head.highest),
-            log_end: head.log_end.map(|(salt, offset, checksum)| Position { salt: Salt(salt), offset, checksum }),
+            log_end: head.log_end.map(|(salt, offset, checksum)| Position {
+                salt: Salt(salt),
+                offset,
+                checksum,
+            }),
             has_own_frames: head.has_own_frames,
             schema,
             unbegun: None,

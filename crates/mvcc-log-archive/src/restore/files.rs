@@ -52,19 +52,31 @@ impl Files {
     }
 
     /// Whether there is anything to replace, or an error if that may not be done.
-    pub(super) fn check_replaceable(&self, overwrite: bool, new_log: NewLog<'_>) -> Result<bool, ArchiveError> {
+    pub(super) fn check_replaceable(
+        &self,
+        overwrite: bool,
+        new_log: NewLog<'_>,
+    ) -> Result<bool, ArchiveError> {
         let has_contents = |path: &&PathBuf| path.metadata().is_ok_and(|file| file.len() > 0);
         let checksum = |file: &File| file.size().ok().zip(file_checksum(file).ok());
         let log = match new_log {
             NewLog::ToCome => None,
-            NewLog::Is(new) if File::open(&self.log).is_ok_and(|old| checksum(&old) == checksum(new)) => None,
+            NewLog::Is(new)
+                if File::open(&self.log).is_ok_and(|old| checksum(&old) == checksum(new)) =>
+            {
+                None
+            }
             _ => Some(&self.log),
         };
         match [&self.database].into_iter().chain(&self.wals).chain(log).find(has_contents) {
-            Some(existing) if !overwrite => Err(ArchiveError::refused(existing, "it exists", Remedy::Overwrite)),
-            Some(_) if self.is_open() => {
-                Err(ArchiveError::refused(&self.database, "it is open", "stop the application first"))
+            Some(existing) if !overwrite => {
+                Err(ArchiveError::refused(existing, "it exists", Remedy::Overwrite))
             }
+            Some(_) if self.is_open() => Err(ArchiveError::refused(
+                &self.database,
+                "it is open",
+                "stop the application first",
+            )),
             existing => Ok(existing.is_some()),
         }
     }
@@ -93,13 +105,25 @@ impl Files {
     /// Puts the new files in place. With `keeps_old`, the old ones go to a folder beside them, which is returned.
     ///
     /// The database goes first and comes last, so that it is never there with another one's log or WAL.
-    pub(super) fn replace_with(&self, [database, log]: [StagedFile; 2], keeps_old: bool) -> io::Result<Option<PathBuf>> {
+    pub(super) fn replace_with(
+        &self,
+        [database, log]: [StagedFile; 2],
+        keeps_old: bool,
+    ) -> io::Result<Option<PathBuf>> {
         let name = self.database.file_name().unwrap_or_default().display();
-        let kept = keeps_old.then(|| self.folder.join(format!("{name}.replaced-{}", Time::now().to_string().replace(':', ""))));
+        let kept = keeps_old.then(|| {
+            self.folder
+                .join(format!("{name}.replaced-{}", Time::now().to_string().replace(':', "")))
+        });
         kept.as_deref().map(create_folder).transpose()?;
-        for old in [&self.database].into_iter().chain(&self.wals).chain(kept.as_ref().map(|_| &self.log)) {
+        for old in
+            [&self.database].into_iter().chain(&self.wals).chain(kept.as_ref().map(|_| &self.log))
+        {
             match &kept {
-                Some(kept) => present(fs::rename(old, kept.join(old.file_name().unwrap_or_default()))).and_then(|_| sync_folder(kept))?,
+                Some(kept) => {
+                    present(fs::rename(old, kept.join(old.file_name().unwrap_or_default())))
+                        .and_then(|_| sync_folder(kept))?
+                }
                 None => drop(present(fs::remove_file(old))?),
             }
             sync_folder(&self.folder)?;

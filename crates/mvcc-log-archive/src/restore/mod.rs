@@ -112,7 +112,12 @@ fn attempt(
     let purpose = Purpose::of(&*archive.index()?, point);
     // This refuses a wrong key before anything is fetched.
     reading.reader = archive.schema(point.sequence, &reading.reader)?.1;
-    let report = RestoreReport { position: point.position, time: time_of(archive, point)?, is_behind, kept: None };
+    let report = RestoreReport {
+        position: point.position,
+        time: time_of(archive, point)?,
+        is_behind,
+        kept: None,
+    };
     if options.dry_run {
         return files.check_replaceable(options.overwrite, NewLog::None).map(|_| report);
     }
@@ -171,8 +176,9 @@ fn time_of(archive: &Archive, point: Point) -> Result<Option<SystemTime>, CdcErr
     // The state at a generation's start came about with the last commit before it, unless there is a break between.
     let mut newest_first =
         index.split_at(point.sequence + 1).0.windows(2).rev().take_while(|pair| pair[1].is_linked);
-    let committed = newest_first
-        .find_map(|pair| pair[0].recorded.as_ref().filter(|_| !pair[1].is_repeat())?.last_commit_at);
+    let committed = newest_first.find_map(|pair| {
+        pair[0].recorded.as_ref().filter(|_| !pair[1].is_repeat())?.last_commit_at
+    });
     Ok(committed
         .or(generation.recorded.as_ref().map(|recorded| recorded.begin.time))
         .map(SystemTime::from))
@@ -199,11 +205,17 @@ fn copy_log(
 }
 
 /// Reads every row and frame, which have to lead to the point.
-fn verify(path: &Path, [database, log]: [&File; 2], point: Point, options: &HistoryOptions) -> Result<(), CdcError> {
+fn verify(
+    path: &Path,
+    [database, log]: [&File; 2],
+    point: Point,
+    options: &HistoryOptions,
+) -> Result<(), CdcError> {
     let share = |file: &File| file.try_clone().map(Arc::new).map_err(CdcError::io(path));
     let image = DatabaseImage::new(path, share(database)?, None, options)?;
     let base = image.check_structure().and_then(|()| image.base())?;
-    let (mut reader, mut reached) = (Reader::new(Input::file(share(log)?), options.reader.clone()), None);
+    let (mut reader, mut reached) =
+        (Reader::new(Input::file(share(log)?), options.reader.clone()), None);
     while let Some(transaction) = reader.next_transaction().map_err(CdcError::reading(path))? {
         let frame = transaction.frame();
         reached = Some(frame.end).filter(|_| frame.header.commit_ts > base.boundary).or(reached);

@@ -7,15 +7,20 @@ use super::RestoreTo;
 use crate::lease::known_until;
 
 /// A state whose generation has a page image, and whether the archive has later commits that cannot be restored yet.
-pub(super) fn find(archive: &Archive, to: RestoreTo, options: &HistoryOptions) -> Result<(Point, bool), HistoryError> {
+pub(super) fn find(
+    archive: &Archive,
+    to: RestoreTo,
+    options: &HistoryOptions,
+) -> Result<(Point, bool), HistoryError> {
     let point = match to {
         RestoreTo::Latest => return latest(archive, &*archive.index()?),
-        RestoreTo::Time(time) => archive.point_at(time, known_until(archive, Time::before(time))?)?,
+        RestoreTo::Time(time) => {
+            archive.point_at(time, known_until(archive, Time::before(time))?)?
+        }
         RestoreTo::After(position) | RestoreTo::Before(position) => {
             let sequence =
                 archive.find(&position, options)?.ok_or_else(|| archive.lacks(&position))?;
-            let end =
-                position.frame_end().map(|at| at.offset);
+            let end = position.frame_end().map(|at| at.offset);
             match (to, end) {
                 (RestoreTo::Before(_), None) => {
                     let cause = "that position is a checkpoint's or a snapshot's, and has no one commit before it";
@@ -88,7 +93,9 @@ fn with_image(
         return archive.point_up_to(before.sequence(), u64::MAX).map(Some);
     }
     let is_at_end = !generation.has_commits() || point.position.log() == generation.end;
-    let next = later.first().filter(|next| is_at_end && next.starts_at_earlier_end() && index.has_image(next));
+    let next = later
+        .first()
+        .filter(|next| is_at_end && next.starts_at_earlier_end() && index.has_image(next));
     Ok(next.map(|next| Point { sequence: next.sequence(), position: next.start() }))
 }
 

@@ -50,7 +50,8 @@ impl Purpose {
         let commit = Some(point.position.commit_ts().0);
         let is_end = index.damage_at_end.is_none()
             && point == Point { sequence: newest.sequence(), position: newest.last_position() };
-        let purpose = Self { end: End::of(index)?, fork: Fork { parent: generation.timeline(), commit } };
+        let purpose =
+            Self { end: End::of(index)?, fork: Fork { parent: generation.timeline(), commit } };
         (!is_end).then_some(purpose)
     }
 
@@ -89,5 +90,6 @@ impl Purpose {
 }
 
 fn file_beside(database: &Path) -> PathBuf {
-    database.with_file_name(format!(".{}-restored", database.file_name().unwrap_or_default().display()))
+    database
+        .with_file_name(format!(".{}-restored", database.file_name().unwrap_or_default().display()))
 }

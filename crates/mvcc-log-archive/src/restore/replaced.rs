@@ -24,12 +24,16 @@ fn compare(path: &Path, archive: &Archive, options: &HistoryOptions) -> Result<b
         Some(end) => {
             let mut position = Position::at_base(boundary, None);
             position.advance(end, boundary);
-            Vec::from_iter(archive.find(&position, options)?.and_then(|sequence| index.get(sequence)))
+            Vec::from_iter(
+                archive.find(&position, options)?.and_then(|sequence| index.get(sequence)),
+            )
         }
         None => index.generations.iter().rev().filter(|it| it.boundary() == boundary).collect(),
     };
     for generation in candidates.into_iter().filter(|it| index.has_image(it)).take(MAX_TRIED) {
-        let Some((image, _)) = generation.recorded.as_ref().and_then(|it| it.image) else { continue };
+        let Some((image, _)) = generation.recorded.as_ref().and_then(|it| it.image) else {
+            continue;
+        };
         let mut hashes = archive.page_hashes(image.base, generation.sequence())?;
         hashes.cut_to(image.page_count);
         hashes.set_encryption(&archive.schema(generation.sequence(), &options.reader)?.1);

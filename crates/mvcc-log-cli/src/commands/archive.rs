@@ -112,8 +112,12 @@ fn as_text(listing: &Listing) -> Vec<String> {
     for span in &listing.spans {
         lines.extend(match span.fork {
             Some(fork) => {
-                let place = fork.commit.map(|commit| format!(" after commit {commit}")).unwrap_or_default();
-                Some(format!("fork: timeline {} leaves timeline {}{place}", span.timeline, fork.parent))
+                let place =
+                    fork.commit.map(|commit| format!(" after commit {commit}")).unwrap_or_default();
+                Some(format!(
+                    "fork: timeline {} leaves timeline {}{place}",
+                    span.timeline, fork.parent
+                ))
             }
             None => (!lines.is_empty()).then(|| "break: commits were missed here".into()),
         });

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
-use mvcc_log_archive::{BackupEvent, BackupMode, BackupOptions, BackupReport, LONGEST_LEASE, Location, SHORTEST_LEASE};
+use mvcc_log_archive::{
+    BackupEvent, BackupMode, BackupOptions, BackupReport, LONGEST_LEASE, Location, SHORTEST_LEASE,
+};
 use mvcc_log_cdc::{CdcError, Notice};
 use mvcc_log_replicate::Event;
 use mvcc_log_service::{Report, backup};
@@ -89,7 +91,8 @@ fn parse_interval(text: &str) -> Result<Duration, String> {
 }
 
 fn parse_lease(text: &str) -> Result<Duration, String> {
-    let lease = parse_age(text).ok().filter(|lease| (SHORTEST_LEASE..=LONGEST_LEASE).contains(lease));
+    let lease =
+        parse_age(text).ok().filter(|lease| (SHORTEST_LEASE..=LONGEST_LEASE).contains(lease));
     lease.ok_or_else(|| "give a time from 1s to 1h with its unit, like 15s or 2m".into())
 }
 
@@ -110,7 +113,8 @@ impl Backup {
         };
         let ended =
             backup((&self.database, &archive), command, &options, |report| tell("", report))?;
-        if let Some(status) = ended.status.filter(|status| ended.had_database || !status.success()) {
+        if let Some(status) = ended.status.filter(|status| ended.had_database || !status.success())
+        {
             keeper::exit_as(status);
         }
         if !ended.had_database {
@@ -137,9 +141,10 @@ pub(super) fn tell(part: &str, report: Report) {
             warn(&format_args!("{}; the backup goes on", advice::explain(&error.into())))
         }
         Report::Backup(event @ (BackupEvent::Redefined | BackupEvent::Restorable)) => note(&event),
-        Report::Backup(BackupEvent::Unrestorable(error)) => {
-            warn(&format_args!("the newest commit cannot be restored: {}", advice::explain(&error.into())))
-        }
+        Report::Backup(BackupEvent::Unrestorable(error)) => warn(&format_args!(
+            "the newest commit cannot be restored: {}",
+            advice::explain(&error.into())
+        )),
         Report::Waiting(error) => note(&error),
         Report::Backup(event) => warn(&event),
         Report::Target(Event::Source(notice)) => warn(&advice::notice(&notice)),

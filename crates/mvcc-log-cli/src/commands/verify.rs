@@ -51,7 +51,9 @@ impl Verify {
                 ));
             }
             if is_archive && failure.kind() == ErrorKind::Corrupt && report_damage(&self.source) {
-                output::note("its backup is told, and takes a new base if the newest commit needs one");
+                output::note(
+                    "its backup is told, and takes a new base if the newest commit needs one",
+                );
             }
             return Err(failure.into());
         }
@@ -72,10 +74,15 @@ impl Verify {
     fn require_recent(&self, max_age: Duration) -> Result<()> {
         let (archive, asked_at) = (self.source.display(), SystemTime::now());
         let Some(time) = complete_at(&self.source, max_age)? else {
-            anyhow::bail!("{archive}: it does not tell when it could last restore every commit; run its backup");
+            anyhow::bail!(
+                "{archive}: it does not tell when it could last restore every commit; run its backup"
+            );
         };
         let (shown, is_wrong) = (format_time(time), time > SystemTime::now() + LONGEST_CLOCK_LEAD);
-        anyhow::ensure!(!is_wrong, "{archive}: its last time is {shown}, which is in the future; check the clocks");
+        anyhow::ensure!(
+            !is_wrong,
+            "{archive}: its last time is {shown}, which is in the future; check the clocks"
+        );
         anyhow::ensure!(
             asked_at.duration_since(time).unwrap_or_default() <= max_age,
             "{archive}: it was last known to have every commit at {shown}, which is too long ago; check that its backup runs"

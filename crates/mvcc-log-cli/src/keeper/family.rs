@@ -102,14 +102,14 @@ impl Family {
 
 /// This process's children, where the system lists them.
 pub(super) fn children() -> impl Iterator<Item = Pid> {
-        let us = getpid().as_raw_nonzero().to_string();
-        let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
-        processes.filter_map(move |process| {
-            let pid = Pid::from_raw(process.file_name().to_str()?.parse().ok()?)?;
-            // After the name, which is in parentheses and may hold anything, come the state and the parent.
-            let stat = fs::read(process.path().join("stat")).ok()?;
-            let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-            let parent = str::from_utf8(after_name).ok()?.split_whitespace().nth(1)?;
-            (parent == us).then_some(pid)
-        })
+    let us = getpid().as_raw_nonzero().to_string();
+    let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
+    processes.filter_map(move |process| {
+        let pid = Pid::from_raw(process.file_name().to_str()?.parse().ok()?)?;
+        // After the name, which is in parentheses and may hold anything, come the state and the parent.
+        let stat = fs::read(process.path().join("stat")).ok()?;
+        let after_name = stat.rsplit(|&byte| byte == b')').next()?;
+        let parent = str::from_utf8(after_name).ok()?.split_whitespace().nth(1)?;
+        (parent == us).then_some(pid)
+    })
 }

@@ -15,7 +15,9 @@ pub(super) fn forwarded() -> impl Iterator<Item = c_int> {
     #[cfg(not(target_os = "linux"))]
     let all = 1..32;
     let own = [libc::SIGBUS, libc::SIGCHLD];
-    all.filter(move |signal| !own.contains(signal) && !signal_hook::consts::FORBIDDEN.contains(signal))
+    all.filter(move |signal| {
+        !own.contains(signal) && !signal_hook::consts::FORBIDDEN.contains(signal)
+    })
 }
 
 pub(super) fn send(process: Pid, signal: c_int) {
@@ -36,7 +38,9 @@ pub(super) fn ignored_signals() -> &'static [c_int] {
         }
     };
     // Every Rust program ignores SIGPIPE, and its children do not.
-    IGNORED.get_or_init(|| forwarded().filter(|&signal| signal != libc::SIGPIPE).filter(is_ignored).collect())
+    IGNORED.get_or_init(|| {
+        forwarded().filter(|&signal| signal != libc::SIGPIPE).filter(is_ignored).collect()
+    })
 }
 
 /// Has the command ignore them too. Our handlers would otherwise reset them to their default.

@@ -10,10 +10,12 @@ use std::{env, io, thread};
 
 use anyhow::Result;
 use clap::Args;
-use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getpid, getrlimit, getsid, setrlimit, waitpid};
+use rustix::process::{
+    Pid, Resource, Rlimit, WaitOptions, getpid, getrlimit, getsid, setrlimit, waitpid,
+};
 use signal_hook::consts::{SIGCHLD, SIGCONT, SIGHUP, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
-use signal_hook::iterator::{Signals, SignalsInfo};
 use signal_hook::iterator::exfiltrator::WithOrigin;
+use signal_hook::iterator::{Signals, SignalsInfo};
 use signal_hook::low_level::emulate_default_handler;
 use signal_hook::low_level::siginfo::{Cause, Origin};
 
@@ -71,7 +73,9 @@ fn forward(pid: Arc<AtomicU32>, signals: impl IntoIterator<Item = c_int>) -> io:
                 _ if is_own(&origin) => {}
                 None if ignored.contains(&origin.signal) => {}
                 None if [SIGCONT, SIGURG, SIGWINCH].contains(&origin.signal) => {}
-                None if STOPPING.contains(&origin.signal) => drop(emulate_default_handler(origin.signal)),
+                None if STOPPING.contains(&origin.signal) => {
+                    drop(emulate_default_handler(origin.signal))
+                }
                 None => end_by(origin.signal),
                 // The shell waits for this process to stop.
                 Some(_) if is_from_terminal(&origin) && STOPPING.contains(&origin.signal) => {
@@ -97,7 +101,9 @@ pub(crate) fn collect_orphans(keeper: Option<Arc<AtomicU32>>) -> io::Result<()> 
     let collect = move || {
         for _ in &mut signals {
             let own = keeper.as_ref().map(|id| id.load(Ordering::SeqCst) as i32);
-            for child in children().filter(|child| ![Some(0), Some(child.as_raw_nonzero().get())].contains(&own)) {
+            for child in children()
+                .filter(|child| ![Some(0), Some(child.as_raw_nonzero().get())].contains(&own))
+            {
                 let _ = waitpid(Some(child), WaitOptions::NOHANG);
             }
         }
@@ -175,7 +181,9 @@ impl Keeper {
             if let Some(status) = family.collect()? {
                 exit_as(status);
             }
-            for origin in signals.wait().filter(|origin| origin.signal != SIGCHLD && !is_own(origin)) {
+            for origin in
+                signals.wait().filter(|origin| origin.signal != SIGCHLD && !is_own(origin))
+            {
                 if is_from_terminal(&origin) {
                     family.signal_outside_our_group(origin.signal);
                 } else if !last.take().is_some_and(|(first, at)| {

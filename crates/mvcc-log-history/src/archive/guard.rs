@@ -12,7 +12,8 @@ use super::{Begin, Index, Label, LogStart, Numbers, Record, SegmentBuilder, Time
 
 /// Its numbers, which no segment of ours reaches.
 pub(super) const GUARD: Numbers = Numbers { first: 999_999_999_999, last: 999_999_999_999 };
-const TEXT: &str = "This archive has format 3. Upgrade mvcc-log to read or continue it. Keep this object.";
+const TEXT: &str =
+    "This archive has format 3. Upgrade mvcc-log to read or continue it. Keep this object.";
 
 /// Whether an object of this name is the guard.
 pub fn is_guard(name: &str) -> bool {

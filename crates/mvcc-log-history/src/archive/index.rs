@@ -172,7 +172,9 @@ impl Index {
         };
         match self.damage_at_end {
             Some(_) => &[],
-            None => &self.generations[self.generations.iter().rposition(starts_anew).unwrap_or(0)..],
+            None => {
+                &self.generations[self.generations.iter().rposition(starts_anew).unwrap_or(0)..]
+            }
         }
     }
 
@@ -214,10 +216,7 @@ impl Index {
         };
         let label = &segment.contents.label;
         let fail = |cause: &str| Damage { name: numbers.name(), cause: cause.into() };
-        if self
-            .segments
-            .first()
-            .is_some_and(|first| first.contents.label.archive != label.archive)
+        if self.segments.first().is_some_and(|first| first.contents.label.archive != label.archive)
         {
             return self.note(fail("it belongs to another archive"));
         }
@@ -406,7 +405,8 @@ impl Index {
             _ => (None, None, CommitTs(0)),
         };
         let Begin { sequence, boundary, .. } = *begin;
-        let mut manifest = Manifest { format: super::FORMAT, sequence, boundary, ..Manifest::default() };
+        let mut manifest =
+            Manifest { format: super::FORMAT, sequence, boundary, ..Manifest::default() };
         manifest.salt = salt.map_or(0, |salt| salt.0);
         let linked = earlier.as_mut().filter(|_| begin.is_linked);
         let is_linked = linked.is_some();

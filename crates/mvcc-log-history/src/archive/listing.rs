@@ -128,7 +128,8 @@ impl Archive {
     /// Reads a segment's contents from this store, whatever is known of it.
     pub fn read_segment(&self, object: &Listed) -> Result<Arc<Segment>, HistoryError> {
         let read = || {
-            let numbers = Numbers::parse(&object.name).ok_or(io::Error::from(io::ErrorKind::NotFound))?;
+            let numbers =
+                Numbers::parse(&object.name).ok_or(io::Error::from(io::ErrorKind::NotFound))?;
             read_segment(object, numbers, &*self.open_object(&object.name)?)
         };
         read().map_err(|error| self.unreadable(&object.name, error))

@@ -27,9 +27,9 @@ use mvcc_log_reader::ReadAt;
 use mvcc_log_store::{Location, Store};
 
 pub use self::format_1::Part;
-use self::index::current_segments;
 pub use self::generation::{Archived, Recorded};
 pub use self::guard::{is_guard, place_guard};
+use self::index::current_segments;
 pub use self::index::{Damage, In, Index, Segment, start_in, start_name};
 use self::listing::Listing;
 pub use self::log::encode_time;
@@ -37,7 +37,8 @@ pub use self::manifest::{Manifest, Seal};
 pub use self::pages::PageHashes;
 pub use self::points::Point;
 pub use self::record::{
-    Begin, Blob, Commits, Fork, FrameChunk, Head, Image, Lineage, LogStart, PageChunk, Record, Seen, Time,
+    Begin, Blob, Commits, Fork, FrameChunk, Head, Image, Lineage, LogStart, PageChunk, Record,
+    Seen, Time,
 };
 use self::segment::Unreadable;
 pub use self::segment::{CHUNK_LEN, Contents, FORMAT, Label, Numbers, SegmentBuilder};

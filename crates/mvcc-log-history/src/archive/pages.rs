@@ -353,8 +353,12 @@ impl Archive {
     pub fn check_record(&self, segment: &Segment, record: &Record) -> Result<u64, HistoryError> {
         let blobs = match record {
             Record::Begin(begin) => [begin.schema, None],
-            Record::Frames(chunk) => [Some(chunk.bytes), chunk.commits.map(|commits| commits.times)],
-            Record::Pages(chunk) => self.read_list(segment, chunk).map(|_| [Some(chunk.bytes), None])?,
+            Record::Frames(chunk) => {
+                [Some(chunk.bytes), chunk.commits.map(|commits| commits.times)]
+            }
+            Record::Pages(chunk) => {
+                self.read_list(segment, chunk).map(|_| [Some(chunk.bytes), None])?
+            }
             Record::Image(_) | Record::Seen(_) | Record::Watch(_) => [None, None],
         };
         blobs.iter().flatten().map(|blob| Ok(self.read_stored(segment, blob)?.len() as u64)).sum()

@@ -36,16 +36,20 @@ impl Index {
                 let within = self.split_at(stretch.first.0).1.iter();
                 let within = within.take_while(|it| it.sequence() <= stretch.last.0);
                 within.filter(|it| self.has_image(it)).filter_map(|it| {
-                    let (recorded, is_first) = (it.recorded.as_ref()?, it.sequence() == stretch.first.0);
+                    let (recorded, is_first) =
+                        (it.recorded.as_ref()?, it.sequence() == stretch.first.0);
                     let from = if is_first { stretch.from } else { recorded.begin.time };
-                    let to = if it.sequence() == stretch.last.0 { stretch.to } else { recorded.confirmed_at };
+                    let to = if it.sequence() == stretch.last.0 {
+                        stretch.to
+                    } else {
+                        recorded.confirmed_at
+                    };
                     Some((from.min(to), to))
                 })
             })
         };
         let before = restorable().map(|(_, to)| to).filter(|&to| to < time).max();
-        match (before, restorable().map(|(from, _)| from).filter(|&from| from > time).min())
-        {
+        match (before, restorable().map(|(from, _)| from).filter(|&from| from > time).min()) {
             (Some(before), Some(after)) => {
                 format!("the nearest times that it has are {before} and {after}")
             }
@@ -91,13 +95,16 @@ impl Archive {
         states.dedup_by_key(|generation| generation.state_since);
         let Some(then) = position.fingerprint else {
             // An archive gave it before there were marks.
-            let is_unmarked = |it: &&Archived| index.get(it.state_since).is_some_and(|it| it.start().mark.is_none());
+            let is_unmarked = |it: &&Archived| {
+                index.get(it.state_since).is_some_and(|it| it.start().mark.is_none())
+            };
             states.retain(is_unmarked);
             return Ok(states.first().filter(|_| states.len() == 1).map(|only| only.sequence()));
         };
         for state in &states {
             let first = index.get(state.state_since).unwrap_or(state);
-            let was_linked = first.begin().map_or(first.manifest.previous.is_some(), |it| it.is_linked);
+            let was_linked =
+                first.begin().map_or(first.manifest.previous.is_some(), |it| it.is_linked);
             if was_linked && states.len() == 1 && !index.has_forked_since(position) {
                 return Ok(Some(state.sequence()));
             }
@@ -149,7 +156,11 @@ impl Archive {
 
     /// The state after the last commit that was seen by `time`. So no commit in it was made later. It is an error if
     /// the archive does not know what the database held then. `known_until` is what its writer has said of its end.
-    pub fn point_at(&self, time: SystemTime, known_until: Option<Time>) -> Result<Point, HistoryError> {
+    pub fn point_at(
+        &self,
+        time: SystemTime,
+        known_until: Option<Time>,
+    ) -> Result<Point, HistoryError> {
         let (index, time) = (self.index()?, Time::before(time));
         let stretches = index.stretches.covering(time, known_until);
         let points = stretches.iter().map(|stretch| self.point_in(stretch, time));
@@ -163,7 +174,12 @@ impl Archive {
                     "a clock was wrong, so {time} came twice: at position {} and at {}",
                     one.position, other.position
                 );
-                Err(HistoryError::new(ErrorKind::Gap, self.path(), cause, "give one of those positions"))
+                Err(HistoryError::new(
+                    ErrorKind::Gap,
+                    self.path(),
+                    cause,
+                    "give one of those positions",
+                ))
             }
         }
     }
@@ -173,7 +189,9 @@ impl Archive {
         let (index, time) = (self.index()?, Time::before(time));
         match (index.stretches.covering(time, None).first(), index.stretches.around(time)) {
             (Some(stretch), _) => self.point_in(stretch, time),
-            (None, (Some(before), next)) if next.is_none_or(|next| next.lead_up != LeadUp::Break) => {
+            (None, (Some(before), next))
+                if next.is_none_or(|next| next.lead_up != LeadUp::Break) =>
+            {
                 self.point_in(before, time)
             }
             _ => Err(self.unknown_time(&index, time)),
@@ -184,7 +202,9 @@ impl Archive {
         let index = self.index()?;
         let later = index.split_at(stretch.last.0 + 1).0.iter().rev();
         let mut later = later.take_while(|generation| generation.sequence() > stretch.first.0);
-        let has_begun = |it: &&Archived| time >= stretch.to || it.begin().is_some_and(|begin| begin.time <= time);
+        let has_begun = |it: &&Archived| {
+            time >= stretch.to || it.begin().is_some_and(|begin| begin.time <= time)
+        };
         let sequence = later.find(has_begun).map_or(stretch.first.0, Archived::sequence);
         let end = self.with_generation(sequence, |_, generation| {
             let chunks = generation.recorded.as_ref().map_or(&[][..], |recorded| &recorded.frames);
@@ -212,17 +232,25 @@ impl Archive {
     fn unknown_time(&self, index: &Index, time: Time) -> HistoryError {
         let (before, next) = index.stretches.around(time);
         let damage = match next {
-            Some(next) => index.get(next.first.0).filter(|_| next.lead_up == LeadUp::Break).and_then(|it| it.damage_before.as_ref()),
+            Some(next) => index
+                .get(next.first.0)
+                .filter(|_| next.lead_up == LeadUp::Break)
+                .and_then(|it| it.damage_before.as_ref()),
             None => index.damage_at_end.as_ref(),
         };
-        let place = match (damage, before, next.filter(|next| time < next.from).map(|next| next.lead_up)) {
-            (Some(damage), ..) => return self.explain(damage),
-            (_, None, _) => "before the archive's oldest base",
-            (.., Some(LeadUp::Break)) => "inside a break, where commits were missed",
-            (.., Some(LeadUp::Commits)) => "in a span in which commits were made while no backup ran",
-            (.., Some(LeadUp::Nothing)) => "between two runs of the backup whose clocks do not agree",
-            (.., None) => "later than the archive is known to have every commit",
-        };
+        let place =
+            match (damage, before, next.filter(|next| time < next.from).map(|next| next.lead_up)) {
+                (Some(damage), ..) => return self.explain(damage),
+                (_, None, _) => "before the archive's oldest base",
+                (.., Some(LeadUp::Break)) => "inside a break, where commits were missed",
+                (.., Some(LeadUp::Commits)) => {
+                    "in a span in which commits were made while no backup ran"
+                }
+                (.., Some(LeadUp::Nothing)) => {
+                    "between two runs of the backup whose clocks do not agree"
+                }
+                (.., None) => "later than the archive is known to have every commit",
+            };
         self.no_such_time(index, time, place)
     }
 

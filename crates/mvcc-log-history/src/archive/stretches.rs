@@ -59,7 +59,8 @@ impl Stretches {
     /// Takes note of a record, which `newest` has taken in already.
     pub(super) fn add(&mut self, record: &Record, newest: &Archived) {
         let Some(begin) = newest.begin() else { return };
-        let spot = (newest.sequence(), begin.repeats.max(newest.end.map(|end| end.offset)).unwrap_or(0));
+        let spot =
+            (newest.sequence(), begin.repeats.max(newest.end.map(|end| end.offset)).unwrap_or(0));
         let (time, lead_up, is_finding) = match record {
             Record::Begin(_) if newest.follows_break() || self.0.is_empty() => {
                 (begin.time, Some(LeadUp::Break), begin.is_unwatched)
@@ -116,10 +117,12 @@ impl Stretches {
         }
         // Another stretch within a range shows that a wrong clock has widened it.
         let is_clear = |from: Time, to: Time| !newer().any(|it| from < it.to && it.from < to);
-        let old = self.0.iter().filter(|it| it.is_of_format_2 && has_it(it) && is_clear(it.from, time));
+        let old =
+            self.0.iter().filter(|it| it.is_of_format_2 && has_it(it) && is_clear(it.from, time));
         let pauses = self.0.windows(2).filter(|pair| pair[1].lead_up == LeadUp::Nothing);
         let pauses = pauses.map(|pair| pair[0].lasting(pair[1].from));
-        let pauses = pauses.filter(|it| has_it(it) && time <= Time::now() && is_clear(it.from, it.to));
+        let pauses =
+            pauses.filter(|it| has_it(it) && time <= Time::now() && is_clear(it.from, it.to));
         Vec::from_iter(old.copied().next_back().into_iter().chain(pauses))
     }
 

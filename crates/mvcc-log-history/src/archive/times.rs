@@ -82,7 +82,9 @@ impl CommitTimes {
     fn entries(&self, chunk: &In<FrameChunk>) -> Result<Vec<Entry>, HistoryError> {
         let unwatched_since = chunk.1.unwatched_since.map(SystemTime::from);
         let times = self.archive.times(chunk)?.into_iter();
-        Ok(times.map(|(end, time)| (end, CommitTime { seen_at: time.into(), unwatched_since })).collect())
+        Ok(times
+            .map(|(end, time)| (end, CommitTime { seen_at: time.into(), unwatched_since }))
+            .collect())
     }
 
     fn read_chunk(&self, sequence: u64, at: LogPosition) -> Result<Known, HistoryError> {
@@ -95,10 +97,7 @@ impl CommitTimes {
             Ok(Known::Chunk {
                 salt: at.salt,
                 start: chunk.map_or(0, |(_, chunk)| chunk.offset.min(at.offset.saturating_sub(1))),
-                times: chunk
-                    .map(|chunk| self.entries(chunk))
-                    .transpose()?
-                    .unwrap_or_default(),
+                times: chunk.map(|chunk| self.entries(chunk)).transpose()?.unwrap_or_default(),
             })
         })
     }

@@ -147,8 +147,8 @@ impl Opening {
     /// Where the frames end that the engine would recover, and the error for a bad frame there that hides sound ones.
     pub fn sound_end(&self) -> Result<(Option<LogPosition>, Option<HistoryError>), HistoryError> {
         let LiveDatabase { log_path, options, .. } = &self.database;
-        let (end, damage) =
-            sound_end(self.log(), options.reader.limits).map_err(HistoryError::reading(log_path))?;
+        let (end, damage) = sound_end(self.log(), options.reader.limits)
+            .map_err(HistoryError::reading(log_path))?;
         Ok((end, damage.map(HistoryError::reading(log_path))))
     }
 

@@ -142,7 +142,8 @@ impl Tailer {
             }
             (stop, _) => stop,
         };
-        if matches!(stop, Stop::End) && self.checkpoints.as_ref().is_some_and(|it| it.is_for_backup) {
+        if matches!(stop, Stop::End) && self.checkpoints.as_ref().is_some_and(|it| it.is_for_backup)
+        {
             self.check_behind(stamp)?;
         }
         match (stop, &mut self.checkpoints, seen_before) {
@@ -173,14 +174,17 @@ impl Tailer {
     /// frame, and writes its next commits there, where no tail looks.
     fn check_behind(&mut self, stamp: Option<FileStamp>) -> Result<(), HistoryError> {
         let earlier = std::mem::replace(&mut self.settled, stamp.zip(self.position));
-        let Some(((then, reached), (now, position))) = earlier.zip(self.settled) else { return Ok(()) };
+        let Some(((then, reached), (now, position))) = earlier.zip(self.settled) else {
+            return Ok(());
+        };
         if reached != position || then == now || now.len != then.len {
             return Ok(());
         }
         let Ok(file) = File::open(&self.path) else { return Ok(()) };
         // A checkpoint may cut the log under this, which the next step finds.
         let Ok((end, damage)) = sound_end(Arc::new(file), self.limits) else { return Ok(()) };
-        let is_whole = end.is_some_and(|end| end.salt != position.salt || end.offset >= position.offset);
+        let is_whole =
+            end.is_some_and(|end| end.salt != position.salt || end.offset >= position.offset);
         if is_whole || FileStamp::of(&self.path)?.is_none_or(|after| after.len < now.len) {
             return Ok(());
         }
@@ -198,7 +202,10 @@ impl Tailer {
     }
 
     /// Whether the log has a header. The file is opened anew if another has taken its name.
-    fn open_log(&mut self, stamp: Option<FileStamp>) -> Result<Result<bool, ReadError>, HistoryError> {
+    fn open_log(
+        &mut self,
+        stamp: Option<FileStamp>,
+    ) -> Result<Result<bool, ReadError>, HistoryError> {
         let identity = stamp.map(|stamp| stamp.identity);
         if self.log.as_ref().map(|(_, stamp)| stamp.identity) != identity {
             self.log = None;
@@ -265,8 +272,9 @@ impl Tailer {
         let (mut start, mut end, mut highest) = (first, first, CommitTs(0));
         let (backlog, seen_at) = (self.backlog.clone(), SystemTime::now());
         let longest = self.pace.saturating_add(TOLERATED_DELAY);
-        let unwatched_since =
-            self.read_all_at.filter(|&at| seen_at.duration_since(at).is_ok_and(|gap| gap > longest));
+        let unwatched_since = self
+            .read_all_at
+            .filter(|&at| seen_at.duration_since(at).is_ok_and(|gap| gap > longest));
         let is_beside_wal =
             self.checkpoints.as_ref().is_some_and(|checkpoints| checkpoints.newest.wal.is_some());
         let mut pass_on = |end: LogPosition, highest: CommitTs, unseen_checkpoint| {

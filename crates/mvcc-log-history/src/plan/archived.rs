@@ -26,7 +26,10 @@ impl History {
         let (index, has_database) = (archive.latest()?, self.source.kind() == SourceKind::Database);
         let last = match self.options.until {
             None => None,
-            Some(until) => match (archive.find(&until, &self.options)?, index.holders(&until).next().filter(|_| until.frame_end().is_some())) {
+            Some(until) => match (
+                archive.find(&until, &self.options)?,
+                index.holders(&until).next().filter(|_| until.frame_end().is_some()),
+            ) {
                 (Some(last), _) => Some(last),
                 // Only the live log can have the position to stop at.
                 (None, Some(newest)) if has_database => {
@@ -67,7 +70,10 @@ impl History {
                         {
                             self.plan_with_archive(archive, start)
                         }
-                        Err(error) if error.kind() == ErrorKind::Diverged && index.has_forked_since(&position) => {
+                        Err(error)
+                            if error.kind() == ErrorKind::Diverged
+                                && index.has_forked_since(&position) =>
+                        {
                             Err(archive.absent(&position))
                         }
                         plan => plan,
@@ -310,9 +316,14 @@ impl History {
                 None if is_recorded_break && self.options.crosses_breaks => {
                     let mut generation = self.generation(&archive, next.sequence())?;
                     let is_fork = next.begin().is_some_and(|begin| begin.fork.is_some());
-                    generation.warnings.extend((next.follows_break() && !is_fork).then(|| Warning::Break {
-                        after: index.get(sequence).map(|before| before.highest).unwrap_or_default(),
-                        resumes_at: next.boundary(),
+                    generation.warnings.extend((next.follows_break() && !is_fork).then(|| {
+                        Warning::Break {
+                            after: index
+                                .get(sequence)
+                                .map(|before| before.highest)
+                                .unwrap_or_default(),
+                            resumes_at: next.boundary(),
+                        }
                     }));
                     Ok(Turn::Next(generation.into()))
                 }

@@ -78,9 +78,13 @@ impl History {
                 Some(Message::NewGeneration(base)) => Turn::Cut(follower.new_input(), base),
                 Some(Message::Anchor(position)) => Turn::Anchor(position),
                 Some(Message::Failed(error)) => return Err(error),
-                Some(Message::Pages(_) | Message::Damage(_) | Message::DamageBehind(_) | Message::Unless(..)) | None => {
-                    Turn::Idle
-                }
+                Some(
+                    Message::Pages(_)
+                    | Message::Damage(_)
+                    | Message::DamageBehind(_)
+                    | Message::Unless(..),
+                )
+                | None => Turn::Idle,
             },
             Supply::Archive(place) => self.turn_in_archive(place, wait)?,
             _ if self.options.until.is_some() => return Err(self.until_is_behind()),

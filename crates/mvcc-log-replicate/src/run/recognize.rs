@@ -27,7 +27,9 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
         let found = Outline::new(self.schema_version, snapshot.all_tables());
         // A replay starts from a snapshot that is older than the target, and a new timeline may never have had its tables.
         let is_later = match self.summary.position {
-            Some(at) => snapshot.commit_ts() >= at.commit_ts() && !is_set_back_since(&self.source, &at)?,
+            Some(at) => {
+                snapshot.commit_ts() >= at.commit_ts() && !is_set_back_since(&self.source, &at)?
+            }
             None => false,
         };
         let sign = match self.context.origin.identity.outline.as_ref().filter(|_| is_later) {

@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use mvcc_log_archive::{ArchiveError, Backup, BackupOptions, BackupStatus, Chores, Location, Pulses, Wake};
+use mvcc_log_archive::{
+    ArchiveError, Backup, BackupOptions, BackupStatus, Chores, Location, Pulses, Wake,
+};
 use mvcc_log_history::TailReader;
 use mvcc_log_history::archive::Archive;
 
@@ -73,7 +75,11 @@ pub(super) enum Unattended {
 impl Unattended {
     pub(super) fn answer(self, held: Held, log: &Path) {
         let has_frames = log.metadata().is_ok_and(|log| log.len() > 0);
-        if self == Self::KeepLog && held.moment == Moment::WalStart && held.file.is_some() && has_frames {
+        if self == Self::KeepLog
+            && held.moment == Moment::WalStart
+            && held.file.is_some()
+            && has_frames
+        {
             held.fail();
         }
     }

@@ -272,11 +272,15 @@ impl Member {
         let start = match &error {
             ArchiveError::Leased { .. } => None,
             ArchiveError::Taken { .. } => Some(Start::Refused),
-            ArchiveError::Source(error) if error.kind() == ErrorKind::Diverged => Some(Start::Refused),
+            ArchiveError::Source(error) if error.kind() == ErrorKind::Diverged => {
+                Some(Start::Refused)
+            }
             _ => Some(Start::Allowed),
         };
         // An application that runs on would split the history in two.
-        if matches!(error, ArchiveError::Taken { .. }) && self.backups.has_command.load(Ordering::Relaxed) {
+        if matches!(error, ArchiveError::Taken { .. })
+            && self.backups.has_command.load(Ordering::Relaxed)
+        {
             self.backups.is_command_unwanted.store(true, Ordering::Relaxed);
         }
         let next = self.report_and_wait(error, outlook, now);

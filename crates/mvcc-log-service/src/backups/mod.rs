@@ -128,12 +128,18 @@ impl Backups {
                 match application.next(PATIENCE) {
                     // It may be the WAL of a new database, which the owner has to look for first.
                     Ok(Happening::Held(held))
-                        if held.file.is_none() && starts_wal(&held) && lock(&backups.sole).strong_count() == 0 =>
+                        if held.file.is_none()
+                            && starts_wal(&held)
+                            && lock(&backups.sole).strong_count() == 0 =>
                     {
                         tell(CommandNews::Stranger(held));
                     }
                     Ok(Happening::Held(held)) => {
-                        backups.pass_on(held).filter(starts_wal).map(CommandNews::Stranger).map(&tell);
+                        backups
+                            .pass_on(held)
+                            .filter(starts_wal)
+                            .map(CommandNews::Stranger)
+                            .map(&tell);
                     }
                     Ok(Happening::Nothing) => {}
                     Ok(Happening::Exited(status)) => break Ok(status),

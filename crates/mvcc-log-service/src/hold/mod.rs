@@ -65,7 +65,8 @@ impl Held {
     /// Whether its file's name means something else here, as when the process has mounts of its own.
     pub(crate) fn has_another_name(&self) -> bool {
         let is_removed = |file: &Path| file.as_os_str().as_encoded_bytes().ends_with(b" (deleted)");
-        self.stamp.is_some() && self.file.as_ref().is_some_and(|file| !is_removed(file) && !self.is_on(file))
+        self.stamp.is_some()
+            && self.file.as_ref().is_some_and(|file| !is_removed(file) && !self.is_on(file))
     }
 
     /// Lets the call go on. Its process may have been killed meanwhile, and then it never happens.

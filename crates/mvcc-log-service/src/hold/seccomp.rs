@@ -109,7 +109,11 @@ impl Listener {
                 moment: if is_cut { Moment::Cut } else { Moment::WalStart },
                 file: std::fs::read_link(&link).ok(),
                 stamp: FileStamp::of(link.as_ref()).ok().flatten(),
-                call: Arc::new(Call { id: call.id, listener: self.clone(), is_failed: false.into() }),
+                call: Arc::new(Call {
+                    id: call.id,
+                    listener: self.clone(),
+                    is_failed: false.into(),
+                }),
             };
             // If the caller has died, the link was missing or another process's.
             // SAFETY: this request reads a `u64`.

@@ -101,7 +101,9 @@ fn why_denied(code: &str) -> &'static str {
         }
         "InvalidAccessKeyId" => "the server does not know the key id of these credentials",
         "SignatureDoesNotMatch" => "the secret key of the credentials is wrong",
-        "ExpiredToken" | "InvalidToken" => "the session token of the credentials is wrong or has expired",
+        "ExpiredToken" | "InvalidToken" => {
+            "the session token of the credentials is wrong or has expired"
+        }
         "AccessDenied" | "" => {
             "the credentials, the bucket's policy, Object Lock or a KMS key do not allow this"
         }
@@ -153,7 +155,9 @@ pub(super) fn to_io(error: &object_store::Error, has_keys: bool) -> io::Error {
     let hint = match failure.meaning().0 {
         ErrorKind::NotFound | ErrorKind::AlreadyExists => "",
         _ if has_keys => "",
-        _ => ". Neither AWS_ACCESS_KEY_ID nor a profile gives keys, so this machine's role was asked for",
+        _ => {
+            ". Neither AWS_ACCESS_KEY_ID nor a profile gives keys, so this machine's role was asked for"
+        }
     };
     io::Error::new(failure.meaning().0, format!("{failure}{hint}"))
 }

@@ -132,6 +132,7 @@ fn fetch_with_age(
 /// Both times are the server's, and in whole seconds. object_store gives 1970 for a time that is missing.
 fn age_of(answer: &GetResult) -> Option<Duration> {
     let written_at = SystemTime::from(answer.meta.last_modified);
-    let AnsweredAt(now) = answer.extensions.get().filter(|_| written_at > SystemTime::UNIX_EPOCH)?;
+    let AnsweredAt(now) =
+        answer.extensions.get().filter(|_| written_at > SystemTime::UNIX_EPOCH)?;
     now.duration_since(written_at).ok()?.checked_sub(Duration::from_secs(1))
 }

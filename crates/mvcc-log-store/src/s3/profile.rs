@@ -22,14 +22,17 @@ pub(super) fn fill_in(variables: &mut BTreeMap<String, String>) -> Result<(), St
     let has_credentials = variables.contains_key("AWS_ACCESS_KEY_ID") || has_role(variables);
     let Some(mut profile) = read_profile(name, variables)? else {
         return match named.filter(|_| !has_credentials) {
-            Some(name) => Err(format!("AWS's config and credentials files have no profile {name:?}")),
+            Some(name) => {
+                Err(format!("AWS's config and credentials files have no profile {name:?}"))
+            }
             None => Ok(()),
         };
     };
     if !has_credentials {
         // The profile's own keys would be another identity than the role that it names.
         let is_used = |setting: &&str| {
-            profile.contains_key(*setting) && (*setting == "role_arn" || !profile.contains_key(KEYS[0]))
+            profile.contains_key(*setting)
+                && (*setting == "role_arn" || !profile.contains_key(KEYS[0]))
         };
         if let Some(setting) = INDIRECT.into_iter().find(is_used) {
             return Err(format!(
@@ -37,7 +40,9 @@ pub(super) fn fill_in(variables: &mut BTreeMap<String, String>) -> Result<(), St
                  variables that `aws configure export-credentials --format env` prints"
             ));
         }
-        variables.extend(KEYS.iter().filter_map(|&key| Some((key.to_uppercase(), profile.remove(key)?))));
+        variables.extend(
+            KEYS.iter().filter_map(|&key| Some((key.to_uppercase(), profile.remove(key)?))),
+        );
     }
     let others: [(&str, &[&str]); 3] = [
         ("region", &["AWS_REGION", "AWS_DEFAULT_REGION"]),
@@ -69,13 +74,17 @@ fn read_profile(
         };
         let text = match present(read_text(&path)) {
             // A service often runs with the home folder of another user.
-            Err(error) if given.is_none() && error.kind() == io::ErrorKind::PermissionDenied => None,
+            Err(error) if given.is_none() && error.kind() == io::ErrorKind::PermissionDenied => {
+                None
+            }
             read => read.map_err(|cause| format!("cannot read {}: {cause}", path.display()))?,
         };
         let literally =
             ParseOption { enabled_quote: false, enabled_escape: false, ..ParseOption::default() };
-        let file = Ini::load_from_str_opt(&text.unwrap_or_default(), literally)
-            .map_err(|error| format!("{}, line {}: this is no setting", path.display(), error.line))?;
+        let file =
+            Ini::load_from_str_opt(&text.unwrap_or_default(), literally).map_err(|error| {
+                format!("{}, line {}: this is no setting", path.display(), error.line)
+            })?;
         let section_in = |section: &str| section.trim_start_matches("profile ").trim() == name;
         for (_, settings) in file.iter().filter(|(section, _)| section.is_some_and(section_in)) {
             let settings = settings.iter().filter(|(_, value)| !value.is_empty());

@@ -63,9 +63,11 @@ pub(super) fn client(
     if is_set("AWS_EC2_METADATA_DISABLED")
         && !(has_keys || has_role(&variables) || is_set("AWS_SKIP_SIGNATURE"))
     {
-        return Err("there are no credentials: neither AWS_ACCESS_KEY_ID nor a profile gives keys, and \
+        return Err(
+            "there are no credentials: neither AWS_ACCESS_KEY_ID nor a profile gives keys, and \
                     AWS_EC2_METADATA_DISABLED forbids asking for this machine's role"
-            .into());
+                .into(),
+        );
     }
     // It fails only if the application has chosen a provider already.
     #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds without cmake")]

@@ -4,8 +4,8 @@
 //! refusals become a [`Failure`] here, before it sees them. Its one timeout would also cut off a slow, healthy transfer.
 
 use std::collections::btree_map::{BTreeMap, Entry};
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::StreamExt;

@@ -8,7 +8,8 @@ use crate::lease::Completeness;
 use crate::recorder::Recorder;
 use crate::{ArchiveError, BackupEvent};
 
-const MEND_DATABASE: &str = "stop the application, and restore the last sound state from the archive";
+const MEND_DATABASE: &str =
+    "stop the application, and restore the last sound state from the archive";
 
 #[derive(Default)]
 pub(crate) struct Faults {
@@ -66,17 +67,29 @@ impl Session {
 
     /// Checks the structure of pages that still lack that, as a backup ends.
     pub(crate) fn check_structure(&mut self) -> Result<(), ArchiveError> {
-        let Some(pass) = self.recorder.as_ref().and_then(Recorder::unchecked_pass) else { return Ok(()) };
+        let Some(pass) = self.recorder.as_ref().and_then(Recorder::unchecked_pass) else {
+            return Ok(());
+        };
         let outcome = lock(&self.outbox.chores.upkeep).check_structure(self.now);
         outcome.map_or(Ok(()), |outcome| self.note_structure(pass, outcome))
     }
 
-    fn note_structure(&mut self, pass: u64, outcome: Result<(), HistoryError>) -> Result<(), ArchiveError> {
+    fn note_structure(
+        &mut self,
+        pass: u64,
+        outcome: Result<(), HistoryError>,
+    ) -> Result<(), ArchiveError> {
         if self.recorder.as_ref().and_then(Recorder::unchecked_pass) != Some(pass) {
             return Ok(());
         }
-        self.faults.pages = outcome.err().map(|it| HistoryError::new(it.kind(), it.path(), it.cause(), MEND_DATABASE));
-        if self.faults.pages.is_none() { self.with_recorder(Recorder::note_checked) } else { Ok(()) }
+        self.faults.pages = outcome
+            .err()
+            .map(|it| HistoryError::new(it.kind(), it.path(), it.cause(), MEND_DATABASE));
+        if self.faults.pages.is_none() {
+            self.with_recorder(Recorder::note_checked)
+        } else {
+            Ok(())
+        }
     }
 
     /// Brings the faults up to date, and reports those that have come or gone.
@@ -88,7 +101,9 @@ impl Session {
             self.faults.archive.take_if(|_| delivered >= last);
         }
         let (decayed, pass) = (recorder.decayed_page(), recorder.unchecked_pass());
-        if let Some(page) = decayed.filter(|&page| self.faults.told_page.replace(page) != Some(page)) {
+        if let Some(page) =
+            decayed.filter(|&page| self.faults.told_page.replace(page) != Some(page))
+        {
             let cause = format!(
                 "page {page} is no longer as the engine wrote it. The archive has the sound one, and takes no new base meanwhile"
             );
@@ -96,7 +111,9 @@ impl Session {
             let damage = HistoryError::new(ErrorKind::Corrupt, &self.database, cause, remedy);
             self.events.push(BackupEvent::Trouble(damage.into()));
         }
-        if std::mem::replace(&mut lock(&self.outbox.chores.findings).unchecked_pass, pass) != pass && pass.is_some() {
+        if std::mem::replace(&mut lock(&self.outbox.chores.findings).unchecked_pass, pass) != pass
+            && pass.is_some()
+        {
             self.outbox.wake(Wake::Upkeep);
         }
         self.tell_faults();
@@ -118,7 +135,8 @@ impl Session {
     /// Lets the pulse say that the archive is complete while the files have these stamps, or with `None` stops that.
     pub(crate) fn attest(&self, stamps: Option<[Option<FileStamp>; 2]>) {
         let completeness = || {
-            let (recorder, [database, log]) = (self.recorder.as_ref().filter(|it| it.is_watching())?, stamps?);
+            let (recorder, [database, log]) =
+                (self.recorder.as_ref().filter(|it| it.is_watching())?, stamps?);
             let files = [(self.database.clone(), database), (self.log_path.clone()?, log)];
             Some(Completeness { token: recorder.end_token(), files, at: self.clocks })
         };

@@ -56,7 +56,13 @@ impl Session {
             checkpoints: 0,
             faults: Faults::default(),
         };
-        let own_end = session.outbox.staging.as_ref().map(|staging| staging.last_label()).transpose()?.flatten();
+        let own_end = session
+            .outbox
+            .staging
+            .as_ref()
+            .map(|staging| staging.last_label())
+            .transpose()?
+            .flatten();
         let may_go_alone = options.mode != BackupMode::Once;
         to.wrote_last = may_go_alone && own_end.is_some();
         if options.mode == BackupMode::Once {
@@ -75,7 +81,13 @@ impl Session {
         let confirmed_at = match connected {
             Err(error) if may_go_alone && error.outage().is_some() => {
                 // Some of what was staged may have been sent, or set aside.
-                let own_end = session.outbox.staging.as_ref().map(|it| it.last_label()).transpose()?.flatten();
+                let own_end = session
+                    .outbox
+                    .staging
+                    .as_ref()
+                    .map(|it| it.last_label())
+                    .transpose()?
+                    .flatten();
                 let (opening, setup) = (Opening::take(database, &session.reading), session.setup());
                 let is_new = |opening: &Opening| {
                     caller == Caller::Turn
@@ -114,7 +126,8 @@ impl Session {
     /// Goes on from what the archive had when it was last looked at.
     pub(super) fn resume(&mut self) -> Result<(), ArchiveError> {
         let (recorder, damage) = Recorder::resume(&self.outbox.archive, &self.setup())?;
-        (self.recorder, self.tail, self.gap, self.confirmed_at) = (Some(recorder), None, None, Time(0));
+        (self.recorder, self.tail, self.gap, self.confirmed_at) =
+            (Some(recorder), None, None, Time(0));
         lock(&self.outbox.chores.findings).structure = None;
         damage.map_or(Ok(()), |damage| self.heal(damage))
     }

@@ -26,10 +26,15 @@ impl Session {
     /// Looks at the files, and saves what the paused call would otherwise put at risk.
     pub(crate) fn hold(&mut self, pause: Pause) -> Result<(), ArchiveError> {
         self.catch_up_within(Duration::MAX)?;
-        let has_commits = self.recorder.as_ref().and_then(Recorder::tip).is_some_and(|tip| tip.has_own_frames);
+        let has_commits =
+            self.recorder.as_ref().and_then(Recorder::tip).is_some_and(|tip| tip.has_own_frames);
         if pause == Pause::BeforeWal {
             // The pages are about to change, and without them the commits since the last checkpoint cannot be restored.
-            let added = if has_commits { self.finish_image() } else { self.add_pages(self.lacks_image().into()).map(drop) };
+            let added = if has_commits {
+                self.finish_image()
+            } else {
+                self.add_pages(self.lacks_image().into()).map(drop)
+            };
             self.tail.iter_mut().for_each(Tail::look_before_new_wal);
             added.and_then(|()| self.save_before_checkpoint())
         } else if pause == Pause::BeforeLogCut || self.has_unsaved_pages {
@@ -47,7 +52,8 @@ impl Session {
     fn finish_image(&mut self) -> Result<(), ArchiveError> {
         while self.lacks_image() {
             let is_small = self.recorder.as_ref().is_some_and(|it| it.wanted_pages() == Some(1));
-            self.outbox.require_room(self.checkpoint_room() + if is_small { 0 } else { BASE_ROOM })?;
+            self.outbox
+                .require_room(self.checkpoint_room() + if is_small { 0 } else { BASE_ROOM })?;
             if !self.add_run()? {
                 break;
             }
@@ -57,7 +63,10 @@ impl Session {
 
     /// How long until retention wants a base although no checkpoint has come.
     pub(crate) fn renewal_due_in(&self) -> Option<Duration> {
-        self.recorder.as_ref().filter(|it| it.is_watching() && self.tail.is_some())?.renewal_due_in()
+        self.recorder
+            .as_ref()
+            .filter(|it| it.is_watching() && self.tail.is_some())?
+            .renewal_due_in()
     }
 
     /// Opens that base if it is due, so that an idle database's old history can be pruned too.
@@ -111,8 +120,13 @@ impl Session {
     /// `false` if it has to wait for a checkpoint's news.
     fn add_run(&mut self) -> Result<bool, ArchiveError> {
         let first = self.recorder.as_ref().and_then(Recorder::wanted_pages);
-        let (Some(first), Some(tail), Changes::None) = (first, &mut self.tail, &self.changes) else { return Ok(false) };
-        let Some(run) = tail.read_pages(|image| PageRun::read(image, first))? else { return Ok(false) };
+        let (Some(first), Some(tail), Changes::None) = (first, &mut self.tail, &self.changes)
+        else {
+            return Ok(false);
+        };
+        let Some(run) = tail.read_pages(|image| PageRun::read(image, first))? else {
+            return Ok(false);
+        };
         self.with_recorder(|recorder| recorder.add_pages(&run)).map(|()| true)
     }
 

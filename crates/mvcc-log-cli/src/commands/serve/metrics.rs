@@ -49,7 +49,8 @@ impl Picture {
 
     /// Whether every database that was found has a backup that works.
     pub(super) fn is_backed_up(&self) -> bool {
-        self.refused.is_empty() && self.parts.iter().all(|status| status.held.is_none() || failure(status).is_none())
+        self.refused.is_empty()
+            && self.parts.iter().all(|status| status.held.is_none() || failure(status).is_none())
     }
 
     pub(super) fn metrics(&self) -> Result<String, std::fmt::Error> {
@@ -133,6 +134,10 @@ impl Picture {
 }
 
 fn failure(status: &Status) -> Option<&str> {
-    let lacks_pages = status.lacks_pages_since.is_some_and(|since| since.elapsed().is_ok_and(|age| age > TIME_FOR_PAGES));
-    (status.failure.as_deref()).or(lacks_pages.then_some("the newest commit cannot be restored until all pages are stored"))
+    let lacks_pages = status
+        .lacks_pages_since
+        .is_some_and(|since| since.elapsed().is_ok_and(|age| age > TIME_FOR_PAGES));
+    (status.failure.as_deref())
+        .or(lacks_pages
+            .then_some("the newest commit cannot be restored until all pages are stored"))
 }
