@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{Seek, SeekFrom, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use mvcc_log_format::{CommitTs, LogHeader, Position, Salt, Version};
@@ -78,7 +78,12 @@ pub struct Script {
     steps: Vec<Step>,
     sqlite: rusqlite::Connection,
     scratch: TempDir,
-    log_end: Option<Position>,
+    /// The end of the log after the last commit, unless that is cut.
+    pub log_end: Option<Position>,
+    /// The highest commit timestamp before the first of `commits`.
+    recovered: u64,
+    /// Each log's salt is this much above its first commit's timestamp.
+    salts_from: u64,
     /// The next WAL's counter and first salt.
     next_wal: [u32; 2],
     has_wal: bool,
@@ -102,6 +107,8 @@ impl Script {
             sqlite,
             scratch,
             log_end: None,
+            recovered: 0,
+            salts_from: 0,
             next_wal: [0, 7],
             has_wal: false,
         };
@@ -109,13 +116,36 @@ impl Script {
         script
     }
 
+    /// Goes on from a database at rest, as a new process would. `logged` is the effect of the commits in its log.
+    pub fn recovering(db: &Path, boundary: u64, logged: &str, salts_from: u64) -> Self {
+        let (mut script, image) = (Self::new(""), fs::read(db).unwrap());
+        let pages = script.scratch.path().join("pages");
+        fs::write(&pages, [&image[..18], &[1, 1], &image[20..]].concat()).unwrap();
+        script.sqlite = rusqlite::Connection::open(pages).unwrap();
+        script.sqlite.execute_batch(&format!("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; {logged}")).unwrap();
+        (script.images, script.recovered, script.salts_from) = (vec![(boundary, image)], boundary, salts_from);
+        script.next_wal = [0, salts_from as u32];
+        script
+    }
+
+    /// Says where the recovered log ends, and its highest commit timestamp.
+    pub fn after(mut self, end: Option<Position>, highest: u64) -> Self {
+        (self.log_end, self.recovered) = (end, highest);
+        self
+    }
+
+    /// The highest commit timestamp so far.
+    pub fn highest(&self) -> u64 {
+        self.recovered + self.commits.len() as u64
+    }
+
     /// A commit that the next checkpoint shows as the effect of `sql`. Its frame has the ops that `fill` gives it.
     pub fn commit(&mut self, sql: &str, fill: impl FnOnce(&mut Commit)) -> &mut Self {
         self.sqlite.execute_batch(sql).unwrap();
-        let commit_ts = self.commits.len() as u64 + 1;
+        let commit_ts = self.highest() + 1;
         let mut commit = Commit::plain(CommitTs(commit_ts));
         fill(&mut commit);
-        let at = self.log_end.unwrap_or(Position::start(Salt(commit_ts)));
+        let at = self.log_end.unwrap_or(Position::start(Salt(self.salts_from + commit_ts)));
         let (offset, mut bytes) = match self.log_end {
             Some(end) => (end.offset, Vec::new()),
             None => (0, LogHeader::new(Version::V2, at.salt).encode().to_vec()),
@@ -139,7 +169,7 @@ impl Script {
         how: Checkpoint,
         mut commit: impl FnMut(&mut Self),
     ) -> &mut Self {
-        if self.commits.len() as u64 == self.boundary() {
+        if self.highest() == self.boundary() {
             self.next_wal = self.next_wal.map(|word| word + 1);
             return self.cut(Call::CutLog).cut(Call::CutWal);
         }
@@ -193,16 +223,17 @@ impl Script {
             files,
             steps: self.steps.iter().cloned().collect(),
             made: 0,
-            _folder: folder,
+            _folder: Some(folder),
         }
     }
 
-    fn boundary(&self) -> u64 {
+    /// The boundary of the last checkpoint.
+    pub fn boundary(&self) -> u64 {
         self.images.last().unwrap().0
     }
 
     fn picture(&self) -> (u64, Vec<u8>) {
-        let boundary = self.commits.len() as u64;
+        let boundary = self.highest();
         self.sqlite.execute("UPDATE __turso_internal_mvcc_meta SET v = ?", [boundary]).unwrap();
         let mut bytes = fs::read(self.scratch.path().join("pages")).unwrap();
         bytes[18..20].fill(255);
@@ -290,10 +321,22 @@ pub struct Simulation {
     files: [File; 3],
     steps: VecDeque<Step>,
     made: u64,
-    _folder: TempDir,
+    _folder: Option<TempDir>,
 }
 
 impl Simulation {
+    /// Works on files that are there, and gives them times after this many seconds. It has no calls until it takes some.
+    pub fn on(db: &Path, seconds: u64) -> Self {
+        let open = |part| File::options().write(true).create(true).truncate(false).open(db.with_extension(part));
+        let files = ["db", "db-log", "db-wal"].map(|part| open(part).unwrap());
+        Self { db: db.into(), calls_per_tick: 1, files, steps: VecDeque::new(), made: seconds, _folder: None }
+    }
+
+    /// Takes over the calls that the script has so far.
+    pub fn take_calls(&mut self, script: &mut Script) {
+        self.steps.extend(script.steps.drain(..));
+    }
+
     /// The call that comes next.
     pub fn next_call(&self) -> Option<Call> {
         self.steps.front().map(|step| step.call)

@@ -73,6 +73,6 @@ fn while_nothing_can_be_saved_a_checkpoint_is_refused_and_nothing_is_lost() {
 fn an_idle_backup_prunes_each_tenth_of_what_it_retains() {
     let site = Site::new(&rows(0), |options| options.retain = Some(ms(100_000)));
     let chores = site.backup.chores().unwrap();
-    assert_eq!(chores.merge_and_prune(site.now + ms(4000)), Next::In(ms(6000)));
-    assert_eq!(chores.merge_and_prune(site.now + ms(11_000)), Next::In(ms(10_000)));
+    assert_eq!(chores.keep_up(site.now + ms(4000)), Next::In(ms(6000)));
+    assert_eq!(chores.keep_up(site.now + ms(11_000)), Next::In(ms(10_000)));
 }

@@ -10,7 +10,7 @@ use mvcc_log_reader::ReadAt;
 use mvcc_log_replicate::{
     Event, HEARTBEAT, Replica, ReplicateOptions, SqliteTarget, Target, TargetState,
 };
-use mvcc_log_store::{Folder, Listed, Store};
+use mvcc_log_store::{Folder, Listed, Short, Store};
 use mvcc_log_testkit::Contents;
 use mvcc_log_testkit::simulated::{Call, Checkpoint, Script};
 use mvcc_log_testkit::synthetic::TABLE;
@@ -57,6 +57,14 @@ impl Store for Counting {
 
     fn create(&self, _: &str, _: &dyn ReadAt) -> io::Result<()> {
         unreachable!("a reader stores nothing")
+    }
+
+    fn replace(&self, _: &str, _: &dyn ReadAt) -> io::Result<()> {
+        unreachable!("a reader stores nothing")
+    }
+
+    fn read_short(&self, name: &str) -> io::Result<Option<Short>> {
+        self.note("read a note", self.0.read_short(name))
     }
 
     fn delete(&self, _: &[String]) -> io::Result<()> {
@@ -135,7 +143,7 @@ fn a_fed_target_goes_on_across_checkpoints_and_merges_whatever_it_has_let_go_of(
     while site.engine.next_call().is_some() {
         site.engine.advance(1);
         site.turn_after(ms(400));
-        site.backup.chores().unwrap().merge_and_prune(site.now);
+        site.backup.chores().unwrap().keep_up(site.now);
         match random.u8(..40) {
             0 => job.disconnect(),
             1 => job.close_stream(),

@@ -81,7 +81,7 @@ impl<'a> Backup<'a> {
                 }
                 self.ledger.rebase(base);
             }
-            Tailed::Damage(error) => panic!("{error}"),
+            Tailed::Damage(error) | Tailed::DamageBehind(error) => panic!("{error}"),
         }
     }
 
