@@ -122,8 +122,14 @@ impl Script {
         let pages = script.scratch.path().join("pages");
         fs::write(&pages, [&image[..18], &[1, 1], &image[20..]].concat()).unwrap();
         script.sqlite = rusqlite::Connection::open(pages).unwrap();
-        script.sqlite.execute_batch(&format!("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; {logged}")).unwrap();
-        (script.images, script.recovered, script.salts_from) = (vec![(boundary, image)], boundary, salts_from);
+        script
+            .sqlite
+            .execute_batch(&format!(
+                "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; {logged}"
+            ))
+            .unwrap();
+        (script.images, script.recovered, script.salts_from) =
+            (vec![(boundary, image)], boundary, salts_from);
         script.next_wal = [0, salts_from as u32];
         script
     }
@@ -327,9 +333,18 @@ pub struct Simulation {
 impl Simulation {
     /// Works on files that are there, and gives them times after this many seconds. It has no calls until it takes some.
     pub fn on(db: &Path, seconds: u64) -> Self {
-        let open = |part| File::options().write(true).create(true).truncate(false).open(db.with_extension(part));
+        let open = |part| {
+            File::options().write(true).create(true).truncate(false).open(db.with_extension(part))
+        };
         let files = ["db", "db-log", "db-wal"].map(|part| open(part).unwrap());
-        Self { db: db.into(), calls_per_tick: 1, files, steps: VecDeque::new(), made: seconds, _folder: None }
+        Self {
+            db: db.into(),
+            calls_per_tick: 1,
+            files,
+            steps: VecDeque::new(),
+            made: seconds,
+            _folder: None,
+        }
     }
 
     /// Takes over the calls that the script has so far.

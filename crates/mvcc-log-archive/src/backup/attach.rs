@@ -4,11 +4,13 @@ use std::path::Path;
 
 use mvcc_log_format::{CommitTs, ObjectKind, Position};
 use mvcc_log_history::archive::{Archive, Fork, Index, LogStart, Time};
-use mvcc_log_history::{ErrorKind, HistoryError, Opening, Remedy, SchemaEntry, Tail};
+use mvcc_log_history::{
+    DatabaseImage, ErrorKind, HistoryError, Opening, Remedy, SchemaEntry, Tail,
+};
 
-use crate::ArchiveError;
 use crate::recorder::{Link, PageRun, Recorder, Tip};
 use crate::restore::Purpose;
+use crate::{ArchiveError, BackupEvent};
 
 pub(super) enum Attached {
     /// With nothing missed, or as the archive's first generation.
@@ -49,6 +51,7 @@ impl Attachment<'_> {
         &self,
         mut opening: Opening,
         recorder: &mut Recorder,
+        events: &mut Vec<BackupEvent>,
     ) -> Result<Attached, ArchiveError> {
         let (base, stamp) = (opening.base().clone(), opening.stamp());
         let empty = LogStart::Empty(opening.log_start().map(|start| start.salt.0));
@@ -67,6 +70,9 @@ impl Attachment<'_> {
                     match recorder.has_pages(|first| {
                         opening.read_pages(|image| PageRun::read(image, first))
                     })? {
+                        Some(false) if is_same_file(&opening, recorder) => {
+                            is_damaged(&mut opening, events)
+                        }
                         Some(is_equal) => is_equal,
                         None => return Ok(Attached::Disturbed),
                     }
@@ -189,9 +195,7 @@ impl Attachment<'_> {
             return Ok(Some((purpose.fork, highest)));
         }
         let is_same_file = is_same_file(opening, recorder);
-        let has_last_salt =
-            salt.is_some() && salt == end.and_then(|end| end.log_end).map(|end| end.salt);
-        let knows_log = has_last_salt
+        let knows_log = log.is_same
             || salt.is_some() && self.index.generations.iter().any(|it| it.salt == salt);
         let is_behind =
             log.has_abandoned_commits || end.is_some_and(|end| base.boundary < end.highest);
@@ -199,7 +203,7 @@ impl Attachment<'_> {
         let has_its_tables =
             self.is_after_gap || end.is_none_or(|end| share_a_table(&end.schema, &base.schema));
         if !is_behind
-            && (has_last_salt || (is_same_file && has_its_tables) || (end.is_none() && knows_log))
+            && (log.is_same || (is_same_file && has_its_tables) || (end.is_none() && knows_log))
         {
             return Ok(None);
         }
@@ -251,6 +255,21 @@ impl Attachment<'_> {
         };
         Err(HistoryError::new(ErrorKind::Diverged, self.archive.path(), cause, remedy))
     }
+}
+
+/// Whether damage explains why the pages differ from the archive's, which then keeps its own.
+fn is_damaged(opening: &mut Opening, events: &mut Vec<BackupEvent>) -> bool {
+    let damage = opening
+        .read_pages(DatabaseImage::check_structure)
+        .err()
+        .filter(|it| it.kind() == ErrorKind::Corrupt);
+    let Some(damage) = damage else { return false };
+    let cause = format!("{}. The archive has the pages as they were before", damage.cause());
+    let remedy = "check the disk, and restore the archive's newest state over the database";
+    events.push(BackupEvent::Trouble(
+        HistoryError::new(damage.kind(), damage.path(), cause, remedy).into(),
+    ));
+    true
 }
 
 /// Also if the archive does not tell.

@@ -246,7 +246,7 @@ impl Session {
                 is_after_gap: session.gap.is_some(),
                 adopts: session.options.adopt,
             }
-            .attach(opening, recorder)
+            .attach(opening, recorder, &mut session.events)
         })?;
         let tail = match attached {
             Attached::Seamlessly(tail) => tail,
@@ -260,7 +260,7 @@ impl Session {
                 tail
             }
             Attached::OnNewTimeline(tail) => {
-                self.breaks += 1;
+                self.count_break();
                 self.events.extend(
                     self.recorder.as_ref().map(|it| BackupEvent::Fork { timeline: it.timeline() }),
                 );
@@ -277,8 +277,15 @@ impl Session {
     }
 
     fn note_break(&mut self, cause: String) {
-        self.breaks += 1;
+        self.count_break();
         self.events.push(BackupEvent::Break { cause });
+    }
+
+    /// The state after a break waits to be stored as a commit does.
+    fn count_break(&mut self) {
+        let at = SystemTime::now();
+        self.intake = Some(Intake { bytes: 0, first_at: at, last_at: at }.after(self.intake));
+        self.breaks += 1;
     }
 
     fn record(&mut self, tailed: Tailed) -> Result<(), ArchiveError> {

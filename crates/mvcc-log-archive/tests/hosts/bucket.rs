@@ -54,7 +54,12 @@ impl Bucket {
 
     pub(crate) fn connect(self: &Arc<Self>, host: usize, prefix: &str) -> Arc<dyn Store> {
         std::fs::create_dir_all(self.root.join(prefix)).unwrap();
-        Arc::new(Connection { bucket: self.clone(), host, prefix: prefix.into(), url: format!("s3://bucket/{prefix}").into() })
+        Arc::new(Connection {
+            bucket: self.clone(),
+            host,
+            prefix: prefix.into(),
+            url: format!("s3://bucket/{prefix}").into(),
+        })
     }
 
     /// Carries out the writes that were given up on.
@@ -121,7 +126,10 @@ impl Store for Connection {
         self.ask('w', |folder| {
             if Numbers::parse(name).is_some() {
                 let holder = self.bucket.state().holders[&self.prefix].1;
-                assert_eq!(holder, self.host, "{name} is stored by a host that does not have the lease");
+                assert_eq!(
+                    holder, self.host,
+                    "{name} is stored by a host that does not have the lease"
+                );
             }
             if self.is_unlucky() {
                 let mut copy = Vec::new();
@@ -134,7 +142,9 @@ impl Store for Connection {
     }
 
     fn delete(&self, names: &[String]) -> io::Result<()> {
-        names.iter().try_for_each(|name| self.ask('d', |folder| folder.delete(std::slice::from_ref(name))))
+        names
+            .iter()
+            .try_for_each(|name| self.ask('d', |folder| folder.delete(std::slice::from_ref(name))))
     }
 
     fn replace(&self, name: &str, bytes: &dyn ReadAt) -> io::Result<()> {

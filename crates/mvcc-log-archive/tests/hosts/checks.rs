@@ -15,7 +15,9 @@ const LATEST: RestoreTo = RestoreTo::Latest;
 fn zero_a_page(world: &World, keeps_time: bool) {
     let mut file = File::options().write(true).open(&world.hosts[A].db).unwrap();
     let time = file.metadata().unwrap().modified().unwrap();
-    file.seek(SeekFrom::Start(2 * PAGE_SIZE as u64)).and_then(|_| file.write_all(&[0; PAGE_SIZE])).unwrap();
+    file.seek(SeekFrom::Start(2 * PAGE_SIZE as u64))
+        .and_then(|_| file.write_all(&[0; PAGE_SIZE]))
+        .unwrap();
     if keeps_time {
         file.set_modified(time).unwrap();
     }
@@ -23,15 +25,24 @@ fn zero_a_page(world: &World, keeps_time: bool) {
 
 #[test]
 fn lost_objects_are_noticed_within_a_minute_of_a_write_or_at_the_end_and_a_new_base_heals() {
-    for (ends, lost) in [(false, 0..1), (true, 0..1), (false, 0..usize::MAX), (true, 3..usize::MAX)] {
+    for (ends, lost) in [(false, 0..1), (true, 0..1), (false, 0..usize::MAX), (true, 3..usize::MAX)]
+    {
         let (mut world, _) = World::with_history(true);
         world.start(A).unwrap();
         world.run_for(A, seconds(300)).unwrap();
-        world.segments().iter().take(lost.end).skip(lost.start).for_each(|it| fs::remove_file(it).unwrap());
+        world
+            .segments()
+            .iter()
+            .take(lost.end)
+            .skip(lost.start)
+            .for_each(|it| fs::remove_file(it).unwrap());
         world.commit(A, 4);
         if ends { world.end(A) } else { world.run_for(A, seconds(59)) }.unwrap();
         let said = world.said(A);
-        assert!(said.contains("cannot be restored") && said.ends_with("can be restored again\n"), "{said}");
+        assert!(
+            said.contains("cannot be restored") && said.ends_with("can be restored again\n"),
+            "{said}"
+        );
         assert_eq!(world.rows(LATEST), [1, 2, 3, 4]);
     }
 }
@@ -89,14 +100,20 @@ fn commits_behind_a_bad_frame_fail_the_run() {
 
 #[test]
 fn a_damaged_page_is_named_and_the_last_sound_state_is_never_pruned() {
-    for keeps_time in [true, false] {
+    // After a checkpoint that nothing saw, the archive has no sound copy of the page.
+    for (keeps_time, is_after_break) in [(true, false), (false, false), (false, true)] {
         let (mut world, [.., third]) = World::with_history(false);
+        if is_after_break {
+            world.commit(A, 4);
+            world.checkpoint(A);
+        }
         zero_a_page(&world, keeps_time);
         world.hosts[A].options.retain = Some(seconds(10));
         world.start(A).unwrap();
         world.run_for(A, seconds(100)).unwrap();
         let (ended, said) = (world.end(A), world.said(A));
-        assert!(said.contains("page 3") && ended.is_ok() == keeps_time, "{ended:?} {said}");
+        assert!(said.contains("page 3") && ended.is_err() == is_after_break, "{ended:?} {said}");
+        assert_eq!(world.restored(LATEST).is_err(), is_after_break);
         let _ = prune(&world.archive, &PruneOptions::new());
         assert_eq!(world.rows(RestoreTo::After(third)), [1, 2, 3]);
     }
@@ -123,7 +140,10 @@ fn an_idle_database_is_pruned_and_its_readers_meet_no_gap() {
     assert_eq!(read(1), [4]);
     world.run_for(A, seconds(40)).unwrap();
     refusal(world.restored(RestoreTo::After(first)), "pruned");
-    assert_eq!((world.rows(RestoreTo::After(third)), world.rows(LATEST)), (vec![1, 2, 3], vec![1, 2, 3, 4]));
+    assert_eq!(
+        (world.rows(RestoreTo::After(third)), world.rows(LATEST)),
+        (vec![1, 2, 3], vec![1, 2, 3, 4])
+    );
     assert_eq!((list(&world.archive).unwrap().spans.len(), world.said(A)), (1, String::new()));
 
     // It takes no further base while nothing changes.

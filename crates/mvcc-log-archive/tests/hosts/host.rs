@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mvcc_log_archive::{
-    ArchiveError, Backup, BackupEvent, BackupMode, BackupOptions, Outlook, Pause, RestoreOptions, RestoreReport,
-    RestoreTo, restore,
+    ArchiveError, Backup, BackupEvent, BackupMode, BackupOptions, Outlook, Pause, RestoreOptions,
+    RestoreReport, RestoreTo, restore,
 };
 use mvcc_log_cdc::Position;
 use mvcc_log_history::Next;
@@ -148,7 +148,9 @@ impl World {
 
     /// Makes the engine's next call, after the pause that a command's would have; `false` if it is refused.
     pub(crate) fn call(&mut self, host: usize) -> bool {
-        let Host { options, backup, application: Some(application), events, .. } = &mut self.hosts[host] else {
+        let Host { options, backup, application: Some(application), events, .. } =
+            &mut self.hosts[host]
+        else {
             return false;
         };
         let pause = match application.engine.next_call() {
@@ -157,7 +159,9 @@ impl World {
             Some(Call::CutWal) => Some(Pause::Other),
             _ => None,
         };
-        if let (Some(backup), Some(pause), BackupMode::AwaitAndFollow) = (backup, pause, options.mode) {
+        if let (Some(backup), Some(pause), BackupMode::AwaitAndFollow) =
+            (backup, pause, options.mode)
+        {
             let may_go_on = backup.hold(pause, options.clock.instant()).0;
             events.extend(backup.take_events());
             if !may_go_on {
@@ -192,7 +196,11 @@ impl World {
     }
 
     /// Restores over a host's database.
-    pub(crate) fn restore(&mut self, host: usize, to: RestoreTo) -> Result<RestoreReport, ArchiveError> {
+    pub(crate) fn restore(
+        &mut self,
+        host: usize,
+        to: RestoreTo,
+    ) -> Result<RestoreReport, ArchiveError> {
         let mut options = RestoreOptions::new();
         (options.to, options.overwrite) = (to, true);
         let report = restore(&self.archive, &self.hosts[host].db, &options)?;
@@ -202,7 +210,8 @@ impl World {
 
     /// What a restore gives, and at which position.
     pub(crate) fn restored(&self, to: RestoreTo) -> Result<(Rows, Position), ArchiveError> {
-        let (folder, mut options) = (tempfile::tempdir_in(self.folder.path()).unwrap(), RestoreOptions::new());
+        let (folder, mut options) =
+            (tempfile::tempdir_in(self.folder.path()).unwrap(), RestoreOptions::new());
         options.to = to;
         let report = restore(&self.archive, &folder.path().join("out.db"), &options)?;
         Ok((read(&folder.path().join("out.db")).0, report.position))
@@ -219,14 +228,18 @@ impl World {
 
     /// What a host's backups have reported since the last call, but for what they have stored.
     pub(crate) fn said(&mut self, host: usize) -> String {
-        let events = self.hosts[host].events.drain(..).filter(|it| !matches!(it, BackupEvent::Stored { .. }));
+        let events = self.hosts[host]
+            .events
+            .drain(..)
+            .filter(|it| !matches!(it, BackupEvent::Stored { .. }));
         events.map(|event| format!("{event}\n")).collect()
     }
 }
 
 pub(crate) fn segments_in(folder: &Path) -> Vec<PathBuf> {
     let files = fs::read_dir(folder).into_iter().flatten().flatten();
-    let segments = files.filter(|file| Numbers::parse(&file.file_name().to_string_lossy()).is_some());
+    let segments =
+        files.filter(|file| Numbers::parse(&file.file_name().to_string_lossy()).is_some());
     let mut segments: Vec<_> = segments.map(|file| file.path()).collect();
     segments.sort();
     segments

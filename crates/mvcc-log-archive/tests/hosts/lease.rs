@@ -39,7 +39,10 @@ fn a_newcomer_is_refused_by_the_holders_name_and_changes_nothing() {
         refusal(world.start(B), "waiting");
         if leaves { world.end(A) } else { world.run_for(A, LEASE / 2 + seconds(1)) }.unwrap();
         let before = fs::read_dir(&world.archive).unwrap().count();
-        refusal(world.start_in_same_process(B), &format!("writes to this archive: process {}", std::process::id()));
+        refusal(
+            world.start_in_same_process(B),
+            &format!("writes to this archive: process {}", std::process::id()),
+        );
         assert_eq!(fs::read_dir(&world.archive).unwrap().count(), before);
     }
 }
@@ -52,7 +55,10 @@ fn nobody_waits_after_an_exit_in_order_nor_the_same_machine_after_a_kill() {
     world.end(A).unwrap();
     world.start(B).unwrap();
     world.commit(B, 4);
-    assert_eq!((world.rows(LATEST), list(&world.archive).unwrap().spans.len()), (vec![1, 2, 3, 4], 1));
+    assert_eq!(
+        (world.rows(LATEST), list(&world.archive).unwrap().spans.len()),
+        (vec![1, 2, 3, 4], 1)
+    );
 }
 
 #[test]
@@ -80,8 +86,14 @@ fn a_writer_that_wakes_after_a_takeover_stores_nothing_and_keeps_what_it_had_not
         world.end(B).unwrap();
         refusal(world.start(A), "behind");
         let said = world.said(A);
-        let kept = said.split_whitespace().find(|word| word.contains("unsent-")).unwrap().trim_end_matches(';');
-        assert!(!segments_in(kept.as_ref()).is_empty() && segments_in(&staging(&world, A)).is_empty());
+        let kept = said
+            .split_whitespace()
+            .find(|word| word.contains("unsent-"))
+            .unwrap()
+            .trim_end_matches(';');
+        assert!(
+            !segments_in(kept.as_ref()).is_empty() && segments_in(&staging(&world, A)).is_empty()
+        );
     }
 }
 
@@ -114,7 +126,10 @@ fn only_the_machine_that_wrote_last_starts_while_the_store_is_away() {
     world.start(A).unwrap();
     world.bucket.state().away = [false; 2];
     world.end(A).unwrap();
-    assert_eq!((world.rows(LATEST), list(&world.archive).unwrap().spans.len()), (vec![1, 2, 3, 4, 5], 1));
+    assert_eq!(
+        (world.rows(LATEST), list(&world.archive).unwrap().spans.len()),
+        (vec![1, 2, 3, 4, 5], 1)
+    );
 }
 
 #[test]
@@ -124,7 +139,12 @@ fn a_new_tenant_is_created_while_the_store_is_away_and_never_takes_an_archive_th
         world.application(B);
         world.bucket.state().away[B] = true;
         let host = &mut world.hosts[B];
-        host.backup = Some(Backup::in_store(&host.db, world.bucket.connect(B, "archive"), &host.options, drop));
+        host.backup = Some(Backup::in_store(
+            &host.db,
+            world.bucket.connect(B, "archive"),
+            &host.options,
+            drop,
+        ));
         world.commit(B, 7);
         world.checkpoint(B);
         world.bucket.state().away[B] = false;
@@ -145,7 +165,9 @@ fn a_store_that_ignores_conditions_is_refused_and_left_empty() {
 fn a_lease_that_a_lifecycle_rule_has_removed_is_taken_again() {
     let mut world = pair();
     let files = fs::read_dir(&world.archive).unwrap().flatten().map(|file| file.path());
-    files.filter(|file| file.to_string_lossy().contains("lease-")).for_each(|file| fs::remove_file(file).unwrap());
+    files
+        .filter(|file| file.to_string_lossy().contains("lease-"))
+        .for_each(|file| fs::remove_file(file).unwrap());
     world.commit(A, 4);
     world.run_for(A, seconds(60)).unwrap();
     refusal(world.start(B), "has its lease");
@@ -158,7 +180,12 @@ fn an_idle_database_in_a_fleet_of_twenty_costs_under_a_quarter_a_month() {
     let start = |number: u64| {
         let db = world.hosts[A].db.with_file_name(format!("{number}.db"));
         Application::open(&db, number).commit(1);
-        let mut backup = Backup::in_store(&db, world.bucket.connect(A, &format!("tenant-{number}")), options, drop);
+        let mut backup = Backup::in_store(
+            &db,
+            world.bucket.connect(A, &format!("tenant-{number}")),
+            options,
+            drop,
+        );
         backup.start(options.clock.instant()).map(|()| backup).unwrap()
     };
     let mut fleet: Vec<_> = (0..20).map(start).collect();
@@ -179,7 +206,8 @@ fn an_idle_database_in_a_fleet_of_twenty_costs_under_a_quarter_a_month() {
     // Each is held through the one pulse.
     let other = &world.hosts[B];
     Application::open(&other.db, 99);
-    let mut newcomer = Backup::in_store(&other.db, world.bucket.connect(B, "tenant-7"), &other.options, drop);
+    let mut newcomer =
+        Backup::in_store(&other.db, world.bucket.connect(B, "tenant-7"), &other.options, drop);
     refusal(newcomer.start(other.options.clock.instant()), "waiting");
     world.skip(LEASE / 2);
     options.pulses.turn();

@@ -58,7 +58,8 @@ impl<'a> Run<'a> {
         let mut random = Rng::with_seed(seed);
         let mut world = World::new(random.u8(..5) > 0);
         world.bucket.state().tells_ages = random.bool();
-        let (retain, percent) = ((random.u8(..4) == 0).then_some(seconds(60)), random.choice([0, 100, 10_000]));
+        let (retain, percent) =
+            ((random.u8(..4) == 0).then_some(seconds(60)), random.choice([0, 100, 10_000]));
         for host in &mut world.hosts {
             (host.options.retain, host.options.archive.rebase_percent) = (retain, percent);
         }
@@ -96,6 +97,7 @@ impl<'a> Run<'a> {
     fn step(&mut self, host: usize) {
         let (is_running, roll) = (self.world.hosts[host].backup.is_some(), self.random.u8(..100));
         let is_awake = is_running && !self.is_paused[host];
+        println!("host {host}: {roll}, running: {is_running}, awake: {is_awake}");
         match roll {
             0..30 if is_awake => self.work(host),
             0..3 if !is_running && self.world.hosts[host].db.exists() => self.work(host),
@@ -123,11 +125,17 @@ impl<'a> Run<'a> {
             72..78 => self.is_paused[host] = false,
             78..80 => self.world.bucket.state().away[host] = true,
             80..87 => self.world.bucket.state().away[host] = false,
-            87..90 => self.world.bucket.state().faults = self.random.bool().then(|| (12, self.random.fork())),
+            87..90 => {
+                self.world.bucket.state().faults =
+                    self.random.bool().then(|| (12, self.random.fork()))
+            }
             90..93 => self.world.bucket.deliver_late(),
             93..96 if self.harms_clocks => {
                 self.count("clock jumps");
-                let error = self.random.choice([0, 0, 5, -5, 3600, -3600, 365 * 86_400, -365 * 86_400]).unwrap();
+                let error = self
+                    .random
+                    .choice([0, 0, 5, -5, 3600, -3600, 365 * 86_400, -365 * 86_400])
+                    .unwrap();
                 self.world.hosts[host].options.clock.set_wrong_by(LAG + error);
             }
             96..99 if self.harms_objects => self.harm_an_object(),
@@ -145,7 +153,11 @@ impl<'a> Run<'a> {
             return self.positions.push((position, application.rows.clone(), false));
         }
         if application.engine.next_call().is_none() {
-            application.begin_checkpoint(if self.random.u8(..6) == 0 { Checkpoint::Crashed } else { Checkpoint::Whole });
+            application.begin_checkpoint(if self.random.u8(..6) == 0 {
+                Checkpoint::Crashed
+            } else {
+                Checkpoint::Whole
+            });
         }
         for _ in 0..self.random.u8(1..16) {
             self.world.call(host);
@@ -154,10 +166,14 @@ impl<'a> Run<'a> {
 
     /// Starts as a container does, and does what a person would after a refusal.
     fn start(&mut self, host: usize) {
-        if !self.world.hosts[host].db.exists() && exists(&self.world.archive).unwrap() && !self.restore(host, RestoreTo::Latest) {
+        if !self.world.hosts[host].db.exists()
+            && exists(&self.world.archive).unwrap()
+            && !self.restore(host, RestoreTo::Latest)
+        {
             return;
         }
-        let mode = if self.random.u8(..4) == 0 { BackupMode::Follow } else { BackupMode::AwaitAndFollow };
+        let mode =
+            if self.random.u8(..4) == 0 { BackupMode::Follow } else { BackupMode::AwaitAndFollow };
         (self.world.hosts[host].options.mode, self.is_paused[host]) = (mode, false);
         let mut outcome = self.world.start(host);
         for _ in 0..4 {
@@ -166,6 +182,7 @@ impl<'a> Run<'a> {
                 outcome = self.world.start_in_same_process(host);
             }
         }
+        println!("  start: {:?}", outcome.as_ref().map_err(ToString::to_string));
         self.world.hosts[host].options.adopt &= outcome.is_err();
         match outcome {
             Ok(()) => self.count("starts"),
@@ -185,6 +202,7 @@ impl<'a> Run<'a> {
 
     fn restore(&mut self, host: usize, to: RestoreTo) -> bool {
         let Ok(report) = self.world.restore(host, to) else { return false };
+        println!("  restored {}", report.position);
         self.may_fork[host] |= report.is_behind || to != RestoreTo::Latest;
         true
     }
@@ -203,9 +221,12 @@ impl<'a> Run<'a> {
                 if self.world.hosts[host].backup.is_some() && !self.is_paused[host] {
                     let outcome = self.world.turn(host);
                     self.hear(host);
-                    let status = self.world.hosts[host].backup.as_ref().map(|backup| backup.status());
+                    let status =
+                        self.world.hosts[host].backup.as_ref().map(|backup| backup.status());
                     match outcome {
-                        Ok(_) if status.is_some_and(|status| status.behind_since.is_none()) => self.check_health(host),
+                        Ok(_) if status.is_some_and(|status| status.behind_since.is_none()) => {
+                            self.check_health(host)
+                        }
                         Err(ArchiveError::Taken { .. }) => self.count("archives lost"),
                         _ => {}
                     }
@@ -225,6 +246,7 @@ impl<'a> Run<'a> {
 
     fn hear(&mut self, host: usize) {
         for event in std::mem::take(&mut self.world.hosts[host].events) {
+            println!("  {host}: {event}");
             match event {
                 BackupEvent::Fork { .. } => {
                     assert!(self.may_fork[host] || self.was_harmed, "a fork that nobody asked for");
@@ -240,6 +262,7 @@ impl<'a> Run<'a> {
 
     fn harm_an_object(&mut self) {
         let Some(object) = self.random.choice(self.world.segments()) else { return };
+        println!("  {}", object.display());
         (self.was_harmed, self.has_unchecked_damage) = (true, true);
         if self.random.bool() {
             self.count("objects lost");
@@ -256,9 +279,14 @@ impl<'a> Run<'a> {
             return;
         }
         self.count("healthy reports");
-        let (restored, position) = self.world.restored(RestoreTo::Latest).expect("a healthy backup restores");
+        let (restored, position) =
+            self.world.restored(RestoreTo::Latest).expect("a healthy backup restores");
         assert_eq!(restored, rows, "a healthy backup restores its database");
-        assert!(self.was_harmed || rows.starts_with(&self.reported), "{rows:?} does not go on from {:?}", self.reported);
+        assert!(
+            self.was_harmed || rows.starts_with(&self.reported),
+            "{rows:?} does not go on from {:?}",
+            self.reported
+        );
         self.positions.push((position, rows.clone(), true));
         self.times.push((self.world.hosts[host].options.clock.now().into(), rows.clone()));
         self.reported = rows;
@@ -267,20 +295,27 @@ impl<'a> Run<'a> {
     fn check_the_past(&mut self) {
         let is_whole = !self.was_harmed && self.world.hosts[A].options.retain.is_none();
         let archive = self.world.archive.display().to_string();
-        for (position, rows, was_reported) in self.random.choose_multiple(self.positions.clone(), 12) {
+        for (position, rows, was_reported) in
+            self.random.choose_multiple(self.positions.clone(), 12)
+        {
             match self.world.restored(RestoreTo::After(position)) {
                 Ok((restored, _)) => {
                     assert_eq!(restored, rows, "at {position}");
                     self.count("positions restored");
                 }
                 Err(error) => {
-                    assert!(!(was_reported && is_whole) && error.to_string().contains(&archive), "{position}: {error}");
+                    assert!(
+                        !(was_reported && is_whole) && error.to_string().contains(&archive),
+                        "{position}: {error}"
+                    );
                     self.count("positions refused");
                 }
             }
         }
         let is_comparable = !self.harms_clocks && !self.was_harmed;
-        for (time, rows) in self.random.choose_multiple(self.times.clone(), 4).into_iter().filter(|_| is_comparable) {
+        for (time, rows) in
+            self.random.choose_multiple(self.times.clone(), 4).into_iter().filter(|_| is_comparable)
+        {
             if let Ok((restored, _)) = self.world.restored(RestoreTo::Time(time)) {
                 assert_eq!(restored, rows, "at {time:?}");
                 self.count("times restored");
@@ -311,7 +346,8 @@ impl<'a> Run<'a> {
         self.work(host);
         self.world.end(host).unwrap();
         self.hear(host);
-        (self.has_unchecked_damage, self.reported) = (false, self.reported.split_last().map_or(Vec::new(), |(_, most)| most.into()));
+        (self.has_unchecked_damage, self.reported) =
+            (false, self.reported.split_last().map_or(Vec::new(), |(_, most)| most.into()));
         self.check_health(host);
     }
 }

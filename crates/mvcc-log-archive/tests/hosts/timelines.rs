@@ -11,7 +11,8 @@ const LATEST: RestoreTo = RestoreTo::Latest;
 
 #[test]
 fn a_host_that_returns_behind_its_archive_is_refused_until_it_is_restored() {
-    for (checkpoints, writes_alone) in [(false, false), (true, false), (false, true), (true, true)] {
+    for (checkpoints, writes_alone) in [(false, false), (true, false), (false, true), (true, true)]
+    {
         let (mut world, _) = World::with_history(false);
         world.restore(B, LATEST).unwrap();
         world.start(B).unwrap();
@@ -26,11 +27,17 @@ fn a_host_that_returns_behind_its_archive_is_refused_until_it_is_restored() {
             world.checkpoint(A);
         }
         let before = world.segments();
-        refusal(world.start(A), if writes_alone { "another database" } else { "is behind the archive" });
+        refusal(
+            world.start(A),
+            if writes_alone { "another database" } else { "is behind the archive" },
+        );
         assert_eq!(world.segments(), before);
 
         let kept = world.restore(A, LATEST).unwrap().kept;
-        assert_eq!(kept.map(|kept| read(&kept.join("app.db")).0), writes_alone.then(|| vec![1, 2, 3, 5, 6, 7, 8]));
+        assert_eq!(
+            kept.map(|kept| read(&kept.join("app.db")).0),
+            writes_alone.then(|| vec![1, 2, 3, 5, 6, 7, 8])
+        );
         world.start(A).unwrap();
         assert_eq!((world.rows(LATEST), world.said(A)), (vec![1, 2, 3, 4], String::new()));
     }
@@ -55,7 +62,8 @@ fn both_sides_of_a_fork_keep_their_positions_even_at_the_same_boundary() {
         assert_eq!(world.rows(RestoreTo::After(position)), [1, 2, last]);
     }
     let spans = list(&world.archive).unwrap().spans;
-    let forks: Vec<_> = spans.iter().map(|it| (it.timeline, it.fork.map(|it| (it.parent, it.commit)))).collect();
+    let forks: Vec<_> =
+        spans.iter().map(|it| (it.timeline, it.fork.map(|it| (it.parent, it.commit)))).collect();
     assert_eq!(forks, [(1, None), (2, Some((1, Some(2))))]);
 }
 
@@ -81,7 +89,8 @@ fn a_restore_to_the_past_counts_once_and_only_while_the_archive_stands_still() {
     // The note goes with the file.
     world.restore(B, RestoreTo::After(first)).unwrap();
     for part in ["db", "db-log"] {
-        fs::rename(world.hosts[B].db.with_extension(part), world.hosts[A].db.with_extension(part)).unwrap();
+        fs::rename(world.hosts[B].db.with_extension(part), world.hosts[A].db.with_extension(part))
+            .unwrap();
     }
     world.hosts[A].application = None;
     world.start(A).unwrap();

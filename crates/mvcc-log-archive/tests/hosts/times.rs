@@ -40,7 +40,10 @@ fn an_idle_database_is_known_up_to_its_backups_last_beat_and_no_further() {
         world.run_for(A, seconds(100)).unwrap();
         let (idle, segments) = (moment(&mut world), world.segments());
         world.run_for(A, LEASE).unwrap();
-        assert_eq!((world.rows(RestoreTo::Time(idle)), world.segments()), (vec![1, 2, 3], segments));
+        assert_eq!(
+            (world.rows(RestoreTo::Time(idle)), world.segments()),
+            (vec![1, 2, 3], segments)
+        );
         assert!(complete_at(&world.archive, Duration::ZERO).unwrap() > Some(idle));
 
         // Its recorder is stuck, and only its pulse beats.
@@ -55,7 +58,9 @@ fn an_idle_database_is_known_up_to_its_backups_last_beat_and_no_further() {
 
 #[test]
 fn a_wrong_clock_spoils_neither_later_times_nor_what_is_retained() {
-    for (error, is_mended_while_running) in [(YEAR, false), (-YEAR, false), (YEAR, true), (-YEAR, true)] {
+    for (error, is_mended_while_running) in
+        [(YEAR, false), (-YEAR, false), (YEAR, true), (-YEAR, true)]
+    {
         let (mut world, [first, ..]) = World::with_history(false);
         let options = &mut world.hosts[A].options;
         (options.retain, options.archive.rebase_percent) = (Some(seconds(86_400)), Some(0));
@@ -75,6 +80,9 @@ fn a_wrong_clock_spoils_neither_later_times_nor_what_is_retained() {
         let time = moment(&mut world);
         world.commit(A, 6);
         world.end(A).unwrap();
-        assert_eq!((world.rows(RestoreTo::Time(time)).len(), world.rows(RestoreTo::After(first)).len()), (5, 1));
+        assert_eq!(
+            (world.rows(RestoreTo::Time(time)).len(), world.rows(RestoreTo::After(first)).len()),
+            (5, 1)
+        );
     }
 }

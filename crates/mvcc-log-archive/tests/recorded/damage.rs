@@ -66,7 +66,10 @@ fn a_backup_goes_on_after_a_lost_object_with_a_warning_and_a_new_base() {
     let mut events = Vec::new();
     backup(&site.engine.db, &site.archive, &site.options, |event| events.push(event)).unwrap();
     assert!(
-        matches!(events[..], [BackupEvent::Trouble(_), BackupEvent::Break { .. }]),
+        matches!(
+            events[..],
+            [BackupEvent::Unrestorable(_), BackupEvent::Break { .. }, BackupEvent::Restorable]
+        ),
         "{events:?}"
     );
     assert!(restored(&site.archive, RestoreTo::Latest).unwrap().0 == site.live_files());

@@ -1,4 +1,4 @@
-//! Archives in format 2, written from a simulated engine's files, so that no engine has to be built.
+//! Archives that are written from a simulated engine's files, so that no engine has to be built.
 
 mod damage;
 mod formats;

@@ -53,12 +53,7 @@ fn a_backup_that_is_restarted_at_every_call_restores_each_commit_byte_for_byte()
 fn a_time_has_the_commits_that_were_seen_by_then_and_no_later_one() {
     let (mut site, mut times) = (Site::new(&script(&[Checkpoint::Whole; 8])), Vec::new());
     let too_early = SystemTime::now() - Duration::from_secs(1);
-    site.back_up();
-    while let Some(call) = site.engine.next_call() {
-        times.extend((call == Call::Append).then(SystemTime::now));
-        site.engine.advance(1);
-        site.back_up();
-    }
+    site.follow(|call| times.extend((call == Call::Append).then(SystemTime::now)));
     for (before, &time) in (0..).zip(&times) {
         assert_eq!(restored(&site.archive, RestoreTo::Time(time)).unwrap().1.commit_ts().0, before);
         assert_eq!(

@@ -3,14 +3,15 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use mvcc_log_archive::{
-    ArchiveError, Backup, BackupEvent, BackupOptions, BackupReport, Location, RestoreOptions,
-    RestoreTo, list, restore,
+    ArchiveError, Backup, BackupEvent, BackupMode, BackupOptions, BackupReport, Location,
+    RestoreOptions, RestoreTo, list, restore,
 };
 use mvcc_log_cdc::{
     CdcError, ChangeStream, ErrorKind, Position, Source, Start, Step, StreamOptions,
 };
 use mvcc_log_history::Next;
-use mvcc_log_testkit::simulated::{Checkpoint, Script, Simulation};
+use mvcc_log_history::archive::is_guard;
+use mvcc_log_testkit::simulated::{Call, Checkpoint, Script, Simulation};
 use tempfile::TempDir;
 
 /// So many generations of two commits each, and one more commit. Each adds a row to a table that has many.
@@ -86,6 +87,26 @@ impl Site {
         site
     }
 
+    /// Runs the engine to its end under one backup, which looks after each call. `before` hears of each.
+    pub(crate) fn follow(&mut self, mut before: impl FnMut(Call)) {
+        self.options.mode = BackupMode::Follow;
+        let mut backup = Backup::new(
+            &self.engine.db,
+            &Location::Folder(self.archive.clone()),
+            &self.options,
+            drop,
+        )
+        .unwrap();
+        backup.start(Instant::now()).unwrap();
+        while let Some(call) = self.engine.next_call() {
+            before(call);
+            self.engine.advance(1);
+            backup.turn(Instant::now()).unwrap();
+        }
+        backup.end();
+        while backup.turn(Instant::now()).unwrap() != Next::Done {}
+    }
+
     pub(crate) fn breaks(&self) -> usize {
         list(&self.archive).unwrap().spans.len() - 1
     }
@@ -135,11 +156,13 @@ pub(crate) fn kind(error: &ArchiveError) -> Option<ErrorKind> {
     if let ArchiveError::Source(error) = error { Some(error.kind()) } else { None }
 }
 
-/// The archive's objects, in order of name.
+/// The archive's objects but for its guard, in order of name.
 pub(crate) fn objects(archive: &Path) -> Vec<PathBuf> {
     let mut files: Vec<_> =
         fs::read_dir(archive).unwrap().map(|file| file.unwrap().path()).collect();
-    files.retain(|file| !file.ends_with("writer.lock"));
+    files.retain(|file| {
+        !file.ends_with("writer.lock") && !is_guard(&file.file_name().unwrap().to_string_lossy())
+    });
     files.sort();
     files
 }

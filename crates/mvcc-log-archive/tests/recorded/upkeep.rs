@@ -98,11 +98,7 @@ fn pruning_keeps_what_it_is_asked_to_also_within_a_merged_segment() {
 fn pruning_by_age_keeps_every_time_within_it_restorable() {
     let (mut site, mut times) =
         (with_a_base_at_each_checkpoint(&[Checkpoint::Whole; 4]), Vec::new());
-    while let Some(call) = site.engine.next_call() {
-        site.back_up();
-        times.extend((call == Call::Append).then(SystemTime::now));
-        site.engine.advance(1);
-    }
+    site.follow(|call| times.extend((call == Call::Append).then(SystemTime::now)));
     let mut options = PruneOptions::new();
     let age = times[4].elapsed().unwrap();
     options.older_than = Some(age);

@@ -65,7 +65,7 @@ fn the_position_of_a_snapshot_of_one_table_vouches_for_that_table_and_the_schema
         read(large_database(folder.path(), unlogged), after())
             .fails(ErrorKind::Diverged, "without a commit");
     }
-    for damaged in ["2-x-x-x-0-0-7", "2-x-x-x-0-0-x-2", "1-x-x-x-0-0-7-2", "3-x-x-x-0-0-7-2"] {
+    for damaged in ["2-x-x-x-0-0-7", "2-x-x-x-0-0-x-2", "1-x-x-x-0-0-7-2", "4-x-x-x-0-0-7-2"] {
         assert!(damaged.parse::<Position>().is_err(), "{damaged}");
     }
 }

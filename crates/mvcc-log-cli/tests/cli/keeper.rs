@@ -180,7 +180,70 @@ fn ctrl_c_reaches_an_orphan_that_left_the_terminal() {
     kept.type_in("\x03");
     assert_eq!(kept.line(), "INT");
     kill_process(orphan, Signal::TERM).unwrap();
-    assert_eq!(kept.status().code(), Some(0));
+    // The command has succeeded, and there was no database to back up.
+    assert_eq!(kept.status().code(), Some(1));
+}
+
+#[test]
+fn every_signal_that_can_be_caught_passes() {
+    // STOP and KILL cannot be, and the others here tell a process of its own faults and children.
+    let own = [
+        libc::SIGKILL,
+        libc::SIGSTOP,
+        libc::SIGILL,
+        libc::SIGFPE,
+        libc::SIGSEGV,
+        libc::SIGBUS,
+        libc::SIGCHLD,
+    ];
+    let signals = Vec::from_iter(
+        (1..32).chain([libc::SIGRTMIN(), libc::SIGRTMAX()]).filter(|it| !own.contains(it)),
+    );
+    let traps: String =
+        signals.iter().map(|signal| format!("trap 'echo {signal}' {signal}; ")).collect();
+    let mut kept = Kept::script(&format!("{traps} echo $$; while :; do sleep 0.01; done"));
+    kept.pids::<1>();
+    for signal in signals {
+        let kill = format!("kill -{signal} {}", kept.us.id());
+        assert!(Command::new("bash").args(["-c", &kill]).status().unwrap().success());
+        assert_eq!(kept.line(), signal.to_string());
+    }
+}
+
+#[test]
+fn as_the_first_process_it_collects_orphans() {
+    let namespace =
+        ["--user", "--map-root-user", "--pid", "--fork", "--mount-proc", "--kill-child"];
+    if !Command::new("unshare").args(namespace).arg("true").status().unwrap().success() {
+        return eprintln!("skipped: this machine allows no namespaces");
+    }
+    let script = ["sh", "-c", "echo $$; exec sleep 600"];
+    let mut kept =
+        Kept::start(Command::new("unshare").args(namespace).arg(PROGRAM).args(BACKUP).args(script));
+    kept.pids::<1>();
+    let children = |pid: &str| {
+        let tasks = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+        tasks
+            .map(|task| std::fs::read_to_string(task.path().join("children")).unwrap_or_default())
+            .collect::<String>()
+    };
+    let first = children(&kept.us.id().to_string());
+    // As `docker exec` leaves one.
+    let mut enter = Command::new("nsenter");
+    enter.args([
+        "--target",
+        first.trim(),
+        "--user",
+        "--pid",
+        "--preserve-credentials",
+        "sh",
+        "-c",
+        "sleep 0.05 &",
+    ]);
+    assert!(enter.status().unwrap().success());
+    eventually("only the keeper to be left", || {
+        children(first.trim()).split_whitespace().count() == 1
+    });
 }
 
 #[test]

@@ -107,9 +107,15 @@ impl Archived {
 
     /// Whether `position` may be in it. Two generations can share a salt, and a database that was restored can repeat one.
     pub fn holds(&self, position: &Position) -> bool {
-        self.manifest.holds(position)
-            && (position.log.is_none() || self.salt.is_some())
-            && position.mark.is_none_or(|mark| self.start().mark == Some(mark))
+        match position.mark {
+            // An empty log can get another salt with no change of state.
+            Some(mark) => {
+                self.start().mark == Some(mark) && position.boundary == Some(self.boundary())
+            }
+            None => {
+                self.manifest.holds(position) && (position.log.is_none() || self.salt.is_some())
+            }
+        }
     }
 
     /// Whether its log begins with that of the generation before, or may yet turn out to.

@@ -8,7 +8,7 @@ use mvcc_log_format::{Position as LogPosition, Salt};
 use mvcc_log_reader::{Frames, Input, Limits};
 
 use super::{Archive, FrameChunk, In, Index};
-use crate::{HistoryError, Position};
+use crate::{ErrorKind, HistoryError, Position};
 
 /// When a commit was made, as far as a backup can tell.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -109,7 +109,7 @@ impl CommitTimes {
         salt: Salt,
     ) -> Result<Known, HistoryError> {
         let mut times = HashMap::new();
-        for sequence in sequences {
+        let mut add = |sequence| {
             let mut seen = self.archive.with_generation(sequence, |index, generation| {
                 let chunks = index.chunks_of(generation).map(|chunk| self.entries(chunk));
                 Ok(chunks.collect::<Result<Vec<_>, _>>()?.concat())
@@ -123,6 +123,13 @@ impl CommitTimes {
                     time_in(&seen, end.offset).map(|time| ((end.offset, end.checksum), time)),
                 );
             }
+            Ok::<_, HistoryError>(())
+        };
+        for sequence in sequences {
+            // A later generation may be there to stand in for a damaged one.
+            add(sequence).or_else(|error| {
+                if error.kind() == ErrorKind::Corrupt { Ok(()) } else { Err(error) }
+            })?;
         }
         Ok(Known::Forked { salt, times })
     }

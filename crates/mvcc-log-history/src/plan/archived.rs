@@ -61,7 +61,9 @@ impl History {
             }
             Start::Since(time) => self.since(archive, &index, time)?,
             Start::After(position) => match self.resume_in(archive, &index, &position)? {
-                Some(sequence) => (sequence, position.log.map(|_| position)),
+                Some(sequence) => {
+                    (sequence, Some(position).filter(|it| it.log.is_some() && it.mark.is_none()))
+                }
                 None if has_database && last.is_none() => {
                     return match self.plan_live(start) {
                         Err(gap)

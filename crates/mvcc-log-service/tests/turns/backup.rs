@@ -7,7 +7,7 @@ use mvcc_log_testkit::simulated::{Call, Checkpoint};
 use crate::{Site, add_row, ms, rows, script};
 
 fn segments(site: &Site) -> usize {
-    fs::read_dir(&site.archive).unwrap().count() - 1
+    fs::read_dir(&site.archive).unwrap().count() - 2
 }
 
 #[test]
@@ -71,8 +71,11 @@ fn while_nothing_can_be_saved_a_checkpoint_is_refused_and_nothing_is_lost() {
 
 #[test]
 fn an_idle_backup_prunes_each_tenth_of_what_it_retains() {
-    let site = Site::new(&rows(0), |options| options.retain = Some(ms(100_000)));
-    let chores = site.backup.chores().unwrap();
+    let mut site = Site::new(&rows(0), |options| options.retain = Some(ms(100_000)));
+    let chores = site.backup.chores().unwrap().clone();
+    // Its first turn checks the pages' structure.
+    chores.keep_up(site.now);
+    site.turn_after(ms(0));
     assert_eq!(chores.keep_up(site.now + ms(4000)), Next::In(ms(6000)));
     assert_eq!(chores.keep_up(site.now + ms(11_000)), Next::In(ms(10_000)));
 }

@@ -171,7 +171,7 @@ fn keys_and_filters_are_read_relative_to_the_file() {
     site.add("keyless", 8);
     let config = TENANTS.replace("\n\n", "\nkey-file = '{name}.key'\n")
         + "[[database.target]]\nurl = 'none/{name}.db'\nexclude = ['*']";
-    let said = Service::start(site.path(), &config, &["true"]).exits(0);
+    let said = Service::start(site.path(), &config, &["true"]).exits(1);
     assert!(said.contains("keyless.db is not served") && !said.contains("listening"), "{said}");
     Contents::of_sqlite(&site.at("replicas/app.db")).assert_is(&case.expected(), "decrypted");
     assert!(Contents::of_sqlite(&site.at("none/app.db")).tables.is_empty());

@@ -162,7 +162,8 @@ fn a_database_that_never_appears_is_reported_while_the_command_runs() {
     let site = Site::new(STOCK);
     let application = Application::start(&mut site.backup().args(&["--", "cat"]).0);
     eventually("a warning", || application.errors().contains("nothing has been backed up"));
-    assert!(application.finish().contains("app.db"));
+    let (status, errors) = application.end();
+    assert!(status.code() == Some(1) && errors.contains("app.db"), "{status}: {errors}");
 }
 
 #[test]
