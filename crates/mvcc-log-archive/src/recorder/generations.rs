@@ -82,11 +82,11 @@ impl Recorder {
     ) -> Result<Link, ArchiveError> {
         let is_overlapping = log == LogStart::Uncut
             && self.tip.as_ref().is_some_and(|tip| tip.highest > base.boundary);
-        let led_to = self.led_to.as_ref().filter(|_| has_all_frames && !is_overlapping);
+        let led_to = self.led_to.as_ref().filter(|_| has_all_frames);
         let link = match led_to.map(|schema| schema.defines_same_objects(&base.schema)) {
             Some(true) => Link::Whole,
             // Only the pages show that nothing but this checkpoint or VACUUM came between.
-            Some(false) if changes.is_some() => Link::Redefined,
+            Some(false) if changes.is_some() && !is_overlapping => Link::Redefined,
             _ => Link::Broken,
         };
         self.close_chunks()?;
@@ -156,7 +156,7 @@ impl Recorder {
                 (earlier.log_end, earlier.highest.max(boundary))
             }),
         };
-        self.led_to = (log != LogStart::Overlapping).then(|| Schema::of(&schema));
+        self.led_to = (is_linked || log != LogStart::Overlapping).then(|| Schema::of(&schema));
         self.tip = Some(Tip {
             sequence,
             boundary,

@@ -177,7 +177,7 @@ fn time_of(archive: &Archive, point: Point) -> Result<Option<SystemTime>, CdcErr
     let mut newest_first =
         index.split_at(point.sequence + 1).0.windows(2).rev().take_while(|pair| pair[1].is_linked);
     let committed = newest_first.find_map(|pair| {
-        pair[0].recorded.as_ref().filter(|_| !pair[1].is_repeat())?.last_commit_at
+        pair[0].recorded.as_ref().filter(|_| !pair[1].overlaps_earlier())?.last_commit_at
     });
     Ok(committed
         .or(generation.recorded.as_ref().map(|recorded| recorded.begin.time))

@@ -80,9 +80,14 @@ impl Archived {
         self.begin().is_some_and(|begin| begin.repeats.is_some())
     }
 
+    /// Whether its log begins with commits above its boundary that the generation before has too.
+    pub fn overlaps_earlier(&self) -> bool {
+        self.is_repeat() || self.begin().is_some_and(|begin| begin.log == LogStart::Overlapping)
+    }
+
     /// Whether it starts from the state that the generation before ends in.
     pub fn starts_at_earlier_end(&self) -> bool {
-        self.is_linked && !self.is_repeat()
+        self.is_linked && !self.overlaps_earlier()
     }
 
     /// Whether commits may have been missed right before it.

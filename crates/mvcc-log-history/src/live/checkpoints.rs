@@ -58,6 +58,11 @@ pub(crate) struct Checkpoints {
     pub(super) page_news: u64,
     /// This log has a bad frame before sound ones, which may be stale or may be commits.
     has_damage: bool,
+    /// For a backup, the base that goes with the pages which were sent last.
+    newest_base: Option<Base>,
+    /// Set from a cut that was held until the next log is seen. No other log can come and go in between, since its cut
+    /// would be held too, so that one starts from the base in use whatever checkpoint the WAL has by then.
+    follows_held_cut: bool,
 }
 
 impl Checkpoints {
@@ -89,6 +94,8 @@ impl Checkpoints {
             has_new_pages: false,
             page_news: 0,
             has_damage: false,
+            newest_base: None,
+            follows_held_cut: false,
         }
     }
 
@@ -105,6 +112,7 @@ impl Checkpoints {
 
     fn pass_on_pages(&mut self, news: PageNews) {
         (self.has_new_pages, self.page_news) = (true, self.page_news + 1);
+        self.follows_held_cut &= matches!(news, PageNews::Changed(_));
         self.backlog.push(Message::Pages(news));
     }
 
@@ -143,7 +151,10 @@ impl Checkpoints {
         }
         let earlier = self.trail.clone();
         let news = match self.is_for_backup {
-            true => self.trail.advance(&mut self.database)?,
+            // The next passive checkpoint may come before there is another chance to read the schema.
+            true => {
+                self.trail.advance_and_read(&mut self.database, |image| Ok(image.base().ok()))?
+            }
             false => {
                 self.trail.pass(self.database.look()?);
                 None
@@ -160,8 +171,11 @@ impl Checkpoints {
         }
         (self.newest, self.seen) = (look, Some(stamp));
         match news {
-            Some(PageNews::Lost) if now == before => return Err(self.changed_unlogged()),
-            Some(news) => self.pass_on_pages(news),
+            Some((PageNews::Lost, _)) if now == before => return Err(self.changed_unlogged()),
+            Some((news, base)) => {
+                self.pass_on_pages(news);
+                self.newest_base = base;
+            }
             None => {}
         }
         Ok(())
@@ -262,7 +276,10 @@ impl Checkpoints {
     /// Reads the schema that goes with the newest look, and has the consumer use it.
     fn take_base(&mut self) -> Result<Base, HistoryError> {
         let boundary = self.newest.boundary;
-        loop {
+        let base = loop {
+            if let Some(base) = self.newest_base.clone() {
+                break base;
+            }
             let (look, base) = self.database.base()?;
             if look.boundary != boundary {
                 self.check_same_database(&look)?;
@@ -272,14 +289,15 @@ impl Checkpoints {
                 ));
             }
             // VACUUM keeps the boundary, and a backup has to get its pages before a base that has them.
-            if self.is_for_backup && !look.shows_same_pages(&self.newest) {
-                self.refresh(true)?;
-                continue;
+            if !self.is_for_backup || look.shows_same_pages(&self.newest) {
+                break base;
             }
-            (self.in_use, self.has_new_pages) = (boundary, false);
-            (self.may_have_missed_one, self.unseen) = (false, None);
-            return Ok(base);
-        }
+            self.refresh(true)?;
+            self.newest_base.take_if(|base| base.boundary != boundary);
+        };
+        (self.in_use, self.has_new_pages) = (boundary, false);
+        (self.may_have_missed_one, self.unseen) = (false, None);
+        Ok(base)
     }
 
     /// Decides whether the consumer may go on after a cut.
@@ -304,12 +322,35 @@ impl Checkpoints {
         }
         let stamp = self.newest.file;
         let base = self.take_base()?;
+        self.begin_generation(base, stamp);
+        Ok(())
+    }
+
+    /// Whether a backup has every frame of the log, and the base that covers them all.
+    pub(super) fn is_ready_for_cut(&self) -> bool {
+        let boundary = self.newest.boundary;
+        self.newest_base.as_ref().is_some_and(|base| base.boundary == boundary)
+            && self.covered == Some(boundary)
+            && self.highest <= boundary
+            && !self.is_base_stale()
+    }
+
+    /// Goes on after a cut that was held while [that](Self::is_ready_for_cut) was so. The database is not looked at: a
+    /// passive checkpoint adds to the WAL with no pause, so it may be a checkpoint further already.
+    pub(super) fn cross_held_cut(&mut self) {
+        if let Some(base) = self.newest_base.clone() {
+            self.begin_generation(base, self.newest.file);
+            self.follows_held_cut = true;
+        }
+    }
+
+    fn begin_generation(&mut self, base: Base, stamp: Option<FileStamp>) {
+        let boundary = base.boundary;
         (self.covered, self.highest, self.has_rebased) = (Some(boundary), boundary, false);
         (self.has_bypassed_wal, self.has_damage, self.came_through_wal) = (false, false, true);
         self.unlogged.get_or_insert_with(|| Unlogged::new(stamp, None));
         tracing::info!(boundary = boundary.0, "crossed a checkpoint");
         self.backlog.push(Message::NewGeneration(base));
-        Ok(())
     }
 
     /// Checks that a log which was empty, and has this salt now or still none, starts from the consumer's state.
@@ -320,7 +361,12 @@ impl Checkpoints {
     ) -> Result<(), HistoryError> {
         self.refresh(salt.is_some())?;
         let Look { boundary, file, .. } = self.newest;
+        let is_next_log = salt.is_some() && std::mem::take(&mut self.follows_held_cut);
         if self.covered != Some(boundary) {
+            // Its frames come first, and then the later base.
+            if is_next_log {
+                return Ok(());
+            }
             return Err(self
                 .missed(log_path, "a checkpoint covered commits that were never seen in the log"));
         }

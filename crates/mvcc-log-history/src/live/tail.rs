@@ -234,6 +234,14 @@ impl Tail {
         }
     }
 
+    /// Call this while the engine is held right before it cuts the log, if it is held before every cut.
+    pub fn look_before_cut(&mut self) {
+        self.reader.read();
+        if self.reader.backlog.has_room() {
+            lock(&self.reader.tailer).note_held_cut();
+        }
+    }
+
     /// What is next; `None` if the files show nothing more.
     pub fn take(&mut self) -> Result<Option<Tailed>, HistoryError> {
         let mut may_have_more = true;

@@ -13,7 +13,7 @@ use mvcc_log_store::present;
 use super::FrameRun;
 use super::backlog::{Backlog, Message};
 use super::checkpoints::Checkpoints;
-use crate::capture::sound_end;
+use crate::capture::{LogCopy, sound_end};
 use crate::database::FileStamp;
 use crate::spool::{Spool, Stretch};
 use crate::{ErrorKind, HistoryError, HistoryOptions, Remedy};
@@ -71,6 +71,8 @@ pub(super) struct Tailer {
     settled: Option<(FileStamp, LogPosition)>,
     /// Where the sound frames ended when the log was last found damaged before the position.
     damaged_at: Option<Option<LogPosition>>,
+    /// For a backup: the log's length while its cut is held, or has yet to be seen.
+    held_cut: Option<u64>,
     /// For a backup: when the latest step began that found nothing more, and how long it is to the next at most.
     pub(super) read_all_at: Option<SystemTime>,
     pub(super) pace: Duration,
@@ -96,6 +98,7 @@ impl Tailer {
             overflow: None,
             settled: None,
             damaged_at: None,
+            held_cut: None,
             read_all_at: None,
             pace: Duration::MAX,
         }
@@ -122,7 +125,33 @@ impl Tailer {
         })
     }
 
+    /// See [`Tail::look_before_cut`](super::Tail::look_before_cut). Call it after a step that found nothing more.
+    pub(super) fn note_held_cut(&mut self) {
+        let has_frames = self.position.is_some_and(|at| at != LogPosition::start(at.salt));
+        if has_frames && self.checkpoints.as_ref().is_some_and(Checkpoints::is_ready_for_cut) {
+            self.held_cut = self.settled.map(|(stamp, _)| stamp.len);
+        }
+    }
+
+    /// Whether the cut that was held has yet to happen. The database is not looked at before that is settled.
+    fn awaits_held_cut(&mut self) -> Result<bool, HistoryError> {
+        let Some((len, position)) = self.held_cut.zip(self.position) else { return Ok(false) };
+        let Some(log) = LogCopy::take(&self.path, true)? else { return Ok(true) };
+        if log.salt != Some(position.salt) {
+            self.checkpoints.iter_mut().for_each(Checkpoints::cross_held_cut);
+            (self.log, self.position, self.damaged_at) = (None, None, None);
+        } else if log.len <= len {
+            return Ok(true);
+        }
+        // A log that has grown shows that the engine was killed, or that the call was on another file.
+        self.held_cut = None;
+        Ok(false)
+    }
+
     fn try_step(&mut self) -> Result<bool, HistoryError> {
+        if self.awaits_held_cut()? {
+            return Ok(false);
+        }
         let mut seen_before =
             self.checkpoints.as_ref().map(|checkpoints| checkpoints.newest.boundary);
         super::between_observations();

@@ -86,12 +86,22 @@ impl Trail {
         &mut self,
         database: &mut LiveDatabase,
     ) -> Result<Option<PageNews>, HistoryError> {
+        Ok(self.advance_and_read(database, |_| Ok(()))?.map(|(news, ())| news))
+    }
+
+    /// The same, with what `read` makes of the pages that any news leads to.
+    pub(super) fn advance_and_read<T>(
+        &mut self,
+        database: &mut LiveDatabase,
+        read: impl Fn(&DatabaseImage) -> Result<T, HistoryError>,
+    ) -> Result<Option<(PageNews, T)>, HistoryError> {
         let (look, news) = database.read(|image, look| {
-            Ok(Some(match self.link(look) {
-                Link::Unchanged | Link::Unconfirmed => None,
-                Link::Commits { from, .. } => Some(PageNews::Changed(copy_pages(image, from)?)),
-                Link::Lost => Some(PageNews::Lost),
-            }))
+            let news = match self.link(look) {
+                Link::Unchanged | Link::Unconfirmed => return Ok(Some(None)),
+                Link::Commits { from, .. } => PageNews::Changed(copy_pages(image, from)?),
+                Link::Lost => PageNews::Lost,
+            };
+            Ok(Some(Some((news, read(image)?))))
         })?;
         self.pass(look);
         Ok(news)

@@ -309,7 +309,7 @@ impl History {
             let is_recorded_break = next.recorded.is_some() && next.sequence() == sequence + 1;
             return match &next.damage_before {
                 Some(damage) => Err(archive.explain(damage)),
-                None if next.is_linked && next.is_repeat() => {
+                None if next.is_linked && next.overlaps_earlier() => {
                     Ok(Turn::Same(self.generation(&archive, next.sequence())?.into()))
                 }
                 None if next.is_linked && next.sequence() == sequence + 1 => {

@@ -26,6 +26,9 @@ impl Session {
     /// Looks at the files, and saves what the paused call would otherwise put at risk.
     pub(crate) fn hold(&mut self, pause: Pause) -> Result<(), ArchiveError> {
         self.catch_up_within(Duration::MAX)?;
+        if pause == Pause::BeforeLogCut {
+            self.tail.iter_mut().for_each(Tail::look_before_cut);
+        }
         let has_commits =
             self.recorder.as_ref().and_then(Recorder::tip).is_some_and(|tip| tip.has_own_frames);
         if pause == Pause::BeforeWal {
