@@ -22,6 +22,9 @@ pub(crate) struct Files {
     /// A test key, in hex.
     #[arg(long, requires = "cipher")]
     key: Option<String>,
+    /// Let commits go on during checkpoints.
+    #[arg(long)]
+    passive: bool,
 }
 
 impl Files {
@@ -36,6 +39,7 @@ impl Files {
     pub(crate) fn open(&self) -> Result<Arc<Database>> {
         let experimental =
             DatabaseOpts::new().with_generated_columns(true).with_vacuum(true).with_views(true);
+        let experimental = experimental.with_experimental_mvcc_passive_checkpoint(self.passive);
         let mut options = OpenOptions::new(Arc::new(SqliteDialect))
             .db_opts(experimental.with_custom_types(true).with_encryption(self.key.is_some()));
         if let (Some(cipher), Some(key)) = (&self.cipher, &self.key) {

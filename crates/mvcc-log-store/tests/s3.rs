@@ -3,12 +3,13 @@
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::path::Path;
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
 
 use mvcc_log_reader::ReadAt;
-use mvcc_log_store::{Listed, Location, LocationError, S3, Store};
+use mvcc_log_store::{Listed, Location, LocationError, PATIENCE, S3, Store};
 use mvcc_log_testkit::s3::{KEY_ID, SECRET, Server, environment};
 use mvcc_log_testkit::wait::eventually;
 
@@ -273,7 +274,9 @@ fn trouble_with_a_real_server_has_its_kind() {
 
 #[test]
 fn a_refusal_has_its_kind_and_shows_no_secret() {
-    let refusals: [(&[_], _, _); 6] = [
+    let refusals: [(&[_], _, _); 8] = [
+        (&[(403, "InvalidObjectState")], ErrorKind::PermissionDenied, "cold storage"),
+        (&[(403, "RequestTimeTooSkewed")], ErrorKind::PermissionDenied, "clock is wrong"),
         (&[(403, "SignatureDoesNotMatch")], ErrorKind::PermissionDenied, "SignatureDoesNotMatch"),
         (&[(400, "ExpiredToken")], ErrorKind::PermissionDenied, "ExpiredToken"),
         (&[(301, "PermanentRedirect")], ErrorKind::InvalidInput, "AWS_REGION"),
@@ -295,6 +298,113 @@ fn a_refusal_has_its_kind_and_shows_no_secret() {
 fn passing_trouble_and_an_undecided_rival_are_waited_out() {
     let port = scripted(&[(500, "InternalError"), (409, "ConditionalRequestConflict"), (200, "")]);
     store("s3://bucket/app", port).create("name", &numbered(1)).unwrap();
+}
+
+#[test]
+fn a_patient_store_outlasts_throttling_until_it_is_told_to_stop() {
+    const THROTTLED: [(u16, &str); 10] = {
+        let mut answers = [(503, "SlowDown"); 10];
+        answers[9] = (200, "");
+        answers
+    };
+    let patient = || store("s3://bucket/app", scripted(&THROTTLED)).with_patience(PATIENCE);
+    patient().create("name", &numbered(1)).unwrap();
+    let stopped = patient();
+    stopped.stop_waiting_at(&Arc::new(AtomicBool::new(true)));
+    assert_eq!(stopped.create("name", &numbered(1)).unwrap_err().kind(), ErrorKind::TimedOut);
+}
+
+/// The request of one write, with these variables and the endpoint alone.
+fn write_with(variables: &[(&str, &str)]) -> Result<String, String> {
+    let (sender, requests) = std::sync::mpsc::channel();
+    let port = listen(move |mut client| {
+        drop(sender.send(request(&mut BufReader::new(&client))?));
+        client.write_all(b"HTTP/1.1 200 OK\r\netag: \"1\"\r\ncontent-length: 0\r\n\r\n")
+    });
+    let endpoint = format!("http://127.0.0.1:{port}");
+    let fixed = [("AWS_ENDPOINT_URL", &*endpoint), ("AWS_EC2_METADATA_DISABLED", "true")];
+    let variables =
+        fixed.iter().chain(variables).map(|&(name, value)| (name.to_owned(), value.to_owned()));
+    let store = S3::new("bucket", "app", variables).map_err(|error| error.to_string())?;
+    store.create("name", &b"text".to_vec()).unwrap();
+    Ok(String::from_utf8(requests.recv().unwrap()).unwrap())
+}
+
+#[test]
+fn a_write_has_a_checksum_and_a_profiles_keys_and_region() {
+    let home = tempfile::tempdir().unwrap();
+    std::fs::create_dir(home.path().join(".aws")).unwrap();
+    let config = "\u{feff}[default]\r\nregion = one\r\n[profile work]\r\nregion=two\r\ns3 =\r\n  max_bandwidth = 1\r\n[profile sso]\r\nsso_session = x";
+    let credentials = "# keys\n[default]\naws_access_key_id = FIRST\naws_secret_access_key = hunter2\n\n[work]\naws_access_key_id=SECOND\naws_secret_access_key=hunter2";
+    std::fs::write(home.path().join(".aws/config"), config).unwrap();
+    std::fs::write(home.path().join(".aws/credentials"), credentials).unwrap();
+    let home = ("HOME", home.path().to_str().unwrap());
+    let own_keys = [home, ("AWS_ACCESS_KEY_ID", "THIRD"), ("AWS_SECRET_ACCESS_KEY", "x")];
+    for (variables, key, region) in [
+        (&[home][..], "FIRST", "one"),
+        (&[home, ("AWS_PROFILE", "work")], "SECOND", "two"),
+        (&own_keys, "THIRD", "one"),
+    ] {
+        let request = write_with(variables).unwrap();
+        let wanted = [
+            format!("Credential={key}/"),
+            format!("/{region}/s3/"),
+            "x-amz-checksum-sha256: ".into(),
+        ];
+        assert!(wanted.iter().all(|part| request.contains(part)), "{request}");
+    }
+    for (variables, words) in [
+        (&[home, ("AWS_PROFILE", "wrok")][..], "no profile \"wrok\""),
+        (&[home, ("AWS_PROFILE", "sso")], "export-credentials"),
+        (&[], "AWS_EC2_METADATA_DISABLED forbids"),
+        (&[home, ("AWS_CA_BUNDLE", "/no/such.pem")], "AWS_CA_BUNDLE: cannot read"),
+    ] {
+        let said = write_with(variables).unwrap_err();
+        assert!(said.contains(words) && !said.contains("hunter2"), "{said}");
+    }
+}
+
+#[test]
+#[ignore = "needs openssl"]
+fn a_private_authority_is_trusted_only_with_its_bundle() {
+    let folder = tempfile::tempdir().unwrap();
+    let openssl = |words: &str| {
+        let mut command = Command::new("openssl");
+        command
+            .args(words.split(' '))
+            .current_dir(folder.path())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        command
+    };
+    let make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj";
+    let leaf = "-CA ca.pem -CAkey ca.key -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
+    for words in [
+        format!("{make} /CN=ca -keyout ca.key -out ca.pem"),
+        format!("{make} /CN=s3 -keyout s3.key -out s3.pem {leaf}"),
+    ] {
+        assert!(openssl(&words).status().unwrap().success());
+    }
+    std::fs::create_dir(folder.path().join("bucket")).unwrap();
+    let answer = "HTTP/1.0 403 X\r\ncontent-length: 17\r\n\r\n<Code>Mine</Code>";
+    std::fs::write(folder.path().join("bucket/name"), answer).unwrap();
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let mut server =
+        openssl(&format!("s_server -HTTP -cert s3.pem -key s3.key -accept 127.0.0.1:{port}"))
+            .spawn()
+            .unwrap();
+    eventually("the server", || TcpStream::connect(("127.0.0.1", port)).is_ok());
+    let (endpoint, bundle) = (format!("https://127.0.0.1:{port}"), folder.path().join("ca.pem"));
+    let said = ["", bundle.to_str().unwrap()].map(|bundle| {
+        let store = try_store(
+            "s3://bucket",
+            port,
+            &[("AWS_ENDPOINT_URL", &endpoint), ("AWS_CA_BUNDLE", bundle)],
+        );
+        store.unwrap().has("name").unwrap_err().to_string()
+    });
+    server.kill().and_then(|()| server.wait()).unwrap();
+    assert!(said[0].contains("TLS with") && said[1].contains("Mine"), "{said:?}");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! What was stored: format 2 as it was first written, and format 1 with a backup that goes on from it.
+//! What was stored: each format as it was first written, and backups that go on from the older ones.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,6 +7,7 @@ use mvcc_log_archive::{
     BackupOptions, PruneOptions, RestoreOptions, RestoreTo, list, prune, restore,
 };
 use mvcc_log_cdc::{CdcError, ChangeStream, ErrorKind, Key, Source, Start, Step, StreamOptions};
+use mvcc_log_history::archive::Archive;
 use mvcc_log_testkit::KEY_256;
 
 use crate::site::*;
@@ -46,6 +47,69 @@ fn format_2_is_read_and_restored() {
         assert!(restore(&fixture(name), &out, &options).unwrap().time.is_some());
         assert_eq!(rows(&out, Start::Snapshot), ["read memos 2"]);
     }
+}
+
+#[test]
+fn format_3_is_restored_on_both_sides_of_its_fork() {
+    for (name, abandoned) in [
+        ("format-3-plain", "3-x-x-x-12-12-x-719c6bee"),
+        ("format-3-aegis256", "3-x-x-x-12-12-x-9e6d916b"),
+    ] {
+        let newest = ["read memos 2", "insert memos 9"];
+        for (to, last) in [
+            (RestoreTo::Latest, newest[1]),
+            (RestoreTo::After(abandoned.parse().unwrap()), newest[0]),
+        ] {
+            let (folder, mut options) = (tempfile::tempdir().unwrap(), RestoreOptions::new());
+            (options.to, options.reading.reader.key) = (to, Key::from_hex(KEY_256).ok());
+            restore(&fixture(name), &folder.path().join("app.db"), &options).unwrap();
+            let rows = rows(&folder.path().join("app.db"), Start::Snapshot);
+            assert_eq!(rows.last().unwrap().replace("update", "insert"), last, "{rows:?}");
+        }
+        let spans = list(&fixture(name)).unwrap().spans;
+        assert_eq!(spans[1].fork.map(|fork| (fork.parent, fork.commit)), Some((1, Some(16))));
+    }
+}
+
+/// A copy of a fixture, and a database that was restored from it.
+fn in_use(name: &str) -> (tempfile::TempDir, PathBuf, PathBuf) {
+    let folder = tempfile::tempdir().unwrap();
+    let (archive, database) = (folder.path().join("archive"), folder.path().join("app.db"));
+    fs::create_dir(&archive).unwrap();
+    for file in objects(&fixture(name)) {
+        fs::copy(&file, archive.join(file.file_name().unwrap())).unwrap();
+    }
+    restore(&archive, &database, &RestoreOptions::new()).unwrap();
+    (folder, archive, database)
+}
+
+#[test]
+fn format_2_is_continued_with_no_break_behind_a_guard() {
+    let (_folder, archive, database) = in_use("format-2-plain");
+    assert_eq!(backup(&database, &archive, &BackupOptions::new(), drop).unwrap().breaks, 0);
+    assert_eq!(list(&archive).unwrap().spans.len(), 1);
+    assert_eq!(rows(&archive, Start::Log), rows(&fixture("plain"), Start::Log));
+    assert!(Archive::open(&archive).unwrap().index().unwrap().has_guard());
+}
+
+#[test]
+fn a_newer_format_is_refused_as_such_and_nothing_is_changed() {
+    let (_folder, archive, database) = in_use("format-3-plain");
+    let contents = zstd::bulk::compress(br#"{"format":4}"#, 1).unwrap();
+    let footer =
+        [contents.len() as u32, 12, mvcc_log_format::checksum(0, &contents)].map(u32::to_le_bytes);
+    let segment = [&contents, footer.as_flattened(), b"MVCCSEG\n"].concat();
+    fs::write(archive.join("000000000013-000000000013.segment"), segment).unwrap();
+    let before = objects(&archive);
+    for error in [
+        backup(&database, &archive, &BackupOptions::new(), drop).unwrap_err(),
+        prune(&archive, &PruneOptions::new()).unwrap_err(),
+        restored(&archive, RestoreTo::Latest).unwrap_err(),
+    ] {
+        let is_named = error.to_string().contains("format 4, which needs a newer");
+        assert!(is_named && kind(&error) == Some(ErrorKind::Unsupported), "{error}");
+    }
+    assert_eq!(objects(&archive), before);
 }
 
 #[test]

@@ -180,6 +180,46 @@ fn an_archive_and_a_restore_are_no_more_open_than_the_database() {
     }
 }
 
+#[cfg(unix)]
+#[test]
+fn a_restore_makes_folders_and_keeps_the_owner_and_mode_of_what_it_replaces() {
+    use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+    let site = Site::new(&script(&[Checkpoint::Whole])).run_backed_up();
+    let (folder, mut options) = (tempfile::tempdir().unwrap(), RestoreOptions::new());
+    let out = folder.path().join("new/data/app.db");
+    restore(&site.archive, &out, &options).unwrap();
+    let files = [out.clone(), out.with_extension("db-log")];
+    for file in &files {
+        // Only root can give a file away.
+        let _ = chown(file, Some(1000), Some(1000));
+        fs::set_permissions(file, PermissionsExt::from_mode(0o660)).unwrap();
+    }
+    let rights = || {
+        files
+            .each_ref()
+            .map(|file| file.metadata().map(|it| (it.uid(), it.gid(), it.mode())).unwrap())
+    };
+    let before = rights();
+    options.overwrite = true;
+    assert_eq!((restore(&site.archive, &out, &options).unwrap().kept, rights()), (None, before));
+}
+
+#[test]
+fn a_held_checkpoint_waits_for_the_first_pages_however_many_they_are() {
+    let mut script = Script::new("CREATE TABLE t(v); INSERT INTO t VALUES(zeroblob(5000000))");
+    add_row(script.commit("DELETE FROM t", |_| {})).checkpoint(Checkpoint::Whole);
+    let mut site = Site::new(&script);
+    site.options.mode = BackupMode::AwaitAndFollow;
+    let location = Location::Folder(site.archive.clone());
+    let mut backup = Backup::new(&site.engine.db, &location, &site.options, drop).unwrap();
+    site.engine.advance(2);
+    backup.hold(Pause::BeforeWal, Instant::now()).1.unwrap();
+    site.engine.finish();
+    drop(backup);
+    let first = commits(&site.archive, Start::Log).unwrap()[0];
+    assert!(restored(&site.archive, RestoreTo::Before(first)).unwrap().0[0] == script.images[0].1);
+}
+
 #[test]
 fn old_rows_need_no_pages_of_a_first_generation_without_commits() {
     let mut script = Script::new("CREATE TABLE t(v); INSERT INTO t VALUES(1)");

@@ -95,6 +95,30 @@ fn pruning_keeps_what_it_is_asked_to_also_within_a_merged_segment() {
 }
 
 #[test]
+fn a_restore_turns_to_the_newer_base_when_a_prune_takes_its_own() {
+    let mut script = Script::new("CREATE TABLE t(v); INSERT INTO t VALUES(randomblob(9000000))");
+    for _ in 0..6 {
+        add_row(&mut script).checkpoint(Checkpoint::Whole);
+    }
+    let mut site = Site::new(&script);
+    site.options.archive.rebase_percent = Some(0);
+    site.back_up();
+    let archive = site.archive.clone();
+    std::thread::scope(|scope| {
+        let pruner = scope.spawn(|| {
+            while site.engine.next_call().is_some() {
+                site.engine.advance_through(Call::CutWal);
+                site.back_up();
+                assert!(prune(&site.archive, &PruneOptions::new()).unwrap().generations > 0);
+            }
+        });
+        while !pruner.is_finished() {
+            restored(&archive, RestoreTo::Latest).unwrap();
+        }
+    });
+}
+
+#[test]
 fn pruning_by_age_keeps_every_time_within_it_restorable() {
     let (mut site, mut times) =
         (with_a_base_at_each_checkpoint(&[Checkpoint::Whole; 4]), Vec::new());

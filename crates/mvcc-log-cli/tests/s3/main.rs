@@ -146,44 +146,67 @@ fn lost_answers_neither_lose_nor_double_a_commit() {
 
 #[test]
 #[ignore = "needs the engine and an S3 server"]
-fn a_rival_writer_and_another_database_are_kept_out() {
+fn a_newcomer_is_refused_and_a_writer_that_was_cut_off_gives_way() {
     let server = server();
-    // The name of the rival's next segment is taken, or has been freed again by a merge.
-    for runs in [1, 20] {
-        let prefix = format!("rival-{runs}");
-        let (ours, proxy) = (site(STOCK, &prefix, server.port()), Proxy::counting(server.port()));
-        ours.run(&format!("{TABLE}{}", inserts([0])));
-        // It runs on another machine, which was restored from the same archive.
-        let (archive, variables) = (ours.archive.clone(), environment(proxy.port));
-        let rival = Site { archive, variables, ..ours.restore(&[]) };
-        let (mut second, _) = rival.start();
-        second.run("");
-        proxy.set_away(Some(Then::Down));
-        second.run(&format!("{}{CHECKPOINT}", inserts([-1])));
+    let proxy = Proxy::counting(server.port());
+    let first = site(STOCK, "rivals", proxy.port);
+    first.run(&format!("{TABLE}{}", inserts([0])));
+    // It runs on another machine, which was restored from the same archive.
+    let second = Site {
+        archive: first.archive.clone(),
+        variables: server.environment(),
+        ..first.restore(&[])
+    };
+    let engine = first.engine.command("run");
+    let mut backup = first.backup().args(&["--lease", "3s", "--"]).arg(engine.get_program()).0;
+    let mut application = Application::start(backup.args(engine.get_args()));
+    application.run("");
+    let holder = format!(
+        "another backup writes to this archive: process {}",
+        application.id().as_raw_nonzero()
+    );
+    assert_eq!(second.backup().args(&["--", "echo", "started"]).fails(1, &holder).text(), "");
 
-        // Each run stores two segments or more.
-        (1..=runs).for_each(|id| assert_eq!(ours.run(&inserts([id])), ""));
-        proxy.set_away(None);
-        eventually("the rival to give up", || second.has_ended());
-        let (status, errors) = second.end();
-        assert!(
-            status.code() == Some(1) && errors.contains("another backup"),
-            "{status}: {errors}"
-        );
-        rival.backup().fails(1, "another backup").says("-staging-");
-        assert_eq!(ours.run(&inserts([-2])), "");
-        assert!(!ours.assert_whole().tables["t"].contains_key(&-1));
+    proxy.set_away(Some(Then::Down));
+    application.run(&format!("{}{CHECKPOINT}", inserts([-1])));
+    second.run(&inserts([1]));
+    proxy.set_away(None);
+    eventually("the first to give up", || application.has_ended());
+    let (status, errors) = application.end();
+    let is_named = errors.contains("taken this archive over") && errors.contains("-staging-");
+    assert!(status.code() == Some(1) && is_named, "{status}: {errors}");
+    first.backup().fails(5, "unsent-");
+    assert_eq!(second.run(&inserts([2])), "");
+    assert!(!second.assert_whole().tables["t"].contains_key(&-1));
 
-        let (before, other) = (ours.listing(), site(STOCK, &prefix, server.port()));
-        other.engine.run(&format!("{TABLE}{}", inserts([5])));
-        other.backup().fails(5, "another database");
-        assert_eq!(ours.listing(), before);
-    }
+    let (before, other) = (second.listing(), site(STOCK, "rivals", server.port()));
+    other.engine.run(&format!("{TABLE}{}", inserts([5])));
+    other.backup().fails(5, "another database");
+    assert_eq!(second.listing(), before);
+}
+
+#[test]
+#[ignore = "needs the engine and an S3 server"]
+fn the_machine_that_wrote_last_starts_and_checkpoints_while_the_server_is_away() {
+    let server = server();
+    let proxy = Proxy::counting(server.port());
+    let site = site(Setup { cipher: Some("aegis256"), ..STOCK }, "restart", proxy.port);
+    site.run(&format!("{TABLE}{}{CHECKPOINT}{}", inserts([0]), inserts([1])));
+    proxy.set_away(Some(Then::Down));
+    let (mut application, _) = site.start();
+    application.run(&format!("{}{CHECKPOINT}", inserts([2])));
+    assert_eq!(site.engine.log().metadata().unwrap().len(), 0, "the checkpoint was refused");
+    proxy.set_away(None);
+    application.finish();
+    assert_eq!(site.assert_whole().tables["t"].len(), 3);
 }
 
 /// How many requests wrote, listed, and read more than whether an object is there.
 fn dear_requests(proxy: &Proxy) -> [usize; 3] {
-    let requests = proxy.take_requests();
+    let mut requests = proxy.take_requests();
+    // The lease and the checks cost by time, and not by commit.
+    requests
+        .retain(|head| !["/pulse-", "/lease-", "/suspect"].iter().any(|name| head.contains(name)));
     let is_read = |head: &str| {
         head.starts_with("GET") && !head.contains("list-type") && !head.contains("bytes=0-0")
     };

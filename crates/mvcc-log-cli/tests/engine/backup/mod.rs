@@ -3,4 +3,6 @@
 mod application;
 mod command;
 mod failures;
+mod hold;
 mod restores;
+mod timelines;
