@@ -160,7 +160,7 @@ fn a_second_backup_and_another_database_are_refused_with_the_archive_untouched()
 #[test]
 fn a_database_that_never_appears_is_reported_while_the_command_runs() {
     let site = Site::new(STOCK);
-    let application = Application::start(&mut site.backup().args(&["--", "cat"]).0);
+    let mut application = Application::start(&mut site.backup().args(&["--", "cat"]).0);
     eventually("a warning", || application.errors().contains("nothing has been backed up"));
     let (status, errors) = application.end();
     assert!(status.code() == Some(1) && errors.contains("app.db"), "{status}: {errors}");
