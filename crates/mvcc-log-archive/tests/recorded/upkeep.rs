@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use mvcc_log_archive::{PruneOptions, RestoreTo, list, prune};
 use mvcc_log_cdc::{ChangeStream, ErrorKind, Source, Start, Step, StreamOptions};
-use mvcc_log_testkit::simulated::{Call, Checkpoint};
+use mvcc_log_testkit::simulated::{Call, Checkpoint, Script};
 
 use crate::site::*;
 

@@ -68,7 +68,7 @@ fn a_log_is_kept_while_its_archive_cannot_be_opened() {
         driver.get_program().to_str().unwrap(),
         folder.path().to_str().unwrap(),
     ];
-    let said = Service::start(folder.path(), config, &command).exits(0);
+    let said = Service::start(folder.path(), config, &command).exits(1);
     assert!(said.contains("app: backup: "), "{said}");
 
     fs::remove_file(at("backups")).unwrap();

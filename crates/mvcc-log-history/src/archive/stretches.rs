@@ -104,7 +104,14 @@ impl Stretches {
 
     /// The stretches that have `time`. There are several only if a clock was wrong. `known_until` extends the last one.
     pub(super) fn covering(&self, time: Time, known_until: Option<Time>) -> Vec<Stretch> {
+        // A client that has only milliseconds rounds a commit's time up.
+        let is_rounded_from = |end: Time| end.0.checked_next_multiple_of(1000) == Some(time.0);
         let has_it = |stretch: &Stretch| (stretch.from..=stretch.to).contains(&time);
+        let rounded =
+            self.0.iter().rfind(|it| is_rounded_from(it.to)).filter(|_| !self.0.iter().any(has_it));
+        if let Some(rounded) = rounded {
+            return vec![*rounded];
+        }
         let newer = || self.0.iter().filter(|stretch| !stretch.is_of_format_2);
         let idle = self.0.last().zip(known_until).map(|(last, until)| last.lasting(until));
         let mut watched: Vec<_> = newer().copied().chain(idle).filter(has_it).collect();

@@ -34,7 +34,8 @@ fn mend_if_refused(site: &Site) -> bool {
     assert_eq!(is_named, refusal.is_some(), "{refusal:?}");
     if let Some(refusal) = refusal {
         assert!(refusal.contains(REFUSAL), "{refusal}");
-        std::fs::remove_file(site.wal()).unwrap();
+        site.backup().ok();
+        site.reading(&["restore", "--force"]).arg(&site.engine.db).ok();
     }
     is_named
 }
@@ -87,9 +88,9 @@ fn files_that_stock_turso_refuses_are_named_and_the_remedy_works() {
         });
 
         if is_backed_up_first {
-            site.backup().ok().says(REFUSAL).says("move the -wal file away");
+            site.backup().ok().says(REFUSAL).says("restore that backup over it");
             let errors = site.start_restarting(true).end().1;
-            assert!(errors.contains("move the -wal file away"), "{errors}");
+            assert!(errors.contains("restore that backup over it"), "{errors}");
         }
         assert!(mend_if_refused(&site));
         assert_eq!(site.run(&format!("{HASTY}{}", inserts(-30..0))), "");

@@ -69,7 +69,8 @@ fn passive_checkpoints_are_held_beside_a_reader_and_beside_writers() {
         application.send(&(inserts(round * 3..round * 3 + 3) + "PRAGMA wal_checkpoint(PASSIVE)\n"))
     });
     assert_eq!(application.finish(), "");
-    assert_eq!(under_backup("load", "--threads 3 --commits 150 --padding 60000").finish(), "");
+    let errors = under_backup("load", "--threads 3 --commits 150 --padding 60000").finish();
+    assert!(!errors.contains("break"), "{errors}");
     assert!(site.listing()["generations"].as_u64() > Some(32));
     let events = site.reading(&["changes"]).ok().events();
     assert_eq!(

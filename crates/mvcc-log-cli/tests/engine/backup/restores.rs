@@ -158,9 +158,13 @@ fn check(site: &Site, moments: &[Moment], mode: Mode) {
             .windows(2)
             .any(|pair| time_of(&pair[0]["to"]) < *time && *time < time_of(&pair[1]["from"]));
         let at = ["--at", &time.to_string()];
-        if is_in_break {
-            let out = site.folder.path().join("out.db");
-            site.reading(&["restore"]).arg(out).args(&at).fails(5, "inside a break");
+        // Between single runs, nothing has seen when the commits were made.
+        if is_in_break || mode == Mode::Once {
+            let (out, words) = (
+                site.folder.path().join("out.db"),
+                if is_in_break { "inside a break" } else { "nearest time" },
+            );
+            site.reading(&["restore"]).arg(out).args(&at).fails(5, words);
         } else {
             site.restore(&at).engine.contents().assert_is(contents, format!("at mark {mark}"));
         }
