@@ -1,5 +1,6 @@
 //! Looks for damage in the objects that a restore of the newest state needs.
 
+use std::io::ErrorKind::PermissionDenied;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -38,6 +39,8 @@ pub(super) struct Audit {
     /// Its store keeps nothing in memory.
     archive: Archive,
     pass: Option<Pass>,
+    /// Set if a request to read everything could not be removed, so that it does not count again and again.
+    ignores_suspicion: bool,
 }
 
 struct Pass {
@@ -50,7 +53,7 @@ struct Pass {
 
 impl Audit {
     pub(super) fn new(archive: Archive) -> Self {
-        Self { archive, pass: None }
+        Self { archive, pass: None, ignores_suspicion: false }
     }
 
     /// What a listing shows. It was taken after segment `delivered` was stored.
@@ -87,7 +90,8 @@ impl Audit {
         go_on: impl Fn() -> bool,
     ) -> Result<Found, HistoryError> {
         let (path, store) = (self.archive.path().to_owned(), self.archive.store().clone());
-        let is_suspect = store.has(SUSPECT).map_err(HistoryError::io(&path))?;
+        let is_suspect =
+            !self.ignores_suspicion && store.has(SUSPECT).map_err(HistoryError::io(&path))?;
         if !is_suspect {
             return self.step(now, delivered);
         }
@@ -101,7 +105,8 @@ impl Audit {
         }
         // After a kill, the next run has to find the damage again.
         if found.is_none() {
-            store.delete(&[SUSPECT.into()]).map_err(HistoryError::io(&path))?;
+            self.ignores_suspicion =
+                store.delete(&[SUSPECT.into()]).is_err_and(|it| it.kind() == PermissionDenied);
         }
         Ok(found)
     }

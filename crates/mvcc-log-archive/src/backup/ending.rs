@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use mvcc_log_history::{HistoryError, Next, lock};
+use mvcc_log_history::{ErrorKind, HistoryError, Next, lock};
 
 use super::session::Session;
 use super::{BackupEvent, BackupMode, BackupReport};
@@ -15,6 +15,8 @@ const MAX_BREAKS: u64 = 100;
 const UPLOAD_PATIENCE: Duration = Duration::from_secs(120);
 /// A store that loses so many new bases in a row is given up on.
 const MAX_HEALS: u32 = 2;
+/// So often the last check is tried again if the store does not answer.
+const MAX_FAILED_AUDITS: u32 = 5;
 
 #[derive(Default)]
 pub(super) struct Ending {
@@ -27,6 +29,7 @@ pub(super) struct Ending {
     /// Why the database could not be read to its end.
     unread: Option<HistoryError>,
     heals: u32,
+    failed_audits: u32,
 }
 
 impl Ending {
@@ -65,7 +68,16 @@ impl Ending {
         self.unread.take().map_or(Ok(()), Err)?;
         let chores = session.outbox.chores.clone();
         let mut upkeep = lock(&chores.upkeep);
-        match upkeep.audit_last(now, chores.delivered())? {
+        let found = match upkeep.audit_last(now, chores.delivered()) {
+            Err(error)
+                if error.kind() == ErrorKind::Busy && self.failed_audits < MAX_FAILED_AUDITS =>
+            {
+                self.failed_audits += 1;
+                return Ok(Next::In(Duration::from_secs(1)));
+            }
+            found => found?,
+        };
+        match found {
             Some((_, damage)) if self.heals == MAX_HEALS => return Err(damage.into()),
             Some((_, damage)) => {
                 (self.report, self.heals) = (None, self.heals + 1);

@@ -160,7 +160,8 @@ fn attempt(
         ));
     }
     let check = || files.check_replaceable(options.overwrite, NewLog::Is(log_file));
-    let keeps_old = check()? && !replaced::is_archived(&files.database, archive, &reading);
+    let keeps_old =
+        check()? && !replaced::is_archived(&files.database, archive, point.sequence, &reading);
     // The application may have been started meanwhile.
     check()?;
     Purpose::write(purpose, database_file, &files.database).map_err(&failed)?;

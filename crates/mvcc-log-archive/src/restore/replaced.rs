@@ -12,11 +12,23 @@ use crate::recorder::PageRun;
 const MAX_TRIED: usize = 4;
 
 /// Whether the archive can restore the very state of the database at `path`. Whatever cannot be read is not that.
-pub(super) fn is_archived(path: &Path, archive: &Archive, options: &HistoryOptions) -> bool {
-    compare(path, archive, options).unwrap_or(false)
+///
+/// The pages of generation `read` have just been read whole, and are not checked again.
+pub(super) fn is_archived(
+    path: &Path,
+    archive: &Archive,
+    read: u64,
+    options: &HistoryOptions,
+) -> bool {
+    compare(path, archive, read, options).unwrap_or(false)
 }
 
-fn compare(path: &Path, archive: &Archive, options: &HistoryOptions) -> Result<bool, HistoryError> {
+fn compare(
+    path: &Path,
+    archive: &Archive,
+    read: u64,
+    options: &HistoryOptions,
+) -> Result<bool, HistoryError> {
     let (mut opening, index) = (Opening::take(path, options)?, archive.index()?);
     let (end, None) = opening.sound_end()? else { return Ok(false) };
     let boundary = opening.base().boundary;
@@ -37,10 +49,17 @@ fn compare(path: &Path, archive: &Archive, options: &HistoryOptions) -> Result<b
         let mut hashes = archive.page_hashes(image.base, generation.sequence())?;
         hashes.cut_to(image.page_count);
         hashes.set_encryption(&archive.schema(generation.sequence(), &options.reader)?.1);
-        let read = |first| opening.read_pages(|image| PageRun::read(image, first));
-        if PageRun::all_have(&hashes, read)? == Some(true) {
+        let pages = |first| opening.read_pages(|image| PageRun::read(image, first));
+        if PageRun::all_have(&hashes, pages)? == Some(true) {
             // It is the last copy if the archive's own is damaged.
-            return archive.check_objects(image.base, generation.sequence()).map(|()| true);
+            let base_of_read =
+                index.get(read).and_then(|it| it.recorded.as_ref()?.image).map(|(it, _)| it.base);
+            let first = if base_of_read == Some(image.base) {
+                read.min(generation.sequence())
+            } else {
+                image.base
+            };
+            return archive.check_objects(first, generation.sequence()).map(|()| true);
         }
     }
     Ok(false)

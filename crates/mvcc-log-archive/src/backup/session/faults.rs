@@ -134,12 +134,11 @@ impl Session {
 
     /// Lets the pulse say that the archive is complete while the files have these stamps, or with `None` stops that.
     pub(crate) fn attest(&self, stamps: Option<[Option<FileStamp>; 2]>) {
-        let completeness = || {
-            let (recorder, [database, log]) =
-                (self.recorder.as_ref().filter(|it| it.is_watching())?, stamps?);
-            let files = [(self.database.clone(), database), (self.log_path.clone()?, log)];
-            Some(Completeness { token: recorder.end_token(), files, at: self.clocks })
-        };
-        *lock(&self.outbox.witness.completeness) = completeness();
+        let known = self.recorder.as_ref().filter(|it| it.is_watching()).zip(self.log_path.clone());
+        *lock(&self.outbox.witness.completeness) =
+            known.zip(stamps).map(|((recorder, log_path), [database, log])| {
+                let files = [(self.database.clone(), database), (log_path, log)];
+                Completeness { token: recorder.end_token(), files, at: self.clocks }
+            });
     }
 }
