@@ -195,7 +195,8 @@ fn an_idle_database_in_a_fleet_of_twenty_costs_under_a_quarter_a_month() {
         options.pulses.turn();
         for backup in fleet.iter_mut().filter(|_| tick % 20 == 0) {
             let (now, chores) = (options.clock.instant(), backup.chores().unwrap().clone());
-            (backup.turn(now).unwrap(), chores.upload(now).unwrap(), chores.keep_up(now));
+            backup.turn(now).and_then(|_| chores.upload(now)).unwrap();
+            chores.keep_up(now);
         }
     }
     let count = |kind| world.bucket.state().requests.matches(kind).count() as f64;

@@ -201,7 +201,7 @@ fn every_signal_that_can_be_caught_passes() {
     );
     let traps: String =
         signals.iter().map(|signal| format!("trap 'echo {signal}' {signal}; ")).collect();
-    let mut kept = Kept::script(&format!("{traps} echo $$; while :; do sleep 0.01; done"));
+    let kept = Kept::script(&format!("{traps} echo $$; while :; do sleep 0.01; done"));
     kept.pids::<1>();
     for signal in signals {
         let kill = format!("kill -{signal} {}", kept.us.id());
@@ -218,7 +218,7 @@ fn as_the_first_process_it_collects_orphans() {
         return eprintln!("skipped: this machine allows no namespaces");
     }
     let script = ["sh", "-c", "echo $$; exec sleep 600"];
-    let mut kept =
+    let kept =
         Kept::start(Command::new("unshare").args(namespace).arg(PROGRAM).args(BACKUP).args(script));
     kept.pids::<1>();
     let children = |pid: &str| {
