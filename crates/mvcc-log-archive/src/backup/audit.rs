@@ -97,7 +97,12 @@ impl Audit {
         }
         let mut found = self.list(delivered)?;
         self.pass = None;
-        while found.is_none() && self.pass.as_ref().is_none_or(|pass| pass.left > 0) {
+        let has_segments =
+            |archive: &Archive| archive.index().map(|it| !it.needed_segments().is_empty());
+        while found.is_none()
+            && has_segments(&self.archive)?
+            && self.pass.as_ref().is_none_or(|pass| pass.left > 0)
+        {
             if !go_on() {
                 return Ok(None);
             }
@@ -116,9 +121,11 @@ impl Audit {
         if self.pass.as_ref().is_some_and(|pass| pass.left == 0) {
             return Ok(None);
         }
-        let known = self.archive.index()?;
-        let index =
-            if known.needed_segments().is_empty() { self.archive.refresh()? } else { known };
+        // What was stored since the last listing waits for the next one.
+        let index = self.archive.index()?;
+        if index.needed_segments().is_empty() {
+            return Ok(None);
+        }
         let outcome = self.read_some(&index, now);
         self.archive.rest();
         match outcome {
@@ -135,20 +142,20 @@ impl Audit {
         }
     }
 
+    /// The index has to need some segments.
     fn read_some(&mut self, index: &Index, now: Instant) -> Result<(), HistoryError> {
         let needed = index.needed_segments();
         // Each run starts somewhere else, so that short runs cover everything in time.
-        let start = needed.get(random() as usize % needed.len().max(1));
+        let start = &needed[random() as usize % needed.len()];
         let pass = self.pass.get_or_insert_with(|| Pass {
             began_at: now,
             left: needed.iter().map(|segment| segment.object.len).sum(),
-            next: (start.map_or(Numbers { first: 0, last: 0 }, |start| start.numbers()), 0),
+            next: (start.numbers(), 0),
         });
         let (mut budget, objects) = (
             STEP_LEN,
             if self.archive.is_remote() { REMOTE_STEP_OBJECTS } else { FOLDER_STEP_OBJECTS },
         );
-        pass.left = if needed.is_empty() { 0 } else { pass.left };
         let first = needed.partition_point(|segment| segment.numbers().last < pass.next.0.first);
         for known in needed.iter().cycle().skip(first).take(objects) {
             if pass.left == 0 {
