@@ -131,7 +131,8 @@ fn pruning_by_age_keeps_every_time_within_it_restorable() {
     for (before, &time) in (0..).zip(&times).filter(|&(_, &time)| time >= horizon) {
         assert_eq!(restored(&site.archive, RestoreTo::Time(time)).unwrap().1.commit_ts().0, before);
     }
-    assert!(restored(&site.archive, RestoreTo::Time(horizon)).is_ok());
+    // After a slow prune the horizon is past the archive's end, where no time can be restored.
+    restored(&site.archive, RestoreTo::Time(horizon.min(times[times.len() - 1]))).unwrap();
     assert!(restored(&site.archive, RestoreTo::Time(times[3])).is_err());
 }
 
