@@ -33,7 +33,9 @@ def test_each_point_is_restored(db, path, tmp_path):
     assert restore(archive, out, if_missing=True) is None
     with pytest.raises(mvcc_log.Error, match="--force"):
         restore(archive, out)
-    restore(archive, out, force=True, at=between)
+    with pytest.raises(mvcc_log.GapError, match="while no backup ran"):
+        restore(archive, out, force=True, at=between)
+    restore(archive, out, force=True, at=b.time)
     assert bodies_in(out) == ["a", "b"]
     assert restore(archive, out, force=True, before=b.position) == restore(archive, out, force=True, until=a.position)
     assert bodies_in(out) == ["a"]
