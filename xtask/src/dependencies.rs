@@ -24,6 +24,7 @@ const RULES: &[(&str, &str, &[&[&str]])] = &[
     ("cdc", "format crypto reader store history", &[ENGINE, DRIVERS]),
     ("archive", "format crypto reader store history cdc writer", &[ENGINE, DRIVERS]),
     ("ledger", "", &[SQL_PARSER, ENGINE]),
+    ("query", "format crypto reader store history cdc", &[ENGINE]),
     ("replicate", "format crypto reader store history cdc ledger", &[ENGINE]),
     (
         "service",
@@ -33,7 +34,7 @@ const RULES: &[(&str, &str, &[&[&str]])] = &[
     ("turso", "format crypto reader store history cdc writer archive", &[DRIVERS]),
     (
         "cli",
-        "format crypto reader store history cdc writer archive ledger replicate service",
+        "format crypto reader store history cdc writer archive ledger query replicate service",
         &[ENGINE],
     ),
 ];

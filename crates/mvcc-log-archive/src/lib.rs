@@ -56,7 +56,7 @@ pub use list::{Forked, Listing, Span, complete_at, exists, list};
 pub use live::LiveFiles;
 pub use mvcc_log_store::Location;
 pub use prune::{PruneOptions, PruneReport, prune};
-pub use restore::{RestoreOptions, RestoreReport, RestoreTo, restore};
+pub use restore::{RestoreOptions, RestoreReport, RestoreTo, position_at, restore};
 pub use writer::{ArchiveOptions, ArchiveWriter};
 
 /// A number that no other process comes to. It is no secret.

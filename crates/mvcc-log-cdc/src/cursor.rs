@@ -27,6 +27,8 @@ pub(crate) struct Cursor {
     pub(crate) decoder: Decoder,
     pub(crate) old_rows: Option<Box<OldRows>>,
     pub(crate) hiding: Option<Box<Hiding>>,
+    /// What the latest frame wrote to the table that has metadata.
+    pub(crate) meta: Vec<(String, String)>,
     pub(crate) len: u64,
     /// The header of the latest log before this one that had any.
     earlier_header: Option<LogHeader>,
@@ -68,6 +70,7 @@ impl Cursor {
             decoder,
             old_rows,
             hiding,
+            meta: Vec::new(),
             len: generation.len,
             position: start,
             before_notices: None,
@@ -109,7 +112,7 @@ impl Cursor {
         if self.resume.is_some() {
             self.check_generation()?;
         }
-        let refines_rows = self.refines_rows();
+        let refines_rows = self.refines_rows() | options.meta_table.is_some();
         loop {
             let frame = match self.reader.next_transaction() {
                 Ok(Some(frame)) => frame,
@@ -205,6 +208,8 @@ impl Cursor {
         }
         if !is_new {
             self.pass_over(commit_ts, end)?;
+        } else if let Some(name) = &options.meta_table {
+            self.meta = crate::meta::of_frame(self, name, options)?;
         }
         Ok(is_new)
     }

@@ -20,6 +20,13 @@ impl TableFilter {
         Ok(Self { include: compile(include)?, exclude: compile(exclude)?, outer: None })
     }
 
+    /// Keeps the tables with just these names, of which there is at least one.
+    pub(crate) fn of_names<'n>(names: impl Iterator<Item = &'n str>) -> Self {
+        let globs = names.map(|name| globset::escape(name).replace('\\', "[\\]"));
+        let include = globs.filter_map(|glob| compile_glob(&glob).ok()).collect();
+        Self { include, ..Self::default() }
+    }
+
     /// Keeps no table.
     pub(crate) fn nothing() -> Self {
         Self { exclude: Vec::from_iter(compile_glob("*").ok()), ..Self::default() }

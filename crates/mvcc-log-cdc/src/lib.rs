@@ -46,14 +46,17 @@ mod frame_rows;
 mod hiding;
 mod index_keys;
 mod json;
+mod meta;
 mod notice;
 mod old_rows;
 mod options;
 mod outline;
 mod row;
+mod row_history;
 mod schema;
 mod selected;
 mod snapshot;
+mod state;
 mod stream;
 mod survey;
 mod transaction;
@@ -67,19 +70,21 @@ pub use hiding::{
 pub use json::{EventKind, EventPiece, JsonEncoder, JsonFormat, JsonOptions, KeyedEvent, Stamp};
 pub use mvcc_log_format::{CommitTs, ObjectKind, Rowid, TableId, Value};
 pub use mvcc_log_history::{
-    ErrorKind, HeaderValues, HistoryError as CdcError, ParsePositionError, Position, Progress,
-    Remedy, Source, SourceKind, Start, Warning,
+    Direction, ErrorKind, HeaderValues, HistoryError as CdcError, ParsePositionError, Position,
+    Progress, Remedy, Source, SourceKind, Start, Warning,
 };
 pub use mvcc_log_reader::{self as reader, Cipher, Key};
 pub use notice::Notice;
 pub use options::{OnGap, SourceLimits, StreamOptions};
 pub use row::{KeyValues, RowAction, RowChange, RowValues};
+pub use row_history::{RowChoice, row_history};
 pub use schema::{
     Affinity, Column, CustomType, SchemaChange, SchemaObject, Table, parse_statement, sql_tokens,
     with_enclosed_defaults,
 };
 pub use selected::jsonb_text;
+pub use state::{Collation, Comparison, Condition, Moment, State, StateRow, Term};
 pub use stream::{ChangeStream, Step};
 pub use survey::{Depth, Survey, TableTotals};
 pub use transaction::Transaction;
-pub use undo::{UndoWarning, undo};
+pub use undo::{Commits, UndoOptions, UndoWarning, undo};

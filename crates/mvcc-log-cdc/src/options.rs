@@ -44,6 +44,11 @@ pub struct StreamOptions {
     /// Give each update and delete its [old row](crate::RowChange::old_values). That takes a temporary copy of the
     /// database's pages, or of those of the tables that the filter keeps.
     pub before_images: bool,
+    /// The name of a table whose row says who made a transaction. The columns of the last row that a transaction writes
+    /// there are added to its [`meta`](crate::Transaction::meta), as text. NULLs are left out.
+    pub meta_table: Option<String>,
+    /// With `before_images`, the stream ends as a [`State`](crate::State), which may read any table.
+    pub(crate) keeps_state: bool,
     /// The key, the cipher and the limits on frames.
     pub reader: ReaderOptions,
     /// The limits on schemas and database files.
@@ -90,11 +95,18 @@ impl StreamOptions {
             until: None,
             follow: false,
             before_images: false,
+            meta_table: None,
             snapshot_in_place: false,
             columns,
             on_gap,
             ..self.clone()
         }
+    }
+
+    /// Only what it takes to read the source: the key, the limits and the stop flag.
+    pub(crate) fn for_reading(&self) -> Self {
+        let (reader, stop) = (self.reader.clone(), self.stop.clone());
+        Self { reader, limits: self.limits, stop, ..Self::new() }
     }
 
     /// The part that is about bytes and not their meaning.
@@ -111,8 +123,8 @@ impl StreamOptions {
             crosses_breaks: false,
             wants_past: false,
             // Old rows are looked up in the pages for as long as the stream lasts.
-            snapshot_in_place: self.snapshot_in_place && !self.before_images,
-            tables: self.filter.is_selective().then(|| {
+            snapshot_in_place: self.snapshot_in_place && (self.keeps_state || !self.before_images),
+            tables: (self.filter.is_selective() && !self.keeps_state).then(|| {
                 let filter = self.filter.clone();
                 TableChoice(Arc::new(move |table| filter.keeps(table)))
             }),

@@ -60,10 +60,14 @@ impl<'a> Transaction<'a> {
         times.lock().unwrap_or_else(PoisonError::into_inner).of(&self.cursor.position)
     }
 
-    /// The committing connection's metadata.
+    /// The committing connection's metadata, and that from the [`meta_table`](crate::StreamOptions::meta_table), which
+    /// outranks it.
     #[inline]
     pub fn meta(&self) -> impl Iterator<Item = (&'a str, &'a str)> + use<'a> {
-        self.frame().into_iter().flat_map(|frame| frame.meta())
+        let written = &self.cursor.meta;
+        let logged = self.frame().into_iter().flat_map(|frame| frame.meta());
+        let logged = logged.filter(move |(key, _)| !written.iter().any(|(taken, _)| taken == key));
+        logged.chain(written.iter().map(|(key, value)| (key.as_str(), value.as_str())))
     }
 
     /// The net changes to the user's objects: drops, then alters, then creates.
@@ -150,6 +154,19 @@ impl<'a> Transaction<'a> {
             None => visit,
         };
         self.for_each_stored_row(visit)
+    }
+
+    /// Visits a frame's rows with their old rows, both as the files hold them.
+    pub(crate) fn for_each_row_as_stored(
+        &self,
+        visit: impl FnMut(&RowChange<'_>) -> Result<(), CdcError>,
+    ) -> Result<(), CdcError> {
+        match &self.cursor.old_rows {
+            Some(old_rows) => {
+                self.for_each_stored_row(old_rows.adding(&self.cursor.decoder, visit))
+            }
+            None => self.for_each_stored_row(visit),
+        }
     }
 
     #[inline]

@@ -3,16 +3,18 @@
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::str::FromStr;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use clap::Args;
 use mvcc_log_cdc::reader::ReaderOptions;
-use mvcc_log_cdc::{Cipher, Key, Source, SourceKind, StreamOptions};
+use mvcc_log_cdc::{Cipher, Key, Position, Source, SourceKind, StreamOptions};
 use zeroize::Zeroizing;
 
 use crate::exit::{Exit, Failure, usage};
 use crate::signals;
+use crate::times::parse_time;
 
 const KEY_VARIABLE: &str = "MVCC_LOG_KEY";
 pub(crate) const HASH_KEY_VARIABLE: &str = "MVCC_LOG_HASH_KEY";
@@ -105,6 +107,38 @@ pub(crate) fn read_secret(
         .into());
     }
     Ok(Some((text, origin)))
+}
+
+/// What `--until` names.
+#[derive(Clone, Copy)]
+pub(crate) enum Until {
+    Position(Position),
+    Time(SystemTime),
+}
+
+impl FromStr for Until {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.parse().map(Self::Position).or_else(|no_position| {
+            let neither = |no_time| format!("{no_position}. As a time: {no_time}");
+            parse_time(text).map(Self::Time).map_err(neither)
+        })
+    }
+}
+
+impl Until {
+    /// For a time, the position of the last commit by then.
+    pub(crate) fn position_in(self, source: &Source) -> Result<Position> {
+        match (self, source.archive()) {
+            (Self::Position(position), _) => Ok(position),
+            (Self::Time(time), Some(archive)) => Ok(mvcc_log_archive::position_at(archive, time)?),
+            (Self::Time(_), None) => Err(usage(format!(
+                "{}: only an archive has times; give one as SOURCE, or with --archive",
+                source.path().display()
+            ))),
+        }
+    }
 }
 
 #[derive(Args)]

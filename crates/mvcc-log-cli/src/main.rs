@@ -10,6 +10,7 @@ mod logging;
 mod output;
 mod place;
 mod progress;
+mod results;
 mod signals;
 mod target_args;
 mod text;

@@ -89,6 +89,14 @@ pub(crate) fn write_transaction(
             header.user_version, header.application_id
         )?;
     }
+    write_commit(out, transaction, with_time)
+}
+
+pub(crate) fn write_commit(
+    out: &mut impl Write,
+    transaction: &Transaction<'_>,
+    with_time: bool,
+) -> Result<()> {
     write!(out, "commit {}", transaction.commit_ts())?;
     if with_time && let Some(time) = transaction.time()? {
         match transaction.made_after()? {
@@ -105,7 +113,7 @@ pub(crate) fn write_transaction(
     Ok(writeln!(out, " position {}{}", transaction.position(), transaction.position_tag())?)
 }
 
-fn write_row(out: &mut impl Write, row: &RowChange<'_>) -> io::Result<()> {
+pub(crate) fn write_row(out: &mut impl Write, row: &RowChange<'_>) -> io::Result<()> {
     let table = row.table();
     write!(out, "{} {} rowid {}", row.action().as_str(), escaped(table.name()), row.rowid())?;
     match (row.values(), row.key()) {

@@ -30,7 +30,7 @@ mod turns;
 mod types;
 
 pub use database::{
-    Base, DatabaseImage, Digester, FileStamp, HeaderValues, RowFinder, Walk, wal_of,
+    Base, DatabaseImage, Digester, Direction, FileStamp, HeaderValues, RowFinder, Walk, wal_of,
 };
 pub use error::{ErrorKind, HistoryError, Remedy};
 pub use live::{

@@ -29,6 +29,11 @@ pub trait ReadAt: Send + Sync {
         }
         Ok(filled)
     }
+
+    /// Like [`read_fully_at`](Self::read_fully_at), when what follows is probably not wanted. Nothing is read ahead.
+    fn read_only_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        self.read_fully_at(buffer, offset)
+    }
 }
 
 impl ReadAt for File {
@@ -57,6 +62,10 @@ impl ReadAt for Vec<u8> {
 impl<T: ReadAt + ?Sized> ReadAt for Arc<T> {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         (**self).read_at(buffer, offset)
+    }
+
+    fn read_only_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        (**self).read_only_at(buffer, offset)
     }
 
     fn size(&self) -> io::Result<u64> {

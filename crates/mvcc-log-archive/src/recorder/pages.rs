@@ -371,6 +371,7 @@ impl Pages {
             bytes,
             list: out.builder.add_list(&self.list),
             is_keyed,
+            run_from: PageChunk::run_in(&self.list),
         };
         self.bytes.clear();
         self.list.clear();

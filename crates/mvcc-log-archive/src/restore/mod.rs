@@ -20,6 +20,7 @@ use mvcc_log_reader::{Input, ReadAt, Reader};
 use mvcc_log_store::Location;
 
 use self::files::{Files, NewLog};
+pub use self::point::position_at;
 pub(crate) use self::purpose::Purpose;
 use crate::ArchiveError;
 

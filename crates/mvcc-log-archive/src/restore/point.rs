@@ -1,10 +1,17 @@
 //! Finds the state that a restore is to reach.
 
+use std::time::SystemTime;
+
 use mvcc_log_history::archive::{Archive, Archived, Index, Point, Time};
-use mvcc_log_history::{ErrorKind, HistoryError, HistoryOptions, Remedy};
+use mvcc_log_history::{ErrorKind, HistoryError, HistoryOptions, Position, Remedy};
 
 use super::RestoreTo;
 use crate::lease::known_until;
+
+/// The position that [`RestoreTo::Time`] leads to. It is an error if the archive does not know that time.
+pub fn position_at(archive: &Archive, time: SystemTime) -> Result<Position, HistoryError> {
+    Ok(archive.point_at(time, known_until(archive, Time::before(time))?)?.position)
+}
 
 /// A state whose generation has a page image, and whether the archive has later commits that cannot be restored yet.
 pub(super) fn find(

@@ -8,7 +8,7 @@ use super::short_row::ShortRows;
 use super::sink::{Buffer, Sink};
 use super::text;
 use super::writer::{EventPiece, EventWriter};
-use crate::{CdcError, Position, Transaction};
+use crate::{CdcError, Position, RowChange, Transaction, Value};
 
 /// Writes transactions as events. The same transaction always gives the same bytes, except that it gets its time
 /// only once an archive has it.
@@ -77,13 +77,7 @@ impl JsonEncoder {
         stamp: Option<&Stamp>,
         emit: impl FnMut(EventPiece<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
-        self.buffer.clear();
-        let mut writer = EventWriter {
-            out: std::mem::take(&mut self.buffer),
-            options: self.options,
-            names_booleans: false,
-            emit,
-        };
+        let mut writer = self.writer(emit);
         let written = match self.options.format {
             JsonFormat::Native => {
                 writer.native(transaction, &mut self.names, self.short_rows.as_mut())
@@ -92,6 +86,40 @@ impl JsonEncoder {
         };
         self.buffer = writer.out;
         written
+    }
+
+    /// Gives `emit` one row's event, with the fields of its commit added.
+    pub fn encode_version<E: From<CdcError>>(
+        &mut self,
+        transaction: &Transaction<'_>,
+        row: &RowChange<'_>,
+        emit: impl FnMut(EventPiece<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut writer = self.writer(emit);
+        let written = writer.version(transaction, row, &mut self.names);
+        self.buffer = writer.out;
+        written
+    }
+
+    /// Gives `emit` an object whose values are written as in events.
+    pub fn encode_object<E>(
+        &mut self,
+        names: &[String],
+        values: &[Value<'_>],
+        emit: impl FnMut(EventPiece<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut writer = self.writer(emit);
+        let written = writer.object(names, values);
+        self.buffer = writer.out;
+        written
+    }
+
+    /// It takes the buffer, which is to be put back.
+    #[inline(always)]
+    fn writer<F>(&mut self, emit: F) -> EventWriter<F> {
+        self.buffer.clear();
+        let out = std::mem::take(&mut self.buffer);
+        EventWriter { out, options: self.options, names_booleans: false, emit }
     }
 
     /// The event for a [`Step::Gap`](crate::Step::Gap). Debezium's format has none.

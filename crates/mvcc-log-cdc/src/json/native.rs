@@ -66,15 +66,13 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
             }
         }
         self.raw(r#"","meta":{"#);
-        if let Some(frame) = transaction.frame() {
-            for (index, (key, value)) in frame.meta().enumerate() {
-                if index > 0 {
-                    self.raw(",");
-                }
-                self.string(key)?;
-                self.raw(":");
-                self.string(value)?;
+        for (index, (key, value)) in transaction.meta().enumerate() {
+            if index > 0 {
+                self.raw(",");
             }
+            self.string(key)?;
+            self.raw(":");
+            self.string(value)?;
         }
         self.raw("}}");
         Ok(())
@@ -129,6 +127,25 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
         cache: &mut NameCache,
         commit_ts: &Integer<u64>,
     ) -> Result<(), E> {
+        self.row_fields(row, cache)?;
+        self.end_with(commit_ts, EventKind::Row(row.table().name()))
+    }
+
+    /// A row's event with the fields of its commit.
+    pub(super) fn version(
+        &mut self,
+        transaction: &Transaction<'_>,
+        row: &RowChange<'_>,
+        cache: &mut NameCache,
+    ) -> Result<(), E> {
+        self.row_fields(row, cache)?;
+        self.raw(r#","commit_ts":"#);
+        self.commit_fields(transaction, &Integer::new(transaction.commit_ts().0))?;
+        self.finish(EventKind::Row(row.table().name()))
+    }
+
+    #[inline(always)]
+    fn row_fields(&mut self, row: &RowChange<'_>, cache: &mut NameCache) -> Result<(), E> {
         let table = row.table();
         let field =
             |table: &Table, named, unnamed| if table.columns().is_some() { named } else { unnamed };
@@ -155,7 +172,7 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
             self.raw(field(table, r#","old_row":"#, r#","old_values":"#));
             self.values(cache.of(table), 0.., values)?;
         }
-        self.end_with(commit_ts, EventKind::Row(table.name()))
+        Ok(())
     }
 
     fn header(&mut self, header: HeaderValues) {

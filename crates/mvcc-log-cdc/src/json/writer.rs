@@ -110,6 +110,19 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F> {
         Ok(())
     }
 
+    /// Any values under any names.
+    pub(super) fn object(&mut self, names: &[String], values: &[Value<'_>]) -> Result<(), E> {
+        self.raw("{");
+        for (index, (name, &value)) in names.iter().zip(values).enumerate() {
+            self.raw(if index > 0 { "," } else { "" });
+            self.string(name)?;
+            self.raw(":");
+            self.value(value)?;
+        }
+        self.raw("}");
+        self.finish(EventKind::Row(""))
+    }
+
     #[inline(always)]
     fn value(&mut self, value: Value<'_>) -> Result<(), E> {
         match value {

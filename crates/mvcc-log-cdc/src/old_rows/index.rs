@@ -2,6 +2,8 @@
 
 use std::io;
 
+use mvcc_log_history::Direction;
+
 use super::scratch::{PAGE_LEN, Page, Scratch};
 
 /// A key of 16 bytes, and a value or a child's page number of 8.
@@ -54,6 +56,40 @@ impl RowIndex {
             self.root = Some((self.add_page(&[(0, root), sibling].map(encoded))?, height + 1));
         }
         Ok(earlier)
+    }
+
+    /// The first entry of the key's table from its rowid on.
+    pub(crate) fn nearest(
+        &mut self,
+        from: RowKey,
+        direction: Direction,
+    ) -> io::Result<Option<(RowKey, u64)>> {
+        let Some(root) = self.root else { return Ok(None) };
+        let found = self.nearest_below(root, packed(from), direction == Direction::Up)?;
+        Ok(found.map(|(key, value)| (unpacked(key), value)).filter(|(key, _)| key.0 == from.0))
+    }
+
+    fn nearest_below(
+        &mut self,
+        (number, height): (u64, u32),
+        key: u128,
+        is_upward: bool,
+    ) -> io::Result<Option<(u128, u64)>> {
+        let page = self.pages.page(number)?;
+        let Some(below) = height.checked_sub(1) else {
+            let beside = |after: usize| if is_upward { after } else { after.wrapping_sub(1) };
+            let at = search(page, key).unwrap_or_else(beside);
+            return Ok((at < count(page)).then(|| entry(page, at)));
+        };
+        let (mut at, count) = (child(page, key).0, count(page));
+        while at < count {
+            let child = entry(self.pages.page(number)?, at).1;
+            if let found @ Some(_) = self.nearest_below((child, below), key, is_upward)? {
+                return Ok(found);
+            }
+            at = if is_upward { at + 1 } else { at.wrapping_sub(1) };
+        }
+        Ok(None)
     }
 
     /// Visits every entry.
@@ -125,11 +161,11 @@ impl RowIndex {
 
 #[inline]
 fn packed((table, rowid): RowKey) -> u128 {
-    u128::from(table) << 64 | u128::from(rowid as u64)
+    u128::from(table) << 64 | u128::from((rowid ^ i64::MIN) as u64)
 }
 
 fn unpacked(key: u128) -> RowKey {
-    ((key >> 64) as u64, key as i64)
+    ((key >> 64) as u64, key as i64 ^ i64::MIN)
 }
 
 #[inline]
@@ -181,18 +217,23 @@ fn child(page: &Page, key: u128) -> (usize, u64) {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::HashMap;
+    use std::collections::BTreeMap;
 
     use super::*;
 
     #[test]
     fn it_agrees_with_a_map_in_memory() {
-        let (mut random, mut model) = (fastrand::Rng::with_seed(2), HashMap::new());
+        let (mut random, mut model) = (fastrand::Rng::with_seed(2), BTreeMap::new());
         let mut index = RowIndex::new(64 * PAGE_LEN);
         for step in 0..60_000 {
             let rowid = [step, -step, random.i64(-3000..3000), random.i64(..)][random.usize(..4)];
             let key = (random.u64(..3), rowid);
             assert_eq!(index.get(key).unwrap(), model.get(&key).copied());
+            let of_table =
+                |(&found, &value): (&RowKey, &u64)| (found.0 == key.0).then_some((found, value));
+            let (above, below) = (model.range(key..).next(), model.range(..=key).next_back());
+            assert_eq!(index.nearest(key, Direction::Up).unwrap(), above.and_then(of_table));
+            assert_eq!(index.nearest(key, Direction::Down).unwrap(), below.and_then(of_table));
             assert_eq!(index.replace(key, step as u64).unwrap(), model.insert(key, step as u64));
         }
         assert_eq!(index.root.unwrap().1, 2);

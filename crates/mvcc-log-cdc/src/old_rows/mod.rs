@@ -5,19 +5,21 @@
 //! it does not matter how far it has moved on.
 
 mod index;
+mod reading;
 mod scratch;
 mod versions;
 
 use std::collections::{HashMap, HashSet};
 use std::io;
+use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use mvcc_log_format::{OpBody, Position as LogPosition, Record, Rowid, TableId};
-use mvcc_log_history::{HistoryOptions, Past, RowFinder, TableChoice};
+use mvcc_log_history::{HistoryOptions, Past, RowFinder, SchemaEntry, TableChoice};
 use mvcc_log_reader as reader;
 
 pub(crate) use self::index::RowIndex;
-use self::scratch::Scratch;
+pub(crate) use self::scratch::Scratch;
 use self::versions::{Version, Versions};
 use crate::decoder::Decoder;
 use crate::doubt::ambiguous;
@@ -36,6 +38,8 @@ pub(crate) struct OldRows {
     reached: Option<LogPosition>,
     /// A frame was taken in part, so nothing after it can be trusted.
     is_torn: bool,
+    /// Whether any row may be asked for. Otherwise no frame asks for a deleted one, so those can be forgotten.
+    keeps_deletes: bool,
     /// The old records of the latest frame, in the order of its deletes.
     of_frame: Mutex<Scratch>,
     record: Vec<u8>,
@@ -43,7 +47,12 @@ pub(crate) struct OldRows {
 
 impl OldRows {
     /// `catalog` is that of `past`, which a log by itself lacks.
-    pub(crate) fn new(past: Option<Past>, options: HistoryOptions, catalog: &Catalog) -> Self {
+    pub(crate) fn new(
+        past: Option<Past>,
+        options: HistoryOptions,
+        catalog: &Catalog,
+        keeps_deletes: bool,
+    ) -> Self {
         let mut numbers = TableNumbers::default();
         numbers.note(catalog);
         let names =
@@ -54,6 +63,7 @@ impl OldRows {
             numbers,
             reached: None,
             is_torn: false,
+            keeps_deletes,
             of_frame: Mutex::new(Scratch::new(FRAME_MEMORY)),
             record: Vec::new(),
         }
@@ -117,7 +127,7 @@ impl OldRows {
         {
             return Err(ambiguous(&decoder.path, offset));
         }
-        if self.versions.is_due_for_compaction() {
+        if self.versions.is_due_for_compaction() && !self.keeps_deletes {
             let present: HashSet<_> =
                 self.numbers.tables.iter().map(|table| self.numbers.of(table.id())).collect();
             let is_there = |number| !decoder.catalog.is_complete || present.contains(&number);
@@ -160,7 +170,7 @@ impl OldRows {
                             Some(&self.record[..])
                         }
                         Version::Untouched => {
-                            self.pages.find(number, rowid, decoder).map_err(place)?
+                            self.pages.find(number, rowid, &decoder.path).map_err(place)?
                         }
                         Version::Deleted => None,
                     };
@@ -249,21 +259,24 @@ struct Pages {
     options: HistoryOptions,
     /// The names of the tables in these pages, by number.
     names: HashMap<u64, String>,
-    /// The finder, once it is needed, and the root page of each table that was copied.
-    opened: Option<(RowFinder, HashMap<String, i64>)>,
+    opened: Option<Opened>,
+}
+
+/// The pages, once they are needed.
+struct Opened {
+    finder: RowFinder,
+    /// The root page of each table that was copied.
+    roots: HashMap<String, i64>,
+    schema: Arc<[SchemaEntry]>,
 }
 
 impl Pages {
-    fn find(
-        &mut self,
-        number: u64,
-        rowid: Rowid,
-        decoder: &Decoder,
-    ) -> Result<Option<&[u8]>, CdcError> {
+    /// The pages with a table's root page; `None` if the table is younger.
+    fn of(&mut self, number: u64, path: &Path) -> Result<Option<(&mut Opened, i64)>, CdcError> {
         let (Some(past), Some(name)) = (&self.past, self.names.get(&number)) else {
             return Ok(None);
         };
-        let (finder, roots) = match &mut self.opened {
+        let opened = match &mut self.opened {
             Some(opened) => opened,
             unopened => {
                 let snapshot = past.open(&self.options)?;
@@ -272,20 +285,22 @@ impl Pages {
                     entry.root_page > 0 && choice.is_none_or(|TableChoice(has)| has(&entry.name))
                 });
                 let roots = copied.map(|entry| (entry.name.clone(), entry.root_page)).collect();
-                unopened.insert((RowFinder::new(snapshot.image), roots))
+                let (finder, schema) = (RowFinder::new(snapshot.image), snapshot.base.schema);
+                unopened.insert(Opened { finder, roots, schema })
             }
         };
-        let Some(&root) = roots.get(name) else {
+        let Some(&root) = opened.roots.get(name) else {
             let cause = format!(
                 "table {name:?} was renamed into the filter, so its old rows were not copied"
             );
-            return Err(CdcError::unsupported(
-                &decoder.path,
-                cause,
-                "let the filter keep that name too",
-            ));
+            return Err(CdcError::unsupported(path, cause, "let the filter keep that name too"));
         };
-        Ok(finder.find(root, rowid)?.map(|record| record.as_bytes()))
+        Ok(Some((opened, root)))
+    }
+
+    fn find(&mut self, number: u64, rowid: Rowid, path: &Path) -> Result<Option<&[u8]>, CdcError> {
+        let Some((opened, root)) = self.of(number, path)? else { return Ok(None) };
+        Ok(opened.finder.find(root, rowid)?.map(|record| record.as_bytes()))
     }
 }
 

@@ -20,7 +20,7 @@ struct Cached {
 }
 
 /// Holds either numbered pages or a sequence of byte strings.
-pub(super) struct Scratch {
+pub(crate) struct Scratch {
     /// Each page number has one place here.
     cache: Vec<Cached>,
     /// One less than the number of places, which is a power of two.
@@ -32,7 +32,7 @@ pub(super) struct Scratch {
 }
 
 impl Scratch {
-    pub(super) fn new(memory: usize) -> Self {
+    pub(crate) fn new(memory: usize) -> Self {
         let mask = (1 << (memory / PAGE_LEN).max(1).ilog2()) - 1;
         Self { cache: Vec::new(), mask, page_count: 0, len: 0, spill: None }
     }
@@ -81,7 +81,7 @@ impl Scratch {
 
     /// Adds a byte string, and returns where it is.
     #[inline]
-    pub(super) fn push(&mut self, bytes: &[u8]) -> io::Result<u64> {
+    pub(crate) fn push(&mut self, bytes: &[u8]) -> io::Result<u64> {
         let at = self.len;
         self.append(&(bytes.len() as u64).to_le_bytes())?;
         self.append(bytes).map(|()| at)
@@ -89,7 +89,7 @@ impl Scratch {
 
     /// Puts the byte string at `at` in `out`, and returns where the next one is.
     #[inline]
-    pub(super) fn get(&mut self, at: u64, out: &mut Vec<u8>) -> io::Result<u64> {
+    pub(crate) fn get(&mut self, at: u64, out: &mut Vec<u8>) -> io::Result<u64> {
         let mut len = [0; 8];
         let at = self.read(at, &mut len)?;
         out.resize(u64::from_le_bytes(len).min(self.len) as usize, 0);

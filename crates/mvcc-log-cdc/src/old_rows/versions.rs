@@ -2,6 +2,8 @@
 
 use std::io;
 
+use mvcc_log_history::Direction;
+
 use super::index::{RowIndex, RowKey};
 use super::scratch::Scratch;
 
@@ -57,6 +59,19 @@ impl Versions {
             Some(DELETED) => Version::Deleted,
             Some(at) => Version::At(at),
         })
+    }
+
+    pub(super) fn get(&mut self, key: RowKey) -> io::Result<Version> {
+        Ok(match self.index.get(key)? {
+            None => Version::Untouched,
+            Some(DELETED) => Version::Deleted,
+            Some(at) => Version::At(at),
+        })
+    }
+
+    /// The first rowid from the key's on that the frames have written or deleted.
+    pub(super) fn nearest(&mut self, from: RowKey, way: Direction) -> io::Result<Option<i64>> {
+        Ok(self.index.nearest(from, way)?.map(|((_, rowid), _)| rowid))
     }
 
     #[inline]

@@ -19,7 +19,7 @@ pub(crate) struct TableDefinition {
 pub(crate) struct UniqueSet<'a> {
     /// Its columns' names in lower case; `None` if it lists an expression.
     pub(crate) columns: Option<Vec<String>>,
-    pub(super) is_key: bool,
+    pub(crate) is_key: bool,
     /// SQL that mentions each of its columns.
     pub(crate) sql: &'a dyn Display,
 }

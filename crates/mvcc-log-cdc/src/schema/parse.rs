@@ -165,13 +165,7 @@ pub(super) fn parse_table(
     } else if !table.key.is_empty() {
         table.key_index_number = Some(index_number(&sets, key_names));
     }
-    // ALTER COLUMN can leave any number under a boolean.
-    table.has_stored_forms = stored.iter().any(|column| {
-        column.has_stored_form()
-            || column.decoded_as == Some(CustomType::Boolean)
-            || column.undecodable.is_some()
-            || column.has_raw_default
-    });
+    table.has_stored_forms = !stored.iter().all(Column::is_selected_as_stored);
     if stored.iter().any(|column| column.custom_type == Some(CustomType::UserDefined)) {
         table.types = types.clone();
     }

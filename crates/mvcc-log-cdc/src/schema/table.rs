@@ -100,6 +100,15 @@ impl Column {
         self.array_dimensions > 0 || self.decoded_as.is_some_and(CustomType::is_encoded)
     }
 
+    /// Whether SELECT returns each value as the files hold it, and the default as it is known here.
+    #[doc(hidden)]
+    pub fn is_selected_as_stored(&self) -> bool {
+        // ALTER COLUMN can leave any number under a boolean.
+        !(self.has_stored_form() || self.has_raw_default)
+            && self.undecodable.is_none()
+            && self.decoded_as != Some(CustomType::Boolean)
+    }
+
     /// The affinity that SQLite gives the declared type's name. It does not apply to a custom type or an array.
     #[inline]
     pub fn affinity(&self) -> Affinity {

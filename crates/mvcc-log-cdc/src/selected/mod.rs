@@ -16,6 +16,7 @@ use mvcc_log_format::{Record, Value};
 
 pub(crate) use self::default::{value_of_default, value_of_user_default};
 pub use self::jsonb::jsonb_text;
+pub(crate) use self::refusal::refuse_column;
 use crate::row::OldRow;
 use crate::{CdcError, ChangeStream, Column, CustomType, RowChange, Table, Transaction};
 
@@ -69,7 +70,7 @@ impl Transaction<'_> {
     }
 }
 
-fn decoding<E>(
+pub(crate) fn decoding<E>(
     mut visit: impl FnMut(&RowChange<'_>) -> Result<(), E>,
 ) -> impl FnMut(&RowChange<'_>) -> Result<(), E> {
     let (mut record, mut key, mut old_record) = (Vec::new(), Vec::new(), Vec::new());
@@ -94,7 +95,7 @@ fn decoding<E>(
 }
 
 /// `stored` has the values of the columns in `slots`.
-fn select<'o>(
+pub(crate) fn select<'o>(
     table: &Table,
     slots: impl Iterator<Item = usize>,
     stored: Record<'_>,

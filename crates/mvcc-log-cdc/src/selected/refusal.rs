@@ -55,9 +55,18 @@ fn columns_from(table: &Table, first: usize) -> Vec<&Column> {
 }
 
 fn refuse_types(path: &Path, table: &Table) -> Result<(), CdcError> {
-    let mut columns = table.known_columns().iter();
-    let Some((column, why)) = columns.find_map(|column| Some((column, column.undecodable?))) else {
-        return Ok(());
+    table.known_columns().iter().try_for_each(|column| refuse_column(path, table, column, true))
+}
+
+/// Refuses a column that cannot be decoded, or whose default is unknown unless the row `is_stored` with it.
+pub(crate) fn refuse_column(
+    path: &Path,
+    table: &Table,
+    column: &Column,
+    is_stored: bool,
+) -> Result<(), CdcError> {
+    let Some(why) = column.undecodable else {
+        return if is_stored { Ok(()) } else { refuse_defaults(path, table, &[column]) };
     };
     let why = match why {
         Undecodable::Computed => "whose DECODE expression only Turso can compute",

@@ -303,6 +303,12 @@ impl ChangeStream {
     fn check_filter(&mut self) {
         if !std::mem::replace(&mut self.has_checked_filter, true) {
             self.tell(self.cursor.decoder.idle_patterns());
+            let catalog = &self.cursor.decoder.catalog;
+            if let Some(name) = self.options.meta_table.as_ref().filter(|_| catalog.is_complete)
+                && catalog.objects.named(name).is_none()
+            {
+                tracing::warn!("there is no table {name:?} to take metadata from");
+            }
         }
     }
 

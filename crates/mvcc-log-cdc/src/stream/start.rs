@@ -223,7 +223,8 @@ fn old_rows_up_to(
     let mut earlier =
         past.as_ref().map(|past| history.generations_after(past)).into_iter().flatten();
     let new = |cursor: &Cursor| {
-        Box::new(OldRows::new(past, history.options.clone(), &cursor.decoder.catalog))
+        let catalog = &cursor.decoder.catalog;
+        Box::new(OldRows::new(past, history.options.clone(), catalog, options.keeps_state))
     };
     let Some(first) = earlier.next() else { return Ok(new(cursor)) };
     // No table is wanted, so these frames are only taken note of.

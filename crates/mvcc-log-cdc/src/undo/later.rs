@@ -1,82 +1,101 @@
-//! Finds what has become of a commit's rows since.
+//! Finds what has become of the undone rows since, and which triggers there are now.
 
 use std::collections::BTreeMap;
 
-use super::{UndoWarning, row_index};
+use mvcc_log_history::Direction;
+
+use super::UndoWarning;
+use super::net::{Net, row_index};
 use crate::old_rows::{RowIndex, no_room};
-use crate::{CdcError, ChangeStream, Rowid, SchemaChange, Step, Transaction};
+use crate::{CdcError, ChangeStream, Rowid, SchemaChange, SchemaObject, Step, Transaction};
 
 /// The most rowids that a warning lists for one table.
-const LISTED: usize = 10;
+const LISTED: usize = 100;
 
 pub(super) struct Later {
-    /// The commit's tables: by present name, the number that stands for each and its name then.
-    tables: BTreeMap<String, (u64, String)>,
-    /// The commit's rows, each with 1 until it has changed again.
-    rows: RowIndex,
-    changed: BTreeMap<String, (u64, Vec<Rowid>)>,
-    warnings: Vec<UndoWarning>,
+    /// The number of each of the undone tables, by its present name.
+    numbers: BTreeMap<String, usize>,
+    /// The rows that have changed again, each with 1 unless it has changed back.
+    changed: RowIndex,
+    /// The schema as far as history was read.
+    pub(super) objects: Vec<SchemaObject>,
+    pub(super) warnings: Vec<UndoWarning>,
 }
 
 impl Later {
-    pub(super) fn of(commit: &Transaction<'_>) -> Result<Self, CdcError> {
-        let (mut tables, mut rows) = (BTreeMap::new(), row_index());
-        commit.for_each_row(|row| {
-            let (name, next) = (row.table().name(), tables.len() as u64);
-            let (number, _) =
-                tables.entry(name.to_owned()).or_insert_with(|| (next, name.to_owned()));
-            rows.replace((*number, row.rowid().0), 1).map(drop).map_err(no_room)
-        })?;
-        Ok(Self { tables, rows, changed: BTreeMap::new(), warnings: Vec::new() })
-    }
-
-    /// `stream` has what follows the commit.
-    pub(super) fn warnings(mut self, stream: Result<ChangeStream, CdcError>) -> Vec<UndoWarning> {
+    /// `stream` has what follows the commits, which left these `objects`.
+    pub(super) fn read(
+        net: &mut Net,
+        objects: &[SchemaObject],
+        stream: Result<ChangeStream, CdcError>,
+    ) -> Result<Self, CdcError> {
+        let numbers = net.tables.iter().map(|table| table.name().to_owned()).zip(0..).collect();
+        let mut later =
+            Self { numbers, changed: row_index(), objects: objects.to_vec(), warnings: Vec::new() };
         let read = stream.and_then(|mut stream| {
             while let Some(step) = stream.next_step()? {
                 if let Step::Transaction(transaction) = step {
-                    self.note(&transaction)?;
+                    later.note(net, &transaction)?;
                 }
             }
             Ok(())
         });
-        let changed = self
-            .changed
-            .into_iter()
-            .map(|(table, (count, rowids))| UndoWarning::RowsChanged { table, count, rowids });
+        for (number, table) in (0..).zip(&net.tables) {
+            let (mut count, mut rowids, mut next) = (0, Vec::new(), Some(Rowid(i64::MIN)));
+            while let Some(from) = next
+                && let Some(((_, rowid), is_changed)) =
+                    later.changed.nearest((number, from.0), Direction::Up).map_err(no_room)?
+            {
+                count += is_changed;
+                rowids.extend((is_changed == 1 && rowids.len() < LISTED).then_some(Rowid(rowid)));
+                next = Direction::Up.step(Rowid(rowid));
+            }
+            let table = table.name().to_owned();
+            later.warnings.extend((count > 0).then_some(UndoWarning::RowsChanged {
+                table,
+                count,
+                rowids,
+            }));
+        }
         let unread =
             read.err().map(|error| UndoWarning::LaterHistoryUnread { cause: error.problem() });
-        changed.chain(self.warnings).chain(unread).collect()
+        later.warnings.extend(unread);
+        Ok(later)
     }
 
-    fn note(&mut self, transaction: &Transaction<'_>) -> Result<(), CdcError> {
+    fn note(&mut self, net: &mut Net, transaction: &Transaction<'_>) -> Result<(), CdcError> {
+        if !transaction.schema_changes().is_empty() {
+            self.objects = transaction.objects().cloned().collect();
+        }
         let changes =
             transaction.schema_changes().iter().filter(|change| change.object().table().is_some());
         let taken: Vec<_> = changes
-            .filter_map(|change| Some((change, self.tables.remove(change.before()?.name())?)))
+            .filter_map(|change| Some((change, self.numbers.remove(change.before()?.name())?)))
             .collect();
-        for (change, (number, table)) in taken {
-            let warning = UndoWarning::TableChanged { table: table.clone() };
-            // Renaming one table reprints the statements of those that refer to it.
-            let [before, after] = [change.before(), change.after()]
-                .map(|side| side?.table().map(|table| (table.name(), table.columns())));
-            if before != after && !self.warnings.contains(&warning) {
+        for (change, number) in taken {
+            let warning = UndoWarning::TableChanged { table: net.tables[number].name().to_owned() };
+            if changes_table(change) && !self.warnings.contains(&warning) {
                 self.warnings.push(warning);
             }
             if let SchemaChange::Alter { new, .. } = change {
-                self.tables.insert(new.name().to_owned(), (number, table));
+                self.numbers.insert(new.name().to_owned(), number);
             }
         }
-        transaction.for_each_row(|row| {
-            let Some((number, table)) = self.tables.get(row.table().name()) else { return Ok(()) };
-            let key = (*number, row.rowid().0);
-            if self.rows.get(key).map_err(no_room)? == Some(1) {
-                self.rows.replace(key, 0).map_err(no_room)?;
-                let (count, rowids) = self.changed.entry(table.clone()).or_default();
-                *count += 1;
-                rowids.extend((rowids.len() < LISTED).then_some(row.rowid()));
+        transaction.for_each_row_as_stored(|row| {
+            let Some(&number) = self.numbers.get(row.table().name()) else { return Ok(()) };
+            if let Some(is_changed) = net.is_changed_by(number, row)? {
+                let key = (number as u64, row.rowid().0);
+                self.changed.replace(key, is_changed.into()).map_err(no_room)?;
             }
             Ok(())
         })
     }
+}
+
+/// Whether a table has come, gone, or got another name or other columns. Renaming one table also reprints the
+/// statements of those that refer to it.
+pub(super) fn changes_table(change: &SchemaChange) -> bool {
+    let [before, after] = [change.before(), change.after()]
+        .map(|side| side?.table().map(|table| (table.name(), table.columns())));
+    before != after
 }

@@ -1,13 +1,13 @@
 //! What a schema means for the order of statements: unique values, foreign keys and triggers.
 
 use std::collections::HashMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
 
-use mvcc_log_format::{ObjectKind, Value};
+use mvcc_log_format::ObjectKind;
 use turso_parser::ast::{ColumnConstraint, RefAct, RefArg, Stmt, TriggerEvent};
 
 use super::sql::{Spelling, is_same};
 use crate::schema::{TableDefinition, listed_name, lower_case, names_in};
+use crate::state::digest;
 use crate::{CustomType, RowChange, SchemaObject, Table, parse_statement};
 
 /// A unique constraint or index.
@@ -25,25 +25,8 @@ impl Unique {
             Vec::from_iter(self.slots.iter().filter_map(|&slot| values.clone().nth(slot)))
         });
         let has_moved = old.iter().zip(&new).any(|(&old, &new)| !is_same(old, new));
-        has_moved.then(|| [old, new].map(|key| if self.is_plain { digest(&key) } else { Some(0) }))
+        has_moved.then(|| [old, new].map(|key| if self.is_plain { digest(key) } else { Some(0) }))
     }
-}
-
-/// `None` with a NULL, which collides with nothing.
-fn digest(key: &[Value<'_>]) -> Option<i64> {
-    let mut hasher = DefaultHasher::new();
-    for value in key {
-        match *value {
-            Value::Null => return None,
-            Value::Integer(integer) => (integer as f64).to_bits().hash(&mut hasher),
-            Value::Real(real) => (real + 0.0).to_bits().hash(&mut hasher),
-            Value::Text(bytes) => {
-                String::from_utf8_lossy(bytes).trim_end().to_lowercase().hash(&mut hasher)
-            }
-            Value::Blob(bytes) => bytes.hash(&mut hasher),
-        }
-    }
-    Some(hasher.finish() as i64)
 }
 
 /// What undoing has to know of one table.
@@ -54,7 +37,11 @@ pub(super) struct TableRules {
 
 impl TableRules {
     /// The error says why its rows cannot be put back.
-    pub(super) fn new(table: &Table, objects: &[&SchemaObject]) -> Result<Self, String> {
+    pub(super) fn new(
+        table: &Table,
+        objects: &[SchemaObject],
+        overwrite: bool,
+    ) -> Result<Self, String> {
         let name = table.name();
         let own = objects.iter().filter(|object| object.table_name().eq_ignore_ascii_case(name));
         let statements = own.filter_map(|object| object.sql());
@@ -100,7 +87,7 @@ impl TableRules {
         let mut uniques = Vec::from_iter(
             definition.unique_sets().map(|set| unique(set.columns, &set.sql.to_string())),
         );
-        for statement in statements.filter_map(|sql| parse_statement(sql).ok()) {
+        for statement in statements.clone().filter_map(|sql| parse_statement(sql).ok()) {
             if let Stmt::CreateIndex { unique: true, columns, where_clause, .. } = &statement {
                 let listed: Option<_> =
                     columns.iter().map(|column| listed_name(&column.expr)).collect();
@@ -110,7 +97,8 @@ impl TableRules {
                 ));
             }
         }
-        let spelling = Spelling::new(table, &names, is_generated)
+        let words = Vec::from_iter(statements.flat_map(names_in));
+        let spelling = Spelling::new(table, (&names, &words), is_generated, overwrite)
             .ok_or_else(|| format!("the columns of table {name:?} have every name of its rowid"))?;
         Ok(Self { spelling, uniques })
     }
@@ -132,7 +120,7 @@ pub(super) struct Reference {
     pub(super) acts_on: Vec<Verb>,
 }
 
-pub(super) fn references(objects: &[&SchemaObject]) -> Vec<Reference> {
+pub(super) fn references(objects: &[SchemaObject]) -> Vec<Reference> {
     let changes_child =
         |action: &RefAct| matches!(action, RefAct::Cascade | RefAct::SetNull | RefAct::SetDefault);
     let mut references = Vec::new();

@@ -2,9 +2,28 @@
 
 use std::fmt::Write;
 
-use mvcc_log_format::Value;
+use mvcc_log_format::{Record, Value};
+use turso_parser::token::TokenType;
 
-use crate::{RowChange, Table};
+use crate::{RowChange, Table, sql_tokens};
+
+/// Turso allows 100 levels of expression, and each AND in a row is one.
+const GUARDS_IN_A_ROW: usize = 40;
+
+/// A whole statement without its comments and line breaks.
+pub(super) fn on_one_line(sql: &str) -> String {
+    let words = sql_tokens(sql)
+        .map(|(kind, span)| if kind == TokenType::TK_NONE { " " } else { &sql[span] });
+    String::from_iter(words).trim_end_matches([' ', ';']).to_owned() + ";"
+}
+
+fn all_of(guards: &[String]) -> String {
+    if guards.len() <= GUARDS_IN_A_ROW {
+        return guards.join(" AND ");
+    }
+    let (first, rest) = guards.split_at(guards.len() / 2);
+    format!("({}) AND ({})", all_of(first), all_of(rest))
+}
 
 pub(super) fn quoted(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
@@ -48,14 +67,20 @@ pub(super) struct Spelling {
     rowid: String,
     /// Each column's quoted name; `None` for one that cannot be set, or is the rowid.
     columns: Vec<Option<String>>,
+    /// Follows INSERT and UPDATE, so that a table's ON CONFLICT REPLACE deletes no later row.
+    conflict: &'static str,
+    /// Follows a text in a guard, so that a column's collation calls no other text equal.
+    collation: &'static str,
+    has_guards: bool,
 }
 
 impl Spelling {
-    /// `None` if its columns have taken every name of the rowid.
+    /// `None` if its columns have taken every name of the rowid. `words` are those of its SQL, in lower case.
     pub(super) fn new(
         table: &Table,
-        all_names: &[String],
+        (all_names, words): (&[String], &[String]),
         is_generated: impl Fn(&str) -> bool,
+        overwrite: bool,
     ) -> Option<Self> {
         let columns = table.columns()?;
         let unshadowed = ["rowid", "_rowid_", "oid"]
@@ -69,41 +94,90 @@ impl Spelling {
             (table.rowid_alias() != Some(slot) && !is_generated(column.name()))
                 .then(|| quoted(column.name()))
         });
-        Some(Self { table: quoted(table.name()), rowid, columns: settable.collect() })
+        let with = |word: &str, then| if words.iter().any(|it| it == word) { then } else { "" };
+        Some(Self {
+            table: quoted(table.name()),
+            rowid,
+            columns: settable.collect(),
+            conflict: with("conflict", " OR ABORT"),
+            collation: with("collate", " COLLATE BINARY"),
+            has_guards: !overwrite,
+        })
     }
 
-    pub(super) fn delete(&self, row: &RowChange<'_>) -> String {
-        format!("DELETE FROM {} WHERE {} = {};", self.table, self.rowid, row.rowid())
+    /// The condition that a row is as the change left it. `stored` is its record as the files hold it.
+    fn guard(&self, row: &RowChange<'_>, stored: Option<Record<'_>>) -> String {
+        let mut guards = vec![format!("{} = {}", self.rowid, row.rowid())];
+        let values = row.values().filter(|_| self.has_guards).into_iter().flatten();
+        let columns = self.columns.iter().zip(row.table().known_columns());
+        for (slot, ((name, column), value)) in columns.zip(values).enumerate() {
+            let Some(name) = name else { continue };
+            let mut guard = match (value, column.array_dimensions()) {
+                (Value::Null, _) => format!("{name} IS "),
+                // In an expression, an array is its stored form.
+                (_, 1..) => match stored.and_then(|record| record.get(slot)) {
+                    Some(Value::Blob(bytes)) => {
+                        guards.push(format!("hex({name}) = '{}'", hex::encode_upper(bytes)));
+                        continue;
+                    }
+                    _ => continue,
+                },
+                (Value::Text(_), _) if column.has_stored_form() => {
+                    format!("CAST({name} AS TEXT) IS ")
+                }
+                _ => format!("{name} IS "),
+            };
+            literal(value, &mut guard);
+            guards.push(guard + if matches!(value, Value::Text(_)) { self.collation } else { "" });
+        }
+        all_of(&guards)
     }
 
-    /// Puts the old row back.
+    pub(super) fn delete(&self, row: &RowChange<'_>, stored: Option<Record<'_>>) -> String {
+        format!("DELETE FROM {} WHERE {};", self.table, self.guard(row, stored))
+    }
+
+    fn is_absent(&self, row: &RowChange<'_>) -> String {
+        format!("NOT EXISTS (SELECT 1 FROM {} WHERE {} = {})", self.table, self.rowid, row.rowid())
+    }
+
+    /// A statement that fails if the row is gone. The insert that follows its delete could not tell who deleted it.
+    pub(super) fn require(&self, row: &RowChange<'_>) -> Option<String> {
+        let absent = self.is_absent(row);
+        self.has_guards.then(|| format!("SELECT abs(-9223372036854775807 - ({absent}));"))
+    }
+
+    /// Puts the old row back. Without guards, it takes the place of a row that has its rowid.
     pub(super) fn insert(&self, row: &RowChange<'_>) -> String {
-        let mut sql = format!("INSERT INTO {}({}", self.table, self.rowid);
+        let conflict = if self.has_guards { self.conflict } else { " OR REPLACE" };
+        let mut sql = format!("INSERT{conflict} INTO {}({}", self.table, self.rowid);
         self.columns.iter().flatten().for_each(|name| sql.extend([", ", name]));
-        let _ = write!(sql, ") VALUES({}", row.rowid());
-        for (_, value) in self
-            .columns
-            .iter()
-            .zip(row.old_values().into_iter().flatten())
-            .filter(|(name, _)| name.is_some())
-        {
+        let _ =
+            write!(sql, ") {}{}", if self.has_guards { "SELECT " } else { "VALUES(" }, row.rowid());
+        let values = self.columns.iter().zip(row.old_values().into_iter().flatten());
+        for (_, value) in values.filter(|(name, _)| name.is_some()) {
             sql.push_str(", ");
             literal(value, &mut sql);
         }
-        sql + ");"
+        if self.has_guards { format!("{sql} WHERE {};", self.is_absent(row)) } else { sql + ");" }
     }
 
-    /// Sets the columns that changed back, so that later changes to others stay. `None` if none did.
-    pub(super) fn update(&self, row: &RowChange<'_>) -> Option<String> {
+    /// What sets an update's columns back; empty if it changed none.
+    pub(super) fn settings(&self, row: &RowChange<'_>) -> String {
         let mut settings = String::new();
-        for (name, (old, new)) in self.columns.iter().zip(row.old_values()?.zip(row.values()?)) {
+        let values =
+            row.old_values().zip(row.values()).into_iter().flat_map(|(old, new)| old.zip(new));
+        for (name, (old, new)) in self.columns.iter().zip(values) {
             if let Some(name) = name.as_ref().filter(|_| !is_same(old, new)) {
                 settings.extend([if settings.is_empty() { "" } else { ", " }, name, " = "]);
                 literal(old, &mut settings);
             }
         }
-        (!settings.is_empty()).then(|| {
-            format!("UPDATE {} SET {settings} WHERE {} = {};", self.table, self.rowid, row.rowid())
-        })
+        settings
+    }
+
+    pub(super) fn update(&self, row: &RowChange<'_>, stored: Option<Record<'_>>) -> String {
+        let (settings, guard) = (self.settings(row), self.guard(row, stored));
+        format!("UPDATE{} {} SET {settings} WHERE {guard};", self.conflict, self.table)
     }
 }

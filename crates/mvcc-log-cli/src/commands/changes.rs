@@ -6,15 +6,15 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use mvcc_log_cdc::reader::Frames;
 use mvcc_log_cdc::{
-    CdcError, ChangeStream, EventPiece, JsonEncoder, JsonFormat, JsonOptions, OnGap,
-    ParsePositionError, Position, Start, Step, TaggedPosition, Transaction,
+    CdcError, ChangeStream, JsonEncoder, JsonFormat, JsonOptions, OnGap, ParsePositionError, Start,
+    Step, TaggedPosition, Transaction,
 };
 use mvcc_log_replicate::Origin;
 
-use crate::args::{FollowArgs, SourceArgs};
+use crate::args::{FollowArgs, SourceArgs, Until};
 use crate::exit::{Exit, usage};
 use crate::filter_args::FilterArgs;
-use crate::output::{self, Stdout};
+use crate::output::{self, Stdout, write_piece};
 use crate::progress::Bar;
 use crate::times::parse_time;
 use crate::{signals, text};
@@ -43,9 +43,9 @@ pub(crate) struct Changes {
     /// a date, yesterday, or 10m ago.
     #[arg(long, value_name = "TIME", value_parser = parse_time, conflicts_with_all = ["from", "snapshot"])]
     since: Option<SystemTime>,
-    /// End after the commit that gave this position.
-    #[arg(long, value_name = "POSITION")]
-    until: Option<Position>,
+    /// End after the commit that gave this position, or after the last one that an archive saw by this time.
+    #[arg(long, value_name = "POSITION|TIME")]
+    until: Option<Until>,
     /// What to do when a checkpoint has removed changes that were not read.
     #[arg(long, value_enum, default_value_t = GapChoice::Fail)]
     on_gap: GapChoice,
@@ -64,6 +64,9 @@ pub(crate) struct Changes {
     /// Give each commit the time at which a backup saw it, where the source is or has an archive.
     #[arg(long)]
     times: bool,
+    /// Add the columns of the row that a transaction writes to this table to its commit's meta.
+    #[arg(long, value_name = "TABLE")]
+    meta_table: Option<String>,
     /// Print an event with a new position at each checkpoint that is crossed.
     #[arg(long)]
     checkpoints: bool,
@@ -140,7 +143,8 @@ impl Changes {
         };
         options.on_gap =
             if self.on_gap == GapChoice::Snapshot { OnGap::Snapshot } else { OnGap::Fail };
-        options.until = self.until;
+        options.until = self.until.map(|until| until.position_in(&source)).transpose()?;
+        options.meta_table = self.meta_table.clone();
         options.before_images = self.before_images;
         self.follow.apply(&source, &mut options)?;
         if self.watch_stdin {
@@ -241,15 +245,6 @@ impl Changes {
             untold.and_then(|position| encoder.checkpoint(&position, stream.position_tag())),
         )?)
     }
-}
-
-#[inline(always)]
-fn write_piece(out: &mut Stdout, piece: EventPiece<'_>) -> Result<()> {
-    out.write_all(piece.bytes)?;
-    if piece.ends.is_some() {
-        out.write_all(b"\n")?;
-    }
-    Ok(())
 }
 
 fn parse_start(text: &str) -> Result<After, ParsePositionError> {

@@ -6,8 +6,10 @@ mod changes;
 mod convert;
 mod diff;
 mod frames;
+mod history;
 mod inspect;
 mod ledger;
+mod query;
 mod replicate;
 mod restore;
 mod serve;
@@ -35,6 +37,8 @@ pub(crate) enum Command {
     Backup(backup::Backup),
     Restore(restore::Restore),
     Serve(serve::Serve),
+    Query(query::Query),
+    History(history::History),
     Undo(undo::Undo),
     #[command(subcommand)]
     Archive(archive::Archive),
@@ -67,6 +71,8 @@ impl Command {
             Self::Backup(command) => command.run(),
             Self::Restore(command) => command.run(),
             Self::Serve(command) => command.run(),
+            Self::Query(command) => command.run(),
+            Self::History(command) => command.run(),
             Self::Undo(command) => command.run(),
             Self::Archive(command) => command.run(),
             Self::Ledger(command) => command.run(),

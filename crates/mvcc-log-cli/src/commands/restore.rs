@@ -6,7 +6,7 @@ use clap::{ArgGroup, Args};
 use mvcc_log_archive::{RestoreOptions, RestoreTo, exists, restore};
 use mvcc_log_cdc::Position;
 
-use crate::args::KeyArgs;
+use crate::args::{KeyArgs, Until};
 use crate::exit::Exit;
 use crate::times::{format_time, parse_time};
 use crate::{output, signals};
@@ -29,9 +29,9 @@ pub(crate) struct Restore {
     /// is its start.
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     at: Option<SystemTime>,
-    /// End with the commit that gave this position.
-    #[arg(long, value_name = "POSITION")]
-    until: Option<Position>,
+    /// End with the commit that gave this position. A time is taken as by --at.
+    #[arg(long, value_name = "POSITION|TIME")]
+    until: Option<Until>,
     /// End just before the commit that gave this position.
     #[arg(long, value_name = "POSITION")]
     before: Option<Position>,
@@ -72,7 +72,10 @@ impl Restore {
         let to = self
             .at
             .map(RestoreTo::Time)
-            .or(self.until.map(RestoreTo::After))
+            .or(self.until.map(|until| match until {
+                Until::Position(position) => RestoreTo::After(position),
+                Until::Time(time) => RestoreTo::Time(time),
+            }))
             .or(self.before.map(RestoreTo::Before));
         (options.to, options.overwrite, options.dry_run) =
             (to.unwrap_or_default(), self.force, self.dry_run);

@@ -8,6 +8,7 @@ mod format_1;
 mod generation;
 mod guard;
 mod index;
+mod lazy_image;
 mod listing;
 mod log;
 mod manifest;
@@ -65,7 +66,7 @@ struct Cache {
     lists: Option<(String, Arc<Vec<u8>>)>,
     /// The schema that was read last, by its segment and its place there. Most generations have that of the one before.
     schema: Option<(String, u64, Arc<Vec<u8>>)>,
-    /// The types of the generation that was last asked for them, which took all its pages.
+    /// The types of the generation that was last asked for them.
     types: Option<(u64, Arc<[String]>)>,
 }
 
@@ -85,7 +86,7 @@ impl Archive {
         if let Some((_, types)) = self.cache().types.clone().filter(|&(of, _)| of == sequence) {
             return Ok(types);
         }
-        let types = self.snapshot(sequence, options)?.base.types;
+        let types = self.lazy_snapshot(sequence, options)?.base.types;
         self.cache().types = Some((sequence, types.clone()));
         Ok(types)
     }

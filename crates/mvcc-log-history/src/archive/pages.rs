@@ -29,6 +29,21 @@ struct Pages {
     bytes: Vec<u8>,
 }
 
+fn entries_in(list: &[u8]) -> impl Iterator<Item = (u32, u64)> {
+    (list.as_chunks::<ENTRY_LEN>().0.iter()).map(|&[a, b, c, d, hash @ ..]| {
+        (u32::from_le_bytes([a, b, c, d]), u64::from_le_bytes(hash))
+    })
+}
+
+impl PageChunk {
+    /// The [`run_from`](Self::run_from) of a chunk with this list.
+    pub fn run_in(list: &[u8]) -> Option<u32> {
+        let first = entries_in(list).next()?.0;
+        let is_next = |((number, _), expected): ((u32, u64), u64)| u64::from(number) == expected;
+        entries_in(list).zip(u64::from(first)..).all(is_next).then_some(first)
+    }
+}
+
 impl Pages {
     /// Those with consecutive numbers, and the first of these.
     fn runs(&self) -> impl Iterator<Item = (u32, &[u8])> {
@@ -137,12 +152,12 @@ impl PageHashes {
 
 impl Index {
     /// The page chunks from generation `first` on, up to so many of those of `last`.
-    fn page_chunks(
+    pub(super) fn page_chunks(
         &self,
         first: u64,
         last: &Archived,
         own: usize,
-    ) -> impl Iterator<Item = &In<PageChunk>> {
+    ) -> impl Iterator<Item = &In<PageChunk>> + use<'_> {
         let last = last.sequence();
         let generations = self
             .split_at(first)
@@ -177,21 +192,18 @@ impl Archive {
         })
     }
 
-    fn entries(
+    pub(super) fn entries(
         &self,
         segment: &Segment,
         chunk: &PageChunk,
     ) -> Result<Vec<(u32, u64)>, HistoryError> {
         let list = self.read_list(segment, chunk)?;
-        let entries: Vec<_> = (list.as_chunks::<ENTRY_LEN>().0.iter())
-            .map(|&[a, b, c, d, hash @ ..]| {
-                (u32::from_le_bytes([a, b, c, d]), u64::from_le_bytes(hash))
-            })
-            .collect();
+        let entries = Vec::from_iter(entries_in(&list));
         let fits = entries.len() as u64 * u64::from(chunk.page_size) == u64::from(chunk.bytes.len);
         if !fits
             || !(512..=65_536).contains(&chunk.page_size)
             || entries.iter().any(|&(number, _)| number == 0)
+            || chunk.run_from.is_some_and(|first| PageChunk::run_in(&list) != Some(first))
         {
             return Err(damaged(
                 &self.path().join(&segment.object.name),
@@ -330,13 +342,21 @@ impl Archive {
         copy.rewind().map_err(Spool::failed).map(|()| copy)
     }
 
-    /// The contents that a generation starts from.
+    /// The contents that a generation starts from, fetched and checked whole.
     pub fn snapshot(
         &self,
         sequence: u64,
         options: &HistoryOptions,
     ) -> Result<Snapshot, HistoryError> {
-        let (path, file) = self.open_image(sequence)?;
+        self.snapshot_of(self.open_image(sequence)?, sequence, options)
+    }
+
+    pub(super) fn snapshot_of(
+        &self,
+        (path, file): (PathBuf, Arc<dyn ReadAt>),
+        sequence: u64,
+        options: &HistoryOptions,
+    ) -> Result<Snapshot, HistoryError> {
         let image = DatabaseImage::new(&path, file, None, options)?;
         let base = image.base()?;
         if self

@@ -234,6 +234,9 @@ pub struct PageChunk {
     /// Whether those hashes take the database's key.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_keyed: bool,
+    /// The first page's number, if the others follow it one by one. A reader then finds a page without the list.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run_from: Option<u32>,
 }
 
 /// The pages so far are exactly the database file that this generation builds on.

@@ -144,6 +144,14 @@ impl Contents {
 
 /// A blob's stored bytes, checked.
 pub(super) fn read_stored(object: &dyn ReadAt, blob: &Blob) -> Result<Vec<u8>, Unreadable> {
+    read_stored_by(ReadAt::read_fully_at, object, blob)
+}
+
+pub(super) fn read_stored_by<R: ReadAt + ?Sized>(
+    read: impl FnOnce(&R, &mut [u8], u64) -> io::Result<usize>,
+    object: &R,
+    blob: &Blob,
+) -> Result<Vec<u8>, Unreadable> {
     let at = blob.at;
     if blob.len.max(blob.stored_len) as usize > MAX_BLOB_LEN {
         return damaged(format!("a part at offset {at} is over the limit of {MAX_BLOB_LEN} bytes"));
@@ -152,7 +160,7 @@ pub(super) fn read_stored(object: &dyn ReadAt, blob: &Blob) -> Result<Vec<u8>, U
         return damaged("it is cut short");
     }
     let mut stored = vec![0; blob.stored_len as usize];
-    object.read_fully_at(&mut stored, at)?;
+    read(object, &mut stored, at)?;
     if checksum(0, &stored) != blob.checksum {
         return damaged(format!("the checksum of the part at offset {at} does not match"));
     }

@@ -16,7 +16,7 @@ pub use base::{Base, HeaderValues};
 pub use btree::Walk;
 pub use digest::Digester;
 pub(crate) use digest::{Fingerprint, Scope};
-pub use finder::RowFinder;
+pub use finder::{Direction, RowFinder};
 pub use image::DatabaseImage;
 pub(crate) use image::looks_like_database;
 pub use live::wal_of;

@@ -102,7 +102,10 @@ impl History {
         }
         let wants_snapshot = matches!(start, Start::Snapshot | Start::LatestSnapshot);
         let snapshot = wants_snapshot
-            .then(|| archive.snapshot(first.sequence(), &self.options))
+            .then(|| match self.options.wants_past && self.options.tables.is_some() {
+                true => archive.lazy_snapshot(first.sequence(), &self.options),
+                false => archive.snapshot(first.sequence(), &self.options),
+            })
             .transpose()?;
         let mut generation = match self.generation(archive, first.sequence()) {
             // The database was checkpointed without the archive, so its file is the only base that leads to the end.

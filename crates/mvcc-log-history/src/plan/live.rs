@@ -73,7 +73,8 @@ impl History {
 
     /// A plan for the log, with a copy of the pages that it builds on.
     fn plan_on_copy(&self, start: Start) -> Result<Plan, HistoryError> {
-        let (mut copier, started) = (Copier::new(self, false)?, Instant::now());
+        let (mut copier, started) =
+            (Copier::new(self, self.options.snapshot_in_place)?, Instant::now());
         loop {
             let (Capture { image, base, look, .. }, _) = copier.catch_up()?;
             let (plan, planned_at) = self.plan_log(start)?;

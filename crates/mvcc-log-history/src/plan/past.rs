@@ -19,11 +19,13 @@ pub enum Past {
 }
 
 impl Past {
-    /// The pages. Those of an archive are fetched only now.
+    /// The pages. Those of an archive are fetched as they are read.
     pub fn open(&self, options: &HistoryOptions) -> Result<Snapshot, HistoryError> {
         match self {
             Self::Copied(snapshot) => Ok(snapshot.clone()),
-            Self::Archived { archive, generations } => archive.snapshot(generations.start, options),
+            Self::Archived { archive, generations } => {
+                archive.lazy_snapshot(generations.start, options)
+            }
         }
     }
 }

@@ -1,0 +1,219 @@
+//! Puts the statements in an order that no constraint refuses, and keeps triggers and cascades from acting again.
+
+use std::collections::BTreeSet;
+
+use mvcc_log_format::ObjectKind;
+
+use super::UndoWarning;
+use super::net::{Net, row_index};
+use super::rules::{self, Reference, TableRules, Verb};
+use super::sql::{is_unprintable, on_one_line, quoted};
+use crate::old_rows::{RowIndex, no_room};
+use crate::{CdcError, Remedy, RowAction, RowChange, SchemaObject, Source};
+
+/// Stands for the rowid where several rows have a key's digest.
+const SEVERAL: u64 = i64::MIN as u64;
+
+/// One of the undone tables.
+struct Touched {
+    /// In lower case.
+    name: String,
+    rules: TableRules,
+    /// The number of its first unique constraint among those of all tables.
+    first_unique: u64,
+    verbs: BTreeSet<Verb>,
+    /// Whether a row is deleted for good, or a unique value changes.
+    loses_keys: bool,
+    /// Whether a row is deleted only to be inserted again.
+    reinserts: bool,
+}
+
+pub(super) struct Script<'a> {
+    net: Net,
+    /// In the order of the net's tables.
+    tables: Vec<Touched>,
+    /// For each unique constraint, the keys that the updates moved rows to, and the rowid that has each.
+    taken: RowIndex,
+    /// The schema right after the commits, and the latest one.
+    schemas: [&'a [SchemaObject]; 2],
+}
+
+impl Touched {
+    /// The statements that reverse a change. Where another row may have taken an update's old unique value, as in a
+    /// swap, its row goes first and comes back last.
+    fn verbs(
+        &self,
+        row: &RowChange<'_>,
+        taken: &mut RowIndex,
+    ) -> Result<&'static [Verb], CdcError> {
+        let is_other = |holder| holder == SEVERAL || holder != row.rowid().0 as u64;
+        for (number, unique) in (self.first_unique..).zip(&self.rules.uniques) {
+            if let Some([Some(old), _]) = unique.moves(row)
+                && taken.get((number, old)).map_err(no_room)?.is_some_and(is_other)
+            {
+                return Ok(&[Verb::Delete, Verb::Insert]);
+            }
+        }
+        Ok(match row.action() {
+            RowAction::Update if self.rules.spelling.settings(row).is_empty() => &[],
+            RowAction::Update => &[Verb::Update],
+            RowAction::Delete => &[Verb::Insert],
+            RowAction::Insert | RowAction::Read => &[Verb::Delete],
+        })
+    }
+}
+
+impl<'a> Script<'a> {
+    pub(super) fn new(
+        source: &Source,
+        mut net: Net,
+        schemas: [&'a [SchemaObject]; 2],
+        overwrite: bool,
+    ) -> Result<Self, CdcError> {
+        let (mut tables, mut taken, mut first_unique) = (Vec::new(), row_index(), 0);
+        for (number, table) in net.tables.clone().iter().enumerate() {
+            let rules = TableRules::new(table, schemas[0], overwrite).map_err(|cause| {
+                let remedy = match source.has_snapshot() {
+                    true => Remedy::RestoreBefore,
+                    false => "give the database file".into(),
+                };
+                CdcError::unsupported(source.path(), cause, remedy).in_table(table.name())
+            })?;
+            let mut loses_keys = false;
+            net.for_each(number, |row, _| {
+                loses_keys |= row.action() == RowAction::Insert;
+                for (number, unique) in (first_unique..).zip(&rules.uniques) {
+                    let Some([_, Some(new)]) = unique.moves(row) else { continue };
+                    loses_keys = true;
+                    if taken
+                        .replace((number, new), row.rowid().0 as u64)
+                        .map_err(no_room)?
+                        .is_some()
+                    {
+                        taken.replace((number, new), SEVERAL).map_err(no_room)?;
+                    }
+                }
+                Ok::<_, CdcError>(())
+            })?;
+            let (name, verbs, reinserts) =
+                (table.name().to_ascii_lowercase(), BTreeSet::new(), false);
+            let mut touched = Touched { name, rules, first_unique, verbs, loses_keys, reinserts };
+            net.for_each(number, |row, _| {
+                let verbs = touched.verbs(row, &mut taken)?;
+                touched.verbs.extend(verbs);
+                touched.reinserts |= verbs.len() > 1;
+                Ok::<_, CdcError>(())
+            })?;
+            first_unique += touched.rules.uniques.len() as u64;
+            tables.push(touched);
+        }
+        Ok(Self { net, tables, taken, schemas })
+    }
+
+    fn table(&self, name: &str) -> Option<&Touched> {
+        self.tables.iter().find(|touched| touched.name.eq_ignore_ascii_case(name))
+    }
+
+    /// Whether the statements on its parent would change a child, or be refused whatever their order.
+    fn trips(&self, reference: &Reference) -> bool {
+        self.table(&reference.parent).is_some_and(|parent| {
+            let acts = |verb: &Verb| parent.verbs.contains(verb) && parent.loses_keys;
+            let is_own_parent = reference.child == reference.parent && !parent.verbs.is_empty();
+            reference.acts_on.iter().any(acts) || parent.reinserts || is_own_parent
+        })
+    }
+
+    /// The triggers of each table on which one would fire. They go together, so that their order stays.
+    fn triggers<'o>(&self, objects: &'o [SchemaObject]) -> Vec<&'o SchemaObject> {
+        let triggers = objects.iter().filter(|object| object.kind() == ObjectKind::Trigger);
+        let fires = |trigger: &&SchemaObject| {
+            let verbs = self.table(trigger.table_name()).map(|table| &table.verbs);
+            verbs.is_some_and(|verbs| {
+                rules::fires_on(trigger).map_or(!verbs.is_empty(), |verb| verbs.contains(&verb))
+            })
+        };
+        let table_of = |trigger: &SchemaObject| trigger.table_name().to_ascii_lowercase();
+        let firing = BTreeSet::from_iter(triggers.clone().filter(fires).map(table_of));
+        triggers.filter(|trigger| firing.contains(&table_of(trigger))).collect()
+    }
+
+    pub(super) fn write<E: From<CdcError>>(
+        mut self,
+        mut out: impl FnMut(&str) -> Result<(), E>,
+    ) -> Result<Vec<UndoWarning>, E> {
+        let mut spans_lines = false;
+        let mut emit = |statement: &str| {
+            spans_lines |= statement.contains(is_unprintable);
+            out(statement)
+        };
+        let references = Vec::from_iter(self.schemas.into_iter().flat_map(rules::references));
+        let tripped = Vec::from_iter(references.iter().filter(|reference| self.trips(reference)));
+        let present = self.triggers(self.schemas[1]);
+        // A database that was restored to the end of the commits has the triggers of that time.
+        let dropped = self.triggers(self.schemas[0]).into_iter().chain(present.iter().copied());
+        let dropped = BTreeSet::from_iter(dropped.map(SchemaObject::name));
+        if !tripped.is_empty() {
+            emit("PRAGMA foreign_keys = OFF;")?;
+        }
+        emit("BEGIN;")?;
+        for name in dropped {
+            emit(&format!("DROP TRIGGER IF EXISTS {};", quoted(name)))?;
+        }
+        self.write_rows(&references, &mut emit)?;
+        for sql in present.iter().filter_map(|trigger| trigger.sql()) {
+            emit(&on_one_line(sql))?;
+        }
+        emit("COMMIT;")?;
+        if !tripped.is_empty() {
+            emit("PRAGMA foreign_keys = ON;")?;
+        }
+        let orphaned = references.iter().filter(|reference| {
+            !tripped.is_empty() && self.table(&reference.parent).is_some_and(|it| it.loses_keys)
+        });
+        let orphaned =
+            BTreeSet::from_iter(orphaned.map(|it| (it.child.clone(), it.parent.clone())));
+        let orphans =
+            orphaned.into_iter().map(|(child, parent)| UndoWarning::Orphans { child, parent });
+        let is_idle = self.tables.iter().all(|table| table.verbs.is_empty());
+        let others =
+            [(spans_lines, UndoWarning::SpansLines), (is_idle, UndoWarning::NothingToUndo)];
+        Ok(orphans
+            .chain(others.into_iter().filter_map(|(holds, it)| holds.then_some(it)))
+            .collect())
+    }
+
+    /// Children are deleted first, and parents inserted first.
+    fn write_rows<E: From<CdcError>>(
+        &mut self,
+        references: &[Reference],
+        emit: &mut impl FnMut(&str) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let names = Vec::from_iter(self.tables.iter().map(|table| table.name.clone()));
+        let (depths, mut order) =
+            (rules::depths(&names, references), Vec::from_iter(0..names.len()));
+        order.sort_by_key(|&number| depths[&names[number]]);
+        let deletes = order.iter().rev().map(|&number| (Verb::Delete, number));
+        let others = [Verb::Update, Verb::Insert]
+            .into_iter()
+            .flat_map(|verb| order.iter().map(move |&number| (verb, number)));
+        for (verb, number) in deletes.chain(others) {
+            let (table, taken) = (&self.tables[number], &mut self.taken);
+            if !table.verbs.contains(&verb) {
+                continue;
+            }
+            let spelling = &table.rules.spelling;
+            self.net.for_each(number, |row, stored| match (verb, table.verbs(row, taken)?) {
+                (_, verbs) if !verbs.contains(&verb) => Ok(()),
+                (Verb::Delete, verbs) => {
+                    if let Some(check) = spelling.require(row).filter(|_| verbs.len() > 1) {
+                        emit(&check)?;
+                    }
+                    emit(&spelling.delete(row, stored))
+                }
+                (Verb::Update, _) => emit(&spelling.update(row, stored)),
+                (Verb::Insert, _) => emit(&spelling.insert(row)),
+            })?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,84 @@
+use std::io::{self, Read, Write};
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use clap::{ArgGroup, Args};
+use mvcc_log_cdc::{Moment, Position, State};
+use mvcc_log_query::Database;
+
+use crate::args::{SourceArgs, Until};
+use crate::exit::{Exit, usage};
+use crate::output;
+use crate::results::{Format, Printer};
+use crate::times::parse_time;
+
+const MAX_INPUT_LEN: u64 = 16 << 20;
+const EXAMPLES: &str = "\
+Examples:
+  mvcc-log query app.db 'SELECT count(*) FROM orders'
+  mvcc-log query s3://bucket/app 'SELECT * FROM prices WHERE id = 7' --at '2h ago'
+  mvcc-log query backups --before \"$position\" --format csv < report.sql";
+
+/// Run read-only SQL on a database that is in use, or on an archive at any commit.
+#[derive(Args)]
+#[command(after_help = EXAMPLES, group = ArgGroup::new("point").args(["at", "until", "before"]))]
+pub(crate) struct Query {
+    /// A database file, or an archive (a folder or s3://…).
+    source: PathBuf,
+    /// The statements. Without this, they are read from standard input.
+    sql: Option<String>,
+    /// See no commit later than this: 2026-03-01 14:05, with a zone or local; 9:05, yesterday or 10m ago.
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    at: Option<SystemTime>,
+    /// See the commit that gave this position, and none after it. A time is taken as by --at.
+    #[arg(long, value_name = "POSITION|TIME")]
+    until: Option<Until>,
+    /// See the database just before the commit that gave this position.
+    #[arg(long, value_name = "POSITION")]
+    before: Option<Position>,
+    /// The shape of the results.
+    #[arg(long, value_enum, default_value_t = Format::Table)]
+    format: Format,
+    /// Give the stored form of a user-defined type that cannot be decoded, instead of refusing it.
+    #[arg(long)]
+    as_stored: bool,
+    #[command(flatten)]
+    reading: SourceArgs,
+}
+
+impl Query {
+    pub(crate) fn run(self) -> Result<Exit> {
+        let (source, mut options) = self.reading.open(&self.source)?;
+        options.as_stored = self.as_stored;
+        let moment = match (self.until.or(self.at.map(Until::Time)), self.before) {
+            (Some(until), _) => Moment::After(until.position_in(&source)?),
+            (None, before) => before.map_or(Moment::Latest, Moment::Before),
+        };
+        let sql = self.sql.map_or_else(read_input, Ok)?;
+        if sql.trim().is_empty() || sql.contains('\0') {
+            return Err(usage("give a statement, as an argument or as text on standard input"));
+        }
+        let state = State::open(&source, moment, &options)?;
+        state.notices().iter().for_each(output::notice);
+        let mut printer = Printer::new(self.format);
+        let ran = Database::new(state)?.run(&sql, &mut printer);
+        let flushed = printer.out.flush();
+        ran.and(flushed.map_err(Into::into)).map(|()| Exit::Done)
+    }
+}
+
+fn read_input() -> Result<String> {
+    let mut bytes = Vec::new();
+    io::stdin()
+        .take(MAX_INPUT_LEN + 1)
+        .read_to_end(&mut bytes)
+        .context("cannot read standard input")?;
+    if bytes.len() as u64 > MAX_INPUT_LEN {
+        return Err(usage(format!("standard input is over the limit of {MAX_INPUT_LEN} bytes")));
+    }
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into_owned()),
+        _ => Err(usage("standard input is not UTF-8; save the statements in that encoding")),
+    }
+}

@@ -1,0 +1,163 @@
+//! An archived generation's page image, of which only the parts that are read are fetched.
+
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom, Write};
+use std::sync::{Arc, Mutex};
+
+use mvcc_log_reader::ReadAt;
+
+use super::{Archive, Archived, Image, In, Index, PageChunk, damaged, segment};
+use crate::spool::Spool;
+use crate::{HistoryError, HistoryOptions, Snapshot, lock};
+
+/// Stands for the chunk of a page that none has.
+const NOWHERE: u32 = u32::MAX;
+
+struct LazyImage {
+    archive: Archive,
+    sequence: u64,
+    image: Image,
+    /// For each page, its chunk's ordinal since the base, and its place in that chunk. Merging changes neither.
+    places: Vec<(u32, u32)>,
+    /// The checksum of each chunk, by which it is known again.
+    checksums: Vec<u32>,
+    fetched: Mutex<Fetched>,
+}
+
+/// A chunk is fetched once, so scattered reads never cost more than the whole image.
+struct Fetched {
+    /// The chunks as the database stores their pages, so nothing decrypted.
+    file: File,
+    /// Where each is in the file.
+    offsets: Vec<Option<u64>>,
+}
+
+impl Archive {
+    /// The contents that a generation starts from. Its pages are fetched and checked as they are read, which fails
+    /// once the generation is pruned.
+    pub fn lazy_snapshot(
+        &self,
+        sequence: u64,
+        options: &HistoryOptions,
+    ) -> Result<Snapshot, HistoryError> {
+        match self.with_generation(sequence, |index, it| LazyImage::of(self, index, it))? {
+            None => self.snapshot(sequence, options),
+            Some(image) => {
+                let path = self.path().join(format!("generation {sequence}"));
+                self.snapshot_of((path, Arc::new(image)), sequence, options)
+            }
+        }
+    }
+}
+
+fn chunks_of<'i>(
+    index: &'i Index,
+    generation: &Archived,
+) -> Option<(Image, Vec<&'i In<PageChunk>>)> {
+    let (image, own) =
+        generation.recorded.as_ref()?.image.filter(|_| index.has_image(generation))?;
+    let chunks = index.page_chunks(image.base, generation, own);
+    Some((image, chunks.filter(|(_, chunk)| chunk.page_size == image.page_size).collect()))
+}
+
+impl LazyImage {
+    /// `None` for an image that is not in chunks, or that lacks pages. Fetching it whole says which.
+    fn of(
+        archive: &Archive,
+        index: &Index,
+        generation: &Archived,
+    ) -> Result<Option<Self>, HistoryError> {
+        let Some((image, chunks)) = chunks_of(index, generation) else { return Ok(None) };
+        let count_in = |chunk: &PageChunk| chunk.bytes.len / chunk.page_size;
+        if !(512..=65_536).contains(&image.page_size)
+            || u64::from(image.page_count)
+                > chunks.iter().map(|it| u64::from(count_in(&it.1))).sum()
+        {
+            return Ok(None);
+        }
+        let mut places = Vec::new();
+        places
+            .try_reserve_exact(image.page_count as usize)
+            .map_err(|cause| HistoryError::io(archive.path())(cause.into()))?;
+        places.resize(image.page_count as usize, (NOWHERE, 0));
+        for (ordinal, (segment, chunk)) in (0..).zip(&chunks) {
+            let numbers: Vec<u32> = match chunk.run_from {
+                Some(first) => (first..first.saturating_add(count_in(chunk))).collect(),
+                None => archive.entries(segment, chunk)?.into_iter().map(|entry| entry.0).collect(),
+            };
+            for (slot, number) in (0..).zip(numbers) {
+                if let Some(place) = places.get_mut((number as usize).wrapping_sub(1)) {
+                    *place = (ordinal, slot);
+                }
+            }
+        }
+        if places.iter().any(|place| place.0 == NOWHERE) {
+            return Ok(None);
+        }
+        let file = tempfile::tempfile().map_err(Spool::failed)?;
+        Ok(Some(Self {
+            archive: archive.clone(),
+            sequence: generation.sequence(),
+            image,
+            places,
+            checksums: chunks.iter().map(|(_, chunk)| chunk.bytes.checksum).collect(),
+            fetched: Mutex::new(Fetched { file, offsets: vec![None; chunks.len()] }),
+        }))
+    }
+
+    fn fetch(&self, ordinal: usize) -> Result<Vec<u8>, HistoryError> {
+        let Self { archive, sequence, .. } = self;
+        archive.with_generation(*sequence, |index, generation| {
+            let found = chunks_of(index, generation).and_then(|(_, all)| all.get(ordinal).copied());
+            let (segment, chunk) = found
+                .filter(|(_, chunk)| chunk.bytes.checksum == self.checksums[ordinal])
+                .ok_or_else(|| match index.damage().next() {
+                    Some(damage) => archive.explain(damage),
+                    None => HistoryError::gap(
+                        archive.path(),
+                        format!("the pages of generation {sequence} were pruned"),
+                    ),
+                })?;
+            let read = || {
+                let object = archive.open_object(&segment.object.name)?;
+                let stored = segment::read_stored_by(ReadAt::read_only_at, &*object, &chunk.bytes)?;
+                segment::unpack(&chunk.bytes, stored, Vec::new())
+            };
+            read().map_err(|error| archive.unreadable(&segment.object.name, error))
+        })
+    }
+
+    fn read(&self, buffer: &mut [u8], offset: u64) -> Result<usize, HistoryError> {
+        let page_size = u64::from(self.image.page_size);
+        let Some(&(ordinal, slot)) = self.places.get((offset / page_size) as usize) else {
+            return Ok(0);
+        };
+        let mut fetched = lock(&self.fetched);
+        let chunk_at = match fetched.offsets[ordinal as usize] {
+            Some(at) => at,
+            None => {
+                let pages = self.fetch(ordinal as usize)?;
+                let at = fetched.file.seek(SeekFrom::End(0)).map_err(Spool::failed)?;
+                fetched.file.write_all(&pages).map_err(Spool::failed)?;
+                *fetched.offsets[ordinal as usize].insert(at)
+            }
+        };
+        let within = offset % page_size;
+        let len = buffer.len().min((page_size - within) as usize);
+        let at = chunk_at + u64::from(slot) * page_size + within;
+        match fetched.file.read_fully_at(&mut buffer[..len], at).map_err(Spool::failed)? {
+            read if read == len => Ok(len),
+            _ => Err(damaged(self.archive.path(), "a chunk is shorter than its pages")),
+        }
+    }
+}
+
+impl ReadAt for LazyImage {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        self.read(buffer, offset).map_err(io::Error::other)
+    }
+
+    fn size(&self) -> io::Result<u64> {
+        Ok(u64::from(self.image.page_count) * u64::from(self.image.page_size))
+    }
+}
