@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use mvcc_log_archive::{
     ArchiveError, BackupEvent, BackupMode, BackupOptions, BackupReport, Location, Outlook,
 };
+use mvcc_log_history::ErrorKind;
 
 use crate::Report;
 use crate::backups::{BackupNews, Backups, CommandNews, LEASE_POLL, Member};
@@ -150,6 +151,12 @@ impl<R: FnMut(Report)> Run<R> {
                 }
             }
             BackupNews::Ended(reached, None) => return Some(Ok(reached)),
+            // It has left MVCC mode, so its latest commits are not saved.
+            BackupNews::Ended(_, Some((ArchiveError::Source(error), _)))
+                if self.has_stored && error.kind() == ErrorKind::Unsupported =>
+            {
+                return Some(Err(error.into()));
+            }
             // An application may well remove its database, or never make one.
             BackupNews::Ended(reached, Some((error, outlook @ Outlook::NoDatabaseYet)))
                 if self.mode != BackupMode::Once =>

@@ -3,13 +3,12 @@
 use std::path::Path;
 
 use mvcc_log_format::{CommitTs, ObjectKind, Position};
-use mvcc_log_history::archive::{Archive, Fork, Index, LogStart, Time};
+use mvcc_log_history::archive::{Archive, Fork, Index, LogStart, Purpose, Time};
 use mvcc_log_history::{
     DatabaseImage, ErrorKind, HistoryError, Opening, Remedy, SchemaEntry, Tail,
 };
 
 use crate::recorder::{Link, PageRun, Recorder, Tip};
-use crate::restore::Purpose;
 use crate::{ArchiveError, BackupEvent};
 
 pub(super) enum Attached {

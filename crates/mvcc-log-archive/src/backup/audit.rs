@@ -82,6 +82,16 @@ impl Audit {
         Ok(met.iter().find(is_needed).map(|damage| (index.last_segment, damage.repeated())))
     }
 
+    /// Reads the segment that an error is about again. Returns why the store still refuses it, as one in cold storage.
+    pub(super) fn confirm_refusal(&self, error: &HistoryError) -> Option<HistoryError> {
+        let index = self.archive.index().ok()?;
+        let segment = index.segments.iter().find(|segment| is_about(error, segment))?;
+        self.archive.rest();
+        let error = self.archive.read_segment(&segment.object).err()?;
+        let cause = std::error::Error::source(&error)?.downcast_ref::<std::io::Error>()?;
+        (cause.kind() == PermissionDenied).then_some(error)
+    }
+
     /// Reads a little more back, or everything if that was asked for. `go_on` can end that early.
     pub(super) fn read_back(
         &mut self,

@@ -42,6 +42,8 @@ pub(super) struct Findings {
     pub(super) structure: Option<(u64, Result<(), HistoryError>)>,
     /// What keeps the archive from being restored, as it was up to this segment.
     pub(super) damage: Option<(u64, HistoryError)>,
+    /// An object that the store will not give. No restore gets past that, so a new base would not help.
+    pub(super) refusal: Option<HistoryError>,
 }
 
 /// The work behind a backup. It asks for turns through the backup's waker.

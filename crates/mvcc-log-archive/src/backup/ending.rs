@@ -85,6 +85,7 @@ impl Ending {
             }
             None => {}
         }
+        upkeep.review_refusal(&chores);
         if chores.has_archive() {
             session.events.extend(upkeep.finish(now).err().map(BackupEvent::Trouble));
         }

@@ -10,7 +10,7 @@ use mvcc_log_history::{
 
 use super::BackupOptions;
 use super::audit::{Audit, Found};
-use super::chores::Chores;
+use super::chores::{Chores, Wake};
 use crate::clock::{Clock, between};
 use crate::merge::{block_of, merge_due};
 use crate::prune::prune_archive;
@@ -100,10 +100,19 @@ impl Upkeep {
             let merged = (std::mem::replace(&mut self.merged_block, block) < block)
                 .then(|| self.merge(now, chores));
             let audited = is_audit_due.then(|| self.audit(now, chores));
+            if is_audit_due {
+                self.review_refusal(chores);
+            }
             for outcome in merged.into_iter().chain(audited) {
                 match outcome {
                     Ok(Some(found)) => lock(&chores.findings).damage = Some(found),
                     Ok(None) => {}
+                    Err(ArchiveError::Source(error))
+                        if let refusal @ Some(_) = self.audit.confirm_refusal(&error) =>
+                    {
+                        lock(&chores.findings).refusal = refusal;
+                        (chores.wake)(Wake::Recorder);
+                    }
                     Err(error) => tracing::warn!(%error, "the archive was not checked or merged"),
                 }
             }
@@ -119,6 +128,15 @@ impl Upkeep {
         Next::In(
             turns.into_iter().flatten().fold(self.audited_at + AUDIT_INTERVAL, Instant::min) - now,
         )
+    }
+
+    /// Forgets that the store refuses an object, once it gives it again.
+    pub(super) fn review_refusal(&self, chores: &Chores) {
+        let earlier = lock(&chores.findings).refusal.as_ref().map(HistoryError::repeated);
+        if earlier.is_some_and(|it| self.audit.confirm_refusal(&it).is_none()) {
+            lock(&chores.findings).refusal = None;
+            (chores.wake)(Wake::Recorder);
+        }
     }
 
     /// `None` if a checkpoint came between, or the file cannot be read now.

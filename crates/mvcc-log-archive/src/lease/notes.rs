@@ -4,8 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mvcc_log_format::checksum;
 use mvcc_log_history::HistoryError;
+pub(crate) use mvcc_log_history::archive::note::{decode, encode};
 use mvcc_log_history::archive::{FORMAT, Time, newer_format};
 use mvcc_log_store::{Listed, Store};
 use serde::de::DeserializeOwned;
@@ -71,19 +71,6 @@ pub(super) fn claim_name(number: u64) -> String {
 
 pub(super) fn pulse_name(id: u64) -> String {
     format!("pulse-{id:016x}")
-}
-
-/// A line of JSON, and a line with its CRC32C.
-pub(crate) fn encode(note: &impl Serialize) -> Vec<u8> {
-    let json = serde_json::to_string(note).unwrap_or_default();
-    format!("{json}\n{:08x}\n", checksum(0, json.as_bytes())).into()
-}
-
-pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
-    let mut lines = str::from_utf8(bytes).ok()?.lines();
-    let (json, sum) = lines.next().zip(lines.next())?;
-    (u32::from_str_radix(sum, 16) == Ok(checksum(0, json.as_bytes()))).then_some(())?;
-    serde_json::from_str(json).ok()
 }
 
 /// This process, as others are told of it.

@@ -2,7 +2,6 @@
 
 mod files;
 mod point;
-mod purpose;
 mod replaced;
 
 use std::fs::File;
@@ -14,14 +13,13 @@ use std::time::SystemTime;
 
 use mvcc_log_cdc::{CdcError, ErrorKind, Position, Remedy, StreamOptions};
 use mvcc_log_format::{LogHeader, Version};
-use mvcc_log_history::archive::{Archive, Archived, CommitTimes, Index, Point};
+use mvcc_log_history::archive::{Archive, Archived, CommitTimes, Index, Point, Purpose};
 use mvcc_log_history::{DatabaseImage, HistoryOptions};
 use mvcc_log_reader::{Input, ReadAt, Reader};
 use mvcc_log_store::Location;
 
 use self::files::{Files, NewLog};
 pub use self::point::position_at;
-pub(crate) use self::purpose::Purpose;
 use crate::ArchiveError;
 
 /// How often a restore starts again because a prune has removed what it was reading.

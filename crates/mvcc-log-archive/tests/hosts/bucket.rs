@@ -26,6 +26,8 @@ pub(crate) struct State {
     pub(crate) faults: Option<(u32, fastrand::Rng)>,
     pub(crate) ignores_conditions: bool,
     pub(crate) tells_ages: bool,
+    /// An object that is in cold storage.
+    pub(crate) cold: Option<String>,
     /// Each request's kind: `w` for one that costs as a write does, `r` for a read.
     pub(crate) requests: String,
     late: Vec<(Connection, String, Vec<u8>)>,
@@ -116,6 +118,9 @@ impl Store for Connection {
     }
 
     fn open(&self, name: &str) -> io::Result<Arc<dyn ReadAt>> {
+        if self.bucket.state().cold.as_deref() == Some(name) {
+            return Err(ErrorKind::PermissionDenied.into());
+        }
         self.ask('r', |folder| folder.open(name))
     }
 

@@ -151,3 +151,18 @@ fn an_idle_database_is_pruned_and_its_readers_meet_no_gap() {
     world.run_for(A, seconds(100)).unwrap();
     assert_eq!(world.segments(), before);
 }
+
+#[test]
+fn an_object_that_the_store_refuses_is_a_fault_until_it_is_given_again() {
+    let (mut world, _) = World::with_history(true);
+    world.start(A).unwrap();
+    let newest = world.segments().pop().unwrap();
+    world.bucket.state().cold = newest.file_name().unwrap().to_str().map(Into::into);
+    world.commit(A, 4);
+    world.run_for(A, seconds(600)).unwrap();
+    assert!(world.said(A).contains("cannot be restored"));
+    world.bucket.state().cold = None;
+    world.run_for(A, seconds(60)).unwrap();
+    assert!(world.said(A).ends_with("can be restored again\n"));
+    world.end(A).unwrap();
+}

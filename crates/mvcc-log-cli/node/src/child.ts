@@ -9,7 +9,7 @@ import { BY_EXIT_CODE, MvccLogError, UsageError } from "./errors.js";
 /** The `mvcc-log` binary of this package. */
 export const binaryPath = fileURLToPath(new URL("../bin/mvcc-log", import.meta.url));
 
-/** What `changes` and `restore` both take. */
+/** What every call takes. */
 export interface RunOptions {
   /** The key of an encrypted database, as hex or bytes. Without it, `MVCC_LOG_KEY` counts. */
   key?: string | Uint8Array;
@@ -115,6 +115,16 @@ export class Child {
   #failure(code: number | null, killer: string | null): MvccLogError {
     const ending = killer ? `mvcc-log was killed by ${killer}` : `mvcc-log exited with ${code}`;
     return new (BY_EXIT_CODE[code ?? 0] ?? MvccLogError)(this.#complaints.join("\n").trim() || ending);
+  }
+}
+
+/** @internal Each line that a run prints. The run begins with the first one that is asked for, and ends with the loop. */
+export async function* linesOf(words: string[], options: RunOptions, stopSignal?: NodeJS.Signals): AsyncGenerator<string, void> {
+  const child = new Child(words, options, stopSignal);
+  try {
+    for (let line; (line = await child.line()) !== undefined; ) yield line;
+  } finally {
+    await child.close();
   }
 }
 

@@ -44,7 +44,7 @@ export interface Header {
 
 type JsonInteger = number | { integer: string };
 type JsonValue = null | string | JsonInteger | { real: string } | { base64: string } | { text_base64: string };
-type JsonRow = Record<string, JsonValue>;
+export type JsonRow = Record<string, JsonValue>;
 
 export interface Commit {
   position: string;
@@ -54,7 +54,7 @@ export interface Commit {
 export type Begin = Commit & { op: "begin"; snapshot: boolean; meta: Record<string, string> };
 export type Between = Begin | { op: "gap"; reason: string } | { op: "checkpoint"; position: string };
 
-type RowEvent = Pick<Change, "op" | "table"> & { rowid: JsonInteger } & Partial<Record<"key" | "old_key" | "row" | "old_row", JsonRow>>;
+export type RowEvent = Pick<Change, "op" | "table"> & { rowid: JsonInteger } & Partial<Record<"key" | "old_key" | "row" | "old_row", JsonRow>>;
 type SchemaEvent = Pick<SchemaChange, "action" | "type" | "name"> & { op: "schema" } & Partial<Record<"sql" | "old_name" | "old_sql", string>>;
 type HeaderEvent = { op: "header"; user_version: JsonInteger; application_id: JsonInteger };
 export type Within = RowEvent | SchemaEvent | HeaderEvent | { op: "commit" };
@@ -101,7 +101,7 @@ function integerOf(value: JsonInteger): number | bigint {
   return typeof value === "number" ? value : BigInt(value.integer);
 }
 
-function rowOf(columns: JsonRow | undefined): Row | null {
+export function rowOf(columns: JsonRow | undefined): Row | null {
   return columns ? Object.fromEntries(Object.entries(columns).map(([name, value]) => [name, valueOf(value)])) : null;
 }
 

@@ -1,6 +1,6 @@
 /** `restore`: a database from an archive. */
 
-import { Child, flags, type RunOptions } from "./child.js";
+import { flags, linesOf, type RunOptions } from "./child.js";
 import { commitOf, parse, type Commit } from "./events.js";
 
 /** The options of `mvcc-log restore`. */
@@ -25,12 +25,9 @@ export interface Restored {
 export async function restore(archive: string, out: string, options: RestoreOptions = {}): Promise<Restored | null> {
   const { at, until, before, ifMissing, ifArchived, force, dryRun, ...running } = options;
   const words = flags({ at, until, before, "if-missing": ifMissing, "if-archived": ifArchived, force, "dry-run": dryRun });
-  const child = new Child(["restore", "--json", ...words, "--", archive, out], running, "SIGTERM");
-  try {
-    let restored = null;
-    for (let line; (line = await child.line()) !== undefined; ) restored = commitOf(parse<Commit>(line));
-    return restored;
-  } finally {
-    await child.close();
+  let restored = null;
+  for await (const line of linesOf(["restore", "--json", ...words, "--", archive, out], running, "SIGTERM")) {
+    restored = commitOf(parse<Commit>(line));
   }
+  return restored;
 }

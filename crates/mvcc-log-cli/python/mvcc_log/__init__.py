@@ -11,6 +11,7 @@ file when it closes any descriptor of it, so reading the database's files here w
 from ._child import binary_path
 from ._errors import CorruptError, EncryptionKeyError, Error, GapError, UsageError
 from ._events import Change, Header, RawText, Row, SchemaChange, Value
+from ._past import Version, history, query, undo
 from ._restore import Restored, restore
 from ._stream import Stream, changes
 from ._transaction import Changes, Transaction
@@ -31,7 +32,11 @@ __all__ = [
     "Transaction",
     "UsageError",
     "Value",
+    "Version",
     "binary_path",
     "changes",
+    "history",
+    "query",
     "restore",
+    "undo",
 ]

@@ -8,12 +8,12 @@ import os
 import subprocess
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
 
 from ._errors import BY_EXIT_CODE, Error, UsageError
-from ._waiting import Call, Readable, Wait
+from ._waiting import Call, Readable, Steps, Wait, blocking
 
 StrPath = str | os.PathLike[str]
 Option = bool | int | StrPath | datetime | Iterable[str] | None
@@ -134,3 +134,17 @@ class Child:
                     self._complaints.append(record["message"])
                 else:
                     logger.log(logging.WARNING if record["level"] == "WARN" else logging.INFO, "%s", record["message"])
+
+
+def lines_of(arguments: list[str], key: str | bytes | None, *, gently: bool = False) -> Iterator[bytes]:
+    """Each line that a run prints. The run begins with the first one that is asked for, and ends with the loop."""
+
+    def steps() -> Steps[bytes]:
+        while (line := (yield from child.line())) is not None:
+            yield line
+
+    child = Child(arguments, secrets(key))
+    try:
+        yield from blocking(steps())
+    finally:
+        child.close(gently=gently)

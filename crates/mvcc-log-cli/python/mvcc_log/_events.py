@@ -61,7 +61,7 @@ class Header:
 def change_of(event: Event) -> Change:
     if "values" in event or "key_values" in event:
         raise UsageError(f"a log by itself does not tell the columns of table {event['table']!r}; give the database file")
-    rows = (_row(event.get(name)) for name in ("key", "old_key", "row", "old_row"))
+    rows = (row_of(event.get(name)) for name in ("key", "old_key", "row", "old_row"))
     return Change(event["op"], event["table"], event["rowid"], *rows)
 
 
@@ -74,7 +74,7 @@ def time_of(event: Event) -> datetime | None:
     return None if text is None else datetime.strptime(text, "%Y-%m-%dT%H:%M:%S.%f%z")
 
 
-def _row(columns: dict[str, Any] | None) -> Row | None:
+def row_of(columns: dict[str, Any] | None) -> Row | None:
     return None if columns is None else {name: _tagged(value) if type(value) is dict else value for name, value in columns.items()}
 
 

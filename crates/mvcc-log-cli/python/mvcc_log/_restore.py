@@ -5,9 +5,8 @@ import os
 from dataclasses import dataclass
 from datetime import datetime
 
-from ._child import Child, StrPath, flags, secrets
+from ._child import StrPath, flags, lines_of
 from ._events import time_of
-from ._waiting import Steps, blocking
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,14 +36,6 @@ def restore(
     """Writes a database that Turso opens, as `mvcc-log restore` does. None means that `if_missing` or `if_archived` said not to."""
     options = flags(at=at, until=until, before=before, if_missing=if_missing, if_archived=if_archived, force=force, dry_run=dry_run)
     options += flags(key_file=key_file, cipher=cipher)
-    child = Child(["restore", "--json", *options, "--", os.fspath(archive), os.fspath(out)], secrets(key))
-    try:
-        reports = [json.loads(line) for line in blocking(_lines(child))]
-    finally:
-        child.close(gently=True)
+    arguments = ["restore", "--json", *options, "--", os.fspath(archive), os.fspath(out)]
+    reports = [json.loads(line) for line in lines_of(arguments, key, gently=True)]
     return Restored(reports[0]["position"], reports[0]["commit_ts"], time_of(reports[0])) if reports else None
-
-
-def _lines(child: Child) -> Steps[bytes]:
-    while (line := (yield from child.line())) is not None:
-        yield line

@@ -16,7 +16,7 @@ import pytest
 from support import connect, eventually
 
 ROOT = Path(__file__).parents[4]
-GUIDES = ["README.md", "docs/backup.md", "docs/reporting.md", "docs/search-index.md", "docs/old-rows.md"]
+GUIDES = ["README.md", "docs/backup.md", "docs/reporting.md", "docs/search-index.md", "docs/old-rows.md", "docs/past.md"]
 # The wheel is installed already, and its binary stands in for the one that cargo would build.
 INSTALLING = re.compile(r"^(cargo|pip) install .*\n", re.MULTILINE)
 SEPARATOR = "-- end of step --\n"

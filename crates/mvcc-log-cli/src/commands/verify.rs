@@ -34,10 +34,15 @@ pub(crate) struct Verify {
 
 impl Verify {
     pub(crate) fn run(self) -> Result<Exit> {
-        let (source, options) = self.reading.open(&self.source)?;
+        let (mut source, mut options) = self.reading.open(&self.source)?;
         let is_archive = source.kind() == SourceKind::Archive;
         if self.max_age.is_some() && !is_archive {
             return Err(usage("--max-age goes with an archive as the SOURCE"));
+        }
+        // This may wait for the backup's next segment, which has to be verified too.
+        let recency = self.max_age.map(|age| self.require_recent(age));
+        if recency.is_some() {
+            (source, options) = self.reading.open(&self.source)?;
         }
         let bar = Bar::of_stream(&options);
         let mut survey = Survey::take(&source, options, Depth::Verify);
@@ -57,7 +62,7 @@ impl Verify {
             }
             return Err(failure.into());
         }
-        self.max_age.map_or(Ok(()), |age| self.require_recent(age))?;
+        recency.transpose()?;
         let rows = survey
             .snapshot_rows
             .map(|rows| format!("{} in the database file, ", count(rows, "row")))

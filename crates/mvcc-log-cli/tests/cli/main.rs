@@ -19,6 +19,7 @@ mod limits;
 mod logging;
 mod old_rows;
 mod places;
+mod query;
 mod replicate;
 #[cfg(target_os = "linux")]
 mod serve;

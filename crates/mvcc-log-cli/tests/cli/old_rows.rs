@@ -115,13 +115,13 @@ fn undo_prints_a_transaction_and_points_elsewhere_for_ddl() {
     assert_eq!(
         (undone.text(), &*undone.stderr),
         (
-            "BEGIN;\nINSERT INTO \"orders\"(\"id\", \"customer\", \"total\", \"status\") VALUES(2, 2, 7.0, 'new');\nCOMMIT;\n",
+            "BEGIN;\nINSERT INTO \"orders\"(\"id\", \"customer\", \"total\", \"status\") SELECT 2, 2, 7.0, 'new' WHERE NOT EXISTS (SELECT 1 FROM \"orders\" WHERE \"id\" = 2);\nCOMMIT;\n",
             ""
         )
     );
     undo(4)
         .ok()
-        .prints("UPDATE \"customers\" SET \"name\" = 'Zoë' WHERE \"id\" = 1;")
+        .prints("UPDATE \"customers\" SET \"name\" = 'Zoë' WHERE \"id\" = 1 AND ")
         .says("3 rows have changed since");
     undo(7).ok().says("user_version").says("changed no row");
     assert_eq!(undo(0).fails(1, "restore ARCHIVE OUT --before").text(), "");

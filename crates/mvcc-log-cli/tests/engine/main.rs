@@ -11,6 +11,7 @@ mod differential;
 mod follow;
 mod hidden;
 mod old_rows;
+mod past;
 mod recovery;
 mod schema;
 #[cfg(target_os = "linux")]

@@ -1,4 +1,4 @@
-//! Old rows and `undo`, with the engine's own SELECT before each commit as the right answer.
+//! Old rows, `query` and `undo`, with the engine's own SELECT before each commit as the right answer.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -13,22 +13,25 @@ use crate::differential::{for_each_seed, refuse_stray_triggers};
 const CHECKPOINT: &str = "PRAGMA wal_checkpoint(TRUNCATE)\n";
 const STEPS: usize = 60;
 const UNDONE: usize = 3;
+const QUERIED: usize = 3;
 
 /// The engine under a backup, so that every commit is kept.
-struct Recorded {
-    engine: Engine,
-    archive: PathBuf,
+pub(crate) struct Recorded {
+    pub(crate) engine: Engine,
+    pub(crate) archive: PathBuf,
     /// What the engine held after each statement.
     states: Vec<Contents>,
+    /// The same with virtual columns.
+    selected: Vec<Contents>,
     _folder: TempDir,
 }
 
 impl Recorded {
     /// The error is the output of an engine that died.
-    fn of(script: &str, setup: Setup) -> Result<Self, String> {
+    pub(crate) fn of(script: &str, setup: Setup) -> Result<Self, String> {
         let folder = tempfile::tempdir().unwrap();
         let (engine, archive) = (Engine::new(folder.path(), setup), folder.path().join("archive"));
-        let mut states = vec![Contents::default()];
+        let mut selected = vec![Contents::default()];
         for part in script.split("-- restart\n") {
             let run = engine.command("run");
             let backup =
@@ -48,36 +51,28 @@ impl Recorded {
             let mut dumps: Vec<_> =
                 outcome.text().lines().filter(|line| line.starts_with('{')).collect();
             dumps.dedup();
-            states.extend(
-                dumps
-                    .into_iter()
-                    .map(|dump| Contents::parse(dump.as_bytes()).without_virtual_columns()),
-            );
+            selected.extend(dumps.into_iter().map(|dump| Contents::parse(dump.as_bytes())));
         }
         refuse_stray_triggers(&engine)?;
-        Ok(Self { engine, archive, states, _folder: folder })
+        let states = selected.iter().cloned().map(Contents::without_virtual_columns).collect();
+        Ok(Self { engine, archive, states, selected, _folder: folder })
     }
 
-    fn ours(&self, invocation: Invocation) -> Invocation {
+    pub(crate) fn ours(&self, invocation: Invocation) -> Invocation {
         invocation.key(self.engine.setup.key())
     }
 
-    fn changes(&self, source: &Path) -> Invocation {
+    pub(crate) fn changes(&self, source: &Path) -> Invocation {
         self.ours(mvcc_log!["changes", source, "--before-images", "--on-gap", "snapshot"])
     }
 
-    /// Restores the commit, has the engine run its undoing, and returns the warnings and what the engine then holds.
-    fn undo(&self, position: &str, setting: &str) -> (String, Contents) {
+    /// Restores the commit, has the engine run the undoing of `commits`, and returns the warnings and what it then holds.
+    fn undo(&self, position: &str, commits: &[&str], setting: &str) -> (String, Contents) {
         let folder = tempfile::tempdir().unwrap();
         let copy = Engine::new(folder.path(), self.engine.setup);
         self.ours(mvcc_log!["restore", self.archive, copy.db, "--until", position]).ok();
-        let undone = self.ours(mvcc_log!["undo", self.archive, position]).ok();
-        let fired = undone
-            .stderr
-            .lines()
-            .filter_map(|line| line.split_once("trigger ")?.1.split_once(" on table"));
-        let drops = String::from_iter(fired.map(|(name, _)| format!("DROP TRIGGER {name}\n")));
-        let errors = copy.try_run(&format!("{setting}\n{drops}{}", undone.text()));
+        let undone = self.ours(mvcc_log!["undo", self.archive]).args(commits).ok();
+        let errors = copy.try_run(&format!("{setting}\n{}", undone.text()));
         assert_eq!(errors, Ok(String::new()), "{}", undone.text());
         (undone.stderr, copy.contents().without_virtual_columns())
     }
@@ -89,7 +84,7 @@ fn position(transaction: &[Value]) -> &str {
 
 #[test]
 #[ignore = "needs the engine"]
-fn differential_old_rows_and_undoing_give_the_engines_earlier_rows() {
+fn differential_old_rows_queries_and_undoing_give_the_engines_earlier_rows() {
     for_each_seed(|seed| {
         let cipher = [None, None, Some("aes256gcm"), None, Some("aegis128l")][seed as usize % 5];
         let script = crate::differential::shown(Workload::new(seed).script(STEPS));
@@ -99,12 +94,14 @@ fn differential_old_rows_and_undoing_give_the_engines_earlier_rows() {
             events.split_inclusive(|event| event["op"] == "commit").collect();
         let (mut model, mut states, mut undoable) =
             (Model::default(), &history.states[..], Vec::new());
-        for &transaction in &transactions {
+        let mut before_each = Vec::new();
+        for (ordinal, &transaction) in transactions.iter().enumerate() {
             let held = model.contents().tables;
             let at = states.iter().position(|state| state.tables == held);
             states = &states[at.unwrap_or_else(|| {
                 panic!("the engine never held the rows before {transaction:?}")
             })..];
+            before_each.push(history.states.len() - states.len());
             let old_name = |table: &Value| {
                 let is_it = |event: &&Value| {
                     event["action"] == "alter"
@@ -130,7 +127,7 @@ fn differential_old_rows_and_undoing_give_the_engines_earlier_rows() {
             if transaction.iter().all(|event| {
                 ["insert", "update", "delete", "commit"].contains(&event["op"].as_str().unwrap())
             }) {
-                undoable.push((position(transaction), &states[0]));
+                undoable.push(ordinal);
             }
             model.fold(transaction);
         }
@@ -148,11 +145,23 @@ fn differential_old_rows_and_undoing_give_the_engines_earlier_rows() {
             let resumed = resumed.args(&["--from", position(transactions[at])]).ok().events();
             assert_eq!(resumed, transactions[at + 1..].concat());
         }
-        for (position, before) in random.choose_multiple(undoable, UNDONE) {
+        for last in random.choose_multiple(undoable.iter().copied(), UNDONE) {
+            let earliest = (1..=last).rev().take_while(|it| undoable.contains(it)).last();
+            let (first, end) =
+                (random.usize(earliest.unwrap_or(last)..=last), position(transactions[last]));
+            let commits = match first == last {
+                true => vec![end],
+                false => vec!["--from", position(transactions[first - 1]), "--until", end],
+            };
+            let before = &history.states[before_each[first]];
             history
-                .undo(position, "")
+                .undo(end, &commits, "")
                 .1
-                .assert_has_rows_of(before, format_args!("undoing {position}"));
+                .assert_has_rows_of(before, format_args!("undoing {commits:?}"));
+        }
+        for next in random.choose_multiple(1..transactions.len(), QUERIED) {
+            let held = &history.selected[before_each[next]];
+            crate::past::assert_queries_give(&history, position(transactions[next - 1]), held);
         }
         Ok(())
     });
@@ -163,8 +172,8 @@ fn undo_last(script: &str, setting: &str) -> String {
     let history = Recorded::of(script, Setup { plain: true, cipher: None }).unwrap();
     let [.., before, after] = &history.states[..] else { panic!("too few states") };
     assert_ne!(before.tables, after.tables);
-    let (warnings, held) =
-        history.undo(position(&history.changes(&history.archive).ok().events()), setting);
+    let events = history.changes(&history.archive).ok().events();
+    let (warnings, held) = history.undo(position(&events), &[position(&events)], setting);
     held.assert_has_rows_of(before, script);
     warnings
 }
@@ -184,8 +193,15 @@ fn undoing_keeps_awkward_names_and_values_as_data() {
         ""
     );
     let typed = "CREATE TABLE t(id uuid PRIMARY KEY, n numeric(9, 2), j jsonb, b boolean, list INTEGER[]) STRICT\n\
-                 INSERT INTO t VALUES('01234567-89ab-cdef-0123-456789abcdef', '12.50', '{\"a\": [1]}', 1, ARRAY[1, 2])\nDELETE FROM t\n";
-    assert_eq!(undo_last(typed, ""), "");
+                 INSERT INTO t VALUES('01234567-89ab-cdef-0123-456789abcdef', '12.50', '{\"a\": [1]}', 1, ARRAY[1, 2])\n";
+    let wide =
+        Vec::from_iter((0..300).map(|column| format!("c{column} DEFAULT {column}"))).join(", ");
+    let wide = format!("CREATE TABLE t(b, {wide})\nINSERT INTO t(b) VALUES(1)\n");
+    for table in [typed, &wide] {
+        for change in ["", "UPDATE t SET b = 0\n", "DELETE FROM t\n"] {
+            assert_eq!(undo_last(&format!("{table}{change}"), ""), "");
+        }
+    }
 }
 
 #[test]
@@ -214,7 +230,7 @@ fn undoing_gets_unique_values_back_in_any_order() {
 
 #[test]
 #[ignore = "needs the engine"]
-fn undoing_puts_parents_first_and_warns_of_what_would_act_again() {
+fn undoing_puts_parents_first_and_keeps_triggers_and_cascades_from_acting_again() {
     let on = "PRAGMA foreign_keys = ON";
     let family = format!(
         "{on}\nCREATE TABLE child(parent REFERENCES parent ON DELETE CASCADE)\nCREATE TABLE parent(id INTEGER PRIMARY KEY, code UNIQUE)\n\
@@ -225,14 +241,9 @@ fn undoing_puts_parents_first_and_warns_of_what_would_act_again() {
     let born = format!(
         "{family}BEGIN\nINSERT INTO parent VALUES(3, 'c')\nINSERT INTO toy VALUES(3)\nCOMMIT\n"
     );
-    assert!(
-        undo_last(&born, on).contains("would cascade from table \"parent\" to table \"child\"")
-    );
+    assert!(undo_last(&born, on).contains("a row of table \"child\" stays"));
     let logged = "CREATE TRIGGER born AFTER INSERT ON child BEGIN INSERT INTO toy VALUES(1); END\nDELETE FROM child\n";
-    assert!(
-        undo_last(&format!("{family}{logged}"), "")
-            .contains("trigger \"born\" on table \"child\" would fire")
-    );
+    assert_eq!(undo_last(&format!("{family}{logged}"), ""), "");
 }
 
 /// The follower's output is a pipe that nobody reads until the engine is done.

@@ -12,8 +12,10 @@ mod lazy_image;
 mod listing;
 mod log;
 mod manifest;
+pub mod note;
 mod pages;
 mod points;
+mod purpose;
 mod record;
 mod segment;
 mod stretches;
@@ -37,6 +39,7 @@ pub use self::log::encode_time;
 pub use self::manifest::{Manifest, Seal};
 pub use self::pages::PageHashes;
 pub use self::points::Point;
+pub use self::purpose::Purpose;
 pub use self::record::{
     Begin, Blob, Commits, Fork, FrameChunk, Head, Image, Lineage, LogStart, PageChunk, Record,
     Seen, Time,

@@ -128,8 +128,9 @@ impl Stretches {
             self.0.iter().filter(|it| it.is_of_format_2 && has_it(it) && is_clear(it.from, time));
         let pauses = self.0.windows(2).filter(|pair| pair[1].lead_up == LeadUp::Nothing);
         let pauses = pauses.map(|pair| pair[0].lasting(pair[1].from));
+        // A pause that ends in the future has ended earlier, by a clock that was ahead.
         let pauses =
-            pauses.filter(|it| has_it(it) && time <= Time::now() && is_clear(it.from, it.to));
+            pauses.filter(|it| has_it(it) && it.to <= Time::now() && is_clear(it.from, it.to));
         Vec::from_iter(old.copied().next_back().into_iter().chain(pauses))
     }
 

@@ -7,6 +7,7 @@ use mvcc_log_reader::Input;
 
 use super::copier::Copier;
 use super::{Feed, Generation, History, LateFingerprint, Past, Plan, Snapshot, Supply, bare_start};
+use crate::archive::Purpose;
 use crate::capture::{Capture, LogCopy, Need};
 use crate::database::{Fingerprint, LiveDatabase, Look};
 use crate::live::{Checkpoints, Follower, Promise, Promiser};
@@ -232,6 +233,10 @@ impl History {
                 path,
                 "its contents changed without a commit; it was replaced, or written outside MVCC mode",
             )),
+            _ if Purpose::read(path).is_some_and(|it| it.has_abandoned(position.highest)) => {
+                let cause = "a restore has set the database back, and the position may be of the timeline that it left";
+                Err(HistoryError::gap(path, cause))
+            }
             _ if self.options.single_writer && position.highest == boundary => Ok(None),
             _ if position.highest == boundary => Err(HistoryError::new(
                 ErrorKind::Gap,

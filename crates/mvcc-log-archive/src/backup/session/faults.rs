@@ -17,6 +17,8 @@ pub(crate) struct Faults {
     archive: Option<HistoryError>,
     /// The first segment of the latest such base, and its last once it is saved.
     healing: (u64, Option<u64>),
+    /// An object that the store will not give.
+    refusal: Option<HistoryError>,
     /// The structure of the database's pages.
     pages: Option<HistoryError>,
     /// A bad frame, after which there may be commits.
@@ -28,7 +30,11 @@ pub(crate) struct Faults {
 
 impl Faults {
     pub(crate) fn first(&self) -> Option<&HistoryError> {
-        self.log.as_ref().or(self.pages.as_ref()).or(self.archive.as_ref())
+        self.log
+            .as_ref()
+            .or(self.pages.as_ref())
+            .or(self.archive.as_ref())
+            .or(self.refusal.as_ref())
     }
 
     pub(super) fn is_healing(&self) -> bool {
@@ -95,6 +101,8 @@ impl Session {
     /// Brings the faults up to date, and reports those that have come or gone.
     pub(crate) fn review_faults(&mut self) {
         let ((saved, delivered), is_saved) = (self.outbox.segments(), self.save_due_in().is_none());
+        self.faults.refusal =
+            lock(&self.outbox.chores.findings).refusal.as_ref().map(HistoryError::repeated);
         let Some(recorder) = &self.recorder else { return };
         if self.faults.archive.is_some() && recorder.is_exact() && is_saved {
             let last = *self.faults.healing.1.get_or_insert(saved);

@@ -72,3 +72,30 @@ fn a_stale_host_does_not_start_its_command_and_force_keeps_what_only_it_has() {
     assert_eq!(stale.run(&inserts([4])), "");
     assert_eq!(Vec::from_iter(stale.assert_whole().tables["t"].keys().copied()), [1, 2, 4]);
 }
+
+#[test]
+#[ignore = "needs the engine"]
+fn a_single_writer_does_not_lead_across_a_fork_at_the_same_boundary() {
+    let site = Site::new(STOCK);
+    site.run(&format!("{TABLE}{}", inserts(1..=2)));
+    site.run(&format!("DELETE FROM t\n{CHECKPOINT}"));
+    let events = site.reading(&["changes"]).ok().events();
+    let mistake = events.last().unwrap()["position"].as_str().unwrap();
+    site.reading(&["restore", "--force", "--before", mistake]).arg(&site.engine.db).ok();
+    site.run(&format!("DELETE FROM t WHERE id = 1\n{CHECKPOINT}{}", inserts([3])));
+    let resumed =
+        site.ours(&["changes", "--single-writer", "--from", mistake]).arg(&site.engine.db);
+    assert_eq!(resumed.fails(5, "a restore has set the database back").text(), "");
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn a_run_in_which_the_database_leaves_mvcc_mode_fails() {
+    let site = Site::new(STOCK);
+    site.run(&format!("{TABLE}{}", inserts([1])));
+    let run = site.engine.command("run");
+    let backup = site.backup().arg("--").arg(run.get_program());
+    let backup = run.get_args().fold(backup, crate::common::Invocation::arg).arg("--plain");
+    let script = format!("{}PRAGMA journal_mode = wal\n{}", inserts([2]), inserts([3]));
+    backup.with_input(script.as_bytes()).exits(1).says("not in MVCC mode");
+}

@@ -7,19 +7,22 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use mvcc_log_history::archive::{Fork, Index, Point};
+use mvcc_log_format::CommitTs;
 use mvcc_log_store::{Folder, Store, present};
 use serde::{Deserialize, Serialize};
 
-use crate::lease::{decode, encode};
+use super::note::{decode, encode};
+use super::{Fork, Index, Point};
 
 #[cfg(any(target_os = "linux", target_os = "macos"))]
 const ATTRIBUTE: &str = "user.mvcc-log.restored";
 
+/// Where a restore has gone back from.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Purpose {
+pub struct Purpose {
     end: End,
-    pub(crate) fork: Fork,
+    /// What it went back to.
+    pub fork: Fork,
 }
 
 /// Where an archive ends, as far as that matters to one who goes back.
@@ -45,7 +48,7 @@ impl End {
 
 impl Purpose {
     /// `None` if the point is the archive's end.
-    pub(super) fn of(index: &Index, point: Point) -> Option<Self> {
+    pub fn of(index: &Index, point: Point) -> Option<Self> {
         let (generation, newest) = (index.get(point.sequence)?, index.generations.last()?);
         let commit = Some(point.position.commit_ts().0);
         let is_end = index.damage_at_end.is_none()
@@ -55,7 +58,8 @@ impl Purpose {
         (!is_end).then_some(purpose)
     }
 
-    pub(crate) fn read(database: &Path) -> Option<Self> {
+    /// The note of a database, if it has one.
+    pub fn read(database: &Path) -> Option<Self> {
         let database = database.canonicalize().ok()?;
         #[cfg(any(target_os = "linux", target_os = "macos"))]
         {
@@ -69,16 +73,22 @@ impl Purpose {
     }
 
     /// The timeline that the archive was on.
-    pub(crate) fn timeline(&self) -> u64 {
+    pub fn timeline(&self) -> u64 {
         self.end.timeline
     }
 
-    pub(crate) fn holds_for(&self, index: &Index) -> bool {
+    /// Whether a commit with this timestamp was left behind. The engine gives those timestamps out again.
+    pub(crate) fn has_abandoned(&self, CommitTs(commit): CommitTs) -> bool {
+        self.fork.commit < Some(commit) && commit <= self.end.highest
+    }
+
+    /// Whether the archive still ends where the restore found it.
+    pub fn holds_for(&self, index: &Index) -> bool {
         End::of(index) == Some(self.end)
     }
 
     /// Notes it, or that there is none, for the file that is about to get the name `database`.
-    pub(super) fn write(purpose: Option<Self>, file: &File, database: &Path) -> io::Result<()> {
+    pub fn write(purpose: Option<Self>, file: &File, database: &Path) -> io::Result<()> {
         present(fs::remove_file(file_beside(database)))?;
         let Some(note) = purpose.as_ref().map(encode) else { return Ok(()) };
         #[cfg(any(target_os = "linux", target_os = "macos"))]
