@@ -12,7 +12,8 @@ use crate::decoder::Decoder;
 use crate::doubt::Doubt;
 use crate::hiding::Hiding;
 use crate::old_rows::OldRows;
-use crate::{CdcError, Notice, Position, StreamOptions};
+use crate::resend::Resend;
+use crate::{CdcError, Notice, Position, Source, StreamOptions};
 
 /// Cached, because finding out reads several files and each checkpoint brings a new reader.
 static HAS_SPARE_CORE: LazyLock<bool> =
@@ -29,6 +30,10 @@ pub(crate) struct Cursor {
     pub(crate) hiding: Option<Box<Hiding>>,
     /// What the latest frame wrote to the table that has metadata.
     pub(crate) meta: Vec<(String, String)>,
+    /// Where to read rows that no frame has, if those are wanted and can be had.
+    pub(crate) source: Option<Source>,
+    /// Those rows, for the latest frame with schema changes.
+    resend: Option<Box<Resend>>,
     pub(crate) len: u64,
     /// The header of the latest log before this one that had any.
     earlier_header: Option<LogHeader>,
@@ -57,6 +62,7 @@ impl Cursor {
         let mut old_rows = earlier.as_mut().and_then(|earlier| earlier.old_rows.take());
         old_rows.iter_mut().for_each(|old_rows| old_rows.leave_catalog());
         let hiding = earlier.as_mut().and_then(|earlier| earlier.hiding.take());
+        let source = earlier.as_mut().and_then(|earlier| earlier.source.take());
         let earlier_header = earlier.as_mut().and_then(|earlier| earlier.header());
         let mut decoder =
             Decoder::new(&path, schema, types, earlier.map(|earlier| &earlier.decoder), options)?;
@@ -71,6 +77,8 @@ impl Cursor {
             old_rows,
             hiding,
             meta: Vec::new(),
+            source,
+            resend: None,
             len: generation.len,
             position: start,
             before_notices: None,
@@ -85,6 +93,12 @@ impl Cursor {
     #[inline(always)]
     pub(crate) fn refines_rows(&self) -> bool {
         self.old_rows.is_some() | self.hiding.is_some()
+    }
+
+    /// The rows that the latest frame changes without having them.
+    #[inline(always)]
+    pub(crate) fn resend(&self) -> Option<&Resend> {
+        self.resend.as_deref().filter(|_| !self.decoder.schema_changes.is_empty())
     }
 
     /// What follows a position to say what is hidden there; empty if nothing is.
@@ -123,6 +137,7 @@ impl Cursor {
             if self.resume.is_none()
                 && self.later_base.is_none()
                 && !refines_rows
+                && !frame.has_schema_ops()
                 && Some(frame.commit_ts()) > self.position.boundary()
             {
                 self.decoder.prepare(&frame)?;
@@ -203,6 +218,18 @@ impl Cursor {
             if let Some(hiding) = &mut self.hiding {
                 hiding.follow(&frame, (decoder, self.position), is_new)?;
                 hiding.give_notices(&mut decoder.catalog.notices);
+            }
+            if frame.has_schema_ops() {
+                let (mut after, hides) = (self.position, self.hiding.is_some());
+                after.advance(end, commit_ts);
+                let is_mended = |it: &Notice| matches!(it, Notice::TypeChangedInPlace { .. });
+                decoder.catalog.notices.retain(|it| self.source.is_none() || !is_mended(it));
+                self.resend = match self.source.as_ref().filter(|_| is_new) {
+                    Some(source) => {
+                        Resend::of(source, (decoder, after), hides, options)?.map(Box::new)
+                    }
+                    None => None,
+                };
             }
             pass(&mut self.position, &mut self.before_notices, &frame, &self.decoder);
         }

@@ -51,6 +51,7 @@ mod notice;
 mod old_rows;
 mod options;
 mod outline;
+mod resend;
 mod row;
 mod row_history;
 mod schema;

@@ -47,6 +47,12 @@ pub struct StreamOptions {
     /// The name of a table whose row says who made a transaction. The columns of the last row that a transaction writes
     /// there are added to its [`meta`](crate::Transaction::meta), as text. NULLs are left out.
     pub meta_table: Option<String>,
+    /// For a consumer that gets no schema changes. When a table gets another name, another column's name, or a column
+    /// with a default, all its rows come again as inserts. See [`JsonOptions::truncates`](crate::JsonOptions::truncates).
+    pub resends_altered_tables: bool,
+    /// Give only the rows that frames have, and none that a schema change alters.
+    #[doc(hidden)]
+    pub only_logged_rows: bool,
     /// With `before_images`, the stream ends as a [`State`](crate::State), which may read any table.
     pub(crate) keeps_state: bool,
     /// The key, the cipher and the limits on frames.
@@ -106,7 +112,7 @@ impl StreamOptions {
     /// Only what it takes to read the source: the key, the limits and the stop flag.
     pub(crate) fn for_reading(&self) -> Self {
         let (reader, stop) = (self.reader.clone(), self.stop.clone());
-        Self { reader, limits: self.limits, stop, ..Self::new() }
+        Self { reader, limits: self.limits, stop, only_logged_rows: true, ..Self::new() }
     }
 
     /// The part that is about bytes and not their meaning.

@@ -69,8 +69,17 @@ pub fn row_history<E: From<CdcError>>(
     let names = Names::trace(source, table, choice, &reading)?;
     let filter = TableFilter::of_names(names.spans.iter().map(|span| span.name.as_str()));
     let (meta_table, until) = (options.meta_table.clone(), names.until.or(options.until));
-    let mut stream =
-        ChangeStream::open(source, StreamOptions { filter, meta_table, until, ..reading })?;
+    let mut stream = ChangeStream::open(
+        source,
+        StreamOptions {
+            filter,
+            meta_table,
+            until,
+            only_logged_rows: false,
+            replays_late_hiding: true,
+            ..reading
+        },
+    )?;
     let (mut notices, mut ordinal) = (Vec::new(), 0);
     while let Some(step) = stream.next_step()? {
         match step {

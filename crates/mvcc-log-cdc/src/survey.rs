@@ -94,6 +94,7 @@ impl Survey {
                 options.start = Start::Snapshot;
             }
         }
+        options.only_logged_rows = true;
         let mut stream = ChangeStream::open(source, options)?;
         stream.cursor.decoder.tolerant = true;
         stream.history.options.crosses_breaks = true;

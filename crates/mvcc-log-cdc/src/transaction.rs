@@ -124,6 +124,7 @@ impl<'a> Transaction<'a> {
     }
 
     /// Visits the changed rows in log order, or a snapshot's by table and rowid. It can be called more than once.
+    /// After a frame's own rows come those that its schema changes give other values, or bring into the filter.
     ///
     /// A frame is verified before it is lent. A snapshot's pages are checked as they are read, so that can fail midway.
     #[inline]
@@ -131,7 +132,10 @@ impl<'a> Transaction<'a> {
         &self,
         visit: impl FnMut(&RowChange<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
-        if self.cursor.decoder.catalog.has_stored_forms | self.cursor.refines_rows() {
+        if self.cursor.decoder.catalog.has_stored_forms
+            | self.cursor.refines_rows()
+            | self.cursor.resend().is_some()
+        {
             return self.for_each_refined_row(&mut { visit });
         }
         self.for_each_stored_row(visit)
@@ -149,11 +153,21 @@ impl<'a> Transaction<'a> {
             true => &mut self.selecting(visit)?,
             false => visit,
         };
-        let visit: Visitor<'_, E> = match old_rows.as_ref().filter(|_| !self.is_snapshot()) {
-            Some(old_rows) => &mut old_rows.adding(decoder, visit),
-            None => visit,
+        let resend = self.cursor.resend().zip(self.frame());
+        let logged = |row: &RowChange<'_>| match resend {
+            Some((resend, _)) if resend.has_all_of(row.table().name()) => Ok(()),
+            _ => visit(row),
         };
-        self.for_each_stored_row(visit)
+        match old_rows.as_ref().filter(|_| !self.is_snapshot()) {
+            Some(old_rows) => self.for_each_stored_row(old_rows.adding(decoder, logged))?,
+            None => self.for_each_stored_row(logged)?,
+        }
+        resend.map_or(Ok(()), |(resend, frame)| resend.for_each_row(frame, visit))
+    }
+
+    /// Whether it gives all rows of the table with this name as inserts, since the table was altered.
+    pub fn resends(&self, table: &str) -> bool {
+        self.cursor.resend().is_some_and(|resend| resend.has_all_of(table))
     }
 
     /// Visits a frame's rows with their old rows, both as the files hold them.

@@ -21,7 +21,8 @@ pub enum Event {
     /// The target has an object, or `part` of it, otherwise than the source, or not at all.
     #[non_exhaustive]
     LeftOut { kind: ObjectKind, name: String, part: Option<String>, cause: String },
-    /// The source changed a column's default. Rows older than the column take the new one there, without a frame.
+    /// The source changed a column's default. Rows older than the column take the new one there, which a log by itself
+    /// does not show.
     /// A [`diff`](crate::diff) shows whether there are any, and a resync after the next checkpoint repairs them.
     #[non_exhaustive]
     DefaultChanged { table: String, column: String },

@@ -26,7 +26,8 @@ pub enum Lag {
 
 /// Counts what the source has after `position`. A position of another history is an error.
 pub fn lag(source: &Source, position: Position, options: &StreamOptions) -> Result<Lag, CdcError> {
-    let options = options.plainly(Start::After(position));
+    let mut options = options.plainly(Start::After(position));
+    options.only_logged_rows = true;
     let count = || {
         let mut stream = ChangeStream::open(source, options)?;
         let (mut count, mut bytes, mut since) = (0, 0, None);

@@ -107,7 +107,7 @@ pub struct Context {
 #[non_exhaustive]
 pub struct TargetProfile {
     /// It holds the events themselves, not the tables that they lead to. It then starts from the oldest snapshot, and a
-    /// table that is renamed into the filter comes without its older rows.
+    /// table that is renamed into the filter brings its rows as inserts, with no replay.
     pub holds_events: bool,
     /// Updates and deletes are to have their [old rows](mvcc_log_cdc::StreamOptions::before_images), even if the run's
     /// options do not ask for them.

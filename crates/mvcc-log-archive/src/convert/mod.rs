@@ -98,6 +98,7 @@ pub fn convert(
     }
     let mut reading = reading.starting(Start::Log);
     (reading.follow, reading.on_gap, reading.filter) = (false, OnGap::Fail, TableFilter::default());
+    reading.only_logged_rows = true;
     let (source_key, stop) = (reading.reader.key.clone(), reading.stop.clone());
     let mut stream = ChangeStream::open(source, reading)?;
 

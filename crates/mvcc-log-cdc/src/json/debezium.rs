@@ -1,15 +1,18 @@
-//! Debezium's envelope. It has row events only.
+//! Debezium's envelope. It has events for rows, and one that empties a table.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use mvcc_log_format::Value;
 
-use super::names::NameCache;
+use super::names::{NameCache, TableNames};
 use super::options::Stamp;
 use super::text;
 use super::writer::{EventKind, EventPiece, EventWriter};
-use crate::{CdcError, ErrorKind, KeyValues, RowAction, RowChange, Table, TableId, Transaction};
+use crate::{
+    CdcError, ErrorKind, KeyValues, RowAction, RowChange, Rowid, SchemaObject, Table, TableId,
+    Transaction,
+};
 
 /// One event. A row that gets another key gives two.
 pub(super) struct Envelope<'r, 'a> {
@@ -36,14 +39,50 @@ impl<'a> Envelope<'_, 'a> {
     }
 }
 
-/// Visits a transaction's events in their order.
+/// The tables of which a consumer may hold rows.
+#[derive(Debug, Default)]
+pub(super) struct HeldTables {
+    /// Those that it had when the latest schema change or snapshot was encoded, by name.
+    known: BTreeMap<String, Arc<Table>>,
+    pub(super) is_after_gap: bool,
+}
+
+impl HeldTables {
+    /// The tables whose rows a consumer has to forget before this transaction's.
+    pub(super) fn stale_at(&mut self, transaction: &Transaction<'_>) -> Vec<Arc<Table>> {
+        let changes = transaction.schema_changes();
+        let present = transaction.objects().filter_map(SchemaObject::table);
+        let present = present.map(|table| (table.name().to_owned(), table.clone()));
+        if std::mem::take(&mut self.is_after_gap) {
+            let mut all = std::mem::replace(&mut self.known, present.collect());
+            all.extend(self.known.clone());
+            return all.into_values().collect();
+        }
+        if !changes.is_empty() || self.known.is_empty() {
+            self.known = present.collect();
+        }
+        let stale = changes.iter().filter_map(|change| {
+            let old = change.before().filter(|old| transaction.keeps(old))?.table()?;
+            let goes_on = change
+                .after()
+                .is_some_and(|new| transaction.keeps(new) && !transaction.resends(new.name()));
+            (!goes_on).then(|| old.clone())
+        });
+        stale.collect()
+    }
+}
+
+/// Visits a transaction's events in their order, which follow those that truncate these tables.
 pub(super) fn for_each_envelope<E: From<CdcError>>(
     transaction: &Transaction<'_>,
+    truncated: &[Arc<Table>],
     mut visit: impl FnMut(&Envelope<'_, '_>) -> Result<(), E>,
 ) -> Result<(), E> {
-    let (mut total, mut by_table) = (0, HashMap::<TableId, u64>::new());
+    let (mut total, mut by_table) = (truncated.len() as u64, HashMap::<TableId, u64>::new());
     let mut give = |row: &RowChange<'_>, op| {
-        let in_table = by_table.entry(row.table().id()).or_default();
+        let in_table = by_table.entry(row.table().id()).or_insert_with(|| {
+            truncated.iter().filter(|table| table.name() == row.table().name()).count() as u64
+        });
         (total, *in_table) = (total + 1, *in_table + 1);
         let old_key = matches!(op, "u" | "d").then(|| row.old_key().or(row.key())).flatten();
         visit(&Envelope { row, op, old_key, order: (total, *in_table) })
@@ -72,13 +111,23 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
     pub(super) fn debezium(
         &mut self,
         transaction: &Transaction<'_>,
-        stamp: Option<&Stamp>,
+        (stamp, truncated): (Option<&Stamp>, &[Arc<Table>]),
         cache: &mut NameCache,
     ) -> Result<(), E> {
         self.names_booleans = stamp.is_some();
         // An event says whether it is the last, so it is left open until the next one comes.
         let mut open: Option<Arc<Table>> = None;
-        let outcome = for_each_envelope(transaction, |envelope| {
+        for (order, table) in (1..).zip(truncated) {
+            if let Some(earlier) = open.replace(table.clone()) {
+                self.close_envelope(&earlier, stamp.map(|_| false))?;
+            }
+            if let Some(stamp) = stamp.filter(|_| self.options.schemas) {
+                self.envelope_schema(stamp, table, (None, None), None);
+            }
+            self.raw(r#"{"before":null,"after":null"#);
+            self.origin(transaction, (cache.of(table), None), ("t", (order, 1)), stamp);
+        }
+        let outcome = for_each_envelope(transaction, truncated, |envelope| {
             if let Some(table) = open.take() {
                 self.close_envelope(&table, stamp.map(|_| false))?;
             }
@@ -127,6 +176,18 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
             Some(values) => self.values(names, 0.., values)?,
             None => self.raw("null"),
         }
+        self.origin(transaction, (names, Some(row.rowid())), (envelope.op, envelope.order), stamp);
+        Ok(())
+    }
+
+    /// An envelope from its `source` on. A truncate event has the rowid 0, since its schema demands one.
+    fn origin(
+        &mut self,
+        transaction: &Transaction<'_>,
+        (names, rowid): (&TableNames, Option<Rowid>),
+        (op, order): (&str, (u64, u64)),
+        stamp: Option<&Stamp>,
+    ) {
         self.raw(r#","source":{"connector":"turso","#);
         if let Some(stamp) = stamp {
             self.raw(r#""db":"#);
@@ -137,7 +198,7 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
         self.raw(r#""table":"#);
         names.table.write(&mut self.out);
         self.raw(r#","rowid":"#);
-        self.wide_integer(row.rowid().0);
+        self.wide_integer(rowid.map_or(0, |rowid| rowid.0));
         self.raw(r#","commit_ts":"#);
         text::integer(transaction.commit_ts().0, &mut self.out);
         self.raw(if transaction.is_snapshot() {
@@ -148,7 +209,7 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
         self.raw(r#","position":""#);
         self.position(transaction);
         self.raw(r#""},"op":""#);
-        self.raw(envelope.op);
+        self.raw(op);
         self.raw("\"");
         if let Some(stamp) = stamp {
             self.time(stamp);
@@ -156,11 +217,10 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
             self.raw(if transaction.is_snapshot() { "snapshot-" } else { "" });
             text::integer(transaction.commit_ts().0, &mut self.out);
             self.raw(r#"","total_order":"#);
-            text::integer(envelope.order.0, &mut self.out);
+            text::integer(order.0, &mut self.out);
             self.raw(r#","data_collection_order":"#);
-            text::integer(envelope.order.1, &mut self.out);
+            text::integer(order.1, &mut self.out);
         }
-        Ok(())
     }
 
     /// `is_last` is there if the envelope has a stamp.

@@ -2,6 +2,7 @@
 
 use std::time::SystemTime;
 
+use super::debezium::HeldTables;
 use super::names::NameCache;
 use super::options::{JsonFormat, JsonOptions, Stamp};
 use super::short_row::ShortRows;
@@ -20,6 +21,7 @@ pub struct JsonEncoder {
     pub(super) names: NameCache,
     /// The fast path for rows. If it is `None`, every row takes the general path.
     short_rows: Option<ShortRows>,
+    held: HeldTables,
 }
 
 impl Default for JsonEncoder {
@@ -36,6 +38,7 @@ impl JsonEncoder {
             database: "main".into(),
             buffer: Buffer::default(),
             names: NameCache::default(),
+            held: HeldTables::default(),
             short_rows: (options.format == JsonFormat::Native && !options.int_strings)
                 .then(ShortRows::new),
         }
@@ -82,7 +85,10 @@ impl JsonEncoder {
             JsonFormat::Native => {
                 writer.native(transaction, &mut self.names, self.short_rows.as_mut())
             }
-            JsonFormat::Debezium => writer.debezium(transaction, stamp, &mut self.names),
+            JsonFormat::Debezium => {
+                let stale = self.options.truncates.then(|| self.held.stale_at(transaction));
+                writer.debezium(transaction, (stamp, &stale.unwrap_or_default()), &mut self.names)
+            }
         };
         self.buffer = writer.out;
         written
@@ -124,6 +130,7 @@ impl JsonEncoder {
 
     /// The event for a [`Step::Gap`](crate::Step::Gap). Debezium's format has none.
     pub fn gap(&mut self, reason: &CdcError) -> Option<&[u8]> {
+        self.held.is_after_gap = true;
         self.single_field(r#"{"op":"gap","reason":"#, &reason.cause())
     }
 

@@ -63,7 +63,7 @@ impl JsonEncoder {
                 is_delete,
             })
         };
-        for_each_envelope(transaction, |envelope| {
+        for_each_envelope(transaction, &[], |envelope| {
             close(open.take(), &mut value_writer, false)?;
             let (table, rowid) = (envelope.row.table(), envelope.row.rowid());
             if envelope.lacks_key() {

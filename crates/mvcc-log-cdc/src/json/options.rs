@@ -27,6 +27,9 @@ pub struct JsonOptions {
     pub begins: bool,
     /// Wraps each of Debezium's envelopes in Kafka Connect's `schema` and `payload`.
     pub schemas: bool,
+    /// Gives Debezium's truncate event for a table that is dropped, renamed or [sent anew](crate::Transaction::resends),
+    /// and for each after a gap. It goes with [`resends_altered_tables`](crate::StreamOptions::resends_altered_tables).
+    pub truncates: bool,
     /// Writes each position as a [`TaggedPosition`](crate::TaggedPosition), if the stream hides anything.
     pub position_tags: bool,
 }

@@ -62,6 +62,11 @@ impl StateRow {
         Rowid(self.rowid)
     }
 
+    /// Its record as the files hold it.
+    pub(crate) fn as_stored(&self, table: &Table) -> &[u8] {
+        if table.has_stored_forms { &self.stored } else { &self.record }
+    }
+
     fn value<'a>(&'a self, table: &'a Table, slot: usize) -> Value<'a> {
         let values = table.read_record(self.rowid(), &self.record);
         values.ok().and_then(|mut values| values.nth(slot)).unwrap_or(Value::Null)

@@ -55,6 +55,8 @@ impl ChangeStream {
             idle_at: None,
             is_abandoned: Arc::default(),
         };
+        let resends = source.has_snapshot() && !stream.options.only_logged_rows;
+        stream.cursor.source = resends.then(|| source.clone());
         stream.cursor.times =
             source.archive().map(|archive| CommitTimes::new(archive.clone()).into());
         stream.tell(warnings.into_iter().map(Notice::Source));
@@ -92,6 +94,7 @@ impl ChangeStream {
         let unfiltered = StreamOptions {
             until: Some(renamed_at),
             filter: TableFilter::default(),
+            only_logged_rows: true,
             ..self.options.plainly(Start::After(start))
         };
         let traced = Self::open(&self.history.source, unfiltered)
@@ -158,6 +161,7 @@ impl ChangeStream {
             Start::Log
         });
         (plain.filter, plain.progress) = Default::default();
+        plain.only_logged_rows = true;
         // A comparison has to see a replica's columns as they were at its position.
         plain.until = options.until.filter(|_| memory.is_some());
         let ahead = || {

@@ -9,6 +9,7 @@ mod sql;
 use self::later::{Later, changes_table};
 use self::net::Net;
 use self::script::Script;
+pub(crate) use self::sql::is_same;
 use crate::notice::listed;
 use crate::state::start_before;
 use crate::{

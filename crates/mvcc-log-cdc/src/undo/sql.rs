@@ -7,6 +7,7 @@ use turso_parser::token::TokenType;
 
 use crate::{RowChange, Table, sql_tokens};
 
+const ROWID_NAMES: [&str; 3] = ["rowid", "_rowid_", "oid"];
 /// Turso allows 100 levels of expression, and each AND in a row is one.
 const GUARDS_IN_A_ROW: usize = 40;
 
@@ -54,7 +55,7 @@ fn literal(value: Value<'_>, out: &mut String) {
 }
 
 /// Whether two values are equal and have the same storage class.
-pub(super) fn is_same(first: Value<'_>, second: Value<'_>) -> bool {
+pub(crate) fn is_same(first: Value<'_>, second: Value<'_>) -> bool {
     match (first, second) {
         (Value::Real(first), Value::Real(second)) => first.to_bits() == second.to_bits(),
         _ => first == second,
@@ -72,6 +73,8 @@ pub(super) struct Spelling {
     /// Follows a text in a guard, so that a column's collation calls no other text equal.
     collation: &'static str,
     has_guards: bool,
+    /// Whether an INSERT can be a SELECT. There, Turso takes any column with a name of the rowid for an integer.
+    can_select: bool,
 }
 
 impl Spelling {
@@ -83,9 +86,8 @@ impl Spelling {
         overwrite: bool,
     ) -> Option<Self> {
         let columns = table.columns()?;
-        let unshadowed = ["rowid", "_rowid_", "oid"]
-            .into_iter()
-            .find(|name| !all_names.iter().any(|taken| taken == name));
+        let unshadowed =
+            ROWID_NAMES.into_iter().find(|name| !all_names.iter().any(|taken| taken == name));
         let rowid = table
             .rowid_alias()
             .map(|alias| quoted(columns[alias].name()))
@@ -102,6 +104,7 @@ impl Spelling {
             conflict: with("conflict", " OR ABORT"),
             collation: with("collate", " COLLATE BINARY"),
             has_guards: !overwrite,
+            can_select: !all_names.iter().any(|name| ROWID_NAMES.contains(&name.as_str())),
         })
     }
 
@@ -147,19 +150,19 @@ impl Spelling {
         self.has_guards.then(|| format!("SELECT abs(-9223372036854775807 - ({absent}));"))
     }
 
-    /// Puts the old row back. Without guards, it takes the place of a row that has its rowid.
+    /// Puts the old row back. If another has its rowid, that is passed over or fails, or without guards is replaced.
     pub(super) fn insert(&self, row: &RowChange<'_>) -> String {
         let conflict = if self.has_guards { self.conflict } else { " OR REPLACE" };
         let mut sql = format!("INSERT{conflict} INTO {}({}", self.table, self.rowid);
         self.columns.iter().flatten().for_each(|name| sql.extend([", ", name]));
-        let _ =
-            write!(sql, ") {}{}", if self.has_guards { "SELECT " } else { "VALUES(" }, row.rowid());
+        let selects = self.has_guards && self.can_select;
+        let _ = write!(sql, ") {}{}", if selects { "SELECT " } else { "VALUES(" }, row.rowid());
         let values = self.columns.iter().zip(row.old_values().into_iter().flatten());
         for (_, value) in values.filter(|(name, _)| name.is_some()) {
             sql.push_str(", ");
             literal(value, &mut sql);
         }
-        if self.has_guards { format!("{sql} WHERE {};", self.is_absent(row)) } else { sql + ");" }
+        if selects { format!("{sql} WHERE {};", self.is_absent(row)) } else { sql + ");" }
     }
 
     /// What sets an update's columns back; empty if it changed none.

@@ -146,6 +146,7 @@ impl Changes {
         options.until = self.until.map(|until| until.position_in(&source)).transpose()?;
         options.meta_table = self.meta_table.clone();
         options.before_images = self.before_images;
+        options.resends_altered_tables = self.format == Format::Debezium;
         self.follow.apply(&source, &mut options)?;
         if self.watch_stdin {
             signals::stop_at_end_of_input(&options.stop)?;
@@ -176,7 +177,7 @@ impl Changes {
     ) -> Result<()> {
         let mut json = JsonOptions::default();
         (json.int_strings, json.times, json.begins) = (self.int_strings, self.times, self.begins);
-        (json.schemas, json.position_tags) = (self.schemas, true);
+        (json.schemas, json.position_tags, json.truncates) = (self.schemas, true, true);
         json.format =
             if self.format == Format::Debezium { JsonFormat::Debezium } else { JsonFormat::Native };
         let mut encoder = JsonEncoder::new(json).of_database(origin.database_name());
@@ -260,6 +261,7 @@ fn warn_of_tables_renamed_in(transaction: &Transaction<'_>) {
     for change in transaction.schema_changes() {
         if let Some(old) =
             change.before().filter(|old| old.table().is_some() && !transaction.keeps(old))
+            && !transaction.resends(change.object().name())
         {
             let (old, new) = (old.name(), change.object().name());
             output::warn(format_args!(

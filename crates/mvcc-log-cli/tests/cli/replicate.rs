@@ -137,9 +137,21 @@ fn a_pattern_that_matches_nothing_or_a_rename_into_the_filter_is_not_passed_over
     mvcc_log!["replicate", source.db, source.replica, "--table", "orders"].ok();
     mvcc_log!["diff", source.db, source.replica, "--table", "customers"]
         .fails(1, "nothing was compared");
-    mvcc_log!["changes", case("rename", "plain").db(), "--table", "renamed"]
+    let renamed = case("rename", "plain");
+    mvcc_log!["changes", renamed.log(), "--table", "renamed"]
         .ok()
         .says("its earlier rows are not in this output");
+    let mut rows = std::collections::BTreeMap::new();
+    for event in mvcc_log!["changes", renamed.db(), "--table", "renamed"].ok().events() {
+        match (event["rowid"].as_i64(), event.get("row")) {
+            (Some(rowid), Some(row)) => {
+                drop(rows.insert(rowid, mvcc_log_testkit::values_of_event(row)))
+            }
+            (Some(rowid), None) => drop(rows.remove(&rowid).unwrap()),
+            _ => {}
+        }
+    }
+    assert_eq!(rows, renamed.expected().tables["renamed"]);
 }
 
 #[test]

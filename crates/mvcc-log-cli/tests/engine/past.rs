@@ -175,7 +175,7 @@ fn undoing_a_range_of_one_table_passes_over_what_has_changed_since() {
     let script = format!(
         "CREATE TABLE t(v TEXT COLLATE NOCASE, w)\nCREATE TABLE other(x)\nINSERT INTO t VALUES('a', 0), ('b', 0), ('c', 0), ('d', 0), ('e', 0)\n\
          INSERT INTO other VALUES('start')\nUPDATE t SET v = 'x'\n{CHECKPOINT}UPDATE t SET v = 'y'\nALTER TABLE other ADD COLUMN y\nDELETE FROM t WHERE rowid > 3\n\
-         INSERT INTO other(x) VALUES('end')\nUPDATE t SET v = 'Y' WHERE rowid = 1\nINSERT INTO t VALUES('new', 0)\nUPDATE t SET w = 1 WHERE rowid = 3\nUPDATE t SET w = 0\n"
+         INSERT INTO other(x) VALUES('end')\nUPDATE t SET v = 'Y' WHERE rowid = 1\nINSERT INTO t(rowid, v, w) VALUES(4, 'new', 0)\nUPDATE t SET w = 1 WHERE rowid = 3\nUPDATE t SET w = 0\n"
     );
     for (flags, values) in
         [(&[][..], ["Y", "b", "c", "new", "e"]), (&["--overwrite"], ["a", "b", "c", "d", "e"])]
@@ -192,5 +192,59 @@ fn undoing_a_range_of_one_table_passes_over_what_has_changed_since() {
         let tables = history.engine.contents().tables;
         assert_eq!(Vec::from_iter(tables["t"].values().map(|row| row[0].clone())), values);
         assert_eq!(tables["other"].len(), 2);
+    }
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn rows_that_a_new_default_or_type_changes_reach_a_replica() {
+    let tables = "CREATE TABLE t(id INTEGER PRIMARY KEY, fee numeric(9, 2)) STRICT\nINSERT INTO t VALUES(1, 12.5), (2, NULL)\n\
+                  ALTER TABLE t ADD COLUMN state TEXT DEFAULT 'old'\nINSERT INTO t VALUES(3, NULL, 'old')\n";
+    for (alter, changed) in
+        [("state TO state TEXT DEFAULT 'new'", &[1, 2][..]), ("fee TO fee BLOB", &[1])]
+    {
+        let script =
+            format!("{tables}{CHECKPOINT}ALTER TABLE t ALTER COLUMN {alter}\n{CHECKPOINT}");
+        let history = Recorded::of(&script, STOCK).unwrap();
+        let events = history.changes(&history.archive).ok().events();
+        let updates = Vec::from_iter(events.iter().filter(|it| it["op"] == "update"));
+        assert_eq!(Vec::from_iter(updates.iter().map(|it| it["rowid"].clone())), changed);
+        assert_eq!(updates[0]["old_row"], json!({ "id": 1, "fee": "12.50", "state": "old" }));
+        let (replica, before) = (
+            history.archive.with_file_name("replica.db"),
+            history.commit_with(|it| it["rowid"] == 3),
+        );
+        mvcc_log!["replicate", history.archive, replica, "--until", before].ok();
+        assert!(!mvcc_log!["replicate", history.archive, replica].ok().stderr.contains("warning"));
+        Contents::of_sqlite(&replica).assert_has_rows_of(&history.engine.contents(), alter);
+    }
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn a_consumer_of_envelopes_holds_the_engines_rows_after_each_schema_change() {
+    let tables = format!(
+        "CREATE TABLE t(id INTEGER PRIMARY KEY, v)\nCREATE TABLE u(id INTEGER PRIMARY KEY)\nINSERT INTO t VALUES(1, 1), (2, 2)\nINSERT INTO u VALUES(7)\n{CHECKPOINT}"
+    );
+    for change in [
+        "DROP TABLE t",
+        "BEGIN\nUPDATE t SET v = 5 WHERE id = 1\nALTER TABLE t RENAME TO x\nALTER TABLE u RENAME TO t\nCOMMIT",
+        "ALTER TABLE t ADD COLUMN w DEFAULT 3",
+    ] {
+        let history = Recorded::of(&format!("{tables}{change}\n"), STOCK).unwrap();
+        let mut held = Contents::default().tables;
+        for event in mvcc_log!["changes", history.archive, "--format=debezium"].ok().events() {
+            let rows = held.entry(event["source"]["table"].as_str().unwrap().into()).or_default();
+            match event["op"] == "t" {
+                true => rows.clear(),
+                false => drop(rows.insert(
+                    event["source"]["rowid"].as_i64().unwrap(),
+                    values_of_event(&event["after"]),
+                )),
+            }
+        }
+        held.retain(|_, rows| !rows.is_empty());
+        assert_eq!(held, history.engine.contents().tables, "{change}");
+        mvcc_log!["changes", history.archive, "--format=debezium", "--schemas"].ok().events();
     }
 }

@@ -324,7 +324,12 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
         if self.options.stream.follow {
             self.restarts = 0;
         }
-        self.target.take_events().into_iter().for_each(|event| self.tell(event));
+        let mut events = self.target.take_events();
+        // Only a log by itself lacks the rows that a new default changes.
+        events.retain(|it| {
+            !(self.source.has_snapshot() && matches!(it, Event::DefaultChanged { .. }))
+        });
+        events.into_iter().for_each(|event| self.tell(event));
         Ok(())
     }
 

@@ -146,6 +146,8 @@ impl Site {
         let mut files: Vec<_> =
             std::fs::read_dir(&self.archive).unwrap().map(|file| file.unwrap().path()).collect();
         files.retain(|file| file.extension().is_some_and(|extension| extension == "segment"));
+        // The guard against older releases has a segment's name, with the highest number.
+        files.retain(|file| !file.file_name().unwrap().to_string_lossy().starts_with('9'));
         files.sort();
         files
     }
