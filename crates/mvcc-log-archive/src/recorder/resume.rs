@@ -65,8 +65,9 @@ impl Recorder {
         let mut recorder = Self::storing_in(Segments::after(index.id(), end, setup)?, setup);
         let head = index.head();
         let lineages = index.lineage.into_iter().chain(head.and_then(|head| head.lineage));
-        (recorder.lineage, recorder.file) =
-            (lineages.rev().max_by_key(|it| it.timeline), index.file);
+        recorder.lineage = lineages.rev().max_by_key(|it| it.timeline);
+        // A prune may have taken the record that names the file.
+        recorder.file = index.file.or(head.and_then(|head| head.file));
         recorder.last_sequence = index.last_sequence.max(head.map_or(0, |head| head.sequence));
         let damage = match index.damage_to_newest() {
             Some(damage) => archive.explain(damage),

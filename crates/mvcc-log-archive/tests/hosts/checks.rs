@@ -160,7 +160,8 @@ fn an_object_that_the_store_refuses_is_a_fault_until_it_is_given_again() {
     world.bucket.state().cold = newest.file_name().unwrap().to_str().map(Into::into);
     world.commit(A, 4);
     world.run_for(A, seconds(600)).unwrap();
-    assert!(world.said(A).contains("cannot be restored"));
+    let said = world.said(A);
+    assert!(said.contains("cannot be restored"), "{said}");
     world.bucket.state().cold = None;
     world.run_for(A, seconds(60)).unwrap();
     assert!(world.said(A).ends_with("can be restored again\n"));

@@ -15,6 +15,8 @@ use mvcc_log_testkit::simulated::Checkpoint;
 use crate::application::Rows;
 use crate::host::*;
 
+/// After a fork and a prune, the host of the abandoned side passed for the archive's own file.
+const SEEDS_THAT_HAVE_FAILED: [u64; 1] = [4858];
 const STEPS: usize = 120;
 
 /// How often each thing has happened, over all seeds.
@@ -45,7 +47,7 @@ fn one_writer_stores_positions_keep_their_states_and_health_is_true() {
     let seeds = std::env::var("MVCC_LOG_SEEDS").unwrap_or("40".into());
     let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
     let mut tally = Tally::new();
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
+    for seed in (first.parse().unwrap()..end.parse().unwrap()).chain(SEEDS_THAT_HAVE_FAILED) {
         println!("seed {seed}");
         Run::new(seed, &mut tally).play();
     }

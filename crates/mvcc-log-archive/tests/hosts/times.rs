@@ -90,7 +90,7 @@ fn a_wrong_clock_spoils_neither_later_times_nor_what_is_retained() {
 #[test]
 fn the_time_before_a_run_whose_clock_was_ahead_is_refused() {
     let (mut world, _) = World::with_history(false);
-    world.hosts[A].options.clock.set_wrong_by(LAG + 3600);
+    world.hosts[A].options.clock.set_wrong_by(3600);
     world.start(A).unwrap();
     world.commit(A, 4);
     world.end(A).unwrap();
