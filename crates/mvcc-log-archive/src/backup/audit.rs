@@ -84,12 +84,10 @@ impl Audit {
 
     /// Reads the segment that an error is about again. Returns why the store still refuses it, as one in cold storage.
     pub(super) fn confirm_refusal(&self, error: &HistoryError) -> Option<HistoryError> {
-        let index = self.archive.index().ok()?;
-        let segment = index.segments.iter().find(|segment| is_about(error, segment))?;
-        self.archive.rest();
-        let error = self.archive.read_segment(&segment.object).err()?;
-        let cause = std::error::Error::source(&error)?.downcast_ref::<std::io::Error>()?;
-        (cause.kind() == PermissionDenied).then_some(error)
+        let name =
+            error.path().file_name()?.to_str().filter(|name| Numbers::parse(name).is_some())?;
+        let read = self.store().open(name).and_then(|object| object.read_only_at(&mut [0], 0));
+        read.err().filter(|it| it.kind() == PermissionDenied).map(HistoryError::io(error.path()))
     }
 
     /// Reads a little more back, or everything if that was asked for. `go_on` can end that early.
