@@ -112,7 +112,9 @@ impl StreamOptions {
     /// Only what it takes to read the source: the key, the limits and the stop flag.
     pub(crate) fn for_reading(&self) -> Self {
         let (reader, stop) = (self.reader.clone(), self.stop.clone());
-        Self { reader, limits: self.limits, stop, only_logged_rows: true, ..Self::new() }
+        // No copy of an excluded table is looked for.
+        let columns = ColumnFilter::new().comparing(TableFilter::default());
+        Self { reader, limits: self.limits, stop, columns, only_logged_rows: true, ..Self::new() }
     }
 
     /// The part that is about bytes and not their meaning.

@@ -75,6 +75,16 @@ impl History {
         });
         out.flush()?;
         read?.iter().for_each(output::notice);
+        if source
+            .archive()
+            .map(|it| it.index())
+            .transpose()?
+            .is_some_and(|it| it.spans().count() > 1)
+        {
+            output::note(
+                "the archive has a break or a fork, and versions are given only from the last one on; --until reaches those before it",
+            );
+        }
         if !is_found {
             output::note(format_args!(
                 "as far back as {} goes, there was no such row",
