@@ -146,8 +146,8 @@ fn automatic_keys(definition: &TableDefinition, table: &Table) -> Vec<Option<Vec
     let mut keys: Vec<(Option<Vec<String>>, bool)> = Vec::new();
     for set in definition.unique_sets().filter(|set| !set.is_key || table.rowid_alias().is_none()) {
         let sql = set.sql.to_string();
-        let is_plain = !(set.is_key && has_descending_key)
-            && !names_in(&sql).any(|word| ["desc", "collate", "nulls"].contains(&word.as_str()));
+        let sets_order = |word: String| ["desc", "collate", "nulls"].contains(&word.as_str());
+        let is_plain = !(names_in(&sql).any(sets_order) || set.is_key && has_descending_key);
         match keys.iter_mut().find(|(columns, _)| *columns == set.columns) {
             Some((_, are_plain)) => *are_plain &= is_plain,
             None => keys.push((set.columns, is_plain)),

@@ -40,12 +40,15 @@ pub struct Term {
 /// A term with its value, which is compared as it is: no affinity is applied.
 pub type Condition<'a> = (Term, Value<'a>);
 
+/// Each row's digest and rowid, sorted.
+type Digests = Vec<(i64, Rowid)>;
+
 /// What is known of how to search one table.
 pub(super) struct Lookups {
     indexes: Vec<StoredIndex>,
-    /// By the digested columns and the rows that are covered: each row's digest and rowid, sorted. `None` after the
-    /// first search, which may be the only one.
-    digests: HashMap<(Vec<usize>, Covered), Option<Vec<(i64, Rowid)>>>,
+    /// By the digested columns and the rows that are covered. `None` after the first search, which may be the
+    /// only one.
+    digests: HashMap<(Vec<usize>, Covered), Option<Digests>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

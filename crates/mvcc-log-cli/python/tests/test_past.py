@@ -10,7 +10,7 @@ def test_a_bad_update_is_found_and_undone(db, path):
     db.execute("CREATE TABLE who(name)")
     db.executescript("BEGIN; UPDATE notes SET body = 'x' WHERE rowid = 1; INSERT INTO who VALUES('deploy'); COMMIT")
     born, changed = history(path, "notes", rowid=1, meta_table="who")
-    assert (born.meta, changed.meta, changed.change.old_row["body"]) == ({}, {"name": "deploy"}, "a")
+    assert (born.meta, changed.meta, changed.change.old_row) == ({}, {"name": "deploy"}, {"id": 1, "body": "a"})
     select = "SELECT body, x'00' AS blob FROM notes WHERE rowid = 1"
     assert list(query(path, select, before=changed.position)) == [{"body": "a", "blob": b"\0"}]
     db.executescript(undo(path, changed.position, tables=["notes"]))
