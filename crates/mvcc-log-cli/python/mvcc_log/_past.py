@@ -2,6 +2,7 @@
 
 import json
 import os
+import sqlite3
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
@@ -74,9 +75,16 @@ def undo(
     key: str | bytes | None = None,
     key_file: StrPath | None = None,
     cipher: str | None = None,
-) -> str:
-    """The SQL script that reverses one commit, or those after a start. Nothing is changed."""
+) -> list[str]:
+    """The statements that reverse one commit, or those after a start. Nothing is changed."""
     options = flags(**{"from": start}, since=since, until=until, table=tables, exclude=exclude, overwrite=overwrite)
     options += flags(archive=archive, key_file=key_file, cipher=cipher)
     arguments = ["undo", *options, "--", os.fspath(source), *([] if position is None else [position])]
-    return "".join(f"{line.decode()}\n" for line in lines_of(arguments, key))
+    statements, unfinished = [], ""
+    for line in lines_of(arguments, key):
+        # A name or a trigger's text may have a line break.
+        unfinished += line.decode() + "\n"
+        if sqlite3.complete_statement(unfinished):
+            statements.append(unfinished.rstrip())
+            unfinished = ""
+    return statements

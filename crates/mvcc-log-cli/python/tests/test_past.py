@@ -13,15 +13,17 @@ def test_a_bad_update_is_found_and_undone(db, path):
     assert (born.meta, changed.meta, changed.change.old_row) == ({}, {"name": "deploy"}, {"id": 1, "body": "a"})
     select = "SELECT body, x'00' AS blob FROM notes WHERE rowid = 1"
     assert list(query(path, select, before=changed.position)) == [{"body": "a", "blob": b"\0"}]
-    db.executescript(undo(path, changed.position, tables=["notes"]))
+    for statement in undo(path, changed.position, tables=["notes"]):
+        db.execute(statement)
     assert db.execute("SELECT body, (SELECT count(*) FROM who) FROM notes").fetchall() == [("a", 1), ("b", 1)]
     with pytest.raises(mvcc_log.Error, match="only reads"):
         list(query(path, "DELETE FROM notes"))
 
 
-def test_executescript_runs_an_undoing_with_text_outside_ascii(db, path):
+def test_text_outside_ascii_is_put_back(db, path):
     db.execute("UPDATE notes SET body = 'Zoë 日本語 🎉' || body")
     *_, kept = mvcc_log.changes(path)
     db.execute("DELETE FROM notes")
-    db.executescript(undo(path, start=kept.position))
+    for statement in undo(path, start=kept.position):
+        db.execute(statement)
     assert db.execute("SELECT body FROM notes").fetchall() == [("Zoë 日本語 🎉a",), ("Zoë 日本語 🎉b",)]

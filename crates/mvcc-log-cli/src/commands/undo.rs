@@ -65,12 +65,10 @@ impl Undo {
             };
         let (mut out, is_terminal) = (output::stdout(), io::stdout().is_terminal());
         let warnings = undo(&source, commits, &options, |statement| {
-            // pyturso's executescript counts a statement's bytes, and then skips that many characters.
-            let padding = " ".repeat(statement.len() - statement.chars().count());
             // SQL has no escapes in names, and a terminal must not obey them.
             match is_terminal {
                 true => writeln!(out, "{}", text::escaped(statement)),
-                false => writeln!(out, "{statement}{padding}"),
+                false => writeln!(out, "{statement}"),
             }
             .map_err(anyhow::Error::from)
         })?;
