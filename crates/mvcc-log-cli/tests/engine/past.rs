@@ -201,7 +201,7 @@ fn rows_that_a_new_default_or_type_changes_reach_a_replica() {
     let tables = "CREATE TABLE t(id INTEGER PRIMARY KEY, fee numeric(9, 2)) STRICT\nINSERT INTO t VALUES(1, 12.5), (2, NULL)\n\
                   ALTER TABLE t ADD COLUMN state TEXT DEFAULT 'old'\nINSERT INTO t VALUES(3, NULL, 'old')\n";
     for (alter, changed) in
-        [("state TO state TEXT DEFAULT 'new'", &[1, 2][..]), ("fee TO fee BLOB", &[1])]
+        [("state TO stage TEXT DEFAULT 'new'", &[1, 2][..]), ("fee TO raw BLOB", &[1])]
     {
         let script =
             format!("{tables}{CHECKPOINT}ALTER TABLE t ALTER COLUMN {alter}\n{CHECKPOINT}");

@@ -183,17 +183,16 @@ fn what_sqlite_3_40_lacks_is_left_out_with_a_warning() {
 
 #[test]
 #[ignore = "needs the engine"]
-fn a_type_that_changes_with_no_rewrite_is_named_and_a_snapshot_repairs_it() {
+fn a_type_that_changes_with_no_rewrite_reaches_a_replica_and_is_named_for_a_log_by_itself() {
     let folder = tempfile::tempdir().unwrap();
     let (engine, replica) =
         (Engine::new(folder.path(), Setup::default()), folder.path().join("replica.db"));
     engine.run("CREATE TABLE t(k INT, doc jsonb) STRICT\nINSERT INTO t VALUES(1, '[1]')\nALTER TABLE t ALTER COLUMN doc TO raw BLOB\n");
     for command in ["replicate", "diff"] {
-        mvcc_log![command, engine.db, replica].ok().says("\"raw\"").says("as stored");
+        mvcc_log![command, engine.db, replica].ok();
     }
-    engine.run("PRAGMA wal_checkpoint(TRUNCATE)\n");
-    mvcc_log!["replicate", engine.db, replica, "--resync"].ok();
-    Contents::of_sqlite(&replica).assert_has_rows_of(&engine.contents(), "after the resync");
+    mvcc_log!["changes", engine.db.with_extension("db-log")].ok().says("\"raw\"").says("as stored");
+    Contents::of_sqlite(&replica).assert_has_rows_of(&engine.contents(), "the replica");
 }
 
 #[test]

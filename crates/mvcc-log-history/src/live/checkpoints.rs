@@ -363,8 +363,10 @@ impl Checkpoints {
         let Look { boundary, file, .. } = self.newest;
         let is_next_log = salt.is_some() && std::mem::take(&mut self.follows_held_cut);
         if self.covered != Some(boundary) {
+            // The next log may have begun, and been checkpointed, since it was found empty.
+            let has_begun = || FileStamp::of(log_path).map(|log| log.is_some_and(|it| it.len > 0));
             // Its frames come first, and then the later base.
-            if is_next_log {
+            if is_next_log || (self.follows_held_cut && has_begun()?) {
                 return Ok(());
             }
             return Err(self
