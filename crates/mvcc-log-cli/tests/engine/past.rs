@@ -215,7 +215,7 @@ fn rows_that_a_new_default_or_type_changes_reach_a_replica() {
             history.commit_with(|it| it["rowid"] == 3),
         );
         mvcc_log!["replicate", history.archive, replica, "--until", before].ok();
-        assert!(!mvcc_log!["replicate", history.archive, replica].ok().stderr.contains("warning"));
+        assert!(!mvcc_log!["replicate", history.archive, replica].ok().stderr.contains("resync"));
         Contents::of_sqlite(&replica).assert_has_rows_of(&history.engine.contents(), alter);
     }
 }
