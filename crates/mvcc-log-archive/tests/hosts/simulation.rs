@@ -15,8 +15,12 @@ use mvcc_log_testkit::simulated::Checkpoint;
 use crate::application::Rows;
 use crate::host::*;
 
-/// After a fork and a prune, the host of the abandoned side passed for the archive's own file.
-const SEEDS_THAT_HAVE_FAILED: [u64; 1] = [4858];
+const SEEDS_THAT_HAVE_FAILED: [u64; 2] = [
+    // After a fork and a prune, the host of the abandoned side passed for the archive's own file.
+    4858,
+    // Damage before a base seemed harmless, until the log that a crashed checkpoint had left went on.
+    5599,
+];
 const STEPS: usize = 120;
 
 /// How often each thing has happened, over all seeds.

@@ -200,7 +200,10 @@ impl Index {
     pub fn needed_segments(&self) -> &[Arc<Segment>] {
         let Some(newest) = self.sound_run().last() else { return &[] };
         let base = self.newest_base().and_then(|base| self.get(base)?.begin()?.opens_base);
-        let log = self.chunks_of(newest).map(|(segment, _)| segment.numbers().last);
+        // A log that was not cut may go on, and its next commit then needs all of it.
+        let has_own_log = |it: &&Archived| it.end.is_some() || !it.needs_earlier_log();
+        let logged = self.sound_run().iter().rfind(has_own_log).unwrap_or(newest);
+        let log = self.chunks_of(logged).map(|(segment, _)| segment.numbers().last);
         let first = log.chain(base).min().unwrap_or(u64::MAX);
         &self.segments[self.segments.partition_point(|segment| segment.numbers().last < first)..]
     }
