@@ -7,7 +7,11 @@ use mvcc_log_history::Direction;
 use super::UndoWarning;
 use super::net::{Net, row_index};
 use crate::old_rows::{RowIndex, no_room};
-use crate::{CdcError, ChangeStream, Rowid, SchemaChange, SchemaObject, Step, Transaction};
+use crate::selected::decoding;
+use crate::state::digest;
+use crate::{
+    CdcError, ChangeStream, RowChange, Rowid, SchemaChange, SchemaObject, Step, Transaction,
+};
 
 /// The most rowids that a warning lists for one table.
 const LISTED: usize = 100;
@@ -17,6 +21,8 @@ pub(super) struct Later {
     numbers: BTreeMap<String, usize>,
     /// The rows that have changed again, each with 1 unless it has changed back.
     changed: RowIndex,
+    /// For each deleted row whose key is not its rowid: its rowid by the key's digest.
+    deleted_keys: RowIndex,
     /// The schema as far as history was read.
     pub(super) objects: Vec<SchemaObject>,
     pub(super) warnings: Vec<UndoWarning>,
@@ -30,8 +36,20 @@ impl Later {
         stream: Result<ChangeStream, CdcError>,
     ) -> Result<Self, CdcError> {
         let numbers = net.tables.iter().map(|table| table.name().to_owned()).zip(0..).collect();
-        let mut later =
-            Self { numbers, changed: row_index(), objects: objects.to_vec(), warnings: Vec::new() };
+        let mut deleted_keys = row_index();
+        for number in 0..net.tables.len() {
+            net.for_each(number, |row, _| {
+                match key_digest(row).filter(|_| row.values().is_none()) {
+                    Some(key) => deleted_keys
+                        .replace((number as u64, key), row.rowid().0 as u64)
+                        .map(drop)
+                        .map_err(no_room),
+                    None => Ok(()),
+                }
+            })?;
+        }
+        let (changed, objects, warnings) = (row_index(), objects.to_vec(), Vec::new());
+        let mut later = Self { numbers, changed, deleted_keys, objects, warnings };
         let read = stream.and_then(|mut stream| {
             while let Some(step) = stream.next_step()? {
                 if let Step::Transaction(transaction) = step {
@@ -83,6 +101,19 @@ impl Later {
         }
         transaction.for_each_row_as_stored(|row| {
             let Some(&number) = self.numbers.get(row.table().name()) else { return Ok(()) };
+            // A deleted row that has come back under another rowid has changed too.
+            let mut key = None;
+            decoding(|row| {
+                key = key_digest(row);
+                Ok::<_, CdcError>(())
+            })(row)?;
+            let deleted = key.map(|key| self.deleted_keys.get((number as u64, key)));
+            if let Some(rowid) = deleted.transpose().map_err(no_room)?.flatten() {
+                let is_taken = row.values().is_some();
+                self.changed
+                    .replace((number as u64, rowid as i64), is_taken.into())
+                    .map_err(no_room)?;
+            }
             if let Some(is_changed) = net.is_changed_by(number, row)? {
                 let key = (number as u64, row.rowid().0);
                 self.changed.replace(key, is_changed.into()).map_err(no_room)?;
@@ -90,6 +121,11 @@ impl Later {
             Ok(())
         })
     }
+}
+
+/// `None` if its key is its rowid, or it has none.
+fn key_digest(row: &RowChange<'_>) -> Option<i64> {
+    digest(row.key().filter(|_| row.table().rowid_alias().is_none())?)
 }
 
 /// Whether a table has come, gone, or got another name or other columns. Renaming one table also reprints the

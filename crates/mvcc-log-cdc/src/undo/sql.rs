@@ -144,6 +144,21 @@ impl Spelling {
         format!("NOT EXISTS (SELECT 1 FROM {} WHERE {} = {})", self.table, self.rowid, row.rowid())
     }
 
+    /// One more guard for a deleted row whose key is not its rowid, since a later row may have that key.
+    fn is_key_free(&self, row: &RowChange<'_>) -> String {
+        let (table, Some(key)) = (row.table(), row.key().filter(|_| row.values().is_none())) else {
+            return String::new();
+        };
+        let guards = table.key().iter().zip(key).map(|(&slot, value)| {
+            let mut guard = format!("{} = ", self.columns.get(slot)?.as_ref()?);
+            literal(value, &mut guard);
+            Some(guard)
+        });
+        guards.collect::<Option<Vec<_>>>().map_or_else(String::new, |guards| {
+            format!(" AND NOT EXISTS (SELECT 1 FROM {} WHERE {})", self.table, all_of(&guards))
+        })
+    }
+
     /// A statement that fails if the row is gone. The insert that follows its delete could not tell who deleted it.
     pub(super) fn require(&self, row: &RowChange<'_>) -> Option<String> {
         let absent = self.is_absent(row);
@@ -162,7 +177,11 @@ impl Spelling {
             sql.push_str(", ");
             literal(value, &mut sql);
         }
-        if selects { format!("{sql} WHERE {};", self.is_absent(row)) } else { sql + ");" }
+        if selects {
+            format!("{sql} WHERE {}{};", self.is_absent(row), self.is_key_free(row))
+        } else {
+            sql + ");"
+        }
     }
 
     /// What sets an update's columns back; empty if it changed none.

@@ -248,3 +248,15 @@ fn a_consumer_of_envelopes_holds_the_engines_rows_after_each_schema_change() {
         mvcc_log!["changes", history.archive, "--format=debezium", "--schemas"].ok().events();
     }
 }
+
+#[test]
+#[ignore = "needs the engine"]
+fn undoing_passes_over_a_deleted_row_whose_key_has_come_back() {
+    let script = "CREATE TABLE t(code TEXT PRIMARY KEY, n)\nINSERT INTO t VALUES('a', 1), ('b', 1), ('c', 1)\n\
+                  DELETE FROM t WHERE code < 'c'\nINSERT INTO t VALUES('a', 2)\n";
+    let history = Recorded::of(script, STOCK).unwrap();
+    let undone = mvcc_log!["undo", history.archive, history.commit_with(|it| it["op"] == "delete")];
+    history.engine.run(undone.ok().says("1 row has changed since (rowid 1)").text());
+    let rows = Value::from_iter(history.engine.contents().tables["t"].values().cloned());
+    assert_eq!(rows, json!([["b", 1], ["c", 1], ["a", 2]]));
+}
