@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mvcc_log_history::archive::{Archive, Index, Numbers, place_guard};
+use mvcc_log_history::archive::{Archive, Index, Label, Numbers, place_guard};
 use mvcc_log_history::{HistoryError, Next};
 use mvcc_log_store::Store;
 
@@ -127,10 +127,17 @@ impl Uploader {
             self.has_guard = true;
         }
         self.require_lease()?;
-        store_once(&**self.archive.store(), &name, &bytes).map_err(|error| match error {
-            ArchiveError::Taken { .. } => self.lost(),
-            other => other,
-        })
+        let store = &**self.archive.store();
+        let Err(error) = store_once(store, &name, &bytes) else { return Ok(()) };
+        let ArchiveError::Taken { .. } = error else { return Err(error) };
+        // An upload whose answer was lost may have been damaged since. Its label still shows whose it is.
+        let failed = ArchiveError::io(store.location());
+        match Label::of(&*store.open(&name).map_err(&failed)?) {
+            own @ Some(_) if own == Label::of(&bytes) => {
+                store.replace(&name, &bytes).map_err(failed)
+            }
+            _ => Err(self.lost()),
+        }
     }
 
     fn require_lease(&mut self) -> Result<(), ArchiveError> {

@@ -15,11 +15,13 @@ use mvcc_log_testkit::simulated::Checkpoint;
 use crate::application::Rows;
 use crate::host::*;
 
-const SEEDS_THAT_HAVE_FAILED: [u64; 2] = [
+const SEEDS_THAT_HAVE_FAILED: [u64; 3] = [
     // After a fork and a prune, the host of the abandoned side passed for the archive's own file.
     4858,
     // Damage before a base seemed harmless, until the log that a crashed checkpoint had left went on.
     5599,
+    // A segment that was still staged had arrived and was damaged, which kept every start from going on.
+    9184,
 ];
 const STEPS: usize = 120;
 
