@@ -16,6 +16,8 @@ pub const FORMAT: u32 = 3;
 /// After the stored length, the length and the CRC32C of the contents, each 32 bits and little-endian.
 const MAGIC: [u8; 8] = *b"MVCCSEG\n";
 const FOOTER_LEN: usize = 12 + MAGIC.len();
+/// So much of a segment's end is read at first, which has the contents of most.
+const END_LEN: u64 = 4 << 10;
 /// What one blob may come to, and so the most that decompression allocates.
 pub(super) const MAX_BLOB_LEN: usize = 64 << 20;
 /// Frames and pages are cut into blobs of about this length.
@@ -120,11 +122,13 @@ impl Contents {
         struct Versioned {
             format: u32,
         }
-        let mut footer = [0; FOOTER_LEN];
         let Some(footer_at) = len.checked_sub(FOOTER_LEN as u64) else {
             return damaged("it is cut short");
         };
-        object.read_fully_at(&mut footer, footer_at)?;
+        let end_at = len.saturating_sub(END_LEN);
+        let mut end = vec![0; (len - end_at) as usize];
+        object.read_only_at(&mut end, end_at)?;
+        let footer = &end[end.len() - FOOTER_LEN..];
         let [stored_len, raw_len, sum] =
             [0, 1, 2].map(|index| u32::from_le_bytes(footer.as_chunks().0[index]));
         let Some(at) =
@@ -133,7 +137,11 @@ impl Contents {
             return damaged("it does not end as a segment does");
         };
         let blob = Blob { at, stored_len, len: raw_len, checksum: sum, is_compressed: true };
-        let json = unpack(&blob, read_stored(object, &blob)?, Vec::new())?;
+        let read = |_: &_, stored: &mut [u8], at: u64| match at.checked_sub(end_at) {
+            Some(within) => end.read_fully_at(stored, within),
+            None => object.read_only_at(stored, at),
+        };
+        let json = unpack(&blob, read_stored_by(read, object, &blob)?, Vec::new())?;
         match (serde_json::from_slice::<Self>(&json), serde_json::from_slice(&json)) {
             (_, Ok(Versioned { format })) if format > FORMAT => Err(Unreadable::Newer(format)),
             (Ok(contents), _) => Ok(contents),

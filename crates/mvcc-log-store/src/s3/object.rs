@@ -17,8 +17,6 @@ use crate::{MAX_SHORT_LEN, Short, lock};
 
 /// An object's end holds its index, which is read again and again between other reads.
 const TAIL_LEN: u64 = 256 << 10;
-/// The least that is fetched of the tail, which is enough for the index of most objects.
-const LEAST_TAIL_LEN: u64 = 4 << 10;
 /// An object up to this size is all tail.
 const SMALL_LEN: u64 = 1 << 20;
 
@@ -84,11 +82,9 @@ impl ReadAt for Object {
                 return Ok(count);
             }
             if offset >= tail_start {
-                let start =
-                    if tail_start == 0 { 0 } else { offset.min(self.size - LEAST_TAIL_LEN) };
-                kept.tail = self.piece(start..self.size)?;
+                kept.tail = self.piece(tail_start..self.size)?;
             } else {
-                let end = if kept.tail.bytes.is_empty() { self.size } else { kept.tail.start };
+                let end = if kept.tail.bytes.is_empty() { self.size } else { tail_start };
                 // The old piece goes first, so that two are never in memory.
                 kept.last = Piece::default();
                 kept.last = self.piece(offset..end.min(offset.saturating_add(PART_LEN)))?;
