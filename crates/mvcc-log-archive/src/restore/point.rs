@@ -10,7 +10,11 @@ use crate::lease::known_until;
 
 /// The position that [`RestoreTo::Time`] leads to. It is an error if the archive does not know that time.
 pub fn position_at(archive: &Archive, time: SystemTime) -> Result<Position, HistoryError> {
-    Ok(archive.point_at(time, known_until(archive, Time::before(time))?)?.position)
+    Ok(point_at(archive, time)?.position)
+}
+
+fn point_at(archive: &Archive, time: SystemTime) -> Result<Point, HistoryError> {
+    archive.point_at(time, known_until(archive, Time::before(time))?)
 }
 
 /// A state whose generation has a page image, and whether the archive has later commits that cannot be restored yet.
@@ -21,9 +25,7 @@ pub(super) fn find(
 ) -> Result<(Point, bool), HistoryError> {
     let point = match to {
         RestoreTo::Latest => return latest(archive, &*archive.index()?),
-        RestoreTo::Time(time) => {
-            archive.point_at(time, known_until(archive, Time::before(time))?)?
-        }
+        RestoreTo::Time(time) => point_at(archive, time)?,
         RestoreTo::After(position) | RestoreTo::Before(position) => {
             let sequence =
                 archive.find(&position, options)?.ok_or_else(|| archive.lacks(&position))?;

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
-use mvcc_log_history::archive::Time;
+use mvcc_log_history::archive::{Label, Time};
 use mvcc_log_history::{HistoryOptions, Opening, lock};
 
 use super::{Changes, Faults, Session};
@@ -56,13 +56,7 @@ impl Session {
             checkpoints: 0,
             faults: Faults::default(),
         };
-        let own_end = session
-            .outbox
-            .staging
-            .as_ref()
-            .map(|staging| staging.last_label())
-            .transpose()?
-            .flatten();
+        let own_end = session.own_end()?;
         let may_go_alone = options.mode != BackupMode::Once;
         to.wrote_last = may_go_alone && own_end.is_some();
         if options.mode == BackupMode::Once {
@@ -81,13 +75,7 @@ impl Session {
         let confirmed_at = match connected {
             Err(error) if may_go_alone && error.outage().is_some() => {
                 // Some of what was staged may have been sent, or set aside.
-                let own_end = session
-                    .outbox
-                    .staging
-                    .as_ref()
-                    .map(|it| it.last_label())
-                    .transpose()?
-                    .flatten();
+                let own_end = session.own_end()?;
                 let (opening, setup) = (Opening::take(database, &session.reading), session.setup());
                 let is_new = |opening: &Opening| {
                     caller == Caller::Turn
@@ -108,6 +96,11 @@ impl Session {
         };
         lock(&session.outbox.chores.upkeep).follows(confirmed_at.unwrap_or_default());
         Ok(session)
+    }
+
+    /// The label of the last segment that this machine has staged or sent.
+    fn own_end(&self) -> Result<Option<Label>, ArchiveError> {
+        self.outbox.staging.as_ref().map_or(Ok(None), |staging| staging.last_label())
     }
 
     fn setup(&self) -> Setup {
