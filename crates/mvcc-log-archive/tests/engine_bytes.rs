@@ -97,12 +97,10 @@ fn up_to_map_order(frame: &[u8]) -> (Vec<u8>, Vec<String>, BTreeSet<String>) {
 
 /// How many frames were compared, and the numbers of those that differ, for ops given singly and as a payload.
 fn compare(case: &Case) -> (usize, [Vec<usize>; 2]) {
+    let mut options = StreamOptions::new().starting(Start::Snapshot);
+    options.replays_log = true;
     let log = case.log_bytes();
-    let mut stream = ChangeStream::open(
-        &Source::open(case.db()).unwrap(),
-        StreamOptions::new().starting(Start::Snapshot),
-    )
-    .unwrap();
+    let mut stream = ChangeStream::open(&Source::open(case.db()).unwrap(), options).unwrap();
     let (mut state, mut encoder, mut at) =
         (State::default(), FrameEncoder::new(None), None::<Position>);
     let (mut count, mut differing) = (0, [Vec::new(), Vec::new()]);

@@ -48,10 +48,10 @@ fn rows(folder: &Path, start: Start) -> Result<Vec<String>, CdcError> {
 }
 
 #[test]
-fn format_1_is_read_from_either_base() {
+fn format_1_gives_its_history_or_its_present() {
     for variant in VARIANTS {
         assert_eq!(rows(&fixture(variant), Start::Snapshot).unwrap(), CHANGES);
-        assert_eq!(rows(&fixture(variant), Start::LatestSnapshot).unwrap(), FROM_SECOND_BASE);
+        assert_eq!(rows(&fixture(variant), Start::LatestSnapshot).unwrap(), ["read memos 2"]);
     }
 }
 

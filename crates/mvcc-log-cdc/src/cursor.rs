@@ -11,7 +11,7 @@ use mvcc_log_reader::{Frame, Input, LogEnd, Reader, ReaderOptions};
 use crate::decoder::Decoder;
 use crate::doubt::Doubt;
 use crate::hiding::Hiding;
-use crate::old_rows::OldRows;
+use crate::old_rows::{OldRows, Taking};
 use crate::resend::Resend;
 use crate::{CdcError, Notice, Position, Source, StreamOptions};
 
@@ -34,6 +34,10 @@ pub(crate) struct Cursor {
     pub(crate) source: Option<Source>,
     /// Those rows, for the latest frame with schema changes.
     resend: Option<Box<Resend>>,
+    /// Whether its frames go into a snapshot, and not to the consumer.
+    pub(crate) is_folding: bool,
+    /// Whether it has failed on a frame of which it has taken nothing.
+    pub(crate) is_at_bad_frame: bool,
     pub(crate) len: u64,
     /// The header of the latest log before this one that had any.
     earlier_header: Option<LogHeader>,
@@ -63,6 +67,7 @@ impl Cursor {
         old_rows.iter_mut().for_each(|old_rows| old_rows.leave_catalog());
         let hiding = earlier.as_mut().and_then(|earlier| earlier.hiding.take());
         let source = earlier.as_mut().and_then(|earlier| earlier.source.take());
+        let is_folding = earlier.as_ref().is_some_and(|earlier| earlier.is_folding);
         let earlier_header = earlier.as_mut().and_then(|earlier| earlier.header());
         let mut decoder =
             Decoder::new(&path, schema, types, earlier.map(|earlier| &earlier.decoder), options)?;
@@ -79,6 +84,8 @@ impl Cursor {
             meta: Vec::new(),
             source,
             resend: None,
+            is_folding,
+            is_at_bad_frame: false,
             len: generation.len,
             position: start,
             before_notices: None,
@@ -131,7 +138,10 @@ impl Cursor {
             let frame = match self.reader.next_transaction() {
                 Ok(Some(frame)) => frame,
                 Ok(None) => return Ok(false),
-                Err(error) => return Err(CdcError::from_read(&self.decoder.path, error)),
+                Err(error) => {
+                    self.is_at_bad_frame = true;
+                    return Err(CdcError::from_read(&self.decoder.path, error));
+                }
             };
             options.progress.set(frame.position().offset);
             if self.resume.is_none()
@@ -198,6 +208,12 @@ impl Cursor {
         }
         let is_checkpointed = Some(commit_ts) <= self.position.boundary();
         let is_new = self.resume.is_none() && !is_checkpointed;
+        let taking = match (is_new, self.is_folding) {
+            (false, _) => Taking::Passed,
+            (true, true) => Taking::Folded,
+            (true, false) => Taking::Delivered,
+        };
+        let is_delivered = taking == Taking::Delivered;
         if let Some(frame) = self.reader.current().filter(|_| is_checkpointed) {
             self.decoder
                 .doubt
@@ -206,7 +222,7 @@ impl Cursor {
         } else if let Some(frame) = self.reader.current() {
             let decoder = &mut self.decoder;
             let old_rows = self.old_rows.as_mut().and_then(|old_rows| {
-                old_rows.lacks(end, &decoder.catalog, is_new).then_some(old_rows)
+                old_rows.lacks(end, &decoder.catalog, is_delivered).then_some(old_rows)
             });
             if is_new {
                 self.hiding.iter_mut().try_for_each(|hiding| hiding.approach(decoder))?;
@@ -214,20 +230,18 @@ impl Cursor {
             } else {
                 decoder.pass(&frame)?
             }
-            old_rows.map_or(Ok(()), |old_rows| old_rows.take(&frame, decoder, is_new))?;
+            old_rows.map_or(Ok(()), |old_rows| old_rows.take(&frame, decoder, taking))?;
             if let Some(hiding) = &mut self.hiding {
-                hiding.follow(&frame, (decoder, self.position), is_new)?;
+                hiding.follow(&frame, (decoder, self.position), is_delivered)?;
                 hiding.give_notices(&mut decoder.catalog.notices);
             }
             if frame.has_schema_ops() {
-                let (mut after, hides) = (self.position, self.hiding.is_some());
+                let mut after = self.position;
                 after.advance(end, commit_ts);
                 let is_mended = |it: &Notice| matches!(it, Notice::TypeChangedInPlace { .. });
                 decoder.catalog.notices.retain(|it| self.source.is_none() || !is_mended(it));
-                self.resend = match self.source.as_ref().filter(|_| is_new) {
-                    Some(source) => {
-                        Resend::of(source, (decoder, after), hides, options)?.map(Box::new)
-                    }
+                self.resend = match self.source.as_ref().filter(|_| is_delivered) {
+                    Some(source) => Resend::of(source, (decoder, after), options)?.map(Box::new),
                     None => None,
                 };
             }
@@ -235,7 +249,7 @@ impl Cursor {
         }
         if !is_new {
             self.pass_over(commit_ts, end)?;
-        } else if let Some(name) = &options.meta_table {
+        } else if let Some(name) = options.meta_table.as_ref().filter(|_| is_delivered) {
             self.meta = crate::meta::of_frame(self, name, options)?;
         }
         Ok(is_new)

@@ -8,7 +8,6 @@ use mvcc_log_format::{TableId, is_reserved_name};
 use mvcc_log_history::{BaseTypes, SchemaEntry, TYPES_TABLE, UnseenCheckpoint};
 use mvcc_log_reader::{TableUse, Transaction};
 
-use crate::carried::Carried;
 use crate::doubt::{Doubt, ambiguous};
 use crate::schema::{Catalog, TableEntry, needs_database};
 use crate::{
@@ -71,7 +70,6 @@ pub(crate) struct Decoder {
     base_objects: OnceLock<Arc<[SchemaObject]>>,
     pub(crate) catalog: Catalog,
     filter: TableFilter,
-    pub(crate) carried: Carried,
     pub(crate) doubt: Doubt,
     /// Counts what a plain frame does not name, instead of failing.
     pub(crate) tolerant: bool,
@@ -123,9 +121,6 @@ impl Decoder {
         let catalog = Catalog::new(path, schema.as_deref(), &types, earlier_catalog, options)?;
         Ok(Self {
             path: path.to_owned(),
-            carried: earlier.map_or_else(Carried::default, |earlier| {
-                earlier.carried.translated(&earlier.catalog, &catalog)
-            }),
             catalog,
             base_entries: schema,
             base_objects: OnceLock::new(),
@@ -249,15 +244,9 @@ impl Decoder {
         self.schema_changes = objects.into_iter().map(SchemaChange::Create).collect();
     }
 
-    /// Whether the filter, or an exception to it, keeps an object.
+    /// Whether the filter keeps an object.
     pub(crate) fn keeps(&self, object: &SchemaObject) -> bool {
-        let is_carried =
-            |object: &SchemaObject| object.id().is_some_and(|id| self.carried.contains(id));
-        let owner = || self.catalog.objects.named(object.table_name());
-        !object.is_reserved()
-            && (self.filter.keeps(object.table_name())
-                || is_carried(object)
-                || owner().is_some_and(is_carried))
+        !object.is_reserved() && self.filter.keeps(object.table_name())
     }
 
     /// The notices for patterns that match nothing in the whole schema.
@@ -290,7 +279,6 @@ impl Decoder {
         self.forget_plans();
         self.schema_changes.clear();
         self.catalog.superseded.clear();
-        self.carried.drop_arrived();
         self.catalog.follow_types(transaction).map_err(CdcError::reading(&self.path))?;
         if !transaction.has_schema_ops() {
             return Ok(());
@@ -301,7 +289,6 @@ impl Decoder {
             return Err(ambiguous(&self.path, offset));
         }
         let changes = self.catalog.apply(transaction, self.tolerant)?;
-        self.carried.follow(Some(transaction.position()), &self.catalog);
         let shows = |object: Option<&SchemaObject>| object.is_some_and(|object| self.keeps(object));
         self.schema_changes = changes
             .iter()
@@ -350,8 +337,7 @@ impl Decoder {
                 if transaction.is_portable() {
                     self.check_map(offset, &now, mapped);
                 }
-                plan.wanted = !now.is_reserved
-                    && (self.filter.keeps(now.table.name()) || self.carried.contains(id));
+                plan.wanted = !now.is_reserved && self.filter.keeps(now.table.name());
                 plan.keys = key_source(
                     &now,
                     before.as_ref(),

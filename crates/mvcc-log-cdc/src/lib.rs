@@ -32,11 +32,10 @@
 //!         })?;
 //!     }
 //! }
-//! assert_eq!(changes.last().unwrap(), "delete orders 2");
+//! assert_eq!(changes.last().unwrap(), "read orders 3");
 //! # Ok::<(), CdcError>(())
 //! ```
 
-mod carried;
 mod cursor;
 mod decoder;
 mod doubt;
@@ -68,7 +67,10 @@ pub use filter::{PatternError, TableFilter};
 pub use hiding::{
     ColumnFilter, HashKey, HiddenColumn, HiddenColumns, HidingNotice, TaggedPosition,
 };
-pub use json::{EventKind, EventPiece, JsonEncoder, JsonFormat, JsonOptions, KeyedEvent, Stamp};
+pub use json::{
+    EventKind, EventPiece, HeldRow, JsonEncoder, JsonFormat, JsonOptions, KeyedEvent, Retract,
+    Stamp,
+};
 pub use mvcc_log_format::{CommitTs, ObjectKind, Rowid, TableId, Value};
 pub use mvcc_log_history::{
     Direction, ErrorKind, HeaderValues, HistoryError as CdcError, ParsePositionError, Position,

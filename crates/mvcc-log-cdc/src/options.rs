@@ -53,6 +53,12 @@ pub struct StreamOptions {
     /// Give only the rows that frames have, and none that a schema change alters.
     #[doc(hidden)]
     pub only_logged_rows: bool,
+    /// A snapshot has the rows of the last checkpoint, and the log follows it.
+    #[doc(hidden)]
+    pub replays_log: bool,
+    /// The position of the first snapshot, if the source still has that. A consumer can then complete one that it began.
+    #[doc(hidden)]
+    pub snapshot_at: Option<Position>,
     /// With `before_images`, the stream ends as a [`State`](crate::State), which may read any table.
     pub(crate) keeps_state: bool,
     /// The key, the cipher and the limits on frames.
@@ -71,9 +77,9 @@ pub struct StreamOptions {
     /// meanwhile, its rows end in a [gap](crate::ErrorKind::Gap), so this is for a consumer that can take them back. Its
     /// tables may then come in order of name, and the position to keep in a [checkpoint](crate::Step::Checkpoint) after it.
     pub snapshot_in_place: bool,
-    /// The consumer starts again from a snapshot when a transaction [hides late](crate::Transaction::hides_late).
-    /// Otherwise it is an error if that would move other columns of its rows.
-    pub replays_late_hiding: bool,
+    /// The consumer [restarts](crate::ChangeStream::restart) when a transaction renames a table into the filter, or
+    /// [hides late](crate::Transaction::hides_late). Otherwise that is an error if it would move other columns of its rows.
+    pub restarts: bool,
     /// Setting this ends the stream at the next transaction boundary.
     pub stop: Arc<AtomicBool>,
     /// Kept up to date by the stream, for another thread to show.
@@ -103,6 +109,7 @@ impl StreamOptions {
             before_images: false,
             meta_table: None,
             snapshot_in_place: false,
+            snapshot_at: None,
             columns,
             on_gap,
             ..self.clone()

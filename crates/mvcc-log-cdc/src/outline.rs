@@ -15,7 +15,7 @@ impl<'a> Transaction<'a> {
             Some(u32::from_be_bytes(*header.get(SCHEMA_VERSION_AT..)?.first_chunk()?))
         };
         match self.snapshot {
-            Some(snapshot) => read(snapshot.stored.image.header_bytes()),
+            Some(snapshot) => read(&snapshot.header),
             None => read(self.frame()?.database_header()?.as_bytes()),
         }
     }

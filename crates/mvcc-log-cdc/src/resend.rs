@@ -48,7 +48,6 @@ impl Resend {
     pub(crate) fn of(
         source: &Source,
         (decoder, position): (&Decoder, Position),
-        hides: bool,
         options: &StreamOptions,
     ) -> Result<Option<Self>, CdcError> {
         let resent = |change: &SchemaChange| {
@@ -57,9 +56,7 @@ impl Resend {
             let (old, new) = (before.table()?.clone(), after.table()?.clone());
             let (olds, news) = (old.columns()?, new.columns()?);
             if !decoder.keeps(before) {
-                // Its rows were not looked at for copies of hidden values, which only a replay does.
-                let is_due = !(hides || options.replays_late_hiding);
-                return is_due.then_some(Resent { old, new, is_whole: true });
+                return (!options.restarts).then_some(Resent { old, new, is_whole: true });
             }
             // DROP COLUMN has every row in its frame.
             let pairs = || olds.iter().zip(news).filter(|_| olds.len() <= news.len());

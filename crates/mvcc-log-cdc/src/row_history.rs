@@ -61,6 +61,7 @@ pub fn row_history<E: From<CdcError>>(
     }
     let reading = StreamOptions {
         start: Start::Snapshot,
+        replays_log: true,
         until: options.until,
         as_stored: options.as_stored,
         before_images: true,
@@ -76,7 +77,7 @@ pub fn row_history<E: From<CdcError>>(
             meta_table,
             until,
             only_logged_rows: false,
-            replays_late_hiding: true,
+            restarts: true,
             ..reading
         },
     )?;

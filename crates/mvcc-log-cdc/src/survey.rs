@@ -94,7 +94,7 @@ impl Survey {
                 options.start = Start::Snapshot;
             }
         }
-        options.only_logged_rows = true;
+        (options.only_logged_rows, options.replays_log) = (true, true);
         let mut stream = ChangeStream::open(source, options)?;
         stream.cursor.decoder.tolerant = true;
         stream.history.options.crosses_breaks = true;
@@ -132,7 +132,7 @@ impl Survey {
 
     fn verify_bases(&mut self, source: &Source, options: &StreamOptions) -> Result<(), CdcError> {
         let Some(archive) = source.archive() else { return Ok(()) };
-        let index = archive.refresh()?;
+        let index = archive.reread()?;
         if let Some(damage) = index.damage().next() {
             return Err(archive.explain(damage));
         }

@@ -102,7 +102,7 @@ impl<'a> Transaction<'a> {
     }
 
     /// Whether a column is hidden now in rows that the consumer has had with it. A consumer
-    /// that keeps tables gets rid of them with [`restart_carrying`](crate::ChangeStream::restart_carrying).
+    /// that keeps tables gets rid of them with a [`restart`](crate::ChangeStream::restart).
     #[inline]
     pub fn hides_late(&self) -> bool {
         self.cursor.hiding.as_ref().is_some_and(|hiding| hiding.is_late)
@@ -117,7 +117,7 @@ impl<'a> Transaction<'a> {
     #[inline]
     pub fn header(&self) -> Option<HeaderValues> {
         if let Some(snapshot) = self.snapshot {
-            return Some(snapshot.stored.base.header)
+            return Some(HeaderValues::of(&snapshot.header))
                 .filter(|&header| header != HeaderValues::default());
         }
         Some(HeaderValues::of(self.frame()?.database_header()?.as_bytes()))

@@ -13,10 +13,10 @@ pub enum Start {
     /// At the oldest change that the source's logs still hold.
     #[default]
     Log,
-    /// With the rows of the last checkpoint as one transaction, and then the log: a row that has since been deleted
-    /// comes, and goes again. In an archive, this is the oldest base from which history is unbroken.
+    /// With a database's present rows as one transaction. An archive by itself gives those of the oldest base from
+    /// which history is unbroken, and then that history.
     Snapshot,
-    /// With the newest snapshot that will do, and then the log. That is the shortest way to the end.
+    /// With the present rows as one transaction, also of an archive.
     LatestSnapshot,
     /// After the transaction that gave this position.
     After(Position),

@@ -45,7 +45,10 @@ impl Source {
         let path = path.as_ref();
         let failed = HistoryError::io(path);
         if Location::is_url(path) || path.metadata().map_err(&failed)?.is_dir() {
-            return Ok(Self { path: path.to_owned(), ..Self::of_archive(Archive::open(path)?) });
+            return Ok(Self {
+                path: path.to_owned(),
+                ..Self::of_archive(Archive::open_trusting(path, true)?)
+            });
         }
         let file = File::open(path).map_err(&failed)?;
         if !file.metadata().map_err(&failed)?.is_file() {
@@ -89,7 +92,7 @@ impl Source {
                 "give the database, or the archive alone",
             ));
         }
-        Ok(Self { archive: Some(Archive::open(folder.as_ref())?), ..self })
+        Ok(Self { archive: Some(Archive::open_trusting(folder.as_ref(), true)?), ..self })
     }
 
     /// What it is.

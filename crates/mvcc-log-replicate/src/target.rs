@@ -95,9 +95,6 @@ pub struct Context {
     pub source_is_encrypted: bool,
     /// To be stored with each commit, by a target that [`keeps_origin`](TargetProfile::keeps_origin).
     pub origin: Origin,
-    /// Whether the batch is held open until it has passed the target's position. A snapshot in it may be older than
-    /// the target, and the transactions up to that position are then ones that it has had before.
-    pub is_replaying: bool,
     /// Whether the run began by making the target anew and has not caught up yet, so that a resync would end the same way.
     pub is_fresh: bool,
 }
@@ -106,9 +103,12 @@ pub struct Context {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TargetProfile {
-    /// It holds the events themselves, not the tables that they lead to. It then starts from the oldest snapshot, and a
-    /// table that is renamed into the filter brings its rows as inserts, with no replay.
+    /// It holds the events themselves, not the tables that they lead to. A table that is renamed into the filter then
+    /// brings its rows as inserts, with no snapshot.
     pub holds_events: bool,
+    /// Its consumers go by rows alone, so a table that is altered is
+    /// [sent anew](mvcc_log_cdc::StreamOptions::resends_altered_tables).
+    pub lacks_schema_changes: bool,
     /// Updates and deletes are to have their [old rows](mvcc_log_cdc::StreamOptions::before_images), even if the run's
     /// options do not ask for them.
     pub wants_old_rows: bool,
@@ -120,6 +120,8 @@ pub struct TargetProfile {
     pub keeps_origin: bool,
     /// Only a snapshot can follow what [`Target::state`] found, as when the target shows half of one.
     pub needs_snapshot: bool,
+    /// The position of that half. The next snapshot is the same one, if the source still has it.
+    pub unfinished_snapshot: Option<Position>,
     /// What [`Target::state`] found has no origin yet, and has faults of an earlier version that only a snapshot mends.
     /// A source without a snapshot leaves them as they are.
     pub needs_mending: bool,

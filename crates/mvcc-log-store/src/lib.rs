@@ -37,7 +37,7 @@ pub struct Listed {
 }
 
 /// The most of an object that [`Store::read_short`] gives.
-const MAX_SHORT_LEN: u64 = 8 << 20;
+pub const MAX_SHORT_LEN: u64 = 8 << 20;
 
 /// A short object as it is now.
 #[derive(Debug, Clone, PartialEq, Eq)]

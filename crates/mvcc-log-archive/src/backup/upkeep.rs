@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use mvcc_log_history::archive::{Archive, Time};
+use mvcc_log_history::archive::{Archive, Catalog, Time};
 use mvcc_log_history::{
     DatabaseImage, ErrorKind, HistoryError, HistoryOptions, Next, Opening, lock,
 };
@@ -28,6 +28,7 @@ const LONGEST_LIKELY_ABSENCE: Duration = Duration::from_secs(3600);
 pub(super) struct Upkeep {
     archive: Archive,
     audit: Audit,
+    catalog: Catalog,
     database: PathBuf,
     reading: HistoryOptions,
     retain: Option<Duration>,
@@ -55,6 +56,7 @@ impl Upkeep {
         Self {
             archive,
             audit: Audit::new(uncached),
+            catalog: Catalog::default(),
             database: database.to_owned(),
             reading: HistoryOptions { reader: options.reader.clone(), ..Default::default() },
             retain: options.retain,
@@ -103,6 +105,7 @@ impl Upkeep {
             if is_audit_due {
                 self.review_refusal(chores);
             }
+            let is_catalog_due = merged.is_some() || is_audit_due;
             for outcome in merged.into_iter().chain(audited) {
                 match outcome {
                     Ok(Some(found)) => lock(&chores.findings).damage = Some(found),
@@ -118,6 +121,9 @@ impl Upkeep {
             }
             if let Some(Err(error)) = is_prune_due.then(|| self.prune(now)) {
                 tracing::warn!(%error, "nothing was pruned");
+            }
+            if is_catalog_due {
+                self.renew_catalog(false);
             }
         }
         self.archive.rest();
@@ -191,7 +197,15 @@ impl Upkeep {
 
     /// What is left to do after that.
     pub(super) fn finish(&mut self, now: Instant) -> Result<(), ArchiveError> {
-        merge_due(&self.archive, &mut self.unmergeable, || true).and_then(|()| self.prune(now))
+        merge_due(&self.archive, &mut self.unmergeable, || true).and_then(|()| self.prune(now))?;
+        self.renew_catalog(true);
+        Ok(())
+    }
+
+    fn renew_catalog(&mut self, is_last: bool) {
+        if let Err(error) = self.catalog.renew(&self.archive, is_last) {
+            tracing::info!(%error, "the catalog was not written, so readers make more requests");
+        }
     }
 
     fn prune(&self, now: Instant) -> Result<(), ArchiveError> {

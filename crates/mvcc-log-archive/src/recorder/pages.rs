@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use mvcc_log_history::archive::{
-    Archive, Archived, CHUNK_LEN, Image, Index, PageChunk, PageHashes, Record, Time,
+    Archive, Archived, CHUNK_LEN, Image, Index, PAGE_CHUNK_LEN, PageChunk, PageHashes, Record, Time,
 };
 use mvcc_log_history::{ChangedPages, DatabaseImage, HistoryError};
 use mvcc_log_reader::ReaderOptions;
@@ -357,7 +357,7 @@ impl Pages {
             .map_err(|cause| out.failed(cause))?;
         self.bytes.extend_from_slice(page);
         self.accounts().for_each(|account| account.paged += page.len() as u64);
-        if self.bytes.len() < CHUNK_LEN { Ok(()) } else { self.close(out) }
+        if self.bytes.len() < PAGE_CHUNK_LEN { Ok(()) } else { self.close(out) }
     }
 
     pub(super) fn close(&mut self, out: &mut Segments) -> Result<(), ArchiveError> {

@@ -55,7 +55,7 @@ fn format_3_is_restored_on_both_sides_of_its_fork() {
         ("format-3-plain", "3-x-x-x-12-12-x-719c6bee"),
         ("format-3-aegis256", "3-x-x-x-12-12-x-9e6d916b"),
     ] {
-        let newest = ["read memos 2", "insert memos 9"];
+        let newest = ["read memos 2", "read memos 9"];
         for (to, last) in [
             (RestoreTo::Latest, newest[1]),
             (RestoreTo::After(abandoned.parse().unwrap()), newest[0]),
@@ -64,7 +64,7 @@ fn format_3_is_restored_on_both_sides_of_its_fork() {
             (options.to, options.reading.reader.key) = (to, Key::from_hex(KEY_256).ok());
             restore(&fixture(name), &folder.path().join("app.db"), &options).unwrap();
             let rows = rows(&folder.path().join("app.db"), Start::Snapshot);
-            assert_eq!(rows.last().unwrap().replace("update", "insert"), last, "{rows:?}");
+            assert_eq!(rows.last().unwrap(), last, "{rows:?}");
         }
         let spans = list(&fixture(name)).unwrap().spans;
         assert_eq!(spans[1].fork.map(|fork| (fork.parent, fork.commit)), Some((1, Some(16))));

@@ -63,7 +63,7 @@ fn long_segments_are_first_merged_in_the_second_step() {
         site.engine.advance_through(Call::Append);
         site.back_up();
     }
-    assert!((250..=256).contains(&most) && objects(&site.archive).len() < 8, "{most}");
+    assert!((250..=257).contains(&most) && objects(&site.archive).len() < 8, "{most}");
     assert!(restored(&site.archive, RestoreTo::Latest).is_ok());
 }
 

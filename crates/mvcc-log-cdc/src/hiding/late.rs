@@ -67,7 +67,7 @@ impl Hiding {
                     (new.name().to_owned(), new.known_columns()[place].name().to_owned());
                 let moves_others = is[place] == Some(Treatment::Exclude)
                     && is[place..].iter().any(|&later| later != Some(Treatment::Exclude));
-                if moves_others && !self.replays_late {
+                if moves_others && !self.restarts {
                     let cause = format!(
                         "column {column:?} of table {table:?} has to be hidden from here on, and the rows that were passed on have it"
                     );

@@ -62,7 +62,7 @@ pub(crate) struct Hiding {
     /// Whether `view` is still what the resumed consumer last saw, and has to be refreshed at the next frame.
     is_stale: bool,
     has_archive: bool,
-    replays_late: bool,
+    restarts: bool,
     /// The latest frame's schema changes, as the consumer sees them.
     pub(crate) changes: Vec<SchemaChange>,
     /// Whether the latest frame hides a column of rows that the consumer has.
@@ -123,7 +123,7 @@ impl Hiding {
             was_foreseen: false,
             is_stale: false,
             has_archive: source.archive().is_some(),
-            replays_late: options.replays_late_hiding,
+            restarts: options.restarts,
             changes: Vec::new(),
             is_late: false,
             has_news: true,
@@ -154,6 +154,11 @@ impl Hiding {
         let pending =
             self.tracker.pending_memory().or(self.resumed_with.as_deref()).or(initial_memory);
         (pending.cloned().or_else(own), self.told)
+    }
+
+    /// The memory and the notices for a stream that begins again, and has given nothing since this began.
+    pub(crate) fn rewind(self) -> (Option<Memory>, NoticeQueue) {
+        (self.initial_memory.as_deref().cloned(), self.told)
     }
 
     /// Refuses a pattern that matches nothing, where one of these tables shows it to be mistyped.

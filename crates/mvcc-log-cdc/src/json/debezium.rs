@@ -48,6 +48,13 @@ pub(super) struct HeldTables {
 }
 
 impl HeldTables {
+    /// Notes a table that an earlier run has told of.
+    pub(super) fn add(&mut self, name: &str) {
+        self.known
+            .entry(name.to_owned())
+            .or_insert_with(|| Table::named(TableId::SCHEMA, name).into());
+    }
+
     /// The tables whose rows a consumer has to forget before this transaction's.
     pub(super) fn stale_at(&mut self, transaction: &Transaction<'_>) -> Vec<Arc<Table>> {
         let changes = transaction.schema_changes();
@@ -61,28 +68,50 @@ impl HeldTables {
         if !changes.is_empty() || self.known.is_empty() {
             self.known = present.collect();
         }
-        let stale = changes.iter().filter_map(|change| {
-            let old = change.before().filter(|old| transaction.keeps(old))?.table()?;
-            let goes_on = change
-                .after()
-                .is_some_and(|new| transaction.keeps(new) && !transaction.resends(new.name()));
-            (!goes_on).then(|| old.clone())
-        });
-        stale.collect()
+        transaction.stale_tables().cloned().collect()
     }
 }
 
-/// Visits a transaction's events in their order, which follow those that truncate these tables.
+impl<'a> Transaction<'a> {
+    /// The tables whose rows a consumer that gets no schema changes has to forget, as they were before.
+    #[doc(hidden)]
+    pub fn stale_tables(self) -> impl Iterator<Item = &'a Arc<Table>> {
+        self.schema_changes().iter().filter_map(move |change| {
+            let old = change.before().filter(|old| self.keeps(old))?.table()?;
+            let goes_on =
+                change.after().is_some_and(|new| self.keeps(new) && !self.resends(new.name()));
+            (!goes_on).then_some(old)
+        })
+    }
+}
+
+/// How many events a transaction has had, in all and for each table.
+#[derive(Default)]
+pub(super) struct Counts {
+    total: u64,
+    by_table: HashMap<String, u64>,
+}
+
+impl Counts {
+    /// The numbers of the next event, which is of this table.
+    pub(super) fn next(&mut self, table: &str) -> (u64, u64) {
+        let in_table = self.by_table.entry(table.to_owned()).or_default();
+        (self.total, *in_table) = (self.total + 1, *in_table + 1);
+        (self.total, *in_table)
+    }
+}
+
+/// Visits a transaction's events in their order, which follow those that are counted.
 pub(super) fn for_each_envelope<E: From<CdcError>>(
     transaction: &Transaction<'_>,
-    truncated: &[Arc<Table>],
+    before: &Counts,
     mut visit: impl FnMut(&Envelope<'_, '_>) -> Result<(), E>,
 ) -> Result<(), E> {
-    let (mut total, mut by_table) = (truncated.len() as u64, HashMap::<TableId, u64>::new());
+    let (mut total, mut by_table) = (before.total, HashMap::<TableId, u64>::new());
     let mut give = |row: &RowChange<'_>, op| {
-        let in_table = by_table.entry(row.table().id()).or_insert_with(|| {
-            truncated.iter().filter(|table| table.name() == row.table().name()).count() as u64
-        });
+        let in_table = by_table
+            .entry(row.table().id())
+            .or_insert_with(|| before.by_table.get(row.table().name()).copied().unwrap_or(0));
         (total, *in_table) = (total + 1, *in_table + 1);
         let old_key = matches!(op, "u" | "d").then(|| row.old_key().or(row.key())).flatten();
         visit(&Envelope { row, op, old_key, order: (total, *in_table) })
@@ -117,7 +146,8 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
         self.names_booleans = stamp.is_some();
         // An event says whether it is the last, so it is left open until the next one comes.
         let mut open: Option<Arc<Table>> = None;
-        for (order, table) in (1..).zip(truncated) {
+        let mut counts = Counts::default();
+        for table in truncated {
             if let Some(earlier) = open.replace(table.clone()) {
                 self.close_envelope(&earlier, stamp.map(|_| false))?;
             }
@@ -125,9 +155,14 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
                 self.envelope_schema(stamp, table, (None, None), None);
             }
             self.raw(r#"{"before":null,"after":null"#);
-            self.origin(transaction, (cache.of(table), None), ("t", (order, 1)), stamp);
+            self.origin(
+                transaction,
+                (cache.of(table), None),
+                ("t", counts.next(table.name())),
+                stamp,
+            );
         }
-        let outcome = for_each_envelope(transaction, truncated, |envelope| {
+        let outcome = for_each_envelope(transaction, &counts, |envelope| {
             if let Some(table) = open.take() {
                 self.close_envelope(&table, stamp.map(|_| false))?;
             }
@@ -181,7 +216,7 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
     }
 
     /// An envelope from its `source` on. A truncate event has the rowid 0, since its schema demands one.
-    fn origin(
+    pub(super) fn origin(
         &mut self,
         transaction: &Transaction<'_>,
         (names, rowid): (&TableNames, Option<Rowid>),

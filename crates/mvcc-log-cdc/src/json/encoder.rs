@@ -134,6 +134,13 @@ impl JsonEncoder {
         self.single_field(r#"{"op":"gap","reason":"#, &reason.cause())
     }
 
+    /// Has the next transaction truncate all its tables, and these too.
+    #[doc(hidden)]
+    pub fn forget<'t>(&mut self, tables: impl IntoIterator<Item = &'t str>) {
+        self.held.is_after_gap = true;
+        tables.into_iter().for_each(|table| self.held.add(table));
+    }
+
     /// The event for a [`Step::Checkpoint`](crate::Step::Checkpoint), with the stream's
     /// [tag](crate::ChangeStream::position_tag) after its position. In Debezium's format it has the position in
     /// `source` too, as rows do, but it is no envelope and is not for Debezium's own consumers.
@@ -177,6 +184,7 @@ mod tests {
                 let before_images = case.is_portable();
                 let options = StreamOptions {
                     before_images,
+                    replays_log: true,
                     ..StreamOptions::new().starting(Start::Snapshot)
                 };
                 let mut stream =

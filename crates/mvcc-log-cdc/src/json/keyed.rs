@@ -3,10 +3,11 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use super::debezium::{Envelope, for_each_envelope};
+use super::debezium::{Counts, Envelope, for_each_envelope};
 use super::encoder::JsonEncoder;
 use super::names::NameCache;
 use super::options::{JsonFormat, JsonOptions, Stamp};
+use super::retraction::HeldRow;
 use super::sink::Buffer;
 use super::text::Integer;
 use super::writer::{EventKind, EventPiece, EventWriter};
@@ -21,7 +22,13 @@ pub struct KeyedEvent<'a> {
     pub key: &'a [u8],
     pub value: &'a [u8],
     pub is_delete: bool,
+    /// Whether it deletes a row that no frame does.
+    pub is_retraction: bool,
 }
+
+/// Takes a row that consumers hold and have to forget, with its key.
+#[doc(hidden)]
+pub type Retract<'a, E> = &'a mut dyn FnMut(&[u8], HeldRow<'_>) -> Result<(), E>;
 
 impl JsonEncoder {
     /// The transaction's schema events, in the native format, since Debezium's has none.
@@ -39,11 +46,13 @@ impl JsonEncoder {
         Ok(events)
     }
 
-    /// Gives each of the transaction's envelopes to `visit`, whatever the encoder's format.
+    /// Gives each of the transaction's envelopes to `visit`, whatever the encoder's format. Deletes of the rows that
+    /// `stale` gives come first.
     #[doc(hidden)]
     pub fn encode_keyed<E: From<CdcError>>(
         &mut self,
         transaction: &Transaction<'_>,
+        stale: impl FnOnce(Retract<'_, E>) -> Result<(), E>,
         mut visit: impl FnMut(KeyedEvent<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
         let stamp = self.stamp(transaction)?;
@@ -51,19 +60,36 @@ impl JsonEncoder {
         let (key, value) = (RefCell::default(), RefCell::default());
         let (mut key_writer, mut value_writer) = (joining(&key, options), joining(&value, options));
         // An event says whether it is the last, so it is left open until the next one comes.
-        let mut open: Option<(Arc<Table>, Rowid, bool)> = None;
-        let mut close = |open: Option<(Arc<Table>, _, _)>, writer: &mut EventWriter<_>, is_last| {
-            let Some((table, rowid, is_delete)) = open else { return Ok(()) };
-            writer.close_envelope(&table, Some(is_last))?;
-            visit(KeyedEvent {
-                table: &table,
-                rowid,
-                key: &key.borrow(),
-                value: &value.borrow(),
-                is_delete,
-            })
-        };
-        for_each_envelope(transaction, &[], |envelope| {
+        let mut open: Option<(Arc<Table>, Rowid, [bool; 2])> = None;
+        let mut close =
+            |open: Option<(Arc<Table>, _, [bool; 2])>, writer: &mut EventWriter<_>, is_last| {
+                let Some((table, rowid, [is_delete, is_retraction])) = open else { return Ok(()) };
+                writer.close_envelope(&table, Some(is_last))?;
+                visit(KeyedEvent {
+                    table: &table,
+                    rowid,
+                    key: &key.borrow(),
+                    value: &value.borrow(),
+                    is_delete,
+                    is_retraction,
+                })
+            };
+        let mut counts = Counts::default();
+        stale(&mut |held_key, row| {
+            let earlier = open.as_ref().map(|(table, ..)| table.clone());
+            close(open.take(), &mut value_writer, false)?;
+            held_key.clone_into(&mut key.borrow_mut());
+            value.borrow_mut().clear();
+            let (table, rowid) = value_writer.open_retraction(
+                (transaction, &stamp),
+                (row, earlier),
+                &mut counts,
+                &mut self.names,
+            );
+            open = Some((table, rowid, [true; 2]));
+            Ok(())
+        })?;
+        for_each_envelope(transaction, &counts, |envelope| {
             close(open.take(), &mut value_writer, false)?;
             let (table, rowid) = (envelope.row.table(), envelope.row.rowid());
             if envelope.lacks_key() {
@@ -79,7 +105,7 @@ impl JsonEncoder {
             value.borrow_mut().clear();
             write_key(&mut key_writer, envelope, &stamp, &mut self.names)?;
             value_writer.open_envelope(transaction, envelope, Some(&stamp), &mut self.names)?;
-            open = Some((table.clone(), rowid, envelope.op == "d"));
+            open = Some((table.clone(), rowid, [envelope.op == "d", false]));
             Ok::<_, E>(())
         })?;
         close(open, &mut value_writer, true)

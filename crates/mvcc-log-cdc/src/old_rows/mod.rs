@@ -30,6 +30,16 @@ use crate::{CdcError, ErrorKind, RowAction, RowChange, Table};
 
 const FRAME_MEMORY: usize = 1 << 20;
 
+/// What becomes of a frame.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Taking {
+    /// The consumer has it already, so the decoder has not checked its ids.
+    Passed,
+    /// It goes into a snapshot.
+    Folded,
+    Delivered,
+}
+
 pub(crate) struct OldRows {
     pages: Pages,
     versions: Versions,
@@ -39,7 +49,7 @@ pub(crate) struct OldRows {
     /// A frame was taken in part, so nothing after it can be trusted.
     is_torn: bool,
     /// Whether any row may be asked for. Otherwise no frame asks for a deleted one, so those can be forgotten.
-    keeps_deletes: bool,
+    pub(crate) keeps_deletes: bool,
     /// The old records of the latest frame, in the order of its deletes.
     of_frame: Mutex<Scratch>,
     record: Vec<u8>,
@@ -106,7 +116,7 @@ impl OldRows {
         &mut self,
         frame: &reader::Transaction<'_>,
         decoder: &Decoder,
-        is_delivered: bool,
+        taking: Taking,
     ) -> Result<(), CdcError> {
         let offset = frame.frame().offset;
         if std::mem::replace(&mut self.is_torn, true) {
@@ -119,7 +129,7 @@ impl OldRows {
                 "start again from the last position",
             ));
         }
-        if !is_delivered
+        if taking == Taking::Passed
             && frame
                 .tables()
                 .iter()
@@ -133,7 +143,7 @@ impl OldRows {
             let is_there = |number| !decoder.catalog.is_complete || present.contains(&number);
             self.versions.compact(is_there).map_err(no_room)?;
         }
-        self.take_ops(frame, decoder, is_delivered)?;
+        self.take_ops(frame, decoder, taking == Taking::Delivered)?;
         if frame.has_schema_ops() {
             self.numbers.note(&decoder.catalog);
         }

@@ -27,6 +27,11 @@ impl OldRows {
         }
     }
 
+    /// Leaves its memory to the consumer, if the rows did not fit there anyway.
+    pub(crate) fn make_room(&mut self) -> Result<(), CdcError> {
+        self.versions.shrink_if_spilled().map_err(no_room)
+    }
+
     /// Puts a row's record in `out`; `false` if there is no such row.
     pub(crate) fn read(
         &mut self,
@@ -51,7 +56,27 @@ impl OldRows {
         direction: Direction,
     ) -> Result<Option<Rowid>, CdcError> {
         let from = (self.numbers.of(table.id()), from.0);
-        Ok(self.versions.nearest(from, direction).map_err(no_room)?.map(Rowid))
+        Ok(self.versions.nearest(from, direction).map_err(no_room)?.map(|(rowid, _)| Rowid(rowid)))
+    }
+
+    /// The same upwards, and whether the row is still there. Its record is then in `out`.
+    #[inline]
+    pub(crate) fn next_in_frames(
+        &mut self,
+        (table, from): (&Table, Rowid),
+        out: &mut Vec<u8>,
+    ) -> Result<Option<(Rowid, bool)>, CdcError> {
+        let from = (self.numbers.of(table.id()), from.0);
+        let found = self.versions.nearest(from, Direction::Up).map_err(no_room)?;
+        if let Some((_, Version::At(at))) = found {
+            self.versions.read(at, out).map_err(no_room)?;
+        }
+        Ok(found.map(|(rowid, version)| (Rowid(rowid), version != Version::Deleted)))
+    }
+
+    /// The name that a table has in the pages; `None` if it is younger.
+    pub(crate) fn name_in_pages(&self, table: &Table) -> Option<&str> {
+        self.pages.names.get(&self.numbers.of(table.id())).map(String::as_str)
     }
 
     /// `None` if the table is younger than the pages.

@@ -69,14 +69,28 @@ impl Versions {
         })
     }
 
-    /// The first rowid from the key's on that the frames have written or deleted.
-    pub(super) fn nearest(&mut self, from: RowKey, way: Direction) -> io::Result<Option<i64>> {
-        Ok(self.index.nearest(from, way)?.map(|((_, rowid), _)| rowid))
+    /// The first row from the key's on that the frames have written or deleted.
+    #[inline]
+    pub(super) fn nearest(
+        &mut self,
+        from: RowKey,
+        way: Direction,
+    ) -> io::Result<Option<(i64, Version)>> {
+        let version = |at| if at == DELETED { Version::Deleted } else { Version::At(at) };
+        Ok(self.index.nearest(from, way)?.map(|((_, rowid), at)| (rowid, version(at))))
     }
 
     #[inline]
     pub(super) fn read(&mut self, at: u64, out: &mut Vec<u8>) -> io::Result<()> {
         self.records.get(at, out).map(drop)
+    }
+
+    pub(super) fn shrink_if_spilled(&mut self) -> io::Result<()> {
+        if self.len() > (INDEX_MEMORY + RECORD_MEMORY) as u64 {
+            self.index.shrink()?;
+            self.records.shrink()?;
+        }
+        Ok(())
     }
 
     fn len(&self) -> u64 {

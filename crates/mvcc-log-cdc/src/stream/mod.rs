@@ -1,3 +1,4 @@
+mod present;
 mod start;
 
 use std::collections::VecDeque;
@@ -7,6 +8,7 @@ use std::time::Duration;
 
 use mvcc_log_history::{History, Plan, Turn};
 
+use self::present::Folding;
 use crate::cursor::Cursor;
 use crate::snapshot::Snapshot;
 use crate::{
@@ -45,6 +47,7 @@ enum Queued {
     Gap(CdcError),
     Notice(Notice),
     Idle,
+    Failure(CdcError),
 }
 
 /// What the stream does once its queue is empty.
@@ -73,6 +76,12 @@ pub struct ChangeStream {
     queue: VecDeque<Queued>,
     /// What [`Queued::Snapshot`] lends.
     snapshot: Option<Snapshot>,
+    /// The snapshot that comes next, while the frames that belong in it are read.
+    folding: Option<Folding>,
+    /// Where the next snapshot is to end, if that is before the present.
+    snapshot_goal: Option<Position>,
+    /// Whether the follower of the live log has had all that was there at its start.
+    has_caught_up: bool,
     /// The latest position that the consumer was given, or started from. It is not kept up for each frame.
     delivered: Option<Position>,
     /// Where the archive was last searched after a gap, and how often.
@@ -127,6 +136,10 @@ impl ChangeStream {
             Some(Queued::Gap(reason)) => Some(Step::Gap(reason)),
             Some(Queued::Notice(notice)) => Some(Step::Notice(notice)),
             Some(Queued::Idle) => Some(Step::Idle),
+            Some(Queued::Failure(error)) => {
+                self.state = State::Failed;
+                return Err(error);
+            }
             Some(Queued::Frame) => {
                 self.state = State::LentFrame;
                 Some(Step::Transaction(Transaction { cursor: &self.cursor, snapshot: None }))
@@ -183,6 +196,13 @@ impl ChangeStream {
             }
             if let Some(snapshot) = self.snapshot.take() {
                 self.options.progress.restart(self.cursor.len);
+                if let Some(overlay) = snapshot.overlay.filter(|_| self.options.before_images) {
+                    self.cursor.old_rows = Some(overlay.into_rows());
+                }
+                if self.has_caught_up {
+                    self.check_filter();
+                    continue;
+                }
                 if let Some(position) = snapshot.stored.complete(self.cursor.position)? {
                     self.cursor.position = position;
                     self.give_checkpoint();
@@ -194,7 +214,7 @@ impl ChangeStream {
             }
             if self.options.stopped()
                 || self.is_abandoned.load(Ordering::Relaxed)
-                || self.is_at_until()
+                || (self.is_at_until() && self.folding.is_none())
             {
                 self.end();
             } else if let State::AwaitingCheckpoint(_) = self.state {
@@ -204,6 +224,8 @@ impl ChangeStream {
                 {
                     self.bridge(gap)?;
                 }
+            } else if self.folding.is_some() {
+                self.fold().or_else(|error| self.recover(error))?;
             } else {
                 let read = self.cursor.advance(&self.options);
                 self.act_on(read)?;
@@ -253,14 +275,23 @@ impl ChangeStream {
 
     /// The input has ended: gets more, or waits, or ends the stream.
     fn refill(&mut self) -> Result<(), CdcError> {
+        let wait = if matches!(self.state, State::Waiting) { WAIT } else { Duration::ZERO };
+        self.next_turn(wait).and_then(|turn| self.take_turn(turn))
+    }
+
+    fn next_turn(&mut self, wait: Duration) -> Result<Turn, CdcError> {
         let cursor = &mut self.cursor;
         if cursor.feed.is_exhausted(&cursor.decoder.path, &cursor.reader)?
             && cursor.resume.is_some()
         {
             return Err(cursor.not_reached());
         }
-        let wait = if matches!(self.state, State::Waiting) { WAIT } else { Duration::ZERO };
-        match self.history.turn(&mut cursor.feed, wait)? {
+        self.history.turn(&mut cursor.feed, wait)
+    }
+
+    fn take_turn(&mut self, turn: Turn) -> Result<(), CdcError> {
+        let cursor = &mut self.cursor;
+        match turn {
             Turn::More => cursor.decoder.set_unseen_checkpoint(cursor.feed.unseen_checkpoint()),
             Turn::CaughtUp if cursor.resume.is_some() => return Err(cursor.not_reached()),
             Turn::CaughtUp => {
@@ -330,6 +361,7 @@ impl ChangeStream {
         if position.is_provable()
             && self.delivered != Some(position)
             && self.cursor.resume.is_none()
+            && self.folding.is_none()
         {
             self.delivered = Some(position);
             self.give(Queued::Checkpoint(position));
@@ -338,7 +370,8 @@ impl ChangeStream {
 
     #[cold]
     fn recover(&mut self, mut error: CdcError) -> Result<(), CdcError> {
-        let reached = self.delivered.or(self.cursor.resume).unwrap_or(self.cursor.position);
+        let delivered = self.delivered.filter(|_| self.folding.is_none());
+        let reached = delivered.or(self.cursor.resume).unwrap_or(self.cursor.position);
         let retries = self.retries.filter(|&(at, _)| at == reached).map_or(0, |(_, count)| count);
         // What the live log has lost, the archive has. And if the pages for old rows were pruned, it has newer ones.
         let has_lost_pages =
@@ -346,6 +379,7 @@ impl ChangeStream {
         if error.kind() == ErrorKind::Gap
             && self.history.source.archive().is_some()
             && (!self.cursor.feed.is_archive() || has_lost_pages)
+            && !(has_lost_pages && self.folding.is_some())
             && retries < ARCHIVE_RETRIES
         {
             self.retries = Some((reached, retries + 1));

@@ -3,29 +3,34 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use mvcc_log_format::TableId;
 use mvcc_log_history::archive::CommitTimes;
 use mvcc_log_history::{self as history, Generation, History, Past, Plan};
 
+use super::present::Folding;
 use super::{ChangeStream, Queued, State, announce_gap, recovers_by_snapshot};
-use crate::carried::Carried;
 use crate::cursor::Cursor;
 use crate::hiding::{Hiding, Outset};
 use crate::old_rows::OldRows;
 use crate::snapshot::Snapshot;
-use crate::{
-    CdcError, ErrorKind, Notice, Position, Source, SourceKind, Start, StreamOptions, TableFilter,
-};
+use crate::{CdcError, Notice, Position, Source, SourceKind, Start, StreamOptions, TableFilter};
 
 impl ChangeStream {
     /// Finds the start in the source. With [`StreamOptions::follow`], a thread begins to watch its files.
     pub fn open(source: &Source, options: StreamOptions) -> Result<Self, CdcError> {
         let history = History { source: source.clone(), options: options.for_history() };
         let mut queue = VecDeque::new();
-        let planned = if options.before_images {
-            history.plan_with_past(options.start)
-        } else {
-            history.plan(options.start)
+        let replays_archive =
+            options.start == Start::Snapshot && source.kind() == SourceKind::Archive;
+        let planned = match options.start {
+            Start::Snapshot | Start::LatestSnapshot => {
+                let replays = options.replays_log || replays_archive;
+                let start = if replays { options.start } else { Start::LatestSnapshot };
+                let mut history = history.clone();
+                history.options.wants_past = options.before_images;
+                plan_snapshot(&history, options.snapshot_at, start)
+            }
+            start if options.before_images => history.plan_with_past(start),
+            start => history.plan(start),
         };
         let (mut plan, delivered) = match (planned, options.start) {
             (Err(gap), _) if recovers_by_snapshot(&gap, source, &options) => {
@@ -45,6 +50,9 @@ impl ChangeStream {
         let mut stream = Self {
             history,
             cursor,
+            snapshot_goal: options.snapshot_at,
+            folding: None,
+            has_caught_up: false,
             options,
             state: State::Reading,
             queue,
@@ -67,7 +75,9 @@ impl ChangeStream {
         if plan.snapshot.is_none() {
             stream.start_hiding(None, None)?;
         }
-        stream.begin(plan.snapshot)?;
+        let is_past =
+            replays_archive && stream.queue.iter().all(|it| !matches!(it, Queued::Gap(_)));
+        stream.begin(plan.snapshot, !is_past)?;
         if let Some(position) = now.filter(Position::is_provable) {
             stream.delivered = now;
             stream.pass_hidden_frames(position)?;
@@ -79,43 +89,21 @@ impl ChangeStream {
         Ok(stream)
     }
 
-    /// Starts again from the latest snapshot, and keeps these tables of the latest transaction whatever the filter
-    /// says of their names, up to that transaction. This is how a consumer gets the rows of a table that is renamed
-    /// into its filter.
-    pub fn restart_carrying(&mut self, tables: &[TableId]) -> Result<(), CdcError> {
-        let (renamed_at, decoder) = (self.cursor.position, &self.cursor.decoder);
-        let objects = tables.iter().filter_map(|&id| decoder.catalog.objects.with_id(id));
-        let names: Vec<String> = objects.map(|object| object.name().to_owned()).collect();
-        // The tables have other names in the snapshot, so it needs the pages of all.
-        let mut unchosen = self.history.clone();
-        (unchosen.options.tables, unchosen.options.snapshot_in_place) = (None, false);
-        let plan = unchosen.plan(Start::LatestSnapshot)?;
-        let start = plan.generation.start;
-        let unfiltered = StreamOptions {
-            until: Some(renamed_at),
-            filter: TableFilter::default(),
-            only_logged_rows: true,
-            ..self.options.plainly(Start::After(start))
-        };
-        let traced = Self::open(&self.history.source, unfiltered)
-            .and_then(|history| decoder.carried.adding(&names, (start, renamed_at), history));
-        let carried = match traced {
-            // The snapshot is past the rename, so it has the tables under their new names.
-            Err(error) if matches!(error.kind(), ErrorKind::Diverged | ErrorKind::Gap) => {
-                Carried::default()
-            }
-            traced => traced?,
-        };
+    /// Gives a snapshot in place of the latest transaction, or a later one if the source no longer has that state. This
+    /// is how a consumer that keeps tables gets the rows of one that is renamed into its filter.
+    pub fn restart(&mut self) -> Result<(), CdcError> {
+        self.snapshot_goal = Some(self.cursor.position);
+        let plan = plan_snapshot(&self.history, self.snapshot_goal, Start::LatestSnapshot)?;
         (self.delivered, self.state) = (self.position(), State::Reading);
-        self.switch(plan.generation, None)?;
-        let decoder = &mut self.cursor.decoder;
-        decoder.carried = carried;
-        decoder.carried.follow(None, &decoder.catalog);
-        self.begin(plan.snapshot)
+        self.start_over(plan)
     }
 
-    /// Queues what comes before the first frame of a new cursor.
-    fn begin(&mut self, snapshot: Option<history::Snapshot>) -> Result<(), CdcError> {
+    /// Queues what comes before the first frame of a new cursor. With `folds`, a snapshot waits for the log's frames.
+    fn begin(&mut self, snapshot: Option<history::Snapshot>, folds: bool) -> Result<(), CdcError> {
+        // A fingerprint is owed only at an empty log, where the pages are the present.
+        let folds = folds
+            && !self.options.replays_log
+            && snapshot.as_ref().is_some_and(|snapshot| snapshot.late.is_none());
         if let Some(snapshot @ history::Snapshot { image, base, .. }) = &snapshot {
             tracing::info!(
                 boundary = base.boundary.0,
@@ -124,10 +112,12 @@ impl ChangeStream {
             );
             self.cursor.decoder.prepare_snapshot();
             self.start_hiding(Some(snapshot), self.delivered)?;
-            if self.options.before_images {
+            (self.folding, self.cursor.is_folding, self.cursor.old_rows) = (None, folds, None);
+            if self.options.before_images || folds {
                 let past = Some(Past::Copied(snapshot.clone()));
-                self.cursor.old_rows =
-                    Some(old_rows_up_to(&self.cursor, past, &self.history, &self.options)?);
+                let mut rows = old_rows_up_to(&self.cursor, past, &self.history, &self.options)?;
+                rows.keeps_deletes |= folds;
+                self.cursor.old_rows = Some(rows);
             }
         }
         if let Some(hiding) = &mut self.cursor.hiding {
@@ -135,10 +125,21 @@ impl ChangeStream {
             hiding.give_notices(&mut self.cursor.decoder.catalog.notices);
         }
         self.options.progress.restart(self.cursor.len);
-        let progress = self.options.progress.clone();
-        self.snapshot = snapshot.map(|stored| Snapshot { stored, progress });
         self.tell([]);
-        self.queue.extend(self.snapshot.as_ref().map(|_| Queued::Snapshot));
+        let Some(stored) = snapshot else { return Ok(()) };
+        let (header, progress) =
+            (stored.image.header_bytes().to_vec(), self.options.progress.clone());
+        let (snapshot, goal) =
+            (Snapshot { stored, overlay: None, header, progress }, self.snapshot_goal.take());
+        if folds {
+            let tables =
+                self.cursor.decoder.catalog.objects.iter().filter(|it| it.table().is_some());
+            let tables = tables.map(|it| (it.name().to_owned(), it.clone())).collect();
+            self.folding = Some(Folding { snapshot, tables, goal });
+        } else {
+            self.snapshot = Some(snapshot);
+            self.queue.push_back(Queued::Snapshot);
+        }
         Ok(())
     }
 
@@ -152,6 +153,7 @@ impl ChangeStream {
         let (source, options, start) = (&self.history.source, &self.options, self.cursor.position);
         let after = if let Start::After(position) = options.start { Some(position) } else { None };
         let (memory, told) = match self.cursor.hiding.take() {
+            Some(earlier) if snapshot.is_some() && self.folding.is_some() => earlier.rewind(),
             Some(earlier) => earlier.hand_over(reached),
             None => (options.columns.memory(after), Default::default()),
         };
@@ -196,6 +198,7 @@ impl ChangeStream {
         resume: Option<Position>,
     ) -> Result<(), CdcError> {
         self.tell(std::mem::take(&mut generation.warnings).into_iter().map(Notice::Source));
+        self.has_caught_up = false;
         self.cursor = Cursor::new(generation, resume, Some(&mut self.cursor), &self.options)?;
         Ok(())
     }
@@ -203,18 +206,32 @@ impl ChangeStream {
     pub(super) fn start_over(&mut self, plan: Plan) -> Result<(), CdcError> {
         let has_arrived = self.cursor.resume.is_none();
         self.switch(plan.generation, plan.resume)?;
-        if plan.past.is_some() {
+        if plan.past.is_some() && plan.snapshot.is_none() {
             self.cursor.old_rows =
                 Some(old_rows_up_to(&self.cursor, plan.past, &self.history, &self.options)?);
         }
-        if plan.snapshot.is_some() {
-            self.cursor.decoder.carried = Carried::default();
-        } else if self.cursor.resume.is_some() || !has_arrived {
+        if plan.snapshot.is_none() && (self.cursor.resume.is_some() || !has_arrived) {
             // The frames up to the position are read again, from the generation's first schema on.
             self.start_hiding(None, plan.resume.filter(|_| has_arrived))?;
         }
-        self.begin(plan.snapshot)
+        self.begin(plan.snapshot, true)
     }
+}
+
+/// A snapshot from which `goal` can be reached, or else the one that `start` asks for.
+pub(super) fn plan_snapshot(
+    history: &History,
+    goal: Option<Position>,
+    start: Start,
+) -> Result<Plan, CdcError> {
+    if goal.is_some() {
+        let mut up_to_goal = history.clone();
+        up_to_goal.options.until = goal;
+        if let Ok(plan) = up_to_goal.plan(start) {
+            return Ok(plan);
+        }
+    }
+    history.plan(start)
 }
 
 /// The old rows for a cursor that has read nothing yet.

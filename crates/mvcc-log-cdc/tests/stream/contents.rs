@@ -63,7 +63,7 @@ fn snapshots_read_every_page_size_with_deep_trees_and_overflow() {
 fn filters_keep_commits_and_take_indexes_along() {
     let names = |tables: &[&str], excluded: &[&str]| {
         let mut options = from(Start::Snapshot);
-        options.filter = TableFilter::new(tables, excluded).unwrap();
+        (options.filter, options.replays_log) = (TableFilter::new(tables, excluded).unwrap(), true);
         let model = read(case("shop", "plain").db(), options).ok().model();
         assert_eq!(model.positions.len(), 9);
         model.contents().schema.into_keys().map(|(_, name)| name).collect::<Vec<_>>()
@@ -91,4 +91,27 @@ fn no_flipped_byte_or_cut_gives_a_wrong_event() {
             transactions[..whole_frames].concat()
         );
     }
+}
+
+#[test]
+fn a_snapshot_is_the_present_in_one_transaction() {
+    for case in mvcc_log_testkit::corpus().into_iter().filter(|case| case.key().is_none()) {
+        let model = read(case.db(), from(Start::Snapshot)).ok().model();
+        assert_eq!(model.positions.len(), 1, "{case}");
+        let mut replaying = from(Start::Snapshot);
+        replaying.replays_log = true;
+        let replayed = read(case.db(), replaying).ok().model();
+        model.contents().assert_is(&replayed.contents(), &case);
+        assert_eq!(
+            (model.positions.last(), model.header),
+            (replayed.positions.last(), replayed.header)
+        );
+    }
+}
+
+#[test]
+fn a_snapshot_has_a_table_that_the_log_has_renamed_into_the_filter() {
+    let (case, mut options) = (case("rename", "plain"), from(Start::Snapshot));
+    options.filter = TableFilter::new(&["renamed"], &[]).unwrap();
+    read(case.db(), options).ok().model().contents().assert_is(&case.expected(), &case);
 }

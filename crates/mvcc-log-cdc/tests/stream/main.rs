@@ -1,6 +1,5 @@
 //! The stream on files that the real engine wrote, and on logs from our writer where size or damage is the point.
 
-mod carrying;
 mod contents;
 mod damage;
 mod encoding;

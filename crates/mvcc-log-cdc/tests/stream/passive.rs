@@ -86,11 +86,10 @@ fn a_follower_waits_at_an_ambiguous_frame_for_the_checkpoint_that_covers_it() {
     let mut options = from(Start::Snapshot);
     options.on_gap = OnGap::Snapshot;
     let mut follower = Follower::start(&engine.db, options);
-    follower.read_to(1);
     assert!(matches!(follower.stream.next_step(), Ok(Some(Step::Idle))));
     engine.finish();
     assert!(matches!(follower.stream.next_step(), Ok(Some(Step::Gap(_)))));
-    follower.read_to(2);
+    follower.read_to(1);
     assert_eq!(count_rightly_named(&follower.reading), 1);
 }
 

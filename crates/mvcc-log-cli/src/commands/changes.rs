@@ -32,8 +32,7 @@ Examples:
 pub(crate) struct Changes {
     /// A database file, a log, an archive (a folder or s3://…), or - for a log on standard input.
     source: PathBuf,
-    /// Start with the rows of the last checkpoint as one transaction, and then the log. So a row that has since been
-    /// deleted comes, and goes again.
+    /// Start with a database's present rows as one transaction. An archive starts with those of its oldest base.
     #[arg(long, conflicts_with = "from")]
     snapshot: bool,
     /// Start after the commit that gave this position, or with `now` after the latest one.

@@ -2,10 +2,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
-use mvcc_log_cdc::{Position, Source};
+use mvcc_log_cdc::Source;
 use mvcc_log_replicate::{Address, Event, ReplicateOptions, record_failure, replicate};
 
-use crate::args::{FollowArgs, SourceArgs};
+use crate::args::{FollowArgs, SourceArgs, Until};
 use crate::exit::{Exit, classify, usage};
 use crate::filter_args::FilterArgs;
 use crate::progress::Bar;
@@ -27,9 +27,9 @@ Examples:
 pub(crate) struct Replicate {
     /// A database file, a log, an archive (a folder or s3://…), or - for a log on standard input.
     source: PathBuf,
-    /// Stop after the commit that gave this position.
-    #[arg(long, value_name = "POSITION")]
-    until: Option<Position>,
+    /// Stop after the commit that gave this position, or after the last one that an archive saw by this time.
+    #[arg(long, value_name = "POSITION|TIME")]
+    until: Option<Until>,
     /// Disregard the target's position, and make it equal to the source as that is now.
     #[arg(long)]
     resync: bool,
@@ -51,6 +51,9 @@ pub(super) struct ReplicaArgs {
     /// Give each update and delete its whole old row. Kafka has them by default.
     #[arg(long, help_heading = "NATS and Kafka")]
     before_images: bool,
+    /// Add the columns of the row that a transaction writes to this table to its commit's meta, in native events.
+    #[arg(long, value_name = "TABLE", help_heading = "NATS and Kafka")]
+    meta_table: Option<String>,
     #[command(flatten)]
     target: TargetArgs,
     #[command(flatten)]
@@ -67,10 +70,17 @@ impl ReplicaArgs {
     ) -> Result<Address> {
         self.filter.apply(&mut options.stream)?;
         options.stream.before_images = self.before_images;
+        options.stream.meta_table = self.meta_table.clone();
         options.source_name = self.source_name.clone();
         let address = self.writing.applied_to(self.target.address(source)?)?;
         if self.before_images && !address.target().profile().holds_events {
             return Err(usage("--before-images goes with a target that holds events, not tables"));
+        }
+        let profile = address.target().profile();
+        if self.meta_table.is_some() && (!profile.holds_events || profile.lacks_schema_changes) {
+            return Err(usage(
+                "--meta-table goes with NATS in the native format, which has commit events",
+            ));
         }
         Ok(address)
     }
@@ -91,7 +101,8 @@ impl Replicate {
         // A target that is refused as a file of the source must not be opened.
         self.replica.target.address(Some(&source))?;
         let address = self.replica.apply(Some(&source), &mut options).inspect_err(record)?;
-        (options.resync, options.stream.until) = (self.resync, self.until);
+        options.resync = self.resync;
+        options.stream.until = self.until.map(|until| until.position_in(&source)).transpose()?;
         self.follow.apply(&source, &mut options.stream)?;
         let bar = Bar::of_stream(&options.stream);
         let summary = replicate(&source, &mut *address.target(), &options, |event| match event {

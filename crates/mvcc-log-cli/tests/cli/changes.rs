@@ -111,14 +111,16 @@ fn debezium_has_true_and_false_where_a_column_is_declared_boolean() {
 #[test]
 fn a_begin_event_has_the_fields_of_its_commit() {
     let db = case("shop", "portable").db();
-    let mut expected = Vec::new();
-    let plain = mvcc_log!["changes", db, "--snapshot"].ok().events();
-    for transaction in plain.split_inclusive(|event| event["op"] == "commit") {
-        let mut begin = transaction[transaction.len() - 1].clone();
-        (begin["op"], begin["snapshot"]) = ("begin".into(), expected.is_empty().into());
-        expected.push(begin);
-        expected.extend_from_slice(transaction);
+    for (flags, commits) in [(&["--snapshot"][..], 1), (&[], 8)] {
+        let (plain, mut expected) =
+            (mvcc_log!["changes", db].args(flags).ok().events(), Vec::new());
+        for transaction in plain.split_inclusive(|event| event["op"] == "commit") {
+            let mut begin = transaction[transaction.len() - 1].clone();
+            (begin["op"], begin["snapshot"]) = ("begin".into(), (commits == 1).into());
+            expected.push(begin);
+            expected.extend_from_slice(transaction);
+        }
+        assert_eq!(expected.len(), plain.len() + commits);
+        assert_eq!(mvcc_log!["changes", db, "--begins"].args(flags).ok().events(), expected);
     }
-    assert!(expected.len() > plain.len() + 1);
-    assert_eq!(mvcc_log!["changes", db, "--snapshot", "--begins"].ok().events(), expected);
 }

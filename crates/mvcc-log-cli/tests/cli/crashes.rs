@@ -45,7 +45,7 @@ fn busy_source(folder: &Path) -> PathBuf {
 /// The source's contents at each of its positions.
 fn states(db: &Path) -> HashMap<String, Contents> {
     let (events, mut model) =
-        (mvcc_log!["changes", db, "--snapshot"].ok().events(), Model::default());
+        (crate::common::replayed(|| mvcc_log!["changes", db]), Model::default());
     let after = |transaction| {
         model.fold(transaction);
         (model.positions.last().unwrap().clone(), model.contents())
@@ -73,13 +73,15 @@ fn replicator_to_kill() {
     let Some(db) = std::env::var_os("REPLICATE_FROM").map(PathBuf::from) else { return };
     let mut options = ReplicateOptions::new();
     (options.batch_time, options.stream) = (Duration::ZERO, StreamOptions::new());
-    let summary = replicate(
-        &Source::open(&db).unwrap(),
-        &mut SqliteTarget::new(db.with_file_name("replica.db")),
-        &options,
-        drop,
-    );
-    assert!(summary.unwrap().position.is_some());
+    let (source, mut target) =
+        (Source::open(&db).unwrap(), SqliteTarget::new(db.with_file_name("replica.db")));
+    // A first load is one transaction, so it ends early and leaves the others for the kills.
+    if mvcc_log_replicate::Target::state(&mut target).unwrap().is_none() {
+        let mut first = options.clone();
+        first.stream.until = Some(std::env::var("FIRST_COMMIT").unwrap().parse().unwrap());
+        replicate(&source, &mut target, &first, drop).unwrap();
+    }
+    assert!(replicate(&source, &mut target, &options, drop).unwrap().position.is_some());
 }
 
 #[test]
@@ -87,11 +89,14 @@ fn two_hundred_kills_lose_and_double_nothing() {
     let folder = tempfile::tempdir().unwrap();
     let (db, replica) = (busy_source(folder.path()), folder.path().join("replica.db"));
     let states = states(&db);
+    let events = mvcc_log!["changes", db].ok().events();
+    let first = events.iter().find_map(|event| event["position"].as_str()).unwrap();
     let start = || {
         let mut child = std::process::Command::new(std::env::current_exe().unwrap());
         child
             .args(["--ignored", "replicator_to_kill"])
             .env("REPLICATE_FROM", &db)
+            .env("FIRST_COMMIT", first)
             .stdout(std::process::Stdio::null())
             .spawn()
             .unwrap()

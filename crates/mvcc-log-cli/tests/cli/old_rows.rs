@@ -18,7 +18,10 @@ fn commits(events: &[Value]) -> Vec<(usize, &str)> {
 /// Each update and delete has its old row, and a stream from any position gives the same events.
 fn assert_exact_from_anywhere(source: &Path, key: Option<&str>) -> usize {
     let changes = || mvcc_log!["changes", source, "--before-images"].key(key);
-    let events = changes().arg("--snapshot").ok().events();
+    let events = match source.is_dir() {
+        true => changes().arg("--snapshot").ok().events(),
+        false => crate::common::replayed(changes),
+    };
     let model = Model::of(&events);
     let changed = events.iter().filter(|event| event["op"] == "update" || event["op"] == "delete");
     assert_eq!(model.old_rows, changed.count(), "{}", source.display());

@@ -231,3 +231,15 @@ pub(crate) fn query(path: &Path, sql: &str) -> Option<String> {
 pub(crate) fn execute(path: &Path, sql: &str) {
     rusqlite::Connection::open(path).unwrap().execute_batch(sql).unwrap();
 }
+
+/// A database's state after its first frame, and each commit from there on.
+#[allow(dead_code, reason = "not every test program uses it")]
+pub(crate) fn replayed(changes: impl Fn() -> Invocation) -> Vec<serde_json::Value> {
+    let log = changes().ok().events();
+    let Some(first) = log.iter().find_map(|event| event["position"].as_str()) else {
+        return changes().arg("--snapshot").ok().events();
+    };
+    let mut events = changes().args(&["--snapshot", "--until", first]).ok().events();
+    events.extend(changes().args(&["--from", first]).ok().events());
+    events
+}

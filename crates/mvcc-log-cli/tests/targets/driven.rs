@@ -91,7 +91,9 @@ impl Driven for Nats {
     }
 
     fn assert_exact(&self, name: &str, db: &Path) {
-        self.assert_events(name, mvcc_log!["changes", db, "--snapshot"].ok().text());
+        self.assert_events(name, |part| {
+            mvcc_log!["changes", db].args(&part.flags()).ok().text().into()
+        });
     }
 }
 
@@ -102,7 +104,9 @@ impl Driven for mvcc_log_servers::sinks::Kafka {
     }
 
     fn assert_exact(&self, name: &str, db: &Path) {
-        let options = ["--snapshot", "--format", "debezium", "--before-images"];
-        self.assert_events(name, mvcc_log!["changes", db].args(&options).ok().text());
+        let options = ["--format", "debezium", "--before-images"];
+        self.assert_events(name, |part| {
+            mvcc_log!["changes", db].args(&options).args(&part.flags()).ok().text().into()
+        });
     }
 }

@@ -22,7 +22,9 @@ fn flags_shape_the_events_and_advice_names_them() {
     source.grow_to(8);
     server.replicate(db, "S").fails(1, &options.join(" "));
     server.replicate(db, "S").args(&options).ok();
-    server.assert_events("S", mvcc_log!["changes", db, "--snapshot"].args(&options).ok().text());
+    server.assert_events("S", |part| {
+        mvcc_log!["changes", db].args(&options).args(&part.flags()).ok().text().into()
+    });
     server.replicate(&case("checkpoint", "portable").db(), "S").fails(5, "--source-name");
     server.replicate(db, "D").args(&["--replicas", "3"]).fails(1, "--replicas");
 }

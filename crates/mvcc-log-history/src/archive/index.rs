@@ -1,6 +1,7 @@
 //! What an archive holds, worked out from its manifests and from the contents of its segments.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use mvcc_log_format::{CommitTs, LogHeader, Position as LogPosition, Salt};
@@ -28,6 +29,9 @@ pub struct Segment {
     pub object: Listed,
     /// What it holds.
     pub contents: Contents,
+    /// What the catalog tells of chunks whose pages are not consecutive, by their offset: how far each page's number is
+    /// from the one before.
+    pub(super) page_steps: BTreeMap<u64, Vec<i64>>,
 }
 
 impl Segment {

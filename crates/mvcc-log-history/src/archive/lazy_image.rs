@@ -2,16 +2,19 @@
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use mvcc_log_reader::ReadAt;
 
-use super::{Archive, Archived, Image, In, Index, PageChunk, damaged, segment};
+use super::{Archive, Archived, Blob, Image, In, Index, PageChunk, damaged, segment};
 use crate::spool::Spool;
 use crate::{HistoryError, HistoryOptions, Snapshot, lock};
 
 /// Stands for the chunk of a page that none has.
 const NOWHERE: u32 = u32::MAX;
+/// The most that one request fetches for a scan.
+const MAX_RUN_LEN: u64 = 4 << 20;
 
 struct LazyImage {
     archive: Archive,
@@ -81,9 +84,17 @@ impl LazyImage {
             .map_err(|cause| HistoryError::io(archive.path())(cause.into()))?;
         places.resize(image.page_count as usize, (NOWHERE, 0));
         for (ordinal, (segment, chunk)) in (0..).zip(&chunks) {
-            let numbers: Vec<u32> = match chunk.run_from {
-                Some(first) => (first..first.saturating_add(count_in(chunk))).collect(),
-                None => archive.entries(segment, chunk)?.into_iter().map(|entry| entry.0).collect(),
+            let steps = segment.page_steps.get(&chunk.bytes.at);
+            let add = |number: &mut u32, &step: &i64| {
+                *number = number.wrapping_add(step as u32);
+                Some(*number)
+            };
+            let numbers: Vec<u32> = match (chunk.run_from, steps) {
+                (Some(first), _) => (first..first.saturating_add(count_in(chunk))).collect(),
+                (_, Some(steps)) => {
+                    steps.iter().scan(0, add).take(count_in(chunk) as usize).collect()
+                }
+                _ => archive.entries(segment, chunk)?.into_iter().map(|entry| entry.0).collect(),
             };
             for (slot, number) in (0..).zip(numbers) {
                 if let Some(place) = places.get_mut((number as usize).wrapping_sub(1)) {
@@ -105,26 +116,60 @@ impl LazyImage {
         }))
     }
 
-    fn fetch(&self, ordinal: usize) -> Result<Vec<u8>, HistoryError> {
+    /// The pages of the first of these chunks, and of those others that the same request can bring.
+    fn fetch(&self, wanted: Range<usize>) -> Result<Vec<Vec<u8>>, HistoryError> {
         let Self { archive, sequence, .. } = self;
         archive.with_generation(*sequence, |index, generation| {
-            let found = chunks_of(index, generation).and_then(|(_, all)| all.get(ordinal).copied());
-            let (segment, chunk) = found
-                .filter(|(_, chunk)| chunk.bytes.checksum == self.checksums[ordinal])
-                .ok_or_else(|| match index.damage().next() {
+            let all = chunks_of(index, generation).map(|(_, all)| all).unwrap_or_default();
+            let known =
+                |at: usize| all.get(at).filter(|it| it.1.bytes.checksum == self.checksums[at]);
+            let (segment, first) =
+                known(wanted.start).ok_or_else(|| match index.damage().next() {
                     Some(damage) => archive.explain(damage),
                     None => HistoryError::gap(
                         archive.path(),
                         format!("the pages of generation {sequence} were pruned"),
                     ),
                 })?;
+            let (start, mut blobs) = (first.bytes.at, vec![first.bytes]);
+            let end_of = |blob: &Blob| blob.at.saturating_add(blob.stored_len.into());
+            let mut end = end_of(&first.bytes);
+            for (other, chunk) in wanted.clone().skip(1).map_while(known) {
+                let is_next = Arc::ptr_eq(other, segment) && chunk.bytes.at == end;
+                if !is_next || end_of(&chunk.bytes) - start > MAX_RUN_LEN {
+                    break;
+                }
+                end = end_of(&chunk.bytes);
+                blobs.push(chunk.bytes);
+            }
             let read = || {
                 let object = archive.open_object(&segment.object.name)?;
-                let stored = segment::read_stored_by(ReadAt::read_only_at, &*object, &chunk.bytes)?;
-                segment::unpack(&chunk.bytes, stored, Vec::new())
+                let mut run = vec![0; (end - start).min(segment::MAX_BLOB_LEN as u64) as usize];
+                object.read_only_at(&mut run, start)?;
+                let cut = |_: &_, stored: &mut [u8], at: u64| run.read_fully_at(stored, at - start);
+                let unpack = |blob| {
+                    segment::unpack(blob, segment::read_stored_by(cut, &*object, blob)?, Vec::new())
+                };
+                blobs.iter().map(unpack).collect::<Result<_, _>>()
             };
             read().map_err(|error| archive.unreadable(&segment.object.name, error))
         })
+    }
+
+    /// Returns where the chunk is in the file. A scan gets half as many more as it has just read in a row.
+    fn store(&self, ordinal: usize, fetched: &mut Fetched) -> Result<u64, HistoryError> {
+        let (before, from_it) = fetched.offsets.split_at(ordinal);
+        let behind = before.iter().rev().take_while(|it| it.is_some()).count();
+        let count = from_it.iter().take(1 + behind / 2).take_while(|it| it.is_none()).count();
+        let start = fetched.file.seek(SeekFrom::End(0)).map_err(Spool::failed)?;
+        let mut at = start;
+        for (pages, offset) in
+            self.fetch(ordinal..ordinal + count)?.iter().zip(&mut fetched.offsets[ordinal..])
+        {
+            fetched.file.write_all(pages).map_err(Spool::failed)?;
+            (*offset, at) = (Some(at), at + pages.len() as u64);
+        }
+        Ok(start)
     }
 
     fn read(&self, buffer: &mut [u8], offset: u64) -> Result<usize, HistoryError> {
@@ -135,12 +180,7 @@ impl LazyImage {
         let mut fetched = lock(&self.fetched);
         let chunk_at = match fetched.offsets[ordinal as usize] {
             Some(at) => at,
-            None => {
-                let pages = self.fetch(ordinal as usize)?;
-                let at = fetched.file.seek(SeekFrom::End(0)).map_err(Spool::failed)?;
-                fetched.file.write_all(&pages).map_err(Spool::failed)?;
-                *fetched.offsets[ordinal as usize].insert(at)
-            }
+            None => self.store(ordinal as usize, &mut fetched)?,
         };
         let within = offset % page_size;
         let len = buffer.len().min((page_size - within) as usize);

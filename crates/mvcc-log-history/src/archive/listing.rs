@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use mvcc_log_reader::ReadAt;
 use mvcc_log_store::Listed;
 
+use super::catalog::MIN_SEGMENTS;
 use super::segment::Unreadable;
 use super::{ATTEMPTS, Archive, Contents, Damage, Index, Numbers, Segment, current_segments};
 use crate::HistoryError;
@@ -40,6 +41,13 @@ struct Known {
     added: usize,
     /// The last segment that is stored, while this process writes the archive.
     written: Option<u64>,
+    trusts_catalog: bool,
+}
+
+impl Listing {
+    pub(super) fn trust_catalog(&self, trusts: bool) {
+        lock(&self.known).trusts_catalog = trusts;
+    }
 }
 
 impl Archive {
@@ -71,6 +79,16 @@ impl Archive {
             }
             damaged = Some(index);
         }
+    }
+
+    /// The same from the segments themselves, and not from their catalog.
+    pub fn reread(&self) -> Result<Arc<Index>, HistoryError> {
+        let mut known = self.known();
+        if std::mem::take(&mut known.trusts_catalog) {
+            known.index = None;
+        }
+        drop(known);
+        self.refresh()
     }
 
     /// Says that this process writes the archive and has stored up to this segment, which is then all that
@@ -167,12 +185,34 @@ impl Archive {
         objects: &[Listed],
         earlier: Option<&Index>,
     ) -> Result<Index, HistoryError> {
+        let current = current_segments(objects);
+        if earlier.is_none() && current.len() >= MIN_SEGMENTS && self.known().trusts_catalog {
+            let (mut copies, _) = self.read_catalog();
+            // The last segment is read, and shows by its label whether the copies are of this archive.
+            current.last().map(|(_, last)| copies.remove(last));
+            let index = self.index_of(objects, None, copies.iter().collect())?;
+            if index.damage().next().is_none() {
+                return Ok(index);
+            }
+        }
+        let segments = earlier.iter().flat_map(|earlier| &earlier.segments);
+        self.index_of(
+            objects,
+            earlier,
+            segments.map(|segment| (&segment.object, segment)).collect(),
+        )
+    }
+
+    fn index_of(
+        &self,
+        objects: &[Listed],
+        earlier: Option<&Index>,
+        known: HashMap<&Listed, &Arc<Segment>>,
+    ) -> Result<Index, HistoryError> {
         let mut index = Index::of(objects);
         if index.pruned_to.is_none() {
             self.add_manifests(&mut index, objects, earlier)?;
         }
-        let segments = earlier.iter().flat_map(|earlier| &earlier.segments);
-        let known: HashMap<_, _> = segments.map(|segment| (&segment.object, segment)).collect();
         for (numbers, object) in current_segments(objects) {
             let read = || read_segment(object, numbers, &*self.open_object(&object.name)?);
             let segment = known.get(object).map_or_else(read, |&segment| Ok(segment.clone()));
@@ -214,5 +254,5 @@ fn read_segment(
         let cause = format!("it is {} under another name", contents.label.numbers.name());
         return Err(Unreadable::Damaged(cause));
     }
-    Ok(Arc::new(Segment { object: object.clone(), contents }))
+    Ok(Arc::new(Segment { object: object.clone(), contents, page_steps: Default::default() }))
 }

@@ -4,6 +4,7 @@
 //! sequence of [`Record`]s in segments. An archive may begin in one format and go on in a later one; an [`Index`] shows
 //! all as generations.
 
+mod catalog;
 mod format_1;
 mod generation;
 mod guard;
@@ -29,6 +30,7 @@ use mvcc_log_format::checksum;
 use mvcc_log_reader::ReadAt;
 use mvcc_log_store::{Location, Store};
 
+pub use self::catalog::Catalog;
 pub use self::format_1::Part;
 pub use self::generation::{Archived, Recorded};
 pub use self::guard::{is_guard, place_guard};
@@ -45,7 +47,9 @@ pub use self::record::{
     Seen, Time,
 };
 use self::segment::Unreadable;
-pub use self::segment::{CHUNK_LEN, Contents, FORMAT, Label, Numbers, SegmentBuilder};
+pub use self::segment::{
+    CHUNK_LEN, Contents, FORMAT, Label, Numbers, PAGE_CHUNK_LEN, SegmentBuilder,
+};
 pub use self::stretches::{Stretch, Stretches};
 pub use self::times::{CommitTime, CommitTimes};
 use crate::{ErrorKind, HistoryError};
@@ -112,6 +116,14 @@ impl Archive {
 
     /// The archive in a folder or at an `s3://` address; an error if that holds none.
     pub fn open(location: &Path) -> Result<Self, HistoryError> {
+        Self::open_trusting(location, false)
+    }
+
+    /// With `trusts_catalog`, that stands in for the contents of a remote archive's segments.
+    pub(crate) fn open_trusting(
+        location: &Path,
+        trusts_catalog: bool,
+    ) -> Result<Self, HistoryError> {
         if location.is_file() {
             let cause = "this is a file, and an archive is a folder";
             return Err(HistoryError::unsupported(
@@ -121,6 +133,7 @@ impl Archive {
             ));
         }
         let archive = Self::at(&Location::parse(location)?)?;
+        archive.listing.trust_catalog(trusts_catalog && archive.is_remote());
         if archive.index()?.is_empty() {
             let cause = if archive.is_remote() {
                 "there is no archive here"

@@ -20,8 +20,10 @@ const FOOTER_LEN: usize = 12 + MAGIC.len();
 const END_LEN: u64 = 4 << 10;
 /// What one blob may come to, and so the most that decompression allocates.
 pub(super) const MAX_BLOB_LEN: usize = 64 << 20;
-/// Frames and pages are cut into blobs of about this length.
+/// Frames are cut into blobs of about this length.
 pub const CHUNK_LEN: usize = 1 << 20;
+/// Those of pages are shorter, since a lookup fetches one for each level of a b-tree.
+pub const PAGE_CHUNK_LEN: usize = 256 << 10;
 /// A longer segment is built in a temporary file.
 const MEMORY_LEN: usize = 8 << 20;
 const COMPRESSION_LEVEL: i32 = 1;

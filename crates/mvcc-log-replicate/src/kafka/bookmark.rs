@@ -28,6 +28,9 @@ pub(super) struct Bookmark {
     /// The number of the latest source transaction that was begun.
     pub(super) transactions: u64,
     pub(super) unfinished: Option<UnfinishedSnapshot>,
+    /// The position of that snapshot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) unfinished_at: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

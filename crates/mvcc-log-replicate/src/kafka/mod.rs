@@ -7,6 +7,7 @@
 mod address;
 mod bookmark;
 mod client;
+mod held;
 mod properties;
 mod reader;
 mod topics;
@@ -92,12 +93,13 @@ impl KafkaTarget {
     fn write<T>(
         &mut self,
         context: &Context,
-        work: impl FnOnce(&mut Writer) -> Result<T, Fault>,
+        work: impl FnOnce(&mut Writer, &Reader) -> Result<T, Fault>,
     ) -> Result<T, ReplicateError> {
-        let done = match &mut self.writer {
-            Some(writer) => work(writer),
-            None => self.claim(context).and_then(|writer| work(self.writer.insert(writer))),
-        };
+        let writer = self.writer.take().map_or_else(|| self.claim(context), Ok);
+        let done = writer.and_then(|writer| {
+            let reader = self.take_reader()?;
+            work(self.writer.insert(writer), self.reader.insert(reader))
+        });
         if let Err(fault) = &done {
             // The reader's clients would keep reporting this error after it is over, so it is made anew.
             self.reader = None;
@@ -122,13 +124,14 @@ impl Target for KafkaTarget {
     ) -> Result<(), ReplicateError> {
         let gap = self.gap.take();
         let is_reported = gap.is_some();
-        let announced = self.write(context, |writer| writer.publish(transaction, gap, context))?;
+        let announced = self
+            .write(context, |writer, reader| writer.publish(transaction, gap, (context, reader)))?;
         self.events.extend(announced.filter(|_| !is_reported).map(|reason| Event::Gap { reason }));
         Ok(())
     }
 
     fn commit(&mut self, position: &Position, context: &Context) -> Result<(), ReplicateError> {
-        self.write(context, |writer| writer.commit(position, context))
+        self.write(context, |writer, _| writer.commit(position, context))
     }
 
     fn is_batch_full(&self) -> bool {
@@ -165,7 +168,9 @@ impl Target for KafkaTarget {
             holds_events: true,
             wants_old_rows: self.address.before_images,
             keeps_origin: true,
+            lacks_schema_changes: true,
             needs_snapshot: self.seen.unfinished.is_some(),
+            unfinished_snapshot: self.seen.unfinished_at.as_ref().and_then(|at| at.parse().ok()),
             ..TargetProfile::default()
         }
     }

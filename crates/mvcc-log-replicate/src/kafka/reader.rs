@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaError;
+use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset, TopicPartitionList};
 
 use super::address::KafkaAddress;
@@ -106,20 +107,71 @@ impl Reader {
         }
     }
 
-    fn read_from(&self, offset: i64) -> Result<Stored, Fault> {
+    /// The topics of all tables that have ever had one.
+    pub(super) fn table_topics(&self) -> Result<Vec<String>, Fault> {
+        let client = self.uncommitted.client();
+        let all = retry(client, || client.fetch_metadata(None, ANSWER_TIMEOUT).map(Some))?;
+        let names = all.topics().iter().map(|topic| topic.name().to_owned());
+        let mut names =
+            Vec::from_iter(names.filter(|name| topics::is_of_table(&self.prefix, name)));
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    /// The partitions of a topic that have records, and their ends, once every transaction there shows as ended.
+    pub(super) fn settled_ends(&self, topic: &str) -> Result<Vec<(i32, i64)>, Fault> {
+        let client = self.committed.client();
+        let found = retry(client, || topics::look_up(client, topic).map(Some))?;
+        let partitions = found.iter().flat_map(|it| it.topics()).flat_map(|it| it.partitions());
+        let mut ends = Vec::new();
+        for partition in partitions.map(|partition| partition.id()) {
+            let (first, end) = retry(client, || {
+                let (_, written) =
+                    self.uncommitted.fetch_watermarks(topic, partition, ANSWER_TIMEOUT)?;
+                let ends = self.committed.fetch_watermarks(topic, partition, ANSWER_TIMEOUT)?;
+                Ok((ends.1 >= written).then_some(ends))
+            })?;
+            ends.extend((first < end).then_some((partition, end)));
+        }
+        Ok(ends)
+    }
+
+    /// Visits a partition's committed records before the offset `end`.
+    pub(super) fn read_records(
+        &self,
+        place: (&str, i32),
+        end: i64,
+        visit: impl FnMut(&BorrowedMessage<'_>) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        self.read_range(place, (Offset::Beginning, end), visit)
+    }
+
+    fn read_range(
+        &self,
+        (topic, partition): (&str, i32),
+        (start, end): (Offset, i64),
+        mut visit: impl FnMut(&BorrowedMessage<'_>) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
         let consumer = &self.committed;
         let failed = |error| client::fault(consumer.client(), error);
         let mut place = TopicPartitionList::new();
-        place.add_partition_offset(&self.topic, 0, Offset::Offset(offset)).map_err(failed)?;
+        place.add_partition_offset(topic, partition, start).map_err(failed)?;
         consumer.assign(&place).map_err(failed)?;
-        let mut stored = Stored::default();
         let next = || {
             retry(consumer.client(), || match consumer.poll(10 * PAUSE).transpose() {
                 Err(KafkaError::PartitionEOF(_)) => Ok(Some(None)),
                 polled => Ok(polled?.map(Some)),
             })
         };
-        while let Some(record) = next()? {
+        while let Some(record) = next()?.filter(|record| record.offset() < end) {
+            visit(&record)?;
+        }
+        consumer.unassign().map_err(failed)
+    }
+
+    fn read_from(&self, offset: i64) -> Result<Stored, Fault> {
+        let mut stored = Stored::default();
+        self.read_range((&self.topic, 0), (Offset::Offset(offset), i64::MAX), |record| {
             let value = record.payload();
             match record.key().and_then(|key| str::from_utf8(key).ok()) {
                 Some(STATE_KEY) => {
@@ -132,8 +184,8 @@ impl Reader {
                 }
                 _ => return Err(foreign(&self.topic)),
             }
-        }
-        consumer.unassign().map_err(failed)?;
+            Ok(())
+        })?;
         Ok(stored)
     }
 

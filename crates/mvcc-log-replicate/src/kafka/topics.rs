@@ -32,7 +32,7 @@ fn events(prefix: &str) -> String {
 
 /// Kafka takes `.` and `_` for the same, so a table's part never has a dot. A name that has to change ends in a hash,
 /// and so does one that would look as if it had.
-fn of_table(prefix: &str, table: &str) -> String {
+pub(super) fn of_table(prefix: &str, table: &str) -> String {
     let is_legal = |character: char| character.is_ascii_alphanumeric() || "_-".contains(character);
     let looks_hashed = table.rsplit_once('-').is_some_and(|(_, end)| {
         end.len() == HASH_DIGITS && end.bytes().all(|byte| byte.is_ascii_hexdigit())
@@ -45,14 +45,22 @@ fn of_table(prefix: &str, table: &str) -> String {
     name
 }
 
-/// Whether this could be a table's topic, or is the one for other events.
-pub(super) fn has_events(prefix: &str, topic: &str) -> bool {
+/// Whether this could be a table's topic.
+pub(super) fn is_of_table(prefix: &str, topic: &str) -> bool {
     let table = topic.strip_prefix(prefix).and_then(|rest| rest.strip_prefix('.'));
-    table.is_some_and(|table| !table.contains('.')) || topic == events(prefix)
+    table.is_some_and(|table| !table.contains('.'))
+}
+
+/// The same, or whether it is the one for other events.
+pub(super) fn has_events(prefix: &str, topic: &str) -> bool {
+    is_of_table(prefix, topic) || topic == events(prefix)
 }
 
 /// `None` if there is no such topic.
-fn look_up(client: &Client<ErrorListener>, topic: &str) -> KafkaResult<Option<Metadata>> {
+pub(super) fn look_up(
+    client: &Client<ErrorListener>,
+    topic: &str,
+) -> KafkaResult<Option<Metadata>> {
     let metadata = client.fetch_metadata(Some(topic), ANSWER_TIMEOUT)?;
     match metadata.topics().first().and_then(|topic| topic.error()).map(Code::from) {
         None => Ok(Some(metadata)),

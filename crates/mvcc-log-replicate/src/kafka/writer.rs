@@ -2,17 +2,18 @@
 
 use std::time::{Duration, Instant};
 
-use mvcc_log_cdc::{CdcError, JsonEncoder, KeyedEvent, Position, Transaction};
+use mvcc_log_cdc::{CdcError, JsonEncoder, KeyedEvent, Position, Retract, Transaction};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::message::{BorrowedMessage, Header, Headers, Message, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::address::KafkaAddress;
 use super::bookmark::{Bookmark, STATE_KEY, UnfinishedSnapshot};
 use super::client::{self, ANSWER_TIMEOUT, ErrorListener};
-use super::properties;
-use super::topics::{Topic, Topics};
+use super::reader::Reader;
+use super::topics::{self, Topic, Topics};
+use super::{held, properties};
 use crate::error::Fault;
 use crate::net::stream::{FORMAT, encode, gap_event};
 use crate::{Context, ErrorKind};
@@ -37,6 +38,8 @@ pub(super) struct Writer {
     /// The bookmark as it will be once the open Kafka transaction commits.
     pub(super) bookmark: Bookmark,
     address: KafkaAddress,
+    /// The position of the last transaction that was sent and is not committed, and what goes with that.
+    uncommitted: Option<(Position, Context)>,
 }
 
 impl Writer {
@@ -56,7 +59,15 @@ impl Writer {
         let encoder =
             JsonEncoder::new(address.events()).of_database(context.origin.database_name());
         let (bookmark, address) = (Bookmark::default(), address.clone());
-        Ok(Self { sender, topics, state_topic, encoder: Some(encoder), bookmark, address })
+        Ok(Self {
+            sender,
+            topics,
+            state_topic,
+            encoder: Some(encoder),
+            bookmark,
+            address,
+            uncommitted: None,
+        })
     }
 
     /// `gap` is why the source gives a snapshot, if it has said. Returns the reason of a gap that was announced.
@@ -64,7 +75,7 @@ impl Writer {
         &mut self,
         transaction: &Transaction<'_>,
         gap: Option<String>,
-        context: &Context,
+        (context, reader): (&Context, &Reader),
     ) -> Result<Option<String>, Fault> {
         let mut encoder =
             self.encoder.take().ok_or_else(|| Fault::failed("it was not rolled back"))?;
@@ -72,6 +83,18 @@ impl Writer {
             transaction.is_snapshot().then(|| digest_of(transaction, context)).transpose()?;
         let resumed =
             self.bookmark.unfinished.filter(|unfinished| Some(unfinished.digest) == digest);
+        let stale = match transaction.is_snapshot() {
+            true if self.bookmark.transactions > 0 && resumed.is_none_or(|part| part.rows == 0) => {
+                reader.table_topics()?
+            }
+            _ => (transaction.stale_tables())
+                .map(|table| topics::of_table(&self.address.prefix, table.name()))
+                .collect(),
+        };
+        // Only what is committed can be read back.
+        if let Some((position, context)) = self.uncommitted.take_if(|_| !stale.is_empty()) {
+            self.commit(&position, &context)?;
+        }
         let mut reason = None;
         if resumed.is_none() {
             if transaction.is_snapshot() && self.bookmark.transactions > 0 {
@@ -88,22 +111,35 @@ impl Writer {
         let (number, present) =
             (self.bookmark.transactions.to_string(), resumed.map_or(0, |part| part.rows));
         let mut rows = 0;
-        encoder.encode_keyed(transaction, |event| {
-            rows += 1;
-            if rows <= present {
+        let has_schemas = self.address.schemas;
+        let retractions = |retract: Retract<'_, Fault>| {
+            stale.iter().try_for_each(|topic| held::for_each(reader, (topic, has_schemas), retract))
+        };
+        encoder.encode_keyed(transaction, retractions, |event| {
+            let sent = rows;
+            rows += u64::from(!event.is_retraction);
+            if rows <= present && !event.is_retraction {
                 return Ok(());
             }
             // A part is committed before a row is sent, so the last row commits together with the position.
             if let Some(digest) =
                 digest.filter(|_| self.is_full() || self.sender.records >= ROWS_IN_A_PART)
             {
-                self.bookmark.unfinished = Some(UnfinishedSnapshot { digest, rows: rows - 1 });
+                self.bookmark.unfinished = Some(UnfinishedSnapshot { digest, rows: sent });
+                self.bookmark.unfinished_at = Some(transaction.position().to_string());
                 self.commit_bookmark()?;
             }
             self.send_row(&event, &number)
         })?;
         // The run commits before any other snapshot, so no part of one is stored with a position from before this.
         (self.bookmark.unfinished, self.encoder) = (None, Some(encoder));
+        self.bookmark.unfinished_at = None;
+        match &mut self.uncommitted {
+            Some((position, known)) if known.selection == context.selection => {
+                *position = transaction.position()
+            }
+            other => *other = Some((transaction.position(), context.clone())),
+        }
         Ok(reason)
     }
 
@@ -165,6 +201,7 @@ impl Writer {
     }
 
     pub(super) fn commit(&mut self, position: &Position, context: &Context) -> Result<(), Fault> {
+        self.uncommitted = None;
         let bookmark = &mut self.bookmark;
         (bookmark.position, bookmark.updated_at) =
             (Some(position.to_string()), Some(crate::target::now()));
@@ -190,6 +227,12 @@ impl Writer {
 fn numbered<'a>(topic: &'a Topic, number: &str) -> BaseRecord<'a, [u8], [u8]> {
     let header = Header { key: NUMBER_HEADER, value: Some(number) };
     BaseRecord::to(&topic.name).headers(OwnedHeaders::new_with_capacity(1).insert(header))
+}
+
+/// The number of a record's source transaction; 0 if it has none.
+pub(super) fn number_of(record: &BorrowedMessage<'_>) -> u64 {
+    let header = record.headers().and_then(|all| all.iter().find(|it| it.key == NUMBER_HEADER));
+    header.and_then(|header| str::from_utf8(header.value?).ok()?.parse().ok()).unwrap_or(0)
 }
 
 fn check_size(topic: &Topic, bytes: usize) -> Result<(), Fault> {

@@ -5,12 +5,14 @@ use mvcc_log_cdc::{EventKind, JsonEncoder, JsonFormat, Rowid, Stamp, Transaction
 use crate::Remedy;
 use crate::error::Fault;
 
+/// `held` is set for a snapshot that replaces earlier rows, and has the tables that those are of.
 pub(super) fn for_each(
-    transaction: &Transaction<'_>,
+    (transaction, held): (&Transaction<'_>, Option<&[String]>),
     encoder: &mut JsonEncoder,
     stamp: Option<&Stamp>,
     mut visit: impl FnMut(EventKind<'_>, &[u8]) -> Result<(), Fault>,
 ) -> Result<(), Fault> {
+    held.into_iter().for_each(|tables| encoder.forget(tables.iter().map(String::as_str)));
     let mut long = Vec::new();
     encoder.encode_stamped(transaction, stamp, |piece| match piece.ends {
         Some(kind) if long.is_empty() => visit(kind, piece.bytes),

@@ -155,6 +155,18 @@ impl Link {
         }
     }
 
+    /// The subjects that match `filter` and have a message in the stream. The server gives up to 100,000.
+    pub(super) fn subjects(&self, stream: &str, filter: &str) -> Result<Vec<String>, Fault> {
+        let asked = serde_json::json!({ "subjects_filter": filter });
+        match self.request::<serde_json::Value>(format!("STREAM.INFO.{stream}"), &asked)? {
+            Response::Ok(info) => {
+                let subjects = info["state"]["subjects"].as_object().into_iter().flatten();
+                Ok(subjects.map(|(subject, _)| subject.clone()).collect())
+            }
+            Response::Err { error } => Err(server_fault(&error)),
+        }
+    }
+
     fn request<T: DeserializeOwned>(
         &self,
         subject: String,

@@ -18,7 +18,7 @@ use std::fmt;
 use std::time::Duration;
 
 use async_nats::jetstream::stream::Config;
-use mvcc_log_cdc::{CdcError, Position, Transaction};
+use mvcc_log_cdc::{CdcError, JsonFormat, Position, Transaction};
 
 pub use self::address::NatsAddress;
 use self::bookmark::Bookmark;
@@ -235,6 +235,8 @@ impl Target for NatsTarget {
         let is_dead_end = self.dead_end.as_ref() == Some(&self.seen_tail);
         TargetProfile {
             holds_events: true,
+            lacks_schema_changes: self.address.events.format == JsonFormat::Debezium,
+            unfinished_snapshot: self.seen_tail.unfinished_snapshot,
             keeps_origin: true,
             needs_snapshot: self.seen_tail.needs_snapshot() || is_dead_end,
             ..TargetProfile::default()

@@ -102,13 +102,14 @@ impl Publisher {
             options: self.options.clone(),
             stamp,
         };
-        let mut counts = self.count_events(transaction, &mut encoder, &mark);
+        let held = self.held_tables(transaction)?;
+        let events = (transaction, held.as_deref());
+        let mut counts = self.count_events(events, &mut encoder, &mark);
         if self.options.debezium
             && matches!((self.tail.ending, &counts), (Ending::Partial { .. }, Ok((_, 0))))
         {
             mark.stamp = Some(encoder.stamp(transaction)?);
-            counts =
-                self.count_events(transaction, &mut encoder, &mark).map(|(count, _)| (count, 0));
+            counts = self.count_events(events, &mut encoder, &mark).map(|(count, _)| (count, 0));
         }
         let (count, present) = match counts {
             Ok(counts) => counts,
@@ -131,7 +132,7 @@ impl Publisher {
         };
         mark.index = 0;
         let stamp = mark.stamp.clone();
-        events::for_each(transaction, &mut encoder, stamp.as_ref(), |kind, event| {
+        events::for_each(events, &mut encoder, stamp.as_ref(), |kind, event| {
             mark.index += 1;
             mark.part = if mark.index == count { Part::Last } else { Part::More };
             if mark.index <= present {
@@ -144,11 +145,24 @@ impl Publisher {
         Ok(outcome)
     }
 
+    /// For a snapshot in Debezium's envelope that is not the stream's start, the tables that have had rows.
+    fn held_tables(&mut self, transaction: &Transaction<'_>) -> Result<Option<Vec<String>>, Fault> {
+        let is_first = self.tail.sequence == 0
+            || (matches!(self.tail.ending, Ending::Partial { base: 0, snapshot: true, .. })
+                && self.tail.unfinished_snapshot == Some(transaction.position()));
+        if is_first || !(transaction.is_snapshot() && self.options.debezium) {
+            return Ok(None);
+        }
+        self.window.drain(&self.link)?;
+        let subjects = self.link.subjects(&self.stream, &self.subjects.rows())?;
+        Ok(Some(subjects.iter().filter_map(|subject| self.subjects.table_of(subject)).collect()))
+    }
+
     /// Counts the events, and those of them that the stream ends in already. A transaction that could not be published
     /// to its end fails here, before any of it is.
     fn count_events(
         &self,
-        transaction: &Transaction<'_>,
+        (transaction, held): (&Transaction<'_>, Option<&[String]>),
         encoder: &mut JsonEncoder,
         longest_mark: &Mark,
     ) -> Result<(u64, u64), Fault> {
@@ -160,16 +174,21 @@ impl Publisher {
             _ => (0, 0),
         };
         let mut count = 0;
-        events::for_each(transaction, encoder, longest_mark.stamp.as_ref(), |kind, event| {
-            count += 1;
-            if count <= present {
-                digest = chained(digest, event);
-            } else if event.len() > room {
-                let format = self.options.events().format;
-                return Err(events::too_large(transaction, format, kind, event, room));
-            }
-            Ok(())
-        })?;
+        events::for_each(
+            (transaction, held),
+            encoder,
+            longest_mark.stamp.as_ref(),
+            |kind, event| {
+                count += 1;
+                if count <= present {
+                    digest = chained(digest, event);
+                } else if event.len() > room {
+                    let format = self.options.events().format;
+                    return Err(events::too_large(transaction, format, kind, event, room));
+                }
+                Ok(())
+            },
+        )?;
         Ok((count, if present < count && digest == self.tail.digest { present } else { 0 }))
     }
 

@@ -3,7 +3,7 @@
 use async_nats::Subject;
 use async_nats::jetstream::stream::Config;
 use mvcc_log_cdc::EventKind;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
 use crate::error::Fault;
 use crate::net::with_hash;
@@ -54,6 +54,18 @@ impl Subjects {
             EventKind::Commit => self.under("commit"),
             _ => self.under("other"),
         }
+    }
+
+    /// What matches the subjects of all rows.
+    pub(super) fn rows(&self) -> Subject {
+        self.under("row.*")
+    }
+
+    /// The table whose rows go to this subject, unless its name was too long to stand there.
+    pub(super) fn table_of(&self, subject: &str) -> Option<String> {
+        let (_, part) = subject.rsplit_once('.')?;
+        let table = percent_decode_str(part).decode_utf8().ok()?;
+        (part.len() < TOKEN_LIMIT && token(&table) == part).then(|| table.into_owned())
     }
 
     pub(super) fn gap(&self) -> Subject {

@@ -35,6 +35,8 @@ pub(super) struct Tail {
     pub(super) options: Option<Options>,
     /// The last message's stamp.
     pub(super) stamp: Option<Stamp>,
+    /// The position of the snapshot that it ends in part of.
+    pub(super) unfinished_snapshot: Option<Position>,
 }
 
 impl Tail {
@@ -82,6 +84,7 @@ impl Tail {
             position: settled.map(|settled| settled.position.0),
             options: settled.map(|settled| settled.options.clone()),
             stamp: None,
+            unfinished_snapshot: None,
         };
         let is_current = |settled: &Settled| {
             !has_unsettled && last_mark.as_ref().is_none_or(|mark| mark.digest == settled.digest)
@@ -112,6 +115,7 @@ impl Tail {
             position: position.map(|stored| stored.0),
             options: Some(mark.options),
             stamp: mark.stamp,
+            unfinished_snapshot: (mark.snapshot && mark.part == Part::More).then_some(mark.to.0),
         }
     }
 

@@ -83,7 +83,8 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
         let (mut options, profile) = (options.clone(), target.profile());
         let stream = &mut options.stream;
         stream.before_images |= profile.wants_old_rows;
-        stream.replays_late_hiding = !profile.holds_events;
+        stream.restarts = !profile.holds_events;
+        stream.resends_altered_tables |= profile.lacks_schema_changes;
         stream.snapshot_in_place = profile.can_take_snapshot_back;
         (stream.on_gap, stream.repeat_idle) = (OnGap::Snapshot, Some(HEARTBEAT / 5));
         Ok(Self {
@@ -242,8 +243,6 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
             match pause {
                 Pause::Ended => return Ok(Next::Done),
                 Pause::Committed => return Ok(Next::In(Duration::ZERO)),
-                Pause::InReplay if is_fed => return Ok(Next::WhenWoken),
-                Pause::InReplay => return Ok(Next::In(Duration::ZERO)),
                 Pause::CaughtUp if is_fed => self.duty = Duty::Report,
                 Pause::CaughtUp => {}
             }

@@ -8,10 +8,9 @@ mod stored_forms;
 
 use std::time::{Duration, Instant, SystemTime};
 
-use mvcc_log_cdc::ErrorKind as SourceErrorKind;
 use mvcc_log_cdc::{
     CdcError, ChangeStream, Position, SchemaChange, Source, SourceKind, Step, StreamOptions,
-    TableId, Transaction,
+    Transaction,
 };
 use mvcc_log_history::{Backoff, Next};
 use tracing::{debug, info};
@@ -19,7 +18,7 @@ use tracing::{debug, info};
 use self::job::TargetRef;
 pub use self::job::{HEARTBEAT, Replica};
 use crate::error::Fault;
-use crate::{ErrorKind, Event, Remedy, ReplicateError, Target, TargetState};
+use crate::{Event, Remedy, ReplicateError, Target, TargetState};
 
 /// The longest that a follower waits before it tries an unavailable target again.
 const LONGEST_DELAY: Duration = Duration::from_secs(5);
@@ -128,15 +127,6 @@ struct Batch {
     end: Option<Position>,
     started: Option<Instant>,
     ops_since_clock: u64,
-    /// While this is set, nothing is committed: no reader may see a replay half done.
-    replay: Option<Replay>,
-}
-
-/// A second pass from the snapshot, which repairs the target or fetches tables that were renamed into the filter.
-struct Replay {
-    /// The position after the rename, or else the target's.
-    end: Position,
-    tables: Vec<TableId>,
 }
 
 /// An open stream, and what is known of it.
@@ -145,6 +135,8 @@ struct Reading {
     is_encrypted: bool,
     /// Why the next transaction is a snapshot.
     gap: Option<CdcError>,
+    /// The position of the transaction that the next snapshot stands for.
+    restarted_at: Option<Position>,
     has_caught_up: bool,
     /// Whether the target had a follower's heartbeat when the stream was opened.
     had_follower: bool,
@@ -156,8 +148,6 @@ enum Pause {
     /// A batch is committed, and the source may have more.
     Committed,
     CaughtUp,
-    /// The source has no more for now, and the batch has to stay open.
-    InReplay,
     Ended,
 }
 
@@ -171,11 +161,14 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
         self.schema_version = outline.map_or(0, |outline| outline.version);
         let position = self.summary.position.map(tracing::field::display);
         info!(to = %self.target, position, resync = self.options.resync, "replicating");
-        let stream = ChangeStream::open(&self.source, self.options.stream.clone().starting(start))?;
+        let mut options = self.options.stream.clone().starting(start);
+        options.snapshot_at = self.profile.unfinished_snapshot.filter(|_| !self.options.resync);
+        let stream = ChangeStream::open(&self.source, options)?;
         Ok(Reading {
             is_encrypted: stream.cipher().is_some(),
             stream,
             gap: None,
+            restarted_at: None,
             has_caught_up: false,
             had_follower: state.is_some_and(|state| state.heartbeat.is_some()),
         })
@@ -184,10 +177,8 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
     fn read(&mut self, reading: &mut Reading) -> Result<Pause, ReplicateError> {
         let Reading { stream, gap, .. } = reading;
         let committed_before = self.summary.transactions;
-        while self.limit.is_none_or(|limit| self.batch.transactions < limit)
-            || self.batch.replay.is_some()
-        {
-            if self.summary.transactions != committed_before && self.batch.replay.is_none() {
+        while self.limit.is_none_or(|limit| self.batch.transactions < limit) {
+            if self.summary.transactions != committed_before {
                 return Ok(Pause::Committed);
             }
             let step = match stream.next_step() {
@@ -199,7 +190,8 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
                 Step::Transaction(transaction) => {
                     if transaction.is_snapshot() {
                         let is_watched = reading.has_caught_up && self.source.archive().is_none();
-                        self.recognize_snapshot(&transaction, is_watched)?;
+                        let restarted_at = reading.restarted_at.take().filter(|_| gap.is_none());
+                        self.recognize_snapshot(&transaction, is_watched, restarted_at)?;
                         if let Some(reason) = gap.take() {
                             self.tell(Event::Gap { reason: reason.cause() });
                             self.target.gap(&reason, &self.context)?;
@@ -211,14 +203,14 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
                         reading.is_encrypted
                             || transaction.frame().is_some_and(|frame| frame.cipher().is_some()),
                     );
-                    let missing = self.renamed_in(&transaction);
-                    if missing.is_empty()
-                        && (!transaction.hides_late() || self.profile.holds_events)
+                    if self.profile.holds_events
+                        || !(transaction.hides_late() || renames_in(&transaction))
                     {
                         self.apply(&transaction)?;
                     } else {
-                        let position = transaction.position();
-                        self.replay(stream, position, missing)?;
+                        reading.restarted_at = Some(transaction.position());
+                        let hides_late = transaction.hides_late();
+                        self.restart(stream, hides_late)?;
                     }
                 }
                 Step::Checkpoint(position) => {
@@ -234,17 +226,9 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
                 _ => {
                     reading.has_caught_up = true;
                     self.commit_when_caught_up(stream)?;
-                    let is_in_replay = self.batch.replay.is_some();
-                    return Ok(if is_in_replay { Pause::InReplay } else { Pause::CaughtUp });
+                    return Ok(Pause::CaughtUp);
                 }
             }
-        }
-        if self.batch.replay.is_some() && !self.is_stopped() {
-            let cause = "the source was rewound while it was read again from its snapshot";
-            let kind = ErrorKind::Source(SourceErrorKind::Diverged);
-            return Err(Fault::new(kind, cause)
-                .advise("check the source, and run again")
-                .about(&self.target));
         }
         self.commit_when_caught_up(stream)?;
         self.target.rollback();
@@ -269,7 +253,6 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
         if transaction.is_snapshot() {
             info!(position = %transaction.position(), "bringing the target to a snapshot");
         }
-        self.context.is_replaying = self.batch.replay.is_some();
         if let Some(columns) = transaction.hidden_columns() {
             self.context.selection.columns = columns;
         }
@@ -283,10 +266,6 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
         }
         let position = transaction.position();
         (batch.transactions, batch.end) = (batch.transactions + 1, Some(position));
-        // After a checkpoint the rename's frame never comes again, and the snapshot that holds it ends the replay.
-        batch
-            .replay
-            .take_if(|replay| position.order(&replay.end).is_some_and(|order| order.is_ge()));
         batch.ops_since_clock += transaction
             .frame()
             .map_or(OPS_BETWEEN_CLOCKS, |frame| 1 + u64::from(frame.frame().header.op_count));
@@ -307,9 +286,7 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
     }
 
     fn commit(&mut self) -> Result<(), ReplicateError> {
-        let Some(end) = self.batch.end.filter(|_| self.batch.replay.is_none()) else {
-            return Ok(());
-        };
+        let Some(end) = self.batch.end else { return Ok(()) };
         self.target.commit(&end, &self.context)?;
         let batch = std::mem::take(&mut self.batch);
         let elapsed = batch.started.map(|started| tracing::field::debug(started.elapsed()));
@@ -345,35 +322,16 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
         Ok(())
     }
 
-    /// The tables that this transaction renames from outside the filter into it.
-    #[inline]
-    fn renamed_in(&self, transaction: &Transaction<'_>) -> Vec<TableId> {
-        let renamed = transaction.schema_changes().iter().filter_map(|change| match change {
-            SchemaChange::Alter { old, new }
-                if !transaction.keeps(old) && !self.profile.holds_events =>
-            {
-                new.table()
-            }
-            _ => None,
-        });
-        renamed.map(|table| table.id()).collect()
-    }
-
-    /// The target lacks those tables' rows, or has values that are hidden now. So go back to the snapshot and come
-    /// forward again, in one batch.
-    fn replay(
+    /// The target lacks a table's rows, or has values that are hidden now. So it gets a snapshot in place of the
+    /// latest transaction.
+    fn restart(
         &mut self,
         stream: &mut ChangeStream,
-        position: Position,
-        tables: Vec<TableId>,
+        hides_late: bool,
     ) -> Result<(), ReplicateError> {
         self.commit()?;
-        let earlier = self.batch.replay.as_ref();
-        let has_looped = earlier.is_some_and(|replay| replay.tables == tables);
-        // A replay can meet an older rename. It still has to come as far as its own.
-        let end = earlier.map_or(position, |replay| replay.end);
-        if has_looped || !self.source.has_snapshot() {
-            let cause = match tables.is_empty() {
+        if !self.source.has_snapshot() {
+            let cause = match hides_late {
                 true => {
                     "a column that it has is hidden now, and taking its values out needs a snapshot"
                 }
@@ -381,9 +339,14 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
             };
             return Err(Fault::failed(cause).advise(Remedy::GiveDatabase).about(&self.target));
         }
-        info!(%position, tables = tables.len(), "fetching tables that were renamed into the filter");
-        stream.restart_carrying(&tables)?;
-        self.batch.replay = Some(Replay { end, tables });
-        Ok(())
+        Ok(stream.restart()?)
     }
+}
+
+/// Whether a table gets from outside the filter into it.
+#[inline]
+fn renames_in(transaction: &Transaction<'_>) -> bool {
+    transaction.schema_changes().iter().any(|change| {
+        matches!(change, SchemaChange::Alter { old, .. } if old.table().is_some() && !transaction.keeps(old))
+    })
 }

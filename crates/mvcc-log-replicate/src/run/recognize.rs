@@ -1,6 +1,6 @@
 //! Keeps the target's record of its database up to date, and checks each snapshot against it.
 
-use mvcc_log_cdc::{ChangeStream, Transaction};
+use mvcc_log_cdc::{ChangeStream, Position, Transaction};
 
 use super::{Replica, TargetRef};
 use crate::identity::{Identity, Outline, another_database, check_file, is_set_back_since};
@@ -16,16 +16,29 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
     }
 
     /// Refuses a snapshot that the target's database cannot have turned into. `is_watched` says that a follower has had
-    /// the database file in view since the target's position.
+    /// the database file in view since the target's position. `restarted_at` is where the stream was when it was
+    /// asked for the snapshot.
     pub(super) fn recognize_snapshot(
         &mut self,
         snapshot: &Transaction<'_>,
         is_watched: bool,
+        restarted_at: Option<Position>,
     ) -> Result<(), ReplicateError> {
         self.recognize_file()?;
         self.schema_version = snapshot.schema_version().unwrap_or_default();
         let found = Outline::new(self.schema_version, snapshot.all_tables());
-        // A replay starts from a snapshot that is older than the target, and a new timeline may never have had its tables.
+        if let Some(at) = restarted_at {
+            if snapshot.commit_ts() < at.commit_ts() {
+                return Err(another_database(
+                    &self.source,
+                    "it was rewound while it was read",
+                    &self.target,
+                ));
+            }
+            self.remember_outline(found);
+            return Ok(());
+        }
+        // A run with an end may go back before the target, and a new timeline may never have had its tables.
         let is_later = match self.summary.position {
             Some(at) => {
                 snapshot.commit_ts() >= at.commit_ts() && !is_set_back_since(&self.source, &at)?

@@ -39,7 +39,7 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
             }
             return error;
         }
-        if let (Some(end), true, None) = (self.batch.end, can_reopen, &self.batch.replay) {
+        if let (Some(end), true) = (self.batch.end, can_reopen) {
             error = self.salvage(end, error);
         }
         if self.context.is_fresh && error.remedy() == Some(&Remedy::Resync) {

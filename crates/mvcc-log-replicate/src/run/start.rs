@@ -1,10 +1,8 @@
 //! Decides from the target's state whether a run may go on, and from where.
 
-use std::cmp::Ordering;
-
 use mvcc_log_cdc::{CdcError, Position, Start};
 
-use super::{Replay, Replica, TargetRef};
+use super::{Replica, TargetRef};
 use crate::error::Fault;
 use crate::{Event, Lag, Origin, Remedy, ReplicateError, TargetState, check_source, lag};
 
@@ -40,31 +38,19 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
             }
             Some(state) if !self.options.resync && self.profile.needs_snapshot => {
                 // Another history is still refused.
-                if self.source_has(state.position)? {
-                    self.hold_until(state.position);
-                }
+                self.source_has(state.position)?;
                 Start::LatestSnapshot
             }
-            Some(state) if must_mend => {
+            Some(_) if must_mend => {
                 if !self.source.has_snapshot() {
                     let cause = "it holds the stored forms of custom types, and mending that takes a snapshot";
                     return refuse(cause, Remedy::GiveDatabase);
                 }
                 self.tell(Event::Mending);
-                self.hold_until(state.position);
                 Start::LatestSnapshot
             }
             Some(state) if !self.options.resync => Start::After(state.position),
-            _ if self.source.has_snapshot() && self.profile.holds_events && state.is_none() => {
-                Start::Snapshot
-            }
-            Some(state) if self.source.has_snapshot() => {
-                if self.source_has(state.position).unwrap_or(false) {
-                    self.hold_until(state.position);
-                }
-                Start::LatestSnapshot
-            }
-            None if self.source.has_snapshot() => Start::LatestSnapshot,
+            _ if self.source.has_snapshot() => Start::LatestSnapshot,
             Some(_) => {
                 let cause = "a resync needs a snapshot, which a log by itself lacks";
                 return refuse(cause, Remedy::GiveDatabase);
@@ -79,18 +65,6 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
     /// Whether the source can be read on from `position`. A position of another history is an error.
     fn source_has(&self, position: Position) -> Result<bool, CdcError> {
         Ok(matches!(lag(&self.source, position, &self.options.stream)?, Lag::Transactions { .. }))
-    }
-
-    /// The snapshot may be older than the target, and no reader of a table is to see it go back.
-    fn hold_until(&mut self, end: Position) {
-        let goes_there = self
-            .options
-            .stream
-            .until
-            .is_none_or(|until| until.order(&end).is_some_and(Ordering::is_ge));
-        if goes_there && !self.profile.holds_events {
-            self.batch.replay = Some(Replay { end, tables: Vec::new() });
-        }
     }
 
     /// Goes on hiding what the target's patterns have been followed to.

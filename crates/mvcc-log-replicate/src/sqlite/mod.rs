@@ -175,8 +175,7 @@ impl Target for SqliteTarget {
         transaction: &Transaction<'_>,
         context: &Context,
     ) -> Result<(), ReplicateError> {
-        let committed = if context.is_replaying { self.fence.position } else { None };
-        let applied = self.begin(context).and_then(|session| session.apply(transaction, committed));
+        let applied = self.begin(context).and_then(|session| session.apply(transaction));
         applied.map_err(|fault| {
             // A snapshot replaces every row, and the source has never checked a new constraint against its old ones.
             let is_exact = context.is_fresh

@@ -128,21 +128,6 @@ impl Tables<'_> {
         self.create_as(object, adapted)
     }
 
-    /// Takes everything of the user's off the source's tables, whose rows are about to be made again as they are.
-    pub(super) fn strip(&mut self) -> Result<(), Fault> {
-        let recorded = objects::catalog(self.db)?;
-        for host in self.additions.hosts() {
-            match recorded.get(&(ObjectKind::Table, host.to_ascii_lowercase())) {
-                Some((Some(source), false)) if self.additions.has_extended(&host) => {
-                    self.remake(&host, source, false)?
-                }
-                Some(_) => self.additions.set_aside(self.db, &host, Rows::Same)?,
-                None => {}
-            }
-        }
-        Ok(())
-    }
-
     /// Loosens those of `to_loosen` that are there already, and guards any rowids that are open to VACUUM.
     pub(super) fn loosen(&mut self) -> Result<(), Fault> {
         let recorded = objects::catalog(self.db)?;

@@ -1,12 +1,9 @@
 //! The connection, and how it takes each step of a transaction.
 
-use std::cmp::Ordering;
 use std::path::Path;
 use std::sync::Arc;
 
-use mvcc_log_cdc::{
-    HeaderValues, ObjectKind, Position, RowAction, RowChange, Rowid, Table, Transaction,
-};
+use mvcc_log_cdc::{HeaderValues, ObjectKind, RowAction, RowChange, Rowid, Table, Transaction};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags, ffi};
 
@@ -29,9 +26,6 @@ pub(super) struct Session {
     /// Whether this batch has compared the whole schema with the source's, so that it lacks nothing.
     is_complete: bool,
     additions: Additions,
-    /// While the source is replayed up to this position, the user's additions stay aside. They belong to the tables
-    /// as they are there, and an older table of the same name may be another one.
-    replaying_to: Option<Position>,
     /// The names of tables that have refused a row, and are to be loosened.
     to_loosen: Vec<String>,
     pub(super) events: Vec<Event>,
@@ -61,7 +55,6 @@ impl Session {
             is_first_load: false,
             is_complete: false,
             additions: Additions::default(),
-            replaying_to: None,
             to_loosen: Vec::new(),
             events: Vec::new(),
         })
@@ -97,35 +90,11 @@ impl Session {
         Ok(())
     }
 
-    /// `replayed_to` is the replica's position, if the batch is a replay.
     #[inline]
-    pub(super) fn apply(
-        &mut self,
-        transaction: &Transaction<'_>,
-        replayed_to: Option<Position>,
-    ) -> Result<(), Fault> {
-        if let Some(end) = replayed_to {
-            return self.replay(transaction, end);
-        }
+    pub(super) fn apply(&mut self, transaction: &Transaction<'_>) -> Result<(), Fault> {
         self.writers.hold(transaction);
         steps::apply(self, transaction)?;
         self.writers.release(&self.db)?;
-        if self.additions.has_columns() { self.end_transaction() } else { Ok(()) }
-    }
-
-    #[cold]
-    fn replay(&mut self, transaction: &Transaction<'_>, committed: Position) -> Result<(), Fault> {
-        let is_before =
-            |end: &Position| transaction.position().order(end).is_some_and(Ordering::is_lt);
-        if transaction.is_snapshot() && self.replaying_to.is_none() && is_before(&committed) {
-            self.replaying_to = Some(committed);
-            self.begin_change()?.strip()?;
-        }
-        steps::apply(self, transaction)?;
-        if self.replaying_to.take_if(|end| !is_before(end)).is_some() {
-            self.writers.clear(&self.db)?;
-            self.additions.bring_back(&self.db)?;
-        }
         if self.additions.has_columns() { self.end_transaction() } else { Ok(()) }
     }
 
@@ -143,7 +112,7 @@ impl Session {
     }
 
     fn end_change(&mut self) -> Result<(), Fault> {
-        if self.replaying_to.is_none() { self.additions.bring_back(&self.db) } else { Ok(()) }
+        self.additions.bring_back(&self.db)
     }
 
     /// Whether SQLite has refused a row that the source does hold, under a constraint that is the source's too.
@@ -228,11 +197,8 @@ impl Steps for Session {
     }
 
     fn change_tables(&mut self, transaction: &Transaction<'_>) -> Result<(), Fault> {
-        let follows_renames = self.replaying_to.is_none();
         let mut tables = self.begin_change()?;
-        if follows_renames {
-            tables.additions.follow_renames(tables.db, transaction)?;
-        }
+        tables.additions.follow_renames(tables.db, transaction)?;
         tables.change(transaction)?;
         self.additions.watch_those_in_place(&self.db, Rows::Same)?;
         if self.is_confidential {

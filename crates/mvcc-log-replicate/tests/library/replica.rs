@@ -102,7 +102,9 @@ fn renaming_and_extending_keep_a_table_where_it_is_and_fit_for_sqlites_own_ddl()
 
 #[test]
 fn the_replicas_own_inserts_advance_its_sequence() {
-    let source = Growing::new(&case("internal", "portable"), 6);
+    let source = Growing::new(&case("internal", "portable"), 0);
+    run(&source.db, &source.replica).unwrap();
+    source.grow_to(6);
     run(&source.db, &source.replica).unwrap();
     assert_eq!(
         query(&source.replica, "SELECT seq FROM sqlite_sequence WHERE name = 'tickets'").as_deref(),
@@ -220,6 +222,8 @@ fn the_replicas_own_tables_do_not_grow_with_history() {
     let (mut author, replica) =
         (Author::new(folder.path(), false, portable()), folder.path().join("replica.db"));
     author.define_table("v");
+    author.end_transaction();
+    run(&author.db(), &replica).unwrap();
     for rowid in 1..=100 {
         author.insert(rowid, &[Value::Null]);
         author.end_transaction();

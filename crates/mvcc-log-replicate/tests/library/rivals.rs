@@ -47,7 +47,9 @@ fn a_replicator_that_was_overtaken_before_its_first_write_goes_on_from_the_new_p
 
 #[test]
 fn a_replica_that_is_deleted_between_two_batches_is_noticed() {
-    let (source, mut options) = (Growing::shop(8), ReplicateOptions::new());
+    let (source, mut options) = (Growing::shop(1), ReplicateOptions::new());
+    crate::common::run(&source.db, &source.replica).unwrap();
+    source.grow_to(8);
     options.batch_time = Duration::ZERO;
     let mut target = Hooked::new(&source.replica, |call| {
         if call == Call::Commit {

@@ -34,6 +34,8 @@ fn rename_while(folder: &Path, change: impl Fn()) -> Result<Summary, ReplicateEr
     let mut author = Author::new(folder, false, portable());
     author.define_table("v");
     author.end_transaction();
+    let mut first = Hooked::new(&folder.join("replica.db"), |_| {});
+    replicate(&Source::open(author.db())?, &mut first, &only("kept"), drop)?;
     author.insert(1, &[Value::Integer(7)]);
     author.end_transaction();
     author.define(ObjectKind::Table, "kept", TABLE, Some("CREATE TABLE kept (v)"));
@@ -46,7 +48,7 @@ fn rename_while(folder: &Path, change: impl Fn()) -> Result<Summary, ReplicateEr
 }
 
 #[test]
-fn a_checkpoint_right_after_a_rename_into_the_filter_ends_the_replay() {
+fn a_checkpoint_right_after_a_rename_into_the_filter_loses_no_row() {
     let folder = tempfile::tempdir().unwrap();
     let (db, replica) = (folder.path().join("app.db"), folder.path().join("replica.db"));
     let checkpoint = || {
@@ -65,7 +67,7 @@ fn a_checkpoint_right_after_a_rename_into_the_filter_ends_the_replay() {
 }
 
 #[test]
-fn a_replay_that_never_comes_back_to_its_rename_is_an_error() {
+fn a_source_that_is_rewound_before_its_rename_is_an_error() {
     let folder = tempfile::tempdir().unwrap();
     let rewind = || fs::write(folder.path().join("app.db-log"), []).unwrap();
     let error = rename_while(folder.path(), rewind).unwrap_err();
@@ -87,7 +89,7 @@ fn a_table_renamed_across_the_filter_comes_with_its_rows_or_goes() {
 }
 
 #[test]
-fn a_replay_that_meets_an_older_rename_commits_nothing_before_its_own() {
+fn a_second_rename_into_the_filter_is_one_commit() {
     let folder = tempfile::tempdir().unwrap();
     let (mut author, replica) =
         (Author::new(folder.path(), false, portable()), folder.path().join("replica.db"));

@@ -13,7 +13,7 @@ use mvcc_log_replicate::{
     Address, ColumnTypes, ErrorKind, Event, Lag, OnBadValue, Origin, PostgresAddress, Remedy,
     ReplicateError, ReplicateOptions, Summary, TargetState, check_source, diff, lag, replicate,
 };
-use mvcc_log_servers::sinks::{Served, Sink, Sqlite};
+use mvcc_log_servers::sinks::{Served, Sink, Sqlite, Stretch};
 use mvcc_log_servers::{Nats, Postgres};
 use mvcc_log_testkit::wait::eventually;
 
@@ -177,8 +177,23 @@ impl Run {
 
     /// The source's events from its snapshot on, one a line.
     pub(crate) fn changes(&self, json: JsonOptions) -> String {
+        self.changes_with(json, self.options.stream.clone().starting(Start::Snapshot))
+    }
+
+    pub(crate) fn changes_in(&self, json: JsonOptions, stretch: Stretch<'_>) -> String {
+        let mut options = self.options.stream.clone();
+        (options.start, options.until) = match stretch {
+            Stretch::SnapshotAt(position) => (Start::Snapshot, Some(position.parse().unwrap())),
+            Stretch::After(position) => (Start::After(position.parse().unwrap()), None),
+            Stretch::Log => (Start::Log, None),
+        };
+        self.changes_with(json, options)
+    }
+
+    fn changes_with(&self, mut json: JsonOptions, mut options: StreamOptions) -> String {
+        json.truncates = json.format == JsonFormat::Debezium;
+        options.resends_altered_tables = json.truncates;
         let (source, mut lines) = (Source::open(&self.db).unwrap(), Vec::new());
-        let options: StreamOptions = self.options.stream.clone().starting(Start::Snapshot);
         let mut stream = ChangeStream::open(&source, options).unwrap();
         let mut encoder =
             JsonEncoder::new(json).of_database(Origin::of(&source, None).database_name());
@@ -321,7 +336,9 @@ impl Driven for Postgres {
 
 impl Driven for Nats {
     fn assert_exact(&self, name: &str, db: &Path, key: Option<&str>) {
-        self.assert_events(name, &self.replicate(db, name).key(key).changes(native()));
+        self.assert_events(name, |part| {
+            self.replicate(db, name).key(key).changes_in(native(), part)
+        });
     }
 }
 
@@ -333,6 +350,6 @@ impl Driven for mvcc_log_servers::sinks::Kafka {
     fn assert_exact(&self, name: &str, db: &Path, key: Option<&str>) {
         let run =
             self.replicate(db, name).key(key).with(|options| options.stream.before_images = true);
-        self.assert_events(name, &run.changes(debezium(false)));
+        self.assert_events(name, |part| run.changes_in(debezium(false), part));
     }
 }

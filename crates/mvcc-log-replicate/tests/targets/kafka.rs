@@ -15,12 +15,13 @@ use crate::common::{Driven, debezium};
 #[test]
 #[ignore = "needs a server"]
 fn each_table_has_its_own_topic_and_each_row_its_key() {
-    let source = Written::by(
+    let (kafka, source) = (Kafka::start(), Written::by(""));
+    kafka.replicate(&source.engine.db, "r").ok();
+    source.engine.run(
         "CREATE TABLE a_b(x)\nCREATE TABLE \"a.b\"(x TEXT, y INT, PRIMARY KEY(y, x))\nCREATE TABLE \"é\"(x)\n\
          INSERT INTO a_b VALUES(1)\nINSERT INTO \"a.b\" VALUES('k', 1), (NULL, 2), (NULL, 2)\n\
          UPDATE \"a.b\" SET x = 'l' WHERE y = 1\nDELETE FROM a_b\n",
     );
-    let kafka = Kafka::start();
     kafka.replicate(&source.engine.db, "r").ok();
     let told = |(key, event): (Value, Value)| {
         Some(format!("{} {key}", event.get("source").and(event["op"].as_str())?))
@@ -50,10 +51,12 @@ fn each_table_has_its_own_topic_and_each_row_its_key() {
 #[test]
 #[ignore = "needs a server"]
 fn a_record_over_the_limit_is_named_and_goes_through_once_that_is_raised() {
-    let source = Written::by(
-        "CREATE TABLE t(x)\nINSERT INTO t VALUES(zeroblob(700000))\nINSERT INTO t VALUES(2), (zeroblob(900000))\n",
-    );
+    let source = Written::by("CREATE TABLE t(x)\n");
     let (kafka, db) = (Kafka::start(), &source.engine.db);
+    kafka.replicate(db, "r").ok();
+    source.engine.run(
+        "INSERT INTO t VALUES(zeroblob(700000))\nINSERT INTO t VALUES(2), (zeroblob(900000))\n",
+    );
     kafka.replicate(db, "r").fails_at("t", 3, r#"table "t", rowid 3: record too large"#);
     assert_eq!(kafka.tables("r")["t"].len(), 1);
     eventually("the error to show", || {

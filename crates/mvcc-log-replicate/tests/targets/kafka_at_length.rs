@@ -79,8 +79,18 @@ fn run_java(profile: &str, program: &str, input: &str) -> Vec<String> {
 fn flink_gives_the_engines_own_sums() {
     const SUMS: &str = "count(*), sum(id), sum(amount), sum(CASE WHEN paid THEN amount ELSE 0 END)";
     let (kafka, source) = (Kafka::start(), shop());
-    kafka.replicate(&source.engine.db, "r").ok();
-    assert!(!kafka.records("r").is_empty());
+    // A gap, a new column, a rename and a drop, each of which leaves rows that no frame deletes.
+    for script in [
+        "",
+        "DELETE FROM by_key WHERE id % 5 = 0\nDELETE FROM keyless WHERE id < 50\nPRAGMA wal_checkpoint(TRUNCATE)\n",
+        "UPDATE keyless SET amount = amount + 1\nALTER TABLE by_rowid ADD COLUMN note TEXT DEFAULT 'none'\n\
+         ALTER TABLE by_key RENAME TO old\nCREATE TABLE by_key(id INT PRIMARY KEY, amount INT, paid BOOLEAN)\n\
+         INSERT INTO by_key SELECT * FROM old WHERE id > 99\nDROP TABLE old\n",
+    ] {
+        source.engine.run(script);
+        kafka.replicate(&source.engine.db, "r").ok();
+    }
+    assert_eq!(kafka.gaps("r"), 1);
     let (mut statements, mut queries) = (String::new(), Vec::new());
     for table in ["by_key", "by_rowid", "keyless"] {
         statements += &format!(

@@ -51,6 +51,8 @@ macro_rules! run_suite_on_server {
             #[ignore = "needs a server"]
             custom_types_arrive_as_select_returns_them,
             #[ignore = "needs a server"]
+            rows_that_change_with_no_frame_are_sent_anew,
+            #[ignore = "needs a server"]
             server_restarts_lose_and_double_nothing,
             #[ignore = "needs a server"]
             lost_acknowledgements_lose_and_double_nothing,
@@ -71,6 +73,8 @@ run_suite!(
     replicators_that_start_together_double_nothing,
     another_source_is_not_taken_for_a_gap,
     custom_types_arrive_as_select_returns_them,
+    #[ignore = "needs the engine"]
+    rows_that_change_with_no_frame_are_sent_anew,
     #[ignore = "needs the engine"]
     random_workloads_with_gaps_arrive,
     #[ignore = "needs the engine"]

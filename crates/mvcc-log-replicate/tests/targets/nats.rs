@@ -86,7 +86,7 @@ fn a_stop_midway_resumes_beyond_the_duplicate_window() {
         stop_midway(&server, &source, |run| run.events(events));
         server.replicate(db, "S").advises(Refused, Remedy::SameEvents(events));
         server.replicate(db, "S").events(events).ok();
-        server.assert_events("S", &server.replicate(db, "S").changes(events));
+        server.assert_events("S", |part| server.replicate(db, "S").changes_in(events, part));
     }
 }
 
@@ -336,4 +336,27 @@ fn a_consumer_of_debezium_events_that_goes_by_key_survives_swapped_keys() {
         }
     }
     assert_eq!(Value::from(rows), json!({ "a": 2, "b": 1, "d": 5 }));
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn debezium_truncates_what_is_dropped_renamed_or_behind_a_gap() {
+    let source = Written::by(
+        "CREATE TABLE a(x)\nCREATE TABLE \"b c\"(x)\nINSERT INTO a VALUES(1)\nINSERT INTO \"b c\" VALUES(2)\n",
+    );
+    let server = Nats::start();
+    let told_after = |script: &str| {
+        let before = server.replicate(&source.engine.db, "S").events(debezium(false));
+        source.engine.run(script);
+        before.ok();
+        let events = mvcc_log_testkit::parse_events(server.lines("S").as_bytes());
+        let told = |event: &serde_json::Value| {
+            Some(format!("{} {}", event["op"].as_str()?, event["source"]["table"].as_str()?))
+        };
+        Vec::from_iter(events.iter().filter_map(told)).join(", ")
+    };
+    assert_eq!(told_after(""), "r a, r b c");
+    assert!(told_after("ALTER TABLE a RENAME TO d\n").ends_with("r b c, t a, c d"));
+    let after_gap = told_after("DROP TABLE \"b c\"\nPRAGMA wal_checkpoint(TRUNCATE)\n");
+    assert!(after_gap.ends_with("c d, t a, t b c, t d, r d"), "{after_gap}");
 }

@@ -76,6 +76,23 @@ pub(crate) fn custom_types_arrive_as_select_returns_them<S: Driven>() {
     }
 }
 
+pub(crate) fn rows_that_change_with_no_frame_are_sent_anew<S: Driven>() {
+    let (sink, source) = (S::start(), Written::by(""));
+    for script in [
+        "CREATE TABLE notes(id INTEGER PRIMARY KEY, body TEXT)\nINSERT INTO notes VALUES(1, 'erased'), (2, 'b'), (3, 'c')\n\
+         ALTER TABLE notes ADD COLUMN state TEXT DEFAULT 'old'\nPRAGMA wal_checkpoint(TRUNCATE)\nDELETE FROM notes WHERE id = 1\n",
+        "ALTER TABLE notes ALTER COLUMN state TO stage TEXT DEFAULT 'new'\n",
+        "ALTER TABLE notes ADD COLUMN cents INT DEFAULT 5\nUPDATE notes SET body = 'd' WHERE id = 3\n",
+        "CREATE TABLE copy(id INTEGER PRIMARY KEY, body TEXT)\nINSERT INTO copy SELECT id, stage FROM notes\nDROP TABLE notes\n\
+         ALTER TABLE copy RENAME TO notes\n",
+        "DELETE FROM notes WHERE id = 2\nPRAGMA wal_checkpoint(TRUNCATE)\n",
+    ] {
+        source.engine.run(script);
+        sink.replicate(&source.engine.db, "r").only("notes").ok();
+        sink.assert_holds("r", source.engine.contents());
+    }
+}
+
 pub(crate) fn other_data_is_refused<S: Driven>() {
     let sink = S::start();
     let is_untouched = sink.plant_other_data("r");

@@ -1,5 +1,5 @@
 use std::cell::Cell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -7,13 +7,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use base64::Engine;
 use mvcc_log_cdc::{Table, TableId};
 use mvcc_log_testkit::wait::PATIENCE;
-use mvcc_log_testkit::{Model, parse_events};
+use mvcc_log_testkit::{parse_events, values_of_event};
 use rdkafka::Message;
 use rdkafka::message::{Headers, OwnedMessage};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use serde_json::{Map, Value, json};
 
-use super::{Served, Sink, Tables};
+use super::{Served, Sink, Stretch, Tables, lines_after_first_load};
 use crate::kafka::Broker;
 use crate::{free_port, make_certificates};
 
@@ -103,12 +103,25 @@ impl Kafka {
         transactions.into_values().map(in_order).collect()
     }
 
-    /// Checks that the tables' topics have exactly these lines of Debezium's envelopes.
+    /// Checks that the tables' topics have exactly the envelopes that `print` gives from the first load on. Where a
+    /// table is altered or dropped, they have deletes in place of its truncation, which [`Sink::tables`] checks.
     #[track_caller]
-    pub fn assert_events(&self, name: &str, printed: &str) {
-        let printed = parse_events(printed.as_bytes());
-        let events = self.transactions(name).into_iter().flatten().map(|(_, event)| event);
-        let held: Vec<_> = events.filter(|event| event["op"] != "schema").collect();
+    pub fn assert_events(&self, name: &str, print: impl Fn(Stretch<'_>) -> String) {
+        let all =
+            Vec::from_iter(self.transactions(name).into_iter().flatten().map(|(_, event)| event));
+        let altering =
+            all.iter().filter(|event| event["op"] == "schema" && event["action"] != "create");
+        let altering: HashSet<_> = altering.map(|event| event["commit_ts"].as_u64()).collect();
+        let comparable = |mut event: Value| {
+            if !altering.contains(&event["source"]["commit_ts"].as_u64()) {
+                return (event["op"] != "schema").then_some(event);
+            }
+            event["transaction"] = Value::Null;
+            (event["op"] != "d" && event["op"] != "t").then_some(event)
+        };
+        let printed = parse_events(lines_after_first_load(&all, print).as_bytes());
+        let [held, printed] =
+            [all.clone(), printed].map(|it| Vec::from_iter(it.into_iter().filter_map(comparable)));
         let first_difference = held.iter().zip(&printed).find(|(held, printed)| held != printed);
         assert_eq!((first_difference, held.len()), (None, printed.len()), "{name}");
     }
@@ -126,27 +139,35 @@ impl Kafka {
     }
 }
 
-/// The native event that says the same as an envelope, whose record has to have the row's key.
-fn native(key: &Value, envelope: &Value, sql: &str) -> Value {
-    let (source, table) = (&envelope["source"], Table::parse(TableId::SCHEMA, "t", sql).unwrap());
-    let (op, row) = match envelope["op"].as_str().unwrap() {
-        "d" => ("delete", &envelope["before"]),
-        "u" => ("update", &envelope["after"]),
-        _ => ("insert", &envelope["after"]),
-    };
-    let names = table.key().iter().map(|&slot| table.columns().unwrap()[slot].name());
-    let own: Map<_, _> = names.map(|name| (name.to_owned(), row[name].clone())).collect();
-    // A deleted row has its columns as they were named before the transaction.
-    if own.keys().all(|name| row.get(name).is_some()) {
-        let is_key = !own.is_empty() && !own.values().any(Value::is_null);
-        assert_eq!(*key, if is_key { json!(own) } else { json!({ "rowid": source["rowid"] }) });
+/// A consumer that goes by keys and adds changes up, as Flink does. It knows nothing of gaps or schema changes.
+#[derive(Default)]
+struct Consumer {
+    /// Each row's rowid and values, by table and key.
+    rows: BTreeMap<String, HashMap<String, (i64, Value)>>,
+}
+
+impl Consumer {
+    fn take(&mut self, key: &Value, envelope: &Value, table: Option<&Table>) {
+        let (source, after) = (&envelope["source"], &envelope["after"]);
+        let rows = self.rows.entry(source["table"].as_str().unwrap().to_owned()).or_default();
+        let held = match after.is_null() {
+            true => rows.remove(&key.to_string()),
+            false => {
+                rows.insert(key.to_string(), (source["rowid"].as_i64().unwrap(), after.clone()))
+            }
+        };
+        let changes_row = envelope["op"] == "u" || envelope["op"] == "d";
+        assert_eq!(held.is_some(), changes_row, "{key} {envelope}");
+        for (column, old) in envelope["before"].as_object().into_iter().flatten() {
+            assert_eq!(held.as_ref().unwrap().1[column], *old, "{column} in {envelope}");
+        }
+        if let Some(table) = table.filter(|_| !after.is_null()) {
+            let names = table.key().iter().map(|&slot| table.columns().unwrap()[slot].name());
+            let own: Map<_, _> = names.map(|name| (name.to_owned(), after[name].clone())).collect();
+            let is_key = !own.is_empty() && !own.values().any(Value::is_null);
+            assert_eq!(*key, if is_key { json!(own) } else { json!({ "rowid": source["rowid"] }) });
+        }
     }
-    let mut event =
-        json!({ "op": op, "table": source["table"], "rowid": source["rowid"], "row": row });
-    if !own.is_empty() {
-        event["key"] = own.into();
-    }
-    event
 }
 
 /// Without a schema, the envelope tells neither a blob from text nor a boolean's number.
@@ -182,26 +203,44 @@ impl Sink for Kafka {
     }
 
     fn tables(&self, name: &str) -> Tables {
-        let (mut model, mut definitions) = (Model::default(), HashMap::new());
-        model.takes_any_old_key = true;
+        let (mut consumer, mut definitions) =
+            (Consumer::default(), BTreeMap::<String, Table>::new());
         for transaction in self.transactions(name) {
-            let mut events = Vec::new();
-            for (key, mut event) in transaction {
-                if let Some(table) = event["source"]["table"].as_str() {
-                    event =
-                        native(&key, &event, definitions.get(table).map(String::as_str).unwrap());
-                } else if let ("table", Some(sql)) =
-                    (event["type"].as_str().unwrap_or(""), event["sql"].as_str())
-                {
-                    definitions.insert(event["name"].as_str().unwrap().to_owned(), sql.to_owned());
-                }
-                event["commit_ts"] = Value::Null;
-                events.push(event);
+            let (envelopes, others): (Vec<_>, Vec<_>) =
+                transaction.iter().partition(|(_, event)| event.get("source").is_some());
+            for (_, event) in &others {
+                definitions.retain(|name, _| {
+                    let old_name = event.get("old_name").unwrap_or(&event["name"]);
+                    let is_replaced = event["type"] == "table" && event["action"] != "create";
+                    event["op"] != "gap" && !(is_replaced && old_name == name)
+                });
             }
-            events.push(json!({ "op": "commit", "position": "" }));
-            model.fold(&events);
+            for (_, event) in
+                others.iter().filter(|(_, it)| it["type"] == "table" && it["action"] != "drop")
+            {
+                let table = Table::parse(TableId::SCHEMA, "t", event["sql"].as_str().unwrap());
+                definitions.insert(event["name"].as_str().unwrap().to_owned(), table.unwrap());
+            }
+            for (key, envelope) in envelopes {
+                consumer.take(
+                    key,
+                    envelope,
+                    definitions.get(envelope["source"]["table"].as_str().unwrap()),
+                );
+            }
         }
-        let mut tables = model.contents().tables;
+        let mut tables = Tables::new();
+        for (name, table) in definitions {
+            let in_order = |(rowid, row): (i64, Value)| {
+                let columns = table.columns().unwrap().iter().map(|column| column.name());
+                let row: Map<_, _> =
+                    columns.map(|name| (name.to_owned(), row[name].clone())).collect();
+                (rowid, values_of_event(&row.into()))
+            };
+            let rows = consumer.rows.remove(&name).unwrap_or_default();
+            tables.insert(name, rows.into_values().map(in_order).collect());
+        }
+        assert!(consumer.rows.values().all(HashMap::is_empty), "stale rows: {:?}", consumer.rows);
         blur(&mut tables);
         tables
     }

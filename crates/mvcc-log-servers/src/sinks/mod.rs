@@ -98,3 +98,43 @@ impl Sink for Sqlite {
         move || std::fs::read(&path).unwrap() == before
     }
 }
+
+/// Some of a database's events.
+#[derive(Debug, Clone, Copy)]
+pub enum Stretch<'a> {
+    /// The snapshot at this position.
+    SnapshotAt(&'a str),
+    After(&'a str),
+    /// All that its log has.
+    Log,
+}
+
+impl Stretch<'_> {
+    /// The options of `changes` that give it.
+    pub fn flags(&self) -> Vec<&str> {
+        match *self {
+            Self::SnapshotAt(position) => vec!["--snapshot", "--until", position],
+            Self::After(position) => vec!["--from", position],
+            Self::Log => Vec::new(),
+        }
+    }
+}
+
+/// The lines that a stream has to have, given the first load that its events show.
+fn lines_after_first_load(
+    held: &[serde_json::Value],
+    print: impl Fn(Stretch<'_>) -> String,
+) -> String {
+    let payloads = held.iter().map(|event| event.get("payload").unwrap_or(event));
+    let mut places = payloads.map(|event| event.get("source").unwrap_or(event));
+    let Some(first) = places.find(|place| place["position"].is_string()) else {
+        return print(Stretch::Log);
+    };
+    let position = first["position"].as_str().unwrap_or_default();
+    if first["snapshot"] != "false" {
+        return print(Stretch::SnapshotAt(position)) + &print(Stretch::After(position));
+    }
+    // Debezium's envelope has no event for a snapshot without rows.
+    let log = print(Stretch::Log);
+    log.split_inclusive('\n').skip_while(|line| !line.contains(position)).collect()
+}

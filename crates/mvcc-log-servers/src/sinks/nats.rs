@@ -3,7 +3,7 @@ use std::path::Path;
 use mvcc_log_testkit::{Model, parse_events};
 use serde_json::{Value, json};
 
-use super::{Served, Sink, Tables};
+use super::{Served, Sink, Stretch, Tables, lines_after_first_load};
 use crate::Nats;
 
 /// The events as a consumer keeps them: a gap voids the transaction that it interrupts.
@@ -21,10 +21,11 @@ pub fn whole_transactions(lines: &str) -> Vec<Value> {
 }
 
 impl Nats {
-    /// Checks that the stream has exactly these lines of events.
+    /// Checks that the stream has exactly the lines of events that `print` gives from its first load on.
     #[track_caller]
-    pub fn assert_events(&self, name: &str, printed: &str) {
+    pub fn assert_events(&self, name: &str, print: impl Fn(Stretch<'_>) -> String) {
         let held = self.lines(name);
+        let printed = lines_after_first_load(&parse_events(held.as_bytes()), print);
         let first_difference =
             held.lines().zip(printed.lines()).find(|(held, printed)| held != printed);
         assert_eq!((first_difference, held.len()), (None, printed.len()), "{name}");

@@ -1,7 +1,7 @@
 //! object_store's client, made to block, and to wait for a server that is in trouble.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
@@ -9,11 +9,13 @@ use object_store::aws::AmazonS3;
 use object_store::path::Path as Key;
 use tokio::runtime::{Builder, Runtime};
 
+use super::PART_LEN;
 use super::failure::{self, Cause, Failure};
 use crate::lock;
 
 /// A server that has never answered may be a wrong address, so its silence is waited for only this long.
 const PATIENCE_WITH_STRANGER: Duration = Duration::from_secs(20);
+const FIRST_READ_AHEAD: u64 = 64 << 10;
 const PAUSE: Duration = Duration::from_millis(500);
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -29,6 +31,8 @@ pub(super) struct Client {
 struct Shared {
     has_answered: AtomicBool,
     stop: Mutex<Arc<AtomicBool>>,
+    /// How much has been fetched with reading ahead.
+    streamed: AtomicU64,
 }
 
 impl Client {
@@ -38,6 +42,15 @@ impl Client {
 
     pub(super) fn stop_waiting_at(&self, stop: &Arc<AtomicBool>) {
         *lock(&self.shared.stop) = stop.clone();
+    }
+
+    /// How far to read ahead. It grows with what was read so, and a lookup therefore fetches little.
+    pub(super) fn read_ahead(&self) -> u64 {
+        self.shared.streamed.load(Relaxed).clamp(FIRST_READ_AHEAD, PART_LEN)
+    }
+
+    pub(super) fn note_streamed(&self, len: u64) {
+        self.shared.streamed.fetch_add(len, Relaxed);
     }
 
     /// The request runs on our runtime's thread, so the caller may be inside a runtime of its own.

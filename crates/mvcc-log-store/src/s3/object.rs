@@ -57,6 +57,10 @@ impl Object {
         Ok(Self { client, key, size, kept: Mutex::new(kept) })
     }
 
+    fn is_small(&self) -> bool {
+        self.size <= SMALL_LEN.min(self.client.read_ahead())
+    }
+
     fn piece(&self, range: Range<u64>) -> io::Result<Piece> {
         let (bytes, size) = fetch(&self.client, &self.key, range.clone())?;
         if size != self.size || bytes.len() as u64 != range.end - range.start {
@@ -74,7 +78,9 @@ impl ReadAt for Object {
             return Ok(0);
         }
         let mut kept = lock(&self.kept);
-        let tail_start = if self.size <= SMALL_LEN { 0 } else { self.size - TAIL_LEN };
+        let ahead = self.client.read_ahead();
+        let tail_start =
+            if self.is_small() { 0 } else { self.size.saturating_sub(TAIL_LEN.min(ahead)) };
         loop {
             if let Some(rest) = kept.tail.from(offset).or(kept.last.from(offset)) {
                 let count = rest.len().min(buffer.len());
@@ -83,18 +89,21 @@ impl ReadAt for Object {
             }
             if offset >= tail_start {
                 kept.tail = self.piece(tail_start..self.size)?;
+                self.client.note_streamed(self.size - tail_start);
             } else {
-                let end = if kept.tail.bytes.is_empty() { self.size } else { tail_start };
+                let end = if kept.tail.bytes.is_empty() { self.size } else { kept.tail.start };
                 // The old piece goes first, so that two are never in memory.
                 kept.last = Piece::default();
-                kept.last = self.piece(offset..end.min(offset.saturating_add(PART_LEN)))?;
+                let len = (ahead.max(buffer.len() as u64).min(PART_LEN)).min(end - offset);
+                kept.last = self.piece(offset..offset + len)?;
+                self.client.note_streamed(len);
             }
         }
     }
 
     fn read_only_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         let end = offset.saturating_add(buffer.len() as u64).min(self.size);
-        if self.size <= SMALL_LEN || offset >= end {
+        if self.is_small() || offset >= end {
             return self.read_fully_at(buffer, offset);
         }
         let Piece { bytes, .. } = self.piece(offset..end)?;

@@ -125,7 +125,7 @@ impl Site {
 
     pub(crate) fn starting(&self, start: Start) -> StreamOptions {
         let mut options = StreamOptions::new().starting(start);
-        options.reader.key = self.key();
+        (options.reader.key, options.replays_log) = (self.key(), true);
         options
     }
 

@@ -22,11 +22,13 @@ fn databases_come_and_go_and_each_is_backed_up_and_replicated() {
         site.assert_complete(&replica);
     }
     service.awaits("no lag", || service.metric("lag_seconds", &[]) == Some(0.0));
-    let events = mvcc_log!["changes", site.at("tenants/acme.db")].ok().events();
-    let rows = crate::common::row_events(&events).len() as f64;
-    for labels in [r#"database="acme""#, r#"database="o\"dd \\""#] {
-        assert_eq!(service.metric("rows_total", &[labels]), Some(rows));
-    }
+    let rows_of = |flags: &[&str]| {
+        let events = mvcc_log!["changes", site.at("tenants/acme.db")].args(flags).ok().events();
+        Some(crate::common::row_events(&events).len() as f64)
+    };
+    let of_odd = service.metric("rows_total", &[r#"database="o\"dd \\""#]);
+    assert_eq!(of_odd, rows_of(&["--snapshot"]));
+    assert!(service.metric("rows_total", &[r#"database="acme""#]) > of_odd);
     for name in ["lag_bytes", "gaps_total", "errors_total", "checkpoint_hold_seconds_total"] {
         assert_eq!(service.metric(name, &[]), Some(0.0), "{name}");
     }

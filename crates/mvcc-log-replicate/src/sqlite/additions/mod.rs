@@ -116,12 +116,6 @@ impl Additions {
             .any(|(addition, _)| addition.is_part_of_table() && addition.is_on(table))
     }
 
-    /// The tables and views that anything is attached to.
-    pub(super) fn hosts(&self) -> Vec<String> {
-        let attached = self.in_place.iter().filter(|(addition, _)| !addition.stands_alone());
-        attached.map(|(addition, _)| addition.table.clone()).collect()
-    }
-
     /// Sets aside what is attached to a table or view of the source's that is about to be dropped.
     pub(super) fn set_aside(
         &mut self,

@@ -1,5 +1,7 @@
 //! A database's contents as the rows of one transaction.
 
+mod overlay;
+
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -7,6 +9,8 @@ use mvcc_log_history::schema::Schema;
 
 use mvcc_log_history::{self as history, SchemaEntry, Walk};
 
+use self::overlay::LoggedRows;
+pub(crate) use self::overlay::Overlay;
 use crate::schema::flaw;
 use crate::{
     CdcError, Column, ErrorKind, Progress, Remedy, RowAction, RowChange, Rowid, SchemaChange,
@@ -36,6 +40,9 @@ impl Scrutiny {
 
 pub(crate) struct Snapshot {
     pub(crate) stored: history::Snapshot,
+    pub(crate) overlay: Option<Overlay>,
+    /// The database's header, after any frames.
+    pub(crate) header: Vec<u8>,
     pub(crate) progress: Arc<Progress>,
 }
 
@@ -54,22 +61,35 @@ impl Snapshot {
         let objects = created.iter().map(SchemaChange::object);
         let mut tables =
             Vec::from_iter(objects.filter_map(|object| Some((object, object.table()?))));
+        let mut walked = Vec::new();
         let mut digester = self.stored.digester();
         if self.stored.late.is_some() {
             tables.sort_unstable_by_key(|(object, _)| object.name());
         }
-        for &(object, table) in &tables {
+        for &(object, present) in &tables {
+            let mut logged = LoggedRows::of(self.overlay.as_ref(), present)?;
+            let origin = self.overlay.as_ref().map_or(Some(object), |it| it.origin_of(present));
+            let Some((object, table)) = origin.and_then(|it| Some((it, it.table()?))) else {
+                logged.visit_up_to(Rowid(i64::MAX), visit)?;
+                continue;
+            };
+            walked.push(object);
             // In MVCC mode such a table takes no rows, but it may have some from before.
             if table.is_without_rowid() && walk.is_empty(object.entry())? {
                 continue;
             }
-            let width = self.width_of(table)?;
+            let width = self.width_of(present)?;
             let (checked_columns, mut has_warned) = (checked_columns(table), false);
             let is_digested =
                 digester.as_mut().map(|digester| digester.enter(object.entry())).transpose()?;
             let mut digested = digester.as_mut().filter(|_| is_digested == Some(true));
             walk.for_each_record(object.root_page(), |rowid, record| {
                 digested.iter_mut().for_each(|digester| digester.add_row(rowid, record.as_bytes()));
+                done += record.as_bytes().len() as u64;
+                self.progress.set(done);
+                if logged.visit_up_to(rowid, visit).map_err(Halt::Visitor)? {
+                    return Ok(());
+                }
                 if record.len() > width {
                     return Err(self
                         .damaged(table, rowid, "has more values than the table has columns")
@@ -90,23 +110,25 @@ impl Snapshot {
                         scrutiny.suspect(self.misfit(table, rowid, column, is_missing))?;
                     }
                 }
-                done += record.as_bytes().len() as u64;
-                self.progress.set(done);
-                visit(&RowChange::new(RowAction::Read, table, rowid, record)).map_err(Halt::Visitor)
+                visit(&RowChange::new(RowAction::Read, present, rowid, record))
+                    .map_err(Halt::Visitor)
             })
             .map_err(|halt| match halt {
                 Halt::Source(error) => error.in_table(table.name()).into(),
                 Halt::Visitor(error) => error,
             })?;
+            logged.visit_up_to(Rowid(i64::MAX), visit)?;
         }
         digester.map(|digester| self.stored.keep_digest(digester)).transpose()?;
-        Ok(self.check_others(walk, tables.iter().map(|&(object, _)| object), scrutiny)?)
+        Ok(self.check_others(walk, walked.into_iter(), scrutiny)?)
     }
 
     /// A newer Turso may write SQL that this parser lacks, so a flaw stops only a verification.
     fn check_sql(&self, created: &[SchemaChange], scrutiny: Scrutiny) -> Result<(), CdcError> {
         let schema = Schema::of(&self.stored.base.schema);
-        for object in created.iter().map(SchemaChange::object) {
+        let stored: HashSet<_> = self.stored.base.schema.iter().map(|it| it.definition()).collect();
+        let objects = created.iter().map(SchemaChange::object);
+        for object in objects.filter(|it| stored.contains(&it.entry().definition())) {
             // The catalog has a notice for a table that it could not parse.
             let is_told = scrutiny == Scrutiny::Reading
                 && object.table().is_some_and(|table| table.columns().is_none());
