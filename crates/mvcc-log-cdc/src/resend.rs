@@ -83,6 +83,12 @@ impl Resend {
         self.tables.iter().any(|it| it.is_whole && it.new.name() == table)
     }
 
+    /// The tables that keep their name and are sent whole.
+    pub(crate) fn repeated(&self) -> impl Iterator<Item = &Arc<Table>> {
+        let whole = self.tables.iter().filter(|it| it.is_whole && it.old.name() == it.new.name());
+        whole.map(|it| &it.new)
+    }
+
     /// Visits the rows as they are stored.
     pub(crate) fn for_each_row<E: From<CdcError>>(
         &self,

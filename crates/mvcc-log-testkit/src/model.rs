@@ -101,6 +101,10 @@ impl Model {
         let mut take_old = |event: &Value| {
             let name = text(event.get("old_name").unwrap_or(&event["name"]));
             let sql = self.schema.remove(&(text(&event["type"]), name.clone()));
+            // A table that is renamed into a filter is new to its consumer.
+            if sql.is_none() && event["type"] == "table" && event["name"] != name {
+                return None;
+            }
             assert_eq!(sql.as_deref(), Some(event["old_sql"].as_str().unwrap()), "{event}");
             (event["type"] == "table").then(|| self.tables.remove(&name).unwrap())
         };

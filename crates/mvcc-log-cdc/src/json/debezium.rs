@@ -9,6 +9,7 @@ use super::names::{NameCache, TableNames};
 use super::options::Stamp;
 use super::text;
 use super::writer::{EventKind, EventPiece, EventWriter};
+use crate::resend::Resend;
 use crate::{
     CdcError, ErrorKind, KeyValues, RowAction, RowChange, Rowid, SchemaObject, Table, TableId,
     Transaction,
@@ -76,12 +77,20 @@ impl<'a> Transaction<'a> {
     /// The tables whose rows a consumer that gets no schema changes has to forget, as they were before.
     #[doc(hidden)]
     pub fn stale_tables(self) -> impl Iterator<Item = &'a Arc<Table>> {
-        self.schema_changes().iter().filter_map(move |change| {
+        let altered = self.schema_changes().iter().filter_map(move |change| {
             let old = change.before().filter(|old| self.keeps(old))?.table()?;
             let goes_on =
                 change.after().is_some_and(|new| self.keeps(new) && !self.resends(new.name()));
             (!goes_on).then_some(old)
-        })
+        });
+        // A change to a hidden column is not among those, and its table comes again all the same.
+        let told = altered.clone();
+        let repeated = self.cursor.resend().into_iter().flat_map(Resend::repeated);
+        let repeated =
+            repeated.filter(move |table| told.clone().all(|old| old.name() != table.name()));
+        altered.chain(repeated.filter_map(move |table| {
+            self.cursor.hiding.as_ref().map_or(Some(table), |hiding| hiding.table(table))
+        }))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use mvcc_log_servers::sinks::{Served, Sink, Sqlite};
+use mvcc_log_servers::sinks::{Served, Sink, Sqlite, Stretch};
 use mvcc_log_servers::{Nats, Postgres};
 use mvcc_log_testkit::proxy::{Proxy, Then};
 use mvcc_log_testkit::wait;
@@ -91,9 +91,7 @@ impl Driven for Nats {
     }
 
     fn assert_exact(&self, name: &str, db: &Path) {
-        self.assert_events(name, |part| {
-            mvcc_log!["changes", db].args(&part.flags()).ok().text().into()
-        });
+        self.assert_events(name, |part| printed(db, part, &[]));
     }
 }
 
@@ -105,8 +103,17 @@ impl Driven for mvcc_log_servers::sinks::Kafka {
 
     fn assert_exact(&self, name: &str, db: &Path) {
         let options = ["--format", "debezium", "--before-images"];
-        self.assert_events(name, |part| {
-            mvcc_log!["changes", db].args(&options).args(&part.flags()).ok().text().into()
-        });
+        self.assert_events(name, |part| printed(db, part, &options));
     }
+}
+
+/// What `changes` prints of a database or an archive. An archive's snapshot is that of a restore.
+fn printed(source: &Path, part: Stretch<'_>, options: &[&str]) -> String {
+    let folder = tempfile::tempdir().unwrap();
+    let mut source = source.to_owned();
+    if let (Stretch::SnapshotAt(position), true) = (part, source.is_dir()) {
+        mvcc_log!["restore", source, folder.path().join("app.db"), "--until", position].ok();
+        source = folder.path().join("app.db");
+    }
+    mvcc_log!["changes", source].args(options).args(&part.flags()).ok().text().into()
 }

@@ -13,8 +13,10 @@ use crate::driven::Driven;
 #[test]
 #[ignore = "needs a server"]
 fn without_old_rows_a_delete_has_only_its_key() {
-    let (kafka, db) = (Kafka::start(), case("shop", "portable").db());
-    kafka.replicate(&db, "r").arg("--no-before-images").ok();
+    let (kafka, source) = (Kafka::start(), mvcc_log_testkit::synthetic::Growing::shop(1));
+    kafka.replicate(&source.db, "r").arg("--no-before-images").ok();
+    source.grow_to(8);
+    kafka.replicate(&source.db, "r").arg("--no-before-images").ok();
     let deleted = kafka.transactions("r").pop().unwrap().pop().unwrap().1;
     assert_eq!(deleted["before"], json!({ "id": 2 }));
 }

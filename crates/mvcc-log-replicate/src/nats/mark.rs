@@ -95,7 +95,7 @@ impl Options {
         let mut events = JsonOptions::default();
         (events.int_strings, events.schemas) = (self.int_strings, self.schemas);
         if self.debezium {
-            (events.format, events.truncates) = (JsonFormat::Debezium, true);
+            events.format = JsonFormat::Debezium;
         }
         events
     }

@@ -82,7 +82,9 @@ impl Publisher {
         if let Some(columns) = transaction.hidden_columns() {
             self.options.columns = columns;
         }
-        let mut encoder = JsonEncoder::new(self.options.events()).of_database(&self.database);
+        let mut json = self.options.events();
+        json.truncates = true;
+        let mut encoder = JsonEncoder::new(json).of_database(&self.database);
         // The rest of a transaction is written as its start was, or a later run could not match its digest.
         let stamp = match self.tail.ending {
             _ if !self.options.debezium => None,

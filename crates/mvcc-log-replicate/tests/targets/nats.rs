@@ -56,16 +56,7 @@ fn names_are_escaped_in_subjects() {
         .collect();
     assert_eq!(
         Vec::from_iter(subjects),
-        [
-            "commit",
-            "header",
-            "row.%2A",
-            "row.%3E",
-            "row.%C3%A9%20%25",
-            "row.a%2Eb",
-            "row.plain_1",
-            "schema"
-        ]
+        ["commit", "row.%2A", "row.%3E", "row.%C3%A9%20%25", "row.a%2Eb", "row.plain_1", "schema"]
     );
 }
 
@@ -189,10 +180,12 @@ fn a_stream_that_keeps_little_or_nothing_gets_each_event_once() {
     ];
     for (stream, settings) in ["A", "B", "C"].into_iter().zip(settings) {
         server.create(stream, settings);
-        server.replicate(&source.engine.db, stream).ok();
+        let run = || server.replicate(&source.engine.db, stream);
+        let (mut events, first) = (run().changes(native()), run().ok().result.unwrap().position);
         source.engine.run("UPDATE orders SET n = n + 1\n");
-        server.replicate(&source.engine.db, stream).ok();
-        let events = server.replicate(&source.engine.db, stream).changes(native());
+        run().ok();
+        let first = first.unwrap().to_string();
+        events += &run().changes_in(native(), mvcc_log_servers::sinks::Stretch::After(&first));
         assert_eq!(server.last_sequence(stream), events.lines().count() as u64, "{stream}");
     }
     let impossible = server.replicate(&source.engine.db, "D").address(|address| {
@@ -255,10 +248,12 @@ fn a_foreign_or_stray_message_among_ours_is_never_passed_over() {
 #[ignore = "needs a server"]
 fn an_event_over_the_limit_is_named_and_its_transaction_not_begun() {
     let server = Nats::start_with(|_| "max_payload: 400000".into());
-    let source = Written::by(
-        "CREATE TABLE t(x)\nINSERT INTO t VALUES(zeroblob(250000))\nINSERT INTO t VALUES(2), (zeroblob(300000))\n",
-    );
+    let source = Written::by("CREATE TABLE t(x)\n");
     let db = &source.engine.db;
+    server.replicate(db, "S").ok();
+    source.engine.run(
+        "INSERT INTO t VALUES(zeroblob(250000))\nINSERT INTO t VALUES(2), (zeroblob(300000))\n",
+    );
     server.replicate(db, "S").fails_at("t", 3, r#"table "t", rowid 3: event too large"#);
     assert_eq!(Model::of(&whole_transactions(&server.lines("S"))).contents().tables["t"].len(), 1);
     assert!(server.replicate(db, "S").state().last_error.unwrap().contains("event too large"));

@@ -41,7 +41,9 @@ fn a_transaction_that_version_0_1_0_began_is_finished_in_its_envelope() {
     }
     server.replicate(&db, "S").events(debezium(false)).ok();
 
-    let today = server.replicate(&db, "S").changes(debezium(false));
+    let today = server
+        .replicate(&db, "S")
+        .changes_in(debezium(false), mvcc_log_servers::sinks::Stretch::Log);
     let old = (0..=ended).map(|at| text(at, "payload"));
     let expected: Vec<_> = old.chain(today.lines().skip(ended + 1).map(String::from)).collect();
     assert!(expected.len() > ended + 1);

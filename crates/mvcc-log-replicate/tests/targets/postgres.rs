@@ -70,9 +70,11 @@ ALTER TABLE t ADD q TEXT DEFAULT 'it''s \ $1'
 fn a_bad_value_stops_or_is_parked_until_its_row_changes() {
     let server = Postgres::start();
     let source = Written::by(
-        "CREATE TABLE t(id INTEGER PRIMARY KEY, n INT, s TEXT)\nINSERT INTO t VALUES(1, 1, 'a')\nINSERT INTO t VALUES(2, 2, 'b'), (7, 'secret', char(0))\n",
+        "CREATE TABLE t(id INTEGER PRIMARY KEY, n INT, s TEXT)\nINSERT INTO t VALUES(1, 1, 'a')\n",
     );
     let db = &source.engine.db;
+    replicate(&server, &source).types(ColumnTypes::exact()).ok();
+    source.engine.run("INSERT INTO t VALUES(2, 2, 'b'), (7, 'secret', char(0))\n");
     let stopped = replicate(&server, &source).types(ColumnTypes::exact()).fails_at(
         "t",
         7,
