@@ -45,19 +45,13 @@ impl ClaimedFolder {
             .map_err(&failed)?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::Error(cause) => failed(cause),
-            TryLockError::WouldBlock => {
-                let note = Folder::at(&absolute).read_short(LOCK_FILE).ok().flatten();
-                match note.and_then(|note| decode::<Signature>(&note.bytes)) {
-                    Some(Signature { holder, .. }) if holder != own_name() => {
-                        ArchiveError::taken(path, &shown(&holder))
-                    }
-                    _ => {
-                        let reason =
-                            "another open database or another backup writes to this archive";
-                        ArchiveError::refused(path, reason, "give each its own folder")
-                    }
+            TryLockError::WouldBlock => match signer_of(&absolute) {
+                Some(holder) if holder != own_name() => ArchiveError::taken(path, &holder),
+                _ => {
+                    let reason = "another open database or another backup writes to this archive";
+                    ArchiveError::refused(path, reason, "give each its own folder")
                 }
-            }
+            },
         })?;
         for file in fs::read_dir(&absolute).map_err(&failed)?.flatten() {
             let age = file
@@ -77,6 +71,18 @@ impl ClaimedFolder {
         // A full disk must not keep a backup from starting, and the name is only for messages.
         let _ = claimed.sign(None);
         Ok(claimed)
+    }
+
+    /// Who has the folder now, if anyone does.
+    pub(crate) fn holder_of(path: &Path) -> Option<String> {
+        let lock = File::open(path.join(LOCK_FILE)).ok()?;
+        match lock.try_lock_shared() {
+            Err(TryLockError::WouldBlock) => {
+                Some(signer_of(path).unwrap_or("another process".into()))
+            }
+            // A child process that is being started would keep it locked.
+            _ => lock.unlock().ok().and(None),
+        }
     }
 
     /// Writes the holder's name and its latest beat into the lock file.
@@ -113,6 +119,11 @@ impl ClaimedFolder {
     pub(crate) fn store(&self, mode: u32) -> Arc<dyn Store> {
         Arc::new(Folder::at(&self.path).with_mode(mode))
     }
+}
+
+fn signer_of(folder: &Path) -> Option<String> {
+    let note = Folder::at(folder).read_short(LOCK_FILE).ok()??;
+    decode(&note.bytes).map(|Signature { holder, .. }| shown(&holder))
 }
 
 impl Drop for ClaimedFolder {

@@ -1,7 +1,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use mvcc_log_history::{HistoryError, Remedy};
+use mvcc_log_history::{ErrorKind, HistoryError, Remedy};
 use mvcc_log_writer::WriteError;
 
 /// Why a log was not converted, archived or pruned.
@@ -79,10 +79,28 @@ impl ArchiveError {
         move |cause| Self::Write { path: path.to_owned(), cause }
     }
 
-    pub(crate) fn taken(path: &Path, holder: &str) -> Self {
+    /// A [`Taken`](Self::Taken) for an archive that this process holds.
+    pub fn taken(path: &Path, holder: &str) -> Self {
         Self::Taken {
             path: path.to_owned(),
             reason: format!("another backup writes to this archive: {holder}"),
+        }
+    }
+
+    /// The error for a standby that has ended its command, since it may lose the archive.
+    pub fn fenced(path: &Path) -> Self {
+        let reason = "its lease could not be renewed in time, so the command was ended".into();
+        Self::Taken { path: path.to_owned(), reason }
+    }
+
+    /// Whether waiting may cure it.
+    pub fn may_pass(&self) -> bool {
+        match self {
+            Self::Source(error) => matches!(
+                error.kind(),
+                ErrorKind::Busy | ErrorKind::Io | ErrorKind::Gap | ErrorKind::Corrupt
+            ),
+            other => matches!(other, Self::Io { .. } | Self::Leased { .. }),
         }
     }
 

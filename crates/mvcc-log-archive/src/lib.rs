@@ -2,7 +2,8 @@
 //!
 //! A [`Backup`] keeps a live database's history in an archive from outside its process, and an [`ArchiveWriter`] from
 //! inside. [`restore`] writes the database as it was at any commit, [`list`] says what there is, and [`prune`] drops
-//! the old. [`convert`] rewrites any source's log as a portable one that needs no database beside it.
+//! the old. A [`Follower`] keeps a restored database up to date, a [`Standby`] does so until the archive is free, and a
+//! [`Copier`] keeps a second copy. [`convert`] rewrites any source's log as a portable one that needs no database beside it.
 //!
 //! # Invariants
 //!
@@ -32,31 +33,42 @@ mod backup;
 mod claim;
 mod clock;
 mod convert;
+mod copy;
 mod error;
 mod lease;
 mod list;
 mod live;
 mod merge;
+mod parallel;
 mod prune;
 mod recorder;
 mod restore;
 mod staged;
 mod staging;
+mod standby;
 mod writer;
 
 pub use backup::{
     Backup, BackupEvent, BackupMode, BackupOptions, BackupReport, BackupStatus, Chores, Outlook,
-    Pause, Wake, report_damage,
+    Pause, Wake, is_blank, missing_database, report_damage,
 };
 pub use clock::Clock;
 pub use convert::{ConvertOptions, ConvertReport, Encryption, convert};
+pub use copy::{Copier, CopyReport, rekey};
 pub use error::ArchiveError;
-pub use lease::{LONGEST_LEASE, Pulses, SHORTEST_LEASE};
-pub use list::{Forked, Listing, Span, complete_at, exists, list};
+pub use lease::{Holder, LONGEST_LEASE, Pulses, SHORTEST_LEASE};
+pub use list::{
+    Forked, Listing, Span, complete_at, exists, find_archives, folders_in, list, list_sealed,
+};
 pub use live::LiveFiles;
 pub use mvcc_log_store::Location;
+#[doc(hidden)]
+pub use parallel::in_parallel;
 pub use prune::{PruneOptions, PruneReport, prune};
-pub use restore::{RestoreOptions, RestoreReport, RestoreTo, position_at, restore};
+pub use restore::{
+    Follower, Kept, RestoreOptions, RestoreReport, RestoreTo, Unarchived, position_at, restore,
+};
+pub use standby::{FleetLease, Standby};
 pub use writer::{ArchiveOptions, ArchiveWriter};
 
 /// A number that no other process comes to. It is no secret.

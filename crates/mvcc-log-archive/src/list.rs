@@ -1,14 +1,19 @@
 //! What an archive can restore.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use mvcc_log_history::archive::{Archive, Archived, Index, Part, Time, is_missing};
+use mvcc_log_history::archive::{Archive, Archived, Index, Numbers, Part, Time, start_in};
 use mvcc_log_history::{HistoryError, Position};
-use mvcc_log_store::Location;
+use mvcc_log_reader::Key;
+use mvcc_log_store::{Listed, Location, present};
 
 use crate::ArchiveError;
 use crate::lease::known_until;
+use crate::parallel::in_parallel;
+
+/// How many folders deep archives are looked for.
+const MAX_DEPTH: usize = 3;
 
 /// History with no break or fork in it.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -61,29 +66,71 @@ pub struct Listing {
     pub damage: Vec<HistoryError>,
 }
 
-/// Whether anything was ever backed up to this folder or `s3://` address. A store that cannot be asked is an error.
+/// Whether anything was ever backed up to this folder or URL. A store that cannot be asked is an error.
 pub fn exists(path: &Path) -> Result<bool, ArchiveError> {
     let location = Location::parse(path).map_err(HistoryError::from)?;
-    match Archive::at(&location)?.index() {
-        Err(error) if is_missing(&error) && !location.is_remote() => Ok(false),
-        index => Ok(!index?.is_empty()),
+    let store = location.open(0).map_err(HistoryError::from)?;
+    let objects = present(store.list()).map_err(HistoryError::io(path))?;
+    Ok(objects.iter().flatten().any(holds_history))
+}
+
+fn holds_history(object: &Listed) -> bool {
+    Numbers::parse(&object.name).is_some()
+        || start_in(&object.name).is_some()
+        || Part::Manifest.sequence_in(&object.name).is_some()
+}
+
+/// The archives at this place or in its folders, down to [`MAX_DEPTH`], in order.
+pub fn find_archives(path: &Path) -> Result<Vec<PathBuf>, ArchiveError> {
+    let (mut found, mut level) =
+        (Vec::new(), vec![Location::parse(path).map_err(HistoryError::from)?]);
+    for _ in 0..=MAX_DEPTH {
+        let look = |place: &Location| {
+            if exists(&place.to_path())? {
+                return Ok(None);
+            }
+            let folders = folders_in(place)?.into_iter().filter(|name| !name.starts_with('.'));
+            Ok::<_, ArchiveError>(Some(Vec::from_iter(folders.map(|name| place.join(&name)))))
+        };
+        let places = std::mem::take(&mut level);
+        for (place, below) in places.iter().zip(in_parallel(&places, look)) {
+            match below? {
+                Some(below) => level.extend(below),
+                None => found.push(place.to_path()),
+            }
+        }
     }
+    found.sort();
+    Ok(found)
+}
+
+/// The names of the folders at a place; none if it does not exist.
+pub fn folders_in(place: &Location) -> Result<Vec<String>, ArchiveError> {
+    let store = place.open(0).map_err(HistoryError::from)?;
+    Ok(present(store.folders()).map_err(HistoryError::io(store.location()))?.unwrap_or_default())
 }
 
 /// The last time at which the archive could restore every commit of its database; `None` if it does not tell. If that
 /// is longer ago than `wanted`, this waits for the next word from a backup that runs.
-pub fn complete_at(path: &Path, wanted: Duration) -> Result<Option<SystemTime>, ArchiveError> {
-    let archive = Archive::open(path)?;
+pub fn complete_at(
+    archive: &Archive,
+    wanted: Duration,
+) -> Result<Option<SystemTime>, ArchiveError> {
     let wanted = SystemTime::now().checked_sub(wanted).map_or(Time(0), Time::before);
-    let (said, index) = (known_until(&archive, wanted)?, archive.index()?);
+    let (said, index) = (known_until(archive, wanted)?, archive.index()?);
     let newest = index.generations.iter().rfind(|generation| index.has_image(generation));
     let said = said.filter(|_| newest.map(Archived::sequence) == Some(index.last_sequence));
     Ok(said.max(newest.and_then(|it| Some(it.recorded.as_ref()?.confirmed_at))).map(Into::into))
 }
 
-/// Lists the archive in a folder or at an `s3://` address. It needs no key.
+/// Lists the archive in a folder or at a URL. It needs no key of the database.
 pub fn list(path: &Path) -> Result<Listing, ArchiveError> {
-    let archive = Archive::open(path)?;
+    list_sealed(path, None)
+}
+
+/// The same with the key of a sealed archive.
+pub fn list_sealed(path: &Path, key: Option<&Key>) -> Result<Listing, ArchiveError> {
+    let archive = Archive::open(path, key)?;
     let index = archive.index()?;
     Ok(Listing {
         spans: index.spans().filter_map(|generations| span(&index, generations)).collect(),

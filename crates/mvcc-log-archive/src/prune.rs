@@ -7,7 +7,7 @@ use mvcc_log_history::archive::{
     Archive, Archived, Index, Numbers, Part, Time, is_missing, start_in, start_name,
 };
 use mvcc_log_history::{ErrorKind, HistoryError, HistoryOptions, Position};
-use mvcc_log_reader::ReaderOptions;
+use mvcc_log_reader::{Key, ReaderOptions};
 
 use crate::ArchiveError;
 use crate::merge::merge;
@@ -26,6 +26,8 @@ pub struct PruneOptions {
     pub dry_run: bool,
     /// The key of an encrypted database. It is needed only if no backup has checked the base that is kept.
     pub reader: ReaderOptions,
+    /// The key of a sealed archive.
+    pub archive_key: Option<Key>,
 }
 
 impl PruneOptions {
@@ -51,7 +53,7 @@ pub struct PruneReport {
 
 /// Removes the generations before a base. It is safe beside a running writer and at any kill.
 pub fn prune(path: &Path, options: &PruneOptions) -> Result<PruneReport, ArchiveError> {
-    prune_archive(&Archive::open(path)?, options, Time::now())
+    prune_archive(&Archive::open(path, options.archive_key.as_ref())?, options, Time::now())
 }
 
 pub(crate) fn prune_archive(
@@ -142,7 +144,11 @@ fn require_restorable(
     }
 }
 
-fn remove(archive: &Archive, start: Option<u64>, names: &[String]) -> Result<(), ArchiveError> {
+pub(crate) fn remove(
+    archive: &Archive,
+    start: Option<u64>,
+    names: &[String],
+) -> Result<(), ArchiveError> {
     let (store, failed) = (archive.store(), ArchiveError::io(archive.path()));
     if let Some(start) =
         start.filter(|&start| archive.index().is_ok_and(|index| index.pruned_to != Some(start)))

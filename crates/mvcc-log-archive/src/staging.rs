@@ -7,7 +7,7 @@ use std::{fs, io};
 use mvcc_log_history::archive::{Label, Numbers, Time};
 use mvcc_log_history::{HistoryError, lock};
 use mvcc_log_reader::ReadAt;
-use mvcc_log_store::{Folder, Listed, Store, create_folder, sync_folder};
+use mvcc_log_store::{Listed, Store, create_folder, sync_folder};
 
 use crate::ArchiveError;
 
@@ -17,18 +17,18 @@ const SENT: &str = "sent";
 /// Uploads go one at a time, since each claims its name. So that a slow store keeps up, and an absent one is soon
 /// caught up with, the newest segment takes further records until its upload begins.
 pub(crate) struct Staging {
-    folder: Folder,
+    folder: Arc<dyn Store>,
     /// The last segment whose upload has begun.
     taken: Mutex<u64>,
 }
 
 impl Staging {
-    pub(crate) fn new(folder: Folder) -> Self {
+    pub(crate) fn new(folder: Arc<dyn Store>) -> Self {
         Self { folder, taken: Mutex::default() }
     }
 
-    pub(crate) fn folder(&self) -> &Folder {
-        &self.folder
+    pub(crate) fn folder(&self) -> &dyn Store {
+        &*self.folder
     }
 
     /// The segments that wait, in order.

@@ -69,6 +69,10 @@ pub(crate) fn remedy(remedy: Remedy) -> String {
         Remedy::RestoreBefore => "`mvcc-log restore ARCHIVE OUT --before POSITION` gives the database as it was just before".into(),
         Remedy::NameHiddenColumn => "give the patterns the names that the schema has now, or name what is not secret with --show-column; a replica then needs --resync".into(),
         Remedy::AcceptStoredForm => "pass on its stored form with --as-stored, or leave it out with --exclude-column or --exclude".into(),
+        Remedy::GiveArchiveKey => "give its key with --archive-key-file or MVCC_LOG_ARCHIVE_KEY".into(),
+        Remedy::SealCopy => "go without --archive-key-file and MVCC_LOG_ARCHIVE_KEY, or make a sealed copy with `mvcc-log archive copy ARCHIVE NEW --to-key-file FILE`".into(),
+        Remedy::SealArchive => "to encrypt the archive, give the key with --archive-key-file or MVCC_LOG_ARCHIVE_KEY; otherwise go without --key-file and MVCC_LOG_KEY".into(),
+        Remedy::RestoreFirst => "restore it first with --restore, or `restore = true` in the file of `serve`; if it is no longer wanted, move its archive away".into(),
         Remedy::GiveNewKey => "give one with --new-key-file".into(),
         other => other.to_string(),
     }

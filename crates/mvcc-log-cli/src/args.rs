@@ -17,6 +17,7 @@ use crate::signals;
 use crate::times::parse_time;
 
 const KEY_VARIABLE: &str = "MVCC_LOG_KEY";
+const ARCHIVE_KEY_VARIABLE: &str = "MVCC_LOG_ARCHIVE_KEY";
 pub(crate) const HASH_KEY_VARIABLE: &str = "MVCC_LOG_HASH_KEY";
 /// Far more than a key in any encoding.
 const MAX_KEY_FILE_LEN: usize = 4096;
@@ -39,6 +40,33 @@ pub(crate) struct KeyArgs {
     /// The cipher of an encrypted log; otherwise it comes from the database file, or by trial.
     #[arg(long)]
     cipher: Option<Cipher>,
+    #[command(flatten)]
+    pub(crate) archive: ArchiveKeyArgs,
+}
+
+#[derive(Args)]
+pub(crate) struct ArchiveKeyArgs {
+    /// Read the key of a sealed archive, 32 bytes in hex, from this file instead of MVCC_LOG_ARCHIVE_KEY.
+    #[arg(long, value_name = "FILE")]
+    archive_key_file: Option<PathBuf>,
+}
+
+impl ArchiveKeyArgs {
+    pub(crate) fn key(&self) -> Result<Option<Key>> {
+        read_archive_key(self.archive_key_file.as_deref())
+    }
+}
+
+/// The archive key in `file`, or else in the environment.
+pub(crate) fn read_archive_key(file: Option<&Path>) -> Result<Option<Key>> {
+    let key = read_key(file, ARCHIVE_KEY_VARIABLE)?;
+    if key.as_ref().is_some_and(|key| key.expose().len() != 32) {
+        let origin = file.map_or(ARCHIVE_KEY_VARIABLE.into(), |file| file.display().to_string());
+        let cause =
+            format!("{origin}: an archive key has 32 bytes; make one with `openssl rand -hex 32`");
+        return Err(Failure(Exit::Key, cause).into());
+    }
+    Ok(key)
 }
 
 impl KeyArgs {
@@ -55,7 +83,7 @@ impl SourceArgs {
         let source = if path == "-" {
             Source::pipe(std::io::stdin(), "standard input")
         } else {
-            Source::open(path)?
+            Source::open_with_key(path, self.key.archive.key()?.as_ref())?
         };
         let source = match &self.archive {
             Some(_) if source.kind() != SourceKind::Database => {

@@ -13,12 +13,12 @@ mod unix;
 #[cfg(not(unix))]
 pub(crate) use self::elsewhere::{
     collect_orphans, command, exit_as, forward_signals,
-    forward_signals as forward_signals_but_hang_up, raise_open_files,
+    forward_signals as forward_signals_but_hang_up, raise_open_files, start_again,
 };
 #[cfg(unix)]
 pub(crate) use self::unix::{
     Keeper, collect_orphans, command, exit_as, forward_signals, forward_signals_but_hang_up,
-    raise_open_files,
+    raise_open_files, start_again,
 };
 
 /// Without Unix's signals there is no keeper, and the command runs directly.
@@ -38,6 +38,10 @@ mod elsewhere {
     }
 
     pub(crate) fn raise_open_files() {}
+
+    pub(crate) fn start_again() -> anyhow::Error {
+        anyhow::anyhow!("start it again to have it stand by")
+    }
 
     pub(crate) fn collect_orphans(_keeper: Option<Arc<AtomicU32>>) -> io::Result<()> {
         Ok(())

@@ -23,7 +23,8 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 use crate::commands::Command;
 
 const AFTER_HELP: &str = "\
-SOURCE is a database file, a -log file, an archive (a folder or s3://BUCKET/PREFIX), or - for a log on standard input.
+SOURCE is a database file, a -log file, an archive, or - for a log on standard input.
+An archive is a folder, s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or az://CONTAINER/PREFIX.
 
 Examples:
   mvcc-log changes app.db --snapshot --follow

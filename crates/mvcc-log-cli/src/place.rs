@@ -49,7 +49,7 @@ impl Kind {
             "target" => Some(Self::Target),
             _ if !is_path => None,
             "source" => Some(Self::Source),
-            "archive" => Some(Self::Archive),
+            "archive" | "copy" => Some(Self::Archive),
             "out" => Some(Self::Output),
             _ => Some(Self::Local),
         }
@@ -67,8 +67,8 @@ impl Kind {
 
     fn forms(self) -> &'static str {
         match self {
-            Self::Source => "a file, a folder or s3://BUCKET/PREFIX",
-            Self::Archive => "a folder or s3://BUCKET/PREFIX",
+            Self::Source => "a file, a folder, s3://BUCKET/PREFIX, gs://… or az://…",
+            Self::Archive => "a folder, s3://BUCKET/PREFIX, gs://… or az://…",
             Self::Target => {
                 "a SQLite file, postgres://USER@HOST/DATABASE, nats://HOST/STREAM or kafka://HOST/PREFIX"
             }
@@ -170,7 +170,7 @@ impl<'a> Reading<'a> {
 
     fn read(&self, text: &str) -> Result<Place, String> {
         let path = match (scheme(text).as_deref(), self.kind) {
-            (Some("s3"), Kind::Source) | (Some(_), Kind::Archive | Kind::Target)
+            (Some("s3" | "gs" | "az"), Kind::Source) | (Some(_), Kind::Archive | Kind::Target)
                 if !is_file_url(text) =>
             {
                 return Ok(Place::Url(text.to_owned()));

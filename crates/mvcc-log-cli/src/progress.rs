@@ -2,11 +2,12 @@
 
 use std::io::{self, IsTerminal};
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
+use mvcc_log_cdc::Progress;
 
 /// Work that ends sooner shows no bar.
 const DELAY: Duration = Duration::from_millis(400);
@@ -25,7 +26,17 @@ impl Bar {
     /// For a stream's bytes.
     pub(crate) fn of_stream(options: &mvcc_log_cdc::StreamOptions) -> Self {
         let progress = options.progress.clone();
-        Self::start("{bytes}/{total_bytes}", move || progress.bytes())
+        Self::start("{bytes}/{total_bytes}", move || match progress.bytes() {
+            // A follower stays a torn frame or a header short of the end.
+            (done, total) if done + 64 >= total => (total, total),
+            counts => counts,
+        })
+    }
+
+    /// For things that are counted one by one.
+    pub(crate) fn of(things: &str, progress: &Arc<Progress>) -> Self {
+        let progress = progress.clone();
+        Self::start(&format!("{{pos}}/{{len}} {things}"), move || progress.bytes())
     }
 
     /// `read` gives what is done and what there is in all. The bar hides while nothing is left.
@@ -39,7 +50,7 @@ impl Bar {
                 == Err(RecvTimeoutError::Timeout)
             {
                 match read() {
-                    (done, total) if done + total / 100 + 64 < total => {
+                    (done, total) if done + total / 100 < total => {
                         let mut shown = SHOWN.lock().unwrap_or_else(PoisonError::into_inner);
                         let bar = shown.get_or_insert_with(|| {
                             ProgressBar::new(total).with_style(style.clone())

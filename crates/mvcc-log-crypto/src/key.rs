@@ -17,6 +17,12 @@ impl Key {
         }
     }
 
+    /// A new key of 32 bytes.
+    pub fn random() -> Result<Self, CryptoError> {
+        let mut bytes = Zeroizing::new(vec![0; 32]);
+        crate::aead::fill_random(&mut bytes).map(|()| Self(bytes))
+    }
+
     /// Reads hex digits as people save them. Letter case, `0x`, surrounding white space and a byte-order mark do
     /// not matter, and UTF-16, which Windows PowerShell writes, is read too.
     pub fn from_hex(text: impl AsRef<[u8]>) -> Result<Self, CryptoError> {

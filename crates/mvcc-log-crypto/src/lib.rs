@@ -65,9 +65,13 @@ pub enum CryptoError {
     Randomness,
 }
 
+/// Bytes from the system's secure generator.
+pub fn random_bytes<const N: usize>() -> Result<[u8; N], CryptoError> {
+    let mut bytes = [0; N];
+    aead::fill_random(&mut bytes).map(|()| bytes)
+}
+
 /// A number from the system's secure generator, fit for a log's salt.
 pub fn random_u64() -> Result<u64, CryptoError> {
-    let mut bytes = [0; 8];
-    aead::fill_random(&mut bytes)?;
-    Ok(u64::from_le_bytes(bytes))
+    random_bytes().map(u64::from_le_bytes)
 }

@@ -113,7 +113,15 @@ impl Sealer {
         self.open(sealed, clear).map(drop)
     }
 
-    fn open(&self, chunk: &mut [u8], bound: &[u8]) -> Result<usize, CryptoError> {
+    /// Seals `text` in place, and appends its tag and the nonce. No nonce may come twice with another text.
+    pub fn seal(&self, text: &mut Vec<u8>, nonce: &[u8], bound: &[u8]) -> Result<(), CryptoError> {
+        let tag = self.aead.seal(nonce, bound, text).ok_or(CryptoError::Length)?;
+        text.extend(tag.iter().chain(nonce));
+        Ok(())
+    }
+
+    /// Opens what [`seal`](Self::seal) has made, in place, and returns the length of its text.
+    pub fn open(&self, chunk: &mut [u8], bound: &[u8]) -> Result<usize, CryptoError> {
         let length = chunk.len().checked_sub(self.cipher.overhead()).ok_or(CryptoError::Length)?;
         let (text, suffix) = chunk.split_at_mut(length);
         let (tag, nonce) = suffix.split_first_chunk().ok_or(CryptoError::Length)?;

@@ -34,6 +34,18 @@ pub enum Remedy {
     /// Give the source's key.
     #[error("give its key")]
     GiveKey,
+    /// A sealed archive needs its key.
+    #[error("give its archive key")]
+    GiveArchiveKey,
+    /// A clear archive cannot be sealed where it is.
+    #[error("go without the key, or copy the archive to a sealed one")]
+    SealCopy,
+    /// A database's key does not encrypt the archive of a plain one.
+    #[error("seal the archive with an archive key, or go without a key")]
+    SealArchive,
+    /// An application must not make a new database in the place of one that has an archive.
+    #[error("have it restored first, or move the archive away if the database is no longer wanted")]
+    RestoreFirst,
     /// Start again from a snapshot, or join the source with its archive.
     #[error("start again from a snapshot, or join the source with its archive if there is one")]
     TakeSnapshot,

@@ -26,11 +26,13 @@ mod position;
 pub mod schema;
 mod source;
 mod spool;
+mod temporary;
 mod turns;
 mod types;
 
 pub use database::{
-    Base, DatabaseImage, Digester, Direction, FileStamp, HeaderValues, RowFinder, Walk, wal_of,
+    Base, DatabaseImage, Digester, Direction, FileStamp, HeaderValues, RowFinder, WalWriter, Walk,
+    wal_of,
 };
 pub use error::{ErrorKind, HistoryError, Remedy};
 pub use live::{
@@ -44,5 +46,6 @@ pub use position::Position;
 pub use position::text::ParsePositionError;
 pub use schema::SchemaEntry;
 pub use source::{Source, SourceKind};
+pub use temporary::WriteAt;
 pub use turns::{Backoff, Next};
 pub use types::{BaseTypes, TYPES_TABLE, type_statement};

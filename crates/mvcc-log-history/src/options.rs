@@ -109,6 +109,11 @@ impl Progress {
         self.set(0);
     }
 
+    #[doc(hidden)]
+    pub fn add_one(&self) {
+        self.done.fetch_add(1, Ordering::Relaxed);
+    }
+
     #[inline]
     #[doc(hidden)]
     pub fn set(&self, done: u64) {

@@ -3,6 +3,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use mvcc_log_crypto::Key;
 use mvcc_log_format::LogHeader;
 use mvcc_log_reader::Input;
 use mvcc_log_store::Location;
@@ -21,7 +22,7 @@ pub enum SourceKind {
     Log,
     /// A log on a stream, which can be read once.
     Pipe,
-    /// An archive, in a folder or at an `s3://` address.
+    /// An archive, in a folder or at a URL.
     Archive,
 }
 
@@ -37,17 +38,26 @@ pub struct Source {
     path: PathBuf,
     pipe: Pipe,
     pub(crate) archive: Option<Archive>,
+    archive_key: Option<Key>,
 }
 
 impl Source {
     /// Looks at what `path` is. Its contents decide, not its name.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, HistoryError> {
+        Self::open_with_key(path, None)
+    }
+
+    /// The same with the key of a sealed archive, which is this source or is joined with it later.
+    pub fn open_with_key(
+        path: impl AsRef<Path>,
+        archive_key: Option<&Key>,
+    ) -> Result<Self, HistoryError> {
         let path = path.as_ref();
         let failed = HistoryError::io(path);
         if Location::is_url(path) || path.metadata().map_err(&failed)?.is_dir() {
             return Ok(Self {
                 path: path.to_owned(),
-                ..Self::of_archive(Archive::open_trusting(path, true)?)
+                ..Self::of_archive(Archive::open_trusting(path, archive_key, true)?)
             });
         }
         let file = File::open(path).map_err(&failed)?;
@@ -60,13 +70,22 @@ impl Source {
         let has_log = path.extension().is_some_and(|extension| extension == "db")
             && path.with_extension("db-log").is_file();
         if (looks_like_database(&start) || has_log) && !start.starts_with(&LogHeader::MAGIC) {
-            return Ok(Self::new(SourceKind::Database, path));
+            return Ok(Self {
+                archive_key: archive_key.cloned(),
+                ..Self::new(SourceKind::Database, path)
+            });
         }
         Ok(Self::new(SourceKind::Log, path))
     }
 
     fn new(kind: SourceKind, path: &Path) -> Self {
-        Self { kind, path: path.to_owned(), pipe: Pipe::default(), archive: None }
+        Self {
+            kind,
+            path: path.to_owned(),
+            pipe: Pipe::default(),
+            archive: None,
+            archive_key: None,
+        }
     }
 
     /// An archive that is open already.
@@ -79,7 +98,7 @@ impl Source {
     /// A log on a stream, under a name for messages.
     pub fn pipe(stream: impl Read + Send + 'static, name: impl Into<PathBuf>) -> Self {
         let pipe = Arc::new(Mutex::new(Some(Box::new(stream) as Box<dyn Read + Send>)));
-        Self { kind: SourceKind::Pipe, path: name.into(), pipe, archive: None }
+        Self { kind: SourceKind::Pipe, path: name.into(), pipe, archive: None, archive_key: None }
     }
 
     /// Joins a database with its archive, so that history goes back beyond the live log.
@@ -92,7 +111,14 @@ impl Source {
                 "give the database, or the archive alone",
             ));
         }
-        Ok(Self { archive: Some(Archive::open_trusting(folder.as_ref(), true)?), ..self })
+        Ok(Self {
+            archive: Some(Archive::open_trusting(
+                folder.as_ref(),
+                self.archive_key.as_ref(),
+                true,
+            )?),
+            ..self
+        })
     }
 
     /// What it is.
@@ -109,6 +135,11 @@ impl Source {
     #[doc(hidden)]
     pub fn archive(&self) -> Option<&Archive> {
         self.archive.as_ref()
+    }
+
+    /// Whether its archive is sealed, so that its rows have to stay out of temporary files.
+    pub fn is_sealed(&self) -> bool {
+        self.archive.as_ref().is_some_and(|archive| archive.store().is_sealed())
     }
 
     /// Whether it holds the database's contents too, and not only changes.

@@ -1,24 +1,39 @@
 //! Private copies of a source's bytes, exactly as they are stored: what is encrypted there is encrypted here.
 
-use std::fs::File;
 use std::io::{self, Write};
 use std::sync::Arc;
 
 use mvcc_log_reader::ReadAt;
 
+use crate::temporary::{BLOCK_LEN, Temporary, WriteAt};
 use crate::{ErrorKind, HistoryError};
 
 /// Bytes in memory, or past a limit in a temporary file that has no name.
 pub(crate) struct Spool {
     memory: Vec<u8>,
-    file: Option<File>,
+    file: Option<Temporary>,
+    is_sealed: bool,
     memory_limit: usize,
     len: u64,
 }
 
 impl Spool {
     pub(crate) fn new(memory_limit: usize) -> Self {
-        Self { memory: Vec::new(), file: None, memory_limit, len: 0 }
+        Self { memory: Vec::new(), file: None, is_sealed: false, memory_limit, len: 0 }
+    }
+
+    /// For bytes that may be a sealed archive's.
+    pub(crate) fn sealed(memory_limit: usize) -> Self {
+        Self { is_sealed: true, ..Self::new(memory_limit) }
+    }
+
+    /// Moves this many bytes from the memory to the file.
+    fn spill(&mut self, count: usize) -> io::Result<()> {
+        if let Some(file) = &self.file {
+            file.write_at(&self.memory[..count], self.len - self.memory.len() as u64)?;
+            self.memory.drain(..count);
+        }
+        Ok(())
     }
 
     pub(crate) fn len(&self) -> u64 {
@@ -31,7 +46,7 @@ impl Spool {
     }
 
     pub(crate) fn finish(mut self) -> io::Result<Arc<dyn ReadAt>> {
-        self.flush()?;
+        self.spill(self.memory.len())?;
         Ok(match self.file {
             Some(file) => Arc::new(file),
             None => Arc::new({
@@ -52,7 +67,7 @@ impl Write for Spool {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.memory.len() + bytes.len() > self.memory_limit {
             if self.file.is_none() {
-                self.file = Some(tempfile::tempfile()?);
+                self.file = Some(Temporary::new(self.is_sealed)?);
             }
             self.flush()?;
         }
@@ -62,11 +77,7 @@ impl Write for Spool {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        if let Some(file) = &mut self.file {
-            file.write_all(&self.memory)?;
-            self.memory.clear();
-        }
-        Ok(())
+        self.spill(self.memory.len() / BLOCK_LEN * BLOCK_LEN)
     }
 }
 

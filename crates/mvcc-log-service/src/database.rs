@@ -142,6 +142,7 @@ impl Database {
             complete_at: backup.complete_at,
             lacks_pages_since: backup.lacks_pages_since,
             held: Some(held),
+            commit_wait: self.backup.waiting_since().map(|since| since.elapsed()),
             ..ties.status.clone()
         };
         let targets = ties.handles().map(Handle::status).map(|target| Status {

@@ -9,17 +9,20 @@
 //! # Invariants
 //!
 //! - A job gets a thread only when it is woken or its time has come, and threads and connections are bounded.
-//! - Reading a database's files never waits for the disk or the network, and a paused call never for the network.
+//! - Reading a database's files never waits for the disk or the network, and a checkpoint never for the network.
+//! - A durable commit returns only while the archive has it and the lease is trusted. On any doubt it waits, or fails.
 //! - A failure stays with its backup or target.
 //! - While a backup fails in a way that may pass, the application's checkpoints fail too, so that its log is kept.
 
 mod backups;
 mod database;
+mod deadline;
 mod hold;
 mod pool;
 mod report;
 mod service;
 mod single;
+mod standby;
 mod targets;
 
 use std::time::Duration;
@@ -27,9 +30,11 @@ use std::time::Duration;
 use mvcc_log_history::lock;
 
 pub use database::{DatabasePlan, TargetPlan};
+pub use deadline::{DEADLINES_VARIABLE, watch_deadlines};
 pub use report::{Failure, Observer, Part, Report, Status};
 pub use service::{CommandEvent, Service};
 pub use single::{Ended, backup};
+pub use standby::{Candidate, Waiting};
 
 /// The longest wait before a backup or a target that has failed is tried again.
 const LONGEST_DELAY: Duration = Duration::from_secs(15);

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 use std::{fmt, io};
 
-use mvcc_log_archive::{ArchiveError, BackupEvent};
+use mvcc_log_archive::{ArchiveError, BackupEvent, Kept};
 use mvcc_log_replicate::{Event, ReplicateError};
 
 /// Hears of what happens in a [`Service`](crate::Service), on the service's threads.
@@ -39,6 +39,16 @@ pub enum Report {
     Target(Event),
     /// A single backup waits for another's lease.
     Waiting(ArchiveError),
+    /// The process with this name has the archive, so the database only follows it.
+    StandingBy(String),
+    /// Nobody has the archive any more, and the database is up to date.
+    TakingOver,
+    /// A standby cannot follow for now, and so cannot take over.
+    Behind(ArchiveError),
+    /// A database had something that its archive lacks, and has been brought to the archive's state.
+    Kept(Kept),
+    /// A missing database was restored, or has got more since.
+    Restored,
     /// Checkpoints cannot be held, for this reason, so databases are only followed.
     Unheld(io::Error),
     /// A checkpoint went by under the command without being held.
@@ -47,7 +57,7 @@ pub enum Report {
     NoDatabase(ArchiveError),
     /// The part has failed, otherwise than the last time, and will be tried again.
     Failed(String),
-    /// The backup works again after [`Failed`](Self::Failed).
+    /// It works again after [`Failed`](Self::Failed) or [`Behind`](Self::Behind).
     Recovered,
 }
 
@@ -84,6 +94,8 @@ pub struct Status {
     pub complete_at: Option<SystemTime>,
     /// For a backup, since when its newest commit has waited for the pages that a restore needs.
     pub lacks_pages_since: Option<SystemTime>,
+    /// For a backup with durable commits, how long the oldest of those has waited for the archive.
+    pub commit_wait: Option<Duration>,
     /// For a backup, how long the application has waited in checkpoints.
     pub held: Option<Duration>,
 }

@@ -9,11 +9,14 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use mvcc_log_archive::{ArchiveError, BackupOptions, FleetLease, Location};
+
 use crate::backups::{Backups, CommandNews};
 use crate::database::Database;
-use crate::hold::Held;
+use crate::hold::{Held, Moment};
+use crate::standby::Standbys;
 use crate::targets::Targets;
-use crate::{DatabasePlan, Failure, Observer, Status, lock};
+use crate::{DatabasePlan, Failure, Observer, Status, Waiting, lock};
 
 /// How often the end of the jobs is looked for.
 const ENDING_POLL: Duration = Duration::from_millis(20);
@@ -36,6 +39,10 @@ struct Roster {
     served: BTreeMap<PathBuf, Database>,
     /// Those that were dismissed, until their targets have all of their backups.
     leaving: Vec<Database>,
+    /// Databases whose commits are to be durable, and that cannot be served.
+    unserved: Vec<PathBuf>,
+    /// It is given up last.
+    fleet: Option<FleetLease>,
 }
 
 /// What [`Service::wait`] has met.
@@ -60,6 +67,34 @@ impl Service {
             to_inbox,
             inbox: Mutex::new((news, None)),
         })
+    }
+
+    /// Restores the databases that ask for that, and for standbys waits until their archives are free. Returns `false` if
+    /// it was stopped. `fleet` is where all standbys of these databases have one lease, which the service then keeps.
+    pub fn stand_by(
+        &self,
+        fleet: Option<(&Location, &BackupOptions)>,
+        waiting: &mut Waiting<'_>,
+    ) -> Result<bool, ArchiveError> {
+        let open = |(root, options): (&Location, &BackupOptions)| {
+            let mut options = options.clone();
+            options.pulses = self.backups.pulses();
+            FleetLease::new(root, &options)
+        };
+        let mut fleet = fleet.map(open).transpose()?;
+        let is_free = Standbys::new(&self.backups, waiting).wait(fleet.as_mut())?;
+        lock(&self.roster).fleet = fleet;
+        Ok(is_free)
+    }
+
+    /// Has the commits of these databases fail, since they are to be durable and no backup has them.
+    pub fn refuse_commits(&self, databases: Vec<PathBuf>) {
+        lock(&self.roster).unserved = databases;
+    }
+
+    /// Whether the command was ended because a lease was lost, or could not be renewed.
+    pub fn is_fenced(&self) -> bool {
+        self.backups.is_fenced.load(Ordering::Relaxed)
     }
 
     /// Starts to serve a database under this label. If it is served already, that starts anew whatever has other
@@ -97,7 +132,7 @@ impl Service {
         refused.filter_map(|database| database.statuses().into_iter().next()).collect()
     }
 
-    /// Whether the command was told to end because a backup has lost its archive.
+    /// Whether the command was told to end because a backup has lost its archive, or cannot make its commits durable.
     pub fn has_ended_command(&self) -> bool {
         self.backups.is_command_unwanted.load(Ordering::Relaxed)
     }
@@ -105,15 +140,30 @@ impl Service {
     /// Runs the application, and holds its checkpoints. `id` has its process id while it runs. The result is why they
     /// cannot be held, if so.
     pub fn run(&self, command: Command, id: Arc<AtomicU32>) -> io::Result<Option<io::Error>> {
+        self.run_holding(command, id, false)
+    }
+
+    /// The same. With `holds_commits` it also holds the commits of the databases that are to be durable, or does not run.
+    pub fn run_holding(
+        &self,
+        command: Command,
+        id: Arc<AtomicU32>,
+        holds_commits: bool,
+    ) -> io::Result<Option<io::Error>> {
         let to_inbox = self.to_inbox.clone();
-        self.backups.run(command, id, move |news| drop(to_inbox.send(news)))
+        self.backups.run((command, id), holds_commits, move |news| drop(to_inbox.send(news)))
     }
 
     /// Waits up to `limit` for news of the command. Keep calling it, with a command or without.
     pub fn wait(&self, limit: Duration) -> Option<CommandEvent> {
         let (news, stranger) = &mut *lock(&self.inbox);
         // A call that still has no backup goes on.
-        drop(stranger.take().and_then(|held| self.backups.pass_on(held)));
+        if let Some(held) = stranger.take().and_then(|held| self.backups.pass_on(held))
+            && held.moment == Moment::Sync
+            && lock(&self.roster).unserved.iter().any(|it| held.is_on(&it.with_extension("db-log")))
+        {
+            held.fail();
+        }
         lock(&self.roster).leaving.retain(|database| !database.is_drained());
         Some(match news.recv_timeout(limit).ok()? {
             CommandNews::Stranger(held) => {
@@ -147,5 +197,7 @@ impl Service {
         let is_too_late = || hurry.load(Ordering::Relaxed) && began.elapsed() > LAST_CALL;
         wait_until(&|database| database.is_drained() || is_too_late());
         wait_until(&Database::stop_targets);
+        let fleet = lock(&self.roster).fleet.take();
+        drop(fleet);
     }
 }

@@ -10,13 +10,16 @@ use std::time::{Duration, Instant};
 use mvcc_log_archive::{
     ArchiveError, BackupEvent, BackupMode, BackupOptions, BackupReport, Location, Outlook,
 };
-use mvcc_log_history::ErrorKind;
+use mvcc_log_history::{ErrorKind, Progress};
 
-use crate::Report;
 use crate::backups::{BackupNews, Backups, CommandNews, LEASE_POLL, Member};
+use crate::standby::Standbys;
+use crate::{Report, Waiting};
 
 /// How often the stop flag is looked at.
 const TICK: Duration = Duration::from_millis(100);
+/// A standby gives up once its database has not fitted a free archive so often. Another may have had it meanwhile.
+const MAX_MISFITS: u32 = 3;
 /// Trouble that goes on is reported this often.
 const TROUBLE_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -43,6 +46,8 @@ enum News {
 ///
 /// Any error at the start ends the run, and later one that waiting cannot cure. The command is then told to end, and is
 /// waited for. Other errors are reported as [`BackupEvent::Trouble`], and tried again.
+///
+/// A standby that loses its lease ends with [`ArchiveError::Taken`], and can then stand by again.
 pub fn backup(
     (database, archive): (&Path, &Location),
     command: Option<(Command, Arc<AtomicU32>)>,
@@ -50,15 +55,11 @@ pub fn backup(
     report: impl FnMut(Report),
 ) -> Result<Ended, ArchiveError> {
     let mut options = options.clone();
-    if command.is_some() {
+    if command.is_some() || options.is_standby {
         options.mode = BackupMode::AwaitAndFollow;
     }
     let (backups, (sender, news)) =
         (Backups::start().map_err(ArchiveError::io(database))?, channel());
-    let to_owner = sender.clone();
-    let tell = move |news| drop(to_owner.send(News::Backup(news)));
-    let mut member = Member::new(&backups, (database, archive), &options, tell)?;
-    member.make_sole();
     let mut run = Run {
         mode: options.mode,
         report,
@@ -66,13 +67,45 @@ pub fn backup(
         had_database: true,
         troubled_at: None,
     };
-    let first_turn = run.start(&mut member, &options);
-    let mailbox = first_turn.and_then(|()| member.start())?;
+    let mut misfits = 0;
+    let member = loop {
+        options.known = match run.stand_by(&backups, (database, archive), &options) {
+            _ if options.is_standby && options.stop.load(Ordering::Relaxed) => {
+                return Ok(Ended {
+                    report: BackupReport::default(),
+                    status: None,
+                    had_database: true,
+                });
+            }
+            known => known?,
+        };
+        let to_owner = sender.clone();
+        let tell = move |news| drop(to_owner.send(News::Backup(news)));
+        let mut member = Member::new(&backups, (database, archive), &options, tell)?;
+        member.make_sole();
+        match run.start(&mut member, &options) {
+            Ok(()) => break member,
+            Err(error) if !options.is_standby => return Err(error),
+            Err(ArchiveError::Taken { .. } | ArchiveError::Leased { .. }) => {}
+            Err(error) if error.may_pass() => (run.report)(Report::Behind(error)),
+            Err(ArchiveError::Source(it))
+                if it.kind() == ErrorKind::Diverged && misfits < MAX_MISFITS =>
+            {
+                misfits += 1
+            }
+            Err(error) => return Err(error),
+        }
+        drop(member);
+        news.try_iter().for_each(drop);
+        std::thread::sleep(LEASE_POLL);
+    };
+    let mailbox = member.start()?;
 
     let (mut is_running, mut status, mut outcome) = (command.is_some(), Ok(None), None);
     if let Some((command, id)) = command {
         let program = PathBuf::from(command.get_program());
-        let started = backups.run(command, id, move |news| drop(sender.send(News::Command(news))));
+        let tell = move |news| drop(sender.send(News::Command(news)));
+        let started = backups.run((command, id), options.is_durable, tell);
         let why_unheld = started.inspect_err(|_| mailbox.abandon()).map_err(|cause| {
             ArchiveError::refused(&program, format!("cannot run it: {cause}"), "check the command")
         })?;
@@ -86,12 +119,19 @@ pub fn backup(
             Ok(News::Backup(news)) if outcome.is_none() => {
                 outcome = run.hear(news);
                 if outcome.is_some() {
-                    mailbox.abandon();
                     backups.is_command_unwanted.store(true, Ordering::Relaxed);
+                    mailbox.abandon();
                 }
             }
             Ok(News::Command(CommandNews::Exited(exit))) => {
                 (is_running, status) = (false, exit.map(Some));
+                if outcome.is_none()
+                    && options.is_standby
+                    && backups.is_fenced.load(Ordering::Relaxed)
+                {
+                    outcome = Some(Err(ArchiveError::fenced(&archive.to_path())));
+                    mailbox.abandon();
+                }
                 mailbox.finish();
             }
             _ => {}
@@ -117,6 +157,30 @@ struct Run<R> {
 }
 
 impl<R: FnMut(Report)> Run<R> {
+    /// Restores the database, or waits for its archive, if the options say so. Returns what it has read of that.
+    fn stand_by(
+        &mut self,
+        backups: &Backups,
+        (database, archive): (&Path, &Location),
+        options: &BackupOptions,
+    ) -> Result<Option<mvcc_log_history::archive::Archive>, ArchiveError> {
+        let mut waiting = Waiting {
+            find: &mut || Ok(vec![(database.to_owned(), archive.clone(), options.clone())]),
+            report: &mut |_, report| (self.report)(report),
+            progress: &Progress::default(),
+            stop: &options.stop,
+        };
+        let mut standbys = Standbys::new(backups, &mut waiting);
+        if !standbys.wait(None)? {
+            return Err(ArchiveError::refused(
+                database,
+                "interrupted before its backup began",
+                "run it again",
+            ));
+        }
+        Ok(standbys.members.remove(database).map(|member| member.standby.archive().clone()))
+    }
+
     /// Claims the archive, after waiting to see whether another holder still lives.
     fn start(&mut self, member: &mut Member, options: &BackupOptions) -> Result<(), ArchiveError> {
         let mut has_waited = false;
@@ -125,7 +189,7 @@ impl<R: FnMut(Report)> Run<R> {
             member.backup.take_events().into_iter().for_each(|event| self.pass_on(event));
             match outcome {
                 Err(error @ ArchiveError::Leased { .. })
-                    if !options.stop.load(Ordering::Relaxed) =>
+                    if !options.stop.load(Ordering::Relaxed) && !options.is_standby =>
                 {
                     if !std::mem::replace(&mut has_waited, true) {
                         (self.report)(Report::Waiting(error));

@@ -60,6 +60,16 @@ impl Store for Folder {
         Ok(objects)
     }
 
+    fn folders(&self) -> io::Result<Vec<String>> {
+        let mut names = Vec::new();
+        for entry in fs::read_dir(&self.path)? {
+            let entry = entry?;
+            names.extend(entry.file_name().into_string().ok().filter(|_| entry.path().is_dir()));
+        }
+        names.sort_unstable();
+        Ok(names)
+    }
+
     fn has(&self, name: &str) -> io::Result<bool> {
         self.path.join(name).try_exists()
     }

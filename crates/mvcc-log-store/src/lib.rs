@@ -6,11 +6,11 @@
 //! - No message repeats a credential, or a part of a URL that may hold one.
 //! - It knows nothing of what the objects mean.
 
+#[cfg(feature = "s3")]
+mod cloud;
 mod folder;
 mod location;
 mod recent;
-#[cfg(feature = "s3")]
-mod s3;
 
 use std::io::Write;
 use std::path::Path;
@@ -21,11 +21,11 @@ use std::{fmt, io};
 
 use mvcc_log_reader::ReadAt;
 
-pub use self::folder::{Folder, create_folder, private_mode, sync_folder};
-pub use self::location::{Location, LocationError, PATIENCE};
-pub use self::recent::Recent;
 #[cfg(feature = "s3")]
-pub use self::s3::S3;
+pub use self::cloud::Bucket;
+pub use self::folder::{Folder, create_folder, private_mode, sync_folder};
+pub use self::location::{Cloud, Location, LocationError, PATIENCE};
+pub use self::recent::Recent;
 
 /// An object as a listing shows it.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -53,12 +53,22 @@ pub trait Store: fmt::Debug + Send + Sync {
     /// Where it is, for messages.
     fn location(&self) -> &Path;
 
+    /// Whether a layer encrypts what is stored, so that what is read has to stay out of temporary files.
+    fn is_sealed(&self) -> bool {
+        false
+    }
+
     /// The objects whose names sort after `name`, in order.
     fn list_after(&self, name: &str) -> io::Result<Vec<Listed>>;
 
     /// Every object, in order of name.
     fn list(&self) -> io::Result<Vec<Listed>> {
         self.list_after("")
+    }
+
+    /// The names of the folders directly in it, in order.
+    fn folders(&self) -> io::Result<Vec<String>> {
+        Ok(Vec::new())
     }
 
     /// Whether the object is there now. In S3 that costs a twelfth of a listing.

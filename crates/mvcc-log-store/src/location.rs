@@ -14,13 +14,54 @@ pub const PATIENCE: Duration = Duration::from_secs(600);
 pub enum Location {
     /// A folder, which need not exist.
     Folder(PathBuf),
-    /// The objects directly under a prefix. The server and the credentials come from the `AWS_*` variables.
-    S3 {
-        /// The bucket's name.
+    /// The objects directly under a prefix. The server and the credentials come from the cloud's usual variables.
+    Bucket {
+        /// Whose protocol it speaks.
+        cloud: Cloud,
+        /// The name of the bucket, or in Azure of the container.
         bucket: String,
         /// With no slash at either end; empty for the top of the bucket.
         prefix: String,
     },
+}
+
+/// A kind of object store.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Cloud {
+    /// `s3://`, with the `AWS_*` variables.
+    S3,
+    /// `gs://`, with the `GOOGLE_*` variables.
+    Google,
+    /// `az://`, with the `AZURE_*` variables.
+    Azure,
+}
+
+impl Cloud {
+    const ALL: [Self; 3] = [Self::S3, Self::Google, Self::Azure];
+
+    fn scheme(self) -> &'static str {
+        match self {
+            Self::S3 => "s3",
+            Self::Google => "gs",
+            Self::Azure => "az",
+        }
+    }
+
+    fn usage(self) -> &'static str {
+        match self {
+            Self::S3 => {
+                "write s3://BUCKET/PREFIX, with a server's address in AWS_ENDPOINT_URL and keys in AWS_ACCESS_KEY_ID and \
+                 AWS_SECRET_ACCESS_KEY"
+            }
+            Self::Google => {
+                "write gs://BUCKET/PREFIX, with a file of credentials in GOOGLE_APPLICATION_CREDENTIALS"
+            }
+            Self::Azure => {
+                "write az://CONTAINER/PREFIX, with AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY"
+            }
+        }
+    }
 }
 
 /// Why no archive can be at a place.
@@ -36,21 +77,21 @@ pub struct LocationError {
 }
 
 impl Location {
-    /// Reads a folder's path or `s3://BUCKET/PREFIX`, and refuses any other URL.
+    /// Reads a folder's path, or a URL with `s3`, `gs` or `az`, and refuses any other.
     pub fn parse(typed: &Path) -> Result<Self, LocationError> {
         let Some(scheme) = scheme(typed) else { return Ok(Self::Folder(typed.to_owned())) };
         // The rest of a URL may hold a password.
         let refuse = |cause: &str, remedy| {
             Err(LocationError { place: format!("{scheme}://..."), cause: cause.into(), remedy })
         };
-        if scheme != "s3" {
-            let remedy = "give a folder or s3://BUCKET/PREFIX, with the server's address in AWS_ENDPOINT_URL";
+        let Some(cloud) = Cloud::ALL.into_iter().find(|cloud| cloud.scheme() == scheme) else {
+            let remedy = "give a folder, s3://BUCKET/PREFIX with the server's address in AWS_ENDPOINT_URL, \
+                          gs://BUCKET/PREFIX or az://CONTAINER/PREFIX";
             return refuse("an archive cannot be kept at this kind of URL", remedy);
-        }
-        let remedy = "write s3://BUCKET/PREFIX, with a server's address in AWS_ENDPOINT_URL and keys in \
-                      AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY";
+        };
+        let remedy = cloud.usage();
         let Some((_, rest)) = typed.to_str().and_then(|text| text.split_once("://")) else {
-            return refuse("this is not an S3 URL in UTF-8", remedy);
+            return refuse("this URL is not UTF-8", remedy);
         };
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
         let prefix = prefix.strip_prefix('/').unwrap_or(prefix);
@@ -65,7 +106,7 @@ impl Location {
         {
             refuse("the prefix has an empty part, '.', '..' or a control character", remedy)
         } else {
-            Ok(Self::S3 { bucket: bucket.into(), prefix: prefix.into() })
+            Ok(Self::Bucket { cloud, bucket: bucket.into(), prefix: prefix.into() })
         }
     }
 
@@ -77,6 +118,22 @@ impl Location {
     /// Whether it is reached over the network.
     pub fn is_remote(&self) -> bool {
         !matches!(self, Self::Folder(_))
+    }
+
+    /// The place of this name within it.
+    pub fn join(&self, name: &str) -> Self {
+        match self.clone() {
+            Self::Folder(folder) => Self::Folder(folder.join(name)),
+            Self::Bucket { cloud, bucket, prefix } => {
+                let prefix = format!("{prefix}/{name}").trim_start_matches('/').to_owned();
+                Self::Bucket { cloud, bucket, prefix }
+            }
+        }
+    }
+
+    /// The folder's path, or the URL.
+    pub fn to_path(&self) -> PathBuf {
+        if let Self::Folder(folder) = self { folder.clone() } else { self.to_string().into() }
     }
 
     /// The store there, whose new files get this Unix mode. Nothing is read yet.
@@ -96,15 +153,17 @@ impl Location {
         match self {
             Self::Folder(path) => Ok(Arc::new(Folder::at(path).with_mode(mode))),
             #[cfg(feature = "s3")]
-            Self::S3 { bucket, prefix } => {
+            Self::Bucket { cloud, bucket, prefix } => {
                 let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
                 let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
-                Ok(Arc::new(crate::S3::new(bucket, prefix, variables)?.with_patience(patience)))
+                Ok(Arc::new(
+                    crate::Bucket::new(*cloud, bucket, prefix, variables)?.with_patience(patience),
+                ))
             }
             #[cfg(not(feature = "s3"))]
-            Self::S3 { .. } => Err(LocationError {
+            Self::Bucket { .. } => Err(LocationError {
                 place: self.to_string(),
-                cause: "this build has no S3 support".into(),
+                cause: "this build has no support for object stores".into(),
                 remedy: "use a build with the Cargo feature `s3`",
             }),
         }
@@ -124,8 +183,10 @@ impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Folder(path) => path.display().fmt(f),
-            Self::S3 { bucket, prefix } if prefix.is_empty() => write!(f, "s3://{bucket}"),
-            Self::S3 { bucket, prefix } => write!(f, "s3://{bucket}/{prefix}"),
+            Self::Bucket { cloud, bucket, prefix } => {
+                let slash = if prefix.is_empty() { "" } else { "/" };
+                write!(f, "{}://{bucket}{slash}{prefix}", cloud.scheme())
+            }
         }
     }
 }
@@ -156,7 +217,7 @@ mod tests {
             assert_eq!(Location::parse(folder).unwrap(), Location::Folder(folder.into()));
         }
         for url in [
-            "gs://bucket",
+            "r2://bucket",
             "https://me:hunter2@host/a",
             "S3://me:hunter2/x@bucket/a",
             "s3://",

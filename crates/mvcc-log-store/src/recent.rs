@@ -73,6 +73,10 @@ impl Store for Recent {
         self.store.location()
     }
 
+    fn is_sealed(&self) -> bool {
+        self.store.is_sealed()
+    }
+
     fn list_after(&self, name: &str) -> io::Result<Vec<Listed>> {
         self.store.list_after(name)
     }

@@ -9,19 +9,21 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
 
 use mvcc_log_reader::ReadAt;
-use mvcc_log_store::{Listed, Location, LocationError, PATIENCE, S3, Store};
+use mvcc_log_store::{Bucket, Cloud, Listed, Location, LocationError, PATIENCE, Store};
 use mvcc_log_testkit::s3::{KEY_ID, SECRET, Server, environment};
 use mvcc_log_testkit::wait::eventually;
 
 const MIB: usize = 1 << 20;
 
-fn try_store(location: &str, port: u16, more: &[(&str, &str)]) -> Result<S3, LocationError> {
+fn try_store(location: &str, port: u16, more: &[(&str, &str)]) -> Result<Bucket, LocationError> {
     let more = more.iter().map(|&(name, value)| (name.to_owned(), value.to_owned()));
-    let Location::S3 { bucket, prefix } = Location::parse(Path::new(location))? else { panic!() };
-    S3::new(&bucket, &prefix, environment(port).into_iter().chain(more))
+    let Location::Bucket { bucket, prefix, .. } = Location::parse(Path::new(location))? else {
+        panic!()
+    };
+    Bucket::new(Cloud::S3, &bucket, &prefix, environment(port).into_iter().chain(more))
 }
 
-fn store(location: &str, port: u16) -> S3 {
+fn store(location: &str, port: u16) -> Bucket {
     try_store(location, port, &[]).unwrap()
 }
 
@@ -37,12 +39,12 @@ fn read(object: &dyn ReadAt, offset: usize, len: usize) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn contents(store: &S3, name: &str) -> io::Result<Vec<u8>> {
+fn contents(store: &Bucket, name: &str) -> io::Result<Vec<u8>> {
     let object = store.open(name)?;
     read(&*object, 0, object.size()? as usize + 1)
 }
 
-fn names(store: &S3) -> Vec<String> {
+fn names(store: &Bucket) -> Vec<String> {
     store.list().unwrap().into_iter().map(|object| object.name).collect()
 }
 
@@ -168,7 +170,7 @@ fn objects_are_created_once_listed_read_and_deleted() {
 }
 
 /// Whether the object is now this writer's. A write that timed out may have happened, so then its bytes tell.
-fn claims(store: &S3, name: &str, writer: u8) -> bool {
+fn claims(store: &Bucket, name: &str, writer: u8) -> bool {
     let (mut is_ours, mut is_in_doubt) = (false, false);
     eventually("the server's answer", || {
         match store.create(name, &vec![writer]).map_err(|error| error.kind()) {
@@ -325,7 +327,8 @@ fn write_with(variables: &[(&str, &str)]) -> Result<String, String> {
     let fixed = [("AWS_ENDPOINT_URL", &*endpoint), ("AWS_EC2_METADATA_DISABLED", "true")];
     let variables =
         fixed.iter().chain(variables).map(|&(name, value)| (name.to_owned(), value.to_owned()));
-    let store = S3::new("bucket", "app", variables).map_err(|error| error.to_string())?;
+    let store =
+        Bucket::new(Cloud::S3, "bucket", "app", variables).map_err(|error| error.to_string())?;
     store.create("name", &b"text".to_vec()).unwrap();
     Ok(String::from_utf8(requests.recv().unwrap()).unwrap())
 }

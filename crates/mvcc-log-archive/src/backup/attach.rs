@@ -9,7 +9,7 @@ use mvcc_log_history::{
 };
 
 use crate::recorder::{Link, PageRun, Recorder, Tip};
-use crate::{ArchiveError, BackupEvent};
+use crate::{ArchiveError, BackupEvent, BackupOptions};
 
 pub(super) enum Attached {
     /// With nothing missed, or as the archive's first generation.
@@ -256,6 +256,22 @@ impl Attachment<'_> {
     }
 }
 
+/// Refuses a key for a plain database with a clear archive, since whoever gives one expects it to protect the backup.
+pub(super) fn require_use_of_key(
+    opening: &Opening,
+    database: &Path,
+    options: &BackupOptions,
+) -> Result<(), ArchiveError> {
+    if options.reader.key.is_none()
+        || options.archive_key.is_some()
+        || opening.base().cipher.is_some()
+    {
+        return Ok(());
+    }
+    let cause = "a key is given, but the database is not encrypted, so its archive would be stored in the clear";
+    Err(HistoryError::new(ErrorKind::Key, database, cause, Remedy::SealArchive).into())
+}
+
 /// Whether damage explains why the pages differ from the archive's, which then keeps its own.
 fn is_damaged(opening: &mut Opening, events: &mut Vec<BackupEvent>) -> bool {
     let damage = opening
@@ -277,7 +293,7 @@ fn is_same_file(opening: &Opening, recorder: &Recorder) -> bool {
 }
 
 /// Also if either has none, as before a first checkpoint.
-fn share_a_table(first: &[SchemaEntry], second: &[SchemaEntry]) -> bool {
+pub(crate) fn share_a_table(first: &[SchemaEntry], second: &[SchemaEntry]) -> bool {
     fn names(schema: &[SchemaEntry]) -> std::collections::HashSet<&str> {
         let tables =
             schema.iter().filter(|entry| entry.kind == ObjectKind::Table && !entry.is_reserved());

@@ -22,6 +22,8 @@ pub enum Wake {
     Uploader,
     /// [`Chores::keep_up`], which may take long.
     Upkeep,
+    /// Nobody, but [`Chores::has_stored`] may now hold for a commit that waits.
+    Stored,
     /// [`Pulses::turn`](crate::Pulses::turn), which must not wait for any of the others.
     Pulse,
     /// Whatever reads the database's files between the recorder's turns, with this reader from now on. A checkpoint that
@@ -81,10 +83,12 @@ impl Chores {
         if self.is_closed.load(SeqCst) {
             return Ok(Next::WhenWoken);
         }
-        uploader.turn(now, self.is_hurried.load(SeqCst), |segment| {
-            self.note_delivered(segment);
-            (self.wake)(Wake::Recorder);
-        })
+        uploader.turn(now, self.is_hurried.load(SeqCst), |segment| self.note_delivered(segment))
+    }
+
+    /// Whether the archive has this segment, and no other backup can have taken it over.
+    pub fn has_stored(&self, segment: u64) -> bool {
+        self.delivered() >= segment && self.has_archive()
     }
 
     /// Checks, merges and prunes what is due. None of that loses anything by failing.
@@ -115,6 +119,7 @@ impl Chores {
         if block_of(segment) > block_of(self.delivered.swap(segment, SeqCst)) {
             (self.wake)(Wake::Upkeep);
         }
+        (self.wake)(Wake::Stored);
     }
 
     /// Waits for an upload that is under way. No other chore begins after this.

@@ -7,10 +7,11 @@ use std::time::{Duration, Instant, SystemTime};
 
 use mvcc_log_history::archive::{Archive, is_missing};
 use mvcc_log_history::{
-    ErrorKind, HistoryError, HistoryOptions, Next, Opening, Source, SourceKind,
+    ErrorKind, HistoryError, HistoryOptions, Next, Opening, Remedy, Source, SourceKind,
 };
 use mvcc_log_store::{Location, Store};
 
+use super::attach::require_use_of_key;
 use super::chores::{Chores, Wake};
 use super::ending::Ending;
 use super::outbox::Destination;
@@ -99,7 +100,7 @@ impl Backup {
     ) -> Self {
         Self {
             database: database.to_owned(),
-            destination: Destination::new(store, Arc::new(wake)),
+            destination: Destination::new(store, options, Arc::new(wake)),
             options: options.clone(),
             session: None,
             was_blank: false,
@@ -139,12 +140,18 @@ impl Backup {
         self.was_blank = is_blank(&self.database);
         self.require_database().or_else(|error| unless_absent(self, error))?;
         let (looked_at, mode) = (SystemTime::now(), self.options.mode);
+        let must_be_new = self.was_blank && awaits && !self.options.adopt;
+        let missing = missing_database(&self.database, self.archive().path());
         let session = match self.open(Caller::Start, now) {
+            Ok(session) if must_be_new && !session.outbox.archive.index()?.is_empty() => {
+                self.close();
+                return Err(missing);
+            }
             Ok(session) => session,
             // Its checkpoints are refused until the store is back, so the log keeps its commits.
             Err(error) => {
                 return if awaits && self.destination.wrote_last && error.outage().is_some() {
-                    Ok(())
+                    if must_be_new { Err(missing) } else { Ok(()) }
                 } else {
                     Err(error)
                 };
@@ -176,6 +183,15 @@ impl Backup {
             && outcome.as_ref().is_err_and(|error| self.outlook(error) != Outlook::NoDatabaseYet);
         self.take_stock((looked_at, now), outcome.as_ref().err());
         (!is_refused, outcome)
+    }
+
+    /// Saves the database's present commits at once, and returns the segment that [`Chores::has_stored`] has to hold for.
+    /// `None` if they cannot be restored yet, so ask again.
+    pub fn secure(&mut self, now: Instant) -> Result<Option<u64>, ArchiveError> {
+        let looked_at = SystemTime::now();
+        let outcome = self.session(now).and_then(Session::secure);
+        self.take_stock((looked_at, now), outcome.as_ref().err());
+        outcome
     }
 
     /// Has the next turns store all that the database has now, and then give [`Next::Done`].
@@ -317,7 +333,7 @@ impl Backup {
             return Err(ArchiveError::refused(&self.database, "this is no database file", remedy));
         }
         let reading = HistoryOptions { reader: self.options.reader.clone(), ..Default::default() };
-        Ok(Opening::take(&self.database, &reading).map(drop)?)
+        require_use_of_key(&Opening::take(&self.database, &reading)?, &self.database, &self.options)
     }
 
     fn take_stock(
@@ -347,6 +363,13 @@ impl Backup {
     }
 }
 
-fn is_blank(database: &Path) -> bool {
+/// The error for a database that an application would make anew, although it has an archive.
+pub fn missing_database(database: &Path, archive: &Path) -> ArchiveError {
+    let cause = format!("it is missing, and has an archive at {}", archive.display());
+    HistoryError::new(ErrorKind::Diverged, database, cause, Remedy::RestoreFirst).into()
+}
+
+/// Whether a database file is missing or empty.
+pub fn is_blank(database: &Path) -> bool {
     !database.metadata().is_ok_and(|file| file.len() > 0)
 }

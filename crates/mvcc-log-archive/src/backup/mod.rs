@@ -17,12 +17,15 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, SystemTime};
 
+use mvcc_log_history::archive::Archive;
 use mvcc_log_history::{HistoryError, Position, Warning};
-use mvcc_log_reader::ReaderOptions;
+use mvcc_log_reader::{Key, ReaderOptions};
 
+pub(crate) use self::attach::share_a_table;
 pub use self::audit::report_damage;
 pub use self::chores::{Chores, Wake};
-pub use self::job::{Backup, Outlook, Pause};
+pub use self::job::{Backup, Outlook, Pause, is_blank, missing_database};
+pub(crate) use self::outbox::staging_folder;
 pub use self::progress::BackupStatus;
 use crate::{ArchiveError, ArchiveOptions, Clock, Pulses};
 
@@ -37,6 +40,8 @@ const CHECK_AT_REST: Duration = Duration::from_secs(30);
 pub struct BackupOptions {
     /// The key of an encrypted database, and the limits on frames.
     pub reader: ReaderOptions,
+    /// A key of 32 bytes that seals the archive.
+    pub archive_key: Option<Key>,
     /// When bases are taken.
     pub archive: ArchiveOptions,
     /// How long it goes on.
@@ -53,6 +58,15 @@ pub struct BackupOptions {
     pub adopt: bool,
     /// How long a writer that has gone silent keeps a remote archive; 15 seconds by default.
     pub lease: Duration,
+    /// First restore the database if it is missing. A service does that, and the two below.
+    pub restores: bool,
+    /// Follow the archive while another backup has it, and end the command if the lease cannot be renewed.
+    pub is_standby: bool,
+    /// Let each of the command's commits return only once the archive has it.
+    pub is_durable: bool,
+    /// The archive as a [`Standby`](crate::Standby) has read it, which then need not be read again.
+    #[doc(hidden)]
+    pub known: Option<Archive>,
     /// What renews the lease. Backups that share it share that cost.
     pub pulses: Arc<Pulses>,
     #[doc(hidden)]
@@ -85,6 +99,11 @@ impl Default for BackupOptions {
             retain: None,
             staging: None,
             adopt: false,
+            archive_key: None,
+            restores: false,
+            is_standby: false,
+            is_durable: false,
+            known: None,
             lease: Duration::from_secs(15),
             pulses: Arc::default(),
             clock: Clock::default(),

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use mvcc_log_history::archive::Archive;
+use mvcc_log_history::archive::{Archive, Sealed, is_keys};
 use mvcc_log_history::{Remedy, lock};
 use mvcc_log_store::{Folder, Listed, Location, Recent, Store, private_mode};
 
@@ -18,7 +18,7 @@ use super::upload::Uploader;
 use super::{BackupMode, BackupOptions};
 use crate::ArchiveError;
 use crate::claim::ClaimedFolder;
-use crate::lease::{Lease, Pulse, Witness};
+use crate::lease::{Lease, Pulse, Witness, seat_of};
 use crate::staging::Staging;
 
 /// While more than this waits for the network, a pass over the database waits too.
@@ -36,10 +36,15 @@ pub(super) struct Destination {
 }
 
 impl Destination {
-    pub(super) fn new(store: Arc<dyn Store>, wake: Waker) -> Self {
+    pub(super) fn new(store: Arc<dyn Store>, options: &BackupOptions, wake: Waker) -> Self {
+        let store = Sealed::over(store, options.archive_key.as_ref());
         let recent =
             Location::is_url(store.location()).then(|| Arc::new(Recent::over(store.clone())));
-        let archive = Archive::in_store(recent.clone().map_or(store.clone(), |recent| recent));
+        let cached = recent.clone().map_or(store.clone(), |recent| recent);
+        let archive = options
+            .known
+            .as_ref()
+            .map_or(Archive::in_store(cached.clone()), |it| it.through(cached));
         let destination = Self { store, archive, recent, wake, wrote_last: false };
         destination.stop_waiting();
         destination
@@ -68,6 +73,8 @@ pub(super) struct Outbox {
     pub(super) staging: Option<Arc<Staging>>,
     pub(super) chores: Arc<Chores>,
     pub(super) witness: Arc<Witness>,
+    /// Whether an earlier run had an archive key, and this one has none.
+    pub(super) was_sealed: bool,
     /// The last segment that is durable on this machine.
     saved: u64,
     claim: Arc<ClaimedFolder>,
@@ -98,8 +105,12 @@ impl Outbox {
             )?,
         });
         let folder = Folder::at(claim.path()).with_mode(private_mode(database));
-        let local: Arc<dyn Store> = Arc::new(folder.clone());
-        let staging = is_remote.then(|| Arc::new(Staging::new(folder)));
+        let (folder, key) = (Arc::new(folder), options.archive_key.as_ref());
+        let has_keys = || folder.list().is_ok_and(|all| all.iter().any(|it| is_keys(&it.name)));
+        let was_sealed = is_remote && key.is_none() && has_keys();
+        let local =
+            if is_remote { Sealed::over_staging(folder, key) } else { Sealed::over(folder, key) };
+        let staging = is_remote.then(|| Arc::new(Staging::new(local.clone())));
         let (store, uncached) =
             if is_remote { (to.archive.store(), &to.store) } else { (&local, &local) };
         let through = |store: &Arc<dyn Store>| to.archive.through(store.clone());
@@ -109,7 +120,7 @@ impl Outbox {
             wake: Box::new(move || wake(Wake::Uploader)),
         });
         let uploader = staging.clone().map(|staging| {
-            let lease = Lease::new(to.store.clone(), &claim, witness.clone(), options);
+            let lease = Lease::new(to.store.clone(), seat_of(&claim), witness.clone(), options);
             Uploader::new(staging, through(store), lease, to.wake.clone(), options)
         });
         let pulse = (!is_remote && options.mode != BackupMode::Once).then(|| {
@@ -120,12 +131,14 @@ impl Outbox {
         });
         let upkeep = Upkeep::new(database, [store, uncached].map(through), options, now);
         let chores = Arc::new(Chores::new(through(store), to.wake.clone(), uploader, upkeep));
+        chores.is_hurried.store(options.is_durable, SeqCst);
         Ok(Self {
             archive: through(store),
             local,
             staging,
             chores,
             witness,
+            was_sealed,
             saved: 0,
             claim,
             _pulse: pulse,
@@ -228,7 +241,7 @@ impl Drop for Outbox {
 }
 
 /// Each archive has its own, so that nothing is ever uploaded to another.
-fn staging_folder(database: &Path, archive: &Path, options: &BackupOptions) -> PathBuf {
+pub(crate) fn staging_folder(database: &Path, archive: &Path, options: &BackupOptions) -> PathBuf {
     let name = database.file_name().unwrap_or_default().to_string_lossy();
     let digest = mvcc_log_format::checksum(0, archive.as_os_str().as_encoded_bytes());
     let parent = options.staging.as_deref().or(database.parent()).unwrap_or(Path::new("."));

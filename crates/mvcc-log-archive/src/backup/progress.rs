@@ -22,6 +22,8 @@ pub struct BackupStatus {
     pub lacks_pages_since: Option<SystemTime>,
     /// How many checkpoints it has met since it last claimed the archive.
     pub checkpoints: u64,
+    /// How often it has seen commits being made. Several can count as one.
+    pub sightings: u64,
 }
 
 pub(super) struct Progress {
@@ -58,6 +60,7 @@ impl Progress {
         status.lacks_pages_since =
             session.lacks_image().then(|| status.lacks_pages_since.unwrap_or(looked_at));
         status.checkpoints = session.checkpoints;
+        status.sightings += std::mem::take(&mut session.watched_runs);
         if !session.is_attached() || session.lacks_image() || session.faults.first().is_some() {
             self.unsaved.get_or_insert(nothing);
         } else if session.save_due_in().is_none()

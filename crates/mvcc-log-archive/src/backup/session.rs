@@ -16,7 +16,7 @@ use mvcc_log_history::{
 
 use self::faults::Faults;
 pub(super) use self::opening::Caller;
-use super::attach::{Attached, Attachment};
+use super::attach::{Attached, Attachment, require_use_of_key};
 use super::chores::Wake;
 use super::outbox::Outbox;
 use super::{BackupEvent, BackupMode, BackupOptions, CHECK_AT_REST, SAVE_INTERVAL};
@@ -85,6 +85,8 @@ pub(super) struct Session {
     pub(super) breaks: u64,
     /// The checkpoints and gaps that were met while following.
     pub(super) checkpoints: u64,
+    /// The runs of frames that were written while it watched.
+    pub(super) watched_runs: u64,
     pub(super) faults: Faults,
 }
 
@@ -223,6 +225,7 @@ impl Session {
             )
             .into());
         }
+        require_use_of_key(&opening, &self.database, &self.options)?;
         let is_first = !std::mem::replace(&mut self.has_seen_database, true);
         let warning = (opening.warning())
             .filter(|warning| is_first && !(awaits_database && *warning == Warning::LogMissing));
@@ -300,6 +303,7 @@ impl Session {
                 self.intake = Some(Intake { bytes, first_at: at, last_at: at }.after(self.intake));
                 // The engine writes where the bad frame was, so what follows is stale.
                 self.faults.log = None;
+                self.watched_runs += u64::from(self.confirmed_at > Time(0));
                 let since = run.unwatched_since.map(|since| self.time_of(since));
                 let Some(recorder) = &mut self.recorder else { return Ok(()) };
                 if let Some(since) = since.filter(|_| recorder.is_watching()) {

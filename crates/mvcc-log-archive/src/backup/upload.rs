@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use mvcc_log_history::archive::{Archive, Index, Label, Numbers, place_guard};
 use mvcc_log_history::{HistoryError, Next};
-use mvcc_log_store::Store;
 
 use super::chores::{Wake, Waker};
 use super::{BackupOptions, SAVE_INTERVAL};
@@ -109,9 +108,10 @@ impl Uploader {
             self.send(numbers)?;
             // After a pause, the name may have been free only because a successor had merged its own segment away.
             self.require_lease()?;
+            delivered(numbers.last);
             self.staging.note_sent(&numbers.name())?;
             (self.last_began_at, self.found_end) = (Some(began_at), None);
-            delivered(numbers.last);
+            (self.wake)(Wake::Recorder);
         }
         Ok(Next::WhenWoken)
     }

@@ -4,6 +4,7 @@
 //! its holder's [pulse](pulse) beats. No clock is compared with another's: the holder counts from before it sent a beat,
 //! and a newcomer from after it read one. `docs/archive.md` argues each case.
 
+mod holder;
 mod notes;
 mod pulse;
 mod watch;
@@ -11,12 +12,13 @@ mod watch;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mvcc_log_history::archive::FORMAT;
 use mvcc_log_history::{HistoryError, lock};
 use mvcc_log_store::Store;
 
+pub use self::holder::Holder;
 pub use self::notes::LONGEST_LEASE;
 pub(crate) use self::notes::{
     Beat, LOCK_FILE, Signature, decode, encode, end_token, own_name, shown,
@@ -43,7 +45,11 @@ pub(crate) struct Lease {
     clock: Clock,
     length: Duration,
     id: u64,
-    seat: u64,
+    pub(crate) seat: u64,
+    /// Whether a command has to end before this can lapse.
+    fences: bool,
+    /// The claims as a newcomer last listed them.
+    listed: Mutex<Option<(Instant, Claims)>>,
     held: Mutex<Option<Held>>,
 }
 
@@ -56,18 +62,13 @@ struct Held {
 }
 
 impl Lease {
-    /// A lease that is not taken yet, for the backup that has this staging folder.
+    /// A lease that is not taken yet.
     pub(crate) fn new(
         store: Arc<dyn Store>,
-        staging: &ClaimedFolder,
+        seat: u64,
         witness: Arc<Witness>,
         options: &BackupOptions,
     ) -> Self {
-        let mut seat = DefaultHasher::new();
-        // A copy of the disk has the same folder, and boots under another id.
-        let boot = std::fs::read("/proc/sys/kernel/random/boot_id")
-            .unwrap_or_else(|_| random().to_le_bytes().into());
-        (boot, encode(&staging.stamp_of_lock())).hash(&mut seat);
         Self {
             store,
             pulses: options.pulses.clone(),
@@ -75,7 +76,9 @@ impl Lease {
             clock: options.clock.clone(),
             length: options.lease.clamp(SHORTEST_LEASE, LONGEST_LEASE),
             id: random(),
-            seat: seat.finish(),
+            seat,
+            fences: options.is_standby,
+            listed: Mutex::default(),
             held: Mutex::default(),
         }
     }
@@ -97,6 +100,7 @@ impl Lease {
         }
         let pulse = self.pulses.in_bucket(&self.store, self.length, &self.clock);
         let life = pulse.join(&self.witness)?;
+        pulse.fences.fetch_or(self.fences, std::sync::atomic::Ordering::Relaxed);
         let Home::Store(home) = &pulse.home else { return Err(self.contested(UNKNOWN_HOLDER)) };
         let claim = Claim {
             format: FORMAT,
@@ -209,6 +213,16 @@ impl Lease {
     fn contested(&self, holder: &str) -> ArchiveError {
         ArchiveError::Leased { path: self.store.location().to_owned(), holder: holder.into() }
     }
+}
+
+/// Stands for a staging folder on this running machine.
+pub(crate) fn seat_of(staging: &ClaimedFolder) -> u64 {
+    let mut seat = DefaultHasher::new();
+    // A copy of the disk has the same folder, and boots under another id.
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id")
+        .unwrap_or_else(|_| random().to_le_bytes().into());
+    (boot, encode(&staging.stamp_of_lock())).hash(&mut seat);
+    seat.finish()
 }
 
 impl Held {

@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
@@ -17,6 +18,8 @@ use crate::{ArchiveError, random};
 
 /// A holder trusts its lease for this share of its length, which allows for clocks that run at other speeds.
 const TRUSTED_SHARE: f64 = 0.95;
+/// With no beat for these shares of its length, a standby's command is told to end, and is killed.
+const FENCE_SHARES: [f64; 2] = [0.8, 0.9];
 /// After a store has failed to answer one backup, the others do not wait for it for this long.
 const OUTAGE_MEMORY: Duration = Duration::from_secs(10);
 
@@ -55,6 +58,8 @@ pub(crate) struct Completeness {
 pub(crate) struct Pulse {
     pub(super) id: u64,
     pub(super) home: Home,
+    /// Whether a command has to end before it can be taken for dead.
+    pub(super) fences: AtomicBool,
     length: Duration,
     clock: Clock,
     state: Mutex<State>,
@@ -88,6 +93,18 @@ impl Pulses {
         drop(own);
         let waits = pulses.iter().filter_map(Weak::upgrade).filter_map(|pulse| pulse.turn());
         waits.min().map_or(Next::WhenWoken, Next::In)
+    }
+
+    /// How long it is until a command under a standby's lease has to be told to end, and until it has to be gone, unless
+    /// a beat arrives. `None` if there is no such lease.
+    pub fn time_to_fence(&self) -> Option<[Duration; 2]> {
+        let pulses = Vec::from_iter(lock(&self.own).iter().filter_map(Weak::upgrade));
+        let left = |pulse: &Arc<Pulse>| {
+            let silence = pulse.clock.read().at_most_since(lock(&pulse.state).began?);
+            Some(FENCE_SHARES.map(|share| pulse.length.mul_f64(share).saturating_sub(silence)))
+        };
+        let fencing = pulses.iter().filter(|pulse| pulse.fences.load(Relaxed)).filter_map(left);
+        fencing.reduce(|one, other| [one[0].min(other[0]), one[1].min(other[1])])
     }
 
     /// The pulse for leases of this length in the bucket of `store`, where it is kept if it is new.
@@ -147,9 +164,16 @@ impl fmt::Debug for Pulses {
 
 impl Pulse {
     fn among(all: &mut Vec<Weak<Self>>, home: Home, length: Duration, clock: &Clock) -> Arc<Self> {
-        let (state, beating) = Default::default();
-        let pulse =
-            Arc::new(Self { id: random(), home, length, clock: clock.clone(), state, beating });
+        let (state, beating, fences) = Default::default();
+        let pulse = Arc::new(Self {
+            id: random(),
+            home,
+            fences,
+            length,
+            clock: clock.clone(),
+            state,
+            beating,
+        });
         all.push(Arc::downgrade(&pulse));
         pulse
     }
@@ -247,6 +271,11 @@ impl Drop for Pulse {
 }
 
 impl Witness {
+    /// That of a lease which stands for no archive of its own.
+    pub(crate) fn blank() -> Arc<Self> {
+        Arc::new(Self { completeness: Mutex::default(), wake: Box::new(|| {}) })
+    }
+
     fn token_at(&self, now: Reading) -> Option<u64> {
         let completeness = lock(&self.completeness);
         let Completeness { token, files, at } = completeness.as_ref()?;

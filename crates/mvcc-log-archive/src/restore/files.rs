@@ -22,10 +22,10 @@ pub(super) enum NewLog<'a> {
 
 /// The files of the database to write.
 pub(super) struct Files {
-    folder: PathBuf,
+    pub(super) folder: PathBuf,
     pub(super) database: PathBuf,
-    log: PathBuf,
-    wals: [PathBuf; 2],
+    pub(super) log: PathBuf,
+    pub(super) wals: [PathBuf; 2],
 }
 
 impl Files {
@@ -98,8 +98,27 @@ impl Files {
     }
 
     /// An engine that has connected twice can lose its lock on the database file, and keep only the others.
-    fn is_open(&self) -> bool {
+    pub(super) fn is_open(&self) -> bool {
         [&self.database, &self.log].into_iter().chain(&self.wals).any(|file| is_locked(file))
+    }
+
+    fn new_kept_folder(&self) -> io::Result<PathBuf> {
+        let (name, time) = (self.database.file_name().unwrap_or_default().display(), Time::now());
+        let kept =
+            self.folder.join(format!("{name}.replaced-{}", time.to_string().replace(':', "")));
+        create_folder(&kept).map(|()| kept)
+    }
+
+    /// Copies the files that are there to a folder beside them, and returns that.
+    pub(super) fn keep_copy(&self) -> io::Result<PathBuf> {
+        let kept = self.new_kept_folder()?;
+        for old in [&self.log].into_iter().chain(&self.wals).chain([&self.database]) {
+            let copy = kept.join(old.file_name().unwrap_or_default());
+            if present(fs::copy(old, &copy))?.is_some() {
+                File::open(copy)?.sync_all()?;
+            }
+        }
+        sync_folder(&kept).map(|()| kept)
     }
 
     /// Puts the new files in place. With `keeps_old`, the old ones go to a folder beside them, which is returned.
@@ -110,12 +129,7 @@ impl Files {
         [database, log]: [StagedFile; 2],
         keeps_old: bool,
     ) -> io::Result<Option<PathBuf>> {
-        let name = self.database.file_name().unwrap_or_default().display();
-        let kept = keeps_old.then(|| {
-            self.folder
-                .join(format!("{name}.replaced-{}", Time::now().to_string().replace(':', "")))
-        });
-        kept.as_deref().map(create_folder).transpose()?;
+        let kept = keeps_old.then(|| self.new_kept_folder()).transpose()?;
         for old in
             [&self.database].into_iter().chain(&self.wals).chain(kept.as_ref().map(|_| &self.log))
         {

@@ -1,11 +1,13 @@
 //! Writes a database that stock Turso opens: a generation's page image, and a prefix of its log beside it.
 
 mod files;
+mod follow;
 mod point;
 mod replaced;
+mod update;
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -14,12 +16,15 @@ use std::time::SystemTime;
 use mvcc_log_cdc::{CdcError, ErrorKind, Position, Remedy, StreamOptions};
 use mvcc_log_format::{LogHeader, Version};
 use mvcc_log_history::archive::{Archive, Archived, CommitTimes, Index, Point, Purpose};
-use mvcc_log_history::{DatabaseImage, HistoryOptions};
-use mvcc_log_reader::{Input, ReadAt, Reader};
+use mvcc_log_history::{DatabaseImage, HistoryOptions, WriteAt};
+use mvcc_log_reader::{Input, Key, ReadAt, Reader};
 use mvcc_log_store::Location;
 
 use self::files::{Files, NewLog};
+pub(crate) use self::follow::Stranger;
+pub use self::follow::{Follower, Kept};
 pub use self::point::position_at;
+pub use self::replaced::Unarchived;
 use crate::ArchiveError;
 
 /// How often a restore starts again because a prune has removed what it was reading.
@@ -54,6 +59,8 @@ pub struct RestoreOptions {
     pub dry_run: bool,
     /// The key, the limits and the stop flag are used.
     pub reading: StreamOptions,
+    /// The key of a sealed archive.
+    pub archive_key: Option<Key>,
 }
 
 impl RestoreOptions {
@@ -77,7 +84,7 @@ pub struct RestoreReport {
     pub kept: Option<PathBuf>,
 }
 
-/// Restores from the archive in a folder or at an `s3://` address. The database appears whole and verified, or not at all.
+/// Restores from the archive in a folder or at a URL. The database appears whole and verified, or not at all.
 pub fn restore(
     archive: &Path,
     out: &Path,
@@ -86,19 +93,27 @@ pub fn restore(
     let files = Files::of(out, archive)?;
     files.check_replaceable(options.overwrite, NewLog::ToCome)?;
     let mode = Location::parse(archive).map_err(CdcError::from)?.mode_of_segments();
-    let archive = Archive::open(archive)?;
+    let archive = Archive::open(archive, options.archive_key.as_ref())?;
     archive.store().stop_waiting_at(&options.reading.stop);
+    restore_from(&archive, (out, &files, mode), options)
+}
+
+fn restore_from(
+    archive: &Archive,
+    output: (&Path, &Files, u32),
+    options: &RestoreOptions,
+) -> Result<RestoreReport, ArchiveError> {
     let oldest = |index: &Index| index.generations.first().map(Archived::sequence);
     for _ in 0..RESTARTS {
         let began_with = oldest(&*archive.index()?);
-        match attempt(&archive, (out, &files, mode), options) {
+        match attempt(archive, output, options) {
             Err(ArchiveError::Source(error))
                 if matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::Gap)
                     && archive.refresh().is_ok_and(|now| oldest(&now) != began_with) => {}
             outcome => return outcome,
         }
     }
-    attempt(&archive, (out, &files, mode), options)
+    attempt(archive, output, options)
 }
 
 fn attempt(
@@ -122,17 +137,9 @@ fn attempt(
     }
     let (failed, staged) = (ArchiveError::io(out), files.stage(mode)?);
     let [database_file, log_file] = staged.each_ref().map(|staged| staged.as_file());
-    let cannot_write = |error: io::Error| {
-        CdcError::new(
-            ErrorKind::Io,
-            out,
-            format!("cannot write it: {error}"),
-            "check the folder's permissions and free space",
-        )
-        .caused_by(error)
-    };
+    let cannot_write = |error| cannot_write(out, error);
     archive.write_image(point.sequence, database_file, &cannot_write)?;
-    copy_log(archive, point, log_file, &cannot_write)?;
+    copy_log(archive, (point, 0), log_file, &cannot_write)?;
     // The disk writes while the rows are checked.
     let (synced, verified) = std::thread::scope(|scope| {
         let sync = scope.spawn(|| database_file.sync_all().and_then(|()| log_file.sync_all()));
@@ -167,6 +174,12 @@ fn attempt(
     Ok(RestoreReport { kept: files.replace_with(staged, keeps_old).map_err(&failed)?, ..report })
 }
 
+fn cannot_write(out: &Path, error: io::Error) -> CdcError {
+    let (cause, remedy) =
+        (format!("cannot write it: {error}"), "check the folder's permissions and free space");
+    CdcError::new(ErrorKind::Io, out, cause, remedy).caused_by(error)
+}
+
 fn time_of(archive: &Archive, point: Point) -> Result<Option<SystemTime>, CdcError> {
     let index = archive.index()?;
     let Some(generation) = index.get(point.sequence) else { return Ok(None) };
@@ -184,24 +197,29 @@ fn time_of(archive: &Archive, point: Point) -> Result<Option<SystemTime>, CdcErr
         .map(SystemTime::from))
 }
 
+/// Writes the point's log to `out`, which has it up to the offset `from` already.
 fn copy_log(
     archive: &Archive,
-    point: Point,
-    mut out: &File,
+    (point, from): (Point, u64),
+    out: &File,
     failed: &dyn Fn(io::Error) -> CdcError,
 ) -> Result<(), CdcError> {
     let Some(end) = point.position.log() else { return Ok(()) };
     if end == mvcc_log_format::Position::start(end.salt) {
         // By this salt a backup knows the restored database for the archive's own.
-        return out.write_all(&LogHeader::new(Version::V2, end.salt).encode()).map_err(failed);
+        return out.write_at(&LogHeader::new(Version::V2, end.salt).encode(), 0).map_err(failed);
     }
     let (path, log) = archive.open_log(point.sequence)?;
     let mut buffer = vec![0; COPY_LEN.min(end.offset) as usize];
-    (0..end.offset).step_by(COPY_LEN as usize).try_for_each(|offset| {
-        let piece = &mut buffer[..COPY_LEN.min(end.offset - offset) as usize];
-        let length = log.read_fully_at(piece, offset).map_err(CdcError::io(&path))?;
-        out.write_all(&piece[..length]).map_err(failed)
-    })
+    let mut copy = |offset: u64, len: u64| {
+        let length =
+            log.read_fully_at(&mut buffer[..len as usize], offset).map_err(CdcError::io(&path))?;
+        out.write_at(&buffer[..length], offset).map_err(failed)
+    };
+    // The header's version can change under the same salt.
+    copy(0, LogHeader::LEN as u64)?;
+    let offsets = (from.max(LogHeader::LEN as u64)..end.offset).step_by(COPY_LEN as usize);
+    offsets.into_iter().try_for_each(|offset| copy(offset, COPY_LEN.min(end.offset - offset)))
 }
 
 /// Reads every row and frame, which have to lead to the point.

@@ -56,7 +56,7 @@ pub(super) fn find(
     }
 }
 
-fn latest(archive: &Archive, index: &Index) -> Result<(Point, bool), HistoryError> {
+pub(super) fn latest(archive: &Archive, index: &Index) -> Result<(Point, bool), HistoryError> {
     if let Some(damage) = &index.damage_at_end {
         return Err(archive.explain(damage));
     }

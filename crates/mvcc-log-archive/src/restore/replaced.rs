@@ -1,15 +1,30 @@
 //! Finds out whether a database that a restore replaces has anything which the archive lacks.
 
+use std::collections::HashSet;
 use std::path::Path;
+use std::sync::Arc;
 
-use mvcc_log_format::Position as LogPosition;
+use mvcc_log_format::{CommitTs, Position as LogPosition};
 use mvcc_log_history::archive::{Archive, Archived};
 use mvcc_log_history::{HistoryError, HistoryOptions, Opening, Position};
+use mvcc_log_reader::{Frames, Input, ReadAt};
 
 use crate::recorder::PageRun;
 
 /// Several generations can have one boundary. Each that is tried may cost a pass over the database.
 const MAX_TRIED: usize = 4;
+
+/// Commits in a database's log that its archive never got.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Unarchived {
+    /// How many there are.
+    pub count: u64,
+    /// The lowest and the highest of their timestamps.
+    pub commits: (CommitTs, CommitTs),
+    /// The position before the first, unless that is the log's first.
+    pub after: Option<Position>,
+}
 
 /// Whether the archive can restore the very state of the database at `path`. Whatever cannot be read is not that.
 ///
@@ -20,19 +35,80 @@ pub(super) fn is_archived(
     read: u64,
     options: &HistoryOptions,
 ) -> bool {
-    compare(path, archive, read, options).unwrap_or(false)
+    let check = || {
+        let (mut opening, index) = (Opening::take(path, options)?, archive.index()?);
+        let Some(sequence) = generation_of(&mut opening, archive, options)? else {
+            return Ok(false);
+        };
+        // It is the last copy if the archive's own is damaged.
+        let base_of = |sequence| Some(index.get(sequence)?.recorded.as_ref()?.image?.0.base);
+        let first = if base_of(read) == base_of(sequence) {
+            Some(read.min(sequence))
+        } else {
+            base_of(sequence)
+        };
+        archive.check_objects(first.unwrap_or(0), sequence).map(|()| true)
+    };
+    check().unwrap_or(false)
 }
 
-fn compare(
-    path: &Path,
-    archive: &Archive,
-    read: u64,
+/// Visits the end and the timestamp of each frame that the engine would recover from a log.
+fn for_each_frame(
+    log: Arc<dyn ReadAt>,
     options: &HistoryOptions,
-) -> Result<bool, HistoryError> {
-    let (mut opening, index) = (Opening::take(path, options)?, archive.index()?);
-    let (end, None) = opening.sound_end()? else { return Ok(false) };
-    let boundary = opening.base().boundary;
-    let candidates: Vec<&Archived> = match end.filter(|&end| end != LogPosition::start(end.salt)) {
+    mut visit: impl FnMut(LogPosition, CommitTs),
+) {
+    let mut frames = Frames::new(Input::file(log), options.reader.limits);
+    while let Ok(Some(frame)) = frames.next_frame() {
+        visit(frame.end, frame.header.commit_ts);
+    }
+}
+
+/// The highest commit that a database has.
+pub(super) fn highest_of(opening: &Opening, options: &HistoryOptions) -> CommitTs {
+    let mut highest = opening.base().boundary;
+    for_each_frame(opening.log(), options, |_, commit_ts| highest = highest.max(commit_ts));
+    highest
+}
+
+/// The commits in a database's log that no generation has.
+pub(super) fn unarchived(
+    opening: &Opening,
+    archive: &Archive,
+    options: &HistoryOptions,
+) -> Result<Option<Unarchived>, HistoryError> {
+    let (index, salt, mut archived) =
+        (archive.index()?, opening.log_start().map(|it| it.salt), HashSet::new());
+    for generation in index.generations.iter().filter(|it| it.end.is_some() && it.salt == salt) {
+        let (_, log) = archive.open_log(generation.sequence())?;
+        for_each_frame(log, options, |end, _| _ = archived.insert((end.offset, end.checksum)));
+    }
+    let (boundary, mut after, mut found) = (opening.base().boundary, None, None::<Unarchived>);
+    for_each_frame(opening.log(), options, |end, commit_ts| {
+        if archived.contains(&(end.offset, end.checksum)) {
+            after.get_or_insert(Position::at_base(boundary, None)).advance(end, commit_ts);
+        } else if commit_ts > boundary {
+            let it = found.get_or_insert(Unarchived {
+                count: 0,
+                commits: (commit_ts, commit_ts),
+                after,
+            });
+            (it.count, it.commits) =
+                (it.count + 1, (it.commits.0.min(commit_ts), it.commits.1.max(commit_ts)));
+        }
+    });
+    Ok(found)
+}
+
+/// The generation that has the database's pages, and all commits of its log.
+pub(super) fn generation_of(
+    opening: &mut Opening,
+    archive: &Archive,
+    options: &HistoryOptions,
+) -> Result<Option<u64>, HistoryError> {
+    let (end, None) = opening.sound_end()? else { return Ok(None) };
+    let (index, boundary) = (archive.index()?, opening.base().boundary);
+    let candidates: Vec<&Archived> = match end.filter(|_| highest_of(opening, options) > boundary) {
         Some(end) => {
             let mut position = Position::at_base(boundary, None);
             position.advance(end, boundary);
@@ -51,16 +127,8 @@ fn compare(
         hashes.set_encryption(&archive.schema(generation.sequence(), &options.reader)?.1);
         let pages = |first| opening.read_pages(|image| PageRun::read(image, first));
         if PageRun::all_have(&hashes, pages)? == Some(true) {
-            // It is the last copy if the archive's own is damaged.
-            let base_of_read =
-                index.get(read).and_then(|it| it.recorded.as_ref()?.image).map(|(it, _)| it.base);
-            let first = if base_of_read == Some(image.base) {
-                read.min(generation.sequence())
-            } else {
-                image.base
-            };
-            return archive.check_objects(first, generation.sequence()).map(|()| true);
+            return Ok(Some(generation.sequence()));
         }
     }
-    Ok(false)
+    Ok(None)
 }

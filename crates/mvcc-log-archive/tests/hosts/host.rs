@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use mvcc_log_archive::{
     ArchiveError, Backup, BackupEvent, BackupMode, BackupOptions, Outlook, Pause, RestoreOptions,
-    RestoreReport, RestoreTo, restore,
+    RestoreReport, RestoreTo, Standby, restore,
 };
 use mvcc_log_cdc::Position;
 use mvcc_log_history::Next;
 use mvcc_log_history::archive::Numbers;
-use mvcc_log_store::Folder;
+use mvcc_log_store::{Folder, Store};
 use mvcc_log_testkit::simulated::{Call, Checkpoint};
 use tempfile::TempDir;
 
@@ -34,6 +34,7 @@ pub(crate) struct Host {
     pub(crate) options: BackupOptions,
     pub(crate) application: Option<Application>,
     pub(crate) backup: Option<Backup>,
+    pub(crate) standby: Option<Standby>,
     pub(crate) events: Vec<BackupEvent>,
 }
 
@@ -56,7 +57,7 @@ impl World {
             fs::create_dir(db.parent().unwrap()).unwrap();
             options.mode = BackupMode::AwaitAndFollow;
             options.clock.set_wrong_by(LAG);
-            Host { db, options, application: None, backup: None, events: Vec::new() }
+            Host { db, options, application: None, backup: None, standby: None, events: Vec::new() }
         });
         let (bucket, archive) = (Bucket::at(folder.path()), folder.path().join("archive"));
         Self { hosts, bucket, archive, is_remote, counter: 0, folder }
@@ -87,15 +88,19 @@ impl World {
 
     pub(crate) fn start_in_same_process(&mut self, host: usize) -> Result<(), ArchiveError> {
         self.application(host);
-        let store = match self.is_remote {
-            true => self.bucket.connect(host, "archive"),
-            false => Arc::new(Folder::at(&self.archive)),
-        };
+        let store = self.store(host);
         let Host { db, options, backup, events, .. } = &mut self.hosts[host];
         let mut new = Backup::in_store(db, store, options, drop);
         let outcome = new.start(options.clock.instant());
         events.extend(new.take_events());
         outcome.map(|()| *backup = Some(new))
+    }
+
+    pub(crate) fn store(&self, host: usize) -> Arc<dyn Store> {
+        match self.is_remote {
+            true => self.bucket.connect(host, "archive"),
+            false => Arc::new(Folder::at(&self.archive)),
+        }
     }
 
     /// Time passes in which no host has a turn.

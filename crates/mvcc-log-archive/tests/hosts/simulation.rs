@@ -5,14 +5,17 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use fastrand::Rng;
-use mvcc_log_archive::{ArchiveError, BackupEvent, BackupMode, RestoreTo, exists, report_damage};
+use mvcc_log_archive::{
+    ArchiveError, BackupEvent, BackupMode, Holder, RestoreTo, Standby, exists, report_damage,
+};
 use mvcc_log_cdc::{ErrorKind, Position};
 use mvcc_log_testkit::simulated::Checkpoint;
 
-use crate::application::Rows;
+use crate::application::{Rows, read};
 use crate::host::*;
 
 const SEEDS_THAT_HAVE_FAILED: [u64; 3] = [
@@ -41,6 +44,8 @@ struct Run<'a> {
     times: Vec<(SystemTime, Rows)>,
     /// The last state that was reported, from which every later one has to go on.
     reported: Rows,
+    /// Whether hosts start as standbys, with no person's help.
+    has_standbys: bool,
     harms_objects: bool,
     harms_clocks: bool,
     was_harmed: bool,
@@ -59,6 +64,13 @@ fn one_writer_stores_positions_keep_their_states_and_health_is_true() {
     }
     println!("{tally:#?}");
     assert!(tally["healthy reports"] > 0 && tally["positions restored"] > 0);
+    assert!(
+        end.parse::<u64>().unwrap() - first.parse::<u64>().unwrap() < 40 || tally["takeovers"] > 0
+    );
+}
+
+fn files_of(db: &std::path::Path) -> [Option<Vec<u8>>; 3] {
+    ["db", "db-log", "db-wal"].map(|extension| fs::read(db.with_extension(extension)).ok())
 }
 
 impl<'a> Run<'a> {
@@ -73,6 +85,7 @@ impl<'a> Run<'a> {
         }
         Self {
             world,
+            has_standbys: seed % 3 == 2,
             harms_objects: random.u8(..3) == 0,
             harms_clocks: random.u8(..3) == 0,
             random,
@@ -106,7 +119,11 @@ impl<'a> Run<'a> {
         let (is_running, roll) = (self.world.hosts[host].backup.is_some(), self.random.u8(..100));
         let is_awake = is_running && !self.is_paused[host];
         println!("host {host}: {roll}, running: {is_running}, awake: {is_awake}");
+        let is_standing_by = self.world.hosts[host].standby.is_some();
         match roll {
+            0..28 if is_standing_by => self.stand_by(host),
+            3..25 if !is_running && self.has_standbys => self.stand_by(host),
+            66..69 if is_standing_by => self.world.hosts[host].standby = None,
             0..30 if is_awake => self.work(host),
             0..3 if !is_running && self.world.hosts[host].db.exists() => self.work(host),
             3..25 if !is_running => self.start(host),
@@ -114,7 +131,7 @@ impl<'a> Run<'a> {
             28..30 if !is_running => {
                 let folder = self.world.hosts[host].db.parent().unwrap().to_owned();
                 fs::remove_dir_all(&folder).and_then(|()| fs::create_dir(&folder)).unwrap();
-                self.world.hosts[host].application = None;
+                (self.world.hosts[host].application, self.world.hosts[host].standby) = (None, None);
             }
             30..42 if is_awake => {
                 self.work(host);
@@ -208,6 +225,52 @@ impl<'a> Run<'a> {
         self.hear(host);
     }
 
+    /// One turn of a standby, which takes over once the archive is free.
+    fn stand_by(&mut self, host: usize) {
+        let store = self.world.store(host);
+        let Host { db, options, standby, application, .. } = &mut self.world.hosts[host];
+        let waiting = standby.get_or_insert_with(|| {
+            (options.pulses, options.mode) = (Arc::default(), BackupMode::AwaitAndFollow);
+            Standby::in_store(db, store, options).unwrap()
+        });
+        let before = files_of(db);
+        let outcome =
+            waiting.holder().and_then(|it| Ok((waiting.follow(&it, options.clock.instant())?, it)));
+        println!("  standby {host}: {:?}", outcome.as_ref().map_err(ToString::to_string));
+        let kept = waiting.take_kept();
+        if files_of(db) != before {
+            *application = None;
+        }
+        kept.iter().for_each(|kept| _ = read(&kept.database));
+        kept.iter().for_each(|_| self.count("copies kept"));
+        let (has_changed, holder) = match outcome {
+            Ok(outcome) => outcome,
+            Err(error) => return assert!(error.may_pass() || self.was_harmed, "{error}"),
+        };
+        if has_changed && !self.was_harmed {
+            self.count("states followed");
+            let rows = read(&self.world.hosts[host].db).0;
+            assert!(
+                rows.is_empty() || self.positions.iter().any(|(_, then, _)| *then == rows),
+                "no host had {rows:?}"
+            );
+        }
+        if holder == Holder::Nobody {
+            (self.world.hosts[host].standby, self.is_paused[host]) = (None, false);
+            match self.world.start_in_same_process(host) {
+                Ok(()) => self.count("takeovers"),
+                Err(ArchiveError::Source(error)) if error.kind() == ErrorKind::Diverged => {
+                    assert!(
+                        self.was_harmed || self.may_fork.contains(&true),
+                        "a standby does not fit: {error}"
+                    )
+                }
+                Err(_) => {}
+            }
+            self.hear(host);
+        }
+    }
+
     fn restore(&mut self, host: usize, to: RestoreTo) -> bool {
         let Ok(report) = self.world.restore(host, to) else { return false };
         println!("  restored {}", report.position);
@@ -226,7 +289,9 @@ impl<'a> Run<'a> {
         for _ in 0..span.as_secs().div_ceil(5).max(1) {
             self.world.skip(span.min(seconds(5)));
             for host in [A, B] {
-                if self.world.hosts[host].backup.is_some() && !self.is_paused[host] {
+                if self.world.hosts[host].standby.is_some() {
+                    self.stand_by(host);
+                } else if self.world.hosts[host].backup.is_some() && !self.is_paused[host] {
                     let outcome = self.world.turn(host);
                     self.hear(host);
                     let status =
@@ -334,6 +399,7 @@ impl<'a> Run<'a> {
     /// Once the faults are over, a host gets the archive and backs up to it.
     fn recover(&mut self) {
         [A, B].into_iter().for_each(|host| self.world.kill(host));
+        self.world.hosts.iter_mut().for_each(|host| host.standby = None);
         self.world.bucket.deliver_late();
         let mut bucket = self.world.bucket.state();
         (bucket.away, bucket.faults) = ([false; 2], None);

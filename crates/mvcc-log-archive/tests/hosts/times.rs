@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use mvcc_log_archive::{RestoreTo, complete_at};
+use mvcc_log_history::archive::Archive;
 
 use crate::host::*;
 
@@ -44,7 +45,10 @@ fn an_idle_database_is_known_up_to_its_backups_last_beat_and_no_further() {
             (world.rows(RestoreTo::Time(idle)), world.segments()),
             (vec![1, 2, 3], segments)
         );
-        assert!(complete_at(&world.archive, Duration::ZERO).unwrap() > Some(idle));
+        assert!(
+            complete_at(&Archive::open(&world.archive, None).unwrap(), Duration::ZERO).unwrap()
+                > Some(idle)
+        );
 
         // Its recorder is stuck, and only its pulse beats.
         world.application(A).commit(4);

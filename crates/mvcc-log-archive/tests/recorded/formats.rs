@@ -89,7 +89,7 @@ fn format_2_is_continued_with_no_break_behind_a_guard() {
     assert_eq!(backup(&database, &archive, &BackupOptions::new(), drop).unwrap().breaks, 0);
     assert_eq!(list(&archive).unwrap().spans.len(), 1);
     assert_eq!(rows(&archive, Start::Log), rows(&fixture("plain"), Start::Log));
-    assert!(Archive::open(&archive).unwrap().index().unwrap().has_guard());
+    assert!(Archive::open(&archive, None).unwrap().index().unwrap().has_guard());
 }
 
 #[test]

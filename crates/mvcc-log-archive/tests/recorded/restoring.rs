@@ -235,7 +235,7 @@ fn old_rows_need_no_pages_of_a_first_generation_without_commits() {
     }
     backup.end();
     while backup.turn(Instant::now()).unwrap() != Next::Done {}
-    let index = Archive::open(&site.archive).unwrap().index().unwrap();
+    let index = Archive::open(&site.archive, None).unwrap().index().unwrap();
     assert!(!index.has_image(&index.generations[0]));
 
     let mut options = StreamOptions::new();

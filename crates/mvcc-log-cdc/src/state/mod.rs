@@ -107,7 +107,8 @@ impl State {
                 notices.push(notice);
             }
         }
-        let (is_encrypted, cursor) = (stream.cipher().is_some(), &mut stream.cursor);
+        let (is_encrypted, cursor) =
+            (stream.cipher().is_some() || source.is_sealed(), &mut stream.cursor);
         let mut rows = cursor.old_rows.take().filter(|_| !options.stopped()).ok_or_else(|| {
             CdcError::new(ErrorKind::Busy, path, "reading it was interrupted", "try again")
         })?;

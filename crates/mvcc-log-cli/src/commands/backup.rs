@@ -2,13 +2,14 @@ use std::ffi::OsString;
 use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
 use mvcc_log_archive::{
-    BackupEvent, BackupMode, BackupOptions, BackupReport, LONGEST_LEASE, Location, SHORTEST_LEASE,
+    ArchiveError, BackupEvent, BackupMode, BackupOptions, BackupReport, Kept, LONGEST_LEASE,
+    Location, SHORTEST_LEASE,
 };
 use mvcc_log_cdc::{CdcError, Notice};
 use mvcc_log_replicate::Event;
@@ -24,18 +25,19 @@ const EXAMPLES: &str = "\
 Examples:
   mvcc-log backup app.db backups/app
   mvcc-log backup app.db backups/app --follow --retain 7d
-  mvcc-log backup app.db s3://bucket/app -- python app.py";
+  mvcc-log backup app.db s3://bucket/app -- python app.py
+  mvcc-log backup app.db s3://bucket/app --standby --durable -- python app.py";
 
 /// Keep a database's history in an archive, from which any commit can be restored.
 ///
 /// With a COMMAND, each of its checkpoints waits until it is saved, so no commit is ever missed. Otherwise a checkpoint
 /// that comes while no backup is watching is a break: the state after it is stored, and the commits in it are not.
 #[derive(Args)]
-#[command(after_help = EXAMPLES)]
+#[command(after_help = EXAMPLES, mut_arg("durable", |it| it.requires("command")))]
 pub(crate) struct Backup {
     /// The database file.
     database: PathBuf,
-    /// A folder, or s3://BUCKET/PREFIX with the usual AWS_* variables.
+    /// A folder, or s3://BUCKET/PREFIX, gs://… or az://… with that cloud's usual variables.
     archive: PathBuf,
     /// Keep running, and store new commits within a second.
     #[arg(long, short)]
@@ -50,7 +52,7 @@ pub(crate) struct Backup {
 // The options that `serve` takes too, as the keys of a database.
 #[derive(Args)]
 pub(super) struct BackupArgs {
-    /// How often the archive gets new commits, from 10ms to 1h. A longer one makes fewer requests to S3.
+    /// How often the archive gets new commits, from 10ms to 1h. A longer one makes fewer requests.
     #[arg(long, value_name = "TIME", default_value = "400ms", value_parser = parse_interval)]
     interval: Duration,
     /// Look at the files every so many milliseconds, where there are no file events.
@@ -59,27 +61,44 @@ pub(super) struct BackupArgs {
     /// Drop history that is older than this, such as 7d or 12h.
     #[arg(long, value_name = "AGE", value_parser = parse_age)]
     retain: Option<Duration>,
-    /// Where changes wait for their upload to S3 [default: beside the database].
+    /// Where changes wait for their upload to a bucket [default: beside the database].
     #[arg(long, value_name = "DIR")]
     staging: Option<PathBuf>,
-    /// How long a backup that has gone silent keeps an archive in S3, from 1s to 1h.
+    /// How long a backup that has gone silent keeps an archive in a bucket, from 1s to 1h.
     #[arg(long, value_name = "TIME", default_value = "15s", value_parser = parse_lease)]
     lease: Duration,
     /// Go on even if the database is behind the archive, or seems to be another. That begins a timeline.
     #[arg(long)]
     adopt: bool,
+    /// First restore the database if it is missing.
+    #[arg(long)]
+    restore: bool,
+    /// While another backup has the archive, keep the database up to date; then take over, and start the command.
+    #[arg(long, conflicts_with = "adopt")]
+    standby: bool,
+    /// Let each of the command's commits return only once the archive has it.
+    #[arg(long)]
+    durable: bool,
     #[command(flatten)]
     key: KeyArgs,
 }
 
 impl BackupArgs {
     pub(super) fn options(&self) -> Result<BackupOptions> {
+        let mut options = self.options_without_keys();
+        (options.reader, options.archive_key) = (self.key.reader()?, self.key.archive.key()?);
+        Ok(options)
+    }
+
+    pub(super) fn options_without_keys(&self) -> BackupOptions {
         let mut options = BackupOptions::new();
-        (options.reader, options.poll) = (self.key.reader()?, self.poll.map(Duration::from_millis));
+        options.poll = self.poll.map(Duration::from_millis);
         (options.retain, options.staging, options.adopt) =
             (self.retain, self.staging.clone(), self.adopt);
         (options.interval, options.lease) = (self.interval, self.lease);
-        Ok(options)
+        (options.restores, options.is_standby, options.is_durable) =
+            (self.restore || self.standby, self.standby, self.durable);
+        options
     }
 }
 
@@ -101,6 +120,7 @@ impl Backup {
         let mut options = self.settings.options()?;
         let archive = Location::parse(&self.archive).map_err(CdcError::from)?;
         options.mode = if self.follow { BackupMode::Follow } else { BackupMode::Once };
+        let is_told_to_end = Arc::new(AtomicBool::new(false));
         let command = if self.command.is_empty() {
             signals::stop_gently(&options.stop)?;
             keeper::collect_orphans(None)?;
@@ -111,8 +131,17 @@ impl Backup {
             keeper::collect_orphans(Some(id.clone()))?;
             Some((keeper::command(&self.command)?, id))
         };
-        let ended =
-            backup((&self.database, &archive), command, &options, |report| tell("", report))?;
+        signals::note_stop(&is_told_to_end)?;
+        let ended = match backup((&self.database, &archive), command, &options, |report| {
+            tell("", report)
+        }) {
+            Err(lost @ ArchiveError::Taken { .. })
+                if options.is_standby && !is_told_to_end.load(Ordering::Relaxed) =>
+            {
+                return Err(stand_by_again(&lost));
+            }
+            ended => ended?,
+        };
         if let Some(status) = ended.status.filter(|status| ended.had_database || !status.success())
         {
             keeper::exit_as(status);
@@ -121,10 +150,39 @@ impl Backup {
             return Ok(Exit::Failed);
         }
         let was_stopped = options.stop.load(Ordering::Relaxed);
-        anyhow::ensure!(self.follow || !was_stopped, "interrupted; run again to go on");
+        anyhow::ensure!(
+            self.follow || options.is_standby || !was_stopped,
+            "interrupted; run again to go on"
+        );
         output::note(format_args!("{}: {}", self.archive.display(), summary(&ended.report)));
         Ok(Exit::Done)
     }
+}
+
+/// Returns only if this program cannot start anew.
+pub(super) fn stand_by_again(lost: &ArchiveError) -> anyhow::Error {
+    let ArchiveError::Taken { path, reason, .. } = lost else { return anyhow::anyhow!("{lost}") };
+    output::warn(format_args!("{}: {reason}; standing by again", path.display()));
+    keeper::start_again()
+}
+
+/// Names what a database had that its archive lacks, and where that is now.
+pub(super) fn describe_kept(kept: &Kept) -> String {
+    let copy = kept.database.display();
+    let Some(unarchived) = kept.unarchived else {
+        return format!(
+            "the database may have had commits that the archive lacks, so it is kept as {copy}"
+        );
+    };
+    let which = match unarchived.commits {
+        (first, last) if first == last => first.to_string(),
+        (first, last) => format!("{first} to {last}"),
+    };
+    let from = unarchived.after.map(|position| format!(" --from {position}")).unwrap_or_default();
+    format!(
+        "the database had {} that the archive never got ({which}), so it is kept as {copy}; `mvcc-log changes {copy}{from}` shows what they did",
+        count(unarchived.count, "commit")
+    )
 }
 
 /// Prints what a service reports. `part` goes before it.
@@ -145,6 +203,16 @@ pub(super) fn tell(part: &str, report: Report) {
             "the newest commit cannot be restored: {}",
             advice::explain(&error.into())
         )),
+        Report::StandingBy(holder) => {
+            note(&format_args!("standing by while {holder} has the lease"))
+        }
+        Report::TakingOver => note(&"the lease has ended; taking over"),
+        Report::Behind(error) => warn(&format_args!(
+            "{}; still standing by, and trying again",
+            advice::explain(&error.into())
+        )),
+        Report::Kept(kept) => warn(&describe_kept(&kept)),
+        Report::Restored => note(&"the database was missing, and is restored"),
         Report::Waiting(error) => note(&error),
         Report::Backup(event) => warn(&event),
         Report::Target(Event::Source(notice)) => warn(&advice::notice(&notice)),

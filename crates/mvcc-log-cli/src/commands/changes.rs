@@ -30,7 +30,7 @@ Examples:
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Changes {
-    /// A database file, a log, an archive (a folder or s3://…), or - for a log on standard input.
+    /// A database file, a log, an archive (a folder or a URL), or - for a log on standard input.
     source: PathBuf,
     /// Start with a database's present rows as one transaction. An archive starts with those of its oldest base.
     #[arg(long, conflicts_with = "from")]

@@ -21,7 +21,7 @@ Examples:
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Convert {
-    /// A database file, a log, an archive (a folder or s3://…), or - for a log on standard input.
+    /// A database file, a log, an archive (a folder or a URL), or - for a log on standard input.
     source: PathBuf,
     /// The log to write. It appears whole or not at all.
     out: PathBuf,

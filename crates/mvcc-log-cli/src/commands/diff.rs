@@ -16,7 +16,7 @@ use crate::target_args::TargetArgs;
 #[derive(Args)]
 #[command(after_help = "Example:\n  mvcc-log diff app.db replica.db --table orders")]
 pub(crate) struct Diff {
-    /// A database file, a log, or an archive (a folder or s3://…).
+    /// A database file, a log, or an archive (a folder or a URL).
     source: PathBuf,
     #[command(flatten)]
     writers: WriterArgs,

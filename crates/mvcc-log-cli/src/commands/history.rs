@@ -18,7 +18,7 @@ Examples:
 #[derive(Args)]
 #[command(after_help = EXAMPLES, group = ArgGroup::new("row").args(["key", "rowid"]).required(true))]
 pub(crate) struct History {
-    /// A database file, which reaches back to its last checkpoint, or an archive (a folder or s3://…).
+    /// A database file, which reaches back to its last checkpoint, or an archive (a folder or a URL).
     source: PathBuf,
     /// The table, by any name that it has had.
     table: String,

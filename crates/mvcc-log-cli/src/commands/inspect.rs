@@ -18,7 +18,7 @@ use crate::progress::Bar;
     after_help = "Examples:\n  mvcc-log inspect app.db\n  mvcc-log inspect app.db-log --frames"
 )]
 pub(crate) struct Inspect {
-    /// A database file, a log, an archive (a folder or s3://…), or - for a log on standard input.
+    /// A database file, a log, an archive (a folder or a URL), or - for a log on standard input.
     source: PathBuf,
     /// List every frame and op instead, on both sides of any damage.
     #[arg(long)]

@@ -24,7 +24,7 @@ Examples:
 #[derive(Args)]
 #[command(after_help = EXAMPLES, group = ArgGroup::new("point").args(["at", "until", "before"]))]
 pub(crate) struct Query {
-    /// A database file, or an archive (a folder or s3://…).
+    /// A database file, or an archive (a folder or a URL).
     source: PathBuf,
     /// The statements. Without this, they are read from standard input.
     sql: Option<String>,

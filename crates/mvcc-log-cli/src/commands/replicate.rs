@@ -25,7 +25,7 @@ Examples:
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Replicate {
-    /// A database file, a log, an archive (a folder or s3://…), or - for a log on standard input.
+    /// A database file, a log, an archive (a folder or a URL), or - for a log on standard input.
     source: PathBuf,
     /// Stop after the commit that gave this position, or after the last one that an archive saw by this time.
     #[arg(long, value_name = "POSITION|TIME")]

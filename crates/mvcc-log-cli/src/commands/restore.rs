@@ -3,9 +3,11 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 use clap::{ArgGroup, Args};
-use mvcc_log_archive::{RestoreOptions, RestoreTo, exists, restore};
+use mvcc_log_archive::{Follower, RestoreOptions, RestoreTo, exists, restore};
 use mvcc_log_cdc::Position;
 
+use super::archive::repeat_until;
+use super::backup::describe_kept;
 use crate::args::{KeyArgs, Until};
 use crate::exit::Exit;
 use crate::times::{format_time, parse_time};
@@ -15,13 +17,14 @@ const EXAMPLES: &str = "\
 Examples:
   mvcc-log restore s3://bucket/app app.db
   mvcc-log restore backups/app then.db --at '2026-03-01 14:05'
-  mvcc-log restore backups/app app.db --before \"$position\" --force";
+  mvcc-log restore backups/app app.db --before \"$position\" --force
+  mvcc-log restore s3://bucket/app spare.db --follow";
 
 /// Write a database that Turso opens, as it was at any commit in an archive.
 #[derive(Args)]
 #[command(after_help = EXAMPLES, group = ArgGroup::new("point").args(["at", "until", "before"]))]
 pub(crate) struct Restore {
-    /// A folder, or s3://BUCKET/PREFIX with the usual AWS_* variables.
+    /// A folder, or s3://BUCKET/PREFIX, gs://… or az://… with that cloud's usual variables.
     archive: PathBuf,
     /// The database to write. It appears whole or not at all, with its log beside it.
     out: PathBuf,
@@ -35,6 +38,9 @@ pub(crate) struct Restore {
     /// End just before the commit that gave this position.
     #[arg(long, value_name = "POSITION")]
     before: Option<Position>,
+    /// Keep running, and keep OUT up to date. It waits while a program has OUT open.
+    #[arg(long, short, conflicts_with_all = ["point", "if_missing", "if_archived", "dry_run", "json"])]
+    follow: bool,
     /// Do nothing if OUT exists.
     #[arg(long, conflicts_with = "force")]
     if_missing: bool,
@@ -80,7 +86,11 @@ impl Restore {
         (options.to, options.overwrite, options.dry_run) =
             (to.unwrap_or_default(), self.force, self.dry_run);
         options.reading.reader = self.key.reader()?;
+        options.archive_key = self.key.archive.key()?;
         signals::stop_gently(&options.reading.stop)?;
+        if self.follow {
+            return self.follow(&options);
+        }
         let report = restore(&self.archive, &self.out, &options)?;
         if report.is_behind {
             output::warn(
@@ -110,6 +120,33 @@ impl Restore {
             time.map(|time| format!(" of {time}")).unwrap_or_default(),
         );
         output::print_report(self.json, fields, [line])?;
+        Ok(Exit::Done)
+    }
+
+    fn follow(&self, options: &RestoreOptions) -> Result<Exit> {
+        let (mut follower, mut reached) =
+            (Follower::open(&self.archive, &self.out, options)?, None);
+        repeat_until(&options.reading.stop, |now| {
+            let outcome = follower.turn(now);
+            follower.take_kept().iter().for_each(|kept| output::warn(describe_kept(kept)));
+            if let Some(position) = outcome?
+                && reached.replace(position).is_none()
+            {
+                output::note(format_args!(
+                    "{} is at commit {}; following",
+                    self.out.display(),
+                    position.commit_ts()
+                ));
+            }
+            Ok(())
+        })?;
+        reached.inspect(|last| {
+            output::note(format_args!(
+                "{} is at commit {}, position {last}",
+                self.out.display(),
+                last.commit_ts()
+            ))
+        });
         Ok(Exit::Done)
     }
 }

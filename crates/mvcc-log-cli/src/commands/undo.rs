@@ -23,7 +23,7 @@ Examples:
     group = ArgGroup::new("start").args(["position", "from", "since"]).required(true)
 )]
 pub(crate) struct Undo {
-    /// A database file, a log, or an archive (a folder or s3://…).
+    /// A database file, a log, or an archive (a folder or a URL).
     source: PathBuf,
     /// The position of the one commit to reverse.
     position: Option<Position>,

@@ -1,12 +1,13 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use clap::Args;
 use mvcc_log_archive::{complete_at, report_damage};
 use mvcc_log_cdc::reader::LogEnd;
-use mvcc_log_cdc::{Depth, ErrorKind, SourceKind, Survey};
+use mvcc_log_cdc::{Depth, ErrorKind, Source, SourceKind, Survey};
 
+use super::archive::prefix::{archives_under, for_each};
 use crate::args::SourceArgs;
 use crate::exit::{Exit, usage};
 use crate::output;
@@ -23,7 +24,7 @@ const LONGEST_CLOCK_LEAD: Duration = Duration::from_secs(300);
     after_help = "Examples:\n  mvcc-log verify app.db\n  mvcc-log verify app.db-log --key-file key.hex\n  mvcc-log verify s3://bucket/app --max-age 10m"
 )]
 pub(crate) struct Verify {
-    /// A database file, a log, an archive (a folder or s3://…), or - for a log on standard input.
+    /// A database file, a log, an archive (a folder or a URL), a prefix that holds archives, or - for a log on standard input.
     source: PathBuf,
     /// Also fail unless the archive was known to have every commit this recently, such as 10m.
     #[arg(long, value_name = "AGE", value_parser = parse_age)]
@@ -34,28 +35,41 @@ pub(crate) struct Verify {
 
 impl Verify {
     pub(crate) fn run(self) -> Result<Exit> {
-        let (mut source, mut options) = self.reading.open(&self.source)?;
+        if let Some(archives) = archives_under(&self.source)? {
+            let show = |archive: &Path, line| {
+                Ok(output::print_lines([format!("{}: {line}", archive.display())])?)
+            };
+            return for_each(&archives, |archive| self.verify(archive), show);
+        }
+        output::print_lines([self.verify(&self.source)?])?;
+        Ok(Exit::Done)
+    }
+
+    /// The line to print for a sound source.
+    fn verify(&self, path: &Path) -> Result<String> {
+        let (mut source, mut options) = self.reading.open(path)?;
+        let is_alone = path == self.source;
         let is_archive = source.kind() == SourceKind::Archive;
         if self.max_age.is_some() && !is_archive {
             return Err(usage("--max-age goes with an archive as the SOURCE"));
         }
         // This may wait for the backup's next segment, which has to be verified too.
-        let recency = self.max_age.map(|age| self.require_recent(age));
+        let recency = self.max_age.map(|age| require_recent(&source, age));
         if recency.is_some() {
-            (source, options) = self.reading.open(&self.source)?;
+            (source, options) = self.reading.open(path)?;
         }
-        let bar = Bar::of_stream(&options);
+        let bar = is_alone.then(|| Bar::of_stream(&options));
         let mut survey = Survey::take(&source, options, Depth::Verify);
         drop(bar);
         survey.notices.iter().for_each(output::notice);
         if let Some(failure) = survey.failure.take() {
-            if survey.transactions > 0 {
+            if survey.transactions > 0 && is_alone {
                 output::note(format_args!(
                     "{} before the failure checked out",
                     count(survey.transactions, "transaction")
                 ));
             }
-            if is_archive && failure.kind() == ErrorKind::Corrupt && report_damage(&self.source) {
+            if is_archive && failure.kind() == ErrorKind::Corrupt && report_damage(path) {
                 output::note(
                     "its backup is told, and takes a new base if the newest commit needs one",
                 );
@@ -69,31 +83,27 @@ impl Verify {
             .unwrap_or_default();
         let (transactions, ops) =
             (count(survey.transactions, "transaction"), count(survey.ops, "op"));
-        output::print_lines([format!(
-            "ok: {rows}{transactions}, {ops}; {}",
-            describe_end(&survey)
-        )])?;
-        Ok(Exit::Done)
+        Ok(format!("ok: {rows}{transactions}, {ops}; {}", describe_end(&survey)))
     }
+}
 
-    fn require_recent(&self, max_age: Duration) -> Result<()> {
-        let (archive, asked_at) = (self.source.display(), SystemTime::now());
-        let Some(time) = complete_at(&self.source, max_age)? else {
-            anyhow::bail!(
-                "{archive}: it does not tell when it could last restore every commit; run its backup"
-            );
-        };
-        let (shown, is_wrong) = (format_time(time), time > SystemTime::now() + LONGEST_CLOCK_LEAD);
-        anyhow::ensure!(
-            !is_wrong,
-            "{archive}: its last time is {shown}, which is in the future; check the clocks"
+fn require_recent(source: &Source, max_age: Duration) -> Result<()> {
+    let (archive, asked_at) = (source.path().display(), SystemTime::now());
+    let Some(time) = source.archive().map_or(Ok(None), |it| complete_at(it, max_age))? else {
+        anyhow::bail!(
+            "{archive}: it does not tell when it could last restore every commit; run its backup"
         );
-        anyhow::ensure!(
-            asked_at.duration_since(time).unwrap_or_default() <= max_age,
-            "{archive}: it was last known to have every commit at {shown}, which is too long ago; check that its backup runs"
-        );
-        Ok(())
-    }
+    };
+    let (shown, is_wrong) = (format_time(time), time > SystemTime::now() + LONGEST_CLOCK_LEAD);
+    anyhow::ensure!(
+        !is_wrong,
+        "{archive}: its last time is {shown}, which is in the future; check the clocks"
+    );
+    anyhow::ensure!(
+        asked_at.duration_since(time).unwrap_or_default() <= max_age,
+        "{archive}: it was last known to have every commit at {shown}, which is too long ago; check that its backup runs"
+    );
+    Ok(())
 }
 
 pub(super) fn describe_end(survey: &Survey) -> String {

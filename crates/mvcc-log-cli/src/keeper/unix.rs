@@ -1,15 +1,17 @@
 //! Starts the keeper and passes signals to it, and is the keeper in that process.
 
 use std::ffi::{OsString, c_int};
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{env, io, thread};
 
 use anyhow::Result;
 use clap::Args;
+use mvcc_log_service::{DEADLINES_VARIABLE, watch_deadlines};
 use rustix::process::{
     Pid, Resource, Rlimit, WaitOptions, getpid, getrlimit, getsid, setrlimit, waitpid,
 };
@@ -42,9 +44,35 @@ pub(crate) fn raise_open_files() {
     }
 }
 
+/// Where this program was when first asked. An upgrade may replace it there later.
+fn program() -> io::Result<&'static PathBuf> {
+    static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
+    PROGRAM.get().map_or_else(|| env::current_exe().map(|path| PROGRAM.get_or_init(|| path)), Ok)
+}
+
+fn limit_open_files(limit: Option<u64>) -> io::Result<()> {
+    let set = |limit| {
+        setrlimit(Resource::Nofile, Rlimit { current: Some(limit), ..getrlimit(Resource::Nofile) })
+    };
+    Ok(limit.map_or(Ok(()), set)?)
+}
+
+/// Runs this program anew in this process, so that nothing is left of a lease that it has lost. It returns only an error.
+pub(crate) fn start_again() -> anyhow::Error {
+    let start = || {
+        limit_open_files(OPEN_FILES.get().copied())?;
+        let (mut again, mut words) = (Command::new(program()?), env::args_os());
+        again.arg0(words.next().unwrap_or_default()).args(words);
+        inherit::keep_ignored_signals(&mut again);
+        Ok(again.exec())
+    };
+    anyhow::Error::new(start().unwrap_or_else(|error: io::Error| error))
+        .context("cannot start again as a standby")
+}
+
 /// A command that runs `words` under a keeper. The keeper ends as they do, once all that they started has ended.
 pub(crate) fn command(words: &[OsString]) -> io::Result<Command> {
-    let mut keeper = Command::new(env::current_exe()?);
+    let mut keeper = Command::new(program()?);
     keeper.args(["keeper", "--parent", &std::process::id().to_string()]);
     keeper
         .args(OPEN_FILES.get().map(|limit| format!("--open-files={limit}")))
@@ -140,7 +168,7 @@ fn end_by(signal: c_int) -> ! {
     std::process::exit(128 + signal)
 }
 
-/// Run a command, and kill all of it if the process that started this one dies.
+/// Run a command, and kill all of it if the process that started this one dies, or may have lost its lease.
 #[derive(Args)]
 pub(crate) struct Keeper {
     /// That process.
@@ -157,15 +185,18 @@ pub(crate) struct Keeper {
 impl Keeper {
     pub(crate) fn run(self) -> Result<Exit> {
         let parent = self.parent;
-        if let current @ Some(_) = self.open_files {
-            setrlimit(Resource::Nofile, Rlimit { current, ..getrlimit(Resource::Nofile) })?;
-        }
+        limit_open_files(self.open_files)?;
         let is_orphaned = move || std::os::unix::process::parent_id() != parent;
         let mut command = Command::new(&self.words[0]);
-        command.args(&self.words[1..]);
+        command.args(&self.words[1..]).env_remove(DEADLINES_VARIABLE);
         inherit::keep_ignored_signals(&mut command);
         let mut signals = SignalsInfo::<WithOrigin>::new(forwarded().chain([SIGCHLD]))?;
         wake_when(is_orphaned)?;
+        static IS_TOO_LATE: AtomicBool = AtomicBool::new(false);
+        watch_deadlines(|| {
+            IS_TOO_LATE.store(true, Ordering::SeqCst);
+            send(getpid(), SIGCHLD);
+        })?;
         anyhow::ensure!(
             !is_orphaned(),
             "process {parent} has ended, so its command is not started"
@@ -174,7 +205,7 @@ impl Keeper {
 
         let mut last: Option<(Origin, Instant)> = None;
         loop {
-            if is_orphaned() {
+            if is_orphaned() || IS_TOO_LATE.load(Ordering::SeqCst) {
                 family.kill();
                 return Ok(Exit::Failed);
             }

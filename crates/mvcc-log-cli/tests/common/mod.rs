@@ -42,6 +42,7 @@ impl Invocation {
     pub(crate) fn of(mut command: Command) -> Self {
         command
             .env_remove("MVCC_LOG_KEY")
+            .env_remove("MVCC_LOG_ARCHIVE_KEY")
             .env_remove("MVCC_LOG_NEW_KEY")
             .env_remove("MVCC_LOG_HASH_KEY");
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use mvcc_log_testkit::{Contents, Engine, Model, SchemaEntry, Setup, Workload};
 use serde_json::Value;
 
-use crate::common::{Invocation, execute, mvcc_log, query, row_events};
+use crate::common::{Invocation, execute, mvcc_log, query, replayed, row_events};
 
 const ROUNDS: usize = 4;
 const STEPS: usize = 25;
@@ -77,7 +77,9 @@ fn run(seed: u64) -> Result<(), String> {
         let stored = expected.clone().without_virtual_columns();
 
         ours(mvcc_log!["verify", engine.db]);
-        let events = ours(mvcc_log!["changes", "--snapshot", engine.db]).events();
+        let present = ours(mvcc_log!["changes", "--snapshot", engine.db]).events();
+        Model::of(&present).contents().assert_is(&stored, "a snapshot");
+        let events = replayed(|| mvcc_log!["changes", engine.db].key(engine.setup.key()));
         let model = Model::of(&events);
         model.contents().assert_is(&stored, "a snapshot and the log");
         assert_eq!(model.keyless_deletes, 0, "with the database file, every delete has its key");
@@ -106,7 +108,7 @@ fn run(seed: u64) -> Result<(), String> {
             Some(model.header.0.to_string())
         );
         ours(mvcc_log!["diff", engine.db, replica]);
-        check_conversion(&engine, &events, &expected);
+        check_conversion(&engine, &expected);
     }
     Ok(())
 }
@@ -234,7 +236,7 @@ fn replicate_in_stages(engine: &Engine, replica: &Path, events: &[Value], rng: &
 }
 
 /// The converted log gives the same rows by itself, and the engine recovers it in place of its own.
-fn check_conversion(engine: &Engine, events: &[Value], expected: &Contents) {
+fn check_conversion(engine: &Engine, expected: &Contents) {
     let folder = tempfile::tempdir().unwrap();
     let converted = Engine::new(folder.path(), engine.setup);
     fs::copy(&engine.db, &converted.db).unwrap();
@@ -248,7 +250,8 @@ fn check_conversion(engine: &Engine, events: &[Value], expected: &Contents) {
             .map_or(event["values"].clone(), |row| row.values().cloned().collect());
         [event["op"].clone(), event["table"].clone(), event["rowid"].clone(), values]
     };
-    let logged = row_events(events).into_iter().filter(|event| event["op"] != "read");
+    let with_file = mvcc_log!["changes", engine.db].key(engine.setup.key()).ok().events();
+    let logged = row_events(&with_file).into_iter();
     assert_eq!(
         row_events(&alone).into_iter().map(gist).collect::<Vec<_>>(),
         logged.map(gist).collect::<Vec<_>>()

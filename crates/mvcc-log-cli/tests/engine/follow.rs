@@ -187,7 +187,7 @@ fn a_log_that_outlives_its_checkpoint_goes_on_under_the_new_ids() {
     std::fs::copy(engine.log(), later.log()).unwrap();
     later.run(CHECKPOINT);
 
-    let mut follower = mvcc_log!["changes", engine.db, "--follow", "--snapshot"].spawn();
+    let mut follower = mvcc_log!["changes", engine.db, "--follow"].spawn();
     follower.read_until(|event| event["op"] == "insert");
     // What a crash between the checkpoint's commit and its cut leaves.
     std::fs::rename(&later.db, &engine.db).unwrap();

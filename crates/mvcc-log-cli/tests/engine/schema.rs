@@ -137,6 +137,7 @@ fn a_column_may_be_called_rowid() {
     let (engine, replica) =
         (Engine::new(folder.path(), Setup::default()), folder.path().join("replica.db"));
     engine.run("CREATE TABLE t(rowid, _rowid_)\nINSERT INTO t VALUES(7, 7), (7, 8), (7, 9)\nDELETE FROM t WHERE oid = 1\n");
+    mvcc_log!["replicate", engine.db, replica].ok();
     engine.run("CREATE TABLE u(rowid, _rowid_, OID)\nINSERT INTO u VALUES(7, 7, 1), (7, 7, 2), (7, 7, 3)\n");
     mvcc_log!["replicate", engine.db, replica].fails(1, "--exclude");
     assert_eq!(

@@ -5,6 +5,7 @@
 mod application;
 #[path = "../common/mod.rs"]
 mod common;
+mod failover;
 
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::{Archive, Contents, Record, Segment};
 use crate::HistoryError;
 
-const NAME: &str = "catalog";
+pub(super) const NAME: &str = "catalog";
 /// Fewer segments than this are read one by one.
 pub(super) const MIN_SEGMENTS: usize = 8;
 /// An archive that is shorter gets no catalog.

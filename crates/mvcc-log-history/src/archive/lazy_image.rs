@@ -1,7 +1,6 @@
 //! An archived generation's page image, of which only the parts that are read are fetched.
 
-use std::fs::File;
-use std::io::{self, Seek, SeekFrom, Write};
+use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
@@ -9,6 +8,7 @@ use mvcc_log_reader::ReadAt;
 
 use super::{Archive, Archived, Blob, Image, In, Index, PageChunk, damaged, segment};
 use crate::spool::Spool;
+use crate::temporary::{Temporary, WriteAt};
 use crate::{HistoryError, HistoryOptions, Snapshot, lock};
 
 /// Stands for the chunk of a page that none has.
@@ -30,7 +30,7 @@ struct LazyImage {
 /// A chunk is fetched once, so scattered reads never cost more than the whole image.
 struct Fetched {
     /// The chunks as the database stores their pages, so nothing decrypted.
-    file: File,
+    file: Temporary,
     /// Where each is in the file.
     offsets: Vec<Option<u64>>,
 }
@@ -105,7 +105,7 @@ impl LazyImage {
         if places.iter().any(|place| place.0 == NOWHERE) {
             return Ok(None);
         }
-        let file = tempfile::tempfile().map_err(Spool::failed)?;
+        let file = Temporary::new(archive.store.is_sealed()).map_err(Spool::failed)?;
         Ok(Some(Self {
             archive: archive.clone(),
             sequence: generation.sequence(),
@@ -161,12 +161,12 @@ impl LazyImage {
         let (before, from_it) = fetched.offsets.split_at(ordinal);
         let behind = before.iter().rev().take_while(|it| it.is_some()).count();
         let count = from_it.iter().take(1 + behind / 2).take_while(|it| it.is_none()).count();
-        let start = fetched.file.seek(SeekFrom::End(0)).map_err(Spool::failed)?;
+        let start = fetched.file.size().map_err(Spool::failed)?;
         let mut at = start;
         for (pages, offset) in
             self.fetch(ordinal..ordinal + count)?.iter().zip(&mut fetched.offsets[ordinal..])
         {
-            fetched.file.write_all(pages).map_err(Spool::failed)?;
+            fetched.file.write_at(pages, at).map_err(Spool::failed)?;
             (*offset, at) = (Some(at), at + pages.len() as u64);
         }
         Ok(start)

@@ -117,7 +117,7 @@ impl Archive {
     }
 
     /// Whether another process has written more. The cost does not depend on the archive's length.
-    pub(crate) fn look_for_more(&self, now: Instant) -> Result<bool, HistoryError> {
+    pub fn look_for_more(&self, now: Instant) -> Result<bool, HistoryError> {
         if self.add_next_segment()? {
             return Ok(true);
         }
@@ -139,6 +139,9 @@ impl Archive {
     /// The objects that hold history have a number as their name. The others are a writer's notes.
     fn list_after(&self, after: &str) -> Result<Vec<Listed>, HistoryError> {
         let mut objects = self.store.list_after(after).map_err(HistoryError::io(self.path()))?;
+        if objects.iter().any(|object| super::is_keys(&object.name)) {
+            return Err(super::needs_key(self.path()));
+        }
         objects.retain(|object| object.name.starts_with(|first: char| first.is_ascii_digit()));
         Ok(objects)
     }

@@ -5,6 +5,7 @@
 //! all as generations.
 
 mod catalog;
+mod delta;
 mod format_1;
 mod generation;
 mod guard;
@@ -18,6 +19,7 @@ mod pages;
 mod points;
 mod purpose;
 mod record;
+mod sealed;
 mod segment;
 mod stretches;
 mod times;
@@ -26,6 +28,7 @@ use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use mvcc_log_crypto::Key;
 use mvcc_log_format::checksum;
 use mvcc_log_reader::ReadAt;
 use mvcc_log_store::{Location, Store};
@@ -46,6 +49,7 @@ pub use self::record::{
     Begin, Blob, Commits, Fork, FrameChunk, Head, Image, Lineage, LogStart, PageChunk, Record,
     Seen, Time,
 };
+pub use self::sealed::{Sealed, is_keys, needs_key};
 use self::segment::Unreadable;
 pub use self::segment::{
     CHUNK_LEN, Contents, FORMAT, Label, Numbers, PAGE_CHUNK_LEN, SegmentBuilder,
@@ -104,8 +108,8 @@ impl Archive {
     }
 
     /// The archive at `location`, which need not hold anything yet. Nothing is read.
-    pub fn at(location: &Location) -> Result<Self, HistoryError> {
-        Ok(Self::in_store(location.open(location.mode_of_segments())?))
+    pub fn at(location: &Location, key: Option<&Key>) -> Result<Self, HistoryError> {
+        Ok(Self::in_store(Sealed::over(location.open(location.mode_of_segments())?, key)))
     }
 
     /// A handle for another reader or writer, who reaches the same objects through `store`. They share the index, and
@@ -114,14 +118,15 @@ impl Archive {
         Self { store, listing: self.listing.clone(), cache: Arc::default() }
     }
 
-    /// The archive in a folder or at an `s3://` address; an error if that holds none.
-    pub fn open(location: &Path) -> Result<Self, HistoryError> {
-        Self::open_trusting(location, false)
+    /// The archive in a folder or at a URL, with its key if it is sealed; an error if there is none.
+    pub fn open(location: &Path, key: Option<&Key>) -> Result<Self, HistoryError> {
+        Self::open_trusting(location, key, false)
     }
 
     /// With `trusts_catalog`, that stands in for the contents of a remote archive's segments.
     pub(crate) fn open_trusting(
         location: &Path,
+        key: Option<&Key>,
         trusts_catalog: bool,
     ) -> Result<Self, HistoryError> {
         if location.is_file() {
@@ -132,7 +137,7 @@ impl Archive {
                 "give the folder that it was backed up to",
             ));
         }
-        let archive = Self::at(&Location::parse(location)?)?;
+        let archive = Self::at(&Location::parse(location)?, key)?;
         archive.listing.trust_catalog(trusts_catalog && archive.is_remote());
         if archive.index()?.is_empty() {
             let cause = if archive.is_remote() {
@@ -192,6 +197,24 @@ impl Archive {
         }))
     }
 
+    /// A whole segment, every part of which is checked.
+    pub fn fetch_checked(&self, segment: &Segment) -> Result<Vec<u8>, HistoryError> {
+        let name = &segment.object.name;
+        let fetch = || {
+            let mut bytes = Vec::new();
+            mvcc_log_store::copy_all(&*self.store.open(name)?, &mut bytes)?;
+            let Contents { label, lists_at, records, .. } =
+                Contents::read(&bytes, bytes.len() as u64)?;
+            if label != segment.contents.label {
+                return Err(Unreadable::Damaged("it has changed since it was listed".into()));
+            }
+            let mut blobs = records.iter().flat_map(|record| record.blobs(lists_at));
+            blobs.try_for_each(|blob| segment::read_stored(&bytes, &blob).map(drop))?;
+            Ok(bytes)
+        };
+        fetch().map_err(|error| self.unreadable(name, error))
+    }
+
     /// A blob as it is stored, checked.
     pub fn read_stored(&self, segment: &Segment, blob: &Blob) -> Result<Vec<u8>, HistoryError> {
         let name = &segment.object.name;
@@ -247,6 +270,9 @@ impl Archive {
         let path = self.path().join(name);
         match error {
             Unreadable::Damaged(cause) => damaged(&path, cause),
+            Unreadable::Newer(sealed::SEALED_FORMAT) if !self.store.is_sealed() => {
+                needs_key(self.path())
+            }
             Unreadable::Newer(format) => newer_format(&path, format),
             Unreadable::Io(error) if error.kind() == io::ErrorKind::NotFound => {
                 damaged(&path, "it is missing").caused_by(error)

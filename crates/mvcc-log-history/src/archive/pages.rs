@@ -1,18 +1,17 @@
 //! An archived generation's page image.
 
-use std::fs::File;
-use std::io::{self, Seek, SeekFrom, Write};
+use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 
 use mvcc_log_crypto::PageDigester;
 use mvcc_log_reader::{ReadAt, ReaderOptions};
-use mvcc_log_store::copy_all;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Archive, Archived, Image, In, Index, PageChunk, Record, Segment, damaged};
 use crate::database::PageNumbers;
 use crate::spool::Spool;
+use crate::temporary::{Temporary, WriteAt};
 use crate::{DatabaseImage, HistoryError, HistoryOptions, Snapshot};
 
 /// A page's number and hash.
@@ -119,7 +118,8 @@ impl PageHashes {
         self.set(number, page_size, hash)
     }
 
-    fn set(&mut self, number: u32, page_size: usize, hash: u64) -> io::Result<()> {
+    /// Notes a page.
+    pub fn set(&mut self, number: u32, page_size: usize, hash: u64) -> io::Result<()> {
         if std::mem::replace(&mut self.page_size, page_size) != page_size {
             self.hashes.clear();
         }
@@ -266,15 +266,22 @@ impl Archive {
     pub fn write_image(
         &self,
         sequence: u64,
-        out: &File,
+        out: &dyn WriteAt,
         failed: &dyn Fn(io::Error) -> HistoryError,
     ) -> Result<(), HistoryError> {
         // Merging keeps page chunks as they are, so after an interruption those that are done can be skipped.
         let (mut done, mut written, mut done_from) = (0, PageNumbers::default(), None);
         self.with_generation(sequence, |index, generation| {
             let Some(recorded) = &generation.recorded else {
-                return copy_all(&*self.open_format_1_base(generation)?.1, &mut &*out)
-                    .map_err(failed);
+                let ((_, base), mut piece) =
+                    (self.open_format_1_base(generation)?, vec![0; WRITE_LEN]);
+                let mut copy = |offset| {
+                    base.read_fully_at(&mut piece, offset)
+                        .and_then(|len| out.write_at(&piece[..len], offset))
+                };
+                return (0..base.size().map_err(failed)?)
+                    .step_by(WRITE_LEN)
+                    .try_for_each(|at| copy(at).map_err(failed));
             };
             let lacking = |what: String| {
                 damaged(self.path(), format!("it lacks {what} of generation {sequence}"))
@@ -303,11 +310,9 @@ impl Archive {
                     (0..run.len() as u32 / page_size).for_each(|index| {
                         written.insert(first + index);
                     });
-                    let mut out = out;
-                    out.seek(SeekFrom::Start(offset.min(image_len))).map_err(failed)?;
-                    run.chunks(WRITE_LEN)
-                        .try_for_each(|piece| out.write_all(piece))
-                        .map_err(failed)?;
+                    for (at, piece) in (offset..).step_by(WRITE_LEN).zip(run.chunks(WRITE_LEN)) {
+                        out.write_at(piece, at).map_err(failed)?;
+                    }
                 }
                 done += 1;
                 Ok(())
@@ -329,17 +334,14 @@ impl Archive {
         if let Some(stored) = stored {
             return Ok(stored);
         }
-        Ok((
-            self.path().join(format!("generation {sequence}")),
-            Arc::new(self.copy_image(sequence)?),
-        ))
+        Ok((self.path().join(format!("generation {sequence}")), self.copy_image(sequence)?))
     }
 
     /// The database file that a generation builds on, checked, in a temporary file that has no name.
-    pub fn copy_image(&self, sequence: u64) -> Result<File, HistoryError> {
-        let mut copy = tempfile::tempfile().map_err(Spool::failed)?;
+    pub fn copy_image(&self, sequence: u64) -> Result<Arc<dyn ReadAt>, HistoryError> {
+        let copy = Temporary::new(self.store.is_sealed()).map_err(Spool::failed)?;
         self.write_image(sequence, &copy, &Spool::failed)?;
-        copy.rewind().map_err(Spool::failed).map(|()| copy)
+        Ok(Arc::new(copy))
     }
 
     /// The contents that a generation starts from, fetched and checked whole.
@@ -371,17 +373,8 @@ impl Archive {
 
     /// Checks a record's blobs against their checksums, which needs no key. Returns their stored length.
     pub fn check_record(&self, segment: &Segment, record: &Record) -> Result<u64, HistoryError> {
-        let blobs = match record {
-            Record::Begin(begin) => [begin.schema, None],
-            Record::Frames(chunk) => {
-                [Some(chunk.bytes), chunk.commits.map(|commits| commits.times)]
-            }
-            Record::Pages(chunk) => {
-                self.read_list(segment, chunk).map(|_| [Some(chunk.bytes), None])?
-            }
-            Record::Image(_) | Record::Seen(_) | Record::Watch(_) => [None, None],
-        };
-        blobs.iter().flatten().map(|blob| Ok(self.read_stored(segment, blob)?.len() as u64)).sum()
+        let blobs = record.blobs(segment.contents.lists_at);
+        blobs.map(|blob| Ok(self.read_stored(segment, &blob)?.len() as u64)).sum()
     }
 
     /// Checks the generations from `first` to `last` against their checksums, which needs no key. A log of format 1

@@ -76,6 +76,21 @@ pub enum Record {
     Watch(Time),
 }
 
+impl Record {
+    /// The parts of its segment that it points to. The lists of pages there start at `lists_at`.
+    pub(super) fn blobs(&self, lists_at: u64) -> impl Iterator<Item = Blob> + use<> {
+        let blobs = match self {
+            Self::Begin(begin) => [begin.schema, None],
+            Self::Frames(chunk) => [Some(chunk.bytes), chunk.commits.map(|commits| commits.times)],
+            Self::Pages(PageChunk { bytes, list, .. }) => {
+                [Some(Blob { at: lists_at.saturating_add(list.at), ..*list }), Some(*bytes)]
+            }
+            Self::Image(_) | Self::Seen(_) | Self::Watch(_) => [None, None],
+        };
+        blobs.into_iter().flatten()
+    }
+}
+
 /// A generation begins. The records up to the next one of these are its own.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Begin {

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::guard::GUARD;
 use super::record::{Blob, Head, Record};
+use super::sealed::BrokenSeal;
 use crate::spool::Spool;
 
 /// The format that is written. Format 2 lacks some fields and records, and is read by the same code.
@@ -110,7 +111,10 @@ pub(super) enum Unreadable {
 
 impl From<io::Error> for Unreadable {
     fn from(error: io::Error) -> Self {
-        Self::Io(error)
+        match error.get_ref().filter(|cause| cause.is::<BrokenSeal>()) {
+            Some(cause) => Self::Damaged(cause.to_string()),
+            None => Self::Io(error),
+        }
     }
 }
 
@@ -150,6 +154,17 @@ impl Contents {
             (Err(error), _) => damaged(error.to_string()),
         }
     }
+}
+
+/// The end of a segment that tells nothing but its format. Its bytes never change, so its zstd frame is spelled out: one
+/// block that is stored as it is.
+pub(super) fn ending_of_format(format: u32) -> Vec<u8> {
+    let json = format!(r#"{{"format":{format}}}"#);
+    let len = json.len() as u8;
+    let frame =
+        [&[0x28, 0xb5, 0x2f, 0xfd, 0x20, len, len << 3 | 1, 0, 0][..], json.as_bytes()].concat();
+    let footer = [frame.len() as u32, len.into(), checksum(0, &frame)].map(u32::to_le_bytes);
+    [&frame[..], footer.as_flattened(), &MAGIC].concat()
 }
 
 /// A blob's stored bytes, checked.
@@ -210,7 +225,7 @@ impl SegmentBuilder {
     pub fn new() -> io::Result<Self> {
         let compressor = zstd::bulk::Compressor::new(COMPRESSION_LEVEL)?;
         Ok(Self {
-            blobs: Spool::new(MEMORY_LEN),
+            blobs: Spool::sealed(MEMORY_LEN),
             lists: Vec::new(),
             records: Vec::new(),
             compressor,
@@ -297,6 +312,6 @@ impl SegmentBuilder {
             [blob.stored_len, blob.len, blob.checksum].map(u32::to_le_bytes).as_flattened(),
         )?;
         self.blobs.write_all(&MAGIC)?;
-        std::mem::replace(&mut self.blobs, Spool::new(MEMORY_LEN)).finish()
+        std::mem::replace(&mut self.blobs, Spool::sealed(MEMORY_LEN)).finish()
     }
 }

@@ -11,6 +11,7 @@ mod rest;
 mod stamp;
 mod wal;
 
+pub use self::wal::WalWriter;
 pub(crate) use base::meta_root;
 pub use base::{Base, HeaderValues};
 pub use btree::Walk;

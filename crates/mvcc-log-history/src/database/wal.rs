@@ -1,7 +1,7 @@
 //! SQLite's write-ahead log: which pages it holds newer than the database file does.
 
 use std::collections::HashMap;
-use std::io;
+use std::io::{self, Write};
 use std::sync::Arc;
 
 use mvcc_log_reader::ReadAt;
@@ -128,6 +128,59 @@ impl WalIndex {
             self.commit_count += 1;
         }
         true
+    }
+}
+
+/// Writes a WAL that has one commit.
+pub struct WalWriter<W> {
+    out: W,
+    header: [u8; HEADER_LEN],
+    checksum: Checksum,
+    numbers: Vec<u32>,
+    /// The page that was added last, which waits since its frame may be the commit's.
+    last: Vec<u8>,
+}
+
+impl<W: Write> WalWriter<W> {
+    /// Writes the header.
+    pub fn new(mut out: W, page_size: u32, salt: u64) -> io::Result<Self> {
+        const VERSION: u32 = 3_007_000;
+        let mut header = [0; HEADER_LEN];
+        header[..16]
+            .copy_from_slice([MAGIC, VERSION, page_size, 0].map(u32::to_be_bytes).as_flattened());
+        header[16..24].copy_from_slice(&salt.to_be_bytes());
+        let checksum = continue_checksum(&header, [0, 0], &header[..24]);
+        header[24..].copy_from_slice(checksum.map(u32::to_be_bytes).as_flattened());
+        out.write_all(&header)?;
+        Ok(Self { out, header, checksum, numbers: Vec::new(), last: Vec::new() })
+    }
+
+    /// Adds a page.
+    pub fn add(&mut self, number: u32, page: &[u8]) -> io::Result<()> {
+        self.write_last(0)?;
+        self.numbers.push(number);
+        page.clone_into(&mut self.last);
+        Ok(())
+    }
+
+    /// Commits, for a database of so many pages. Returns each page's number and its offset in the WAL.
+    pub fn commit(mut self, page_count: u32) -> io::Result<Vec<(u32, u64)>> {
+        self.write_last(page_count).and_then(|()| self.out.flush())?;
+        let offsets = (HEADER_LEN as u64 + FRAME_HEADER_LEN as u64..)
+            .step_by(FRAME_HEADER_LEN + self.last.len());
+        Ok(self.numbers.into_iter().zip(offsets).collect())
+    }
+
+    fn write_last(&mut self, page_count: u32) -> io::Result<()> {
+        let Some(&number) = self.numbers.last() else { return Ok(()) };
+        let start = [number, page_count].map(u32::to_be_bytes);
+        for part in [start.as_flattened(), &self.last] {
+            self.checksum = continue_checksum(&self.header, self.checksum, part);
+        }
+        let checksum = self.checksum.map(u32::to_be_bytes);
+        let parts =
+            [start.as_flattened(), &self.header[16..24], checksum.as_flattened(), &self.last];
+        parts.into_iter().try_for_each(|part| self.out.write_all(part))
     }
 }
 

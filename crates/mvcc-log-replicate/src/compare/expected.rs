@@ -64,7 +64,7 @@ impl Expected {
         filter: &TableFilter,
     ) -> Result<Option<Self>, Fault> {
         // An empty name is a temporary file, where decrypted data must not go.
-        let name = if options.reader.key.is_some() { ":memory:" } else { "" };
+        let name = if options.reader.key.is_some() || source.is_sealed() { ":memory:" } else { "" };
         let stop = options.stop.clone();
         let mut stream = ChangeStream::open(source, options)?;
         let store = Connection::open(name).map_err(scratch)?;

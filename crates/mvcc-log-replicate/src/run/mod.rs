@@ -165,7 +165,7 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
         options.snapshot_at = self.profile.unfinished_snapshot.filter(|_| !self.options.resync);
         let stream = ChangeStream::open(&self.source, options)?;
         Ok(Reading {
-            is_encrypted: stream.cipher().is_some(),
+            is_encrypted: stream.cipher().is_some() || self.source.is_sealed(),
             stream,
             gap: None,
             restarted_at: None,

@@ -57,10 +57,11 @@ fn a_source_that_is_named_in_the_middle_of_a_transaction_gives_no_gap() {
     let run = |schemas| server.replicate(&source.engine.db, "S").events(debezium(schemas));
     stop_midway(&server, &source, |run| run.events(debezium(true)));
     run(false).advises(Refused, Remedy::SameEvents(debezium(true)));
+    source.engine.run("DELETE FROM orders WHERE id = 1\n");
     run(true).named("shop").ok();
     let events = parse_events(server.lines("S").as_bytes());
     let mut names: Vec<_> = events.iter().map(|event| &event["payload"]["source"]["db"]).collect();
-    assert_eq!(names.len(), run(true).changes(debezium(true)).lines().count());
+    assert_eq!(names.len(), 2 * 200 + 1);
     names.dedup();
     assert_eq!((names, gaps(&server)), (vec![&json!("app"), &json!("shop")], 0));
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mvcc_log_archive::{
     ArchiveError, Backup, BackupOptions, BackupStatus, Chores, Location, Pulses, Wake,
@@ -10,6 +10,7 @@ use mvcc_log_archive::{
 use mvcc_log_history::TailReader;
 use mvcc_log_history::archive::Archive;
 
+use super::commits::Uploading;
 use crate::hold::{Held, Moment};
 use crate::lock;
 use crate::pool::Task;
@@ -48,6 +49,11 @@ pub(super) struct Board {
     pub(super) reader: Weak<TailReader>,
     pub(super) poll: Option<Duration>,
     pub(super) chores: Weak<Chores>,
+    pub(super) is_durable: bool,
+    pub(super) is_standby: bool,
+    pub(super) uploading: Uploading,
+    /// When the oldest commit began to wait that is not among those.
+    pub(super) unsaved_since: Option<Instant>,
     /// Whether the application's checkpoints are known to wait for the backup.
     pub(super) is_held: bool,
     /// How its first try to claim the archive went, once that is known.
@@ -95,12 +101,16 @@ impl Mailbox {
         let (mailbox, poll) = (Arc::downgrade(self), options.poll);
         let mut options = options.clone();
         options.pulses = self.pulses.0.clone();
+        let mut board = lock(&self.board);
+        (board.is_durable, board.is_standby) = (options.is_durable, options.is_standby);
+        drop(board);
         Backup::new(&self.database, archive, &options, move |wake| {
             let Some(mailbox) = mailbox.upgrade() else { return };
             match wake {
                 Wake::Recorder => mailbox.recorder.wake_within(Duration::ZERO),
                 Wake::Uploader => mailbox.uploader.wake_within(Duration::ZERO),
                 Wake::Upkeep => mailbox.upkeeper.wake_within(Duration::ZERO),
+                Wake::Stored => mailbox.release_stored(),
                 Wake::Pulse => mailbox.pulses.1.wake_within(Duration::from_millis(100)),
                 Wake::Lookout(reader) => {
                     let mut board = lock(&mailbox.board);
@@ -148,6 +158,20 @@ impl Mailbox {
         (board.status.clone(), board.held)
     }
 
+    /// Since when the oldest commit has waited for the archive.
+    pub(crate) fn waiting_since(&self) -> Option<Instant> {
+        let board = lock(&self.board);
+        board.uploading.oldest().into_iter().chain(board.unsaved_since).min()
+    }
+
+    pub(super) fn release_stored(&self) {
+        let mut board = lock(&self.board);
+        let chores = board.chores.upgrade();
+        chores.iter().for_each(|chores| board.uploading.release_stored(chores));
+        // Dropping the last of them may wait for the network.
+        drop(board);
+    }
+
     pub(super) fn post(&self, write: impl FnOnce(&mut Mail)) {
         write(&mut lock(&self.mail));
         self.recorder.wake();
@@ -156,10 +180,15 @@ impl Mailbox {
     /// Gives the call back if no turn will answer it.
     pub(super) fn hold(&self, held: Held) -> Option<Held> {
         let board = lock(&self.board);
-        if let Some(unattended) = board.unattended {
-            unattended.answer(held, &board.files[0]);
-            return None;
-        }
+        let held = match (held.moment, board.unattended) {
+            (Moment::Sync, _) if !board.is_durable => return None,
+            (Moment::Sync, _) => held.guarded(),
+            (_, Some(unattended)) => {
+                unattended.answer(held, &board.files[0]);
+                return None;
+            }
+            _ => held,
+        };
         drop(board);
         let mut held = Some(held);
         self.post(|mail| mail.holds.extend(held.take_if(|_| !mail.is_leaving)));

@@ -9,12 +9,13 @@ use std::{io, mem};
 
 use mvcc_log_archive::{
     ArchiveError, Backup, BackupEvent, BackupMode, BackupOptions, BackupReport, Location, Outlook,
-    Pause,
+    Pause, is_blank,
 };
 use mvcc_log_history::events::in_canonical_folder;
 use mvcc_log_history::{Backoff, ErrorKind, Next, wal_of};
 
 use super::Backups;
+use super::commits::{self, SyncWatch, TIME_TO_SYNC};
 use super::lookout::Lookout;
 use super::mailbox::{Mail, Mailbox, Start, Unattended};
 use crate::hold::{Held, Moment};
@@ -29,6 +30,8 @@ const SET_UP_POLL: Duration = Duration::from_millis(200);
 /// A backup that still has its archive keeps what it reads in memory, and tries to save it this often.
 const LONGEST_DELAY_WHILE_OPEN: Duration = Duration::from_secs(1);
 const LONGEST_UPLOAD_DELAY: Duration = Duration::from_secs(5);
+/// While commits wait, the store is tried again this soon.
+const LONGEST_DELAY_OF_COMMITS: Duration = Duration::from_millis(250);
 /// How often a lease is looked at while it is not known whether its holder lives.
 pub(crate) const LEASE_POLL: Duration = Duration::from_millis(500);
 
@@ -60,6 +63,11 @@ pub(crate) struct Member {
     /// When it began to wait for the database to be set up, until that is.
     waiting_since: Option<Instant>,
     is_sole: bool,
+    /// The paused syncs whose commits are not saved yet.
+    syncs: Vec<Held>,
+    sync_watch: SyncWatch,
+    /// Why the command was ended, if commits were to be durable and are not.
+    broken_promise: Option<ArchiveError>,
 }
 
 impl Member {
@@ -94,6 +102,9 @@ impl Member {
             backoff: Backoff::up_to(LONGEST_DELAY),
             waiting_since: (options.mode == BackupMode::AwaitAndFollow).then(Instant::now),
             is_sole: false,
+            syncs: Vec::new(),
+            sync_watch: SyncWatch::default(),
+            broken_promise: None,
         };
         member.own_files();
         member.publish();
@@ -140,6 +151,9 @@ impl Member {
                 }
                 Err(error) => {
                     mailbox.post(|mail| mail.upload = Some(Err(error)));
+                    if mailbox.waiting_since().is_some() {
+                        backoff.clear();
+                    }
                     Next::Retry(backoff.fail(Instant::now()))
                 }
             }
@@ -153,6 +167,7 @@ impl Member {
             (mem::take(holds), upload.take(), successor.is_some(), *is_leaving)
         };
         holds.into_iter().for_each(|held| self.answer(held, now));
+        self.secure_commits(now);
         if let Some(outcome) = upload {
             self.is_upload_failing = outcome.is_err();
             outcome.unwrap_or_else(|error| self.fail_upload(error, now));
@@ -167,6 +182,7 @@ impl Member {
             _ => self.give_turn(now),
         };
         self.note_unheld_checkpoint();
+        let next = self.watch_commits(next, now);
         if was_failing && !self.is_failing() {
             (self.tell)(BackupNews::Recovered);
         }
@@ -179,6 +195,71 @@ impl Member {
         self.failure = self.failure.or(was_failing.then_some(Outlook::Passing));
         self.backoff.clear();
         Next::In(Duration::ZERO)
+    }
+
+    /// Saves the commits whose syncs are paused, and leaves those to the upload.
+    fn secure_commits(&mut self, now: Instant) {
+        let must_wait = self.is_out_of_reach() && self.backoff.left(now).is_some();
+        if !self.syncs.is_empty() && !must_wait {
+            match self.attempt(|backup| backup.secure(now)) {
+                Ok(Some(segment)) => {
+                    lock(&self.mailbox.board).uploading.add(segment, self.syncs.drain(..))
+                }
+                Ok(None) => {}
+                // The engine syncs a new log's header before the database is set up.
+                Err(error)
+                    if self.backup.outlook(&error) == Outlook::NoDatabaseYet
+                        && !self.has_frames() =>
+                {
+                    self.syncs.drain(..).for_each(Held::release);
+                }
+                Err(error) => _ = self.fail(error, now),
+            }
+            self.sync_watch.note_sync(self.backup.status().sightings);
+        }
+        if self.failure.is_some_and(|outlook| outlook != Outlook::Passing) {
+            self.syncs.drain(..).for_each(Held::fail);
+        }
+        lock(&self.mailbox.board).unsaved_since = self.syncs.iter().map(|held| held.since).min();
+        self.mailbox.release_stored();
+    }
+
+    fn has_frames(&self) -> bool {
+        let log = lock(&self.mailbox.board).files[0].clone();
+        log.metadata().is_ok_and(|log| log.len() > mvcc_log_format::LogHeader::LEN as u64)
+    }
+
+    /// Ends a command that commits with no sync, and has the next turn come in time for those that wait.
+    fn watch_commits(&mut self, next: Next, now: Instant) -> Next {
+        let sightings = self.backup.status().sightings;
+        if !self.promises_durability() || next == Next::Done {
+            return next;
+        }
+        let within = if self.mailbox.waiting_since().is_some() {
+            self.sync_watch.note_sync(sightings);
+            LONGEST_DELAY_OF_COMMITS
+        } else if self.sync_watch.is_overdue(sightings, now) {
+            self.break_promise(commits::unsynced(&self.mailbox.database));
+            return next;
+        } else if self.sync_watch.has_unsynced(sightings) {
+            TIME_TO_SYNC
+        } else {
+            return next;
+        };
+        match next {
+            Next::In(delay) => Next::In(delay.min(within)),
+            Next::WhenWoken => Next::In(within),
+            other => other,
+        }
+    }
+
+    fn promises_durability(&self) -> bool {
+        self.backups.holds_commits.load(Ordering::Relaxed) && lock(&self.mailbox.board).is_durable
+    }
+
+    fn break_promise(&mut self, error: ArchiveError) {
+        self.broken_promise.get_or_insert(error);
+        self.backups.is_command_unwanted.store(true, Ordering::Relaxed);
     }
 
     fn note_unheld_checkpoint(&mut self) {
@@ -205,13 +286,24 @@ impl Member {
                     self.backoff.clear();
                 }
                 if next == Next::Done {
-                    (self.tell)(BackupNews::Ended(self.backup.report(), None));
+                    // A command that fails may have been stopped between a write and its sync.
+                    let has_unsynced = self.promises_durability()
+                        && self.backups.has_command_succeeded.load(Ordering::Relaxed)
+                        && self.sync_watch.has_unsynced(self.backup.status().sightings);
+                    let unsynced = has_unsynced.then(|| commits::unsynced(&self.mailbox.database));
+                    let broken =
+                        self.broken_promise.take().or(unsynced).map(|it| (it, Outlook::Lasting));
+                    (self.tell)(BackupNews::Ended(self.backup.report(), broken));
                 }
                 next
             }
             Err(error) if self.backup.is_ending() => {
                 let outlook = *self.failure.insert(self.backup.outlook(&error));
-                (self.tell)(BackupNews::Ended(self.backup.report(), Some((error, outlook))));
+                let broken = self.broken_promise.take().map(|it| (it, Outlook::Lasting));
+                (self.tell)(BackupNews::Ended(
+                    self.backup.report(),
+                    broken.or(Some((error, outlook))),
+                ));
                 Next::Done
             }
             Err(error) => self.fail(error, now),
@@ -236,6 +328,9 @@ impl Member {
     fn publish(&mut self) {
         let mut board = lock(&self.mailbox.board);
         board.status = self.backup.status().clone();
+        if !self.backup.chores().is_some_and(|it| Arc::downgrade(it).ptr_eq(&board.chores)) {
+            self.syncs.extend(board.uploading.take_back());
+        }
         if let Some(chores) = self.backup.chores().map(Arc::downgrade) {
             board.unattended = None;
             if !mem::replace(&mut board.chores, chores).ptr_eq(&board.chores) {
@@ -275,12 +370,18 @@ impl Member {
             ArchiveError::Source(error) if error.kind() == ErrorKind::Diverged => {
                 Some(Start::Refused)
             }
+            // A standby's command needs the lease.
+            _ if outlook != Outlook::NoDatabaseYet && lock(&self.mailbox.board).is_standby => {
+                (outlook == Outlook::Lasting).then_some(Start::Refused)
+            }
             _ => Some(Start::Allowed),
         };
         // An application that runs on would split the history in two.
         if matches!(error, ArchiveError::Taken { .. })
-            && self.backups.has_command.load(Ordering::Relaxed)
+            && (self.backups.has_command.load(Ordering::Relaxed)
+                || lock(&self.mailbox.board).is_standby)
         {
+            self.backups.is_fenced.store(true, Ordering::Relaxed);
             self.backups.is_command_unwanted.store(true, Ordering::Relaxed);
         }
         let next = self.report_and_wait(error, outlook, now);
@@ -300,6 +401,17 @@ impl Member {
             && self.waiting_since.is_some_and(|at| now < at + grace)
         {
             return Next::In(SET_UP_POLL);
+        }
+        if outlook == Outlook::NoDatabaseYet
+            && self.promises_durability()
+            && !is_blank(&self.mailbox.database)
+        {
+            let reason = format!("its commits cannot be durable: {error}");
+            self.break_promise(ArchiveError::refused(
+                &self.mailbox.database,
+                reason,
+                "the command was ended",
+            ));
         }
         let is_news = self.failure.replace(outlook) != Some(outlook);
         lock(&self.mailbox.board).unattended = self.is_out_of_reach().then(|| self.unattended());
@@ -340,7 +452,10 @@ impl Member {
             files = self.own_files();
         }
         if !is_among(&files) {
-            return;
+            return held.release();
+        }
+        if held.moment == Moment::Sync {
+            return self.syncs.push(held);
         }
         let pause = match (held.moment, &held.file) {
             (Moment::WalStart, Some(_)) => Pause::BeforeWal,
@@ -402,7 +517,8 @@ impl Drop for Member {
         let files = lock(&self.mailbox.board).files.clone();
         self.hand_over(&files, &[]);
         self.backups.members.fetch_sub(1, Ordering::Relaxed);
-        // This lets the calls go on that no turn will answer.
+        // This lets the calls go on that no turn will answer, and fails the commits among them.
+        drop(Vec::from_iter(lock(&self.mailbox.board).uploading.take_back()));
         *lock(&self.mailbox.mail) = Mail { is_leaving: true, ..Mail::default() };
         let Mailbox { lookout, uploader, upkeeper, .. } = &*self.mailbox;
         [lookout, uploader, upkeeper].into_iter().for_each(|helper| helper.cancel());

@@ -1,5 +1,7 @@
 //! Runs any number of backups on shared threads, with one source of file events and one held application.
 
+mod command;
+mod commits;
 mod lookout;
 mod mailbox;
 mod member;
@@ -7,18 +9,18 @@ mod member;
 use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus};
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use mvcc_log_archive::Pulses;
 use mvcc_log_history::Warning;
 use mvcc_log_history::events::FileEvents;
 
+pub(crate) use self::command::CommandNews;
 pub(crate) use self::mailbox::{Mailbox, Start};
 pub(crate) use self::member::{BackupNews, LEASE_POLL, Member};
-use crate::hold::{Application, Happening, Held, Moment};
+use crate::hold::Held;
 use crate::lock;
 use crate::pool::{Pool, Task};
 
@@ -27,8 +29,6 @@ const RECORDERS: usize = 16;
 const LOOKOUTS: usize = 4;
 const UPLOADERS: usize = 8;
 const UPKEEPERS: usize = 4;
-/// A command that was told to end is not waited for longer than this.
-const GRACE: Duration = Duration::from_secs(10);
 /// How long the threads that wait for events and paused calls go without looking whether they are still wanted.
 const PATIENCE: Duration = Duration::from_millis(250);
 
@@ -52,14 +52,10 @@ pub(crate) struct Backups {
     is_holding: AtomicBool,
     /// Set to have the command told to end.
     pub(crate) is_command_unwanted: AtomicBool,
-}
-
-/// What the application has done.
-pub(crate) enum CommandNews {
-    /// It is about to start the WAL of a database that no backup has. The call goes on when this is dropped.
-    Stranger(Held),
-    /// It has ended, or cannot be waited for and was told to end.
-    Exited(io::Result<ExitStatus>),
+    /// Whether that was for the loss of a lease.
+    pub(crate) is_fenced: AtomicBool,
+    holds_commits: AtomicBool,
+    has_command_succeeded: AtomicBool,
 }
 
 impl Backups {
@@ -77,6 +73,9 @@ impl Backups {
             has_command: AtomicBool::new(false),
             is_holding: AtomicBool::new(false),
             is_command_unwanted: AtomicBool::new(false),
+            is_fenced: AtomicBool::new(false),
+            holds_commits: AtomicBool::new(false),
+            has_command_succeeded: AtomicBool::new(false),
         });
         let pulses = backups.pulses.0.clone();
         backups.pulses.1.start(move |_| pulses.turn())?;
@@ -101,58 +100,14 @@ impl Backups {
         }
     }
 
-    /// Starts the application with its checkpoints held. `id` has its process id while it runs. The result is why they
-    /// cannot be held, if so.
-    pub(crate) fn run(
-        self: &Arc<Self>,
-        command: Command,
-        id: Arc<AtomicU32>,
-        tell: impl Fn(CommandNews) + Send + 'static,
-    ) -> io::Result<Option<io::Error>> {
-        let (mut application, why_unheld) = Application::start(command)?;
-        id.store(application.id(), Ordering::Relaxed);
-        self.has_command.store(true, Ordering::Relaxed);
-        self.is_holding.store(why_unheld.is_none(), Ordering::Relaxed);
-        let (backups, mut told_at) = (self.clone(), None::<Instant>);
-        std::thread::Builder::new().name("mvcc-log-hold".into()).spawn(move || {
-            let status = loop {
-                if backups.is_command_unwanted.load(Ordering::Relaxed) {
-                    told_at.get_or_insert_with(|| {
-                        application.terminate();
-                        Instant::now()
-                    });
-                }
-                if told_at.is_some_and(|at| at.elapsed() > GRACE) {
-                    break Err(io::Error::other("it was told to end, and has not"));
-                }
-                match application.next(PATIENCE) {
-                    // It may be the WAL of a new database, which the owner has to look for first.
-                    Ok(Happening::Held(held))
-                        if held.file.is_none()
-                            && starts_wal(&held)
-                            && lock(&backups.sole).strong_count() == 0 =>
-                    {
-                        tell(CommandNews::Stranger(held));
-                    }
-                    Ok(Happening::Held(held)) => {
-                        backups
-                            .pass_on(held)
-                            .filter(starts_wal)
-                            .map(CommandNews::Stranger)
-                            .map(&tell);
-                    }
-                    Ok(Happening::Nothing) => {}
-                    Ok(Happening::Exited(status)) => break Ok(status),
-                    Err(error) => {
-                        application.terminate();
-                        break Err(error);
-                    }
-                }
-            };
-            id.store(0, Ordering::Relaxed);
-            tell(CommandNews::Exited(status));
-        })?;
-        Ok(why_unheld)
+    /// What renews the leases, which a standby shares with the backup that follows it.
+    pub(crate) fn pulses(&self) -> Arc<Pulses> {
+        self.pulses.0.clone()
+    }
+
+    /// Has the pulses look whether a new one is due.
+    pub(crate) fn wake_pulses(&self) {
+        self.pulses.1.wake();
     }
 
     /// Gives a paused call to the backup of its file, or back if there is none. Every backup gets a call whose file the
@@ -187,9 +142,4 @@ impl Drop for Backups {
     fn drop(&mut self) {
         self.pulses.1.cancel();
     }
-}
-
-fn starts_wal(held: &Held) -> bool {
-    let is_wal = |file: &PathBuf| file.as_os_str().as_encoded_bytes().ends_with(b"-wal");
-    held.moment == Moment::WalStart && held.file.as_ref().is_none_or(is_wal)
 }

@@ -19,7 +19,7 @@ mod tests;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
 use std::{io, panic, thread};
@@ -35,6 +35,8 @@ pub(crate) enum Moment {
     WalStart,
     /// A truncation to nothing.
     Cut,
+    /// A sync of what may be a log, by which the engine ends a commit.
+    Sync,
 }
 
 /// A paused call. It goes on when this and its clones are dropped.
@@ -45,6 +47,7 @@ pub(crate) struct Held {
     pub file: Option<PathBuf>,
     pub since: Instant,
     stamp: Option<FileStamp>,
+    is_guarded: bool,
     call: Arc<Call>,
 }
 
@@ -52,7 +55,8 @@ pub(crate) struct Held {
 struct Call {
     id: u64,
     listener: Arc<Listener>,
-    is_failed: AtomicBool,
+    /// It fails unless this is 0 in the end.
+    vetoes: AtomicU32,
 }
 
 impl Held {
@@ -70,20 +74,28 @@ impl Held {
     }
 
     /// Lets the call go on. Its process may have been killed meanwhile, and then it never happens.
-    pub(crate) fn release(self) {}
+    pub(crate) fn release(self) {
+        self.call.vetoes.fetch_sub(self.is_guarded.into(), Ordering::Relaxed);
+    }
+
+    /// Has the call fail unless this very value is [released](Self::release).
+    pub(crate) fn guarded(self) -> Self {
+        self.call.vetoes.fetch_add((!self.is_guarded).into(), Ordering::Relaxed);
+        Self { is_guarded: true, ..self }
+    }
 
     /// Fails the call with `EIO`.
     ///
     /// Never fail the cut of a log. Turso 0.8 has changed its salt by then, and goes on to append frames that its own
     /// recovery rejects.
     pub(crate) fn fail(self) {
-        self.call.is_failed.store(true, Ordering::Relaxed);
+        self.call.vetoes.fetch_add(1, Ordering::Relaxed);
     }
 }
 
 impl Drop for Call {
     fn drop(&mut self) {
-        self.listener.answer(self.id, !*self.is_failed.get_mut());
+        self.listener.answer(self.id, *self.vetoes.get_mut() == 0);
     }
 }
 
@@ -108,11 +120,16 @@ pub(crate) struct Application {
 
 impl Application {
     /// Starts the command. If the system offers no pause, it runs without, and the reason comes back beside it.
-    pub(crate) fn start(mut command: Command) -> io::Result<(Self, Option<io::Error>)> {
+    ///
+    /// With `holds_syncs`, the syncs of logs are paused too, and it does not run without.
+    pub(crate) fn start(
+        mut command: Command,
+        holds_syncs: bool,
+    ) -> io::Result<(Self, Option<io::Error>)> {
         // A filter belongs to a thread and what that starts, and cannot be taken off. So it gets a thread of its own.
         let filtered = thread::scope(|scope| {
             let starter = thread::Builder::new().spawn_scoped(scope, || {
-                Listener::install().map(|listener| {
+                Listener::install(holds_syncs).map(|listener| {
                     let child = listener.spawn_sharing(&mut command);
                     (listener, child)
                 })
@@ -125,6 +142,14 @@ impl Application {
                 let (child, sender) = (child?, sender.clone());
                 thread::Builder::new().spawn(move || take_calls(&Arc::new(listener), &sender))?;
                 (child, None)
+            }
+            Err(reason) if holds_syncs => {
+                return Err(io::Error::new(
+                    reason.kind(),
+                    format!(
+                        "its commits cannot be held here, so they would not be durable ({reason})"
+                    ),
+                ));
             }
             Err(reason) => (command.spawn()?, Some(reason)),
         };
@@ -178,6 +203,14 @@ impl Application {
 fn take_calls(listener: &Arc<Listener>, events: &Sender<Event>) {
     while let Some(held) = listener.take().transpose() {
         let has_failed = held.is_err();
+        let is_log =
+            |file: &PathBuf| file.extension().is_some_and(|extension| extension == "db-log");
+        if held
+            .as_ref()
+            .is_ok_and(|it| it.moment == Moment::Sync && !it.file.as_ref().is_none_or(is_log))
+        {
+            continue;
+        }
         // With nobody left to hear of it, the call is dropped here, and so goes on.
         let _ = events.send(Event::Held(held));
         if has_failed {

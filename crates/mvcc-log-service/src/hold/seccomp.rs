@@ -26,8 +26,8 @@ pub(super) struct Listener(pub(super) OwnedFd);
 
 impl Listener {
     /// Filters the calling thread and all that it starts, for good, and maybe even if this fails.
-    pub(super) fn install() -> io::Result<Self> {
-        let program = program();
+    pub(super) fn install(holds_syncs: bool) -> io::Result<Self> {
+        let program = program(holds_syncs);
         // Without SPEC_ALLOW, some kernels slow a filtered process down with defences that are meant for sandboxes.
         let plain = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
         // From Linux 5.19, a call that we have taken can be spared all signals but fatal ones.
@@ -102,18 +102,19 @@ impl Listener {
                 Err(error) if error.raw_os_error() == Some(libc::ENOENT) => continue,
                 outcome => outcome?,
             }
-            let is_cut = i64::from(call.data.nr) == libc::SYS_ftruncate;
+            let moment = match i64::from(call.data.nr) {
+                libc::SYS_ftruncate => Moment::Cut,
+                libc::SYS_pwrite64 => Moment::WalStart,
+                _ => Moment::Sync,
+            };
             let link = format!("/proc/{}/fd/{}", call.pid, call.data.args[0] as u32);
             let held = Held {
                 since: std::time::Instant::now(),
-                moment: if is_cut { Moment::Cut } else { Moment::WalStart },
+                moment,
+                is_guarded: false,
                 file: std::fs::read_link(&link).ok(),
                 stamp: FileStamp::of(link.as_ref()).ok().flatten(),
-                call: Arc::new(Call {
-                    id: call.id,
-                    listener: self.clone(),
-                    is_failed: false.into(),
-                }),
+                call: Arc::new(Call { id: call.id, listener: self.clone(), vetoes: 0.into() }),
             };
             // If the caller has died, the link was missing or another process's.
             // SAFETY: this request reads a `u64`.
@@ -168,11 +169,16 @@ fn explain(error: io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("{cause}: {error}"))
 }
 
-/// Pauses `ftruncate(_, 0)` and `pwrite64(_, _, 32, 0)`, and allows all else.
-fn program() -> Vec<sock_filter> {
+/// Pauses `ftruncate(_, 0)` and `pwrite64(_, _, 32, 0)`, and if asked `fsync` and `fdatasync`. It allows all else.
+fn program(holds_syncs: bool) -> Vec<sock_filter> {
     let step = |code: u32, k, jf| sock_filter { code: code as u16, jt: 0, jf, k };
-    let rules: [(_, &[(usize, u64)]); 2] =
-        [(libc::SYS_ftruncate, &[(1, 0)]), (libc::SYS_pwrite64, &[(2, WAL_HEADER_LEN), (3, 0)])];
+    let mut rules: Vec<(_, &[(usize, u64)])> = vec![
+        (libc::SYS_ftruncate, &[(1, 0)]),
+        (libc::SYS_pwrite64, &[(2, WAL_HEADER_LEN), (3, 0)]),
+    ];
+    if holds_syncs {
+        rules.extend([(libc::SYS_fsync, &[][..]), (libc::SYS_fdatasync, &[])]);
+    }
     let mut program = Vec::new();
     for (call, arguments) in rules {
         // The 32-bit words that must match. Arguments come last, so that the kernel can tell that no other call

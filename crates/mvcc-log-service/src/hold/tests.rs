@@ -28,7 +28,7 @@ fn script(text: &str, file: &Path) -> Command {
 }
 
 fn start(command: Command) -> Application {
-    let (application, why_unheld) = Application::start(command).unwrap();
+    let (application, why_unheld) = Application::start(command, false).unwrap();
     assert!(why_unheld.is_none(), "{why_unheld:?}");
     application
 }
@@ -90,7 +90,7 @@ fn a_cut_goes_on_waiting_when_our_end_of_the_pause_is_closed() {
     let (_folder, log) = log();
     let (listener, mut child) = thread::scope(|scope| {
         let start = || {
-            let listener = Arc::new(Listener::install().unwrap());
+            let listener = Arc::new(Listener::install(false).unwrap());
             let child = listener.spawn_sharing(&mut script("exec truncate -s 0 $0", &log));
             (listener, child.unwrap())
         };
@@ -115,7 +115,7 @@ fn only_a_header_write_and_a_cut_to_nothing_are_held() {
     let file = File::options().write(true).open(&log).unwrap();
     let (sender, listeners) = channel();
     let caller = thread::spawn(move || {
-        sender.send(Listener::install().unwrap()).unwrap();
+        sender.send(Listener::install(false).unwrap()).unwrap();
         for (len, offset) in [(31, 0), (33, 0), (32, 1), (32, 1 << 32)] {
             file.write_all_at(&vec![1; len], offset).unwrap();
         }
@@ -188,15 +188,15 @@ fn an_ordinary_user_gets_holds_and_our_own_threads_stay_as_they_were() {
 
 #[test]
 fn under_another_listener_the_command_runs_unheld() {
-    let _above = Listener::install().unwrap();
+    let _above = Listener::install(false).unwrap();
     let (mut application, why_unheld) =
-        Application::start(script("exit 3", Path::new("sh"))).unwrap();
+        Application::start(script("exit 3", Path::new("sh")), false).unwrap();
     assert!(why_unheld.unwrap().to_string().contains("pauses system calls already"));
     assert_eq!(exited(&mut application).code(), Some(3));
 }
 
 #[test]
 fn a_missing_program_is_an_error() {
-    let error = Application::start(Command::new("/no/such/program")).unwrap_err();
+    let error = Application::start(Command::new("/no/such/program"), false).unwrap_err();
     assert_eq!(error.kind(), io::ErrorKind::NotFound);
 }

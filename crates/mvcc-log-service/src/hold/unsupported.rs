@@ -10,7 +10,7 @@ use super::Held;
 pub(super) enum Listener {}
 
 impl Listener {
-    pub(super) fn install() -> io::Result<Self> {
+    pub(super) fn install(_holds_syncs: bool) -> io::Result<Self> {
         Err(io::Error::new(io::ErrorKind::Unsupported, "that needs Linux on x86_64 or aarch64"))
     }
 

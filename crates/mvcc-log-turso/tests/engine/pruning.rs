@@ -47,7 +47,7 @@ fn a_base_is_taken_once_the_logs_reach_its_size_even_across_restarts() {
         let before_last = logged - logged_in(pair[1] - 1);
         assert!(
             (before_last + 1..=logged)
-                .contains(&archive.copy_image(pair[0]).unwrap().metadata().unwrap().len())
+                .contains(&archive.copy_image(pair[0]).unwrap().size().unwrap())
         );
     }
 }

@@ -54,10 +54,12 @@ impl Session {
             active_at: None,
             breaks: 0,
             checkpoints: 0,
+            watched_runs: 0,
             faults: Faults::default(),
         };
         let own_end = session.own_end()?;
-        let may_go_alone = options.mode != BackupMode::Once;
+        let may_go_alone =
+            options.mode != BackupMode::Once && !options.is_standby && !session.outbox.was_sealed;
         to.wrote_last = may_go_alone && own_end.is_some();
         if options.mode == BackupMode::Once {
             session.reading.stop = options.stop.clone();

@@ -51,6 +51,16 @@ impl Session {
         }
     }
 
+    /// Saves all that it takes to restore the database's present commits. Returns the segment that the archive needs for
+    /// that; `None` if they cannot be restored yet.
+    pub(crate) fn secure(&mut self) -> Result<Option<u64>, ArchiveError> {
+        self.catch_up_within(Duration::MAX)?;
+        self.finish_image().and_then(|()| self.save())?;
+        self.review_faults();
+        let is_whole = self.is_attached() && self.recorder.as_ref().is_some_and(Recorder::is_exact);
+        Ok((is_whole && self.faults.first().is_none()).then(|| self.outbox.segments().0))
+    }
+
     /// Stores all that the present image lacks, whatever waits for the network already.
     fn finish_image(&mut self) -> Result<(), ArchiveError> {
         while self.lacks_image() {

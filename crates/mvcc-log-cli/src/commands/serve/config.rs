@@ -39,6 +39,12 @@ pub(super) struct Section {
     pub(super) settings: Vec<Setting>,
 }
 
+impl Section {
+    pub(super) fn is_on(&self, key: &str) -> bool {
+        self.settings.iter().any(|it| it.key == key && matches!(it.value, Value::Switch(true)))
+    }
+}
+
 pub(super) struct Setting {
     pub(super) key: String,
     pub(super) line: usize,
@@ -61,6 +67,11 @@ impl Mistake {
 }
 
 impl Config {
+    /// The first entry whose backup has this switch on.
+    pub(super) fn first_with(&self, key: &str) -> Option<&Entry> {
+        self.entries.iter().find(|entry| entry.backup.is_on(key))
+    }
+
     pub(super) fn read(file: &Path) -> Result<Self> {
         let mut bytes = Vec::new();
         let refuse = |cause: &str| usage(format!("{}: {cause}", file.display()));
@@ -144,8 +155,7 @@ impl Reader {
         let targets = targets.transpose()?.unwrap_or_default().into_iter();
         let targets = targets.map(|(table, line)| self.section(table, line, "url", &[]));
         let (path, line) = self.required(table, line, "path")?;
-        let pattern = match Reading::new(Kind::Local, folder, None).read_setting(&path) {
-            _ if path.contains(NAME) => Err(WILDCARDS.into()),
+        let pattern = match Reading::new(Kind::Local, folder, Some(NAME)).read_setting(&path) {
             Ok(Place::Path(path)) => Pattern::new(folder, &path),
             Ok(Place::Url(_)) => Err(WILDCARDS.into()),
             Err(cause) => Err(cause),

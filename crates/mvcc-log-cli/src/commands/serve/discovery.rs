@@ -10,7 +10,7 @@ use mvcc_log_service::{Observer, Service};
 
 use super::Terminal;
 use super::config::{Config, Mistake};
-use super::pattern::{Listed, modified};
+use super::pattern::{Listed, modified, resolved};
 use super::plan::{self, Claims, Plan};
 use crate::exit::usage;
 use crate::output;
@@ -32,7 +32,15 @@ pub(super) struct Checked {
 
 impl Checked {
     pub(super) fn read(file: &Path) -> Result<Self> {
-        let config = Config::read(file)?;
+        Self::of(Config::read(file)?)
+    }
+
+    pub(super) fn find_again(self) -> Result<Self> {
+        Self::of(self.config)
+    }
+
+    fn of(config: Config) -> Result<Self> {
+        let file = &config.file;
         let wrong = |mistake: Mistake| usage(mistake.in_file(file));
         plan::check(&config).map_err(wrong)?;
         let (mut plans, mut left_out, mut claims) = (Vec::new(), Vec::new(), Claims::default());
@@ -68,6 +76,8 @@ pub(super) struct Discovery {
     /// Why a database is not served, or a folder not listed.
     pub(super) refused: BTreeMap<PathBuf, String>,
     pub(super) is_file_refused: bool,
+    /// Who has the archives, while this is a standby.
+    pub(super) holder: Option<String>,
     /// What the last scan passed over for its leading dot. That is told once, and is no failure.
     dotted: HashSet<PathBuf>,
     claims: Claims,
@@ -79,7 +89,17 @@ impl Discovery {
     pub(super) fn new(service: Arc<Service>) -> Self {
         let (served, refused, is_file_refused, dotted, claims, listed, listed_at) =
             Default::default();
-        Self { service, served, refused, is_file_refused, dotted, claims, listed, listed_at }
+        Self {
+            service,
+            holder: None,
+            served,
+            refused,
+            is_file_refused,
+            dotted,
+            claims,
+            listed,
+            listed_at,
+        }
     }
 
     /// Keeps running whatever the file still asks for in the same way.
@@ -179,6 +199,13 @@ impl Discovery {
         if !plans.is_empty() {
             self.start(plans, config);
         }
+        let durable =
+            Vec::from_iter(config.entries.iter().filter(|entry| entry.backup.is_on("durable")));
+        let unserved = self
+            .refused
+            .keys()
+            .filter(|path| durable.iter().any(|entry| entry.pattern.covers(&resolved(path))));
+        self.service.refuse_commits(unserved.cloned().collect());
     }
 
     fn may_have_changed(&self, is_urgent: bool) -> bool {

@@ -60,9 +60,9 @@ fn page(request: Option<(&str, &str)>, picture: impl Fn() -> Picture) -> Answer 
             Ok(metrics) => ("200 OK", OPEN_METRICS, metrics),
             Err(error) => ("500 Internal Server Error", TEXT, format!("{error}\n")),
         },
-        Some(("GET" | "HEAD", "/health")) => match picture().failures() {
-            failures if failures.is_empty() => ("200 OK", TEXT, "ok\n".into()),
-            failures => ("503 Service Unavailable", TEXT, failures.join("\n") + "\n"),
+        Some(("GET" | "HEAD", "/health")) => match picture().health() {
+            Ok(text) => ("200 OK", TEXT, text + "\n"),
+            Err(failures) => ("503 Service Unavailable", TEXT, failures.join("\n") + "\n"),
         },
         Some(("GET" | "HEAD", _)) => {
             ("404 Not Found", TEXT, "there are /metrics and /health\n".into())

@@ -15,6 +15,9 @@ use crate::text;
 /// A new database's first pages take a moment, which is no failure.
 const TIME_FOR_PAGES: Duration = Duration::from_secs(2);
 
+/// A durable commit takes one request.
+const TIME_FOR_COMMIT: Duration = Duration::from_secs(2);
+
 type Labels = [(&'static str, String); 2];
 
 /// The whole service at one moment.
@@ -23,6 +26,8 @@ pub(super) struct Picture {
     refused: Vec<String>,
     databases: usize,
     is_file_refused: bool,
+    /// Who has the archives, while this is a standby.
+    holder: Option<String>,
 }
 
 impl Picture {
@@ -35,16 +40,28 @@ impl Picture {
             refused: refused.collect(),
             databases,
             is_file_refused,
+            holder: discovery.holder.clone(),
         }
     }
 
     /// One line for each part that is failing.
     pub(super) fn failures(&self) -> Vec<String> {
-        let failing = self
-            .parts
-            .iter()
-            .filter_map(|status| Some(format!("{}: {}", status.part, failure(status)?)));
+        let failing = self.parts.iter().filter_map(|status| {
+            let waiting =
+                if status.commit_wait.is_some() { "commits wait for the archive: " } else { "" };
+            Some(format!("{}: {waiting}{}", status.part, failure(status)?))
+        });
         failing.chain(self.refused.iter().cloned()).map(|line| text::escaped(&line)).collect()
+    }
+
+    pub(super) fn health(&self) -> Result<String, Vec<String>> {
+        match (self.failures(), &self.holder) {
+            (failures, _) if !failures.is_empty() => Err(failures),
+            (_, Some(holder)) => {
+                Ok(text::escaped(&format!("standing by while {holder} has the lease")))
+            }
+            _ => Ok("ok".into()),
+        }
     }
 
     /// Whether every database that was found has a backup that works.
@@ -79,6 +96,11 @@ impl Picture {
             "How long ago the backup was last known to have every commit",
             &|status| status.held.and(status.complete_at.or(status.behind_since)).map(age),
         );
+        gauge(
+            "commit_wait_seconds",
+            "How long the oldest durable commit has waited for the archive",
+            &|status| status.held.map(|_| status.commit_wait.unwrap_or_default().as_secs_f64()),
+        );
         let mut counter = |name: &str, help: &str, read: &dyn Fn(&Status) -> Option<f64>| {
             let family = Family::<Labels, Counter<f64, AtomicU64>>::default();
             self.each(read)
@@ -101,6 +123,7 @@ impl Picture {
         );
         for (name, help, value) in [
             ("databases", "Databases that are served", self.databases),
+            ("standby", "1 while another service has the archives", self.holder.is_some().into()),
             (
                 "refused_databases",
                 "Databases that were found, and cannot be served",
@@ -140,4 +163,8 @@ fn failure(status: &Status) -> Option<&str> {
     (status.failure.as_deref())
         .or(lacks_pages
             .then_some("the newest commit cannot be restored until all pages are stored"))
+        .or(status
+            .commit_wait
+            .filter(|&wait| wait > TIME_FOR_COMMIT)
+            .map(|_| "its store is slow, or does not answer"))
 }

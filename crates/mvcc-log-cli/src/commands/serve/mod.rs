@@ -1,6 +1,7 @@
 mod config;
 mod discovery;
 mod dry_run;
+mod fleet;
 mod http;
 mod metrics;
 mod pattern;
@@ -15,13 +16,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::Args;
+use mvcc_log_archive::ArchiveError;
 use mvcc_log_service::{CommandEvent, Failure, Observer, Part, Report, Service};
 
 use self::config::{Config, Mistake};
 use self::discovery::{Checked, Discovery};
+use self::fleet::Fleet;
 use self::metrics::Picture;
-use super::backup::tell;
-use crate::exit::Exit;
+use super::backup::{stand_by_again, tell};
+use crate::exit::{Exit, usage};
 use crate::text::count;
 use crate::{advice, keeper, output, signals};
 
@@ -66,9 +69,16 @@ impl Serve {
         let command =
             (!self.command.is_empty()).then(|| keeper::command(&self.command)).transpose()?;
         signals::note_hang_up(&reload)?;
-        let checked = Checked::read(&self.config)?;
+        let mut checked = Checked::read(&self.config)?;
+        let mut fleet = Fleet::of(&checked)?;
         if self.dry_run {
             return dry_run::print(&checked);
+        }
+        let [durable, standby, restore] = ["durable", "standby", "restore"]
+            .map(|key| checked.config.first_with(key).map(|entry| entry.line));
+        if let (Some(line), None) = (durable, &command) {
+            let cause = "`durable` holds the commits of a COMMAND; give one after --";
+            return Err(usage(Mistake(line, cause.into()).in_file(&self.config)));
         }
         let service = Arc::new(Service::start(Terminal)?);
         let discovery = Arc::new(Mutex::new(Discovery::new(service.clone())));
@@ -81,6 +91,18 @@ impl Serve {
             keeper::forward_signals_but_hang_up(command_id.clone())?;
         }
         keeper::collect_orphans(command.as_ref().map(|_| command_id.clone()))?;
+        if !fleet.stand_by(&service, &discovery, &stop)? {
+            return Ok(Exit::Done);
+        }
+        fleet.require_none_missing(command.is_some())?;
+        if standby.or(restore).is_some() {
+            checked = checked.find_again()?;
+        }
+        let stand_by_if_fenced =
+            || match standby.is_some() && service.is_fenced() && !stop.load(Ordering::Relaxed) {
+                true => Err(stand_by_again(&ArchiveError::fenced(&self.config))),
+                false => Ok(()),
+            };
         let mut config = lock(&discovery).adopt(checked);
         output::note(format_args!(
             "serving {}",
@@ -89,10 +111,11 @@ impl Serve {
         if let Some(command) = command {
             if let Some(refused) = service.await_claims().first() {
                 service.wind_down(&AtomicBool::new(true));
+                stand_by_if_fenced()?;
                 let cause = refused.failure.as_deref().unwrap_or_default();
                 anyhow::bail!("the command was not started: {}: {cause}", refused.part);
             }
-            let unheld = service.run(command, command_id);
+            let unheld = service.run_holding(command, command_id, durable.is_some());
             unheld
                 .context("cannot run the command")?
                 .into_iter()
@@ -107,10 +130,11 @@ impl Serve {
             lock(&discovery).scan(&config, event.is_some() || is_stopped);
             match event {
                 Some(CommandEvent::Exited(status)) => break Some(status),
-                _ if is_stopped => break None,
+                _ if is_stopped || (self.command.is_empty() && service.is_fenced()) => break None,
                 _ => {}
             }
         };
+        stand_by_if_fenced()?;
         service.wind_down(&stop);
         let picture = Picture::of(&lock(&discovery));
         for failure in picture.failures() {
@@ -119,7 +143,7 @@ impl Serve {
         let status = status.transpose().context("cannot wait for the command")?;
         match status.filter(|status| !status.success() && !service.has_ended_command()) {
             Some(status) => keeper::exit_as(status),
-            None if picture.is_backed_up() => Ok(Exit::Done),
+            None if picture.is_backed_up() && !service.has_ended_command() => Ok(Exit::Done),
             None => Ok(Exit::Failed),
         }
     }
@@ -136,7 +160,17 @@ fn listen(config: &Config, discovery: &Arc<Mutex<Discovery>>) -> Result<()> {
 
 /// A file with a mistake changes nothing.
 fn read_again(old: Config, discovery: &Mutex<Discovery>) -> Config {
-    let mut checked = match Checked::read(&old.file) {
+    let needs_no_restart = |new: Checked| {
+        let is_new =
+            |key: &&str| new.config.first_with(key).is_some() && old.first_with(key).is_none();
+        match ["durable", "standby"].into_iter().find(is_new) {
+            Some(key) => {
+                Err(usage(format!("{}: turning `{key}` on takes a restart", old.file.display())))
+            }
+            None => Ok(new),
+        }
+    };
+    let mut checked = match Checked::read(&old.file).and_then(needs_no_restart) {
         Ok(checked) => checked,
         Err(error) => {
             lock(discovery).is_file_refused = true;

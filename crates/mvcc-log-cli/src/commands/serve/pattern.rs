@@ -8,11 +8,14 @@ use std::time::SystemTime;
 use globset::{GlobBuilder, GlobMatcher};
 use mvcc_log_cdc::{Source, SourceKind};
 
+use crate::place::NAME;
+
 /// What Turso and SQLite keep beside a database.
 pub(super) const COMPANIONS: [&str; 4] = ["-log", "-wal", "-shm", "-journal"];
 
 pub(super) const WILDCARDS: &str =
-    "it takes a file's path with the wildcards *, ?, [ab] and {a,b}; not **, {name} or a URL";
+    "it takes a file's path with the wildcards *, ?, [ab], {a,b} and {name}; not ** or a URL";
+const WILDCARD_STARTS: [char; 4] = ['*', '?', '[', '{'];
 
 /// What a pattern has found.
 #[derive(Default)]
@@ -27,6 +30,21 @@ pub(super) struct Pattern {
     /// The path up to its first wildcard.
     root: PathBuf,
     parts: Vec<GlobMatcher>,
+    /// For each part that has [`NAME`], what stands around that.
+    named: Vec<Option<Around>>,
+}
+
+/// What stands before and after [`NAME`] in one part of a path.
+pub(super) struct Around(String, String);
+
+impl Around {
+    pub(super) fn of(part: &str) -> Option<Self> {
+        part.split_once(NAME).map(|(before, after)| Self(before.into(), after.into()))
+    }
+
+    pub(super) fn name_in<'a>(&self, part: &'a str) -> Option<&'a str> {
+        part.strip_prefix(&self.0)?.strip_suffix(&self.1).filter(|name| !name.is_empty())
+    }
 }
 
 /// Each folder that was listed, and its time before that.
@@ -41,15 +59,25 @@ impl Pattern {
         if path.to_string_lossy().contains("**") {
             return Err(WILDCARDS.into());
         }
-        let mut pattern = Self { root: folder.to_owned(), parts: Vec::new() };
+        let mut pattern = Self { root: folder.to_owned(), parts: Vec::new(), named: Vec::new() };
         for part in path.components().filter(|part| *part != Component::CurDir) {
             let name = part.as_os_str().to_string_lossy();
-            if pattern.parts.is_empty() && !name.contains(['*', '?', '[', '{']) {
+            if pattern.parts.is_empty() && !name.contains(WILDCARD_STARTS) {
                 pattern.root.push(part);
             } else {
-                let glob =
-                    GlobBuilder::new(&name).build().map_err(|error| error.kind().to_string())?;
+                let around = Around::of(&name);
+                if around.iter().any(|Around(before, after)| {
+                    [before, after].iter().any(|it| it.contains(WILDCARD_STARTS))
+                }) {
+                    return Err(format!(
+                        "{NAME} cannot share a part of the path with another wildcard"
+                    ));
+                }
+                let glob = GlobBuilder::new(&name.replace(NAME, "*"))
+                    .build()
+                    .map_err(|error| error.kind().to_string())?;
                 pattern.parts.push(glob.compile_matcher());
+                pattern.named.push(around);
             }
         }
         Ok(pattern)
@@ -62,7 +90,48 @@ impl Pattern {
 
     /// A file that it could find, to try the settings on.
     pub(super) fn example(&self, name: &str) -> PathBuf {
-        self.literal().map_or_else(|| self.root.join(format!("{name}.db")), Path::to_owned)
+        self.path_with(|part| Some(part.map_or(format!("{name}.db"), str::to_owned)), name)
+            .unwrap_or_default()
+    }
+
+    /// The one file that it would find under this name, if the name tells that.
+    pub(super) fn path_of(&self, name: &str) -> Option<PathBuf> {
+        let last = self.parts.last()?.glob().glob();
+        let extension = last
+            .rsplit_once('.')
+            .filter(|(_, it)| !it.contains(WILDCARD_STARTS) && !it.contains([']', '}']));
+        let by_stem = extension
+            .filter(|_| self.parts.len() == 1)
+            .map(|(_, extension)| format!("{name}.{extension}"));
+        self.path_with(|literal| literal.map(str::to_owned).or(by_stem.clone()), name)
+    }
+
+    /// Puts `name` in. `fill` gives the other parts, and gets those that have no wildcard.
+    fn path_with(
+        &self,
+        fill: impl Fn(Option<&str>) -> Option<String>,
+        name: &str,
+    ) -> Option<PathBuf> {
+        let mut path = self.root.clone();
+        for (part, around) in self.parts.iter().zip(&self.named) {
+            path.push(match around {
+                Some(Around(before, after)) => format!("{before}{name}{after}"),
+                None => {
+                    fill(Some(part.glob().glob()).filter(|text| !text.contains(WILDCARD_STARTS)))?
+                }
+            });
+        }
+        Some(path)
+    }
+
+    /// What [`NAME`] has matched in a path that it has found, or else the file's name without its extension. `None` if
+    /// that is not one name.
+    pub(super) fn name_of<'a>(&self, path: &'a Path) -> Option<&'a str> {
+        let parts = path.iter().rev().zip(self.named.iter().rev());
+        let mut names =
+            parts.filter_map(|(part, around)| around.as_ref().map(|it| it.name_in(part.to_str()?)));
+        let name = names.next().unwrap_or_else(|| path.file_stem()?.to_str())?;
+        (names.all(|other| other == Some(name)) && ![".", ".."].contains(&name)).then_some(name)
     }
 
     /// Whether it would find a file at this [`resolved`] path.
@@ -115,6 +184,8 @@ impl Pattern {
                 }
             }
         }
+        found
+            .retain(|path| self.named.iter().flatten().count() < 2 || self.name_of(path).is_some());
         found.sort();
         Ok(Found { databases: found, dotted })
     }

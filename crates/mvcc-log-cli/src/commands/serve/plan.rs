@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use clap::{ArgAction, Args, Command, FromArgMatches};
-use mvcc_log_archive::Location;
+use mvcc_log_archive::{BackupOptions, Location};
 use mvcc_log_cdc::Key;
 use mvcc_log_replicate::{Address, ReplicateOptions};
 use mvcc_log_service::{DatabasePlan, TargetPlan};
@@ -48,8 +48,19 @@ impl Claims {
         Ok(())
     }
 
+    pub(super) fn has_archive(&self, archive: &Location) -> bool {
+        self.0.contains_key(&claim_of(archive))
+    }
+
     pub(super) fn give_up(&mut self, database: &Path) {
         self.0.retain(|_, (owner, _)| owner != database);
+    }
+}
+
+fn claim_of(archive: &Location) -> String {
+    match archive {
+        Location::Folder(folder) => resolved(folder).display().to_string(),
+        remote => remote.to_string(),
     }
 }
 
@@ -70,6 +81,21 @@ pub(super) fn plan(config: &Config, entry: &Entry, database: &Path) -> Result<Pl
     Planner::new(config, entry, database, false)?.plan()
 }
 
+/// The options of an entry's backups, as far as they do not go by a database's name.
+pub(super) fn example_options(config: &Config, entry: &Entry) -> Result<BackupOptions, Mistake> {
+    let planner =
+        Planner { config, entry, database: Path::new(""), name: "example", is_example: true };
+    Ok(planner
+        .parse(&entry.backup, None, |args: &BackupArgs| Ok(args.options_without_keys()))?
+        .0
+        .unwrap_or_default())
+}
+
+/// Where the archive of an entry's database with this name is.
+pub(super) fn archive_of(config: &Config, entry: &Entry, name: &str) -> Result<Location, Mistake> {
+    Planner { config, entry, database: Path::new(""), name, is_example: true }.archive()
+}
+
 struct Planner<'a> {
     config: &'a Config,
     entry: &'a Entry,
@@ -86,11 +112,7 @@ impl<'a> Planner<'a> {
         database: &'a Path,
         is_example: bool,
     ) -> Result<Self, Mistake> {
-        let name = database
-            .file_stem()
-            .and_then(|name| name.to_str())
-            .filter(|name| ![".", ".."].contains(name));
-        let name = name.ok_or_else(|| {
+        let name = entry.pattern.name_of(database).ok_or_else(|| {
             Mistake(
                 entry.line,
                 format!("{} has no name that can stand for {NAME}", database.display()),
@@ -102,15 +124,8 @@ impl<'a> Planner<'a> {
     fn plan(&self) -> Result<Plan, Mistake> {
         let entry = self.entry;
         let mut claims = vec![(resolved(self.database).display().to_string(), entry.line)];
-        let archive = PathBuf::from(self.place_of(&entry.backup, Kind::Archive)?);
-        // Opening reads nothing, and checks the store's settings.
-        let archive = Location::parse(&archive).and_then(|at| at.open(0).map(|_| at));
-        let archive = archive.map_err(|error| Mistake(entry.backup.line, error.to_string()))?;
-        let shown = match &archive {
-            Location::Folder(folder) => resolved(folder).display().to_string(),
-            remote => remote.to_string(),
-        };
-        claims.push((shown, entry.backup.line));
+        let archive = self.archive()?;
+        claims.push((claim_of(&archive), entry.backup.line));
         let (options, words) = self.parse(&entry.backup, None, BackupArgs::options)?;
         let options = options.unwrap_or_default();
         let mut targets = Vec::new();
@@ -139,6 +154,14 @@ impl<'a> Planner<'a> {
         let run =
             DatabasePlan { database: self.database.to_owned(), archive, options, words, targets };
         Ok(Plan { name: self.name.to_owned(), run, claims })
+    }
+
+    fn archive(&self) -> Result<Location, Mistake> {
+        let backup = &self.entry.backup;
+        let archive = PathBuf::from(self.place_of(backup, Kind::Archive)?);
+        // Opening reads nothing, and checks the store's settings.
+        let archive = Location::parse(&archive).and_then(|at| at.open(0).map(|_| at));
+        archive.map_err(|error| Mistake(backup.line, error.to_string()))
     }
 
     /// Refuses a replica that would be taken for a database, or would overwrite a file of one.
@@ -201,7 +224,7 @@ impl<'a> Planner<'a> {
     /// Whether one of the entry's databases has something at this place already.
     fn is_in_use(&self, text: &str, kind: Kind) -> bool {
         let found = self.entry.pattern.find(&mut Vec::new()).unwrap_or_default();
-        let mut names = found.databases.iter().filter_map(|file| file.file_stem()?.to_str());
+        let mut names = found.databases.iter().filter_map(|file| self.entry.pattern.name_of(file));
         names.any(|name| Reading::new(kind, &self.config.folder, Some(name)).exists(text))
     }
 

@@ -81,11 +81,30 @@ impl Site {
 
     /// The engine under `backup`, with its process id.
     pub(crate) fn start(&self) -> (Application, Pid) {
-        let mut backup = self.backup().arg("--").0;
-        let mut application =
-            Application::start(backup.args(self.engine_under(r#"echo $$; exec "$@""#)));
+        let mut application = self.start_with(&[]);
         let Some(id) = application.line() else { panic!("no start: {}", application.end().1) };
         (application, Pid::from_raw(id.parse().unwrap()).unwrap())
+    }
+
+    /// The engine under `backup` with these options. Its first line is its process id.
+    pub(crate) fn start_with(&self, options: &[&str]) -> Application {
+        let mut backup = self.backup().args(options).arg("--").0;
+        Application::start(backup.args(self.engine_under(r#"echo $$; exec "$@""#)))
+    }
+
+    /// Another machine with the same archive, and no database yet.
+    pub(crate) fn twin(&self) -> Self {
+        Self {
+            archive: self.archive.clone(),
+            variables: self.variables.clone(),
+            ..Self::new(self.engine.setup)
+        }
+    }
+
+    /// What our reader finds in the database, with no engine that would change it.
+    pub(crate) fn rows(&self) -> Option<Contents> {
+        let read = self.ours(&["changes", "--snapshot"]).arg(&self.engine.db).run();
+        (read.code == Some(0)).then(|| Model::of(&read.events()).contents())
     }
 
     /// A command whose children open the database one after another, under `backup` or by itself.
@@ -207,6 +226,16 @@ impl Application {
 
     fn line(&self) -> Option<String> {
         self.lines.recv_timeout(PATIENCE).ok()
+    }
+
+    /// What it has printed since the last call.
+    pub(crate) fn take_lines(&self) -> Vec<String> {
+        self.lines.try_iter().collect()
+    }
+
+    #[track_caller]
+    pub(crate) fn awaits(&self, words: &str) {
+        eventually(words, || self.errors().contains(words));
     }
 
     /// Runs a script to its end; `false` if the application ended first.

@@ -88,6 +88,9 @@ fn a_checkpoint_from_outside_the_command_is_reported_at_once() {
     let mut application = Application::start(&mut site.backup().args(&["--", "cat"]).0);
     application.send("[\"done\"]\n");
     application.run("");
+    // A checkpoint from before the backup's first look is a break instead.
+    site.engine.run(&inserts([0]));
+    site.await_archive();
     site.engine.run(&(inserts([1]) + CHECKPOINT));
     eventually("a warning", || application.errors().contains("a checkpoint was not held"));
 }

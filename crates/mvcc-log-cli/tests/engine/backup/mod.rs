@@ -2,7 +2,12 @@
 
 mod application;
 mod command;
+mod copy;
+mod durable;
 mod failures;
+mod fleet;
 mod hold;
 mod restores;
+mod sealed;
+mod standby;
 mod timelines;

@@ -1,78 +1,60 @@
-use std::path::PathBuf;
-use std::time::Duration;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use clap::{Args, Subcommand};
-use mvcc_log_archive::{Listing, PruneOptions, Span, list, prune};
+use clap::Args;
+use mvcc_log_archive::{Listing, Span, list_sealed};
 use mvcc_log_cdc::Position;
 
-use crate::args::KeyArgs;
+use super::prefix::{archives_under, for_each};
+use crate::args::ArchiveKeyArgs;
 use crate::exit::Exit;
 use crate::output;
 use crate::text::count;
-use crate::times::{format_time, parse_age};
-
-/// Look after an archive.
-#[derive(Subcommand)]
-pub(crate) enum Archive {
-    /// Show what can be restored: spans of time and positions, the breaks and forks between them, and sizes.
-    #[command(after_help = "Example:\n  mvcc-log archive list s3://bucket/app")]
-    List(List),
-    /// Drop old history, and keep what remains restorable.
-    ///
-    /// Whole generations go, up to the newest base that the options allow. This is safe while the database is open.
-    /// It needs the key of an encrypted one only if no backup has checked that base.
-    #[command(after_help = "Example:\n  mvcc-log archive prune history --older-than 7d")]
-    Prune(Prune),
-}
+use crate::times::format_time;
 
 #[derive(Args)]
 pub(crate) struct List {
-    /// A folder, or s3://BUCKET/PREFIX.
+    /// A folder or a URL: an archive, or a prefix that holds archives.
     archive: PathBuf,
-    /// Print one JSON object.
-    #[arg(long)]
-    json: bool,
-}
-
-#[derive(Args)]
-pub(crate) struct Prune {
-    /// A folder, or s3://BUCKET/PREFIX.
-    archive: PathBuf,
-    /// Keep what it takes to restore to any time within this long, such as 7d or 12h.
-    #[arg(long, value_name = "AGE", value_parser = parse_age)]
-    older_than: Option<Duration>,
-    /// Keep at least the newest N generations. Each checkpoint starts one.
-    #[arg(long, value_name = "N")]
-    keep: Option<u64>,
-    /// Keep what it takes to restore to this position, and to resume from it.
-    #[arg(long, value_name = "POSITION")]
-    before: Option<Position>,
-    /// Say what would go, and remove nothing.
-    #[arg(long)]
-    dry_run: bool,
-    /// Print one JSON object.
+    /// Print one JSON object, or for a prefix one on each line.
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    key: KeyArgs,
-}
-
-impl Archive {
-    pub(crate) fn run(self) -> Result<Exit> {
-        match self {
-            Self::List(command) => command.run(),
-            Self::Prune(command) => command.run(),
-        }
-    }
+    key: ArchiveKeyArgs,
 }
 
 impl List {
-    fn run(self) -> Result<Exit> {
-        let listing = list(&self.archive)?;
+    pub(super) fn run(self) -> Result<Exit> {
+        let key = self.key.key()?;
+        if let Some(archives) = archives_under(&self.archive)? {
+            let list = |archive: &Path| Ok(list_sealed(archive, key.as_ref())?);
+            return for_each(&archives, list, |archive, listing| {
+                let mut json = as_json(&listing);
+                json["archive"] = archive.display().to_string().into();
+                output::print_report(self.json, json, [as_line(archive, &listing)])?;
+                require_sound(listing)
+            });
+        }
+        let listing = list_sealed(&self.archive, key.as_ref())?;
         output::print_report(self.json, as_json(&listing), as_text(&listing))?;
-        listing.damage.into_iter().next().map_or(Ok(Exit::Done), |damage| Err(damage.into()))
+        require_sound(listing).map(|()| Exit::Done)
     }
+}
+
+fn require_sound(listing: Listing) -> Result<()> {
+    listing.damage.into_iter().next().map_or(Ok(()), |damage| Err(damage.into()))
+}
+
+fn as_line(archive: &Path, listing: &Listing) -> String {
+    let reach = match listing.spans.last() {
+        Some(span) if span.restorable_from.is_some() => {
+            let time =
+                span.times.map(|(_, to)| format!(" of {}", format_time(to))).unwrap_or_default();
+            format!("up to commit {}{time}", span.last.commit_ts())
+        }
+        _ => "its newest commit is not restorable".into(),
+    };
+    format!("{}: {reach}; {}", archive.display(), as_text(listing).pop().unwrap_or_default())
 }
 
 fn as_json(listing: &Listing) -> serde_json::Value {
@@ -162,31 +144,4 @@ fn describe(span: &Span) -> Vec<String> {
         format!("     {changes} with no commit, where consumers of changes need a snapshot")
     }));
     lines
-}
-
-impl Prune {
-    fn run(self) -> Result<Exit> {
-        let Self { archive, older_than, keep, before, dry_run, json, key } = self;
-        let mut options = PruneOptions::new();
-        (options.older_than, options.reader) = (older_than, key.reader()?);
-        (options.keep, options.before, options.dry_run) = (keep.unwrap_or(0), before, dry_run);
-        let report = prune(&archive, &options)?;
-        let fields = serde_json::json!({
-            "removed": report.generations,
-            "bytes": report.bytes,
-            "kept": report.kept,
-            "starts_from": report.starts_from.0,
-            "dry_run": dry_run,
-        });
-        let line = format!(
-            "{} {} ({}), leaving {} from commit {} on",
-            if dry_run { "would remove" } else { "removed" },
-            count(report.generations, "generation"),
-            count(report.bytes, "byte"),
-            report.kept,
-            report.starts_from,
-        );
-        output::print_report(json, fields, [line])?;
-        Ok(Exit::Done)
-    }
 }

@@ -1,9 +1,12 @@
-//! A store in S3, or in a server that speaks its protocol and honours `If-None-Match`.
+//! A store in S3, Google Cloud Storage or Azure, or in a server that speaks one's protocol and has conditional writes.
 
+mod azure;
 mod client;
 mod failure;
+mod google;
 mod object;
 mod profile;
+mod s3;
 mod settings;
 mod transport;
 
@@ -15,15 +18,13 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use mvcc_log_reader::ReadAt;
-use object_store::aws::AmazonS3;
-use object_store::list::{PaginatedListOptions, PaginatedListStore};
-use object_store::multipart::MultipartStore;
+use object_store::list::PaginatedListOptions;
 use object_store::path::Path as Key;
-use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutPayload};
+use object_store::{ListResult, ObjectStoreExt, PutMode, PutPayload};
 
-use self::client::{Client, runtime};
+use self::client::{Api, Client, runtime};
 use self::object::Object;
-use crate::{Listed, Location, LocationError, Short, Store, lock, present};
+use crate::{Cloud, Listed, Location, LocationError, Short, Store, lock, present};
 
 /// The most that one request carries, each way.
 const PART_LEN: u64 = 8 << 20;
@@ -38,7 +39,7 @@ const MAX_PARTS: u64 = 10_000;
 ///   caller's own object.
 /// - Up to 8 MiB, only one of two rival writes succeeds. Above that, the name is checked before the upload only.
 /// - An object of the last listing opens without a request, so its first read may find it gone.
-pub struct S3 {
+pub struct Bucket {
     location: PathBuf,
     prefix: Key,
     client: Client,
@@ -46,19 +47,29 @@ pub struct S3 {
     sizes: Mutex<HashMap<String, u64>>,
 }
 
-impl S3 {
-    /// The store at `s3://BUCKET/PREFIX`, with the `AWS_*` settings among these environment variables.
+impl Bucket {
+    /// The store under this prefix, with the cloud's settings among these environment variables.
     pub fn new(
+        cloud: Cloud,
         bucket: &str,
         prefix: &str,
         variables: impl IntoIterator<Item = (String, String)>,
     ) -> Result<Self, LocationError> {
-        let place = Location::S3 { bucket: bucket.into(), prefix: prefix.into() }.to_string();
+        let place =
+            Location::Bucket { cloud, bucket: bucket.into(), prefix: prefix.into() }.to_string();
         let refuse = |cause, remedy| LocationError { place: place.clone(), cause, remedy };
         let prefix =
             Key::parse(prefix).map_err(|error| refuse(error.to_string(), "correct the prefix"))?;
-        let client = settings::client(bucket, variables)
-            .map_err(|cause| refuse(cause, "check the AWS_* variables"))?;
+        let variables = settings::trimmed(variables);
+        let client = match cloud {
+            Cloud::S3 => {
+                s3::client(bucket, variables).map_err(|it| refuse(it, "check the AWS_* variables"))
+            }
+            Cloud::Google => google::client(bucket, variables)
+                .map_err(|it| refuse(it, "check the GOOGLE_* variables")),
+            Cloud::Azure => azure::client(bucket, variables)
+                .map_err(|it| refuse(it, "check the AZURE_* variables")),
+        }?;
         Ok(Self { location: place.into(), prefix, client, sizes: Mutex::default() })
     }
 
@@ -69,9 +80,9 @@ impl S3 {
     }
 
     fn put(&self, key: &Key, whole: &PutPayload, mode: &PutMode) -> io::Result<()> {
-        let put = |s3: AmazonS3, key: Key| {
+        let put = |api: Arc<dyn Api>, key: Key| {
             let (whole, mode) = (whole.clone(), mode.clone());
-            async move { s3.put_opts(&key, whole, mode.into()).await }
+            async move { api.put_opts(&key, whole, mode.into()).await }
         };
         self.client.ask(key, put).map(drop)
     }
@@ -81,66 +92,86 @@ impl S3 {
             .map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))
     }
 
+    /// `None` for a folder that was made in a web console, which is an object with the prefix's own name.
+    fn name_of(&self, key: &Key) -> Option<String> {
+        Some(key.prefix_match(&self.prefix)?.next()?.as_ref().to_owned())
+    }
+
+    /// A server may disregard `after`.
+    fn for_each_page(&self, after: &str, mut visit: impl FnMut(ListResult)) -> io::Result<()> {
+        let folder = Some(format!("{}/", self.prefix)).filter(|folder| folder != "/");
+        let has_offset = !after.is_empty() && self.client.takes_offsets;
+        let mut options = PaginatedListOptions {
+            offset: has_offset.then(|| folder.clone().unwrap_or_default() + after),
+            delimiter: Some("/".into()),
+            ..Default::default()
+        };
+        loop {
+            let page = self.client.ask(&self.prefix, |api, _| {
+                let (folder, asked) = (folder.clone(), options.clone());
+                async move { api.list_paginated(folder.as_deref(), asked).await }
+            })?;
+            visit(page.result);
+            options.page_token = page.page_token.filter(|token| !token.is_empty());
+            if options.page_token.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
     fn sizes(&self) -> MutexGuard<'_, HashMap<String, u64>> {
         lock(&self.sizes)
     }
 
     fn create_in_parts(&self, key: &Key, bytes: &dyn ReadAt, len: u64) -> io::Result<()> {
         let upload =
-            self.client.ask(key, |s3, key| async move { s3.create_multipart(&key).await })?;
+            self.client.ask(key, |api, key| async move { api.create_multipart(&key).await })?;
         let part_len = PART_LEN.max(len.div_ceil(MAX_PARTS));
         let parts = (0..len.div_ceil(part_len)).map(|index| {
             let offset = index * part_len;
             let part = read(bytes, offset, part_len.min(len - offset))?;
-            self.client.ask(key, |s3, key| {
+            self.client.ask(key, |api, key| {
                 let (part, upload) = (part.clone(), upload.clone());
-                async move { s3.put_part(&key, &upload, index as usize, part).await }
+                async move { api.put_part(&key, &upload, index as usize, part).await }
             })
         });
         let outcome = parts.collect::<io::Result<Vec<_>>>().and_then(|parts| {
-            self.client.ask(key, |s3, key| {
+            self.client.ask(key, |api, key| {
                 let (parts, upload) = (parts.clone(), upload.clone());
-                async move { s3.complete_multipart(&key, &upload, parts).await }
+                async move { api.complete_multipart(&key, &upload, parts).await }
             })
         });
         if outcome.is_err() {
             // Parts cost money until they are dropped. The server may be away, so nobody waits for this.
-            let (s3, key) = (self.client.s3.clone(), key.clone());
-            runtime()?.spawn(async move { s3.abort_multipart(&key, &upload).await });
+            let (api, key) = (self.client.api.clone(), key.clone());
+            runtime()?.spawn(async move { api.abort_multipart(&key, &upload).await });
         }
         outcome.map(drop)
     }
 }
 
-impl Store for S3 {
+impl Store for Bucket {
     fn location(&self) -> &Path {
         &self.location
     }
 
+    fn folders(&self) -> io::Result<Vec<String>> {
+        let mut names = Vec::new();
+        self.for_each_page("", |page| {
+            names.extend(page.common_prefixes.iter().filter_map(|folder| self.name_of(folder)));
+        })?;
+        names.sort_unstable();
+        Ok(names)
+    }
+
     fn list_after(&self, after: &str) -> io::Result<Vec<Listed>> {
-        let folder = Some(format!("{}/", self.prefix)).filter(|folder| folder != "/");
-        let mut options = PaginatedListOptions {
-            offset: (!after.is_empty()).then(|| folder.clone().unwrap_or_default() + after),
-            delimiter: Some("/".into()),
-            ..Default::default()
-        };
         let mut objects = Vec::new();
-        loop {
-            let page = self.client.ask(&self.prefix, |s3, _| {
-                let (folder, asked) = (folder.clone(), options.clone());
-                async move { s3.list_paginated(folder.as_deref(), asked).await }
-            })?;
-            // A folder that was made in a web console is an object with the prefix's own name.
-            objects.extend(page.result.objects.iter().filter_map(|object| {
-                let name = object.location.prefix_match(&self.prefix)?.next()?;
-                (name.as_ref() > after)
-                    .then(|| Listed { name: name.as_ref().to_owned(), len: object.size })
+        self.for_each_page(after, |page| {
+            objects.extend(page.objects.iter().filter_map(|object| {
+                let name = self.name_of(&object.location).filter(|name| **name > *after)?;
+                Some(Listed { name, len: object.size })
             }));
-            options.page_token = page.page_token.filter(|token| !token.is_empty());
-            if options.page_token.is_none() {
-                break;
-            }
-        }
+        })?;
         objects.sort_unstable();
         let mut sizes = self.sizes();
         sizes.retain(|name, _| **name <= *after);
@@ -176,7 +207,7 @@ impl Store for S3 {
         for name in names {
             self.sizes().remove(name);
             let key = self.key(name)?;
-            present(self.client.ask(&key, |s3, key| async move { s3.delete(&key).await }))?;
+            present(self.client.ask(&key, |api, key| async move { api.delete(&key).await }))?;
         }
         Ok(())
     }
@@ -192,16 +223,15 @@ impl Store for S3 {
 
     fn neighbour(&self, location: &str) -> io::Result<Arc<dyn Store>> {
         match [Path::new(location), &self.location].map(Location::parse) {
-            [Ok(Location::S3 { bucket, prefix }), Ok(Location::S3 { bucket: own, .. })]
-                if bucket == own =>
-            {
-                Ok(Arc::new(Self {
-                    location: location.into(),
-                    prefix: Key::parse(prefix).map_err(io::Error::other)?,
-                    client: self.client.clone(),
-                    sizes: Mutex::default(),
-                }))
-            }
+            [
+                Ok(Location::Bucket { cloud, bucket, prefix }),
+                Ok(Location::Bucket { cloud: own_cloud, bucket: own, .. }),
+            ] if (cloud, &bucket) == (own_cloud, &own) => Ok(Arc::new(Self {
+                location: location.into(),
+                prefix: Key::parse(prefix).map_err(io::Error::other)?,
+                client: self.client.clone(),
+                sizes: Mutex::default(),
+            })),
             _ => Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not in the same bucket")),
         }
     }
@@ -212,9 +242,9 @@ impl Store for S3 {
 }
 
 /// A derived one would show the client's credentials.
-impl fmt::Debug for S3 {
+impl fmt::Debug for Bucket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("S3").field(&self.location).finish()
+        f.debug_tuple("Bucket").field(&self.location).finish()
     }
 }
 

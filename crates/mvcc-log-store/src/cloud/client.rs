@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
-use object_store::aws::AmazonS3;
+use object_store::ObjectStore;
+use object_store::list::PaginatedListStore;
+use object_store::multipart::MultipartStore;
 use object_store::path::Path as Key;
 use tokio::runtime::{Builder, Runtime};
 
@@ -19,11 +21,19 @@ const FIRST_READ_AHEAD: u64 = 64 << 10;
 const PAUSE: Duration = Duration::from_millis(500);
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
+/// What is used of each cloud's client.
+pub(super) trait Api: ObjectStore + PaginatedListStore + MultipartStore {}
+
+impl<T: ObjectStore + PaginatedListStore + MultipartStore> Api for T {}
+
 #[derive(Clone)]
 pub(super) struct Client {
-    pub(super) s3: AmazonS3,
+    pub(super) api: Arc<dyn Api>,
+    /// Whether a listing can start after a name.
+    pub(super) takes_offsets: bool,
     pub(super) patience: Duration,
-    has_keys: bool,
+    /// What to add to an error if no variable gives credentials.
+    lack_of_keys: Option<&'static str>,
     shared: Arc<Shared>,
 }
 
@@ -36,8 +46,14 @@ struct Shared {
 }
 
 impl Client {
-    pub(super) fn new(s3: AmazonS3, has_keys: bool) -> Self {
-        Self { s3, patience: Duration::ZERO, has_keys, shared: Arc::default() }
+    pub(super) fn new(api: impl Api, lack_of_keys: Option<&'static str>) -> Self {
+        Self {
+            api: Arc::new(api),
+            takes_offsets: true,
+            patience: Duration::ZERO,
+            lack_of_keys,
+            shared: Arc::default(),
+        }
     }
 
     pub(super) fn stop_waiting_at(&self, stop: &Arc<AtomicBool>) {
@@ -57,7 +73,7 @@ impl Client {
     pub(super) fn ask<T: Send + 'static, F>(
         &self,
         key: &Key,
-        request: impl Fn(AmazonS3, Key) -> F,
+        request: impl Fn(Arc<dyn Api>, Key) -> F,
     ) -> io::Result<T>
     where
         F: Future<Output = object_store::Result<T>> + Send + 'static,
@@ -65,17 +81,18 @@ impl Client {
         let (started, mut warned_at) = (Instant::now(), None::<Instant>);
         loop {
             let (request, (sender, answer)) =
-                (request(self.s3.clone(), key.clone()), mpsc::channel());
+                (request(self.api.clone(), key.clone()), mpsc::channel());
             runtime()?.spawn(async move { drop(sender.send(request.await)) });
-            let error = match answer.recv().map_err(|_| io::Error::other("the S3 client failed"))? {
-                Ok(answer) => {
-                    self.shared.has_answered.store(true, Relaxed);
-                    return Ok(answer);
-                }
-                Err(error) => error,
-            };
+            let error =
+                match answer.recv().map_err(|_| io::Error::other("the store's client failed"))? {
+                    Ok(answer) => {
+                        self.shared.has_answered.store(true, Relaxed);
+                        return Ok(answer);
+                    }
+                    Err(error) => error,
+                };
             let patience = self.patience_with(&error);
-            let error = failure::to_io(&error, self.has_keys);
+            let error = failure::to_io(&error, self.lack_of_keys);
             if started.elapsed() >= patience || lock(&self.shared.stop).load(Relaxed) {
                 return Err(error);
             }

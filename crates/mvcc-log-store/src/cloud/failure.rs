@@ -25,7 +25,7 @@ pub(super) enum Cause {
 }
 
 impl Cause {
-    /// Takes only S3's error code from the body. The rest may echo the request's credentials.
+    /// Takes only the error code from the body. The rest may echo the request's credentials.
     pub(super) fn refused(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Self {
         let word = |text: &str| -> String {
             let is_plain = |letter: &char| letter.is_ascii_alphanumeric() || ".-".contains(*letter);
@@ -33,6 +33,9 @@ impl Cause {
         };
         let body = String::from_utf8_lossy(body);
         let code = body.split_once("<Code>").map(|(_, rest)| word(rest)).unwrap_or_default();
+        // Azure has it in a header too, which is all that some answers have.
+        let code =
+            headers.get("x-ms-error-code").and_then(|it| it.to_str().ok()).map_or(code, word);
         let region = headers.get("x-amz-bucket-region").and_then(|region| region.to_str().ok());
         Self::Refused { status, code, region: region.map(word) }
     }
@@ -74,14 +77,21 @@ impl Failure {
         };
         match (status, code) {
             // Only the server's own word counts as an absence. A wrong address gives 404 too.
-            (404, "NoSuchKey") => (ErrorKind::NotFound, "there is no such object"),
-            (_, "NoSuchBucket") => (ErrorKind::InvalidInput, "the bucket does not exist"),
-            (304 | 412, _) => (ErrorKind::AlreadyExists, "the object exists already"),
+            (404, "NoSuchKey" | "BlobNotFound") => (ErrorKind::NotFound, "there is no such object"),
+            (_, "NoSuchBucket" | "ContainerNotFound") => {
+                (ErrorKind::InvalidInput, "the bucket does not exist")
+            }
+            (304 | 412, _) | (409, "BlobAlreadyExists") => {
+                (ErrorKind::AlreadyExists, "the object exists already")
+            }
             (301 | 307, _) | (_, "AuthorizationHeaderMalformed") => {
                 (ErrorKind::InvalidInput, "AWS_REGION must name the bucket's region")
             }
             (401 | 403, _) | (_, "ExpiredToken" | "InvalidToken" | "RequestTimeTooSkewed") => {
                 (ErrorKind::PermissionDenied, why_denied(code))
+            }
+            (409, "BlobArchived") => {
+                (ErrorKind::PermissionDenied, why_denied("InvalidObjectState"))
             }
             (501, _) => (ErrorKind::Unsupported, "the server may lack conditional writes"),
             // 409 is a rival write under way, which may yet fail.
@@ -100,7 +110,9 @@ fn why_denied(code: &str) -> &'static str {
             "the object is in cold storage, such as Glacier, and has to be brought back from there first"
         }
         "InvalidAccessKeyId" => "the server does not know the key id of these credentials",
-        "SignatureDoesNotMatch" => "the secret key of the credentials is wrong",
+        "SignatureDoesNotMatch" | "AuthenticationFailed" => {
+            "the secret key of the credentials is wrong"
+        }
         "ExpiredToken" | "InvalidToken" => {
             "the session token of the credentials is wrong or has expired"
         }
@@ -148,16 +160,13 @@ impl From<Failure> for HttpError {
     }
 }
 
-pub(super) fn to_io(error: &object_store::Error, has_keys: bool) -> io::Error {
+pub(super) fn to_io(error: &object_store::Error, lack_of_keys: Option<&str>) -> io::Error {
     let Some(failure) = Failure::within(error) else {
-        return io::Error::other(format!("the S3 request failed: {error}"));
+        return io::Error::other(format!("the request failed: {error}"));
     };
-    let hint = match failure.meaning().0 {
-        ErrorKind::NotFound | ErrorKind::AlreadyExists => "",
-        _ if has_keys => "",
-        _ => {
-            ". Neither AWS_ACCESS_KEY_ID nor a profile gives keys, so this machine's role was asked for"
-        }
+    let hint = match (failure.meaning().0, lack_of_keys) {
+        (ErrorKind::NotFound | ErrorKind::AlreadyExists, _) | (_, None) => String::new(),
+        (_, Some(lack)) => format!(". {lack}, so this machine's role was asked for"),
     };
     io::Error::new(failure.meaning().0, format!("{failure}{hint}"))
 }

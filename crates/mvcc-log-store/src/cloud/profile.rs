@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use ini::{Ini, ParseOption};
 
-use super::settings::{ENDPOINTS, has_role};
+use super::s3::{ENDPOINTS, has_role};
 use crate::present;
 
 const MAX_FILE_LEN: u64 = 4 << 20;

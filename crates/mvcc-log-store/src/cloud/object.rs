@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use mvcc_log_reader::ReadAt;
 use object_store::path::Path as Key;
-use object_store::{GetOptions, GetResult, ObjectStore};
+use object_store::{GetOptions, GetResult};
 
 use super::failure::Failure;
 use super::transport::AnsweredAt;
@@ -131,10 +131,10 @@ fn fetch_with_age(
     key: &Key,
     range: Range<u64>,
 ) -> io::Result<(Bytes, u64, Duration)> {
-    client.ask(key, |s3, key| {
+    client.ask(key, |api, key| {
         let options = GetOptions { range: Some(range.clone().into()), ..GetOptions::default() };
         async move {
-            match s3.get_opts(&key, options).await {
+            match api.get_opts(&key, options).await {
                 Ok(answer) => {
                     let (size, age) = (answer.meta.size, age_of(&answer).unwrap_or_default());
                     Ok((answer.bytes().await?, size, age))

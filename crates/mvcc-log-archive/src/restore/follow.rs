@@ -1,0 +1,285 @@
+//! Keeps a database equal to its archive's newest state.
+
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use mvcc_log_history::archive::{Archive, Point, Purpose, is_missing};
+use mvcc_log_history::{
+    ErrorKind, FileStamp, HistoryError, HistoryOptions, Opening, Position, Remedy,
+};
+use mvcc_log_store::Location;
+
+use super::files::Files;
+use super::replaced::{self, Unarchived};
+use super::update::{Held, Locked, page_size_of};
+use super::{RestoreOptions, RestoreTo, point, restore_from};
+use crate::ArchiveError;
+use crate::backup::share_a_table;
+
+/// Restores a database, and then fetches only what changes. A kill at any moment leaves a state that the archive had.
+pub struct Follower {
+    pub(crate) archive: Archive,
+    out: PathBuf,
+    files: Files,
+    mode: u32,
+    options: RestoreOptions,
+    /// What the files held when they had these stamps.
+    held: Option<(Held, Stamps)>,
+    kept: Vec<Kept>,
+}
+
+type Stamps = [Option<FileStamp>; 3];
+
+/// A copy of a database that had something which its archive lacks.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Kept {
+    /// The copy of the database file. Its log is beside it.
+    pub database: PathBuf,
+    /// The commits of its log that the archive never got. It may have others, in its pages.
+    pub unarchived: Option<Unarchived>,
+}
+
+/// What becomes of a database that a follower did not write.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stranger {
+    /// It is refused unless it is a state of the archive.
+    Refused,
+    /// A copy is kept unless it is one.
+    Kept,
+    /// The same, but one with none of the archive's tables is refused.
+    KeptIfRelated,
+    /// The same, but it stays as it is if a backup could go on from it.
+    MayLead,
+}
+
+impl Follower {
+    /// Opens the archive. Unless the options allow overwriting, `out` has to be missing or a state that the archive has.
+    pub fn open(
+        archive: &Path,
+        out: &Path,
+        options: &RestoreOptions,
+    ) -> Result<Self, ArchiveError> {
+        let opened = Archive::open(archive, options.archive_key.as_ref())?;
+        opened.store().stop_waiting_at(&options.reading.stop);
+        Self::of(opened, out, options)
+    }
+
+    pub(crate) fn of(
+        archive: Archive,
+        out: &Path,
+        options: &RestoreOptions,
+    ) -> Result<Self, ArchiveError> {
+        let files = Files::of(out, archive.path())?;
+        let mode = Location::parse(archive.path()).map_or(0o600, |at| at.mode_of_segments());
+        let options = RestoreOptions { to: RestoreTo::Latest, dry_run: false, ..options.clone() };
+        Ok(Self {
+            archive,
+            out: out.to_owned(),
+            files,
+            mode,
+            options,
+            held: None,
+            kept: Vec::new(),
+        })
+    }
+
+    /// Takes what the archive has that is new, and returns the position reached if that has changed. While an engine has
+    /// the database open, this is an error of the kind `Busy`.
+    pub fn turn(&mut self, now: Instant) -> Result<Option<Position>, ArchiveError> {
+        self.look(now)?;
+        self.update(if self.options.overwrite { Stranger::Kept } else { Stranger::Refused })
+    }
+
+    /// The copies that were made since the last call.
+    pub fn take_kept(&mut self) -> Vec<Kept> {
+        std::mem::take(&mut self.kept)
+    }
+
+    /// Finds the archive's new segments.
+    pub(crate) fn look(&self, now: Instant) -> Result<(), HistoryError> {
+        self.archive.index()?;
+        while self.archive.look_for_more(now)? {}
+        Ok(())
+    }
+
+    pub(crate) fn update(&mut self, stranger: Stranger) -> Result<Option<Position>, ArchiveError> {
+        let outcome = self.update_to_latest(stranger);
+        self.archive.rest();
+        if let Err(ArchiveError::Source(error)) = &outcome
+            && (is_missing(error) || error.kind() == ErrorKind::Gap)
+        {
+            self.archive.refresh()?;
+        }
+        outcome
+    }
+
+    fn update_to_latest(&mut self, stranger: Stranger) -> Result<Option<Position>, ArchiveError> {
+        let (to, _) = point::latest(&self.archive, &*self.archive.index()?)?;
+        let stamps = self.stamps()?;
+        self.held.take_if(|(_, then)| *then != stamps);
+        if self.held.as_ref().is_some_and(|(held, _)| held.point == Some(to)) {
+            return Ok(None);
+        }
+        if self.files.is_open() {
+            return Err(self.in_use());
+        }
+        let held = match self.held.take() {
+            Some((held, _)) => Some(held),
+            None if !self.out.metadata().is_ok_and(|file| file.len() > 0) => None,
+            None => match self.examine(to, stranger)? {
+                Examined::Leads => return Ok(None),
+                Examined::Follows(held) => held,
+            },
+        };
+        let page_size = page_size_of(&self.archive, to).map(|size| size as usize);
+        let fits = |held: &Held| {
+            page_size.is_some()
+                && held.hashes.as_ref().is_none_or(|it| Some(it.page_size()) == page_size)
+        };
+        let Some(mut held) = held.filter(fits) else { return self.restore_whole().map(Some) };
+        let failed = ArchiveError::io(&self.out);
+        let locked = Locked::take(&self.files).map_err(&failed)?;
+        // An engine may have come and gone meanwhile. The log is created only now, if it was missing.
+        let is_untouched =
+            |now: Stamps| now.iter().zip(stamps).all(|(now, then)| then.is_none() || *now == then);
+        let Some(locked) = locked.filter(|_| self.stamps().is_ok_and(is_untouched)) else {
+            return Err(self.in_use());
+        };
+        locked.update(&mut held, (&self.archive, to), &self.options.reading.reader)?;
+        let purpose = Purpose::of(&*self.archive.index()?, to);
+        Purpose::write(purpose, &locked.database, &self.files.database).map_err(&failed)?;
+        self.held = Some((held, self.stamps()?));
+        Ok(Some(to.position))
+    }
+
+    fn restore_whole(&mut self) -> Result<Position, ArchiveError> {
+        let options = RestoreOptions { overwrite: true, ..self.options.clone() };
+        let report = restore_from(&self.archive, (&self.out, &self.files, self.mode), &options)?;
+        self.kept.extend(report.kept.map(|folder| self.kept_in(&folder, None)));
+        let index = self.archive.index()?;
+        let point = point::latest(&self.archive, &index).ok().map(|(point, _)| point);
+        // The index may have moved on during the restore, and the next turn then compares.
+        if let Some(point) = point.filter(|point| point.position == report.position) {
+            let (image, highest) = (Some(point.sequence), point.position.commit_ts());
+            self.held =
+                Some((Held { image, point: Some(point), highest, hashes: None }, self.stamps()?));
+        }
+        Ok(report.position)
+    }
+
+    /// Finds out how a database that is there stands to the archive, and keeps a copy if that is needed.
+    fn examine(&mut self, to: Point, stranger: Stranger) -> Result<Examined, ArchiveError> {
+        let reading = self.options.reading.for_history();
+        let exists = || {
+            Err(ArchiveError::refused(
+                &self.out,
+                "it exists, and is no state that the archive has",
+                Remedy::Overwrite,
+            ))
+        };
+        let mut opening = match Opening::take(&self.out, &reading) {
+            Ok(opening) => opening,
+            Err(error)
+                if matches!(error.kind(), ErrorKind::Io | ErrorKind::Key | ErrorKind::Busy) =>
+            {
+                return Err(error.into());
+            }
+            Err(_) if stranger == Stranger::Refused => return exists(),
+            Err(_) => return Ok(Examined::Follows(None)),
+        };
+        let generation = replaced::generation_of(&mut opening, &self.archive, &reading)?;
+        if stranger == Stranger::MayLead && self.may_lead(&opening, generation.is_some())? {
+            return Ok(Examined::Leads);
+        }
+        let page_size = opening.read_pages(|image| Ok(image.page_size() as u32))?;
+        if generation.is_none() {
+            if stranger == Stranger::Refused {
+                return exists();
+            }
+            self.require_related(&opening, (to, stranger), &reading)?;
+            let unarchived = replaced::unarchived(&opening, &self.archive, &reading)?;
+            if page_size == page_size_of(&self.archive, to) {
+                let folder = self.files.keep_copy().map_err(ArchiveError::io(&self.out))?;
+                self.kept.push(self.kept_in(&folder, unarchived));
+            }
+        }
+        let (image, highest) = (
+            generation.filter(|_| !opening.base().is_in_wal),
+            replaced::highest_of(&opening, &reading),
+        );
+        let held = Held { image, point: None, highest, hashes: None };
+        Ok(Examined::Follows((page_size == page_size_of(&self.archive, to)).then_some(held)))
+    }
+
+    /// Whether a restore has set it back on purpose, or it is ahead of the archive with no other writer in between.
+    fn may_lead(&self, opening: &Opening, is_archived: bool) -> Result<bool, HistoryError> {
+        let index = self.archive.index()?;
+        if is_archived {
+            return Ok(Purpose::read(&self.out).is_some_and(|purpose| purpose.holds_for(&index)));
+        }
+        let newest = index.generations.last();
+        let is_behind = newest.is_some_and(|it| {
+            it.highest > replaced::highest_of(opening, &self.options.reading.for_history())
+        });
+        let end = newest.and_then(|newest| newest.end);
+        Ok((self.is_last_written()? && !is_behind)
+            || end.map_or(Ok(false), |end| opening.passes(end))?)
+    }
+
+    /// Whether the archive's last writer had this very file.
+    pub(crate) fn is_last_written(&self) -> Result<bool, HistoryError> {
+        let index = self.archive.index()?;
+        let last = index.file.or(index.head().and_then(|head| head.file));
+        Ok(last.zip(FileStamp::of(&self.out)?).is_some_and(|(last, own)| last.is_same_file(&own)))
+    }
+
+    fn require_related(
+        &self,
+        opening: &Opening,
+        (to, stranger): (Point, Stranger),
+        reading: &HistoryOptions,
+    ) -> Result<(), HistoryError> {
+        let salt = opening.log_start().map(|start| start.salt);
+        let knows_log =
+            salt.is_some() && self.archive.index()?.generations.iter().any(|it| it.salt == salt);
+        let (schema, _) = self.archive.schema(to.sequence, &reading.reader)?;
+        if stranger == Stranger::Kept || knows_log || share_a_table(&schema, &opening.base().schema)
+        {
+            return Ok(());
+        }
+        let cause = format!(
+            "it holds another database than {}, which has none of its tables",
+            self.out.display()
+        );
+        let remedy = "give each database its own archive, or move that one away";
+        Err(HistoryError::new(ErrorKind::Diverged, self.archive.path(), cause, remedy))
+    }
+
+    fn kept_in(&self, folder: &Path, unarchived: Option<Unarchived>) -> Kept {
+        Kept {
+            database: folder.join(self.files.database.file_name().unwrap_or_default()),
+            unarchived,
+        }
+    }
+
+    fn stamps(&self) -> Result<Stamps, HistoryError> {
+        let Files { database, log, wals: [_, wal], .. } = &self.files;
+        Ok([FileStamp::of(database)?, FileStamp::of(log)?, FileStamp::of(wal)?])
+    }
+
+    fn in_use(&self) -> ArchiveError {
+        let (cause, remedy) = (
+            "it is open, so it cannot be brought up to date",
+            "close it, and read it with `query`",
+        );
+        HistoryError::new(ErrorKind::Busy, &self.out, cause, remedy).into()
+    }
+}
+
+enum Examined {
+    /// It stays as it is.
+    Leads,
+    /// `None` if it has to be restored whole.
+    Follows(Option<Held>),
+}

@@ -1,0 +1,167 @@
+//! Brings a database to a later state of its archive where it is.
+//!
+//! It does what the engine does. Frames are appended to the log, and a checkpoint's pages go by way of the WAL. So
+//! wherever this stops, the files are ones that the engine recovers from.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter};
+
+use mvcc_log_format::{CommitTs, LogHeader, Salt, Version};
+use mvcc_log_history::archive::{Archive, PageHashes, Point};
+use mvcc_log_history::{HistoryError, WalWriter, WriteAt};
+use mvcc_log_reader::{ReadAt, ReaderOptions};
+use mvcc_log_store::{present, private_mode, sync_folder};
+
+use super::files::Files;
+use crate::staged::stage;
+use crate::{ArchiveError, random};
+
+const READ_LEN: usize = 1 << 20;
+
+/// What a database is known to hold.
+pub(super) struct Held {
+    /// The generation whose image its file is, if that is known.
+    pub(super) image: Option<u64>,
+    /// Its state, if its log is known to be that state's and nothing more.
+    pub(super) point: Option<Point>,
+    /// The highest commit in its log or its pages.
+    pub(super) highest: CommitTs,
+    /// The hashes of its file's pages, once they have been needed.
+    pub(super) hashes: Option<PageHashes>,
+}
+
+/// A database's files, which no engine can open meanwhile.
+pub(super) struct Locked<'f> {
+    files: &'f Files,
+    pub(super) database: File,
+    log: File,
+}
+
+impl<'f> Locked<'f> {
+    /// `None` if an engine has it open. Closing any other descriptor of the database ends the lock.
+    pub(super) fn take(files: &'f Files) -> io::Result<Option<Self>> {
+        if files.is_open() {
+            return Ok(None);
+        }
+        let mut options = File::options();
+        let database = options.read(true).write(true).open(&files.database)?;
+        #[cfg(unix)]
+        {
+            use rustix::fs::{FlockOperation::NonBlockingLockExclusive, fcntl_lock};
+            if fcntl_lock(&database, NonBlockingLockExclusive).is_err() {
+                return Ok(None);
+            }
+            std::os::unix::fs::OpenOptionsExt::mode(&mut options, private_mode(&files.database));
+        }
+        Ok(Some(Self {
+            files,
+            database,
+            log: options.create(true).truncate(false).open(&files.log)?,
+        }))
+    }
+
+    /// After an error, `held` says nothing any more.
+    pub(super) fn update(
+        &self,
+        held: &mut Held,
+        (archive, to): (&Archive, Point),
+        reading: &ReaderOptions,
+    ) -> Result<(), ArchiveError> {
+        let failed = ArchiveError::io(&self.files.database);
+        let kept_end = (held
+            .point
+            .filter(|it| it.sequence == to.sequence)
+            .and_then(|it| it.position.log()))
+        .filter(|own| {
+            to.position.log().is_some_and(|end| end.salt == own.salt && end.offset >= own.offset)
+        });
+        if held.image != Some(to.sequence) {
+            self.update_pages(held, (archive, to), reading)?;
+        }
+        if kept_end.is_none() {
+            self.log.set_len(0).map_err(&failed)?;
+        }
+        let from = kept_end.map_or(0, |end| end.offset);
+        super::copy_log(archive, (to, from), &self.log, &|error| self.cannot_write(error))?;
+        (held.image, held.point, held.highest) =
+            (Some(to.sequence), Some(to), to.position.commit_ts());
+        Ok(())
+    }
+
+    fn update_pages(
+        &self,
+        held: &mut Held,
+        (archive, to): (&Archive, Point),
+        reading: &ReaderOptions,
+    ) -> Result<(), ArchiveError> {
+        let (failed, [other_wal, wal_path]) =
+            (ArchiveError::io(&self.files.database), &self.files.wals);
+        let page_size = page_size_of(archive, to).unwrap_or_default() as usize;
+        let mut hashes = match held.hashes.take() {
+            Some(hashes) => hashes,
+            None => {
+                self.hashes(page_size, &archive.schema(to.sequence, reading)?.1).map_err(&failed)?
+            }
+        };
+        let staged = stage(wal_path, private_mode(&self.files.database)).map_err(&failed)?;
+        let wal = staged.as_file().try_clone().map_err(&failed)?;
+        let mut writer =
+            WalWriter::new(BufWriter::new(&wal), page_size as u32, random()).map_err(&failed)?;
+        let add = |number, page: &[u8]| {
+            writer.add(number, page).map_err(|error| self.cannot_write(error))
+        };
+        let image = archive.for_each_differing_page((held.image, to.sequence), &hashes, add)?;
+        let apply = || {
+            let pages = writer.commit(image.page_count)?;
+            // The engine refuses a WAL beside a log with no header, and would replay frames above the new boundary.
+            if self.log.size()? < LogHeader::LEN as u64
+                || Some(held.highest) > to.position.boundary()
+            {
+                self.log.set_len(self.log.size()?.min(LogHeader::LEN as u64))?;
+                self.log.write_at(&LogHeader::new(Version::V2, Salt(random())).encode(), 0)?;
+            }
+            self.log.sync_all()?;
+            staged.commit()?;
+            let mut page = vec![0; page_size];
+            for (number, offset) in pages {
+                wal.read_fully_at(&mut page, offset)?;
+                self.database.write_at(&page, u64::from(number - 1) * page_size as u64)?;
+                hashes.set(number, page_size, hashes.hash(number, &page))?;
+            }
+            hashes.cut_to(image.page_count);
+            self.database.set_len(u64::from(image.page_count) * page_size as u64)?;
+            self.database.sync_all()?;
+            [wal_path, other_wal]
+                .into_iter()
+                .try_for_each(|path| present(fs::remove_file(path)).map(drop))?;
+            wal_path.parent().map_or(Ok(()), sync_folder)
+        };
+        apply().map_err(&failed)?;
+        held.hashes = Some(hashes);
+        Ok(())
+    }
+
+    /// Those of the file itself, whatever its WAL has.
+    fn hashes(&self, page_size: usize, reading: &ReaderOptions) -> io::Result<PageHashes> {
+        let (mut hashes, mut buffer, mut number) = (PageHashes::default(), vec![0; READ_LEN], 0);
+        hashes.set_encryption(reading);
+        for offset in (0..self.database.size()?).step_by(READ_LEN) {
+            let len = self.database.read_fully_at(&mut buffer, offset)?;
+            for page in buffer[..len].chunks_exact(page_size) {
+                number += 1;
+                hashes.set(number, page_size, hashes.hash(number, page))?;
+            }
+        }
+        Ok(hashes)
+    }
+
+    fn cannot_write(&self, error: io::Error) -> HistoryError {
+        super::cannot_write(&self.files.database, error)
+    }
+}
+
+/// `None` for a generation of format 1, and for a size that no database has.
+pub(super) fn page_size_of(archive: &Archive, point: Point) -> Option<u32> {
+    let size = archive.index().ok()?.get(point.sequence)?.recorded.as_ref()?.image?.0.page_size;
+    (size.is_power_of_two() && (512..=65_536).contains(&size)).then_some(size)
+}

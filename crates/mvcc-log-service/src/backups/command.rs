@@ -1,0 +1,121 @@
+//! Runs the application: routes its paused calls, and ends it when it must not go on.
+
+use std::io;
+use std::process::{Command, ExitStatus};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use super::{Backups, PATIENCE};
+use crate::deadline::Deadlines;
+use crate::hold::{Application, Happening, Held, Moment};
+use crate::lock;
+
+/// A command that was told to end is not waited for longer than this.
+const GRACE: Duration = Duration::from_secs(10);
+/// How often a command's deadline is renewed.
+const FENCE_TICK: Duration = Duration::from_millis(50);
+
+/// What the application has done.
+pub(crate) enum CommandNews {
+    /// It is about to start the WAL of a database that no backup has, or to commit there. The call goes on when this is
+    /// dropped.
+    Stranger(Held),
+    /// It has ended, or cannot be waited for and was told to end.
+    Exited(io::Result<ExitStatus>),
+}
+
+impl Backups {
+    /// Starts the application with its checkpoints held, and with `holds_commits` those too. `id` has its process id
+    /// while it runs. The result is why checkpoints cannot be held, if so.
+    pub(crate) fn run(
+        self: &Arc<Self>,
+        (mut command, id): (Command, Arc<AtomicU32>),
+        holds_commits: bool,
+        tell: impl Fn(CommandNews) + Send + 'static,
+    ) -> io::Result<Option<io::Error>> {
+        let mut deadlines = None;
+        if let Some([_, left]) = self.pulses.0.time_to_fence() {
+            deadlines.insert(Deadlines::pass_to(&mut command)?).0.send(left);
+        }
+        let (mut application, why_unheld) = Application::start(command, holds_commits)?;
+        let deadlines = deadlines.map(|(deadlines, _)| deadlines);
+        id.store(application.id(), Relaxed);
+        self.has_command.store(true, Relaxed);
+        self.is_holding.store(why_unheld.is_none(), Relaxed);
+        self.holds_commits.store(holds_commits, Relaxed);
+        let backups = self.clone();
+        std::thread::Builder::new().name("mvcc-log-hold".into()).spawn(move || {
+            let status = backups.supervise(&mut application, deadlines, &tell);
+            id.store(0, Relaxed);
+            backups
+                .has_command_succeeded
+                .store(status.as_ref().is_ok_and(ExitStatus::success), Relaxed);
+            tell(CommandNews::Exited(status));
+        })?;
+        Ok(why_unheld)
+    }
+
+    fn supervise(
+        &self,
+        application: &mut Application,
+        mut deadlines: Option<Deadlines>,
+        tell: &dyn Fn(CommandNews),
+    ) -> io::Result<ExitStatus> {
+        let (mut told_at, mut renewed_at) = (None::<Instant>, Instant::now());
+        loop {
+            let tick = if deadlines.is_some() { FENCE_TICK } else { PATIENCE };
+            let happening = application.next(tick).inspect_err(|_| application.terminate())?;
+            if let Some(deadlines) = deadlines.as_mut()
+                && (renewed_at.elapsed() >= FENCE_TICK || matches!(happening, Happening::Exited(_)))
+            {
+                self.renew(deadlines);
+                renewed_at = Instant::now();
+            }
+            match happening {
+                Happening::Held(held) => self.route(held, tell),
+                Happening::Nothing => {}
+                Happening::Exited(status) => return Ok(status),
+            }
+            if self.is_command_unwanted.load(Relaxed) && told_at.is_none() {
+                application.terminate();
+                told_at = Some(Instant::now());
+            }
+            if told_at.is_some_and(|at| at.elapsed() > GRACE) {
+                return Err(io::Error::other("it was told to end, and has not"));
+            }
+        }
+    }
+
+    /// Moves the command's deadline on, unless it is too late for that.
+    fn renew(&self, deadlines: &mut Deadlines) {
+        let [to_notice, to_kill] = self.pulses.0.time_to_fence().unwrap_or_default();
+        // After a pause of this process, a new beat says nothing of the time between.
+        if to_notice.is_zero() || deadlines.has_passed() {
+            self.is_fenced.store(true, Relaxed);
+            self.is_command_unwanted.store(true, Relaxed);
+        }
+        if !self.is_fenced.load(Relaxed) {
+            deadlines.send(to_kill);
+        }
+    }
+
+    fn route(&self, held: Held, tell: &dyn Fn(CommandNews)) {
+        if held.moment == Moment::Sync && self.is_command_unwanted.load(Relaxed) {
+            // Its backup may be gone, so nothing would hold the commit.
+            held.fail();
+        } else if held.file.is_none() && starts_wal(&held) && lock(&self.sole).strong_count() == 0 {
+            // It may be the WAL of a new database, which the owner has to look for first.
+            tell(CommandNews::Stranger(held));
+        } else if let Some(held) = self.pass_on(held)
+            && (starts_wal(&held) || held.moment == Moment::Sync)
+        {
+            tell(CommandNews::Stranger(held));
+        }
+    }
+}
+
+fn starts_wal(held: &Held) -> bool {
+    let is_wal = |file: &std::path::PathBuf| file.as_os_str().as_encoded_bytes().ends_with(b"-wal");
+    held.moment == Moment::WalStart && held.file.as_ref().is_none_or(is_wal)
+}
