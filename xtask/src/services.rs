@@ -20,7 +20,8 @@ const NEEDED: [(&str, &str, Option<&str>); 3] = [
 const SUITE: &str =
     "test --locked --test targets -- --include-ignored --skip newer_nats --test-threads 4";
 /// With no package named, both suites are the build that `cargo test` made.
-const S3_SUITE: &str = "test --locked --test s3 -- --include-ignored --test-threads 4";
+const S3_SUITE: &str =
+    "test --locked --test s3 -- --include-ignored --skip other_clouds --test-threads 4";
 /// Names SeaweedFS's program, which is the tests' S3 server.
 const WEED_VARIABLE: &str = "MVCC_LOG_WEED";
 

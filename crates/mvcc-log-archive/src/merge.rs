@@ -212,6 +212,7 @@ impl Merger<'_> {
         bytes.extend(self.archive.read_blob(segment, &chunk.bytes)?);
         if let Some((earlier, later)) = joined.commits.zip(chunk.commits) {
             times.extend(self.archive.read_blob(segment, &later.times)?);
+            joined.wal = chunk.wal;
             joined.commits = Some(Commits { highest: earlier.highest.max(later.highest), ..later });
         }
         joined.is_portable = chunk.is_portable;

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
-use mvcc_log_bench::{scratch, script};
+use mvcc_log_bench::{APP, scratch, script, workload};
 use mvcc_log_testkit::{Engine, Setup};
 
 use crate::large::{database, one_row_and_a_checkpoint};
@@ -92,5 +92,26 @@ pub(crate) fn large() -> Result<()> {
         peer,
         Goal::Within(2.0),
     );
+    Ok(())
+}
+
+/// First backups with an archive key and without: of the `app` workload's log, and of pages that do not compress.
+pub(crate) fn sealed() -> Result<()> {
+    let (_folder, large) = database(200, 0)?;
+    for (name, engine) in [(APP, workload(APP, None)?), ("200 MB", large)] {
+        let back_up = |key: &str| {
+            let mut backup = ours("backup");
+            backup.arg(&engine.db).env("MVCC_LOG_ARCHIVE_KEY", key);
+            process(backup.arg(scratch()?.path().join("archive"))).map(Usage::on_processor)
+        };
+        let [us, clear] = in_turns(15, [&|| back_up(&"1".repeat(64)), &|| back_up("")])?;
+        report(
+            &format!("sealed, processor, {name}"),
+            us,
+            "a clear backup",
+            clear,
+            Goal::Within(1.1),
+        );
+    }
     Ok(())
 }

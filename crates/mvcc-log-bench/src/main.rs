@@ -2,6 +2,8 @@
 
 #[cfg(target_os = "linux")]
 mod backup;
+#[cfg(target_os = "linux")]
+mod bucket;
 mod extremes;
 mod floors;
 mod follow;
@@ -49,6 +51,14 @@ const OTHER_JOBS: &[(&str, OtherJob)] = &[
     ("serve-idle", serve::idle),
     #[cfg(target_os = "linux")]
     ("serve-busy", serve::busy),
+    #[cfg(target_os = "linux")]
+    ("sealed", backup::sealed),
+    #[cfg(target_os = "linux")]
+    ("durable", bucket::durable),
+    #[cfg(target_os = "linux")]
+    ("fleet", bucket::fleet),
+    #[cfg(target_os = "linux")]
+    ("lookup", bucket::lookup),
     // The last two make this process large, which would count in the peak memory of any later child.
     #[cfg(target_os = "linux")]
     ("litestream", litestream::run),

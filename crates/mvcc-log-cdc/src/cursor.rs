@@ -71,7 +71,9 @@ impl Cursor {
         let earlier_header = earlier.as_mut().and_then(|earlier| earlier.header());
         let mut decoder =
             Decoder::new(&path, schema, types, earlier.map(|earlier| &earlier.decoder), options)?;
-        decoder.doubt = Doubt::new(generation.is_in_wal);
+        (decoder.doubt, decoder.is_made) = (Doubt::new(generation.is_in_wal), generation.is_made);
+        decoder.tolerant |= options.is_survey;
+        decoder.require_rowids()?;
         Ok(Self {
             times,
             feed: generation.feed,

@@ -73,6 +73,8 @@ pub(crate) struct Decoder {
     pub(crate) doubt: Doubt,
     /// Counts what a plain frame does not name, instead of failing.
     pub(crate) tolerant: bool,
+    /// See [`Generation::is_made`](mvcc_log_history::Generation::is_made).
+    pub(crate) is_made: bool,
     pub(crate) as_stored: bool,
     pub(crate) key_memory: usize,
     pub(crate) schema_changes: Vec<SchemaChange>,
@@ -127,6 +129,7 @@ impl Decoder {
             doubt: Doubt::default(),
             filter: options.filter.clone(),
             tolerant: earlier.is_some_and(|earlier| earlier.tolerant),
+            is_made: false,
             as_stored: options.as_stored,
             key_memory: options.limits.key_memory,
             schema_changes: Vec::new(),
@@ -246,7 +249,14 @@ impl Decoder {
 
     /// Whether the filter keeps an object.
     pub(crate) fn keeps(&self, object: &SchemaObject) -> bool {
-        !object.is_reserved() && self.filter.keeps(object.table_name())
+        !object.is_reserved() && !object.is_virtual_table() && self.filter.keeps(object.table_name())
+    }
+
+    /// Refuses a table that the filter keeps, and whose rows would be left out.
+    pub(crate) fn require_rowids(&self) -> Result<(), CdcError> {
+        let kept = self.catalog.objects.iter().filter(|object| self.is_made && !self.tolerant && self.keeps(object));
+        let refused = kept.filter_map(SchemaObject::table).find(|table| table.is_without_rowid());
+        refused.map_or(Ok(()), |table| Err(table.without_rowid_error(&self.path)))
     }
 
     /// The notices for patterns that match nothing in the whole schema.
@@ -296,7 +306,7 @@ impl Decoder {
             .cloned()
             .collect();
         self.all_schema_changes = changes;
-        Ok(())
+        self.require_rowids()
     }
 
     fn recall_or_plan(
@@ -340,7 +350,7 @@ impl Decoder {
                 plan.wanted = !now.is_reserved && self.filter.keeps(now.table.name());
                 plan.keys = key_source(
                     &now,
-                    before.as_ref(),
+                    before.as_ref().filter(|_| !self.is_made),
                     transaction.is_portable() && is_named(&now, mapped),
                 );
                 plan.width = now.table.columns().map_or(usize::MAX, <[_]>::len);

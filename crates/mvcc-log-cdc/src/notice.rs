@@ -8,6 +8,12 @@ use crate::HidingNotice;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the fields are explained by their variant")]
 pub enum Notice {
+    /// A virtual table, whose rows are in no b-tree of its own.
+    #[error("{table:?} is a virtual table, so it is left out, with the tables that hold its data")]
+    VirtualTable {
+        /// Its name.
+        table: String,
+    },
     /// The log ends in `len` bytes from `offset` that are no whole frame.
     #[error(
         "torn tail: the {len} bytes from offset {offset} are no whole frame, which is normal during a write or after \

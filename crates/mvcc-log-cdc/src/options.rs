@@ -61,6 +61,8 @@ pub struct StreamOptions {
     pub snapshot_at: Option<Position>,
     /// With `before_images`, the stream ends as a [`State`](crate::State), which may read any table.
     pub(crate) keeps_state: bool,
+    /// Whether rows are only counted, so that those with no name or no rowid do no harm.
+    pub(crate) is_survey: bool,
     /// The key, the cipher and the limits on frames.
     pub reader: ReaderOptions,
     /// The limits on schemas and database files.
@@ -136,6 +138,7 @@ impl StreamOptions {
             patience: self.limits.patience,
             poll: self.poll,
             crosses_breaks: false,
+            key_of: crate::schema::key_of,
             wants_past: false,
             // Old rows are looked up in the pages for as long as the stream lasts.
             snapshot_in_place: self.snapshot_in_place && (self.keeps_state || !self.before_images),

@@ -94,9 +94,11 @@ impl Survey {
                 options.start = Start::Snapshot;
             }
         }
-        (options.only_logged_rows, options.replays_log) = (true, true);
+        if source.archive().is_none() && mvcc_log_history::wal_mode::is_in_wal_mode(source.path()) {
+            options.start = Start::Snapshot;
+        }
+        (options.only_logged_rows, options.replays_log, options.is_survey) = (true, true, true);
         let mut stream = ChangeStream::open(source, options)?;
-        stream.cursor.decoder.tolerant = true;
         stream.history.options.crosses_breaks = true;
         let result = self.drain(&mut stream, depth);
         self.position = stream.position();

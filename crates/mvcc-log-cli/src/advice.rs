@@ -73,6 +73,7 @@ pub(crate) fn remedy(remedy: Remedy) -> String {
         Remedy::SealCopy => "go without --archive-key-file and MVCC_LOG_ARCHIVE_KEY, or make a sealed copy with `mvcc-log archive copy ARCHIVE NEW --to-key-file FILE`".into(),
         Remedy::SealArchive => "to encrypt the archive, give the key with --archive-key-file or MVCC_LOG_ARCHIVE_KEY; otherwise go without --key-file and MVCC_LOG_KEY".into(),
         Remedy::RestoreFirst => "restore it first with --restore, or `restore = true` in the file of `serve`; if it is no longer wanted, move its archive away".into(),
+        Remedy::ReadBackup => "run `mvcc-log backup DATABASE ARCHIVE -- COMMAND`, and give ARCHIVE as the source; without --follow, `changes --snapshot`, `replicate` and `query` read its present rows".into(),
         Remedy::GiveNewKey => "give one with --new-key-file".into(),
         other => other.to_string(),
     }

@@ -80,9 +80,9 @@ pub(crate) fn warn(message: impl Display) {
 
 /// A notice that may mean missing or misnamed rows is a warning.
 pub(crate) fn notice(notice: &mvcc_log_cdc::Notice) {
-    use mvcc_log_cdc::Notice::{AlreadyCheckpointed, KeyUnused, Source, TornTail};
+    use mvcc_log_cdc::Notice::{AlreadyCheckpointed, KeyUnused, Source, TornTail, VirtualTable};
     use mvcc_log_cdc::Warning::Break;
-    if let TornTail { .. } | AlreadyCheckpointed { .. } | Source(Break { .. }) | KeyUnused = notice
+    if let TornTail { .. } | AlreadyCheckpointed { .. } | Source(Break { .. }) | KeyUnused | VirtualTable { .. } = notice
     {
         note(advice::notice(notice))
     } else {

@@ -34,6 +34,9 @@ pub enum Remedy {
     /// Give the source's key.
     #[error("give its key")]
     GiveKey,
+    /// A database in WAL mode keeps no history of its own.
+    #[error("back it up, and read that archive; or take a snapshot of it")]
+    ReadBackup,
     /// A sealed archive needs its key.
     #[error("give its archive key")]
     GiveArchiveKey,

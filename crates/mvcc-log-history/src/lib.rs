@@ -8,7 +8,8 @@
 //!
 //! # Invariants
 //!
-//! - The source is never written or locked, and its engine may keep running.
+//! - The source is never written, and its engine may keep running. The only lock is a SQLite reader's, for a backup that
+//!   cannot hold the application.
 //! - A checkpoint is crossed only with evidence that no frame was missed. Anything else is a gap.
 //! - It parses no SQL and knows no column.
 //! - Temporary files hold only bytes as the source stores them, so nothing decrypted.
@@ -29,6 +30,7 @@ mod spool;
 mod temporary;
 mod turns;
 mod types;
+pub mod wal_mode;
 
 pub use database::{
     Base, DatabaseImage, Digester, Direction, FileStamp, HeaderValues, RowFinder, WalWriter, Walk,
@@ -40,7 +42,7 @@ pub use live::{
 };
 #[doc(hidden)]
 pub use mvcc_log_store::lock;
-pub use options::{HistoryOptions, Progress, Start, TableChoice};
+pub use options::{HistoryOptions, KeyOf, Progress, Start, TableChoice};
 pub use plan::{Feed, Generation, History, LateFingerprint, Past, Plan, Snapshot, Turn, Warning};
 pub use position::Position;
 pub use position::text::ParsePositionError;

@@ -57,6 +57,8 @@ pub struct HistoryOptions {
     pub crosses_breaks: bool,
     /// The tables that a snapshot has to have; all if `None`.
     pub tables: Option<TableChoice>,
+    /// Gives the deletes that are worked out from pages their keys.
+    pub key_of: KeyOf,
     /// Whether a plan is to have its [`Past`](crate::Past).
     pub wants_past: bool,
     /// Whether a snapshot of a large database at rest may read the file where it is, and fail if that is written.
@@ -76,6 +78,7 @@ impl Default for HistoryOptions {
             patience: Duration::from_secs(30),
             poll: None,
             tables: None,
+            key_of: |_| Some(Vec::new()),
             wants_past: false,
             snapshot_in_place: false,
             crosses_breaks: false,
@@ -120,3 +123,6 @@ impl Progress {
         self.done.store(done, Ordering::Relaxed);
     }
 }
+
+/// The places of a table's primary key in its records; `None` if that is the rowid.
+pub type KeyOf = fn(&crate::SchemaEntry) -> Option<Vec<usize>>;

@@ -39,6 +39,7 @@ pub struct Source {
     pipe: Pipe,
     pub(crate) archive: Option<Archive>,
     archive_key: Option<Key>,
+    is_in_archive: bool,
 }
 
 impl Source {
@@ -85,6 +86,7 @@ impl Source {
             pipe: Pipe::default(),
             archive: None,
             archive_key: None,
+            is_in_archive: false,
         }
     }
 
@@ -98,7 +100,7 @@ impl Source {
     /// A log on a stream, under a name for messages.
     pub fn pipe(stream: impl Read + Send + 'static, name: impl Into<PathBuf>) -> Self {
         let pipe = Arc::new(Mutex::new(Some(Box::new(stream) as Box<dyn Read + Send>)));
-        Self { kind: SourceKind::Pipe, path: name.into(), pipe, archive: None, archive_key: None }
+        Self { kind: SourceKind::Pipe, path: name.into(), pipe, archive: None, archive_key: None, is_in_archive: false }
     }
 
     /// Joins a database with its archive, so that history goes back beyond the live log.
@@ -111,19 +113,19 @@ impl Source {
                 "give the database, or the archive alone",
             ));
         }
-        Ok(Self {
-            archive: Some(Archive::open_trusting(
-                folder.as_ref(),
-                self.archive_key.as_ref(),
-                true,
-            )?),
-            ..self
-        })
+        let archive = Archive::open_trusting(folder.as_ref(), self.archive_key.as_ref(), true)?;
+        // In WAL mode the archive has all the history that there is.
+        Ok(Self { is_in_archive: crate::wal_mode::is_in_wal_mode(&self.path), archive: Some(archive), ..self })
     }
 
     /// What it is.
     pub fn kind(&self) -> SourceKind {
         self.kind
+    }
+
+    /// Whether history goes on from its archive into a live log.
+    pub(crate) fn has_live_log(&self) -> bool {
+        self.kind == SourceKind::Database && !self.is_in_archive
     }
 
     /// The path as it was given.

@@ -3,6 +3,8 @@ use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 use std::sync::Arc;
 
+use mvcc_log_format::Position;
+
 /// Large enough to make system calls rare, small enough to stay in the processor's cache.
 const READ_AHEAD: usize = 256 * 1024;
 /// Reads double from this, so that a short look at a log touches little memory.
@@ -82,6 +84,17 @@ enum Origin<'a> {
     Slice(&'a [u8]),
     File(Arc<dyn ReadAt + 'a>),
     Pipe(Box<dyn Read + Send + 'a>),
+    Made(Box<dyn FrameMaker + 'a>),
+}
+
+/// Makes a frame for each frame of another log, as it is needed. Each stands at the position of the one that it is for.
+#[doc(hidden)]
+pub trait FrameMaker: Send {
+    /// The position before the first.
+    fn start(&self) -> Option<Position>;
+
+    /// Appends the next one to `out`, clear and as it would be stored at `at`. Returns where the one that it is for ends.
+    fn make(&mut self, at: Position, out: &mut Vec<u8>) -> io::Result<Option<Position>>;
 }
 
 /// Where a log's bytes come from.
@@ -114,6 +127,25 @@ impl<'a> Input<'a> {
     pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
         let file = File::open(path)?;
         Ok(if file.metadata()?.is_file() { Self::file(file) } else { Self::pipe(file) })
+    }
+
+    #[doc(hidden)]
+    pub fn made(maker: impl FrameMaker + 'a) -> Self {
+        Self::from_origin(Origin::Made(Box::new(maker)))
+    }
+
+    #[inline]
+    pub(crate) fn maker(&self) -> Option<&(dyn FrameMaker + 'a)> {
+        if let Origin::Made(maker) = &self.origin { Some(&**maker) } else { None }
+    }
+
+    /// Has the next made frame be all that is buffered, at the offset of `at`.
+    pub(crate) fn make(&mut self, at: Position) -> io::Result<Option<Position>> {
+        let Origin::Made(maker) = &mut self.origin else { return Ok(None) };
+        self.buffer.clear();
+        let end = maker.make(at, &mut self.buffer);
+        (self.start, self.filled) = (at.offset, self.buffer.len());
+        end
     }
 
     fn from_origin(origin: Origin<'a>) -> Self {
@@ -153,7 +185,7 @@ impl<'a> Input<'a> {
     fn refill(&mut self, offset: u64, wanted: usize) -> io::Result<()> {
         let buffered_end = self.start + self.filled as u64;
         match &mut self.origin {
-            Origin::Slice(_) => return Ok(()),
+            Origin::Slice(_) | Origin::Made(_) => return Ok(()),
             Origin::Pipe(_) if offset < self.start => {
                 return Err(io::Error::new(ErrorKind::NotSeekable, "a pipe cannot be read again"));
             }
@@ -178,7 +210,7 @@ impl<'a> Input<'a> {
             let limit = self.buffer.len().min(wanted.max(self.read_ahead));
             let free = &mut self.buffer[self.filled..limit];
             let read = match &mut self.origin {
-                Origin::Slice(_) => Ok(0),
+                Origin::Slice(_) | Origin::Made(_) => Ok(0),
                 Origin::File(file) => file.read_at(free, offset + self.filled as u64),
                 Origin::Pipe(pipe) => pipe.read(free),
             };
@@ -204,7 +236,7 @@ impl<'a> Input<'a> {
         match &self.origin {
             Origin::Slice(bytes) => Ok(bytes.len() as u64),
             Origin::File(file) => file.size(),
-            Origin::Pipe(_) => Ok(self.start + self.filled as u64),
+            Origin::Pipe(_) | Origin::Made(_) => Ok(self.start + self.filled as u64),
         }
     }
 

@@ -48,7 +48,7 @@ mod unlock;
 
 pub use error::{Corruption, ReadError};
 pub use frames::{Frame, Frames, LogEnd};
-pub use input::{Input, ReadAt};
+pub use input::{FrameMaker, Input, ReadAt};
 pub use mvcc_log_crypto::{Cipher, Key};
 pub use mvcc_log_format as format;
 pub use mvcc_log_format::Position;

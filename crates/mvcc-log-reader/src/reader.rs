@@ -34,7 +34,10 @@ impl Reader<'static> {
 
 impl<'a> Reader<'a> {
     /// A reader at the start of the log. Nothing is read before the first call that needs it.
-    pub fn new(input: Input<'a>, options: ReaderOptions) -> Self {
+    pub fn new(input: Input<'a>, mut options: ReaderOptions) -> Self {
+        if input.maker().is_some() {
+            (options.key, options.cipher) = (None, None);
+        }
         Self {
             frames: Frames::new(input, options.limits),
             body: Body::new(options),
@@ -69,6 +72,7 @@ impl<'a> Reader<'a> {
                 self.frames.reject();
                 return Err(error);
             }
+            self.frames.place_made();
             self.current = Some(VerifiedBy::Reader);
         }
         Ok(self.current())

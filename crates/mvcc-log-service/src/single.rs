@@ -67,7 +67,7 @@ pub fn backup(
         had_database: true,
         troubled_at: None,
     };
-    let mut misfits = 0;
+    let (mut misfits, mut trouble) = (0, None);
     let member = loop {
         options.known = match run.stand_by(&backups, (database, archive), &options) {
             _ if options.is_standby && options.stop.load(Ordering::Relaxed) => {
@@ -87,7 +87,11 @@ pub fn backup(
             Ok(()) => break member,
             Err(error) if !options.is_standby => return Err(error),
             Err(ArchiveError::Taken { .. } | ArchiveError::Leased { .. }) => {}
-            Err(error) if error.may_pass() => (run.report)(Report::Behind(error)),
+            Err(error) if error.may_pass() => {
+                if trouble.replace(error.to_string()) != trouble {
+                    (run.report)(Report::Behind(error));
+                }
+            }
             Err(ArchiveError::Source(it))
                 if it.kind() == ErrorKind::Diverged && misfits < MAX_MISFITS =>
             {

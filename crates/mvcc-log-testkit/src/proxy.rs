@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 /// What follows the request whose answer is lost.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,6 +27,8 @@ struct Counts {
     cuts: AtomicUsize,
     sent_bytes: AtomicUsize,
     away: Mutex<Option<Then>>,
+    /// Added to each HTTP request.
+    delay: Mutex<Duration>,
     connections: AtomicUsize,
     /// The head of each HTTP request.
     requests: Mutex<Vec<String>>,
@@ -62,6 +65,10 @@ impl Proxy {
     /// Until this is set to `None` again, no request reaches the server.
     pub fn set_away(&self, how: Option<Then>) {
         *self.counts.away.lock().unwrap() = how;
+    }
+
+    pub fn set_delay(&self, delay: Duration) {
+        *self.counts.delay.lock().unwrap() = delay;
     }
 
     pub fn cuts(&self) -> usize {
@@ -119,7 +126,11 @@ fn relay(
             }
             let text = String::from_utf8_lossy(&buffer[..len.min(4096)]);
             let head = text.split_once("\r\n\r\n").map(|(head, _)| head.to_owned());
-            counts.requests.lock().unwrap().extend(head.filter(|head| head.contains(" HTTP/1.1")));
+            if let Some(head) = head.filter(|head| head.contains(" HTTP/1.1")) {
+                counts.requests.lock().unwrap().push(head);
+                let delay = *counts.delay.lock().unwrap();
+                std::thread::sleep(delay);
+            }
             let hits: Vec<_> = (0..len).filter(|&at| buffer[at..len].starts_with(needle)).collect();
             is_muted.store(hits.len() >= left, SeqCst);
             let _ = server.write_all(&buffer[..hits.get(left).copied().unwrap_or(len)]);

@@ -57,7 +57,7 @@ impl Attachment<'_> {
         let end = recorder.tip().or(recorder.lost_tip.as_ref()).cloned();
         let log = self.read_log(&opening, end.as_ref(), recorder)?;
         let mut may_be_unchanged = false;
-        if let Some(tip) = recorder.tip().cloned() {
+        if let Some(tip) = recorder.tip().filter(|tip| !tip.is_paged).cloned() {
             let is_untouched =
                 recorder.file.zip(stamp).is_some_and(|(then, now)| then.is_same_state(&now));
             may_be_unchanged = !self.is_after_gap
@@ -196,8 +196,9 @@ impl Attachment<'_> {
         let is_same_file = is_same_file(opening, recorder);
         let knows_log = log.is_same
             || salt.is_some() && self.index.generations.iter().any(|it| it.salt == salt);
+        // Commits in WAL mode are numbered by the backup, and not by the engine.
         let is_behind =
-            log.has_abandoned_commits || end.is_some_and(|end| base.boundary < end.highest);
+            log.has_abandoned_commits || end.is_some_and(|end| base.boundary < end.highest && !end.is_paged);
         // While it is followed, its tables may well be renamed between two looks.
         let has_its_tables =
             self.is_after_gap || end.is_none_or(|end| share_a_table(&end.schema, &base.schema));
@@ -258,13 +259,13 @@ impl Attachment<'_> {
 
 /// Refuses a key for a plain database with a clear archive, since whoever gives one expects it to protect the backup.
 pub(super) fn require_use_of_key(
-    opening: &Opening,
+    cipher: Option<mvcc_log_crypto::Cipher>,
     database: &Path,
     options: &BackupOptions,
 ) -> Result<(), ArchiveError> {
     if options.reader.key.is_none()
         || options.archive_key.is_some()
-        || opening.base().cipher.is_some()
+        || cipher.is_some()
     {
         return Ok(());
     }

@@ -43,6 +43,7 @@ impl Ending {
         now: Instant,
     ) -> Result<Next, ArchiveError> {
         session.outbox.hurry();
+        session.is_ending = true;
         if self.report.is_none() {
             match self.add_pages(session, now) {
                 Ok(Some(next)) => return Ok(next),

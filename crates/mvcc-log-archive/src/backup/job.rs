@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime};
 
 use mvcc_log_history::archive::{Archive, is_missing};
+use mvcc_log_history::wal_mode::{WalDatabase, is_in_wal_mode};
 use mvcc_log_history::{
     ErrorKind, HistoryError, HistoryOptions, Next, Opening, Remedy, Source, SourceKind,
 };
@@ -43,6 +44,7 @@ pub struct Backup {
     was_blank: bool,
     /// When a turn last found that there is no database yet.
     absent_at: Option<Instant>,
+    next_salts: Option<u64>,
     ending: Option<Ending>,
     progress: Progress,
     events: Vec<BackupEvent>,
@@ -51,7 +53,7 @@ pub struct Backup {
 /// What may come of an error of a [`Backup`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Outlook {
-    /// The application has yet to create the database, or to put it in MVCC mode.
+    /// The application has yet to create the database, or to put it in WAL or MVCC mode.
     NoDatabaseYet,
     /// Waiting may cure it, so the log is worth keeping.
     Passing,
@@ -70,8 +72,10 @@ pub enum Pause {
     BeforeWal,
     /// It waits until the pages are durable. If they cannot be saved they wait in memory, and the next checkpoint is refused.
     BeforeLogCut,
-    /// The cut of the WAL, or a write to an unknown file.
+    /// The cut or removal of the WAL, or the cut of an unknown file.
     Other,
+    /// A write to an unknown file, which may be a WAL's header.
+    BeforeUnknownWrite,
 }
 
 impl Backup {
@@ -105,6 +109,7 @@ impl Backup {
             session: None,
             was_blank: false,
             absent_at: None,
+            next_salts: None,
             ending: (options.mode == BackupMode::Once).then(Ending::default),
             progress: Progress::from(BackupStatus::default()),
             events: Vec::new(),
@@ -165,6 +170,9 @@ impl Backup {
             session.add_pages(1).and_then(|_| session.save())?;
             // Once the archive has a segment of this run, no earlier writer can add to it.
             session.outbox.flush(now)?;
+            if awaits {
+                session.finish_paged_image()?;
+            }
             session
                 .add_pages(if awaits { MEGABYTES_BEFORE_APPLICATION } else { 0 })
                 .and_then(|_| session.save())
@@ -177,12 +185,25 @@ impl Backup {
     /// Does what has to be done while the application is paused. The flag says whether its call may go on.
     pub fn hold(&mut self, pause: Pause, now: Instant) -> (bool, Result<(), ArchiveError>) {
         let looked_at = SystemTime::now();
-        let outcome = self.session(now).and_then(|session| session.hold(pause));
+        let salts = self.next_salts.take();
+        let outcome = self.session(now).and_then(|session| session.hold(pause, salts));
+        // In WAL mode that call is part of a commit, and not of a checkpoint.
         let is_refused = pause == Pause::BeforeWal
+            && !is_in_wal_mode(&self.database)
             && self.session.as_ref().is_some_and(|session| session.has_seen_database)
             && outcome.as_ref().is_err_and(|error| self.outlook(error) != Outlook::NoDatabaseYet);
         self.take_stock((looked_at, now), outcome.as_ref().err());
         (!is_refused, outcome)
+    }
+
+    /// Says which salts the header has that the next [`hold`](Self::hold) is for.
+    pub fn expect_wal(&mut self, salts: Option<u64>) {
+        self.next_salts = salts;
+    }
+
+    /// Says whether it may take the locks of a SQLite reader, which stand in for the hold.
+    pub fn allow_locks(&mut self, may_lock: bool) {
+        self.session.iter_mut().for_each(|session| session.allow_locks(may_lock && self.options.mode != BackupMode::Once));
     }
 
     /// Saves the database's present commits at once, and returns the segment that [`Chores::has_stored`] has to hold for.
@@ -333,7 +354,11 @@ impl Backup {
             return Err(ArchiveError::refused(&self.database, "this is no database file", remedy));
         }
         let reading = HistoryOptions { reader: self.options.reader.clone(), ..Default::default() };
-        require_use_of_key(&Opening::take(&self.database, &reading)?, &self.database, &self.options)
+        let cipher = match is_in_wal_mode(&self.database) {
+            true => WalDatabase::cipher(&self.database, &reading)?,
+            false => Opening::take(&self.database, &reading)?.base().cipher,
+        };
+        require_use_of_key(cipher, &self.database, &self.options)
     }
 
     fn take_stock(

@@ -3,18 +3,21 @@
 mod faults;
 mod opening;
 mod saving;
+mod wal_mode;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use mvcc_log_history::archive::{Index, LogStart, Time};
+use mvcc_log_history::wal_mode::is_in_wal_mode;
 use mvcc_log_history::{
     Base, ChangedPages, ErrorKind, HistoryError, HistoryOptions, Opening, PageNews, Tail, Tailed,
     Warning, lock,
 };
 
 use self::faults::Faults;
+use self::wal_mode::WalMode;
 pub(super) use self::opening::Caller;
 use super::attach::{Attached, Attachment, require_use_of_key};
 use super::chores::Wake;
@@ -88,6 +91,8 @@ pub(super) struct Session {
     /// The runs of frames that were written while it watched.
     pub(super) watched_runs: u64,
     pub(super) faults: Faults,
+    wal_mode: WalMode,
+    pub(super) is_ending: bool,
 }
 
 enum Changes {
@@ -154,10 +159,12 @@ impl Session {
                     return complete_at.map_or(Ok(()), |time| self.confirm(self.time_of(time)));
                 }
                 Err(error) if matches!(error.kind(), ErrorKind::Gap | ErrorKind::Diverged) => {
+                    self.wal_mode.reached = tail.paged_generation();
                     (self.tail, self.gap) = (None, Some(error));
                     self.checkpoints += 1;
                 }
                 Err(error) => {
+                    self.wal_mode.reached = tail.paged_generation();
                     self.tail = None;
                     return Err(error.into());
                 }
@@ -213,7 +220,19 @@ impl Session {
         })
     }
 
-    fn attach(&mut self) -> Result<(), ArchiveError> {
+    /// Says since when commits may have gone unseen.
+    fn note_start_of_watch(&mut self, is_just_created: bool) -> Result<(), ArchiveError> {
+        let (is_new, time) = (is_just_created && self.index.is_empty(), self.clocks.time);
+        let since = std::mem::take(&mut self.confirmed_at);
+        self.with_recorder(|recorder| {
+            if is_new && recorder.tip().is_none() {
+                recorder.watch(time)?;
+            }
+            if since > Time(0) { recorder.note(since, None, None).and_then(|()| recorder.lose_sight(since)) } else { Ok(()) }
+        })
+    }
+
+    fn attach_to_log(&mut self) -> Result<(Attached, Option<Warning>), ArchiveError> {
         let opening = Opening::take(&self.database, &self.reading)?;
         // The engine writes such a file more than once without its WAL, which would be a break.
         let awaits_database = self.options.mode == BackupMode::AwaitAndFollow;
@@ -225,21 +244,15 @@ impl Session {
             )
             .into());
         }
-        require_use_of_key(&opening, &self.database, &self.options)?;
+        require_use_of_key(opening.base().cipher, &self.database, &self.options)?;
         let is_first = !std::mem::replace(&mut self.has_seen_database, true);
         let warning = (opening.warning())
             .filter(|warning| is_first && !(awaits_database && *warning == Warning::LogMissing));
         let is_just_created = self.absent_at.take().is_some_and(|at| self.now < at + JUST_CREATED);
         self.log_path = Some(opening.log_path().to_owned());
+        self.note_start_of_watch(is_just_created)?;
         let attached = self.recording(|session| {
             let Some(recorder) = &mut session.recorder else { return Ok(Attached::Disturbed) };
-            if is_just_created && session.index.is_empty() && recorder.tip().is_none() {
-                recorder.watch(session.clocks.time)?;
-            }
-            if session.confirmed_at > Time(0) {
-                let since = std::mem::take(&mut session.confirmed_at);
-                recorder.note(since, None, None).and_then(|()| recorder.lose_sight(since))?;
-            }
             let (database, archive, index) =
                 (&*session.database, &session.outbox.archive, &*session.index);
             Attachment {
@@ -251,6 +264,12 @@ impl Session {
             }
             .attach(opening, recorder, &mut session.events)
         })?;
+        Ok((attached, warning))
+    }
+
+    fn attach(&mut self) -> Result<(), ArchiveError> {
+        let in_wal_mode = if is_in_wal_mode(&self.database) { self.attach_in_wal_mode()? } else { None };
+        let (attached, warning) = in_wal_mode.map_or_else(|| self.attach_to_log(), |it| Ok((it, None)))?;
         let tail = match attached {
             Attached::Seamlessly(tail) => tail,
             Attached::AfterBreak(tail) => {
@@ -272,7 +291,8 @@ impl Session {
             Attached::Disturbed => return Ok(()),
         };
         tail.reader().set_pace(CHECK_AT_REST);
-        self.faults.log = None;
+        tail.allow_locks(self.wal_mode.may_lock);
+        (self.faults.log, self.wal_mode.reached) = (None, None);
         self.outbox.wake(Wake::Lookout(Arc::downgrade(tail.reader())));
         (self.tail, self.gap, self.changes) = (Some(tail), None, Changes::None);
         self.events.extend(warning.map(BackupEvent::Source));
@@ -320,6 +340,20 @@ impl Session {
             }
             (Tailed::Pages(_), _) => self.changes = Changes::Lost,
             (Tailed::Base(base), _) => return self.begin(&base),
+            (Tailed::PagedGeneration(next, pages), _) => {
+                let (Some(recorder), Some(tail)) = (&mut self.recorder, &self.tail) else { return Ok(()) };
+                self.has_unsaved_pages = true;
+                return recorder.begin_paged((&next, recorder.cipher()), Some(pages), tail.stamp());
+            }
+            (Tailed::WalPlace(place), _) => {
+                let Some(recorder) = &mut self.recorder else { return Ok(()) };
+                recorder.wal = Some(place);
+                return recorder.note(Time(0), None, None);
+            }
+            (Tailed::Run(run), _) => {
+                let recorder = self.recorder.as_mut().filter(|it| it.wanted_pages() == Some(run.first));
+                return recorder.map_or(Ok(()), |recorder| recorder.add_pages(&run.into()));
+            }
             (Tailed::Damage(error), _) => self.faults.log = Some(error),
             (Tailed::DamageBehind(error), _) => {
                 self.events.push(BackupEvent::Trouble(error.into()))

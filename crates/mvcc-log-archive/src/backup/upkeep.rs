@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use mvcc_log_history::archive::{Archive, Catalog, Time};
+use mvcc_log_history::wal_mode;
 use mvcc_log_history::{
     DatabaseImage, ErrorKind, HistoryError, HistoryOptions, Next, Opening, lock,
 };
@@ -148,8 +149,11 @@ impl Upkeep {
     /// `None` if a checkpoint came between, or the file cannot be read now.
     pub(super) fn check_structure(&mut self, now: Instant) -> Option<Result<(), HistoryError>> {
         let began = Instant::now();
-        let checked = Opening::take(&self.database, &self.reading)
-            .and_then(|mut opening| opening.read_pages(DatabaseImage::check_structure));
+        let checked = match wal_mode::is_in_wal_mode(&self.database) {
+            true => wal_mode::check_structure(&self.database, &self.reading).map(Some),
+            false => Opening::take(&self.database, &self.reading)
+                .and_then(|mut opening| opening.read_pages(DatabaseImage::check_structure)),
+        };
         let outcome = checked
             .transpose()
             .filter(|it| it.as_ref().err().is_none_or(|it| it.kind() == ErrorKind::Corrupt));

@@ -2,6 +2,7 @@
 
 use mvcc_log_format::{CommitTs, LogHeader, Position, Version};
 use mvcc_log_history::FrameRun;
+use mvcc_log_history::wal_mode::WalPlace;
 use mvcc_log_history::archive::{CHUNK_LEN, Commits, FrameChunk, Record, Time, encode_time};
 
 use super::segments::Segments;
@@ -15,6 +16,8 @@ pub(super) struct FrameBuffer {
     pub(super) unwatched_since: Option<Time>,
     bytes: Vec<u8>,
     times: Vec<u8>,
+    /// See [`FrameChunk::wal`].
+    wal: Option<WalPlace>,
     /// The end of the last whole commit, the highest one, and when it was seen.
     commits: Option<(Position, CommitTs, Time)>,
 }
@@ -42,6 +45,7 @@ impl FrameBuffer {
             if self.bytes.len() >= CHUNK_LEN {
                 self.close(is_compressed, out)?;
             }
+            self.wal = run.wal;
             // The header's version can rise in the middle of a log.
             self.start.get_or_insert((run.header, offset, run.is_beside_wal)).0 = run.header;
             let (filled, length) = (
@@ -89,6 +93,7 @@ impl FrameBuffer {
             bytes,
             commits: commits.transpose()?,
             unwatched_since: self.unwatched_since,
+            wal: self.wal,
         };
         self.bytes.clear();
         self.times.clear();

@@ -4,11 +4,12 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mvcc_log_crypto::Sealer;
+use mvcc_log_crypto::{Cipher, Sealer};
 use mvcc_log_format::{CommitTs, LogHeader, Position, Salt, TableId, Version};
 use mvcc_log_history::archive::{Begin, Blob, Fork, Lineage, LogStart, Record, Time};
 use mvcc_log_history::schema::Schema;
-use mvcc_log_history::{Base, ChangedPages, FrameRun, Remedy, SchemaEntry};
+use mvcc_log_history::wal_mode::PagedGeneration;
+use mvcc_log_history::{Base, ChangedPages, FileStamp, FrameRun, Remedy, SchemaEntry};
 use mvcc_log_writer::{Commit, FrameEncoder};
 
 use super::{Recorder, Tip};
@@ -52,7 +53,9 @@ impl Recorder {
     pub(crate) fn renewal_due_in(&self) -> Option<Duration> {
         let tip =
             self.tip.as_ref().filter(|tip| tip.has_own_frames || tip.frames_end().is_none())?;
-        let opened = self.pages.outdated_base(tip.sequence).filter(|_| self.led_to.is_some())?;
+        // Page frames are not repeated in the next generation, so their own becomes outdated too.
+        let newest = tip.sequence + u64::from(tip.is_paged && tip.has_own_frames);
+        let opened = self.pages.outdated_base(newest).filter(|_| self.led_to.is_some() || tip.is_paged)?;
         Some((self.policy.age? * 3 / 2).saturating_sub(between(opened, self.clock.now())))
     }
 
@@ -61,7 +64,7 @@ impl Recorder {
         let Some(Tip { schema, boundary, log_end, .. }) = self.tip.clone() else { return Ok(()) };
         self.close_chunks()?;
         let start = LogStart::Empty(log_end.map(|end| end.salt.0));
-        self.push_begin(schema, boundary, Link::Whole, start, log.map(|log| log.end.offset))?;
+        self.push_begin((schema, false), boundary, Link::Whole, start, log.map(|log| log.end.offset))?;
         if let Some(log) = log {
             // Their own times go when the generation before is pruned.
             let unwatched_since = self.unwatched_since.replace(Time(0));
@@ -90,13 +93,9 @@ impl Recorder {
             _ => Link::Broken,
         };
         self.close_chunks()?;
-        if std::mem::replace(&mut self.reading.cipher, base.cipher) != base.cipher {
-            // The schema is stored again, under the new cipher.
-            self.tip.iter_mut().for_each(|tip| tip.schema = Arc::default());
-            self.pages.set_encryption(&self.reading);
-        }
+        self.set_cipher(base.cipher);
         self.push_begin(
-            base.schema.clone(),
+            (base.schema.clone(), false),
             base.boundary,
             link,
             if is_overlapping { LogStart::Overlapping } else { log },
@@ -106,9 +105,37 @@ impl Recorder {
         Ok(link)
     }
 
+    /// Begins a generation of page frames. It follows the one before if that has changed just these pages.
+    pub(crate) fn begin_paged(
+        &mut self,
+        (next, cipher): (&PagedGeneration, Option<Cipher>),
+        changes: Option<ChangedPages>,
+        file: Option<FileStamp>,
+    ) -> Result<(), ArchiveError> {
+        self.close_chunks()?;
+        self.set_cipher(cipher);
+        let (link, log) = (if changes.is_some() { Link::Whole } else { Link::Broken }, LogStart::Empty(Some(next.end.salt.0)));
+        self.push_begin((Arc::default(), true), next.highest, link, log, None)?;
+        self.pages.begin(changes.as_ref().map(std::slice::from_ref), &mut self.segments)?;
+        self.wal = Some(next.place);
+        self.note(Time(0), file, None)
+    }
+
+    pub(crate) fn cipher(&self) -> Option<Cipher> {
+        self.reading.cipher
+    }
+
+    fn set_cipher(&mut self, cipher: Option<Cipher>) {
+        if std::mem::replace(&mut self.reading.cipher, cipher) != cipher {
+            // The schema is stored again, under the new cipher.
+            self.has_stale_schema = true;
+            self.pages.set_encryption(&self.reading);
+        }
+    }
+
     pub(super) fn push_begin(
         &mut self,
-        schema: Arc<[SchemaEntry]>,
+        (schema, is_paged): (Arc<[SchemaEntry]>, bool),
         boundary: CommitTs,
         link: Link,
         log: LogStart,
@@ -120,8 +147,8 @@ impl Recorder {
             self.segments.cut(None)?;
             opens_base = Some(self.segments.next);
         }
-        let is_repeated =
-            opens_base.is_none() && self.tip.as_ref().is_some_and(|tip| tip.schema == schema);
+        let is_repeated = !std::mem::take(&mut self.has_stale_schema)
+            && opens_base.is_none() && self.tip.as_ref().is_some_and(|tip| tip.schema == schema);
         let blob = (!is_repeated).then(|| self.add_schema(&schema, boundary)).transpose()?;
         let has_same_start =
             is_linked && self.tip.as_ref().is_some_and(|tip| tip.boundary == boundary);
@@ -142,6 +169,7 @@ impl Recorder {
             is_unwatched: self.unwatched_since.is_some(),
             is_fresh: self.tip.is_none() && sequence > 1,
             repeats,
+            is_paged,
         }))?;
         tracing::info!(
             generation = sequence,
@@ -156,7 +184,8 @@ impl Recorder {
                 (earlier.log_end, earlier.highest.max(boundary))
             }),
         };
-        self.led_to = (is_linked || log != LogStart::Overlapping).then(|| Schema::of(&schema));
+        self.wal.take_if(|_| !is_paged);
+        self.led_to = (!is_paged && (is_linked || log != LogStart::Overlapping)).then(|| Schema::of(&schema));
         self.tip = Some(Tip {
             sequence,
             boundary,
@@ -166,6 +195,7 @@ impl Recorder {
             schema,
             unbegun: None,
             is_sealed: false,
+            is_paged,
         });
         (self.last_sequence, self.lost_tip) = (sequence, None);
         Ok(())

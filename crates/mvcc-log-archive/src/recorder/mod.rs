@@ -12,6 +12,7 @@ use std::sync::Arc;
 use mvcc_log_format::{Position, Salt};
 use mvcc_log_history::archive::{Fork, Head, Lineage, LogStart, Record, Seen, Time};
 use mvcc_log_history::schema::Schema;
+use mvcc_log_history::wal_mode::WalPlace;
 use mvcc_log_history::{FileStamp, FrameRun, HistoryError};
 use mvcc_log_reader::{Input, ReadAt, Reader, ReaderOptions};
 
@@ -42,8 +43,11 @@ pub(crate) struct Recorder {
     fork: Option<Fork>,
     /// The schema that the generation's frames have led to; `None` while that is not known.
     led_to: Option<Schema>,
+    has_stale_schema: bool,
     /// The database file as it was last recorded.
     pub(crate) file: Option<FileStamp>,
+    /// In WAL mode, where the last state is in the WAL.
+    pub(crate) wal: Option<WalPlace>,
     clock: Clock,
     /// The latest time that was recorded by this clock. Times do not go back until the next [`watch`](Self::watch).
     latest: Time,
@@ -71,7 +75,7 @@ impl Recorder {
             self.last_sequence = tip.sequence - 1;
             let log = LogStart::Empty(tip.log_end.map(|start| start.salt.0));
             let link = if is_linked { Link::Whole } else { Link::Broken };
-            self.push_begin(tip.schema, tip.boundary, link, log, None)?;
+            self.push_begin((tip.schema, false), tip.boundary, link, log, None)?;
             self.pages.begin(None, &mut self.segments)?;
         }
         Ok(())
@@ -117,9 +121,10 @@ impl Recorder {
                 .segments
                 .failed(std::io::Error::other("frames came that do not follow those before")));
         };
-        self.frames.unwatched_since = self.unwatched_since;
+        (self.frames.unwatched_since, self.wal) = (self.unwatched_since, run.wal);
         self.frames.add(run, &times, self.reading.cipher.is_none(), &mut self.segments)?;
-        self.pages.note_logged(run.end.offset - run.start.offset);
+        // Page frames are much longer than the rows that they change, and quick to restore.
+        self.pages.note_logged((run.end.offset - run.start.offset) / if tip.is_paged { 8 } else { 1 });
         (tip.log_end, tip.highest, tip.has_own_frames) =
             (Some(run.end), tip.highest.max(run.highest), true);
         if let Some(schema) = &mut self.led_to {
@@ -151,7 +156,7 @@ impl Recorder {
         self.close_chunks()?;
         self.file = file.or(self.file);
         let time = if self.is_watching() && time > Time(0) { self.tick(time) } else { Time(0) };
-        self.segments.push(Record::Seen(Seen { time, file, log }))
+        self.segments.push(Record::Seen(Seen { time, file, log, wal: self.wal }))
     }
 
     /// Whether the newest generation is in segments.
@@ -225,6 +230,11 @@ impl Recorder {
 
     pub(crate) fn has_page(&self, number: u32, page: &[u8]) -> bool {
         self.pages.has(number, page)
+    }
+
+    /// Whether two pages are the same, however often they were encrypted.
+    pub(crate) fn is_same_page(&self, number: u32, pages: [&[u8]; 2]) -> bool {
+        self.pages.is_same(number, pages)
     }
 
     /// Whether the archive has just the pages that `read` gives; `None` if that gives up.

@@ -9,6 +9,7 @@ use std::time::Duration;
 use mvcc_log_history::archive::{
     Archive, Archived, CHUNK_LEN, Image, Index, PAGE_CHUNK_LEN, PageChunk, PageHashes, Record, Time,
 };
+use mvcc_log_history::wal_mode::StoredPages;
 use mvcc_log_history::{ChangedPages, DatabaseImage, HistoryError};
 use mvcc_log_reader::ReaderOptions;
 
@@ -27,6 +28,12 @@ pub(crate) struct PageRun {
     page_size: usize,
     page_count: u32,
     bytes: Vec<u8>,
+}
+
+impl From<StoredPages> for PageRun {
+    fn from(StoredPages { first, page_size, page_count, bytes }: StoredPages) -> Self {
+        Self { first, page_size, page_count, bytes }
+    }
 }
 
 impl PageRun {
@@ -207,6 +214,10 @@ impl Pages {
 
     pub(super) fn has(&self, number: u32, page: &[u8]) -> bool {
         self.hashes.has(number, self.hashes.hash(number, page))
+    }
+
+    pub(super) fn is_same(&self, number: u32, [one, other]: [&[u8]; 2]) -> bool {
+        self.hashes.hash(number, one) == self.hashes.hash(number, other)
     }
 
     /// Call this between chunks.

@@ -48,6 +48,8 @@ impl Recorder {
             fork: None,
             led_to: None,
             file: None,
+            wal: None,
+            has_stale_schema: false,
             clock: setup.clock.clone(),
             latest: Time(0),
             unwatched_since: Some(Time(0)),
@@ -86,7 +88,7 @@ impl Recorder {
         let (schema, reading) = archive.schema(newest.sequence(), &self.reading)?;
         let tip = Tip::of(newest, run, schema).past_seal(archive, newest, &reading)?;
         let pages = Pages::resume(archive, index, run, self.clock.now())?;
-        self.reading = reading;
+        (self.reading, self.wal) = (reading, newest.recorded.as_ref().and_then(|it| it.wal));
         self.stand_at(tip, pages, index.confirmed_at().unwrap_or_default());
         Ok(())
     }
@@ -114,7 +116,7 @@ impl Recorder {
     }
 
     fn stand_at(&mut self, tip: Tip, pages: Pages, confirmed_at: Time) {
-        self.led_to = (tip.highest == tip.boundary).then(|| Schema::of(&tip.schema));
+        self.led_to = (tip.highest == tip.boundary && !tip.is_paged).then(|| Schema::of(&tip.schema));
         (self.tip, self.pages) = (Some(tip), pages);
         self.pages.set_encryption(&self.reading);
         // A time in the future came from a wrong clock, and is no bound.

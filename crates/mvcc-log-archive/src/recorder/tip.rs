@@ -23,6 +23,8 @@ pub(crate) struct Tip {
     pub(super) unbegun: Option<bool>,
     /// Format 1 has sealed it. Its boundary and schema here are those at its end.
     pub(crate) is_sealed: bool,
+    /// See [`Archived::is_paged`].
+    pub(crate) is_paged: bool,
 }
 
 impl Tip {
@@ -41,6 +43,7 @@ impl Tip {
             has_own_frames: newest.end.is_some(),
             schema,
             is_sealed: false,
+            is_paged: newest.is_paged(),
             unbegun: (newest.recorded.is_none() && newest.end.is_none())
                 .then_some(newest.manifest.previous.is_some()),
         }
@@ -60,6 +63,7 @@ impl Tip {
             schema,
             unbegun: None,
             is_sealed: false,
+            is_paged: false,
         }
     }
 

@@ -127,12 +127,11 @@ impl Files {
     pub(super) fn replace_with(
         &self,
         [database, log]: [StagedFile; 2],
-        keeps_old: bool,
+        (keeps_old, has_log): (bool, bool),
     ) -> io::Result<Option<PathBuf>> {
         let kept = keeps_old.then(|| self.new_kept_folder()).transpose()?;
-        for old in
-            [&self.database].into_iter().chain(&self.wals).chain(kept.as_ref().map(|_| &self.log))
-        {
+        let log_if_unused = Some(&self.log).filter(|_| keeps_old || !has_log);
+        for old in [&self.database].into_iter().chain(&self.wals).chain(&self.of_sqlite()).chain(log_if_unused) {
             match &kept {
                 Some(kept) => {
                     present(fs::rename(old, kept.join(old.file_name().unwrap_or_default())))
@@ -142,7 +141,19 @@ impl Files {
             }
             sync_folder(&self.folder)?;
         }
-        log.commit().and_then(|()| database.commit()).map(|()| kept)
+        if has_log {
+            log.commit()?;
+        }
+        database.commit().map(|()| kept)
+    }
+
+    /// SQLite's index of the WAL, and its rollback journal, which it would apply to any database of that name.
+    pub(super) fn of_sqlite(&self) -> [PathBuf; 2] {
+        ["-shm", "-journal"].map(|suffix| {
+            let mut name = self.database.clone().into_os_string();
+            name.push(suffix);
+            name.into()
+        })
     }
 }
 

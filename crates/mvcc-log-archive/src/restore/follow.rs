@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use mvcc_log_history::archive::{Archive, Point, Purpose, is_missing};
+use mvcc_log_history::wal_mode::{WalDatabase, is_in_wal_mode};
 use mvcc_log_history::{
     ErrorKind, FileStamp, HistoryError, HistoryOptions, Opening, Position, Remedy,
 };
@@ -12,7 +13,7 @@ use mvcc_log_store::Location;
 use super::files::Files;
 use super::replaced::{self, Unarchived};
 use super::update::{Held, Locked, page_size_of};
-use super::{RestoreOptions, RestoreTo, point, restore_from};
+use super::{RestoreOptions, RestoreTo, point, restore_from, wal_mode};
 use crate::ArchiveError;
 use crate::backup::share_a_table;
 
@@ -124,6 +125,7 @@ impl Follower {
         if self.files.is_open() {
             return Err(self.in_use());
         }
+        let is_paged = wal_mode::is_paged(&self.archive, to)?;
         let held = match self.held.take() {
             Some((held, _)) => Some(held),
             None if !self.out.metadata().is_ok_and(|file| file.len() > 0) => None,
@@ -135,11 +137,12 @@ impl Follower {
         let page_size = page_size_of(&self.archive, to).map(|size| size as usize);
         let fits = |held: &Held| {
             page_size.is_some()
+                && is_in_wal_mode(&self.out) == is_paged
                 && held.hashes.as_ref().is_none_or(|it| Some(it.page_size()) == page_size)
         };
         let Some(mut held) = held.filter(fits) else { return self.restore_whole().map(Some) };
         let failed = ArchiveError::io(&self.out);
-        let locked = Locked::take(&self.files).map_err(&failed)?;
+        let locked = Locked::take(&self.files, !is_paged).map_err(&failed)?;
         // An engine may have come and gone meanwhile. The log is created only now, if it was missing.
         let is_untouched =
             |now: Stamps| now.iter().zip(stamps).all(|(now, then)| then.is_none() || *now == then);
@@ -163,7 +166,7 @@ impl Follower {
         if let Some(point) = point.filter(|point| point.position == report.position) {
             let (image, highest) = (Some(point.sequence), point.position.commit_ts());
             self.held =
-                Some((Held { image, point: Some(point), highest, hashes: None }, self.stamps()?));
+                Some((Held { image, point: Some(point), highest, hashes: None, following: None }, self.stamps()?));
         }
         Ok(report.position)
     }
@@ -171,13 +174,11 @@ impl Follower {
     /// Finds out how a database that is there stands to the archive, and keeps a copy if that is needed.
     fn examine(&mut self, to: Point, stranger: Stranger) -> Result<Examined, ArchiveError> {
         let reading = self.options.reading.for_history();
-        let exists = || {
-            Err(ArchiveError::refused(
-                &self.out,
-                "it exists, and is no state that the archive has",
-                Remedy::Overwrite,
-            ))
-        };
+        let out = self.out.clone();
+        let exists = || Err(ArchiveError::refused(&out, "it exists, and is no state that the archive has", Remedy::Overwrite));
+        if is_in_wal_mode(&self.out) {
+            return self.examine_in_wal_mode(to, stranger)?.map_or_else(exists, Ok);
+        }
         let mut opening = match Opening::take(&self.out, &reading) {
             Ok(opening) => opening,
             Err(error)
@@ -208,8 +209,38 @@ impl Follower {
             generation.filter(|_| !opening.base().is_in_wal),
             replaced::highest_of(&opening, &reading),
         );
-        let held = Held { image, point: None, highest, hashes: None };
+        let held = Held { image, point: None, highest, hashes: None, following: None };
         Ok(Examined::Follows((page_size == page_size_of(&self.archive, to)).then_some(held)))
+    }
+
+    /// `None` if it is refused.
+    fn examine_in_wal_mode(&mut self, to: Point, stranger: Stranger) -> Result<Option<Examined>, ArchiveError> {
+        let (reading, index) = (self.options.reading.for_history(), self.archive.index()?);
+        let is_archived = wal_mode::generation_of(&self.out, &self.archive, &reading)?.is_some();
+        let leads = match is_archived {
+            true => Purpose::read(&self.out).is_some_and(|purpose| purpose.holds_for(&index)),
+            false => self.is_last_written()? && !wal_mode::is_behind(&self.out, index.generations.last())?,
+        };
+        if stranger == Stranger::MayLead && leads {
+            return Ok(Some(Examined::Leads));
+        }
+        let database = WalDatabase::open(&self.out, true)?;
+        let fits = wal_mode::is_paged(&self.archive, to)? && Some(database.size()?.0 as u32) == page_size_of(&self.archive, to);
+        if !is_archived {
+            if stranger == Stranger::Refused {
+                return Ok(None);
+            }
+            let schemas = index.get(to.sequence).and_then(|it| self.archive.schema_at_end(it, &reading)).zip(database.schema(&reading));
+            if stranger != Stranger::Kept && schemas.is_some_and(|(archived, own)| !share_a_table(&archived, &own)) {
+                return Err(self.unrelated().into());
+            }
+            if fits {
+                let folder = self.files.keep_copy().map_err(ArchiveError::io(&self.out))?;
+                self.kept.push(self.kept_in(&folder, None));
+            }
+        }
+        let held = Held { image: None, point: None, highest: to.position.commit_ts(), hashes: None, following: None };
+        Ok(Some(Examined::Follows(fits.then_some(held))))
     }
 
     /// Whether a restore has set it back on purpose, or it is ahead of the archive with no other writer in between.
@@ -248,12 +279,16 @@ impl Follower {
         {
             return Ok(());
         }
+        Err(self.unrelated())
+    }
+
+    fn unrelated(&self) -> HistoryError {
         let cause = format!(
             "it holds another database than {}, which has none of its tables",
             self.out.display()
         );
         let remedy = "give each database its own archive, or move that one away";
-        Err(HistoryError::new(ErrorKind::Diverged, self.archive.path(), cause, remedy))
+        HistoryError::new(ErrorKind::Diverged, self.archive.path(), cause, remedy)
     }
 
     fn kept_in(&self, folder: &Path, unarchived: Option<Unarchived>) -> Kept {

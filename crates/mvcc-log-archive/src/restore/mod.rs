@@ -5,6 +5,7 @@ mod follow;
 mod point;
 mod replaced;
 mod update;
+mod wal_mode;
 
 use std::fs::File;
 use std::io;
@@ -139,11 +140,18 @@ fn attempt(
     let [database_file, log_file] = staged.each_ref().map(|staged| staged.as_file());
     let cannot_write = |error| cannot_write(out, error);
     archive.write_image(point.sequence, database_file, &cannot_write)?;
-    copy_log(archive, (point, 0), log_file, &cannot_write)?;
+    let is_paged = wal_mode::is_paged(archive, point)?;
+    match is_paged {
+        true => wal_mode::write_commits(archive, point, database_file, &cannot_write)?,
+        false => copy_log(archive, (point, 0), log_file, &cannot_write)?,
+    }
     // The disk writes while the rows are checked.
     let (synced, verified) = std::thread::scope(|scope| {
         let sync = scope.spawn(|| database_file.sync_all().and_then(|()| log_file.sync_all()));
-        let verified = verify(out, [database_file, log_file], point, &reading);
+        let verified = match is_paged {
+            true => wal_mode::verify(out, database_file, &reading),
+            false => verify(out, [database_file, log_file], point, &reading),
+        };
         (sync.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), verified)
     });
     verified.map_err(|error| match error.kind() {
@@ -171,7 +179,7 @@ fn attempt(
     // The application may have been started meanwhile.
     check()?;
     Purpose::write(purpose, database_file, &files.database).map_err(&failed)?;
-    Ok(RestoreReport { kept: files.replace_with(staged, keeps_old).map_err(&failed)?, ..report })
+    Ok(RestoreReport { kept: files.replace_with(staged, (keeps_old, !is_paged)).map_err(&failed)?, ..report })
 }
 
 fn cannot_write(out: &Path, error: io::Error) -> CdcError {

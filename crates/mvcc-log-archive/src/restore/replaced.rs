@@ -36,10 +36,22 @@ pub(super) fn is_archived(
     options: &HistoryOptions,
 ) -> bool {
     let check = || {
-        let (mut opening, index) = (Opening::take(path, options)?, archive.index()?);
+        if mvcc_log_history::wal_mode::is_in_wal_mode(path) {
+            let Some(sequence) = super::wal_mode::generation_of(path, archive, options)? else { return Ok(false) };
+            return check_objects(archive, (sequence, read));
+        }
+        let mut opening = Opening::take(path, options)?;
         let Some(sequence) = generation_of(&mut opening, archive, options)? else {
             return Ok(false);
         };
+        check_objects(archive, (sequence, read))
+    };
+    check().unwrap_or(false)
+}
+
+/// Checks what it takes to restore a generation, but for what was read for the generation `read`.
+fn check_objects(archive: &Archive, (sequence, read): (u64, u64)) -> Result<bool, HistoryError> {
+    let index = archive.index()?;
         // It is the last copy if the archive's own is damaged.
         let base_of = |sequence| Some(index.get(sequence)?.recorded.as_ref()?.image?.0.base);
         let first = if base_of(read) == base_of(sequence) {
@@ -48,8 +60,6 @@ pub(super) fn is_archived(
             base_of(sequence)
         };
         archive.check_objects(first.unwrap_or(0), sequence).map(|()| true)
-    };
-    check().unwrap_or(false)
 }
 
 /// Visits the end and the timestamp of each frame that the engine would recover from a log.

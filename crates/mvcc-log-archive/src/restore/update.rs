@@ -13,6 +13,7 @@ use mvcc_log_reader::{ReadAt, ReaderOptions};
 use mvcc_log_store::{present, private_mode, sync_folder};
 
 use super::files::Files;
+use super::wal_mode::Following;
 use crate::staged::stage;
 use crate::{ArchiveError, random};
 
@@ -28,18 +29,20 @@ pub(super) struct Held {
     pub(super) highest: CommitTs,
     /// The hashes of its file's pages, once they have been needed.
     pub(super) hashes: Option<PageHashes>,
+    pub(super) following: Option<Following>,
 }
 
 /// A database's files, which no engine can open meanwhile.
 pub(super) struct Locked<'f> {
     files: &'f Files,
     pub(super) database: File,
-    log: File,
+    /// A database in WAL mode has none.
+    log: Option<File>,
 }
 
 impl<'f> Locked<'f> {
     /// `None` if an engine has it open. Closing any other descriptor of the database ends the lock.
-    pub(super) fn take(files: &'f Files) -> io::Result<Option<Self>> {
+    pub(super) fn take(files: &'f Files, has_log: bool) -> io::Result<Option<Self>> {
         if files.is_open() {
             return Ok(None);
         }
@@ -56,7 +59,7 @@ impl<'f> Locked<'f> {
         Ok(Some(Self {
             files,
             database,
-            log: options.create(true).truncate(false).open(&files.log)?,
+            log: has_log.then(|| options.create(true).truncate(false).open(&files.log)).transpose()?,
         }))
     }
 
@@ -68,6 +71,10 @@ impl<'f> Locked<'f> {
         reading: &ReaderOptions,
     ) -> Result<(), ArchiveError> {
         let failed = ArchiveError::io(&self.files.database);
+        let Some(log) = &self.log else {
+            held.point = Some(to);
+            return self.update_pages(held, (archive, to), reading);
+        };
         let kept_end = (held
             .point
             .filter(|it| it.sequence == to.sequence)
@@ -79,10 +86,10 @@ impl<'f> Locked<'f> {
             self.update_pages(held, (archive, to), reading)?;
         }
         if kept_end.is_none() {
-            self.log.set_len(0).map_err(&failed)?;
+            log.set_len(0).map_err(&failed)?;
         }
         let from = kept_end.map_or(0, |end| end.offset);
-        super::copy_log(archive, (to, from), &self.log, &|error| self.cannot_write(error))?;
+        super::copy_log(archive, (to, from), log, &|error| self.cannot_write(error))?;
         (held.image, held.point, held.highest) =
             (Some(to.sequence), Some(to), to.position.commit_ts());
         Ok(())
@@ -110,17 +117,20 @@ impl<'f> Locked<'f> {
         let add = |number, page: &[u8]| {
             writer.add(number, page).map_err(|error| self.cannot_write(error))
         };
-        let image = archive.for_each_differing_page((held.image, to.sequence), &hashes, add)?;
+        let page_count = match self.log {
+            Some(_) => archive.for_each_differing_page((held.image, to.sequence), &hashes, add)?.page_count,
+            None => Following::for_each_differing_page(&mut held.following, (archive, to, reading), &hashes, add)?,
+        };
         let apply = || {
-            let pages = writer.commit(image.page_count)?;
+            let pages = writer.commit(page_count)?;
             // The engine refuses a WAL beside a log with no header, and would replay frames above the new boundary.
-            if self.log.size()? < LogHeader::LEN as u64
-                || Some(held.highest) > to.position.boundary()
-            {
-                self.log.set_len(self.log.size()?.min(LogHeader::LEN as u64))?;
-                self.log.write_at(&LogHeader::new(Version::V2, Salt(random())).encode(), 0)?;
+            if let Some(log) = &self.log {
+                if log.size()? < LogHeader::LEN as u64 || Some(held.highest) > to.position.boundary() {
+                    log.set_len(log.size()?.min(LogHeader::LEN as u64))?;
+                    log.write_at(&LogHeader::new(Version::V2, Salt(random())).encode(), 0)?;
+                }
+                log.sync_all()?;
             }
-            self.log.sync_all()?;
             staged.commit()?;
             let mut page = vec![0; page_size];
             for (number, offset) in pages {
@@ -128,10 +138,10 @@ impl<'f> Locked<'f> {
                 self.database.write_at(&page, u64::from(number - 1) * page_size as u64)?;
                 hashes.set(number, page_size, hashes.hash(number, &page))?;
             }
-            hashes.cut_to(image.page_count);
-            self.database.set_len(u64::from(image.page_count) * page_size as u64)?;
+            hashes.cut_to(page_count);
+            self.database.set_len(u64::from(page_count) * page_size as u64)?;
             self.database.sync_all()?;
-            [wal_path, other_wal]
+            [wal_path, other_wal, &self.files.of_sqlite()[0]]
                 .into_iter()
                 .try_for_each(|path| present(fs::remove_file(path)).map(drop))?;
             wal_path.parent().map_or(Ok(()), sync_folder)

@@ -71,6 +71,22 @@ fn format_3_is_restored_on_both_sides_of_its_fork() {
     }
 }
 
+#[test]
+fn format_4_is_format_3_under_a_key() {
+    let restored = |name: &str, key: Option<Key>| {
+        let (folder, mut options) = (tempfile::tempdir().unwrap(), RestoreOptions::new());
+        options.archive_key = key;
+        let position = restore(&fixture(name), &folder.path().join("app.db"), &options)?.position;
+        Ok((position, rows(&folder.path().join("app.db"), Start::Snapshot)))
+    };
+    let sealed = restored("format-4-plain", Key::from_hex(KEY_256).ok());
+    assert_eq!(sealed.unwrap(), restored("format-3-plain", None).unwrap());
+    assert_eq!(
+        restored("format-4-plain", None).map_err(|error| kind(&error)),
+        Err(Some(ErrorKind::Key))
+    );
+}
+
 /// A copy of a fixture, and a database that was restored from it.
 fn in_use(name: &str) -> (tempfile::TempDir, PathBuf, PathBuf) {
     let folder = tempfile::tempdir().unwrap();
@@ -95,7 +111,7 @@ fn format_2_is_continued_with_no_break_behind_a_guard() {
 #[test]
 fn a_newer_format_is_refused_as_such_and_nothing_is_changed() {
     let (_folder, archive, database) = in_use("format-3-plain");
-    let contents = zstd::bulk::compress(br#"{"format":4}"#, 1).unwrap();
+    let contents = zstd::bulk::compress(br#"{"format":99}"#, 1).unwrap();
     let footer =
         [contents.len() as u32, 12, mvcc_log_format::checksum(0, &contents)].map(u32::to_le_bytes);
     let segment = [&contents, footer.as_flattened(), b"MVCCSEG\n"].concat();
@@ -106,7 +122,7 @@ fn a_newer_format_is_refused_as_such_and_nothing_is_changed() {
         prune(&archive, &PruneOptions::new()).unwrap_err(),
         restored(&archive, RestoreTo::Latest).unwrap_err(),
     ] {
-        let is_named = error.to_string().contains("format 4, which needs a newer");
+        let is_named = error.to_string().contains("format 99, which needs a newer");
         assert!(is_named && kind(&error) == Some(ErrorKind::Unsupported), "{error}");
     }
     assert_eq!(objects(&archive), before);

@@ -108,6 +108,10 @@ impl SchemaObject {
             && self.id() == later.id()
             && (self.id().is_some() || self.entry.name.eq_ignore_ascii_case(&later.entry.name))
     }
+
+    pub(crate) fn is_virtual_table(&self) -> bool {
+        self.entry.kind == ObjectKind::Table && self.entry.root_page == 0
+    }
 }
 
 /// What one transaction did to one object, all in all. A transaction's schema changes take effect together.

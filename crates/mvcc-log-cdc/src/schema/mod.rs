@@ -22,3 +22,12 @@ pub(crate) use parse::{listed_name, lower_case, names_in};
 pub use parse::{parse_statement, sql_tokens, with_enclosed_defaults};
 pub use table::{Affinity, Column, Table};
 pub(crate) use user_types::{OlderRows, Undecodable, UserTypes};
+
+/// See [`mvcc_log_history::KeyOf`].
+pub(crate) fn key_of(entry: &mvcc_log_history::SchemaEntry) -> Option<Vec<usize>> {
+    let parse = |id| parse::parse_table(id, &entry.name, entry.sql.as_deref()?, &UserTypes::default()).ok();
+    match entry.id().and_then(parse) {
+        Some(table) => table.rowid_alias().is_none().then(|| table.key().to_vec()),
+        None => Some(Vec::new()),
+    }
+}

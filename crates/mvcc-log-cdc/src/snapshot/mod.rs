@@ -13,7 +13,7 @@ use self::overlay::LoggedRows;
 pub(crate) use self::overlay::Overlay;
 use crate::schema::flaw;
 use crate::{
-    CdcError, Column, ErrorKind, Progress, Remedy, RowAction, RowChange, Rowid, SchemaChange,
+    CdcError, Column, ErrorKind, Progress, RowAction, RowChange, Rowid, SchemaChange,
     SchemaObject, Table, Value,
 };
 
@@ -75,7 +75,7 @@ impl Snapshot {
             };
             walked.push(object);
             // In MVCC mode such a table takes no rows, but it may have some from before.
-            if table.is_without_rowid() && walk.is_empty(object.entry())? {
+            if table.is_without_rowid() && (walk.is_empty(object.entry())? || scrutiny == Scrutiny::Verifying) {
                 continue;
             }
             let width = self.width_of(present)?;
@@ -162,11 +162,7 @@ impl Snapshot {
     /// The most values that a row may have.
     fn width_of(&self, table: &Table) -> Result<usize, CdcError> {
         if table.is_without_rowid() {
-            let cause =
-                format!("table {:?} is WITHOUT ROWID, which the log cannot describe", table.name());
-            let error =
-                CdcError::unsupported(self.stored.image.path(), cause, Remedy::ExcludeTable);
-            return Err(error.in_table(table.name()));
+            return Err(table.without_rowid_error(self.stored.image.path()));
         }
         Ok(table.columns().map_or(usize::MAX, <[_]>::len))
     }

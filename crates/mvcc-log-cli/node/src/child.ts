@@ -15,6 +15,8 @@ export interface RunOptions {
   key?: string | Uint8Array;
   keyFile?: string;
   cipher?: string;
+  /** The key of a sealed archive. Without it, `MVCC_LOG_ARCHIVE_KEY` counts. */
+  archiveKeyFile?: string;
   /** Ends the child, even while it is waited for. The loop or promise then throws the signal's reason. */
   signal?: AbortSignal;
   /** Takes the command's notes and warnings. By default, warnings go to `process.emitWarning`. */
@@ -55,7 +57,7 @@ export class Child {
   /** `stopSignal` is SIGTERM for a run that has files to remove. */
   constructor(
     [command, ...words]: string[],
-    { key, keyFile, cipher, signal, onMessage = emitWarning, hashKey, ...unknown }: RunOptions & { hashKey?: string },
+    { key, keyFile, cipher, archiveKeyFile, signal, onMessage = emitWarning, hashKey, ...unknown }: RunOptions & { hashKey?: string },
     readonly stopSignal: NodeJS.Signals = "SIGKILL",
   ) {
     refuseUnknown(unknown);
@@ -64,7 +66,7 @@ export class Child {
     const env = { ...process.env };
     if (key !== undefined) env.MVCC_LOG_KEY = key instanceof Uint8Array ? Buffer.from(key).toString("hex") : key;
     if (hashKey !== undefined) env.MVCC_LOG_HASH_KEY = hashKey;
-    const all = [command, "--log-format=json", ...flags({ "key-file": keyFile, cipher }), ...words];
+    const all = [command, "--log-format=json", ...flags({ "key-file": keyFile, cipher, "archive-key-file": archiveKeyFile }), ...words];
     // Detached, because Ctrl-C is for the consumer, which then ends the child.
     this.#process = spawn(binaryPath, all, { env, detached: true, signal, killSignal: stopSignal });
     this.#signal = signal;

@@ -34,9 +34,11 @@ def query(
     key: str | bytes | None = None,
     key_file: StrPath | None = None,
     cipher: str | None = None,
+    archive_key_file: StrPath | None = None,
 ) -> Iterator[Row]:
     """The rows of a read-only statement, as they are found."""
-    options = flags(at=at, until=until, before=before, archive=archive, as_stored=as_stored, key_file=key_file, cipher=cipher)
+    options = flags(at=at, until=until, before=before, archive=archive, as_stored=as_stored)
+    options += flags(key_file=key_file, cipher=cipher, archive_key_file=archive_key_file)
     lines = lines_of(["query", "--format=json", *options, "--", os.fspath(source), sql], key)
     return (row_of(json.loads(line)) or {} for line in lines)
 
@@ -53,9 +55,11 @@ def history(
     key: str | bytes | None = None,
     key_file: StrPath | None = None,
     cipher: str | None = None,
+    archive_key_file: StrPath | None = None,
 ) -> list[Version]:
     """Each version of one row, oldest first."""
-    options = flags(rowid=rowid, until=until, meta_table=meta_table, archive=archive, as_stored=as_stored, key_file=key_file, cipher=cipher)
+    options = flags(rowid=rowid, until=until, meta_table=meta_table, archive=archive, as_stored=as_stored)
+    options += flags(key_file=key_file, cipher=cipher, archive_key_file=archive_key_file)
     values = [value.hex() if isinstance(value, bytes) else str(value) for value in primary_key]
     events = map(json.loads, lines_of(["history", "--format=json", *options, "--", os.fspath(source), table, *values], key))
     return [Version(change_of(event), event["position"], event["commit_ts"], time_of(event), event["meta"]) for event in events]
@@ -75,10 +79,11 @@ def undo(
     key: str | bytes | None = None,
     key_file: StrPath | None = None,
     cipher: str | None = None,
+    archive_key_file: StrPath | None = None,
 ) -> list[str]:
     """The statements that reverse one commit, or those after a start. Nothing is changed."""
     options = flags(**{"from": start}, since=since, until=until, table=tables, exclude=exclude, overwrite=overwrite)
-    options += flags(archive=archive, key_file=key_file, cipher=cipher)
+    options += flags(archive=archive, key_file=key_file, cipher=cipher, archive_key_file=archive_key_file)
     arguments = ["undo", *options, "--", os.fspath(source), *([] if position is None else [position])]
     statements, unfinished = [], ""
     for line in lines_of(arguments, key):

@@ -71,6 +71,7 @@ def changes(
     key: str | bytes | None = None,
     key_file: StrPath | None = None,
     cipher: str | None = None,
+    archive_key_file: StrPath | None = None,
     single_writer: bool = False,
     poll_ms: int | None = None,
 ) -> Stream:
@@ -96,6 +97,7 @@ def changes(
         hash_column=hash_columns,
         hash_key_file=hash_key_file,
         key_file=key_file,
+        archive_key_file=archive_key_file,
         cipher=cipher,
         single_writer=single_writer,
         poll=poll_ms,

@@ -1,5 +1,6 @@
 """`restore`, judged by the engine."""
 
+import subprocess
 from datetime import datetime, timezone
 
 import pytest
@@ -52,3 +53,13 @@ def test_an_encrypted_archive_needs_its_key(path, tmp_path, monkeypatch):
         restore(archive, out)
     restore(archive, out, key=KEY)
     assert bodies_in(out, KEY) == ["a"]
+
+
+def test_a_sealed_archive_opens_with_its_key_file(db, path, tmp_path):
+    archive, key = tmp_path / "sealed", tmp_path / "key.hex"
+    key.write_text(KEY)
+    subprocess.run([mvcc_log.binary_path(), "backup", path, archive, "--archive-key-file", key], check=True)
+    with pytest.raises(mvcc_log.EncryptionKeyError):
+        mvcc_log.restore(archive, tmp_path / "out.db")
+    assert mvcc_log.restore(archive, tmp_path / "out.db", archive_key_file=key)
+    assert list(mvcc_log.query(archive, "SELECT count(*) AS n FROM notes", archive_key_file=key)) == [{"n": 2}]

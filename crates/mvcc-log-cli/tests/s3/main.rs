@@ -6,6 +6,7 @@ mod application;
 #[path = "../common/mod.rs"]
 mod common;
 mod failover;
+mod other_clouds;
 
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
@@ -262,4 +263,28 @@ fn a_long_interval_gathers_commits_and_checkpoints_into_one_write() {
     assert!(writes <= 4, "{writes}");
     site.variables = server.environment();
     assert_eq!(site.assert_whole().tables["t"].len(), 11);
+}
+
+#[test]
+#[ignore = "needs the engine and an S3 server"]
+fn a_lookup_takes_few_requests_and_a_bad_catalog_changes_no_answer() {
+    let server = server();
+    let proxy = Proxy::counting(server.port());
+    let (site, local) = (site(STOCK, "lookup", proxy.port), Site::new(STOCK));
+    let rows = "INSERT INTO t SELECT value, randomblob(100000) FROM generate_series(1, 1200)\n";
+    site.engine.run(&format!("{TABLE}{rows}{CHECKPOINT}"));
+    site.backup().ok();
+    let look_up = |site: &Site| {
+        site.reading(&["query"]).arg("SELECT length(v) FROM t WHERE id = 700").ok().prints("100000")
+    };
+    proxy.take_requests();
+    look_up(&site);
+    let requests = proxy.take_requests();
+    assert!(requests.len() < 20 && site.listing()["objects"].as_u64() > Some(25), "{requests:#?}");
+
+    site.reading(&["archive", "copy"]).arg(&local.archive).ok();
+    assert!(local.archive.join("catalog").exists());
+    std::fs::write(local.archive.join("catalog"), "lost").unwrap();
+    look_up(&local);
+    local.reading(&["verify"]).ok();
 }

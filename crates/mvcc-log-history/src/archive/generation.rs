@@ -46,6 +46,8 @@ pub struct Recorded {
     pub last_commit_at: Option<Time>,
     /// The last time at which the database is known to have had no other commit.
     pub confirmed_at: Time,
+    /// In WAL mode, where its last state is in the WAL.
+    pub wal: Option<crate::wal_mode::WalPlace>,
 }
 
 impl Archived {
@@ -73,6 +75,11 @@ impl Archived {
     /// Its timeline, counted from 1.
     pub fn timeline(&self) -> u64 {
         self.begin().and_then(|begin| begin.lineage).map_or(1, |lineage| lineage.timeline)
+    }
+
+    /// See [`Begin::is_paged`].
+    pub fn is_paged(&self) -> bool {
+        self.begin().is_some_and(|begin| begin.is_paged)
     }
 
     /// See [`Begin::repeats`].

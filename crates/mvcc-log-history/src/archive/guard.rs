@@ -40,6 +40,7 @@ pub fn place_guard(store: &dyn Store, archive: u64) -> io::Result<()> {
         is_unwatched: false,
         is_fresh: false,
         repeats: None,
+        is_paged: false,
     };
     builder.records.push(Record::Begin(begin));
     let label = Label { archive, numbers: GUARD, writer: 0, follows: 0, head: None };

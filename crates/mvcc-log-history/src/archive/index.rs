@@ -362,7 +362,7 @@ impl Index {
                     (newest.salt, newest.manifest.salt, newest.end) =
                         (Some(Salt(chunk.salt)), chunk.salt, chunk.end());
                     newest.highest = newest.highest.max(CommitTs(commits.highest));
-                    recorded.confirmed_at = commits.time;
+                    (recorded.confirmed_at, recorded.wal) = (commits.time, chunk.wal);
                     if Some(commits.end) > recorded.begin.repeats {
                         recorded.last_commit_at = Some(commits.time);
                     }
@@ -379,6 +379,7 @@ impl Index {
             }
             Record::Watch(time) => recorded.confirmed_at = *time,
             Record::Seen(seen) => {
+                recorded.wal = seen.wal.or(recorded.wal);
                 if seen.time > Time(0) {
                     recorded.confirmed_at = seen.time;
                 }
@@ -433,6 +434,7 @@ impl Index {
             image: None,
             last_commit_at,
             confirmed_at: begin.time,
+            wal: None,
         };
         let highest = highest.max(CommitTs(begin.boundary));
         self.push(Archived {

@@ -43,12 +43,13 @@ impl Archive {
         sequence: u64,
         options: &HistoryOptions,
     ) -> Result<Snapshot, HistoryError> {
+        self.snapshot_of(self.lazy_image(sequence)?, sequence, options)
+    }
+
+    pub(crate) fn lazy_image(&self, sequence: u64) -> Result<(std::path::PathBuf, Arc<dyn ReadAt>), HistoryError> {
         match self.with_generation(sequence, |index, it| LazyImage::of(self, index, it))? {
-            None => self.snapshot(sequence, options),
-            Some(image) => {
-                let path = self.path().join(format!("generation {sequence}"));
-                self.snapshot_of((path, Arc::new(image)), sequence, options)
-            }
+            None => self.open_image(sequence),
+            Some(image) => Ok((self.path().join(format!("generation {sequence}")), Arc::new(image))),
         }
     }
 }

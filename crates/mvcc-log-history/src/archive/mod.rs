@@ -173,7 +173,7 @@ impl Archive {
     }
 
     /// Runs `read` on a generation, and again if objects were merged under it.
-    fn with_generation<T>(
+    pub(crate) fn with_generation<T>(
         &self,
         sequence: u64,
         mut read: impl FnMut(&Index, &Archived) -> Result<T, HistoryError>,

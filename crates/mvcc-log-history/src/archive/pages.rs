@@ -95,6 +95,11 @@ impl PageHashes {
         self.hashes.get(number as usize - 1) == Some(&hash)
     }
 
+    /// The hash of a page that is there.
+    pub fn get(&self, number: u32) -> Option<u64> {
+        self.hashes.get(number as usize - 1).copied()
+    }
+
     /// The hashes of an image whose pages the archive has, for a writer who cannot ask it which they are.
     pub fn unknown(image: &Image) -> Self {
         let hashes = vec![UNKNOWN_HASH; image.page_count as usize];
@@ -360,12 +365,10 @@ impl Archive {
         options: &HistoryOptions,
     ) -> Result<Snapshot, HistoryError> {
         let image = DatabaseImage::new(&path, file, None, options)?;
-        let base = image.base()?;
-        if self
-            .index()?
-            .get(sequence)
-            .is_some_and(|generation| generation.boundary() != base.boundary)
-        {
+        let (mut base, index) = (image.base()?, self.index()?);
+        let generation = index.get(sequence);
+        base.boundary = generation.filter(|it| it.is_paged()).map_or(base.boundary, Archived::boundary);
+        if generation.is_some_and(|generation| generation.boundary() != base.boundary) {
             return Err(damaged(&path, "its pages have another boundary than the generation"));
         }
         Ok(Snapshot { image, base, is_whole: true, late: None })

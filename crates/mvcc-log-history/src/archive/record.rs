@@ -7,6 +7,7 @@ use mvcc_log_format::{LogHeader, Position as LogPosition, Salt, Version};
 use serde::{Deserialize, Serialize};
 
 use crate::FileStamp;
+use crate::wal_mode::WalPlace;
 
 /// A moment, in microseconds since 1970.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -77,6 +78,11 @@ pub enum Record {
 }
 
 impl Record {
+    /// Whether it is of a database in WAL mode.
+    pub(super) fn is_paged(&self) -> bool {
+        matches!(self, Self::Begin(Begin { is_paged: true, .. }) | Self::Frames(FrameChunk { wal: Some(_), .. }) | Self::Seen(Seen { wal: Some(_), .. }))
+    }
+
     /// The parts of its segment that it points to. The lists of pages there start at `lists_at`.
     pub(super) fn blobs(&self, lists_at: u64) -> impl Iterator<Item = Blob> + use<> {
         let blobs = match self {
@@ -128,6 +134,9 @@ pub struct Begin {
     /// frames repeat that one's log up to this offset, and it counts only once they are all there.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub repeats: Option<u64>,
+    /// Whether the database is in WAL mode, so that its log has [page frames](crate::wal_mode) and its schema is empty.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_paged: bool,
 }
 
 /// A generation's place among the histories that an archive holds.
@@ -204,6 +213,9 @@ pub struct FrameChunk {
     /// Set if nothing watched while they were made. That was between this time, or 0 if it is not known, and their own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unwatched_since: Option<Time>,
+    /// For page frames, where in the WAL the last of its commits ends.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wal: Option<WalPlace>,
 }
 
 /// The commits that end in a [`FrameChunk`].
@@ -277,4 +289,7 @@ pub struct Seen {
     pub file: Option<FileStamp>,
     /// The log then, if the generation has no frames of its own.
     pub log: Option<LogStart>,
+    /// In WAL mode, where that state is in the WAL.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wal: Option<WalPlace>,
 }

@@ -14,6 +14,8 @@ use crate::spool::Spool;
 
 /// The format that is written. Format 2 lacks some fields and records, and is read by the same code.
 pub const FORMAT: u32 = 3;
+/// Format 3 with page frames, which an earlier release would take for a log of rows.
+const PAGED_FORMAT: u32 = 5;
 /// After the stored length, the length and the CRC32C of the contents, each 32 bits and little-endian.
 const MAGIC: [u8; 8] = *b"MVCCSEG\n";
 const FOOTER_LEN: usize = 12 + MAGIC.len();
@@ -149,7 +151,7 @@ impl Contents {
         };
         let json = unpack(&blob, read_stored_by(read, object, &blob)?, Vec::new())?;
         match (serde_json::from_slice::<Self>(&json), serde_json::from_slice(&json)) {
-            (_, Ok(Versioned { format })) if format > FORMAT => Err(Unreadable::Newer(format)),
+            (_, Ok(Versioned { format })) if format > FORMAT && format != PAGED_FORMAT => Err(Unreadable::Newer(format)),
             (Ok(contents), _) => Ok(contents),
             (Err(error), _) => damaged(error.to_string()),
         }
@@ -300,7 +302,7 @@ impl SegmentBuilder {
 
     /// Returns the object's bytes, and starts another segment.
     pub fn finish(&mut self, label: Label) -> io::Result<Arc<dyn ReadAt>> {
-        self.finish_as(FORMAT, label)
+        self.finish_as(if self.records.iter().any(Record::is_paged) { PAGED_FORMAT } else { FORMAT }, label)
     }
 
     pub(super) fn finish_as(&mut self, format: u32, label: Label) -> io::Result<Arc<dyn ReadAt>> {

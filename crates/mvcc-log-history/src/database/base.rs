@@ -122,12 +122,11 @@ impl DatabaseImage {
         if self.is_mvcc() {
             return Ok(());
         }
-        let remedy = "open it with Turso and run `PRAGMA journal_mode = 'mvcc'`";
-        Err(HistoryError::unsupported(
-            &self.path,
-            "the database is not in MVCC mode, so it has no log",
-            remedy,
-        ))
+        let (cause, remedy) = match crate::wal_mode::says_wal_mode(&self.header) {
+            true => ("the database is in WAL mode, so it has no log", crate::Remedy::ReadBackup),
+            false => ("the database has a rollback journal, which keeps no commits", "run `PRAGMA journal_mode = WAL` in it, once".into()),
+        };
+        Err(HistoryError::unsupported(&self.path, cause, remedy))
     }
 }
 

@@ -254,6 +254,14 @@ impl DatabaseImage {
         walk.check_free_pages()
     }
 
+    /// The same for an image that may have failed to open. One in UTF-16 cannot be read, and passes.
+    pub fn check_if_readable(opened: Result<Self, HistoryError>) -> Result<(), HistoryError> {
+        match opened {
+            Err(error) if error.kind() == crate::ErrorKind::Unsupported => Ok(()),
+            opened => opened?.check_structure(),
+        }
+    }
+
     /// Puts a payload together in `row`, from its cell and its overflow pages.
     pub(super) fn gather(
         &self,

@@ -30,6 +30,11 @@ pub(crate) fn looks_like_database(start: &[u8]) -> bool {
     has_magic(start) || start.get(21..24) == Some(&PAYLOAD_FRACTIONS)
 }
 
+pub(crate) fn page_size_in(header: &[u8]) -> Option<usize> {
+    let size = usize::from(u16::from_be_bytes(*header.get(16..)?.first_chunk()?));
+    Some(if size == 1 { 65_536 } else { size }).filter(|&size| is_page_size(size))
+}
+
 fn has_magic(start: &[u8]) -> bool {
     start.starts_with(DatabaseHeader::MAGIC) || start.starts_with(ENCRYPTED_MAGIC)
 }
@@ -95,13 +100,9 @@ impl DatabaseImage {
         let mut header = [0; DatabaseHeader::LEN];
         image.read_stored(1, &mut header)?;
         image.header = header;
-        image.page_size = match usize::from(u16::from_be_bytes([header[16], header[17]])) {
-            1 => 65_536,
-            size => size,
-        };
+        image.page_size = page_size_in(&header).unwrap_or(0);
         image.usable_len = image.page_size.saturating_sub(header[20].into());
         if !has_magic(&header)
-            || !is_page_size(image.page_size)
             || image.usable_len < MIN_USABLE_LEN
         {
             return Err(image.corrupt(1, "the header has a bad magic or page size"));
@@ -126,7 +127,7 @@ impl DatabaseImage {
         image.page_count = index.page_count.unwrap_or(held).min(held);
         image.sealer = image.unlock(options)?;
         if word(&header, 56) > 1 {
-            let cause = "its text is UTF-16, which Turso does not support";
+            let cause = "its text is UTF-16, in which rows cannot be read";
             return Err(HistoryError::unsupported(path, cause, "export it to a database in UTF-8"));
         }
         Ok(image)
@@ -140,6 +141,10 @@ impl DatabaseImage {
     /// Whether the database is in MVCC mode, the only one with a log.
     pub fn is_mvcc(&self) -> bool {
         self.header[18..20] == MVCC_VERSIONS
+    }
+
+    pub(crate) fn sealer(&self) -> Option<&Sealer> {
+        self.sealer.as_ref()
     }
 
     /// The length of the database as one file.

@@ -11,17 +11,31 @@ const TABLE_LEAF: u8 = 13;
 /// A cell takes at least the room of a free block, which it may become.
 const MIN_CELL_LEN: usize = 4;
 
+#[derive(Clone, Copy)]
+pub(crate) struct Kind {
+    pub(crate) is_table: bool,
+    pub(crate) is_leaf: bool,
+}
+
+impl Kind {
+    /// By the first byte of a page's header.
+    pub(crate) fn of(first: u8) -> Option<Self> {
+        let (is_table, is_leaf) = (matches!(first, TABLE_INTERIOR | TABLE_LEAF), matches!(first, INDEX_LEAF | TABLE_LEAF));
+        (is_table || is_leaf || first == INDEX_INTERIOR).then_some(Self { is_table, is_leaf })
+    }
+}
+
 /// Where a cell's parts are in its page.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Cell {
+pub(crate) struct Cell {
     /// The page to its left; 0 in a leaf.
-    pub(super) child: u32,
+    pub(crate) child: u32,
     /// 0 in an index.
-    pub(super) rowid: i64,
-    pub(super) payload_len: u64,
-    pub(super) payload_at: u32,
+    pub(crate) rowid: i64,
+    pub(crate) payload_len: u64,
+    pub(crate) payload_at: u32,
     /// How much of the payload is here. If that is not all, the first overflow page's number follows.
-    pub(super) local_len: u32,
+    pub(crate) local_len: u32,
 }
 
 #[derive(Default)]
@@ -41,13 +55,9 @@ impl Page {
     /// Parses `bytes`; the error says what is wrong with them.
     pub(super) fn parse(&mut self) -> Result<(), String> {
         let header_at = if self.number == 1 { DatabaseHeader::LEN } else { 0 };
-        (self.is_table, self.is_leaf) = match self.bytes[header_at] {
-            INDEX_INTERIOR => (false, false),
-            TABLE_INTERIOR => (true, false),
-            INDEX_LEAF => (false, true),
-            TABLE_LEAF => (true, true),
-            other => return Err(format!("a b-tree page has type {other}")),
-        };
+        let first = self.bytes[header_at];
+        let kind = Kind::of(first).ok_or_else(|| format!("a b-tree page has type {first}"))?;
+        (self.is_table, self.is_leaf) = (kind.is_table, kind.is_leaf);
         self.right_child = if self.is_leaf { 0 } else { word(&self.bytes, header_at + 8) };
         let pointers_at = header_at + if self.is_leaf { 8 } else { 12 };
         let cell_count = self.half_word(header_at + 3);
@@ -62,47 +72,12 @@ impl Page {
         self.extents.clear();
         for index in 0..cell_count {
             let start = self.half_word(pointers_at + 2 * index);
-            let (cell, end) = self.cell_at(start).ok_or("a cell is outside the page")?;
+            let (cell, end) = cell_at(&self.bytes, kind, start).ok_or("a cell is outside the page")?;
             self.cells.push(cell);
             self.extents.push((start as u32, end as u32));
         }
         self.list_free_blocks(self.half_word(header_at + 1))?;
         self.account_for_bytes(contents_at, self.bytes[header_at + 7].into())
-    }
-
-    /// The cell that starts here, and its end.
-    #[inline]
-    fn cell_at(&self, start: usize) -> Option<(Cell, usize)> {
-        let mut rest = self.bytes.get(start..)?;
-        let (mut child, mut payload_len, mut rowid) = (0, 0, 0);
-        if !self.is_leaf {
-            (child, rest) = (word(rest, 0), rest.get(4..)?);
-        }
-        if self.is_leaf || !self.is_table {
-            (payload_len, rest) = varint::parse(rest)?;
-        }
-        if self.is_table {
-            (rowid, rest) = varint::parse(rest)?;
-        }
-        let (payload_at, local_len) = (self.bytes.len() - rest.len(), self.local_len(payload_len));
-        let pointer_len = if (local_len as u64) < payload_len { 4 } else { 0 };
-        let end = (payload_at + local_len + pointer_len).max(start + MIN_CELL_LEN);
-        let (payload_at, local_len) = (payload_at as u32, local_len as u32);
-        let cell = Cell { child, rowid: rowid as i64, payload_len, payload_at, local_len };
-        (end <= self.bytes.len()).then_some((cell, end))
-    }
-
-    /// How much of a payload SQLite keeps in the cell.
-    #[inline]
-    fn local_len(&self, payload_len: u64) -> usize {
-        let usable = self.bytes.len() as u64;
-        let most = if self.is_table { usable - 35 } else { (usable - 12) * 64 / 255 - 23 };
-        if payload_len <= most {
-            return payload_len as usize;
-        }
-        let least = (usable - 12) * 32 / 255 - 23;
-        let filling = least + (payload_len - least) % (usable - 4);
-        (if filling <= most { filling } else { least }) as usize
     }
 
     fn list_free_blocks(&mut self, mut start: usize) -> Result<(), String> {
@@ -145,6 +120,41 @@ impl Page {
             .map_or(0, |half| u16::from_be_bytes(*half).into())
     }
 }
+
+    /// The cell that starts here in the usable bytes of a page, and its end.
+    #[inline]
+    pub(crate) fn cell_at(bytes: &[u8], kind: Kind, start: usize) -> Option<(Cell, usize)> {
+        let mut rest = bytes.get(start..)?;
+        let (mut child, mut payload_len, mut rowid) = (0, 0, 0);
+        if !kind.is_leaf {
+            (child, rest) = (word(rest, 0), rest.get(4..)?);
+        }
+        if kind.is_leaf || !kind.is_table {
+            (payload_len, rest) = varint::parse(rest)?;
+        }
+        if kind.is_table {
+            (rowid, rest) = varint::parse(rest)?;
+        }
+        let (payload_at, local_len) = (bytes.len() - rest.len(), local_len(bytes.len() as u64, kind, payload_len));
+        let pointer_len = if (local_len as u64) < payload_len { 4 } else { 0 };
+        let end = (payload_at + local_len + pointer_len).max(start + MIN_CELL_LEN);
+        let (payload_at, local_len) = (payload_at as u32, local_len as u32);
+        let cell = Cell { child, rowid: rowid as i64, payload_len, payload_at, local_len };
+        (end <= bytes.len()).then_some((cell, end))
+    }
+
+    /// How much of a payload SQLite keeps in the cell.
+    #[inline]
+    fn local_len(usable: u64, kind: Kind, payload_len: u64) -> usize {
+        let most = if kind.is_table { usable - 35 } else { (usable - 12) * 64 / 255 - 23 };
+        if payload_len <= most {
+            return payload_len as usize;
+        }
+        let least = (usable - 12) * 32 / 255 - 23;
+        let filling = least + (payload_len - least) % (usable - 4);
+        (if filling <= most { filling } else { least }) as usize
+    }
+
 
 /// A set of page numbers.
 #[derive(Debug, Default)]

@@ -52,6 +52,19 @@ impl FileStamp {
         (self.identity.1, self.created) == (other.identity.1, other.created)
     }
 
+    /// Whether the clock has moved on since the last write, so that the next one gives another stamp.
+    pub(crate) fn is_settled(&self) -> bool {
+        /// More than a tick of the slowest kernel clock.
+        const TICK: Duration = Duration::from_millis(12);
+        let is_past = |nanos: u64| {
+            let wait = if nanos.is_multiple_of(1_000_000_000) { COARSE_QUIET } else { TICK };
+            let age = (SystemTime::UNIX_EPOCH + Duration::from_nanos(nanos)).elapsed();
+            // A time in the future is from before the clock was set back.
+            age.unwrap_or_else(|ahead| ahead.duration()) > wait
+        };
+        self.modified.is_some_and(is_past)
+    }
+
     /// Whether both are of one file, which was not written in between.
     pub fn is_same_state(&self, other: &Self) -> bool {
         self.is_same_file(other) && (self.len, self.modified) == (other.len, other.modified)

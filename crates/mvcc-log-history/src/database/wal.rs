@@ -6,13 +6,54 @@ use std::sync::Arc;
 
 use mvcc_log_reader::ReadAt;
 
-const HEADER_LEN: usize = 32;
-const FRAME_HEADER_LEN: usize = 24;
+pub(crate) const HEADER_LEN: usize = 32;
+pub(crate) const FRAME_HEADER_LEN: usize = 24;
 /// The low bit says in which byte order checksums read their words.
 const MAGIC: u32 = 0x377f_0682;
 const READ_LEN: usize = 256 * 1024;
 
-type Checksum = [u32; 2];
+pub(crate) type Checksum = [u32; 2];
+
+/// The valid header of a WAL.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct WalHeader([u8; HEADER_LEN]);
+
+impl WalHeader {
+    pub(crate) fn read(wal: &dyn ReadAt) -> io::Result<Option<Self>> {
+        let mut header = [0; HEADER_LEN];
+        let length = wal.read_fully_at(&mut header, 0)?;
+        Ok((length == HEADER_LEN && is_valid(&header)).then_some(Self(header)))
+    }
+
+    pub(crate) fn page_size(&self) -> usize {
+        word(&self.0, 8) as usize
+    }
+
+    pub(crate) fn frame_len(&self) -> usize {
+        FRAME_HEADER_LEN + self.page_size()
+    }
+
+    pub(crate) fn salts(&self) -> u64 {
+        u64::from_be_bytes(self.0.as_chunks().0[2])
+    }
+
+    pub(crate) fn checksum(&self) -> Checksum {
+        [word(&self.0, 24), word(&self.0, 28)]
+    }
+
+    /// Each restart adds one to the first salt.
+    pub(crate) fn follows(&self, earlier: &Self) -> bool {
+        word(&self.0, 16) == word(&earlier.0, 16).wrapping_add(1)
+    }
+
+    /// If the frame goes on from `checksum`, moves that on. Returns its page's number, and for a commit the database's size.
+    pub(crate) fn take_frame(&self, frame: &[u8], checksum: &mut Checksum) -> Option<(u32, u32)> {
+        let (header, page) = frame.split_at(FRAME_HEADER_LEN);
+        let number = Some(word(header, 0)).filter(|&number| number > 0 && header[8..16] == self.0[16..24])?;
+        let next = continue_checksum(&self.0, continue_checksum(&self.0, *checksum, &header[..8]), page);
+        (next == [word(header, 16), word(header, 20)]).then(|| (*checksum = next, (number, word(header, 4))).1)
+    }
+}
 
 /// What tells one state of a WAL from another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -70,9 +111,7 @@ impl WalIndex {
 
     /// As in SQLite's recovery, the WAL ends at the first frame that is not valid.
     pub(super) fn refresh(&mut self, wal: Option<&dyn ReadAt>) -> io::Result<()> {
-        let mut header = [0; HEADER_LEN];
-        let length = wal.map_or(Ok(0), |wal| wal.read_fully_at(&mut header, 0))?;
-        let Some(wal) = wal.filter(|_| length == HEADER_LEN && is_valid(&header)) else {
+        let Some((wal, WalHeader(header))) = wal.zip(wal.map_or(Ok(None), WalHeader::read)?) else {
             *self = Self::default();
             return Ok(());
         };
@@ -107,24 +146,12 @@ impl WalIndex {
     }
 
     fn add(&mut self, frame: &[u8]) -> bool {
-        let (header, page) = frame.split_at(FRAME_HEADER_LEN);
-        let checksum = continue_checksum(
-            &self.header,
-            continue_checksum(&self.header, self.checksum, &header[..8]),
-            page,
-        );
-        let number = word(header, 0);
-        if number == 0
-            || header[8..16] != self.header[16..24]
-            || checksum != [word(header, 16), word(header, 20)]
-        {
-            return false;
-        }
+        let Some((number, page_count)) = WalHeader(self.header).take_frame(frame, &mut self.checksum) else { return false };
         self.uncommitted.push((number, self.scanned + FRAME_HEADER_LEN as u64));
-        (self.scanned, self.checksum) = (self.scanned + frame.len() as u64, checksum);
-        if let page_count @ 1.. = word(header, 4) {
+        self.scanned += frame.len() as u64;
+        if page_count > 0 {
             Arc::make_mut(&mut self.pages).extend(self.uncommitted.drain(..));
-            (self.page_count, self.last_commit) = (Some(page_count), (self.scanned, checksum));
+            (self.page_count, self.last_commit) = (Some(page_count), (self.scanned, self.checksum));
             self.commit_count += 1;
         }
         true
@@ -190,21 +217,22 @@ fn is_valid(header: &[u8; HEADER_LEN]) -> bool {
         && continue_checksum(header, [0, 0], &header[..24]) == [word(header, 24), word(header, 28)]
 }
 
-pub(super) fn is_page_size(size: usize) -> bool {
+pub(crate) fn is_page_size(size: usize) -> bool {
     size.is_power_of_two() && (512..=65_536).contains(&size)
 }
 
 fn continue_checksum(wal_header: &[u8; HEADER_LEN], start: Checksum, bytes: &[u8]) -> Checksum {
-    let big_endian = wal_header[3] & 1 == 1;
-    let read =
-        |bytes| if big_endian { u32::from_be_bytes(bytes) } else { u32::from_le_bytes(bytes) };
-    bytes.as_chunks::<4>().0.as_chunks::<2>().0.iter().fold(start, |[first, second], &[a, b]| {
-        let first = first.wrapping_add(read(a)).wrapping_add(second);
-        [first, second.wrapping_add(read(b)).wrapping_add(first)]
-    })
+    #[inline(always)]
+    fn sum(start: Checksum, bytes: &[u8], read: impl Fn([u8; 4]) -> u32) -> Checksum {
+        bytes.as_chunks::<4>().0.as_chunks::<2>().0.iter().fold(start, |[first, second], &[a, b]| {
+            let first = first.wrapping_add(read(a)).wrapping_add(second);
+            [first, second.wrapping_add(read(b)).wrapping_add(first)]
+        })
+    }
+    if wal_header[3] & 1 == 1 { sum(start, bytes, u32::from_be_bytes) } else { sum(start, bytes, u32::from_le_bytes) }
 }
 
 /// The big-endian word at `at`; 0 past the end.
-pub(super) fn word(bytes: &[u8], at: usize) -> u32 {
+pub(crate) fn word(bytes: &[u8], at: usize) -> u32 {
     bytes.get(at..).and_then(<[u8]>::first_chunk).map_or(0, |word| u32::from_be_bytes(*word))
 }

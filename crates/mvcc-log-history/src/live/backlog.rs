@@ -7,6 +7,8 @@ use std::time::Duration;
 use super::FrameRun;
 use super::promise::Promise;
 use super::trail::PageNews;
+use crate::wal_mode::{PagedGeneration, StoredPages, WalPlace};
+use crate::ChangedPages;
 use crate::{Base, ErrorKind, HistoryError, Position, lock};
 
 /// With this much waiting, the tailer waits too, and may then miss a checkpoint.
@@ -26,6 +28,12 @@ pub(crate) enum Message {
     Anchor(Position),
     /// For a backup: changed pages. The base that goes with them comes later.
     Pages(PageNews),
+    /// For a backup in WAL mode: this generation begins, after one that has changed these pages.
+    PagedGeneration(PagedGeneration, ChangedPages),
+    /// For a backup in WAL mode: where the last commit's state is by now.
+    WalPlace(WalPlace),
+    /// For a backup in WAL mode: pages of the present generation's image.
+    Run(StoredPages),
     /// For a backup: the log has a bad frame before sound ones, and is taken to end there.
     Damage(HistoryError),
     /// For a backup: a frame that was passed on is bad now.
@@ -41,7 +49,7 @@ impl Message {
         MESSAGE_COST
             + match self {
                 Self::Frames(run) => run.end.offset - run.start.offset,
-                Self::Pages(PageNews::Changed(pages)) => {
+                Self::Pages(PageNews::Changed(pages)) | Self::PagedGeneration(_, pages) => {
                     (pages.numbers.len() * pages.page_size) as u64
                 }
                 _ => 0,
@@ -57,7 +65,7 @@ struct State {
 }
 
 #[derive(Default)]
-pub(super) struct Backlog {
+pub(crate) struct Backlog {
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -78,7 +86,7 @@ impl Backlog {
         state.bytes <= MAX_BYTES && !state.closed
     }
 
-    pub(super) fn push(&self, message: Message) {
+    pub(crate) fn push(&self, message: Message) {
         let mut state = lock(&self.state);
         state.bytes += message.cost();
         state.messages.push_back(message);
@@ -111,6 +119,10 @@ impl Backlog {
         };
         let waited = self.changed.wait_while(lock(&self.state), |state| verdict(state).is_none());
         verdict(&waited.unwrap_or_else(PoisonError::into_inner)) == Some(true)
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        lock(&self.state).closed
     }
 
     pub(super) fn bytes(&self) -> u64 {

@@ -20,8 +20,7 @@ use std::time::Duration;
 
 use mvcc_log_reader::Input;
 
-use self::backlog::Backlog;
-pub(crate) use self::backlog::Message;
+pub(crate) use self::backlog::{Backlog, Message};
 pub(crate) use self::checkpoints::Checkpoints;
 use self::mirror::Mirror;
 pub use self::promise::UnseenCheckpoint;

@@ -12,6 +12,8 @@ use super::{Checkpoints, Message, PageNews, Tailer, UnseenCheckpoint};
 use crate::capture::{Capture, Need, passes, sound_end};
 use crate::database::LiveDatabase;
 use crate::spool::Spool;
+use crate::wal_mode::{PageTailer, PagedGeneration, StoredPages, WalPause, WalPlace};
+use crate::ChangedPages;
 use crate::{Base, DatabaseImage, FileStamp, HistoryError, HistoryOptions, Warning, lock};
 
 /// A longer copy of a log goes to a temporary file.
@@ -38,6 +40,8 @@ pub struct FrameRun {
     pub is_beside_wal: bool,
     /// Set if they may use other table ids than the latest base and the frames since then lead to.
     pub unseen_checkpoint: Option<UnseenCheckpoint>,
+    /// For page frames, where the last one ends in the WAL.
+    pub wal: Option<WalPlace>,
 }
 
 impl FrameRun {
@@ -75,6 +79,7 @@ impl FrameRun {
             unwatched_since: None,
             is_beside_wal: false,
             unseen_checkpoint: None,
+            wal: None,
         }))
     }
 
@@ -92,6 +97,12 @@ pub enum Tailed {
     Pages(PageNews),
     /// Every frame that this base covers has been given. The log may still be uncut.
     Base(Base),
+    /// In WAL mode: this generation begins, after one that has changed these pages.
+    PagedGeneration(PagedGeneration, ChangedPages),
+    /// In WAL mode: where the last commit's state is by now.
+    WalPlace(WalPlace),
+    /// In WAL mode: pages of the present generation's image, which were [asked for](Tail::ask_for_run).
+    Run(StoredPages),
     /// The log has a bad frame with sound ones after it, which the engine would not recover.
     Damage(HistoryError),
     /// A frame that was given is bad now. If the engine has recovered since, it may have written a commit there.
@@ -197,9 +208,7 @@ impl Opening {
         let checkpoints = Checkpoints::new(self.database, self.capture.look, Some(boundary), None)
             .with_pages(boundary, highest);
         let tailer = Tailer::new(&log_path, position, Some(checkpoints), &options);
-        let (backlog, tailer) = (tailer.backlog.clone(), Mutex::new(tailer));
-        let reader = Arc::new(TailReader { tailer, backlog, read_all_at: Mutex::default() });
-        Tail { reader, complete_at: None, page_news: 0 }
+        Tail::of(tailer.backlog.clone(), AnyTailer::Log(tailer))
     }
 }
 
@@ -211,7 +220,63 @@ pub struct Tail {
     page_news: u64,
 }
 
+#[allow(clippy::large_enum_variant, reason = "a backup has one")]
+enum AnyTailer {
+    Log(Tailer),
+    Pages(PageTailer),
+}
+
+impl AnyTailer {
+    fn checkpoints(&mut self) -> Option<&mut Checkpoints> {
+        if let Self::Log(tailer) = self { tailer.checkpoints.as_mut() } else { None }
+    }
+}
+
 impl Tail {
+    fn of(backlog: Arc<Backlog>, tailer: AnyTailer) -> Self {
+        let reader = Arc::new(TailReader { tailer: Mutex::new(tailer), backlog, read_all_at: Mutex::default() });
+        Self { reader, complete_at: None, page_news: 0 }
+    }
+
+    pub(crate) fn of_pages(tailer: PageTailer) -> Self {
+        Self::of(tailer.backlog.clone(), AnyTailer::Pages(tailer))
+    }
+
+    /// In WAL mode, does `work` unless the tail has ended. An error ends it, and comes after what was read before.
+    fn with_pages(&self, work: impl FnOnce(&mut PageTailer) -> Result<(), HistoryError>) {
+        if let AnyTailer::Pages(tailer) = &mut *lock(&self.reader.tailer)
+            && !self.reader.backlog.is_closed()
+            && let Err(error) = work(tailer)
+        {
+            self.reader.fail(error);
+        }
+    }
+
+    /// In WAL mode, reads all that there is while the application is held.
+    pub fn look_while(&mut self, pause: WalPause) {
+        self.with_pages(|tailer| tailer.look_while(pause));
+    }
+
+    /// In WAL mode, has the pages from `first` on given next, unless the WAL begins anew just then.
+    pub fn ask_for_run(&mut self, first: u32) {
+        self.with_pages(|tailer| tailer.pass_run(first));
+    }
+
+    /// In WAL mode, has a generation begin.
+    pub fn end_generation(&mut self) {
+        self.with_pages(|tailer| Ok(tailer.end_generation()));
+    }
+
+    /// In WAL mode, says whether it may take a SQLite reader's locks.
+    pub fn allow_locks(&self, may_lock: bool) {
+        self.with_pages(|tailer| Ok(tailer.allow_locks(may_lock)));
+    }
+
+    /// In WAL mode, once it has ended: what it has led to, if that is known.
+    pub fn paged_generation(&self) -> Option<PagedGeneration> {
+        if let AnyTailer::Pages(tailer) = &*lock(&self.reader.tailer) { tailer.generation() } else { None }
+    }
+
     /// What lets another thread read the files for it, while this one waits for the disk.
     pub fn reader(&self) -> &Arc<TailReader> {
         &self.reader
@@ -229,7 +294,7 @@ impl Tail {
     pub fn look_before_new_wal(&mut self) {
         self.reader.read();
         let is_up_to_date = self.reader.backlog.has_room();
-        if let Some(checkpoints) = &mut lock(&self.reader.tailer).checkpoints {
+        if let Some(checkpoints) = lock(&self.reader.tailer).checkpoints() {
             checkpoints.trail.awaits_held_wal = is_up_to_date;
         }
     }
@@ -237,8 +302,8 @@ impl Tail {
     /// Call this while the engine is held right before it cuts the log, if it is held before every cut.
     pub fn look_before_cut(&mut self) {
         self.reader.read();
-        if self.reader.backlog.has_room() {
-            lock(&self.reader.tailer).note_held_cut();
+        if let (AnyTailer::Log(tailer), true) = (&mut *lock(&self.reader.tailer), self.reader.backlog.has_room()) {
+            tailer.note_held_cut();
         }
     }
 
@@ -255,6 +320,9 @@ impl Tail {
                     Tailed::Pages(news)
                 }
                 Some(Message::Rebase(base) | Message::NewGeneration(base)) => Tailed::Base(base),
+                Some(Message::PagedGeneration(next, pages)) => Tailed::PagedGeneration(next, pages),
+                Some(Message::WalPlace(place)) => Tailed::WalPlace(place),
+                Some(Message::Run(run)) => Tailed::Run(run),
                 Some(Message::Damage(error)) => Tailed::Damage(error),
                 Some(Message::DamageBehind(error)) => Tailed::DamageBehind(error),
                 Some(Message::Failed(error)) => return Err(error),
@@ -276,7 +344,7 @@ impl Tail {
         &mut self,
         read: impl FnMut(&DatabaseImage) -> Result<T, HistoryError>,
     ) -> Result<Option<T>, HistoryError> {
-        match &mut lock(&self.reader.tailer).checkpoints {
+        match lock(&self.reader.tailer).checkpoints() {
             Some(checkpoints) if checkpoints.page_news == self.page_news => {
                 checkpoints.database.read_as_of(checkpoints.newest, read)
             }
@@ -286,12 +354,10 @@ impl Tail {
 
     /// The database file's stamp, if it has the pages that the news so far leads to, or is about to get them.
     pub fn stamp(&self) -> Option<FileStamp> {
-        lock(&self.reader.tailer)
-            .checkpoints
-            .as_ref()
-            .filter(|checkpoints| checkpoints.page_news == self.page_news)?
-            .newest
-            .file
+        match &mut *lock(&self.reader.tailer) {
+            AnyTailer::Pages(tailer) => Some(tailer.stamp()),
+            tailer => tailer.checkpoints().filter(|it| it.page_news == self.page_news)?.newest.file,
+        }
     }
 }
 
@@ -303,43 +369,56 @@ impl Drop for Tail {
 
 /// Reads a database's files into the backlog of a [`Tail`], as long as that lasts.
 pub struct TailReader {
-    tailer: Mutex<Tailer>,
+    tailer: Mutex<AnyTailer>,
     backlog: Arc<Backlog>,
     /// When the latest step began that found nothing more.
     read_all_at: Mutex<Option<SystemTime>>,
 }
 
 impl TailReader {
-    /// Reads what the files show now, as far as the backlog has room. Returns whether anything waits there.
+    /// Reads what the files show now, as far as the backlog has room. Returns whether anything waits there, or is about to
+    /// come with no file event.
     pub fn read(&self) -> bool {
         while self.step() {}
-        self.backlog.bytes() > 0
+        self.backlog.bytes() > 0 || matches!(&*lock(&self.tailer), AnyTailer::Pages(it) if it.is_expecting())
     }
 
     /// Says how long it is to the next read at most.
     pub fn set_pace(&self, pace: Duration) {
-        lock(&self.tailer).pace = pace;
+        match &mut *lock(&self.tailer) {
+            AnyTailer::Log(tailer) => tailer.pace = pace,
+            AnyTailer::Pages(tailer) => tailer.pace = pace,
+        }
     }
 
     /// Frees the log's descriptor and buffer until the next read. The evidence stays.
     pub fn close_log(&self) {
-        lock(&self.tailer).close_log();
+        match &mut *lock(&self.tailer) {
+            AnyTailer::Log(tailer) => tailer.close_log(),
+            AnyTailer::Pages(tailer) => tailer.rest(),
+        }
+    }
+
+    fn fail(&self, error: HistoryError) {
+        self.backlog.push(Message::Failed(error));
+        self.backlog.close();
     }
 
     /// `false` if there is nothing more for now.
     fn step(&self) -> bool {
         // The lock lasts until an error is in the backlog, so that no other thread steps on from it.
         let (mut tailer, began) = (lock(&self.tailer), SystemTime::now());
-        match self.backlog.has_room().then(|| tailer.step()) {
-            Some(Ok(true)) => return true,
-            Some(Ok(false)) => {
-                (tailer.read_all_at, *lock(&self.read_all_at)) = (Some(began), Some(began))
-            }
-            Some(Err(error)) => {
-                self.backlog.push(Message::Failed(error));
-                self.backlog.close();
-            }
-            None => {}
+        if !self.backlog.has_room() {
+            return false;
+        }
+        let (stepped, read_all_at) = match &mut *tailer {
+            AnyTailer::Log(tailer) => (tailer.step(), &mut tailer.read_all_at),
+            AnyTailer::Pages(tailer) => (tailer.step(), &mut tailer.read_all_at),
+        };
+        match stepped {
+            Ok(true) => return true,
+            Ok(false) => (*read_all_at, *lock(&self.read_all_at)) = (Some(began), Some(began)),
+            Err(error) => self.fail(error),
         }
         false
     }

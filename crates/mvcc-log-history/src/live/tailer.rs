@@ -312,6 +312,7 @@ impl Tailer {
             if len > 0 {
                 let bytes = Arc::new(Stretch { bytes: bytes.clone(), start: offset, len });
                 backlog.push(Message::Frames(FrameRun {
+                    wal: None,
                     header,
                     start,
                     end,

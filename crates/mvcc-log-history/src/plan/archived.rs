@@ -10,7 +10,7 @@ use super::{Feed, Generation, History, Past, Plan, Supply, Turn, Warning, past};
 use crate::archive::{Archive, Archived, Index, damaged, lacks_pages};
 use crate::capture::{Capture, Need, passes};
 use crate::database::Scope;
-use crate::{Base, ErrorKind, HistoryError, Position, SourceKind, Start};
+use crate::{Base, ErrorKind, HistoryError, Position, Start};
 
 /// How long a running backup may take to show what the live database has already cut.
 const BACKUP_LAG: Duration = Duration::from_secs(3);
@@ -23,7 +23,7 @@ impl History {
         start: Start,
     ) -> Result<Plan, HistoryError> {
         archive.store().stop_waiting_at(&self.options.stop);
-        let (index, has_database) = (archive.latest()?, self.source.kind() == SourceKind::Database);
+        let (index, has_database) = (archive.latest()?, self.source.has_live_log());
         let last = match self.options.until {
             None => None,
             Some(until) => match (
@@ -100,6 +100,16 @@ impl History {
                 return Err(self.until_is_behind());
             }
         }
+        if first.is_paged() {
+            let (first, position) = match start {
+                Start::LatestSnapshot if last == Some(first.sequence()) => (first, self.options.until),
+                Start::LatestSnapshot => (first, Some(first.last_position())),
+                // Its rows cannot be told before all of its pages are stored.
+                Start::Log => (index.generations.iter().find(|it| index.has_image(it)).unwrap_or(first), None),
+                _ => (first, resume),
+            };
+            return self.plan_paged(archive, (first, position.unwrap_or(first.start())), start);
+        }
         let wants_snapshot = matches!(start, Start::Snapshot | Start::LatestSnapshot);
         let snapshot = wants_snapshot
             .then(|| match self.options.wants_past && self.options.tables.is_some() {
@@ -153,7 +163,7 @@ impl History {
             return Ok(found);
         }
         if is_forked && newest.is_some() {
-            let has_database = self.source.kind() == SourceKind::Database;
+            let has_database = self.source.has_live_log();
             let live = has_database.then(|| self.capture(Need::Nothing)).transpose()?;
             let is_live = |(_, capture): (_, Capture)| {
                 passes(capture.log.bytes, self.options.reader.limits, at).unwrap_or(false)
@@ -199,7 +209,10 @@ impl History {
                 index.generations.last().is_some_and(|newest| newest.sequence() == sequence)
                     && generation.manifest.seal.is_none()
                     && index.damage_at_end.is_none();
-            if !is_open || self.source.kind() != SourceKind::Database {
+            if generation.is_paged() {
+                return Ok(self.paged_generation(archive, (generation, generation.start()), false, Arc::default())?.0);
+            }
+            if !is_open || !self.source.has_live_log() {
                 return self.archived_generation(archive, generation);
             }
             match self.live_generation_of(archive, &index, generation) {
@@ -302,7 +315,7 @@ impl History {
         let index = archive.index()?;
         if let Some(now) = index.get(sequence).filter(|now| now.end != place.end) {
             // A log of format 1 comes as a whole, and a salt changes the position of a generation's start.
-            if place.end.is_none() {
+            if place.end.is_none() && !now.is_paged() {
                 return Ok(Turn::Same(self.generation(&archive, sequence)?.into()));
             }
             place.end = now.end;
@@ -310,8 +323,24 @@ impl History {
         }
         if let Some(next) = index.split_at(sequence + 1).1.first() {
             let is_recorded_break = next.recorded.is_some() && next.sequence() == sequence + 1;
+            let has_image = |it: &&Archived| !it.is_paged() || index.has_image(it) || it.damage_before.is_some();
+            let Some(readable) = index.split_at(sequence + 1).1.iter().find(has_image) else {
+                // Its backup is still storing the pages, without which its rows cannot be told.
+                return match self.options.follow {
+                    true => place.await_more(wait, self.options.poll).map(|_| Turn::Idle),
+                    false if self.options.crosses_breaks => Ok(Turn::End),
+                    false => Err(lacks_pages(archive.path())),
+                };
+            };
             return match &next.damage_before {
                 Some(damage) => Err(archive.explain(damage)),
+                None if next.is_linked && readable.sequence() > next.sequence() && !self.options.crosses_breaks => {
+                    Err(broken(&archive, next.sequence()))
+                }
+                None if next.is_linked && next.is_paged() => {
+                    let start = (readable, readable.start());
+                    Ok(Turn::Next(self.paged_generation(&archive, start, false, place.hints.clone())?.0.into()))
+                }
                 None if next.is_linked && next.overlaps_earlier() => {
                     Ok(Turn::Same(self.generation(&archive, next.sequence())?.into()))
                 }
@@ -319,7 +348,7 @@ impl History {
                     Ok(Turn::Next(self.generation(&archive, next.sequence())?.into()))
                 }
                 None if is_recorded_break && self.options.crosses_breaks => {
-                    let mut generation = self.generation(&archive, next.sequence())?;
+                    let mut generation = self.generation(&archive, readable.sequence())?;
                     let is_fork = next.begin().is_some_and(|begin| begin.fork.is_some());
                     generation.warnings.extend((next.follows_break() && !is_fork).then(|| {
                         Warning::Break {
@@ -354,7 +383,7 @@ impl History {
             return Err(archive.explain(damage));
         }
         let newest = index.get(sequence).ok_or_else(|| broken(&archive, sequence))?;
-        if self.source.kind() == SourceKind::Database {
+        if self.source.has_live_log() {
             return self.join_live_log(&archive, &index, newest);
         }
         if !self.options.follow {

@@ -7,6 +7,7 @@ mod late;
 mod live;
 mod past;
 mod place;
+mod wal_mode;
 
 use std::cmp::Ordering;
 use std::path::{Path, PathBuf};
@@ -81,6 +82,8 @@ pub struct Generation {
     pub is_in_wal: bool,
     /// The base for the frames above its boundary, when a checkpoint has left the log uncut.
     pub later_base: Option<Base>,
+    /// Whether its rows are worked out from pages. Each delete then has its key, and a table with no rowids has no rows.
+    pub is_made: bool,
     /// What comes after the input ends.
     pub feed: Feed,
     /// What there is to tell.
@@ -100,6 +103,7 @@ impl Generation {
             start: bare_start(None),
             is_in_wal: false,
             later_base: None,
+            is_made: false,
             feed: Feed(Supply::Nothing),
             warnings: Vec::new(),
         }
@@ -156,6 +160,7 @@ impl History {
                 "give an archive",
             )),
             (Some(archive), _) => self.plan_with_archive(archive, start),
+            (None, SourceKind::Database) if crate::wal_mode::is_in_wal_mode(self.source.path()) => self.plan_wal_database(start),
             (None, SourceKind::Database) => self.plan_live(start),
             (None, _) => self.plan_bare(start),
         }?;

@@ -4,7 +4,7 @@ use super::{Generation, History, Plan, Snapshot};
 use crate::archive::{Archive, Index, lacks_pages};
 use crate::database::LiveDatabase;
 use crate::{
-    Base, DatabaseImage, ErrorKind, HistoryError, HistoryOptions, Position, Remedy, SourceKind,
+    Base, DatabaseImage, ErrorKind, HistoryError, HistoryOptions, Position, Remedy,
     Start,
 };
 
@@ -48,7 +48,10 @@ impl History {
         start: &Position,
         mut read: impl FnMut(&DatabaseImage, &Base) -> Result<T, HistoryError>,
     ) -> Result<T, HistoryError> {
-        let has_database = self.source.kind() == SourceKind::Database;
+        if let Some(Snapshot { image, base, .. }) = self.pages_in_wal_mode(start)? {
+            return read(&image, &base);
+        }
+        let has_database = self.source.has_live_log();
         let mut live = has_database
             .then(|| LiveDatabase::new(self.source.path(), &self.options))
             .transpose()?;

@@ -1,12 +1,14 @@
 //! A reader's place in an archive that may still grow.
 
 use std::path::Path;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use mvcc_log_format::Position as LogPosition;
 
 use crate::HistoryError;
 use crate::archive::{Archive, Archived, damaged};
+use crate::wal_mode::rows::Hints;
 
 /// How often a follower asks for the next segment, unless it is told otherwise.
 const POLL_IN_FOLDER: Duration = Duration::from_millis(100);
@@ -19,6 +21,8 @@ pub(super) struct Place {
     pub(super) archive: Archive,
     pub(super) sequence: u64,
     pub(super) end: Option<LogPosition>,
+    /// What one generation of page frames leaves to the next.
+    pub(super) hints: Arc<Mutex<Hints>>,
     asked_at: Instant,
     grown_at: Instant,
 }
@@ -26,7 +30,11 @@ pub(super) struct Place {
 impl Place {
     pub(super) fn of(archive: &Archive, generation: &Archived) -> Self {
         let (sequence, end, now) = (generation.sequence(), generation.end, Instant::now());
-        Self { archive: archive.clone(), sequence, end, asked_at: now, grown_at: now }
+        Self { archive: archive.clone(), sequence, end, hints: Arc::default(), asked_at: now, grown_at: now }
+    }
+
+    pub(super) fn with_hints(self, hints: Arc<Mutex<Hints>>) -> Self {
+        Self { hints, ..self }
     }
 
     /// Whether the archive has grown, after a wait of up to `wait`.

@@ -78,7 +78,10 @@ impl<'a> Frames<'a> {
 
     /// The log's header; `None` while the log is empty.
     pub fn header(&mut self) -> Result<Option<LogHeader>, ReadError> {
-        if self.header.is_none() {
+        if let (None, Some(maker)) = (self.header, self.input.maker()) {
+            self.position = maker.start();
+            self.header = self.position.map(|start| LogHeader::new(Version::V3, start.salt));
+        } else if self.header.is_none() {
             self.input.forget();
             let bytes = self.input.fill(0, LogHeader::LEN).map_err(ReadError::io(0))?;
             self.header = LogHeader::parse(bytes).map_err(|cause| ReadError::corrupt(0, cause))?;
@@ -163,6 +166,9 @@ impl<'a> Frames<'a> {
 
     #[inline(never)]
     fn advance_with_reads(&mut self) -> Result<bool, ReadError> {
+        if self.input.maker().is_some() {
+            return self.advance_to_made();
+        }
         let probed =
             self.position.filter(|_| self.end.is_none()).map(|at| self.probe(at)).transpose()?;
         let frame = match probed {
@@ -197,7 +203,9 @@ impl<'a> Frames<'a> {
     #[inline]
     pub(crate) fn stored(&self, frame: &Frame) -> Option<&[u8]> {
         let length = frame.end.offset - frame.offset;
-        if self.is_streamed(length) {
+        if self.input.maker().is_some() {
+            Some(self.input.buffered(frame.offset))
+        } else if self.is_streamed(length) {
             None
         } else {
             self.input.buffered(frame.offset).get(..length as usize)
@@ -227,6 +235,28 @@ impl<'a> Frames<'a> {
         self.position =
             Some(Position { offset: self.latest.offset, checksum: self.seed, ..self.latest.end });
         self.after_damage = Some(self.latest.end);
+    }
+
+    /// The frame keeps its own end, which its metadata names, until [`place_made`](Self::place_made).
+    fn advance_to_made(&mut self) -> Result<bool, ReadError> {
+        self.header()?;
+        let Some(at) = self.position else { return Ok(false) };
+        let end = self.input.make(at).map_err(ReadError::io(at.offset))?;
+        let bytes = self.input.buffered(at.offset);
+        let frame = bytes.first_chunk().and_then(FrameHeader::from_bytes).and_then(|header| sound_frame(header, bytes, at));
+        match (end, frame) {
+            (Some(end), Some(frame)) => (self.latest, self.position, self.end) = (frame, Some(end), None),
+            (Some(_), None) => return Err(ReadError::io(at.offset)(std::io::ErrorKind::InvalidData.into())),
+            (None, _) => self.end = Some(LogEnd::Clean),
+        }
+        Ok(end.is_some())
+    }
+
+    #[inline]
+    pub(crate) fn place_made(&mut self) {
+        if let (Some(_), Some(end)) = (self.input.maker(), self.position) {
+            self.latest.end = end;
+        }
     }
 
     #[inline]

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::{Backups, PATIENCE};
 use crate::deadline::Deadlines;
-use crate::hold::{Application, Happening, Held, Moment};
+use crate::hold::{Application, Happening, Held, Moment, is_wal};
 use crate::lock;
 
 /// A command that was told to end is not waited for longer than this.
@@ -116,6 +116,5 @@ impl Backups {
 }
 
 fn starts_wal(held: &Held) -> bool {
-    let is_wal = |file: &std::path::PathBuf| file.as_os_str().as_encoded_bytes().ends_with(b"-wal");
-    held.moment == Moment::WalStart && held.file.as_ref().is_none_or(is_wal)
+    held.moment == Moment::WalStart && held.file.as_deref().is_none_or(is_wal)
 }

@@ -9,9 +9,10 @@ use mvcc_log_archive::{
 };
 use mvcc_log_history::TailReader;
 use mvcc_log_history::archive::Archive;
+use mvcc_log_history::wal_mode::is_in_wal_mode;
 
 use super::commits::Uploading;
-use crate::hold::{Held, Moment};
+use crate::hold::{Held, Moment, is_wal};
 use crate::lock;
 use crate::pool::Task;
 
@@ -182,6 +183,8 @@ impl Mailbox {
         let board = lock(&self.board);
         let held = match (held.moment, board.unattended) {
             (Moment::Sync, _) if !board.is_durable => return None,
+            // In MVCC mode, that sync is a checkpoint's.
+            (Moment::Sync, _) if held.file.as_deref().is_some_and(is_wal) && !is_in_wal_mode(&self.database) => return None,
             (Moment::Sync, _) => held.guarded(),
             (_, Some(unattended)) => {
                 unattended.answer(held, &board.files[0]);

@@ -278,7 +278,9 @@ impl Member {
         if !self.backup.is_saved() {
             self.own_files();
         }
-        match self.attempt(|backup| backup.turn(now)) {
+        let outcome = self.attempt(|backup| backup.turn(now));
+        self.backup.allow_locks(!self.backups.is_holding.load(Ordering::Relaxed));
+        match outcome {
             Ok(next) => {
                 lock(&self.mailbox.board).start = Some(Start::Allowed);
                 if self.backup.is_saved() {
@@ -462,8 +464,10 @@ impl Member {
             (Moment::Cut, file) if file.as_ref().is_none_or(|file| *file == files[0]) => {
                 Pause::BeforeLogCut
             }
+            (Moment::WalStart, None) => Pause::BeforeUnknownWrite,
             _ => Pause::Other,
         };
+        self.backup.expect_wal(held.salts);
         self.checkpoints_before = None;
         let (paused_at, mut may_go_on) = (held.since, true);
         if !self.is_out_of_reach() {

@@ -33,9 +33,9 @@ use self::seccomp::Listener;
 pub(crate) enum Moment {
     /// A write of 32 bytes at offset 0, as of a WAL's header.
     WalStart,
-    /// A truncation to nothing.
+    /// A truncation to nothing, or the removal of what may be a WAL.
     Cut,
-    /// A sync of what may be a log, by which the engine ends a commit.
+    /// A sync of what may be a log or a WAL, by which the engine ends a commit.
     Sync,
 }
 
@@ -46,6 +46,8 @@ pub(crate) struct Held {
     /// The file as its process names it, with links resolved; `None` if the process does not let us see it.
     pub file: Option<PathBuf>,
     pub since: Instant,
+    /// For a WAL's header, its salts if the process lets us see them.
+    pub salts: Option<u64>,
     stamp: Option<FileStamp>,
     is_guarded: bool,
     call: Arc<Call>,
@@ -203,8 +205,7 @@ impl Application {
 fn take_calls(listener: &Arc<Listener>, events: &Sender<Event>) {
     while let Some(held) = listener.take().transpose() {
         let has_failed = held.is_err();
-        let is_log =
-            |file: &PathBuf| file.extension().is_some_and(|extension| extension == "db-log");
+        let is_log = |file: &PathBuf| is_wal(file) || file.extension().is_some_and(|extension| extension == "db-log");
         if held
             .as_ref()
             .is_ok_and(|it| it.moment == Moment::Sync && !it.file.as_ref().is_none_or(is_log))
@@ -217,4 +218,8 @@ fn take_calls(listener: &Arc<Listener>, events: &Sender<Event>) {
             return;
         }
     }
+}
+
+pub(crate) fn is_wal(file: &Path) -> bool {
+    file.as_os_str().as_encoded_bytes().ends_with(b"-wal")
 }

@@ -3,7 +3,12 @@
 //! rustix does not wrap these calls. seccompiler has no action that notifies, and kills other architectures.
 #![allow(unsafe_code)]
 
+use std::ffi::{CStr, OsStr};
+use std::fs::File;
 use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 use std::mem::offset_of;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::process::{Child, Command};
@@ -14,7 +19,7 @@ use mvcc_log_history::FileStamp;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 
-use super::{Call, Held, Moment};
+use super::{Call, Held, Moment, is_wal};
 
 /// `AUDIT_ARCH_X86_64` or `AUDIT_ARCH_AARCH64`.
 const ARCHITECTURE: u32 = if cfg!(target_arch = "x86_64") { 0xC000_003E } else { 0xC000_00B7 };
@@ -102,20 +107,29 @@ impl Listener {
                 Err(error) if error.raw_os_error() == Some(libc::ENOENT) => continue,
                 outcome => outcome?,
             }
-            let moment = match i64::from(call.data.nr) {
-                libc::SYS_ftruncate => Moment::Cut,
-                libc::SYS_pwrite64 => Moment::WalStart,
-                _ => Moment::Sync,
+            let call_of = Arc::new(Call { id: call.id, listener: self.clone(), vetoes: 0.into() });
+            let (process, [first, second, ..]) = (Path::new("/proc").join(call.pid.to_string()), call.data.args);
+            let descriptor = |number: u64| process.join(format!("fd/{}", number as u32));
+            let (moment, link, salts) = match i64::from(call.data.nr) {
+                libc::SYS_ftruncate => (Moment::Cut, Some(descriptor(first)), None),
+                libc::SYS_pwrite64 => (Moment::WalStart, Some(descriptor(first)), salts_at(&process, second)),
+                libc::SYS_fsync | libc::SYS_fdatasync => (Moment::Sync, Some(descriptor(first)), None),
+                removal => {
+                    let (folder, name) = if removal == libc::SYS_unlinkat { (first, second) } else { (libc::AT_FDCWD as u64, first) };
+                    let folder = if folder as i32 == libc::AT_FDCWD { process.join("cwd") } else { descriptor(folder) };
+                    match name_at(&process, name) {
+                        Some(name) if !is_wal(&name) => continue,
+                        name => (Moment::Cut, name.map(|name| name.strip_prefix("/").map_or(folder.join(&name), |it| process.join("root").join(it))), None),
+                    }
+                }
             };
-            let link = format!("/proc/{}/fd/{}", call.pid, call.data.args[0] as u32);
-            let held = Held {
-                since: std::time::Instant::now(),
-                moment,
-                is_guarded: false,
-                file: std::fs::read_link(&link).ok(),
-                stamp: FileStamp::of(link.as_ref()).ok().flatten(),
-                call: Arc::new(Call { id: call.id, listener: self.clone(), vetoes: 0.into() }),
-            };
+            let (file, stamp) = (link.as_deref().and_then(path_behind), link.as_deref().and_then(|it| FileStamp::of(it).transpose()));
+            if link.is_some() && stamp.is_none() {
+                // There is no such file, so the call will fail by itself.
+                continue;
+            }
+            let (since, stamp) = (std::time::Instant::now(), stamp.and_then(Result::ok));
+            let held = Held { since, moment, is_guarded: false, file, stamp, salts, call: call_of };
             // If the caller has died, the link was missing or another process's.
             // SAFETY: this request reads a `u64`.
             match unsafe { self.control(libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &mut call.id) } {
@@ -158,6 +172,28 @@ impl Listener {
     }
 }
 
+/// Where a descriptor leads, or a name in a folder of the process.
+fn path_behind(link: &Path) -> Option<PathBuf> {
+    let is_descriptor = link.file_name()?.as_bytes().iter().all(u8::is_ascii_digit);
+    if is_descriptor { std::fs::read_link(link).ok() } else { Some(link.parent()?.canonicalize().ok()?.join(link.file_name()?)) }
+}
+
+fn read_memory(process: &Path, address: u64, bytes: &mut [u8]) -> Option<usize> {
+    File::open(process.join("mem")).ok()?.read_at(bytes, address).ok()
+}
+
+/// The salts of the WAL header that a paused call is about to write.
+fn salts_at(process: &Path, header: u64) -> Option<u64> {
+    let mut salts = [0; 8];
+    (read_memory(process, header.checked_add(16)?, &mut salts)? == salts.len()).then(|| u64::from_be_bytes(salts))
+}
+
+fn name_at(process: &Path, address: u64) -> Option<PathBuf> {
+    let mut bytes = [0; libc::PATH_MAX as usize];
+    let len = read_memory(process, address, &mut bytes)?;
+    Some(OsStr::from_bytes(CStr::from_bytes_until_nul(&bytes[..len]).ok()?.to_bytes()).into())
+}
+
 fn explain(error: io::Error) -> io::Error {
     let cause = match error.raw_os_error() {
         Some(libc::EBUSY) => "a program that started this one pauses system calls already",
@@ -169,12 +205,15 @@ fn explain(error: io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("{cause}: {error}"))
 }
 
-/// Pauses `ftruncate(_, 0)` and `pwrite64(_, _, 32, 0)`, and if asked `fsync` and `fdatasync`. It allows all else.
+/// Pauses `ftruncate(_, 0)`, `pwrite64(_, _, 32, 0)` and `unlink`, and if asked `fsync` and `fdatasync`. It allows all else.
 fn program(holds_syncs: bool) -> Vec<sock_filter> {
     let step = |code: u32, k, jf| sock_filter { code: code as u16, jt: 0, jf, k };
     let mut rules: Vec<(_, &[(usize, u64)])> = vec![
         (libc::SYS_ftruncate, &[(1, 0)]),
         (libc::SYS_pwrite64, &[(2, WAL_HEADER_LEN), (3, 0)]),
+        (libc::SYS_unlinkat, &[]),
+        #[cfg(target_arch = "x86_64")]
+        (libc::SYS_unlink, &[]),
     ];
     if holds_syncs {
         rules.extend([(libc::SYS_fsync, &[][..]), (libc::SYS_fdatasync, &[])]);

@@ -1,6 +1,9 @@
 //! From a bucket and `GOOGLE_*` variables to a client.
 
-use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
+use std::sync::Arc;
+
+use object_store::StaticCredentialProvider;
+use object_store::gcp::{GcpCredential, GoogleCloudStorageBuilder, GoogleConfigKey};
 
 use super::Client;
 use super::settings::{self, Variables};
@@ -27,7 +30,9 @@ pub(super) fn client(bucket: &str, variables: Variables) -> Result<Client, Strin
         builder = builder.with_config(GoogleConfigKey::BaseUrl, url);
     }
     if is_emulated {
-        builder = builder.with_skip_signature(true);
+        // Writes would ask the machine's metadata server for a token even with signing turned off.
+        let none = StaticCredentialProvider::new(GcpCredential { bearer: String::new() });
+        builder = builder.with_skip_signature(true).with_credentials(Arc::new(none));
     }
     let api = builder
         .with_bucket_name(bucket)

@@ -56,6 +56,8 @@ impl Session {
             checkpoints: 0,
             watched_runs: 0,
             faults: Faults::default(),
+            wal_mode: Default::default(),
+            is_ending: false,
         };
         let own_end = session.own_end()?;
         let may_go_alone =
@@ -123,7 +125,7 @@ impl Session {
         let (recorder, damage) = Recorder::resume(&self.outbox.archive, &self.setup())?;
         (self.recorder, self.tail, self.gap, self.confirmed_at) =
             (Some(recorder), None, None, Time(0));
-        lock(&self.outbox.chores.findings).structure = None;
+        (lock(&self.outbox.chores.findings).structure, self.wal_mode.reached) = (None, None);
         damage.map_or(Ok(()), |damage| self.heal(damage))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use mvcc_log_history::wal_mode::{WalPause, is_in_wal_mode};
 use mvcc_log_history::{Opening, Tail};
 
 use super::{Changes, SAVE_INTERVAL, Session};
@@ -24,7 +25,14 @@ impl Session {
     }
 
     /// Looks at the files, and saves what the paused call would otherwise put at risk.
-    pub(crate) fn hold(&mut self, pause: Pause) -> Result<(), ArchiveError> {
+    pub(crate) fn hold(&mut self, pause: Pause, salts: Option<u64>) -> Result<(), ArchiveError> {
+        if self.is_paged() || (self.tail.is_none() && is_in_wal_mode(&self.database)) {
+            let is_cut = matches!(pause, Pause::Other | Pause::BeforeLogCut);
+            self.catch_up_while(if is_cut { WalPause::Cut } else { WalPause::NewWal(salts) })?;
+            if self.is_paged() {
+                return self.finish_image().and_then(|()| self.save());
+            }
+        }
         self.catch_up_within(Duration::MAX)?;
         if pause == Pause::BeforeLogCut {
             self.tail.iter_mut().for_each(Tail::look_before_cut);
@@ -54,11 +62,16 @@ impl Session {
     /// Saves all that it takes to restore the database's present commits. Returns the segment that the archive needs for
     /// that; `None` if they cannot be restored yet.
     pub(crate) fn secure(&mut self) -> Result<Option<u64>, ArchiveError> {
-        self.catch_up_within(Duration::MAX)?;
+        self.catch_up_while(WalPause::Sync)?;
         self.finish_image().and_then(|()| self.save())?;
         self.review_faults();
         let is_whole = self.is_attached() && self.recorder.as_ref().is_some_and(Recorder::is_exact);
         Ok((is_whole && self.faults.first().is_none()).then(|| self.outbox.segments().0))
+    }
+
+    /// In WAL mode, stores all pages before the application starts, since no commit can be read or restored before that.
+    pub(crate) fn finish_paged_image(&mut self) -> Result<(), ArchiveError> {
+        if self.is_paged() { self.finish_image() } else { Ok(()) }
     }
 
     /// Stores all that the present image lacks, whatever waits for the network already.
@@ -86,6 +99,10 @@ impl Session {
     pub(crate) fn renew_base(&mut self) -> Result<(), ArchiveError> {
         if self.renewal_due_in() != Some(Duration::ZERO) || !matches!(self.changes, Changes::None) {
             return Ok(());
+        }
+        if self.is_paged() {
+            self.tail.iter_mut().for_each(Tail::end_generation);
+            return self.catch_up_within(Duration::MAX);
         }
         let end = self.recorder.as_ref().and_then(|recorder| recorder.tip()?.frames_end());
         let copy = |end| Opening::take(&self.database, &self.reading)?.copy_frames(end);
@@ -133,6 +150,10 @@ impl Session {
     /// `false` if it has to wait for a checkpoint's news.
     fn add_run(&mut self) -> Result<bool, ArchiveError> {
         let first = self.recorder.as_ref().and_then(Recorder::wanted_pages);
+        if let Some(first) = first.filter(|_| self.is_paged()) {
+            self.tail.iter_mut().for_each(|tail| tail.ask_for_run(first));
+            return self.catch_up_within(Duration::MAX).map(|()| true);
+        }
         let (Some(first), Some(tail), Changes::None) = (first, &mut self.tail, &self.changes)
         else {
             return Ok(false);
@@ -200,6 +221,9 @@ impl Session {
 
     /// Ends with a segment that has only the time, so that the loss of any segment with data leaves a hole that shows.
     pub(crate) fn save_last(&mut self) -> Result<(), ArchiveError> {
+        if self.is_paged() {
+            self.catch_up_while(WalPause::None)?;
+        }
         self.save()?;
         if let Some(recorder) = &mut self.recorder {
             let stamp = self

@@ -1,0 +1,129 @@
+//! Follows `sqlite_schema` through a commit: which object became which.
+//!
+//! VACUUM and auto-vacuum give objects other rowids and root pages. A consumer sees neither change, since each keeps the
+//! numbers that it had when the stream entered the generation, as it does in MVCC mode until a checkpoint.
+
+use foldhash::HashMap;
+use mvcc_log_format::{ObjectKind, Record, Rowid};
+
+use super::tree::Side;
+use crate::{HistoryError, SchemaEntry};
+
+/// What the modules of SQLite and of sqlite-vec add to a virtual table's name for the tables that hold its data.
+const SHADOWS: [(&str, &[&str]); 4] = [
+    ("fts5", &["data", "idx", "content", "docsize", "config"]),
+    ("fts3 fts4", &["content", "segments", "segdir", "docsize", "stat"]),
+    ("rtree rtree_i32 geopoly", &["node", "parent", "rowid"]),
+    ("vec0", &["info", "chunks", "rowids", "auxiliary", "vector_chunks", "metadatachunks", "metadatatext"]),
+];
+
+pub(super) struct Object {
+    /// As the database has it.
+    pub(super) stored: SchemaEntry,
+    /// As a consumer has it; `None` for what belongs to a virtual table.
+    pub(super) shown: Option<SchemaEntry>,
+}
+
+pub(super) fn read_schema(side: Side<'_>, mut note: impl FnMut(u32)) -> Result<Vec<SchemaEntry>, HistoryError> {
+    let (mut entries, mut row) = (Vec::new(), Vec::new());
+    side.for_each_cell(1, |node, cell| {
+        side.gather((node, cell), &mut row, &mut note)?;
+        let entry = Record::parse(&row).and_then(|record| SchemaEntry::parse(Rowid(cell.rowid), record));
+        entries.push(entry.map_err(|cause| side.corrupt(node.number, format!("row {}: {cause}", cell.rowid)))?);
+        Ok(())
+    })?;
+    Ok(entries)
+}
+
+/// For each entry, whether it holds or indexes the data of a virtual table.
+pub(super) fn shadows(entries: &[SchemaEntry]) -> Vec<bool> {
+    let mut names = Vec::new();
+    for table in entries.iter().filter(|it| it.kind == ObjectKind::Table && it.root_page == 0) {
+        let words = words(table);
+        let module = words.iter().skip_while(|word| *word != "using").nth(1);
+        let known = SHADOWS.iter().filter(|(modules, _)| modules.split(' ').any(|it| Some(it) == module.map(String::as_str)));
+        names.extend(known.flat_map(|(_, ends)| *ends).map(|end| format!("{}_{end}", table.name).to_ascii_lowercase()));
+    }
+    let is_shadow = |entry: &SchemaEntry| {
+        let table = entry.table_name.to_ascii_lowercase();
+        let numbered = table.trim_end_matches(|it: char| it.is_ascii_digit());
+        names.iter().any(|name| *name == table || (name == numbered && (name.ends_with("chunks") || name.ends_with("text"))))
+    };
+    entries.iter().map(|entry| !names.is_empty() && is_shadow(entry)).collect()
+}
+
+/// The words of an object's SQL, in lower case and with no quotes or signs.
+fn words(entry: &SchemaEntry) -> Vec<String> {
+    let words = entry.sql.as_deref().unwrap_or_default().split(|it: char| !it.is_alphanumeric() && it != '_');
+    words.filter(|word| !word.is_empty()).map(str::to_lowercase).collect()
+}
+
+/// For each of the `new` entries, the index of the old object that it goes on from.
+pub(super) fn lineage(old: &[Object], new: &[SchemaEntry], sides: [Side<'_>; 2]) -> Result<Vec<Option<usize>>, HistoryError> {
+    let old = Vec::from_iter(old.iter().map(|object| &object.stored));
+    let by_rowid = HashMap::from_iter(old.iter().enumerate().map(|(index, it)| (it.rowid, index)));
+    let by_definition = HashMap::from_iter(old.iter().enumerate().map(|(index, it)| (it.definition(), index)));
+    let in_place = |entry: &SchemaEntry| by_rowid.get(&entry.rowid).copied().filter(|&it| old[it].kind == entry.kind);
+    let has_tree = |entry: &SchemaEntry| entry.kind == ObjectKind::Table && entry.root_page > 0;
+    let (mut origins, mut is_taken) = (vec![None; new.len()], vec![false; old.len()]);
+    let is_written = |page: i64| sides[1].written.is_some_and(|it| it.contains(page as u32));
+    // A dropped table's rowid and root page can pass to a new one in the same commit. That writes the root page.
+    for round in 0..3 {
+        for (entry, origin) in new.iter().zip(&mut origins).filter(|(it, origin)| has_tree(it) && origin.is_none()) {
+            let same_root = in_place(entry).filter(|&it| old[it].root_page == entry.root_page && !is_taken[it]);
+            *origin = match (round, same_root) {
+                (0, _) => same_root.filter(|_| !is_written(entry.root_page)),
+                (1, _) => by_definition.get(&entry.definition()).copied().filter(|&it| !is_taken[it]),
+                (_, Some(it)) => is_altered(old[it], entry, sides)?.then_some(it),
+                _ => None,
+            };
+            origin.iter().for_each(|&it| is_taken[it] = true);
+        }
+    }
+    let tables = new.iter().zip(&origins).filter(|(it, _)| has_tree(it));
+    let tables = HashMap::from_iter(tables.map(|(it, origin)| (it.name.to_ascii_lowercase(), origin.map(|it| &old[it].name))));
+    for (entry, origin) in new.iter().zip(&mut origins).filter(|(it, _)| !has_tree(it)) {
+        let is_of_same_table = |&it: &usize| match tables.get(&entry.table_name.to_ascii_lowercase()) {
+            Some(earlier) => earlier.is_some_and(|name| name.eq_ignore_ascii_case(&old[it].table_name)),
+            None => true,
+        };
+        let is_same = |&it: &usize| old[it].root_page == entry.root_page && (old[it].name == entry.name || entry.sql.is_none());
+        let candidates = by_definition.get(&entry.definition()).copied().into_iter().chain(in_place(entry).filter(is_same));
+        *origin = candidates.filter(is_of_same_table).find(|&it| !is_taken[it]);
+        origin.iter().for_each(|&it| is_taken[it] = true);
+    }
+    Ok(origins)
+}
+
+/// Tells an ALTER TABLE beside writes to its rows from a drop and a creation. Either answer leads to the same rows.
+fn is_altered(old: &SchemaEntry, new: &SchemaEntry, [before, after]: [Side<'_>; 2]) -> Result<bool, HistoryError> {
+    let root = new.root_page as u32;
+    if before.table_node(root).is_err() || after.table_node(root).is_err() {
+        return Ok(false);
+    }
+    let (is_written, mut pages) = (|page| after.written.is_some_and(|it| it.contains(page)), Vec::new());
+    after.frontier(root, &is_written, &mut pages)?;
+    if !pages.iter().all(|&page| is_written(page)) {
+        return Ok(true);
+    }
+    let columns = |entry: &SchemaEntry| {
+        let sql = entry.sql.as_deref().and_then(|sql| sql.split_once('(')).map(|(_, rest)| rest.to_owned());
+        words(&SchemaEntry { sql, ..entry.clone() })
+    };
+    let [earlier, later] = [old, new].map(columns);
+    let is_within = |few: &[String], many: &[String]| {
+        let mut many = many.iter();
+        few.iter().all(|word| many.any(|other| other == word))
+    };
+    let has_same_columns = is_within(&earlier, &later) || is_within(&later, &earlier);
+    let mut has_same_row = false;
+    before.for_each_cell(root, |node, cell| {
+        if !has_same_row && let Some((leaf, same)) = after.find(root, cell.rowid)? {
+            has_same_row = node.local(cell) == leaf.local(&same);
+        }
+        Ok(())
+    })?;
+    // SQLite puts a table's new name in double quotes.
+    let may_be_renamed = old.name == new.name || new.sql.as_ref().is_some_and(|sql| sql.starts_with("CREATE TABLE \""));
+    Ok(if has_same_row { has_same_columns || earlier.len() == later.len() } else { has_same_columns && may_be_renamed })
+}

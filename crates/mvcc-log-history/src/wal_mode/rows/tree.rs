@@ -1,0 +1,242 @@
+//! Table b-trees on one side of a commit, read only as far as a comparison needs.
+
+use std::cell::RefCell;
+use std::path::Path;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use mvcc_log_crypto::Sealer;
+
+use crate::database::page::{Cell, Kind, cell_at};
+use crate::database::wal::word;
+use crate::wal_mode::pages::{Overlay, Page, PageSet};
+use crate::{ErrorKind, HistoryError};
+
+/// So many pages of the image are kept in memory.
+const CACHED_LEN: usize = 8 << 20;
+
+/// What both sides share.
+pub(super) struct Shared {
+    pub(super) sealer: Option<Sealer>,
+    pub(super) depth_limit: usize,
+    pub(super) row_limit: u64,
+    pub(super) cached: RefCell<HashMap<u32, Page>>,
+}
+
+/// The database before a commit, or with `written` after it.
+#[derive(Clone, Copy)]
+pub(super) struct Side<'a> {
+    pub(super) path: &'a Path,
+    pub(super) shared: &'a Shared,
+    pub(super) pages: &'a PageSet,
+    pub(super) written: Option<&'a Overlay>,
+    pub(super) page_count: u32,
+    pub(super) usable_len: usize,
+}
+
+/// A page of a b-tree.
+#[derive(Clone)]
+pub(super) struct Node {
+    page: Page,
+    pub(super) number: u32,
+    pub(super) kind: Kind,
+    pub(super) len: usize,
+    usable_len: usize,
+    header_at: usize,
+}
+
+impl Node {
+    fn cell(&self, index: usize) -> Option<Cell> {
+        let pointer = self.header_at + if self.kind.is_leaf { 8 } else { 12 } + 2 * index;
+        let start = u16::from_be_bytes(*self.page.get(pointer..)?.first_chunk()?);
+        cell_at(&self.page[..self.usable_len], self.kind, start.into()).map(|(cell, _)| cell)
+    }
+
+    /// The part of a cell's payload that is here, and the page on which it goes on.
+    pub(super) fn local(&self, cell: &Cell) -> (&[u8], Option<u32>) {
+        let (local, rest) = self.page[cell.payload_at as usize..].split_at(cell.local_len as usize);
+        (local, (u64::from(cell.local_len) < cell.payload_len).then(|| word(rest, 0)))
+    }
+}
+
+impl Side<'_> {
+    #[cold]
+    pub(super) fn corrupt(&self, page: u32, cause: impl std::fmt::Display) -> HistoryError {
+        let cause = format!("corrupt at page {page}: {cause}");
+        HistoryError::new(ErrorKind::Corrupt, self.path, cause, "restore to an earlier point").on_page(page)
+    }
+
+    /// A page, decrypted.
+    pub(super) fn page(&self, number: u32) -> Result<Page, HistoryError> {
+        if !(1..=self.page_count).contains(&number) {
+            return Err(self.corrupt(number, "it is referred to, but the file has no such page"));
+        }
+        let mut page = self.stored(number).map_err(|error| HistoryError::io(self.path)(error))?;
+        if let Some(sealer) = &self.shared.sealer {
+            sealer.open_page(Arc::make_mut(&mut page), number).map_err(|cause| self.corrupt(number, cause))?;
+        }
+        Ok(page)
+    }
+
+    fn stored(&self, number: u32) -> std::io::Result<Page> {
+        for overlay in self.written.into_iter().chain([&self.pages.overlay]) {
+            if let Some(page) = overlay.get(number)? {
+                return Ok(page);
+            }
+        }
+        let mut cached = self.shared.cached.borrow_mut();
+        if let Some(page) = cached.get(&number) {
+            return Ok(page.clone());
+        }
+        if cached.len() * self.pages.page_size > CACHED_LEN {
+            cached.clear();
+        }
+        self.pages.in_image(number).inspect(|page| _ = cached.insert(number, page.clone()))
+    }
+
+    /// `None` for a page of no b-tree.
+    pub(super) fn as_node(&self, number: u32, page: Page) -> Option<Node> {
+        let header_at = if number == 1 { 100 } else { 0 };
+        let (kind, len) = (Kind::of(page[header_at])?, usize::from(u16::from_be_bytes([page[header_at + 3], page[header_at + 4]])));
+        Some(Node { page, number, kind, len, usable_len: self.usable_len, header_at })
+    }
+
+    pub(super) fn table_node(&self, number: u32) -> Result<Node, HistoryError> {
+        let node = self.as_node(number, self.page(number)?).filter(|node| node.kind.is_table);
+        node.ok_or_else(|| self.corrupt(number, "a table has it, and it is no page of a table"))
+    }
+
+    pub(super) fn cell(&self, node: &Node, index: usize) -> Result<Cell, HistoryError> {
+        node.cell(index).ok_or_else(|| self.corrupt(node.number, "a cell is outside the page"))
+    }
+
+    /// The child left of a cell, or after the last.
+    pub(super) fn child(&self, node: &Node, index: usize) -> Result<u32, HistoryError> {
+        if index < node.len { self.cell(node, index).map(|cell| cell.child) } else { Ok(word(&node.page, node.header_at + 8)) }
+    }
+
+    /// A rowid whose search leads through a node, if it is in a tree at all.
+    pub(super) fn key_in(node: &Node) -> Option<i64> {
+        node.cell(0).filter(|_| node.len > 0 && node.kind.is_table).map(|cell| cell.rowid)
+    }
+
+    /// The first cell whose rowid is not less.
+    fn search(&self, node: &Node, rowid: i64) -> Result<usize, HistoryError> {
+        let (mut low, mut high) = (0, node.len);
+        while low < high {
+            let middle = low.midpoint(high);
+            (low, high) = if self.cell(node, middle)?.rowid < rowid { (middle + 1, high) } else { (low, middle) };
+        }
+        Ok(low)
+    }
+
+    /// Searches for `rowid` until it comes to the page `goal` or to a leaf. `path` gets the pages on the way, that one too.
+    pub(super) fn descend(&self, (root, rowid): (u32, i64), goal: u32, path: &mut Vec<u32>) -> Result<(), HistoryError> {
+        path.clear();
+        let mut number = root;
+        while path.len() < self.shared.depth_limit {
+            path.push(number);
+            if number == goal {
+                return Ok(());
+            }
+            let node = self.table_node(number)?;
+            if node.kind.is_leaf {
+                return Ok(());
+            }
+            number = self.child(&node, self.search(&node, rowid)?)?;
+        }
+        Err(self.corrupt(root, "its b-tree is too deep"))
+    }
+
+    pub(super) fn find(&self, root: u32, rowid: i64) -> Result<Option<(Node, Cell)>, HistoryError> {
+        let mut path = Vec::new();
+        self.descend((root, rowid), 0, &mut path)?;
+        let leaf = self.table_node(path[path.len() - 1])?;
+        let cell = Some(self.search(&leaf, rowid)?).filter(|&index| index < leaf.len).map(|index| self.cell(&leaf, index));
+        Ok(cell.transpose()?.filter(|cell| cell.rowid == rowid).map(|cell| (leaf, cell)))
+    }
+
+    /// The pages under `root` in key order, as far down as `is_opened` lets interior ones be replaced by their children.
+    pub(super) fn frontier(&self, root: u32, is_opened: &dyn Fn(u32) -> bool, out: &mut Vec<u32>) -> Result<(), HistoryError> {
+        let (mut waiting, mut visited) = (vec![root], 0);
+        while let Some(number) = waiting.pop() {
+            visited += 1;
+            if visited + waiting.len().max(out.len()) > 2 * self.page_count as usize {
+                return Err(self.corrupt(root, "a page of its b-tree is used twice"));
+            }
+            match is_opened(number).then(|| self.table_node(number)).transpose()?.filter(|node| !node.kind.is_leaf) {
+                Some(node) => (0..=node.len).rev().try_for_each(|index| self.child(&node, index).map(|it| waiting.push(it)))?,
+                None => out.push(number),
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts a cell's payload together in `row`, and shows each of its overflow pages to `note`.
+    pub(super) fn gather(&self, (node, cell): (&Node, &Cell), row: &mut Vec<u8>, mut note: impl FnMut(u32)) -> Result<(), HistoryError> {
+        let (local, next) = node.local(cell);
+        local.clone_into(row);
+        if cell.payload_len > self.shared.row_limit.min(u64::from(self.page_count) * self.usable_len as u64) {
+            return Err(self.corrupt(node.number, format!("row {} is longer than the file, or than the limit", cell.rowid)));
+        }
+        let mut next = next.unwrap_or(0);
+        while let missing @ 1.. = cell.payload_len as usize - row.len() {
+            let page = self.page(next)?;
+            note(std::mem::replace(&mut next, word(&page, 0)));
+            row.extend_from_slice(&page[4..self.usable_len.min(4 + missing)]);
+        }
+        Ok(())
+    }
+
+    /// Visits the cells of a whole table.
+    pub(super) fn for_each_cell(&self, root: u32, mut visit: impl FnMut(&Node, &Cell) -> Result<(), HistoryError>) -> Result<(), HistoryError> {
+        let mut leaves = Vec::new();
+        self.frontier(root, &|_| true, &mut leaves)?;
+        let mut cells = Cells::of(*self, &leaves);
+        while let Some((node, cell)) = cells.peek()? {
+            visit(node, &cell)?;
+            cells.pass();
+        }
+        Ok(())
+    }
+}
+
+/// The cells of some leaves, in order.
+pub(super) struct Cells<'a> {
+    side: Side<'a>,
+    leaves: std::slice::Iter<'a, u32>,
+    leaf: Option<Node>,
+    index: usize,
+    passed: Option<i64>,
+    next: Option<Cell>,
+}
+
+impl<'a> Cells<'a> {
+    pub(super) fn of(side: Side<'a>, leaves: &'a [u32]) -> Self {
+        Self { side, leaves: leaves.iter(), leaf: None, index: 0, passed: None, next: None }
+    }
+
+    #[inline]
+    pub(super) fn peek(&mut self) -> Result<Option<(&Node, Cell)>, HistoryError> {
+        while self.next.is_none() {
+            match self.leaf.as_ref().filter(|leaf| self.index < leaf.len) {
+                Some(leaf) => {
+                    let cell = self.side.cell(leaf, self.index)?;
+                    if !leaf.kind.is_leaf || self.passed.replace(cell.rowid) >= Some(cell.rowid) {
+                        return Err(self.side.corrupt(leaf.number, format!("rowid {} is out of order", cell.rowid)));
+                    }
+                    self.next = Some(cell);
+                }
+                None => {
+                    let Some(&number) = self.leaves.next() else { return Ok(None) };
+                    (self.leaf, self.index) = (Some(self.side.table_node(number)?), 0);
+                }
+            }
+        }
+        Ok(self.leaf.as_ref().zip(self.next))
+    }
+
+    pub(super) fn pass(&mut self) {
+        (self.next, self.index) = (None, self.index + 1);
+    }
+}

@@ -1,0 +1,111 @@
+//! SQLite's `-shm` file: how much of the WAL its processes count as committed, and a reader's locks.
+//!
+//! Turso has no such file. Nothing here writes, or takes a lock that an ordinary reader would not.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use mvcc_log_reader::ReadAt;
+
+/// Each process that has the file open holds a shared lock here. The next one to find none starts the file anew.
+const IN_USE: (i64, i64) = (128, 1);
+/// The last of the readers' locks. While one is held the WAL does not begin anew, and writers go on at its end.
+const READER: (i64, i64) = (127, 1);
+/// In the database file. It keeps the last connection from removing the WAL as it closes.
+const SHARED: (i64, i64) = ((1 << 30) + 2, 510);
+/// As a reader's mark, this keeps no checkpoint from any frame.
+const NO_MARK: u32 = u32::MAX;
+/// Checkpoints begin at 1,000 frames by default, and the WAL has to be free to begin anew then.
+const LOCKED_FRAMES: u32 = 900;
+
+pub(super) struct SharedIndex {
+    database: PathBuf,
+    path: PathBuf,
+    /// The database and this file, while they are locked.
+    locked: Option<[File; 2]>,
+    pub(super) is_reader: bool,
+}
+
+/// What the file says.
+pub(super) struct Published {
+    pub(super) salts: u64,
+    pub(super) frames: u32,
+    checkpointed: u32,
+    mark: u32,
+}
+
+impl SharedIndex {
+    pub(super) fn of(database: &Path) -> Self {
+        let mut path = database.as_os_str().to_owned();
+        path.push("-shm");
+        Self { database: database.to_owned(), path: path.into(), locked: None, is_reader: false }
+    }
+
+    /// `None` unless a process uses it. The next one then recovers every commit that the WAL has.
+    pub(super) fn read(&self) -> Option<Published> {
+        let mut bytes = [0; 120];
+        match &self.locked {
+            Some([_, file]) => file.read_fully_at(&mut bytes, 0).ok()?,
+            None => File::open(&self.path).ok().filter(|file| locks::is_taken(file, IN_USE))?.read_fully_at(&mut bytes, 0).ok()?,
+        };
+        let word = |at: usize| u32::from_ne_bytes(bytes.as_chunks().0[at / 4]);
+        // The header is there twice, and the second is written first.
+        Some(Published { salts: u64::from_be_bytes(bytes.as_chunks().0[4]), frames: word(16), checkpointed: word(96), mark: word(116) })
+    }
+
+    /// Takes or drops the locks. The WAL is free to begin anew once it is long, or checkpointed and `is_settled`.
+    pub(super) fn keep_locks(&mut self, may_lock: bool, is_settled: bool) {
+        if !may_lock {
+            (self.locked, self.is_reader) = (None, false);
+            return;
+        }
+        self.locked = self.locked.take().or_else(|| self.lock());
+        let (Some([_, file]), Some(now)) = (&self.locked, self.read()) else { return };
+        let wants = now.frames < LOCKED_FRAMES && now.mark == NO_MARK && !(now.checkpointed > 0 && is_settled);
+        if wants != self.is_reader && locks::share(file, READER, wants) {
+            self.is_reader = wants;
+        }
+    }
+
+    /// Only while a process uses the file: one that is left from before a crash must not be kept alive.
+    fn lock(&self) -> Option<[File; 2]> {
+        let file = File::open(&self.path).ok().filter(|file| locks::is_taken(file, IN_USE))?;
+        let database = File::open(&self.database).ok()?;
+        let is_locked = locks::share(&database, SHARED, true) && locks::share(&file, IN_USE, true);
+        (is_locked && locks::is_taken(&file, IN_USE)).then_some([database, file])
+    }
+}
+
+/// Locks that belong to a descriptor, so that closing another one of the same file does not drop them.
+#[cfg(target_os = "linux")]
+mod locks {
+    use std::fs::File;
+
+    use nix::fcntl::{FcntlArg, fcntl};
+    use nix::libc::{F_RDLCK, F_UNLCK, F_WRLCK, SEEK_SET, c_int, flock};
+
+    fn on(kind: c_int, (l_start, l_len): (i64, i64)) -> flock {
+        flock { l_type: kind as _, l_whence: SEEK_SET as _, l_start, l_len, l_pid: 0 }
+    }
+
+    /// Whether another has a lock there.
+    pub(super) fn is_taken(file: &File, range: (i64, i64)) -> bool {
+        let mut lock = on(F_WRLCK, range);
+        fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok() && c_int::from(lock.l_type) != F_UNLCK
+    }
+
+    pub(super) fn share(file: &File, range: (i64, i64), is_on: bool) -> bool {
+        fcntl(file, FcntlArg::F_OFD_SETLK(&on(if is_on { F_RDLCK } else { F_UNLCK }, range))).is_ok()
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod locks {
+    pub(super) fn is_taken(_: &std::fs::File, _: (i64, i64)) -> bool {
+        false
+    }
+
+    pub(super) fn share(_: &std::fs::File, _: (i64, i64), _: bool) -> bool {
+        false
+    }
+}
