@@ -7,8 +7,18 @@ use anyhow::{Result, bail};
 
 use crate::shell::{cargo, root, run as execute};
 
-const TARGETS: &[&str] =
-    &["frames", "records", "metadata", "database", "archive", "segments", "positions", "receipts"];
+const TARGETS: &[&str] = &[
+    "frames",
+    "records",
+    "metadata",
+    "database",
+    "archive",
+    "segments",
+    "positions",
+    "receipts",
+    "wal_mode",
+    "page_frames",
+];
 const RECEIPT: &str = concat!(
     r#"{"operation_id":"o","idempotency":{"key":"k","command_digest":"d"},"shard_id":"s","incarnation":1,"#,
     r#""authority_epoch":7,"commit_sequence":1,"committed_at":5}"#,
@@ -65,6 +75,11 @@ fn seeds(target: &str) -> Result<Vec<Vec<u8>>> {
                 .map(|(choice, path)| Ok([vec![choice], fs::read(path)?].concat()))
                 .collect::<Result<_>>()?
         }
+        "wal_mode" => {
+            let parts = files(&root().join("crates/mvcc-log-archive/tests/fixtures/wal"))?;
+            vec![parts.iter().map(fs::read).collect::<Result<Vec<_>, _>>()?.concat()]
+        }
+        "page_frames" => vec![b"\x01\x00\x00\xfe\xff\xff\xff\x08\x02\x02\x16\x10\x09hi\x0a".into()],
         "segments" => (0..16).map(|choice| vec![choice, 90, 0, 2]).collect(),
         "positions" => {
             vec![

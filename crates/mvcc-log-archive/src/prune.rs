@@ -131,7 +131,9 @@ fn require_restorable(
     let snapshot = archive
         .schema(complete.sequence(), &reading.reader)
         .and_then(|_| archive.snapshot(complete.sequence(), reading));
-    match mvcc_log_history::DatabaseImage::check_if_readable(snapshot.map(|snapshot| snapshot.image)) {
+    match mvcc_log_history::DatabaseImage::check_if_readable(
+        snapshot.map(|snapshot| snapshot.image),
+    ) {
         // Earlier formats have no record of a check, and were always pruned with no key.
         Err(error)
             if error.kind() == ErrorKind::Key

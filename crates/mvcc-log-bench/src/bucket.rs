@@ -110,11 +110,11 @@ pub(crate) fn lookup() -> Result<()> {
     let (server, (folder, engine)) = (Server::start(), database(1000, 0)?);
     let archive = format!("s3://{BUCKET}/ours");
     process(ours("backup").arg(&engine.db).arg(&archive).envs(server.environment()))?;
-    // The engine marks the file for MVCC in these two bytes, and SQLite wants WAL mode there.
-    std::os::unix::fs::FileExt::write_all_at(
-        &fs::File::options().write(true).open(&engine.db)?,
-        &[2, 2],
-        18,
+    let their_db = folder.path().join("sqlite.db");
+    rusqlite::Connection::open(&their_db)?.execute_batch(
+        "CREATE TABLE large(id INTEGER PRIMARY KEY, body);
+         WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 1000000)
+         INSERT INTO large SELECT i, randomblob(1000) FROM n; PRAGMA journal_mode = WAL",
     )?;
     let url = format!(
         "s3://{BUCKET}/theirs?endpoint=http://127.0.0.1:{}&force-path-style=true&region=us-east-1",
@@ -123,7 +123,7 @@ pub(crate) fn lookup() -> Result<()> {
     process(
         Command::new("litestream")
             .args(["replicate", "-once"])
-            .arg(&engine.db)
+            .arg(&their_db)
             .arg(&url)
             .envs(server.environment()),
     )?;

@@ -1,4 +1,4 @@
-//! `backup --follow` on stock Turso against Litestream on SQLite, with the `app` workload spread over some time.
+//! `backup --follow` on stock Turso and on SQLite against Litestream on SQLite, with the `app` workload spread over some time.
 
 use std::collections::HashMap;
 use std::io::Write;
@@ -46,24 +46,10 @@ pub(crate) fn run() -> Result<()> {
 
     let (their_db, replica) = (folder.join("sqlite.db"), folder.join("litestream"));
     let url = format!("file://{}", replica.display());
-    let db = rusqlite::Connection::open(&their_db)?;
-    db.execute_batch(
-        "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA user_version = 1",
-    )?;
-    db.execute_batch("PRAGMA busy_timeout = 5000")?;
-    let (them, their_bytes) = beside(
+    let (db, them, their_bytes) = beside_sqlite(
         Command::new("litestream").arg("replicate").arg(&their_db).arg(&url),
-        &replica,
-        || {
-            // This SQLite has no `generate_series`.
-            let series = "(WITH RECURSIVE n(value) AS (SELECT 0 UNION ALL SELECT value + 1 FROM n WHERE value < 4999) SELECT * FROM n)";
-            spread(&transactions, |statements| {
-                let statements = statements
-                    .replace("generate_series(0, 4999)", series)
-                    .replace("BEGIN\n", "BEGIN IMMEDIATE\n");
-                Ok(db.execute_batch(&statements.replace('\n', ";"))?)
-            })
-        },
+        (&their_db, &replica),
+        &transactions,
     )?;
     report(
         "backup, processor time",
@@ -94,8 +80,94 @@ pub(crate) fn run() -> Result<()> {
         );
         Ok(usage)
     };
-    let [us, them] = in_turns(9, [&our_restore, &their_restore])?;
-    report("restore, app", us, "Litestream", them, Goal::Faster(2.0));
+    let [us, their_time] = in_turns(9, [&our_restore, &their_restore])?;
+    report("restore, app", us, "Litestream", their_time, Goal::Faster(2.0));
+    in_wal_mode(&folder, &transactions, (them, their_bytes))
+}
+
+fn open_sqlite(path: &Path) -> Result<rusqlite::Connection> {
+    let db = rusqlite::Connection::open(path)?;
+    db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA user_version = 1; PRAGMA busy_timeout = 5000")?;
+    Ok(db)
+}
+
+fn run_in_sqlite(db: &rusqlite::Connection, statements: &str) -> Result<()> {
+    // This SQLite has no `generate_series`.
+    let series = "(WITH RECURSIVE n(value) AS (SELECT 0 UNION ALL SELECT value + 1 FROM n WHERE value < 4999) SELECT * FROM n)";
+    let statements = statements
+        .replace("generate_series(0, 4999)", series)
+        .replace("BEGIN\n", "BEGIN IMMEDIATE\n");
+    Ok(db.execute_batch(&statements.replace('\n', ";"))?)
+}
+
+fn beside_sqlite(
+    backup: &mut Command,
+    (path, store): (&Path, &Path),
+    transactions: &[&str],
+) -> Result<(rusqlite::Connection, Usage, u64)> {
+    let db = open_sqlite(path)?;
+    let (usage, bytes) = beside(backup, store, || {
+        spread(transactions, |statements| run_in_sqlite(&db, statements))
+    })?;
+    Ok((db, usage, bytes))
+}
+
+/// The application of `--sqlite`: runs the statements in a file as fast as it can.
+pub(crate) fn sqlite_application(statements: &str, path: &str) -> Result<()> {
+    let db = open_sqlite(Path::new(path))?;
+    std::fs::read_to_string(statements)?
+        .split_inclusive("COMMIT\n")
+        .try_for_each(|it| run_in_sqlite(&db, it))
+}
+
+/// Our backup of the very workload that Litestream had, what it costs the application, and how fast it is read.
+fn in_wal_mode(
+    folder: &Path,
+    transactions: &[&str],
+    (them, their_bytes): (Usage, u64),
+) -> Result<()> {
+    let (path, archive, statements) =
+        (folder.join("wal.db"), folder.join("wal-archive"), folder.join("statements"));
+    let (_db, us, bytes) = beside_sqlite(
+        ours("backup").arg(&path).arg(&archive).arg("--follow"),
+        (&path, &archive),
+        transactions,
+    )?;
+    let events = String::from_utf8(ours("changes").arg(&archive).output()?.stdout)?;
+    let commits = events.matches(r#"{"op":"commit""#).count();
+    ensure!(commits >= transactions.len(), "the archive has only {commits} commits");
+    report(
+        "WAL mode, processor time",
+        us.on_processor(),
+        "Litestream",
+        them.on_processor(),
+        Goal::Faster(2.0),
+    );
+    report_bytes("WAL mode, bytes stored", bytes, "Litestream", their_bytes, 0.8);
+
+    std::fs::write(&statements, transactions.concat())?;
+    let write = |is_backed_up: bool| {
+        let (folder, myself) = (scratch()?, std::env::current_exe()?);
+        let mut command = if is_backed_up { ours("backup") } else { Command::new("env") };
+        command
+            .args(["app.db", "archive", "--"].iter().filter(|_| is_backed_up))
+            .arg(myself)
+            .arg("--sqlite")
+            .arg(&statements);
+        process(command.arg("app.db").current_dir(&folder))
+    };
+    let [backed_up, alone, changes] = in_turns(
+        5,
+        [&|| write(true), &|| write(false), &|| process(ours("changes").arg(&archive))],
+    )?;
+    report(
+        "WAL mode, the application",
+        backed_up,
+        "the application alone",
+        alone,
+        Goal::Within(1.0 / 0.9),
+    );
+    report("WAL mode, changes", changes, "SQLite writing it", alone, Goal::Faster(5.0));
     Ok(())
 }
 

@@ -70,6 +70,8 @@ fn main() -> Result<()> {
     match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["--floor", log] => return floors::read_and_checksum(log),
         ["--bare", log, target] => return floors::bare_statements(log, target),
+        #[cfg(target_os = "linux")]
+        ["--sqlite", statements, path] => return litestream::sqlite_application(statements, path),
         ["--prepare"] => return prepare(),
         _ => {}
     }

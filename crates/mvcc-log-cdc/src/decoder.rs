@@ -249,12 +249,18 @@ impl Decoder {
 
     /// Whether the filter keeps an object.
     pub(crate) fn keeps(&self, object: &SchemaObject) -> bool {
-        !object.is_reserved() && !object.is_virtual_table() && self.filter.keeps(object.table_name())
+        !object.is_reserved()
+            && !object.is_virtual_table()
+            && self.filter.keeps(object.table_name())
     }
 
     /// Refuses a table that the filter keeps, and whose rows would be left out.
     pub(crate) fn require_rowids(&self) -> Result<(), CdcError> {
-        let kept = self.catalog.objects.iter().filter(|object| self.is_made && !self.tolerant && self.keeps(object));
+        let kept = self
+            .catalog
+            .objects
+            .iter()
+            .filter(|object| self.is_made && !self.tolerant && self.keeps(object));
         let refused = kept.filter_map(SchemaObject::table).find(|table| table.is_without_rowid());
         refused.map_or(Ok(()), |table| Err(table.without_rowid_error(&self.path)))
     }

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use mvcc_log_crypto::Cipher;
 use mvcc_log_format::{CommitTs, LogHeader, OpBody, TableId};
-use mvcc_log_history::archive::Archived;
+use mvcc_log_history::archive::{Archived, Point};
 use mvcc_log_reader::{Frame, LogEnd};
 
+use crate::ErrorKind;
 use crate::snapshot::Scrutiny;
 use crate::{
     CdcError, ChangeStream, Notice, Position, Source, SourceKind, Start, Step, StreamOptions,
@@ -89,7 +90,9 @@ impl Survey {
         let mut options =
             StreamOptions { follow: false, until: None, start: Start::Log, ..options };
         if depth == Depth::Verify && source.has_snapshot() {
-            self.verify_bases(source, &options)?;
+            if !self.verify_bases(source, &options)? {
+                return Ok(());
+            }
             if source.kind() == SourceKind::Database && source.archive().is_none() {
                 options.start = Start::Snapshot;
             }
@@ -132,8 +135,9 @@ impl Survey {
         Ok(())
     }
 
-    fn verify_bases(&mut self, source: &Source, options: &StreamOptions) -> Result<(), CdcError> {
-        let Some(archive) = source.archive() else { return Ok(()) };
+    /// `false` if the pages are all that can be checked, as for a database in UTF-16.
+    fn verify_bases(&mut self, source: &Source, options: &StreamOptions) -> Result<bool, CdcError> {
+        let Some(archive) = source.archive() else { return Ok(true) };
         let index = archive.reread()?;
         if let Some(damage) = index.damage().next() {
             return Err(archive.explain(damage));
@@ -145,14 +149,24 @@ impl Survey {
             .iter()
             .rfind(|generation| index.has_image(generation))
             .map(Archived::sequence);
+        let (reading, mut has_rows) = (options.for_history(), true);
         for generation in &index.generations {
-            if generation.manifest.base_checksum.is_some() || Some(generation.sequence()) == newest
-            {
-                let stored = archive.snapshot(generation.sequence(), &options.for_history())?;
-                stored.image.walk().check_rest(&stored.base, |_| false)?;
+            let (sequence, position) = (generation.sequence(), generation.last_position());
+            if generation.manifest.base_checksum.is_none() && Some(sequence) != newest {
+                continue;
+            }
+            let stored = match generation.is_paged() {
+                true => archive.replay(Point { sequence, position }, true)?.snapshot(&reading),
+                false => archive.snapshot(sequence, &reading),
+            };
+            match stored {
+                Err(error) if error.kind() == ErrorKind::Unsupported && generation.is_paged() => {
+                    has_rows = false
+                }
+                stored => stored.and_then(|it| it.image.walk().check_rest(&it.base, |_| false))?,
             }
         }
-        Ok(())
+        Ok(has_rows)
     }
 
     #[inline(always)]

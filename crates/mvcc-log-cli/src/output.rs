@@ -82,7 +82,11 @@ pub(crate) fn warn(message: impl Display) {
 pub(crate) fn notice(notice: &mvcc_log_cdc::Notice) {
     use mvcc_log_cdc::Notice::{AlreadyCheckpointed, KeyUnused, Source, TornTail, VirtualTable};
     use mvcc_log_cdc::Warning::Break;
-    if let TornTail { .. } | AlreadyCheckpointed { .. } | Source(Break { .. }) | KeyUnused | VirtualTable { .. } = notice
+    if let TornTail { .. }
+    | AlreadyCheckpointed { .. }
+    | Source(Break { .. })
+    | KeyUnused
+    | VirtualTable { .. } = notice
     {
         note(advice::notice(notice))
     } else {

@@ -100,7 +100,14 @@ impl Source {
     /// A log on a stream, under a name for messages.
     pub fn pipe(stream: impl Read + Send + 'static, name: impl Into<PathBuf>) -> Self {
         let pipe = Arc::new(Mutex::new(Some(Box::new(stream) as Box<dyn Read + Send>)));
-        Self { kind: SourceKind::Pipe, path: name.into(), pipe, archive: None, archive_key: None, is_in_archive: false }
+        Self {
+            kind: SourceKind::Pipe,
+            path: name.into(),
+            pipe,
+            archive: None,
+            archive_key: None,
+            is_in_archive: false,
+        }
     }
 
     /// Joins a database with its archive, so that history goes back beyond the live log.
@@ -115,7 +122,11 @@ impl Source {
         }
         let archive = Archive::open_trusting(folder.as_ref(), self.archive_key.as_ref(), true)?;
         // In WAL mode the archive has all the history that there is.
-        Ok(Self { is_in_archive: crate::wal_mode::is_in_wal_mode(&self.path), archive: Some(archive), ..self })
+        Ok(Self {
+            is_in_archive: crate::wal_mode::is_in_wal_mode(&self.path),
+            archive: Some(archive),
+            ..self
+        })
     }
 
     /// What it is.

@@ -160,7 +160,10 @@ impl Service {
         // A call that still has no backup goes on.
         if let Some(held) = stranger.take().and_then(|held| self.backups.pass_on(held))
             && held.moment == Moment::Sync
-            && lock(&self.roster).unserved.iter().any(|it| held.is_on(&it.with_extension("db-log")) || held.is_on(&mvcc_log_history::wal_of(it)))
+            && lock(&self.roster).unserved.iter().any(|it| {
+                held.is_on(&it.with_extension("db-log"))
+                    || held.is_on(&mvcc_log_history::wal_of(it))
+            })
         {
             held.fail();
         }

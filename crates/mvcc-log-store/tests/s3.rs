@@ -446,3 +446,28 @@ fn bad_settings_are_named_but_not_shown() {
         assert!(said.contains(name) && !said.contains("hunter2"), "{said}");
     }
 }
+
+#[test]
+fn google_is_asked_to_create_only_what_is_new_and_an_emulator_needs_no_token() {
+    let heads = Arc::new(std::sync::Mutex::new(Vec::new()));
+    let seen = heads.clone();
+    let port = listen(move |client| {
+        let head = String::from_utf8_lossy(&request(&mut BufReader::new(&client))?).into_owned();
+        let status = if head.contains("taken") { "412 Precondition Failed" } else { "200 OK" };
+        seen.lock().unwrap().push(head);
+        write!(
+            &client,
+            "HTTP/1.1 {status}\r\netag: 1\r\nx-goog-generation: 1\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
+        )
+    });
+    let variables = [("STORAGE_EMULATOR_HOST".to_owned(), format!("http://127.0.0.1:{port}"))];
+    let store = Bucket::new(Cloud::Google, "box", "app", variables).unwrap();
+    store.create("new", &vec![1]).unwrap();
+    assert_eq!(store.create("taken", &vec![1]).unwrap_err().kind(), ErrorKind::AlreadyExists);
+    let heads = heads.lock().unwrap();
+    assert!(
+        heads.iter().all(|head| head.starts_with("PUT /box/app")
+            && head.contains("x-goog-if-generation-match: 0")),
+        "{heads:?}"
+    );
+}

@@ -197,8 +197,8 @@ impl Attachment<'_> {
         let knows_log = log.is_same
             || salt.is_some() && self.index.generations.iter().any(|it| it.salt == salt);
         // Commits in WAL mode are numbered by the backup, and not by the engine.
-        let is_behind =
-            log.has_abandoned_commits || end.is_some_and(|end| base.boundary < end.highest && !end.is_paged);
+        let is_behind = log.has_abandoned_commits
+            || end.is_some_and(|end| base.boundary < end.highest && !end.is_paged);
         // While it is followed, its tables may well be renamed between two looks.
         let has_its_tables =
             self.is_after_gap || end.is_none_or(|end| share_a_table(&end.schema, &base.schema));
@@ -263,10 +263,7 @@ pub(super) fn require_use_of_key(
     database: &Path,
     options: &BackupOptions,
 ) -> Result<(), ArchiveError> {
-    if options.reader.key.is_none()
-        || options.archive_key.is_some()
-        || cipher.is_some()
-    {
+    if options.reader.key.is_none() || options.archive_key.is_some() || cipher.is_some() {
         return Ok(());
     }
     let cause = "a key is given, but the database is not encrypted, so its archive would be stored in the clear";

@@ -203,7 +203,9 @@ impl Backup {
 
     /// Says whether it may take the locks of a SQLite reader, which stand in for the hold.
     pub fn allow_locks(&mut self, may_lock: bool) {
-        self.session.iter_mut().for_each(|session| session.allow_locks(may_lock && self.options.mode != BackupMode::Once));
+        self.session.iter_mut().for_each(|session| {
+            session.allow_locks(may_lock && self.options.mode != BackupMode::Once)
+        });
     }
 
     /// Saves the database's present commits at once, and returns the segment that [`Chores::has_stored`] has to hold for.

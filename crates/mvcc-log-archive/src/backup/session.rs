@@ -17,8 +17,8 @@ use mvcc_log_history::{
 };
 
 use self::faults::Faults;
-use self::wal_mode::WalMode;
 pub(super) use self::opening::Caller;
+use self::wal_mode::WalMode;
 use super::attach::{Attached, Attachment, require_use_of_key};
 use super::chores::Wake;
 use super::outbox::Outbox;
@@ -228,7 +228,11 @@ impl Session {
             if is_new && recorder.tip().is_none() {
                 recorder.watch(time)?;
             }
-            if since > Time(0) { recorder.note(since, None, None).and_then(|()| recorder.lose_sight(since)) } else { Ok(()) }
+            if since > Time(0) {
+                recorder.note(since, None, None).and_then(|()| recorder.lose_sight(since))
+            } else {
+                Ok(())
+            }
         })
     }
 
@@ -268,8 +272,10 @@ impl Session {
     }
 
     fn attach(&mut self) -> Result<(), ArchiveError> {
-        let in_wal_mode = if is_in_wal_mode(&self.database) { self.attach_in_wal_mode()? } else { None };
-        let (attached, warning) = in_wal_mode.map_or_else(|| self.attach_to_log(), |it| Ok((it, None)))?;
+        let in_wal_mode =
+            if is_in_wal_mode(&self.database) { self.attach_in_wal_mode()? } else { None };
+        let (attached, warning) =
+            in_wal_mode.map_or_else(|| self.attach_to_log(), |it| Ok((it, None)))?;
         let tail = match attached {
             Attached::Seamlessly(tail) => tail,
             Attached::AfterBreak(tail) => {
@@ -341,7 +347,9 @@ impl Session {
             (Tailed::Pages(_), _) => self.changes = Changes::Lost,
             (Tailed::Base(base), _) => return self.begin(&base),
             (Tailed::PagedGeneration(next, pages), _) => {
-                let (Some(recorder), Some(tail)) = (&mut self.recorder, &self.tail) else { return Ok(()) };
+                let (Some(recorder), Some(tail)) = (&mut self.recorder, &self.tail) else {
+                    return Ok(());
+                };
                 self.has_unsaved_pages = true;
                 return recorder.begin_paged((&next, recorder.cipher()), Some(pages), tail.stamp());
             }
@@ -351,7 +359,8 @@ impl Session {
                 return recorder.note(Time(0), None, None);
             }
             (Tailed::Run(run), _) => {
-                let recorder = self.recorder.as_mut().filter(|it| it.wanted_pages() == Some(run.first));
+                let recorder =
+                    self.recorder.as_mut().filter(|it| it.wanted_pages() == Some(run.first));
                 return recorder.map_or(Ok(()), |recorder| recorder.add_pages(&run.into()));
             }
             (Tailed::Damage(error), _) => self.faults.log = Some(error),

@@ -2,8 +2,8 @@
 
 use mvcc_log_format::{CommitTs, LogHeader, Position, Version};
 use mvcc_log_history::FrameRun;
-use mvcc_log_history::wal_mode::WalPlace;
 use mvcc_log_history::archive::{CHUNK_LEN, Commits, FrameChunk, Record, Time, encode_time};
+use mvcc_log_history::wal_mode::WalPlace;
 
 use super::segments::Segments;
 use crate::ArchiveError;

@@ -55,7 +55,8 @@ impl Recorder {
             self.tip.as_ref().filter(|tip| tip.has_own_frames || tip.frames_end().is_none())?;
         // Page frames are not repeated in the next generation, so their own becomes outdated too.
         let newest = tip.sequence + u64::from(tip.is_paged && tip.has_own_frames);
-        let opened = self.pages.outdated_base(newest).filter(|_| self.led_to.is_some() || tip.is_paged)?;
+        let opened =
+            self.pages.outdated_base(newest).filter(|_| self.led_to.is_some() || tip.is_paged)?;
         Some((self.policy.age? * 3 / 2).saturating_sub(between(opened, self.clock.now())))
     }
 
@@ -64,7 +65,13 @@ impl Recorder {
         let Some(Tip { schema, boundary, log_end, .. }) = self.tip.clone() else { return Ok(()) };
         self.close_chunks()?;
         let start = LogStart::Empty(log_end.map(|end| end.salt.0));
-        self.push_begin((schema, false), boundary, Link::Whole, start, log.map(|log| log.end.offset))?;
+        self.push_begin(
+            (schema, false),
+            boundary,
+            Link::Whole,
+            start,
+            log.map(|log| log.end.offset),
+        )?;
         if let Some(log) = log {
             // Their own times go when the generation before is pruned.
             let unwatched_since = self.unwatched_since.replace(Time(0));
@@ -114,7 +121,10 @@ impl Recorder {
     ) -> Result<(), ArchiveError> {
         self.close_chunks()?;
         self.set_cipher(cipher);
-        let (link, log) = (if changes.is_some() { Link::Whole } else { Link::Broken }, LogStart::Empty(Some(next.end.salt.0)));
+        let (link, log) = (
+            if changes.is_some() { Link::Whole } else { Link::Broken },
+            LogStart::Empty(Some(next.end.salt.0)),
+        );
         self.push_begin((Arc::default(), true), next.highest, link, log, None)?;
         self.pages.begin(changes.as_ref().map(std::slice::from_ref), &mut self.segments)?;
         self.wal = Some(next.place);
@@ -148,7 +158,8 @@ impl Recorder {
             opens_base = Some(self.segments.next);
         }
         let is_repeated = !std::mem::take(&mut self.has_stale_schema)
-            && opens_base.is_none() && self.tip.as_ref().is_some_and(|tip| tip.schema == schema);
+            && opens_base.is_none()
+            && self.tip.as_ref().is_some_and(|tip| tip.schema == schema);
         let blob = (!is_repeated).then(|| self.add_schema(&schema, boundary)).transpose()?;
         let has_same_start =
             is_linked && self.tip.as_ref().is_some_and(|tip| tip.boundary == boundary);
@@ -185,7 +196,8 @@ impl Recorder {
             }),
         };
         self.wal.take_if(|_| !is_paged);
-        self.led_to = (!is_paged && (is_linked || log != LogStart::Overlapping)).then(|| Schema::of(&schema));
+        self.led_to =
+            (!is_paged && (is_linked || log != LogStart::Overlapping)).then(|| Schema::of(&schema));
         self.tip = Some(Tip {
             sequence,
             boundary,

@@ -124,7 +124,8 @@ impl Recorder {
         (self.frames.unwatched_since, self.wal) = (self.unwatched_since, run.wal);
         self.frames.add(run, &times, self.reading.cipher.is_none(), &mut self.segments)?;
         // Page frames are much longer than the rows that they change, and quick to restore.
-        self.pages.note_logged((run.end.offset - run.start.offset) / if tip.is_paged { 8 } else { 1 });
+        self.pages
+            .note_logged((run.end.offset - run.start.offset) / if tip.is_paged { 8 } else { 1 });
         (tip.log_end, tip.highest, tip.has_own_frames) =
             (Some(run.end), tip.highest.max(run.highest), true);
         if let Some(schema) = &mut self.led_to {

@@ -116,7 +116,8 @@ impl Recorder {
     }
 
     fn stand_at(&mut self, tip: Tip, pages: Pages, confirmed_at: Time) {
-        self.led_to = (tip.highest == tip.boundary && !tip.is_paged).then(|| Schema::of(&tip.schema));
+        self.led_to =
+            (tip.highest == tip.boundary && !tip.is_paged).then(|| Schema::of(&tip.schema));
         (self.tip, self.pages) = (Some(tip), pages);
         self.pages.set_encryption(&self.reading);
         // A time in the future came from a wrong clock, and is no bound.

@@ -131,7 +131,12 @@ impl Files {
     ) -> io::Result<Option<PathBuf>> {
         let kept = keeps_old.then(|| self.new_kept_folder()).transpose()?;
         let log_if_unused = Some(&self.log).filter(|_| keeps_old || !has_log);
-        for old in [&self.database].into_iter().chain(&self.wals).chain(&self.of_sqlite()).chain(log_if_unused) {
+        for old in [&self.database]
+            .into_iter()
+            .chain(&self.wals)
+            .chain(&self.of_sqlite())
+            .chain(log_if_unused)
+        {
             match &kept {
                 Some(kept) => {
                     present(fs::rename(old, kept.join(old.file_name().unwrap_or_default())))

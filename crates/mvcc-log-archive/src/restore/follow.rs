@@ -165,8 +165,10 @@ impl Follower {
         // The index may have moved on during the restore, and the next turn then compares.
         if let Some(point) = point.filter(|point| point.position == report.position) {
             let (image, highest) = (Some(point.sequence), point.position.commit_ts());
-            self.held =
-                Some((Held { image, point: Some(point), highest, hashes: None, following: None }, self.stamps()?));
+            self.held = Some((
+                Held { image, point: Some(point), highest, hashes: None, following: None },
+                self.stamps()?,
+            ));
         }
         Ok(report.position)
     }
@@ -175,7 +177,13 @@ impl Follower {
     fn examine(&mut self, to: Point, stranger: Stranger) -> Result<Examined, ArchiveError> {
         let reading = self.options.reading.for_history();
         let out = self.out.clone();
-        let exists = || Err(ArchiveError::refused(&out, "it exists, and is no state that the archive has", Remedy::Overwrite));
+        let exists = || {
+            Err(ArchiveError::refused(
+                &out,
+                "it exists, and is no state that the archive has",
+                Remedy::Overwrite,
+            ))
+        };
         if is_in_wal_mode(&self.out) {
             return self.examine_in_wal_mode(to, stranger)?.map_or_else(exists, Ok);
         }
@@ -214,24 +222,37 @@ impl Follower {
     }
 
     /// `None` if it is refused.
-    fn examine_in_wal_mode(&mut self, to: Point, stranger: Stranger) -> Result<Option<Examined>, ArchiveError> {
+    fn examine_in_wal_mode(
+        &mut self,
+        to: Point,
+        stranger: Stranger,
+    ) -> Result<Option<Examined>, ArchiveError> {
         let (reading, index) = (self.options.reading.for_history(), self.archive.index()?);
         let is_archived = wal_mode::generation_of(&self.out, &self.archive, &reading)?.is_some();
         let leads = match is_archived {
             true => Purpose::read(&self.out).is_some_and(|purpose| purpose.holds_for(&index)),
-            false => self.is_last_written()? && !wal_mode::is_behind(&self.out, index.generations.last())?,
+            false => {
+                self.is_last_written()?
+                    && !wal_mode::is_behind(&self.out, index.generations.last())?
+            }
         };
         if stranger == Stranger::MayLead && leads {
             return Ok(Some(Examined::Leads));
         }
         let database = WalDatabase::open(&self.out, true)?;
-        let fits = wal_mode::is_paged(&self.archive, to)? && Some(database.size()?.0 as u32) == page_size_of(&self.archive, to);
+        let fits = wal_mode::is_paged(&self.archive, to)?
+            && Some(database.size()?.0 as u32) == page_size_of(&self.archive, to);
         if !is_archived {
             if stranger == Stranger::Refused {
                 return Ok(None);
             }
-            let schemas = index.get(to.sequence).and_then(|it| self.archive.schema_at_end(it, &reading)).zip(database.schema(&reading));
-            if stranger != Stranger::Kept && schemas.is_some_and(|(archived, own)| !share_a_table(&archived, &own)) {
+            let schemas = index
+                .get(to.sequence)
+                .and_then(|it| self.archive.schema_at_end(it, &reading))
+                .zip(database.schema(&reading));
+            if stranger != Stranger::Kept
+                && schemas.is_some_and(|(archived, own)| !share_a_table(&archived, &own))
+            {
                 return Err(self.unrelated().into());
             }
             if fits {
@@ -239,7 +260,13 @@ impl Follower {
                 self.kept.push(self.kept_in(&folder, None));
             }
         }
-        let held = Held { image: None, point: None, highest: to.position.commit_ts(), hashes: None, following: None };
+        let held = Held {
+            image: None,
+            point: None,
+            highest: to.position.commit_ts(),
+            hashes: None,
+            following: None,
+        };
         Ok(Some(Examined::Follows(fits.then_some(held))))
     }
 

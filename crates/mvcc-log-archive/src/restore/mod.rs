@@ -179,7 +179,10 @@ fn attempt(
     // The application may have been started meanwhile.
     check()?;
     Purpose::write(purpose, database_file, &files.database).map_err(&failed)?;
-    Ok(RestoreReport { kept: files.replace_with(staged, (keeps_old, !is_paged)).map_err(&failed)?, ..report })
+    Ok(RestoreReport {
+        kept: files.replace_with(staged, (keeps_old, !is_paged)).map_err(&failed)?,
+        ..report
+    })
 }
 
 fn cannot_write(out: &Path, error: io::Error) -> CdcError {

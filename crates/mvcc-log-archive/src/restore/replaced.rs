@@ -37,7 +37,9 @@ pub(super) fn is_archived(
 ) -> bool {
     let check = || {
         if mvcc_log_history::wal_mode::is_in_wal_mode(path) {
-            let Some(sequence) = super::wal_mode::generation_of(path, archive, options)? else { return Ok(false) };
+            let Some(sequence) = super::wal_mode::generation_of(path, archive, options)? else {
+                return Ok(false);
+            };
             return check_objects(archive, (sequence, read));
         }
         let mut opening = Opening::take(path, options)?;
@@ -52,14 +54,14 @@ pub(super) fn is_archived(
 /// Checks what it takes to restore a generation, but for what was read for the generation `read`.
 fn check_objects(archive: &Archive, (sequence, read): (u64, u64)) -> Result<bool, HistoryError> {
     let index = archive.index()?;
-        // It is the last copy if the archive's own is damaged.
-        let base_of = |sequence| Some(index.get(sequence)?.recorded.as_ref()?.image?.0.base);
-        let first = if base_of(read) == base_of(sequence) {
-            Some(read.min(sequence))
-        } else {
-            base_of(sequence)
-        };
-        archive.check_objects(first.unwrap_or(0), sequence).map(|()| true)
+    // It is the last copy if the archive's own is damaged.
+    let base_of = |sequence| Some(index.get(sequence)?.recorded.as_ref()?.image?.0.base);
+    let first = if base_of(read) == base_of(sequence) {
+        Some(read.min(sequence))
+    } else {
+        base_of(sequence)
+    };
+    archive.check_objects(first.unwrap_or(0), sequence).map(|()| true)
 }
 
 /// Visits the end and the timestamp of each frame that the engine would recover from a log.

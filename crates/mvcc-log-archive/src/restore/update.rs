@@ -59,7 +59,9 @@ impl<'f> Locked<'f> {
         Ok(Some(Self {
             files,
             database,
-            log: has_log.then(|| options.create(true).truncate(false).open(&files.log)).transpose()?,
+            log: has_log
+                .then(|| options.create(true).truncate(false).open(&files.log))
+                .transpose()?,
         }))
     }
 
@@ -118,14 +120,23 @@ impl<'f> Locked<'f> {
             writer.add(number, page).map_err(|error| self.cannot_write(error))
         };
         let page_count = match self.log {
-            Some(_) => archive.for_each_differing_page((held.image, to.sequence), &hashes, add)?.page_count,
-            None => Following::for_each_differing_page(&mut held.following, (archive, to, reading), &hashes, add)?,
+            Some(_) => {
+                archive.for_each_differing_page((held.image, to.sequence), &hashes, add)?.page_count
+            }
+            None => Following::for_each_differing_page(
+                &mut held.following,
+                (archive, to, reading),
+                &hashes,
+                add,
+            )?,
         };
         let apply = || {
             let pages = writer.commit(page_count)?;
             // The engine refuses a WAL beside a log with no header, and would replay frames above the new boundary.
             if let Some(log) = &self.log {
-                if log.size()? < LogHeader::LEN as u64 || Some(held.highest) > to.position.boundary() {
+                if log.size()? < LogHeader::LEN as u64
+                    || Some(held.highest) > to.position.boundary()
+                {
                     log.set_len(log.size()?.min(LogHeader::LEN as u64))?;
                     log.write_at(&LogHeader::new(Version::V2, Salt(random())).encode(), 0)?;
                 }

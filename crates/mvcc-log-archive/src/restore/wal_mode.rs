@@ -15,29 +15,51 @@ pub(super) fn is_paged(archive: &Archive, point: Point) -> Result<bool, HistoryE
 }
 
 /// Brings `out`, which has the image of the point's generation, to that point.
-pub(super) fn write_commits(archive: &Archive, point: Point, out: &File, failed: &dyn Fn(io::Error) -> HistoryError) -> Result<(), HistoryError> {
+pub(super) fn write_commits(
+    archive: &Archive,
+    point: Point,
+    out: &File,
+    failed: &dyn Fn(io::Error) -> HistoryError,
+) -> Result<(), HistoryError> {
     let replay = archive.replay_over(point, Arc::new(out.try_clone().map_err(failed)?))?;
     let (page_size, page_count) = replay.size();
     for number in replay.changed() {
-        out.write_at(&replay.page(number)?, u64::from(number - 1) * page_size as u64).map_err(failed)?;
+        out.write_at(&replay.page(number)?, u64::from(number - 1) * page_size as u64)
+            .map_err(failed)?;
     }
     out.set_len(u64::from(page_count) * page_size as u64).map_err(failed)
 }
 
-pub(super) fn verify(path: &Path, database: &File, options: &HistoryOptions) -> Result<(), HistoryError> {
+pub(super) fn verify(
+    path: &Path,
+    database: &File,
+    options: &HistoryOptions,
+) -> Result<(), HistoryError> {
     let file = Arc::new(database.try_clone().map_err(HistoryError::io(path))?);
     DatabaseImage::check_if_readable(DatabaseImage::new(path, file, None, options))
 }
 
 /// A recent generation of the archive in which the closed database at `path` was as it is now.
-pub(super) fn generation_of(path: &Path, archive: &Archive, options: &HistoryOptions) -> Result<Option<u64>, HistoryError> {
-    let (mut database, mut hashes, mut reading) = (WalDatabase::open(path, true)?, PageHashes::default(), options.reader.clone());
+pub(super) fn generation_of(
+    path: &Path,
+    archive: &Archive,
+    options: &HistoryOptions,
+) -> Result<Option<u64>, HistoryError> {
+    let (mut database, mut hashes, mut reading) =
+        (WalDatabase::open(path, true)?, PageHashes::default(), options.reader.clone());
     reading.cipher = WalDatabase::cipher(path, options)?;
     hashes.set_encryption(&reading);
     database.go_to_end()?;
-    match database.all_pages(|number, page| hashes.set(number, page.len(), hashes.hash(number, page)).map(|()| true))? {
+    match database.all_pages(|number, page| {
+        hashes.set(number, page.len(), hashes.hash(number, page)).map(|()| true)
+    })? {
         true => archive.find_pages(&hashes, &options.reader),
-        false => Err(HistoryError::new(ErrorKind::Busy, path, "it is being written", "stop the application first")),
+        false => Err(HistoryError::new(
+            ErrorKind::Busy,
+            path,
+            "it is being written",
+            "stop the application first",
+        )),
     }
 }
 
@@ -64,10 +86,15 @@ impl Following {
     ) -> Result<u32, HistoryError> {
         let mut earlier = known.take().filter(|it| it.sequence == to.sequence).map(|it| it.replay);
         earlier.take_if(|replay| replay.go_to(&to.position).is_err());
-        let image = earlier.is_none().then(|| archive.image_hashes(to.sequence, reading)).transpose()?;
+        let image =
+            earlier.is_none().then(|| archive.image_hashes(to.sequence, reading)).transpose()?;
         let replay = earlier.map_or_else(|| archive.replay(to, false), Ok)?;
         let ((_, page_count), mut numbers) = (replay.size(), replay.changed());
-        numbers.extend(image.iter().flat_map(|image| (1..=page_count).filter(|&it| image.get(it) != own.get(it))));
+        numbers.extend(
+            image
+                .iter()
+                .flat_map(|image| (1..=page_count).filter(|&it| image.get(it) != own.get(it))),
+        );
         numbers.sort_unstable();
         numbers.dedup();
         for number in numbers {

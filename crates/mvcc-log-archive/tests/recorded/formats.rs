@@ -87,6 +87,16 @@ fn format_4_is_format_3_under_a_key() {
     );
 }
 
+#[test]
+fn format_5_gives_the_rows_of_its_pages() {
+    let changes =
+        "insert notes 1,insert notes 2,insert notes 3,update notes 1,insert notes 4,delete memos 2";
+    assert_eq!(rows(&fixture("format-5-plain"), Start::Log).join(","), changes);
+    let (_folder, archive, database) = in_use("format-5-plain");
+    assert_eq!(rows(&database, Start::Snapshot), rows(&fixture("wal/app.db"), Start::Snapshot));
+    assert_eq!(backup(&database, &archive, &BackupOptions::new(), drop).unwrap().breaks, 0);
+}
+
 /// A copy of a fixture, and a database that was restored from it.
 fn in_use(name: &str) -> (tempfile::TempDir, PathBuf, PathBuf) {
     let folder = tempfile::tempdir().unwrap();

@@ -38,7 +38,11 @@ impl Mentions {
         let mut due = about(object);
         // Without `as_stored`, an undecodable column is refused or left out, and needs no notice.
         due.retain(|_| self.as_stored || object.is_reserved());
-        due.extend(object.is_virtual_table().then(|| Notice::VirtualTable { table: object.name().to_owned() }));
+        due.extend(
+            object
+                .is_virtual_table()
+                .then(|| Notice::VirtualTable { table: object.name().to_owned() }),
+        );
         let due = due.into_iter().filter(|_| self.filter.keeps(object.name_for_filter()));
         notices.extend(due.filter(|notice| self.made.insert(notice.to_string())));
     }

@@ -25,7 +25,8 @@ pub(crate) use user_types::{OlderRows, Undecodable, UserTypes};
 
 /// See [`mvcc_log_history::KeyOf`].
 pub(crate) fn key_of(entry: &mvcc_log_history::SchemaEntry) -> Option<Vec<usize>> {
-    let parse = |id| parse::parse_table(id, &entry.name, entry.sql.as_deref()?, &UserTypes::default()).ok();
+    let parse =
+        |id| parse::parse_table(id, &entry.name, entry.sql.as_deref()?, &UserTypes::default()).ok();
     match entry.id().and_then(parse) {
         Some(table) => table.rowid_alias().is_none().then(|| table.key().to_vec()),
         None => Some(Vec::new()),

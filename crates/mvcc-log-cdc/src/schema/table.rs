@@ -233,8 +233,10 @@ impl Table {
     }
 
     pub(crate) fn without_rowid_error(&self, source: &std::path::Path) -> crate::CdcError {
-        let cause = format!("table {:?} is WITHOUT ROWID, which the log cannot describe", self.name);
-        crate::CdcError::unsupported(source, cause, crate::Remedy::ExcludeTable).in_table(&self.name)
+        let cause =
+            format!("table {:?} is WITHOUT ROWID, which the log cannot describe", self.name);
+        crate::CdcError::unsupported(source, cause, crate::Remedy::ExcludeTable)
+            .in_table(&self.name)
     }
 
     /// Whether it is declared WITHOUT ROWID. In MVCC mode such a table takes no rows.

@@ -13,8 +13,8 @@ use self::overlay::LoggedRows;
 pub(crate) use self::overlay::Overlay;
 use crate::schema::flaw;
 use crate::{
-    CdcError, Column, ErrorKind, Progress, RowAction, RowChange, Rowid, SchemaChange,
-    SchemaObject, Table, Value,
+    CdcError, Column, ErrorKind, Progress, RowAction, RowChange, Rowid, SchemaChange, SchemaObject,
+    Table, Value,
 };
 
 /// How much a pass over a snapshot checks besides the pages of the rows that it gives.
@@ -75,7 +75,9 @@ impl Snapshot {
             };
             walked.push(object);
             // In MVCC mode such a table takes no rows, but it may have some from before.
-            if table.is_without_rowid() && (walk.is_empty(object.entry())? || scrutiny == Scrutiny::Verifying) {
+            if table.is_without_rowid()
+                && (walk.is_empty(object.entry())? || scrutiny == Scrutiny::Verifying)
+            {
                 continue;
             }
             let width = self.width_of(present)?;

@@ -27,6 +27,13 @@ def checkpoint(db):
     db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
 
+def run(*words, code=0):
+    """Runs the command, which has to end with this exit code. Returns all that it has printed."""
+    ended = subprocess.run([mvcc_log.binary_path(), *words], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert ended.returncode == code, ended.stdout
+    return ended.stdout
+
+
 def back_up(path, archive):
     subprocess.run([mvcc_log.binary_path(), "backup", path, archive], check=True)
 

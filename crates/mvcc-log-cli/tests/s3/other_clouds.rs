@@ -1,4 +1,4 @@
-//! Emulators of Azure and of Google's store, which `MVCC_LOG_AZURITE` and `MVCC_LOG_FAKE_GCS` name.
+//! Azure's emulator, which `MVCC_LOG_AZURITE` names.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -67,21 +67,4 @@ fn azure() {
         format!("AccountName=test;AccountKey=dGVzdA==;BlobEndpoint=http://127.0.0.1:{port}/test");
     site.variables = vec![("AZURE_STORAGE_CONNECTION_STRING".into(), connection)];
     works_as_an_archive(&site);
-}
-
-#[test]
-#[ignore = "needs the engine and fake-gcs-server"]
-fn google() {
-    let mut site = Site { archive: "gs://box/fleet/app".into(), ..Site::new(STOCK) };
-    std::fs::create_dir_all(site.folder.path().join("data/box")).unwrap();
-    let options = "-host 127.0.0.1 -port PORT -scheme http -backend memory -data data -public-host 127.0.0.1:PORT -log-level error";
-    let (_emulator, port) = emulator("MVCC_LOG_FAKE_GCS", options, &site);
-    // A request for credentials would come here.
-    let metadata = TcpListener::bind("127.0.0.1:0").unwrap();
-    let names = ["GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"];
-    site.variables = names.map(|name| (name.into(), metadata.local_addr().unwrap().to_string())).into();
-    site.variables.push(("STORAGE_EMULATOR_HOST".into(), format!("http://127.0.0.1:{port}")));
-    works_as_an_archive(&site);
-    metadata.set_nonblocking(true).unwrap();
-    assert!(metadata.accept().is_err(), "an emulator needs no credentials");
 }

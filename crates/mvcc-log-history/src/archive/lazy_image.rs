@@ -46,10 +46,15 @@ impl Archive {
         self.snapshot_of(self.lazy_image(sequence)?, sequence, options)
     }
 
-    pub(crate) fn lazy_image(&self, sequence: u64) -> Result<(std::path::PathBuf, Arc<dyn ReadAt>), HistoryError> {
+    pub(crate) fn lazy_image(
+        &self,
+        sequence: u64,
+    ) -> Result<(std::path::PathBuf, Arc<dyn ReadAt>), HistoryError> {
         match self.with_generation(sequence, |index, it| LazyImage::of(self, index, it))? {
             None => self.open_image(sequence),
-            Some(image) => Ok((self.path().join(format!("generation {sequence}")), Arc::new(image))),
+            Some(image) => {
+                Ok((self.path().join(format!("generation {sequence}")), Arc::new(image)))
+            }
         }
     }
 }

@@ -367,7 +367,8 @@ impl Archive {
         let image = DatabaseImage::new(&path, file, None, options)?;
         let (mut base, index) = (image.base()?, self.index()?);
         let generation = index.get(sequence);
-        base.boundary = generation.filter(|it| it.is_paged()).map_or(base.boundary, Archived::boundary);
+        base.boundary =
+            generation.filter(|it| it.is_paged()).map_or(base.boundary, Archived::boundary);
         if generation.is_some_and(|generation| generation.boundary() != base.boundary) {
             return Err(damaged(&path, "its pages have another boundary than the generation"));
         }

@@ -80,7 +80,12 @@ pub enum Record {
 impl Record {
     /// Whether it is of a database in WAL mode.
     pub(super) fn is_paged(&self) -> bool {
-        matches!(self, Self::Begin(Begin { is_paged: true, .. }) | Self::Frames(FrameChunk { wal: Some(_), .. }) | Self::Seen(Seen { wal: Some(_), .. }))
+        matches!(
+            self,
+            Self::Begin(Begin { is_paged: true, .. })
+                | Self::Frames(FrameChunk { wal: Some(_), .. })
+                | Self::Seen(Seen { wal: Some(_), .. })
+        )
     }
 
     /// The parts of its segment that it points to. The lists of pages there start at `lists_at`.

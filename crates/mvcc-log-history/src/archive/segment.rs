@@ -151,7 +151,9 @@ impl Contents {
         };
         let json = unpack(&blob, read_stored_by(read, object, &blob)?, Vec::new())?;
         match (serde_json::from_slice::<Self>(&json), serde_json::from_slice(&json)) {
-            (_, Ok(Versioned { format })) if format > FORMAT && format != PAGED_FORMAT => Err(Unreadable::Newer(format)),
+            (_, Ok(Versioned { format })) if format > FORMAT && format != PAGED_FORMAT => {
+                Err(Unreadable::Newer(format))
+            }
             (Ok(contents), _) => Ok(contents),
             (Err(error), _) => damaged(error.to_string()),
         }
@@ -302,7 +304,10 @@ impl SegmentBuilder {
 
     /// Returns the object's bytes, and starts another segment.
     pub fn finish(&mut self, label: Label) -> io::Result<Arc<dyn ReadAt>> {
-        self.finish_as(if self.records.iter().any(Record::is_paged) { PAGED_FORMAT } else { FORMAT }, label)
+        self.finish_as(
+            if self.records.iter().any(Record::is_paged) { PAGED_FORMAT } else { FORMAT },
+            label,
+        )
     }
 
     pub(super) fn finish_as(&mut self, format: u32, label: Label) -> io::Result<Arc<dyn ReadAt>> {

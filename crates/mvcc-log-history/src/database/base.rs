@@ -124,7 +124,10 @@ impl DatabaseImage {
         }
         let (cause, remedy) = match crate::wal_mode::says_wal_mode(&self.header) {
             true => ("the database is in WAL mode, so it has no log", crate::Remedy::ReadBackup),
-            false => ("the database has a rollback journal, which keeps no commits", "run `PRAGMA journal_mode = WAL` in it, once".into()),
+            false => (
+                "the database has a rollback journal, which keeps no commits",
+                "run `PRAGMA journal_mode = WAL` in it, once".into(),
+            ),
         };
         Err(HistoryError::unsupported(&self.path, cause, remedy))
     }

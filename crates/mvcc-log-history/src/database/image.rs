@@ -102,9 +102,7 @@ impl DatabaseImage {
         image.header = header;
         image.page_size = page_size_in(&header).unwrap_or(0);
         image.usable_len = image.page_size.saturating_sub(header[20].into());
-        if !has_magic(&header)
-            || image.usable_len < MIN_USABLE_LEN
-        {
+        if !has_magic(&header) || image.usable_len < MIN_USABLE_LEN {
             return Err(image.corrupt(1, "the header has a bad magic or page size"));
         }
         let is_version = |version| matches!(version, 1 | 2 | 255);

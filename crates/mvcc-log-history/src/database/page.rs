@@ -20,7 +20,10 @@ pub(crate) struct Kind {
 impl Kind {
     /// By the first byte of a page's header.
     pub(crate) fn of(first: u8) -> Option<Self> {
-        let (is_table, is_leaf) = (matches!(first, TABLE_INTERIOR | TABLE_LEAF), matches!(first, INDEX_LEAF | TABLE_LEAF));
+        let (is_table, is_leaf) = (
+            matches!(first, TABLE_INTERIOR | TABLE_LEAF),
+            matches!(first, INDEX_LEAF | TABLE_LEAF),
+        );
         (is_table || is_leaf || first == INDEX_INTERIOR).then_some(Self { is_table, is_leaf })
     }
 }
@@ -72,7 +75,8 @@ impl Page {
         self.extents.clear();
         for index in 0..cell_count {
             let start = self.half_word(pointers_at + 2 * index);
-            let (cell, end) = cell_at(&self.bytes, kind, start).ok_or("a cell is outside the page")?;
+            let (cell, end) =
+                cell_at(&self.bytes, kind, start).ok_or("a cell is outside the page")?;
             self.cells.push(cell);
             self.extents.push((start as u32, end as u32));
         }
@@ -121,40 +125,40 @@ impl Page {
     }
 }
 
-    /// The cell that starts here in the usable bytes of a page, and its end.
-    #[inline]
-    pub(crate) fn cell_at(bytes: &[u8], kind: Kind, start: usize) -> Option<(Cell, usize)> {
-        let mut rest = bytes.get(start..)?;
-        let (mut child, mut payload_len, mut rowid) = (0, 0, 0);
-        if !kind.is_leaf {
-            (child, rest) = (word(rest, 0), rest.get(4..)?);
-        }
-        if kind.is_leaf || !kind.is_table {
-            (payload_len, rest) = varint::parse(rest)?;
-        }
-        if kind.is_table {
-            (rowid, rest) = varint::parse(rest)?;
-        }
-        let (payload_at, local_len) = (bytes.len() - rest.len(), local_len(bytes.len() as u64, kind, payload_len));
-        let pointer_len = if (local_len as u64) < payload_len { 4 } else { 0 };
-        let end = (payload_at + local_len + pointer_len).max(start + MIN_CELL_LEN);
-        let (payload_at, local_len) = (payload_at as u32, local_len as u32);
-        let cell = Cell { child, rowid: rowid as i64, payload_len, payload_at, local_len };
-        (end <= bytes.len()).then_some((cell, end))
+/// The cell that starts here in the usable bytes of a page, and its end.
+#[inline]
+pub(crate) fn cell_at(bytes: &[u8], kind: Kind, start: usize) -> Option<(Cell, usize)> {
+    let mut rest = bytes.get(start..)?;
+    let (mut child, mut payload_len, mut rowid) = (0, 0, 0);
+    if !kind.is_leaf {
+        (child, rest) = (word(rest, 0), rest.get(4..)?);
     }
-
-    /// How much of a payload SQLite keeps in the cell.
-    #[inline]
-    fn local_len(usable: u64, kind: Kind, payload_len: u64) -> usize {
-        let most = if kind.is_table { usable - 35 } else { (usable - 12) * 64 / 255 - 23 };
-        if payload_len <= most {
-            return payload_len as usize;
-        }
-        let least = (usable - 12) * 32 / 255 - 23;
-        let filling = least + (payload_len - least) % (usable - 4);
-        (if filling <= most { filling } else { least }) as usize
+    if kind.is_leaf || !kind.is_table {
+        (payload_len, rest) = varint::parse(rest)?;
     }
+    if kind.is_table {
+        (rowid, rest) = varint::parse(rest)?;
+    }
+    let (payload_at, local_len) =
+        (bytes.len() - rest.len(), local_len(bytes.len() as u64, kind, payload_len));
+    let pointer_len = if (local_len as u64) < payload_len { 4 } else { 0 };
+    let end = (payload_at + local_len + pointer_len).max(start + MIN_CELL_LEN);
+    let (payload_at, local_len) = (payload_at as u32, local_len as u32);
+    let cell = Cell { child, rowid: rowid as i64, payload_len, payload_at, local_len };
+    (end <= bytes.len()).then_some((cell, end))
+}
 
+/// How much of a payload SQLite keeps in the cell.
+#[inline]
+fn local_len(usable: u64, kind: Kind, payload_len: u64) -> usize {
+    let most = if kind.is_table { usable - 35 } else { (usable - 12) * 64 / 255 - 23 };
+    if payload_len <= most {
+        return payload_len as usize;
+    }
+    let least = (usable - 12) * 32 / 255 - 23;
+    let filling = least + (payload_len - least) % (usable - 4);
+    (if filling <= most { filling } else { least }) as usize
+}
 
 /// A set of page numbers.
 #[derive(Debug, Default)]

@@ -49,9 +49,12 @@ impl WalHeader {
     /// If the frame goes on from `checksum`, moves that on. Returns its page's number, and for a commit the database's size.
     pub(crate) fn take_frame(&self, frame: &[u8], checksum: &mut Checksum) -> Option<(u32, u32)> {
         let (header, page) = frame.split_at(FRAME_HEADER_LEN);
-        let number = Some(word(header, 0)).filter(|&number| number > 0 && header[8..16] == self.0[16..24])?;
-        let next = continue_checksum(&self.0, continue_checksum(&self.0, *checksum, &header[..8]), page);
-        (next == [word(header, 16), word(header, 20)]).then(|| (*checksum = next, (number, word(header, 4))).1)
+        let number = Some(word(header, 0))
+            .filter(|&number| number > 0 && header[8..16] == self.0[16..24])?;
+        let next =
+            continue_checksum(&self.0, continue_checksum(&self.0, *checksum, &header[..8]), page);
+        (next == [word(header, 16), word(header, 20)])
+            .then(|| (*checksum = next, (number, word(header, 4))).1)
     }
 }
 
@@ -146,7 +149,11 @@ impl WalIndex {
     }
 
     fn add(&mut self, frame: &[u8]) -> bool {
-        let Some((number, page_count)) = WalHeader(self.header).take_frame(frame, &mut self.checksum) else { return false };
+        let Some((number, page_count)) =
+            WalHeader(self.header).take_frame(frame, &mut self.checksum)
+        else {
+            return false;
+        };
         self.uncommitted.push((number, self.scanned + FRAME_HEADER_LEN as u64));
         self.scanned += frame.len() as u64;
         if page_count > 0 {
@@ -224,12 +231,19 @@ pub(crate) fn is_page_size(size: usize) -> bool {
 fn continue_checksum(wal_header: &[u8; HEADER_LEN], start: Checksum, bytes: &[u8]) -> Checksum {
     #[inline(always)]
     fn sum(start: Checksum, bytes: &[u8], read: impl Fn([u8; 4]) -> u32) -> Checksum {
-        bytes.as_chunks::<4>().0.as_chunks::<2>().0.iter().fold(start, |[first, second], &[a, b]| {
-            let first = first.wrapping_add(read(a)).wrapping_add(second);
-            [first, second.wrapping_add(read(b)).wrapping_add(first)]
-        })
+        bytes.as_chunks::<4>().0.as_chunks::<2>().0.iter().fold(
+            start,
+            |[first, second], &[a, b]| {
+                let first = first.wrapping_add(read(a)).wrapping_add(second);
+                [first, second.wrapping_add(read(b)).wrapping_add(first)]
+            },
+        )
     }
-    if wal_header[3] & 1 == 1 { sum(start, bytes, u32::from_be_bytes) } else { sum(start, bytes, u32::from_le_bytes) }
+    if wal_header[3] & 1 == 1 {
+        sum(start, bytes, u32::from_be_bytes)
+    } else {
+        sum(start, bytes, u32::from_le_bytes)
+    }
 }
 
 /// The big-endian word at `at`; 0 past the end.

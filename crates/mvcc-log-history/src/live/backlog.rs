@@ -7,8 +7,8 @@ use std::time::Duration;
 use super::FrameRun;
 use super::promise::Promise;
 use super::trail::PageNews;
-use crate::wal_mode::{PagedGeneration, StoredPages, WalPlace};
 use crate::ChangedPages;
+use crate::wal_mode::{PagedGeneration, StoredPages, WalPlace};
 use crate::{Base, ErrorKind, HistoryError, Position, lock};
 
 /// With this much waiting, the tailer waits too, and may then miss a checkpoint.

@@ -9,11 +9,11 @@ use mvcc_log_reader::{Frames, Input, ReadAt, ReadError};
 
 use super::backlog::Backlog;
 use super::{Checkpoints, Message, PageNews, Tailer, UnseenCheckpoint};
+use crate::ChangedPages;
 use crate::capture::{Capture, Need, passes, sound_end};
 use crate::database::LiveDatabase;
 use crate::spool::Spool;
 use crate::wal_mode::{PageTailer, PagedGeneration, StoredPages, WalPause, WalPlace};
-use crate::ChangedPages;
 use crate::{Base, DatabaseImage, FileStamp, HistoryError, HistoryOptions, Warning, lock};
 
 /// A longer copy of a log goes to a temporary file.
@@ -234,7 +234,11 @@ impl AnyTailer {
 
 impl Tail {
     fn of(backlog: Arc<Backlog>, tailer: AnyTailer) -> Self {
-        let reader = Arc::new(TailReader { tailer: Mutex::new(tailer), backlog, read_all_at: Mutex::default() });
+        let reader = Arc::new(TailReader {
+            tailer: Mutex::new(tailer),
+            backlog,
+            read_all_at: Mutex::default(),
+        });
         Self { reader, complete_at: None, page_news: 0 }
     }
 
@@ -274,7 +278,11 @@ impl Tail {
 
     /// In WAL mode, once it has ended: what it has led to, if that is known.
     pub fn paged_generation(&self) -> Option<PagedGeneration> {
-        if let AnyTailer::Pages(tailer) = &*lock(&self.reader.tailer) { tailer.generation() } else { None }
+        if let AnyTailer::Pages(tailer) = &*lock(&self.reader.tailer) {
+            tailer.generation()
+        } else {
+            None
+        }
     }
 
     /// What lets another thread read the files for it, while this one waits for the disk.
@@ -302,7 +310,9 @@ impl Tail {
     /// Call this while the engine is held right before it cuts the log, if it is held before every cut.
     pub fn look_before_cut(&mut self) {
         self.reader.read();
-        if let (AnyTailer::Log(tailer), true) = (&mut *lock(&self.reader.tailer), self.reader.backlog.has_room()) {
+        if let (AnyTailer::Log(tailer), true) =
+            (&mut *lock(&self.reader.tailer), self.reader.backlog.has_room())
+        {
             tailer.note_held_cut();
         }
     }
@@ -380,7 +390,8 @@ impl TailReader {
     /// come with no file event.
     pub fn read(&self) -> bool {
         while self.step() {}
-        self.backlog.bytes() > 0 || matches!(&*lock(&self.tailer), AnyTailer::Pages(it) if it.is_expecting())
+        self.backlog.bytes() > 0
+            || matches!(&*lock(&self.tailer), AnyTailer::Pages(it) if it.is_expecting())
     }
 
     /// Says how long it is to the next read at most.

@@ -102,10 +102,14 @@ impl History {
         }
         if first.is_paged() {
             let (first, position) = match start {
-                Start::LatestSnapshot if last == Some(first.sequence()) => (first, self.options.until),
+                Start::LatestSnapshot if last == Some(first.sequence()) => {
+                    (first, self.options.until)
+                }
                 Start::LatestSnapshot => (first, Some(first.last_position())),
                 // Its rows cannot be told before all of its pages are stored.
-                Start::Log => (index.generations.iter().find(|it| index.has_image(it)).unwrap_or(first), None),
+                Start::Log => {
+                    (index.generations.iter().find(|it| index.has_image(it)).unwrap_or(first), None)
+                }
                 _ => (first, resume),
             };
             return self.plan_paged(archive, (first, position.unwrap_or(first.start())), start);
@@ -210,7 +214,14 @@ impl History {
                     && generation.manifest.seal.is_none()
                     && index.damage_at_end.is_none();
             if generation.is_paged() {
-                return Ok(self.paged_generation(archive, (generation, generation.start()), false, Arc::default())?.0);
+                return Ok(self
+                    .paged_generation(
+                        archive,
+                        (generation, generation.start()),
+                        false,
+                        Arc::default(),
+                    )?
+                    .0);
             }
             if !is_open || !self.source.has_live_log() {
                 return self.archived_generation(archive, generation);
@@ -323,7 +334,9 @@ impl History {
         }
         if let Some(next) = index.split_at(sequence + 1).1.first() {
             let is_recorded_break = next.recorded.is_some() && next.sequence() == sequence + 1;
-            let has_image = |it: &&Archived| !it.is_paged() || index.has_image(it) || it.damage_before.is_some();
+            let has_image = |it: &&Archived| {
+                !it.is_paged() || index.has_image(it) || it.damage_before.is_some()
+            };
             let Some(readable) = index.split_at(sequence + 1).1.iter().find(has_image) else {
                 // Its backup is still storing the pages, without which its rows cannot be told.
                 return match self.options.follow {
@@ -334,12 +347,19 @@ impl History {
             };
             return match &next.damage_before {
                 Some(damage) => Err(archive.explain(damage)),
-                None if next.is_linked && readable.sequence() > next.sequence() && !self.options.crosses_breaks => {
+                None if next.is_linked
+                    && readable.sequence() > next.sequence()
+                    && !self.options.crosses_breaks =>
+                {
                     Err(broken(&archive, next.sequence()))
                 }
                 None if next.is_linked && next.is_paged() => {
                     let start = (readable, readable.start());
-                    Ok(Turn::Next(self.paged_generation(&archive, start, false, place.hints.clone())?.0.into()))
+                    Ok(Turn::Next(
+                        self.paged_generation(&archive, start, false, place.hints.clone())?
+                            .0
+                            .into(),
+                    ))
                 }
                 None if next.is_linked && next.overlaps_earlier() => {
                     Ok(Turn::Same(self.generation(&archive, next.sequence())?.into()))

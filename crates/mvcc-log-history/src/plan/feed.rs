@@ -65,7 +65,8 @@ impl Feed {
 impl History {
     /// Whether the live database's boundary is above this one by now.
     pub fn has_checkpointed_since(&self, boundary: CommitTs) -> Result<bool, HistoryError> {
-        Ok(!crate::wal_mode::is_in_wal_mode(self.source.path()) && LiveDatabase::new(self.source.path(), &self.options)?.look()?.boundary > boundary)
+        Ok(!crate::wal_mode::is_in_wal_mode(self.source.path())
+            && LiveDatabase::new(self.source.path(), &self.options)?.look()?.boundary > boundary)
     }
 
     /// Call this when the generation's input has been read to its end. A follower waits up to `wait` for more.
@@ -80,7 +81,9 @@ impl History {
                 Some(Message::Failed(error)) => return Err(error),
                 Some(
                     Message::Pages(_)
-                    | Message::PagedGeneration(..) | Message::WalPlace(_) | Message::Run(_)
+                    | Message::PagedGeneration(..)
+                    | Message::WalPlace(_)
+                    | Message::Run(_)
                     | Message::Damage(_)
                     | Message::DamageBehind(_)
                     | Message::Unless(..),

@@ -160,7 +160,9 @@ impl History {
                 "give an archive",
             )),
             (Some(archive), _) => self.plan_with_archive(archive, start),
-            (None, SourceKind::Database) if crate::wal_mode::is_in_wal_mode(self.source.path()) => self.plan_wal_database(start),
+            (None, SourceKind::Database) if crate::wal_mode::is_in_wal_mode(self.source.path()) => {
+                self.plan_wal_database(start)
+            }
             (None, SourceKind::Database) => self.plan_live(start),
             (None, _) => self.plan_bare(start),
         }?;

@@ -4,8 +4,7 @@ use super::{Generation, History, Plan, Snapshot};
 use crate::archive::{Archive, Index, lacks_pages};
 use crate::database::LiveDatabase;
 use crate::{
-    Base, DatabaseImage, ErrorKind, HistoryError, HistoryOptions, Position, Remedy,
-    Start,
+    Base, DatabaseImage, ErrorKind, HistoryError, HistoryOptions, Position, Remedy, Start,
 };
 
 /// The pages that a [`Plan`] builds on. No checkpoint changes them.

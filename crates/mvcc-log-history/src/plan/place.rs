@@ -30,7 +30,14 @@ pub(super) struct Place {
 impl Place {
     pub(super) fn of(archive: &Archive, generation: &Archived) -> Self {
         let (sequence, end, now) = (generation.sequence(), generation.end, Instant::now());
-        Self { archive: archive.clone(), sequence, end, hints: Arc::default(), asked_at: now, grown_at: now }
+        Self {
+            archive: archive.clone(),
+            sequence,
+            end,
+            hints: Arc::default(),
+            asked_at: now,
+            grown_at: now,
+        }
     }
 
     pub(super) fn with_hints(self, hints: Arc<Mutex<Hints>>) -> Self {

@@ -23,24 +23,40 @@ impl History {
         let mut position = Position::at_base(CommitTs(0), None);
         let then = if let Start::After(then) = start { Some(then) } else { options.until };
         if start != Start::Now || !options.wants_past {
-            position.fingerprint = snapshot.image.fingerprint(&snapshot.base, Scope::ALL, || true)?;
+            position.fingerprint =
+                snapshot.image.fingerprint(&snapshot.base, Scope::ALL, || true)?;
         }
-        let has_arrived = |then: Position| then.fingerprint.zip(position.fingerprint).is_some_and(|(then, now)| then.is_of_same_contents(&now));
+        let has_arrived = |then: Position| {
+            then.fingerprint
+                .zip(position.fingerprint)
+                .is_some_and(|(then, now)| then.is_of_same_contents(&now))
+        };
         if !then.is_none_or(has_arrived) {
-            let cause = "it has changed since the position, and in WAL mode only a backup has its commits";
+            let cause =
+                "it has changed since the position, and in WAL mode only a backup has its commits";
             return Err(HistoryError::new(ErrorKind::Gap, path, cause, Remedy::TakeSnapshot));
         }
         Ok(self.plan_on(self.generation_on(&snapshot, position), snapshot, start))
     }
 
     /// The pages at `position`; `None` unless the source is in WAL mode there.
-    pub(super) fn pages_in_wal_mode(&self, position: &Position) -> Result<Option<Snapshot>, HistoryError> {
+    pub(super) fn pages_in_wal_mode(
+        &self,
+        position: &Position,
+    ) -> Result<Option<Snapshot>, HistoryError> {
         let Some(archive) = self.source.archive() else {
             let is_in_wal_mode = wal_mode::is_in_wal_mode(self.source.path());
             return is_in_wal_mode.then(|| self.copy_of_database(false)).transpose();
         };
-        let sequence = archive.index()?.holders(position).find(|it| it.is_paged()).map(Archived::sequence);
-        sequence.map(|sequence| archive.replay(Point { sequence, position: *position }, true)?.snapshot(&self.options)).transpose()
+        let sequence =
+            archive.index()?.holders(position).find(|it| it.is_paged()).map(Archived::sequence);
+        sequence
+            .map(|sequence| {
+                archive
+                    .replay(Point { sequence, position: *position }, true)?
+                    .snapshot(&self.options)
+            })
+            .transpose()
     }
 
     fn copy_of_database(&self, may_stay: bool) -> Result<Snapshot, HistoryError> {
@@ -49,23 +65,45 @@ impl History {
         Ok(Snapshot { image, base, is_whole: true, late: None })
     }
 
-    fn generation_on(&self, Snapshot { image, base, .. }: &Snapshot, start: Position) -> Generation {
+    fn generation_on(
+        &self,
+        Snapshot { image, base, .. }: &Snapshot,
+        start: Position,
+    ) -> Generation {
         let mut generation = Generation::bare(image.path(), &self.options.reader);
         generation.reader_options.cipher = base.cipher;
-        Generation { schema: Some(shown(&base.schema)), types: BaseTypes::Known(base.types.clone()), start, is_made: true, ..generation }
+        Generation {
+            schema: Some(shown(&base.schema)),
+            types: BaseTypes::Known(base.types.clone()),
+            start,
+            is_made: true,
+            ..generation
+        }
     }
 
     fn plan_on(&self, generation: Generation, snapshot: Snapshot, start: Start) -> Plan {
         match start {
-            Start::Snapshot | Start::LatestSnapshot => Plan { snapshot: Some(snapshot), ..generation.into() },
-            _ => Plan { past: self.options.wants_past.then_some(Past::Copied(snapshot)), ..generation.into() },
+            Start::Snapshot | Start::LatestSnapshot => {
+                Plan { snapshot: Some(snapshot), ..generation.into() }
+            }
+            _ => Plan {
+                past: self.options.wants_past.then_some(Past::Copied(snapshot)),
+                ..generation.into()
+            },
         }
     }
 
     /// Begins at `position` itself. The commits before it only move pages, and none of their rows are worked out.
-    pub(super) fn plan_paged(&self, archive: &Archive, (generation, position): (&Archived, Position), start: Start) -> Result<Plan, HistoryError> {
-        let is_whole = matches!(start, Start::Snapshot | Start::LatestSnapshot) && self.options.tables.is_none();
-        let (generation, snapshot) = self.paged_generation(archive, (generation, position), is_whole, Arc::default())?;
+    pub(super) fn plan_paged(
+        &self,
+        archive: &Archive,
+        (generation, position): (&Archived, Position),
+        start: Start,
+    ) -> Result<Plan, HistoryError> {
+        let is_whole = matches!(start, Start::Snapshot | Start::LatestSnapshot)
+            && self.options.tables.is_none();
+        let (generation, snapshot) =
+            self.paged_generation(archive, (generation, position), is_whole, Arc::default())?;
         Ok(self.plan_on(generation, snapshot, start))
     }
 
@@ -76,11 +114,15 @@ impl History {
         is_whole: bool,
         hints: Arc<Mutex<Hints>>,
     ) -> Result<(Generation, Snapshot), HistoryError> {
-        let replay = archive.replay(Point { sequence: generation.sequence(), position }, is_whole)?;
+        let replay =
+            archive.replay(Point { sequence: generation.sequence(), position }, is_whole)?;
         let snapshot = replay.snapshot(&self.options)?;
         let made = self.generation_on(&snapshot, replay.position());
         let input = Rows::input(replay, &snapshot, hints.clone(), &self.options)?;
         let feed = Feed(Supply::Archive(Place::of(archive, generation).with_hints(hints)));
-        Ok((Generation { input, feed, len: generation.end.map_or(0, |end| end.offset), ..made }, snapshot))
+        Ok((
+            Generation { input, feed, len: generation.end.map_or(0, |end| end.offset), ..made },
+            snapshot,
+        ))
     }
 }

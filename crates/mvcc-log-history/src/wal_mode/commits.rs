@@ -61,10 +61,16 @@ impl Commit<'_> {
     }
 
     /// If this fails, what was visited may not be the commit's.
-    pub(super) fn for_each_page(&self, mut visit: impl FnMut(u32, &[u8]) -> io::Result<()>) -> io::Result<()> {
+    pub(super) fn for_each_page(
+        &self,
+        mut visit: impl FnMut(u32, &[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
         if let Some((start, bytes)) = self.window {
             let page_at = |offset: u64| &bytes[(offset - start) as usize..][..self.page_size];
-            return self.pages.iter().try_for_each(|&(number, offset)| visit(number, page_at(offset)));
+            return self
+                .pages
+                .iter()
+                .try_for_each(|&(number, offset)| visit(number, page_at(offset)));
         }
         let mut page = vec![0; self.page_size];
         for &(number, offset) in self.pages {
@@ -144,14 +150,18 @@ impl Commits {
 
     /// Whether the file and the WAL's header are as they were at the place. If so, the file has no later commit.
     pub(super) fn rely_on_file(&mut self) -> Result<bool, HistoryError> {
-        let header = self.present().map_err(HistoryError::io(&self.database))?.map(|(_, header)| header);
+        let header =
+            self.present().map_err(HistoryError::io(&self.database))?.map(|(_, header)| header);
         let (then, now) = (self.place.file.or(self.opened), FileStamp::of(&self.database)?);
-        self.place.file = then.filter(|then| header == self.header && now.is_some_and(|now| then.is_same_state(&now)));
+        self.place.file = then.filter(|then| {
+            header == self.header && now.is_some_and(|now| then.is_same_state(&now))
+        });
         Ok(self.place.file.is_some())
     }
 
     pub(super) fn wal_path(&self) -> &Path {
-        let has_header = |path: &&PathBuf| path.metadata().is_ok_and(|wal| wal.len() >= HEADER_LEN as u64);
+        let has_header =
+            |path: &&PathBuf| path.metadata().is_ok_and(|wal| wal.len() >= HEADER_LEN as u64);
         match &self.wal_paths[..] {
             [only] => only,
             all => all.iter().find(has_header).unwrap_or(&all[0]),
@@ -165,7 +175,8 @@ impl Commits {
 
     fn begin(&mut self, wal: Option<(File, WalHeader)>) {
         (self.wal, self.header) = wal.unzip();
-        self.place.end = self.header.map(|header| (header.salts(), HEADER_LEN as u64, header.checksum()));
+        self.place.end =
+            self.header.map(|header| (header.salts(), HEADER_LEN as u64, header.checksum()));
         (self.page_count, self.search_at, self.restarts) = (None, None, self.restarts + 1);
         self.in_wal.clear();
         if self.header.is_some() {
@@ -197,20 +208,29 @@ impl Commits {
     }
 
     /// Visits the next few commits; `false` if there are none. Anything that may have been missed is a gap.
-    pub(super) fn read(&mut self, visit: &mut dyn FnMut(&Commit<'_>) -> io::Result<()>) -> Result<bool, HistoryError> {
+    pub(super) fn read(
+        &mut self,
+        visit: &mut dyn FnMut(&Commit<'_>) -> io::Result<()>,
+    ) -> Result<bool, HistoryError> {
         let database = self.database.clone();
-        let (failed, gap) = (HistoryError::io(&database), |cause: &str| Err(HistoryError::gap(&database, cause)));
+        let (failed, gap) =
+            (HistoryError::io(&database), |cause: &str| Err(HistoryError::gap(&database, cause)));
         let present = self.present().map_err(&failed)?;
-        let Some(stamp) = FileStamp::of(&database)?.filter(|now| now.is_same_file(&self.stamp)) else {
+        let Some(stamp) = FileStamp::of(&database)?.filter(|now| now.is_same_file(&self.stamp))
+        else {
             return gap("the database was removed, or replaced by another file");
         };
-        let (header, is_trusted) = (present.as_ref().map(|(_, header)| *header), self.is_held || stamp.is_settled());
+        let (header, is_trusted) =
+            (present.as_ref().map(|(_, header)| *header), self.is_held || stamp.is_settled());
         if self.wal.is_none() && self.header.is_some() {
-            self.wal = present.as_ref().map(|(wal, _)| wal.try_clone()).transpose().map_err(&failed)?;
+            self.wal =
+                present.as_ref().map(|(wal, _)| wal.try_clone()).transpose().map_err(&failed)?;
         }
         let published = self.shared.read().filter(|_| !self.takes_unpublished);
         let limit = self.header.zip(published).filter(|(own, it)| own.salts() == it.salts);
-        let limit = limit.map_or(u64::MAX, |(own, it)| HEADER_LEN as u64 + u64::from(it.frames) * own.frame_len() as u64);
+        let limit = limit.map_or(u64::MAX, |(own, it)| {
+            HEADER_LEN as u64 + u64::from(it.frames) * own.frame_len() as u64
+        });
         if self.scan(limit, visit)? {
             self.takes_any_next = false;
             return Ok(true);
@@ -225,12 +245,14 @@ impl Commits {
                 return gap("the WAL no longer has a commit that it had");
             }
             self.stamp = stamp;
-            self.place.file = Some(stamp).filter(|_| is_untouched || (is_trusted && self.search_at.is_none()));
+            self.place.file =
+                Some(stamp).filter(|_| is_untouched || (is_trusted && self.search_at.is_none()));
             self.shared.keep_locks(self.may_lock, self.place.file.is_some());
             self.is_expecting = self.place.file.is_none() || (has_more && limit != u64::MAX);
             return Ok(false);
         }
-        let is_expected = header.is_some_and(|it| self.takes_any_next || Some(it.salts()) == self.place.next);
+        let is_expected =
+            header.is_some_and(|it| self.takes_any_next || Some(it.salts()) == self.place.next);
         let is_next = header.zip(self.header).is_some_and(|(new, old)| new.follows(&old));
         if !(is_untouched || is_expected || (is_next && self.has_old_end().map_err(&failed)?)) {
             return gap("the database file changed, and commits may have left its WAL unseen");
@@ -241,24 +263,36 @@ impl Commits {
 
     /// Whether the WAL still has the last frame that was taken, and whether it has just got a later one.
     fn look_at_end(&self) -> io::Result<(bool, bool)> {
-        let (Some(wal), Some(header), Some((salts, offset, checksum))) = (&self.wal, self.header, self.place.end) else {
+        let (Some(wal), Some(header), Some((salts, offset, checksum))) =
+            (&self.wal, self.header, self.place.end)
+        else {
             return Ok((true, false));
         };
         let frame_at = |offset| {
             let mut frame = [0; FRAME_HEADER_LEN];
-            wal.read_fully_at(&mut frame, offset).map(|_| (frame[8..16] == salts.to_be_bytes()).then_some(frame))
+            wal.read_fully_at(&mut frame, offset)
+                .map(|_| (frame[8..16] == salts.to_be_bytes()).then_some(frame))
         };
         let has_end = match offset.checked_sub(header.frame_len() as u64) {
-            Some(last) => frame_at(last)?.is_some_and(|frame| [word(&frame, 16), word(&frame, 20)] == checksum),
+            Some(last) => frame_at(last)?
+                .is_some_and(|frame| [word(&frame, 16), word(&frame, 20)] == checksum),
             None => true,
         };
-        let is_recent = || wal.metadata().and_then(|it| it.modified()).is_ok_and(|at| at.elapsed().unwrap_or_default() < TIME_TO_PUBLISH);
+        let is_recent = || {
+            wal.metadata()
+                .and_then(|it| it.modified())
+                .is_ok_and(|at| at.elapsed().unwrap_or_default() < TIME_TO_PUBLISH)
+        };
         Ok((has_end, frame_at(offset)?.is_some() && is_recent()))
     }
 
     /// Whether the file still shows how the old WAL ended. A limit on its size cuts it off within a frame.
     fn has_old_end(&self) -> io::Result<bool> {
-        let (Some(wal), Some(header), Some((_, offset, _))) = (&self.wal, self.header, self.place.end) else { return Ok(false) };
+        let (Some(wal), Some(header), Some((_, offset, _))) =
+            (&self.wal, self.header, self.place.end)
+        else {
+            return Ok(false);
+        };
         let len = wal.size()?;
         let is_uncut = len == offset || len >= offset + header.frame_len() as u64;
         let is_same_file = WalHeader::read(wal)?.is_some_and(|now| now.follows(&header));
@@ -266,25 +300,40 @@ impl Commits {
     }
 
     /// Visits the commits of one window that end by `limit`, or else one long commit.
-    fn scan(&mut self, limit: u64, visit: &mut dyn FnMut(&Commit<'_>) -> io::Result<()>) -> Result<bool, HistoryError> {
+    fn scan(
+        &mut self,
+        limit: u64,
+        visit: &mut dyn FnMut(&Commit<'_>) -> io::Result<()>,
+    ) -> Result<bool, HistoryError> {
         self.try_scan(limit, visit).map_err(|error| match error.kind() {
-            io::ErrorKind::StaleNetworkFileHandle => HistoryError::gap(&self.database, "a long commit left the WAL as it was read"),
+            io::ErrorKind::StaleNetworkFileHandle => {
+                HistoryError::gap(&self.database, "a long commit left the WAL as it was read")
+            }
             _ => HistoryError::io(self.wal_path())(error),
         })
     }
 
-    fn try_scan(&mut self, limit: u64, visit: &mut dyn FnMut(&Commit<'_>) -> io::Result<()>) -> io::Result<bool> {
-        let (Some(wal), Some(header), Some((salts, start, mut checksum))) = (&self.wal, self.header, self.place.end) else {
+    fn try_scan(
+        &mut self,
+        limit: u64,
+        visit: &mut dyn FnMut(&Commit<'_>) -> io::Result<()>,
+    ) -> io::Result<bool> {
+        let (Some(wal), Some(header), Some((salts, start, mut checksum))) =
+            (&self.wal, self.header, self.place.end)
+        else {
             return Ok(false);
         };
         let (frame_len, page_size) = (header.frame_len(), header.page_size());
         let (mut pages, mut offset, mut window_at) = (Vec::new(), start, Some(start));
         self.window.clear();
         loop {
-            let wanted = if offset == start { FIRST_WINDOW } else { WINDOW } / frame_len * frame_len;
+            let wanted =
+                if offset == start { FIRST_WINDOW } else { WINDOW } / frame_len * frame_len;
             let wanted = (wanted as u64).min(limit.saturating_sub(offset)) as usize;
             if self.window.len() + wanted > LONGEST_WINDOW {
-                if window_at.take().is_some() && !has_commit(wal, header, offset, (&mut self.search_at, self.is_held))? {
+                if window_at.take().is_some()
+                    && !has_commit(wal, header, offset, (&mut self.search_at, self.is_held))?
+                {
                     return Ok(false);
                 }
                 self.window.clear();
@@ -309,7 +358,8 @@ impl Commits {
                 let window = window_at.map(|at| (at, &self.window[..]));
                 visit(&Commit { page_size, page_count, pages: &pages, window, wal, header })?;
                 self.in_wal.extend(pages.drain(..));
-                self.place = WalPlace { end: Some((salts, offset, checksum)), next: None, ..self.place };
+                self.place =
+                    WalPlace { end: Some((salts, offset, checksum)), next: None, ..self.place };
                 (self.page_count, self.search_at) = (Some(page_count), None);
                 if window_at.is_none() {
                     return Ok(true);
@@ -325,7 +375,11 @@ impl Commits {
 
     /// About a megabyte of the database from page `first` on: the file under the WAL's pages up to the place. A later
     /// commit may have got into it by a checkpoint, and after a restart it means nothing.
-    pub(super) fn read_run(&mut self, first: u32, page_size: usize) -> Result<StoredPages, HistoryError> {
+    pub(super) fn read_run(
+        &mut self,
+        first: u32,
+        page_size: usize,
+    ) -> Result<StoredPages, HistoryError> {
         let read = || {
             let file = File::open(&self.database)?;
             let page_count = self.page_count.unwrap_or((file.size()? / page_size as u64) as u32);
@@ -349,13 +403,20 @@ impl Commits {
 }
 
 /// Whether a frame from `offset` on claims to end a commit. Asking again soon says no, unless it `is_urgent`.
-fn has_commit(wal: &File, header: WalHeader, offset: u64, (search_at, is_urgent): (&mut Option<Instant>, bool)) -> io::Result<bool> {
+fn has_commit(
+    wal: &File,
+    header: WalHeader,
+    offset: u64,
+    (search_at, is_urgent): (&mut Option<Instant>, bool),
+) -> io::Result<bool> {
     let (began, mut frame) = (Instant::now(), [0; FRAME_HEADER_LEN]);
     if !is_urgent && search_at.is_some_and(|at| began < at) {
         return Ok(false);
     }
     for offset in (offset..).step_by(header.frame_len()) {
-        if wal.read_fully_at(&mut frame, offset)? < frame.len() || frame[8..16] != header.salts().to_be_bytes() {
+        if wal.read_fully_at(&mut frame, offset)? < frame.len()
+            || frame[8..16] != header.salts().to_be_bytes()
+        {
             break;
         } else if word(&frame, 4) > 0 {
             return Ok(true);

@@ -19,10 +19,12 @@ const WORD: usize = 8;
 pub(super) fn encode(old: &[u8], new: &[u8], out: &mut Vec<u8>) {
     out.clear();
     let (mut at, mut new_from) = (0, 0);
-    let step = |kind: u64, len: usize, out: &mut Vec<u8>| varint::encode((len as u64) << 2 | kind, out);
+    let step =
+        |kind: u64, len: usize, out: &mut Vec<u8>| varint::encode((len as u64) << 2 | kind, out);
     while at < new.len() {
         let word = new.get(at..).and_then(<[u8]>::first_chunk::<WORD>);
-        let is_at = |from: usize| word.is_some() && old.get(from..).and_then(<[u8]>::first_chunk) == word;
+        let is_at =
+            |from: usize| word.is_some() && old.get(from..).and_then(<[u8]>::first_chunk) == word;
         let (kind, from) = match at.wrapping_sub(MOVE) {
             _ if is_at(at) => (KEEP, at),
             before if is_at(before) => (MOVED_ON, before),
@@ -54,7 +56,13 @@ pub(super) fn encode(old: &[u8], new: &[u8], out: &mut Vec<u8>) {
 
 fn common_len(first: &[u8], second: &[u8]) -> usize {
     fn in_blocks<const N: usize>(first: &[u8], second: &[u8]) -> usize {
-        N * first.as_chunks::<N>().0.iter().zip(second.as_chunks::<N>().0).take_while(|(a, b)| a == b).count()
+        N * first
+            .as_chunks::<N>()
+            .0
+            .iter()
+            .zip(second.as_chunks::<N>().0)
+            .take_while(|(a, b)| a == b)
+            .count()
     }
     let mut len = in_blocks::<64>(first, second);
     len += in_blocks::<WORD>(&first[len..], &second[len..]);
@@ -88,7 +96,9 @@ mod tests {
     fn any_change_comes_back_and_a_moved_list_is_short() {
         let (mut random, mut delta) = (fastrand::Rng::with_seed(1), Vec::new());
         for round in 0..2000 {
-            let old = Vec::from_iter((0..512).map(|_| if round % 2 == 0 { random.u8(..) } else { random.u8(..2) }));
+            let old = Vec::from_iter(
+                (0..512).map(|_| if round % 2 == 0 { random.u8(..) } else { random.u8(..2) }),
+            );
             let mut new = old.clone();
             for _ in 0..random.usize(..5) {
                 let (at, len) = (random.usize(2..400), random.usize(..110));
@@ -100,7 +110,10 @@ mod tests {
             }
             encode(&old, &new, &mut delta);
             let mut page = old.clone();
-            assert!(delta == new || (apply(&old, &delta, &mut page).is_some() && page == new), "{round}");
+            assert!(
+                delta == new || (apply(&old, &delta, &mut page).is_some() && page == new),
+                "{round}"
+            );
         }
         let old = Vec::from_iter((0..4096).map(|_| random.u8(..)));
         let mut new = old.clone();

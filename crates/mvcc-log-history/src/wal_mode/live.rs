@@ -31,13 +31,21 @@ impl WalDatabase {
     /// `is_held` says that the application is paused.
     pub fn open(path: &Path, is_held: bool) -> Result<Self, HistoryError> {
         let began = Instant::now();
-        while !is_held && began.elapsed() < TIME_TO_SETTLE && FileStamp::of(path)?.is_some_and(|it| !it.is_settled()) {
+        while !is_held
+            && began.elapsed() < TIME_TO_SETTLE
+            && FileStamp::of(path)?.is_some_and(|it| !it.is_settled())
+        {
             std::thread::sleep(Duration::from_millis(2));
         }
         let (commits, mut header) = (Commits::open(path, is_held)?, [0; 18]);
-        File::open(path).and_then(|file| file.read_fully_at(&mut header, 0)).map_err(HistoryError::io(path))?;
+        File::open(path)
+            .and_then(|file| file.read_fully_at(&mut header, 0))
+            .map_err(HistoryError::io(path))?;
         let cause = "corrupt at page 1: the header has a bad page size";
-        let damaged = || HistoryError::new(ErrorKind::Corrupt, path, cause, "restore the database from a backup").on_page(1);
+        let damaged = || {
+            HistoryError::new(ErrorKind::Corrupt, path, cause, "restore the database from a backup")
+                .on_page(1)
+        };
         Ok(Self { page_size: page_size_in(&header).ok_or_else(damaged)?, commits })
     }
 
@@ -53,9 +61,16 @@ impl WalDatabase {
 
     /// Its schema, if a quick look gives that.
     pub fn schema(&self, options: &HistoryOptions) -> Option<Arc<[SchemaEntry]>> {
-        let open = |path: &Path| File::open(path).ok().map(|file| Arc::new(file) as Arc<dyn ReadAt>);
+        let open =
+            |path: &Path| File::open(path).ok().map(|file| Arc::new(file) as Arc<dyn ReadAt>);
         let path = &self.commits.database;
-        Some(DatabaseImage::new(path, open(path)?, open(self.wal_path()), options).ok()?.base().ok()?.schema)
+        Some(
+            DatabaseImage::new(path, open(path)?, open(self.wal_path()), options)
+                .ok()?
+                .base()
+                .ok()?
+                .schema,
+        )
     }
 
     /// Where its WAL is.
@@ -86,7 +101,10 @@ impl WalDatabase {
 
     /// The length of a page, and how many there are.
     pub fn size(&self) -> Result<(usize, u32), HistoryError> {
-        let in_file = || FileStamp::of(&self.commits.database).map(|it| it.map_or(0, |it| it.len / self.page_size as u64) as u32);
+        let in_file = || {
+            FileStamp::of(&self.commits.database)
+                .map(|it| it.map_or(0, |it| it.len / self.page_size as u64) as u32)
+        };
         Ok((self.page_size, self.commits.page_count.map_or_else(in_file, Ok)?))
     }
 
@@ -98,10 +116,14 @@ impl WalDatabase {
     }
 
     /// Visits its pages until `visit` gives `false`. Returns whether it took them all, and no checkpoint came meanwhile.
-    pub fn all_pages(&mut self, mut visit: impl FnMut(u32, &[u8]) -> io::Result<bool>) -> Result<bool, HistoryError> {
+    pub fn all_pages(
+        &mut self,
+        mut visit: impl FnMut(u32, &[u8]) -> io::Result<bool>,
+    ) -> Result<bool, HistoryError> {
         let (path, mut first) = (self.commits.database.clone(), 1u64);
         while first <= self.size()?.1.into() {
-            let StoredPages { page_size, page_count, bytes, .. } = self.commits.read_run(first as u32, self.page_size)?;
+            let StoredPages { page_size, page_count, bytes, .. } =
+                self.commits.read_run(first as u32, self.page_size)?;
             for (number, page) in (first as u32..=page_count).zip(bytes.chunks_exact(page_size)) {
                 if !visit(number, page).map_err(HistoryError::io(&path))? {
                     return Ok(false);
@@ -114,10 +136,13 @@ impl WalDatabase {
 
     /// Whether the WAL, from its start, has every page that the database ever had besides page 1.
     pub fn has_grown_from_one_page(&self) -> Result<bool, HistoryError> {
-        let (mut commits, mut count, mut is_whole) = (Commits::open(&self.commits.database, false)?, 1, true);
+        let (mut commits, mut count, mut is_whole) =
+            (Commits::open(&self.commits.database, false)?, 1, true);
         let mut visit = |commit: &Commit<'_>| {
             let new = commit.pages.iter().filter(|&&(number, _)| number > count).count() as u32;
-            is_whole &= count > 1 || (count + new == commit.page_count && commit.pages.first().is_some_and(|it| it.0 == 1));
+            is_whole &= count > 1
+                || (count + new == commit.page_count
+                    && commit.pages.first().is_some_and(|it| it.0 == 1));
             count = count.max(commit.page_count);
             Ok(())
         };
@@ -126,7 +151,12 @@ impl WalDatabase {
     }
 
     /// Follows it from its place, where it is as `generation` has it. `only_page` is all that it had at that one's start.
-    pub fn tail(self, generation: PagedGeneration, cipher: Option<Cipher>, only_page: Option<Vec<u8>>) -> Tail {
+    pub fn tail(
+        self,
+        generation: PagedGeneration,
+        cipher: Option<Cipher>,
+        only_page: Option<Vec<u8>>,
+    ) -> Tail {
         let tailer = PageTailer::new(self.commits, generation, cipher.is_some());
         only_page.into_iter().for_each(|page| tailer.pass_only_page(page));
         Tail::of_pages(tailer)
@@ -140,14 +170,26 @@ impl WalDatabase {
 
 /// The database at `path` as of its latest commit, which nothing changes any more. With `may_stay`, a file at rest is
 /// not copied, and reading it fails once it is written.
-pub(crate) fn copy(path: &Path, options: &HistoryOptions, may_stay: bool) -> Result<DatabaseImage, HistoryError> {
+pub(crate) fn copy(
+    path: &Path,
+    options: &HistoryOptions,
+    may_stay: bool,
+) -> Result<DatabaseImage, HistoryError> {
     let began = Instant::now();
     loop {
         match try_copy(path, may_stay) {
-            Err(gap) if gap.kind() == ErrorKind::Gap && began.elapsed() < options.patience && !options.stopped() => {}
+            Err(gap)
+                if gap.kind() == ErrorKind::Gap
+                    && began.elapsed() < options.patience
+                    && !options.stopped() => {}
             Err(gap) if gap.kind() == ErrorKind::Gap => {
                 let remedy = "try again when writes are slower, or read a backup of it";
-                return Err(HistoryError::new(ErrorKind::Busy, path, "checkpoints kept changing it while it was read", remedy));
+                return Err(HistoryError::new(
+                    ErrorKind::Busy,
+                    path,
+                    "checkpoints kept changing it while it was read",
+                    remedy,
+                ));
             }
             pages => return DatabaseImage::new(path, Arc::new(pages?), None, options),
         }
@@ -158,7 +200,9 @@ pub(crate) fn copy(path: &Path, options: &HistoryOptions, may_stay: bool) -> Res
 fn try_copy(path: &Path, may_stay: bool) -> Result<PageSet, HistoryError> {
     let at_rest = StatusDigest::at_rest(path).filter(|_| may_stay);
     let database = WalDatabase::open(path, false)?;
-    let at_rest = at_rest.filter(|_| StatusDigest::at_rest(database.wal_path()).is_some() || !database.wal_path().exists());
+    let at_rest = at_rest.filter(|_| {
+        StatusDigest::at_rest(database.wal_path()).is_some() || !database.wal_path().exists()
+    });
     let ((page_size, mut page_count), mut commits) = (database.size()?, database.commits);
     let (mut overlay, failed) = (Overlay::default(), HistoryError::io(path));
     let mut catch_up = || {
@@ -172,7 +216,8 @@ fn try_copy(path: &Path, may_stay: bool) -> Result<PageSet, HistoryError> {
     let image: Arc<dyn ReadAt> = match at_rest.and_then(|stamp| RestingFile::open(path, stamp)) {
         Some(file) => Arc::new(file),
         None => {
-            let (file, copy) = (File::open(path).map_err(&failed)?, Temporary::new(false).map_err(Spool::failed)?);
+            let (file, copy) =
+                (File::open(path).map_err(&failed)?, Temporary::new(false).map_err(Spool::failed)?);
             let (mut run, mut offset) = (vec![0; COPY_LEN], 0);
             while let len @ 1.. = file.read_fully_at(&mut run, offset).map_err(&failed)? {
                 copy.write_at(&run[..len], offset).map_err(Spool::failed)?;

@@ -29,7 +29,8 @@ pub use self::tailer::{PagedGeneration, WalPause};
 /// Whether the header of the database file at `path` says WAL mode.
 pub fn is_in_wal_mode(path: &Path) -> bool {
     let mut start = [0; 20];
-    File::open(path).and_then(|file| file.read_fully_at(&mut start, 0)).is_ok() && says_wal_mode(&start)
+    File::open(path).and_then(|file| file.read_fully_at(&mut start, 0)).is_ok()
+        && says_wal_mode(&start)
 }
 
 pub(crate) fn says_wal_mode(first_page: &[u8]) -> bool {

@@ -74,7 +74,9 @@ impl Overlay {
 
     pub(crate) fn insert(&mut self, number: u32, page: Page) -> io::Result<()> {
         self.page_size = page.len();
-        let slot = if self.byte_len() < MEMORY_LEN || matches!(self.slots.get(&number), Some(Slot::Memory(_))) {
+        let slot = if self.byte_len() < MEMORY_LEN
+            || matches!(self.slots.get(&number), Some(Slot::Memory(_)))
+        {
             Slot::Memory(page)
         } else {
             let file = self.spill.take().map_or_else(|| Temporary::new(true).map(Arc::new), Ok)?;
@@ -135,7 +137,9 @@ impl ReadAt for InOrder {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         let page_size = self.overlay.page_size.max(1) as u64;
         let Some(&number) = self.numbers.get((offset / page_size) as usize) else { return Ok(0) };
-        self.overlay.get(number)?.map_or(Ok(0), |page| (&page[(offset % page_size) as usize..]).read(buffer))
+        self.overlay
+            .get(number)?
+            .map_or(Ok(0), |page| (&page[(offset % page_size) as usize..]).read(buffer))
     }
 
     fn size(&self) -> io::Result<u64> {

@@ -33,45 +33,86 @@ impl Archive {
     /// Stands at `point`, in a generation of page frames. Its image is fetched as it is read, or if `is_whole` at once.
     pub fn replay(&self, point: Point, is_whole: bool) -> Result<Replay, HistoryError> {
         let sequence = point.sequence;
-        self.with_generation(sequence, |index, it| index.has_image(it).then_some(()).ok_or_else(|| lacks_pages(self.path())))?;
-        self.replay_over(point, if is_whole { self.copy_image(sequence)? } else { self.lazy_image(sequence)?.1 })
+        self.with_generation(sequence, |index, it| {
+            index.has_image(it).then_some(()).ok_or_else(|| lacks_pages(self.path()))
+        })?;
+        self.replay_over(
+            point,
+            if is_whole { self.copy_image(sequence)? } else { self.lazy_image(sequence)?.1 },
+        )
     }
 
     /// The same with the image at hand.
-    pub fn replay_over(&self, point: Point, bytes: Arc<dyn ReadAt>) -> Result<Replay, HistoryError> {
+    pub fn replay_over(
+        &self,
+        point: Point,
+        bytes: Arc<dyn ReadAt>,
+    ) -> Result<Replay, HistoryError> {
         let sequence = point.sequence;
         let (start, image) = self.with_generation(sequence, |index, it| {
-            let image = it.recorded.as_ref().and_then(|it| it.image).filter(|_| index.has_image(it));
-            let image = image.filter(|(image, _)| crate::database::wal::is_page_size(image.page_size as usize));
+            let image =
+                it.recorded.as_ref().and_then(|it| it.image).filter(|_| index.has_image(it));
+            let image = image
+                .filter(|(image, _)| crate::database::wal::is_page_size(image.page_size as usize));
             Ok((it.start(), image.ok_or_else(|| lacks_pages(self.path()))?.0))
         })?;
         let (path, log) = self.open_log(sequence)?;
-        let mut replay = Replay::of(&path, log, (bytes, image.page_size as usize, image.page_count), start);
+        let mut replay =
+            Replay::of(&path, log, (bytes, image.page_size as usize, image.page_count), start);
         replay.go_to(&point.position).map(|()| replay)
     }
 
     /// The newest generation, which has page frames, as a backup goes on in it.
     pub fn paged_generation(&self, newest: &Archived) -> Result<PagedGeneration, HistoryError> {
-        let Replay { pages, position, .. } = self.replay(Point { sequence: newest.sequence(), position: newest.last_position() }, false)?;
-        let end = position.log().ok_or_else(|| damaged(self.path(), "a generation of pages has no salt"))?;
+        let Replay { pages, position, .. } = self.replay(
+            Point { sequence: newest.sequence(), position: newest.last_position() },
+            false,
+        )?;
+        let end = position
+            .log()
+            .ok_or_else(|| damaged(self.path(), "a generation of pages has no salt"))?;
         let image_count = (!newest.has_commits()).then_some(pages.page_count);
         let PageSet { overlay: changed, page_size, page_count, .. } = pages;
         let place = newest.recorded.as_ref().and_then(|it| it.wal).unwrap_or_default();
-        Ok(PagedGeneration { page_size, page_count, image_count, changed, end, highest: newest.highest, place })
+        Ok(PagedGeneration {
+            page_size,
+            page_count,
+            image_count,
+            changed,
+            end,
+            highest: newest.highest,
+            place,
+        })
     }
 
     /// The schema near a generation's end, if that can be read.
-    pub fn schema_at_end(&self, generation: &Archived, options: &HistoryOptions) -> Option<Arc<[crate::SchemaEntry]>> {
+    pub fn schema_at_end(
+        &self,
+        generation: &Archived,
+        options: &HistoryOptions,
+    ) -> Option<Arc<[crate::SchemaEntry]>> {
         let (sequence, position) = (generation.sequence(), generation.last_position());
         match generation.is_paged() {
-            true => Some(self.replay(Point { sequence, position }, false).ok()?.snapshot(options).ok()?.base.schema),
+            true => Some(
+                self.replay(Point { sequence, position }, false)
+                    .ok()?
+                    .snapshot(options)
+                    .ok()?
+                    .base
+                    .schema,
+            ),
             false => Some(self.schema(sequence, &options.reader).ok()?.0),
         }
     }
 
     /// The hashes of a generation's image, under the encryption of `reading`.
-    pub fn image_hashes(&self, sequence: u64, reading: &ReaderOptions) -> Result<PageHashes, HistoryError> {
-        let image = self.with_generation(sequence, |_, it| Ok(it.recorded.as_ref().and_then(|it| it.image)))?;
+    pub fn image_hashes(
+        &self,
+        sequence: u64,
+        reading: &ReaderOptions,
+    ) -> Result<PageHashes, HistoryError> {
+        let image = self
+            .with_generation(sequence, |_, it| Ok(it.recorded.as_ref().and_then(|it| it.image)))?;
         let (image, _) = image.ok_or_else(|| lacks_pages(self.path()))?;
         let mut hashes = self.page_hashes(image.base, sequence)?;
         hashes.set_encryption(&self.schema(sequence, reading)?.1);
@@ -80,13 +121,23 @@ impl Archive {
     }
 
     /// A recent generation in which the database had just the pages with these hashes, at any commit.
-    pub fn find_pages(&self, own: &PageHashes, reading: &ReaderOptions) -> Result<Option<u64>, HistoryError> {
+    pub fn find_pages(
+        &self,
+        own: &PageHashes,
+        reading: &ReaderOptions,
+    ) -> Result<Option<u64>, HistoryError> {
         let index = self.index()?;
-        let generations = index.generations.iter().rev().filter(|it| it.is_paged() && index.has_image(it));
+        let generations =
+            index.generations.iter().rev().filter(|it| it.is_paged() && index.has_image(it));
         for generation in generations.take(SEARCHED_GENERATIONS) {
             let (sequence, position) = (generation.sequence(), generation.start());
-            let (hashes, mut replay) = (self.image_hashes(sequence, reading)?, self.replay(Point { sequence, position }, false)?);
-            let mut differing = HashSet::from_iter((1..=own.page_count()).filter(|&it| hashes.get(it) != own.get(it)));
+            let (hashes, mut replay) = (
+                self.image_hashes(sequence, reading)?,
+                self.replay(Point { sequence, position }, false)?,
+            );
+            let mut differing = HashSet::from_iter(
+                (1..=own.page_count()).filter(|&it| hashes.get(it) != own.get(it)),
+            );
             loop {
                 if differing.is_empty() && replay.pages.page_count == own.page_count() {
                     return Ok(Some(sequence));
@@ -95,8 +146,13 @@ impl Archive {
                     break;
                 }
                 for number in replay.written.numbers().filter(|&it| it <= own.page_count()) {
-                    let page = replay.written.get(number).map_err(Spool::failed)?.unwrap_or_default();
-                    _ = if own.has(number, hashes.hash(number, &page)) { differing.remove(&number) } else { differing.insert(number) };
+                    let page =
+                        replay.written.get(number).map_err(Spool::failed)?.unwrap_or_default();
+                    _ = if own.has(number, hashes.hash(number, &page)) {
+                        differing.remove(&number)
+                    } else {
+                        differing.insert(number)
+                    };
                 }
                 replay.apply()?;
             }
@@ -108,7 +164,12 @@ impl Archive {
 impl Replay {
     /// `image` has so many pages of this size, and `log` starts at `start`.
     #[doc(hidden)]
-    pub fn of(path: &Path, log: Arc<dyn ReadAt>, (image, page_size, page_count): (Arc<dyn ReadAt>, usize, u32), start: Position) -> Self {
+    pub fn of(
+        path: &Path,
+        log: Arc<dyn ReadAt>,
+        (image, page_size, page_count): (Arc<dyn ReadAt>, usize, u32),
+        start: Position,
+    ) -> Self {
         Self {
             path: path.to_owned(),
             reader: Reader::new(Input::file(log), ReaderOptions::new()),
@@ -122,12 +183,17 @@ impl Replay {
     /// Applies the frames up to a position that is not behind.
     pub fn go_to(&mut self, position: &Position) -> Result<(), HistoryError> {
         let Some(goal) = position.frame_end() else { return Ok(()) };
-        while self.position.log().is_none_or(|at| at.offset < goal.offset) && self.read_frame()?.is_some() {
+        while self.position.log().is_none_or(|at| at.offset < goal.offset)
+            && self.read_frame()?.is_some()
+        {
             self.apply()?;
         }
         match self.position.log() == Some(goal) {
             true => Ok(()),
-            false => Err(HistoryError::diverged(&self.path, "its commits do not lead through the position")),
+            false => Err(HistoryError::diverged(
+                &self.path,
+                "its commits do not lead through the position",
+            )),
         }
     }
 
@@ -135,19 +201,33 @@ impl Replay {
     pub(super) fn read_frame(&mut self) -> Result<Option<(CommitTs, LogPosition)>, HistoryError> {
         let (failed, unread) = (HistoryError::reading(&self.path), HistoryError::io(&self.path));
         let Some(frame) = self.reader.next_transaction().map_err(&failed)? else { return Ok(None) };
-        let unfit = || damaged(&self.path, format!("commit {} does not fit the pages before it", frame.commit_ts()));
+        let unfit = || {
+            damaged(
+                &self.path,
+                format!("commit {} does not fit the pages before it", frame.commit_ts()),
+            )
+        };
         let (mut ops, pages) = (frame.ops(), &self.pages);
         while let Some(op) = ops.next_op().map_err(&failed)? {
-            let (OpBody::UpsertRow { rowid, record }, PAGES) = (op.body, op.table) else { return Err(unfit()) };
-            let number = u32::try_from(rowid.0).ok().filter(|number| (1..=self.next_count).contains(number));
+            let (OpBody::UpsertRow { rowid, record }, PAGES) = (op.body, op.table) else {
+                return Err(unfit());
+            };
+            let number =
+                u32::try_from(rowid.0).ok().filter(|number| (1..=self.next_count).contains(number));
             let page = match (record.get(0), number) {
                 (Some(Value::Integer(count)), _) if rowid == PAGE_COUNT => {
                     // Every new page is written, but for one.
-                    let most = i64::from(pages.page_count) + i64::from(frame.frame().header.op_count);
-                    self.next_count = u32::try_from(count).ok().filter(|_| (1..=most).contains(&count)).ok_or_else(unfit)?;
+                    let most =
+                        i64::from(pages.page_count) + i64::from(frame.frame().header.op_count);
+                    self.next_count = u32::try_from(count)
+                        .ok()
+                        .filter(|_| (1..=most).contains(&count))
+                        .ok_or_else(unfit)?;
                     continue;
                 }
-                (Some(Value::Blob(page)), Some(_)) if page.len() == pages.page_size => Arc::from(page),
+                (Some(Value::Blob(page)), Some(_)) if page.len() == pages.page_size => {
+                    Arc::from(page)
+                }
                 (Some(Value::Blob(delta)), Some(number)) => {
                     let old = pages.get(number).map_err(&unread)?;
                     let mut page = Arc::<[u8]>::from(&*old);
@@ -165,7 +245,9 @@ impl Replay {
     pub(super) fn apply(&mut self) -> Result<(), HistoryError> {
         let PageSet { overlay, page_size, page_count, .. } = &mut self.pages;
         overlay.absorb(&mut self.written).map_err(Spool::failed)?;
-        overlay.resize(*page_size, std::mem::replace(page_count, self.next_count), self.next_count).map_err(Spool::failed)
+        overlay
+            .resize(*page_size, std::mem::replace(page_count, self.next_count), self.next_count)
+            .map_err(Spool::failed)
     }
 
     /// The position after the last frame that was read.
@@ -193,7 +275,8 @@ impl Replay {
     /// The contents as they are now.
     pub fn snapshot(&self, options: &HistoryOptions) -> Result<Snapshot, HistoryError> {
         let image = DatabaseImage::new(&self.path, Arc::new(self.pages.clone()), None, options)?;
-        let base = crate::Base { boundary: self.position.boundary().unwrap_or_default(), ..image.base()? };
+        let base =
+            crate::Base { boundary: self.position.boundary().unwrap_or_default(), ..image.base()? };
         Ok(Snapshot { image, base, is_whole: true, late: None })
     }
 }

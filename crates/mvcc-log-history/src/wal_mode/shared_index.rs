@@ -46,11 +46,20 @@ impl SharedIndex {
         let mut bytes = [0; 120];
         match &self.locked {
             Some([_, file]) => file.read_fully_at(&mut bytes, 0).ok()?,
-            None => File::open(&self.path).ok().filter(|file| locks::is_taken(file, IN_USE))?.read_fully_at(&mut bytes, 0).ok()?,
+            None => File::open(&self.path)
+                .ok()
+                .filter(|file| locks::is_taken(file, IN_USE))?
+                .read_fully_at(&mut bytes, 0)
+                .ok()?,
         };
         let word = |at: usize| u32::from_ne_bytes(bytes.as_chunks().0[at / 4]);
         // The header is there twice, and the second is written first.
-        Some(Published { salts: u64::from_be_bytes(bytes.as_chunks().0[4]), frames: word(16), checkpointed: word(96), mark: word(116) })
+        Some(Published {
+            salts: u64::from_be_bytes(bytes.as_chunks().0[4]),
+            frames: word(16),
+            checkpointed: word(96),
+            mark: word(116),
+        })
     }
 
     /// Takes or drops the locks. The WAL is free to begin anew once it is long, or checkpointed and `is_settled`.
@@ -61,7 +70,9 @@ impl SharedIndex {
         }
         self.locked = self.locked.take().or_else(|| self.lock());
         let (Some([_, file]), Some(now)) = (&self.locked, self.read()) else { return };
-        let wants = now.frames < LOCKED_FRAMES && now.mark == NO_MARK && !(now.checkpointed > 0 && is_settled);
+        let wants = now.frames < LOCKED_FRAMES
+            && now.mark == NO_MARK
+            && !(now.checkpointed > 0 && is_settled);
         if wants != self.is_reader && locks::share(file, READER, wants) {
             self.is_reader = wants;
         }
@@ -95,7 +106,8 @@ mod locks {
     }
 
     pub(super) fn share(file: &File, range: (i64, i64), is_on: bool) -> bool {
-        fcntl(file, FcntlArg::F_OFD_SETLK(&on(if is_on { F_RDLCK } else { F_UNLCK }, range))).is_ok()
+        fcntl(file, FcntlArg::F_OFD_SETLK(&on(if is_on { F_RDLCK } else { F_UNLCK }, range)))
+            .is_ok()
     }
 }
 

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use mvcc_log_format::{
-    CommitTs, FrameHeader, LogHeader, Op, OpBody, Position, Record, Rowid, Salt, TableId, Trailer, Value, Version, checksum,
+    CommitTs, FrameHeader, LogHeader, Op, OpBody, Position, Record, Rowid, Salt, TableId, Trailer,
+    Value, Version, checksum,
 };
 
 use super::commits::{Commit, Commits};
@@ -51,8 +52,17 @@ impl PagedGeneration {
     /// One that has no commits yet.
     pub fn new((page_size, page_count): (usize, u32), boundary: CommitTs) -> Self {
         let salt = Salt(mvcc_log_crypto::random_u64().unwrap_or(boundary.0));
-        let (end, changed, place) = (Position::start(salt), Overlay::default(), WalPlace::default());
-        Self { page_size, page_count, image_count: Some(page_count), changed, end, highest: boundary, place }
+        let (end, changed, place) =
+            (Position::start(salt), Overlay::default(), WalPlace::default());
+        Self {
+            page_size,
+            page_count,
+            image_count: Some(page_count),
+            changed,
+            end,
+            highest: boundary,
+            place,
+        }
     }
 
     /// A page that one of its commits has written.
@@ -100,9 +110,27 @@ struct Framer {
 
 impl PageTailer {
     pub(super) fn new(commits: Commits, generation: PagedGeneration, is_encrypted: bool) -> Self {
-        let (earlier, is_spoiled, has_left_mode, generations, ops, record, delta) = Default::default();
-        let frames = Framer { generation, earlier, is_encrypted, is_spoiled, has_left_mode, generations, ops, record, delta };
-        Self { commits, frames, backlog: Arc::default(), pace: Duration::MAX, read_all_at: None, committed_at: Instant::now() }
+        let (earlier, is_spoiled, has_left_mode, generations, ops, record, delta) =
+            Default::default();
+        let frames = Framer {
+            generation,
+            earlier,
+            is_encrypted,
+            is_spoiled,
+            has_left_mode,
+            generations,
+            ops,
+            record,
+            delta,
+        };
+        Self {
+            commits,
+            frames,
+            backlog: Arc::default(),
+            pace: Duration::MAX,
+            read_all_at: None,
+            committed_at: Instant::now(),
+        }
     }
 
     /// `false` if there is nothing more for now.
@@ -112,14 +140,19 @@ impl PageTailer {
         let has_more = self.commits.read(&mut |commit| frames.add(commit, &mut out));
         let PagedGeneration { end, highest, .. } = frames.generation;
         if end != start && !frames.is_spoiled {
-            let is_late = |at: &SystemTime| at.elapsed().is_ok_and(|since| since > self.pace.saturating_add(LATENESS));
+            let is_late = |at: &SystemTime| {
+                at.elapsed().is_ok_and(|since| since > self.pace.saturating_add(LATENESS))
+            };
             frames.generation.place = self.commits.place;
             self.committed_at = Instant::now();
             self.backlog.push(Message::Frames(FrameRun {
                 header: LogHeader::new(Version::V2, end.salt),
                 start,
                 end,
-                bytes: out.finish().map_err(Spool::failed).inspect_err(|_| frames.is_spoiled = true)?,
+                bytes: out
+                    .finish()
+                    .map_err(Spool::failed)
+                    .inspect_err(|_| frames.is_spoiled = true)?,
                 highest,
                 seen_at: SystemTime::now(),
                 unwatched_since: self.read_all_at.filter(is_late),
@@ -129,11 +162,17 @@ impl PageTailer {
             }));
         }
         if frames.has_left_mode {
-            return Err(HistoryError::gap(&self.commits.database, "the database has left WAL mode"));
+            return Err(HistoryError::gap(
+                &self.commits.database,
+                "the database has left WAL mode",
+            ));
         }
         let (has_more, changed_len) = (has_more?, frames.generation.changed.byte_len());
         let is_quiet = self.committed_at.elapsed() > QUIET.0;
-        if changed_len >= MAX_CHANGED_LEN || end.offset >= MAX_LOG_LEN || (is_quiet && changed_len > QUIET.1) {
+        if changed_len >= MAX_CHANGED_LEN
+            || end.offset >= MAX_LOG_LEN
+            || (is_quiet && changed_len > QUIET.1)
+        {
             self.end_generation();
         }
         if is_quiet {
@@ -145,9 +184,13 @@ impl PageTailer {
     pub(crate) fn end_generation(&mut self) {
         let Framer { generation, earlier, generations, .. } = &mut self.frames;
         let size = (generation.page_size, generation.page_count);
-        let next = PagedGeneration { place: generation.place, ..PagedGeneration::new(size, generation.highest) };
+        let next = PagedGeneration {
+            place: generation.place,
+            ..PagedGeneration::new(size, generation.highest)
+        };
         let ended = std::mem::replace(generation, next).changed;
-        self.backlog.push(Message::PagedGeneration(generation.clone(), ended.as_changes(size.0, size.1)));
+        self.backlog
+            .push(Message::PagedGeneration(generation.clone(), ended.as_changes(size.0, size.1)));
         *earlier = if ended.byte_len() < 2 * MAX_CHANGED_LEN { ended } else { Overlay::default() };
         *generations += 1;
     }
@@ -162,7 +205,10 @@ impl PageTailer {
         if let WalPause::NewWal(salts) = pause {
             self.commits.expect(salts);
         }
-        if pause != WalPause::Sync && std::mem::replace(&mut self.frames.generation.place, self.commits.place) != self.commits.place {
+        if pause != WalPause::Sync
+            && std::mem::replace(&mut self.frames.generation.place, self.commits.place)
+                != self.commits.place
+        {
             self.backlog.push(Message::WalPlace(self.commits.place));
         }
         Ok(())
@@ -177,7 +223,8 @@ impl PageTailer {
     /// It passes on none if the WAL begins anew meanwhile.
     pub(crate) fn pass_run(&mut self, first: u32) -> Result<(), HistoryError> {
         let counts = |tailer: &Self| (tailer.commits.restarts, tailer.frames.generations);
-        let (before, mut run) = (counts(self), self.commits.read_run(first, self.frames.generation.page_size)?);
+        let (before, mut run) =
+            (counts(self), self.commits.read_run(first, self.frames.generation.page_size)?);
         // Any page that a checkpoint has changed under that read is among the changed ones after this.
         self.read_all()?;
         if counts(self) != before {
@@ -202,7 +249,12 @@ impl PageTailer {
 
     /// Passes on the one page that the database had at the generation's start.
     pub(super) fn pass_only_page(&self, bytes: Vec<u8>) {
-        self.backlog.push(Message::Run(StoredPages { first: 1, page_size: bytes.len(), page_count: 1, bytes }));
+        self.backlog.push(Message::Run(StoredPages {
+            first: 1,
+            page_size: bytes.len(),
+            page_count: 1,
+            bytes,
+        }));
     }
 
     /// What the messages so far lead to, if that is known.
@@ -241,10 +293,15 @@ impl Framer {
             return Err(io::ErrorKind::Unsupported.into());
         }
         self.is_spoiled = true;
-        let (commit_ts, earlier_count) = (CommitTs(self.generation.highest.0 + 1), self.generation.page_count);
+        let (commit_ts, earlier_count) =
+            (CommitTs(self.generation.highest.0 + 1), self.generation.page_count);
         self.ops.clear();
         if commit.page_count != earlier_count {
-            push_op(PAGE_COUNT, Value::Integer(commit.page_count.into()), (&mut self.record, &mut self.ops));
+            push_op(
+                PAGE_COUNT,
+                Value::Integer(commit.page_count.into()),
+                (&mut self.record, &mut self.ops),
+            );
         }
         let op_count = commit.pages.len() as u32 + u32::from(commit.page_count != earlier_count);
         let mut frame = FrameOut { out, end: self.generation.end };
@@ -256,7 +313,11 @@ impl Framer {
                 push_op(Rowid(number.into()), Value::Blob(&page), (&mut self.record, &mut op));
                 op.len() as u64
             };
-            frame.begin(commit_ts, op_count, self.ops.len() as u64 + commit.pages.iter().map(&mut len_of).sum::<u64>())?;
+            frame.begin(
+                commit_ts,
+                op_count,
+                self.ops.len() as u64 + commit.pages.iter().map(&mut len_of).sum::<u64>(),
+            )?;
             commit.for_each_page(|number, page| {
                 push_op(Rowid(number.into()), Value::Blob(page), (&mut self.record, &mut self.ops));
                 frame.write(&self.ops)?;
@@ -282,7 +343,11 @@ impl Framer {
                 old.copy_from_slice(page);
             }
             _ => {
-                match changed.get(number)?.or(self.earlier.get(number)?).filter(|_| !self.is_encrypted) {
+                match changed
+                    .get(number)?
+                    .or(self.earlier.get(number)?)
+                    .filter(|_| !self.is_encrypted)
+                {
                     Some(old) => delta::encode(&old, page, &mut self.delta),
                     None => page.clone_into(&mut self.delta),
                 }
@@ -299,13 +364,18 @@ impl Framer {
             generation.image_count = None;
             self.earlier.cut_to(page_count);
         }
-        generation.changed.resize(generation.page_size, std::mem::replace(&mut generation.page_count, page_count), page_count)
+        generation.changed.resize(
+            generation.page_size,
+            std::mem::replace(&mut generation.page_count, page_count),
+            page_count,
+        )
     }
 }
 
 fn push_op(rowid: Rowid, value: Value<'_>, (record, ops): (&mut Vec<u8>, &mut Vec<u8>)) {
     record.clear();
-    Op::new(PAGES, OpBody::UpsertRow { rowid, record: Record::encode([value], record) }).encode(ops);
+    Op::new(PAGES, OpBody::UpsertRow { rowid, record: Record::encode([value], record) })
+        .encode(ops);
 }
 
 /// Writes one frame in parts.
@@ -322,7 +392,8 @@ impl FrameOut<'_> {
     }
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
-        (self.end.offset, self.end.checksum) = (self.end.offset + bytes.len() as u64, checksum(self.end.checksum, bytes));
+        (self.end.offset, self.end.checksum) =
+            (self.end.offset + bytes.len() as u64, checksum(self.end.checksum, bytes));
         self.out.write_all(bytes)
     }
 

@@ -243,10 +243,17 @@ impl<'a> Frames<'a> {
         let Some(at) = self.position else { return Ok(false) };
         let end = self.input.make(at).map_err(ReadError::io(at.offset))?;
         let bytes = self.input.buffered(at.offset);
-        let frame = bytes.first_chunk().and_then(FrameHeader::from_bytes).and_then(|header| sound_frame(header, bytes, at));
+        let frame = bytes
+            .first_chunk()
+            .and_then(FrameHeader::from_bytes)
+            .and_then(|header| sound_frame(header, bytes, at));
         match (end, frame) {
-            (Some(end), Some(frame)) => (self.latest, self.position, self.end) = (frame, Some(end), None),
-            (Some(_), None) => return Err(ReadError::io(at.offset)(std::io::ErrorKind::InvalidData.into())),
+            (Some(end), Some(frame)) => {
+                (self.latest, self.position, self.end) = (frame, Some(end), None)
+            }
+            (Some(_), None) => {
+                return Err(ReadError::io(at.offset)(std::io::ErrorKind::InvalidData.into()));
+            }
             (None, _) => self.end = Some(LogEnd::Clean),
         }
         Ok(end.is_some())

@@ -184,7 +184,11 @@ impl Mailbox {
         let held = match (held.moment, board.unattended) {
             (Moment::Sync, _) if !board.is_durable => return None,
             // In MVCC mode, that sync is a checkpoint's.
-            (Moment::Sync, _) if held.file.as_deref().is_some_and(is_wal) && !is_in_wal_mode(&self.database) => return None,
+            (Moment::Sync, _)
+                if held.file.as_deref().is_some_and(is_wal) && !is_in_wal_mode(&self.database) =>
+            {
+                return None;
+            }
             (Moment::Sync, _) => held.guarded(),
             (_, Some(unattended)) => {
                 unattended.answer(held, &board.files[0]);

@@ -205,7 +205,9 @@ impl Application {
 fn take_calls(listener: &Arc<Listener>, events: &Sender<Event>) {
     while let Some(held) = listener.take().transpose() {
         let has_failed = held.is_err();
-        let is_log = |file: &PathBuf| is_wal(file) || file.extension().is_some_and(|extension| extension == "db-log");
+        let is_log = |file: &PathBuf| {
+            is_wal(file) || file.extension().is_some_and(|extension| extension == "db-log")
+        };
         if held
             .as_ref()
             .is_ok_and(|it| it.moment == Moment::Sync && !it.file.as_ref().is_none_or(is_log))

@@ -6,11 +6,11 @@
 use std::ffi::{CStr, OsStr};
 use std::fs::File;
 use std::io;
+use std::mem::offset_of;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::mem::offset_of;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::process::{Child, Command};
 use std::sync::Arc;
 
@@ -108,22 +108,45 @@ impl Listener {
                 outcome => outcome?,
             }
             let call_of = Arc::new(Call { id: call.id, listener: self.clone(), vetoes: 0.into() });
-            let (process, [first, second, ..]) = (Path::new("/proc").join(call.pid.to_string()), call.data.args);
+            let (process, [first, second, ..]) =
+                (Path::new("/proc").join(call.pid.to_string()), call.data.args);
             let descriptor = |number: u64| process.join(format!("fd/{}", number as u32));
             let (moment, link, salts) = match i64::from(call.data.nr) {
                 libc::SYS_ftruncate => (Moment::Cut, Some(descriptor(first)), None),
-                libc::SYS_pwrite64 => (Moment::WalStart, Some(descriptor(first)), salts_at(&process, second)),
-                libc::SYS_fsync | libc::SYS_fdatasync => (Moment::Sync, Some(descriptor(first)), None),
+                libc::SYS_pwrite64 => {
+                    (Moment::WalStart, Some(descriptor(first)), salts_at(&process, second))
+                }
+                libc::SYS_fsync | libc::SYS_fdatasync => {
+                    (Moment::Sync, Some(descriptor(first)), None)
+                }
                 removal => {
-                    let (folder, name) = if removal == libc::SYS_unlinkat { (first, second) } else { (libc::AT_FDCWD as u64, first) };
-                    let folder = if folder as i32 == libc::AT_FDCWD { process.join("cwd") } else { descriptor(folder) };
+                    let (folder, name) = if removal == libc::SYS_unlinkat {
+                        (first, second)
+                    } else {
+                        (libc::AT_FDCWD as u64, first)
+                    };
+                    let folder = if folder as i32 == libc::AT_FDCWD {
+                        process.join("cwd")
+                    } else {
+                        descriptor(folder)
+                    };
                     match name_at(&process, name) {
                         Some(name) if !is_wal(&name) => continue,
-                        name => (Moment::Cut, name.map(|name| name.strip_prefix("/").map_or(folder.join(&name), |it| process.join("root").join(it))), None),
+                        name => (
+                            Moment::Cut,
+                            name.map(|name| {
+                                name.strip_prefix("/")
+                                    .map_or(folder.join(&name), |it| process.join("root").join(it))
+                            }),
+                            None,
+                        ),
                     }
                 }
             };
-            let (file, stamp) = (link.as_deref().and_then(path_behind), link.as_deref().and_then(|it| FileStamp::of(it).transpose()));
+            let (file, stamp) = (
+                link.as_deref().and_then(path_behind),
+                link.as_deref().and_then(|it| FileStamp::of(it).transpose()),
+            );
             if link.is_some() && stamp.is_none() {
                 // There is no such file, so the call will fail by itself.
                 continue;
@@ -175,7 +198,11 @@ impl Listener {
 /// Where a descriptor leads, or a name in a folder of the process.
 fn path_behind(link: &Path) -> Option<PathBuf> {
     let is_descriptor = link.file_name()?.as_bytes().iter().all(u8::is_ascii_digit);
-    if is_descriptor { std::fs::read_link(link).ok() } else { Some(link.parent()?.canonicalize().ok()?.join(link.file_name()?)) }
+    if is_descriptor {
+        std::fs::read_link(link).ok()
+    } else {
+        Some(link.parent()?.canonicalize().ok()?.join(link.file_name()?))
+    }
 }
 
 fn read_memory(process: &Path, address: u64, bytes: &mut [u8]) -> Option<usize> {
@@ -185,7 +212,8 @@ fn read_memory(process: &Path, address: u64, bytes: &mut [u8]) -> Option<usize> 
 /// The salts of the WAL header that a paused call is about to write.
 fn salts_at(process: &Path, header: u64) -> Option<u64> {
     let mut salts = [0; 8];
-    (read_memory(process, header.checked_add(16)?, &mut salts)? == salts.len()).then(|| u64::from_be_bytes(salts))
+    (read_memory(process, header.checked_add(16)?, &mut salts)? == salts.len())
+        .then(|| u64::from_be_bytes(salts))
 }
 
 fn name_at(process: &Path, address: u64) -> Option<PathBuf> {

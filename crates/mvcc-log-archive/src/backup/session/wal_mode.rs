@@ -26,7 +26,8 @@ pub(super) struct WalMode {
 
 impl Session {
     pub(super) fn is_paged(&self) -> bool {
-        self.tail.is_some() && self.recorder.as_ref().and_then(Recorder::tip).is_some_and(|tip| tip.is_paged)
+        self.tail.is_some()
+            && self.recorder.as_ref().and_then(Recorder::tip).is_some_and(|tip| tip.is_paged)
     }
 
     /// Hands the recorder all that the WAL has while the application is paused, and where that leaves the WAL.
@@ -56,23 +57,40 @@ impl Session {
             Err(gap) if gap.kind() == ErrorKind::Gap => return Ok(Some(Attached::Disturbed)),
             outcome => outcome?,
         }
-        let (Some(first_page), size) = (at_end.first_page()?, at_end.size()?) else { return Ok(None) };
-        let is_first = self.index.is_empty() && self.recorder.as_ref().is_some_and(|it| it.tip().is_none());
-        if is_first && size.1 == 1 && self.options.mode == BackupMode::AwaitAndFollow && !self.is_ending {
+        let (Some(first_page), size) = (at_end.first_page()?, at_end.size()?) else {
+            return Ok(None);
+        };
+        let is_first =
+            self.index.is_empty() && self.recorder.as_ref().is_some_and(|it| it.tip().is_none());
+        if is_first
+            && size.1 == 1
+            && self.options.mode == BackupMode::AwaitAndFollow
+            && !self.is_ending
+        {
             // Turso makes each database in WAL mode, and an application may ask for MVCC mode next.
             let since = self.wal_mode.unborn.take().map_or(self.now, |(_, since)| since);
             self.wal_mode.unborn = Some((first_page, since));
             if self.now < since + JUST_CREATED {
-                return Err(HistoryError::unsupported(&self.database, "it has no table yet", "wait for that").into());
+                return Err(HistoryError::unsupported(
+                    &self.database,
+                    "it has no table yet",
+                    "wait for that",
+                )
+                .into());
             }
         }
         (self.has_seen_database, self.log_path) = (true, Some(at_end.wal_path().to_owned()));
         let unborn = self.wal_mode.unborn.take().map(|(page, _)| page);
-        let only_page = if unborn.is_some() && at_end.has_grown_from_one_page()? { unborn } else { None };
-        let is_just_created = only_page.is_some() || self.absent_at.take().is_some_and(|at| self.now < at + JUST_CREATED);
+        let only_page =
+            if unborn.is_some() && at_end.has_grown_from_one_page()? { unborn } else { None };
+        let is_just_created = only_page.is_some()
+            || self.absent_at.take().is_some_and(|at| self.now < at + JUST_CREATED);
         self.note_start_of_watch(is_just_created)?;
         let mut is_behind = false;
-        if let Some(reached) = self.reached_in_archive()?.filter(|_| self.recorder.as_ref().is_some_and(|it| it.cipher() == cipher)) {
+        if let Some(reached) = self
+            .reached_in_archive()?
+            .filter(|_| self.recorder.as_ref().is_some_and(|it| it.cipher() == cipher))
+        {
             let mut database = self.open_in_wal_mode()?;
             is_behind = database.has_wal_of(&reached.place);
             if database.go_to(&reached.place)? && self.gap.is_none() {
@@ -90,9 +108,14 @@ impl Session {
         }
         let fork = self.judge_in_wal_mode(&at_end, is_behind)?;
         let highest = self.highest_archived();
-        let (database, size) = if only_page.is_some() { (self.open_in_wal_mode()?, (size.0, 1)) } else { (at_end, size) };
+        let (database, size) = if only_page.is_some() {
+            (self.open_in_wal_mode()?, (size.0, 1))
+        } else {
+            (at_end, size)
+        };
         // The state after a break gets a number of its own.
-        let mut generation = PagedGeneration::new(size, CommitTs(highest.0 + u64::from(only_page.is_none())));
+        let mut generation =
+            PagedGeneration::new(size, CommitTs(highest.0 + u64::from(only_page.is_none())));
         generation.place = database.place();
         self.with_recorder(|recorder| {
             fork.map_or(Ok(()), |fork| recorder.fork(fork, highest))?;
@@ -111,14 +134,22 @@ impl Session {
     }
 
     fn highest_archived(&self) -> CommitTs {
-        let own = self.recorder.iter().filter_map(|it| it.tip().or(it.lost_tip.as_ref())).map(|tip| tip.highest);
+        let own = self
+            .recorder
+            .iter()
+            .filter_map(|it| it.tip().or(it.lost_tip.as_ref()))
+            .map(|tip| tip.highest);
         own.chain(self.index.generations.last().map(|it| it.highest)).max().unwrap_or_default()
     }
 
     /// The newest generation, if the recorder can go on in it.
     fn reached_in_archive(&self) -> Result<Option<PagedGeneration>, HistoryError> {
-        let Some(tip) = self.recorder.as_ref().and_then(Recorder::tip).filter(|tip| tip.is_paged) else { return Ok(None) };
-        let (archive, is_tip) = (&self.outbox.archive, |it: &PagedGeneration| Some(it.end) == tip.log_end);
+        let Some(tip) = self.recorder.as_ref().and_then(Recorder::tip).filter(|tip| tip.is_paged)
+        else {
+            return Ok(None);
+        };
+        let (archive, is_tip) =
+            (&self.outbox.archive, |it: &PagedGeneration| Some(it.end) == tip.log_end);
         if let Some(reached) = self.wal_mode.reached.clone().filter(is_tip) {
             return Ok(Some(reached));
         }
@@ -127,21 +158,36 @@ impl Session {
         Ok(newest.map(|newest| archive.paged_generation(newest)).transpose()?.filter(is_tip))
     }
 
-    fn has_pages_of(&self, database: &mut WalDatabase, reached: &PagedGeneration) -> Result<bool, HistoryError> {
-        let Some(recorder) = self.recorder.as_ref().filter(|it| it.is_exact()) else { return Ok(false) };
+    fn has_pages_of(
+        &self,
+        database: &mut WalDatabase,
+        reached: &PagedGeneration,
+    ) -> Result<bool, HistoryError> {
+        let Some(recorder) = self.recorder.as_ref().filter(|it| it.is_exact()) else {
+            return Ok(false);
+        };
         let has_page = |number, page: &[u8]| {
             let changed = reached.changed_page(number)?;
-            Ok(changed.map_or_else(|| recorder.has_page(number, page), |it| recorder.is_same_page(number, [&it, page])))
+            Ok(changed.map_or_else(
+                || recorder.has_page(number, page),
+                |it| recorder.is_same_page(number, [&it, page]),
+            ))
         };
-        Ok(database.size()? == (reached.page_size, reached.page_count) && database.all_pages(has_page)?)
+        Ok(database.size()? == (reached.page_size, reached.page_count)
+            && database.all_pages(has_page)?)
     }
 
-    fn go_on(&mut self, database: WalDatabase, mut reached: PagedGeneration) -> Result<Attached, ArchiveError> {
+    fn go_on(
+        &mut self,
+        database: WalDatabase,
+        mut reached: PagedGeneration,
+    ) -> Result<Attached, ArchiveError> {
         let (stamp, mut cipher) = (database.stamp(), None);
         reached.place = database.place();
         self.with_recorder(|recorder| {
             cipher = recorder.cipher();
-            let is_known = recorder.wal.replace(reached.place) == Some(reached.place) && recorder.file == Some(stamp);
+            let is_known = recorder.wal.replace(reached.place) == Some(reached.place)
+                && recorder.file == Some(stamp);
             if is_known { Ok(()) } else { recorder.note(Time(0), Some(stamp), None) }
         })?;
         Ok(Attached::Seamlessly(database.tail(reached, cipher, None)))
@@ -149,7 +195,11 @@ impl Session {
 
     /// Decides on a database that does not go on seamlessly: `None` for a break, or else a fork. It has to be the same
     /// file, with a table in common.
-    fn judge_in_wal_mode(&self, database: &WalDatabase, is_behind: bool) -> Result<Option<Fork>, HistoryError> {
+    fn judge_in_wal_mode(
+        &self,
+        database: &WalDatabase,
+        is_behind: bool,
+    ) -> Result<Option<Fork>, HistoryError> {
         let Some(recorder) = &self.recorder else { return Ok(None) };
         let (archive, timeline) = (&self.outbox.archive, recorder.timeline());
         if let Some(purpose) = Purpose::read(&self.database).filter(|it| it.timeline() == timeline)
@@ -161,7 +211,9 @@ impl Session {
         let has_its_tables = || {
             let newest = self.index.generations.iter().rfind(|it| self.index.has_image(it));
             let archived = newest.and_then(|newest| archive.schema_at_end(newest, &self.reading));
-            archived.zip(database.schema(&self.reading)).is_none_or(|(archived, own)| share_a_table(&archived, &own))
+            archived
+                .zip(database.schema(&self.reading))
+                .is_none_or(|(archived, own)| share_a_table(&archived, &own))
         };
         let is_related = is_same_file && (self.gap.is_some() || has_its_tables());
         if is_related && !is_behind {
@@ -174,8 +226,12 @@ impl Session {
         let (path, highest) = (self.database.display(), self.highest_archived());
         let cause = match (is_behind, is_same_file) {
             (true, _) => format!("{path} is behind the archive, which has commits up to {highest}"),
-            (_, true) => format!("it holds another database than {path}, which has none of its tables"),
-            _ => format!("it holds another database than {path}, or another state of it: that is another file, and its pages differ"),
+            (_, true) => {
+                format!("it holds another database than {path}, which has none of its tables")
+            }
+            _ => format!(
+                "it holds another database than {path}, or another state of it: that is another file, and its pages differ"
+            ),
         };
         Err(HistoryError::new(ErrorKind::Diverged, archive.path(), cause, Remedy::CatchUpOrAdopt))
     }

@@ -61,6 +61,9 @@ impl<'a> Backup<'a> {
     fn take(&mut self, next: Tailed) {
         match next {
             Tailed::Frames(run) => self.ledger.take(&run),
+            Tailed::PagedGeneration(..) | Tailed::WalPlace(_) | Tailed::Run(_) => {
+                panic!("it is in MVCC mode")
+            }
             Tailed::Pages(PageNews::Lost) => (self.pages, self.losses) = (None, self.losses + 1),
             Tailed::Pages(PageNews::Changed(changed)) => {
                 let Some(pages) = &mut self.pages else { return };

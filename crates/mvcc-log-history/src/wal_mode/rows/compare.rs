@@ -19,7 +19,8 @@ const AMBIGUOUS_PAGE_COUNT: u32 = 1 << 25;
 /// A table's root page before a commit, if it was there, and after it.
 pub(super) type Roots = (Option<u32>, u32);
 /// Takes a table's index, a rowid, and the row before and after.
-pub(super) type Visit<'v> = dyn FnMut(usize, i64, Option<&[u8]>, Option<&[u8]>) -> Result<(), HistoryError> + 'v;
+pub(super) type Visit<'v> =
+    dyn FnMut(usize, i64, Option<&[u8]>, Option<&[u8]>) -> Result<(), HistoryError> + 'v;
 
 /// What is kept from one commit to the next, only to save searches.
 #[derive(Default)]
@@ -55,11 +56,23 @@ pub(super) struct Comparison<'a> {
 impl<'a> Comparison<'a> {
     pub(super) fn new(sides: [Side<'a>; 2], tables: &'a [Roots], hints: &'a mut Hints) -> Self {
         let marked = sides[1].written.into_iter().flat_map(|written| written.numbers()).collect();
-        Self { sides, tables, hints, marked, suspects: HashSet::default(), has_suspects: false, rows: Default::default() }
+        Self {
+            sides,
+            tables,
+            hints,
+            marked,
+            suspects: HashSet::default(),
+            has_suspects: false,
+            rows: Default::default(),
+        }
     }
 
     /// `explained` are overflow pages of the schema, if that has changed.
-    pub(super) fn run(mut self, explained: Option<&[u32]>, visit: &mut Visit<'_>) -> Result<(), HistoryError> {
+    pub(super) fn run(
+        mut self,
+        explained: Option<&[u32]>,
+        visit: &mut Visit<'_>,
+    ) -> Result<(), HistoryError> {
         let (mut touched, mut indexes) = (BTreeMap::<usize, Marks>::new(), Vec::new());
         for number in Vec::from_iter(self.marked.iter().copied()) {
             self.classify(number, &mut touched, &mut indexes)?;
@@ -79,12 +92,20 @@ impl<'a> Comparison<'a> {
         self.follow_suspects(visit)
     }
 
-    fn classify(&mut self, number: u32, touched: &mut BTreeMap<usize, Marks>, indexes: &mut Vec<Node>) -> Result<(), HistoryError> {
+    fn classify(
+        &mut self,
+        number: u32,
+        touched: &mut BTreeMap<usize, Marks>,
+        indexes: &mut Vec<Node>,
+    ) -> Result<(), HistoryError> {
         if number == 1 {
             return Ok(());
         }
         let [before, after] = self.sides;
-        let (old, new) = ((number <= before.page_count).then(|| before.page(number)).transpose()?, after.page(number)?);
+        let (old, new) = (
+            (number <= before.page_count).then(|| before.page(number)).transpose()?,
+            after.page(number)?,
+        );
         let may_overflow = |page: &[u8]| page[0] == 0 || after.page_count >= AMBIGUOUS_PAGE_COUNT;
         if may_overflow(&new) && old.as_ref().is_some_and(|old| may_overflow(old) && *old != new) {
             self.suspects.insert(number);
@@ -113,7 +134,11 @@ impl<'a> Comparison<'a> {
     }
 
     /// Finds the table that has a page on one side, and marks the way to it. A free page is in none.
-    fn mark(&mut self, side: usize, (number, key): (u32, i64)) -> Result<Option<usize>, HistoryError> {
+    fn mark(
+        &mut self,
+        side: usize,
+        (number, key): (u32, i64),
+    ) -> Result<Option<usize>, HistoryError> {
         let (hint, mut path) = (self.hints.tables.get(&number).copied(), Vec::new());
         for table in hint.into_iter().chain(0..self.tables.len()) {
             let (old, new) = self.tables[table];
@@ -129,25 +154,39 @@ impl<'a> Comparison<'a> {
     }
 
     /// The leaves of each side that the other may lack, in key order.
-    fn leaves(&self, (old_root, new_root): Roots, mut marks: Marks) -> Result<[Vec<u32>; 2], HistoryError> {
+    fn leaves(
+        &self,
+        (old_root, new_root): Roots,
+        mut marks: Marks,
+    ) -> Result<[Vec<u32>; 2], HistoryError> {
         if !marks.is_reshaped {
             marks.leaves.sort_unstable();
             return Ok([(); 2].map(|()| marks.leaves.iter().map(|&(_, number)| number).collect()));
         }
-        let (is_marked, mut frontiers, mut leaves) = (|page| self.marked.contains(&page), [vec![], vec![]], [vec![], vec![]]);
-        for ((side, root), frontier) in self.sides.iter().zip([old_root, Some(new_root)]).zip(&mut frontiers) {
+        let (is_marked, mut frontiers, mut leaves) =
+            (|page| self.marked.contains(&page), [vec![], vec![]], [vec![], vec![]]);
+        for ((side, root), frontier) in
+            self.sides.iter().zip([old_root, Some(new_root)]).zip(&mut frontiers)
+        {
             root.map_or(Ok(()), |root| side.frontier(root, &is_marked, frontier))?;
         }
         for side in [0, 1] {
             let other = HashSet::from_iter(frontiers[1 - side].iter().copied());
-            for &page in frontiers[side].iter().filter(|&&page| is_marked(page) || !other.contains(&page)) {
+            for &page in
+                frontiers[side].iter().filter(|&&page| is_marked(page) || !other.contains(&page))
+            {
                 self.sides[side].frontier(page, &|_| true, &mut leaves[side])?;
             }
         }
         Ok(leaves)
     }
 
-    fn compare(&mut self, table: usize, [old, new]: [&[u32]; 2], visit: &mut Visit<'_>) -> Result<(), HistoryError> {
+    fn compare(
+        &mut self,
+        table: usize,
+        [old, new]: [&[u32]; 2],
+        visit: &mut Visit<'_>,
+    ) -> Result<(), HistoryError> {
         let (mut old, mut new) = (Cells::of(self.sides[0], old), Cells::of(self.sides[1], new));
         loop {
             let (before, after) = (old.peek()?, new.peek()?);
@@ -157,10 +196,13 @@ impl<'a> Comparison<'a> {
                 (Some(_), None) => Ordering::Less,
                 (None, Some(_)) => Ordering::Greater,
             };
-            let (before, after) = (before.filter(|_| order.is_le()), after.filter(|_| order.is_ge()));
+            let (before, after) =
+                (before.filter(|_| order.is_le()), after.filter(|_| order.is_ge()));
             let is_same = before.zip(after).is_some_and(|((old, before), (new, after))| {
                 let local = new.local(&after);
-                before.payload_len == after.payload_len && old.local(&before) == local && (local.1.is_none() || !self.has_suspects)
+                before.payload_len == after.payload_len
+                    && old.local(&before) == local
+                    && (local.1.is_none() || !self.has_suspects)
             });
             if !is_same {
                 self.compare_row(table, [before, after], visit)?;
@@ -174,7 +216,12 @@ impl<'a> Comparison<'a> {
         }
     }
 
-    fn compare_row(&mut self, table: usize, [before, after]: [Option<(&Node, Cell)>; 2], visit: &mut Visit<'_>) -> Result<(), HistoryError> {
+    fn compare_row(
+        &mut self,
+        table: usize,
+        [before, after]: [Option<(&Node, Cell)>; 2],
+        visit: &mut Visit<'_>,
+    ) -> Result<(), HistoryError> {
         let Some((_, Cell { rowid, .. })) = before.or(after) else { return Ok(()) };
         let [old_row, new_row] = &mut self.rows;
         before.map_or(Ok(()), |(node, cell)| self.sides[0].gather((node, &cell), old_row, drop))?;
@@ -200,15 +247,22 @@ impl<'a> Comparison<'a> {
         let (mut trunk, mut left) = (word(&header, 32), word(&header, 36).min(after.page_count));
         while trunk != 0 && left > 0 && !self.suspects.is_empty() {
             let page = after.page(trunk)?;
-            let leaves = (0..(word(&page, 4) as usize).min(page.len() / 4)).map(|leaf| word(&page, 8 + 4 * leaf));
-            leaves.chain([trunk]).for_each(|free| _ = (self.suspects.remove(&free), indexes.remove(&free)));
+            let leaves = (0..(word(&page, 4) as usize).min(page.len() / 4))
+                .map(|leaf| word(&page, 8 + 4 * leaf));
+            leaves
+                .chain([trunk])
+                .for_each(|free| _ = (self.suspects.remove(&free), indexes.remove(&free)));
             (trunk, left) = (word(&page, 0), left - 1);
         }
         if self.suspects.is_empty() || after.page_count >= AMBIGUOUS_PAGE_COUNT {
             return Ok(());
         }
-        for (node, index) in indexes.into_values().flat_map(|node| (0..node.len).map(move |index| (node, index))) {
-            after.gather((node, &after.cell(node, index)?), &mut self.rows[1], |page| _ = self.suspects.remove(&page))?;
+        for (node, index) in
+            indexes.into_values().flat_map(|node| (0..node.len).map(move |index| (node, index)))
+        {
+            after.gather((node, &after.cell(node, index)?), &mut self.rows[1], |page| {
+                _ = self.suspects.remove(&page)
+            })?;
         }
         Ok(())
     }
@@ -222,8 +276,14 @@ impl<'a> Comparison<'a> {
                 owner = self.owner_of(page)?;
             }
             if let Some((table, (leaf, cell))) = owner {
-                let before = self.tables[table].0.map_or(Ok(None), |root| self.sides[0].find(root, cell.rowid))?;
-                self.compare_row(table, [before.as_ref().map(|(leaf, cell)| (leaf, *cell)), Some((&leaf, cell))], visit)?;
+                let before = self.tables[table]
+                    .0
+                    .map_or(Ok(None), |root| self.sides[0].find(root, cell.rowid))?;
+                self.compare_row(
+                    table,
+                    [before.as_ref().map(|(leaf, cell)| (leaf, *cell)), Some((&leaf, cell))],
+                    visit,
+                )?;
             }
             self.suspects.remove(&page);
         }
@@ -233,8 +293,11 @@ impl<'a> Comparison<'a> {
     fn owner_of(&mut self, page: u32) -> Result<Option<(usize, (Node, Cell))>, HistoryError> {
         let Some(&rowid) = self.hints.owners.get(&page) else { return Ok(None) };
         for (table, &(_, root)) in self.tables.iter().enumerate() {
-            let (Some((leaf, cell)), mut has_it) = (self.sides[1].find(root, rowid)?, false) else { continue };
-            self.sides[1].gather((&leaf, &cell), &mut self.rows[1], |other| has_it |= other == page)?;
+            let (Some((leaf, cell)), mut has_it) = (self.sides[1].find(root, rowid)?, false) else {
+                continue;
+            };
+            self.sides[1]
+                .gather((&leaf, &cell), &mut self.rows[1], |other| has_it |= other == page)?;
             if has_it {
                 return Ok(Some((table, (leaf, cell))));
             }
@@ -243,9 +306,13 @@ impl<'a> Comparison<'a> {
     }
 
     fn find_all_owners(&mut self) -> Result<(), HistoryError> {
-        tracing::info!("an overflow page was overwritten in place, so every table is searched for its row, once");
+        tracing::info!(
+            "an overflow page was overwritten in place, so every table is searched for its row, once"
+        );
         let (after, owners, row) = (self.sides[1], &mut self.hints.owners, &mut self.rows[1]);
-        let mut note = |node: &Node, cell: &Cell| after.gather((node, cell), row, |page| _ = owners.insert(page, cell.rowid));
+        let mut note = |node: &Node, cell: &Cell| {
+            after.gather((node, cell), row, |page| _ = owners.insert(page, cell.rowid))
+        };
         self.tables.iter().try_for_each(|&(_, root)| after.for_each_cell(root, &mut note))
     }
 }

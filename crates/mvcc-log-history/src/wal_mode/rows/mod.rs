@@ -8,7 +8,9 @@ use std::io;
 use std::sync::{Arc, Mutex};
 
 use foldhash::HashMap;
-use mvcc_log_format::{DatabaseHeader, ObjectKind, Op, OpBody, Position as LogPosition, Record, Rowid, TableId};
+use mvcc_log_format::{
+    DatabaseHeader, ObjectKind, Op, OpBody, Position as LogPosition, Record, Rowid, TableId,
+};
 use mvcc_log_reader::{FrameMaker, Input};
 use mvcc_log_writer::{Commit, FrameEncoder, KeyLayout, SchemaContext, TableInfo};
 
@@ -25,7 +27,12 @@ const SCHEMA_COOKIE: std::ops::Range<usize> = 40..44;
 
 /// A schema without the tables that hold the data of virtual ones.
 pub(crate) fn shown(schema: &[SchemaEntry]) -> Arc<[SchemaEntry]> {
-    schema.iter().zip(shadows(schema)).filter(|(_, is_shadow)| !is_shadow).map(|(entry, _)| entry.clone()).collect()
+    schema
+        .iter()
+        .zip(shadows(schema))
+        .filter(|(_, is_shadow)| !is_shadow)
+        .map(|(entry, _)| entry.clone())
+        .collect()
 }
 
 /// The rows of the commits after the place of a [`Replay`].
@@ -58,14 +65,27 @@ impl SchemaContext for Names {
 
 impl Rows {
     /// `now` is the replay's snapshot.
-    pub(crate) fn input(replay: Replay, now: &Snapshot, hints: Arc<Mutex<Hints>>, options: &HistoryOptions) -> Result<Input<'static>, HistoryError> {
+    pub(crate) fn input(
+        replay: Replay,
+        now: &Snapshot,
+        hints: Arc<Mutex<Hints>>,
+        options: &HistoryOptions,
+    ) -> Result<Input<'static>, HistoryError> {
         let schema = &now.base.schema;
-        let as_object = |(entry, is_shadow): (&SchemaEntry, bool)| Object { stored: entry.clone(), shown: (!is_shadow).then(|| entry.clone()) };
+        let as_object = |(entry, is_shadow): (&SchemaEntry, bool)| Object {
+            stored: entry.clone(),
+            shown: (!is_shadow).then(|| entry.clone()),
+        };
         let highest = |of: fn(&SchemaEntry) -> i64| schema.iter().map(of).max().unwrap_or(0).max(1);
         let (depth_limit, row_limit) = (options.btree_depth, options.reader.limits.op);
         let mut rows = Self {
             replay,
-            shared: Shared { sealer: now.image.sealer().cloned(), depth_limit, row_limit, cached: Default::default() },
+            shared: Shared {
+                sealer: now.image.sealer().cloned(),
+                depth_limit,
+                row_limit,
+                cached: Default::default(),
+            },
             objects: schema.iter().zip(shadows(schema)).map(as_object).collect(),
             tables: Default::default(),
             highest: (highest(|it| it.rowid.0), highest(|it| it.root_page)),
@@ -76,7 +96,9 @@ impl Rows {
             encoder: FrameEncoder::new(None),
         };
         let [side, _] = sides(&rows.replay, &rows.shared)?;
-        rows.tables = tables_of(&rows.objects, side, |index| Some(rows.objects[index].stored.root_page as u32))?;
+        rows.tables = tables_of(&rows.objects, side, |index| {
+            Some(rows.objects[index].stored.root_page as u32)
+        })?;
         rows.settle_schema();
         Ok(Input::made(rows))
     }
@@ -95,26 +117,36 @@ impl Rows {
         let (refused, mut explained) = (refusal(&self.replay.path), None);
         let is_same = |part: std::ops::Range<usize>| old_first[part.clone()] == new_first[part];
         let mut earlier = Vec::new();
-        if !Arc::ptr_eq(&old_first, &new_first) && !(is_same(SCHEMA_COOKIE) && is_same(DatabaseHeader::LEN..sides[1].usable_len)) {
+        if !Arc::ptr_eq(&old_first, &new_first)
+            && !(is_same(SCHEMA_COOKIE) && is_same(DatabaseHeader::LEN..sides[1].usable_len))
+        {
             let pages = explained.insert(Vec::new());
             let entries = read_schema(sides[1], |page| pages.push(page))?;
             let origins = lineage(&self.objects, &entries, sides)?;
             earlier = std::mem::take(&mut self.objects);
-            for ((stored, is_shadow), origin) in entries.iter().zip(shadows(&entries)).zip(&origins) {
-                let (rowid, root_page) = origin.and_then(|it| earlier[it].shown.as_ref()).map_or_else(
-                    || {
-                        self.highest = (self.highest.0 + 1, self.highest.1 + 1);
-                        // A negative root page says that the generation's image does not have it.
-                        (Rowid(self.highest.0), if stored.root_page == 0 { 0 } else { -self.highest.1 })
-                    },
-                    |shown| (shown.rowid, shown.root_page),
-                );
-                let shown = (!is_shadow).then(|| SchemaEntry { rowid, root_page, ..stored.clone() });
+            for ((stored, is_shadow), origin) in entries.iter().zip(shadows(&entries)).zip(&origins)
+            {
+                let (rowid, root_page) =
+                    origin.and_then(|it| earlier[it].shown.as_ref()).map_or_else(
+                        || {
+                            self.highest = (self.highest.0 + 1, self.highest.1 + 1);
+                            // A negative root page says that the generation's image does not have it.
+                            (
+                                Rowid(self.highest.0),
+                                if stored.root_page == 0 { 0 } else { -self.highest.1 },
+                            )
+                        },
+                        |shown| (shown.rowid, shown.root_page),
+                    );
+                let shown =
+                    (!is_shadow).then(|| SchemaEntry { rowid, root_page, ..stored.clone() });
                 self.objects.push(Object { stored: stored.clone(), shown });
             }
             let old_root = |index: usize| {
-                let old = origins[index].filter(|&it| self.tables.0.contains(&it)).map(|it| &earlier[it]);
-                old.filter(|old| old.shown.is_some() == self.objects[index].shown.is_some()).map(|old| old.stored.root_page as u32)
+                let old =
+                    origins[index].filter(|&it| self.tables.0.contains(&it)).map(|it| &earlier[it]);
+                old.filter(|old| old.shown.is_some() == self.objects[index].shown.is_some())
+                    .map(|old| old.stored.root_page as u32)
             };
             self.tables = tables_of(&self.objects, sides[1], old_root)?;
             lock(&self.hints).tables.clear();
@@ -122,33 +154,57 @@ impl Rows {
         }
         let (commit, names, key_of) = (&mut self.commit, &mut self.names, self.key_of);
         let mut visit = |table: usize, rowid, old: Option<&[u8]>, new: Option<&[u8]>| {
-            let Some((shown, id)) = self.objects[self.tables.0[table]].shown.as_ref().and_then(|it| Some((it, it.id()?))) else {
+            let Some((shown, id)) = self.objects[self.tables.0[table]]
+                .shown
+                .as_ref()
+                .and_then(|it| Some((it, it.id()?)))
+            else {
                 return Ok(());
             };
             names.0.entry(id).or_insert_with(|| {
                 // A row that goes has the columns from before the commit.
-                let before = earlier.iter().filter_map(|it| it.shown.as_ref()).find(|it| it.rowid == shown.rowid);
+                let before = earlier
+                    .iter()
+                    .filter_map(|it| it.shown.as_ref())
+                    .find(|it| it.rowid == shown.rowid);
                 (shown.name.clone(), key_of(before.unwrap_or(shown)))
             });
-            let parse = |row| Record::parse(row).map_err(|cause| sides[1].corrupt(1, format!("row {rowid} of {:?}: {cause}", shown.name)));
+            let parse = |row| {
+                Record::parse(row).map_err(|cause| {
+                    sides[1].corrupt(1, format!("row {rowid} of {:?}: {cause}", shown.name))
+                })
+            };
             if let Some(old) = old {
                 commit.delete_row(id, Rowid(rowid), parse(old)?, names).map_err(&refused)?;
             }
-            new.map_or(Ok(()), |new| commit.upsert_row(id, Rowid(rowid), parse(new)?).map_err(&refused))
+            new.map_or(Ok(()), |new| {
+                commit.upsert_row(id, Rowid(rowid), parse(new)?).map_err(&refused)
+            })
         };
-        Comparison::new(sides, &self.tables.1, &mut lock(&self.hints)).run(explained.as_deref(), &mut visit)?;
+        Comparison::new(sides, &self.tables.1, &mut lock(&self.hints))
+            .run(explained.as_deref(), &mut visit)?;
         if HeaderValues::of(&old_first) != HeaderValues::of(&new_first) {
-            let header = DatabaseHeader::parse(&new_first[..DatabaseHeader::LEN]).map_err(|cause| sides[1].corrupt(1, cause))?;
+            let header = DatabaseHeader::parse(&new_first[..DatabaseHeader::LEN])
+                .map_err(|cause| sides[1].corrupt(1, cause))?;
             commit.push(Op::new(TableId::NONE, OpBody::Header(header))).map_err(&refused)?;
         }
         Ok(explained.is_some())
     }
 
-    fn next(&mut self, at: LogPosition, out: &mut Vec<u8>) -> Result<Option<LogPosition>, HistoryError> {
+    fn next(
+        &mut self,
+        at: LogPosition,
+        out: &mut Vec<u8>,
+    ) -> Result<Option<LogPosition>, HistoryError> {
         let Some((commit_ts, end)) = self.replay.read_frame()? else { return Ok(None) };
         self.commit.restart(commit_ts);
         let has_new_schema = self.describe()?;
-        out.extend_from_slice(self.encoder.encode(&self.commit, &self.names, at).map_err(refusal(&self.replay.path))?.bytes);
+        out.extend_from_slice(
+            self.encoder
+                .encode(&self.commit, &self.names, at)
+                .map_err(refusal(&self.replay.path))?
+                .bytes,
+        );
         if has_new_schema {
             self.settle_schema();
         }
@@ -164,7 +220,12 @@ impl FrameMaker for Rows {
     fn make(&mut self, at: LogPosition, out: &mut Vec<u8>) -> io::Result<Option<LogPosition>> {
         // After a failure the replay is in the middle of a frame.
         if self.replay.position.log() != Some(at) {
-            return Err(io::Error::other(HistoryError::new(ErrorKind::Busy, &self.replay.path, "reading it has failed", "try again")));
+            return Err(io::Error::other(HistoryError::new(
+                ErrorKind::Busy,
+                &self.replay.path,
+                "reading it has failed",
+                "try again",
+            )));
         }
         self.next(at, out).map_err(io::Error::other)
     }
@@ -172,19 +233,34 @@ impl FrameMaker for Rows {
 
 fn sides<'a>(replay: &'a Replay, shared: &'a Shared) -> Result<[Side<'a>; 2], HistoryError> {
     let Replay { path, pages, written, next_count, .. } = replay;
-    let before = Side { path, shared, pages, written: None, page_count: pages.page_count, usable_len: 0 };
+    let before =
+        Side { path, shared, pages, written: None, page_count: pages.page_count, usable_len: 0 };
     let after = Side { written: Some(written), page_count: *next_count, ..before };
-    let measured = |side: Side<'a>| Ok::<_, HistoryError>(Side { usable_len: pages.page_size - usize::from(side.page(1)?[20]), ..side });
+    let measured = |side: Side<'a>| {
+        Ok::<_, HistoryError>(Side {
+            usable_len: pages.page_size - usize::from(side.page(1)?[20]),
+            ..side
+        })
+    };
     Ok([measured(before)?, measured(after)?])
 }
 
 /// The tables with rowids among `objects`, each with the root page that `old_root` gives for before.
-fn tables_of(objects: &[Object], side: Side<'_>, old_root: impl Fn(usize) -> Option<u32>) -> Result<(Vec<usize>, Vec<Roots>), HistoryError> {
+fn tables_of(
+    objects: &[Object],
+    side: Side<'_>,
+    old_root: impl Fn(usize) -> Option<u32>,
+) -> Result<(Vec<usize>, Vec<Roots>), HistoryError> {
     let mut tables = (Vec::new(), Vec::new());
     for (index, Object { stored, .. }) in objects.iter().enumerate() {
         let Ok(root @ 1..) = u32::try_from(stored.root_page) else { continue };
-        let may_lack_rowids = || stored.sql.as_ref().is_some_and(|sql| sql.to_ascii_uppercase().contains("WITHOUT"));
-        let is_index = || Ok::<_, HistoryError>(side.as_node(root, side.page(root)?).is_some_and(|node| !node.kind.is_table));
+        let may_lack_rowids =
+            || stored.sql.as_ref().is_some_and(|sql| sql.to_ascii_uppercase().contains("WITHOUT"));
+        let is_index = || {
+            Ok::<_, HistoryError>(
+                side.as_node(root, side.page(root)?).is_some_and(|node| !node.kind.is_table),
+            )
+        };
         if stored.kind == ObjectKind::Table && !(may_lack_rowids() && is_index()?) {
             tables.0.push(index);
             tables.1.push((old_root(index), root));
@@ -193,13 +269,23 @@ fn tables_of(objects: &[Object], side: Side<'_>, old_root: impl Fn(usize) -> Opt
     Ok(tables)
 }
 
-fn write_schema(commit: &mut Commit, old: &[Object], new: &[Object]) -> Result<(), mvcc_log_writer::WriteError> {
+fn write_schema(
+    commit: &mut Commit,
+    old: &[Object],
+    new: &[Object],
+) -> Result<(), mvcc_log_writer::WriteError> {
     let shown = |objects| <[Object]>::iter(objects).filter_map(|object| object.shown.as_ref());
-    let [before, after] = [old, new].map(|objects| HashMap::from_iter(shown(objects).map(|it| (it.rowid, it))));
+    let [before, after] =
+        [old, new].map(|objects| HashMap::from_iter(shown(objects).map(|it| (it.rowid, it))));
     let mut record = Vec::new();
     for entry in shown(old).filter(|it| after.get(&it.rowid) != Some(it)) {
         record.clear();
-        commit.delete_row(TableId::SCHEMA, entry.rowid, entry.encode(&mut record), &Names::default())?;
+        commit.delete_row(
+            TableId::SCHEMA,
+            entry.rowid,
+            entry.encode(&mut record),
+            &Names::default(),
+        )?;
     }
     for entry in shown(new).filter(|it| before.get(&it.rowid) != Some(it)) {
         record.clear();
@@ -209,5 +295,12 @@ fn write_schema(commit: &mut Commit, old: &[Object], new: &[Object]) -> Result<(
 }
 
 fn refusal(path: &std::path::Path) -> impl Fn(mvcc_log_writer::WriteError) -> HistoryError {
-    move |cause| HistoryError::new(ErrorKind::Corrupt, path, format!("a commit's rows cannot be told: {cause}"), "restore to an earlier point")
+    move |cause| {
+        HistoryError::new(
+            ErrorKind::Corrupt,
+            path,
+            format!("a commit's rows cannot be told: {cause}"),
+            "restore to an earlier point",
+        )
+    }
 }

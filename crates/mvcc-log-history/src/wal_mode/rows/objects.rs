@@ -14,7 +14,18 @@ const SHADOWS: [(&str, &[&str]); 4] = [
     ("fts5", &["data", "idx", "content", "docsize", "config"]),
     ("fts3 fts4", &["content", "segments", "segdir", "docsize", "stat"]),
     ("rtree rtree_i32 geopoly", &["node", "parent", "rowid"]),
-    ("vec0", &["info", "chunks", "rowids", "auxiliary", "vector_chunks", "metadatachunks", "metadatatext"]),
+    (
+        "vec0",
+        &[
+            "info",
+            "chunks",
+            "rowids",
+            "auxiliary",
+            "vector_chunks",
+            "metadatachunks",
+            "metadatatext",
+        ],
+    ),
 ];
 
 pub(super) struct Object {
@@ -24,12 +35,20 @@ pub(super) struct Object {
     pub(super) shown: Option<SchemaEntry>,
 }
 
-pub(super) fn read_schema(side: Side<'_>, mut note: impl FnMut(u32)) -> Result<Vec<SchemaEntry>, HistoryError> {
+pub(super) fn read_schema(
+    side: Side<'_>,
+    mut note: impl FnMut(u32),
+) -> Result<Vec<SchemaEntry>, HistoryError> {
     let (mut entries, mut row) = (Vec::new(), Vec::new());
     side.for_each_cell(1, |node, cell| {
         side.gather((node, cell), &mut row, &mut note)?;
-        let entry = Record::parse(&row).and_then(|record| SchemaEntry::parse(Rowid(cell.rowid), record));
-        entries.push(entry.map_err(|cause| side.corrupt(node.number, format!("row {}: {cause}", cell.rowid)))?);
+        let entry =
+            Record::parse(&row).and_then(|record| SchemaEntry::parse(Rowid(cell.rowid), record));
+        entries.push(
+            entry.map_err(|cause| {
+                side.corrupt(node.number, format!("row {}: {cause}", cell.rowid))
+            })?,
+        );
         Ok(())
     })?;
     Ok(entries)
@@ -41,39 +60,64 @@ pub(super) fn shadows(entries: &[SchemaEntry]) -> Vec<bool> {
     for table in entries.iter().filter(|it| it.kind == ObjectKind::Table && it.root_page == 0) {
         let words = words(table);
         let module = words.iter().skip_while(|word| *word != "using").nth(1);
-        let known = SHADOWS.iter().filter(|(modules, _)| modules.split(' ').any(|it| Some(it) == module.map(String::as_str)));
-        names.extend(known.flat_map(|(_, ends)| *ends).map(|end| format!("{}_{end}", table.name).to_ascii_lowercase()));
+        let known = SHADOWS.iter().filter(|(modules, _)| {
+            modules.split(' ').any(|it| Some(it) == module.map(String::as_str))
+        });
+        names.extend(
+            known
+                .flat_map(|(_, ends)| *ends)
+                .map(|end| format!("{}_{end}", table.name).to_ascii_lowercase()),
+        );
     }
     let is_shadow = |entry: &SchemaEntry| {
         let table = entry.table_name.to_ascii_lowercase();
         let numbered = table.trim_end_matches(|it: char| it.is_ascii_digit());
-        names.iter().any(|name| *name == table || (name == numbered && (name.ends_with("chunks") || name.ends_with("text"))))
+        names.iter().any(|name| {
+            *name == table
+                || (name == numbered && (name.ends_with("chunks") || name.ends_with("text")))
+        })
     };
     entries.iter().map(|entry| !names.is_empty() && is_shadow(entry)).collect()
 }
 
 /// The words of an object's SQL, in lower case and with no quotes or signs.
 fn words(entry: &SchemaEntry) -> Vec<String> {
-    let words = entry.sql.as_deref().unwrap_or_default().split(|it: char| !it.is_alphanumeric() && it != '_');
+    let words = entry
+        .sql
+        .as_deref()
+        .unwrap_or_default()
+        .split(|it: char| !it.is_alphanumeric() && it != '_');
     words.filter(|word| !word.is_empty()).map(str::to_lowercase).collect()
 }
 
 /// For each of the `new` entries, the index of the old object that it goes on from.
-pub(super) fn lineage(old: &[Object], new: &[SchemaEntry], sides: [Side<'_>; 2]) -> Result<Vec<Option<usize>>, HistoryError> {
+pub(super) fn lineage(
+    old: &[Object],
+    new: &[SchemaEntry],
+    sides: [Side<'_>; 2],
+) -> Result<Vec<Option<usize>>, HistoryError> {
     let old = Vec::from_iter(old.iter().map(|object| &object.stored));
     let by_rowid = HashMap::from_iter(old.iter().enumerate().map(|(index, it)| (it.rowid, index)));
-    let by_definition = HashMap::from_iter(old.iter().enumerate().map(|(index, it)| (it.definition(), index)));
-    let in_place = |entry: &SchemaEntry| by_rowid.get(&entry.rowid).copied().filter(|&it| old[it].kind == entry.kind);
+    let by_definition =
+        HashMap::from_iter(old.iter().enumerate().map(|(index, it)| (it.definition(), index)));
+    let in_place = |entry: &SchemaEntry| {
+        by_rowid.get(&entry.rowid).copied().filter(|&it| old[it].kind == entry.kind)
+    };
     let has_tree = |entry: &SchemaEntry| entry.kind == ObjectKind::Table && entry.root_page > 0;
     let (mut origins, mut is_taken) = (vec![None; new.len()], vec![false; old.len()]);
     let is_written = |page: i64| sides[1].written.is_some_and(|it| it.contains(page as u32));
     // A dropped table's rowid and root page can pass to a new one in the same commit. That writes the root page.
     for round in 0..3 {
-        for (entry, origin) in new.iter().zip(&mut origins).filter(|(it, origin)| has_tree(it) && origin.is_none()) {
-            let same_root = in_place(entry).filter(|&it| old[it].root_page == entry.root_page && !is_taken[it]);
+        for (entry, origin) in
+            new.iter().zip(&mut origins).filter(|(it, origin)| has_tree(it) && origin.is_none())
+        {
+            let same_root =
+                in_place(entry).filter(|&it| old[it].root_page == entry.root_page && !is_taken[it]);
             *origin = match (round, same_root) {
                 (0, _) => same_root.filter(|_| !is_written(entry.root_page)),
-                (1, _) => by_definition.get(&entry.definition()).copied().filter(|&it| !is_taken[it]),
+                (1, _) => {
+                    by_definition.get(&entry.definition()).copied().filter(|&it| !is_taken[it])
+                }
                 (_, Some(it)) => is_altered(old[it], entry, sides)?.then_some(it),
                 _ => None,
             };
@@ -81,14 +125,26 @@ pub(super) fn lineage(old: &[Object], new: &[SchemaEntry], sides: [Side<'_>; 2])
         }
     }
     let tables = new.iter().zip(&origins).filter(|(it, _)| has_tree(it));
-    let tables = HashMap::from_iter(tables.map(|(it, origin)| (it.name.to_ascii_lowercase(), origin.map(|it| &old[it].name))));
+    let tables = HashMap::from_iter(
+        tables.map(|(it, origin)| (it.name.to_ascii_lowercase(), origin.map(|it| &old[it].name))),
+    );
     for (entry, origin) in new.iter().zip(&mut origins).filter(|(it, _)| !has_tree(it)) {
-        let is_of_same_table = |&it: &usize| match tables.get(&entry.table_name.to_ascii_lowercase()) {
-            Some(earlier) => earlier.is_some_and(|name| name.eq_ignore_ascii_case(&old[it].table_name)),
-            None => true,
+        let is_of_same_table =
+            |&it: &usize| match tables.get(&entry.table_name.to_ascii_lowercase()) {
+                Some(earlier) => {
+                    earlier.is_some_and(|name| name.eq_ignore_ascii_case(&old[it].table_name))
+                }
+                None => true,
+            };
+        let is_same = |&it: &usize| {
+            old[it].root_page == entry.root_page
+                && (old[it].name == entry.name || entry.sql.is_none())
         };
-        let is_same = |&it: &usize| old[it].root_page == entry.root_page && (old[it].name == entry.name || entry.sql.is_none());
-        let candidates = by_definition.get(&entry.definition()).copied().into_iter().chain(in_place(entry).filter(is_same));
+        let candidates = by_definition
+            .get(&entry.definition())
+            .copied()
+            .into_iter()
+            .chain(in_place(entry).filter(is_same));
         *origin = candidates.filter(is_of_same_table).find(|&it| !is_taken[it]);
         origin.iter().for_each(|&it| is_taken[it] = true);
     }
@@ -96,18 +152,27 @@ pub(super) fn lineage(old: &[Object], new: &[SchemaEntry], sides: [Side<'_>; 2])
 }
 
 /// Tells an ALTER TABLE beside writes to its rows from a drop and a creation. Either answer leads to the same rows.
-fn is_altered(old: &SchemaEntry, new: &SchemaEntry, [before, after]: [Side<'_>; 2]) -> Result<bool, HistoryError> {
+fn is_altered(
+    old: &SchemaEntry,
+    new: &SchemaEntry,
+    [before, after]: [Side<'_>; 2],
+) -> Result<bool, HistoryError> {
     let root = new.root_page as u32;
     if before.table_node(root).is_err() || after.table_node(root).is_err() {
         return Ok(false);
     }
-    let (is_written, mut pages) = (|page| after.written.is_some_and(|it| it.contains(page)), Vec::new());
+    let (is_written, mut pages) =
+        (|page| after.written.is_some_and(|it| it.contains(page)), Vec::new());
     after.frontier(root, &is_written, &mut pages)?;
     if !pages.iter().all(|&page| is_written(page)) {
         return Ok(true);
     }
     let columns = |entry: &SchemaEntry| {
-        let sql = entry.sql.as_deref().and_then(|sql| sql.split_once('(')).map(|(_, rest)| rest.to_owned());
+        let sql = entry
+            .sql
+            .as_deref()
+            .and_then(|sql| sql.split_once('('))
+            .map(|(_, rest)| rest.to_owned());
         words(&SchemaEntry { sql, ..entry.clone() })
     };
     let [earlier, later] = [old, new].map(columns);
@@ -124,6 +189,11 @@ fn is_altered(old: &SchemaEntry, new: &SchemaEntry, [before, after]: [Side<'_>; 
         Ok(())
     })?;
     // SQLite puts a table's new name in double quotes.
-    let may_be_renamed = old.name == new.name || new.sql.as_ref().is_some_and(|sql| sql.starts_with("CREATE TABLE \""));
-    Ok(if has_same_row { has_same_columns || earlier.len() == later.len() } else { has_same_columns && may_be_renamed })
+    let may_be_renamed = old.name == new.name
+        || new.sql.as_ref().is_some_and(|sql| sql.starts_with("CREATE TABLE \""));
+    Ok(if has_same_row {
+        has_same_columns || earlier.len() == later.len()
+    } else {
+        has_same_columns && may_be_renamed
+    })
 }

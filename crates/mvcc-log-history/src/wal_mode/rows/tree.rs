@@ -63,7 +63,8 @@ impl Side<'_> {
     #[cold]
     pub(super) fn corrupt(&self, page: u32, cause: impl std::fmt::Display) -> HistoryError {
         let cause = format!("corrupt at page {page}: {cause}");
-        HistoryError::new(ErrorKind::Corrupt, self.path, cause, "restore to an earlier point").on_page(page)
+        HistoryError::new(ErrorKind::Corrupt, self.path, cause, "restore to an earlier point")
+            .on_page(page)
     }
 
     /// A page, decrypted.
@@ -73,7 +74,9 @@ impl Side<'_> {
         }
         let mut page = self.stored(number).map_err(|error| HistoryError::io(self.path)(error))?;
         if let Some(sealer) = &self.shared.sealer {
-            sealer.open_page(Arc::make_mut(&mut page), number).map_err(|cause| self.corrupt(number, cause))?;
+            sealer
+                .open_page(Arc::make_mut(&mut page), number)
+                .map_err(|cause| self.corrupt(number, cause))?;
         }
         Ok(page)
     }
@@ -97,7 +100,10 @@ impl Side<'_> {
     /// `None` for a page of no b-tree.
     pub(super) fn as_node(&self, number: u32, page: Page) -> Option<Node> {
         let header_at = if number == 1 { 100 } else { 0 };
-        let (kind, len) = (Kind::of(page[header_at])?, usize::from(u16::from_be_bytes([page[header_at + 3], page[header_at + 4]])));
+        let (kind, len) = (
+            Kind::of(page[header_at])?,
+            usize::from(u16::from_be_bytes([page[header_at + 3], page[header_at + 4]])),
+        );
         Some(Node { page, number, kind, len, usable_len: self.usable_len, header_at })
     }
 
@@ -112,7 +118,11 @@ impl Side<'_> {
 
     /// The child left of a cell, or after the last.
     pub(super) fn child(&self, node: &Node, index: usize) -> Result<u32, HistoryError> {
-        if index < node.len { self.cell(node, index).map(|cell| cell.child) } else { Ok(word(&node.page, node.header_at + 8)) }
+        if index < node.len {
+            self.cell(node, index).map(|cell| cell.child)
+        } else {
+            Ok(word(&node.page, node.header_at + 8))
+        }
     }
 
     /// A rowid whose search leads through a node, if it is in a tree at all.
@@ -125,13 +135,22 @@ impl Side<'_> {
         let (mut low, mut high) = (0, node.len);
         while low < high {
             let middle = low.midpoint(high);
-            (low, high) = if self.cell(node, middle)?.rowid < rowid { (middle + 1, high) } else { (low, middle) };
+            (low, high) = if self.cell(node, middle)?.rowid < rowid {
+                (middle + 1, high)
+            } else {
+                (low, middle)
+            };
         }
         Ok(low)
     }
 
     /// Searches for `rowid` until it comes to the page `goal` or to a leaf. `path` gets the pages on the way, that one too.
-    pub(super) fn descend(&self, (root, rowid): (u32, i64), goal: u32, path: &mut Vec<u32>) -> Result<(), HistoryError> {
+    pub(super) fn descend(
+        &self,
+        (root, rowid): (u32, i64),
+        goal: u32,
+        path: &mut Vec<u32>,
+    ) -> Result<(), HistoryError> {
         path.clear();
         let mut number = root;
         while path.len() < self.shared.depth_limit {
@@ -152,20 +171,33 @@ impl Side<'_> {
         let mut path = Vec::new();
         self.descend((root, rowid), 0, &mut path)?;
         let leaf = self.table_node(path[path.len() - 1])?;
-        let cell = Some(self.search(&leaf, rowid)?).filter(|&index| index < leaf.len).map(|index| self.cell(&leaf, index));
+        let cell = Some(self.search(&leaf, rowid)?)
+            .filter(|&index| index < leaf.len)
+            .map(|index| self.cell(&leaf, index));
         Ok(cell.transpose()?.filter(|cell| cell.rowid == rowid).map(|cell| (leaf, cell)))
     }
 
     /// The pages under `root` in key order, as far down as `is_opened` lets interior ones be replaced by their children.
-    pub(super) fn frontier(&self, root: u32, is_opened: &dyn Fn(u32) -> bool, out: &mut Vec<u32>) -> Result<(), HistoryError> {
+    pub(super) fn frontier(
+        &self,
+        root: u32,
+        is_opened: &dyn Fn(u32) -> bool,
+        out: &mut Vec<u32>,
+    ) -> Result<(), HistoryError> {
         let (mut waiting, mut visited) = (vec![root], 0);
         while let Some(number) = waiting.pop() {
             visited += 1;
             if visited + waiting.len().max(out.len()) > 2 * self.page_count as usize {
                 return Err(self.corrupt(root, "a page of its b-tree is used twice"));
             }
-            match is_opened(number).then(|| self.table_node(number)).transpose()?.filter(|node| !node.kind.is_leaf) {
-                Some(node) => (0..=node.len).rev().try_for_each(|index| self.child(&node, index).map(|it| waiting.push(it)))?,
+            match is_opened(number)
+                .then(|| self.table_node(number))
+                .transpose()?
+                .filter(|node| !node.kind.is_leaf)
+            {
+                Some(node) => (0..=node.len)
+                    .rev()
+                    .try_for_each(|index| self.child(&node, index).map(|it| waiting.push(it)))?,
                 None => out.push(number),
             }
         }
@@ -173,11 +205,21 @@ impl Side<'_> {
     }
 
     /// Puts a cell's payload together in `row`, and shows each of its overflow pages to `note`.
-    pub(super) fn gather(&self, (node, cell): (&Node, &Cell), row: &mut Vec<u8>, mut note: impl FnMut(u32)) -> Result<(), HistoryError> {
+    pub(super) fn gather(
+        &self,
+        (node, cell): (&Node, &Cell),
+        row: &mut Vec<u8>,
+        mut note: impl FnMut(u32),
+    ) -> Result<(), HistoryError> {
         let (local, next) = node.local(cell);
         local.clone_into(row);
-        if cell.payload_len > self.shared.row_limit.min(u64::from(self.page_count) * self.usable_len as u64) {
-            return Err(self.corrupt(node.number, format!("row {} is longer than the file, or than the limit", cell.rowid)));
+        if cell.payload_len
+            > self.shared.row_limit.min(u64::from(self.page_count) * self.usable_len as u64)
+        {
+            return Err(self.corrupt(
+                node.number,
+                format!("row {} is longer than the file, or than the limit", cell.rowid),
+            ));
         }
         let mut next = next.unwrap_or(0);
         while let missing @ 1.. = cell.payload_len as usize - row.len() {
@@ -189,7 +231,11 @@ impl Side<'_> {
     }
 
     /// Visits the cells of a whole table.
-    pub(super) fn for_each_cell(&self, root: u32, mut visit: impl FnMut(&Node, &Cell) -> Result<(), HistoryError>) -> Result<(), HistoryError> {
+    pub(super) fn for_each_cell(
+        &self,
+        root: u32,
+        mut visit: impl FnMut(&Node, &Cell) -> Result<(), HistoryError>,
+    ) -> Result<(), HistoryError> {
         let mut leaves = Vec::new();
         self.frontier(root, &|_| true, &mut leaves)?;
         let mut cells = Cells::of(*self, &leaves);
@@ -223,7 +269,10 @@ impl<'a> Cells<'a> {
                 Some(leaf) => {
                     let cell = self.side.cell(leaf, self.index)?;
                     if !leaf.kind.is_leaf || self.passed.replace(cell.rowid) >= Some(cell.rowid) {
-                        return Err(self.side.corrupt(leaf.number, format!("rowid {} is out of order", cell.rowid)));
+                        return Err(self.side.corrupt(
+                            leaf.number,
+                            format!("rowid {} is out of order", cell.rowid),
+                        ));
                     }
                     self.next = Some(cell);
                 }
