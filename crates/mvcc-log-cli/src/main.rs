@@ -7,6 +7,7 @@ mod exit;
 mod filter_args;
 mod keeper;
 mod logging;
+mod monitor;
 mod output;
 mod place;
 mod progress;
@@ -40,7 +41,7 @@ Exit codes:
   4  key missing or wrong
   5  the position is not in this source's history";
 
-/// See a Turso database's changes, keep replicas of it, and back it up, from its MVCC log.
+/// Back up every commit of a Turso or SQLite database, see its changes, and keep replicas of it.
 #[derive(Parser)]
 #[command(name = "mvcc-log", version, after_help = AFTER_HELP, arg_required_else_help = true)]
 struct Cli {

@@ -134,23 +134,14 @@ impl Database {
 
     /// The backup's first.
     pub(crate) fn statuses(&self) -> Vec<Status> {
-        let ((backup, held), ties) = (self.backup.status(), lock(&self.ties));
-        let own = Status {
-            behind_since: backup.behind_since,
-            behind_bytes: backup.behind_bytes,
-            last_commit_at: backup.last_commit_at,
-            complete_at: backup.complete_at,
-            lacks_pages_since: backup.lacks_pages_since,
-            held: Some(held),
-            commit_wait: self.backup.waiting_since().map(|since| since.elapsed()),
-            ..ties.status.clone()
-        };
+        let ties = lock(&self.ties);
+        let own = self.backup.status(ties.status.clone());
         let targets = ties.handles().map(Handle::status).map(|target| Status {
-            behind_since: target.behind_since.into_iter().chain(backup.behind_since).min(),
-            behind_bytes: target.behind_bytes + backup.behind_bytes,
+            behind_since: target.behind_since.into_iter().chain(own.behind_since).min(),
+            behind_bytes: target.behind_bytes + own.behind_bytes,
             ..target
         });
-        [own].into_iter().chain(targets).collect()
+        [own.clone()].into_iter().chain(targets).collect()
     }
 }
 

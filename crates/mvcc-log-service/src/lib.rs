@@ -33,7 +33,7 @@ pub use database::{DatabasePlan, TargetPlan};
 pub use deadline::{DEADLINES_VARIABLE, watch_deadlines};
 pub use report::{Failure, Observer, Part, Report, Status};
 pub use service::{CommandEvent, Service};
-pub use single::{Ended, backup};
+pub use single::{Ended, backup, backup_with_status};
 pub use standby::{Candidate, Waiting};
 
 /// The longest wait before a backup or a target that has failed is tried again.

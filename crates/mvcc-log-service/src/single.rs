@@ -14,7 +14,7 @@ use mvcc_log_history::{ErrorKind, Progress};
 
 use crate::backups::{BackupNews, Backups, CommandNews, LEASE_POLL, Member};
 use crate::standby::Standbys;
-use crate::{Report, Waiting};
+use crate::{Report, Status, Waiting};
 
 /// How often the stop flag is looked at.
 const TICK: Duration = Duration::from_millis(100);
@@ -54,6 +54,16 @@ pub fn backup(
     options: &BackupOptions,
     report: impl FnMut(Report),
 ) -> Result<Ended, ArchiveError> {
+    backup_with_status((database, archive), command, options, (report, drop))
+}
+
+/// The same, and `show` gets the backup's status several times a second.
+pub fn backup_with_status(
+    (database, archive): (&Path, &Location),
+    command: Option<(Command, Arc<AtomicU32>)>,
+    options: &BackupOptions,
+    (report, mut show): (impl FnMut(Report), impl FnMut(Status)),
+) -> Result<Ended, ArchiveError> {
     let mut options = options.clone();
     if command.is_some() || options.is_standby {
         options.mode = BackupMode::AwaitAndFollow;
@@ -66,6 +76,7 @@ pub fn backup(
         has_stored: false,
         had_database: true,
         troubled_at: None,
+        counts: Status::default(),
     };
     let (mut misfits, mut trouble) = (0, None);
     let member = loop {
@@ -119,6 +130,7 @@ pub fn backup(
         if let Some(outcome) = outcome.take_if(|_| !is_running) {
             break outcome;
         }
+        show(mailbox.status(run.counts.clone()));
         match news.recv_timeout(TICK) {
             Ok(News::Backup(news)) if outcome.is_none() => {
                 outcome = run.hear(news);
@@ -158,6 +170,7 @@ struct Run<R> {
     has_stored: bool,
     had_database: bool,
     troubled_at: Option<Instant>,
+    counts: Status,
 }
 
 impl<R: FnMut(Report)> Run<R> {
@@ -209,10 +222,12 @@ impl<R: FnMut(Report)> Run<R> {
     fn hear(&mut self, news: BackupNews) -> Option<Result<BackupReport, ArchiveError>> {
         match news {
             BackupNews::Event(event) => self.pass_on(event),
-            BackupNews::Recovered => {}
+            BackupNews::Recovered => self.counts.failure = None,
             BackupNews::Unheld => (self.report)(Report::UnheldCheckpoint),
             BackupNews::Failed(error, Outlook::Lasting) => return Some(Err(error)),
             BackupNews::Failed(error, outlook) => {
+                (self.counts.failure, self.counts.errors) =
+                    (Some(error.to_string()), self.counts.errors + 1);
                 if self.troubled_at.is_none_or(|at| at.elapsed() > TROUBLE_INTERVAL) {
                     self.troubled_at = Some(Instant::now());
                     self.warn(error, outlook);
@@ -239,6 +254,11 @@ impl<R: FnMut(Report)> Run<R> {
     }
 
     fn pass_on(&mut self, event: BackupEvent) {
+        self.counts.gaps +=
+            u64::from(matches!(event, BackupEvent::Break { .. } | BackupEvent::Fork { .. }));
+        if let BackupEvent::Unrestorable(error) = &event {
+            self.counts.failure = Some(error.to_string());
+        }
         match event {
             BackupEvent::Stored { .. } => self.has_stored = true,
             event => (self.report)(Report::Backup(event)),

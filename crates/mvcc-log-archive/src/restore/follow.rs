@@ -339,6 +339,7 @@ impl Follower {
     }
 }
 
+#[allow(clippy::large_enum_variant, reason = "there is one at a time")]
 enum Examined {
     /// It stays as it is.
     Leads,

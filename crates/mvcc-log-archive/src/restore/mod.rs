@@ -17,7 +17,7 @@ use std::time::SystemTime;
 use mvcc_log_cdc::{CdcError, ErrorKind, Position, Remedy, StreamOptions};
 use mvcc_log_format::{LogHeader, Version};
 use mvcc_log_history::archive::{Archive, Archived, CommitTimes, Index, Point, Purpose};
-use mvcc_log_history::{DatabaseImage, HistoryOptions, WriteAt};
+use mvcc_log_history::{DatabaseImage, HistoryOptions, Progress, WriteAt};
 use mvcc_log_reader::{Input, Key, ReadAt, Reader};
 use mvcc_log_store::Location;
 
@@ -58,7 +58,7 @@ pub struct RestoreOptions {
     pub overwrite: bool,
     /// Find the state, and write nothing.
     pub dry_run: bool,
-    /// The key, the limits and the stop flag are used.
+    /// The key, the limits, the progress and the stop flag are used.
     pub reading: StreamOptions,
     /// The key of a sealed archive.
     pub archive_key: Option<Key>,
@@ -139,7 +139,16 @@ fn attempt(
     let (failed, staged) = (ArchiveError::io(out), files.stage(mode)?);
     let [database_file, log_file] = staged.each_ref().map(|staged| staged.as_file());
     let cannot_write = |error| cannot_write(out, error);
-    archive.write_image(point.sequence, database_file, &cannot_write)?;
+    let image = archive.index()?.get(point.sequence).and_then(|it| it.recorded.as_ref()?.image);
+    options
+        .reading
+        .progress
+        .restart(image.map_or(0, |(it, _)| u64::from(it.page_size) * u64::from(it.page_count)));
+    archive.write_image(
+        point.sequence,
+        &Counted(database_file, &options.reading.progress),
+        &cannot_write,
+    )?;
     let is_paged = wal_mode::is_paged(archive, point)?;
     match is_paged {
         true => wal_mode::write_commits(archive, point, database_file, &cannot_write)?,
@@ -183,6 +192,16 @@ fn attempt(
         kept: files.replace_with(staged, (keeps_old, !is_paged)).map_err(&failed)?,
         ..report
     })
+}
+
+/// A file whose length so far counts as progress.
+struct Counted<'a>(&'a File, &'a Progress);
+
+impl WriteAt for Counted<'_> {
+    fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.1.set(self.1.bytes().0.max(offset + bytes.len() as u64));
+        self.0.write_at(bytes, offset)
+    }
 }
 
 fn cannot_write(out: &Path, error: io::Error) -> CdcError {

@@ -123,7 +123,7 @@ fn a_newer_format_is_refused_as_such_and_nothing_is_changed() {
     let (_folder, archive, database) = in_use("format-3-plain");
     let contents = zstd::bulk::compress(br#"{"format":99}"#, 1).unwrap();
     let footer =
-        [contents.len() as u32, 12, mvcc_log_format::checksum(0, &contents)].map(u32::to_le_bytes);
+        [contents.len() as u32, 13, mvcc_log_format::checksum(0, &contents)].map(u32::to_le_bytes);
     let segment = [&contents, footer.as_flattened(), b"MVCCSEG\n"].concat();
     fs::write(archive.join("000000000013-000000000013.segment"), segment).unwrap();
     let before = objects(&archive);

@@ -9,6 +9,7 @@ import sqlite3
 import subprocess
 import sys
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
@@ -281,3 +282,18 @@ def test_serve_finds_new_databases_of_both_engines():
     for name in ["sqlite", "turso"]:
         assert [change.op for transaction in mvcc_log.changes(f"b/{name}") for change in transaction.changes] == ["insert"] * 10
         run("diff", f"b/{name}", f"r/{name}.db")
+
+
+def test_a_backup_by_itself_serves_health_and_metrics():
+    def ask(process, page):
+        process.awaits("listening on")
+        address = process.errors.read_text().split("listening on ")[1].split()[0]
+        return build_opener(ProxyHandler({})).open(f"{address}/{page}").read().decode()
+
+    options = ["--standby", "--listen", "127.0.0.1:0"]
+    with under_backup("sqlite", *options) as primary:
+        primary.run(TABLE, INSERT)
+        eventually(lambda: 'mvcc_log_up{database="app",target="backup"} 1' in ask(primary, "metrics"))
+        with under_backup("sqlite", *options, path="spare/app.db") as standby:
+            eventually(lambda: ask(standby, "health").startswith("standing by"))
+            assert ask(primary, "health") == "ok\n"

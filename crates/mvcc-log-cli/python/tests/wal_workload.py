@@ -149,6 +149,10 @@ class Workload:
             self.run("BEGIN")
             self.run("INSERT INTO step SELECT zeroblob(300000)")
             self.run("ROLLBACK")
+        elif kind == 8 and self.seed % 5 == 1:
+            # This is long enough to end a generation.
+            self.run("CREATE TABLE pad AS SELECT zeroblob(13000000) AS zeros")
+            self.run("DROP TABLE pad")
 
     def step(self, number):
         self.between_steps()

@@ -1,11 +1,13 @@
 use std::ffi::OsString;
 use std::fmt::Display;
+use std::net::TcpListener;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::Result;
+use crate::monitor::lock;
+use anyhow::{Context, Result};
 use clap::Args;
 use mvcc_log_archive::{
     ArchiveError, BackupEvent, BackupMode, BackupOptions, BackupReport, Kept, LONGEST_LEASE,
@@ -13,10 +15,11 @@ use mvcc_log_archive::{
 };
 use mvcc_log_cdc::{CdcError, Notice};
 use mvcc_log_replicate::Event;
-use mvcc_log_service::{Report, backup};
+use mvcc_log_service::{Part, Report, Status, backup_with_status};
 
 use crate::args::KeyArgs;
 use crate::exit::Exit;
+use crate::monitor::{self, Picture};
 use crate::text::count;
 use crate::times::parse_age;
 use crate::{advice, keeper, output, signals};
@@ -30,6 +33,8 @@ Examples:
 
 /// Keep a database's history in an archive, from which any commit can be restored.
 ///
+/// The database is Turso's, in MVCC or WAL mode, or SQLite's in WAL mode.
+///
 /// With a COMMAND, each of its checkpoints waits until it is saved, so no commit is ever missed. Otherwise a checkpoint
 /// that comes while no backup is watching is a break: the state after it is stored, and the commits in it are not.
 #[derive(Args)]
@@ -42,6 +47,9 @@ pub(crate) struct Backup {
     /// Keep running, and store new commits within a second.
     #[arg(long, short)]
     follow: bool,
+    /// Serve /metrics and /health at this address, such as 127.0.0.1:9464.
+    #[arg(long, value_name = "HOST:PORT")]
+    listen: Option<String>,
     #[command(flatten)]
     settings: BackupArgs,
     /// The application to run. Signals, standard streams and its exit status pass through.
@@ -132,16 +140,41 @@ impl Backup {
             Some((keeper::command(&self.command)?, id))
         };
         signals::note_stop(&is_told_to_end)?;
-        let ended = match backup((&self.database, &archive), command, &options, |report| {
-            tell("", report)
-        }) {
-            Err(lost @ ArchiveError::Taken { .. })
-                if options.is_standby && !is_told_to_end.load(Ordering::Relaxed) =>
-            {
-                return Err(stand_by_again(&lost));
+        let picture = Arc::new(Mutex::new(Picture { databases: 1, ..Picture::default() }));
+        if let Some(address) = &self.listen {
+            let (listener, picture) = (
+                TcpListener::bind(address).context("--listen: cannot listen there")?,
+                picture.clone(),
+            );
+            monitor::listen(listener, move || lock(&picture).clone())?;
+        }
+        let report = |report| {
+            match &report {
+                Report::StandingBy(holder) => lock(&picture).holder = Some(holder.clone()),
+                Report::Behind(error) => lock(&picture).refused = vec![error.to_string()],
+                Report::Recovered => lock(&picture).refused.clear(),
+                _ => {}
             }
-            ended => ended?,
+            tell("", report);
         };
+        let part = Part {
+            database: self.database.file_stem().unwrap_or_default().display().to_string(),
+            name: "backup".into(),
+        };
+        let show = |mut status: Status| {
+            status.part = part.clone();
+            *lock(&picture) = Picture { parts: vec![status], databases: 1, ..Picture::default() };
+        };
+        let ended =
+            match backup_with_status((&self.database, &archive), command, &options, (report, show))
+            {
+                Err(lost @ ArchiveError::Taken { .. })
+                    if options.is_standby && !is_told_to_end.load(Ordering::Relaxed) =>
+                {
+                    return Err(stand_by_again(&lost));
+                }
+                ended => ended?,
+            };
         if let Some(status) = ended.status.filter(|status| ended.had_database || !status.success())
         {
             keeper::exit_as(status);

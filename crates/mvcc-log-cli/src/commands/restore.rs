@@ -10,6 +10,7 @@ use super::archive::repeat_until;
 use super::backup::describe_kept;
 use crate::args::{KeyArgs, Until};
 use crate::exit::Exit;
+use crate::progress::Bar;
 use crate::times::{format_time, parse_time};
 use crate::{output, signals};
 
@@ -20,7 +21,7 @@ Examples:
   mvcc-log restore backups/app app.db --before \"$position\" --force
   mvcc-log restore s3://bucket/app spare.db --follow";
 
-/// Write a database that Turso opens, as it was at any commit in an archive.
+/// Write a database that its engine opens, as it was at any commit in an archive.
 #[derive(Args)]
 #[command(after_help = EXAMPLES, group = ArgGroup::new("point").args(["at", "until", "before"]))]
 pub(crate) struct Restore {
@@ -91,7 +92,9 @@ impl Restore {
         if self.follow {
             return self.follow(&options);
         }
+        let bar = Bar::of_stream(&options.reading);
         let report = restore(&self.archive, &self.out, &options)?;
+        drop(bar);
         if report.is_behind {
             output::warn(
                 "the archive has later changes, but its backup has not stored all of their pages",

@@ -63,7 +63,7 @@ fn a_log_beside_another_database_is_noticed() {
 fn what_is_no_source_is_told_apart() {
     let source = Growing::shop(8);
     execute(&source.replica, "CREATE TABLE t(x)");
-    mvcc_log!["changes", source.replica].fails(1, "PRAGMA journal_mode = 'mvcc'");
+    mvcc_log!["changes", source.replica].fails(1, "PRAGMA journal_mode = WAL");
     mvcc_log!["changes", source.folder.path()].fails(1, "not an archive");
     mvcc_log!["replicate", source.db, source.folder.path()].fails(1, "folder");
     mvcc_log!["changes", source.log, "--snapshot"].fails(2, "give the database file");

@@ -268,12 +268,17 @@ impl Tail {
 
     /// In WAL mode, has a generation begin.
     pub fn end_generation(&mut self) {
-        self.with_pages(|tailer| Ok(tailer.end_generation()));
+        self.with_pages(|tailer| {
+            tailer.end_generation();
+            Ok(())
+        });
     }
 
     /// In WAL mode, says whether it may take a SQLite reader's locks.
     pub fn allow_locks(&self, may_lock: bool) {
-        self.with_pages(|tailer| Ok(tailer.allow_locks(may_lock)));
+        if let AnyTailer::Pages(tailer) = &mut *lock(&self.reader.tailer) {
+            tailer.allow_locks(may_lock);
+        }
     }
 
     /// In WAL mode, once it has ended: what it has led to, if that is known.
@@ -392,6 +397,11 @@ impl TailReader {
         while self.step() {}
         self.backlog.bytes() > 0
             || matches!(&*lock(&self.tailer), AnyTailer::Pages(it) if it.is_expecting())
+    }
+
+    /// Whether the database is in WAL mode, where each commit writes the WAL.
+    pub fn is_paged(&self) -> bool {
+        matches!(&*lock(&self.tailer), AnyTailer::Pages(_))
     }
 
     /// Says how long it is to the next read at most.

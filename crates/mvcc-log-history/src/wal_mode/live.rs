@@ -146,8 +146,10 @@ impl WalDatabase {
             count = count.max(commit.page_count);
             Ok(())
         };
-        while commits.read(&mut visit)? {}
-        Ok(is_whole && count > 1 && commits.restarts == 1)
+        commits.takes_unpublished = true;
+        let mut reads = std::iter::repeat_with(|| commits.read(&mut visit));
+        let is_read = matches!(reads.find(|read| !matches!(read, Ok(true))), Some(Ok(false)));
+        Ok(is_read && is_whole && count > 1 && commits.restarts == 1)
     }
 
     /// Follows it from its place, where it is as `generation` has it. `only_page` is all that it had at that one's start.

@@ -16,7 +16,7 @@ const SHARED: (i64, i64) = ((1 << 30) + 2, 510);
 /// As a reader's mark, this keeps no checkpoint from any frame.
 const NO_MARK: u32 = u32::MAX;
 /// Checkpoints begin at 1,000 frames by default, and the WAL has to be free to begin anew then.
-const LOCKED_FRAMES: u32 = 900;
+const LOCKED_FRAMES: u32 = 500;
 
 pub(super) struct SharedIndex {
     database: PathBuf,

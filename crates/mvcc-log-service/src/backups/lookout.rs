@@ -1,7 +1,7 @@
 //! Reads a database's files as they change, whatever its recorder is waiting for.
 //!
 //! Waking is most of what a backup costs. So while commits keep coming, the log is read on a timer and has no watch. A
-//! checkpoint that is not held leaves only milliseconds, so then each write to the WAL or the file is an event.
+//! checkpoint that is not held leaves only milliseconds, so then each write of a checkpoint is an event.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -41,17 +41,21 @@ impl<W: FnOnce(Warning)> Lookout<W> {
     pub(super) fn turn(&mut self) -> Next {
         let board = lock(&self.mailbox.board);
         let (reader, files, mut poll) = (board.reader.upgrade(), board.files.clone(), board.poll);
-        let unwatched = match (self.is_busy, board.is_held) {
-            (false, _) => 0,
-            (true, false) => 1,
-            (true, true) => files.len(),
-        };
+        let is_held = board.is_held;
         drop(board);
+        let watched = match (self.is_busy, is_held) {
+            (false, _) => &files[..],
+            (true, true) => &[],
+            (true, false) if reader.as_ref().is_some_and(|reader| reader.is_paged()) => {
+                &files[1..2]
+            }
+            (true, false) => &files[1..],
+        };
         // Watches come before the look, so that each later write has an event.
         if poll.is_none() {
             let events = self.backups.events.as_ref().map_err(Warning::clone);
             let watched = events.and_then(|events| {
-                files[unwatched..].iter().try_for_each(|file| events.watch(file, Writes::Next))
+                watched.iter().try_for_each(|file| events.watch(file, Writes::Next))
             });
             if let (Err(warning), Some(_)) = (watched, &reader) {
                 if let Some(warn) = self.warn.take() {

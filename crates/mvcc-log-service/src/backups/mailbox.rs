@@ -13,8 +13,8 @@ use mvcc_log_history::wal_mode::is_in_wal_mode;
 
 use super::commits::Uploading;
 use crate::hold::{Held, Moment, is_wal};
-use crate::lock;
 use crate::pool::Task;
+use crate::{Status, lock};
 
 /// What other threads share with a backup's member.
 pub(crate) struct Mailbox {
@@ -153,10 +153,28 @@ impl Mailbox {
         self.recorder.is_done()
     }
 
-    /// How far it is behind, and how long it has held the application.
-    pub(crate) fn status(&self) -> (BackupStatus, Duration) {
-        let board = lock(&self.board);
-        (board.status.clone(), board.held)
+    /// Adds to its counts and failure how far it is behind, and how long it has held the application.
+    pub(crate) fn status(&self, counts: Status) -> Status {
+        let commit_wait = self.waiting_since().map(|since| since.elapsed());
+        let Board { status, held, .. } = &*lock(&self.board);
+        let BackupStatus {
+            behind_since,
+            behind_bytes,
+            last_commit_at,
+            complete_at,
+            lacks_pages_since,
+            ..
+        } = *status;
+        Status {
+            behind_since,
+            behind_bytes,
+            last_commit_at,
+            complete_at,
+            lacks_pages_since,
+            held: Some(*held),
+            commit_wait,
+            ..counts
+        }
     }
 
     /// Since when the oldest commit has waited for the archive.

@@ -62,6 +62,8 @@ pub(crate) struct Member {
     backoff: Backoff,
     /// When it began to wait for the database to be set up, until that is.
     waiting_since: Option<Instant>,
+    /// Whether its file has been seen. The wait starts anew then.
+    has_appeared: bool,
     is_sole: bool,
     /// The paused syncs whose commits are not saved yet.
     syncs: Vec<Held>,
@@ -101,6 +103,7 @@ impl Member {
             checkpoints_before: Some(0),
             backoff: Backoff::up_to(LONGEST_DELAY),
             waiting_since: (options.mode == BackupMode::AwaitAndFollow).then(Instant::now),
+            has_appeared: false,
             is_sole: false,
             syncs: Vec::new(),
             sync_watch: SyncWatch::default(),
@@ -397,6 +400,9 @@ impl Member {
     }
 
     fn report_and_wait(&mut self, error: ArchiveError, outlook: Outlook, now: Instant) -> Next {
+        if !self.has_appeared && !is_blank(&self.mailbox.database) {
+            (self.has_appeared, self.waiting_since) = (true, self.waiting_since.and(Some(now)));
+        }
         let is_among_many = !self.is_sole && self.mailbox.database.exists();
         let grace = if is_among_many { TIME_TO_BE_SET_UP } else { TIME_TO_APPEAR };
         if outlook == Outlook::NoDatabaseYet

@@ -62,15 +62,20 @@ impl Session {
         };
         let is_first =
             self.index.is_empty() && self.recorder.as_ref().is_some_and(|it| it.tip().is_none());
-        if is_first
-            && size.1 == 1
-            && self.options.mode == BackupMode::AwaitAndFollow
-            && !self.is_ending
-        {
+        let mut only_page = None;
+        if is_first && self.options.mode == BackupMode::AwaitAndFollow {
+            let unborn = &mut self.wal_mode.unborn;
+            if size.1 == 1 {
+                *unborn = Some((first_page, unborn.take().map_or(self.now, |(_, since)| since)));
+            }
+            if unborn.is_some() && at_end.has_grown_from_one_page()? {
+                only_page = unborn.take().map(|(page, _)| page);
+            }
             // Turso makes each database in WAL mode, and an application may ask for MVCC mode next.
-            let since = self.wal_mode.unborn.take().map_or(self.now, |(_, since)| since);
-            self.wal_mode.unborn = Some((first_page, since));
-            if self.now < since + JUST_CREATED {
+            if size.1 == 1
+                && !self.is_ending
+                && unborn.as_ref().is_some_and(|(_, since)| self.now < *since + JUST_CREATED)
+            {
                 return Err(HistoryError::unsupported(
                     &self.database,
                     "it has no table yet",
@@ -79,10 +84,8 @@ impl Session {
                 .into());
             }
         }
-        (self.has_seen_database, self.log_path) = (true, Some(at_end.wal_path().to_owned()));
-        let unborn = self.wal_mode.unborn.take().map(|(page, _)| page);
-        let only_page =
-            if unborn.is_some() && at_end.has_grown_from_one_page()? { unborn } else { None };
+        (self.has_seen_database, self.log_path, self.wal_mode.unborn) =
+            (true, Some(at_end.wal_path().to_owned()), None);
         let is_just_created = only_page.is_some()
             || self.absent_at.take().is_some_and(|at| self.now < at + JUST_CREATED);
         self.note_start_of_watch(is_just_created)?;

@@ -13,6 +13,7 @@ use super::config::{Config, Mistake};
 use super::pattern::{Listed, modified, resolved};
 use super::plan::{self, Claims, Plan};
 use crate::exit::usage;
+use crate::monitor::Picture;
 use crate::output;
 
 /// A folder's time may be this coarse, so a listing counts only once the time is older.
@@ -99,6 +100,20 @@ impl Discovery {
             claims,
             listed,
             listed_at,
+        }
+    }
+
+    pub(super) fn picture(&self) -> Picture {
+        Picture {
+            parts: self.service.statuses(),
+            refused: self
+                .refused
+                .iter()
+                .map(|(path, reason)| format!("{}: {reason}", path.display()))
+                .collect(),
+            databases: self.served.len(),
+            is_file_refused: self.is_file_refused,
+            holder: self.holder.clone(),
         }
     }
 

@@ -15,11 +15,11 @@ use mvcc_log_service::{Candidate, Report, Service, Waiting};
 
 use super::config::{Config, Entry, Mistake};
 use super::discovery::{Checked, Discovery};
-use super::lock;
 use super::pattern::{Around, resolved};
 use super::plan::{self, Claims};
 use crate::commands::backup::tell;
 use crate::exit::usage;
+use crate::monitor::lock;
 use crate::place::NAME;
 use crate::progress::Bar;
 use crate::text::count;
@@ -243,12 +243,11 @@ impl<'a> Fleet<'a> {
         } else {
             String::new()
         };
-        match has_command {
-            true => {
-                Err(anyhow::Error::from(first)
-                    .context(format!("the command was not started{context}")))
-            }
-            false => Ok(output::warn(format_args!("{}{context}", advice::explain(&first.into())))),
+        if has_command {
+            let refusal = format!("the command was not started{context}");
+            return Err(anyhow::Error::from(first).context(refusal));
         }
+        output::warn(format_args!("{}{context}", advice::explain(&first.into())));
+        Ok(())
     }
 }

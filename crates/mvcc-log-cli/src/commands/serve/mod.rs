@@ -2,8 +2,6 @@ mod config;
 mod discovery;
 mod dry_run;
 mod fleet;
-mod http;
-mod metrics;
 mod pattern;
 mod plan;
 
@@ -11,7 +9,7 @@ use std::ffi::OsString;
 use std::net::TcpListener;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -22,11 +20,11 @@ use mvcc_log_service::{CommandEvent, Failure, Observer, Part, Report, Service};
 use self::config::{Config, Mistake};
 use self::discovery::{Checked, Discovery};
 use self::fleet::Fleet;
-use self::metrics::Picture;
 use super::backup::{stand_by_again, tell};
 use crate::exit::{Exit, usage};
+use crate::monitor::lock;
 use crate::text::count;
-use crate::{advice, keeper, output, signals};
+use crate::{advice, keeper, monitor, output, signals};
 
 /// How often signals and folders are looked at.
 const TICK: Duration = Duration::from_millis(200);
@@ -136,7 +134,7 @@ impl Serve {
         };
         stand_by_if_fenced()?;
         service.wind_down(&stop);
-        let picture = Picture::of(&lock(&discovery));
+        let picture = lock(&discovery).picture();
         for failure in picture.failures() {
             output::warn(format_args!("still failing at the end: {failure}"));
         }
@@ -153,9 +151,8 @@ fn listen(config: &Config, discovery: &Arc<Mutex<Discovery>>) -> Result<()> {
     let Some((addresses, line)) = &config.listen else { return Ok(()) };
     let listener = TcpListener::bind(&addresses[..])
         .with_context(|| Mistake(*line, "cannot listen there".into()).in_file(&config.file))?;
-    output::note(format_args!("listening on http://{}", listener.local_addr()?));
     let discovery = discovery.clone();
-    Ok(http::serve(listener, move || Picture::of(&lock(&discovery)))?)
+    Ok(monitor::listen(listener, move || lock(&discovery).picture())?)
 }
 
 /// A file with a mistake changes nothing.
@@ -202,8 +199,4 @@ impl Observer for Terminal {
             Failure::Target(error) => error.into(),
         })
     }
-}
-
-fn lock(discovery: &Mutex<Discovery>) -> MutexGuard<'_, Discovery> {
-    discovery.lock().unwrap_or_else(PoisonError::into_inner)
 }

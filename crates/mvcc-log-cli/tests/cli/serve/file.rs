@@ -25,7 +25,7 @@ fn each_mistake_is_named_with_its_line_and_nothing_starts() {
         (changed("*.db", "[a.db"), 3, "path: "),
         (changed("backups/{name}", "backups/all"), 4, "used twice"),
         (changed("backups/{name}", "backups/{nme}"), 4, "placeholder"),
-        (changed("backups/{name}", "gs://me:hunter2@bucket/{name}"), 4, "kind of URL"),
+        (changed("backups/{name}", "r2://me:hunter2@bucket/{name}"), 4, "kind of URL"),
         (changed("{name}'\n\n", "{name}'\nretain = '7'\n"), 5, "with its unit"),
         (changed("{name}'\n\n", "{name}'\nretian = '7d'\n"), 5, "unknown key \"retian\""),
         (changed("{name}'\n\n", "{name}'\nkey-file = 'none'\n"), 5, "cannot read it"),

@@ -275,7 +275,7 @@ impl<'a> Comparison<'a> {
                 self.find_all_owners()?;
                 owner = self.owner_of(page)?;
             }
-            if let Some((table, (leaf, cell))) = owner {
+            if let Some((table, leaf, cell)) = owner {
                 let before = self.tables[table]
                     .0
                     .map_or(Ok(None), |root| self.sides[0].find(root, cell.rowid))?;
@@ -290,7 +290,7 @@ impl<'a> Comparison<'a> {
         Ok(())
     }
 
-    fn owner_of(&mut self, page: u32) -> Result<Option<(usize, (Node, Cell))>, HistoryError> {
+    fn owner_of(&mut self, page: u32) -> Result<Option<(usize, Node, Cell)>, HistoryError> {
         let Some(&rowid) = self.hints.owners.get(&page) else { return Ok(None) };
         for (table, &(_, root)) in self.tables.iter().enumerate() {
             let (Some((leaf, cell)), mut has_it) = (self.sides[1].find(root, rowid)?, false) else {
@@ -299,7 +299,7 @@ impl<'a> Comparison<'a> {
             self.sides[1]
                 .gather((&leaf, &cell), &mut self.rows[1], |other| has_it |= other == page)?;
             if has_it {
-                return Ok(Some((table, (leaf, cell))));
+                return Ok(Some((table, leaf, cell)));
             }
         }
         Ok(None)

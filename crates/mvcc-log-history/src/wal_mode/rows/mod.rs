@@ -117,9 +117,9 @@ impl Rows {
         let (refused, mut explained) = (refusal(&self.replay.path), None);
         let is_same = |part: std::ops::Range<usize>| old_first[part.clone()] == new_first[part];
         let mut earlier = Vec::new();
-        if !Arc::ptr_eq(&old_first, &new_first)
-            && !(is_same(SCHEMA_COOKIE) && is_same(DatabaseHeader::LEN..sides[1].usable_len))
-        {
+        let has_same_schema = Arc::ptr_eq(&old_first, &new_first)
+            || (is_same(SCHEMA_COOKIE) && is_same(DatabaseHeader::LEN..sides[1].usable_len));
+        if !has_same_schema {
             let pages = explained.insert(Vec::new());
             let entries = read_schema(sides[1], |page| pages.push(page))?;
             let origins = lineage(&self.objects, &entries, sides)?;

@@ -9,7 +9,6 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-use super::discovery::Discovery;
 use crate::text;
 
 /// A new database's first pages take a moment, which is no failure.
@@ -21,31 +20,20 @@ const TIME_FOR_COMMIT: Duration = Duration::from_secs(2);
 type Labels = [(&'static str, String); 2];
 
 /// The whole service at one moment.
-pub(super) struct Picture {
-    parts: Vec<Status>,
-    refused: Vec<String>,
-    databases: usize,
-    is_file_refused: bool,
+#[derive(Clone, Default)]
+pub(crate) struct Picture {
+    pub(crate) parts: Vec<Status>,
+    /// Why something is not served, or cannot follow.
+    pub(crate) refused: Vec<String>,
+    pub(crate) databases: usize,
+    pub(crate) is_file_refused: bool,
     /// Who has the archives, while this is a standby.
-    holder: Option<String>,
+    pub(crate) holder: Option<String>,
 }
 
 impl Picture {
-    pub(super) fn of(discovery: &Discovery) -> Self {
-        let refused =
-            discovery.refused.iter().map(|(path, reason)| format!("{}: {reason}", path.display()));
-        let (databases, is_file_refused) = (discovery.served.len(), discovery.is_file_refused);
-        Self {
-            parts: discovery.service.statuses(),
-            refused: refused.collect(),
-            databases,
-            is_file_refused,
-            holder: discovery.holder.clone(),
-        }
-    }
-
     /// One line for each part that is failing.
-    pub(super) fn failures(&self) -> Vec<String> {
+    pub(crate) fn failures(&self) -> Vec<String> {
         let failing = self.parts.iter().filter_map(|status| {
             let waiting =
                 if status.commit_wait.is_some() { "commits wait for the archive: " } else { "" };
@@ -65,7 +53,7 @@ impl Picture {
     }
 
     /// Whether every database that was found has a backup that works.
-    pub(super) fn is_backed_up(&self) -> bool {
+    pub(crate) fn is_backed_up(&self) -> bool {
         self.refused.is_empty()
             && self.parts.iter().all(|status| status.held.is_none() || failure(status).is_none())
     }
