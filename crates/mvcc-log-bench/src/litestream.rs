@@ -112,6 +112,20 @@ fn beside_sqlite(
     Ok((db, usage, bytes))
 }
 
+/// How many of the transactions write anything, as a second connection sees it.
+fn commits_among(transactions: &[&str]) -> Result<usize> {
+    let folder = scratch()?;
+    let path = folder.path().join("count.db");
+    let (writer, observer) = (open_sqlite(&path)?, open_sqlite(&path)?);
+    let mut versions: Vec<i64> = Vec::new();
+    for statements in transactions {
+        run_in_sqlite(&writer, statements)?;
+        versions.push(observer.query_row("PRAGMA data_version", [], |row| row.get(0))?);
+    }
+    versions.dedup();
+    Ok(versions.len())
+}
+
 /// The application of `--sqlite`: runs the statements in a file as fast as it can.
 pub(crate) fn sqlite_application(statements: &str, path: &str) -> Result<()> {
     let db = open_sqlite(Path::new(path))?;
@@ -135,7 +149,7 @@ fn in_wal_mode(
     )?;
     let events = String::from_utf8(ours("changes").arg(&archive).output()?.stdout)?;
     let commits = events.matches(r#"{"op":"commit""#).count();
-    ensure!(commits >= transactions.len(), "the archive has only {commits} commits");
+    ensure!(commits >= commits_among(transactions)?, "the archive has only {commits} commits");
     report(
         "WAL mode, processor time",
         us.on_processor(),

@@ -21,6 +21,7 @@ macro_rules! run_suite {
     ($module:ident, $sink:ty, $($test:ident),*) => {
         mod $module {
             run_suite!(@tests $sink, kills_lose_and_double_nothing, no_file_has_a_hidden_value);
+            run_suite!(@tests $sink, a_backup_of_sqlite_feeds_it);
             run_suite!(@tests $sink, the_log_tells_of_the_run_and_of_no_value, $($test),*);
         }
     };

@@ -127,3 +127,21 @@ pub(crate) fn serve_sends_each_event_once<S: Driven>() {
     sink.assert_holds("r", source.engine.contents());
     sink.assert_exact("r", &folder.join("backups/app"));
 }
+
+pub(crate) fn a_backup_of_sqlite_feeds_it<S: Driven>() {
+    let (sink, folder) = (S::start(), tempfile::tempdir().unwrap());
+    let (path, archive) = (folder.path().join("app.db"), folder.path().join("archive"));
+    let db = rusqlite::Connection::open(&path).unwrap();
+    let steps = [
+        "PRAGMA journal_mode = WAL; CREATE TABLE t(id INTEGER PRIMARY KEY, v TEXT); INSERT INTO t VALUES(1, 'a'), (2, 'b')",
+        "INSERT INTO t VALUES(3, 'c'); UPDATE t SET v = 'z' WHERE id = 1; VACUUM",
+        "ALTER TABLE t ADD COLUMN n INT; DELETE FROM t WHERE id = 2; UPDATE t SET n = id * 10",
+    ];
+    for step in steps {
+        db.execute_batch(step).unwrap();
+        mvcc_log!["backup", path, archive].ok();
+        sink.replicate(&archive, "r").ok();
+    }
+    let rows = Vec::from_iter(sink.tables("r").remove("t").unwrap().into_values());
+    assert_eq!(serde_json::json!(rows), serde_json::json!([[1, "z", 10], [3, "c", 30]]));
+}

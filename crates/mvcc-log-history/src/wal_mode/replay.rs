@@ -231,7 +231,13 @@ impl Replay {
                 (Some(Value::Blob(delta)), Some(number)) => {
                     let old = pages.get(number).map_err(&unread)?;
                     let mut page = Arc::<[u8]>::from(&*old);
-                    delta::apply(&old, delta, Arc::make_mut(&mut page)).ok_or_else(unfit)?;
+                    let mut failure = None;
+                    let source = |number| {
+                        let number = Some(number).filter(|it| (1..=pages.page_count).contains(it))?;
+                        pages.get(number).map_err(|error| failure = Some(error)).ok()
+                    };
+                    delta::apply(&old, delta, Arc::make_mut(&mut page), source)
+                        .ok_or_else(|| failure.map_or_else(unfit, &unread))?;
                     page
                 }
                 _ => return Err(unfit()),

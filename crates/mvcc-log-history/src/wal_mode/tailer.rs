@@ -26,6 +26,8 @@ const MAX_CHANGED_LEN: usize = 12 << 20;
 const MAX_LOG_LEN: u64 = 48 << 20;
 /// It also ends if nothing is committed for a while, unless it takes so little memory.
 const QUIET: (Duration, usize) = (Duration::from_secs(60), 256 << 10);
+/// In a commit with more pages than this, most are new ones, and searching the old ones for their bytes would not pay.
+const MAX_SEARCHED_LEN: usize = 256 << 10;
 const RUN_MEMORY: usize = 4 << 20;
 /// A look may be so much later than planned, and still count as watching.
 const LATENESS: Duration = Duration::from_secs(2);
@@ -106,11 +108,12 @@ struct Framer {
     ops: Vec<u8>,
     record: Vec<u8>,
     delta: Vec<u8>,
+    sources: delta::Sources,
 }
 
 impl PageTailer {
     pub(super) fn new(commits: Commits, generation: PagedGeneration, is_encrypted: bool) -> Self {
-        let (earlier, is_spoiled, has_left_mode, generations, ops, record, delta) =
+        let (earlier, is_spoiled, has_left_mode, generations, ops, record, delta, sources) =
             Default::default();
         let frames = Framer {
             generation,
@@ -122,6 +125,7 @@ impl PageTailer {
             ops,
             record,
             delta,
+            sources,
         };
         Self {
             commits,
@@ -276,7 +280,8 @@ impl PageTailer {
 
     pub(crate) fn rest(&mut self) {
         self.commits.rest();
-        (self.frames.ops, self.frames.record, self.frames.delta) = Default::default();
+        let Framer { ops, record, delta, sources, .. } = &mut self.frames;
+        (*ops, *record, *delta, *sources) = Default::default();
     }
 }
 
@@ -325,7 +330,7 @@ impl Framer {
                 self.generation.changed.insert(number, page.into())
             })?;
         } else {
-            commit.for_each_page(|number, page| self.add_page(number, page))?;
+            self.add_pages(commit)?;
             frame.begin(commit_ts, op_count, self.ops.len() as u64)?;
         }
         frame.write(&self.ops)?;
@@ -335,26 +340,41 @@ impl Framer {
         Ok(())
     }
 
-    fn add_page(&mut self, number: u32, page: &[u8]) -> io::Result<()> {
-        let changed = &mut self.generation.changed;
-        match changed.get_mut(number) {
-            Some(old) if !self.is_encrypted => {
-                delta::encode(old, page, &mut self.delta);
-                old.copy_from_slice(page);
-            }
-            _ => {
-                match changed
-                    .get(number)?
-                    .or(self.earlier.get(number)?)
-                    .filter(|_| !self.is_encrypted)
-                {
-                    Some(old) => delta::encode(&old, page, &mut self.delta),
-                    None => page.clone_into(&mut self.delta),
+    /// Adds an op for each of a commit's pages. Those that have changed much are put together from old ones.
+    fn add_pages(&mut self, commit: &Commit<'_>) -> io::Result<()> {
+        let Self { generation, earlier, sources, record, ops, delta, .. } = self;
+        let (changed, mut reshaped) = (&mut generation.changed, Vec::new());
+        let is_small = commit.pages.len() * commit.page_size <= MAX_SEARCHED_LEN;
+        let most_new = if is_small { commit.page_size / 8 } else { usize::MAX };
+        commit.for_each_page(|number, page| {
+            let old = match changed.get(number)? {
+                _ if self.is_encrypted => None,
+                None => earlier.get(number)?,
+                old => old,
+            };
+            match old {
+                Some(old) if delta::encode(&old, page, most_new, delta) => {
+                    push_op(Rowid(number.into()), Value::Blob(delta), (record, ops));
                 }
-                changed.insert(number, page.into())?;
+                old => {
+                    old.into_iter().for_each(|old| sources.add(number, old));
+                    reshaped.push(number);
+                }
             }
-        }
-        push_op(Rowid(number.into()), Value::Blob(&self.delta), (&mut self.record, &mut self.ops));
+            match changed.get_mut(number) {
+                Some(kept) => kept.copy_from_slice(page),
+                None => changed.insert(number, page.into())?,
+            }
+            Ok(())
+        })?;
+        commit.for_each_page(|number, page| {
+            if reshaped.binary_search(&number).is_ok() {
+                sources.encode(page, delta);
+                push_op(Rowid(number.into()), Value::Blob(delta), (record, ops));
+            }
+            Ok(())
+        })?;
+        sources.clear();
         Ok(())
     }
 

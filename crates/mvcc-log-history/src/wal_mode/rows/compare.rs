@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use foldhash::{HashMap, HashSet};
 
-use super::tree::{Cells, Node, Side};
+use super::tree::{Cells, ChangedParts, Node, Side};
 use crate::HistoryError;
 use crate::database::page::Cell;
 use crate::database::wal::word;
@@ -188,6 +188,7 @@ impl<'a> Comparison<'a> {
         visit: &mut Visit<'_>,
     ) -> Result<(), HistoryError> {
         let (mut old, mut new) = (Cells::of(self.sides[0], old), Cells::of(self.sides[1], new));
+        let mut changed = ChangedParts::default();
         loop {
             let (before, after) = (old.peek()?, new.peek()?);
             let order = match (&before, &after) {
@@ -212,6 +213,9 @@ impl<'a> Comparison<'a> {
             }
             if order.is_ge() {
                 new.pass();
+            }
+            if is_same && !self.has_suspects {
+                old.pass_unchanged(&mut new, &mut changed);
             }
         }
     }

@@ -9,6 +9,7 @@ use mvcc_log_crypto::Sealer;
 
 use crate::database::page::{Cell, Kind, cell_at};
 use crate::database::wal::word;
+use crate::wal_mode::delta::differ;
 use crate::wal_mode::pages::{Overlay, Page, PageSet};
 use crate::{ErrorKind, HistoryError};
 
@@ -46,6 +47,13 @@ pub(super) struct Node {
 }
 
 impl Node {
+    /// Where the cells of a leaf start, from this one on.
+    fn starts(&self, index: usize) -> &[[u8; 2]] {
+        let list = self.page[self.header_at + 8..].as_chunks().0;
+        list.get(index..self.len).unwrap_or_default()
+    }
+
+    #[inline]
     fn cell(&self, index: usize) -> Option<Cell> {
         let pointer = self.header_at + if self.kind.is_leaf { 8 } else { 12 } + 2 * index;
         let start = u16::from_be_bytes(*self.page.get(pointer..)?.first_chunk()?);
@@ -287,5 +295,53 @@ impl<'a> Cells<'a> {
 
     pub(super) fn pass(&mut self) {
         (self.next, self.index) = (None, self.index + 1);
+    }
+
+    /// Where both stand in versions of one leaf, passes the cells that lie in the same place and in unchanged bytes.
+    /// Most commits change one cell of a leaf, so this saves reading the others.
+    pub(super) fn pass_unchanged(&mut self, other: &mut Self, changed: &mut ChangedParts) {
+        let (Some(old), Some(new)) = (&self.leaf, &other.leaf) else { return };
+        if old.number != new.number || old.usable_len != new.usable_len {
+            return;
+        }
+        if changed.page != old.number {
+            *changed = ChangedParts::between(old, new);
+        }
+        let is_unchanged = |(start, other): &(&[u8; 2], &[u8; 2])| {
+            start == other && changed.spares(&old.page, u16::from_be_bytes(**start).into())
+        };
+        let starts = old.starts(self.index).iter().zip(new.starts(other.index));
+        let count = starts.take_while(is_unchanged).count();
+        (self.index, other.index) = (self.index + count, other.index + count);
+    }
+}
+
+/// Which of a leaf's 64 equal parts differ between two versions.
+#[derive(Default)]
+pub(super) struct ChangedParts {
+    page: u32,
+    bits: u64,
+}
+
+impl ChangedParts {
+    fn between(old: &Node, new: &Node) -> Self {
+        let part_len = old.page.len() / 64;
+        let parts = old.page.chunks_exact(part_len).zip(new.page.chunks_exact(part_len));
+        let bits = parts.rfold(0, |bits, (old, new)| bits << 1 | u64::from(differ(old, new)));
+        Self { page: old.number, bits }
+    }
+
+    /// Whether the cell at `start` is short and lies wholly in unchanged parts.
+    fn spares(&self, page: &[u8], start: usize) -> bool {
+        /// Its length, its rowid and the number of an overflow page.
+        const MOST_OVERHEAD: usize = 2 + 9 + 4;
+        let payload_len = match page.get(start..) {
+            Some(&[len @ ..0x80, ..]) => usize::from(len),
+            Some(&[high, low @ ..0x80, ..]) => usize::from(high & 0x7f) << 7 | usize::from(low),
+            _ => return false,
+        };
+        let shift = page.len().trailing_zeros() - 6;
+        let (first, last) = (start >> shift, ((start + payload_len + MOST_OVERHEAD) >> shift).min(63));
+        self.bits << (63 - last) >> (63 - last + first) == 0
     }
 }
