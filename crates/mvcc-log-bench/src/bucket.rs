@@ -22,6 +22,8 @@ const COMMITS: usize = 40;
 const TENANTS: usize = 1000;
 /// Names Litestream's extension for SQLite.
 const VFS_VARIABLE: &str = "MVCC_LOG_LITESTREAM_VFS";
+/// Litestream fails if this is set, and the server here has no TLS.
+const CA_VARIABLE: &str = "AWS_CA_BUNDLE";
 
 fn distant(server: &Server) -> Proxy {
     let proxy = Proxy::counting(server.port());
@@ -125,10 +127,12 @@ pub(crate) fn lookup() -> Result<()> {
             .args(["replicate", "-once"])
             .arg(&their_db)
             .arg(&url)
+            .env_remove(CA_VARIABLE)
             .envs(server.environment()),
     )?;
 
     let ask = |mut command: Command| {
+        command.env_remove(CA_VARIABLE);
         let printed = command.current_dir(folder.path()).envs(server.environment()).output()?;
         ensure!(String::from_utf8_lossy(&printed.stdout).contains("1000"), "{printed:?}");
         process(&mut command)

@@ -179,7 +179,7 @@ fn in_wal_mode(
         backed_up,
         "the application alone",
         alone,
-        Goal::Within(1.0 / 0.9),
+        Goal::Within(1.11),
     );
     report("WAL mode, changes", changes, "SQLite writing it", alone, Goal::Faster(5.0));
     Ok(())

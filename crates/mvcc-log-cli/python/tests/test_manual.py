@@ -1,7 +1,7 @@
 """Runs the manual's guides from start to end, each in an empty folder and one shell.
 
-A page's fenced blocks are its steps. `sh` is run. `python` is saved under the name in its first line, a
-comment. `text` is what the step before has to print on standard output, where … stands for anything.
+A page's fenced blocks are its steps. `sh` is run. Any other language is saved under the name in its first line,
+a comment. `text` is what the step before has to print on standard output, where … stands for anything.
 Indented blocks are not run.
 """
 
@@ -16,9 +16,11 @@ import pytest
 from support import connect, eventually
 
 ROOT = Path(__file__).parents[4]
-GUIDES = ["README.md", "docs/backup.md", "docs/reporting.md", "docs/search-index.md", "docs/old-rows.md", "docs/past.md"]
+PAGES = ["backup", "wal-mode", "failover", "fleet", "reporting", "search-index", "old-rows", "past"]
+GUIDES = ["README.md", *(f"docs/{name}.md" for name in PAGES)]
 # The wheel is installed already, and its binary stands in for the one that cargo would build.
 INSTALLING = re.compile(r"^(cargo|pip) install .*\n", re.MULTILINE)
+RUNNING = "cargo run -p mvcc-log-cli --"
 SEPARATOR = "-- end of step --\n"
 
 
@@ -33,7 +35,7 @@ def run_guide(page, folder):
         if language == "text":
             expectations[-1] = body
         elif language == "sh":
-            script += f"echo '{SEPARATOR.strip()}'\n{INSTALLING.sub('', body)}"
+            script += f"echo '{SEPARATOR.strip()}'\n{INSTALLING.sub('', body).replace(RUNNING, 'mvcc-log')}"
             expectations.append("")
         else:
             (folder / body.split()[1]).write_text(body, "utf-8")

@@ -157,7 +157,8 @@ pub(super) fn apply(
     let mut at = 0usize;
     while !delta.is_empty() {
         let step: u64 = take(&mut delta)?;
-        let len = if step == COPIED { take(&mut delta)? } else { usize::try_from(step >> 2).ok()? };
+        let len =
+            if step == COPIED { take(&mut delta)? } else { usize::try_from(step >> 2).ok()? };
         let part = page.get_mut(at..at.checked_add(len)?)?;
         match step & 3 {
             _ if step == COPIED => {
@@ -207,7 +208,8 @@ mod tests {
             let (unknown, source) = ([9; 512], |number| (number == 7).then(|| old[..].into()));
             page.fill(9);
             assert!(
-                delta == new || (apply(&unknown, &delta, &mut page, source).is_some() && page == new),
+                delta == new
+                    || (apply(&unknown, &delta, &mut page, source).is_some() && page == new),
                 "{round}"
             );
         }

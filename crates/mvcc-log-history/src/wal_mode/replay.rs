@@ -233,7 +233,8 @@ impl Replay {
                     let mut page = Arc::<[u8]>::from(&*old);
                     let mut failure = None;
                     let source = |number| {
-                        let number = Some(number).filter(|it| (1..=pages.page_count).contains(it))?;
+                        let number =
+                            Some(number).filter(|it| (1..=pages.page_count).contains(it))?;
                         pages.get(number).map_err(|error| failure = Some(error)).ok()
                     };
                     delta::apply(&old, delta, Arc::make_mut(&mut page), source)

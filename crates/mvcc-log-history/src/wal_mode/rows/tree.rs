@@ -341,7 +341,8 @@ impl ChangedParts {
             _ => return false,
         };
         let shift = page.len().trailing_zeros() - 6;
-        let (first, last) = (start >> shift, ((start + payload_len + MOST_OVERHEAD) >> shift).min(63));
+        let (first, last) =
+            (start >> shift, ((start + payload_len + MOST_OVERHEAD) >> shift).min(63));
         self.bits << (63 - last) >> (63 - last + first) == 0
     }
 }
