@@ -138,7 +138,9 @@ impl StreamOptions {
             patience: self.limits.patience,
             poll: self.poll,
             crosses_breaks: false,
-            key_of: crate::schema::key_of,
+            sql: crate::schema::SQL_READER,
+            wants_recent_commits: !self.columns.is_empty()
+                || self.filter.excluded().next().is_some(),
             wants_past: false,
             // Old rows are looked up in the pages for as long as the stream lasts.
             snapshot_in_place: self.snapshot_in_place && (self.keeps_state || !self.before_images),

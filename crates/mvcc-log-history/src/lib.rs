@@ -42,7 +42,7 @@ pub use live::{
 };
 #[doc(hidden)]
 pub use mvcc_log_store::lock;
-pub use options::{HistoryOptions, KeyOf, Progress, Start, TableChoice};
+pub use options::{HistoryOptions, Progress, SqlReader, Start, TableChoice};
 pub use plan::{Feed, Generation, History, LateFingerprint, Past, Plan, Snapshot, Turn, Warning};
 pub use position::Position;
 pub use position::text::ParsePositionError;

@@ -57,8 +57,11 @@ pub struct HistoryOptions {
     pub crosses_breaks: bool,
     /// The tables that a snapshot has to have; all if `None`.
     pub tables: Option<TableChoice>,
-    /// Gives the deletes that are worked out from pages their keys.
-    pub key_of: KeyOf,
+    /// Reads the SQL of tables whose rows are worked out from pages.
+    pub sql: SqlReader,
+    /// In WAL mode, whether the latest snapshot is that of its generation's start, with the commits since after it, as
+    /// it always is in MVCC mode. What is hidden has to be followed through their renames and copies.
+    pub wants_recent_commits: bool,
     /// Whether a plan is to have its [`Past`](crate::Past).
     pub wants_past: bool,
     /// Whether a snapshot of a large database at rest may read the file where it is, and fail if that is written.
@@ -78,7 +81,12 @@ impl Default for HistoryOptions {
             patience: Duration::from_secs(30),
             poll: None,
             tables: None,
-            key_of: |_| Some(Vec::new()),
+            sql: SqlReader {
+                key_of: |_| Some(Vec::new()),
+                column_count: |_| 0,
+                from_sqlite: |_| None,
+            },
+            wants_recent_commits: false,
             wants_past: false,
             snapshot_in_place: false,
             crosses_breaks: false,
@@ -124,5 +132,13 @@ impl Progress {
     }
 }
 
-/// The places of a table's primary key in its records; `None` if that is the rowid.
-pub type KeyOf = fn(&crate::SchemaEntry) -> Option<Vec<usize>>;
+/// What this crate, which parses no SQL, has to be told of a table in WAL mode.
+#[derive(Debug, Clone, Copy)]
+pub struct SqlReader {
+    /// The places of its primary key in its records; `None` if that is the rowid.
+    pub key_of: fn(&crate::SchemaEntry) -> Option<Vec<usize>>,
+    /// How many columns it stores.
+    pub column_count: fn(&crate::SchemaEntry) -> usize,
+    /// A statement that SQLite has stored, as Turso needs it to mean the same; `None` if it does already.
+    pub from_sqlite: fn(&str) -> Option<String>,
+}

@@ -222,7 +222,7 @@ impl Database {
         let (cause, remedy) = match self.unreadable.iter().find(is_missing) {
             Some((name, why)) => (
                 format!("SQLite, which runs the query, cannot read {name:?}: {why}"),
-                "restore the database and ask Turso",
+                "restore the database and ask its engine",
             ),
             None if missing.is_some() => (said, "sqlite_schema lists those of that commit"),
             None => (

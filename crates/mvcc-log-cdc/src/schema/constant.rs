@@ -72,7 +72,7 @@ fn evaluate(expression: &Expr) -> Option<Constant> {
     })
 }
 
-fn number(literal: &str) -> Option<Constant> {
+pub(super) fn number(literal: &str) -> Option<Constant> {
     match literal.strip_prefix("0x").or(literal.strip_prefix("0X")) {
         Some(digits) => {
             u64::from_str_radix(digits, 16).ok().map(|bits| Constant::Integer(bits as i64))
@@ -81,7 +81,7 @@ fn number(literal: &str) -> Option<Constant> {
     }
 }
 
-fn decimal(text: &str) -> Option<Constant> {
+pub(super) fn decimal(text: &str) -> Option<Constant> {
     // Rust also parses "inf" and "nan", which are text in SQL.
     if !text.bytes().all(|byte| byte.is_ascii_digit() || b"+-.eE".contains(&byte)) {
         return None;

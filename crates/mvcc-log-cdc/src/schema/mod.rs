@@ -6,11 +6,14 @@ mod constant;
 mod custom_type;
 mod definition;
 mod flaw;
+mod from_sqlite;
 mod json_check;
 mod mentions;
 mod parse;
 mod table;
 mod user_types;
+
+use mvcc_log_history::{SchemaEntry, SqlReader};
 
 pub(crate) use catalog::{Catalog, TableEntry, needs_database};
 pub use change::{SchemaChange, SchemaObject};
@@ -23,11 +26,20 @@ pub use parse::{parse_statement, sql_tokens, with_enclosed_defaults};
 pub use table::{Affinity, Column, Table};
 pub(crate) use user_types::{OlderRows, Undecodable, UserTypes};
 
-/// See [`mvcc_log_history::KeyOf`].
-pub(crate) fn key_of(entry: &mvcc_log_history::SchemaEntry) -> Option<Vec<usize>> {
-    let parse =
-        |id| parse::parse_table(id, &entry.name, entry.sql.as_deref()?, &UserTypes::default()).ok();
-    match entry.id().and_then(parse) {
+/// What `history` has to know of SQL to work rows out from pages.
+pub(crate) const SQL_READER: SqlReader =
+    SqlReader { key_of, column_count, from_sqlite: from_sqlite::respelled };
+
+fn table_of(entry: &SchemaEntry) -> Option<Table> {
+    Table::parse(entry.id()?, &entry.name, entry.sql.as_deref()?).ok()
+}
+
+fn column_count(entry: &SchemaEntry) -> usize {
+    table_of(entry).map_or(0, |table| table.known_columns().len())
+}
+
+fn key_of(entry: &SchemaEntry) -> Option<Vec<usize>> {
+    match table_of(entry) {
         Some(table) => table.rowid_alias().is_none().then(|| table.key().to_vec()),
         None => Some(Vec::new()),
     }

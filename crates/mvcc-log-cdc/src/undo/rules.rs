@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use mvcc_log_format::ObjectKind;
-use turso_parser::ast::{ColumnConstraint, RefAct, RefArg, Stmt, TriggerEvent};
+use turso_parser::ast::{ColumnConstraint, RefAct, RefArg, Stmt, TriggerCmd, TriggerEvent};
 
 use super::sql::{Spelling, is_same};
 use crate::schema::{TableDefinition, listed_name, lower_case, names_in};
@@ -157,6 +157,21 @@ pub(super) fn depths(tables: &[String], references: &[Reference]) -> HashMap<Str
         }
     }
     depths
+}
+
+/// Whether a trigger writes only to virtual tables, as one that keeps a full-text index does.
+pub(super) fn keeps_virtual_table(trigger: &SchemaObject, objects: &[SchemaObject]) -> bool {
+    let Some(Ok(Stmt::CreateTrigger { commands, .. })) = trigger.sql().map(parse_statement) else {
+        return false;
+    };
+    commands.iter().all(|command| match command {
+        TriggerCmd::Insert { tbl_name, .. }
+        | TriggerCmd::Update { tbl_name, .. }
+        | TriggerCmd::Delete { tbl_name, .. } => objects
+            .iter()
+            .any(|it| it.is_virtual_table() && it.name().eq_ignore_ascii_case(tbl_name.as_str())),
+        TriggerCmd::Select(_) => false,
+    })
 }
 
 /// The kind of statement that fires a trigger.

@@ -126,6 +126,8 @@ impl<'a> Script<'a> {
     /// The triggers of each table on which one would fire. They go together, so that their order stays.
     fn triggers<'o>(&self, objects: &'o [SchemaObject]) -> Vec<&'o SchemaObject> {
         let triggers = objects.iter().filter(|object| object.kind() == ObjectKind::Trigger);
+        // No statement puts a virtual table back, so its own triggers have to.
+        let triggers = triggers.filter(|trigger| !rules::keeps_virtual_table(trigger, objects));
         let fires = |trigger: &&SchemaObject| {
             let verbs = self.table(trigger.table_name()).map(|table| &table.verbs);
             verbs.is_some_and(|verbs| {

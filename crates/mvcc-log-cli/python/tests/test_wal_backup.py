@@ -155,10 +155,10 @@ def test_a_writer_outside_the_command_is_never_missed_in_silence():
 def test_a_follower_keeps_up_with_sqlite_and_lets_its_wal_begin_anew():
     alone("sqlite", TABLE)
     with Process(*SHELL, "sqlite", "app.db") as application:
-        application.run(INSERT)
+        application.run("PRAGMA user_version = 1")
         with ours("backup", "app.db", "archive", "--follow") as backup:
-            eventually(lambda: count_in("archive") == 1)
-            application.run(*[INSERT] * 3000, CHECKPOINT, INSERT)
+            eventually(lambda: count_in("archive") == 0)
+            application.run(*[INSERT] * 3001, CHECKPOINT, INSERT)
             assert Path("app.db-wal").stat().st_size < 100_000
             application.finish()
             # Each of these would remove the WAL as it closes.
@@ -168,6 +168,22 @@ def test_a_follower_keeps_up_with_sqlite_and_lets_its_wal_begin_anew():
             backup.finish()
     assert count_in("archive") == 3007
     assert breaks() or assert_whole("sqlite")
+
+
+@both_engines
+def test_a_follower_lets_go_of_a_database_that_nobody_else_has_open(engine):
+    def has_it_to_itself():
+        script = "PRAGMA locking_mode = EXCLUSIVE\n" * (engine == "sqlite") + f"{INSERT}\n"
+        return subprocess.run([*SHELL, engine, "app.db"], input=script, text=True, capture_output=True).stderr == ""
+
+    alone(engine, TABLE)
+    with Process(*SHELL, "sqlite", "app.db") as reader:
+        reader.run("SELECT * FROM t")
+        with ours("backup", "app.db", "archive", "--follow"):
+            eventually(lambda: count_in("archive") == 0)
+            reader.finish()
+            eventually(has_it_to_itself)
+            eventually(lambda: count_in("archive") == 1)
 
 
 def test_a_switch_of_mode_goes_on_in_the_same_archive():

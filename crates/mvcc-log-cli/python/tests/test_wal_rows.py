@@ -33,6 +33,11 @@ def altered(rows, old, new):
     return {rowid: {name: row.get(former.get(name, name), 7) for name in new} for rowid, row in rows.items()}
 
 
+def is_moved_or_filled(change, engine):
+    """VACUUM gives rows with no INTEGER PRIMARY KEY new rowids, and Turso's writes out the defaults of added columns."""
+    return "id" not in (change.key or {}) or (engine == "turso" and change.row == change.old_row and [*change.row.values()][-1] == 7)
+
+
 def fold(tables, transaction):
     """Applies a transaction as a strict consumer would."""
     schema = [change for change in transaction.schema_changes if change.type == "table"]
@@ -65,7 +70,7 @@ def test_restores_events_and_replicas_equal_the_engines_own_rows(engine, seed, t
     states, tables, positions = pickle.loads(out.read_bytes()), {}, {}
     for transaction in mvcc_log.changes(archive, before_images=True):
         is_vacuum = not transaction.schema_changes and all(change.table != "step" for change in transaction.changes)
-        assert not is_vacuum or all("id" not in (change.key or {}) for change in transaction.changes)
+        assert not is_vacuum or all(is_moved_or_filled(change, engine) for change in transaction.changes)
         fold(tables, transaction)
         number = next((row["number"] for row in tables.get("step", {}).values()), -1)
         if number >= 0 and number not in positions:

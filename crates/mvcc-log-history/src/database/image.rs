@@ -141,6 +141,11 @@ impl DatabaseImage {
         self.header[18..20] == MVCC_VERSIONS
     }
 
+    pub(crate) fn is_by_sqlite(&self) -> Result<bool, HistoryError> {
+        let mut first = Vec::new();
+        self.read_page(1, &mut first).map(|()| crate::wal_mode::is_by_sqlite(&first))
+    }
+
     pub(crate) fn sealer(&self) -> Option<&Sealer> {
         self.sealer.as_ref()
     }

@@ -102,6 +102,7 @@ impl History {
         }
         if first.is_paged() {
             let (first, position) = match start {
+                Start::LatestSnapshot if self.options.wants_recent_commits => (first, None),
                 Start::LatestSnapshot if last == Some(first.sequence()) => {
                     (first, self.options.until)
                 }

@@ -36,7 +36,7 @@ impl History {
                 "it has changed since the position, and in WAL mode only a backup has its commits";
             return Err(HistoryError::new(ErrorKind::Gap, path, cause, Remedy::TakeSnapshot));
         }
-        Ok(self.plan_on(self.generation_on(&snapshot, position), snapshot, start))
+        Ok(self.plan_on(self.generation_on(&snapshot, position)?, snapshot, start))
     }
 
     /// The pages at `position`; `None` unless the source is in WAL mode there.
@@ -67,18 +67,19 @@ impl History {
 
     fn generation_on(
         &self,
-        Snapshot { image, base, .. }: &Snapshot,
+        snapshot: &Snapshot,
         start: Position,
-    ) -> Generation {
+    ) -> Result<Generation, HistoryError> {
+        let Snapshot { image, base, .. } = snapshot;
         let mut generation = Generation::bare(image.path(), &self.options.reader);
         generation.reader_options.cipher = base.cipher;
-        Generation {
-            schema: Some(shown(&base.schema)),
+        Ok(Generation {
+            schema: Some(shown(snapshot, self.options.sql)?),
             types: BaseTypes::Known(base.types.clone()),
             start,
             is_made: true,
             ..generation
-        }
+        })
     }
 
     fn plan_on(&self, generation: Generation, snapshot: Snapshot, start: Start) -> Plan {
@@ -117,7 +118,7 @@ impl History {
         let replay =
             archive.replay(Point { sequence: generation.sequence(), position }, is_whole)?;
         let snapshot = replay.snapshot(&self.options)?;
-        let made = self.generation_on(&snapshot, replay.position());
+        let made = self.generation_on(&snapshot, replay.position())?;
         let input = Rows::input(replay, &snapshot, hints.clone(), &self.options)?;
         let feed = Feed(Supply::Archive(Place::of(archive, generation).with_hints(hints)));
         Ok((

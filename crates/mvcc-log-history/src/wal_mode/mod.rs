@@ -36,3 +36,9 @@ pub fn is_in_wal_mode(path: &Path) -> bool {
 pub(crate) fn says_wal_mode(first_page: &[u8]) -> bool {
     first_page.get(18..20) == Some(&[2, 2])
 }
+
+/// Whether SQLite was the last to write this header. Turso puts its version where SQLite repeats its count of changes.
+pub(crate) fn is_by_sqlite(first_page: &[u8]) -> bool {
+    use crate::database::wal::word;
+    word(first_page, 92) != word(first_page, 96)
+}

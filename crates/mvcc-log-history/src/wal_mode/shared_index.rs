@@ -4,6 +4,7 @@
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use mvcc_log_reader::ReadAt;
 
@@ -17,6 +18,9 @@ const SHARED: (i64, i64) = ((1 << 30) + 2, 510);
 const NO_MARK: u32 = u32::MAX;
 /// Checkpoints begin at 1,000 frames by default, and the WAL has to be free to begin anew then.
 const LOCKED_FRAMES: u32 = 500;
+/// The locks outlast the application's connections by this long, for one that connects anew for each request. Kept for
+/// good, they would fail a program that wants the database to itself.
+const TIME_ALONE: Duration = Duration::from_secs(1);
 
 pub(super) struct SharedIndex {
     database: PathBuf,
@@ -24,6 +28,8 @@ pub(super) struct SharedIndex {
     /// The database and this file, while they are locked.
     locked: Option<[File; 2]>,
     pub(super) is_reader: bool,
+    /// When another process was last known to use the file, and the WAL's salts and length then.
+    used: Option<(Instant, (u64, u32))>,
 }
 
 /// What the file says.
@@ -38,7 +44,13 @@ impl SharedIndex {
     pub(super) fn of(database: &Path) -> Self {
         let mut path = database.as_os_str().to_owned();
         path.push("-shm");
-        Self { database: database.to_owned(), path: path.into(), locked: None, is_reader: false }
+        Self {
+            database: database.to_owned(),
+            path: path.into(),
+            locked: None,
+            is_reader: false,
+            used: None,
+        }
     }
 
     /// `None` unless a process uses it. The next one then recovers every commit that the WAL has.
@@ -70,6 +82,14 @@ impl SharedIndex {
         }
         self.locked = self.locked.take().or_else(|| self.lock());
         let (Some([_, file]), Some(now)) = (&self.locked, self.read()) else { return };
+        let state = (now.salts, now.frames);
+        match self.used.filter(|&(_, then)| then == state && !locks::is_taken(file, IN_USE)) {
+            Some((at, _)) if at.elapsed() > TIME_ALONE => {
+                return self.keep_locks(false, is_settled);
+            }
+            Some(_) => {}
+            None => self.used = Some((Instant::now(), state)),
+        }
         let wants = now.frames < LOCKED_FRAMES
             && now.mark == NO_MARK
             && !(now.checkpointed > 0 && is_settled);
@@ -81,7 +101,9 @@ impl SharedIndex {
     /// Only while a process uses the file: one that is left from before a crash must not be kept alive.
     fn lock(&self) -> Option<[File; 2]> {
         let file = File::open(&self.path).ok().filter(|file| locks::is_taken(file, IN_USE))?;
-        let database = File::open(&self.database).ok()?;
+        let (database, mut header) = (File::open(&self.database).ok()?, [0; 100]);
+        // Turso cannot open a database that has any lock, so one that SQLite has only read gets none.
+        database.read_fully_at(&mut header, 0).ok().filter(|_| super::is_by_sqlite(&header))?;
         let is_locked = locks::share(&database, SHARED, true) && locks::share(&file, IN_USE, true);
         (is_locked && locks::is_taken(&file, IN_USE)).then_some([database, file])
     }

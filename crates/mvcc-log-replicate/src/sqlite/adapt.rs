@@ -5,8 +5,9 @@
 use mvcc_log_cdc::{Column, CustomType, ObjectKind, SchemaObject, Table, Value, parse_statement};
 use rusqlite::Connection;
 use turso_parser::ast::{
-    ColumnConstraint, ColumnDefinition, CreateTableBody, NamedColumnConstraint,
-    NamedTableConstraint, QualifiedName, SortedColumn, Stmt, TableConstraint, TableOptions, Type,
+    ColumnConstraint, ColumnDefinition, CreateTableBody, GeneratedColumnType,
+    NamedColumnConstraint, NamedTableConstraint, QualifiedName, SortedColumn, Stmt,
+    TableConstraint, TableOptions, Type,
 };
 use turso_parser::token::TokenType;
 
@@ -81,11 +82,16 @@ impl Trial {
     /// SQLite has to take the statement, and to agree on whether the key is the rowid.
     fn judge(&self, sql: &str, table: &Table) -> Result<(), String> {
         oldest::check(sql)?;
+        let computes = "SELECT 1 FROM pragma_table_xinfo(?) WHERE hidden = 3";
         let has_alias = "SELECT EXISTS(SELECT 1 FROM pragma_table_info(?1) WHERE pk)
                          AND NOT EXISTS(SELECT 1 FROM pragma_index_list(?1) WHERE origin = 'pk')";
-        let has_alias: bool =
-            self.run(&[sql], |db| db.query_row(has_alias, [table.name()], |row| row.get(0)))?;
-        if has_alias == table.rowid_alias().is_some() {
+        let (has_alias, computes): (bool, bool) = self.run(&[sql], |db| {
+            let has_alias = db.query_row(has_alias, [table.name()], |row| row.get(0))?;
+            Ok((has_alias, db.prepare(computes)?.exists([table.name()])?))
+        })?;
+        if computes {
+            Err("the column gets the values that the source has computed".into())
+        } else if has_alias == table.rowid_alias().is_some() {
             Ok(())
         } else {
             Err("SQLite would treat the key otherwise".into())
@@ -188,7 +194,11 @@ impl Draft<'_> {
             let is_core = |named: &NamedColumnConstraint| {
                 matches!(
                     named.constraint,
-                    ColumnConstraint::PrimaryKey { .. } | ColumnConstraint::Generated { .. }
+                    ColumnConstraint::PrimaryKey { .. }
+                        | ColumnConstraint::Generated {
+                            typ: None | Some(GeneratedColumnType::Virtual),
+                            ..
+                        }
                 )
             };
             let others: Vec<_>;

@@ -50,6 +50,8 @@ pub(super) struct Comparison<'a> {
     /// Written pages that may be overflow pages of a row whose leaf was not written.
     suspects: HashSet<u32>,
     has_suspects: bool,
+    /// Whether unchanged rows of the present table are visited too.
+    takes_all: bool,
     rows: [Vec<u8>; 2],
 }
 
@@ -63,14 +65,17 @@ impl<'a> Comparison<'a> {
             marked,
             suspects: HashSet::default(),
             has_suspects: false,
+            takes_all: false,
             rows: Default::default(),
         }
     }
 
-    /// `explained` are overflow pages of the schema, if that has changed.
+    /// `explained` are overflow pages of the schema, if that has changed. Of the `narrowed` tables, which have lost a
+    /// column, every row is visited: consumers expect that, also of a row that was older than the column.
     pub(super) fn run(
         mut self,
         explained: Option<&[u32]>,
+        narrowed: &[usize],
         visit: &mut Visit<'_>,
     ) -> Result<(), HistoryError> {
         let (mut touched, mut indexes) = (BTreeMap::<usize, Marks>::new(), Vec::new());
@@ -79,14 +84,16 @@ impl<'a> Comparison<'a> {
         }
         self.has_suspects = !self.suspects.is_empty();
         for (table, &(old, new)) in self.tables.iter().enumerate().filter(|_| explained.is_some()) {
-            if old != Some(new) {
+            if old != Some(new) || narrowed.contains(&table) {
                 touched.entry(table).or_default().is_reshaped = true;
             }
         }
         for (table, marks) in touched {
+            self.takes_all = narrowed.contains(&table);
             let [old, new] = self.leaves(self.tables[table], marks)?;
             self.compare(table, [&old, &new], visit)?;
         }
+        self.takes_all = false;
         explained.into_iter().flatten().for_each(|page| _ = self.suspects.remove(page));
         self.clear_suspects(&indexes)?;
         self.follow_suspects(visit)
@@ -163,8 +170,11 @@ impl<'a> Comparison<'a> {
             marks.leaves.sort_unstable();
             return Ok([(); 2].map(|()| marks.leaves.iter().map(|&(_, number)| number).collect()));
         }
-        let (is_marked, mut frontiers, mut leaves) =
-            (|page| self.marked.contains(&page), [vec![], vec![]], [vec![], vec![]]);
+        let (is_marked, mut frontiers, mut leaves) = (
+            |page| self.takes_all || self.marked.contains(&page),
+            [vec![], vec![]],
+            [vec![], vec![]],
+        );
         for ((side, root), frontier) in
             self.sides.iter().zip([old_root, Some(new_root)]).zip(&mut frontiers)
         {
@@ -201,7 +211,8 @@ impl<'a> Comparison<'a> {
                 (before.filter(|_| order.is_le()), after.filter(|_| order.is_ge()));
             let is_same = before.zip(after).is_some_and(|((old, before), (new, after))| {
                 let local = new.local(&after);
-                before.payload_len == after.payload_len
+                !self.takes_all
+                    && before.payload_len == after.payload_len
                     && old.local(&before) == local
                     && (local.1.is_none() || !self.has_suspects)
             });
@@ -235,7 +246,7 @@ impl<'a> Comparison<'a> {
         };
         after.map_or(Ok(()), |(node, cell)| self.sides[1].gather((node, &cell), new_row, note))?;
         let (old, new) = (before.map(|_| &old_row[..]), after.map(|_| &new_row[..]));
-        if old == new { Ok(()) } else { visit(table, rowid, old, new) }
+        if old == new && !self.takes_all { Ok(()) } else { visit(table, rowid, old, new) }
     }
 
     /// Drops the suspects that are pointer maps, free, or overflow pages of a written index page.

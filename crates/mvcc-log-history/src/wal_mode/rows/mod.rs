@@ -18,21 +18,34 @@ pub(crate) use self::compare::Hints;
 use self::compare::{Comparison, Roots};
 use self::objects::{Object, lineage, read_schema, shadows};
 use self::tree::{Shared, Side};
-use super::Replay;
-use crate::options::KeyOf;
+use super::{Replay, is_by_sqlite};
+use crate::options::SqlReader;
 use crate::{ErrorKind, HeaderValues, HistoryError, HistoryOptions, SchemaEntry, Snapshot, lock};
 
 /// In the header, the count that each change of the schema raises.
 const SCHEMA_COOKIE: std::ops::Range<usize> = 40..44;
 
-/// A schema without the tables that hold the data of virtual ones.
-pub(crate) fn shown(schema: &[SchemaEntry]) -> Arc<[SchemaEntry]> {
-    schema
-        .iter()
-        .zip(shadows(schema))
-        .filter(|(_, is_shadow)| !is_shadow)
-        .map(|(entry, _)| entry.clone())
-        .collect()
+/// Each entry as a consumer has it; `None` for the tables that hold the data of virtual ones.
+fn each_shown(
+    schema: &[SchemaEntry],
+    is_by_sqlite: bool,
+    sql: SqlReader,
+) -> Vec<Option<SchemaEntry>> {
+    let show = |entry: &SchemaEntry| {
+        let own = entry.sql.as_deref().filter(|_| is_by_sqlite && entry.kind == ObjectKind::Table);
+        SchemaEntry { sql: own.and_then(sql.from_sqlite).or(entry.sql.clone()), ..entry.clone() }
+    };
+    let entries = schema.iter().zip(shadows(schema));
+    entries.map(|(entry, is_shadow)| (!is_shadow).then(|| show(entry))).collect()
+}
+
+/// A snapshot's schema as a consumer has it.
+pub(crate) fn shown(
+    snapshot: &Snapshot,
+    sql: SqlReader,
+) -> Result<Arc<[SchemaEntry]>, HistoryError> {
+    let entries = each_shown(&snapshot.base.schema, snapshot.image.is_by_sqlite()?, sql);
+    Ok(entries.into_iter().flatten().collect())
 }
 
 /// The rows of the commits after the place of a [`Replay`].
@@ -45,7 +58,7 @@ pub(crate) struct Rows {
     /// The highest rowid and root page that an object has been shown with.
     highest: (i64, i64),
     names: Names,
-    key_of: KeyOf,
+    sql: SqlReader,
     /// The next generation takes them over.
     hints: Arc<Mutex<Hints>>,
     commit: Commit,
@@ -72,10 +85,8 @@ impl Rows {
         options: &HistoryOptions,
     ) -> Result<Input<'static>, HistoryError> {
         let schema = &now.base.schema;
-        let as_object = |(entry, is_shadow): (&SchemaEntry, bool)| Object {
-            stored: entry.clone(),
-            shown: (!is_shadow).then(|| entry.clone()),
-        };
+        let shown = each_shown(schema, now.image.is_by_sqlite()?, options.sql);
+        let as_object = |(stored, shown)| Object { stored, shown };
         let highest = |of: fn(&SchemaEntry) -> i64| schema.iter().map(of).max().unwrap_or(0).max(1);
         let (depth_limit, row_limit) = (options.btree_depth, options.reader.limits.op);
         let mut rows = Self {
@@ -86,11 +97,11 @@ impl Rows {
                 row_limit,
                 cached: Default::default(),
             },
-            objects: schema.iter().zip(shadows(schema)).map(as_object).collect(),
+            objects: schema.iter().cloned().zip(shown).map(as_object).collect(),
             tables: Default::default(),
             highest: (highest(|it| it.rowid.0), highest(|it| it.root_page)),
             names: Names::default(),
-            key_of: options.key_of,
+            sql: options.sql,
             hints,
             commit: Commit::portable(Default::default()),
             encoder: FrameEncoder::new(None),
@@ -116,7 +127,7 @@ impl Rows {
         let [old_first, new_first] = [sides[0].page(1)?, sides[1].page(1)?];
         let (refused, mut explained) = (refusal(&self.replay.path), None);
         let is_same = |part: std::ops::Range<usize>| old_first[part.clone()] == new_first[part];
-        let mut earlier = Vec::new();
+        let (mut earlier, mut narrowed) = (Vec::new(), Vec::new());
         let has_same_schema = Arc::ptr_eq(&old_first, &new_first)
             || (is_same(SCHEMA_COOKIE) && is_same(DatabaseHeader::LEN..sides[1].usable_len));
         if !has_same_schema {
@@ -124,8 +135,8 @@ impl Rows {
             let entries = read_schema(sides[1], |page| pages.push(page))?;
             let origins = lineage(&self.objects, &entries, sides)?;
             earlier = std::mem::take(&mut self.objects);
-            for ((stored, is_shadow), origin) in entries.iter().zip(shadows(&entries)).zip(&origins)
-            {
+            let shown = each_shown(&entries, is_by_sqlite(&new_first), self.sql);
+            for ((stored, shown), origin) in entries.iter().zip(shown).zip(&origins) {
                 let (rowid, root_page) =
                     origin.and_then(|it| earlier[it].shown.as_ref()).map_or_else(
                         || {
@@ -138,8 +149,7 @@ impl Rows {
                         },
                         |shown| (shown.rowid, shown.root_page),
                     );
-                let shown =
-                    (!is_shadow).then(|| SchemaEntry { rowid, root_page, ..stored.clone() });
+                let shown = shown.map(|shown| SchemaEntry { rowid, root_page, ..shown });
                 self.objects.push(Object { stored: stored.clone(), shown });
             }
             let old_root = |index: usize| {
@@ -149,10 +159,16 @@ impl Rows {
                     .map(|old| old.stored.root_page as u32)
             };
             self.tables = tables_of(&self.objects, sides[1], old_root)?;
+            let has_lost_column = |&table: &usize| {
+                let (index, count) = (self.tables.0[table], self.sql.column_count);
+                let (old, new) = (origins[index].map(|it| &earlier[it].stored), &entries[index]);
+                old.is_some_and(|old| old.sql != new.sql && count(new) < count(old))
+            };
+            narrowed.extend((0..self.tables.0.len()).filter(has_lost_column));
             lock(&self.hints).tables.clear();
             write_schema(&mut self.commit, &earlier, &self.objects).map_err(&refused)?;
         }
-        let (commit, names, key_of) = (&mut self.commit, &mut self.names, self.key_of);
+        let (commit, names, key_of) = (&mut self.commit, &mut self.names, self.sql.key_of);
         let mut visit = |table: usize, rowid, old: Option<&[u8]>, new: Option<&[u8]>| {
             let Some((shown, id)) = self.objects[self.tables.0[table]]
                 .shown
@@ -181,8 +197,11 @@ impl Rows {
                 commit.upsert_row(id, Rowid(rowid), parse(new)?).map_err(&refused)
             })
         };
-        Comparison::new(sides, &self.tables.1, &mut lock(&self.hints))
-            .run(explained.as_deref(), &mut visit)?;
+        Comparison::new(sides, &self.tables.1, &mut lock(&self.hints)).run(
+            explained.as_deref(),
+            &narrowed,
+            &mut visit,
+        )?;
         if HeaderValues::of(&old_first) != HeaderValues::of(&new_first) {
             let header = DatabaseHeader::parse(&new_first[..DatabaseHeader::LEN])
                 .map_err(|cause| sides[1].corrupt(1, cause))?;

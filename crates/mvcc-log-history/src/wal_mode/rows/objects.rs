@@ -63,9 +63,14 @@ pub(super) fn shadows(entries: &[SchemaEntry]) -> Vec<bool> {
         let known = SHADOWS.iter().filter(|(modules, _)| {
             modules.split(' ').any(|it| Some(it) == module.map(String::as_str))
         });
+        // With this option a full-text index has no content of its own, so a table of that name is the user's.
+        let sql = table.sql.as_deref().unwrap_or_default().to_ascii_lowercase();
+        let sql = String::from_iter(sql.split_whitespace());
+        let has_own_content = !sql.contains(",content=") && !sql.contains("(content=");
         names.extend(
             known
                 .flat_map(|(_, ends)| *ends)
+                .filter(|&&end| has_own_content || end != "content")
                 .map(|end| format!("{}_{end}", table.name).to_ascii_lowercase()),
         );
     }
