@@ -82,7 +82,7 @@ impl Default for HistoryOptions {
             poll: None,
             tables: None,
             sql: SqlReader {
-                key_of: |_| Some(Vec::new()),
+                key_of: |_| (Vec::new(), false),
                 column_count: |_| 0,
                 from_sqlite: |_| None,
             },
@@ -135,8 +135,8 @@ impl Progress {
 /// What this crate, which parses no SQL, has to be told of a table in WAL mode.
 #[derive(Debug, Clone, Copy)]
 pub struct SqlReader {
-    /// The places of its primary key in its records; `None` if that is the rowid.
-    pub key_of: fn(&crate::SchemaEntry) -> Option<Vec<usize>>,
+    /// The places of its primary key in its records, and whether that is the rowid.
+    pub key_of: fn(&crate::SchemaEntry) -> (Vec<usize>, bool),
     /// How many columns it stores.
     pub column_count: fn(&crate::SchemaEntry) -> usize,
     /// A statement that SQLite has stored, as Turso needs it to mean the same; `None` if it does already.

@@ -38,9 +38,7 @@ fn column_count(entry: &SchemaEntry) -> usize {
     table_of(entry).map_or(0, |table| table.known_columns().len())
 }
 
-fn key_of(entry: &SchemaEntry) -> Option<Vec<usize>> {
-    match table_of(entry) {
-        Some(table) => table.rowid_alias().is_none().then(|| table.key().to_vec()),
-        None => Some(Vec::new()),
-    }
+fn key_of(entry: &SchemaEntry) -> (Vec<usize>, bool) {
+    let key = |table: Table| (table.key().to_vec(), table.rowid_alias().is_some());
+    table_of(entry).map(key).unwrap_or_default()
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use foldhash::HashMap;
 use mvcc_log_format::{
-    DatabaseHeader, ObjectKind, Op, OpBody, Position as LogPosition, Record, Rowid, TableId,
+    DatabaseHeader, ObjectKind, Op, OpBody, Position as LogPosition, Record, Rowid, TableId, Value,
 };
 use mvcc_log_reader::{FrameMaker, Input};
 use mvcc_log_writer::{Commit, FrameEncoder, KeyLayout, SchemaContext, TableInfo};
@@ -65,14 +65,17 @@ pub(crate) struct Rows {
     encoder: FrameEncoder,
 }
 
-/// Each table's name, and the places of its key in its records.
+/// Each table's name, the places of its key in its records, and whether that is the rowid.
 #[derive(Default)]
-struct Names(HashMap<TableId, (String, Option<Vec<usize>>)>);
+struct Names(HashMap<TableId, (String, (Vec<usize>, bool))>);
 
 impl SchemaContext for Names {
     fn table(&self, id: TableId) -> Option<TableInfo<'_>> {
-        let (name, key) = self.0.get(&id)?;
-        Some(TableInfo::new(name, key.as_deref().map_or(KeyLayout::RowidAlias, KeyLayout::Slots)))
+        let (name, (key, is_rowid)) = self.0.get(&id)?;
+        Some(TableInfo::new(
+            name,
+            if *is_rowid { KeyLayout::RowidAlias } else { KeyLayout::Slots(key) },
+        ))
     }
 }
 
@@ -177,7 +180,7 @@ impl Rows {
             else {
                 return Ok(());
             };
-            names.0.entry(id).or_insert_with(|| {
+            let (_, (key, is_rowid)) = names.0.entry(id).or_insert_with(|| {
                 // A row that goes has the columns from before the commit.
                 let before = earlier
                     .iter()
@@ -190,6 +193,13 @@ impl Rows {
                     sides[1].corrupt(1, format!("row {rowid} of {:?}: {cause}", shown.name))
                 })
             };
+            // Turso's DROP COLUMN stores the rowid in its alias, where nothing reads it, and VACUUM takes it out again.
+            if let (Some(old), Some(new), true) = (old, new, *is_rowid && !has_same_schema)
+                && !narrowed.contains(&table)
+                && differ_only_at(key[0], parse(old)?, parse(new)?)
+            {
+                return Ok(());
+            }
             if let Some(old) = old {
                 commit.delete_row(id, Rowid(rowid), parse(old)?, names).map_err(&refused)?;
             }
@@ -248,6 +258,15 @@ impl FrameMaker for Rows {
         }
         self.next(at, out).map_err(io::Error::other)
     }
+}
+
+fn differ_only_at(place: usize, old: Record<'_>, new: Record<'_>) -> bool {
+    let is_same = |(at, pair)| match pair {
+        (Value::Real(old), Value::Real(new)) => f64::to_bits(old) == new.to_bits(),
+        (old, new) => at == place || old == new,
+    };
+    old.values().count() == new.values().count()
+        && old.values().zip(new.values()).enumerate().all(is_same)
 }
 
 fn sides<'a>(replay: &'a Replay, shared: &'a Shared) -> Result<[Side<'a>; 2], HistoryError> {
