@@ -206,7 +206,7 @@ fn try_copy(path: &Path, may_stay: bool) -> Result<PageSet, HistoryError> {
         StatusDigest::at_rest(database.wal_path()).is_some() || !database.wal_path().exists()
     });
     let ((page_size, mut page_count), mut commits) = (database.size()?, database.commits);
-    let (mut overlay, failed) = (Overlay::default(), HistoryError::io(path));
+    let (mut overlay, failed) = (Overlay::frugal(), HistoryError::io(path));
     let mut catch_up = || {
         let mut visit = |commit: &Commit<'_>| {
             page_count = commit.page_count;

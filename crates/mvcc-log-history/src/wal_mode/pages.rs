@@ -11,6 +11,7 @@ use crate::temporary::{Temporary, WriteAt};
 
 /// An overlay keeps so much in memory, and the rest in a temporary file.
 const MEMORY_LEN: usize = 20 << 20;
+const FRUGAL_LEN: usize = 1 << 20;
 
 pub(crate) type Page = Arc<[u8]>;
 
@@ -37,9 +38,15 @@ pub(crate) struct Overlay {
     page_size: usize,
     /// It only grows, since clones share it.
     spill: Option<Arc<Temporary>>,
+    is_frugal: bool,
 }
 
 impl Overlay {
+    /// One that keeps little in memory, for pages that are seldom read.
+    pub(crate) fn frugal() -> Self {
+        Self { is_frugal: true, ..Self::default() }
+    }
+
     pub(crate) fn byte_len(&self) -> usize {
         self.slots.len() * self.page_size
     }
@@ -74,7 +81,7 @@ impl Overlay {
 
     pub(crate) fn insert(&mut self, number: u32, page: Page) -> io::Result<()> {
         self.page_size = page.len();
-        let slot = if self.byte_len() < MEMORY_LEN
+        let slot = if self.byte_len() < if self.is_frugal { FRUGAL_LEN } else { MEMORY_LEN }
             || matches!(self.slots.get(&number), Some(Slot::Memory(_)))
         {
             Slot::Memory(page)

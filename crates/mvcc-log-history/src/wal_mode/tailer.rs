@@ -26,6 +26,8 @@ const MAX_CHANGED_LEN: usize = 12 << 20;
 const MAX_LOG_LEN: u64 = 48 << 20;
 /// It also ends if nothing is committed for a while, unless it takes so little memory.
 const QUIET: (Duration, usize) = (Duration::from_secs(60), 256 << 10);
+/// The pages of the generation before are dropped once both together take more memory than this.
+const MAX_KEPT_LEN: usize = 16 << 20;
 /// In a commit with more pages than this, most are new ones, and searching the old ones for their bytes would not pay.
 const MAX_SEARCHED_LEN: usize = 256 << 10;
 const RUN_MEMORY: usize = 4 << 20;
@@ -179,7 +181,8 @@ impl PageTailer {
         {
             self.end_generation();
         }
-        if is_quiet {
+        let Framer { generation, earlier, .. } = &self.frames;
+        if is_quiet || generation.changed.byte_len() + earlier.byte_len() > MAX_KEPT_LEN {
             self.frames.earlier = Overlay::default();
         }
         Ok(has_more)
@@ -195,7 +198,7 @@ impl PageTailer {
         let ended = std::mem::replace(generation, next).changed;
         self.backlog
             .push(Message::PagedGeneration(generation.clone(), ended.as_changes(size.0, size.1)));
-        *earlier = if ended.byte_len() < 2 * MAX_CHANGED_LEN { ended } else { Overlay::default() };
+        *earlier = ended;
         *generations += 1;
     }
 
