@@ -235,7 +235,10 @@ def test_renames_are_told_from_drops_and_a_vacuum_gives_only_new_rowids(engine):
     rename, drop = in_one("ALTER TABLE a RENAME TO b", "INSERT INTO b VALUES('y')"), in_one("DROP TABLE b", "CREATE TABLE c(v)")
     vacuum = ["INSERT INTO c VALUES(1), (2)", "DELETE FROM c WHERE v = 1", *(["VACUUM"] if engine == "sqlite" else [])]
     backed_up(engine, *setup, *rename, *drop, *vacuum)
-    seen = [([(it.action, it.name) for it in each.schema_changes], [(it.op, it.rowid) for it in each.changes]) for each in mvcc_log.changes("archive")]
+    seen = [
+        ([(it.action, it.name) for it in each.schema_changes], [(it.op, it.rowid) for it in each.changes])
+        for each in mvcc_log.changes("archive")
+    ]
     assert seen[2:4] == [([("alter", "b")], [("insert", 2)]), ([("drop", "b"), ("create", "c")], [])]
     assert seen[6:] == ([([], [("insert", 1), ("delete", 2)])] if engine == "sqlite" else [])
 
@@ -262,7 +265,9 @@ def test_a_sealed_pair_fails_over_with_no_commit_lost(engine, monkeypatch):
 @both_engines
 def test_the_past_is_asked_undone_and_gone_back_to(engine):
     people = "CREATE TABLE people(name TEXT PRIMARY KEY, secret)"
-    backed_up(engine, people, "INSERT INTO people VALUES('ann', 'hunter2')", "ALTER TABLE people RENAME secret TO note", "DELETE FROM people")
+    backed_up(
+        engine, people, "INSERT INTO people VALUES('ann', 'hunter2')", "ALTER TABLE people RENAME secret TO note", "DELETE FROM people"
+    )
     born, gone = mvcc_log.history("archive", "people", "ann")
     assert list(mvcc_log.query("archive", "SELECT note FROM people", before=gone.position)) == [{"note": "hunter2"}]
     assert "hunter2" not in run("changes", "archive", "--before-images", "--exclude-column", "people.secret")
@@ -278,7 +283,9 @@ def test_the_past_is_asked_undone_and_gone_back_to(engine):
 def test_a_live_database_gives_whole_snapshots_under_a_writer():
     alone("sqlite", TABLE, "INSERT INTO t VALUES(1, 0), (2, 0)", "CREATE TABLE pad AS SELECT randomblob(20000000)")
     assert "backup" in run("changes", "app.db", "--follow", code=1)
-    move = "BEGIN\nUPDATE t SET v = v + 1 WHERE id = 1\nINSERT INTO pad VALUES(randomblob(9000))\nUPDATE t SET v = v - 1 WHERE id = 2\nCOMMIT"
+    move = (
+        "BEGIN\nUPDATE t SET v = v + 1 WHERE id = 1\nINSERT INTO pad VALUES(randomblob(9000))\nUPDATE t SET v = v - 1 WHERE id = 2\nCOMMIT"
+    )
     with Process("sh", "-c", 'yes "$0" | "$@"', move, *SHELL, "sqlite", "app.db"):
         counts = "SELECT sum(v) AS zero, max(v) + 1 = (SELECT count(*) FROM pad) AS one, max(v) AS moves FROM t"
         eventually(lambda: next(mvcc_log.query("app.db", counts))["moves"])

@@ -36,7 +36,7 @@ fn a_base_is_taken_once_the_logs_reach_its_size_even_across_restarts() {
         let row = format!("INSERT INTO t VALUES({id}, zeroblob(3000)); {CHECKPOINT}");
         site.connect().execute(row).unwrap();
     }
-    let archive = Archive::open(&site.archive).unwrap();
+    let archive = Archive::open(&site.archive, None).unwrap();
     let manifests = site.manifests();
     let manifest = |sequence: u64| &manifests[sequence as usize - 1];
     let logged_in = |sequence| manifest(sequence).seal.unwrap().offset - 56;

@@ -136,7 +136,7 @@ impl Site {
 
     /// Oldest first.
     pub(crate) fn manifests(&self) -> Vec<Manifest> {
-        let index = Archive::open(&self.archive).unwrap().refresh().unwrap();
+        let index = Archive::open(&self.archive, None).unwrap().refresh().unwrap();
         assert_eq!(index.damage().count(), 0);
         index.generations.iter().map(|generation| generation.manifest.clone()).collect()
     }
