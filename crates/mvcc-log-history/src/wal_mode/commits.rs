@@ -255,6 +255,10 @@ impl Commits {
             header.is_some_and(|it| self.takes_any_next || Some(it.salts()) == self.place.next);
         let is_next = header.zip(self.header).is_some_and(|(new, old)| new.follows(&old));
         if !(is_untouched || is_expected || (is_next && self.has_old_end().map_err(&failed)?)) {
+            // The expected WAL may have begun, and been checkpointed, between the looks at the two files.
+            if self.present().map_err(&failed)?.map(|(_, header)| header) != header {
+                return Ok(true);
+            }
             return gap("the database file changed, and commits may have left its WAL unseen");
         }
         self.begin(present);
