@@ -1,6 +1,7 @@
 """Backups of databases in WAL mode, beside both engines. MVCC_LOG_KILLS raises the number of kills."""
 
 import contextlib
+import fcntl
 import json
 import os
 import random
@@ -172,9 +173,10 @@ def test_a_follower_keeps_up_with_sqlite_and_lets_its_wal_begin_anew():
 
 @both_engines
 def test_a_follower_lets_go_of_a_database_that_nobody_else_has_open(engine):
-    def has_it_to_itself():
-        script = "PRAGMA locking_mode = EXCLUSIVE\n" * (engine == "sqlite") + f"{INSERT}\n"
-        return subprocess.run([*SHELL, engine, "app.db"], input=script, text=True, capture_output=True).stderr == ""
+    def has_no_lock():
+        with open("app.db", "r+b") as file, contextlib.suppress(BlockingIOError):
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
 
     alone(engine, TABLE)
     with Process(*SHELL, "sqlite", "app.db") as reader:
@@ -182,7 +184,8 @@ def test_a_follower_lets_go_of_a_database_that_nobody_else_has_open(engine):
         with ours("backup", "app.db", "archive", "--follow"):
             eventually(lambda: count_in("archive") == 0)
             reader.finish()
-            eventually(has_it_to_itself)
+            eventually(has_no_lock)
+            alone(engine, INSERT)
             eventually(lambda: count_in("archive") == 1)
 
 
