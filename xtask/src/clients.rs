@@ -87,7 +87,9 @@ impl Packages {
                 run(lint.arg(flag).arg(&config).args(&files).current_dir(&project))?;
             }
             run(python("-m pip install --quiet --no-index").arg(&wheel))?;
-            run(python("-m pytest --quiet -p no:cacheprovider").arg(project.join("tests")))?;
+            // Many tests wait for a child, so more run at once than a small machine has cores.
+            let pytest = "-m pytest --quiet -p no:cacheprovider --numprocesses 3 --durations 5";
+            run(python(pytest).arg(project.join("tests")))?;
         }
         Ok(wheel)
     }

@@ -115,9 +115,12 @@ test("a gap is an error or a snapshot", async () => {
   await checkpoint();
   await add("c");
   await assert.rejects(all(changes(path, { from })), GapError);
-  const [snapshot, after] = await all(changes(path, { from, onGap: "snapshot", onMessage() {} }));
-  assert.deepEqual([snapshot.snapshot, typeof snapshot.gap, after.gap], [true, "string", null]);
-  assert.deepEqual(await bodies([snapshot, after]), ["a", "b", "c"]);
+  const [snapshot, ...others] = await all(changes(path, { from, onGap: "snapshot", onMessage() {} }));
+  assert.deepEqual([snapshot.snapshot, typeof snapshot.gap, others], [true, "string", []]);
+  assert.deepEqual(await bodies([snapshot]), ["a", "b", "c"]);
+  await add("d");
+  const [after] = await all(changes(path, { from: snapshot.position }));
+  assert.deepEqual([after.gap, await bodies([after])], [null, ["d"]]);
 });
 
 test("damage is an error after the sound transactions", async () => {

@@ -14,7 +14,11 @@ export const KEY = "0123456789abcdef".repeat(4);
 
 const root = mkdtempSync(join(tmpdir(), "mvcc-log-"));
 process.on("exit", () => rmSync(root, { recursive: true }));
-setTimeout(() => assert.fail("the tests hang"), 600_000).unref();
+// A failed test can leave a child that keeps this process alive, and the runner would catch an exception.
+setTimeout(() => {
+  console.error("the tests hang");
+  process.exit(1);
+}, 300_000).unref();
 
 export async function open(path: string, hexkey?: string) {
   const anew = () => connect(path, hexkey ? { encryption: { cipher: "aegis256", hexkey }, experimental: ["encryption"] } : {});
@@ -41,15 +45,16 @@ export async function site(key?: string) {
 
 let hugePath: string | undefined;
 
-/** A database whose snapshot is 4,002 rows and 48 MB of events, with one small commit after it. */
+/** An archive whose snapshot is 4,002 rows and 48 MB of events, with one small commit after it. */
 export async function huge() {
   if (hugePath) return hugePath;
-  const { db, path, add, checkpoint } = await site();
+  const { db, archive, add, checkpoint, backUp } = await site();
   await db.exec("INSERT INTO notes(body) SELECT hex(zeroblob(6000)) FROM generate_series(1, 4000)");
   await checkpoint();
   await add("last");
   await db.close();
-  return (hugePath = path);
+  backUp();
+  return (hugePath = archive);
 }
 
 export async function all<T>(items: AsyncIterable<T>) {

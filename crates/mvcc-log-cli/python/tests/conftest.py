@@ -2,7 +2,7 @@ import faulthandler
 
 import pytest
 
-from support import connect
+from support import connect, run
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +30,7 @@ def db(path):
 
 @pytest.fixture(scope="session")
 def huge(tmp_path_factory):
-    """A database whose snapshot is 4,000 rows and 48 MB of events, with one small commit after it."""
+    """An archive whose snapshot is 4,000 rows and 48 MB of events, with one small commit after it."""
     path = tmp_path_factory.mktemp("huge") / "app.db"
     connection = connect(path)
     connection.execute("CREATE TABLE notes(id INTEGER PRIMARY KEY, body)")
@@ -38,4 +38,5 @@ def huge(tmp_path_factory):
     connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
     connection.execute("INSERT INTO notes(body) VALUES('last')")
     connection.close()
-    return path
+    run("backup", path, path.with_name("archive"))
+    return path.with_name("archive")

@@ -125,9 +125,11 @@ def test_a_gap_is_an_error_or_a_snapshot(db, path):
     db.execute("INSERT INTO notes(body) VALUES('c')")
     with pytest.raises(mvcc_log.GapError):
         list(changes(path, start=a.position))
-    snapshot, after = changes(path, start=a.position, on_gap="snapshot")
+    (snapshot,) = changes(path, start=a.position, on_gap="snapshot")
+    db.execute("INSERT INTO notes(body) VALUES('d')")
+    (after,) = changes(path, start=snapshot.position)
     assert (snapshot.snapshot, bool(snapshot.gap), after.gap) == (True, True, None)
-    assert bodies([snapshot, after]) == ["a", "b", "c"]
+    assert (bodies([snapshot]), bodies([after])) == (["a", "b", "c"], ["d"])
 
 
 def test_damage_is_an_error_after_the_sound_transactions(db, path, tmp_path):

@@ -18,7 +18,7 @@ import mvcc_log
 
 from support import KEY, eventually, run
 
-SHELL = [sys.executable, Path(__file__).with_name("shell.py")]
+SHELL = [sys.executable, str(Path(__file__).with_name("shell.py"))]
 TABLE = "CREATE TABLE IF NOT EXISTS t(id INTEGER PRIMARY KEY, v)"
 INSERT = "INSERT INTO t(v) VALUES(hex(randomblob(300)))"
 CHECKPOINT = "PRAGMA wal_checkpoint(TRUNCATE)"
@@ -36,8 +36,8 @@ class Process:
     def __init__(self, *words):
         self.errors = Path(f"errors-{random.random()}")
         with self.errors.open("w") as errors:
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
-            self.child = subprocess.Popen(words, text=True, bufsize=1, start_new_session=True, **pipes)
+            pipe = subprocess.PIPE
+            self.child = subprocess.Popen(words, text=True, bufsize=1, start_new_session=True, stdin=pipe, stdout=pipe, stderr=errors)
 
     def __enter__(self):
         return self
@@ -48,10 +48,12 @@ class Process:
         self.child.communicate()
 
     def send(self, *lines):
+        assert self.child.stdin
         self.child.stdin.write("".join(f"{line}\n" for line in lines))
 
     def run(self, *lines):
         self.send(*lines, "SELECT 'done'")
+        assert self.child.stdout
         assert '["done"]\n' in iter(self.child.stdout.readline, ""), self.errors.read_text()
 
     def awaits(self, words):
@@ -95,7 +97,7 @@ def count_in(source):
 def assert_whole(engine, path="app.db"):
     """Each row has come by a commit of its own, and a restore has them all."""
     expected = alone(engine, "SELECT id, v FROM t", path=path)
-    rows = [list(change.row.values()) for transaction in mvcc_log.changes("archive") for change in transaction.changes]
+    rows = [list((change.row or {}).values()) for transaction in mvcc_log.changes("archive") for change in transaction.changes]
     mvcc_log.restore("archive", "out.db", force=True)
     assert (breaks(), rows, alone(engine, "SELECT id, v FROM t", path="out.db")) == (0, expected, expected)
     return len(rows)

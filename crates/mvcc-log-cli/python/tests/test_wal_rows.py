@@ -7,7 +7,7 @@ import re
 import sqlite3
 import subprocess
 import sys
-from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -62,12 +62,13 @@ def test_restores_events_and_replicas_equal_the_engines_own_rows(engine, seed, t
     path, archive, out = tmp_path / "app.db", tmp_path / "archive", tmp_path / "states"
     if wal_workload.is_encrypted(engine, seed):
         monkeypatch.setenv("MVCC_LOG_KEY", wal_workload.KEY)
-    application = [sys.executable, Path(wal_workload.__file__), engine, path, str(seed), str(STEPS), out]
+    application = [sys.executable, wal_workload.__file__, engine, str(path), str(seed), str(STEPS), str(out)]
     backup = subprocess.run([mvcc_log.binary_path(), "backup", path, archive, "--", *application], capture_output=True, text=True)
     if re.search("Traceback|panicked at core", backup.stderr) and engine == "turso":
         pytest.skip("the engine has failed by itself")
     assert (backup.returncode, backup.stderr) == (0, "")
-    states, tables, positions = pickle.loads(out.read_bytes()), {}, {}
+    states, positions = pickle.loads(out.read_bytes()), {}
+    tables: dict[str, Any] = {}
     for transaction in mvcc_log.changes(archive, before_images=True):
         is_vacuum = not transaction.schema_changes and all(change.table != "step" for change in transaction.changes)
         assert not is_vacuum or all(is_moved_or_filled(change, engine) for change in transaction.changes)
