@@ -7,7 +7,8 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
-use crate::shell::{cargo, command, output, root, run, target_folder};
+use crate::portable::Platform;
+use crate::shell::{command, output, root, run, target_folder};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const PYTHON: &str = "crates/mvcc-log-cli/python";
@@ -16,11 +17,14 @@ const NPM_QUIETLY: &str = "--no-audit --no-fund --no-update-notifier --loglevel=
 
 #[derive(Args)]
 pub(crate) struct Packages {
-    /// Pack this binary, such as target/debug/mvcc-log, instead of making a release build.
+    /// The machines that they are for, if those are not like this one.
+    #[arg(long, value_enum, conflicts_with_all = ["binary", "check"])]
+    platform: Option<Platform>,
+    /// Pack this binary, such as target/debug/mvcc-log, for this machine alone, instead of making a release build.
     #[arg(long, value_name = "FILE")]
     binary: Option<PathBuf>,
     /// More Cargo features for the release build, separated by commas. Give "" for none.
-    #[arg(long, conflicts_with = "binary", default_value = "kafka")]
+    #[arg(long, conflicts_with = "binary", default_value = "kafka-static")]
     features: String,
     /// Then install both outside the checkout, and run their tests, their linters and the manual's guides.
     #[arg(long)]
@@ -30,18 +34,26 @@ pub(crate) struct Packages {
 impl Packages {
     pub(crate) fn run(&self) -> Result<()> {
         let scratch = tempfile::tempdir()?;
-        let (scratch, out) = (scratch.path(), target_folder().join("packages"));
+        let platform = self.platform.map_or_else(Platform::of_this_machine, Ok)?;
+        let (scratch, (os, cpu)) = (scratch.path(), platform.for_npm());
+        let out = match self.platform {
+            Some(_) => target_folder().join(format!("packages-{os}-{cpu}")),
+            None => target_folder().join("packages"),
+        };
         if out.exists() {
             fs::remove_dir_all(&out)?;
         }
         fs::create_dir_all(&out)?;
         let binary = scratch.join("mvcc-log");
-        run(Command::new("strip").arg("-o").arg(&binary).arg(self.binary()?))?;
+        match &self.binary {
+            Some(given) => run(Command::new("strip").arg("-o").arg(&binary).arg(given))?,
+            None => copy(&platform.build(&self.features)?, &binary)?,
+        }
 
         // Much of either goes to downloads and waiting, so they run side by side.
         let (wheel, tarball) = std::thread::scope(|scope| {
-            let wheel = scope.spawn(|| self.wheel(&binary, &scratch.join("python"), &out));
-            let tarball = self.tarball(&binary, &scratch.join("node"), &out);
+            let wheel = scope.spawn(|| self.wheel(platform, &binary, &scratch.join("python"), &out));
+            let tarball = self.tarball(platform, &binary, &scratch.join("node"), &out);
             (wheel.join().expect("the wheel's thread does not panic"), tarball)
         });
         let (wheel, tarball) = (wheel.context("the wheel")?, tarball.context("the npm package")?);
@@ -49,17 +61,7 @@ impl Packages {
         Ok(())
     }
 
-    fn binary(&self) -> Result<PathBuf> {
-        if let Some(given) = &self.binary {
-            return Ok(given.clone());
-        }
-        run(
-            cargo("build --release --locked --package mvcc-log-cli --features").arg(&self.features)
-        )?;
-        Ok(target_folder().join("release/mvcc-log"))
-    }
-
-    fn wheel(&self, binary: &Path, folder: &Path, out: &Path) -> Result<PathBuf> {
+    fn wheel(&self, platform: Platform, binary: &Path, folder: &Path, out: &Path) -> Result<PathBuf> {
         let project = root().join(PYTHON);
         fs::create_dir(folder)?;
         run(command("python3", "-m venv", root()).arg(folder.join("venv")))?;
@@ -74,11 +76,14 @@ impl Packages {
             run(python("-m pip install --quiet --no-compile --requirement").arg(pinned))?;
             build.arg("--no-build-isolation");
         }
+        let portable = self.binary.is_none().then_some(platform);
+        build.envs(portable.map(|platform| ("MVCC_LOG_PLATFORM", platform.wheel_tag())));
         run(build.arg("--wheel-dir").arg(out).arg(&project).env("MVCC_LOG_BINARY", binary))?;
         let wheel = fs::read_dir(out)?
             .filter_map(|entry| Some(entry.ok()?.path()))
             .find(|path| path.extension().is_some_and(|extension| extension == "whl"))
             .context("pip made no wheel")?;
+        portable.map_or(Ok(()), |platform| platform.audit(&wheel))?;
         if self.check {
             let (config, files) = (project.join("pyproject.toml"), sources("*.py")?);
             for linter in ["ruff check --no-cache", "mypy --cache-dir=/dev/null"] {
@@ -94,7 +99,7 @@ impl Packages {
         Ok(wheel)
     }
 
-    fn tarball(&self, binary: &Path, folder: &Path, out: &Path) -> Result<PathBuf> {
+    fn tarball(&self, platform: Platform, binary: &Path, folder: &Path, out: &Path) -> Result<PathBuf> {
         for source in sources(NODE)? {
             copy(&source, &folder.join(source.strip_prefix(root().join(NODE))?))?;
         }
@@ -107,9 +112,10 @@ impl Packages {
         run(&mut npm("ci --ignore-scripts"))?;
         tool("tsc", "--project .")?;
         // npm then refuses the package on a machine that cannot run its binary.
-        for (field, value) in [("os", "process.platform"), ("cpu", "process.arch")] {
-            let value = output(command("node", "--print", folder).arg(value))?;
-            run(&mut npm(&format!("pkg set {field}[0]={}", value.trim())))?;
+        let (os, cpu) = platform.for_npm();
+        run(&mut npm(&format!("pkg set os[0]={os} cpu[0]={cpu}")))?;
+        if os == "linux" {
+            run(&mut npm("pkg set libc[0]=glibc"))?;
         }
         output(npm("pack --pack-destination").arg(out))?;
         let tarball = out.join(format!("mvcc-log-{VERSION}.tgz"));

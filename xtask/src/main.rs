@@ -9,6 +9,7 @@ mod engine;
 mod fuzz;
 mod kafka;
 mod package;
+mod portable;
 mod services;
 mod shell;
 

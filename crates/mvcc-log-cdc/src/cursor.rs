@@ -16,7 +16,7 @@ use crate::resend::Resend;
 use crate::{CdcError, Notice, Position, Source, StreamOptions};
 
 /// Cached, because finding out reads several files and each checkpoint brings a new reader.
-static HAS_SPARE_CORE: LazyLock<bool> =
+pub(crate) static HAS_SPARE_CORE: LazyLock<bool> =
     LazyLock::new(|| std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1));
 
 pub(crate) struct Cursor {

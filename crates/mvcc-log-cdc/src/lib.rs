@@ -68,7 +68,7 @@ pub use hiding::{
     ColumnFilter, HashKey, HiddenColumn, HiddenColumns, HidingNotice, TaggedPosition,
 };
 pub use json::{
-    EventKind, EventPiece, HeldRow, JsonEncoder, JsonFormat, JsonOptions, KeyedEvent, Retract,
+    EventKind, EventPiece, HeldRow, JsonEncoder, JsonFormat, JsonLines, JsonOptions, KeyedEvent, Retract,
     Stamp,
 };
 pub use mvcc_log_format::{CommitTs, ObjectKind, Rowid, TableId, Value};

@@ -1,4 +1,7 @@
-"""Puts the `mvcc-log` binary into the wheel: the one that MVCC_LOG_BINARY names, or else a new release build."""
+"""Puts the `mvcc-log` binary into the wheel: the one that MVCC_LOG_BINARY names, or else a new release build.
+
+MVCC_LOG_PLATFORM is the wheel's platform tag, for a binary that was built to run on other machines.
+"""
 
 import json
 import os
@@ -13,7 +16,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 class BinaryHook(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         binary = os.environ.get("MVCC_LOG_BINARY") or build(Path(self.root).parent)
-        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+        platform = os.environ.get("MVCC_LOG_PLATFORM") or sysconfig.get_platform().replace("-", "_").replace(".", "_")
         build_data["shared_scripts"] = {binary: "mvcc-log"}
         build_data["pure_python"] = False
         build_data["tag"] = f"py3-none-{platform}"

@@ -3,7 +3,6 @@
 use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
 
-use mvcc_log_cdc::EventPiece;
 use tracing::Level;
 
 use crate::{advice, logging, text};
@@ -59,15 +58,6 @@ pub(crate) fn print_report<T: Display>(
 
 pub(crate) fn write_json(out: &mut impl Write, value: &serde_json::Value) -> io::Result<()> {
     writeln!(out, "{}", text::escaped_json(&value.to_string()))
-}
-
-#[inline(always)]
-pub(crate) fn write_piece(out: &mut Stdout, piece: EventPiece<'_>) -> anyhow::Result<()> {
-    out.write_all(piece.bytes)?;
-    if piece.ends.is_some() {
-        out.write_all(b"\n")?;
-    }
-    Ok(())
 }
 
 pub(crate) fn note(message: impl Display) {

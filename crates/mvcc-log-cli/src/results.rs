@@ -97,7 +97,7 @@ impl Results for Printer {
             }
             Format::Csv => self.write_csv(values.iter().copied())?,
             Format::Json => self.encoder.encode_object(&self.columns, values, |it| {
-                output::write_piece(&mut self.out, it)
+                Ok::<_, anyhow::Error>(it.write_to(&mut self.out)?)
             })?,
         }
         Ok(())

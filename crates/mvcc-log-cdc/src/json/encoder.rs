@@ -7,7 +7,7 @@ use super::names::NameCache;
 use super::options::{JsonFormat, JsonOptions, Stamp};
 use super::short_row::ShortRows;
 use super::sink::{Buffer, Sink};
-use super::text;
+use super::text::{self, Integer};
 use super::writer::{EventPiece, EventWriter};
 use crate::{CdcError, Position, RowChange, Transaction, Value};
 
@@ -90,6 +90,47 @@ impl JsonEncoder {
                 writer.debezium(transaction, (stamp, &stale.unwrap_or_default()), &mut self.names)
             }
         };
+        self.buffer = writer.out;
+        written
+    }
+
+    /// The native events before a transaction's rows.
+    #[inline(always)]
+    pub(super) fn encode_opening<E: From<CdcError>>(
+        &mut self,
+        transaction: &Transaction<'_>,
+        commit_ts: &Integer<u64>,
+        emit: impl FnMut(EventPiece<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut writer = self.writer(emit);
+        let written = writer.opening(transaction, commit_ts);
+        self.buffer = writer.out;
+        written
+    }
+
+    #[inline(always)]
+    pub(super) fn encode_row<E>(
+        &mut self,
+        row: &RowChange<'_>,
+        commit_ts: &Integer<u64>,
+        emit: impl FnMut(EventPiece<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut writer = self.writer(emit);
+        let written = writer.row(row, &mut self.names, self.short_rows.as_mut(), commit_ts);
+        self.buffer = writer.out;
+        written
+    }
+
+    /// The native events after a transaction's rows.
+    #[inline(always)]
+    pub(super) fn encode_closing<E: From<CdcError>>(
+        &mut self,
+        transaction: &Transaction<'_>,
+        commit_ts: &Integer<u64>,
+        emit: impl FnMut(EventPiece<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut writer = self.writer(emit);
+        let written = writer.closing(transaction, commit_ts);
         self.buffer = writer.out;
         written
     }

@@ -1,10 +1,12 @@
 //! Events as JSON.
 
+mod batch;
 mod connect;
 mod connect_type;
 mod debezium;
 mod encoder;
 mod keyed;
+mod lines;
 mod names;
 mod native;
 mod options;
@@ -16,6 +18,7 @@ mod writer;
 
 pub use self::encoder::JsonEncoder;
 pub use self::keyed::{KeyedEvent, Retract};
+pub use self::lines::JsonLines;
 pub use self::options::{JsonFormat, JsonOptions, Stamp};
 pub use self::retraction::HeldRow;
 pub use self::writer::{EventKind, EventPiece};

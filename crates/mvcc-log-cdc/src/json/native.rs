@@ -17,6 +17,18 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
         mut short_rows: Option<&mut ShortRows>,
     ) -> Result<(), E> {
         let commit_ts = &Integer::new(transaction.commit_ts().0);
+        self.opening(transaction, commit_ts)?;
+        transaction.for_each_row(|row| self.row(row, cache, short_rows.as_deref_mut(), commit_ts))?;
+        self.closing(transaction, commit_ts)
+    }
+
+    /// The events before a transaction's rows.
+    #[inline(always)]
+    pub(super) fn opening(
+        &mut self,
+        transaction: &Transaction<'_>,
+        commit_ts: &Integer<u64>,
+    ) -> Result<(), E> {
         if self.options.begins {
             self.raw(if transaction.is_snapshot() {
                 r#"{"op":"begin","snapshot":true,"commit_ts":"#
@@ -26,18 +38,16 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
             self.commit_fields(transaction, commit_ts)?;
             self.finish(EventKind::Begin)?;
         }
-        self.schema_events(transaction, commit_ts)?;
-        transaction.for_each_row(|row| {
-            let (kind, template) =
-                (EventKind::Row(row.table().name()), &cache.of(row.table()).template);
-            match short_rows
-                .as_mut()
-                .and_then(|rows| rows.write(row, template.as_ref()?, commit_ts))
-            {
-                Some(bytes) => (self.emit)(EventPiece { bytes, ends: Some(kind) }),
-                None => self.row(row, cache, commit_ts),
-            }
-        })?;
+        self.schema_events(transaction, commit_ts)
+    }
+
+    /// The events after its rows.
+    #[inline(always)]
+    pub(super) fn closing(
+        &mut self,
+        transaction: &Transaction<'_>,
+        commit_ts: &Integer<u64>,
+    ) -> Result<(), E> {
         if let Some(header) = transaction.header() {
             self.header(header);
             self.end_with(commit_ts, EventKind::Header)?;
@@ -78,6 +88,21 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
         Ok(())
     }
 
+    /// A row's event with the fields of its commit.
+    pub(super) fn version(
+        &mut self,
+        transaction: &Transaction<'_>,
+        row: &RowChange<'_>,
+        cache: &mut NameCache,
+    ) -> Result<(), E> {
+        self.row_fields(row, cache)?;
+        self.raw(r#","commit_ts":"#);
+        self.commit_fields(transaction, &Integer::new(transaction.commit_ts().0))?;
+        self.finish(EventKind::Row(row.table().name()))
+    }
+}
+
+impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F> {
     #[inline(always)]
     pub(super) fn schema_events(
         &mut self,
@@ -120,8 +145,23 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
         Ok(())
     }
 
+    #[inline(always)]
+    pub(super) fn row(
+        &mut self,
+        row: &RowChange<'_>,
+        cache: &mut NameCache,
+        short_rows: Option<&mut ShortRows>,
+        commit_ts: &Integer<u64>,
+    ) -> Result<(), E> {
+        let (kind, template) = (EventKind::Row(row.table().name()), &cache.of(row.table()).template);
+        match short_rows.and_then(|rows| rows.write(row, template.as_ref()?, commit_ts)) {
+            Some(bytes) => (self.emit)(EventPiece { bytes, ends: Some(kind) }),
+            None => self.any_row(row, cache, commit_ts),
+        }
+    }
+
     #[inline(never)]
-    fn row(
+    fn any_row(
         &mut self,
         row: &RowChange<'_>,
         cache: &mut NameCache,
@@ -129,19 +169,6 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
     ) -> Result<(), E> {
         self.row_fields(row, cache)?;
         self.end_with(commit_ts, EventKind::Row(row.table().name()))
-    }
-
-    /// A row's event with the fields of its commit.
-    pub(super) fn version(
-        &mut self,
-        transaction: &Transaction<'_>,
-        row: &RowChange<'_>,
-        cache: &mut NameCache,
-    ) -> Result<(), E> {
-        self.row_fields(row, cache)?;
-        self.raw(r#","commit_ts":"#);
-        self.commit_fields(transaction, &Integer::new(transaction.commit_ts().0))?;
-        self.finish(EventKind::Row(row.table().name()))
     }
 
     #[inline(always)]

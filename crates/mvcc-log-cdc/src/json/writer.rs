@@ -37,6 +37,15 @@ pub struct EventPiece<'a> {
     pub ends: Option<EventKind<'a>>,
 }
 
+impl EventPiece<'_> {
+    /// Writes the bytes, and a line ending if they complete an event.
+    #[inline(always)]
+    pub fn write_to(&self, out: &mut impl std::io::Write) -> std::io::Result<()> {
+        out.write_all(self.bytes)?;
+        if self.ends.is_some() { out.write_all(b"\n") } else { Ok(()) }
+    }
+}
+
 pub(super) struct EventWriter<F> {
     pub(super) out: Buffer,
     pub(super) options: JsonOptions,

@@ -32,6 +32,7 @@ impl RowIndex {
         self.pages.shrink()
     }
 
+    #[inline]
     pub(crate) fn get(&mut self, key: RowKey) -> io::Result<Option<u64>> {
         let (Some((mut number, height)), key) = (self.root, packed(key)) else { return Ok(None) };
         for _ in 0..height {

@@ -162,16 +162,30 @@ impl OldRows {
         of_frame.clear();
         let (mut ops, mut plans) =
             (frame.ops(), PlanFinder::new(if is_delivered { &decoder.plans } else { &[] }));
+        // An update is a delete and then an upsert, so each delete waits for the next op on a row.
+        let mut deleted = None;
         while let Some(op) = ops.next_op().map_err(CdcError::reading(&decoder.path))? {
+            let (OpBody::UpsertRow { rowid, .. } | OpBody::DeleteRow { rowid }) = op.body else {
+                continue;
+            };
+            let (number, versions) = (self.numbers.of(op.table), &mut self.versions);
+            let key = (number, rowid.0);
+            match (deleted.take(), op.body) {
+                (Some((same, old)), OpBody::UpsertRow { record, .. }) if same == key => {
+                    versions.update(key, old, record.as_bytes()).map_err(no_room)?;
+                    continue;
+                }
+                (Some((other, _)), _) => versions.delete(other).map_err(no_room)?,
+                (None, _) => {}
+            }
             match op.body {
                 // Tables outside the filter too, since they may be renamed into it.
-                OpBody::UpsertRow { rowid, record } => {
-                    let key = (self.numbers.of(op.table), rowid.0);
-                    self.versions.put(key, record.as_bytes()).map_err(no_room)?;
+                OpBody::UpsertRow { record, .. } => {
+                    versions.put(key, record.as_bytes()).map_err(no_room)?
                 }
-                OpBody::DeleteRow { rowid } => {
-                    let number = self.numbers.of(op.table);
-                    let version = self.versions.delete((number, rowid.0)).map_err(no_room)?;
+                _ => {
+                    let version = versions.get(key).map_err(no_room)?;
+                    deleted = Some((key, version));
                     let Some((table, _)) = plans.wanted(op.table) else { continue };
                     let place = |error: CdcError| error.in_table(table.name()).in_row(rowid);
                     let record = match version {
@@ -188,10 +202,9 @@ impl OldRows {
                         record.ok_or_else(|| place(absent(frame, decoder, table, rowid)))?;
                     of_frame.push(record).map_err(no_room)?;
                 }
-                _ => {}
             }
         }
-        Ok(())
+        deleted.map_or(Ok(()), |(key, _)| self.versions.delete(key).map_err(no_room))
     }
 
     /// Wraps `visit`, so that the latest frame's updates and deletes come with their old rows.

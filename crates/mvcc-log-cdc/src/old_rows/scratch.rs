@@ -87,6 +87,21 @@ impl Scratch {
         self.append(bytes).map(|()| at)
     }
 
+    /// Replaces the byte string at `at` with one that is no longer, if both lie in one page. Returns whether it did.
+    #[inline]
+    pub(super) fn overwrite(&mut self, at: u64, bytes: &[u8]) -> io::Result<bool> {
+        let (number, offset) = locate(at);
+        let Some((len, room)) = self.page_mut(number)?[offset..].split_first_chunk_mut() else {
+            return Ok(false);
+        };
+        let fits = bytes.len() <= room.len().min(u64::from_le_bytes(*len) as usize);
+        if fits {
+            *len = (bytes.len() as u64).to_le_bytes();
+            room[..bytes.len()].copy_from_slice(bytes);
+        }
+        Ok(fits)
+    }
+
     /// Puts the byte string at `at` in `out`, and returns where the next one is.
     #[inline]
     pub(crate) fn get(&mut self, at: u64, out: &mut Vec<u8>) -> io::Result<u64> {

@@ -16,7 +16,7 @@ const ENTRY_COST: u64 = 48;
 const DELETED: u64 = u64::MAX;
 
 /// What the frames say of a row.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Version {
     Untouched,
     Deleted,
@@ -48,19 +48,22 @@ impl Versions {
         Ok(())
     }
 
-    /// Returns what the row was.
+    /// Like [`put`](Self::put), for a row that is `old` now. Most updates fit in its place, and leave the index as it is.
     #[inline]
-    pub(super) fn delete(&mut self, key: RowKey) -> io::Result<Version> {
-        Ok(match self.index.replace(key, DELETED)? {
-            None => {
-                self.entry_count += 1;
-                Version::Untouched
-            }
-            Some(DELETED) => Version::Deleted,
-            Some(at) => Version::At(at),
-        })
+    pub(super) fn update(&mut self, key: RowKey, old: Version, record: &[u8]) -> io::Result<()> {
+        match old {
+            Version::At(at) if self.records.overwrite(at, record)? => Ok(()),
+            _ => self.put(key, record),
+        }
     }
 
+    #[inline]
+    pub(super) fn delete(&mut self, key: RowKey) -> io::Result<()> {
+        self.entry_count += u64::from(self.index.replace(key, DELETED)?.is_none());
+        Ok(())
+    }
+
+    #[inline]
     pub(super) fn get(&mut self, key: RowKey) -> io::Result<Version> {
         Ok(match self.index.get(key)? {
             None => Version::Untouched,
@@ -126,6 +129,24 @@ mod tests {
     use super::*;
 
     #[test]
+    fn an_update_of_any_length_leaves_other_rows_alone() {
+        let (mut random, mut versions) = (fastrand::Rng::with_seed(3), Versions::within(1 << 14, 1 << 13));
+        let (mut model, mut found) = (vec![None; 50], Vec::new());
+        for step in 0..5000 {
+            let rowid = random.usize(..model.len());
+            let old = versions.get((0, rowid as i64)).unwrap();
+            let held = match old {
+                Version::At(at) => versions.read(at, &mut found).map(|()| Some(&found)).unwrap(),
+                _ => None,
+            };
+            assert_eq!(held, model[rowid].as_ref());
+            let record = vec![step as u8; [random.usize(..40), random.usize(..6000)][step % 2]];
+            versions.update((0, rowid as i64), old, &record).unwrap();
+            model[rowid] = Some(record);
+        }
+    }
+
+    #[test]
     fn compaction_keeps_last_versions_and_nothing_else() {
         let mut versions = Versions::within(1 << 14, 1 << 20);
         for (round, rowid) in (0..80).flat_map(|round| (0..500).map(move |rowid| (round, rowid))) {
@@ -138,10 +159,10 @@ mod tests {
         assert!(versions.is_due_for_compaction());
         versions.compact(|table| table == 0).unwrap();
         assert!(versions.len() < before / 10 && !versions.is_due_for_compaction());
-        assert_eq!(versions.delete((1, 1)).unwrap(), Version::Untouched);
-        assert_eq!(versions.delete((0, 2)).unwrap(), Version::Untouched);
+        assert_eq!(versions.get((1, 1)).unwrap(), Version::Untouched);
+        assert_eq!(versions.get((0, 2)).unwrap(), Version::Untouched);
         for rowid in (4..500).step_by(2) {
-            let Version::At(at) = versions.delete((0, rowid)).unwrap() else {
+            let Version::At(at) = versions.get((0, rowid)).unwrap() else {
                 panic!("{rowid} is lost")
             };
             let mut record = Vec::new();

@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use mvcc_log_cdc::reader::Frames;
 use mvcc_log_cdc::{
-    CdcError, ChangeStream, JsonEncoder, JsonFormat, JsonOptions, OnGap, ParsePositionError, Start,
+    CdcError, ChangeStream, JsonEncoder, JsonFormat, JsonLines, JsonOptions, OnGap, ParsePositionError, Start,
     Step, TaggedPosition, Transaction,
 };
 use mvcc_log_replicate::Origin;
@@ -14,7 +14,7 @@ use mvcc_log_replicate::Origin;
 use crate::args::{FollowArgs, SourceArgs, Until};
 use crate::exit::{Exit, usage};
 use crate::filter_args::FilterArgs;
-use crate::output::{self, Stdout, write_piece};
+use crate::output::{self, Stdout};
 use crate::progress::Bar;
 use crate::times::parse_time;
 use crate::{signals, text};
@@ -158,50 +158,46 @@ impl Changes {
         let is_pipe = source.kind() == mvcc_log_cdc::SourceKind::Pipe;
         let flush_each = is_pipe && options.follow;
         let mut stream = ChangeStream::open(&source, options.clone())?;
-        let mut out = output::stdout();
-        let printed = self.print(&mut stream, &Origin::of(&source, None), &mut out, flush_each);
+        let (mut out, mut lines) = (output::stdout(), self.lines(&Origin::of(&source, None)));
+        let printed = self.print(&mut stream, &mut lines, &mut out, flush_each);
         // What came before an error is sound, and is passed on.
-        let flushed = out.flush();
+        let flushed = lines.write_pending(&mut out).and_then(|()| out.flush());
         printed.and(flushed.map_err(Into::into))?;
         signals::require_finished(&options, "go on with --from and the last commit's position")
             .map(|()| Exit::Done)
     }
 
-    fn print(
-        &self,
-        stream: &mut ChangeStream,
-        origin: &Origin,
-        out: &mut Stdout,
-        flush_each: bool,
-    ) -> Result<()> {
+    fn lines(&self, origin: &Origin) -> JsonLines {
         let mut json = JsonOptions::default();
         (json.int_strings, json.times, json.begins) = (self.int_strings, self.times, self.begins);
         (json.schemas, json.position_tags, json.truncates) = (self.schemas, true, true);
         json.format =
             if self.format == Format::Debezium { JsonFormat::Debezium } else { JsonFormat::Native };
-        let mut encoder = JsonEncoder::new(json).of_database(origin.database_name());
+        JsonLines::new(JsonEncoder::new(json).of_database(origin.database_name()))
+    }
+
+    fn print(
+        &self,
+        stream: &mut ChangeStream,
+        lines: &mut JsonLines,
+        out: &mut Stdout,
+        flush_each: bool,
+    ) -> Result<()> {
         // In Debezium's format a transaction without rows gives no event, so nothing has told its position.
         let mut untold = None;
         let is_text = self.format == Format::Text;
         while let Some(step) = stream.next_step()? {
-            if let Step::Transaction(transaction) = &step {
-                warn_of_tables_renamed_in(transaction);
+            match &step {
+                Step::Transaction(transaction) => warn_of_tables_renamed_in(transaction),
+                _ => lines.write_pending(out)?,
             }
             match step {
                 Step::Transaction(transaction) if is_text => {
                     text::write_transaction(out, &transaction, self.times)?
                 }
-                Step::Transaction(transaction)
-                    if self.checkpoints && self.format == Format::Debezium =>
-                {
-                    untold = Some(transaction.position());
-                    encoder.encode(&transaction, |piece| {
-                        untold = None;
-                        write_piece(out, piece)
-                    })?
-                }
                 Step::Transaction(transaction) => {
-                    encoder.encode(&transaction, |piece| write_piece(out, piece))?
+                    let has_events = lines.write::<anyhow::Error>(&transaction, out)?;
+                    untold = (self.checkpoints && !has_events).then(|| transaction.position());
                 }
                 Step::Gap(reason) => {
                     output::warn(format_args!(
@@ -211,7 +207,7 @@ impl Changes {
                     if is_text {
                         writeln!(out, "gap")?
                     } else {
-                        write_line(out, encoder.gap(&reason))?
+                        write_line(out, lines.encoder().gap(&reason))?
                     }
                 }
                 Step::Checkpoint(_) if !self.checkpoints => {}
@@ -220,7 +216,7 @@ impl Changes {
                 }
                 Step::Checkpoint(position) => {
                     untold = None;
-                    write_line(out, encoder.checkpoint(&position, stream.position_tag()))?
+                    write_line(out, lines.encoder().checkpoint(&position, stream.position_tag()))?
                 }
                 Step::Notice(notice) => {
                     out.flush()?;
@@ -230,19 +226,20 @@ impl Changes {
                     write_line(
                         out,
                         untold.take().and_then(|position| {
-                            encoder.checkpoint(&position, stream.position_tag())
+                            lines.encoder().checkpoint(&position, stream.position_tag())
                         }),
                     )?;
                     out.flush()?
                 }
             }
             if flush_each {
+                lines.write_pending(out)?;
                 out.flush()?;
             }
         }
         Ok(write_line(
             out,
-            untold.and_then(|position| encoder.checkpoint(&position, stream.position_tag())),
+            untold.and_then(|position| lines.encoder().checkpoint(&position, stream.position_tag())),
         )?)
     }
 }

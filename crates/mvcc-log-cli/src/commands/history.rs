@@ -67,7 +67,7 @@ impl History {
             is_found = true;
             if self.format == Format::Json {
                 return encoder
-                    .encode_version(transaction, row, |it| output::write_piece(&mut out, it));
+                    .encode_version(transaction, row, |it| Ok(it.write_to(&mut out)?));
             }
             text::write_row(&mut out, row)?;
             write!(out, "  ")?;

@@ -43,6 +43,11 @@ const FIXED: &[(&str, &str)] = &[
 pub(super) fn of(address: &KafkaAddress, own: &[(&str, &str)]) -> Result<ClientConfig, Fault> {
     let text = address.config.as_deref().map(read).transpose()?.unwrap_or_default();
     let mut config = ClientConfig::new();
+    // A built-in OpenSSL does not know where this system keeps its certificates, so librdkafka has to look.
+    let are_named = ["SSL_CERT_FILE", "SSL_CERT_DIR"].map(std::env::var_os) != [None, None];
+    if cfg!(feature = "kafka-static") && !are_named {
+        config.set("ssl.ca.location", "probe");
+    }
     for &(name, value) in DEFAULTS.iter().chain(&parse(&text)?).chain(FIXED).chain(own) {
         config.set(name, value);
     }
