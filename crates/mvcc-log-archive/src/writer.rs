@@ -48,6 +48,8 @@ impl Default for ArchiveOptions {
 /// 3. [`seal`](Self::seal) after the checkpoint's commit. If it fails, the log must not be cut;
 /// 4. cut the log, write and sync its new header, and `begin` again.
 ///
+/// With that header, the log at rest always has the salt that the archive knows, so any other checkpoint shows.
+///
 /// Each step starts from what the files say, so any of them can be tried again after an error or a kill.
 pub struct ArchiveWriter {
     options: ArchiveOptions,

@@ -1,4 +1,7 @@
 //! Chooses the constraints that narrow a scan. SQLite checks each again, so a plan may only find too many rows.
+//!
+//! A rowid or an index narrows `=`, `IN` and ranges. An index with a condition, an expression or a custom type is not
+//! used, and no index gives an order.
 
 use mvcc_log_cdc::{Collation, Comparison, Condition, Direction, Rowid, Term, Value};
 use rusqlite::vtab::{IndexConstraintOp as Op, IndexInfo};

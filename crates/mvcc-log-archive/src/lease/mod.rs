@@ -2,7 +2,10 @@
 //!
 //! Claims are numbered objects, each created only if its number is free, so of two takers one fails. A claim holds while
 //! its holder's [pulse](pulse) beats. No clock is compared with another's: the holder counts from before it sent a beat,
-//! and a newcomer from after it read one. `docs/archive.md` argues each case.
+//! and a newcomer from after it read one. `docs/archive.md` argues the main cases.
+//!
+//! If a claim is removed, the holder makes a new one at its next listing. Until then the segments' numbers alone keep a
+//! second writer out.
 
 mod holder;
 mod notes;

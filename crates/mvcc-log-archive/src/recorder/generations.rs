@@ -50,6 +50,7 @@ impl Recorder {
     }
 
     /// How long until retention wants a base although no checkpoint has come. It first gives one time to.
+    /// Such a base repeats the present log, so the next one waits until there has been a checkpoint.
     pub(crate) fn renewal_due_in(&self) -> Option<Duration> {
         let tip =
             self.tip.as_ref().filter(|tip| tip.has_own_frames || tip.frames_end().is_none())?;

@@ -2,6 +2,9 @@
 //!
 //! A written page of a table is found by searching each table for a rowid that it has, which marks the way to it. What
 //! both sides reach unmarked is the same, and the other leaves are compared by rowid.
+//!
+//! Both engines overwrite a long value's overflow pages in place, and such a page does not name its row. If that row has
+//! not been met before, every table is read to find it, once.
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
