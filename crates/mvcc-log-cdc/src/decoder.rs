@@ -107,6 +107,7 @@ impl Decoder {
         let has_types =
             schema.iter().flat_map(|all| &all[..]).any(|entry| entry.name == TYPES_TABLE);
         let types = match types {
+            // An archive has the definitions only in its pages, so loading them copies those to `TMPDIR`.
             // Fetching an archive's pages is slow, and the decoder before has followed the types up to here.
             BaseTypes::Archived(..) if earlier.is_some() || !has_types => Arc::default(),
             types => match types.load() {

@@ -35,6 +35,7 @@ impl<E, R: Fn(u64, &mut [u8]) -> Result<(), E>> Tail<'_, R> {
 
     fn search(&self) -> Result<Option<Position>, E> {
         let finder = memmem::Finder::new(b"MV");
+        // Checksumming at most four times the tail's length keeps the search linear.
         let mut budget = self.end.saturating_sub(self.start.offset).saturating_mul(4);
         let mut offset = self.start.offset + Trailer::LEN as u64;
         let mut window = Vec::new();

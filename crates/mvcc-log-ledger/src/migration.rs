@@ -1,4 +1,13 @@
 //! Moving wide rows to the narrow shape, one bounded transaction at a time.
+//!
+//! A crash loses nothing as long as SQLite's transactions are atomic:
+//!
+//! - The switch is one transaction, so the file has the wide table or all of the new ones.
+//! - A row's narrow insert, its wide delete and its checkpoint commit together, so each record is
+//!   in exactly one table.
+//! - A lookup reads both tables in one snapshot, so a move cannot pass between the two reads.
+//! - No position is stored. What is left in the wide table is what is left to do.
+//! - A step holds the write lock from before it reads, so a racing writer waits or is refused.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};

@@ -125,7 +125,8 @@ pub(crate) fn find_ledger(db: &Connection, wanted: Option<&str>) -> Result<Strin
 }
 
 /// The tables that may hold the checkpoints of the wide ledger `ledger`: the one named after it,
-/// or else all that have the shape.
+/// or else all that have the shape. That name is the ledger's with `checkpoint` in place of
+/// `idempotency`, or with `_checkpoint` added.
 pub(crate) fn legacy_checkpoint_tables(db: &Connection, ledger: &str) -> Result<Vec<String>> {
     let candidates: Vec<String> = tables(db)?
         .into_iter()

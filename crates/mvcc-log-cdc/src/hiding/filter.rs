@@ -20,6 +20,9 @@ const NOT_TEXT: u8 = 0xff;
 const MIN_KEY_LEN: usize = 16;
 
 /// The key of the hashes, which are HMAC-SHA-256 in lower-case hex.
+///
+/// Text is hashed as its UTF-8. An integer, or a real that equals one, is the bytes `ff 69` and then 8 bytes,
+/// big-endian. Another real is `ff 72` and its 8 bytes, big-endian. A blob is `ff 62` and its bytes.
 #[derive(Clone)]
 pub struct HashKey {
     mac: Hmac<Sha256>,

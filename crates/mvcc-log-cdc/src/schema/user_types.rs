@@ -20,6 +20,9 @@ pub(crate) enum Undecodable {
 }
 
 /// What the engine makes of a column's default in rows older than the column.
+///
+/// Until a checkpoint and a reopening, it gives a domain's default the affinity of the domain's name instead.
+/// This is the reading after the reopening.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum OlderRows {
     /// They read the default, under the affinity of the type at the bottom.

@@ -1,4 +1,6 @@
 //! What each message says of its place, in a header. The last message alone tells where to go on.
+//!
+//! The header is a [`Mark`] as JSON, in format 1. Its digests are XXH3, each seeded with the one before.
 
 use async_nats::jetstream::message::StreamMessage;
 use mvcc_log_cdc::{HiddenColumns, JsonFormat, JsonOptions, Position, Stamp};
@@ -24,10 +26,12 @@ pub(super) enum Part {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Mark {
     pub(super) format: u32,
+    /// The epoch of the replicator that wrote it.
     pub(super) epoch: u64,
     pub(super) part: Part,
     /// Its number within its transaction, from 1.
     pub(super) index: u64,
+    /// Whether its transaction is a snapshot.
     pub(super) snapshot: bool,
     /// The positions before and after its transaction.
     pub(super) from: Option<StoredPosition>,

@@ -1,4 +1,7 @@
 //! The messages in flight. Each is stored only under its own number, so none is stored after one that was not.
+//!
+//! The `Nats-Expected-*` headers that demand this stay on the messages. Older servers check them again in a stream
+//! that sources or mirrors ours, which then stays empty.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};

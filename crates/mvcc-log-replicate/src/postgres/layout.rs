@@ -85,6 +85,7 @@ impl Layout {
     }
 }
 
+/// A name that PostgreSQL cannot take becomes its first 46 bytes at most, `~` and 16 hex digits of its XXH3 hash.
 fn mapped(name: &str, taken: &[&str]) -> String {
     let is_usable = (1..=NAME_LIMIT).contains(&name.len())
         && !name.contains('\0')

@@ -1,4 +1,7 @@
 //! The replica's own tables: its position and epoch, the tables that it made, and parked values.
+//!
+//! `_mvcc_log_state` has one row: a [`TargetState`], the [`Mapping`], its format and the source's header values.
+//! `_mvcc_log_tables` has each table's name here, its former name, and its name and SQL in the source.
 
 use mvcc_log_cdc::{HeaderValues, Position, Table, TableId};
 

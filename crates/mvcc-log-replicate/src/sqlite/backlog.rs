@@ -1,4 +1,6 @@
 //! Row changes that wait, so that each row is written once and each table in rowid order.
+//!
+//! A row that stays gets only its last values, so an index of the user's never sees those in between.
 
 use mvcc_log_cdc::{RowAction, Rowid};
 

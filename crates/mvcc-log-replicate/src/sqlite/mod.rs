@@ -1,4 +1,9 @@
 //! An ordinary SQLite file as a replica.
+//!
+//! Rows, schema edits, the catalog, the position and the ledger's record commit in one transaction, under
+//! `synchronous = FULL`. So a crash or an I/O error leaves all of a batch or none, and the next run reads which.
+//! Even our own tables are made in the first transaction, so before that the file is missing or empty.
+//! Each write transaction first checks the epoch under the write lock, which fences a replicator that was paused.
 
 mod adapt;
 mod additions;
