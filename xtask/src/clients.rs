@@ -52,7 +52,8 @@ impl Packages {
 
         // Much of either goes to downloads and waiting, so they run side by side.
         let (wheel, tarball) = std::thread::scope(|scope| {
-            let wheel = scope.spawn(|| self.wheel(platform, &binary, &scratch.join("python"), &out));
+            let wheel =
+                scope.spawn(|| self.wheel(platform, &binary, &scratch.join("python"), &out));
             let tarball = self.tarball(platform, &binary, &scratch.join("node"), &out);
             (wheel.join().expect("the wheel's thread does not panic"), tarball)
         });
@@ -61,7 +62,13 @@ impl Packages {
         Ok(())
     }
 
-    fn wheel(&self, platform: Platform, binary: &Path, folder: &Path, out: &Path) -> Result<PathBuf> {
+    fn wheel(
+        &self,
+        platform: Platform,
+        binary: &Path,
+        folder: &Path,
+        out: &Path,
+    ) -> Result<PathBuf> {
         let project = root().join(PYTHON);
         fs::create_dir(folder)?;
         run(command("python3", "-m venv", root()).arg(folder.join("venv")))?;
@@ -99,7 +106,13 @@ impl Packages {
         Ok(wheel)
     }
 
-    fn tarball(&self, platform: Platform, binary: &Path, folder: &Path, out: &Path) -> Result<PathBuf> {
+    fn tarball(
+        &self,
+        platform: Platform,
+        binary: &Path,
+        folder: &Path,
+        out: &Path,
+    ) -> Result<PathBuf> {
         for source in sources(NODE)? {
             copy(&source, &folder.join(source.strip_prefix(root().join(NODE))?))?;
         }

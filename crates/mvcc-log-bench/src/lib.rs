@@ -16,15 +16,18 @@ use mvcc_log_writer::{Commit, FrameEncoder, KeyLayout, SchemaContext, TableInfo}
 
 /// A shop with five tables, indexes, text keys, JSON and several scripts.
 pub const APP: &str = "app";
+/// Ten times as many of its transactions.
+pub const LARGE_APP: &str = "app-tenfold";
 /// One-row transactions, and transactions of a thousand inserts, both on one table.
 pub const WORKLOADS: [&str; 2] = ["small", "bulk"];
 
 /// The engine on a workload's files, which are written on first use and kept under `target/`.
 pub fn workload(name: &str, cipher: Option<&'static str>) -> Result<Engine> {
+    let (kind, scale) = if name == LARGE_APP { (APP, 10.0) } else { (name, 1.0) };
     cached(
         &format!("{name}-{}", cipher.unwrap_or("clear")),
         Setup { plain: false, cipher },
-        |engine| engine.try_run(&script(name, 1.0)?).map(drop).map_err(|fault| anyhow!(fault)),
+        |engine| engine.try_run(&script(kind, scale)?).map(drop).map_err(|fault| anyhow!(fault)),
     )
 }
 

@@ -14,43 +14,94 @@ use mvcc_log_testkit::{Engine, Setup};
 
 use crate::measure::{Goal, Usage, in_turns, ours, process, report, report_bytes};
 
-const SPREAD: Duration = Duration::from_secs(25);
+/// How long the application takes, and how long the backups go on after it.
+#[derive(Clone, Copy)]
+struct Pace {
+    spread: Duration,
+    settle: Duration,
+}
+
 /// Both store what has come once a second.
-const SETTLE: Duration = Duration::from_secs(2);
+const BRIEF: Pace = Pace { spread: Duration::from_secs(25), settle: Duration::from_secs(2) };
+/// We merge after 256 saves. Litestream does so every five minutes, and keeps its first files for five more.
+const UNTIL_MERGED: Pace =
+    Pace { spread: Duration::from_secs(290), settle: Duration::from_secs(330) };
 const ORDERS: &str = "SELECT count(*) FROM orders";
 
-pub(crate) fn run() -> Result<()> {
+/// What a backup has used, and the bytes of all files that it ever had in its store.
+type Cost = (Usage, u64);
+
+/// The statements of `app`, unless there is no Litestream to compare with.
+fn statements() -> Result<Option<String>> {
     if Command::new("litestream").arg("version").output().is_err() {
         println!("backup against Litestream: not run, since `litestream` is not on the PATH");
-        return Ok(());
+        return Ok(None);
     }
-    let (script, folder) = (script(APP, 1.0)?, scratch()?);
+    let script = script(APP, 1.0)?;
     let lines = script.lines().filter(|line| !line.starts_with(['P', '.']));
-    let statements = String::from_iter(lines.map(|line| format!("{line}\n")));
-    let transactions = Vec::from_iter(statements.split_inclusive("COMMIT\n"));
-    let folder = folder.path().canonicalize()?;
+    Ok(Some(lines.map(|line| format!("{line}\n")).collect()))
+}
 
+fn ours_on_turso(folder: &Path, transactions: &[&str], pace: Pace) -> Result<(Engine, Cost)> {
     let (engine, archive) =
-        (Engine::new(&folder, Setup { plain: true, cipher: None }), folder.join("archive"));
+        (Engine::new(folder, Setup { plain: true, cipher: None }), folder.join("archive"));
     engine.run("PRAGMA user_version = 1\n");
-    let (us, our_bytes) =
-        beside(ours("backup").arg(&engine.db).arg(&archive).arg("--follow"), &archive, || {
+    let mut backup = ours("backup");
+    let cost =
+        beside(backup.arg(&engine.db).arg(&archive).arg("--follow"), &archive, pace, || {
             let mut application = engine.start();
             let fed = application.stdin.take().context("a pipe").and_then(|mut input| {
                 input.write_all(b"PRAGMA synchronous = NORMAL\n")?;
-                spread(&transactions, |statements| Ok(input.write_all(statements.as_bytes())?))
+                spread(transactions, pace, |statements| Ok(input.write_all(statements.as_bytes())?))
             });
             ensure!(application.wait_with_output()?.stderr.is_empty(), "a statement failed");
             fed
         })?;
+    Ok((engine, cost))
+}
 
-    let (their_db, replica) = (folder.join("sqlite.db"), folder.join("litestream"));
-    let url = format!("file://{}", replica.display());
-    let (db, them, their_bytes) = beside_sqlite(
-        Command::new("litestream").arg("replicate").arg(&their_db).arg(&url),
-        (&their_db, &replica),
-        &transactions,
-    )?;
+fn replica_url(folder: &Path) -> String {
+    format!("file://{}/litestream", folder.display())
+}
+
+fn litestream_on_sqlite(
+    folder: &Path,
+    transactions: &[&str],
+    pace: Pace,
+) -> Result<(rusqlite::Connection, Cost)> {
+    let (db, mut backup) = (folder.join("sqlite.db"), Command::new("litestream"));
+    backup.arg("replicate").arg(&db).arg(replica_url(folder));
+    beside_sqlite(&mut backup, (&db, &folder.join("litestream")), transactions, pace)
+}
+
+/// Both side by side and with their defaults, for long enough to merge their objects.
+pub(crate) fn merged() -> Result<()> {
+    let (Some(statements), scratch) = (statements()?, scratch()?) else { return Ok(()) };
+    let transactions = &Vec::from_iter(statements.split_inclusive("COMMIT\n"));
+    let folder = &scratch.path().canonicalize()?;
+    let (us, them) = std::thread::scope(|scope| {
+        let us = scope.spawn(|| ours_on_turso(folder, transactions, UNTIL_MERGED).map(|it| it.1));
+        let them = litestream_on_sqlite(folder, transactions, UNTIL_MERGED).map(|it| it.1);
+        anyhow::Ok((us.join().ok().context("our run panicked")??.1, them?.1))
+    })?;
+    let [kept, they_keep] = ["archive", "litestream"].map(|store| {
+        let mut sizes = HashMap::new();
+        note_sizes(&folder.join(store), &mut sizes);
+        sizes.values().sum()
+    });
+    ensure!(kept < us && they_keep < them, "one of the two has merged nothing");
+    report_bytes("merged, bytes ever stored", us, "Litestream", them, 0.5);
+    report_bytes("merged, bytes kept", kept, "Litestream", they_keep, 0.5);
+    Ok(())
+}
+
+pub(crate) fn run() -> Result<()> {
+    let (Some(statements), folder) = (statements()?, scratch()?) else { return Ok(()) };
+    let transactions = Vec::from_iter(statements.split_inclusive("COMMIT\n"));
+    let folder = folder.path().canonicalize()?;
+    let (archive, url) = (folder.join("archive"), replica_url(&folder));
+    let (engine, (us, our_bytes)) = ours_on_turso(&folder, &transactions, BRIEF)?;
+    let (db, (them, their_bytes)) = litestream_on_sqlite(&folder, &transactions, BRIEF)?;
     report(
         "backup, processor time",
         us.on_processor(),
@@ -104,12 +155,12 @@ fn beside_sqlite(
     backup: &mut Command,
     (path, store): (&Path, &Path),
     transactions: &[&str],
-) -> Result<(rusqlite::Connection, Usage, u64)> {
+    pace: Pace,
+) -> Result<(rusqlite::Connection, Cost)> {
     let db = open_sqlite(path)?;
-    let (usage, bytes) = beside(backup, store, || {
-        spread(transactions, |statements| run_in_sqlite(&db, statements))
-    })?;
-    Ok((db, usage, bytes))
+    let run = || spread(transactions, pace, |statements| run_in_sqlite(&db, statements));
+    let cost = beside(backup, store, pace, run)?;
+    Ok((db, cost))
 }
 
 /// How many of the transactions write anything, as a second connection sees it.
@@ -135,17 +186,14 @@ pub(crate) fn sqlite_application(statements: &str, path: &str) -> Result<()> {
 }
 
 /// Our backup of the very workload that Litestream had, what it costs the application, and how fast it is read.
-fn in_wal_mode(
-    folder: &Path,
-    transactions: &[&str],
-    (them, their_bytes): (Usage, u64),
-) -> Result<()> {
+fn in_wal_mode(folder: &Path, transactions: &[&str], (them, their_bytes): Cost) -> Result<()> {
     let (path, archive, statements) =
         (folder.join("wal.db"), folder.join("wal-archive"), folder.join("statements"));
-    let (_db, us, bytes) = beside_sqlite(
+    let (_db, (us, bytes)) = beside_sqlite(
         ours("backup").arg(&path).arg(&archive).arg("--follow"),
         (&path, &archive),
         transactions,
+        BRIEF,
     )?;
     let events = String::from_utf8(ours("changes").arg(&archive).output()?.stdout)?;
     let commits = events.matches(r#"{"op":"commit""#).count();
@@ -185,22 +233,27 @@ fn in_wal_mode(
     Ok(())
 }
 
-fn spread(transactions: &[&str], mut run: impl FnMut(&str) -> Result<()>) -> Result<()> {
+fn spread(
+    transactions: &[&str],
+    pace: Pace,
+    mut run: impl FnMut(&str) -> Result<()>,
+) -> Result<()> {
     let start = Instant::now();
     for (index, statements) in transactions.iter().enumerate() {
-        let due = SPREAD.mul_f64(index as f64 / transactions.len() as f64);
+        let due = pace.spread.mul_f64(index as f64 / transactions.len() as f64);
         std::thread::sleep(due.saturating_sub(start.elapsed()));
         run(statements)?;
     }
     Ok(())
 }
 
-/// Runs a backup for as long as the application. Returns what it used, and the bytes of all files that were ever in `store`.
+/// Runs a backup for as long as the application.
 fn beside(
     backup: &mut Command,
     store: &Path,
+    pace: Pace,
     application: impl FnOnce() -> Result<()>,
-) -> Result<(Usage, u64)> {
+) -> Result<Cost> {
     let (start, is_done, mut sizes) = (Instant::now(), AtomicBool::new(false), HashMap::new());
     let child = backup.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
     let ran = std::thread::scope(|scope| {
@@ -210,9 +263,9 @@ fn beside(
                 std::thread::sleep(Duration::from_millis(250));
             }
         });
-        std::thread::sleep(SETTLE);
+        std::thread::sleep(BRIEF.settle);
         let ran = application();
-        std::thread::sleep(SETTLE);
+        std::thread::sleep(pace.settle);
         is_done.store(true, Ordering::Relaxed);
         ran
     });

@@ -21,7 +21,7 @@ use std::process::Command;
 
 use anyhow::Result;
 use mvcc_log_bench::frames::{Rewriter, read};
-use mvcc_log_bench::{APP, WORKLOADS, scratch, tenfold, workload};
+use mvcc_log_bench::{APP, LARGE_APP, WORKLOADS, scratch, tenfold, workload};
 use mvcc_log_testkit::Engine;
 
 use crate::measure::{Goal, Usage, in_turns, ours, process, report, timed};
@@ -59,9 +59,11 @@ const OTHER_JOBS: &[(&str, OtherJob)] = &[
     ("fleet", bucket::fleet),
     #[cfg(target_os = "linux")]
     ("lookup", bucket::lookup),
-    // The last two make this process large, which would count in the peak memory of any later child.
+    // The last three make this process large, which would count in the peak memory of any later child.
     #[cfg(target_os = "linux")]
     ("litestream", litestream::run),
+    #[cfg(target_os = "linux")]
+    ("merged", litestream::merged),
     ("writer", || WORKLOADS.into_iter().try_for_each(writer)),
 ];
 
@@ -75,13 +77,13 @@ fn main() -> Result<()> {
         ["--prepare"] => return prepare(),
         _ => {}
     }
-    let all = &[APP, WORKLOADS[0], WORKLOADS[1]][..];
+    let all = &[LARGE_APP, APP, WORKLOADS[0], WORKLOADS[1]][..];
     let jobs: [(&str, Job, &[&str]); 6] = [
         ("verify", verify, all),
         ("encrypted", encrypted, &WORKLOADS),
         ("changes", changes, all),
-        ("before-images", before_images, &all[..2]),
-        ("replicate", replicate, all),
+        ("before-images", before_images, &all[1..3]),
+        ("replicate", replicate, &all[1..]),
         ("tenfold", scaling, &WORKLOADS),
     ];
     let is_wanted =
@@ -101,6 +103,7 @@ fn main() -> Result<()> {
 
 fn prepare() -> Result<()> {
     workload(APP, None)?;
+    workload(LARGE_APP, None)?;
     for name in WORKLOADS {
         tenfold(name)?;
         CIPHERS.iter().try_for_each(|&(cipher, _)| workload(name, Some(cipher)).map(drop))?;
@@ -109,7 +112,7 @@ fn prepare() -> Result<()> {
 }
 
 fn faster(workload: &str, on_app: f64, on_others: f64) -> Goal {
-    Goal::Faster(if workload == APP { on_app } else { on_others })
+    Goal::Faster(if workload.starts_with(APP) { on_app } else { on_others })
 }
 
 fn myself(option: &str, engine: &Engine) -> Result<Command> {
@@ -131,7 +134,8 @@ fn verify(name: &str) -> Result<()> {
         }],
     )?;
     let job = format!("verify, {name}");
-    report(&job, us, "the sync engine's decode", decode, faster(name, 12.0, 10.0));
+    let goal = faster(name, if name == LARGE_APP { 25.0 } else { 13.0 }, 10.0);
+    report(&job, us, "the sync engine's decode", decode, goal);
     report(&job, us, "read and one CRC32C pass", floor, Goal::Within(2.5));
     Ok(())
 }
@@ -162,16 +166,16 @@ fn changes(name: &str) -> Result<()> {
         us,
         "the sync engine's decode",
         decode,
-        faster(name, 4.0, 2.0),
+        faster(name, 5.0, 2.0),
     );
     Ok(())
 }
 
 fn before_images(name: &str) -> Result<()> {
     let engine = workload(name, None)?;
-    let changes = |options: &[&str]| process(ours("changes").arg(&engine.db).args(options));
-    let [with, without] = in_turns(15, [&|| changes(&["--before-images"]), &|| changes(&[])])?;
-    report(&format!("old rows, {name}"), with, "changes without them", without, Goal::Within(2.5));
+    let changes = || process(ours("changes").arg(&engine.db).arg("--before-images"));
+    let [us, decode] = in_turns(15, [&changes, &|| decode(&engine)])?;
+    report(&format!("old rows, {name}"), us, "the sync engine's decode", decode, Goal::Faster(2.0));
     Ok(())
 }
 
@@ -195,7 +199,7 @@ fn replicate(name: &str) -> Result<()> {
         || into_new_target(|target| measure::self_timed(myself("--bare", &engine)?.arg(target)));
     let [us, replay] = in_turns(5, [&|| replicate_once(&engine), &replay])?;
     let job = format!("replicate, {name}");
-    report(&job, us, "the sync engine's replay", replay, faster(name, 14.0, 6.0));
+    report(&job, us, "the sync engine's replay", replay, faster(name, 20.0, 6.0));
     // The bare statements know only the one table of the other workloads.
     if name != APP {
         let [us, bare] = in_turns(5, [&|| replicate_once(&engine), &bare])?;

@@ -68,8 +68,8 @@ pub use hiding::{
     ColumnFilter, HashKey, HiddenColumn, HiddenColumns, HidingNotice, TaggedPosition,
 };
 pub use json::{
-    EventKind, EventPiece, HeldRow, JsonEncoder, JsonFormat, JsonLines, JsonOptions, KeyedEvent, Retract,
-    Stamp,
+    EventKind, EventPiece, HeldRow, JsonEncoder, JsonFormat, JsonLines, JsonOptions, KeyedEvent,
+    Retract, Stamp,
 };
 pub use mvcc_log_format::{CommitTs, ObjectKind, Rowid, TableId, Value};
 pub use mvcc_log_history::{

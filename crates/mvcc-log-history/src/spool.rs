@@ -8,6 +8,9 @@ use mvcc_log_reader::ReadAt;
 use crate::temporary::{BLOCK_LEN, Temporary, WriteAt};
 use crate::{ErrorKind, HistoryError};
 
+/// Once there is a file, bytes go to it in pieces of this length. Sealing makes a copy of each.
+const PIECE_LEN: usize = 512 * BLOCK_LEN;
+
 /// Bytes in memory, or past a limit in a temporary file that has no name.
 pub(crate) struct Spool {
     memory: Vec<u8>,
@@ -30,7 +33,10 @@ impl Spool {
     /// Moves this many bytes from the memory to the file.
     fn spill(&mut self, count: usize) -> io::Result<()> {
         if let Some(file) = &self.file {
-            file.write_at(&self.memory[..count], self.len - self.memory.len() as u64)?;
+            let offsets = (self.len - self.memory.len() as u64..).step_by(PIECE_LEN);
+            for (piece, offset) in self.memory[..count].chunks(PIECE_LEN).zip(offsets) {
+                file.write_at(piece, offset)?;
+            }
             self.memory.drain(..count);
         }
         Ok(())
@@ -70,6 +76,10 @@ impl Write for Spool {
                 self.file = Some(Temporary::new(self.is_sealed)?);
             }
             self.flush()?;
+            if self.memory_limit > PIECE_LEN {
+                self.memory_limit = PIECE_LEN;
+                self.memory.shrink_to(PIECE_LEN);
+            }
         }
         self.memory.extend_from_slice(bytes);
         self.len += bytes.len() as u64;

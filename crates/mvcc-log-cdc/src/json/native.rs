@@ -18,7 +18,8 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
     ) -> Result<(), E> {
         let commit_ts = &Integer::new(transaction.commit_ts().0);
         self.opening(transaction, commit_ts)?;
-        transaction.for_each_row(|row| self.row(row, cache, short_rows.as_deref_mut(), commit_ts))?;
+        transaction
+            .for_each_row(|row| self.row(row, cache, short_rows.as_deref_mut(), commit_ts))?;
         self.closing(transaction, commit_ts)
     }
 
@@ -153,7 +154,8 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F> {
         short_rows: Option<&mut ShortRows>,
         commit_ts: &Integer<u64>,
     ) -> Result<(), E> {
-        let (kind, template) = (EventKind::Row(row.table().name()), &cache.of(row.table()).template);
+        let (kind, template) =
+            (EventKind::Row(row.table().name()), &cache.of(row.table()).template);
         match short_rows.and_then(|rows| rows.write(row, template.as_ref()?, commit_ts)) {
             Some(bytes) => (self.emit)(EventPiece { bytes, ends: Some(kind) }),
             None => self.any_row(row, cache, commit_ts),

@@ -130,7 +130,8 @@ mod tests {
 
     #[test]
     fn an_update_of_any_length_leaves_other_rows_alone() {
-        let (mut random, mut versions) = (fastrand::Rng::with_seed(3), Versions::within(1 << 14, 1 << 13));
+        let (mut random, mut versions) =
+            (fastrand::Rng::with_seed(3), Versions::within(1 << 14, 1 << 13));
         let (mut model, mut found) = (vec![None; 50], Vec::new());
         for step in 0..5000 {
             let rowid = random.usize(..model.len());

@@ -6,8 +6,8 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use mvcc_log_cdc::reader::Frames;
 use mvcc_log_cdc::{
-    CdcError, ChangeStream, JsonEncoder, JsonFormat, JsonLines, JsonOptions, OnGap, ParsePositionError, Start,
-    Step, TaggedPosition, Transaction,
+    CdcError, ChangeStream, JsonEncoder, JsonFormat, JsonLines, JsonOptions, OnGap,
+    ParsePositionError, Start, Step, TaggedPosition, Transaction,
 };
 use mvcc_log_replicate::Origin;
 
@@ -239,7 +239,8 @@ impl Changes {
         }
         Ok(write_line(
             out,
-            untold.and_then(|position| lines.encoder().checkpoint(&position, stream.position_tag())),
+            untold
+                .and_then(|position| lines.encoder().checkpoint(&position, stream.position_tag())),
         )?)
     }
 }

@@ -66,8 +66,7 @@ impl History {
         let read = row_history(&source, &self.table, &choice, &options, |transaction, row| {
             is_found = true;
             if self.format == Format::Json {
-                return encoder
-                    .encode_version(transaction, row, |it| Ok(it.write_to(&mut out)?));
+                return encoder.encode_version(transaction, row, |it| Ok(it.write_to(&mut out)?));
             }
             text::write_row(&mut out, row)?;
             write!(out, "  ")?;
