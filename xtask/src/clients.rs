@@ -7,12 +7,15 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
+use crate::notices;
 use crate::portable::Platform;
 use crate::shell::{command, output, root, run, target_folder};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const PYTHON: &str = "crates/mvcc-log-cli/python";
 const NODE: &str = "crates/mvcc-log-cli/node";
+/// Stands beside the binary, and goes into both packages with it.
+const NOTICES: &str = "THIRD-PARTY-LICENSES";
 const NPM_QUIETLY: &str = "--no-audit --no-fund --no-update-notifier --loglevel=error";
 
 #[derive(Args)]
@@ -49,6 +52,7 @@ impl Packages {
             Some(given) => run(Command::new("strip").arg("-o").arg(&binary).arg(given))?,
             None => copy(&platform.build(&self.features)?, &binary)?,
         }
+        fs::write(scratch.join(NOTICES), notices::of_the_binary(&self.features)?)?;
 
         // Much of either goes to downloads and waiting, so they run side by side.
         let (wheel, tarball) = std::thread::scope(|scope| {
@@ -85,6 +89,7 @@ impl Packages {
         }
         let portable = self.binary.is_none().then_some(platform);
         build.envs(portable.map(|platform| ("MVCC_LOG_PLATFORM", platform.wheel_tag())));
+        build.env("MVCC_LOG_NOTICES", binary.with_file_name(NOTICES));
         run(build.arg("--wheel-dir").arg(out).arg(&project).env("MVCC_LOG_BINARY", binary))?;
         let wheel = fs::read_dir(out)?
             .filter_map(|entry| Some(entry.ok()?.path()))
@@ -117,6 +122,7 @@ impl Packages {
             copy(&source, &folder.join(source.strip_prefix(root().join(NODE))?))?;
         }
         copy(binary, &folder.join("bin/mvcc-log"))?;
+        copy(&binary.with_file_name(NOTICES), &folder.join(NOTICES))?;
         copy(&root().join("LICENSE"), &folder.join("LICENSE"))?;
         let npm = |arguments: &str| command("npm", &format!("{NPM_QUIETLY} {arguments}"), folder);
         let tool = |name: &str, arguments: &str| {

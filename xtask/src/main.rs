@@ -8,6 +8,7 @@ mod dependencies;
 mod engine;
 mod fuzz;
 mod kafka;
+mod notices;
 mod package;
 mod portable;
 mod services;

@@ -80,7 +80,7 @@ fn holds_history(object: &Listed) -> bool {
         || Part::Manifest.sequence_in(&object.name).is_some()
 }
 
-/// The archives at this place or in its folders, down to [`MAX_DEPTH`], in order.
+/// The archives at this place or up to three folders below it, in order.
 pub fn find_archives(path: &Path) -> Result<Vec<PathBuf>, ArchiveError> {
     let (mut found, mut level) =
         (Vec::new(), vec![Location::parse(path).map_err(HistoryError::from)?]);

@@ -1,6 +1,7 @@
 """Puts the `mvcc-log` binary into the wheel: the one that MVCC_LOG_BINARY names, or else a new release build.
 
 MVCC_LOG_PLATFORM is the wheel's platform tag, for a binary that was built to run on other machines.
+MVCC_LOG_NOTICES names a file with the licences of what that binary has built in.
 """
 
 import json
@@ -18,6 +19,8 @@ class BinaryHook(BuildHookInterface):  # type: ignore[type-arg]
         binary = os.environ.get("MVCC_LOG_BINARY") or build(Path(self.root).parent)
         platform = os.environ.get("MVCC_LOG_PLATFORM") or sysconfig.get_platform().replace("-", "_").replace(".", "_")
         build_data["shared_scripts"] = {binary: "mvcc-log"}
+        if notices := os.environ.get("MVCC_LOG_NOTICES"):
+            build_data["extra_metadata"] = {notices: Path(notices).name}
         build_data["pure_python"] = False
         build_data["tag"] = f"py3-none-{platform}"
 

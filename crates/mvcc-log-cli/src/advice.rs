@@ -6,7 +6,7 @@ use mvcc_log_archive::ArchiveError;
 use mvcc_log_cdc::{CdcError, HidingNotice, JsonFormat, Notice, Remedy};
 use mvcc_log_replicate::{Assumption, Event, Remedy as TargetRemedy, ReplicateError};
 
-const TAKE_SNAPSHOT: &str = "start again from the database file with --snapshot or --on-gap snapshot, or add --archive if there is one";
+const TAKE_SNAPSHOT: &str = "start again from the database file with --snapshot or --on-gap snapshot, or add --archive if a backup has the missing commits";
 
 /// An error as one line. A library's error displays its own cause, so the chain ends at the first of those.
 pub(crate) fn explain(error: &anyhow::Error) -> String {

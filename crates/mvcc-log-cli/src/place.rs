@@ -27,6 +27,7 @@ const SCHEMES: [&str; 9] =
 const CONNECTION_KEYS: [&str; 7] =
     ["host", "hostaddr", "dbname", "user", "password", "service", "server"];
 const IF_LOCAL: &str = "if a local path is meant, start it with ./";
+const IF_MEANT: &str = "if that name is meant, give it as file:///PATH";
 
 /// What a place is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -213,7 +214,7 @@ impl<'a> Reading<'a> {
         {
             "it starts with a space or a quote; leave that out".into()
         } else if first.starts_with('~') {
-            "nothing has expanded its ~; write the whole path".into()
+            return Err(format!("nothing has expanded its ~; write the whole path; {IF_MEANT}"));
         } else if first.starts_with("file:") || first.starts_with("sqlite:") {
             "a local file needs no prefix; give its path alone, or file:///PATH".into()
         } else if first.ends_with(':') || (SCHEMES.contains(&&*first) && rest.starts_with('/')) {
@@ -248,7 +249,7 @@ impl<'a> Reading<'a> {
             } else {
                 continue;
             };
-            return Err(format!("{cause}; if that name is meant, give it as file:///PATH"));
+            return Err(format!("{cause}; {IF_MEANT}"));
         }
         Ok(())
     }

@@ -37,6 +37,9 @@ pub enum Remedy {
     /// A database in WAL mode keeps no history of its own.
     #[error("back it up, and read that archive; or take a snapshot of it")]
     ReadBackup,
+    /// The application is still setting the database up.
+    #[error("wait for that")]
+    AwaitSetUp,
     /// A sealed archive needs its key.
     #[error("give its archive key")]
     GiveArchiveKey,

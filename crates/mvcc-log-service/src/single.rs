@@ -234,7 +234,7 @@ impl<R: FnMut(Report)> Run<R> {
                 }
             }
             BackupNews::Ended(reached, None) => return Some(Ok(reached)),
-            // It has left MVCC mode, so its latest commits are not saved.
+            // It has gone to a rollback journal, so its latest commits are not saved.
             BackupNews::Ended(_, Some((ArchiveError::Source(error), _)))
                 if self.has_stored && error.kind() == ErrorKind::Unsupported =>
             {

@@ -12,8 +12,8 @@ use std::time::{Duration, Instant, SystemTime};
 use mvcc_log_history::archive::{Index, LogStart, Time};
 use mvcc_log_history::wal_mode::is_in_wal_mode;
 use mvcc_log_history::{
-    Base, ChangedPages, ErrorKind, HistoryError, HistoryOptions, Opening, PageNews, Tail, Tailed,
-    Warning, lock,
+    Base, ChangedPages, ErrorKind, HistoryError, HistoryOptions, Opening, PageNews, Remedy, Tail,
+    Tailed, Warning, lock,
 };
 
 use self::faults::Faults;
@@ -158,7 +158,11 @@ impl Session {
                     let complete_at = tail.complete_at();
                     return complete_at.map_or(Ok(()), |time| self.confirm(self.time_of(time)));
                 }
-                Err(error) if matches!(error.kind(), ErrorKind::Gap | ErrorKind::Diverged) => {
+                // A database that has gone to WAL mode is taken up anew too.
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::Gap | ErrorKind::Diverged)
+                        || error.remedy() == Remedy::ReadBackup =>
+                {
                     self.wal_mode.reached = tail.paged_generation();
                     (self.tail, self.gap) = (None, Some(error));
                     self.checkpoints += 1;
@@ -244,7 +248,7 @@ impl Session {
             return Err(HistoryError::unsupported(
                 &self.database,
                 "the application has not finished putting it in MVCC mode",
-                "wait for that",
+                Remedy::AwaitSetUp,
             )
             .into());
         }
@@ -272,14 +276,19 @@ impl Session {
     }
 
     fn attach(&mut self) -> Result<(), ArchiveError> {
+        let was_paged = self.recorder.as_ref().and_then(Recorder::tip).map(|tip| tip.is_paged);
         let in_wal_mode =
             if is_in_wal_mode(&self.database) { self.attach_in_wal_mode()? } else { None };
+        let has_switched = was_paged == Some(in_wal_mode.is_none());
         let (attached, warning) =
             in_wal_mode.map_or_else(|| self.attach_to_log(), |it| Ok((it, None)))?;
         let tail = match attached {
             Attached::Seamlessly(tail) => tail,
             Attached::AfterBreak(tail) => {
                 let cause = match &self.gap {
+                    _ if has_switched => {
+                        "the database was switched between WAL and MVCC mode".into()
+                    }
                     Some(gap) => gap.cause(),
                     None if self.faults.is_healing() => "the archive is damaged".into(),
                     None => "the database changed while no backup was following it".into(),

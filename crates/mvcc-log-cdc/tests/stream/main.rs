@@ -6,6 +6,7 @@ mod encoding;
 mod following;
 mod library;
 mod limits;
+mod lines;
 mod naming;
 mod passive;
 mod positions;

@@ -203,8 +203,8 @@ fn a_log_that_outlives_its_checkpoint_goes_on_under_the_new_ids() {
     let model = Model::of(&follower.events);
     model.contents().assert_is(&engine.contents(), "the follower");
     assert_eq!(
-        mvcc_log!["changes", engine.db, "--from", model.positions[6]].ok().events().len(),
+        mvcc_log!["changes", engine.db, "--from", model.positions[5]].ok().events().len(),
         4
     );
-    mvcc_log!["changes", engine.db, "--from", model.positions[5]].fails(5, "gap");
+    mvcc_log!["changes", engine.db, "--from", model.positions[4]].fails(5, "gap");
 }

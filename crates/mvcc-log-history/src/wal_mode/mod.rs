@@ -2,7 +2,7 @@
 //!
 //! A backup stores each commit as a **page frame**: a frame of the usual log whose ops are the pages that it wrote. So
 //! positions, times and all upkeep of an archive are the same in both modes, and a restore needs no schema. For a
-//! consumer, [`rows`] turns each page frame into a portable one that stands at the same position.
+//! consumer, `rows` turns each page frame into a portable one that stands at the same position.
 
 mod commits;
 mod delta;

@@ -12,7 +12,7 @@ use mvcc_log_archive::{
     Pause, is_blank,
 };
 use mvcc_log_history::events::in_canonical_folder;
-use mvcc_log_history::{Backoff, ErrorKind, Next, wal_of};
+use mvcc_log_history::{Backoff, ErrorKind, Next, Remedy, wal_of};
 
 use super::Backups;
 use super::commits::{self, SyncWatch, TIME_TO_SYNC};
@@ -402,6 +402,12 @@ impl Member {
     fn report_and_wait(&mut self, error: ArchiveError, outlook: Outlook, now: Instant) -> Next {
         if !self.has_appeared && !is_blank(&self.mailbox.database) {
             (self.has_appeared, self.waiting_since) = (true, self.waiting_since.and(Some(now)));
+        }
+        // A switch to MVCC mode goes through the same states as a new database.
+        if matches!(&error, ArchiveError::Source(it) if it.remedy() == Remedy::AwaitSetUp)
+            && self.failure.is_none()
+        {
+            self.waiting_since.get_or_insert(now);
         }
         let is_among_many = !self.is_sole && self.mailbox.database.exists();
         let grace = if is_among_many { TIME_TO_BE_SET_UP } else { TIME_TO_APPEAR };

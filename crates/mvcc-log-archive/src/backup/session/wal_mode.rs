@@ -79,7 +79,7 @@ impl Session {
                 return Err(HistoryError::unsupported(
                     &self.database,
                     "it has no table yet",
-                    "wait for that",
+                    Remedy::AwaitSetUp,
                 )
                 .into());
             }

@@ -66,14 +66,17 @@ fn a_database_that_does_not_exist_yet_has_its_very_first_commit() {
 
 #[test]
 #[ignore = "needs the engine"]
-fn a_database_that_is_not_in_mvcc_mode_yet_is_taken_up_when_it_is() {
+fn a_database_that_is_switched_to_mvcc_mode_has_every_commit_after_that() {
     for mode in ["DELETE", "WAL"] {
         let site = Site::new(STOCK);
         let first_rows = format!("PRAGMA journal_mode = {mode};{TABLE};INSERT INTO t VALUES(0, 0)");
         execute(&site.engine.db, &first_rows);
-        assert_eq!(site.run(&format!("{HASTY}{}", inserts(1..=30))), "", "{mode}");
-        assert_eq!(site.listing()["breaks"], 0);
-        assert_eq!(row_events(&site.reading(&["changes"]).ok().events()).len(), 30);
+        let errors = site.run(&format!("{HASTY}{}", inserts(1..=30)));
+        // The engine takes a rollback journal through WAL mode, which the backup may or may not see.
+        assert!(errors.lines().all(|line| line.contains("was switched")), "{mode}: {errors}");
+        assert_eq!(site.listing()["breaks"], errors.lines().count());
+        let events = site.reading(&["changes", "--on-gap", "snapshot"]).ok().events();
+        assert_eq!(row_events(&events).iter().filter(|it| it["op"] == "insert").count(), 30);
         site.restore(&[]).engine.contents().assert_is(&site.engine.contents(), mode);
     }
 }
@@ -141,15 +144,9 @@ fn a_second_backup_and_another_database_are_refused_with_the_archive_untouched()
 
     let before = site.objects();
     let other = Site { archive: site.archive.clone(), ..Site::new(STOCK) };
-    // It does not exist yet, so only its first commit shows that it is another.
-    let (mut application, _) = other.start();
-    application.send(&format!("{HASTY}{TABLE}{}", inserts(1..=30)));
-    let (status, errors) = application.end();
-    assert!(status.code() == Some(5) && errors.contains("another database"), "{status}: {errors}");
-    assert!(site.objects() == before);
+    let refused = other.backup().args(&["--", "echo", "started"]).fails(5, "has an archive");
+    assert_eq!((refused.text(), site.objects() == before), ("", true));
 
-    // That application may have been stopped within a checkpoint, after which the engine refuses its own files.
-    let other = Site { archive: site.archive.clone(), ..Site::new(STOCK) };
     other.engine.run(&format!("{TABLE}{}{CHECKPOINT}", inserts(100..130)));
     other.backup().fails(5, "another database");
     let refused = other.backup().args(&["--", "echo", "started"]).fails(5, "another database");

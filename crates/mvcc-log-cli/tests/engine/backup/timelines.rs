@@ -90,12 +90,14 @@ fn a_single_writer_does_not_lead_across_a_fork_at_the_same_boundary() {
 
 #[test]
 #[ignore = "needs the engine"]
-fn a_run_in_which_the_database_leaves_mvcc_mode_fails() {
+fn a_run_in_which_the_database_goes_to_wal_mode_has_all_its_rows() {
     let site = Site::new(STOCK);
     site.run(&format!("{TABLE}{}", inserts([1])));
     let run = site.engine.command("run");
     let backup = site.backup().arg("--").arg(run.get_program());
     let backup = run.get_args().fold(backup, crate::common::Invocation::arg).arg("--plain");
     let script = format!("{}PRAGMA journal_mode = wal\n{}", inserts([2]), inserts([3]));
-    backup.with_input(script.as_bytes()).exits(1).says("not in MVCC mode");
+    let errors = backup.with_input(script.as_bytes()).exits(0).stderr;
+    assert!(errors.lines().count() == 1 && errors.contains("was switched"), "{errors}");
+    assert!(site.restore(&[]).rows().unwrap().tables["t"].keys().copied().eq(1..=3));
 }
