@@ -11,7 +11,7 @@ use crate::row::OldRow;
 use crate::{RowAction, RowChange, Table};
 
 /// Long enough to pay for its way to another core, and short enough to stay in that core's cache.
-const FULL_LEN: usize = 64 * 1024;
+const FULL_LEN: usize = 128 * 1024;
 /// Defaults and column names can make a row's event far longer than its record, so formatting pauses at this length.
 const LONGEST_TEXT: usize = 1 << 20;
 const ABSENT: u32 = u32::MAX;

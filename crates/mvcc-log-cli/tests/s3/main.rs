@@ -206,6 +206,7 @@ fn the_machine_that_wrote_last_starts_and_checkpoints_while_the_server_is_away()
 /// How many requests wrote, listed, and read more than whether an object is there.
 fn dear_requests(proxy: &Proxy) -> [usize; 3] {
     let mut requests = proxy.take_requests();
+    println!("{requests:#?}");
     // The lease and the checks cost by time, and not by commit.
     requests
         .retain(|head| !["/pulse-", "/lease-", "/suspect"].iter().any(|name| head.contains(name)));

@@ -1,5 +1,6 @@
 //! File events, for any number of files.
 
+mod prompt;
 #[cfg_attr(target_os = "linux", path = "inotify.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "portable.rs")]
 mod system;
@@ -7,6 +8,7 @@ mod system;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub use self::prompt::wake_promptly;
 pub use self::system::FileEvents;
 
 /// How often files without events are looked at. At the default threshold, the last frame before a checkpoint stays

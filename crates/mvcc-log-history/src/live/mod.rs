@@ -114,6 +114,7 @@ impl Drop for Follower {
 /// Takes a tailer's steps until the consumer is gone.
 fn follow(mut tailer: Tailer, mut watch: Watch) -> Result<(), HistoryError> {
     let (backlog, mut has_caught_up) = (tailer.backlog.clone(), false);
+    crate::events::wake_promptly();
     while backlog.wait_for_room() {
         if !tailer.step()? {
             if !std::mem::replace(&mut has_caught_up, true) {

@@ -61,7 +61,8 @@ fn a_source_that_is_named_in_the_middle_of_a_transaction_gives_no_gap() {
     run(true).named("shop").ok();
     let events = parse_events(server.lines("S").as_bytes());
     let mut names: Vec<_> = events.iter().map(|event| &event["payload"]["source"]["db"]).collect();
-    assert_eq!(names.len(), 2 * 200 + 1);
+    let ops = events.iter().map(|event| event["payload"]["op"].as_str().unwrap());
+    assert_eq!(String::from_iter(ops), "r".repeat(399) + "d");
     names.dedup();
     assert_eq!((names, gaps(&server)), (vec![&json!("app"), &json!("shop")], 0));
 }

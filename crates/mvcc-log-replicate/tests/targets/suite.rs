@@ -202,8 +202,9 @@ pub(crate) fn server_restarts_lose_and_double_nothing<S: Driven + Served>() {
     }
     source.grow(usize::MAX);
     sink.await_end(&source.db, "r");
-    let events = follower.stop().events;
-    assert!(!S::REPORTS_RETRIES || events.iter().any(event!(Retrying { .. })), "{events:?}");
+    follower.stop();
+    // A crash between two requests is no failure to report, but each one takes a new connection.
+    assert!(proxy.connections() > 3, "{}", proxy.connections());
     sink.assert_holds("r", expected);
     sink.assert_exact("r", &source.db, None);
 }

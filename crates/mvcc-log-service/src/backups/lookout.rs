@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use mvcc_log_history::events::{POLL_WITHOUT_EVENTS, Writes};
+use mvcc_log_history::events::{POLL_WITHOUT_EVENTS, Writes, wake_promptly};
 use mvcc_log_history::{Next, Warning};
 
 use super::{Backups, Mailbox};
@@ -43,6 +43,9 @@ impl<W: FnOnce(Warning)> Lookout<W> {
         let (reader, files, mut poll) = (board.reader.upgrade(), board.files.clone(), board.poll);
         let is_held = board.is_held;
         drop(board);
+        if !is_held {
+            wake_promptly();
+        }
         let watched = match (self.is_busy, is_held) {
             (false, _) => &files[..],
             (true, true) => &[],

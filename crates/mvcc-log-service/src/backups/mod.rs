@@ -82,6 +82,7 @@ impl Backups {
         if let Ok(events) = backups.events.clone() {
             let backups = Arc::downgrade(&backups);
             std::thread::Builder::new().name("mvcc-log-watch".into()).spawn(move || {
+                mvcc_log_history::events::wake_promptly();
                 while backups.strong_count() > 0 {
                     events.wait(PATIENCE, &mut |file| {
                         backups.upgrade().inspect(|backups| backups.note_event(file));
