@@ -64,6 +64,8 @@ impl Platform {
             _ => with_tools(cargo(&format!("zigbuild --target {target}.{GLIBC}")))?,
         };
         build.args(["--release", "--locked", "--package", "mvcc-log-cli", "--features", features]);
+        // Without this, Zig cannot compile the AVX-512 code that OpenSSL chooses at run time. It adds no instructions elsewhere.
+        build.env("CFLAGS_x86_64_unknown_linux_gnu", "-mevex512");
         run(build.env("CARGO_PROFILE_RELEASE_STRIP", "symbols"))
             .with_context(|| format!("it needs cmake, perl and `rustup target add {target}`"))?;
         Ok(target_folder().join(target).join("release/mvcc-log"))

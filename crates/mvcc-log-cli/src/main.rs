@@ -7,6 +7,7 @@ mod exit;
 mod filter_args;
 mod keeper;
 mod logging;
+mod memory;
 mod monitor;
 mod output;
 mod place;

@@ -125,6 +125,7 @@ fn parse_lease(text: &str) -> Result<Duration, String> {
 
 impl Backup {
     pub(crate) fn run(self) -> Result<Exit> {
+        crate::memory::release_long_buffers();
         let mut options = self.settings.options()?;
         let archive = Location::parse(&self.archive).map_err(CdcError::from)?;
         options.mode = if self.follow { BackupMode::Follow } else { BackupMode::Once };

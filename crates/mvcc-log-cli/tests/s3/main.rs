@@ -237,11 +237,14 @@ fn a_served_commit_costs_one_write_and_its_target_costs_nothing() {
         service.awaits("the row", has_it);
     };
     awaits(0);
-    proxy.take_requests();
-    for id in 1..=10 {
+    let commit = |id| {
         site.engine.run(&inserts([id]));
         awaits(id);
-    }
+    };
+    // What a backup notes as it starts may take a write of its own, at the latest with this commit.
+    commit(1);
+    proxy.take_requests();
+    (2..=11).for_each(commit);
     assert_eq!(dear_requests(&proxy), [10, 0, 0]);
     service.stop();
 }

@@ -63,6 +63,7 @@ impl Serve {
     pub(crate) fn run(self) -> Result<Exit> {
         let (stop, reload) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicBool::new(false)));
         keeper::raise_open_files();
+        crate::memory::release_long_buffers();
         // Before any handler is set, since the command is to ignore the signals that we were started to ignore.
         let command =
             (!self.command.is_empty()).then(|| keeper::command(&self.command)).transpose()?;
