@@ -52,7 +52,10 @@ impl Packages {
             Some(given) => run(Command::new("strip").arg("-o").arg(&binary).arg(given))?,
             None => copy(&platform.build(&self.features)?, &binary)?,
         }
-        fs::write(scratch.join(NOTICES), notices::of_the_binary(&self.features)?)?;
+        fs::write(
+            scratch.join(NOTICES),
+            notices::of_the_binary(platform.rust_target(), &self.features)?,
+        )?;
 
         // Much of either goes to downloads and waiting, so they run side by side.
         let (wheel, tarball) = std::thread::scope(|scope| {

@@ -13,13 +13,13 @@ use crate::shell::{cargo, output};
 const DEPTH: usize = 2;
 
 /// Each distinct text once, under the crates that carry it.
-pub(crate) fn of_the_binary(features: &str) -> Result<String> {
+pub(crate) fn of_the_binary(target: &str, features: &str) -> Result<String> {
     let tree = "tree --locked --edges normal,build --prefix none --package mvcc-log-cli --features";
-    let tree = output(cargo(tree).arg(features))?;
+    let tree = output(cargo(tree).args([features, "--target", target]))?;
     let used: BTreeSet<_> = tree.lines().map(|line| line.trim_end_matches(" (*)")).collect();
-    let metadata: Value = serde_json::from_str(&output(&mut cargo(
-        "metadata --locked --all-features --format-version 1",
-    ))?)?;
+    let metadata: Value = serde_json::from_str(&output(
+        cargo("metadata --locked --all-features --format-version 1 --filter-platform").arg(target),
+    )?)?;
     let mut carriers = BTreeMap::<String, BTreeSet<String>>::new();
     for package in metadata["packages"].as_array().context("cargo names no packages")? {
         let field = |name: &str| package[name].as_str().unwrap_or_default();

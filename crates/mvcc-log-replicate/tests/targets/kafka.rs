@@ -98,7 +98,7 @@ fn the_position_is_found_behind_many_errors_and_kept_from_expiring() {
 #[ignore = "needs a server"]
 fn the_position_is_read_back_however_the_broker_compresses_it() {
     let (kafka, db) = (Kafka::start(), case("shop", "portable").db());
-    for codec in ["zstd", "gzip"] {
+    for codec in ["zstd", "gzip", "lz4", "snappy"] {
         let settings = [("cleanup.policy", "compact"), ("compression.type", codec)];
         kafka.broker().create(&Kafka::prefix(&format!("{codec}-state")), &settings);
         kafka.replicate(&db, codec).ok();
