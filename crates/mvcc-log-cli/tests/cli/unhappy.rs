@@ -227,9 +227,19 @@ fn every_command_has_help_with_an_example_and_completions() {
 
 #[test]
 fn sigterm_ends_a_single_run_on_a_transaction_boundary_and_not_as_a_success() {
+    use mvcc_log_testkit::synthetic::{Author, portable};
     use std::io::Read;
-    // The output is far more than a pipe holds, so the run is within a transaction when the signal comes.
-    let mut child = mvcc_log!["changes", case("chunks", "portable").log()].0.spawn().unwrap();
+    // The output is far more than the pipe and the waiting batches hold, so the run is not over when the signal comes.
+    let folder = tempfile::tempdir().unwrap();
+    let mut author = Author::new(folder.path(), false, portable());
+    author.define_table("v");
+    for transaction in 0..40 {
+        for row in 0..200 {
+            author.insert(transaction * 200 + row, &[mvcc_log_format::Value::Text(&[b'x'; 1000])]);
+        }
+        author.end_transaction();
+    }
+    let mut child = mvcc_log!["changes", author.log].0.spawn().unwrap();
     let mut start = vec![0; 1000];
     child.stdout.as_mut().unwrap().read_exact(&mut start).unwrap();
     assert!(
@@ -244,10 +254,7 @@ fn sigterm_ends_a_single_run_on_a_transaction_boundary_and_not_as_a_success() {
         output.status.code() == Some(1)
             && String::from_utf8(output.stderr).unwrap().contains("--from")
     );
-    assert!(
-        Model::of(&mvcc_log_testkit::parse_events(&[start, output.stdout].concat()))
-            .positions
-            .len()
-            < 4
-    );
+    let events = mvcc_log_testkit::parse_events(&[start, output.stdout].concat());
+    assert_eq!(events.last().unwrap()["op"], "commit");
+    assert!(Model::of(&events).positions.len() < 40);
 }
