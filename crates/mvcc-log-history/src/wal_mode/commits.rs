@@ -397,7 +397,18 @@ impl Commits {
             }
             Ok(StoredPages { first, page_size, page_count, bytes })
         };
-        read().map_err(HistoryError::io(&self.database))
+        let run = read().map_err(HistoryError::io(&self.database))?;
+        // The next read has to find any commit whose pages a checkpoint has put there.
+        let now = FileStamp::of(&self.database)?;
+        if self.place.file.zip(now).is_none_or(|(then, now)| !then.is_same_state(&now)) {
+            self.search_at_once();
+        }
+        Ok(run)
+    }
+
+    /// Has the next read look for the end of a long transaction, however lately it has done so.
+    pub(super) fn search_at_once(&mut self) {
+        self.search_at = None;
     }
 
     /// Frees the descriptor and the buffer until the next read.
@@ -428,4 +439,38 @@ fn has_commit(
     }
     *search_at = (!is_urgent).then(|| began + began.elapsed() * 10);
     Ok(false)
+}
+
+#[cfg(test)]
+mod tests {
+    use mvcc_log_format::CommitTs;
+
+    use super::*;
+    use crate::wal_mode::{PageTailer, PagedGeneration, WalPause};
+
+    #[test]
+    fn a_long_commit_is_found_when_it_matters_although_a_search_has_just_failed() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("app.db");
+        let db = rusqlite::Connection::open(&path).unwrap();
+        let run = |sql| db.execute_batch(sql).unwrap();
+        run(
+            "CREATE TABLE t(v); PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 0; INSERT INTO t VALUES(0)",
+        );
+        let start = PagedGeneration::new((4096, 2), CommitTs(0));
+        let mut tailer = PageTailer::new(Commits::open(&path, false).unwrap(), start, false);
+        for (commit, pause) in (2..).zip([Some(WalPause::Sync), Some(WalPause::None), None]) {
+            while tailer.step().unwrap() {}
+            run("INSERT INTO t VALUES(zeroblob(5000000))");
+            tailer.commits.search_at = Some(Instant::now() + Duration::from_secs(3600));
+            match pause {
+                Some(pause) => tailer.look_while(pause).unwrap(),
+                None => {
+                    run("PRAGMA wal_checkpoint");
+                    tailer.pass_run(1).unwrap();
+                }
+            }
+            assert_eq!(tailer.generation().unwrap().highest, CommitTs(commit), "{pause:?}");
+        }
+    }
 }

@@ -34,6 +34,7 @@ pub(crate) enum Moment {
     /// A write of 32 bytes at offset 0, as of a WAL's header.
     WalStart,
     /// A truncation to nothing, or the removal of what may be a WAL.
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "only Linux has the hold"))]
     Cut,
     /// A sync of what may be a log or a WAL, by which the engine ends a commit.
     Sync,
