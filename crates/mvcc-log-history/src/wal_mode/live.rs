@@ -207,7 +207,7 @@ fn try_copy(path: &Path, may_stay: bool) -> Result<PageSet, HistoryError> {
     });
     let ((page_size, mut page_count), mut commits) = (database.size()?, database.commits);
     let (mut overlay, failed) = (Overlay::frugal(), HistoryError::io(path));
-    let mut catch_up = || {
+    let mut catch_up = |commits: &mut Commits| {
         let mut visit = |commit: &Commit<'_>| {
             page_count = commit.page_count;
             commit.for_each_page(|number, page| overlay.insert(number, page.into()))
@@ -224,12 +224,13 @@ fn try_copy(path: &Path, may_stay: bool) -> Result<PageSet, HistoryError> {
             while let len @ 1.. = file.read_fully_at(&mut run, offset).map_err(&failed)? {
                 copy.write_at(&run[..len], offset).map_err(Spool::failed)?;
                 offset += len as u64;
-                catch_up()?;
+                catch_up(&mut commits)?;
             }
             Arc::new(copy)
         }
     };
-    catch_up()?;
+    commits.search_at_once();
+    catch_up(&mut commits)?;
     Ok(PageSet { image, overlay, page_size, page_count })
 }
 
