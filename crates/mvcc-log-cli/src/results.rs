@@ -45,6 +45,10 @@ impl Printer {
         Self { out, format, is_terminal, encoder, columns, held, widths }
     }
 
+    pub(crate) fn has_begun(&self) -> bool {
+        !self.columns.is_empty()
+    }
+
     fn write_csv<'v>(&mut self, values: impl Iterator<Item = Value<'v>>) -> io::Result<()> {
         let line = Vec::from_iter(values.map(csv_field)).join(",");
         writeln!(self.out, "{}", if self.is_terminal { text::escaped(&line) } else { line })

@@ -210,6 +210,11 @@ fn one_of_several_rivals_wins_and_a_long_listing_is_whole() {
     assert_eq!(names(&app), (0..1010).map(name).collect::<Vec<_>>());
 }
 
+fn contents_by_steps(object: &dyn ReadAt) -> Vec<u8> {
+    let offsets = (0..object.size().unwrap() as usize).step_by(4096);
+    offsets.flat_map(|offset| read(object, offset, 4096).unwrap()).collect()
+}
+
 #[test]
 #[ignore = "needs SeaweedFS"]
 fn reading_takes_few_requests() {
@@ -222,6 +227,10 @@ fn reading_takes_few_requests() {
     let app = store("s3://bucket/app", port);
     app.list().unwrap();
     proxy.take_count();
+    // A new reader may want only a few pages, so it reads ahead further only as it goes on.
+    assert!(contents_by_steps(&*app.open("large").unwrap()) == bytes);
+    let first_pass = proxy.take_count();
+    assert!((5..=20).contains(&first_pass), "{first_pass}");
     let (small, large) = (app.open("small").unwrap(), app.open("large").unwrap());
     assert_eq!((small.size().unwrap(), proxy.take_count()), (MIB as u64, 0));
     for offset in [MIB - 8, 0, MIB / 2] {

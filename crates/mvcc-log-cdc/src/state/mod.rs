@@ -74,7 +74,8 @@ impl StateRow {
 }
 
 impl State {
-    /// Reads the frames up to `moment`. Of `options`, the key, the limits, `as_stored` and the stop flag count.
+    /// Reads the frames up to `moment`. Of `options`, the key, the limits, `as_stored`, `snapshot_in_place` and the
+    /// stop flag count.
     pub fn open(
         source: &Source,
         moment: Moment,
@@ -92,13 +93,13 @@ impl State {
             Moment::Before(position) => start_before(source, position, &reading)?,
         };
         let until = if let Start::After(position) = start { Some(position) } else { None };
-        let (before_images, keeps_state, snapshot_in_place) = (true, true, true);
+        let (before_images, keeps_state) = (true, true);
         let reading = StreamOptions {
             start,
             until,
             before_images,
             keeps_state,
-            snapshot_in_place,
+            snapshot_in_place: options.snapshot_in_place,
             ..reading
         };
         let (mut stream, mut notices) = (ChangeStream::open(source, reading)?, Vec::new());

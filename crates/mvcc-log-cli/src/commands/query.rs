@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use clap::{ArgGroup, Args};
-use mvcc_log_cdc::{Moment, Position, State};
+use mvcc_log_cdc::{CdcError, ErrorKind, Moment, Position, SourceKind, State};
 use mvcc_log_query::Database;
 
 use crate::args::{SourceArgs, Until};
@@ -59,10 +59,25 @@ impl Query {
         if sql.trim().is_empty() || sql.contains('\0') {
             return Err(usage("give a statement, as an argument or as text on standard input"));
         }
-        let state = State::open(&source, moment, &options)?;
-        state.notices().iter().for_each(output::notice);
         let mut printer = Printer::new(self.format);
-        let ran = Database::new(state)?.run(&sql, &mut printer);
+        // A database at rest is read where it is. If it is written before there is a result, a copy is asked instead.
+        options.snapshot_in_place = true;
+        let ran = loop {
+            let ran =
+                State::open(&source, moment, &options).map_err(Into::into).and_then(|state| {
+                    state.notices().iter().for_each(output::notice);
+                    Database::new(state)?.run(&sql, &mut printer)
+                });
+            let is_gap = |error: &anyhow::Error| {
+                error.downcast_ref::<CdcError>().is_some_and(|it| it.kind() == ErrorKind::Gap)
+            };
+            let may_repeat = !printer.has_begun()
+                && source.kind() == SourceKind::Database
+                && std::mem::take(&mut options.snapshot_in_place);
+            if !(may_repeat && ran.as_ref().is_err_and(is_gap)) {
+                break ran;
+            }
+        };
         let flushed = printer.out.flush();
         ran.and(flushed.map_err(Into::into)).map(|()| Exit::Done)
     }

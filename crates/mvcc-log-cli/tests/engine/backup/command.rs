@@ -6,7 +6,7 @@ use mvcc_log_testkit::{Model, Setup};
 use rustix::process::Signal;
 
 use super::application::{Application, CHECKPOINT, HASTY, STOCK, Site, TABLE, count, inserts};
-use crate::common::{eventually, execute, row_events};
+use crate::common::{eventually, execute};
 
 fn generations(site: &Site) -> u64 {
     site.listing()["generations"].as_u64().unwrap()
@@ -75,8 +75,9 @@ fn a_database_that_is_switched_to_mvcc_mode_has_every_commit_after_that() {
         // The engine takes a rollback journal through WAL mode, which the backup may or may not see.
         assert!(errors.lines().all(|line| line.contains("was switched")), "{mode}: {errors}");
         assert_eq!(site.listing()["breaks"], errors.lines().count());
+        assert!(errors.lines().count() <= 1, "{mode}: {errors}");
         let events = site.reading(&["changes", "--on-gap", "snapshot"]).ok().events();
-        assert_eq!(row_events(&events).iter().filter(|it| it["op"] == "insert").count(), 30);
+        Model::of(&events).contents().assert_is(&site.engine.contents(), mode);
         site.restore(&[]).engine.contents().assert_is(&site.engine.contents(), mode);
     }
 }
