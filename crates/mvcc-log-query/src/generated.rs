@@ -4,7 +4,7 @@ use mvcc_log_cdc::Value;
 use rusqlite::{Connection, params_from_iter};
 
 use crate::shape::{Origin, Shape, quoted};
-use crate::{from_sqlite, to_sqlite};
+use crate::{from_sqlite, open_sqlite, to_sqlite};
 
 pub(crate) struct Generator {
     sqlite: Connection,
@@ -24,7 +24,7 @@ impl Generator {
                 }
             });
         }
-        let (sqlite, name) = (Connection::open_in_memory()?, quoted(shape.table.name()));
+        let (sqlite, name) = (open_sqlite()?, quoted(shape.table.name()));
         sqlite.execute(&format!("CREATE TABLE {name}({})", declarations.join(", ")), [])?;
         let insert = format!("INSERT INTO {name} VALUES({})", places.join(", "));
         Ok(Self { sqlite, insert, select: format!("SELECT * FROM {name}") })

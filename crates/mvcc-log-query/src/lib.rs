@@ -9,13 +9,15 @@
 //! - A column whose type has its own operators in Turso can be selected, and any other use of it is an error.
 //! - Rows of an encrypted source stay out of temporary files.
 
+mod aliases;
 mod cursor;
 mod generated;
 mod plan;
 mod shape;
 mod table;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::ffi::c_int;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -23,7 +25,7 @@ use mvcc_log_cdc::{CdcError, ObjectKind, State, Value};
 use rusqlite::fallible_iterator::FallibleIterator;
 use rusqlite::hooks::{AuthAction, AuthContext, Authorization};
 use rusqlite::types::ValueRef;
-use rusqlite::{Batch, Connection, ErrorCode, Statement};
+use rusqlite::{Batch, Connection, ErrorCode, Statement, ffi};
 
 use self::shape::{Shape, TURSO_ONLY};
 
@@ -53,6 +55,8 @@ struct Uses {
     /// How often each is named, by table and column.
     named: HashMap<(String, String), usize>,
     is_compared: bool,
+    /// The views that it goes through.
+    views: HashSet<String>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -69,6 +73,19 @@ pub struct Database {
     unreadable: Vec<(String, String)>,
 }
 
+/// An empty database whose reals become text with 15 digits, as Turso's do.
+fn open_sqlite() -> rusqlite::Result<Connection> {
+    let sqlite = Connection::open_in_memory()?;
+    #[allow(unsafe_code, reason = "no crate wraps this call")]
+    // SAFETY: it takes an open connection, an int and a pointer that may be null, and sets a field of the connection.
+    unsafe {
+        // SQLite has no other setting for this, since it can make indexes stale. Ours have no index.
+        let (digits, former): (c_int, *mut c_int) = (15, std::ptr::null_mut());
+        ffi::sqlite3_test_control(ffi::SQLITE_TESTCTRL_FP_DIGITS, sqlite.handle(), digits, former);
+    }
+    Ok(sqlite)
+}
+
 impl Database {
     /// Reads no row yet.
     pub fn new(state: State) -> Result<Self, CdcError> {
@@ -83,7 +100,7 @@ impl Database {
     }
 
     fn set_up(state: State) -> rusqlite::Result<Self> {
-        let (mut sqlite, path) = (Connection::open_in_memory()?, state.path().to_owned());
+        let (mut sqlite, path) = (open_sqlite()?, state.path().to_owned());
         if state.is_encrypted() {
             sqlite.pragma_update(None, "temp_store", "MEMORY")?;
         }
@@ -116,6 +133,7 @@ impl Database {
         let noted = uses.clone();
         sqlite.authorizer(Some(move |context: AuthContext<'_>| match context.action {
             AuthAction::Read { table_name, column_name } => {
+                lock(&noted).views.extend(context.accessor.map(str::to_owned));
                 let is_it = |it: &&(String, String)| it.0 == table_name && it.1 == column_name;
                 if let Some(column) = turso_only.iter().find(is_it) {
                     *lock(&noted).named.entry(column.clone()).or_default() += 1;
@@ -170,13 +188,17 @@ impl Database {
         }
     }
 
-    /// Such a column may be named only as often as it is a result.
+    /// Such a column may be named only as often as it is a result, and nothing may be done with that result.
     fn refuse_computing(&self, statement: &Statement<'_>) -> Result<(), CdcError> {
-        for ((table, column), &count) in &lock(&self.uses).named {
+        let (uses, shared) = (lock(&self.uses), lock(&self.shared));
+        let views = shared.state.objects().iter().filter(|it| uses.views.contains(it.name()));
+        let own = statement.expanded_sql().unwrap_or_default();
+        let sql = Vec::from_iter(views.filter_map(|it| it.sql()).chain([&*own])).join("\n;");
+        for ((table, column), &count) in &uses.named {
             let results = statement.columns_with_metadata().filter(|result| {
                 result.table_name() == Some(table) && result.origin_name() == Some(column)
             });
-            if results.count() < count {
+            if results.count() < count || aliases::is_used_as_result(&sql, column) {
                 return Err(self.turso_only(&format!("column {column:?} of table {table:?}")));
             }
         }

@@ -115,6 +115,7 @@ fn lookups_in_deep_indexes_under_later_frames_give_the_engines_rows() {
 #[ignore = "needs the engine"]
 fn a_type_with_operators_of_its_own_can_only_be_selected() {
     let script = "CREATE TABLE t(id uuid PRIMARY KEY, fee numeric(9, 2), list INTEGER[]) STRICT\nCREATE VIEW v AS SELECT fee FROM t\n\
+                  CREATE VIEW renamed AS SELECT fee AS paid FROM v\n\
                   INSERT INTO t VALUES('01234567-89ab-cdef-0123-456789abcdef', '12.5', ARRAY[1]), (uuid4_str(), '9', NULL)\n";
     let history = Recorded::of(script, STOCK).unwrap();
     let by_key =
@@ -125,6 +126,10 @@ fn a_type_with_operators_of_its_own_can_only_be_selected() {
         "SELECT fee FROM t ORDER BY 1",
         "SELECT fee FROM v WHERE fee > 10",
         "SELECT hex(list) FROM t",
+        "SELECT fee, fee * 2 FROM v",
+        "SELECT paid, paid * 2 FROM renamed",
+        "SELECT fee, fee || '' FROM (SELECT fee FROM t)",
+        "SELECT fee AS paid FROM t WHERE paid + 0 > 10",
     ] {
         assert_eq!(
             history.query(sql).fails(1, "cannot evaluate as Turso would").text(),
@@ -132,7 +137,23 @@ fn a_type_with_operators_of_its_own_can_only_be_selected() {
             "{sql}"
         );
     }
+    assert_eq!(history.query("SELECT * FROM renamed LIMIT 1").ok().json()["paid"], "12.50");
     history.query("SELECT uuid4()").fails(1, "no such function: uuid4");
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn a_real_becomes_the_text_that_the_engine_makes_of_it() {
+    let select = "SELECT CAST(x AS TEXT) AS a, x || '' AS b, length(x) AS c, text AS d FROM t";
+    let script = format!(
+        "CREATE TABLE t(x REAL, text AS (x || ''))\n\
+         INSERT INTO t VALUES(0.1 + 0.2), (1.0 / 3), (1e15), (123456789012345678), (-2.5e-7 / 3), (100)\n\
+         CREATE TABLE answers(a, b, c, d)\nINSERT INTO answers {select}\n"
+    );
+    let history = Recorded::of(&script, STOCK).unwrap();
+    let found = history.query(select).ok().events();
+    assert_eq!(found[0]["a"], "0.3");
+    assert_eq!(found, history.query("SELECT * FROM answers").ok().events());
 }
 
 #[test]
