@@ -108,8 +108,8 @@ pub(super) struct Commits {
     pub(super) takes_unpublished: bool,
     /// Whether something is about to happen that no file event will tell of.
     pub(super) is_expecting: bool,
-    /// A long transaction is not searched for its end again before this.
-    search_at: Option<Instant>,
+    /// A long transaction is not searched for its end again before this, while the database file stays as it is.
+    pub(super) search_at: Option<Instant>,
     window: Vec<u8>,
 }
 
@@ -231,11 +231,13 @@ impl Commits {
         let limit = limit.map_or(u64::MAX, |(own, it)| {
             HEADER_LEN as u64 + u64::from(it.frames) * own.frame_len() as u64
         });
+        let is_untouched = self.place.file.is_some_and(|then| then.is_same_state(&stamp));
+        // A checkpoint may have put a long commit's pages into the file, where a copy finds them.
+        self.search_at.take_if(|_| !is_untouched);
         if self.scan(limit, visit)? {
             self.takes_any_next = false;
             return Ok(true);
         }
-        let is_untouched = self.place.file.is_some_and(|then| then.is_same_state(&stamp));
         if header == self.header && (header.is_some() || is_untouched) {
             let (has_end, has_more) = self.look_at_end().map_err(&failed)?;
             if self.present().map_err(&failed)?.map(|(_, header)| header) != header {
@@ -245,8 +247,7 @@ impl Commits {
                 return gap("the WAL no longer has a commit that it had");
             }
             self.stamp = stamp;
-            self.place.file =
-                Some(stamp).filter(|_| is_untouched || (is_trusted && self.search_at.is_none()));
+            self.place.file = Some(stamp).filter(|_| is_untouched || is_trusted);
             self.shared.keep_locks(self.may_lock, self.place.file.is_some());
             self.is_expecting = self.place.file.is_none() || (has_more && limit != u64::MAX);
             return Ok(false);
@@ -336,7 +337,7 @@ impl Commits {
             let wanted = (wanted as u64).min(limit.saturating_sub(offset)) as usize;
             if self.window.len() + wanted > LONGEST_WINDOW {
                 if window_at.take().is_some()
-                    && !has_commit(wal, header, offset, (&mut self.search_at, self.is_held))?
+                    && !has_commit(wal, header, offset, &mut self.search_at)?
                 {
                     return Ok(false);
                 }
@@ -380,7 +381,7 @@ impl Commits {
     /// About a megabyte of the database from page `first` on: the file under the WAL's pages up to the place. A later
     /// commit may have got into it by a checkpoint, and after a restart it means nothing.
     pub(super) fn read_run(
-        &mut self,
+        &self,
         first: u32,
         page_size: usize,
     ) -> Result<StoredPages, HistoryError> {
@@ -397,18 +398,7 @@ impl Commits {
             }
             Ok(StoredPages { first, page_size, page_count, bytes })
         };
-        let run = read().map_err(HistoryError::io(&self.database))?;
-        // The next read has to find any commit whose pages a checkpoint has put there.
-        let now = FileStamp::of(&self.database)?;
-        if self.place.file.zip(now).is_none_or(|(then, now)| !then.is_same_state(&now)) {
-            self.search_at_once();
-        }
-        Ok(run)
-    }
-
-    /// Has the next read look for the end of a long transaction, however lately it has done so.
-    pub(super) fn search_at_once(&mut self) {
-        self.search_at = None;
+        read().map_err(HistoryError::io(&self.database))
     }
 
     /// Frees the descriptor and the buffer until the next read.
@@ -417,15 +407,15 @@ impl Commits {
     }
 }
 
-/// Whether a frame from `offset` on claims to end a commit. Asking again soon says no, unless it `is_urgent`.
+/// Whether a frame from `offset` on claims to end a commit. Asking again soon says no.
 fn has_commit(
     wal: &File,
     header: WalHeader,
     offset: u64,
-    (search_at, is_urgent): (&mut Option<Instant>, bool),
+    search_at: &mut Option<Instant>,
 ) -> io::Result<bool> {
     let (began, mut frame) = (Instant::now(), [0; FRAME_HEADER_LEN]);
-    if !is_urgent && search_at.is_some_and(|at| began < at) {
+    if search_at.is_some_and(|at| began < at) {
         return Ok(false);
     }
     for offset in (offset..).step_by(header.frame_len()) {
@@ -437,7 +427,7 @@ fn has_commit(
             return Ok(true);
         }
     }
-    *search_at = (!is_urgent).then(|| began + began.elapsed() * 10);
+    *search_at = Some(began + began.elapsed() * 10);
     Ok(false)
 }
 

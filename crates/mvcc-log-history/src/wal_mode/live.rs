@@ -229,7 +229,6 @@ fn try_copy(path: &Path, may_stay: bool) -> Result<PageSet, HistoryError> {
             Arc::new(copy)
         }
     };
-    commits.search_at_once();
     catch_up(&mut commits)?;
     Ok(PageSet { image, overlay, page_size, page_count })
 }

@@ -206,7 +206,7 @@ impl PageTailer {
     pub(crate) fn look_while(&mut self, pause: WalPause) -> Result<(), HistoryError> {
         self.commits.is_held = matches!(pause, WalPause::NewWal(_) | WalPause::Cut);
         self.commits.takes_unpublished = pause == WalPause::Sync;
-        self.commits.search_at_once();
+        self.commits.search_at = None;
         let outcome = self.read_all();
         (self.commits.is_held, self.commits.takes_unpublished) = (false, false);
         outcome?;
