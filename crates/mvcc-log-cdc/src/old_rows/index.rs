@@ -18,6 +18,16 @@ pub(crate) struct RowIndex {
     pages: Scratch,
     /// The root's page, and how many levels lie below it.
     root: Option<(u64, u32)>,
+    /// The leaves that were used last, by the low bits of the table's number. Scans and appends mostly stay in one.
+    recent: [Option<Leaf>; 8],
+}
+
+/// A page of values, and the first and the last key that belong there.
+#[derive(Clone, Copy)]
+struct Leaf {
+    number: u64,
+    first: u128,
+    last: u128,
 }
 
 /// The least key of a page that a split has made, and its number.
@@ -25,7 +35,7 @@ type Sibling = Option<(u128, u64)>;
 
 impl RowIndex {
     pub(crate) fn new(memory: usize) -> Self {
-        Self { pages: Scratch::new(memory), root: None }
+        Self { pages: Scratch::new(memory), root: None, recent: [None; 8] }
     }
 
     pub(super) fn shrink(&mut self) -> io::Result<()> {
@@ -34,11 +44,9 @@ impl RowIndex {
 
     #[inline]
     pub(crate) fn get(&mut self, key: RowKey) -> io::Result<Option<u64>> {
-        let (Some((mut number, height)), key) = (self.root, packed(key)) else { return Ok(None) };
-        for _ in 0..height {
-            number = child(self.pages.page(number)?, key).1;
-        }
-        let page = self.pages.page(number)?;
+        let key = packed(key);
+        let Some(leaf) = self.leaf_of(key)? else { return Ok(None) };
+        let page = self.pages.page(leaf.number)?;
         Ok(search(page, key).ok().map(|at| entry(page, at).1))
     }
 
@@ -52,7 +60,12 @@ impl RowIndex {
                 *self.root.insert((leaf, 0))
             }
         };
-        let (earlier, sibling) = self.replace_below(root, height, (packed(key), value))?;
+        // A leaf that cannot split needs none of the pages above it.
+        let (top, below) = match self.leaf_of(packed(key))? {
+            Some(leaf) if count(self.pages.page(leaf.number)?) + 1 < CAPACITY => (leaf.number, 0),
+            _ => (root, height),
+        };
+        let (earlier, sibling) = self.replace_below(top, below, (packed(key), value))?;
         if let Some(sibling) = sibling {
             self.root = Some((self.add_page(&[(0, root), sibling].map(encoded))?, height + 1));
         }
@@ -65,32 +78,38 @@ impl RowIndex {
         from: RowKey,
         direction: Direction,
     ) -> io::Result<Option<(RowKey, u64)>> {
-        let Some(root) = self.root else { return Ok(None) };
-        let found = self.nearest_below(root, packed(from), direction == Direction::Up)?;
-        Ok(found.map(|(key, value)| (unpacked(key), value)).filter(|(key, _)| key.0 == from.0))
-    }
-
-    fn nearest_below(
-        &mut self,
-        (number, height): (u64, u32),
-        key: u128,
-        is_upward: bool,
-    ) -> io::Result<Option<(u128, u64)>> {
-        let page = self.pages.page(number)?;
-        let Some(below) = height.checked_sub(1) else {
+        let (mut next, is_upward) = (Some(packed(from)), direction == Direction::Up);
+        while let Some(key) = next
+            && let Some(leaf) = self.leaf_of(key)?
+        {
+            let page = self.pages.page(leaf.number)?;
             let beside = |after: usize| if is_upward { after } else { after.wrapping_sub(1) };
             let at = search(page, key).unwrap_or_else(beside);
-            return Ok((at < count(page)).then(|| entry(page, at)));
-        };
-        let (mut at, count) = (child(page, key).0, count(page));
-        while at < count {
-            let child = entry(self.pages.page(number)?, at).1;
-            if let found @ Some(_) = self.nearest_below((child, below), key, is_upward)? {
-                return Ok(found);
+            if let Some((key, value)) = (at < count(page)).then(|| entry(page, at)) {
+                return Ok(Some((unpacked(key), value)).filter(|(key, _)| key.0 == from.0));
             }
-            at = if is_upward { at + 1 } else { at.wrapping_sub(1) };
+            next = if is_upward { leaf.last.checked_add(1) } else { leaf.first.checked_sub(1) };
         }
         Ok(None)
+    }
+
+    #[inline]
+    fn leaf_of(&mut self, key: u128) -> io::Result<Option<Leaf>> {
+        let Some((number, height)) = self.root else { return Ok(None) };
+        let recent = &mut self.recent[(key >> 64) as usize % self.recent.len()];
+        if recent.is_none_or(|leaf| key < leaf.first || key > leaf.last) {
+            let mut leaf = Leaf { number, first: 0, last: u128::MAX };
+            for _ in 0..height {
+                let page = self.pages.page(leaf.number)?;
+                let at = child(page, key).0;
+                (leaf.first, leaf.number) = entry(page, at);
+                if at + 1 < count(page) {
+                    leaf.last = entry(page, at + 1).0 - 1;
+                }
+            }
+            *recent = Some(leaf);
+        }
+        Ok(*recent)
     }
 
     /// Visits every entry.
@@ -148,6 +167,7 @@ impl RowIndex {
         let kept = if at + 1 == len { len * 9 / 10 } else { len / 2 };
         let (least, moved) = (entry(page, kept).0, page.as_chunks().0[kept..len].to_vec());
         set_count(page, kept);
+        self.recent.fill(None);
         Ok(Some((least, self.add_page(&moved)?)))
     }
 
