@@ -60,24 +60,23 @@ impl Query {
             return Err(usage("give a statement, as an argument or as text on standard input"));
         }
         let mut printer = Printer::new(self.format);
-        // A database at rest is read where it is. If it is written before there is a result, a copy is asked instead.
-        options.snapshot_in_place = true;
-        let ran = loop {
-            let ran =
-                State::open(&source, moment, &options).map_err(Into::into).and_then(|state| {
-                    state.notices().iter().for_each(output::notice);
-                    Database::new(state)?.run(&sql, &mut printer)
-                });
-            let is_gap = |error: &anyhow::Error| {
-                error.downcast_ref::<CdcError>().is_some_and(|it| it.kind() == ErrorKind::Gap)
-            };
-            let may_repeat = !printer.has_begun()
-                && source.kind() == SourceKind::Database
-                && std::mem::take(&mut options.snapshot_in_place);
-            if !(may_repeat && ran.as_ref().is_err_and(is_gap)) {
-                break ran;
-            }
+        let mut told = Vec::new();
+        let mut ask = |in_place: bool, printer: &mut Printer| {
+            options.snapshot_in_place = in_place;
+            let state = State::open(&source, moment, &options)?;
+            state.notices().iter().filter(|it| !told.contains(*it)).for_each(output::notice);
+            told = state.notices().to_vec();
+            Database::new(state)?.run(&sql, printer)
         };
+        // A database at rest is read where it is. If it is written before there is a result, a copy is asked instead.
+        let ran = ask(true, &mut printer).or_else(|error| {
+            let is_gap =
+                error.downcast_ref().is_some_and(|it: &CdcError| it.kind() == ErrorKind::Gap);
+            match is_gap && source.kind() == SourceKind::Database && !printer.has_begun() {
+                true => ask(false, &mut printer),
+                false => Err(error),
+            }
+        });
         let flushed = printer.out.flush();
         ran.and(flushed.map_err(Into::into)).map(|()| Exit::Done)
     }

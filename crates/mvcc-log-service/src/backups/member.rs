@@ -1,5 +1,7 @@
 //! Gives one database's backup its turns and its paused calls, and tries again after it fails.
 
+mod durability;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
@@ -15,7 +17,7 @@ use mvcc_log_history::events::in_canonical_folder;
 use mvcc_log_history::{Backoff, ErrorKind, Next, Remedy, wal_of};
 
 use super::Backups;
-use super::commits::{self, SyncWatch, TIME_TO_SYNC};
+use super::commits::SyncWatch;
 use super::lookout::Lookout;
 use super::mailbox::{Mail, Mailbox, Start, Unattended};
 use crate::hold::{Held, Moment};
@@ -30,8 +32,6 @@ const SET_UP_POLL: Duration = Duration::from_millis(200);
 /// A backup that still has its archive keeps what it reads in memory, and tries to save it this often.
 const LONGEST_DELAY_WHILE_OPEN: Duration = Duration::from_secs(1);
 const LONGEST_UPLOAD_DELAY: Duration = Duration::from_secs(5);
-/// While commits wait, the store is tried again this soon.
-const LONGEST_DELAY_OF_COMMITS: Duration = Duration::from_millis(250);
 /// How often a lease is looked at while it is not known whether its holder lives.
 pub(crate) const LEASE_POLL: Duration = Duration::from_millis(500);
 
@@ -200,71 +200,6 @@ impl Member {
         Next::In(Duration::ZERO)
     }
 
-    /// Saves the commits whose syncs are paused, and leaves those to the upload.
-    fn secure_commits(&mut self, now: Instant) {
-        let must_wait = self.is_out_of_reach() && self.backoff.left(now).is_some();
-        if !self.syncs.is_empty() && !must_wait {
-            match self.attempt(|backup| backup.secure(now)) {
-                Ok(Some(segment)) => {
-                    lock(&self.mailbox.board).uploading.add(segment, self.syncs.drain(..))
-                }
-                Ok(None) => {}
-                // The engine syncs a new log's header before the database is set up.
-                Err(error)
-                    if self.backup.outlook(&error) == Outlook::NoDatabaseYet
-                        && !self.has_frames() =>
-                {
-                    self.syncs.drain(..).for_each(Held::release);
-                }
-                Err(error) => _ = self.fail(error, now),
-            }
-            self.sync_watch.note_sync(self.backup.status().sightings);
-        }
-        if self.failure.is_some_and(|outlook| outlook != Outlook::Passing) {
-            self.syncs.drain(..).for_each(Held::fail);
-        }
-        lock(&self.mailbox.board).unsaved_since = self.syncs.iter().map(|held| held.since).min();
-        self.mailbox.release_stored();
-    }
-
-    fn has_frames(&self) -> bool {
-        let log = lock(&self.mailbox.board).files[0].clone();
-        log.metadata().is_ok_and(|log| log.len() > mvcc_log_format::LogHeader::LEN as u64)
-    }
-
-    /// Ends a command that commits with no sync, and has the next turn come in time for those that wait.
-    fn watch_commits(&mut self, next: Next, now: Instant) -> Next {
-        let sightings = self.backup.status().sightings;
-        if !self.promises_durability() || next == Next::Done {
-            return next;
-        }
-        let within = if self.mailbox.waiting_since().is_some() {
-            self.sync_watch.note_sync(sightings);
-            LONGEST_DELAY_OF_COMMITS
-        } else if self.sync_watch.is_overdue(sightings, now) {
-            self.break_promise(commits::unsynced(&self.mailbox.database));
-            return next;
-        } else if self.sync_watch.has_unsynced(sightings) {
-            TIME_TO_SYNC
-        } else {
-            return next;
-        };
-        match next {
-            Next::In(delay) => Next::In(delay.min(within)),
-            Next::WhenWoken => Next::In(within),
-            other => other,
-        }
-    }
-
-    fn promises_durability(&self) -> bool {
-        self.backups.holds_commits.load(Ordering::Relaxed) && lock(&self.mailbox.board).is_durable
-    }
-
-    fn break_promise(&mut self, error: ArchiveError) {
-        self.broken_promise.get_or_insert(error);
-        self.backups.is_command_unwanted.store(true, Ordering::Relaxed);
-    }
-
     fn note_unheld_checkpoint(&mut self) {
         let met = self.backup.status().checkpoints;
         match (self.checkpoints_before, self.backups.is_holding.load(Ordering::Relaxed)) {
@@ -291,13 +226,7 @@ impl Member {
                     self.backoff.clear();
                 }
                 if next == Next::Done {
-                    // A command that fails may have been stopped between a write and its sync.
-                    let has_unsynced = self.promises_durability()
-                        && self.backups.has_command_succeeded.load(Ordering::Relaxed)
-                        && self.sync_watch.has_unsynced(self.backup.status().sightings);
-                    let unsynced = has_unsynced.then(|| commits::unsynced(&self.mailbox.database));
-                    let broken =
-                        self.broken_promise.take().or(unsynced).map(|it| (it, Outlook::Lasting));
+                    let broken = self.take_broken_promise().map(|it| (it, Outlook::Lasting));
                     (self.tell)(BackupNews::Ended(self.backup.report(), broken));
                 }
                 next
