@@ -36,13 +36,13 @@ impl HeldKey {
 }
 
 /// Discards a logged key whose length is not that of the table's key.
-#[inline]
+#[inline(always)]
 pub(crate) fn checked_key<'k>(
     bytes: &'k [u8],
     table: &Table,
     source: KeySource,
 ) -> Option<Record<'k>> {
-    let key = (!bytes.is_empty()).then(|| Record::parse(bytes).ok())??;
+    let key = Record::parse(bytes).ok()?;
     let expected = table.key().len() + usize::from(matches!(source, KeySource::Index(_)));
     (table.columns().is_none() || key.len() == expected).then_some(key)
 }
@@ -71,7 +71,7 @@ impl<'a> PlanFinder<'a> {
 }
 
 /// The key of a row delete as the frame tells it, or nothing.
-#[inline]
+#[inline(always)]
 pub(crate) fn logged_key<'k>(
     op: &Op<'k>,
     rowid: Rowid,

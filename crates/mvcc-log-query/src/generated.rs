@@ -1,9 +1,9 @@
 //! Works out a row's virtual columns, by storing it in a table that has the same ones.
 
-use mvcc_log_cdc::Value;
+use mvcc_log_cdc::{Value, quoted};
 use rusqlite::{Connection, params_from_iter};
 
-use crate::shape::{Origin, Shape, quoted};
+use crate::shape::{Origin, Shape};
 use crate::{from_sqlite, open_sqlite, to_sqlite};
 
 pub(crate) struct Generator {

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use mvcc_log_cdc::{
-    Affinity, Column, CustomType, SchemaObject, Table, parse_statement, with_enclosed_defaults,
+    Affinity, Column, CustomType, SchemaObject, Table, parse_statement, quoted,
+    with_enclosed_defaults,
 };
 use turso_parser::ast::{ColumnConstraint, ColumnDefinition, CreateTableBody, Stmt};
 
@@ -31,10 +32,6 @@ pub(crate) enum Origin {
     Stored(usize),
     /// The expression of a virtual column.
     Generated(String),
-}
-
-pub(crate) fn quoted(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
 }
 
 impl Shape {

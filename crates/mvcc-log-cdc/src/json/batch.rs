@@ -5,6 +5,7 @@ use std::sync::Arc;
 use mvcc_log_format::{Record, Rowid};
 
 use super::encoder::JsonEncoder;
+use super::sink::{Buffer, Sink};
 use super::text::Integer;
 use super::writer::EventPiece;
 use crate::row::OldRow;
@@ -39,7 +40,7 @@ pub(super) struct Batch {
     formatted_ts: u64,
     /// How many items and bytes are formatted.
     done: (usize, usize),
-    pub(super) text: Vec<u8>,
+    pub(super) text: Buffer,
 }
 
 impl Batch {
@@ -69,7 +70,10 @@ impl Batch {
     #[inline(always)]
     pub(super) fn add_text(&mut self, piece: EventPiece<'_>) {
         let start = self.bytes.len();
-        put_line(&mut self.bytes, piece);
+        self.bytes.extend_from_slice(piece.bytes);
+        if piece.ends.is_some() {
+            self.bytes.push(b'\n');
+        }
         self.items.push(Item::Text((self.bytes.len() - start) as u32));
     }
 
@@ -110,7 +114,7 @@ impl Batch {
         {
             done.0 += 1;
             match *item {
-                Item::Text(len) => text.extend_from_slice(take(&mut rest, len)),
+                Item::Text(len) => text.put(take(&mut rest, len)),
                 Item::CommitTs(value) => commit_ts = Integer::new(value),
                 Item::Row { action, rowid, tables: [table, old_table], lens } => {
                     let record = take_record(&mut rest, lens[0]);
@@ -119,10 +123,7 @@ impl Batch {
                         .map(|record| OldRow { table: &tables[usize::from(old_table)], record });
                     let (table, old) = (&tables[usize::from(table)], old.as_ref());
                     let row = RowChange { action, table, rowid, record, former_key, old };
-                    let Ok(()) = encoder.encode_row(&row, &commit_ts, |piece| {
-                        put_line(text, piece);
-                        Ok::<_, std::convert::Infallible>(())
-                    });
+                    encoder.put_row(&row, &commit_ts, text);
                 }
             }
         }
@@ -144,13 +145,8 @@ fn take<'a>(rest: &mut &'a [u8], len: u32) -> &'a [u8] {
 
 #[inline(always)]
 fn take_record<'a>(rest: &mut &'a [u8], len: u32) -> Option<Record<'a>> {
-    (len != ABSENT).then(|| Record::parse_again(take(rest, len)).expect("it was copied whole"))
-}
-
-#[inline(always)]
-fn put_line(out: &mut Vec<u8>, piece: EventPiece<'_>) {
-    out.extend_from_slice(piece.bytes);
-    if piece.ends.is_some() {
-        out.push(b'\n');
+    match len {
+        ABSENT => None,
+        _ => Some(Record::parse_again(take(rest, len)).expect("it was copied whole")),
     }
 }

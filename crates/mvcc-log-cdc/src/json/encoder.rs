@@ -5,7 +5,6 @@ use std::time::SystemTime;
 use super::debezium::HeldTables;
 use super::names::NameCache;
 use super::options::{JsonFormat, JsonOptions, Stamp};
-use super::short_row::ShortRows;
 use super::sink::{Buffer, Sink};
 use super::text::{self, Integer};
 use super::writer::{EventPiece, EventWriter};
@@ -19,8 +18,8 @@ pub struct JsonEncoder {
     database: String,
     buffer: Buffer,
     pub(super) names: NameCache,
-    /// The fast path for rows. If it is `None`, every row takes the general path.
-    short_rows: Option<ShortRows>,
+    /// Whether rows may take the fast path.
+    uses_templates: bool,
     held: HeldTables,
 }
 
@@ -39,8 +38,7 @@ impl JsonEncoder {
             buffer: Buffer::default(),
             names: NameCache::default(),
             held: HeldTables::default(),
-            short_rows: (options.format == JsonFormat::Native && !options.int_strings)
-                .then(ShortRows::new),
+            uses_templates: !options.int_strings,
         }
     }
 
@@ -82,9 +80,7 @@ impl JsonEncoder {
     ) -> Result<(), E> {
         let mut writer = self.writer(emit);
         let written = match self.options.format {
-            JsonFormat::Native => {
-                writer.native(transaction, &mut self.names, self.short_rows.as_mut())
-            }
+            JsonFormat::Native => writer.native(transaction, &mut self.names, self.uses_templates),
             JsonFormat::Debezium => {
                 let stale = self.options.truncates.then(|| self.held.stale_at(transaction));
                 writer.debezium(transaction, (stamp, &stale.unwrap_or_default()), &mut self.names)
@@ -108,7 +104,25 @@ impl JsonEncoder {
         written
     }
 
+    /// Appends a row's native event to `out`, with a line ending.
     #[inline(always)]
+    pub(super) fn put_row(
+        &mut self,
+        row: &RowChange<'_>,
+        commit_ts: &Integer<u64>,
+        out: &mut Buffer,
+    ) {
+        let template = self.names.of(row.table()).template.as_ref().filter(|_| self.uses_templates);
+        if template.and_then(|it| it.write(row, commit_ts, out)).is_none() {
+            let Ok(()) = self.encode_row(row, commit_ts, |piece| {
+                out.put(piece.bytes);
+                Ok::<_, std::convert::Infallible>(())
+            });
+        }
+        out.put(b"\n");
+    }
+
+    /// A row's native event, of any length.
     pub(super) fn encode_row<E>(
         &mut self,
         row: &RowChange<'_>,
@@ -116,7 +130,7 @@ impl JsonEncoder {
         emit: impl FnMut(EventPiece<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
         let mut writer = self.writer(emit);
-        let written = writer.row(row, &mut self.names, self.short_rows.as_mut(), commit_ts);
+        let written = writer.any_row(row, &mut self.names, commit_ts);
         self.buffer = writer.out;
         written
     }
@@ -219,9 +233,9 @@ mod tests {
     #[test]
     fn the_short_row_path_writes_what_the_general_one_does() {
         for case in mvcc_log_testkit::corpus().into_iter().filter(|case| case.key().is_none()) {
-            let [fast, general] = [Some(ShortRows::new()), None].map(|short_rows| {
+            let [fast, general] = [true, false].map(|uses_templates| {
                 let (mut encoder, mut out) =
-                    (JsonEncoder { short_rows, ..JsonEncoder::default() }, Vec::new());
+                    (JsonEncoder { uses_templates, ..JsonEncoder::default() }, Vec::new());
                 let before_images = case.is_portable();
                 let options = StreamOptions {
                     before_images,

@@ -12,7 +12,7 @@ use super::encoder::JsonEncoder;
 use super::options::{JsonFormat, JsonOptions};
 use super::text::Integer;
 use super::writer::EventPiece;
-use crate::{CdcError, Transaction};
+use crate::{CdcError, RowChange, Transaction};
 
 /// How many batches the helper has at most, and how many may wait to be written.
 const MOST_AWAY: usize = 4;
@@ -80,16 +80,16 @@ impl JsonLines {
         }
         let commit_ts = &Integer::new(transaction.commit_ts().0);
         encoder.encode_opening(transaction, commit_ts, |piece| queue.add_text::<E>(piece, out))?;
-        transaction.for_each_row(|row| {
-            if Batch::takes(row) {
-                queue.filling.add_row(row, commit_ts.value);
-                queue.pass_on_if_full(out)?;
-            } else {
-                queue.write_all(out)?;
-                encoder.encode_row(row, commit_ts, |piece| piece.write_to(out))?;
-            }
-            Ok::<_, E>(())
-        })?;
+        transaction.for_each_row(
+            #[inline(always)]
+            |row| match Batch::takes(row) {
+                true => {
+                    queue.filling.add_row(row, commit_ts.value);
+                    queue.pass_on_if_full(out).map_err(E::from)
+                }
+                false => queue.write_long_row(row, commit_ts, out).map_err(E::from),
+            },
+        )?;
         encoder.encode_closing(transaction, commit_ts, |piece| queue.add_text::<E>(piece, out))?;
         Ok(true)
     }
@@ -131,6 +131,17 @@ impl Queue {
         Ok(())
     }
 
+    #[cold]
+    fn write_long_row(
+        &mut self,
+        row: &RowChange<'_>,
+        commit_ts: &Integer<u64>,
+        mut out: &mut dyn Write,
+    ) -> io::Result<()> {
+        self.write_all(out)?;
+        self.encoder.encode_row(row, commit_ts, |piece| piece.write_to(&mut out))
+    }
+
     fn write_all(&mut self, out: &mut dyn Write) -> io::Result<()> {
         let batch = self.take_filling();
         self.waiting.push_back(Some(batch));
@@ -159,11 +170,11 @@ impl Queue {
     }
 
     fn write_batch(&mut self, batch: &mut Batch, out: &mut dyn Write) -> io::Result<()> {
-        out.write_all(&batch.text)?;
+        out.write_all(batch.text.as_bytes())?;
         while !batch.is_formatted() {
             batch.text.clear();
             batch.format(&mut self.encoder);
-            out.write_all(&batch.text)?;
+            out.write_all(batch.text.as_bytes())?;
         }
         Ok(())
     }

@@ -3,7 +3,6 @@
 use mvcc_log_history::archive::Time;
 
 use super::names::NameCache;
-use super::short_row::ShortRows;
 use super::text::{self, Integer};
 use super::writer::{EventKind, EventPiece, EventWriter};
 use crate::{CdcError, HeaderValues, RowChange, SchemaChange, Table, Transaction};
@@ -14,12 +13,11 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
         &mut self,
         transaction: &Transaction<'_>,
         cache: &mut NameCache,
-        mut short_rows: Option<&mut ShortRows>,
+        uses_templates: bool,
     ) -> Result<(), E> {
         let commit_ts = &Integer::new(transaction.commit_ts().0);
         self.opening(transaction, commit_ts)?;
-        transaction
-            .for_each_row(|row| self.row(row, cache, short_rows.as_deref_mut(), commit_ts))?;
+        transaction.for_each_row(|row| self.row(row, cache, uses_templates, commit_ts))?;
         self.closing(transaction, commit_ts)
     }
 
@@ -147,23 +145,22 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F> {
     }
 
     #[inline(always)]
-    pub(super) fn row(
+    fn row(
         &mut self,
         row: &RowChange<'_>,
         cache: &mut NameCache,
-        short_rows: Option<&mut ShortRows>,
+        uses_templates: bool,
         commit_ts: &Integer<u64>,
     ) -> Result<(), E> {
-        let (kind, template) =
-            (EventKind::Row(row.table().name()), &cache.of(row.table()).template);
-        match short_rows.and_then(|rows| rows.write(row, template.as_ref()?, commit_ts)) {
-            Some(bytes) => (self.emit)(EventPiece { bytes, ends: Some(kind) }),
+        let template = cache.of(row.table()).template.as_ref().filter(|_| uses_templates);
+        match template.and_then(|it| it.write(row, commit_ts, &mut self.out)) {
+            Some(()) => self.finish(EventKind::Row(row.table().name())),
             None => self.any_row(row, cache, commit_ts),
         }
     }
 
     #[inline(never)]
-    fn any_row(
+    pub(super) fn any_row(
         &mut self,
         row: &RowChange<'_>,
         cache: &mut NameCache,

@@ -5,13 +5,14 @@
 
 use mvcc_log_format::Value;
 
-use super::sink::{Padded, Sink};
+use super::sink::{Buffer, Padded, Sink};
 use super::text::{self, Integer};
 use crate::{RowAction, RowChange, RowValues, Table};
 
 /// A power of two, so that masking an offset shows the compiler that a block fits.
 const LINE_LEN: usize = 32 * 1024;
 const LONGEST_BLOCK: usize = 64;
+const ROOM: usize = LINE_LEN + LONGEST_BLOCK;
 /// More than any number takes, or what stands around a text or a blob.
 const ROOM_PER_VALUE: usize = 32;
 
@@ -67,63 +68,52 @@ impl Template {
             limit: LINE_LEN.checked_sub(room)?,
         })
     }
-}
 
-/// Where events are put together.
-#[derive(Debug)]
-pub(super) struct ShortRows {
-    line: Box<[u8; LINE_LEN + LONGEST_BLOCK]>,
-}
-
-impl ShortRows {
-    pub(super) fn new() -> Self {
-        Self { line: Box::new([0; _]) }
-    }
-
-    /// `None` for a row that needs the general path.
+    /// Appends a row's event to `out`; `None` for a row that needs the general path.
     #[inline(always)]
     pub(super) fn write(
-        &mut self,
+        &self,
         row: &RowChange<'_>,
-        template: &Template,
         commit_ts: &Integer<u64>,
-    ) -> Option<&[u8]> {
-        let mut line = Line { bytes: &mut self.line, len: 0, limit: template.limit };
-        template.heads[row.action() as usize].write(&mut line);
+        out: &mut Buffer,
+    ) -> Option<()> {
+        let mut line = Line { bytes: out.room(ROOM).first_chunk_mut()?, len: 0, limit: self.limit };
+        self.heads[row.action() as usize].write(&mut line);
         let rowid = Integer::new(row.rowid().0);
         rowid.write(&mut line);
         let mut is_open = true;
-        if template.is_key_rowid {
-            template.key.first()?.write(&mut line);
+        if self.is_key_rowid {
+            self.key.first()?.write(&mut line);
             rowid.write(&mut line);
         } else if row.old_key().is_some() {
             return None;
-        } else if let Some(values) = row.values().filter(|_| template.is_key_leading) {
-            line.values(&template.key, values, &rowid)?;
+        } else if let Some(values) = row.values().filter(|_| self.is_key_leading) {
+            line.values(&self.key, values, &rowid)?;
         } else if let Some(key) = row.key() {
-            line.len = line.by_value().others(template.key.iter(), key)?;
+            line.len = line.by_value().others(self.key.iter(), key)?;
         } else {
             is_open = false;
         }
         if let Some(values) = row.values() {
-            line.values(&template.columns, values, &rowid)?;
+            line.values(&self.columns, values, &rowid)?;
         } else if !is_open {
             return None;
         }
         if let Some(old) = row.old {
             std::sync::Arc::ptr_eq(old.table, row.table).then_some(())?;
-            line.len = line.by_value().old_row(&template.old_columns, row.old_values()?, &rowid)?;
+            line.len = line.by_value().old_row(&self.old_columns, row.old_values()?, &rowid)?;
         }
         line.put_block(br#"},"commit_ts":.."#, 14);
         commit_ts.write(&mut line);
         line.put_block(b"}", 1);
         let len = line.len;
-        self.line.get(..len)
+        out.keep(len);
+        Some(())
     }
 }
 
 struct Line<'a> {
-    bytes: &'a mut [u8; LINE_LEN + LONGEST_BLOCK],
+    bytes: &'a mut [u8; ROOM],
     len: usize,
     limit: usize,
 }

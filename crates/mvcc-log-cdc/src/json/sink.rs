@@ -46,7 +46,8 @@ impl Buffer {
 
     #[cold]
     fn grow(&mut self, more: usize) -> &mut [u8] {
-        self.bytes.resize((self.len + more).next_power_of_two(), 0);
+        // Filling touches the memory, so it goes only a little ahead.
+        self.bytes.resize(self.len + more + self.len / 8, 0);
         &mut self.bytes[self.len..]
     }
 }

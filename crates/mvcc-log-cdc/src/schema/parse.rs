@@ -79,6 +79,12 @@ pub fn sql_tokens(sql: &str) -> impl Iterator<Item = (TokenType, std::ops::Range
     })
 }
 
+/// A name as SQLite and PostgreSQL take it, whatever it holds.
+#[doc(hidden)]
+pub fn quoted(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
 /// ADD COLUMN reprints a type's default, such as `uuid`'s, as a bare call, which no parser takes.
 #[doc(hidden)]
 pub fn with_enclosed_defaults(sql: &str) -> String {

@@ -7,9 +7,9 @@ use mvcc_log_format::ObjectKind;
 use super::UndoWarning;
 use super::net::{Net, row_index};
 use super::rules::{self, Reference, TableRules, Verb};
-use super::sql::{is_unprintable, on_one_line, quoted};
+use super::sql::{is_unprintable, on_one_line};
 use crate::old_rows::{RowIndex, no_room};
-use crate::{CdcError, Remedy, RowAction, RowChange, SchemaObject, Source};
+use crate::{CdcError, Remedy, RowAction, RowChange, SchemaObject, Source, quoted};
 
 /// Stands for the rowid where several rows have a key's digest.
 const SEVERAL: u64 = i64::MIN as u64;

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use mvcc_log_format::{Record, Value};
 use turso_parser::token::TokenType;
 
-use crate::{RowChange, Table, sql_tokens};
+use crate::{RowChange, Table, quoted, sql_tokens};
 
 const ROWID_NAMES: [&str; 3] = ["rowid", "_rowid_", "oid"];
 /// Turso allows 100 levels of expression, and each AND in a row is one.
@@ -24,10 +24,6 @@ fn all_of(guards: &[String]) -> String {
     }
     let (first, rest) = guards.split_at(guards.len() / 2);
     format!("({}) AND ({})", all_of(first), all_of(rest))
-}
-
-pub(super) fn quoted(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
 }
 
 /// What would end a line, or what a terminal would obey.

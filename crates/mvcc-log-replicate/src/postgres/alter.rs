@@ -1,11 +1,11 @@
 //! Follows an ALTER TABLE. Rows that its transaction leaves alone keep their values by position, so while there are
 //! any, columns go by position too. The engine writes every row when it drops a column or changes its affinity.
 
-use mvcc_log_cdc::{Rowid, SchemaObject, Table, Value};
+use mvcc_log_cdc::{Rowid, SchemaObject, Table, Value, quoted};
 
 use super::address::OnBadValue;
 use super::copy::CopyText;
-use super::layout::{Field, Layout, PREFIX, quoted};
+use super::layout::{Field, Layout, PREFIX};
 use super::link::Link;
 use super::own_tables::PARKED;
 use super::rows::{bad_value, write_parked};

@@ -3,10 +3,10 @@
 use std::pin::{Pin, pin};
 
 use futures_util::{FutureExt, StreamExt};
-use mvcc_log_cdc::{ObjectKind, Rowid, Table, Value};
+use mvcc_log_cdc::{ObjectKind, Rowid, Table, Value, quoted};
 use tokio_postgres::{Row, RowStream};
 
-use super::layout::{Layout, quoted};
+use super::layout::Layout;
 use super::link::Link;
 use super::own_tables::{self, PARKED};
 use super::tables::held_columns;

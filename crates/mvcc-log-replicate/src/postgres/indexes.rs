@@ -1,11 +1,11 @@
 //! Copies of the source's indexes. None is unique: the source enforces that, under collations of its own.
 
-use mvcc_log_cdc::{ObjectKind, SchemaObject, parse_statement};
+use mvcc_log_cdc::{ObjectKind, SchemaObject, parse_statement, quoted};
 use turso_parser::ast::{
     ColumnConstraint, CreateTableBody, Expr, Literal, Name, SortedColumn, Stmt, TableConstraint,
 };
 
-use super::layout::{NAME_LIMIT, quoted};
+use super::layout::NAME_LIMIT;
 use super::link::Link;
 use crate::Event;
 use crate::error::Fault;

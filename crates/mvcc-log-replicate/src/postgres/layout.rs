@@ -1,6 +1,6 @@
 //! The names and types that a source table has in PostgreSQL. They follow from its definition and the mapping.
 
-use mvcc_log_cdc::Table;
+use mvcc_log_cdc::{Table, quoted};
 
 use super::types::{ColumnTypes, Type};
 use crate::Remedy;
@@ -92,8 +92,4 @@ fn mapped(name: &str, taken: &[&str]) -> String {
         && !name.starts_with(PREFIX)
         && !taken.contains(&name);
     if is_usable { name.to_owned() } else { with_hash(&name.replace('\0', ""), name, NAME_LIMIT) }
-}
-
-pub(super) fn quoted(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
 }

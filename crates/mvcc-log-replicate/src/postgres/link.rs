@@ -4,14 +4,14 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mvcc_log_cdc::Table;
+use mvcc_log_cdc::{Table, quoted};
 use tokio::task::JoinHandle;
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Row};
 
 use super::address::{Endpoint, PostgresAddress};
 use super::connect::{CONNECT_TIMEOUT, connect};
-use super::layout::{Layout, quoted};
+use super::layout::Layout;
 use super::types::Mapping;
 use super::types::assumptions::Assumptions;
 use crate::ErrorKind;

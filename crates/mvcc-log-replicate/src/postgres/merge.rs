@@ -3,7 +3,9 @@
 
 use std::sync::Arc;
 
-use super::layout::{Layout, PREFIX, quoted};
+use mvcc_log_cdc::quoted;
+
+use super::layout::{Layout, PREFIX};
 use super::link::Link;
 use super::own_tables::{self, TABLES};
 

@@ -3,10 +3,9 @@
 //! `_mvcc_log_state` has one row: a [`TargetState`], the [`Mapping`], its format and the source's header values.
 //! `_mvcc_log_tables` has each table's name here, its former name, and its name and SQL in the source.
 
-use mvcc_log_cdc::{HeaderValues, Position, Table, TableId};
+use mvcc_log_cdc::{HeaderValues, Position, Table, TableId, quoted};
 
 use super::formats;
-use super::layout::quoted;
 use super::link::Link;
 use super::types::Mapping;
 use crate::error::Fault;

@@ -8,12 +8,12 @@ use std::ops::Range;
 
 use std::sync::Arc;
 
-use mvcc_log_cdc::{RowAction, RowChange, Rowid, Table, Transaction, Value};
+use mvcc_log_cdc::{RowAction, RowChange, Rowid, Table, Transaction, Value, quoted};
 use tokio_postgres::Client;
 
 use super::address::OnBadValue;
 use super::copy::CopyText;
-use super::layout::{Field, Layout, PREFIX, quoted};
+use super::layout::{Field, Layout, PREFIX};
 use super::link::Link;
 use super::merge::{self, Staged, lacking_row};
 use super::own_tables::PARKED;

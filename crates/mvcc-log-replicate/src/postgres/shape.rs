@@ -1,8 +1,8 @@
 //! Gives a table that is there already the columns and key of a layout, in place, so that the user's additions stay.
 
-use mvcc_log_cdc::{Column, CustomType, SchemaObject, Table};
+use mvcc_log_cdc::{Column, CustomType, SchemaObject, Table, quoted};
 
-use super::layout::{Field, Layout, PREFIX, quoted};
+use super::layout::{Field, Layout, PREFIX};
 use super::link::Link;
 use super::own_tables;
 use super::tables::{self, HeldColumn, held_columns};

@@ -2,12 +2,11 @@
 //!
 //! SQLite converts a value only as it writes it, so the column goes without its type for that one statement.
 
-use mvcc_log_cdc::{Affinity, Table, TableId, Value, parse_statement};
+use mvcc_log_cdc::{Affinity, Table, TableId, Value, parse_statement, quoted};
 use rusqlite::Connection;
 use turso_parser::ast::{CreateTableBody, Stmt};
 
 use super::objects::{set_sql, sql_of};
-use super::sql::quoted;
 use crate::error::Fault;
 
 pub(super) const LOWEST: f64 = i64::MIN as f64;

@@ -3,13 +3,13 @@
 
 use std::collections::{HashMap, HashSet};
 
-use mvcc_log_cdc::{ObjectKind, SchemaObject, Transaction};
+use mvcc_log_cdc::{ObjectKind, SchemaObject, Transaction, quoted};
 use rusqlite::{Connection, ErrorCode, OptionalExtension};
 
 use super::adapt::{self, Adapted, left_out, objection};
 use super::loose;
 use super::own_tables::PREFIX;
-use super::sql::{has_rows, quoted, select};
+use super::sql::{has_rows, select};
 use crate::Event;
 use crate::error::Fault;
 

@@ -1,11 +1,12 @@
 //! Carries a table's rows over to a definition that cannot take the place of its own.
 
+use mvcc_log_cdc::quoted;
 use rusqlite::Connection;
 use rusqlite::types::ValueRef;
 
 use super::lowest_real::{self, LOWEST};
 use super::rows::rowid_name;
-use super::sql::{quoted, select};
+use super::sql::select;
 use crate::error::Fault;
 
 /// A table's rows and its AUTOINCREMENT counter, while it is made anew.

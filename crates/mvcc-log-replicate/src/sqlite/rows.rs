@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use mvcc_log_cdc::{RowAction, RowChange, Rowid, Table, Value};
+use mvcc_log_cdc::{RowAction, RowChange, Rowid, Table, Value, quoted};
 use rusqlite::types::ValueRef;
 use rusqlite::{CachedStatement, Connection};
 
 use super::lent::Lending;
 use super::lowest_real::{self, is_lowest};
-use super::sql::quoted;
 use crate::Remedy;
 use crate::error::Fault;
 

@@ -6,7 +6,7 @@
 //! Only where the reprint has changed how rows or indexes are stored are they copied.
 
 use mvcc_log_cdc::{
-    Column, ObjectKind, SchemaChange, SchemaObject, Table, TableId, Transaction, Value,
+    Column, ObjectKind, SchemaChange, SchemaObject, Table, TableId, Transaction, Value, quoted,
 };
 use rusqlite::Connection;
 
@@ -17,7 +17,7 @@ use super::objects::{self, Edit, Present, create, drop_object, edit_schema, exis
 use super::own_tables::PREFIX;
 use super::rebuild::Carried;
 use super::rows::to_sqlite;
-use super::sql::{has_rows, quoted, select};
+use super::sql::{has_rows, select};
 use super::{loose, oldest};
 use crate::error::Fault;
 use crate::{Event, Remedy};

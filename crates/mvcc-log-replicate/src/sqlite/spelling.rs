@@ -1,6 +1,6 @@
 //! Changes to how a statement is spelled, which leave its meaning as it is.
 
-use mvcc_log_cdc::{SchemaObject, sql_tokens, with_enclosed_defaults};
+use mvcc_log_cdc::{SchemaObject, quoted, sql_tokens, with_enclosed_defaults};
 use turso_parser::token::TokenType;
 
 /// The object's SQL with its name as `sqlite_schema` spells it, and with no schema before that.
@@ -35,7 +35,7 @@ pub(super) fn respelled(object: &SchemaObject) -> String {
     let spelled = if bare.eq_ignore_ascii_case(object.name()) {
         written.replacen(bare, object.name(), 1)
     } else {
-        super::sql::quoted(object.name())
+        quoted(object.name())
     };
     format!("{}{spelled}{}", &sql[..start.start], &sql[name.end..])
 }

@@ -1,12 +1,9 @@
 //! Small pieces of SQL that most modules need.
 
+use mvcc_log_cdc::quoted;
 use rusqlite::{Connection, Params, Row};
 
 use crate::error::Fault;
-
-pub(super) fn quoted(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
-}
 
 pub(super) fn has_rows(db: &Connection, table: &str) -> Result<bool, Fault> {
     Ok(db.prepare(&format!("SELECT 1 FROM {}", quoted(table)))?.exists([])?)

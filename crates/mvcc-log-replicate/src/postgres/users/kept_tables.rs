@@ -1,7 +1,9 @@
 //! A table that the source drops is kept under another name if the user added to it, and takes the place of the
 //! next table that has its name. So all that hangs on it outlives a rebuild, however many transactions that takes.
 
-use super::super::layout::{Layout, PREFIX, quoted};
+use mvcc_log_cdc::quoted;
+
+use super::super::layout::{Layout, PREFIX};
 use super::super::link::Link;
 use super::super::own_tables::{KEPT, TABLES};
 use super::super::{own_tables, tables};

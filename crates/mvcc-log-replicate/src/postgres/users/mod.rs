@@ -3,7 +3,8 @@
 pub(super) mod kept_tables;
 pub(super) mod set_aside;
 
-use super::layout::quoted;
+use mvcc_log_cdc::quoted;
+
 use super::link::Link;
 use super::{own_tables, tables};
 use crate::error::Fault;

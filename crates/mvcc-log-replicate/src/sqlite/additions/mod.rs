@@ -10,7 +10,7 @@ mod renames;
 mod survey;
 mod values;
 
-use mvcc_log_cdc::{ObjectKind, SchemaObject, Transaction};
+use mvcc_log_cdc::{ObjectKind, SchemaObject, Transaction, quoted};
 use rusqlite::Connection;
 use rusqlite::config::DbConfig;
 
@@ -21,7 +21,7 @@ pub(super) use self::values::Rows;
 use self::values::Values;
 use super::adapt::{Trial, objection};
 use super::objects::{self, drop_object, is_about_the_sql, try_view};
-use super::sql::{quoted, select};
+use super::sql::select;
 use crate::error::Fault;
 use crate::{Event, Remedy};
 

@@ -1,13 +1,13 @@
 //! Works out what the source's renames make of the user's SQL, by having SQLite do them on an empty copy of the schema.
 
-use mvcc_log_cdc::{Column, ObjectKind, SchemaChange, Transaction};
+use mvcc_log_cdc::{Column, ObjectKind, SchemaChange, Transaction, quoted};
 use rusqlite::{Connection, OptionalExtension};
 
 use super::definition::part_at;
 use super::survey::{Addition, survey};
 use crate::error::Fault;
 use crate::sqlite::objects;
-use crate::sqlite::sql::{has_rows, quoted};
+use crate::sqlite::sql::has_rows;
 
 pub(super) struct Rename {
     pub(super) from: String,

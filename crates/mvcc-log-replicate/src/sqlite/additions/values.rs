@@ -3,12 +3,13 @@
 //! A value waits under its rowid. Across a rebuild, which may number the rows anew, it waits under its row's primary
 //! key, as text. Temporary triggers do the work row by row: they fire though the replica's own are switched off.
 
+use mvcc_log_cdc::quoted;
 use rusqlite::Connection;
 
 use super::survey::Addition;
 use crate::error::Fault;
 use crate::sqlite::rows::rowid_name;
-use crate::sqlite::sql::{has_rows, quoted, select};
+use crate::sqlite::sql::{has_rows, select};
 
 const VALUES: &str = "_mvcc_log_aside_values";
 
