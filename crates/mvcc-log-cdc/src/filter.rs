@@ -15,7 +15,7 @@ pub struct PatternError(pub(crate) String);
 
 impl TableFilter {
     /// Keeps the tables that match any of `include`, or all if that is empty, and none of `exclude`.
-    /// As in SQL, the case of ASCII letters does not matter. A pattern also matches the table that it spells.
+    /// As in SQL, the case of ASCII letters does not matter. A pattern also matches the table that it spells or quotes.
     pub fn new<S: AsRef<str>>(include: &[S], exclude: &[S]) -> Result<Self, PatternError> {
         Ok(Self { include: compile(include)?, exclude: compile(exclude)?, outer: None })
     }
@@ -80,8 +80,15 @@ impl TableFilter {
     }
 }
 
-pub(crate) fn is_match(glob: &GlobMatcher, table: &str) -> bool {
-    glob.is_match(table) || glob.glob().glob().eq_ignore_ascii_case(table)
+/// A pattern that missed its name would hide nothing, so it may also quote that as SQL does, or keep a shell's quotes.
+pub(crate) fn is_match(glob: &GlobMatcher, name: &str) -> bool {
+    let (text, is_quote) = (glob.glob().glob(), ['"', '\'', '`', ' ']);
+    let (before, after) = (text.trim_start_matches(is_quote), text.trim_end_matches(is_quote));
+    let (before, after) = (&text[..text.len() - before.len()], &text[after.len()..]);
+    let bracketed = text.strip_prefix('[').and_then(|text| text.strip_suffix(']'));
+    glob.is_match(name)
+        || [Some(text), bracketed].into_iter().flatten().any(|it| it.eq_ignore_ascii_case(name))
+        || (before.len() + after.len() > 0 && glob.is_match([before, name, after].concat()))
 }
 
 fn compile<S: AsRef<str>>(patterns: &[S]) -> Result<Vec<GlobMatcher>, PatternError> {

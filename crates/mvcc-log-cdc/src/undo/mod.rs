@@ -58,6 +58,10 @@ pub enum UndoWarning {
         "a name or a trigger has a control character, so statements may span lines; do not run them line by line"
     )]
     SpansLines,
+    /// One of the filter's patterns may be mistyped.
+    #[error("the pattern {pattern:?} matches no table")]
+    #[non_exhaustive]
+    PatternUnmatched { pattern: String },
     /// The commits set `user_version` or `application_id`, which stay as they are.
     #[error("a commit set user_version or application_id, which the statements leave as they are")]
     Header,
@@ -126,6 +130,9 @@ pub fn undo<E: From<CdcError>>(
         )
         .into());
     }
+    let names = Vec::from_iter(objects.iter().chain(&later.objects).map(SchemaObject::name));
+    let unmatched = options.filter.unmatched(&names).filter(|_| source.has_snapshot());
+    warnings.extend(unmatched.map(|(it, _)| UndoWarning::PatternUnmatched { pattern: it.into() }));
     warnings.extend(later.warnings);
     let script = Script::new(source, net, [&objects, &later.objects], options.overwrite)?;
     warnings.extend(script.write(emit)?);

@@ -37,6 +37,23 @@ fn no_format_has_a_hidden_value() {
 }
 
 #[test]
+fn a_pattern_in_quotes_hides_what_it_names() {
+    for (option, pattern) in [
+        ("--exclude-column", r#""customers"."email""#),
+        ("--exclude-column", "`customers`.`email`"),
+        ("--exclude-column", "[customers].[email]"),
+        ("--exclude-column", "'*.email'"),
+        ("--exclude-column", " customers. email"),
+        ("--exclude", r#""customers""#),
+        ("--exclude", "'cust*'"),
+    ] {
+        let changes =
+            mvcc_log!["changes", case("shop", "plain").db(), "--snapshot", option, pattern];
+        assert!(!changes.ok().prints("120.25").text().contains("example.com"), "{pattern}");
+    }
+}
+
+#[test]
 fn a_hidden_key_leaves_consistent_events() {
     for variant in ["plain", "portable"] {
         let case = case("shifted", variant);

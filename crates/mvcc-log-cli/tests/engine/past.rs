@@ -207,6 +207,7 @@ fn undoing_a_range_of_one_table_passes_over_what_has_changed_since() {
         let undo =
             || mvcc_log!["undo", history.archive, "--from", start, "--until", end].args(flags);
         assert_eq!(undo().fails(1, "alter table \"other\"").text(), "");
+        undo().args(&["--table=t", "--exclude=othr"]).ok().says("\"othr\" matches no table");
         history.engine.run(
             undo().arg("--table=t").ok().says("2 rows have changed since (rowid 1, 4)").text(),
         );
