@@ -144,6 +144,15 @@ def test_what_is_written_with_no_backup_is_a_break_and_another_file_is_refused(e
     assert "another database" in run("backup", "other.db", "archive", code=5)
 
 
+@pytest.mark.parametrize(("engine", "later"), [("sqlite", "INSERT INTO t VALUES(9, zeroblob(9000))"), ("turso", "CREATE TABLE u(v)")])
+def test_an_old_copy_over_the_file_is_refused(engine, later):
+    backed_up(engine, TABLE, INSERT, CHECKPOINT)
+    old = Path("app.db").read_bytes()
+    backed_up(engine, later, CHECKPOINT)
+    Path("app.db").write_bytes(old)
+    assert "is behind the archive" in run("backup", "app.db", "archive", code=5)
+
+
 def test_a_writer_outside_the_command_is_never_missed_in_silence():
     with under_backup("sqlite") as application:
         application.run(TABLE, INSERT)

@@ -12,8 +12,12 @@ use super::pages::{Overlay, PageSet};
 use super::tailer::{PAGE_COUNT, PAGES};
 use super::{PagedGeneration, delta};
 use crate::archive::{Archive, Archived, PageHashes, Point, damaged, lacks_pages};
+use crate::database::wal::word;
 use crate::spool::Spool;
 use crate::{DatabaseImage, HistoryError, HistoryOptions, Position, Snapshot};
+
+const CHANGE_COUNTER_AT: usize = 24;
+const SCHEMA_COOKIE_AT: usize = 40;
 
 /// So many of the newest generations are searched for a state.
 const SEARCHED_GENERATIONS: usize = 8;
@@ -91,18 +95,30 @@ impl Archive {
         generation: &Archived,
         options: &HistoryOptions,
     ) -> Option<Arc<[crate::SchemaEntry]>> {
-        let (sequence, position) = (generation.sequence(), generation.last_position());
         match generation.is_paged() {
-            true => Some(
-                self.replay(Point { sequence, position }, false)
-                    .ok()?
-                    .snapshot(options)
-                    .ok()?
-                    .base
-                    .schema,
-            ),
-            false => Some(self.schema(sequence, &options.reader).ok()?.0),
+            true => Some(self.snapshot_at_end(generation, options)?.base.schema),
+            false => Some(self.schema(generation.sequence(), &options.reader).ok()?.0),
         }
+    }
+
+    /// Whether a database with this first page is older than the end of a generation of pages. Only a change of the
+    /// schema, the size or the free pages shows there.
+    pub fn is_past(
+        &self,
+        first_page: &[u8],
+        generation: &Archived,
+        options: &HistoryOptions,
+    ) -> bool {
+        // Turso's VACUUM resets the change counter, but like any it raises the schema's cookie.
+        let counts =
+            |header: &[u8]| [SCHEMA_COOKIE_AT, CHANGE_COUNTER_AT].map(|at| word(header, at));
+        let archived = generation.is_paged().then(|| self.snapshot_at_end(generation, options));
+        archived.flatten().is_some_and(|it| counts(it.image.header_bytes()) > counts(first_page))
+    }
+
+    fn snapshot_at_end(&self, generation: &Archived, options: &HistoryOptions) -> Option<Snapshot> {
+        let (sequence, position) = (generation.sequence(), generation.last_position());
+        self.replay(Point { sequence, position }, false).ok()?.snapshot(options).ok()
     }
 
     /// The hashes of a generation's image, under the encryption of `reading`.

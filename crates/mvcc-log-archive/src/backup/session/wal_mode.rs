@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use mvcc_log_format::CommitTs;
-use mvcc_log_history::archive::{Fork, Purpose, Time};
+use mvcc_log_history::archive::{Archived, Fork, Purpose, Time};
 use mvcc_log_history::wal_mode::{PagedGeneration, WalDatabase, WalPause};
 use mvcc_log_history::{ErrorKind, HistoryError, Remedy};
 
@@ -66,7 +66,8 @@ impl Session {
         if is_first && self.options.mode == BackupMode::AwaitAndFollow {
             let unborn = &mut self.wal_mode.unborn;
             if size.1 == 1 {
-                *unborn = Some((first_page, unborn.take().map_or(self.now, |(_, since)| since)));
+                *unborn =
+                    Some((first_page.clone(), unborn.take().map_or(self.now, |(_, since)| since)));
             }
             if unborn.is_some() && at_end.has_grown_from_one_page()? {
                 only_page = unborn.take().map(|(page, _)| page);
@@ -109,7 +110,7 @@ impl Session {
             }
             is_behind = is_behind && !database.go_to(&reached.place)?;
         }
-        let fork = self.judge_in_wal_mode(&at_end, is_behind)?;
+        let fork = self.judge_in_wal_mode(&at_end, &first_page, is_behind)?;
         let highest = self.highest_archived();
         let (database, size) = if only_page.is_some() {
             (self.open_in_wal_mode()?, (size.0, 1))
@@ -201,6 +202,7 @@ impl Session {
     fn judge_in_wal_mode(
         &self,
         database: &WalDatabase,
+        first_page: &[u8],
         is_behind: bool,
     ) -> Result<Option<Fork>, HistoryError> {
         let Some(recorder) = &self.recorder else { return Ok(None) };
@@ -211,14 +213,20 @@ impl Session {
             return Ok(Some(purpose.fork));
         }
         let is_same_file = recorder.file.is_none_or(|then| then.is_same_file(&database.stamp()));
+        let newest = self.index.generations.iter().rfind(|it| self.index.has_image(it));
         let has_its_tables = || {
-            let newest = self.index.generations.iter().rfind(|it| self.index.has_image(it));
             let archived = newest.and_then(|newest| archive.schema_at_end(newest, &self.reading));
             archived
                 .zip(database.schema(&self.reading))
                 .is_none_or(|(archived, own)| share_a_table(&archived, &own))
         };
         let is_related = is_same_file && (self.gap.is_some() || has_its_tables());
+        // An old copy may have been written over the file while no backup ran.
+        let is_old_copy = |newest: &Archived| {
+            newest.timeline() == timeline && archive.is_past(first_page, newest, &self.reading)
+        };
+        let is_behind =
+            is_behind || (is_related && self.gap.is_none() && newest.is_some_and(is_old_copy));
         if is_related && !is_behind {
             return Ok(None);
         }
