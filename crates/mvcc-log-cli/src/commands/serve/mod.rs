@@ -107,6 +107,7 @@ impl Serve {
             "serving {}",
             count(lock(&discovery).served.len() as u64, "database")
         ));
+        warn_of_missing_folders(&config);
         if let Some(command) = command {
             if let Some(refused) = service.await_claims().first() {
                 service.wind_down(&AtomicBool::new(true));
@@ -139,13 +140,24 @@ impl Serve {
         for failure in picture.failures() {
             output::warn(format_args!("still failing at the end: {failure}"));
         }
+        let has_missed_folder = status.is_some() && warn_of_missing_folders(&config);
+        let is_backed_up = picture.is_backed_up() && !has_missed_folder;
         let status = status.transpose().context("cannot wait for the command")?;
         match status.filter(|status| !status.success() && !service.has_ended_command()) {
             Some(status) => keeper::exit_as(status),
-            None if picture.is_backed_up() && !service.has_ended_command() => Ok(Exit::Done),
+            None if is_backed_up && !service.has_ended_command() => Ok(Exit::Done),
             None => Ok(Exit::Failed),
         }
     }
+}
+
+/// Such a `path` may be mistyped, so that its databases have no backup. Returns whether there is one.
+fn warn_of_missing_folders(config: &Config) -> bool {
+    let missing = config.entries.iter().filter_map(|entry| {
+        let cause = format!("there is no folder {}", entry.pattern.missing_folder()?.display());
+        Some(Mistake(entry.line, cause).in_file(&config.file))
+    });
+    missing.map(output::warn).count() > 0
 }
 
 fn listen(config: &Config, discovery: &Arc<Mutex<Discovery>>) -> Result<()> {

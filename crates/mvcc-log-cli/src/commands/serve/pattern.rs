@@ -88,6 +88,12 @@ impl Pattern {
         self.parts.is_empty().then_some(&self.root)
     }
 
+    /// The folder that its wildcards search, if that is not there.
+    pub(super) fn missing_folder(&self) -> Option<&Path> {
+        (!self.parts.is_empty() && matches!(self.root.try_exists(), Ok(false)))
+            .then_some(&self.root)
+    }
+
     /// A file that it could find, to try the settings on.
     pub(super) fn example(&self, name: &str) -> PathBuf {
         self.path_with(|part| Some(part.map_or(format!("{name}.db"), str::to_owned)), name)

@@ -54,6 +54,15 @@ fn each_mistake_is_named_with_its_line_and_nothing_starts() {
 }
 
 #[test]
+fn a_command_fails_if_a_globs_folder_never_appears() {
+    let (site, command) = (Site::new(), ["--", "true"]);
+    serve(&site, TENANTS, &command).exits(0);
+    serve(&site, TENANTS.replace("tenants/", "tenant/"), &command)
+        .exits(1)
+        .says("there is no folder");
+}
+
+#[test]
 fn a_file_saved_on_windows_reads_the_same() {
     let site = Site::new();
     site.add("caf\u{e9}", 8);
