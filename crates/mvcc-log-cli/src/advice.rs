@@ -6,7 +6,7 @@ use mvcc_log_archive::ArchiveError;
 use mvcc_log_cdc::{CdcError, HidingNotice, JsonFormat, Notice, Remedy};
 use mvcc_log_replicate::{Assumption, Event, Remedy as TargetRemedy, ReplicateError};
 
-const TAKE_SNAPSHOT: &str = "start again from the database file with --snapshot or --on-gap snapshot, or add --archive if a backup has the missing commits";
+const TAKE_SNAPSHOT: &str = "read the database file or its archive with --snapshot or --on-gap snapshot; for a database file, --archive can give the missing commits from a backup";
 
 /// An error as one line. A library's error displays its own cause, so the chain ends at the first of those.
 pub(crate) fn explain(error: &anyhow::Error) -> String {
@@ -67,7 +67,7 @@ pub(crate) fn remedy(remedy: Remedy) -> String {
         Remedy::CatchUpOrAdopt => "bring it up to date with `mvcc-log restore ARCHIVE DATABASE --force`, which keeps the old files if they have anything else; or let it take the archive over with --adopt".into(),
         Remedy::ChooseStaging => "choose a folder with --staging".into(),
         Remedy::RestoreBefore => "`mvcc-log restore ARCHIVE OUT --before POSITION` gives the database as it was just before".into(),
-        Remedy::NameHiddenColumn => "give the patterns the names that the schema has now, or name what is not secret with --show-column; a replica then needs --resync".into(),
+        Remedy::NameHiddenColumn => "check the patterns against today's table and column names, or give --show-column for what is not secret; an existing replica then needs --resync".into(),
         Remedy::AcceptStoredForm => "pass on its stored form with --as-stored, or leave it out with --exclude-column or --exclude".into(),
         Remedy::GiveArchiveKey => "give its key with --archive-key-file or MVCC_LOG_ARCHIVE_KEY".into(),
         Remedy::SealCopy => "go without --archive-key-file and MVCC_LOG_ARCHIVE_KEY, or make a sealed copy with `mvcc-log archive copy ARCHIVE NEW --to-key-file FILE`".into(),

@@ -38,8 +38,16 @@ impl LogArgs {
         // The drivers of other projects log statements and values, so only our own crates are heard.
         let filter = Targets::new().with_target("mvcc_log", level).with_target(NOTES, Level::INFO);
         let (registry, lines) =
-            (tracing_subscriber::registry(), fmt::layer().with_writer(|| Stderr));
+            (tracing_subscriber::registry(), fmt::layer().with_writer(|| Stderr("")));
         match self.log_format {
+            // Only warnings get through, and they read like the command's own.
+            LogFormat::Text if self.verbose == 0 => {
+                let bare = lines.without_time().with_level(false).with_target(false);
+                registry
+                    .with(bare.with_writer(|| Stderr("mvcc-log: warning: ")))
+                    .with(filter)
+                    .init()
+            }
             LogFormat::Text => registry.with(lines).with(filter).init(),
             LogFormat::Json => {
                 IS_JSON.store(true, Ordering::Relaxed);
@@ -71,15 +79,15 @@ fn write_line(line: &str) {
     progress::suspend(|| drop(io::stderr().write_all(line.as_bytes())));
 }
 
-/// Takes one whole event at a time. A table's name in it may hold what a terminal would obey.
-struct Stderr;
+/// Takes one whole event at a time, and puts its text before that. A table's name in it may hold what a terminal would obey.
+struct Stderr(&'static str);
 
 impl Write for Stderr {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
         let line = String::from_utf8_lossy(event.trim_ascii_end());
         let escape =
             if IS_JSON.load(Ordering::Relaxed) { text::escaped_json } else { text::escaped };
-        write_line(&escape(&line));
+        write_line(&format!("{}{}", self.0, escape(line.trim_start())));
         Ok(event.len())
     }
 

@@ -90,7 +90,13 @@ impl Selection {
 
 impl fmt::Display for Selection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "including {:?} and excluding {:?}", self.include, self.exclude)?;
+        match &self.include[..] {
+            [] => write!(f, "for all tables")?,
+            tables => write!(f, "for the tables {tables:?}")?,
+        }
+        if !self.exclude.is_empty() {
+            write!(f, " except {:?}", self.exclude)?;
+        }
         let HiddenColumns { exclude, hash, include, show, key, .. } = &self.columns;
         if !include.is_empty() {
             write!(f, ", with only the columns {include:?}")?;

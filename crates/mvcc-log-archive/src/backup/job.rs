@@ -352,7 +352,7 @@ impl Backup {
     /// Refuses what is no database, and a wrong key, before the archive is touched.
     fn require_database(&self) -> Result<(), ArchiveError> {
         if Source::open(&self.database)?.kind() != SourceKind::Database {
-            let remedy = "give the database first and the archive second";
+            let remedy = "name the database itself, and not its log or its archive";
             return Err(ArchiveError::refused(&self.database, "this is no database file", remedy));
         }
         let reading = HistoryOptions { reader: self.options.reader.clone(), ..Default::default() };
