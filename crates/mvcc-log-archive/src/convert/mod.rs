@@ -8,8 +8,8 @@ use std::path::Path;
 use std::sync::atomic::Ordering;
 
 use mvcc_log_cdc::{
-    ChangeStream, Cipher, Key, Notice, OnGap, Remedy, Source, Start, Step, StreamOptions,
-    TableFilter,
+    ChangeStream, Cipher, Key, Notice, OnGap, Remedy, Source, SourceKind, Start, Step,
+    StreamOptions, TableFilter,
 };
 use mvcc_log_format::{CommitTs, LogHeader, Position, Salt, Version};
 use mvcc_log_store::private_mode;
@@ -91,6 +91,10 @@ pub fn convert(
         Ok(existing) if !existing.is_file() => {
             return Err(ArchiveError::refused(out, "this is not a file", "choose another output"));
         }
+        Ok(existing) if existing.len() > 0 && is_database(out) => {
+            let cause = "this is a database, and a log would destroy it";
+            return Err(ArchiveError::refused(out, cause, "choose another output"));
+        }
         Ok(existing) if existing.len() > 0 && !options.overwrite => {
             return Err(ArchiveError::refused(out, "it exists", Remedy::Overwrite));
         }
@@ -143,6 +147,10 @@ pub fn convert(
     drop(output);
     staged.commit().map_err(ArchiveError::io(out))?;
     Ok(report)
+}
+
+fn is_database(path: &Path) -> bool {
+    Source::open(path).is_ok_and(|source| source.kind() == SourceKind::Database)
 }
 
 struct Output<'a, W> {

@@ -49,5 +49,6 @@ fn a_refusal_or_a_full_disk_is_exit_1_and_a_corrupt_source_exit_3() {
     mvcc_log!["convert", source.db, out].fails(1, "--force");
     mvcc_log!["convert", source.db, out, "--force"].ok();
     let corrupt = Growing::with_unknown_table();
+    mvcc_log!["convert", source.db, corrupt.db, "--force"].fails(1, "this is a database");
     mvcc_log!["convert", corrupt.db, out, "--force"].run().exits(3);
 }
