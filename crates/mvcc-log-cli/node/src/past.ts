@@ -1,6 +1,7 @@
 /** `query`, `history` and `undo`: what a database held, and how to put it back. */
 
 import { flags, linesOf, type RunOptions } from "./child.js";
+import { UsageError } from "./errors.js";
 import { changeOf, commitOf, parse, rowOf, type Change, type Commit, type JsonRow, type Row, type RowEvent } from "./events.js";
 
 /** What all three take. */
@@ -59,6 +60,7 @@ export async function* query(source: string, sql: string, options: QueryOptions 
 /** Each version of one row, oldest first. */
 export async function history(source: string, table: string, row: RowChoice, options: HistoryOptions = {}): Promise<Version[]> {
   const { until, archive, metaTable, asStored, safeIntegers, ...running } = options;
+  if (typeof row !== "object") throw new UsageError("give the key's values as an array, such as [7], or give { rowid }");
   const rowid = "rowid" in row ? String(row.rowid) : undefined;
   const values = "rowid" in row ? [] : row.map((value) => (value instanceof Uint8Array ? Buffer.from(value).toString("hex") : String(value)));
   const words = flags({ rowid, until, archive, "meta-table": metaTable, "as-stored": asStored });
@@ -73,6 +75,7 @@ export async function history(source: string, table: string, row: RowChoice, opt
 /** The SQL script that reverses one commit, or those after a start. Nothing is changed. */
 export async function undo(source: string, options: UndoOptions): Promise<string> {
   const { position, from, since, until, tables, exclude, overwrite, archive, ...running } = options;
+  if (tables?.length === 0) throw new UsageError("`tables` is empty; leave it out to undo all tables");
   const words = flags({ from, since, until, table: tables, exclude, overwrite, archive });
   let script = "";
   for await (const line of linesOf(["undo", ...words, "--", source, ...(position === undefined ? [] : [position])], running)) {

@@ -18,4 +18,6 @@ test("a bad update is found and undone", async () => {
   await db.exec(await undo(path, { position, tables: ["notes"] }));
   assert.deepEqual(await db.all("SELECT body FROM notes"), [{ body: "a" }, { body: "b" }]);
   await assert.rejects(all(query(path, "DELETE FROM notes")), /only reads/);
+  await assert.rejects(undo(path, { position, tables: [] }), /is empty/);
+  await assert.rejects(history(path, "notes", 1 as never), { name: "UsageError" });
 });

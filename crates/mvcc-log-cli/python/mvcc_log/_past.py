@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from ._child import StrPath, flags, lines_of
+from ._errors import UsageError
 from ._events import Change, Row, change_of, row_of, time_of
 
 
@@ -82,7 +83,10 @@ def undo(
     archive_key_file: StrPath | None = None,
 ) -> list[str]:
     """The statements that reverse one commit, or those after a start. Nothing is changed."""
-    options = flags(**{"from": start}, since=since, until=until, table=tables, exclude=exclude, overwrite=overwrite)
+    options = flags(table=tables)
+    if tables is not None and not options:
+        raise UsageError("`tables` is empty; leave it out to undo all tables")
+    options += flags(**{"from": start}, since=since, until=until, exclude=exclude, overwrite=overwrite)
     options += flags(archive=archive, key_file=key_file, cipher=cipher, archive_key_file=archive_key_file)
     arguments = ["undo", *options, "--", os.fspath(source), *([] if position is None else [position])]
     statements, unfinished = [], ""

@@ -18,6 +18,8 @@ def test_a_bad_update_is_found_and_undone(db, path):
     assert db.execute("SELECT body, (SELECT count(*) FROM who) FROM notes").fetchall() == [("a", 1), ("b", 1)]
     with pytest.raises(mvcc_log.Error, match="only reads"):
         list(query(path, "DELETE FROM notes"))
+    with pytest.raises(mvcc_log.UsageError, match="is empty"):
+        undo(path, changed.position, tables=[])
 
 
 def test_text_outside_ascii_is_put_back(db, path):
