@@ -55,6 +55,18 @@ impl ArchiveKeyArgs {
     pub(crate) fn key(&self) -> Result<Option<Key>> {
         read_archive_key(self.archive_key_file.as_deref())
     }
+
+    /// The key for a backup. An empty variable is often a secret that was not set, and must not give a clear archive.
+    pub(crate) fn key_for_writing(&self) -> Result<Option<Key>> {
+        let key = self.key()?;
+        if key.is_none() && std::env::var_os(ARCHIVE_KEY_VARIABLE).is_some() {
+            let cause = format!(
+                "{ARCHIVE_KEY_VARIABLE} is empty; give it the key, or unset it for an archive that is not sealed"
+            );
+            return Err(Failure(Exit::Key, cause).into());
+        }
+        Ok(key)
+    }
 }
 
 /// The archive key in `file`, or else in the environment.

@@ -180,7 +180,7 @@ impl Follower {
         let exists = || {
             Err(ArchiveError::refused(
                 &out,
-                "it exists, and is no state that the archive has",
+                "it exists, and matches no commit in the archive",
                 Remedy::Overwrite,
             ))
         };

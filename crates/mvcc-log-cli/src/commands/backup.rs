@@ -94,7 +94,8 @@ pub(super) struct BackupArgs {
 impl BackupArgs {
     pub(super) fn options(&self) -> Result<BackupOptions> {
         let mut options = self.options_without_keys();
-        (options.reader, options.archive_key) = (self.key.reader()?, self.key.archive.key()?);
+        (options.reader, options.archive_key) =
+            (self.key.reader()?, self.key.archive.key_for_writing()?);
         Ok(options)
     }
 
@@ -203,6 +204,12 @@ pub(super) fn stand_by_again(lost: &ArchiveError) -> anyhow::Error {
 /// Names what a database had that its archive lacks, and where that is now.
 pub(super) fn describe_kept(kept: &Kept) -> String {
     let copy = kept.database.display();
+    if let (false, Some(folder)) = (kept.database.exists(), kept.database.parent()) {
+        return format!(
+            "the files that were left of the database are kept in {}",
+            folder.display()
+        );
+    }
     let Some(unarchived) = kept.unarchived else {
         return format!(
             "the database may have had commits that the archive lacks, so it is kept as {copy}"

@@ -8,6 +8,16 @@ use crate::common::service::{LISTEN, Service};
 use crate::common::{eventually, mvcc_log};
 
 #[test]
+fn an_empty_key_variable_gives_no_clear_archive() {
+    let shop = Growing::shop(8);
+    let archive = shop.folder.path().join("archive");
+    let mut backup = mvcc_log!["backup", shop.db, archive];
+    backup.0.env("MVCC_LOG_ARCHIVE_KEY", "");
+    backup.fails(4, "is empty");
+    assert!(!archive.exists());
+}
+
+#[test]
 fn an_idle_database_is_known_up_to_the_present_only_while_its_backup_runs() {
     let shop = Growing::shop(8);
     let (archive, out) = (shop.folder.path().join("archive"), shop.folder.path().join("out.db"));
