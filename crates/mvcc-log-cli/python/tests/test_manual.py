@@ -55,6 +55,17 @@ def test_a_guide_runs_as_it_is_written(page, tmp_path):
     run_guide(page, tmp_path)
 
 
+def test_the_search_index_forgets_the_rows_that_a_rebuild_leaves_out(tmp_path):
+    def run_script(*words):
+        return subprocess.check_output([sys.executable, *words], cwd=tmp_path, text=True)
+
+    run_guide("docs/search-index.md", tmp_path)
+    fill = ["CREATE TABLE new(id INTEGER PRIMARY KEY, body TEXT)", "INSERT INTO new VALUES(5, 'more milk')"]
+    run_script("app.py", *fill, "DROP TABLE notes", "ALTER TABLE new RENAME TO notes")
+    run_script("indexer.py")
+    assert run_script("search.py", "milk") == "5 more milk\n"
+
+
 def test_the_search_index_follows_and_outlasts_a_missed_checkpoint(tmp_path):
     def has(word):
         return bool(subprocess.check_output([sys.executable, "search.py", word], cwd=tmp_path))
