@@ -165,7 +165,7 @@ impl fmt::Display for BackupEvent {
             }
             Self::Fork { timeline } => write!(
                 f,
-                "fork: the database does not go on from the archive's last commit, so timeline {timeline} begins; the earlier one can still be restored"
+                "fork: the database does not go on from the archive's last commit, so timeline {timeline} begins after a break; the earlier one can still be restored"
             ),
             Self::Unrestorable(error) => write!(f, "the newest commit cannot be restored: {error}"),
             Self::Restorable => f.write_str("the newest commit can be restored again"),
