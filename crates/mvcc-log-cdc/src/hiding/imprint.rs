@@ -14,7 +14,7 @@ pub(super) fn name_digest(table: &str, column: &str) -> u32 {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Imprint<R: Ord = usize> {
     pub(super) table: u32,
-    /// The rules that list the table's allowed columns.
+    /// The rules that list the table's allowed columns, or that leave its successor out.
     pub(super) lists: BTreeSet<R>,
     /// Each digest is of the column's name alone, so that it can be found in another table.
     pub(super) columns: Vec<(u32, BTreeSet<R>)>,

@@ -259,7 +259,7 @@ impl Lineage {
                 // A table that is only renamed has marks from its later names, which cast no suspicion on this one.
                 let is_dropped = dropped.iter().any(|gone| gone.version == old.version);
                 self.add_departed(if is_dropped {
-                    old.imprint(&rules)
+                    old.parting_imprint(&rules)
                 } else {
                     self.first_imprint(old)
                 });
@@ -270,7 +270,7 @@ impl Lineage {
 
     pub(super) fn first_imprint(&self, ended: &Tracked) -> Imprint {
         let foreseen = self.foreseen.first_imprints.get(&ended.version).cloned();
-        foreseen.unwrap_or_else(|| ended.imprint(&self.rules))
+        foreseen.unwrap_or_else(|| ended.parting_imprint(&self.rules))
     }
 
     fn take_departed(&mut self, table: u32) -> Option<Imprint> {

@@ -112,6 +112,13 @@ impl Tracked {
         }
     }
 
+    /// The imprint for the table that takes its name. If it was left out as a suspected copy, that one is too.
+    pub(super) fn parting_imprint(&self, rules: &Rules) -> Imprint {
+        let mut imprint = self.imprint(rules);
+        imprint.lists.extend(&self.excluding_rules(rules) - &self.spelled.table);
+        imprint
+    }
+
     /// Hides what a copy of `original` would have of its hidden columns. `may_rename` allows for other names.
     pub(super) fn suspect_copy_of(&mut self, original: &Self, may_rename: bool, rules: &Rules) {
         self.suspect_imprint(&original.imprint(rules), may_rename, rules);

@@ -133,6 +133,12 @@ fn differential_copies_and_rebuilds_let_no_hidden_value_out() {
     for_each_seed(run);
 }
 
+#[test]
+#[ignore = "needs the engine"]
+fn a_table_that_takes_the_name_of_a_copy_that_was_left_out_is_left_out_too() {
+    run(2079).unwrap();
+}
+
 fn run(seed: u64) -> Result<(), String> {
     let (folder, rng) = (tempfile::tempdir().unwrap(), &mut Rng::with_seed(seed));
     let engine = Engine::new(folder.path(), Setup { plain: seed % 2 == 1, cipher: None });
