@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    CdcError, ChangeStream, KeyValues, Notice, Position, RowChange, Rowid, SchemaObject, Source,
-    SourceKind, Start, Step, StreamOptions, Table, TableFilter, Transaction, Value,
+    CdcError, ChangeStream, Notice, Position, RowChange, Rowid, SchemaObject, Source, SourceKind,
+    Start, Step, StreamOptions, Table, TableFilter, Transaction, Value,
 };
 
 /// Which row of a table is meant.
@@ -18,27 +18,37 @@ pub enum RowChoice {
 }
 
 impl RowChoice {
-    fn has(&self, row: &RowChange<'_>) -> bool {
+    /// `None` unless this row is meant. Otherwise the kinds of its key's values, since `7` spells a number and a text.
+    fn find_in(&self, row: &RowChange<'_>) -> Option<Vec<Kind>> {
         let typed = match self {
-            Self::Rowid(rowid) => return row.rowid() == *rowid,
+            Self::Rowid(rowid) => return (row.rowid() == *rowid).then(Vec::new),
             Self::Key(typed) => typed,
         };
-        let is_typed = |key: KeyValues<'_>| {
-            key.clone().count() == typed.len() && key.zip(typed).all(|(it, text)| spells(text, it))
-        };
-        row.key().is_some_and(is_typed) || row.old_key().is_some_and(is_typed)
+        let mut keys = [row.key(), row.old_key()].into_iter().flatten();
+        keys.find_map(|key| {
+            let is_whole = key.clone().count() == typed.len();
+            is_whole.then(|| key.zip(typed).map(|(it, text)| spelled(text, it)).collect())?
+        })
     }
 }
 
-fn spells(text: &str, value: Value<'_>) -> bool {
+#[derive(PartialEq)]
+enum Kind {
+    Number,
+    Text,
+    Blob,
+}
+
+/// The value's kind, if the text spells it.
+fn spelled(text: &str, value: Value<'_>) -> Option<Kind> {
     match value {
-        Value::Null => false,
-        Value::Integer(integer) => text.trim().parse() == Ok(integer),
-        Value::Real(real) => text.trim().parse() == Ok(real),
-        Value::Text(bytes) => text.as_bytes() == bytes,
+        Value::Null => None,
+        Value::Integer(integer) => (text.trim().parse() == Ok(integer)).then_some(Kind::Number),
+        Value::Real(real) => (text.trim().parse() == Ok(real)).then_some(Kind::Number),
+        Value::Text(bytes) => (text.as_bytes() == bytes).then_some(Kind::Text),
         Value::Blob(bytes) => {
             let quoted = text.strip_prefix(['x', 'X']).map(|rest| rest.trim_matches('\''));
-            hex::decode(quoted.unwrap_or(text)).is_ok_and(|decoded| decoded == bytes)
+            (hex::decode(quoted.unwrap_or(text)).ok()? == bytes).then_some(Kind::Blob)
         }
     }
 }
@@ -81,15 +91,21 @@ pub fn row_history<E: From<CdcError>>(
             ..reading
         },
     )?;
-    let (mut notices, mut ordinal) = (Vec::new(), 0);
+    let (mut notices, mut ordinal, mut last) = (Vec::new(), 0, None);
     while let Some(step) = stream.next_step()? {
         match step {
             Step::Transaction(transaction) => {
                 transaction.for_each_row(|row| {
-                    match choice.has(row) && names.has(row.table(), ordinal) {
-                        true => visit(&transaction, row),
-                        false => Ok(()),
+                    let Some(kinds) = choice.find_in(row) else { return Ok(()) };
+                    let Some(span) = names.span_of(row.table(), ordinal) else { return Ok(()) };
+                    // A migration may change the key's type, and an update its value.
+                    if let Some((last_span, last_kinds, rowid)) = &last
+                        && (*last_span == span && *last_kinds != kinds && *rowid != row.rowid())
+                    {
+                        return Err(two_rows(source, table, [*rowid, row.rowid()]).into());
                     }
+                    last = Some((span, kinds, row.rowid()));
+                    visit(&transaction, row)
                 })?;
                 ordinal += 1;
             }
@@ -99,6 +115,13 @@ pub fn row_history<E: From<CdcError>>(
         }
     }
     Ok(notices)
+}
+
+fn two_rows(source: &Source, table: &str, [one, other]: [Rowid; 2]) -> CdcError {
+    let cause = format!(
+        "that key fits rows {one} and {other} of table {table:?}, whose keys differ only in type"
+    );
+    CdcError::unsupported(source.path(), cause, "give the rowid").in_table(table)
 }
 
 /// A table under one name, from one transaction up to another. Transactions are counted from the snapshot.
@@ -181,8 +204,8 @@ impl Names {
         Ok(Self { spans, until })
     }
 
-    fn has(&self, table: &Table, ordinal: u64) -> bool {
+    fn span_of(&self, table: &Table, ordinal: u64) -> Option<usize> {
         let is_it = |span: &Span| span.name.eq_ignore_ascii_case(table.name());
-        self.spans.iter().any(|span| span.ordinals.contains(&ordinal) && is_it(span))
+        self.spans.iter().position(|span| span.ordinals.contains(&ordinal) && is_it(span))
     }
 }

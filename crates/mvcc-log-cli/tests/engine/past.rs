@@ -158,6 +158,22 @@ fn a_real_becomes_the_text_that_the_engine_makes_of_it() {
 
 #[test]
 #[ignore = "needs the engine"]
+fn a_history_never_mixes_rows_whose_keys_are_spelled_alike() {
+    let script = "CREATE TABLE t(k PRIMARY KEY, v)\n\
+        INSERT INTO t VALUES('007', 'a'), (7, 'b'), ('10', 'c'), (x'10', 'd'), ('8', 'e')\n\
+        UPDATE t SET k = 8 WHERE k = '8'\nUPDATE t SET v = 'f' WHERE k = 8\n";
+    let history = Recorded::of(script, STOCK).unwrap();
+    let of = |key| mvcc_log!["history", history.archive, "t", key, "--format=json"];
+    of("007").fails(1, "fits rows 1 and 2");
+    of("10").fails(1, "fits rows 3 and 4");
+    let values =
+        |key| Vec::from_iter(of(key).ok().events().iter().map(|it| it["row"]["v"].clone()));
+    assert_eq!(values("7"), ["b"]);
+    assert_eq!(values("8"), ["e", "e", "f"]);
+}
+
+#[test]
+#[ignore = "needs the engine"]
 fn a_rows_history_goes_through_a_rename_a_rebuild_and_a_new_key() {
     let script = format!(
         "CREATE TABLE old(code TEXT PRIMARY KEY, n)\nCREATE TABLE who(name, secret)\nINSERT INTO old VALUES('a', 1), ('b', 1)\n{CHECKPOINT}\
