@@ -92,5 +92,5 @@ export async function* changes(source: string, options: ChangesOptions = {}): As
 }
 
 function isArchive(source: string): boolean {
-  return /^s3:\/\//i.test(source) || (statSync(source, { throwIfNoEntry: false })?.isDirectory() ?? false);
+  return source.includes("://") || (statSync(source, { throwIfNoEntry: false })?.isDirectory() ?? false);
 }

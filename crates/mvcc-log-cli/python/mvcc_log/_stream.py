@@ -86,7 +86,7 @@ def changes(
         until=until,
         on_gap=on_gap,
         archive=archive,
-        times=archive is not None or os.path.isdir(source) or os.fspath(source).lower().startswith("s3://"),
+        times=archive is not None or os.path.isdir(source) or "://" in os.fspath(source),
         table=tables,
         exclude=exclude,
         before_images=before_images,

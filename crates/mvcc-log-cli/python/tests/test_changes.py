@@ -105,6 +105,16 @@ def test_an_archive_bridges_a_checkpoint_and_gives_times(db, path, tmp_path):
     assert before <= time <= datetime.now(timezone.utc)
 
 
+@pytest.mark.parametrize("cloud", ["s3", "gs", "az"])
+def test_an_archive_in_any_cloud_is_asked_for_its_times(cloud, monkeypatch):
+    def refuse(arguments, _):
+        raise RuntimeError(" ".join(arguments))
+
+    monkeypatch.setattr("mvcc_log._stream.Child", refuse)
+    with pytest.raises(RuntimeError, match="--times"):
+        list(changes(f"{cloud}://bucket/app"))
+
+
 def test_keys_open_a_database_and_are_in_no_argument(path, tmp_path):
     db = connect(path, KEY)
     db.executescript("CREATE TABLE notes(body); INSERT INTO notes VALUES('a')")
