@@ -33,13 +33,21 @@ pub(super) struct Progress {
     undelivered: VecDeque<(u64, Intake)>,
     /// The last segment that was counted; `None` before the session's first.
     counted: Option<u64>,
+    /// The last segment that readers were told of while the log had a bad frame.
+    told_despite_damage: Option<u64>,
 }
 
 impl Progress {
     /// Nothing is under way. Until a look shows otherwise, the archive counts as behind.
     pub(super) fn from(mut status: BackupStatus) -> Self {
         status.behind_since.get_or_insert_with(SystemTime::now);
-        Self { status, unsaved: None, undelivered: VecDeque::new(), counted: None }
+        Self {
+            status,
+            unsaved: None,
+            undelivered: VecDeque::new(),
+            counted: None,
+            told_despite_damage: None,
+        }
     }
 
     /// Takes stock after a look that began at `looked_at`, and reports what has arrived. A look that was not sound
@@ -61,7 +69,8 @@ impl Progress {
             session.lacks_image().then(|| status.lacks_pages_since.unwrap_or(looked_at));
         status.checkpoints = session.checkpoints;
         status.sightings += std::mem::take(&mut session.watched_runs);
-        if !session.is_attached() || session.lacks_image() || session.faults.first().is_some() {
+        let has_pages = session.is_attached() && !session.lacks_image();
+        if !has_pages || session.faults.first().is_some() {
             self.unsaved.get_or_insert(nothing);
         } else if session.save_due_in().is_none()
             && (self.counted != Some(saved) || self.unsaved.is_some())
@@ -80,7 +89,13 @@ impl Progress {
             let arrived_at = arrived.map(|arrived| arrived.last_at).or(status.complete_at);
             status.complete_at = if oldest.is_none() { Some(looked_at) } else { arrived_at };
         }
+        // A bad frame hides only later commits. Targets still need those before it, and a fork that it has caused.
+        let is_partly_stored = has_pages
+            && session.faults.is_only_in_log()
+            && saved == delivered
+            && self.told_despite_damage.replace(delivered) != Some(delivered);
         arrived
+            .or(is_partly_stored.then_some(nothing))
             .map(|arrived| BackupEvent::Stored { bytes: arrived.bytes, seen_at: arrived.first_at })
     }
 }

@@ -1,11 +1,12 @@
 //! `serve -- COMMAND` over several engines that create their databases, and checkpoint all the time.
 
 use std::fs;
+use std::io::{Seek, SeekFrom, Write};
 
 use mvcc_log_testkit::{Contents, Engine, Setup};
 
 use crate::common::service::Service;
-use crate::common::{mvcc_log, row_events};
+use crate::common::{mvcc_log, query, row_events};
 
 const TENANTS: usize = 4;
 const COMMITS: usize = 150;
@@ -74,4 +75,28 @@ fn a_log_is_kept_while_its_archive_cannot_be_opened() {
     fs::remove_file(at("backups")).unwrap();
     Service::start(folder.path(), config, &["true"]).exits(0);
     assert_eq!(row_events(&mvcc_log!["changes", at("backups/app")].ok().events()).len(), 3);
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn a_replica_drops_the_commits_that_the_engine_has_lost_to_damage() {
+    let folder = tempfile::tempdir().unwrap();
+    let (engine, replica) =
+        (Engine::new(folder.path(), Setup::default()), folder.path().join("replica.db"));
+    let inserts: String = (0..10).map(|n| format!("INSERT INTO t VALUES({n})\n")).collect();
+    engine.run(&format!("CREATE TABLE t(v)\n{inserts}"));
+    let config = "[[database]]\npath = 'app.db'\nbackup = 'backups'\n[[database.target]]\nurl = 'replica.db'";
+    let service = Service::start(folder.path(), config, &[]);
+    let has = |value| query(&replica, &format!("SELECT 'it' FROM t WHERE v = {value}")).is_some();
+    service.awaits("the replica", || has(9));
+
+    let log = fs::read(engine.log()).unwrap();
+    let at = log.len() * 2 / 3;
+    let mut file = fs::File::options().write(true).open(engine.log()).unwrap();
+    file.seek(SeekFrom::Start(at as u64)).and_then(|_| file.write_all(&[log[at] ^ 1])).unwrap();
+    // This frame takes the bad one's place, and the stale ones after it still look like damage.
+    engine.run("INSERT INTO t VALUES(77)\n");
+    service.awaits("the new timeline", || has(77));
+    assert!(!has(9));
+    Contents::of_sqlite(&replica).assert_is(&engine.contents(), "the replica");
 }

@@ -30,11 +30,15 @@ pub(crate) struct Faults {
 
 impl Faults {
     pub(crate) fn first(&self) -> Option<&HistoryError> {
-        self.log
-            .as_ref()
-            .or(self.pages.as_ref())
-            .or(self.archive.as_ref())
-            .or(self.refusal.as_ref())
+        self.all().next()
+    }
+
+    pub(crate) fn is_only_in_log(&self) -> bool {
+        self.log.is_some() && self.all().count() == 1
+    }
+
+    fn all(&self) -> impl Iterator<Item = &HistoryError> {
+        [&self.log, &self.pages, &self.archive, &self.refusal].into_iter().flatten()
     }
 
     pub(super) fn is_healing(&self) -> bool {
