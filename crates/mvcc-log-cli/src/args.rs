@@ -182,6 +182,27 @@ impl Until {
 }
 
 #[derive(Args)]
+#[group(id = "point", multiple = false)]
+pub(crate) struct PointArgs {
+    /// Have no commit later than this: 2026-03-01 14:05, with a zone or local; 9:05, yesterday or 10m ago. A day alone
+    /// is its start.
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    at: Option<SystemTime>,
+    /// End with the commit that gave this position. A time is taken as by --at.
+    #[arg(long, value_name = "POSITION|TIME")]
+    until: Option<Until>,
+    /// End just before the commit that gave this position.
+    #[arg(long, value_name = "POSITION")]
+    pub(crate) before: Option<Position>,
+}
+
+impl PointArgs {
+    pub(crate) fn until(&self) -> Option<Until> {
+        self.until.or(self.at.map(Until::Time))
+    }
+}
+
+#[derive(Args)]
 pub(crate) struct WriterArgs {
     /// Declare that write transactions never overlap, and that the database is never written outside MVCC mode. A
     /// checkpoint which was not watched is then crossed when its boundary is the last commit read.

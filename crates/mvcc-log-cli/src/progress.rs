@@ -2,12 +2,14 @@
 
 use std::io::{self, IsTerminal};
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use mvcc_log_cdc::Progress;
+
+use crate::monitor::lock;
 
 /// Work that ends sooner shows no bar.
 const DELAY: Duration = Duration::from_millis(400);
@@ -51,7 +53,7 @@ impl Bar {
             {
                 match read() {
                     (done, total) if done + total / 100 < total => {
-                        let mut shown = SHOWN.lock().unwrap_or_else(PoisonError::into_inner);
+                        let mut shown = lock(&SHOWN);
                         let bar = shown.get_or_insert_with(|| {
                             ProgressBar::new(total).with_style(style.clone())
                         });
@@ -78,14 +80,14 @@ impl Drop for Bar {
 
 /// Runs `print` with the bar out of the way.
 pub(crate) fn suspend(print: impl FnOnce()) {
-    match &*SHOWN.lock().unwrap_or_else(PoisonError::into_inner) {
+    match &*lock(&SHOWN) {
         Some(bar) => bar.suspend(print),
         None => print(),
     }
 }
 
 fn hide() {
-    if let Some(bar) = SHOWN.lock().unwrap_or_else(PoisonError::into_inner).take() {
+    if let Some(bar) = lock(&SHOWN).take() {
         bar.finish_and_clear();
     }
 }

@@ -1,5 +1,6 @@
 //! What a service tells its owner.
 
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 use std::{fmt, io};
 
@@ -49,6 +50,8 @@ pub enum Report {
     Kept(Kept),
     /// A missing database was restored, or has got more since.
     Restored,
+    /// A database is missing, and this archive has nothing to restore, so the application starts with none.
+    NothingToRestore(PathBuf),
     /// Checkpoints cannot be held, for this reason, so databases are only followed.
     Unheld(io::Error),
     /// A checkpoint went by under the command without being held.

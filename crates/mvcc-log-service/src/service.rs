@@ -139,19 +139,16 @@ impl Service {
 
     /// Runs the application, and holds its checkpoints. `id` has its process id while it runs. The result is why they
     /// cannot be held, if so.
-    pub fn run(&self, command: Command, id: Arc<AtomicU32>) -> io::Result<Option<io::Error>> {
-        self.run_holding(command, id, false)
-    }
-
-    /// The same. With `holds_commits` it also holds the commits of the databases that are to be durable, or does not run.
-    pub fn run_holding(
+    ///
+    /// With `holds_commits` it also holds the commits of the databases that are to be durable, or does not run.
+    pub fn run(
         &self,
         command: Command,
         id: Arc<AtomicU32>,
         holds_commits: bool,
     ) -> io::Result<Option<io::Error>> {
         let to_inbox = self.to_inbox.clone();
-        self.backups.run((command, id), holds_commits, move |news| drop(to_inbox.send(news)))
+        self.backups.run(command, id, holds_commits, move |news| drop(to_inbox.send(news)))
     }
 
     /// Waits up to `limit` for news of the command. Keep calling it, with a command or without.

@@ -57,7 +57,7 @@ pub fn backup(
     backup_with_status((database, archive), command, options, (report, drop))
 }
 
-/// The same, and `show` gets the backup's status several times a second.
+/// Like [`backup`], and `show` gets the backup's status several times a second.
 pub fn backup_with_status(
     (database, archive): (&Path, &Location),
     command: Option<(Command, Arc<AtomicU32>)>,
@@ -120,7 +120,7 @@ pub fn backup_with_status(
     if let Some((command, id)) = command {
         let program = PathBuf::from(command.get_program());
         let tell = move |news| drop(sender.send(News::Command(news)));
-        let started = backups.run((command, id), options.is_durable, tell);
+        let started = backups.run(command, id, options.is_durable, tell);
         let why_unheld = started.inspect_err(|_| mailbox.abandon()).map_err(|cause| {
             ArchiveError::refused(&program, format!("cannot run it: {cause}"), "check the command")
         })?;

@@ -70,16 +70,19 @@ impl<'w, 'a> Standbys<'w, 'a> {
         while !self.waiting.stop.load(Relaxed) {
             match self.turn(fleet.as_deref_mut()) {
                 Ok(true) => {
-                    self.told_holder
-                        .take()
-                        .inspect(|_| (self.waiting.report)(None, Report::TakingOver));
+                    if self.told_holder.take().is_some() {
+                        (self.waiting.report)(None, Report::TakingOver);
+                    }
+                    for (path, member) in self.members.iter().filter(|(path, _)| is_blank(path)) {
+                        let archive = member.standby.archive().path().to_owned();
+                        (self.waiting.report)(Some(path), Report::NothingToRestore(archive));
+                    }
                     return Ok(true);
                 }
                 Ok(false) => {
-                    _ = self
-                        .trouble
-                        .take()
-                        .inspect(|_| (self.waiting.report)(None, Report::Recovered))
+                    if self.trouble.take().is_some() {
+                        (self.waiting.report)(None, Report::Recovered);
+                    }
                 }
                 Err(error)
                     if error.may_pass()
@@ -117,13 +120,9 @@ impl<'w, 'a> Standbys<'w, 'a> {
             (self.watched, holder) =
                 held.map_or((None, Holder::Nobody), |(path, holder)| (Some(path), holder));
         }
-        let name = match &holder {
-            Holder::Nobody => None,
-            Holder::Silent(name) | Holder::Alive(name) => Some(name.clone()),
-            Holder::Here => Some("another process on this machine".into()),
-        };
-        if let Some(name) = name.filter(|name| self.told_holder.as_ref() != Some(name)) {
-            (self.waiting.report)(None, Report::StandingBy(self.told_holder.insert(name).clone()));
+        if let Some(name) = name_of(&holder).filter(|&it| self.told_holder.as_deref() != Some(it)) {
+            self.told_holder = Some(name.to_owned());
+            (self.waiting.report)(None, Report::StandingBy(name.to_owned()));
         }
         Ok(self.follow(&holder)? && holder == Holder::Nobody)
     }
@@ -167,27 +166,23 @@ impl<'w, 'a> Standbys<'w, 'a> {
         });
         let (mut is_whole, mut failure) = (!stop.load(Relaxed), None);
         for (path, member, outcome) in outcomes {
-            member
-                .standby
-                .take_kept()
-                .into_iter()
-                .for_each(|kept| (self.waiting.report)(Some(path), Report::Kept(kept)));
+            let mut report = |report| (self.waiting.report)(Some(path), report);
+            member.standby.take_kept().into_iter().map(Report::Kept).for_each(&mut report);
             is_whole &= outcome.is_ok();
             match outcome {
                 Ok(has_changed) => {
-                    member
-                        .trouble
-                        .take()
-                        .inspect(|_| (self.waiting.report)(Some(path), Report::Recovered));
+                    if member.trouble.take().is_some() {
+                        report(Report::Recovered);
+                    }
                     if has_changed && !member.waits {
-                        (self.waiting.report)(Some(path), Report::Restored);
+                        report(Report::Restored);
                     }
                 }
                 Err(error) if !(error.may_pass() && member.waits) => {
-                    _ = failure.get_or_insert(error)
+                    failure = failure.or(Some(error))
                 }
                 Err(error) if member.trouble.replace(error.to_string()) != member.trouble => {
-                    (self.waiting.report)(Some(path), Report::Behind(error))
+                    report(Report::Behind(error))
                 }
                 Err(_) => {}
             }
@@ -198,15 +193,18 @@ impl<'w, 'a> Standbys<'w, 'a> {
 
 impl Member {
     fn holder(&mut self) -> Result<Holder, ArchiveError> {
-        match self.standby.holder()? {
-            Holder::Alive(name) if !self.waits => {
-                Err(ArchiveError::taken(self.standby.archive().path(), &name))
-            }
-            Holder::Here if !self.waits => Err(ArchiveError::taken(
-                self.standby.archive().path(),
-                "another process on this machine",
-            )),
-            holder => Ok(holder),
+        let holder = self.standby.holder()?;
+        match name_of(&holder).filter(|_| !self.waits && !matches!(holder, Holder::Silent(_))) {
+            Some(name) => Err(ArchiveError::taken(self.standby.archive().path(), name)),
+            None => Ok(holder),
         }
+    }
+}
+
+fn name_of(holder: &Holder) -> Option<&str> {
+    match holder {
+        Holder::Nobody => None,
+        Holder::Silent(name) | Holder::Alive(name) => Some(name),
+        Holder::Here => Some("another process on this machine"),
     }
 }

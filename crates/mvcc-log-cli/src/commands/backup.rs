@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::monitor::lock;
 use anyhow::{Context, Result};
 use clap::Args;
 use mvcc_log_archive::{
@@ -19,7 +18,7 @@ use mvcc_log_service::{Part, Report, Status, backup_with_status};
 
 use crate::args::KeyArgs;
 use crate::exit::Exit;
-use crate::monitor::{self, Picture};
+use crate::monitor::{self, Picture, lock};
 use crate::text::count;
 use crate::times::parse_age;
 use crate::{advice, keeper, output, signals};
@@ -111,17 +110,15 @@ impl BackupArgs {
     }
 }
 
-fn parse_interval(text: &str) -> Result<Duration, String> {
+fn parse_interval(text: &str) -> Result<Duration, &'static str> {
     let allowed = Duration::from_millis(10)..=Duration::from_secs(3600);
     let interval = parse_age(text).ok().filter(|interval| allowed.contains(interval));
-    interval
-        .ok_or_else(|| "give a time from 10ms to 1h with its unit, like 400ms, 10s or 5m".into())
+    interval.ok_or("give a time from 10ms to 1h with its unit, like 400ms, 10s or 5m")
 }
 
-fn parse_lease(text: &str) -> Result<Duration, String> {
-    let lease =
-        parse_age(text).ok().filter(|lease| (SHORTEST_LEASE..=LONGEST_LEASE).contains(lease));
-    lease.ok_or_else(|| "give a time from 1s to 1h with its unit, like 15s or 2m".into())
+fn parse_lease(text: &str) -> Result<Duration, &'static str> {
+    let lease = parse_age(text).ok().filter(|it| (SHORTEST_LEASE..=LONGEST_LEASE).contains(it));
+    lease.ok_or("give a time from 1s to 1h with its unit, like 15s or 2m")
 }
 
 impl Backup {
@@ -254,6 +251,10 @@ pub(super) fn tell(part: &str, report: Report) {
         )),
         Report::Kept(kept) => warn(&describe_kept(&kept)),
         Report::Restored => note(&"the database was missing, and is restored"),
+        Report::NothingToRestore(archive) => note(&format_args!(
+            "the database is missing, and {} has no archive yet, so nothing was restored",
+            archive.display()
+        )),
         Report::Waiting(error) => note(&error),
         Report::Backup(event) => warn(&event),
         Report::Target(Event::Source(notice)) => warn(&advice::notice(&notice)),

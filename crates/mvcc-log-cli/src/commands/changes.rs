@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum};
 use mvcc_log_cdc::reader::Frames;
 use mvcc_log_cdc::{
     CdcError, ChangeStream, JsonEncoder, JsonFormat, JsonLines, JsonOptions, OnGap,
-    ParsePositionError, Start, Step, TaggedPosition, Transaction,
+    ParsePositionError, Position, SourceKind, Start, Step, TaggedPosition, Transaction,
 };
 use mvcc_log_replicate::Origin;
 
@@ -120,7 +120,7 @@ impl Changes {
         self.filter.apply(&mut options)?;
         if (self.snapshot || self.on_gap == GapChoice::Snapshot) && !source.has_snapshot() {
             // What is no log either may be a damaged database.
-            for log in source.logs()?.filter(|_| source.kind() == mvcc_log_cdc::SourceKind::Log) {
+            for log in source.logs()?.filter(|_| source.kind() == SourceKind::Log) {
                 let (path, input) = log?;
                 Frames::new(input, options.reader.limits)
                     .header()
@@ -155,7 +155,7 @@ impl Changes {
         }
 
         let _bar = if io::stdout().is_terminal() { Bar::none() } else { Bar::of_stream(&options) };
-        let is_pipe = source.kind() == mvcc_log_cdc::SourceKind::Pipe;
+        let is_pipe = source.kind() == SourceKind::Pipe;
         let flush_each = is_pipe && options.follow;
         let mut stream = ChangeStream::open(&source, options.clone())?;
         let (mut out, mut lines) = (output::stdout(), self.lines(&Origin::of(&source, None)));
@@ -216,19 +216,14 @@ impl Changes {
                 }
                 Step::Checkpoint(position) => {
                     untold = None;
-                    write_line(out, lines.encoder().checkpoint(&position, stream.position_tag()))?
+                    write_checkpoint(out, lines, Some(position), stream)?
                 }
                 Step::Notice(notice) => {
                     out.flush()?;
                     output::notice(&notice);
                 }
                 _ => {
-                    write_line(
-                        out,
-                        untold.take().and_then(|position| {
-                            lines.encoder().checkpoint(&position, stream.position_tag())
-                        }),
-                    )?;
+                    write_checkpoint(out, lines, untold.take(), stream)?;
                     out.flush()?
                 }
             }
@@ -237,11 +232,7 @@ impl Changes {
                 out.flush()?;
             }
         }
-        Ok(write_line(
-            out,
-            untold
-                .and_then(|position| lines.encoder().checkpoint(&position, stream.position_tag())),
-        )?)
+        Ok(write_checkpoint(out, lines, untold, stream)?)
     }
 }
 
@@ -266,6 +257,15 @@ fn warn_of_tables_renamed_in(transaction: &Transaction<'_>) {
             ));
         }
     }
+}
+
+fn write_checkpoint(
+    out: &mut Stdout,
+    lines: &mut JsonLines,
+    position: Option<Position>,
+    stream: &ChangeStream,
+) -> io::Result<()> {
+    write_line(out, position.and_then(|it| lines.encoder().checkpoint(&it, stream.position_tag())))
 }
 
 fn write_line(out: &mut Stdout, event: Option<&[u8]>) -> io::Result<()> {

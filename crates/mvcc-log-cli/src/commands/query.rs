@@ -1,17 +1,15 @@
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
-use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use clap::{ArgGroup, Args};
-use mvcc_log_cdc::{CdcError, ErrorKind, Moment, Position, SourceKind, State};
+use clap::Args;
+use mvcc_log_cdc::{CdcError, ErrorKind, Moment, SourceKind, State};
 use mvcc_log_query::Database;
 
-use crate::args::{SourceArgs, Until};
+use crate::args::{PointArgs, SourceArgs};
 use crate::exit::{Exit, usage};
 use crate::output;
 use crate::results::{Format, Printer};
-use crate::times::parse_time;
 
 const MAX_INPUT_LEN: u64 = 16 << 20;
 const EXAMPLES: &str = "\
@@ -22,21 +20,14 @@ Examples:
 
 /// Run read-only SQL on a database that is in use, or on an archive at any commit.
 #[derive(Args)]
-#[command(after_help = EXAMPLES, group = ArgGroup::new("point").args(["at", "until", "before"]))]
+#[command(after_help = EXAMPLES)]
 pub(crate) struct Query {
     /// A database file, or an archive (a folder or a URL).
     source: PathBuf,
     /// The statements. Without this, they are read from standard input.
     sql: Option<String>,
-    /// See no commit later than this: 2026-03-01 14:05, with a zone or local; 9:05, yesterday or 10m ago.
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
-    at: Option<SystemTime>,
-    /// See the commit that gave this position, and none after it. A time is taken as by --at.
-    #[arg(long, value_name = "POSITION|TIME")]
-    until: Option<Until>,
-    /// See the database just before the commit that gave this position.
-    #[arg(long, value_name = "POSITION")]
-    before: Option<Position>,
+    #[command(flatten)]
+    point: PointArgs,
     /// The shape of the results.
     #[arg(long, value_enum, default_value_t = Format::Table)]
     format: Format,
@@ -51,9 +42,9 @@ impl Query {
     pub(crate) fn run(self) -> Result<Exit> {
         let (source, mut options) = self.reading.open(&self.source)?;
         options.as_stored = self.as_stored;
-        let moment = match (self.until.or(self.at.map(Until::Time)), self.before) {
-            (Some(until), _) => Moment::After(until.position_in(&source)?),
-            (None, before) => before.map_or(Moment::Latest, Moment::Before),
+        let moment = match self.point.until() {
+            Some(until) => Moment::After(until.position_in(&source)?),
+            None => self.point.before.map_or(Moment::Latest, Moment::Before),
         };
         let sql = self.sql.map_or_else(read_input, Ok)?;
         if sql.trim().is_empty() || sql.contains('\0') {

@@ -1,17 +1,15 @@
 use std::path::PathBuf;
-use std::time::SystemTime;
 
 use anyhow::Result;
-use clap::{ArgGroup, Args};
-use mvcc_log_archive::{Follower, RestoreOptions, RestoreTo, exists, restore};
-use mvcc_log_cdc::Position;
+use clap::Args;
+use mvcc_log_archive::{Follower, RestoreOptions, RestoreTo, exists, is_blank, restore};
 
 use super::archive::repeat_until;
 use super::backup::describe_kept;
-use crate::args::{KeyArgs, Until};
+use crate::args::{KeyArgs, PointArgs, Until};
 use crate::exit::Exit;
 use crate::progress::Bar;
-use crate::times::{format_time, parse_time};
+use crate::times::format_time;
 use crate::{output, signals};
 
 const EXAMPLES: &str = "\
@@ -23,22 +21,14 @@ Examples:
 
 /// Write a database that its engine opens, as it was at any commit in an archive.
 #[derive(Args)]
-#[command(after_help = EXAMPLES, group = ArgGroup::new("point").args(["at", "until", "before"]))]
+#[command(after_help = EXAMPLES)]
 pub(crate) struct Restore {
     /// A folder, or s3://BUCKET/PREFIX, gs://… or az://… with that cloud's usual variables.
     archive: PathBuf,
     /// The database to write. It appears whole or not at all, with its log beside it.
     out: PathBuf,
-    /// Have no commit later than this: 2026-03-01 14:05, with a zone or local; 9:05, yesterday or 10m ago. A day alone
-    /// is its start.
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
-    at: Option<SystemTime>,
-    /// End with the commit that gave this position. A time is taken as by --at.
-    #[arg(long, value_name = "POSITION|TIME")]
-    until: Option<Until>,
-    /// End just before the commit that gave this position.
-    #[arg(long, value_name = "POSITION")]
-    before: Option<Position>,
+    #[command(flatten)]
+    point: PointArgs,
     /// Keep running, and keep OUT up to date. It waits while a program has OUT open.
     #[arg(long, short, conflicts_with_all = ["point", "if_missing", "if_archived", "dry_run", "json"])]
     follow: bool,
@@ -63,8 +53,7 @@ pub(crate) struct Restore {
 
 impl Restore {
     pub(crate) fn run(self) -> Result<Exit> {
-        if self.if_missing && self.out.metadata().is_ok_and(|file| file.is_file() && file.len() > 0)
-        {
+        if self.if_missing && self.out.is_file() && !is_blank(&self.out) {
             output::note(format_args!("{} exists, so nothing was restored", self.out.display()));
             return Ok(Exit::Done);
         }
@@ -76,16 +65,12 @@ impl Restore {
             return Ok(Exit::Done);
         }
         let mut options = RestoreOptions::new();
-        let to = self
-            .at
-            .map(RestoreTo::Time)
-            .or(self.until.map(|until| match until {
-                Until::Position(position) => RestoreTo::After(position),
-                Until::Time(time) => RestoreTo::Time(time),
-            }))
-            .or(self.before.map(RestoreTo::Before));
-        (options.to, options.overwrite, options.dry_run) =
-            (to.unwrap_or_default(), self.force, self.dry_run);
+        options.to = match self.point.until() {
+            Some(Until::Position(position)) => RestoreTo::After(position),
+            Some(Until::Time(time)) => RestoreTo::Time(time),
+            None => self.point.before.map_or(RestoreTo::Latest, RestoreTo::Before),
+        };
+        (options.overwrite, options.dry_run) = (self.force, self.dry_run);
         options.reading.reader = self.key.reader()?;
         options.archive_key = self.key.archive.key()?;
         signals::stop_gently(&options.reading.stop)?;
@@ -127,29 +112,21 @@ impl Restore {
     }
 
     fn follow(&self, options: &RestoreOptions) -> Result<Exit> {
-        let (mut follower, mut reached) =
-            (Follower::open(&self.archive, &self.out, options)?, None);
+        let mut follower = Follower::open(&self.archive, &self.out, options)?;
+        let (out, mut reached) = (self.out.display(), None);
         repeat_until(&options.reading.stop, |now| {
             let outcome = follower.turn(now);
             follower.take_kept().iter().for_each(|kept| output::warn(describe_kept(kept)));
             if let Some(position) = outcome?
                 && reached.replace(position).is_none()
             {
-                output::note(format_args!(
-                    "{} is at commit {}; following",
-                    self.out.display(),
-                    position.commit_ts()
-                ));
+                output::note(format!("{out} is at commit {}; following", position.commit_ts()));
             }
             Ok(())
         })?;
-        reached.inspect(|last| {
-            output::note(format_args!(
-                "{} is at commit {}, position {last}",
-                self.out.display(),
-                last.commit_ts()
-            ))
-        });
+        if let Some(last) = reached {
+            output::note(format!("{out} is at commit {}, position {last}", last.commit_ts()));
+        }
         Ok(Exit::Done)
     }
 }

@@ -81,10 +81,8 @@ impl Status {
         }
         measured.transpose()?;
         // Last, since a closed pipe counts as success.
-        match printed {
-            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
-            _ => Ok(Exit::Done),
-        }
+        printed?;
+        Ok(Exit::Done)
     }
 }
 

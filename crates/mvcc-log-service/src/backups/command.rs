@@ -30,7 +30,8 @@ impl Backups {
     /// while it runs. The result is why checkpoints cannot be held, if so.
     pub(crate) fn run(
         self: &Arc<Self>,
-        (mut command, id): (Command, Arc<AtomicU32>),
+        mut command: Command,
+        id: Arc<AtomicU32>,
         holds_commits: bool,
         tell: impl Fn(CommandNews) + Send + 'static,
     ) -> io::Result<Option<io::Error>> {

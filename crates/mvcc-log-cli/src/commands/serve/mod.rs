@@ -115,11 +115,10 @@ impl Serve {
                 let cause = refused.failure.as_deref().unwrap_or_default();
                 anyhow::bail!("the command was not started: {}: {cause}", refused.part);
             }
-            let unheld = service.run_holding(command, command_id, durable.is_some());
-            unheld
-                .context("cannot run the command")?
-                .into_iter()
-                .for_each(|cause| tell("", Report::Unheld(cause)));
+            let started = service.run(command, command_id, durable.is_some());
+            if let Some(cause) = started.context("cannot run the command")? {
+                tell("", Report::Unheld(cause));
+            }
         }
         let status = loop {
             let event = service.wait(TICK);

@@ -77,12 +77,14 @@ fn a_former_primary_keeps_and_names_what_the_archive_never_had() {
 #[ignore = "needs the engine"]
 fn a_missing_database_is_restored_or_keeps_the_command_from_starting() {
     let site = Site::new(STOCK);
-    site.run(&format!("{TABLE}{}", inserts([1])));
+    let mut first = site.start_with(&["--restore"]);
+    first.run(&format!("{TABLE}{}", inserts([1])));
+    assert!(first.finish().contains("has no archive yet, so nothing was restored"));
     let new = site.twin();
     assert_eq!(new.backup().args(&["--", "echo", "started"]).fails(5, "--restore").text(), "");
     let mut application = new.start_with(&["--restore"]);
     application.run(&inserts([2]));
-    assert!(application.finish().contains("restored"));
+    assert!(application.finish().contains("is restored"));
     assert_eq!(new.assert_whole().tables["t"].len(), 2);
 }
 
