@@ -1,5 +1,6 @@
 //! Seeded random workloads, with the engine's own recovery as the right answer.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 use std::process::Command;
@@ -122,6 +123,7 @@ fn run_wide(seed: u64) -> Result<(), String> {
     workload.checkpoints = !seed.is_multiple_of(3);
     let (replica, mut indexes, mut said) =
         (folder.path().join("replica.db"), Vec::new(), String::new());
+    let mut tables = BTreeSet::new();
 
     for _ in 0..ROUNDS {
         let stored = write(&engine, &mut workload)?.without_virtual_columns();
@@ -131,7 +133,10 @@ fn run_wide(seed: u64) -> Result<(), String> {
         model.fold(&events);
         model.contents().assert_is(&stored, "a snapshot and the log");
 
-        let resync = (rng.u8(..5) == 0).then_some("--resync");
+        // After a missed checkpoint, a database with none of the replica's tables counts as another.
+        let earlier = std::mem::replace(&mut tables, stored.tables.keys().cloned().collect());
+        let is_stranger = !earlier.is_empty() && earlier.is_disjoint(&tables);
+        let resync = (rng.u8(..5) == 0 || is_stranger).then_some("--resync");
         said += &mvcc_log!["replicate", engine.db, replica].args(resync.as_slice()).ok().stderr;
         let mut held = Contents::of_sqlite(&replica).without_virtual_columns();
         for (name, rows) in &mut held.tables {
