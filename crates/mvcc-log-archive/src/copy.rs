@@ -46,9 +46,7 @@ impl Copier {
         (from, from_key): (&Path, Option<&Key>),
         (to, to_key): (&Path, Option<&Key>),
     ) -> Result<Self, ArchiveError> {
-        let [source, target] =
-            [from, to].map(|path| Location::parse(path).map_err(HistoryError::from));
-        let (source, target) = (source?, target?);
+        let (source, target) = (Location::parse(from)?, Location::parse(to)?);
         let from = Archive::open(from, from_key)?;
         if let Location::Folder(folder) = &target {
             create_folder(folder).map_err(ArchiveError::io(folder))?;
@@ -63,7 +61,7 @@ impl Copier {
                 "choose another place",
             ));
         }
-        let store = target.open(source.mode_of_segments()).map_err(HistoryError::from)?;
+        let store = target.open(source.mode_of_segments())?;
         let to = Archive::in_store(Sealed::over(store, to_key));
         Ok(Self {
             from,
@@ -282,10 +280,6 @@ pub fn rekey(archive: &Path, key: &Key, new_keys: &[Key]) -> Result<(), ArchiveE
         return Err(ArchiveError::refused(archive, "with no key nobody could open it", "give one"));
     }
     Archive::open(archive, Some(key))?;
-    let location = Location::parse(archive).map_err(HistoryError::from)?;
-    Ok(Sealed::rekey(
-        location.open(location.mode_of_segments()).map_err(HistoryError::from)?,
-        key,
-        new_keys,
-    )?)
+    let location = Location::parse(archive)?;
+    Ok(Sealed::rekey(location.open(location.mode_of_segments())?, key, new_keys)?)
 }

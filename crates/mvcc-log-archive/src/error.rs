@@ -2,6 +2,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use mvcc_log_history::{ErrorKind, HistoryError, Remedy};
+use mvcc_log_store::{Location, LocationError};
 use mvcc_log_writer::WriteError;
 
 /// Why a log was not converted, archived or pruned.
@@ -62,8 +63,14 @@ pub enum ArchiveError {
     },
 }
 
+impl From<LocationError> for ArchiveError {
+    fn from(error: LocationError) -> Self {
+        Self::Source(error.into())
+    }
+}
+
 fn suspects(path: &Path) -> &'static str {
-    match mvcc_log_store::Location::is_url(path) {
+    match Location::is_url(path) {
         true => "the server, its address and the credentials",
         false => "the folder's permissions and free space",
     }

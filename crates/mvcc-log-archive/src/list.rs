@@ -68,8 +68,7 @@ pub struct Listing {
 
 /// Whether anything was ever backed up to this folder or URL. A store that cannot be asked is an error.
 pub fn exists(path: &Path) -> Result<bool, ArchiveError> {
-    let location = Location::parse(path).map_err(HistoryError::from)?;
-    let store = location.open(0).map_err(HistoryError::from)?;
+    let store = Location::parse(path)?.open(0)?;
     let objects = present(store.list()).map_err(HistoryError::io(path))?;
     Ok(objects.iter().flatten().any(holds_history))
 }
@@ -82,8 +81,7 @@ fn holds_history(object: &Listed) -> bool {
 
 /// The archives at this place or up to three folders below it, in order.
 pub fn find_archives(path: &Path) -> Result<Vec<PathBuf>, ArchiveError> {
-    let (mut found, mut level) =
-        (Vec::new(), vec![Location::parse(path).map_err(HistoryError::from)?]);
+    let (mut found, mut level) = (Vec::new(), vec![Location::parse(path)?]);
     for _ in 0..=MAX_DEPTH {
         let look = |place: &Location| {
             if exists(&place.to_path())? {
@@ -106,7 +104,7 @@ pub fn find_archives(path: &Path) -> Result<Vec<PathBuf>, ArchiveError> {
 
 /// The names of the folders at a place; none if it does not exist.
 pub fn folders_in(place: &Location) -> Result<Vec<String>, ArchiveError> {
-    let store = place.open(0).map_err(HistoryError::from)?;
+    let store = place.open(0)?;
     Ok(present(store.folders()).map_err(HistoryError::io(store.location()))?.unwrap_or_default())
 }
 
@@ -128,7 +126,7 @@ pub fn list(path: &Path) -> Result<Listing, ArchiveError> {
     list_sealed(path, None)
 }
 
-/// The same with the key of a sealed archive.
+/// Lists an archive that may be sealed.
 pub fn list_sealed(path: &Path, key: Option<&Key>) -> Result<Listing, ArchiveError> {
     let archive = Archive::open(path, key)?;
     let index = archive.index()?;

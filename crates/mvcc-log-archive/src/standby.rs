@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
-use mvcc_log_history::HistoryError;
 use mvcc_log_history::archive::{Archive, Sealed, is_missing};
 use mvcc_log_store::{Location, Store, create_folder};
 
@@ -29,10 +28,10 @@ impl Standby {
         archive: &Location,
         options: &BackupOptions,
     ) -> Result<Self, ArchiveError> {
-        Self::in_store(database, archive.open(0o600).map_err(HistoryError::from)?, options)
+        Self::in_store(database, archive.open(0o600)?, options)
     }
 
-    /// The same with any store, which counts as remote if its location is a URL.
+    /// Like [`new`](Self::new) with any store, which counts as remote if its location is a URL.
     #[doc(hidden)]
     pub fn in_store(
         database: &Path,
@@ -127,7 +126,7 @@ impl FleetLease {
         Ok(Self(match root.join(".fleet") {
             Location::Folder(folder) => Claim::Folder(folder, None),
             remote => {
-                let store = remote.open(0).map_err(HistoryError::from)?;
+                let store = remote.open(0)?;
                 store.stop_waiting_at(&Arc::new(AtomicBool::new(true)));
                 Claim::Remote(Lease::new(store, random(), Witness::blank(), options).into())
             }

@@ -75,7 +75,7 @@ impl Contents {
         contents
     }
 
-    /// The same with only the columns that rows store, which is what events carry.
+    /// Keeps only the columns that rows store, which is what events carry.
     pub fn without_virtual_columns(mut self) -> Self {
         for (name, rows) in &mut self.tables {
             let columns = columns_of(&self.schema[&("table".to_owned(), name.clone())]);
@@ -102,7 +102,7 @@ impl Contents {
         self.assert_has_rows_of(expected, context);
     }
 
-    /// The same for the tables and their rows alone.
+    /// Compares the tables and their rows, and not the schema.
     #[track_caller]
     pub fn assert_has_rows_of(&self, expected: &Self, context: impl std::fmt::Display) {
         assert!(

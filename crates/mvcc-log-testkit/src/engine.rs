@@ -93,7 +93,7 @@ impl Engine {
         self.dump_copy(&["db", "db-log", "db-wal"]).map(|dump| schema_of(&dump))
     }
 
-    /// The same without the log, so as of the last checkpoint.
+    /// The user's objects without the log, so as of the last checkpoint.
     pub fn try_checkpointed_schema(&self) -> Result<Vec<SchemaEntry>, String> {
         self.dump_copy(&["db", "db-wal"]).map(|dump| schema_of(&dump))
     }

@@ -169,7 +169,7 @@ impl Script {
         self.checkpoint_beside(how, |script| _ = script.commit("", |_| {}))
     }
 
-    /// The same, where `commit` makes each of the commits that come during a passive one.
+    /// A checkpoint, where `commit` makes each of the commits that come during a passive one.
     pub fn checkpoint_beside(
         &mut self,
         how: Checkpoint,

@@ -86,15 +86,10 @@ impl Backup {
         options: &BackupOptions,
         wake: impl Fn(Wake) + Send + Sync + 'static,
     ) -> Result<Self, ArchiveError> {
-        Ok(Self::in_store(
-            database,
-            archive.open(0o600).map_err(HistoryError::from)?,
-            options,
-            wake,
-        ))
+        Ok(Self::in_store(database, archive.open(0o600)?, options, wake))
     }
 
-    /// The same with any store, which counts as remote if its location is a URL.
+    /// Like [`new`](Self::new) with any store, which counts as remote if its location is a URL.
     #[doc(hidden)]
     pub fn in_store(
         database: &Path,

@@ -9,8 +9,8 @@ use mvcc_log_history::{Remedy, wal_of};
 use mvcc_log_reader::ReadAt;
 use mvcc_log_store::{create_folder, present, sync_folder};
 
-use crate::ArchiveError;
 use crate::staged::{StagedFile, stage};
+use crate::{ArchiveError, is_blank};
 
 /// What is known of the restored log. A restore that was killed may have left just that, and is not in the way then.
 #[derive(Clone, Copy)]
@@ -57,7 +57,7 @@ impl Files {
         overwrite: bool,
         new_log: NewLog<'_>,
     ) -> Result<bool, ArchiveError> {
-        let has_contents = |path: &&PathBuf| path.metadata().is_ok_and(|file| file.len() > 0);
+        let has_contents = |path: &&PathBuf| !is_blank(path);
         let checksum = |file: &File| file.size().ok().zip(file_checksum(file).ok());
         let log = match new_log {
             NewLog::ToCome => None,

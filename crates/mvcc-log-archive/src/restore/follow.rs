@@ -15,7 +15,7 @@ use super::replaced::{self, Unarchived};
 use super::update::{Held, Locked, page_size_of};
 use super::{RestoreOptions, RestoreTo, point, restore_from, wal_mode};
 use crate::ArchiveError;
-use crate::backup::share_a_table;
+use crate::backup::{is_blank, share_a_table};
 
 /// Restores a database, and then fetches only what changes. A kill at any moment leaves a state that the archive had.
 pub struct Follower {
@@ -46,11 +46,11 @@ pub struct Kept {
 pub(crate) enum Stranger {
     /// It is refused unless it is a state of the archive.
     Refused,
-    /// A copy is kept unless it is one.
+    /// It is overwritten. A copy is kept unless it is a state of the archive.
     Kept,
-    /// The same, but one with none of the archive's tables is refused.
+    /// Like `Kept`, but one with none of the archive's tables is refused.
     KeptIfRelated,
-    /// The same, but it stays as it is if a backup could go on from it.
+    /// Like `KeptIfRelated`, but it stays as it is if a backup could go on from it.
     MayLead,
 }
 
@@ -128,7 +128,7 @@ impl Follower {
         let is_paged = wal_mode::is_paged(&self.archive, to)?;
         let held = match self.held.take() {
             Some((held, _)) => Some(held),
-            None if !self.out.metadata().is_ok_and(|file| file.len() > 0) => None,
+            None if is_blank(&self.out) => None,
             None => match self.examine(to, stranger)? {
                 Examined::Leads => return Ok(None),
                 Examined::Follows(held) => held,
@@ -165,10 +165,8 @@ impl Follower {
         // The index may have moved on during the restore, and the next turn then compares.
         if let Some(point) = point.filter(|point| point.position == report.position) {
             let (image, highest) = (Some(point.sequence), point.position.commit_ts());
-            self.held = Some((
-                Held { image, point: Some(point), highest, hashes: None, following: None },
-                self.stamps()?,
-            ));
+            let held = Held { image, point: Some(point), highest, ..Held::default() };
+            self.held = Some((held, self.stamps()?));
         }
         Ok(report.position)
     }
@@ -176,16 +174,8 @@ impl Follower {
     /// Finds out how a database that is there stands to the archive, and keeps a copy if that is needed.
     fn examine(&mut self, to: Point, stranger: Stranger) -> Result<Examined, ArchiveError> {
         let reading = self.options.reading.for_history();
-        let out = self.out.clone();
-        let exists = || {
-            Err(ArchiveError::refused(
-                &out,
-                "it exists, and matches no commit in the archive",
-                Remedy::Overwrite,
-            ))
-        };
         if is_in_wal_mode(&self.out) {
-            return self.examine_in_wal_mode(to, stranger)?.map_or_else(exists, Ok);
+            return self.examine_in_wal_mode(to, stranger);
         }
         let mut opening = match Opening::take(&self.out, &reading) {
             Ok(opening) => opening,
@@ -194,7 +184,7 @@ impl Follower {
             {
                 return Err(error.into());
             }
-            Err(_) if stranger == Stranger::Refused => return exists(),
+            Err(_) if stranger == Stranger::Refused => return Err(self.foreign()),
             Err(_) => return Ok(Examined::Follows(None)),
         };
         let generation = replaced::generation_of(&mut opening, &self.archive, &reading)?;
@@ -202,31 +192,24 @@ impl Follower {
             return Ok(Examined::Leads);
         }
         let page_size = opening.read_pages(|image| Ok(image.page_size() as u32))?;
+        let fits = page_size == page_size_of(&self.archive, to);
         if generation.is_none() {
-            if stranger == Stranger::Refused {
-                return exists();
-            }
-            self.require_related(&opening, (to, stranger), &reading)?;
+            self.require_replaceable(stranger, || self.is_related(&opening, to, &reading))?;
             let unarchived = replaced::unarchived(&opening, &self.archive, &reading)?;
-            if page_size == page_size_of(&self.archive, to) {
-                let folder = self.files.keep_copy().map_err(ArchiveError::io(&self.out))?;
-                self.kept.push(self.kept_in(&folder, unarchived));
+            if fits {
+                self.keep_copy(unarchived)?;
             }
         }
-        let (image, highest) = (
-            generation.filter(|_| !opening.base().is_in_wal),
-            replaced::highest_of(&opening, &reading),
-        );
-        let held = Held { image, point: None, highest, hashes: None, following: None };
-        Ok(Examined::Follows((page_size == page_size_of(&self.archive, to)).then_some(held)))
+        let image = generation.filter(|_| !opening.base().is_in_wal);
+        let highest = replaced::highest_of(&opening, &reading);
+        Ok(Examined::Follows(fits.then(|| Held { image, highest, ..Held::default() })))
     }
 
-    /// `None` if it is refused.
     fn examine_in_wal_mode(
         &mut self,
         to: Point,
         stranger: Stranger,
-    ) -> Result<Option<Examined>, ArchiveError> {
+    ) -> Result<Examined, ArchiveError> {
         let (reading, index) = (self.options.reading.for_history(), self.archive.index()?);
         let is_archived = wal_mode::generation_of(&self.out, &self.archive, &reading)?.is_some();
         let leads = match is_archived {
@@ -237,37 +220,24 @@ impl Follower {
             }
         };
         if stranger == Stranger::MayLead && leads {
-            return Ok(Some(Examined::Leads));
+            return Ok(Examined::Leads);
         }
         let database = WalDatabase::open(&self.out, true)?;
         let fits = wal_mode::is_paged(&self.archive, to)?
             && Some(database.size()?.0 as u32) == page_size_of(&self.archive, to);
         if !is_archived {
-            if stranger == Stranger::Refused {
-                return Ok(None);
-            }
-            let schemas = index
-                .get(to.sequence)
-                .and_then(|it| self.archive.schema_at_end(it, &reading))
-                .zip(database.schema(&reading));
-            if stranger != Stranger::Kept
-                && schemas.is_some_and(|(archived, own)| !share_a_table(&archived, &own))
-            {
-                return Err(self.unrelated().into());
-            }
+            self.require_replaceable(stranger, || {
+                let newest = index.get(to.sequence);
+                let archived = newest.and_then(|it| self.archive.schema_at_end(it, &reading));
+                let schemas = archived.zip(database.schema(&reading));
+                Ok(schemas.is_none_or(|(archived, own)| share_a_table(&archived, &own)))
+            })?;
             if fits {
-                let folder = self.files.keep_copy().map_err(ArchiveError::io(&self.out))?;
-                self.kept.push(self.kept_in(&folder, None));
+                self.keep_copy(None)?;
             }
         }
-        let held = Held {
-            image: None,
-            point: None,
-            highest: to.position.commit_ts(),
-            hashes: None,
-            following: None,
-        };
-        Ok(Some(Examined::Follows(fits.then_some(held))))
+        let highest = to.position.commit_ts();
+        Ok(Examined::Follows(fits.then(|| Held { highest, ..Held::default() })))
     }
 
     /// Whether a restore has set it back on purpose, or it is ahead of the archive with no other writer in between.
@@ -292,30 +262,46 @@ impl Follower {
         Ok(last.zip(FileStamp::of(&self.out)?).is_some_and(|(last, own)| last.is_same_file(&own)))
     }
 
-    fn require_related(
+    fn is_related(
         &self,
         opening: &Opening,
-        (to, stranger): (Point, Stranger),
+        to: Point,
         reading: &HistoryOptions,
-    ) -> Result<(), HistoryError> {
+    ) -> Result<bool, HistoryError> {
         let salt = opening.log_start().map(|start| start.salt);
         let knows_log =
             salt.is_some() && self.archive.index()?.generations.iter().any(|it| it.salt == salt);
         let (schema, _) = self.archive.schema(to.sequence, &reading.reader)?;
-        if stranger == Stranger::Kept || knows_log || share_a_table(&schema, &opening.base().schema)
-        {
-            return Ok(());
-        }
-        Err(self.unrelated())
+        Ok(knows_log || share_a_table(&schema, &opening.base().schema))
     }
 
-    fn unrelated(&self) -> HistoryError {
-        let cause = format!(
-            "it holds another database than {}, which has none of its tables",
-            self.out.display()
-        );
+    /// Decides on a database that is no state of the archive.
+    fn require_replaceable(
+        &self,
+        stranger: Stranger,
+        is_related: impl FnOnce() -> Result<bool, HistoryError>,
+    ) -> Result<(), ArchiveError> {
+        if stranger == Stranger::Refused {
+            return Err(self.foreign());
+        }
+        if stranger == Stranger::Kept || is_related()? {
+            return Ok(());
+        }
+        let out = self.out.display();
+        let cause = format!("it holds another database than {out}, which has none of its tables");
         let remedy = "give each database its own archive, or move that one away";
-        HistoryError::new(ErrorKind::Diverged, self.archive.path(), cause, remedy)
+        Err(HistoryError::new(ErrorKind::Diverged, self.archive.path(), cause, remedy).into())
+    }
+
+    fn foreign(&self) -> ArchiveError {
+        let reason = "it exists, and matches no commit in the archive";
+        ArchiveError::refused(&self.out, reason, Remedy::Overwrite)
+    }
+
+    fn keep_copy(&mut self, unarchived: Option<Unarchived>) -> Result<(), ArchiveError> {
+        let folder = self.files.keep_copy().map_err(ArchiveError::io(&self.out))?;
+        self.kept.push(self.kept_in(&folder, unarchived));
+        Ok(())
     }
 
     fn kept_in(&self, folder: &Path, unarchived: Option<Unarchived>) -> Kept {

@@ -93,7 +93,7 @@ pub fn restore(
 ) -> Result<RestoreReport, ArchiveError> {
     let files = Files::of(out, archive)?;
     files.check_replaceable(options.overwrite, NewLog::ToCome)?;
-    let mode = Location::parse(archive).map_err(CdcError::from)?.mode_of_segments();
+    let mode = Location::parse(archive)?.mode_of_segments();
     let archive = Archive::open(archive, options.archive_key.as_ref())?;
     archive.store().stop_waiting_at(&options.reading.stop);
     restore_from(&archive, (out, &files, mode), options)

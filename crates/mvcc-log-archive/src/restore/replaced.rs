@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use mvcc_log_format::{CommitTs, Position as LogPosition};
 use mvcc_log_history::archive::{Archive, Archived};
+use mvcc_log_history::wal_mode::is_in_wal_mode;
 use mvcc_log_history::{HistoryError, HistoryOptions, Opening, Position};
 use mvcc_log_reader::{Frames, Input, ReadAt};
 
@@ -36,23 +37,17 @@ pub(super) fn is_archived(
     options: &HistoryOptions,
 ) -> bool {
     let check = || {
-        if mvcc_log_history::wal_mode::is_in_wal_mode(path) {
-            let Some(sequence) = super::wal_mode::generation_of(path, archive, options)? else {
-                return Ok(false);
-            };
-            return check_objects(archive, (sequence, read));
-        }
-        let mut opening = Opening::take(path, options)?;
-        let Some(sequence) = generation_of(&mut opening, archive, options)? else {
-            return Ok(false);
+        let found = match is_in_wal_mode(path) {
+            true => super::wal_mode::generation_of(path, archive, options)?,
+            false => generation_of(&mut Opening::take(path, options)?, archive, options)?,
         };
-        check_objects(archive, (sequence, read))
+        found.map_or(Ok(false), |sequence| check_objects(archive, sequence, read))
     };
     check().unwrap_or(false)
 }
 
 /// Checks what it takes to restore a generation, but for what was read for the generation `read`.
-fn check_objects(archive: &Archive, (sequence, read): (u64, u64)) -> Result<bool, HistoryError> {
+fn check_objects(archive: &Archive, sequence: u64, read: u64) -> Result<bool, HistoryError> {
     let index = archive.index()?;
     // It is the last copy if the archive's own is damaged.
     let base_of = |sequence| Some(index.get(sequence)?.recorded.as_ref()?.image?.0.base);

@@ -20,6 +20,7 @@ use crate::{ArchiveError, random};
 const READ_LEN: usize = 1 << 20;
 
 /// What a database is known to hold.
+#[derive(Default)]
 pub(super) struct Held {
     /// The generation whose image its file is, if that is known.
     pub(super) image: Option<u64>,

@@ -21,7 +21,7 @@ pub(crate) struct Recorded {
     pub(crate) archive: PathBuf,
     /// What the engine held after each statement.
     states: Vec<Contents>,
-    /// The same with virtual columns.
+    /// Those states with virtual columns too.
     selected: Vec<Contents>,
     _folder: TempDir,
 }

@@ -153,7 +153,7 @@ impl Workload {
                     );
                 }
                 columns[slot].name = format!("r{serial}");
-                // The same goes for another default, so it stays.
+                // Another default would change what old rows read, so it stays.
                 format!("ALTER TABLE {name} ALTER COLUMN {old} TO r{serial} {declared} {default}")
             }
             (4, Some(Column { name: column, .. })) => {

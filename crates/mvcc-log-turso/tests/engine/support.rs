@@ -209,7 +209,7 @@ pub(crate) fn insert(connection: &Arc<Connection>, ids: RangeInclusive<i64>) {
     ids.for_each(|id| connection.execute(insert_sql(id)).unwrap());
 }
 
-/// The same, with a checkpoint after every third id.
+/// One commit for each id, with a checkpoint after every third.
 pub(crate) fn insert_with_checkpoints(connection: &Arc<Connection>, ids: RangeInclusive<i64>) {
     for id in ids {
         insert(connection, id..=id);

@@ -267,7 +267,7 @@ impl Application {
         (self.child.wait().unwrap(), self.errors())
     }
 
-    /// The same, and it has to succeed.
+    /// Ends it, and asserts that it has succeeded.
     #[track_caller]
     pub(crate) fn finish(mut self) -> String {
         let (status, errors) = self.end();

@@ -17,7 +17,7 @@ enum Mode {
     Once,
     Follow,
     Command,
-    /// The same, and its disk is full for a part of each round.
+    /// Under a command, with a disk that is full for a part of each round.
     FullDisk,
 }
 
