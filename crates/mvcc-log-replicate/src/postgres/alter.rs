@@ -1,14 +1,13 @@
 //! Follows an ALTER TABLE. Rows that its transaction leaves alone keep their values by position, so while there are
 //! any, columns go by position too. The engine writes every row when it drops a column or changes its affinity.
 
-use mvcc_log_cdc::{Rowid, SchemaObject, Table, Value, quoted};
+use mvcc_log_cdc::{Rowid, SchemaObject, Value, quoted};
 
-use super::address::OnBadValue;
 use super::copy::CopyText;
 use super::layout::{Field, Layout, PREFIX};
 use super::link::Link;
 use super::own_tables::PARKED;
-use super::rows::{bad_value, write_parked};
+use super::rows::{park, require_parking};
 use super::shape::{self, Rows};
 use super::tables::{record, rename_together};
 use super::types::value::{self, literal};
@@ -19,15 +18,14 @@ use crate::{Event, Remedy};
 const ROWS_PER_FETCH: usize = 2000;
 
 /// The table has its new name already. `touched` are the rows that the transaction goes on to change or delete, in
-/// order. Returns how many values were parked.
+/// order.
 pub(super) fn alter_table(
     link: &mut Link,
-    (old, new): (&Table, &Table),
+    before: &Layout,
+    after: &Layout,
     object: &SchemaObject,
     touched: &[i64],
-    events: &mut Vec<Event>,
-) -> Result<u64, Fault> {
-    let (before, after) = (link.layout(old)?, link.layout(new)?);
+) -> Result<(), Fault> {
     let extends = (before.key, before.first_stored) == (after.key, after.first_stored)
         && before.fields.len() <= after.fields.len();
     let mut pairs: Vec<_> = before.fields.iter().zip(&after.fields).collect();
@@ -47,37 +45,37 @@ pub(super) fn alter_table(
         rename_columns(link, &after.name, &pairs)?;
         let ours = pairs.iter().map(|(_, new)| *new).chain(&before.fields[pairs.len()..]);
         let ours: Vec<_> = ours.map(|field| field.name.clone()).collect();
-        return shape::reshape(link, &after, object, &ours, Rows::Altered).map(|()| 0);
+        return shape::reshape(link, after, object, &ours, Rows::Altered);
     };
     if !extends {
         return Err(
             Fault::failed("it has rows that its new definition cannot hold").advise(Remedy::Resync)
         );
     }
-    record(link, &after, object)?;
+    record(link, after, object)?;
     rename_columns(link, &after.name, &pairs)?;
-    let mut parked = 0;
+    let (old, new) = (&before.source, &after.source);
     for (slot, column) in new.columns().unwrap_or_default().iter().enumerate() {
-        let change = Change { table: new, layout: &after, slot };
+        let change = Change { layout: after, slot };
         let (table, name) = (|| new.name().into(), || column.name().into());
         let earlier = old.columns().and_then(|columns| columns.get(slot));
         let Some((earlier, former)) = earlier.zip(before.stored().get(slot)) else {
-            parked += change.add(link, column.value_in_older_rows(), first_rowid)?;
+            change.add(link, column.value_in_older_rows(), first_rowid)?;
             continue;
         };
         if earlier.value_in_older_rows() != column.value_in_older_rows() {
-            events.push(Event::DefaultChanged { table: table(), column: name() });
+            link.report.events.push(Event::DefaultChanged { table: table(), column: name() });
         }
         if former.kind != change.field().kind {
             // Whoever chose the former type gave up the source's spelling.
             let may_respell = link.mapping.types.chosen_for(old, earlier).is_some();
-            parked += change.convert(link, former.kind, touched, may_respell)?;
+            change.convert(link, former.kind, touched, may_respell)?;
             if may_respell && !former.kind.is_exact() {
-                events.push(Event::Respelled { table: table(), column: name() });
+                link.report.events.push(Event::Respelled { table: table(), column: name() });
             }
         }
     }
-    Ok(parked)
+    Ok(())
 }
 
 fn first_untouched(
@@ -114,9 +112,8 @@ fn rename_columns(link: &mut Link, table: &str, pairs: &[(&Field, &Field)]) -> R
     })
 }
 
-/// One column of a table that has rows. Each method returns how many values it parked.
+/// A column that is added to, or retyped in, a table that has rows.
 struct Change<'a> {
-    table: &'a Table,
     layout: &'a Layout,
     slot: usize,
 }
@@ -126,38 +123,29 @@ impl Change<'_> {
         &self.layout.stored()[self.slot]
     }
 
-    fn may_park(&self, link: &Link, rowid: Rowid, value: Value<'_>) -> Result<(), Fault> {
-        match link.address.on_bad_value {
-            OnBadValue::Stop => {
-                Err(bad_value(self.table, self.slot, rowid, value, self.field().kind))
-            }
-            OnBadValue::Park => Ok(()),
-        }
-    }
-
     fn spelling_is_lost(&self, from: Type) -> Fault {
         Fault::failed(format_args!(
             "column {:?} changes its type, and the replica has its values only as {}, not as the source spells them",
-            assumptions::column_name(self.table, self.slot),
+            assumptions::column_name(&self.layout.source, self.slot),
             from.name()
         ))
         .advise(Remedy::CheckpointAndResync)
     }
 
-    fn add(&self, link: &mut Link, value: Value<'_>, first_rowid: Rowid) -> Result<u64, Fault> {
-        let (field, table, mut parked) = (self.field(), link.qualified(&self.layout.name), 0);
+    fn add(&self, link: &mut Link, value: Value<'_>, first_rowid: Rowid) -> Result<(), Fault> {
+        let (field, table) = (self.field(), link.qualified(&self.layout.name));
         let default = literal(value, field.kind);
         if default.is_some() {
-            link.assumptions.note(self.table, self.slot, value, field.kind);
+            link.assumptions.note(&self.layout.source, self.slot, value, field.kind);
         } else {
-            self.may_park(link, first_rowid, value)?;
+            require_parking(link, self.layout, self.slot, first_rowid, value)?;
             let park = format!(
                 "INSERT INTO {} SELECT $1, {}, $2, {} FROM {table}",
                 link.qualified(PARKED),
                 quoted(self.layout.key_name()),
                 literal(value, Type::Jsonb).unwrap_or_default()
             );
-            parked = link.execute(&park, &[&self.layout.name, &field.name])?;
+            link.report.parked += link.execute(&park, &[&self.layout.name, &field.name])?;
         }
         // A constant default fills the older rows without rewriting them.
         link.run(&format!(
@@ -165,8 +153,7 @@ impl Change<'_> {
             field.definition(),
             default.as_deref().unwrap_or("NULL"),
             quoted(&field.name)
-        ))?;
-        Ok(parked)
+        ))
     }
 
     /// Reads the values back and writes them again, so that they fit or are parked as new ones would be.
@@ -176,7 +163,7 @@ impl Change<'_> {
         from: Type,
         touched: &[i64],
         may_respell: bool,
-    ) -> Result<u64, Fault> {
+    ) -> Result<(), Fault> {
         let (field, name) = (self.field(), &self.layout.name);
         let (table, key, column) =
             (link.qualified(name), quoted(self.layout.key_name()), quoted(&field.name));
@@ -190,7 +177,7 @@ impl Change<'_> {
         // The cursor goes on seeing these.
         let unpark = format!("DELETE FROM {side} WHERE table_name = $1 AND column_name = $2");
         link.execute(&unpark, &[name, &field.name])?;
-        let (fetch, mut parked) = (format!("FETCH {ROWS_PER_FETCH} FROM former"), 0);
+        let fetch = format!("FETCH {ROWS_PER_FETCH} FROM former");
         while let rows = link.query(&fetch, &[])?
             && !rows.is_empty()
         {
@@ -213,12 +200,10 @@ impl Change<'_> {
                     return Err(self.spelling_is_lost(from));
                 }
                 if fits {
-                    link.assumptions.note(self.table, self.slot, held.value(), field.kind);
+                    link.assumptions.note(&self.layout.source, self.slot, held.value(), field.kind);
                 } else {
-                    self.may_park(link, rowid, held.value())?;
+                    park(link, self.layout, self.slot, rowid, held.value(), &mut parked_text)?;
                     text.bytes.extend_from_slice(value::NULL);
-                    write_parked(name, rowid, &field.name, held.value(), &mut parked_text);
-                    parked += 1;
                 }
                 text.bytes.push(b'\n');
             }
@@ -232,8 +217,6 @@ impl Change<'_> {
             shape::retype(link, name, field)?;
         }
         link.change_rows(&format!(
-"UPDATE {table} held SET {column} = c.value FROM {converted} c WHERE c.id = held.{key}; DROP TABLE {converted}"
-        ))?;
-        Ok(parked)
+"UPDATE {table} held SET {column} = c.value FROM {converted} c WHERE c.id = held.{key}; DROP TABLE {converted}"))
     }
 }

@@ -81,7 +81,6 @@ struct Trust {
 
 impl Verifier {
     pub(super) fn new(
-        provider: &Arc<CryptoProvider>,
         trusted: Option<Vec<CertificateDer<'static>>>,
         revoked: Vec<CertificateRevocationListDer<'static>>,
         checks_name: bool,
@@ -90,7 +89,7 @@ impl Verifier {
             let mut roots = RootCertStore::empty();
             roots.add_parsable_certificates(trusted.iter().cloned());
             let pinned = if revoked.is_empty() { trusted } else { Vec::new() };
-            WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone())
+            WebPkiServerVerifier::builder_with_provider(roots.into(), provider())
                 .with_crls(revoked)
                 .enforce_revocation_expiration()
                 .build()
@@ -100,7 +99,7 @@ impl Verifier {
             Fault::refused(format_args!("cannot verify certificates: {cause}"))
                 .advise("check sslrootcert, and that sslcrl holds lists of version 2")
         })?;
-        Ok(Self { trust, checks_name, algorithms: provider.signature_verification_algorithms })
+        Ok(Self { trust, checks_name, algorithms: provider().signature_verification_algorithms })
     }
 }
 

@@ -3,7 +3,7 @@
 use std::pin::{Pin, pin};
 
 use futures_util::{FutureExt, StreamExt};
-use mvcc_log_cdc::{ObjectKind, Rowid, Table, Value, quoted};
+use mvcc_log_cdc::{ObjectKind, Rowid, Value, quoted};
 use tokio_postgres::{Row, RowStream};
 
 use super::layout::Layout;
@@ -21,15 +21,17 @@ pub(super) fn freeze(link: &mut Link) -> Result<Option<TargetState>, Fault> {
     let key = own_tables::lock_key(link);
     link.run(&format!("SELECT pg_advisory_lock_shared({key})"))?;
     link.run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL TimeZone = UTC")?;
-    let state = own_tables::read(link)?;
-    link.mapping = state.as_ref().map(|stored| stored.mapping.clone()).unwrap_or_default();
-    for (name, _) in if state.is_some() { own_tables::tables(link)? } else { Vec::new() } {
-        if !held_columns(link, &name)?.is_empty() {
-            link.run(&format!("LOCK {} IN ACCESS SHARE MODE", link.qualified(&name)))?;
+    let stored = own_tables::read(link)?;
+    if let Some(stored) = &stored {
+        link.mapping = stored.mapping.clone();
+        for (name, _) in own_tables::tables(link)? {
+            if !held_columns(link, &name)?.is_empty() {
+                link.run(&format!("LOCK {} IN ACCESS SHARE MODE", link.qualified(&name)))?;
+            }
         }
     }
     link.run(&format!("SELECT pg_advisory_unlock_shared({key})"))?;
-    Ok(state.map(|stored| stored.state))
+    Ok(stored.map(|stored| stored.state))
 }
 
 pub(super) fn compare(link: &mut Link, expected: &Expected) -> Result<Vec<Difference>, Fault> {
@@ -45,7 +47,7 @@ pub(super) fn compare(link: &mut Link, expected: &Expected) -> Result<Vec<Differ
         } else if !layout.fields.iter().all(|field| held.iter().any(|column| column.is(field))) {
             differences.push(table_difference(table.name(), Difference::REDEFINED));
         } else {
-            differences.extend(compare_rows(link, expected, table, &layout)?);
+            differences.extend(compare_rows(link, expected, &layout)?);
         }
     }
     let extra = extra.iter().filter(|(_, name)| expected.filter.keeps(name));
@@ -57,7 +59,6 @@ pub(super) fn compare(link: &mut Link, expected: &Expected) -> Result<Vec<Differ
 fn compare_rows(
     link: &mut Link,
     expected: &Expected,
-    table: &Table,
     layout: &Layout,
 ) -> Result<Option<Difference>, Fault> {
     let columns = layout.list(|field| {
@@ -75,7 +76,7 @@ fn compare_rows(
     let rows = pin!(link.wait(client.query_raw(&select, [&layout.name]))??);
     let mut held = Held { link, layout, rows, current: None };
     held.advance()?;
-    expected.compare_rows(table, held)
+    expected.compare_rows(&layout.source, held)
 }
 
 /// Each row has the layout's fields, and then the names and texts of its parked values.

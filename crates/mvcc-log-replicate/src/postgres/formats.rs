@@ -13,6 +13,7 @@ use serde_json::json;
 use tokio_postgres::Row;
 
 use super::link::Link;
+use super::own_tables::{STATE, TABLES};
 use super::types::{ColumnTypes, Mapping};
 use crate::error::Fault;
 
@@ -66,8 +67,9 @@ pub(super) fn needs_upgrade(state: &Row) -> bool {
     state.try_get::<_, Option<&str>>("mapping").is_err()
 }
 
-/// Adds the columns that the first release did not make. `state` and `tables` are qualified names.
-pub(super) fn upgrade(link: &mut Link, state: &str, tables: &str) -> Result<(), Fault> {
+/// Adds the columns that the first release did not make.
+pub(super) fn upgrade(link: &mut Link) -> Result<(), Fault> {
+    let [state, tables] = [STATE, TABLES].map(|name| link.qualified(name));
     link.run(&format!(
         "ALTER TABLE {state} ADD origin text, ADD mapping text, ADD IF NOT EXISTS heartbeat text;
          ALTER TABLE {tables} ADD former_name text"
@@ -75,11 +77,12 @@ pub(super) fn upgrade(link: &mut Link, state: &str, tables: &str) -> Result<(), 
 }
 
 /// Adds the column for a follower's report, which may be due before any commit has upgraded the replica.
-pub(super) fn add_heartbeat(link: &mut Link, state: &str) -> Result<(), Fault> {
+pub(super) fn add_heartbeat(link: &mut Link) -> Result<(), Fault> {
+    let state = link.qualified(STATE);
     let has_column =
         "SELECT FROM pg_attribute WHERE attrelid = to_regclass($1) AND attname = 'heartbeat'";
     // Even with IF NOT EXISTS, ALTER TABLE would wait for every reader.
-    if link.execute(has_column, &[&state])? == 0 {
+    if !link.exists(has_column, &[&state])? {
         link.run(&format!("ALTER TABLE {state} ADD IF NOT EXISTS heartbeat text"))?;
     }
     Ok(())

@@ -14,13 +14,12 @@ use crate::net::with_hash;
 /// The name of each copy starts with this.
 const INDEX: &str = "_mvcc_log_index_";
 
-/// Drops the copies that `objects` no longer call for, and makes those that are missing. `is_unreported` picks the
-/// objects that get a warning if they are left out.
-pub(super) fn settle(
+/// Drops the copies that `objects` no longer call for, and makes those that are missing. Only the objects
+/// named in `changed` get a warning if they are left out, since the others have had theirs.
+pub(super) fn sync(
     link: &mut Link,
     objects: &[SchemaObject],
-    is_unreported: impl Fn(&SchemaObject) -> bool,
-    events: &mut Vec<Event>,
+    changed: &[String],
 ) -> Result<(), Fault> {
     let list = format!(
         "SELECT i.relname::text, t.relname::text,
@@ -30,10 +29,10 @@ pub(super) fn settle(
          WHERE i.relnamespace = $1::text::regnamespace AND starts_with(i.relname, '{INDEX}')"
     );
     let mut wanted: Vec<(&SchemaObject, (String, Vec<String>))> = Vec::new();
-    let mut leave_out = |object: &SchemaObject, cause: &str| {
+    let warning = |object: &SchemaObject, cause: &str| {
         let part = (object.kind() == ObjectKind::Table).then(|| "an index for a constraint".into());
         let (kind, name, cause) = (object.kind(), object.name().into(), cause.into());
-        events.extend(is_unreported(object).then_some(Event::LeftOut { kind, name, part, cause }));
+        changed.contains(&name).then_some(Event::LeftOut { kind, name, part, cause })
     };
     for object in objects.iter().filter(|_| link.mapping.has_indexes) {
         let is_its = |other: &&SchemaObject| other.name().eq_ignore_ascii_case(object.table_name());
@@ -55,7 +54,10 @@ pub(super) fn settle(
                         wanted.push((object, index));
                     }
                 }
-                None => leave_out(object, "PostgreSQL gets only B-tree indexes on stored columns"),
+                None => {
+                    let cause = "PostgreSQL gets only B-tree indexes on stored columns";
+                    link.report.events.extend(warning(object, cause));
+                }
             }
         }
     }
@@ -82,7 +84,7 @@ pub(super) fn settle(
         if let Err(fault) =
             link.attempt(|link| link.run(&format!("CREATE INDEX {} ON {on}", quoted(&name))))?
         {
-            leave_out(object, fault.cause());
+            link.report.events.extend(warning(object, fault.cause()));
         }
     }
     Ok(())

@@ -1,5 +1,7 @@
 //! The names and types that a source table has in PostgreSQL. They follow from its definition and the mapping.
 
+use std::sync::Arc;
+
 use mvcc_log_cdc::{Table, quoted};
 
 use super::types::{ColumnTypes, Type};
@@ -28,6 +30,7 @@ impl Field {
 
 #[derive(Debug, Clone)]
 pub(super) struct Layout {
+    pub(super) source: Arc<Table>,
     pub(super) name: String,
     /// The rowid column if the table needs one, then the source's stored columns.
     pub(super) fields: Vec<Field>,
@@ -38,7 +41,7 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    pub(super) fn of(table: &Table, types: &ColumnTypes) -> Result<Self, Fault> {
+    pub(super) fn of(table: &Arc<Table>, types: &ColumnTypes) -> Result<Self, Fault> {
         let columns = table.columns().ok_or_else(|| {
             Fault::failed(format_args!("the columns of table {:?} are unknown", table.name()))
                 .at(table.name(), None)
@@ -55,6 +58,7 @@ impl Layout {
             },
         });
         Ok(Self {
+            source: table.clone(),
             name: mapped(table.name(), &[]),
             first_stored: usize::from(rowid.is_some()),
             fields: rowid.into_iter().chain(stored).collect(),
@@ -64,6 +68,11 @@ impl Layout {
 
     pub(super) fn stored(&self) -> &[Field] {
         &self.fields[self.first_stored..]
+    }
+
+    /// The fields of the source's primary key, which need not be the rowid.
+    pub(super) fn source_key(&self) -> Vec<&Field> {
+        self.source.key().iter().filter_map(|&slot| self.stored().get(slot)).collect()
     }
 
     pub(super) fn key_name(&self) -> &str {

@@ -14,9 +14,9 @@ use super::connect::{CONNECT_TIMEOUT, connect};
 use super::layout::Layout;
 use super::types::Mapping;
 use super::types::assumptions::Assumptions;
-use crate::ErrorKind;
 use crate::error::Fault;
 use crate::net::Reactor;
+use crate::{ErrorKind, Event};
 
 /// After so long without an answer, a second connection asks whether the server is still at work.
 const CHECK_INTERVAL: Duration = Duration::from_secs(15);
@@ -38,12 +38,23 @@ const SETTINGS: &str = "
 /// No function or operator of another role's is to stand in for the server's own.
 const OWN_PATH: &str = "pg_catalog, pg_temp";
 
-pub(super) type Parameters<'a> = &'a [&'a (dyn ToSql + Sync)];
+type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
+
+/// What the open transaction has to tell the user once it commits.
+#[derive(Default)]
+pub(super) struct Report {
+    pub(super) events: Vec<Event>,
+    /// How many values it has parked.
+    pub(super) parked: u64,
+    /// The tables that the source has dropped, and that it has kept for the user's additions.
+    pub(super) retired: Vec<String>,
+}
 
 pub(super) struct Link {
     pub(super) address: PostgresAddress,
     pub(super) mapping: Mapping,
     pub(super) assumptions: Assumptions,
+    pub(super) report: Report,
     /// Whether the replica's tables are, for now, temporary ones of the same names.
     pub(super) is_scratch: bool,
     client: Arc<Client>,
@@ -74,6 +85,7 @@ impl Link {
             address: address.clone(),
             mapping: Mapping::default(),
             assumptions: Assumptions::default(),
+            report: Report::default(),
             is_scratch: false,
             client: client.into(),
             server,
@@ -106,12 +118,12 @@ impl Link {
         format!("{}.{}", quoted(schema), quoted(name))
     }
 
-    pub(super) fn layout(&self, table: &Table) -> Result<Layout, Fault> {
+    pub(super) fn layout(&self, table: &Arc<Table>) -> Result<Layout, Fault> {
         Layout::of(table, &self.mapping.types)
     }
 
     pub(super) fn has_table(&mut self, name: &str) -> Result<bool, Fault> {
-        Ok(self.execute("SELECT WHERE to_regclass($1) IS NOT NULL", &[&self.qualified(name)])? > 0)
+        self.exists("SELECT WHERE to_regclass($1) IS NOT NULL", &[&self.qualified(name)])
     }
 
     pub(super) fn rename(&mut self, table: &str, to: &str) -> Result<(), Fault> {
@@ -171,31 +183,24 @@ impl Link {
         Ok(self.wait(client.batch_execute(statements))??)
     }
 
-    pub(super) fn execute(
-        &mut self,
-        statement: &str,
-        parameters: Parameters<'_>,
-    ) -> Result<u64, Fault> {
+    pub(super) fn execute(&mut self, sql: &str, params: Params<'_>) -> Result<u64, Fault> {
         let client = self.client()?;
-        Ok(self.wait(client.execute(statement, parameters))??)
+        Ok(self.wait(client.execute(sql, params))??)
     }
 
-    pub(super) fn query(
-        &mut self,
-        statement: &str,
-        parameters: Parameters<'_>,
-    ) -> Result<Vec<Row>, Fault> {
+    pub(super) fn query(&mut self, sql: &str, params: Params<'_>) -> Result<Vec<Row>, Fault> {
         let client = self.client()?;
-        Ok(self.wait(client.query(statement, parameters))??)
+        Ok(self.wait(client.query(sql, params))??)
     }
 
-    pub(super) fn query_one(
-        &mut self,
-        statement: &str,
-        parameters: Parameters<'_>,
-    ) -> Result<Row, Fault> {
+    /// Whether a query gives any row.
+    pub(super) fn exists(&mut self, sql: &str, params: Params<'_>) -> Result<bool, Fault> {
+        Ok(self.execute(sql, params)? > 0)
+    }
+
+    pub(super) fn query_one(&mut self, sql: &str, params: Params<'_>) -> Result<Row, Fault> {
         let client = self.client()?;
-        Ok(self.wait(client.query_one(statement, parameters))??)
+        Ok(self.wait(client.query_one(sql, params))??)
     }
 
     /// A statement on a large table may take any time, so the wait goes on while the server says that it is working.

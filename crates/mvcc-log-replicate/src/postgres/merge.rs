@@ -9,12 +9,11 @@ use super::layout::{Layout, PREFIX};
 use super::link::Link;
 use super::own_tables::{self, TABLES};
 
-use super::users::{self, Addition, Part};
+use super::additions::{self, Addition, Part};
 use crate::Remedy;
 use crate::error::Fault;
 
 pub(super) struct Staged {
-    pub(super) source_name: String,
     pub(super) layout: Arc<Layout>,
     pub(super) stage: String,
     /// Whether the stage has all the rows that the table is to have. Otherwise it has its changes, as numbered steps.
@@ -36,7 +35,7 @@ pub(super) fn apply(link: &mut Link, all: &[Staged]) -> Result<Vec<Merged>, Faul
             link.run(&format!("ANALYZE {}", staged.stage))?;
         }
         let find = "SELECT FROM pg_constraint WHERE contype = 'f' AND to_regclass($1) IN (conrelid, confrelid)";
-        if link.execute(find, &[&link.qualified(&staged.layout.name)])? > 0 {
+        if link.exists(find, &[&link.qualified(&staged.layout.name)])? {
             tied.push(staged);
         } else {
             counts.extend(apply_together(link, &[staged])?);
@@ -62,7 +61,7 @@ fn apply_together(link: &mut Link, group: &[&Staged]) -> Result<Vec<Merged>, Fau
         }
         let mut more = Vec::new();
         for staged in group {
-            more.extend(users::additions(link, &staged.layout.name, part)?);
+            more.extend(additions::lost_with(link, &staged.layout.name, part)?);
         }
         if more.is_empty() || more.iter().any(|one| one.sql.is_none()) {
             continue;
@@ -70,17 +69,14 @@ fn apply_together(link: &mut Link, group: &[&Staged]) -> Result<Vec<Merged>, Fau
         lifted.retain(|one| more.iter().all(|other| other.sql != one.sql));
         lifted.splice(..0, more);
         outcome = link.attempt(|link| {
-            lifted
-                .iter()
-                .filter_map(|one| one.removal.as_ref())
-                .try_for_each(|sql| link.run(sql))?;
+            additions::remove(link, &lifted)?;
             let counts = write(link, group)?;
             lifted.iter().filter_map(|one| one.sql.as_ref()).try_for_each(|sql| link.run(sql))?;
             Ok(counts)
         })?;
     }
     outcome.map_err(|fault| match group {
-        [only] => fault.in_table(&only.source_name),
+        [only] => fault.in_table(only.layout.source.name()),
         _ => fault,
     })
 }
@@ -95,7 +91,7 @@ fn write(link: &mut Link, group: &[&Staged]) -> Result<Vec<Merged>, Fault> {
     for (row, staged) in rows.iter().zip(group) {
         let count = |at: usize| row.try_get(at).map(i64::cast_unsigned);
         if count(3)? > 0 {
-            return Err(lacking_row().in_table(&staged.source_name));
+            return Err(lacking_row().in_table(staged.layout.source.name()));
         }
         merged.push(Merged { deleted: count(0)?, updated: count(1)?, inserted: count(2)? });
     }

@@ -1,5 +1,6 @@
 //! A schema in a PostgreSQL database as a replica.
 
+mod additions;
 mod address;
 mod alter;
 mod certificates;
@@ -22,7 +23,6 @@ mod shape;
 mod tables;
 mod tls;
 mod types;
-mod users;
 
 use std::fmt;
 
@@ -95,21 +95,19 @@ impl PostgresTarget {
         if self.epoch.is_none() {
             log_new_epoch(epoch);
         }
-        match (&stored, has_moved(state, self.position)) {
-            (None, false) => own_tables::create(&mut link)?,
-            (None, true) => return Err(Fault::moved()),
-            (Some(stored), false) if stored.needs_upgrade => {
-                let [state, tables] =
-                    [own_tables::STATE, own_tables::TABLES].map(|name| link.qualified(name));
-                formats::upgrade(&mut link, &state, &tables)?
-            }
-            (Some(_), false) => {}
-            (Some(_), true) => {
+        if has_moved(state, self.position) {
+            // The epoch is kept even so, which stops the other replicator from moving it again.
+            if stored.is_some() {
                 own_tables::record_epoch(&mut link, epoch)?;
                 link.run("COMMIT")?;
                 self.epoch = Some(epoch);
-                return Err(Fault::moved());
             }
+            return Err(Fault::moved());
+        }
+        match &stored {
+            None => own_tables::create(&mut link)?,
+            Some(stored) if stored.needs_upgrade => formats::upgrade(&mut link)?,
+            Some(_) => {}
         }
         link.mapping = self.address.mapping(stored.as_ref().map(|stored| &stored.mapping));
         Ok(Batch::new(link, epoch, stored, self.epoch.is_none()))

@@ -34,7 +34,7 @@ pub(super) fn lock_key(link: &Link) -> i64 {
 pub(super) fn create(link: &mut Link) -> Result<(), Fault> {
     // Even with IF NOT EXISTS, this would need a right on the database that the schema's owner may lack.
     let schema = link.address.schema.clone();
-    if link.execute("SELECT FROM pg_namespace WHERE nspname = $1", &[&schema])? == 0 {
+    if !link.exists("SELECT FROM pg_namespace WHERE nspname = $1", &[&schema])? {
         link.run(&format!("CREATE SCHEMA {}", quoted(&schema)))?;
     }
     let [state, tables, parked] = [STATE, TABLES, PARKED].map(|name| link.qualified(name));
@@ -149,12 +149,11 @@ pub(super) fn record_heartbeat(
     heartbeat: Option<Heartbeat>,
 ) -> Result<(), Fault> {
     let state = link.qualified(STATE);
-    formats::add_heartbeat(link, &state)?;
-    link.execute(
-        &format!("UPDATE {state} SET heartbeat = $1, last_error = NULL WHERE position = $2"),
-        &[&heartbeat.as_ref().map(Heartbeat::encode), &position.to_string()],
-    )
-    .map(drop)
+    formats::add_heartbeat(link)?;
+    let update =
+        format!("UPDATE {state} SET heartbeat = $1, last_error = NULL WHERE position = $2");
+    let heartbeat = heartbeat.as_ref().map(Heartbeat::encode);
+    link.execute(&update, &[&heartbeat, &position.to_string()]).map(drop)
 }
 
 /// The tables that the replica made and the source still has: their names here and in the source.
@@ -175,7 +174,7 @@ pub(super) fn column_names(link: &mut Link, table: &str) -> Result<Vec<String>, 
     let select = format!("SELECT sql FROM {} WHERE name = $1", link.qualified(TABLES));
     let Some(row) = link.query(&select, &[&table])?.pop() else { return Ok(Vec::new()) };
     let parsed = parse(table, row.try_get(0)?)?;
-    Ok(link.layout(&parsed)?.fields.into_iter().map(|field| field.name).collect())
+    Ok(link.layout(&parsed.into())?.fields.into_iter().map(|field| field.name).collect())
 }
 
 /// The source's tables, as the replica has them on record.

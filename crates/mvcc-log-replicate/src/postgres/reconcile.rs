@@ -5,12 +5,12 @@
 
 use mvcc_log_cdc::SchemaObject;
 
+use super::additions::kept_tables;
 use super::link::Link;
 use super::merge::{self, Staged};
 use super::own_tables::{self, PARKED, TABLES};
 use super::shape;
 use super::tables::{create_table, drop_table};
-use super::users::kept_tables;
 use crate::Event;
 use crate::error::Fault;
 
@@ -28,29 +28,23 @@ pub(super) fn start_scratch(link: &mut Link) -> Result<(), Fault> {
     Ok(())
 }
 
-/// Makes the replica equal to the scratch one, whose objects these are, and drops that. Returns how many values are
-/// newly parked.
-pub(super) fn merge_scratch(
-    link: &mut Link,
-    objects: &[SchemaObject],
-    retired: &mut Vec<String>,
-    events: &mut Vec<Event>,
-) -> Result<u64, Fault> {
+/// Makes the replica equal to the scratch one, which has these objects, and drops the scratch one.
+pub(super) fn merge_scratch(link: &mut Link, objects: &[SchemaObject]) -> Result<(), Fault> {
     let mut wanted = Vec::new();
     for object in objects {
         let Some(table) = object.table() else { continue };
         let layout = link.layout(table)?;
-        let (source_name, stage) = (table.name().to_owned(), link.qualified(&layout.name));
-        wanted.push((object, Staged { source_name, layout: layout.into(), stage, is_whole: true }));
+        let stage = link.qualified(&layout.name);
+        wanted.push((object, Staged { layout: layout.into(), stage, is_whole: true }));
     }
     link.is_scratch = false;
     let held: Vec<_> = own_tables::tables(link)?.into_iter().map(|(name, _)| name).collect();
     let coming: Vec<_> = wanted.iter().map(|(_, staged)| staged.layout.name.as_str()).collect();
     for name in held.iter().filter(|name| !coming.contains(&name.as_str())) {
-        retired.extend(kept_tables::retire(link, name, &coming)?);
+        kept_tables::retire(link, name, &coming)?;
     }
     let kept = kept_tables::list(link)?;
-    for (object, Staged { source_name, layout, stage, .. }) in &wanted {
+    for (object, Staged { layout, stage, .. }) in &wanted {
         let mut prepare = || {
             let waiting = kept.iter().find(|kept| kept.awaited == layout.name);
             match (waiting, held.contains(&layout.name)) {
@@ -62,14 +56,14 @@ pub(super) fn merge_scratch(
                 }
                 (_, true) => {}
             }
-            shape::prepare_merge(link, layout, object, stage, events)
+            shape::prepare_merge(link, layout, object, stage)
         };
-        prepare().map_err(|fault| fault.in_table(source_name))?;
+        prepare().map_err(|fault| fault.in_table(layout.source.name()))?;
     }
     kept_tables::set_foreign_keys_aside(link)?;
     let staged: Vec<_> = wanted.into_iter().map(|(_, staged)| staged).collect();
     let merged = merge::apply(link, &staged)?;
-    events.push(Event::Reconciled {
+    link.report.events.push(Event::Reconciled {
         written: merged.iter().map(|table| table.updated + table.inserted).sum(),
         deleted: merged.iter().map(|table| table.deleted).sum(),
     });
@@ -80,8 +74,8 @@ pub(super) fn merge_scratch(
     link.run(&format!(
         "ANALYZE {scratch}; DELETE FROM {real} held WHERE NOT EXISTS (SELECT FROM {scratch} staged WHERE {same})"
     ))?;
-    let parked =
+    // Only values that the replica had not parked already are reported.
+    link.report.parked =
         link.execute(&format!("INSERT INTO {real} TABLE {scratch} ON CONFLICT DO NOTHING"), &[])?;
-    link.run(&format!("DROP TABLE {scratch}, pg_temp.{TABLES}"))?;
-    Ok(parked)
+    link.run(&format!("DROP TABLE {scratch}, pg_temp.{TABLES}"))
 }

@@ -43,15 +43,14 @@ pub(super) struct Writers {
     bytes: usize,
     /// Whether any writer has `removed` rows.
     has_removed: bool,
-    /// How many values have been parked.
-    pub(super) parked: u64,
 }
 
 struct Writer {
     table: Arc<Table>,
     layout: Arc<Layout>,
     destination: Destination,
-    has_unique_index: bool,
+    /// Whether rows go straight into a table with a unique index, where two may not hold one value for a moment.
+    needs_deletes_first: bool,
     /// The rows that the source deleted, if they are staged.
     removed: HashSet<i64>,
     pending: Pending,
@@ -107,19 +106,19 @@ impl Writers {
     }
 
     #[inline]
-    pub(super) fn must_delete_first(
+    pub(super) fn needs_deletes_first(
         &mut self,
         link: &mut Link,
         table: &Arc<Table>,
     ) -> Result<bool, Fault> {
-        self.of(link, table).map(|writer| writer.has_unique_index && !writer.destination.is_stage)
+        self.of(link, table).map(|writer| writer.needs_deletes_first)
     }
 
     #[inline]
     pub(super) fn insert(&mut self, link: &mut Link, row: &RowChange<'_>) -> Result<(), Fault> {
         let Writer { layout, pending, .. } = self.of(link, row.table())?;
         let Pending { text, parked_text, .. } = pending;
-        let (start, parked_start, mut parked) = (text.bytes.len(), parked_text.bytes.len(), 0);
+        let (start, parked_start) = (text.bytes.len(), parked_text.bytes.len());
         if layout.first_stored > 0 {
             value::write_integer(row.rowid().0, &mut text.bytes);
             text.bytes.push(b'\t');
@@ -130,12 +129,8 @@ impl Writers {
             if text.write(value, field.kind) {
                 link.assumptions.note(row.table(), slot, value, field.kind);
             } else {
-                if link.address.on_bad_value == OnBadValue::Stop {
-                    return Err(bad_value(row.table(), slot, row.rowid(), value, field.kind));
-                }
+                park(link, layout, slot, row.rowid(), value, parked_text)?;
                 text.bytes.extend_from_slice(value::NULL);
-                write_parked(&layout.name, row.rowid(), &field.name, value, parked_text);
-                parked += 1;
             }
             text.bytes.push(b'\t');
         }
@@ -145,7 +140,6 @@ impl Writers {
         let bytes = line[0].len() + line[1].len();
         pending.line_of.insert(row.rowid().0, pending.lines.len());
         pending.lines.push(line);
-        self.parked += parked;
         self.grow(link, bytes)
     }
 
@@ -163,7 +157,7 @@ impl Writers {
         self.flush(link)?;
         staged.extend(self.writers.iter().filter_map(Writer::staged));
         merge::apply(link, &staged)?;
-        *self = Self { parked: self.parked, ..Self::default() };
+        *self = Self::default();
         Ok(())
     }
 
@@ -185,13 +179,10 @@ impl Writers {
         for writer in &mut self.writers {
             let pending = std::mem::take(&mut writer.pending);
             if !pending.deleted.is_empty() || !pending.line_of.is_empty() {
-                let (table, layout, destination) =
-                    (writer.table.clone(), writer.layout.clone(), writer.destination.clone());
+                let (layout, destination) = (writer.layout.clone(), writer.destination.clone());
                 link.start(|client| async move {
-                    pending
-                        .send(&client, &layout, &destination)
-                        .await
-                        .map_err(|fault| fault.in_table(table.name()))
+                    let sent = pending.send(&client, &layout, &destination).await;
+                    sent.map_err(|fault| fault.in_table(layout.source.name()))
                 })?;
             }
         }
@@ -211,7 +202,7 @@ impl Writers {
 
     fn add(&mut self, link: &mut Link, table: &Arc<Table>) -> Result<usize, Fault> {
         let layout = Arc::new(link.layout(table)?);
-        shape::require_held_types(link, table, &layout)?;
+        shape::require_held_types(link, &layout)?;
         let mut rows = link.qualified(&layout.name);
         // Foreign keys have triggers. The lock keeps the answer true.
         let ask = "SELECT relhastriggers OR relhasrules OR EXISTS (SELECT FROM pg_publication)
@@ -237,7 +228,7 @@ impl Writers {
             table: table.clone(),
             layout,
             destination,
-            has_unique_index: facts.try_get(1)?,
+            needs_deletes_first: facts.try_get(1)? && !is_stage,
             removed: HashSet::new(),
             pending: Pending::default(),
         });
@@ -248,7 +239,6 @@ impl Writers {
 impl Writer {
     fn staged(&self) -> Option<Staged> {
         self.destination.is_stage.then(|| Staged {
-            source_name: self.table.name().to_owned(),
             layout: self.layout.clone(),
             stage: self.destination.rows.clone(),
             is_whole: false,
@@ -290,39 +280,46 @@ impl Pending {
     }
 }
 
+/// Appends the line that parks a value which does not fit its column, if the user allows that.
 #[cold]
-pub(super) fn write_parked(
-    table: &str,
+pub(super) fn park(
+    link: &mut Link,
+    layout: &Layout,
+    slot: usize,
     rowid: Rowid,
-    column: &str,
     value: Value<'_>,
     out: &mut CopyText,
-) {
-    for field in [table, &rowid.to_string(), column] {
+) -> Result<(), Fault> {
+    require_parking(link, layout, slot, rowid, value)?;
+    for field in [&layout.name, &rowid.to_string(), &layout.stored()[slot].name] {
         value::escape(field.as_bytes(), &mut out.bytes);
         out.bytes.push(b'\t');
     }
     out.write(value, Type::Jsonb);
     out.bytes.push(b'\n');
+    link.report.parked += 1;
+    Ok(())
 }
 
-#[cold]
-pub(super) fn bad_value(
-    table: &Table,
+/// Fails with why the value does not fit its column, unless the user has asked to park such values.
+pub(super) fn require_parking(
+    link: &Link,
+    layout: &Layout,
     slot: usize,
     rowid: Rowid,
     value: Value<'_>,
-    kind: Type,
-) -> Fault {
-    let column = assumptions::column_name(table, slot);
+) -> Result<(), Fault> {
+    if link.address.on_bad_value == OnBadValue::Park {
+        return Ok(());
+    }
+    let (table, kind) = (layout.source.name(), layout.stored()[slot].kind);
+    let column = assumptions::column_name(&layout.source, slot);
     let why =
         assumptions::explain_misfit(value, kind).map(|why| format!(": {why}")).unwrap_or_default();
-    Fault::failed(format_args!(
-        "table {:?}, column {column:?}, rowid {rowid}: {} does not fit {}{why}",
-        table.name(),
+    let cause = format!(
+        "table {table:?}, column {column:?}, rowid {rowid}: {} does not fit {}{why}",
         value::describe(value),
         kind.name()
-    ))
-    .advise(Remedy::ParkValues)
-    .at(table.name(), Some(rowid))
+    );
+    Err(Fault::failed(cause).advise(Remedy::ParkValues).at(table, Some(rowid)))
 }

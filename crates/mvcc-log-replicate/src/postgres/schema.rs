@@ -4,35 +4,28 @@ use std::collections::HashMap;
 
 use mvcc_log_cdc::{ObjectKind, RowAction, SchemaObject, Transaction};
 
+use super::additions::kept_tables;
 use super::alter::alter_table;
 use super::link::Link;
 use super::own_tables::{KEPT, PARKED, TABLES};
 use super::tables::{create_table, rename_together};
-use super::users::kept_tables;
 use crate::error::Fault;
 use crate::{Event, Remedy};
 
-/// Takes a transaction's DDL, before its rows. Returns how many values were parked.
-pub(super) fn change_tables(
-    link: &mut Link,
-    transaction: &Transaction<'_>,
-    retired: &mut Vec<String>,
-    events: &mut Vec<Event>,
-) -> Result<u64, Fault> {
-    let (mut altered, mut created, mut parked) = (Vec::new(), Vec::new(), 0);
+/// Takes a transaction's DDL, before its rows.
+pub(super) fn change_tables(link: &mut Link, transaction: &Transaction<'_>) -> Result<(), Fault> {
+    let (mut altered, mut created) = (Vec::new(), Vec::new());
     for change in transaction.schema_changes() {
         match (
             change.before().and_then(SchemaObject::table),
             change.after().filter(|new| transaction.keeps(new)),
         ) {
             (Some(old), Some(new)) => altered.extend(new.table().map(|table| (old, table, new))),
-            (Some(old), None) => {
-                let name = link.layout(old)?.name;
-                retired.extend(kept_tables::retire(link, &name, &[])?);
-            }
+            (Some(old), None) => kept_tables::retire(link, &link.layout(old)?.name, &[])?,
             (None, new) => created.extend(new),
         }
     }
+
     let (mut names, mut touched) = (Vec::new(), HashMap::new());
     for (old, new, _) in &altered {
         names.push((link.layout(old)?.name, link.layout(new)?.name));
@@ -60,27 +53,21 @@ pub(super) fn change_tables(
     for (old, new, object) in altered {
         let mut touched = touched.remove(&new.id()).unwrap_or_default();
         touched.sort_unstable();
-        parked += alter_table(link, (old, new), object, &touched, events)
+        alter_table(link, &link.layout(old)?, &link.layout(new)?, object, &touched)
             .map_err(|fault| fault.in_table(new.name()))?;
     }
-    for object in created {
-        create(link, object, events)?;
-    }
-    Ok(parked)
+    created.into_iter().try_for_each(|object| create(link, object))
 }
 
 /// Indexes and triggers are left out with no warning, as they hold no data that a reader could miss.
-pub(super) fn create(
-    link: &mut Link,
-    object: &SchemaObject,
-    events: &mut Vec<Event>,
-) -> Result<(), Fault> {
+pub(super) fn create(link: &mut Link, object: &SchemaObject) -> Result<(), Fault> {
     match (object.table(), object.kind()) {
         (Some(table), _) => create_table(link, &link.layout(table)?, object)
             .map_err(|fault| fault.in_table(table.name())),
         (None, kind @ (ObjectKind::Table | ObjectKind::View)) => {
             let cause = "PostgreSQL gets only tables with rows of their own".into();
-            events.push(Event::LeftOut { kind, name: object.name().into(), part: None, cause });
+            let name = object.name().into();
+            link.report.events.push(Event::LeftOut { kind, name, part: None, cause });
             Ok(())
         }
         _ => Ok(()),

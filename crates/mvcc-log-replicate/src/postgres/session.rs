@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use mvcc_log_cdc::{HeaderValues, Position, RowChange, Rowid, SchemaObject, Table, Transaction};
 
-use super::link::Link;
+use super::additions::{kept_tables, set_aside};
+use super::link::{Link, Report};
 use super::merge::Staged;
 use super::rows::Writers;
-use super::users::{kept_tables, set_aside};
 use super::{indexes, own_tables, reconcile, schema, shape};
 use crate::error::Fault;
 use crate::steps::{self, Steps};
@@ -26,12 +26,9 @@ pub(super) struct Batch {
     /// The source's objects, once the batch has changed any, and the names of those that it changed.
     objects: Option<Vec<SchemaObject>>,
     changed: Vec<String>,
-    /// The tables that it has kept for the user's additions.
-    retired: Vec<String>,
     /// The unparsed columns that were reported before this batch. It is set once the batch may add others.
     reported_unparsed: Option<Vec<String>>,
     is_first_of_run: bool,
-    events: Vec<Event>,
 }
 
 impl Batch {
@@ -55,8 +52,6 @@ impl Batch {
             writers: Writers::default(),
             objects: None,
             changed: Vec::new(),
-            retired: Vec::new(),
-            events: Vec::new(),
         }
     }
 
@@ -66,7 +61,7 @@ impl Batch {
             self.is_mapped_otherwise = false;
             if !self.link.mapping.has_indexes {
                 // The copies go first, since one of them may be what refuses a row.
-                indexes::settle(&mut self.link, &[], |_| false, &mut self.events)?;
+                indexes::sync(&mut self.link, &[], &[])?;
             }
         }
         self.check_mapping()?;
@@ -97,19 +92,17 @@ impl Batch {
             set_aside::restore(&mut self.link)?;
         }
         if let Some(objects) = self.objects.take() {
-            let is_unreported =
-                |object: &SchemaObject| self.changed.iter().any(|name| name == object.name());
-            indexes::settle(&mut self.link, &objects, is_unreported, &mut self.events)?;
-            kept_tables::report(&mut self.link, &self.retired, &mut self.events)?;
-            set_aside::report(&mut self.link, &mut self.events)?;
+            indexes::sync(&mut self.link, &objects, &self.changed)?;
+            kept_tables::report(&mut self.link)?;
+            set_aside::report(&mut self.link)?;
         }
         self.report_types()?;
         own_tables::record(&mut self.link, position, context, self.epoch, self.header)?;
         self.link.run("COMMIT")?;
-        self.events.extend(self.link.assumptions.take_events());
-        let values = self.writers.parked;
-        self.events.extend((values > 0).then_some(Event::Parked { values }));
-        Ok((self.link, self.events))
+        let Report { mut events, parked, .. } = std::mem::take(&mut self.link.report);
+        events.extend(self.link.assumptions.take_events());
+        events.extend((parked > 0).then_some(Event::Parked { values: parked }));
+        Ok((self.link, events))
     }
 
     fn check_mapping(&self) -> Result<(), Fault> {
@@ -118,9 +111,7 @@ impl Batch {
 
     fn merge_scratch(&mut self) -> Result<(), Fault> {
         self.writers.finish(&mut self.link)?;
-        let objects = self.objects.as_deref().unwrap_or_default();
-        self.writers.parked =
-            reconcile::merge_scratch(&mut self.link, objects, &mut self.retired, &mut self.events)?;
+        reconcile::merge_scratch(&mut self.link, self.objects.as_deref().unwrap_or_default())?;
         set_aside::restore(&mut self.link)
     }
 
@@ -143,11 +134,11 @@ impl Batch {
         let Some(known) = self.reported_unparsed.take() else { return Ok(()) };
         let (tables, types) = (own_tables::definitions(&mut self.link)?, &self.link.mapping.types);
         let unused = types.unused(&tables).into_iter();
-        self.events.extend(unused.map(|pattern| Event::TypeForNoColumn { pattern }));
+        self.link.report.events.extend(unused.map(|pattern| Event::TypeForNoColumn { pattern }));
         let mut columns = types.unparsed(&tables);
         columns.retain(|column| !known.contains(column));
         if !columns.is_empty() && self.link.address.types.builds_on_stored {
-            self.events.push(Event::NotNative { columns });
+            self.link.report.events.push(Event::NotNative { columns });
         }
         Ok(())
     }
@@ -163,7 +154,7 @@ impl Steps for Batch {
         if self.start.is_some() || self.objects.is_some() {
             reconcile::start_scratch(link)?;
         }
-        snapshot.objects().try_for_each(|object| schema::create(link, object, &mut self.events))?;
+        snapshot.objects().try_for_each(|object| schema::create(link, object))?;
         snapshot.for_each_row(|row| self.writers.insert(link, row))?;
         self.note_objects(snapshot);
         Ok(())
@@ -187,12 +178,7 @@ impl Steps for Batch {
     fn change_tables(&mut self, transaction: &Transaction<'_>) -> Result<(), Fault> {
         self.note_unparsed()?;
         self.writers.finish(&mut self.link)?;
-        self.writers.parked += schema::change_tables(
-            &mut self.link,
-            transaction,
-            &mut self.retired,
-            &mut self.events,
-        )?;
+        schema::change_tables(&mut self.link, transaction)?;
         self.note_objects(transaction);
         Ok(())
     }
@@ -203,7 +189,7 @@ impl Steps for Batch {
         if link.is_scratch {
             return Ok(());
         }
-        let mut rebuilt: Vec<Staged> = Vec::new();
+        let mut rebuilt = Vec::new();
         let mut waiting = kept_tables::list(link)?;
         // Of those that wait for one name, only the latest is brought back.
         let mut awaited = HashSet::new();
@@ -217,10 +203,10 @@ impl Steps for Batch {
                 }
                 self.writers.merge_one(link, table)?;
                 let successor = kept.displace(link)?;
-                let (source_name, stage) = (table.name().to_owned(), link.qualified(&successor));
-                shape::prepare_merge(link, &layout, object, &stage, &mut self.events)
-                    .map_err(|fault| fault.in_table(&source_name))?;
-                rebuilt.push(Staged { source_name, layout, stage, is_whole: true });
+                let stage = link.qualified(&successor);
+                shape::prepare_merge(link, &layout, object, &stage)
+                    .map_err(|fault| fault.in_table(table.name()))?;
+                rebuilt.push(Staged { layout, stage, is_whole: true });
             }
         }
         kept_tables::set_foreign_keys_aside(link)?;
@@ -235,6 +221,6 @@ impl Steps for Batch {
 
     #[inline]
     fn needs_deletes_first(&mut self, table: &Arc<Table>) -> Result<bool, Fault> {
-        self.writers.must_delete_first(&mut self.link, table)
+        self.writers.needs_deletes_first(&mut self.link, table)
     }
 }

@@ -1,23 +1,19 @@
 //! Gives a table that is there already the columns and key of a layout, in place, so that the user's additions stay.
 
-use mvcc_log_cdc::{Column, CustomType, SchemaObject, Table, quoted};
+use mvcc_log_cdc::{Column, CustomType, SchemaObject, quoted};
 
+use super::additions::{self, Part, kept_tables, set_aside};
 use super::layout::{Field, Layout, PREFIX};
 use super::link::Link;
 use super::own_tables;
 use super::tables::{self, HeldColumn, held_columns};
-use super::users::{self, Part, kept_tables, set_aside};
+use crate::Remedy;
 use crate::error::Fault;
-use crate::{Event, Remedy};
 
 /// A user-defined type maps by its definition, so a source that lacks that may map a column otherwise than it is held.
-pub(super) fn require_held_types(
-    link: &mut Link,
-    table: &Table,
-    layout: &Layout,
-) -> Result<(), Fault> {
+pub(super) fn require_held_types(link: &mut Link, layout: &Layout) -> Result<(), Fault> {
     let is_user_defined = |column: &Column| column.custom_type() == Some(CustomType::UserDefined);
-    let columns = table.columns().unwrap_or_default();
+    let columns = layout.source.columns().unwrap_or_default();
     if !columns.iter().any(is_user_defined) {
         return Ok(());
     }
@@ -65,7 +61,7 @@ pub(super) fn reshape(
     // A column can only be added at the end. Columns are reordered only if the user has added nothing to the table.
     let reorders = layout.fields[in_order..].iter().any(is_held)
         && theirs.is_empty()
-        && users::additions(link, &layout.name, Part::Whole)?.is_empty();
+        && additions::lost_with(link, &layout.name, Part::Whole)?.is_empty();
     let staying = if reorders { &layout.fields[..in_order] } else { &layout.fields[..] };
     let (stay, go): (Vec<&HeldColumn>, Vec<_>) =
         held.iter().partition(|column| staying.iter().any(|field| field.name == column.name));
@@ -109,7 +105,7 @@ pub(super) fn reshape(
 }
 
 fn drop_key(link: &mut Link, table: &str) -> Result<(), Fault> {
-    let lost = users::additions(link, table, Part::Key)?;
+    let lost = additions::lost_with(link, table, Part::Key)?;
     set_aside::record(link, &lost)?;
     let find = "SELECT conname::text FROM pg_constraint WHERE conrelid = to_regclass($1) AND contype = 'p'";
     let table = link.qualified(table);
@@ -121,7 +117,7 @@ fn drop_key(link: &mut Link, table: &str) -> Result<(), Fault> {
 }
 
 fn drop_column(link: &mut Link, table: &str, column: &str) -> Result<(), Fault> {
-    let lost = users::additions(link, table, Part::Column(column))?;
+    let lost = additions::lost_with(link, table, Part::Column(column))?;
     set_aside::record(link, &lost)?;
     link.run(&format!("ALTER TABLE {} DROP {} CASCADE", link.qualified(table), quoted(column)))
 }
@@ -144,17 +140,15 @@ pub(super) fn prepare_merge(
     layout: &Layout,
     object: &SchemaObject,
     stage: &str,
-    events: &mut Vec<Event>,
 ) -> Result<(), Fault> {
     let ours = own_tables::column_names(link, &layout.name)?;
     let before = held_columns(link, &layout.name)?;
     reshape(link, layout, object, &ours, Rows::Replaced)?;
     let has_own_columns = before.iter().any(|column| !ours.contains(&column.name));
-    let key = object.table().map_or(&[][..], |table| table.key());
-    events.extend(kept_tables::save_values(link, layout, key, stage)?);
+    kept_tables::save_values(link, layout, stage)?;
     let referrers = "SELECT FROM pg_constraint WHERE confrelid = to_regclass($1)";
     let table = link.qualified(&layout.name);
-    if layout.first_stored > 0 && (has_own_columns || link.execute(referrers, &[&table])? > 0) {
+    if layout.first_stored > 0 && (has_own_columns || link.exists(referrers, &[&table])?) {
         renumber(link, layout, object, &before, stage)?;
     }
     Ok(())
@@ -169,8 +163,7 @@ fn renumber(
     stage: &str,
 ) -> Result<(), Fault> {
     let has_values = |field: &&Field| before.iter().any(|column| column.is(field));
-    let declared = object.table().map_or(&[][..], |table| table.key());
-    let key: Vec<_> = declared.iter().filter_map(|&slot| layout.stored().get(slot)).collect();
+    let key = layout.source_key();
     let has_key = !key.is_empty() && key.iter().all(has_values);
     let identity = if has_key { key } else { layout.stored().iter().filter(has_values).collect() };
     let identity: Vec<_> = identity.iter().map(|field| quoted(&field.name)).collect();
@@ -198,7 +191,7 @@ fn renumber(
                  EXCEPT SELECT {rowid} FROM {table} EXCEPT SELECT {rowid} FROM {stage}) unused
          ) free USING (place)"
     ))?;
-    if link.execute(&format!("SELECT FROM {moves} WHERE former <> id LIMIT 1"), &[])? > 0 {
+    if link.exists(&format!("SELECT FROM {moves} WHERE former <> id LIMIT 1"), &[])? {
         drop_key(link, &layout.name)?;
         let constraint = layout.key_constraint(tables::record(link, layout, object)?);
         link.change_rows(&format!(

@@ -84,7 +84,7 @@ pub(super) fn connector(url: &Url, security: Security) -> Result<MakeRustlsConne
         _ => Vec::new(),
     };
     let provider = provider();
-    let verifier = Verifier::new(&provider, trusted, lists, security == Security::VerifyFull)?;
+    let verifier = Verifier::new(trusted, lists, security == Security::VerifyFull)?;
     let builder = ClientConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&versions(url))
         .map_err(|_| {

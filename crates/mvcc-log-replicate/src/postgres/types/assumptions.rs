@@ -9,7 +9,9 @@ use crate::{Assumption, Event};
 /// What has been assumed of each column's values. Each is told once.
 #[derive(Default)]
 pub(in crate::postgres) struct Assumptions {
+    /// Each with its table and column.
     made: Vec<(String, String, Assumption)>,
+    /// How many of them have been reported.
     told: usize,
 }
 

@@ -15,7 +15,7 @@ pub(super) struct Addition {
     /// `None` for what is not safely made again, such as a policy.
     pub(super) sql: Option<String>,
     /// The statement that drops it, if it is a constraint or an index.
-    pub(super) removal: Option<String>,
+    removal: Option<String>,
     /// Whether it is a table's or a column's grants, comments and the like.
     is_settings: bool,
 }
@@ -35,7 +35,7 @@ pub(super) enum Part<'a> {
 }
 
 /// What would be lost with this part of a table, in an order in which constraints can be made again.
-pub(super) fn additions(
+pub(super) fn lost_with(
     link: &mut Link,
     table: &str,
     part: Part<'_>,
@@ -70,7 +70,7 @@ pub(super) fn additions(
     let select = format!(
         "WITH RECURSIVE given(id, name) AS (SELECT oid, $2::text FROM pg_class WHERE oid = to_regclass($1)),
          start(classid, objid, objsubid) AS (SELECT {start}),\n{}",
-        include_str!("additions.sql")
+        include_str!("lost_with.sql")
     );
     let rows = link.query(&select, &[&link.qualified(table), &column])?;
     rows.iter()
@@ -83,6 +83,11 @@ pub(super) fn additions(
             })
         })
         .collect()
+}
+
+/// Drops those that are constraints or indexes.
+pub(super) fn remove(link: &mut Link, additions: &[Addition]) -> Result<(), Fault> {
+    additions.iter().filter_map(|one| one.removal.as_ref()).try_for_each(|sql| link.run(sql))
 }
 
 /// PostgreSQL prints a view on many lines, and a warning has one. Quoted text stays as it is.
@@ -125,6 +130,6 @@ fn columns_and_additions(link: &mut Link, table: &str) -> Result<Vec<Addition>, 
         is_settings: false,
     };
     let mut all: Vec<_> = theirs.iter().map(addition).collect();
-    all.extend(additions(link, table, Part::Whole)?);
+    all.extend(lost_with(link, table, Part::Whole)?);
     Ok(all)
 }

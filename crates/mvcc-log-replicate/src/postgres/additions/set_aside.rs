@@ -1,9 +1,9 @@
 //! The user's objects that had to go with a column or a key. Their SQL waits in a table until it runs again.
 
-use super::super::link::Link;
-use super::super::own_tables::storable;
 use super::Addition;
 use crate::error::Fault;
+use crate::postgres::link::Link;
+use crate::postgres::own_tables::storable;
 use crate::{Event, Remedy};
 
 /// The table of waiting objects, made when it is first needed.
@@ -64,7 +64,7 @@ pub(in crate::postgres) fn restore(link: &mut Link) -> Result<(), Fault> {
 }
 
 /// Reports the objects that have newly been set aside.
-pub(in crate::postgres) fn report(link: &mut Link, events: &mut Vec<Event>) -> Result<(), Fault> {
+pub(in crate::postgres) fn report(link: &mut Link) -> Result<(), Fault> {
     if !link.has_table(SET_ASIDE)? {
         return Ok(());
     }
@@ -77,7 +77,8 @@ pub(in crate::postgres) fn report(link: &mut Link, events: &mut Vec<Event>) -> R
             "it does not fit the replica now ({}), so it is dropped, and waits in {SET_ASIDE} until it does",
             row.try_get::<_, &str>(2)?
         );
-        events.push(Event::NotKept { what: row.try_get(0)?, sql: row.try_get(1)?, cause });
+        let (what, sql) = (row.try_get(0)?, row.try_get(1)?);
+        link.report.events.push(Event::NotKept { what, sql, cause });
     }
     Ok(())
 }

@@ -3,13 +3,13 @@
 
 use mvcc_log_cdc::quoted;
 
-use super::super::layout::{Layout, PREFIX};
-use super::super::link::Link;
-use super::super::own_tables::{KEPT, TABLES};
-use super::super::{own_tables, tables};
-use super::{Addition, Part, additions, columns_and_additions, own_columns, set_aside};
+use super::{Addition, Part, columns_and_additions, lost_with, own_columns, remove, set_aside};
 use crate::Event;
 use crate::error::Fault;
+use crate::postgres::layout::{Layout, PREFIX};
+use crate::postgres::link::Link;
+use crate::postgres::own_tables::{KEPT, TABLES};
+use crate::postgres::{own_tables, tables};
 
 pub(in crate::postgres) struct Kept {
     pub(in crate::postgres) name: String,
@@ -17,15 +17,15 @@ pub(in crate::postgres) struct Kept {
     pub(in crate::postgres) awaited: String,
 }
 
-/// Drops a table, or keeps it and returns its new name. `coming` are tables that the replica is about to have.
+/// Drops a table, or keeps it if the user has added to it. `coming` are tables that the replica is about to have.
 pub(in crate::postgres) fn retire(
     link: &mut Link,
     name: &str,
     coming: &[&str],
-) -> Result<Option<String>, Fault> {
+) -> Result<(), Fault> {
     let is_ours = !own_tables::column_names(link, name)?.is_empty();
     if !is_ours || columns_and_additions(link, name)?.is_empty() {
-        return tables::drop_table(link, name).map(|()| None);
+        return tables::drop_table(link, name);
     }
     own_tables::forget_parked(link, name)?;
     // Some rebuild by renaming the old table away, creating the new one, copying, and dropping the old one.
@@ -37,7 +37,8 @@ pub(in crate::postgres) fn retire(
     );
     let kept: String = link.query_one(&keep, &[&name, &coming])?.try_get(0)?;
     link.rename(name, &kept)?;
-    Ok(Some(kept))
+    link.report.retired.push(kept);
+    Ok(())
 }
 
 /// The kept tables, the latest first. The user may have dropped some.
@@ -79,24 +80,23 @@ impl Kept {
 }
 
 /// The successor in `stage` may get its rows only in a later transaction. The values of the user's own columns would go
-/// with the old rows, so they are copied first. `key` are the slots of the source's key.
+/// with the old rows, so they are copied first.
 pub(in crate::postgres) fn save_values(
     link: &mut Link,
     layout: &Layout,
-    key: &[usize],
     stage: &str,
-) -> Result<Option<Event>, Fault> {
+) -> Result<(), Fault> {
     let (table, theirs) = (link.qualified(&layout.name), own_columns(link, &layout.name)?);
     let is_emptied = format!("SELECT FROM {table} WHERE NOT EXISTS (TABLE {stage}) LIMIT 1");
-    if theirs.is_empty() || link.execute(&is_emptied, &[])? == 0 {
-        return Ok(None);
+    if theirs.is_empty() || !link.exists(&is_emptied, &[])? {
+        return Ok(());
     }
     let mut number = 1;
     while link.has_table(&format!("{PREFIX}values_{number}"))? {
         number += 1;
     }
     let copy = link.qualified(&format!("{PREFIX}values_{number}"));
-    let mut key: Vec<_> = key.iter().filter_map(|&slot| layout.stored().get(slot)).collect();
+    let mut key = layout.source_key();
     key.extend(key.is_empty().then_some(&layout.fields[layout.key]));
     let key: Vec<_> = key.iter().map(|field| quoted(&field.name)).collect();
     let theirs: Vec<_> = theirs.iter().map(|column| quoted(&column.name)).collect();
@@ -104,7 +104,7 @@ pub(in crate::postgres) fn save_values(
     link.run(&format!("CREATE TABLE {copy} AS SELECT {key_list}, {their_list} FROM {table}"))?;
     let set: Vec<_> = theirs.iter().map(|name| format!("{name} = saved.{name}")).collect();
     let same: Vec<_> = key.iter().map(|name| format!("held.{name} = saved.{name}")).collect();
-    Ok(Some(Event::NotKept {
+    link.report.events.push(Event::NotKept {
         what: format!("values in {their_list}"),
         sql: format!(
             "UPDATE {table} held SET {} FROM {copy} saved WHERE {}; DROP TABLE {copy}",
@@ -112,28 +112,25 @@ pub(in crate::postgres) fn save_values(
             same.join(" AND ")
         ),
         cause: format!("table {:?} has come without rows, so they wait in {copy}", layout.name),
-    }))
+    });
+    Ok(())
 }
 
 /// A kept table gets no more rows, so a foreign key from it or to it would soon stop the run.
 pub(in crate::postgres) fn set_foreign_keys_aside(link: &mut Link) -> Result<(), Fault> {
     let all = list(link)?;
     for kept in &all {
-        let keys = additions(link, &kept.name, Part::ForeignKeys)?;
-        keys.iter().filter_map(|key| key.removal.as_ref()).try_for_each(|sql| link.run(sql))?;
+        let keys = lost_with(link, &kept.name, Part::ForeignKeys)?;
+        remove(link, &keys)?;
         let keys: Vec<_> = keys.into_iter().map(|key| under_awaited_names(key, &all)).collect();
         set_aside::record(link, &keys)?;
     }
     Ok(())
 }
 
-/// Reports the additions to the `retired` tables that are still kept, and empties those without values of the user's.
-pub(in crate::postgres) fn report(
-    link: &mut Link,
-    retired: &[String],
-    events: &mut Vec<Event>,
-) -> Result<(), Fault> {
-    let all = list(link)?;
+/// Reports the additions to the tables that this transaction has kept, and empties those without values of the user's.
+pub(in crate::postgres) fn report(link: &mut Link) -> Result<(), Fault> {
+    let (all, retired) = (list(link)?, std::mem::take(&mut link.report.retired));
     for Kept { name, awaited } in all.iter().filter(|kept| retired.contains(&kept.name)) {
         let mut rows = "its last rows";
         if own_columns(link, name)?.is_empty() {
@@ -146,7 +143,7 @@ pub(in crate::postgres) fn report(
                 "table {awaited:?} is gone, so it waits on {name}, which has {rows}, until a table of that name comes"
             );
             let sql = sql.unwrap_or_else(|| format!("see \\d+ {name} in psql"));
-            events.push(Event::NotKept { what, sql, cause });
+            link.report.events.push(Event::NotKept { what, sql, cause });
         }
     }
     Ok(())
