@@ -13,6 +13,7 @@ use turso_parser::token::TokenType;
 
 use super::oldest;
 use super::spelling::respelled;
+use super::sql::words;
 use crate::error::Fault;
 use crate::{Event, Remedy};
 
@@ -99,8 +100,8 @@ impl Trial {
     }
 }
 
-/// An index without the clauses that only Turso has.
-pub(super) fn index(object: &SchemaObject) -> Adapted {
+/// The replica's SQL for an index, view or trigger. An index loses the clauses that only Turso has.
+pub(super) fn non_table(object: &SchemaObject) -> Adapted {
     let sql = &respelled(object);
     let mut events = Vec::new();
     if let Ok(mut statement) = parse_statement(sql)
@@ -143,11 +144,8 @@ fn drop_null_orders(
 ) -> bool {
     let dropped = columns.iter_mut().filter_map(|column| column.nulls.take()).count() > 0;
     if dropped {
-        events.push(left_out(
-            object,
-            Some("NULLS FIRST/LAST".into()),
-            "SQLite has no such order in an index".into(),
-        ));
+        let cause = "SQLite has no such order in an index".into();
+        events.push(left_out(object, Some("NULLS FIRST/LAST".into()), cause));
     }
     dropped
 }
@@ -281,10 +279,8 @@ impl Draft<'_> {
 
     /// `expression` is the text of the latest clause, if that computes something from the columns.
     fn judge(&self, expression: Option<&str>) -> Result<(), String> {
-        let words = oldest::words(expression.unwrap_or_default());
-        match words
-            .iter()
-            .find(|(kind, word)| *kind != TokenType::TK_STRING && self.unlike.contains(word))
+        let mut words = words(expression.unwrap_or_default()).into_iter();
+        match words.find(|(kind, word)| *kind != TokenType::TK_STRING && self.unlike.contains(word))
         {
             Some((_, column)) => {
                 Err(format!("SQLite lacks the type or collation of column {column:?}"))
@@ -323,11 +319,8 @@ impl Draft<'_> {
         let plain = Type { name: name.into(), size: None, array_dimensions: 0 };
         if !declared.to_string().eq_ignore_ascii_case(name) {
             let cause = format!("SQLite would read that type otherwise, so it is {name}");
-            self.events.push(left_out(
-                self.object,
-                Some(format!("{} {declared}", column.col_name)),
-                cause,
-            ));
+            let part = format!("{} {declared}", column.col_name);
+            self.events.push(left_out(self.object, Some(part), cause));
             column.col_type = Some(plain);
         }
     }

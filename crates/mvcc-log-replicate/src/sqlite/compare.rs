@@ -19,9 +19,7 @@ pub(super) fn compare(db: &Connection, expected: &Expected) -> Result<Vec<Differ
     for object in expected.objects.iter() {
         let wanted = adapted(&trial, object)?;
         let detail = match present.remove(&key_of(object)) {
-            _ if recorded.get(&key_of(object)).is_some_and(|&(_, left_out)| left_out) => {
-                continue;
-            }
+            _ if recorded.get(&key_of(object)).is_some_and(|known| known.left_out) => continue,
             None => Difference::MISSING,
             Some(held) if !is_held_as(&held.sql, object, &wanted.sql) => Difference::REDEFINED,
             Some(_) => {

@@ -3,6 +3,7 @@
 //! In WAL mode each page would be on the disk twice. A rollback journal keeps only pages that were there before, and
 //! a new file has none, so the first load uses one. The file goes into WAL mode after its commit.
 
+use std::fs::File;
 use std::io::Read;
 use std::time::{Duration, Instant};
 
@@ -48,10 +49,10 @@ pub(super) fn finish(db: &Connection) -> rusqlite::Result<()> {
 pub(super) fn is_under_way(db: &Connection) -> rusqlite::Result<bool> {
     // Bytes 16 to 19 of a journal count the pages that the file had before.
     let mut header = [0; 20];
-    let journal = db.path().map(|path| std::fs::File::open(format!("{path}-journal")));
-    let was_read =
-        matches!(journal, Some(Ok(ref file)) if { file }.read_exact(&mut header).is_ok());
-    if !was_read || header[16..] != [0; 4] {
+    let Some(path) = db.path() else { return Ok(false) };
+    let read =
+        File::open(format!("{path}-journal")).and_then(|mut file| file.read_exact(&mut header));
+    if read.is_err() || header[16..] != [0; 4] {
         return Ok(false);
     }
     db.busy_timeout(Duration::ZERO)?;

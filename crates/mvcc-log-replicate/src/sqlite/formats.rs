@@ -34,8 +34,8 @@ pub(super) fn upgrade(db: &Connection) -> Result<(), Fault> {
 /// The oldest replicas have rowids that VACUUM may change, and objects that SQLite 3.40 cannot read.
 pub(super) fn has_old_faults(db: &Connection) -> bool {
     let look = || {
-        let is_too_new = objects::catalog(db)?.values().any(|(sql, left_out)| {
-            !left_out && oldest::check(sql.as_deref().unwrap_or_default()).is_err()
+        let is_too_new = objects::catalog(db)?.values().any(|object| {
+            !object.left_out && oldest::check(object.sql.as_deref().unwrap_or_default()).is_err()
         });
         Ok::<_, Fault>(is_too_new || !objects::unguarded_tables(db)?.is_empty())
     };

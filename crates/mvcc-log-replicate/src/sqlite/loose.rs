@@ -8,7 +8,7 @@ use turso_parser::ast::{ColumnConstraint, CreateTableBody, Stmt, TableConstraint
 use turso_parser::token::TokenType;
 
 use super::adapt::keep_values_without_strict;
-use super::oldest::{count, words};
+use super::sql::{count, words};
 use crate::Event;
 
 /// Stands in the SQL of a loosened table, which stays so for as long as the source keeps it.

@@ -45,8 +45,8 @@ use crate::{
     TargetProfile, TargetState,
 };
 
-/// What SQLite adds to a database's name for the files that it keeps beside it.
-const COMPANIONS: [&str; 3] = ["-wal", "-journal", "-shm"];
+/// What SQLite adds to a database's name for the file itself, and for those that it keeps beside it.
+const FILE_SUFFIXES: [&str; 4] = ["", "-wal", "-journal", "-shm"];
 /// The longest chain of symbolic links that SQLite follows.
 const MAX_LINKS: usize = 200;
 
@@ -108,9 +108,9 @@ impl SqliteTarget {
         Ok(state)
     }
 
-    /// The session, inside a write transaction in which this replicator is known to be the current one.
+    /// Opens a write transaction unless one is open, and checks that this replicator is the current one.
     #[inline]
-    fn begin(&mut self, context: &Context) -> Result<&mut Session, Fault> {
+    fn begin(&mut self, context: &Context) -> Result<(&mut Session, &mut Fence), Fault> {
         let session = match self.session.take() {
             Some(session) => session,
             None => Session::open(&self.path, true)?,
@@ -130,16 +130,16 @@ impl SqliteTarget {
             }
             session.begin_batch(&self.to_loosen)?;
         }
-        Ok(session)
+        Ok((session, &mut self.fence))
     }
 
     fn try_commit(&mut self, position: &Position, context: &Context) -> Result<(), Fault> {
-        self.begin(context)?.finish()?;
-        let Some(session) = &mut self.session else { return Ok(()) };
-        self.fence.record(&session.db, position, context)?;
+        let (session, fence) = self.begin(context)?;
+        session.finish()?;
+        fence.record(&session.db, position, context)?;
         session.commit()?;
-        self.fence.confirm();
-        self.fence.position = Some(*position);
+        fence.confirm();
+        fence.position = Some(*position);
         self.to_loosen.clear();
         Ok(())
     }
@@ -180,7 +180,7 @@ impl Target for SqliteTarget {
         transaction: &Transaction<'_>,
         context: &Context,
     ) -> Result<(), ReplicateError> {
-        let applied = self.begin(context).and_then(|session| session.apply(transaction));
+        let applied = self.begin(context).and_then(|(session, _)| session.apply(transaction));
         applied.map_err(|fault| {
             // A snapshot replaces every row, and the source has never checked a new constraint against its old ones.
             let is_exact = context.is_fresh
@@ -243,13 +243,14 @@ impl Target for SqliteTarget {
         let follow = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
         let chain = std::iter::successors(Some(self.path.clone()), follow).take(MAX_LINKS);
         let file = chain.last().unwrap_or_default();
-        let companions = COMPANIONS.map(|suffix| {
-            let mut name = file.clone().into_os_string();
-            name.push(suffix);
-            PathBuf::from(name)
-        });
-        [file].into_iter().chain(companions).collect()
+        FILE_SUFFIXES.map(|suffix| with_suffix(&file, suffix)).into()
     }
+}
+
+fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(suffix);
+    name.into()
 }
 
 impl Comparable for SqliteTarget {

@@ -8,7 +8,7 @@ use rusqlite::{Connection, ErrorCode, OptionalExtension};
 
 use super::adapt::{self, Adapted, left_out, objection};
 use super::loose;
-use super::own_tables::PREFIX;
+use super::own_tables::{PREFIX, is_reserved};
 use super::sql::{has_rows, select};
 use crate::Event;
 use crate::error::Fault;
@@ -41,15 +41,20 @@ pub(super) fn present(db: &Connection) -> Result<HashMap<ObjectKey, Present>, Fa
     Ok(objects)
 }
 
-/// The source's objects as of the replica's position: each one's SQL there, and whether it was left out.
-pub(super) fn catalog(
-    db: &Connection,
-) -> Result<HashMap<ObjectKey, (Option<String>, bool)>, Fault> {
+/// A row of `_mvcc_log_catalog`.
+pub(super) struct Recorded {
+    /// The object's SQL in the source.
+    pub(super) sql: Option<String>,
+    pub(super) left_out: bool,
+}
+
+/// The source's objects as of the replica's position.
+pub(super) fn catalog(db: &Connection) -> Result<HashMap<ObjectKey, Recorded>, Fault> {
     let mut objects = HashMap::new();
     let list = "SELECT type, name, sql, left_out FROM _mvcc_log_catalog";
     for (kind, name, sql, left_out) in select::<(String, String, _, _)>(db, list, [])? {
         if let Some(kind) = ObjectKind::parse(&kind) {
-            objects.insert((kind, name.to_ascii_lowercase()), (sql, left_out));
+            objects.insert((kind, name.to_ascii_lowercase()), Recorded { sql, left_out });
         }
     }
     Ok(objects)
@@ -109,7 +114,7 @@ pub(super) fn guard_rowids(db: &Connection, table: &str) -> Result<(), Fault> {
 }
 
 pub(super) fn drop_object(db: &Connection, kind: ObjectKind, name: &str) -> Result<(), Fault> {
-    if !name.to_ascii_lowercase().starts_with(PREFIX) {
+    if !is_reserved(name) {
         db.execute(&format!("DROP {kind} IF EXISTS {}", quoted(name)), [])?;
     }
     Ok(())
@@ -158,7 +163,8 @@ pub(super) fn edit_schema(db: &Connection, edits: &[Edit]) -> Result<(), Fault> 
 /// SQLite rewrites a statement's first words; the source's are put back.
 pub(super) fn create(
     db: &Connection,
-    (kind, name): (ObjectKind, &str),
+    kind: ObjectKind,
+    name: &str,
     sql: &str,
 ) -> Result<(), Fault> {
     db.execute(sql, [])?;
@@ -211,12 +217,12 @@ pub(super) fn complete(
     let mut omitted = HashSet::new();
     for &object in &objects {
         let key = key_of(object);
-        let known = recorded.get(&key).filter(|(sql, _)| sql.as_deref() == object.sql());
+        let known = recorded.get(&key).filter(|known| known.sql.as_deref() == object.sql());
         let outcome = match present.contains(&key) {
             // The user has made an object of their own in its place.
-            true if known.is_some_and(|&(_, left_out)| left_out) => Err(String::new()),
+            true if known.is_some_and(|known| known.left_out) => Err(String::new()),
             true if known.is_none() && object.kind() == ObjectKind::Index => {
-                Ok(adapt::index(object).events)
+                Ok(adapt::non_table(object).events)
             }
             true => continue,
             false => try_create(db, object)?,
@@ -229,8 +235,8 @@ pub(super) fn complete(
     }
     let is_recorded = |object: &SchemaObject| {
         let key = key_of(object);
-        recorded.get(&key).is_some_and(|(sql, left_out)| {
-            sql.as_deref() == object.sql() && *left_out == omitted.contains(&key)
+        recorded.get(&key).is_some_and(|known| {
+            known.sql.as_deref() == object.sql() && known.left_out == omitted.contains(&key)
         })
     };
     let (unchanged, changed): (Vec<_>, Vec<_>) =
@@ -250,18 +256,10 @@ pub(super) fn complete(
         .try_for_each(|table| guard_rowids(db, table.name()))
 }
 
-/// The SQL that the replica has for an index, view or trigger.
-pub(super) fn adapted(object: &SchemaObject) -> Adapted {
-    match object.kind() {
-        ObjectKind::Index => adapt::index(object),
-        _ => Adapted { sql: super::spelling::respelled(object), events: Vec::new() },
-    }
-}
-
 /// The inner error is why the object has to be left out.
 fn try_create(db: &Connection, object: &SchemaObject) -> Result<Result<Vec<Event>, String>, Fault> {
-    let Adapted { sql, events } = adapted(object);
-    if object.name().to_ascii_lowercase().starts_with(PREFIX) {
+    let Adapted { sql, events } = adapt::non_table(object);
+    if is_reserved(object.name()) {
         return Ok(Err("its name is kept for the replica's own tables".into()));
     }
     // The text comes from a file, and must do nothing but create this object.
@@ -277,7 +275,7 @@ fn try_create(db: &Connection, object: &SchemaObject) -> Result<Result<Vec<Event
     if let Err(cause) = super::oldest::check(&sql) {
         return Ok(Err(cause));
     }
-    if let Err(fault) = create(db, (object.kind(), object.name()), &sql) {
+    if let Err(fault) = create(db, object.kind(), object.name(), &sql) {
         if let Some(error) = fault.sqlite_error().filter(|error| is_about_the_sql(error)) {
             return Ok(Err(objection(error)));
         }

@@ -1,7 +1,8 @@
 //! What SQLite 3.40, which Debian 12 has, cannot read. The SQLite that we link is newer, and so is no judge of that.
 
-use mvcc_log_cdc::sql_tokens;
 use turso_parser::token::TokenType;
+
+use super::sql::words;
 
 /// Every `jsonb` function is newer too.
 const NEWER_FUNCTIONS: [&str; 16] = [
@@ -36,26 +37,6 @@ struct Group {
     /// The index of the first word inside.
     start: usize,
     arguments: usize,
-}
-
-/// The statement's tokens in lower case and without quotes, apart from white space and comments.
-pub(super) fn words(sql: &str) -> Vec<(TokenType, String)> {
-    let tokens = sql_tokens(sql).filter(|(kind, _)| *kind != TokenType::TK_NONE);
-    tokens.map(|(kind, span)| (kind, unquoted(&sql[span]).to_ascii_lowercase())).collect()
-}
-
-pub(super) fn count(sql: &str, wanted: TokenType) -> usize {
-    sql_tokens(sql).filter(|(kind, _)| *kind == wanted).count()
-}
-
-pub(super) fn unquoted(token: &str) -> String {
-    match token.chars().next().zip(token.get(1..token.len().saturating_sub(1))) {
-        Some(('[', inner)) => inner.to_owned(),
-        Some((quote @ ('"' | '\'' | '`'), inner)) => {
-            inner.replace(&format!("{quote}{quote}"), &quote.to_string())
-        }
-        _ => token.to_owned(),
-    }
 }
 
 /// The error says what in this CREATE statement needs a newer SQLite.

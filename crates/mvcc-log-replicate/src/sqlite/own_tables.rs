@@ -26,6 +26,11 @@ const CREATE: &str = "
         selection TEXT NOT NULL, epoch INTEGER NOT NULL, updated_at INTEGER NOT NULL, last_error TEXT, origin TEXT);
     CREATE TABLE _mvcc_log_catalog(type TEXT NOT NULL, name TEXT NOT NULL, sql TEXT, left_out INTEGER NOT NULL)";
 
+/// Whether a name is kept for our own objects. SQLite's names ignore case.
+pub(super) fn is_reserved(name: &str) -> bool {
+    name.to_ascii_lowercase().starts_with(PREFIX)
+}
+
 /// What this replicator knows of the replica, by which it notices another.
 #[derive(Default)]
 pub(super) struct Fence {
@@ -76,11 +81,9 @@ impl Fence {
         let (to, from) =
             (position.to_string(), self.position.map(|from| from.to_string()).unwrap_or_default());
         let key = format!("{}:{to}", self.commits);
-        match ledger.commit(db, &Submission::new(binding, &key, &from))? {
-            Outcome::New(_) => {}
-            other => {
-                return Err(damaged(format_args!("its ledger refuses position {to} ({other:?})")));
-            }
+        let outcome = ledger.commit(db, &Submission::new(binding, &key, &from))?;
+        if !matches!(outcome, Outcome::New(_)) {
+            return Err(damaged(format_args!("its ledger refuses position {to} ({outcome:?})")));
         }
         let mut put = db.prepare_cached(
             "INSERT OR REPLACE INTO _mvcc_log_state VALUES(1, ?, ?, ?, ?, ?, NULL, ?)",

@@ -10,6 +10,7 @@ use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
 use super::fault::unreachable_path;
+use super::with_suffix;
 use crate::ErrorKind;
 use crate::error::Fault;
 
@@ -29,9 +30,7 @@ pub(super) fn is_cause_of(fault: &Fault) -> bool {
 
 fn stamps(path: &Path) -> Stamps {
     ["", "-wal", "-journal"].map(|suffix| {
-        let mut name = path.as_os_str().to_owned();
-        name.push(suffix);
-        let file = std::fs::metadata(name).ok().filter(|file| file.len() > 0)?;
+        let file = with_suffix(path, suffix).metadata().ok().filter(|file| file.len() > 0)?;
         Some((file.len(), file.modified().ok()))
     })
 }

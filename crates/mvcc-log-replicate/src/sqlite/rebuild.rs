@@ -10,16 +10,16 @@ use super::sql::select;
 use crate::error::Fault;
 
 /// A table's rows and its AUTOINCREMENT counter, while it is made anew.
-pub(super) struct Carried {
+pub(super) struct SavedRows {
     /// A scratch table with the rowid and these many values.
     scratch: String,
     width: usize,
     counter: Option<i64>,
 }
 
-impl Carried {
+impl SavedRows {
     /// Drops the table, having kept its first `width` stored columns. `number` tells several apart.
-    pub(super) fn out_of(
+    pub(super) fn take(
         db: &Connection,
         table: &str,
         width: usize,
@@ -46,7 +46,7 @@ impl Carried {
     }
 
     /// Fills the new table by position. `added` has the values of its further columns.
-    pub(super) fn into(
+    pub(super) fn restore(
         self,
         db: &Connection,
         table: &str,

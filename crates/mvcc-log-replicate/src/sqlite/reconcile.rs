@@ -6,7 +6,6 @@ use std::sync::Arc;
 use mvcc_log_cdc::{ObjectKind, RowAction, RowChange, Rowid, Table, TableId, Transaction};
 use rusqlite::{Connection, Statement};
 
-use super::adapt::Trial;
 use super::additions::{Definition, Rows};
 use super::held::{Held, select_all};
 use super::objects::{self, key_of};
@@ -33,7 +32,7 @@ pub(super) fn apply_snapshot(
     let is_first = !has_rows(db, "_mvcc_log_state")? && !has_rows(db, "_mvcc_log_catalog")?;
     let kept = match_objects(&mut tables, snapshot)?;
     // Rows that differ are deleted and written again, and the source may have numbered them anew.
-    tables.additions.watch_those_in_place(db, Rows::Copied)?;
+    tables.additions.watch(db, Rows::Copied)?;
     let events = tables.events;
     if is_confidential {
         objects::create_indexes_of_empty_tables(db, snapshot)?;
@@ -91,17 +90,17 @@ fn match_objects(
     tables: &mut Tables<'_>,
     snapshot: &Transaction<'_>,
 ) -> Result<HashMap<TableId, Arc<Table>>, Fault> {
-    let (db, trial) = (tables.db, Trial::new()?);
+    let db = tables.db;
     let mut wanted = HashMap::new();
     for object in snapshot.objects() {
-        wanted.insert(key_of(object), (object, adapted(&trial, object)?.sql));
+        wanted.insert(key_of(object), (object, adapted(&tables.trial, object)?.sql));
     }
     let recorded = objects::catalog(db)?;
     for (key, held) in objects::present(db)? {
-        let Some((source_sql, false)) = recorded.get(&key) else { continue };
+        let Some(source) = recorded.get(&key).filter(|source| !source.left_out) else { continue };
         let base = match key.0 {
             ObjectKind::Table => {
-                Definition::of(&held.sql, source_sql.as_deref().unwrap_or_default()).base
+                Definition::of(&held.sql, source.sql.as_deref().unwrap_or_default()).base
             }
             _ => held.sql,
         };
@@ -113,14 +112,14 @@ fn match_objects(
         }
     }
     for object in snapshot.objects() {
-        if recorded.get(&key_of(object)).is_none_or(|(sql, _)| sql.as_deref() != object.sql()) {
+        if recorded.get(&key_of(object)).is_none_or(|known| known.sql.as_deref() != object.sql()) {
             tables.additions.make_room(db, object)?;
         }
     }
     let (present, mut kept) = (objects::present(db)?, HashMap::new());
     for (object, table) in snapshot.objects().filter_map(|object| Some((object, object.table()?))) {
         if !present.contains_key(&key_of(object)) {
-            tables.create(&trial, object)?;
+            tables.create(object)?;
         } else if has_rows(db, table.name())? {
             kept.insert(table.id(), table.clone());
         }

@@ -12,19 +12,19 @@ use rusqlite::Connection;
 
 use super::adapt::{self, Adapted, Trial};
 use super::additions::{Additions, Definition, Rows};
-use super::lowest_real;
-use super::objects::{self, Edit, Present, create, drop_object, edit_schema, exists};
-use super::own_tables::PREFIX;
-use super::rebuild::Carried;
+use super::objects::{self, Edit, Present, Recorded, create, drop_object, edit_schema, exists};
+use super::own_tables::{PREFIX, is_reserved};
+use super::rebuild::SavedRows;
 use super::rows::to_sqlite;
-use super::sql::{has_rows, select};
-use super::{loose, oldest};
+use super::sql::{has_rows, select, words};
+use super::{loose, lowest_real};
 use crate::error::Fault;
 use crate::{Event, Remedy};
 
 /// The source's tables in the replica, during a change of the schema.
 pub(super) struct Tables<'a> {
     pub(super) db: &'a Connection,
+    pub(super) trial: Trial,
     pub(super) additions: &'a mut Additions,
     /// The names of tables that have refused a row, and are to be loosened.
     pub(super) to_loosen: &'a [String],
@@ -33,7 +33,7 @@ pub(super) struct Tables<'a> {
 
 impl Tables<'_> {
     pub(super) fn change(&mut self, transaction: &Transaction<'_>) -> Result<(), Fault> {
-        let (db, trial) = (self.db, Trial::new()?);
+        let db = self.db;
         let (mut in_place, mut rebuilt, mut created) = (Vec::new(), Vec::new(), Vec::new());
         for change in transaction.schema_changes() {
             let after = change.after().filter(|new| transaction.keeps(new));
@@ -46,10 +46,9 @@ impl Tables<'_> {
                     return Err(Fault::failed(cause).at(old.name(), None).advise(Remedy::Resync));
                 }
                 (Some(old), Some(new)) if new.table().is_some() => {
-                    let adapted =
-                        self.adapted(&trial, new, objects::is_held_loose(db, old.name())?)?;
+                    let adapted = self.adapted(new, objects::is_held_loose(db, old.name())?)?;
                     if !self.additions.has_extended(old.name())
-                        && fits_in_place(db, &trial, old, new, &adapted.sql)?
+                        && fits_in_place(db, &self.trial, old, new, &adapted.sql)?
                     {
                         self.additions.set_triggers_aside(db, old.name())?;
                         in_place.push((old, new, adapted));
@@ -59,12 +58,8 @@ impl Tables<'_> {
                             compare_columns(old, new, self.events)?;
                         }
                         let width = columns_of(old).len().min(columns_of(new).len());
-                        rebuilt.push((
-                            Carried::out_of(db, old.name(), width, rebuilt.len())?,
-                            width,
-                            new,
-                            adapted,
-                        ));
+                        let saved = SavedRows::take(db, old.name(), width, rebuilt.len())?;
+                        rebuilt.push((saved, width, new, adapted));
                     }
                 }
                 // An index is edited with its table, or else made anew.
@@ -87,11 +82,7 @@ impl Tables<'_> {
         }
         let mut edits = Vec::new();
         for (old, new, adapted) in &in_place {
-            for misfit in plan_edits(db, &trial, transaction, (old, new), &adapted.sql, &mut edits)?
-            {
-                self.additions.set_index_aside(db, &misfit)?;
-                drop_object(db, ObjectKind::Index, &misfit)?;
-            }
+            edits.extend(self.plan_edits(transaction, old, new, &adapted.sql)?);
         }
         self.drop_indexes_altered_alone(transaction, &in_place)?;
         edit_schema(db, &edits)?;
@@ -100,19 +91,15 @@ impl Tables<'_> {
             compare_columns(old, new, self.events)?;
             write_defaults(db, columns_of(old).len(), new)?;
         }
-        for (carried, width, new, adapted) in rebuilt {
+        for (saved, width, new, adapted) in rebuilt {
             self.create_as(new, adapted)?;
             let added = columns_of(new)[width..]
                 .iter()
                 .map(|column| to_sqlite(column.value_in_older_rows()));
-            carried.into(
-                db,
-                new.name(),
-                new.table().and_then(|table| table.rowid_alias()),
-                added.collect(),
-            )?;
+            let alias = new.table().and_then(|table| table.rowid_alias());
+            saved.restore(db, new.name(), alias, added.collect())?;
         }
-        created.into_iter().try_for_each(|object| self.create(&trial, object))
+        created.into_iter().try_for_each(|object| self.create(object))
     }
 
     /// Drops an object of the source's, but not what the user has attached to it.
@@ -123,20 +110,19 @@ impl Tables<'_> {
         drop_object(self.db, kind, name)
     }
 
-    pub(super) fn create(&mut self, trial: &Trial, object: &SchemaObject) -> Result<(), Fault> {
-        let adapted = self.adapted(trial, object, false)?;
-        self.create_as(object, adapted)
+    pub(super) fn create(&mut self, object: &SchemaObject) -> Result<(), Fault> {
+        self.create_as(object, self.adapted(object, false)?)
     }
 
     /// Loosens those of `to_loosen` that are there already, and guards any rowids that are open to VACUUM.
     pub(super) fn loosen(&mut self) -> Result<(), Fault> {
         let recorded = objects::catalog(self.db)?;
         for name in self.to_loosen {
-            if let Some((Some(source), _)) =
+            if let Some(Recorded { sql: Some(source), .. }) =
                 recorded.get(&(ObjectKind::Table, name.to_ascii_lowercase()))
                 && !objects::is_held_loose(self.db, name)?
             {
-                self.remake(name, source, true)?;
+                self.remake_loosened(name, source)?;
                 self.events.push(loose::event(name));
             }
         }
@@ -145,49 +131,39 @@ impl Tables<'_> {
             .try_for_each(|table| objects::guard_rowids(self.db, table))
     }
 
-    /// Makes a table anew between two source transactions, with its rows and the source's indexes and triggers.
-    fn remake(&mut self, name: &str, source_sql: &str, loosens: bool) -> Result<(), Fault> {
+    /// Makes a table anew without its constraints, between two source transactions. It keeps its rows, its triggers,
+    /// and the indexes that cannot refuse a row.
+    fn remake_loosened(&mut self, name: &str, source_sql: &str) -> Result<(), Fault> {
         let db = self.db;
         let Some(held) = objects::sql_of(db, name)? else { return Ok(()) };
         let table = Table::parse(TableId::SCHEMA, name, source_sql).map_err(Fault::failed)?;
-        let mut sql = Definition::of(&held, source_sql).base;
-        if loosens {
-            sql = loose::loosened(&sql, table.rowid_alias().is_some());
-        }
+        let base = Definition::of(&held, source_sql).base;
+        let sql = loose::loosened(&base, table.rowid_alias().is_some());
         self.additions.set_aside(db, name, Rows::Same)?;
-        let attached = objects::present(db)?.into_iter().filter(|((kind, _), held)| {
+        let mut attached = objects::present(db)?;
+        attached.retain(|(kind, _), held| {
             *kind != ObjectKind::Table && held.table.eq_ignore_ascii_case(name)
         });
-        let attached: Vec<_> = attached.map(|((kind, _), held)| (kind, held)).collect();
-        let carried = Carried::out_of(db, name, table.columns().map_or(0, <[_]>::len), 0)?;
-        create(db, (ObjectKind::Table, name), &sql)?;
-        carried.into(db, name, table.rowid_alias(), Vec::new())?;
-        for (kind, Present { name, sql, .. }) in attached {
-            if loosens && kind == ObjectKind::Index && loose::can_refuse(&sql) {
+        let saved = SavedRows::take(db, name, table.columns().map_or(0, <[_]>::len), 0)?;
+        create(db, ObjectKind::Table, name, &sql)?;
+        saved.restore(db, name, table.rowid_alias(), Vec::new())?;
+        for ((kind, _), Present { name, sql, .. }) in attached {
+            if kind == ObjectKind::Index && loose::can_refuse(&sql) {
                 db.execute(
                     "UPDATE _mvcc_log_catalog SET left_out = 1 WHERE type = 'index' AND name = ?",
                     [&name],
                 )?;
-                self.events.push(Event::LeftOut {
-                    kind,
-                    name,
-                    part: None,
-                    cause: loose::CAUSE.into(),
-                });
+                let cause = loose::CAUSE.into();
+                self.events.push(Event::LeftOut { kind, name, part: None, cause });
             } else {
-                create(db, (kind, &name), &sql)?;
+                create(db, kind, &name, &sql)?;
             }
         }
         Ok(())
     }
 
-    fn adapted(
-        &self,
-        trial: &Trial,
-        object: &SchemaObject,
-        was_loose: bool,
-    ) -> Result<Adapted, Fault> {
-        let mut adapted = adapted(trial, object)?;
+    fn adapted(&self, object: &SchemaObject, was_loose: bool) -> Result<Adapted, Fault> {
+        let mut adapted = adapted(&self.trial, object)?;
         if was_loose || self.to_loosen.iter().any(|name| name == object.name()) {
             adapted.sql = loosened(&adapted.sql, object);
             adapted.events.push(loose::event(object.name()));
@@ -197,13 +173,59 @@ impl Tables<'_> {
 
     fn create_as(&mut self, object: &SchemaObject, adapted: Adapted) -> Result<(), Fault> {
         let name = object.name();
-        create(self.db, (ObjectKind::Table, name), &adapted.sql).map_err(|fault| {
+        create(self.db, ObjectKind::Table, name, &adapted.sql).map_err(|fault| {
             fault.during(format_args!("cannot create table {name:?}")).at(name, None)
         })?;
         self.events.extend(adapted.events);
         Ok(())
     }
 
+    /// The edits that give a table and its indexes their new names and SQL. Its triggers are dropped, and so are the
+    /// indexes that do not fit the new definition.
+    fn plan_edits(
+        &mut self,
+        transaction: &Transaction<'_>,
+        old: &SchemaObject,
+        new: &SchemaObject,
+        table_sql: &str,
+    ) -> Result<Vec<Edit>, Fault> {
+        let (db, mut edits) = (self.db, Vec::new());
+        let list =
+            "SELECT rowid, type, name, sql FROM sqlite_schema WHERE tbl_name = ? COLLATE NOCASE";
+        let attached: Vec<(i64, String, String, Option<String>)> = select(db, list, [old.name()])?;
+        for (rowid, kind, name, sql) in attached {
+            let edit =
+                |name: String, sql| Edit { rowid, name, table_name: new.name().to_owned(), sql };
+            match (kind.as_str(), sql) {
+                ("table", _) => edits.push(edit(new.name().to_owned(), Some(table_sql.to_owned()))),
+                ("index", None) => {
+                    let number = name.rsplit('_').next().unwrap_or_default();
+                    edits.push(edit(format!("sqlite_autoindex_{}_{number}", new.name()), None));
+                }
+                // The guard of its rowids is made again under the table's new name.
+                ("index", Some(_)) if name.starts_with(PREFIX) && old.name() != new.name() => {
+                    db.execute_batch(&format!("DROP INDEX {}", quoted(&name)))?;
+                }
+                ("index", Some(held)) => {
+                    let source = transaction
+                        .objects()
+                        .find(|index| index.kind() == ObjectKind::Index && index.name() == name);
+                    // An index of the user's that a rename touches has been set aside.
+                    let sql = source.map_or(held, |index| adapt::non_table(index).sql);
+                    if self.trial.run(&[table_sql, &sql], |_| Ok(())).is_ok() {
+                        edits.push(edit(name, Some(sql)));
+                    } else {
+                        self.additions.set_index_aside(db, &name)?;
+                        drop_object(db, ObjectKind::Index, &name)?;
+                    }
+                }
+                _ => drop_object(db, ObjectKind::Trigger, &name)?,
+            }
+        }
+        Ok(edits)
+    }
+
+    /// Drops the altered indexes that [`plan_edits`](Self::plan_edits) does not cover, so that they are made anew.
     fn drop_indexes_altered_alone(
         &self,
         transaction: &Transaction<'_>,
@@ -230,7 +252,7 @@ pub(super) fn is_held_as(held: &str, object: &SchemaObject, adapted: &str) -> bo
     let base = object.table().and(object.sql()).map(|source| Definition::of(held, source).base);
     let base = base.as_deref().unwrap_or(held);
     // To add a foreign key, the user has had to write the statement anew.
-    let spelling = |sql| oldest::words(sql).into_iter().map(|(_, word)| word);
+    let spelling = |sql| words(sql).into_iter().map(|(_, word)| word);
     is_adaptation(base, object, adapted) || (base != held && spelling(base).eq(spelling(adapted)))
 }
 
@@ -249,9 +271,9 @@ fn columns_of(object: &SchemaObject) -> &[Column] {
 /// The SQL that the replica has for any object of the source's.
 pub(super) fn adapted(trial: &Trial, object: &SchemaObject) -> Result<Adapted, Fault> {
     let (Some(table), name) = (object.table(), object.name()) else {
-        return Ok(objects::adapted(object));
+        return Ok(adapt::non_table(object));
     };
-    if name.to_ascii_lowercase().starts_with(PREFIX) {
+    if is_reserved(name) {
         let cause = format!("the name of table {name:?} is kept for the replica's own tables");
         return Err(Fault::failed(cause).at(name, None).advise(Remedy::Exclude));
     }
@@ -285,47 +307,6 @@ fn fits_in_place(
     Ok(has_rows(db, old.name())?
         && !db.prepare(indexes_virtual)?.exists([old.name()])?
         && trial.run(&[sql], |db| storage(db, new.name())).ok() == Some(storage(db, old.name())?))
-}
-
-/// Returns the indexes that do not fit the new definition.
-fn plan_edits(
-    db: &Connection,
-    trial: &Trial,
-    transaction: &Transaction<'_>,
-    (old, new): (&SchemaObject, &SchemaObject),
-    table_sql: &str,
-    edits: &mut Vec<Edit>,
-) -> Result<Vec<String>, Fault> {
-    let mut misfits = Vec::new();
-    let list = "SELECT rowid, type, name, sql FROM sqlite_schema WHERE tbl_name = ? COLLATE NOCASE";
-    let attached: Vec<(i64, String, String, Option<String>)> = select(db, list, [old.name()])?;
-    for (rowid, kind, name, sql) in attached {
-        let edit = |name: String, sql| Edit { rowid, name, table_name: new.name().to_owned(), sql };
-        match (kind.as_str(), sql) {
-            ("table", _) => edits.push(edit(new.name().to_owned(), Some(table_sql.to_owned()))),
-            ("index", None) => {
-                let number = name.rsplit('_').next().unwrap_or_default();
-                edits.push(edit(format!("sqlite_autoindex_{}_{number}", new.name()), None));
-            }
-            // The guard of its rowids is made again under the table's new name.
-            ("index", Some(_)) if name.starts_with(PREFIX) && old.name() != new.name() => {
-                db.execute_batch(&format!("DROP INDEX {}", quoted(&name)))?;
-            }
-            ("index", Some(held)) => {
-                let source = transaction
-                    .objects()
-                    .find(|index| index.kind() == ObjectKind::Index && index.name() == name);
-                // An index of the user's that a rename touches has been set aside.
-                let sql = source.map_or(held, |index| adapt::index(index).sql);
-                match trial.run(&[table_sql, &sql], |_| Ok(())) {
-                    Ok(()) => edits.push(edit(name, Some(sql))),
-                    Err(_) => misfits.push(name),
-                }
-            }
-            _ => drop_object(db, ObjectKind::Trigger, &name)?,
-        }
-    }
-    Ok(misfits)
 }
 
 /// Looks at what the rows that are left will read as under the new definition.

@@ -7,6 +7,7 @@ use mvcc_log_cdc::{HeaderValues, ObjectKind, RowAction, RowChange, Rowid, Table,
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags, ffi};
 
+use super::adapt::Trial;
 use super::additions::{Additions, Rows};
 use super::fault::unreachable_path;
 use super::rows::Row;
@@ -84,7 +85,8 @@ impl Session {
         (self.to_loosen, self.is_complete) = (to_loosen.to_vec(), false);
         if self.writers.check_schema(&self.db)? || !to_loosen.is_empty() {
             self.additions.has_none = false;
-            self.begin_change()?.loosen()?;
+            let (mut tables, _) = self.begin_change()?;
+            tables.loosen()?;
             self.additions.bring_back(&self.db)?;
         }
         Ok(())
@@ -104,15 +106,12 @@ impl Session {
         self.additions.end_transaction(&self.db)
     }
 
-    fn begin_change(&mut self) -> Result<Tables<'_>, Fault> {
+    /// Writes the rows that wait, and notes the user's additions, since the schema is about to change.
+    fn begin_change(&mut self) -> Result<(Tables<'_>, &mut Writers), Fault> {
         let Self { db, writers, additions, to_loosen, events, .. } = self;
         writers.clear(db)?;
         additions.begin_change(db)?;
-        Ok(Tables { db, additions, to_loosen, events })
-    }
-
-    fn end_change(&mut self) -> Result<(), Fault> {
-        self.additions.bring_back(&self.db)
+        Ok((Tables { db, trial: Trial::new()?, additions, to_loosen, events }, writers))
     }
 
     /// Whether SQLite has refused a row that the source does hold, under a constraint that is the source's too.
@@ -124,7 +123,7 @@ impl Session {
         is_exact: bool,
     ) -> Result<bool, Fault> {
         let key = (ObjectKind::Table, table.to_ascii_lowercase());
-        let source_sql = objects::catalog(&self.db)?.remove(&key).and_then(|(sql, _)| sql);
+        let source_sql = objects::catalog(&self.db)?.remove(&key).and_then(|table| table.sql);
         let is_clash = error.to_string().starts_with("UNIQUE");
         let Some(failure) = error.sqlite_error() else { return Ok(false) };
         let is_explained = match (failure.code, failure.extended_code.get()) {
@@ -174,11 +173,10 @@ impl Session {
 
 impl Steps for Session {
     fn reconcile(&mut self, snapshot: &Transaction<'_>) -> Result<(), Fault> {
-        self.begin_change()?;
-        let Self { db, writers, is_confidential, additions, to_loosen, events, .. } = self;
-        let tables = Tables { db, additions, to_loosen, events };
-        reconcile::apply_snapshot(tables, writers, snapshot, *is_confidential)?;
-        self.end_change()
+        let is_confidential = self.is_confidential;
+        let (tables, writers) = self.begin_change()?;
+        reconcile::apply_snapshot(tables, writers, snapshot, is_confidential)?;
+        self.additions.bring_back(&self.db)
     }
 
     #[inline]
@@ -197,10 +195,10 @@ impl Steps for Session {
     }
 
     fn change_tables(&mut self, transaction: &Transaction<'_>) -> Result<(), Fault> {
-        let mut tables = self.begin_change()?;
+        let (mut tables, _) = self.begin_change()?;
         tables.additions.follow_renames(tables.db, transaction)?;
         tables.change(transaction)?;
-        self.additions.watch_those_in_place(&self.db, Rows::Same)?;
+        self.additions.watch(&self.db, Rows::Same)?;
         if self.is_confidential {
             objects::create_indexes_of_empty_tables(&self.db, transaction)?;
         }
@@ -215,7 +213,7 @@ impl Steps for Session {
             && !self.is_confidential
             && transaction.hidden_columns().is_none();
         objects::complete(&self.db, transaction, was_complete, &mut self.events)?;
-        self.end_change()
+        self.additions.bring_back(&self.db)
     }
 
     fn set_header(&mut self, header: HeaderValues) -> Result<(), Fault> {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use mvcc_log_cdc::sql_tokens;
 use turso_parser::token::TokenType;
 
-use crate::sqlite::oldest::{count, unquoted, words};
+use crate::sqlite::sql::{count, unquoted, words};
 
 /// Each begins a clause that a table gains only by being made anew.
 const CLAUSES: [TokenType; 6] = [

@@ -57,15 +57,14 @@ impl Additions {
 
     /// Comes before any change of the schema, while the catalog still describes it.
     pub(super) fn begin_change(&mut self, db: &Connection) -> Result<(), Fault> {
-        let additions = self.survey(db)?;
+        self.survey(db)?;
         if self.working_views.is_none() {
+            let additions = self.in_place.iter().map(|(addition, _)| addition);
             let views =
-                additions.iter().filter(|addition| addition.kind == Kind::Object(ObjectKind::View));
+                additions.filter(|addition| addition.kind == Kind::Object(ObjectKind::View));
             let names = views.map(|view| view.name.clone());
             self.working_views = Some(names.filter(|name| try_view(db, name).is_ok()).collect());
         }
-        self.in_place =
-            additions.into_iter().map(|addition| (addition.clone(), addition)).collect();
         Ok(())
     }
 
@@ -75,8 +74,10 @@ impl Additions {
         db: &Connection,
         transaction: &Transaction<'_>,
     ) -> Result<(), Fault> {
-        let renames =
-            if self.in_place.is_empty() { Vec::new() } else { renames::find(db, transaction)? };
+        if self.in_place.is_empty() {
+            return Ok(());
+        }
+        let renames = renames::find(db, transaction)?;
         if renames.is_empty() {
             return Ok(());
         }
@@ -91,11 +92,8 @@ impl Additions {
                 && let Some(host) = objects::sql_of(db, &before.table)?
             {
                 // Its own table stays as it is, and it refers to one that is renamed.
-                objects::set_sql(
-                    db,
-                    &before.table,
-                    &definition::with_part(&host, place, &after.sql),
-                )?;
+                let sql = definition::with_part(&host, place, &after.sql);
+                objects::set_sql(db, &before.table, &sql)?;
             }
         }
         self.set_aside_where(db, Rows::Same, |before, after| {
@@ -225,22 +223,12 @@ impl Additions {
                 };
             }
         }
-        self.watch(db)
+        self.survey(db)?;
+        self.watch(db, Rows::Same)
     }
 
-    /// Begins to keep the values of the user's columns.
-    pub(super) fn watch(&mut self, db: &Connection) -> Result<(), Fault> {
-        self.in_place =
-            self.survey(db)?.into_iter().map(|addition| (addition.clone(), addition)).collect();
-        self.watch_those_in_place(db, Rows::Same)
-    }
-
-    /// Begins to keep the values of the user's columns in the middle of a change, when the catalog cannot list them.
-    pub(super) fn watch_those_in_place(
-        &mut self,
-        db: &Connection,
-        rows: Rows,
-    ) -> Result<(), Fault> {
+    /// Begins to keep the values of the user's columns that are in place, while their rows are written again.
+    pub(super) fn watch(&mut self, db: &Connection, rows: Rows) -> Result<(), Fault> {
         for (column, _) in
             self.in_place.iter().filter(|(addition, _)| addition.kind == Kind::Column)
         {
@@ -292,9 +280,11 @@ impl Additions {
             .try_for_each(|number| Values::unwatch(db, number))
     }
 
-    fn survey(&mut self, db: &Connection) -> Result<Vec<Addition>, Fault> {
+    /// Lists the additions that are in place. The catalog has to describe the schema.
+    fn survey(&mut self, db: &Connection) -> Result<(), Fault> {
+        self.in_place.clear();
         if self.has_none {
-            return Ok(Vec::new());
+            return Ok(());
         }
         self.unwatch(db)?;
         let additions = survey(db)?;
@@ -302,7 +292,8 @@ impl Additions {
             db.execute_batch(CREATE)?;
         }
         self.has_none = !db.table_exists(None, "_mvcc_log_aside")?;
-        Ok(additions)
+        self.in_place.extend(additions.into_iter().map(|addition| (addition.clone(), addition)));
+        Ok(())
     }
 }
 

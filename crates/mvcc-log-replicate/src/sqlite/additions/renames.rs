@@ -99,7 +99,7 @@ pub(super) fn follow(
     held.sort_by_key(|((kind, _), _)| *kind);
     let recorded = objects::catalog(db)?;
     for (key, object) in held {
-        let is_users = recorded.get(&key).is_none_or(|&(_, left_out)| left_out);
+        let is_users = recorded.get(&key).is_none_or(|known| known.left_out);
         if is_users || matches!(key.0, ObjectKind::Table | ObjectKind::View) {
             attempt(&object.sql);
         }

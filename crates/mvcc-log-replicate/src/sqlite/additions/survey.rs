@@ -5,7 +5,7 @@ use rusqlite::Connection;
 
 use super::definition::{Definition, part_at};
 use crate::error::Fault;
-use crate::sqlite::objects::{self, ObjectKey};
+use crate::sqlite::objects::{self, ObjectKey, Recorded};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -72,8 +72,10 @@ pub(super) fn survey(db: &Connection) -> Result<Vec<Addition>, Fault> {
             });
         };
         match recorded.get(&key) {
-            None | Some((_, true)) => add(Kind::Object(key.0), &held.name, &held.sql, None),
-            Some((Some(source), _)) if key.0 == ObjectKind::Table => {
+            None | Some(Recorded { left_out: true, .. }) => {
+                add(Kind::Object(key.0), &held.name, &held.sql, None)
+            }
+            Some(Recorded { sql: Some(source), .. }) if key.0 == ObjectKind::Table => {
                 let definition = Definition::of(&held.sql, source);
                 for (place, name) in &definition.added {
                     let sql = part_at(&held.sql, *place).unwrap_or_default();
