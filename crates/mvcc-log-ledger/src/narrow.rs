@@ -158,8 +158,7 @@ pub(crate) fn find(
          AND key IN (?4, CAST(?4 AS BLOB))",
         select(tables)
     );
-    let identity = (binding.shard.as_str(), binding.incarnation.0, binding.epoch.0, key);
-    let mut found = sql::collect(db, &query, identity, |row| Ok(decode(tables, row)))?;
+    let mut found = sql::collect(db, &query, binding.identity(key), |row| Ok(decode(tables, row)))?;
     found.pop().transpose()
 }
 

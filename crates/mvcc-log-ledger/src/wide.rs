@@ -73,8 +73,7 @@ pub(crate) fn find(
         )
     })
     .join(" UNION ALL ");
-    let identity = (binding.shard.as_str(), binding.incarnation.0, binding.epoch.0, key);
-    let mut found = sql::collect(db, &query, identity, |row| Ok(decode(table, row)))?;
+    let mut found = sql::collect(db, &query, binding.identity(key), |row| Ok(decode(table, row)))?;
     match found.pop().transpose()? {
         Some(record) if !found.is_empty() => Err(duplicate(table, &record).into()),
         record => Ok(record),

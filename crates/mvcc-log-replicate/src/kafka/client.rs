@@ -62,9 +62,7 @@ impl ProducerContext for ErrorListener {
 
     fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
         if let Err((error, _)) = result {
-            self.with(|errors| {
-                errors.undelivered = errors.undelivered.take().or_else(|| Some(error.clone()))
-            });
+            self.with(|errors| _ = errors.undelivered.get_or_insert_with(|| error.clone()));
         }
     }
 }

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use mvcc_log_cdc::{HeldRow, Retract};
-use rdkafka::Message;
+use rdkafka::{Message, Offset};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::reader::Reader;
@@ -14,14 +14,16 @@ use crate::error::Fault;
 
 pub(super) fn for_each(
     reader: &Reader,
-    (topic, has_schemas): (&str, bool),
+    topic: &str,
+    has_schemas: bool,
     retract: Retract<'_, Fault>,
 ) -> Result<(), Fault> {
     let ends = reader.settled_ends(topic)?;
-    // A topic that has got more partitions has a key's older records in another one.
+    // Each key's latest record, as transaction number, partition and offset. The number comes first, since a key
+    // moves to another partition when the topic gets more of them.
     let mut latest = HashMap::<u128, (u64, i32, i64)>::new();
     for &(partition, end) in &ends {
-        reader.read_records((topic, partition), end, |record| {
+        reader.read_records(topic, partition, Offset::Beginning, end, |record| {
             let place = (super::writer::number_of(record), partition, record.offset());
             let known = latest.entry(xxh3_128(record.key().unwrap_or_default())).or_default();
             *known = place.max(*known);
@@ -29,7 +31,7 @@ pub(super) fn for_each(
         })?;
     }
     ends.into_iter().try_for_each(|(partition, end)| {
-        reader.read_records((topic, partition), end, |record| {
+        reader.read_records(topic, partition, Offset::Beginning, end, |record| {
             let key = record.key().unwrap_or_default();
             let is_latest = |it: &&(u64, i32, i64)| (it.1, it.2) == (partition, record.offset());
             let envelope = latest.get(&xxh3_128(key)).filter(is_latest).and(record.payload());

@@ -125,7 +125,7 @@ impl Target for KafkaTarget {
         let gap = self.gap.take();
         let is_reported = gap.is_some();
         let announced = self
-            .write(context, |writer, reader| writer.publish(transaction, gap, (context, reader)))?;
+            .write(context, |writer, reader| writer.publish(transaction, gap, context, reader))?;
         self.events.extend(announced.filter(|_| !is_reported).map(|reason| Event::Gap { reason }));
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! Reads the bookmark back. It writes nothing, and so fences nobody.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
@@ -71,7 +72,7 @@ impl Reader {
     /// What is committed. Without a bookmark, the topics that we would write have to be empty.
     pub(super) fn read_own(&self) -> Result<Stored, Fault> {
         let read = || match topics::exists(self.uncommitted.client(), &self.topic)? {
-            true => self.read(false),
+            true => self.read(Some(COMMIT_DELAY)),
             false => Ok(Stored::default()),
         };
         let stored = read()?;
@@ -85,17 +86,12 @@ impl Reader {
 
     /// Waits until earlier transactions show as ended, and then reads. Only the holder of the transactional id can.
     pub(super) fn read_settled(&self) -> Result<Stored, Fault> {
-        self.read(true)
+        self.read(None)
     }
 
-    fn read(&self, must_settle: bool) -> Result<Stored, Fault> {
-        let (start, topic) = (Instant::now(), &self.topic);
-        let (first, end) = retry(self.committed.client(), || {
-            let (_, written) = self.uncommitted.fetch_watermarks(topic, 0, ANSWER_TIMEOUT)?;
-            let (first, end) = self.committed.fetch_watermarks(topic, 0, ANSWER_TIMEOUT)?;
-            let will_do = end >= written || (!must_settle && start.elapsed() >= COMMIT_DELAY);
-            Ok(will_do.then_some((first, end)))
-        })?;
+    /// Reads back from the end of the state topic until it finds a bookmark.
+    fn read(&self, patience: Option<Duration>) -> Result<Stored, Fault> {
+        let Range { start: first, end } = self.committed_offsets(&self.topic, 0, patience)?;
         let mut span = FIRST_SPAN;
         loop {
             let from = end.saturating_sub(span).max(first);
@@ -105,6 +101,23 @@ impl Reader {
             }
             span = span.saturating_mul(FIRST_SPAN);
         }
+    }
+
+    /// A partition's offsets, once every transaction there shows as ended or `patience` has run out.
+    fn committed_offsets(
+        &self,
+        topic: &str,
+        partition: i32,
+        patience: Option<Duration>,
+    ) -> Result<Range<i64>, Fault> {
+        let start = Instant::now();
+        retry(self.committed.client(), || {
+            let (_, written) =
+                self.uncommitted.fetch_watermarks(topic, partition, ANSWER_TIMEOUT)?;
+            let (first, end) = self.committed.fetch_watermarks(topic, partition, ANSWER_TIMEOUT)?;
+            let is_over = patience.is_some_and(|patience| start.elapsed() >= patience);
+            Ok((end >= written || is_over).then_some(first..end))
+        })
     }
 
     /// The topics of all tables that have ever had one.
@@ -125,31 +138,19 @@ impl Reader {
         let partitions = found.iter().flat_map(|it| it.topics()).flat_map(|it| it.partitions());
         let mut ends = Vec::new();
         for partition in partitions.map(|partition| partition.id()) {
-            let (first, end) = retry(client, || {
-                let (_, written) =
-                    self.uncommitted.fetch_watermarks(topic, partition, ANSWER_TIMEOUT)?;
-                let ends = self.committed.fetch_watermarks(topic, partition, ANSWER_TIMEOUT)?;
-                Ok((ends.1 >= written).then_some(ends))
-            })?;
-            ends.extend((first < end).then_some((partition, end)));
+            let offsets = self.committed_offsets(topic, partition, None)?;
+            ends.extend((!offsets.is_empty()).then_some((partition, offsets.end)));
         }
         Ok(ends)
     }
 
-    /// Visits a partition's committed records before the offset `end`.
+    /// Visits a partition's committed records from `start` to before `end`.
     pub(super) fn read_records(
         &self,
-        place: (&str, i32),
+        topic: &str,
+        partition: i32,
+        start: Offset,
         end: i64,
-        visit: impl FnMut(&BorrowedMessage<'_>) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
-        self.read_range(place, (Offset::Beginning, end), visit)
-    }
-
-    fn read_range(
-        &self,
-        (topic, partition): (&str, i32),
-        (start, end): (Offset, i64),
         mut visit: impl FnMut(&BorrowedMessage<'_>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         let consumer = &self.committed;
@@ -171,7 +172,7 @@ impl Reader {
 
     fn read_from(&self, offset: i64) -> Result<Stored, Fault> {
         let mut stored = Stored::default();
-        self.read_range((&self.topic, 0), (Offset::Offset(offset), i64::MAX), |record| {
+        self.read_records(&self.topic, 0, Offset::Offset(offset), i64::MAX, |record| {
             let value = record.payload();
             match record.key().and_then(|key| str::from_utf8(key).ok()) {
                 Some(STATE_KEY) => {

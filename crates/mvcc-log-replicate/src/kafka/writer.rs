@@ -58,14 +58,13 @@ impl Writer {
         sender.producer.init_transactions(ANSWER_TIMEOUT).map_err(|error| sender.fault(error))?;
         let encoder =
             JsonEncoder::new(address.events()).of_database(context.origin.database_name());
-        let (bookmark, address) = (Bookmark::default(), address.clone());
         Ok(Self {
             sender,
             topics,
             state_topic,
             encoder: Some(encoder),
-            bookmark,
-            address,
+            bookmark: Bookmark::default(),
+            address: address.clone(),
             uncommitted: None,
         })
     }
@@ -75,7 +74,8 @@ impl Writer {
         &mut self,
         transaction: &Transaction<'_>,
         gap: Option<String>,
-        (context, reader): (&Context, &Reader),
+        context: &Context,
+        reader: &Reader,
     ) -> Result<Option<String>, Fault> {
         let mut encoder =
             self.encoder.take().ok_or_else(|| Fault::failed("it was not rolled back"))?;
@@ -113,7 +113,7 @@ impl Writer {
         let mut rows = 0;
         let has_schemas = self.address.schemas;
         let retractions = |retract: Retract<'_, Fault>| {
-            stale.iter().try_for_each(|topic| held::for_each(reader, (topic, has_schemas), retract))
+            stale.iter().try_for_each(|topic| held::for_each(reader, topic, has_schemas, retract))
         };
         encoder.encode_keyed(transaction, retractions, |event| {
             let sent = rows;
@@ -132,8 +132,8 @@ impl Writer {
             self.send_row(&event, &number)
         })?;
         // The run commits before any other snapshot, so no part of one is stored with a position from before this.
-        (self.bookmark.unfinished, self.encoder) = (None, Some(encoder));
-        self.bookmark.unfinished_at = None;
+        (self.bookmark.unfinished, self.bookmark.unfinished_at) = (None, None);
+        self.encoder = Some(encoder);
         match &mut self.uncommitted {
             Some((position, known)) if known.selection == context.selection => {
                 *position = transaction.position()

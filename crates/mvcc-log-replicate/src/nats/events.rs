@@ -5,22 +5,32 @@ use mvcc_log_cdc::{EventKind, JsonEncoder, JsonFormat, Rowid, Stamp, Transaction
 use crate::Remedy;
 use crate::error::Fault;
 
-/// `held` is set for a snapshot that replaces earlier rows, and has the tables that those are of.
-pub(super) fn for_each(
-    (transaction, held): (&Transaction<'_>, Option<&[String]>),
-    encoder: &mut JsonEncoder,
-    stamp: Option<&Stamp>,
-    mut visit: impl FnMut(EventKind<'_>, &[u8]) -> Result<(), Fault>,
-) -> Result<(), Fault> {
-    held.into_iter().for_each(|tables| encoder.forget(tables.iter().map(String::as_str)));
-    let mut long = Vec::new();
-    encoder.encode_stamped(transaction, stamp, |piece| match piece.ends {
-        Some(kind) if long.is_empty() => visit(kind, piece.bytes),
-        ends => {
-            long.extend_from_slice(piece.bytes);
-            ends.map_or(Ok(()), |kind| visit(kind, &std::mem::take(&mut long)))
+pub(super) struct Events<'a, 't> {
+    pub(super) transaction: &'a Transaction<'t>,
+    pub(super) encoder: JsonEncoder,
+    /// For a snapshot that replaces earlier rows, the tables that those rows are of.
+    pub(super) replaced_tables: Option<Vec<String>>,
+}
+
+impl Events<'_, '_> {
+    pub(super) fn for_each(
+        &mut self,
+        stamp: Option<&Stamp>,
+        mut visit: impl FnMut(EventKind<'_>, &[u8]) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        if let Some(tables) = &self.replaced_tables {
+            self.encoder.forget(tables.iter().map(String::as_str));
         }
-    })
+        // The encoder gives a long event in pieces.
+        let mut long = Vec::new();
+        self.encoder.encode_stamped(self.transaction, stamp, |piece| match piece.ends {
+            Some(kind) if long.is_empty() => visit(kind, piece.bytes),
+            ends => {
+                long.extend_from_slice(piece.bytes);
+                ends.map_or(Ok(()), |kind| visit(kind, &std::mem::take(&mut long)))
+            }
+        })
+    }
 }
 
 #[cold]

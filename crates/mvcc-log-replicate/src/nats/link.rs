@@ -13,7 +13,9 @@ use async_nats::jetstream::stream::{Config, Info, RawMessageErrorKind};
 use async_nats::jetstream::{self, ErrorCode};
 use async_nats::{ConnectError, ConnectErrorKind, ConnectOptions, HeaderMap, Subject};
 use bytes::Bytes;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
 use super::address::{DEFAULT_PORT, NatsAddress};
 use crate::error::Fault;
@@ -147,22 +149,21 @@ impl Link {
 
     /// Whether the server publishes a marker when the last message of a subject expires.
     pub(super) fn has_markers(&self, stream: &str) -> Result<bool, Fault> {
-        match self.request::<serde_json::Value>(format!("STREAM.INFO.{stream}"), &())? {
-            Response::Ok(info) => {
-                Ok(info["config"]["subject_delete_marker_ttl"].as_u64() > Some(0))
-            }
-            Response::Err { error } => Err(server_fault(&error)),
-        }
+        let info = self.info_as_json(stream, &())?;
+        Ok(info["config"]["subject_delete_marker_ttl"].as_u64() > Some(0))
     }
 
     /// The subjects that match `filter` and have a message in the stream. The server gives up to 100,000.
     pub(super) fn subjects(&self, stream: &str, filter: &str) -> Result<Vec<String>, Fault> {
-        let asked = serde_json::json!({ "subjects_filter": filter });
-        match self.request::<serde_json::Value>(format!("STREAM.INFO.{stream}"), &asked)? {
-            Response::Ok(info) => {
-                let subjects = info["state"]["subjects"].as_object().into_iter().flatten();
-                Ok(subjects.map(|(subject, _)| subject.clone()).collect())
-            }
+        let info = self.info_as_json(stream, &json!({ "subjects_filter": filter }))?;
+        let subjects = info["state"]["subjects"].as_object().into_iter().flatten();
+        Ok(subjects.map(|(subject, _)| subject.clone()).collect())
+    }
+
+    /// For the fields that the client's [`Info`] does not show.
+    fn info_as_json(&self, stream: &str, body: &impl Serialize) -> Result<Value, Fault> {
+        match self.request(format!("STREAM.INFO.{stream}"), body)? {
+            Response::Ok(info) => Ok(info),
             Response::Err { error } => Err(server_fault(&error)),
         }
     }
@@ -170,7 +171,7 @@ impl Link {
     fn request<T: DeserializeOwned>(
         &self,
         subject: String,
-        body: &impl serde::Serialize,
+        body: &impl Serialize,
     ) -> Result<Response<T>, Fault> {
         self.wait(self.context.request(subject, body))?.map_err(unanswered)
     }

@@ -5,7 +5,7 @@ use async_nats::jetstream::stream::Info;
 use mvcc_log_cdc::{JsonEncoder, Position, Transaction};
 
 use super::bookmark::{Bookmark, Settled};
-use super::events;
+use super::events::{Events, too_large};
 use super::link::Link;
 use super::mark::{Mark, Options, Part, StoredPosition, chained};
 use super::subjects::Subjects;
@@ -84,13 +84,14 @@ impl Publisher {
         }
         let mut json = self.options.events();
         json.truncates = true;
-        let mut encoder = JsonEncoder::new(json).of_database(&self.database);
+        let encoder = JsonEncoder::new(json).of_database(&self.database);
         // The rest of a transaction is written as its start was, or a later run could not match its digest.
         let stamp = match self.tail.ending {
             _ if !self.options.debezium => None,
             Ending::Partial { .. } => self.tail.stamp.clone(),
             _ => Some(encoder.stamp(transaction)?),
         };
+        // The numbers are at their longest for now, so that `count_events` leaves enough room for any mark.
         let mut mark = Mark {
             format: FORMAT,
             epoch: self.epoch,
@@ -104,14 +105,15 @@ impl Publisher {
             options: self.options.clone(),
             stamp,
         };
-        let held = self.held_tables(transaction)?;
-        let events = (transaction, held.as_deref());
-        let mut counts = self.count_events(events, &mut encoder, &mark);
+        let replaced_tables = self.replaced_tables(transaction)?;
+        let mut events = Events { transaction, encoder, replaced_tables };
+        let mut counts = self.count_events(&mut events, &mark);
         if self.options.debezium
             && matches!((self.tail.ending, &counts), (Ending::Partial { .. }, Ok((_, 0))))
         {
-            mark.stamp = Some(encoder.stamp(transaction)?);
-            counts = self.count_events(events, &mut encoder, &mark).map(|(count, _)| (count, 0));
+            // The stream ends in part of another transaction, so this one gets a stamp of its own.
+            mark.stamp = Some(events.encoder.stamp(transaction)?);
+            counts = self.count_events(&mut events, &mark).map(|(count, _)| (count, 0));
         }
         let (count, present) = match counts {
             Ok(counts) => counts,
@@ -134,7 +136,7 @@ impl Publisher {
         };
         mark.index = 0;
         let stamp = mark.stamp.clone();
-        events::for_each(events, &mut encoder, stamp.as_ref(), |kind, event| {
+        events.for_each(stamp.as_ref(), |kind, event| {
             mark.index += 1;
             mark.part = if mark.index == count { Part::Last } else { Part::More };
             if mark.index <= present {
@@ -148,7 +150,10 @@ impl Publisher {
     }
 
     /// For a snapshot in Debezium's envelope that is not the stream's start, the tables that have had rows.
-    fn held_tables(&mut self, transaction: &Transaction<'_>) -> Result<Option<Vec<String>>, Fault> {
+    fn replaced_tables(
+        &mut self,
+        transaction: &Transaction<'_>,
+    ) -> Result<Option<Vec<String>>, Fault> {
         let is_first = self.tail.sequence == 0
             || (matches!(self.tail.ending, Ending::Partial { base: 0, snapshot: true, .. })
                 && self.tail.unfinished_snapshot == Some(transaction.position()));
@@ -164,10 +169,10 @@ impl Publisher {
     /// to its end fails here, before any of it is.
     fn count_events(
         &self,
-        (transaction, held): (&Transaction<'_>, Option<&[String]>),
-        encoder: &mut JsonEncoder,
+        events: &mut Events<'_, '_>,
         longest_mark: &Mark,
     ) -> Result<(u64, u64), Fault> {
+        let transaction = events.transaction;
         let room = self.message_limit.saturating_sub(HEADER_OVERHEAD + encode(longest_mark)?.len());
         let (present, mut digest) = match self.tail.ending {
             Ending::Partial { count, base, snapshot } if snapshot == transaction.is_snapshot() => {
@@ -176,21 +181,16 @@ impl Publisher {
             _ => (0, 0),
         };
         let mut count = 0;
-        events::for_each(
-            (transaction, held),
-            encoder,
-            longest_mark.stamp.as_ref(),
-            |kind, event| {
-                count += 1;
-                if count <= present {
-                    digest = chained(digest, event);
-                } else if event.len() > room {
-                    let format = self.options.events().format;
-                    return Err(events::too_large(transaction, format, kind, event, room));
-                }
-                Ok(())
-            },
-        )?;
+        events.for_each(longest_mark.stamp.as_ref(), |kind, event| {
+            count += 1;
+            if count <= present {
+                digest = chained(digest, event);
+            } else if event.len() > room {
+                let format = self.options.events().format;
+                return Err(too_large(transaction, format, kind, event, room));
+            }
+            Ok(())
+        })?;
         Ok((count, if present < count && digest == self.tail.digest { present } else { 0 }))
     }
 
