@@ -206,7 +206,7 @@ impl Fault {
     }
 }
 
-/// It reads as the error that it will be, which may still lack its target.
+/// Gives a fault the error's getters, such as `kind` and `cause`.
 impl std::ops::Deref for Fault {
     type Target = ReplicateError;
 

@@ -72,7 +72,7 @@ impl Outline {
         Self { tables: self.tables.into_iter().take(MAX_SAMPLED_TABLES).collect(), ..self }
     }
 
-    /// Whether `later` has one of its tables, by name or, after a rename, by columns. True if there are none to have.
+    /// Whether `later` has one of these tables, by name or, after a rename, by columns. True if this outline is empty.
     pub(crate) fn shares_a_table_with(&self, later: &Self) -> bool {
         let is_shared = |(name, columns)| {
             later.tables.contains_key(name) || later.tables.values().any(|other| other == columns)
@@ -103,7 +103,7 @@ pub(crate) fn check_file(
         (Some(then), Some(now)) if !then.is_same_file(&now) => now,
         (then, now) => return Ok(then.or(now)),
     };
-    // A name stands for the database in whatever file it is.
+    // A source that the user has named is known by that name, so it may move to another file.
     let Some(position) = position.filter(|_| held.name.is_none()) else { return Ok(Some(now)) };
     if is_backed_up_since(source, &now, &position)? || held.is_proved(source, position, options)? {
         return Ok(Some(now));
@@ -112,7 +112,7 @@ pub(crate) fn check_file(
     Err(another_database(source, sign, target))
 }
 
-/// The database file, or for an archive the one that its backup read last.
+/// The source's database file. For an archive, that is the file that its backup read last.
 fn file_of(source: &Source) -> Result<Option<FileStamp>, CdcError> {
     match (source.kind(), source.archive()) {
         (SourceKind::Database, _) => FileStamp::of(source.path()),

@@ -4,7 +4,7 @@ use mvcc_log_cdc::{Rowid, Value};
 
 use crate::error::Fault;
 
-/// How the replica's row with some rowid stands to the source's.
+/// How the replica's row and the source's row with one rowid compare.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Verdict {
     Same,
@@ -26,8 +26,8 @@ pub(crate) trait HeldRows {
     fn advance(&mut self) -> Result<(), Fault>;
 }
 
-/// Judges the held rows up to the source's next row, and that row.
-pub(crate) fn meet<'v>(
+/// Takes the source's next row. `found` gets a verdict on each replica row before it, and then on that row.
+pub(crate) fn compare_up_to<'v>(
     held: &mut impl HeldRows,
     rowid: Rowid,
     values: impl Iterator<Item = Value<'v>>,
@@ -41,15 +41,15 @@ pub(crate) fn meet<'v>(
     found(verdict, rowid)
 }
 
-/// Judges the held rows that are left after the source's last.
-pub(crate) fn finish(
+/// Reports the replica's rows after the source's last one as extra.
+pub(crate) fn compare_rest(
     held: &mut impl HeldRows,
     found: impl FnMut(Verdict, Rowid) -> Result<(), Fault>,
 ) -> Result<(), Fault> {
     pass_extra(held, None, found).map(drop)
 }
 
-/// Moves to the first row at or after `end`, and returns its rowid.
+/// Reports the rows before `end` as extra, and returns the rowid of the next one.
 fn pass_extra(
     held: &mut impl HeldRows,
     end: Option<Rowid>,

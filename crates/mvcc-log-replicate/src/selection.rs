@@ -12,7 +12,7 @@ pub struct Selection {
     pub include: Vec<String>,
     /// Patterns that exclude tables, sorted.
     pub exclude: Vec<String>,
-    /// A selection that has to keep a table too, as with [`TableFilter::within`].
+    /// A second selection that a table has to pass too, as with [`TableFilter::within`].
     pub outer: Option<Box<Self>>,
     /// The columns that it does not hold as they are, with the names that they have been followed to.
     pub columns: HiddenColumns,
@@ -40,7 +40,7 @@ impl Selection {
     }
 
     /// The stored form: a JSON array of the included and the excluded patterns, then those of each outer selection.
-    /// With hidden columns it is an object that has that array, and that a release which would not hide them refuses.
+    /// With hidden columns it is an object around that array. Releases that cannot hide columns refuse such an object.
     pub fn encode(&self) -> String {
         let tables = json!(self.lists().collect::<Vec<_>>());
         if self.columns.is_empty() {

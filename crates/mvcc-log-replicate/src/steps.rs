@@ -13,7 +13,7 @@ use crate::error::Fault;
 
 /// A target that holds tables. It may put row changes off, but not past a step that changes the schema.
 pub(crate) trait Steps {
-    /// Whether its tables change first, with all their rows in them, so that an update is always an update.
+    /// Whether it alters tables before it changes any row, so that an update never becomes a delete and an insert.
     const UPDATES_IN_PLACE: bool = false;
 
     /// Makes all objects and rows equal to the snapshot's.
@@ -33,7 +33,7 @@ pub(crate) trait Steps {
 
     fn set_header(&mut self, header: HeaderValues) -> Result<(), Fault>;
 
-    /// Whether it may write a row of this table while another still holds the same unique value.
+    /// Whether this table would refuse a row while another row still holds the same unique value.
     fn needs_deletes_first(&mut self, table: &Arc<Table>) -> Result<bool, Fault>;
 }
 

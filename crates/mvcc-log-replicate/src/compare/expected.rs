@@ -32,7 +32,7 @@ pub(crate) struct Expected {
     /// The objects that the filter keeps.
     pub(crate) objects: Vec<SchemaObject>,
     header: HeaderValues,
-    /// The columns whose older rows are folded as they read before a change of type.
+    /// A notice for each column whose type changed in place. Its older rows are kept as they read before that.
     pub(crate) retyped: Vec<Notice>,
 }
 
@@ -57,7 +57,7 @@ impl Expected {
         })
     }
 
-    /// `None` if a table comes in whose earlier rows the stream did not give.
+    /// `None` if a table is renamed into the filter, since the stream has not given its earlier rows.
     fn fold(
         source: &Source,
         options: StreamOptions,
@@ -98,6 +98,7 @@ impl Expected {
         Ok(Some(expected))
     }
 
+    /// Follows created, renamed and dropped tables. `false` if an altered table is not in the store.
     fn change_schema(&mut self, transaction: &Transaction<'_>) -> bool {
         let tables = || {
             transaction.schema_changes().iter().filter(|change| change.object().table().is_some())
@@ -180,9 +181,10 @@ impl Expected {
             let added =
                 table.columns().and_then(|columns| columns.get(record.len()..)).unwrap_or_default();
             let values = record.values().chain(added.iter().map(Column::value_in_older_rows));
-            merge::meet(&mut held, Rowid(row.get(0).map_err(scratch)?), values, &mut note)?;
+            let rowid = Rowid(row.get(0).map_err(scratch)?);
+            merge::compare_up_to(&mut held, rowid, values, &mut note)?;
         }
-        merge::finish(&mut held, note)?;
+        merge::compare_rest(&mut held, note)?;
         let (table, count) = (table.name().to_owned(), missing.count + extra.count + changed.count);
         Ok((count > 0).then_some(Difference::Rows { table, missing, extra, changed }))
     }

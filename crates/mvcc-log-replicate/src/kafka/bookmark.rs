@@ -27,8 +27,9 @@ pub(super) struct Bookmark {
     pub(super) int_strings: bool,
     /// The number of the latest source transaction that was begun.
     pub(super) transactions: u64,
+    /// Set while only a part of a snapshot is committed.
     pub(super) unfinished: Option<UnfinishedSnapshot>,
-    /// The position of that snapshot.
+    /// The position of the unfinished snapshot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) unfinished_at: Option<String>,
 }

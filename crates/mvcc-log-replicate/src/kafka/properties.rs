@@ -18,7 +18,7 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("client.id", "mvcc-log"),
     // Java's partitioner, so that a key has the same partition as in other producers' topics.
     ("partitioner", "murmur2_random"),
-    // Each record is held against its topic's own limit instead.
+    // High enough not to matter, since each record is checked against its topic's own limit.
     ("message.max.bytes", "100000000"),
     ("batch.size", "262144"),
     // What is queued has to reach the brokers well within a transaction's time.

@@ -15,7 +15,7 @@ use super::{properties, topics};
 use crate::error::Fault;
 use crate::net::stream::decode;
 
-/// A commit is answered a moment before readers see it. A transaction that is open for longer is a stopped run's.
+/// Readers see a commit a moment after it is acknowledged. A transaction that is open for longer is a stopped run's.
 const COMMIT_DELAY: Duration = Duration::from_secs(3);
 const FIRST_WAIT: Duration = Duration::from_millis(500);
 /// How many offsets are read at first, from the end. Aborted transactions and errors may call for more.
@@ -84,7 +84,8 @@ impl Reader {
         Some(read()?).filter(|stored| stored.bookmark.is_some()).ok_or_else(|| foreign(&used))
     }
 
-    /// Waits until earlier transactions show as ended, and then reads. Only the holder of the transactional id can.
+    /// Waits until earlier transactions show as ended, and then reads. The caller must hold the transactional id,
+    /// since taking that is what ends them.
     pub(super) fn read_settled(&self) -> Result<Stored, Fault> {
         self.read(None)
     }
@@ -190,7 +191,7 @@ impl Reader {
         Ok(stored)
     }
 
-    /// A topic of ours, by its name, that has records.
+    /// A topic that has records, under a name that we would write to.
     fn used_topic(&self) -> Result<Option<String>, Fault> {
         let client = self.uncommitted.client();
         let all = retry(client, || client.fetch_metadata(None, ANSWER_TIMEOUT).map(Some))?;

@@ -15,11 +15,11 @@ use crate::net::Reactor;
 
 const NAME_LIMIT: usize = 249;
 const HASH_DIGITS: usize = 16;
-const MOST_REPLICAS: usize = 3;
+const MAX_DEFAULT_REPLICAS: usize = 3;
 /// Stands for the brokers' `num.partitions`.
-const USUAL_PARTITIONS: i32 = -1;
+const DEFAULT_PARTITIONS: i32 = -1;
 /// The brokers' default, for a user who may not read a topic's settings.
-const USUAL_RECORD_LIMIT: usize = 1_048_588;
+const DEFAULT_RECORD_LIMIT: usize = 1_048_588;
 
 pub(super) fn state(prefix: &str) -> String {
     format!("{prefix}-state")
@@ -30,8 +30,8 @@ fn events(prefix: &str) -> String {
     format!("{prefix}-events")
 }
 
-/// Kafka takes `.` and `_` for the same, so a table's part never has a dot. A name that has to change ends in a hash,
-/// and so does one that would look as if it had.
+/// A table's topic. Kafka treats `.` and `_` as one character, so the table's part never has a dot. A name that has to
+/// change gets a hash at its end. So does one that already ends like a hash, or the two could collide.
 pub(super) fn of_table(prefix: &str, table: &str) -> String {
     let is_legal = |character: char| character.is_ascii_alphanumeric() || "_-".contains(character);
     let looks_hashed = table.rsplit_once('-').is_some_and(|(_, end)| {
@@ -51,7 +51,7 @@ pub(super) fn is_of_table(prefix: &str, topic: &str) -> bool {
     table.is_some_and(|table| !table.contains('.'))
 }
 
-/// The same, or whether it is the one for other events.
+/// Whether this could be a table's topic, or is the topic for schema changes and gaps.
 pub(super) fn has_events(prefix: &str, topic: &str) -> bool {
     is_of_table(prefix, topic) || topic == events(prefix)
 }
@@ -138,7 +138,8 @@ impl Topics {
         table: &str,
     ) -> Result<&Topic, Fault> {
         if !self.by_table.contains_key(table) {
-            let made = self.ensure(producer, of_table(&self.prefix, table), USUAL_PARTITIONS, &[]);
+            let made =
+                self.ensure(producer, of_table(&self.prefix, table), DEFAULT_PARTITIONS, &[]);
             self.by_table.insert(table.to_owned(), made.map_err(|fault| fault.in_table(table))?.0);
         }
         Ok(&self.by_table[table])
@@ -162,15 +163,16 @@ impl Topics {
         let described = described.and_then(Result::ok);
         let setting = |name| described.as_ref()?.get(name)?.value.clone();
         let limit = setting("max.message.bytes").and_then(|limit| limit.parse().ok());
-        Ok((Topic { name, limit: limit.unwrap_or(USUAL_RECORD_LIMIT) }, setting("cleanup.policy")))
+        let limit = limit.unwrap_or(DEFAULT_RECORD_LIMIT);
+        Ok((Topic { name, limit }, setting("cleanup.policy")))
     }
 
     fn create(&self, name: &str, partitions: i32, settings: &[(&str, &str)]) -> Result<(), Fault> {
         let client = self.admin.inner();
         let metadata =
             retry(client, || client.fetch_metadata(Some(name), ANSWER_TIMEOUT).map(Some))?;
-        let replicas =
-            self.replicas.map_or(metadata.brokers().len().min(MOST_REPLICAS) as i32, i32::from);
+        let default = metadata.brokers().len().min(MAX_DEFAULT_REPLICAS) as i32;
+        let replicas = self.replicas.map_or(default, i32::from);
         let topic = NewTopic::new(name, partitions, TopicReplication::Fixed(replicas));
         let topic = settings.iter().fold(topic, |topic, (name, value)| topic.set(name, value));
         tracing::info!(topic = name, replicas, "creating a topic");

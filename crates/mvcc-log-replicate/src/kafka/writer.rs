@@ -23,7 +23,7 @@ const NUMBER_HEADER: &str = "mvcc-log-transaction";
 /// At least what Kafka adds to a key and a value, with our header.
 const RECORD_OVERHEAD: usize = 160;
 /// librdkafka's default.
-const USUAL_TIMEOUT: Duration = Duration::from_secs(60);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const ABORT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A snapshot is committed at least this often.
 const ROWS_IN_A_PART: u64 = 200_000;
@@ -38,7 +38,7 @@ pub(super) struct Writer {
     /// The bookmark as it will be once the open Kafka transaction commits.
     pub(super) bookmark: Bookmark,
     address: KafkaAddress,
-    /// The position of the last transaction that was sent and is not committed, and what goes with that.
+    /// The position and context of the last transaction that was sent and is not committed yet.
     uncommitted: Option<(Position, Context)>,
 }
 
@@ -49,7 +49,7 @@ impl Writer {
         let timeout = config.get("transaction.timeout.ms").and_then(|text| text.parse().ok());
         let sender = TransactionalProducer {
             producer: client::create(&config)?,
-            timeout: timeout.map_or(USUAL_TIMEOUT, Duration::from_millis),
+            timeout: timeout.map_or(DEFAULT_TIMEOUT, Duration::from_millis),
             opened: None,
             records: 0,
         };
@@ -69,7 +69,8 @@ impl Writer {
         })
     }
 
-    /// `gap` is why the source gives a snapshot, if it has said. Returns the reason of a gap that was announced.
+    /// Sends a transaction's records. `gap` is the source's reason for a snapshot, if it gave one. Returns the reason
+    /// in the gap event, if one was sent.
     pub(super) fn publish(
         &mut self,
         transaction: &Transaction<'_>,
@@ -83,6 +84,7 @@ impl Writer {
             transaction.is_snapshot().then(|| digest_of(transaction, context)).transpose()?;
         let resumed =
             self.bookmark.unfinished.filter(|unfinished| Some(unfinished.digest) == digest);
+        // The topics whose rows this transaction replaces. Consumers have to be told of the rows that are gone.
         let stale = match transaction.is_snapshot() {
             true if self.bookmark.transactions > 0 && resumed.is_none_or(|part| part.rows == 0) => {
                 reader.table_topics()?
@@ -165,7 +167,7 @@ impl Writer {
         let (topic, number) =
             (self.topics.events(self.sender.producer.client())?, bookmark.transactions.to_string());
         for event in gap.into_iter().chain(encoder.schema_events(transaction)?) {
-            // Keys that differ outlast a compaction that someone turns on.
+            // Each event has a key of its own, so none is lost if someone turns on compaction.
             let key = format!("{number}-{}", self.sender.records);
             check_size(topic, key.len() + event.len()).map_err(|fault| {
                 fault.during(format_args!("commit {}", transaction.commit_ts()))
@@ -195,7 +197,7 @@ impl Writer {
         })
     }
 
-    /// Whether the open Kafka transaction has used the share of its time that leaves plenty for the commit.
+    /// Whether the open Kafka transaction should commit now, while most of its timeout is left.
     pub(super) fn is_full(&self) -> bool {
         self.sender.opened.is_some_and(|opened| opened.elapsed() >= self.sender.timeout / 8)
     }

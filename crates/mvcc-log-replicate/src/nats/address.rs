@@ -1,4 +1,4 @@
-//! Where the stream is, and how to be let in. The variables are those of the `nats` command.
+//! The stream's address and credentials. The environment variables are those of the `nats` command.
 
 use std::fmt;
 
@@ -120,7 +120,7 @@ impl NatsAddress {
         self.url.scheme == "tls" || self.url.get("tlsca").or(self.url.get("tlscert")).is_some()
     }
 
-    /// Whether it has TLS, and does not say who speaks first.
+    /// Whether it uses TLS, and leaves open whether the handshake comes before the server's greeting.
     pub(super) fn may_need_tls_first(&self) -> bool {
         self.requires_tls() && self.url.get("tlsfirst").is_none()
     }

@@ -1,5 +1,6 @@
-//! What no event can carry, in the one message of a second stream: the epoch, the origin, the last error, and a position
-//! that moved without an event. It also outlives messages that limits have removed. Losing it costs at most a snapshot.
+//! The bookmark is the only message of a second stream. It holds what no event can carry: the epoch, the origin, the
+//! last error, and a position that moved without an event. It also outlives events that the stream's limits remove.
+//! Losing it costs at most a snapshot.
 
 use async_nats::HeaderMap;
 use async_nats::jetstream::stream::Config;
@@ -82,7 +83,7 @@ impl Bookmark {
         Err(Fault::moved())
     }
 
-    /// Stores a change to the latest bookmark. When that is not this one, it is read and changed again.
+    /// Stores a change. If another process has written the bookmark meanwhile, it is read and changed again.
     pub(super) fn update(
         &mut self,
         link: &Link,

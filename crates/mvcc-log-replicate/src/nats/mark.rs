@@ -1,4 +1,4 @@
-//! What each message says of its place, in a header. The last message alone tells where to go on.
+//! Each message has a header with its place in the source's history, so the last one tells where to go on.
 //!
 //! The header is a [`Mark`] as JSON, in format 1. Its digests are XXH3, each seeded with the one before.
 

@@ -73,7 +73,7 @@ impl Publisher {
         })
     }
 
-    /// `gap` is why the source gives a snapshot, if it has said.
+    /// `gap` is the source's reason for a snapshot, if it gave one.
     pub(super) fn publish(
         &mut self,
         transaction: &Transaction<'_>,
@@ -149,7 +149,7 @@ impl Publisher {
         Ok(outcome)
     }
 
-    /// For a snapshot in Debezium's envelope that is not the stream's start, the tables that have had rows.
+    /// The tables that have rows in the stream, if this is a snapshot in Debezium's envelope that replaces them.
     fn replaced_tables(
         &mut self,
         transaction: &Transaction<'_>,

@@ -1,4 +1,4 @@
-//! Reads from the stream how it ends, and so what may be published next.
+//! Reads how the stream ends, which decides what may be published next.
 
 use async_nats::jetstream::stream::{Info, State};
 use mvcc_log_cdc::{Position, Stamp};

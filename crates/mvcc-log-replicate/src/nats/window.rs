@@ -30,8 +30,9 @@ struct Flight {
 pub(super) struct Window {
     flights: VecDeque<Flight>,
     bytes: usize,
-    /// Starts the ids by which each message also requires its predecessor to be ours. A replica that has caught up
-    /// from a snapshot may not know the last id, and would then disagree with its leader, so a replicated stream has none.
+    /// The prefix of our message ids. Each message names the id before it, so it is stored only after one of ours.
+    /// `None` in a replicated stream: a server that has caught up from a snapshot may not know the last id, and would
+    /// then disagree with its leader.
     id_prefix: Option<u64>,
 }
 

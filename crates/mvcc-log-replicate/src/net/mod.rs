@@ -58,7 +58,7 @@ impl Reactor {
 
 impl Drop for Reactor {
     fn drop(&mut self) {
-        // Only a name lookup can outlast this.
+        // The timeout is for a DNS lookup, which cannot be cancelled.
         if let Some(runtime) = self.runtime.take() {
             runtime.shutdown_timeout(Duration::from_secs(1));
         }

@@ -37,7 +37,7 @@ pub(super) fn alter_table(
         if !extends || pairs.iter().any(has_moved) {
             pairs.clear();
         }
-        // Another name at the end is rather a dropped column and an added one, if the rows or the type changed too.
+        // A new name for the last column is taken for a drop and an add, if the rows or the type changed too.
         let is_replaced = |(old, new): &mut (&Field, &Field)| {
             old.name != new.name && (old.kind != new.kind || !touched.is_empty())
         };
@@ -67,7 +67,7 @@ pub(super) fn alter_table(
             link.report.events.push(Event::DefaultChanged { table: table(), column: name() });
         }
         if former.kind != change.field().kind {
-            // Whoever chose the former type gave up the source's spelling.
+            // A user who chose the former type has accepted that it loses the source's spelling.
             let may_respell = link.mapping.types.chosen_for(old, earlier).is_some();
             change.convert(link, former.kind, touched, may_respell)?;
             if may_respell && !former.kind.is_exact() {
@@ -78,6 +78,7 @@ pub(super) fn alter_table(
     Ok(())
 }
 
+/// The first row that the transaction leaves alone, if there is one.
 fn first_untouched(
     link: &mut Link,
     table: &str,
@@ -174,7 +175,7 @@ impl Change<'_> {
              LEFT JOIN {side} side ON (side.table_name, side.column_name, side.rowid) = ($1, $2, held.{key})"
         );
         link.execute(&declare, &[name, &field.name])?;
-        // The cursor goes on seeing these.
+        // The cursor still sees the parked values that this deletes.
         let unpark = format!("DELETE FROM {side} WHERE table_name = $1 AND column_name = $2");
         link.execute(&unpark, &[name, &field.name])?;
         let fetch = format!("FETCH {ROWS_PER_FETCH} FROM former");

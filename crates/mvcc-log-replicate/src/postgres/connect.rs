@@ -18,7 +18,7 @@ pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Failure {
     pub(super) fault: Fault,
-    /// Whether the server is there, and said no.
+    /// Whether the server answered, and refused the login.
     pub(super) is_turned_away: bool,
 }
 

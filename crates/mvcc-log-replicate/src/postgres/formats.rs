@@ -6,7 +6,7 @@
 //! | 2 | Its native and chosen types are lenient |
 //! | 3 | Its native and chosen types are strict, or have a suffix |
 //!
-//! A replica has the oldest format that can express its mapping, so a release refuses just what it would get wrong.
+//! A replica has the oldest format that can express its mapping, so an older release refuses only what it would misread.
 //! Columns were also added to the replica's own tables without a new number, and are added to older ones on demand.
 
 use serde_json::json;

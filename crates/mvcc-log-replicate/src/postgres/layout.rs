@@ -84,7 +84,7 @@ impl Layout {
         format!("CONSTRAINT {PREFIX}key_{id} PRIMARY KEY ({})", quoted(self.key_name()))
     }
 
-    /// Something of each field, separated by commas.
+    /// The text that `item` gives for each field, separated by commas.
     pub(super) fn list(&self, item: impl Fn(&Field) -> String) -> String {
         self.fields.iter().map(item).collect::<Vec<_>>().join(", ")
     }

@@ -35,7 +35,7 @@ const SETTINGS: &str = "
                       'idle_session_timeout']) name
     WHERE current_setting(name, true) IS NOT NULL";
 
-/// No function or operator of another role's is to stand in for the server's own.
+/// Our search path, which keeps another role's function or operator from replacing a built-in one.
 const OWN_PATH: &str = "pg_catalog, pg_temp";
 
 type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
@@ -55,7 +55,7 @@ pub(super) struct Link {
     pub(super) mapping: Mapping,
     pub(super) assumptions: Assumptions,
     pub(super) report: Report,
-    /// Whether the replica's tables are, for now, temporary ones of the same names.
+    /// Whether table names stand for temporary tables, while a snapshot is loaded beside the replica's own.
     pub(super) is_scratch: bool,
     client: Arc<Client>,
     server: Endpoint,
@@ -130,7 +130,7 @@ impl Link {
         self.run(&format!("ALTER TABLE {} RENAME TO {}", self.qualified(table), quoted(to)))
     }
 
-    /// Does work that the server may refuse. Then it is undone, and the transaction goes on.
+    /// Runs `work` under a savepoint. If the server refuses it, it is undone and the inner error says why.
     pub(super) fn attempt<T>(
         &mut self,
         work: impl FnOnce(&mut Self) -> Result<T, Fault>,

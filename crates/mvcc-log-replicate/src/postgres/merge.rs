@@ -29,20 +29,20 @@ pub(super) struct Merged {
 
 /// Returns the counts of each table.
 pub(super) fn apply(link: &mut Link, all: &[Staged]) -> Result<Vec<Merged>, Fault> {
-    let (mut tied, mut counts) = (Vec::new(), Vec::new());
+    let (mut with_foreign_keys, mut counts) = (Vec::new(), Vec::new());
     for staged in all {
         if staged.is_whole {
             link.run(&format!("ANALYZE {}", staged.stage))?;
         }
         let find = "SELECT FROM pg_constraint WHERE contype = 'f' AND to_regclass($1) IN (conrelid, confrelid)";
         if link.exists(find, &[&link.qualified(&staged.layout.name)])? {
-            tied.push(staged);
+            with_foreign_keys.push(staged);
         } else {
             counts.extend(apply_together(link, &[staged])?);
         }
     }
-    if !tied.is_empty() {
-        counts.extend(apply_together(link, &tied)?);
+    if !with_foreign_keys.is_empty() {
+        counts.extend(apply_together(link, &with_foreign_keys)?);
     }
     for Staged { stage, is_whole, .. } in all {
         link.run(&format!("{} {stage}", if *is_whole { "DROP TABLE" } else { "TRUNCATE" }))?;
@@ -50,8 +50,9 @@ pub(super) fn apply(link: &mut Link, all: &[Staged]) -> Result<Vec<Merged>, Faul
     Ok(counts)
 }
 
-/// A state that the source committed can still be refused on the way there. A foreign key reacts to a deleted row even
-/// if another takes over its key, and a unique index is checked row by row. Then those are made anew after the statement.
+/// Merges tables in one statement. PostgreSQL may refuse that although its result is valid: a foreign key reacts to a
+/// deleted row even if another takes over its key, and a unique index is checked row by row. Such keys and indexes
+/// are then dropped for the statement, and made anew after it.
 fn apply_together(link: &mut Link, group: &[&Staged]) -> Result<Vec<Merged>, Fault> {
     let mut outcome = link.attempt(|link| write(link, group))?;
     let mut lifted: Vec<Addition> = Vec::new();

@@ -48,8 +48,8 @@ pub(crate) struct PostgresTarget {
     position: Option<Position>,
     /// Our epoch, once it is committed.
     epoch: Option<u64>,
-    /// Whether the stored mapping is not the one that the address asks for.
-    is_mapped_otherwise: bool,
+    /// Whether the address asks for other types or indexes than the replica has, which takes a snapshot.
+    needs_conversion: bool,
     events: Vec<Event>,
 }
 
@@ -61,7 +61,7 @@ impl PostgresTarget {
             batch: None,
             position: None,
             epoch: None,
-            is_mapped_otherwise: false,
+            needs_conversion: false,
             events: Vec::new(),
         }
     }
@@ -118,7 +118,7 @@ impl PostgresTarget {
         let epoch = batch.epoch;
         let (link, events) = batch.commit(position, context)?;
         (self.idle, self.position, self.epoch) = (Some(link), Some(*position), Some(epoch));
-        self.is_mapped_otherwise = false;
+        self.needs_conversion = false;
         self.events.extend(events);
         Ok(())
     }
@@ -129,7 +129,7 @@ impl Target for PostgresTarget {
         self.rollback();
         self.position = None;
         let read = self.with_link(own_tables::read).map_err(|fault| fault.about(&self.address))?;
-        self.is_mapped_otherwise = read
+        self.needs_conversion = read
             .as_ref()
             .is_some_and(|stored| stored.mapping != self.address.mapping(Some(&stored.mapping)));
         let state = read.map(|stored| stored.state);
@@ -153,7 +153,7 @@ impl Target for PostgresTarget {
         TargetProfile {
             can_take_snapshot_back: true,
             keeps_origin: true,
-            needs_snapshot: self.is_mapped_otherwise,
+            needs_snapshot: self.needs_conversion,
             ..TargetProfile::default()
         }
     }

@@ -161,7 +161,7 @@ impl Writers {
         Ok(())
     }
 
-    /// Gives one table all its rows now. It must have no foreign keys.
+    /// Merges one table's staged rows now. It must have no foreign keys.
     pub(super) fn merge_one(&mut self, link: &mut Link, table: &Table) -> Result<(), Fault> {
         self.flush(link)?;
         let staged = self.by_name.get(table.name()).and_then(|&at| self.writers[at].staged());
@@ -204,7 +204,8 @@ impl Writers {
         let layout = Arc::new(link.layout(table)?);
         shape::require_held_types(link, &layout)?;
         let mut rows = link.qualified(&layout.name);
-        // Foreign keys have triggers. The lock keeps the answer true.
+        // Asks whether the user could tell a delete and an insert from an update, and whether there is a unique index.
+        // `relhastriggers` covers foreign keys too. The lock keeps both answers true.
         let ask = "SELECT relhastriggers OR relhasrules OR EXISTS (SELECT FROM pg_publication)
                           OR (SELECT count(*) FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped) > $2,
                        EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND (indisunique OR indisexclusion) AND NOT indisprimary)

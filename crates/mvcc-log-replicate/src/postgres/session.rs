@@ -20,13 +20,13 @@ pub(super) struct Batch {
     header: HeaderValues,
     /// The position that the replica had.
     start: Option<Position>,
-    /// Whether its tables have another mapping than the link's, so that only a snapshot may follow.
-    is_mapped_otherwise: bool,
+    /// Whether the replica has other types or indexes than were asked for, so that only a snapshot may follow.
+    needs_conversion: bool,
     writers: Writers,
     /// The source's objects, once the batch has changed any, and the names of those that it changed.
     objects: Option<Vec<SchemaObject>>,
     changed: Vec<String>,
-    /// The unparsed columns that were reported before this batch. It is set once the batch may add others.
+    /// The columns that earlier batches reported as [`Event::NotNative`]. `None` until this batch may add others.
     reported_unparsed: Option<Vec<String>>,
     is_first_of_run: bool,
 }
@@ -47,7 +47,7 @@ impl Batch {
                 .is_some_and(|stored| stored.needs_upgrade)
                 .then(Vec::new),
             is_first_of_run,
-            is_mapped_otherwise: stored.is_some_and(|stored| stored.mapping != link.mapping),
+            needs_conversion: stored.is_some_and(|stored| stored.mapping != link.mapping),
             link,
             writers: Writers::default(),
             objects: None,
@@ -57,8 +57,8 @@ impl Batch {
 
     #[inline]
     pub(super) fn apply(&mut self, transaction: &Transaction<'_>) -> Result<(), Fault> {
-        if self.is_mapped_otherwise && transaction.is_snapshot() {
-            self.is_mapped_otherwise = false;
+        if self.needs_conversion && transaction.is_snapshot() {
+            self.needs_conversion = false;
             if !self.link.mapping.has_indexes {
                 // The copies go first, since one of them may be what refuses a row.
                 indexes::sync(&mut self.link, &[], &[])?;
@@ -87,7 +87,7 @@ impl Batch {
             self.merge_scratch()?;
         }
         self.writers.finish(&mut self.link)?;
-        // What waited for rows rather than for a column, such as a foreign key, may fit by now.
+        // An object of the user's that was set aside for lack of rows, such as a foreign key, may fit by now.
         if self.is_first_of_run || self.objects.is_some() {
             set_aside::restore(&mut self.link)?;
         }
@@ -106,7 +106,7 @@ impl Batch {
     }
 
     fn check_mapping(&self) -> Result<(), Fault> {
-        if self.is_mapped_otherwise { Err(Fault::moved()) } else { Ok(()) }
+        if self.needs_conversion { Err(Fault::moved()) } else { Ok(()) }
     }
 
     fn merge_scratch(&mut self) -> Result<(), Fault> {

@@ -10,7 +10,8 @@ use super::tables::{self, HeldColumn, held_columns};
 use crate::Remedy;
 use crate::error::Fault;
 
-/// A user-defined type maps by its definition, so a source that lacks that may map a column otherwise than it is held.
+/// Refuses a layout in which a column of a user-defined type differs from the replica's. That happens when the source
+/// lacks the type's definition.
 pub(super) fn require_held_types(link: &mut Link, layout: &Layout) -> Result<(), Fault> {
     let is_user_defined = |column: &Column| column.custom_type() == Some(CustomType::UserDefined);
     let columns = layout.source.columns().unwrap_or_default();
@@ -122,7 +123,8 @@ fn drop_column(link: &mut Link, table: &str, column: &str) -> Result<(), Fault> 
     link.run(&format!("ALTER TABLE {} DROP {} CASCADE", link.qualified(table), quoted(column)))
 }
 
-/// Leaves NULL in the column. PostgreSQL retypes none that a view uses, so that one is made anew, at the end.
+/// Changes a column's type, and leaves NULL in it. PostgreSQL refuses that for a column that a view uses, so such a
+/// column is dropped and added again.
 pub(super) fn retype(link: &mut Link, table: &str, field: &Field) -> Result<(), Fault> {
     let alter = format!("ALTER TABLE {}", link.qualified(table));
     let in_place =
@@ -154,7 +156,8 @@ pub(super) fn prepare_merge(
     Ok(())
 }
 
-/// A copy gives rows new rowids. What the user tied to a row follows the source's key, or without one the whole row.
+/// Gives the replica's rows the rowids that they have in `stage`, so that the user's values and references stay with
+/// them when the source has copied the table. Rows are matched by the source's key, or else by all their values.
 fn renumber(
     link: &mut Link,
     layout: &Layout,

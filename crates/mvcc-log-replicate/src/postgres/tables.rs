@@ -63,7 +63,7 @@ pub(super) fn record(
     Ok(link.query_one(&put, &[&layout.name, &name, &sql])?.try_get(0)?)
 }
 
-/// A table that the replica did not make is never dropped.
+/// Drops a table and its record, unless the replica did not make it.
 pub(super) fn drop_table(link: &mut Link, name: &str) -> Result<(), Fault> {
     own_tables::forget_parked(link, name)?;
     let forget = format!("DELETE FROM {} WHERE name = $1", link.qualified(TABLES));

@@ -33,7 +33,7 @@ impl Trial {
         Ok(Self(Connection::open_in_memory()?))
     }
 
-    /// Runs the statements, asks `look`, and takes it all back. The error is SQLite's objection.
+    /// Runs the statements, calls `look`, and rolls back. The error is SQLite's objection.
     pub(super) fn run<T>(
         &self,
         statements: &[&str],
@@ -73,7 +73,7 @@ impl Trial {
             columns: Vec::new(),
             constraints: Vec::new(),
             options: TableOptions { strict_text: None, ..options.clone() },
-            unlike: Vec::new(),
+            incompatible: Vec::new(),
             events: Vec::new(),
         };
         draft.build(columns, constraints, options).map_err(unusable)?;
@@ -162,7 +162,7 @@ struct Draft<'a> {
     options: TableOptions,
     events: Vec<Event>,
     /// The columns, in lower case, that SQLite would compare or compute with otherwise than Turso.
-    unlike: Vec<String>,
+    incompatible: Vec<String>,
 }
 
 impl Draft<'_> {
@@ -224,7 +224,7 @@ impl Draft<'_> {
                 || others.iter().any(is_localised)
                 || is_computed_as_custom
             {
-                self.unlike.push(column.col_name.as_str().to_ascii_lowercase());
+                self.incompatible.push(column.col_name.as_str().to_ascii_lowercase());
             }
             self.fix_type(&mut column, stored);
             let is_stored = stored.is_some();
@@ -279,9 +279,9 @@ impl Draft<'_> {
 
     /// `expression` is the text of the latest clause, if that computes something from the columns.
     fn judge(&self, expression: Option<&str>) -> Result<(), String> {
-        let mut words = words(expression.unwrap_or_default()).into_iter();
-        match words.find(|(kind, word)| *kind != TokenType::TK_STRING && self.unlike.contains(word))
-        {
+        let mut words = words(expression.unwrap_or_default());
+        words.retain(|(kind, _)| *kind != TokenType::TK_STRING);
+        match words.iter().find(|(_, word)| self.incompatible.contains(word)) {
             Some((_, column)) => {
                 Err(format!("SQLite lacks the type or collation of column {column:?}"))
             }

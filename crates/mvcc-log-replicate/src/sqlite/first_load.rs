@@ -12,11 +12,11 @@ use rusqlite::{Connection, ErrorCode};
 /// How long a connection waits for another's lock.
 pub(super) const LOCK_WAIT: Duration = Duration::from_secs(5);
 const LOCK_RETRY: Duration = Duration::from_millis(2);
-/// Stands in the schema from the first commit until the file is in WAL mode, so a crash between them is made up for.
-/// Without it, the mode is the user's choice.
+/// A view that exists from the first commit until the file is in WAL mode, so the next run finishes the switch after
+/// a crash. Once it is gone, the mode is the user's choice.
 const MARK: &str = "_mvcc_log_first_load";
 
-/// Comes before a write transaction. If it says that the file is new, [`mark`] it before the commit.
+/// Sets the page size of a new file, and returns whether the file is new. If so, [`mark`] it before the commit.
 pub(super) fn prepare(db: &Connection) -> rusqlite::Result<bool> {
     if db.query_row("PRAGMA page_count", [], |row| row.get::<_, i64>(0))? > 0 {
         return Ok(false);

@@ -14,7 +14,7 @@ pub(super) fn select_all<'c>(db: &'c Connection, table: &Table) -> Result<Statem
     Ok(db.prepare(&format!("SELECT {rowid}, {} FROM {table} ORDER BY 1", columns.join(", ")))?)
 }
 
-/// SQLite allows the rows that it has passed to be deleted meanwhile.
+/// A cursor over a table. Rows that it has passed may be deleted while it is open.
 pub(super) struct Held<'s>(Rows<'s>);
 
 impl<'s> Held<'s> {

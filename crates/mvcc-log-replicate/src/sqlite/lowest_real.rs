@@ -16,7 +16,7 @@ pub(super) fn is_lowest(value: Value<'_>) -> bool {
     matches!(value, Value::Real(real) if real == LOWEST)
 }
 
-/// For each of these columns, whether a row has the real -2^63 in it. All names are SQL.
+/// For each of these columns, whether a row has the real -2^63 in it. The names are quoted already.
 pub(super) fn held_in(
     db: &Connection,
     table: &str,
@@ -29,7 +29,7 @@ pub(super) fn held_in(
 }
 
 /// Runs `write`, which puts the real -2^63 into these columns. Their names are quoted.
-pub(super) fn keeping(
+pub(super) fn write_as_real(
     db: &Connection,
     table: &str,
     columns: &[&String],

@@ -146,7 +146,7 @@ impl SqliteTarget {
 
     /// Finds the constraint that refused a row. If it is one of the source's, the run starts again without it.
     #[cold]
-    fn explain(&mut self, fault: Fault, is_exact: bool) -> ReplicateError {
+    fn explain(&mut self, fault: Fault, trusts_rows: bool) -> ReplicateError {
         let (Some(session), Some(table), Some(error)) =
             (&self.session, fault.table(), fault.sqlite_error())
         else {
@@ -155,7 +155,7 @@ impl SqliteTarget {
         if let Ok(Some(step)) = additions::remedy_for_users_index(&session.db, table, error) {
             return fault.advise(Remedy::Other(step.into())).about(self);
         }
-        if session.needs_loosening(table, error, is_exact).unwrap_or(false) {
+        if session.needs_loosening(table, error, trusts_rows).unwrap_or(false) {
             self.to_loosen.push(table.to_owned());
             return Fault::new(ErrorKind::Moved, fault.cause())
                 .advise("run again, with the source as a file")
@@ -183,10 +183,10 @@ impl Target for SqliteTarget {
         let applied = self.begin(context).and_then(|(session, _)| session.apply(transaction));
         applied.map_err(|fault| {
             // A snapshot replaces every row, and the source has never checked a new constraint against its old ones.
-            let is_exact = context.is_fresh
+            let trusts_rows = context.is_fresh
                 || transaction.is_snapshot()
                 || !transaction.schema_changes().is_empty();
-            self.explain(fault, is_exact)
+            self.explain(fault, trusts_rows)
         })
     }
 
@@ -194,8 +194,8 @@ impl Target for SqliteTarget {
         self.try_commit(position, context).map_err(|fault| self.explain(fault, context.is_fresh))
     }
 
-    /// A long batch pays by changing a page many times and writing it once. Appends gain nothing that way, and in
-    /// short batches they use the same stretch of WAL again and never outgrow SQLite's cache.
+    /// A batch of appends ends early. Long batches help only where a page changes many times, while short ones reuse
+    /// the same stretch of WAL and never outgrow SQLite's cache.
     #[inline]
     fn is_batch_full(&self) -> bool {
         self.session.as_ref().is_some_and(|session| session.writers.is_appending)

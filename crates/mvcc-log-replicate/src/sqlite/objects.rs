@@ -160,7 +160,7 @@ pub(super) fn edit_schema(db: &Connection, edits: &[Edit]) -> Result<(), Fault> 
     Ok(())
 }
 
-/// SQLite rewrites a statement's first words; the source's are put back.
+/// Creates an object. SQLite rewrites the first words of the statement, so the source's text is put back.
 pub(super) fn create(
     db: &Connection,
     kind: ObjectKind,
@@ -168,7 +168,7 @@ pub(super) fn create(
     sql: &str,
 ) -> Result<(), Fault> {
     db.execute(sql, [])?;
-    // The table has no index, and the new row is among its last.
+    // `sqlite_schema` has no index, and the new row is near its end, so the search starts there.
     let find = "SELECT rowid, tbl_name, sql = ? FROM sqlite_schema WHERE type = ? AND name = ? ORDER BY rowid DESC";
     let (rowid, table_name, is_same) =
         db.query_row(find, [sql, kind.as_str(), name], |row| row.try_into())?;
@@ -178,7 +178,8 @@ pub(super) fn create(
     edit_schema(db, &[Edit { rowid, name: name.to_owned(), table_name, sql: Some(sql.to_owned()) }])
 }
 
-/// Building an index afterwards is faster, but sorts through a temporary file, or all in memory.
+/// Creates indexes before their rows come. Building one afterwards is faster, but its sort would put an encrypted
+/// source's data in a temporary file, or else all in memory.
 pub(super) fn create_indexes_of_empty_tables(
     db: &Connection,
     transaction: &Transaction<'_>,

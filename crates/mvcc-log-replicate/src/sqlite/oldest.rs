@@ -4,7 +4,7 @@ use turso_parser::token::TokenType;
 
 use super::sql::words;
 
-/// Every `jsonb` function is newer too.
+/// The functions that came after 3.40, besides those that start with `jsonb`.
 const NEWER_FUNCTIONS: [&str; 16] = [
     "concat",
     "concat_ws",
@@ -81,7 +81,7 @@ pub(super) fn check(sql: &str) -> Result<(), String> {
                 let Some(Group { function: Some(name), start, arguments }) = open.pop() else {
                     continue;
                 };
-                // The longest that it took is the three words of `ABORT, 'message'`.
+                // SQLite 3.40 takes at most the three tokens of `ABORT, 'message'`.
                 let is_literal = matches!(words[at - 1].0, TokenType::TK_STRING | TokenType::TK_ID);
                 if name == "raise" && arguments > 1 && (at - start > 3 || !is_literal) {
                     return too_new("an expression in RAISE");

@@ -79,7 +79,7 @@ impl SavedRows {
             values.join(", ")
         );
         let lowest = columns.iter().zip(is_lowest).filter_map(|(name, is)| is.then_some(name));
-        lowest_real::keeping(db, table, &Vec::from_iter(lowest), || {
+        lowest_real::write_as_real(db, table, &Vec::from_iter(lowest), || {
             db.execute(&copy, rusqlite::params_from_iter(added))
         })?;
         db.execute_batch(&format!("DROP TABLE {scratch}"))?;

@@ -26,7 +26,7 @@ pub(super) fn apply_snapshot(
     mut tables: Tables<'_>,
     writers: &mut Writers,
     snapshot: &Transaction<'_>,
-    is_confidential: bool,
+    source_is_encrypted: bool,
 ) -> Result<(), Fault> {
     let db = tables.db;
     let is_first = !has_rows(db, "_mvcc_log_state")? && !has_rows(db, "_mvcc_log_catalog")?;
@@ -34,7 +34,7 @@ pub(super) fn apply_snapshot(
     // Rows that differ are deleted and written again, and the source may have numbered them anew.
     tables.additions.watch(db, Rows::Copied)?;
     let events = tables.events;
-    if is_confidential {
+    if source_is_encrypted {
         objects::create_indexes_of_empty_tables(db, snapshot)?;
     }
     // Rows that differ go first, so that the unique values they hold are free for the rows that come.
@@ -180,15 +180,11 @@ fn prune(
         }
         let mut is_held = false;
         if let Some((held, pruner)) = &mut current {
-            merge::meet(
-                held,
-                row.rowid(),
-                row.values().into_iter().flatten(),
-                |verdict, rowid| {
-                    is_held = verdict == Verdict::Same;
-                    pruner.take(verdict, rowid)
-                },
-            )?;
+            let values = row.values().into_iter().flatten();
+            merge::compare_up_to(held, row.rowid(), values, |verdict, rowid| {
+                is_held = verdict == Verdict::Same;
+                pruner.take(verdict, rowid)
+            })?;
         }
         if !is_held {
             pruned.want(row);
@@ -239,7 +235,7 @@ impl<'c> Pruner<'c> {
     }
 
     fn finish(mut self, mut held: Held<'_>, pruned: &mut Pruned) -> Result<(), Fault> {
-        merge::finish(&mut held, |verdict, rowid| self.take(verdict, rowid))?;
+        merge::compare_rest(&mut held, |verdict, rowid| self.take(verdict, rowid))?;
         self.delete_run()?;
         pruned.complete.extend(self.is_complete.then_some(self.table));
         pruned.extra += self.extra;

@@ -153,7 +153,7 @@ impl TableSql {
         })
     }
 
-    /// SQLite's next own rowid is above this, which is never negative.
+    /// The highest rowid that the table has or has counted, and at least 0. SQLite picks its next rowid above it.
     pub(super) fn highest_rowid(&self, db: &Connection) -> Result<i64, Fault> {
         let first = |row: &rusqlite::Row<'_>| row.get::<_, Option<i64>>(0);
         let held = db.prepare_cached(&self.select_highest)?.query_row([], first)?;
@@ -298,7 +298,7 @@ impl Writer<'_> {
             let lowest = names.iter().zip(values).filter(|&(_, value)| is_lowest(value));
             let columns: Vec<_> = lowest.map(|(name, _)| name).collect();
             if !columns.is_empty() {
-                lowest_real::keeping(self.db, table.name(), &columns, || {
+                lowest_real::write_as_real(self.db, table.name(), &columns, || {
                     Lending::execute(&mut self.update, |lending| {
                         bind(lending, 0, table, row, true, &mut false).map(drop)
                     })
@@ -308,7 +308,7 @@ impl Writer<'_> {
         Ok(())
     }
 
-    /// Without an error from SQLite, the statement found no row.
+    /// The fault of a write. `error` is `None` if the statement found no row.
     #[cold]
     fn failure(&self, error: Option<rusqlite::Error>, action: RowAction, rowid: Rowid) -> Fault {
         let verb = if action == RowAction::Delete { "delete or update" } else { action.as_str() };

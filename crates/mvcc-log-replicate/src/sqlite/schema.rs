@@ -309,7 +309,7 @@ fn fits_in_place(
         && trial.run(&[sql], |db| storage(db, new.name())).ok() == Some(storage(db, old.name())?))
 }
 
-/// Looks at what the rows that are left will read as under the new definition.
+/// Checks that a table's remaining rows fit its new definition, and reports the defaults that change under them.
 fn compare_columns(
     old: &SchemaObject,
     new: &SchemaObject,
@@ -331,7 +331,8 @@ fn compare_columns(
     Ok(())
 }
 
-/// The rows that are left have no value from column `first` on, and SQLite reads a few defaults otherwise than Turso.
+/// The remaining rows store no value from column `first` on. Where SQLite would read a default otherwise than Turso,
+/// this writes the value into them.
 fn write_defaults(db: &Connection, first: usize, new: &SchemaObject) -> Result<(), Fault> {
     let table = quoted(new.name());
     for column in &columns_of(new)[first..] {
@@ -345,7 +346,7 @@ fn write_defaults(db: &Connection, first: usize, new: &SchemaObject) -> Result<(
             let held = names.iter().zip(lowest_real::held_in(db, &table, &names)?);
             let mut lowest = Vec::from_iter(held.filter_map(|(name, is)| is.then_some(name)));
             lowest.extend(lowest_real::is_lowest(column.value_in_older_rows()).then_some(&name));
-            lowest_real::keeping(db, new.name(), &lowest, || {
+            lowest_real::write_as_real(db, new.name(), &lowest, || {
                 db.execute(&format!("UPDATE OR FAIL {table} SET {name} = ?"), [value])
             })?;
         }

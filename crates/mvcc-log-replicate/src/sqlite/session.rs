@@ -22,7 +22,7 @@ pub(super) struct Session {
     pub(super) db: Connection,
     pub(super) writers: Writers,
     /// An encrypted source's data must stay out of SQLite's temporary files.
-    is_confidential: bool,
+    source_is_encrypted: bool,
     is_first_load: bool,
     /// Whether this batch has compared the whole schema with the source's, so that it lacks nothing.
     is_complete: bool,
@@ -52,7 +52,7 @@ impl Session {
         Ok(Self {
             db,
             writers: Writers::default(),
-            is_confidential: false,
+            source_is_encrypted: false,
             is_first_load: false,
             is_complete: false,
             additions: Additions::default(),
@@ -62,14 +62,14 @@ impl Session {
     }
 
     pub(super) fn begin_writing(&mut self, context: &Context) -> Result<(), Fault> {
-        self.is_confidential = context.source_is_encrypted;
+        self.source_is_encrypted = context.source_is_encrypted;
         let db = &self.db;
         if db.total_changes() == 0 {
             first_load::finish(db)?;
             self.is_first_load = first_load::prepare(db)?;
             db.execute_batch("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864")?;
             set_cache_len(db, CACHE_LEN)?;
-            if self.is_confidential {
+            if self.source_is_encrypted {
                 db.execute_batch("PRAGMA temp_store = MEMORY")?;
             }
             // The values of a column that has become hidden must not linger in the pages that it frees.
@@ -84,7 +84,7 @@ impl Session {
     pub(super) fn begin_batch(&mut self, to_loosen: &[String]) -> Result<(), Fault> {
         (self.to_loosen, self.is_complete) = (to_loosen.to_vec(), false);
         if self.writers.check_schema(&self.db)? || !to_loosen.is_empty() {
-            self.additions.has_none = false;
+            self.additions.never_had_any = false;
             let (mut tables, _) = self.begin_change()?;
             tables.loosen()?;
             self.additions.bring_back(&self.db)?;
@@ -115,12 +115,12 @@ impl Session {
     }
 
     /// Whether SQLite has refused a row that the source does hold, under a constraint that is the source's too.
-    /// Where the replica may have been written by hand, `is_exact` is false, and a resync has to show that first.
+    /// Without `trusts_rows`, a row that the user wrote may be the cause, which only a resync can rule out.
     pub(super) fn needs_loosening(
         &self,
         table: &str,
         error: &rusqlite::Error,
-        is_exact: bool,
+        trusts_rows: bool,
     ) -> Result<bool, Fault> {
         let key = (ObjectKind::Table, table.to_ascii_lowercase());
         let source_sql = objects::catalog(&self.db)?.remove(&key).and_then(|table| table.sql);
@@ -133,7 +133,7 @@ impl Session {
                 let is_rowid = constraint == ffi::SQLITE_CONSTRAINT_PRIMARYKEY
                     && !self.db.prepare(key_index)?.exists([table])?;
                 let may_clash = source_sql.is_some_and(|sql| loose::may_hold_clashes(&sql));
-                !is_rowid && (is_exact || (is_clash && may_clash))
+                !is_rowid && (trusts_rows || (is_clash && may_clash))
             }
             // A function in an index has failed.
             (ErrorCode::Unknown, _) => {
@@ -173,9 +173,9 @@ impl Session {
 
 impl Steps for Session {
     fn reconcile(&mut self, snapshot: &Transaction<'_>) -> Result<(), Fault> {
-        let is_confidential = self.is_confidential;
+        let source_is_encrypted = self.source_is_encrypted;
         let (tables, writers) = self.begin_change()?;
-        reconcile::apply_snapshot(tables, writers, snapshot, is_confidential)?;
+        reconcile::apply_snapshot(tables, writers, snapshot, source_is_encrypted)?;
         self.additions.bring_back(&self.db)
     }
 
@@ -199,7 +199,7 @@ impl Steps for Session {
         tables.additions.follow_renames(tables.db, transaction)?;
         tables.change(transaction)?;
         self.additions.watch(&self.db, Rows::Same)?;
-        if self.is_confidential {
+        if self.source_is_encrypted {
             objects::create_indexes_of_empty_tables(&self.db, transaction)?;
         }
         Ok(())
@@ -209,8 +209,8 @@ impl Steps for Session {
         self.writers.clear(&self.db)?;
         // The user's additions, early indexes and newly hidden columns change objects that the transaction does not name.
         let was_complete = std::mem::replace(&mut self.is_complete, true)
-            && self.additions.has_none
-            && !self.is_confidential
+            && self.additions.never_had_any
+            && !self.source_is_encrypted
             && transaction.hidden_columns().is_none();
         objects::complete(&self.db, transaction, was_complete, &mut self.events)?;
         self.additions.bring_back(&self.db)

@@ -20,7 +20,7 @@ pub(super) fn set_cache_len(db: &Connection, bytes: usize) -> rusqlite::Result<(
     db.execute_batch(&format!("PRAGMA cache_size = -{}", bytes >> 10))
 }
 
-/// A change may wait until [`finish`](Self::finish), and so may its error.
+/// The writer of all tables. A change may wait until [`finish`](Self::finish), and so may its error.
 #[derive(Default)]
 pub(super) struct Writers {
     tables: Vec<TableSql>,

@@ -1,5 +1,5 @@
 //! A table that the source drops is kept under another name if the user added to it, and takes the place of the
-//! next table that has its name. So all that hangs on it outlives a rebuild, however many transactions that takes.
+//! next table that has its name. So the user's additions outlive a rebuild, however many transactions that takes.
 
 use mvcc_log_cdc::quoted;
 
@@ -28,7 +28,7 @@ pub(in crate::postgres) fn retire(
         return tables::drop_table(link, name);
     }
     own_tables::forget_parked(link, name)?;
-    // Some rebuild by renaming the old table away, creating the new one, copying, and dropping the old one.
+    // Some migrations rebuild by renaming the old table away, creating the new one, copying, and dropping the old one.
     let keep = format!(
         "UPDATE {0} SET name = '{KEPT}' || id || '_table',
              former_name = CASE WHEN former_name = ANY($2) OR former_name IN (SELECT name FROM {0}) THEN former_name ELSE name END
@@ -149,6 +149,7 @@ pub(in crate::postgres) fn report(link: &mut Link) -> Result<(), Fault> {
     Ok(())
 }
 
+/// Replaces the names of kept tables with the names that they will have again.
 fn under_awaited_names(mut addition: Addition, all: &[Kept]) -> Addition {
     for Kept { name, awaited } in all {
         for text in addition.sql.iter_mut().chain([&mut addition.what]) {

@@ -27,7 +27,7 @@ pub(super) enum Type {
     Boolean,
     /// Any value, with its storage class.
     Jsonb,
-    /// What a value means. Unlike the types above, it does not keep how the value was spelled.
+    /// The value is parsed, as a date or as JSON. Unlike the types above, it does not keep how the value was spelled.
     Parsed(Scalar),
     Array(Scalar),
 }

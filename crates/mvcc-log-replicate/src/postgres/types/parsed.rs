@@ -1,4 +1,4 @@
-//! Values for the types that keep a meaning. Each is checked here, so that one that does not fit can be parked.
+//! Values for parsed types, such as dates and JSON. Each is checked here, so that one that does not fit can be parked.
 
 use mvcc_log_cdc::{Value, jsonb_text};
 use serde_json::Value as Json;

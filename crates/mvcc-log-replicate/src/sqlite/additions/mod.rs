@@ -44,7 +44,7 @@ pub(super) struct Additions {
     /// The user's views that worked before this batch changed the schema; `None` if it has not.
     working_views: Option<Vec<String>>,
     /// Whether the user has never added anything, which spares each change of the schema two surveys.
-    pub(super) has_none: bool,
+    pub(super) never_had_any: bool,
     events: Vec<Event>,
 }
 
@@ -55,7 +55,7 @@ impl Additions {
         !self.watched.is_empty()
     }
 
-    /// Comes before any change of the schema, while the catalog still describes it.
+    /// Notes the additions before a change of the schema, while the catalog still describes it.
     pub(super) fn begin_change(&mut self, db: &Connection) -> Result<(), Fault> {
         self.survey(db)?;
         if self.working_views.is_none() {
@@ -206,7 +206,7 @@ impl Additions {
         Ok(())
     }
 
-    /// Comes after a change of the schema, once the catalog describes it. Puts back what fits again.
+    /// Puts back what fits again after a change of the schema. The catalog has to describe the new schema by then.
     pub(super) fn bring_back(&mut self, db: &Connection) -> Result<(), Fault> {
         self.unwatch(db)?;
         if db.table_exists(None, "_mvcc_log_aside")? {
@@ -240,7 +240,7 @@ impl Additions {
         Ok(())
     }
 
-    /// Comes after a source transaction's rows are written.
+    /// Forgets the values whose rows have not come back, once a source transaction's rows are written.
     pub(super) fn end_transaction(&mut self, db: &Connection) -> Result<(), Fault> {
         for (Addition { name, table, sql, .. }, values) in &self.watched {
             if let lost @ 1.. = values.forget_unclaimed(db)? {
@@ -253,7 +253,7 @@ impl Additions {
         Ok(())
     }
 
-    /// Comes before a commit. Says once what is still aside, and which views have stopped working.
+    /// Before a commit, reports once what is still aside, and which views have stopped working.
     pub(super) fn report(&mut self, db: &Connection, events: &mut Vec<Event>) -> Result<(), Fault> {
         events.append(&mut self.events);
         let Some(views) = self.working_views.take() else { return Ok(()) };
@@ -283,7 +283,7 @@ impl Additions {
     /// Lists the additions that are in place. The catalog has to describe the schema.
     fn survey(&mut self, db: &Connection) -> Result<(), Fault> {
         self.in_place.clear();
-        if self.has_none {
+        if self.never_had_any {
             return Ok(());
         }
         self.unwatch(db)?;
@@ -291,7 +291,7 @@ impl Additions {
         if !additions.is_empty() {
             db.execute_batch(CREATE)?;
         }
-        self.has_none = !db.table_exists(None, "_mvcc_log_aside")?;
+        self.never_had_any = !db.table_exists(None, "_mvcc_log_aside")?;
         self.in_place.extend(additions.into_iter().map(|addition| (addition.clone(), addition)));
         Ok(())
     }

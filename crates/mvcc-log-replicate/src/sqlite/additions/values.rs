@@ -54,7 +54,7 @@ impl Values {
         }))
     }
 
-    /// Keeps all the values for the column that `after` describes. `false` if nothing would tell their rows.
+    /// Keeps all the values for the column that `after` describes. `false` if no key can find their rows again.
     pub(super) fn stash(
         &self,
         db: &Connection,
@@ -107,7 +107,7 @@ impl Values {
     }
 
     /// After a source transaction, rows that have not come back are gone. A rebuilt table may be filled only later.
-    /// Returns how many values waited for a primary key in vain.
+    /// Returns how many values are lost because no row has their primary key.
     pub(super) fn forget_unclaimed(&self, db: &Connection) -> Result<i64, Fault> {
         let Self { table, owner, .. } = self;
         if !has_rows(db, &self.name)? {
@@ -122,6 +122,7 @@ impl Values {
         self.forget(db, "1").map(|()| lost)
     }
 
+    /// Numbers sort before text, so `row < ''` picks the values that wait under a rowid.
     fn forget(&self, db: &Connection, condition: &str) -> Result<(), Fault> {
         let sql = format!(
             "DELETE FROM {VALUES} WHERE (table_name, column_name) = ({}) AND {condition}",
