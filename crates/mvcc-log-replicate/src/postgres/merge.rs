@@ -9,12 +9,11 @@ use super::layout::{Layout, PREFIX};
 use super::link::Link;
 use super::own_tables::{self, TABLES};
 
-use super::users::{self, Addition, Part};
+use super::additions::{self, Addition, Part};
 use crate::Remedy;
 use crate::error::Fault;
 
 pub(super) struct Staged {
-    pub(super) source_name: String,
     pub(super) layout: Arc<Layout>,
     pub(super) stage: String,
     /// Whether the stage has all the rows that the table is to have. Otherwise it has its changes, as numbered steps.
@@ -30,20 +29,20 @@ pub(super) struct Merged {
 
 /// Returns the counts of each table.
 pub(super) fn apply(link: &mut Link, all: &[Staged]) -> Result<Vec<Merged>, Fault> {
-    let (mut tied, mut counts) = (Vec::new(), Vec::new());
+    let (mut with_foreign_keys, mut counts) = (Vec::new(), Vec::new());
     for staged in all {
         if staged.is_whole {
             link.run(&format!("ANALYZE {}", staged.stage))?;
         }
         let find = "SELECT FROM pg_constraint WHERE contype = 'f' AND to_regclass($1) IN (conrelid, confrelid)";
-        if link.execute(find, &[&link.qualified(&staged.layout.name)])? > 0 {
-            tied.push(staged);
+        if link.exists(find, &[&link.qualified(&staged.layout.name)])? {
+            with_foreign_keys.push(staged);
         } else {
             counts.extend(apply_together(link, &[staged])?);
         }
     }
-    if !tied.is_empty() {
-        counts.extend(apply_together(link, &tied)?);
+    if !with_foreign_keys.is_empty() {
+        counts.extend(apply_together(link, &with_foreign_keys)?);
     }
     for Staged { stage, is_whole, .. } in all {
         link.run(&format!("{} {stage}", if *is_whole { "DROP TABLE" } else { "TRUNCATE" }))?;
@@ -51,8 +50,9 @@ pub(super) fn apply(link: &mut Link, all: &[Staged]) -> Result<Vec<Merged>, Faul
     Ok(counts)
 }
 
-/// A state that the source committed can still be refused on the way there. A foreign key reacts to a deleted row even
-/// if another takes over its key, and a unique index is checked row by row. Then those are made anew after the statement.
+/// Merges tables in one statement. PostgreSQL may refuse that although its result is valid: a foreign key reacts to a
+/// deleted row even if another takes over its key, and a unique index is checked row by row. Such keys and indexes
+/// are then dropped for the statement, and made anew after it.
 fn apply_together(link: &mut Link, group: &[&Staged]) -> Result<Vec<Merged>, Fault> {
     let mut outcome = link.attempt(|link| write(link, group))?;
     let mut lifted: Vec<Addition> = Vec::new();
@@ -62,7 +62,7 @@ fn apply_together(link: &mut Link, group: &[&Staged]) -> Result<Vec<Merged>, Fau
         }
         let mut more = Vec::new();
         for staged in group {
-            more.extend(users::additions(link, &staged.layout.name, part)?);
+            more.extend(additions::lost_with(link, &staged.layout.name, part)?);
         }
         if more.is_empty() || more.iter().any(|one| one.sql.is_none()) {
             continue;
@@ -70,17 +70,14 @@ fn apply_together(link: &mut Link, group: &[&Staged]) -> Result<Vec<Merged>, Fau
         lifted.retain(|one| more.iter().all(|other| other.sql != one.sql));
         lifted.splice(..0, more);
         outcome = link.attempt(|link| {
-            lifted
-                .iter()
-                .filter_map(|one| one.removal.as_ref())
-                .try_for_each(|sql| link.run(sql))?;
+            additions::remove(link, &lifted)?;
             let counts = write(link, group)?;
             lifted.iter().filter_map(|one| one.sql.as_ref()).try_for_each(|sql| link.run(sql))?;
             Ok(counts)
         })?;
     }
     outcome.map_err(|fault| match group {
-        [only] => fault.in_table(&only.source_name),
+        [only] => fault.in_table(only.layout.source.name()),
         _ => fault,
     })
 }
@@ -95,7 +92,7 @@ fn write(link: &mut Link, group: &[&Staged]) -> Result<Vec<Merged>, Fault> {
     for (row, staged) in rows.iter().zip(group) {
         let count = |at: usize| row.try_get(at).map(i64::cast_unsigned);
         if count(3)? > 0 {
-            return Err(lacking_row().in_table(&staged.source_name));
+            return Err(lacking_row().in_table(staged.layout.source.name()));
         }
         merged.push(Merged { deleted: count(0)?, updated: count(1)?, inserted: count(2)? });
     }

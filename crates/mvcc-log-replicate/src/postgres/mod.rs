@@ -1,5 +1,6 @@
 //! A schema in a PostgreSQL database as a replica.
 
+mod additions;
 mod address;
 mod alter;
 mod certificates;
@@ -22,7 +23,6 @@ mod shape;
 mod tables;
 mod tls;
 mod types;
-mod users;
 
 use std::fmt;
 
@@ -48,8 +48,8 @@ pub(crate) struct PostgresTarget {
     position: Option<Position>,
     /// Our epoch, once it is committed.
     epoch: Option<u64>,
-    /// Whether the stored mapping is not the one that the address asks for.
-    is_mapped_otherwise: bool,
+    /// Whether the address asks for other types or indexes than the replica has, which takes a snapshot.
+    needs_conversion: bool,
     events: Vec<Event>,
 }
 
@@ -61,7 +61,7 @@ impl PostgresTarget {
             batch: None,
             position: None,
             epoch: None,
-            is_mapped_otherwise: false,
+            needs_conversion: false,
             events: Vec::new(),
         }
     }
@@ -95,21 +95,19 @@ impl PostgresTarget {
         if self.epoch.is_none() {
             log_new_epoch(epoch);
         }
-        match (&stored, has_moved(state, self.position)) {
-            (None, false) => own_tables::create(&mut link)?,
-            (None, true) => return Err(Fault::moved()),
-            (Some(stored), false) if stored.needs_upgrade => {
-                let [state, tables] =
-                    [own_tables::STATE, own_tables::TABLES].map(|name| link.qualified(name));
-                formats::upgrade(&mut link, &state, &tables)?
-            }
-            (Some(_), false) => {}
-            (Some(_), true) => {
+        if has_moved(state, self.position) {
+            // The epoch is kept even so, which stops the other replicator from moving it again.
+            if stored.is_some() {
                 own_tables::record_epoch(&mut link, epoch)?;
                 link.run("COMMIT")?;
                 self.epoch = Some(epoch);
-                return Err(Fault::moved());
             }
+            return Err(Fault::moved());
+        }
+        match &stored {
+            None => own_tables::create(&mut link)?,
+            Some(stored) if stored.needs_upgrade => formats::upgrade(&mut link)?,
+            Some(_) => {}
         }
         link.mapping = self.address.mapping(stored.as_ref().map(|stored| &stored.mapping));
         Ok(Batch::new(link, epoch, stored, self.epoch.is_none()))
@@ -120,7 +118,7 @@ impl PostgresTarget {
         let epoch = batch.epoch;
         let (link, events) = batch.commit(position, context)?;
         (self.idle, self.position, self.epoch) = (Some(link), Some(*position), Some(epoch));
-        self.is_mapped_otherwise = false;
+        self.needs_conversion = false;
         self.events.extend(events);
         Ok(())
     }
@@ -131,7 +129,7 @@ impl Target for PostgresTarget {
         self.rollback();
         self.position = None;
         let read = self.with_link(own_tables::read).map_err(|fault| fault.about(&self.address))?;
-        self.is_mapped_otherwise = read
+        self.needs_conversion = read
             .as_ref()
             .is_some_and(|stored| stored.mapping != self.address.mapping(Some(&stored.mapping)));
         let state = read.map(|stored| stored.state);
@@ -155,7 +153,7 @@ impl Target for PostgresTarget {
         TargetProfile {
             can_take_snapshot_back: true,
             keeps_origin: true,
-            needs_snapshot: self.is_mapped_otherwise,
+            needs_snapshot: self.needs_conversion,
             ..TargetProfile::default()
         }
     }

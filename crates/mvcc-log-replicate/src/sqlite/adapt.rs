@@ -13,6 +13,7 @@ use turso_parser::token::TokenType;
 
 use super::oldest;
 use super::spelling::respelled;
+use super::sql::words;
 use crate::error::Fault;
 use crate::{Event, Remedy};
 
@@ -32,7 +33,7 @@ impl Trial {
         Ok(Self(Connection::open_in_memory()?))
     }
 
-    /// Runs the statements, asks `look`, and takes it all back. The error is SQLite's objection.
+    /// Runs the statements, calls `look`, and rolls back. The error is SQLite's objection.
     pub(super) fn run<T>(
         &self,
         statements: &[&str],
@@ -72,7 +73,7 @@ impl Trial {
             columns: Vec::new(),
             constraints: Vec::new(),
             options: TableOptions { strict_text: None, ..options.clone() },
-            unlike: Vec::new(),
+            incompatible: Vec::new(),
             events: Vec::new(),
         };
         draft.build(columns, constraints, options).map_err(unusable)?;
@@ -99,8 +100,8 @@ impl Trial {
     }
 }
 
-/// An index without the clauses that only Turso has.
-pub(super) fn index(object: &SchemaObject) -> Adapted {
+/// The replica's SQL for an index, view or trigger. An index loses the clauses that only Turso has.
+pub(super) fn non_table(object: &SchemaObject) -> Adapted {
     let sql = &respelled(object);
     let mut events = Vec::new();
     if let Ok(mut statement) = parse_statement(sql)
@@ -143,11 +144,8 @@ fn drop_null_orders(
 ) -> bool {
     let dropped = columns.iter_mut().filter_map(|column| column.nulls.take()).count() > 0;
     if dropped {
-        events.push(left_out(
-            object,
-            Some("NULLS FIRST/LAST".into()),
-            "SQLite has no such order in an index".into(),
-        ));
+        let cause = "SQLite has no such order in an index".into();
+        events.push(left_out(object, Some("NULLS FIRST/LAST".into()), cause));
     }
     dropped
 }
@@ -164,7 +162,7 @@ struct Draft<'a> {
     options: TableOptions,
     events: Vec<Event>,
     /// The columns, in lower case, that SQLite would compare or compute with otherwise than Turso.
-    unlike: Vec<String>,
+    incompatible: Vec<String>,
 }
 
 impl Draft<'_> {
@@ -226,7 +224,7 @@ impl Draft<'_> {
                 || others.iter().any(is_localised)
                 || is_computed_as_custom
             {
-                self.unlike.push(column.col_name.as_str().to_ascii_lowercase());
+                self.incompatible.push(column.col_name.as_str().to_ascii_lowercase());
             }
             self.fix_type(&mut column, stored);
             let is_stored = stored.is_some();
@@ -281,11 +279,9 @@ impl Draft<'_> {
 
     /// `expression` is the text of the latest clause, if that computes something from the columns.
     fn judge(&self, expression: Option<&str>) -> Result<(), String> {
-        let words = oldest::words(expression.unwrap_or_default());
-        match words
-            .iter()
-            .find(|(kind, word)| *kind != TokenType::TK_STRING && self.unlike.contains(word))
-        {
+        let mut words = words(expression.unwrap_or_default());
+        words.retain(|(kind, _)| *kind != TokenType::TK_STRING);
+        match words.iter().find(|(_, word)| self.incompatible.contains(word)) {
             Some((_, column)) => {
                 Err(format!("SQLite lacks the type or collation of column {column:?}"))
             }
@@ -323,11 +319,8 @@ impl Draft<'_> {
         let plain = Type { name: name.into(), size: None, array_dimensions: 0 };
         if !declared.to_string().eq_ignore_ascii_case(name) {
             let cause = format!("SQLite would read that type otherwise, so it is {name}");
-            self.events.push(left_out(
-                self.object,
-                Some(format!("{} {declared}", column.col_name)),
-                cause,
-            ));
+            let part = format!("{} {declared}", column.col_name);
+            self.events.push(left_out(self.object, Some(part), cause));
             column.col_type = Some(plain);
         }
     }

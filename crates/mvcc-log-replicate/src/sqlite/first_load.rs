@@ -3,6 +3,7 @@
 //! In WAL mode each page would be on the disk twice. A rollback journal keeps only pages that were there before, and
 //! a new file has none, so the first load uses one. The file goes into WAL mode after its commit.
 
+use std::fs::File;
 use std::io::Read;
 use std::time::{Duration, Instant};
 
@@ -11,11 +12,11 @@ use rusqlite::{Connection, ErrorCode};
 /// How long a connection waits for another's lock.
 pub(super) const LOCK_WAIT: Duration = Duration::from_secs(5);
 const LOCK_RETRY: Duration = Duration::from_millis(2);
-/// Stands in the schema from the first commit until the file is in WAL mode, so a crash between them is made up for.
-/// Without it, the mode is the user's choice.
+/// A view that exists from the first commit until the file is in WAL mode, so the next run finishes the switch after
+/// a crash. Once it is gone, the mode is the user's choice.
 const MARK: &str = "_mvcc_log_first_load";
 
-/// Comes before a write transaction. If it says that the file is new, [`mark`] it before the commit.
+/// Sets the page size of a new file, and returns whether the file is new. If so, [`mark`] it before the commit.
 pub(super) fn prepare(db: &Connection) -> rusqlite::Result<bool> {
     if db.query_row("PRAGMA page_count", [], |row| row.get::<_, i64>(0))? > 0 {
         return Ok(false);
@@ -48,10 +49,10 @@ pub(super) fn finish(db: &Connection) -> rusqlite::Result<()> {
 pub(super) fn is_under_way(db: &Connection) -> rusqlite::Result<bool> {
     // Bytes 16 to 19 of a journal count the pages that the file had before.
     let mut header = [0; 20];
-    let journal = db.path().map(|path| std::fs::File::open(format!("{path}-journal")));
-    let was_read =
-        matches!(journal, Some(Ok(ref file)) if { file }.read_exact(&mut header).is_ok());
-    if !was_read || header[16..] != [0; 4] {
+    let Some(path) = db.path() else { return Ok(false) };
+    let read =
+        File::open(format!("{path}-journal")).and_then(|mut file| file.read_exact(&mut header));
+    if read.is_err() || header[16..] != [0; 4] {
         return Ok(false);
     }
     db.busy_timeout(Duration::ZERO)?;

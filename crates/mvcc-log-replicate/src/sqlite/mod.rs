@@ -45,8 +45,8 @@ use crate::{
     TargetProfile, TargetState,
 };
 
-/// What SQLite adds to a database's name for the files that it keeps beside it.
-const COMPANIONS: [&str; 3] = ["-wal", "-journal", "-shm"];
+/// What SQLite adds to a database's name for the file itself, and for those that it keeps beside it.
+const FILE_SUFFIXES: [&str; 4] = ["", "-wal", "-journal", "-shm"];
 /// The longest chain of symbolic links that SQLite follows.
 const MAX_LINKS: usize = 200;
 
@@ -108,9 +108,9 @@ impl SqliteTarget {
         Ok(state)
     }
 
-    /// The session, inside a write transaction in which this replicator is known to be the current one.
+    /// Opens a write transaction unless one is open, and checks that this replicator is the current one.
     #[inline]
-    fn begin(&mut self, context: &Context) -> Result<&mut Session, Fault> {
+    fn begin(&mut self, context: &Context) -> Result<(&mut Session, &mut Fence), Fault> {
         let session = match self.session.take() {
             Some(session) => session,
             None => Session::open(&self.path, true)?,
@@ -130,23 +130,23 @@ impl SqliteTarget {
             }
             session.begin_batch(&self.to_loosen)?;
         }
-        Ok(session)
+        Ok((session, &mut self.fence))
     }
 
     fn try_commit(&mut self, position: &Position, context: &Context) -> Result<(), Fault> {
-        self.begin(context)?.finish()?;
-        let Some(session) = &mut self.session else { return Ok(()) };
-        self.fence.record(&session.db, position, context)?;
+        let (session, fence) = self.begin(context)?;
+        session.finish()?;
+        fence.record(&session.db, position, context)?;
         session.commit()?;
-        self.fence.confirm();
-        self.fence.position = Some(*position);
+        fence.confirm();
+        fence.position = Some(*position);
         self.to_loosen.clear();
         Ok(())
     }
 
     /// Finds the constraint that refused a row. If it is one of the source's, the run starts again without it.
     #[cold]
-    fn explain(&mut self, fault: Fault, is_exact: bool) -> ReplicateError {
+    fn explain(&mut self, fault: Fault, trusts_rows: bool) -> ReplicateError {
         let (Some(session), Some(table), Some(error)) =
             (&self.session, fault.table(), fault.sqlite_error())
         else {
@@ -155,7 +155,7 @@ impl SqliteTarget {
         if let Ok(Some(step)) = additions::remedy_for_users_index(&session.db, table, error) {
             return fault.advise(Remedy::Other(step.into())).about(self);
         }
-        if session.needs_loosening(table, error, is_exact).unwrap_or(false) {
+        if session.needs_loosening(table, error, trusts_rows).unwrap_or(false) {
             self.to_loosen.push(table.to_owned());
             return Fault::new(ErrorKind::Moved, fault.cause())
                 .advise("run again, with the source as a file")
@@ -180,13 +180,13 @@ impl Target for SqliteTarget {
         transaction: &Transaction<'_>,
         context: &Context,
     ) -> Result<(), ReplicateError> {
-        let applied = self.begin(context).and_then(|session| session.apply(transaction));
+        let applied = self.begin(context).and_then(|(session, _)| session.apply(transaction));
         applied.map_err(|fault| {
             // A snapshot replaces every row, and the source has never checked a new constraint against its old ones.
-            let is_exact = context.is_fresh
+            let trusts_rows = context.is_fresh
                 || transaction.is_snapshot()
                 || !transaction.schema_changes().is_empty();
-            self.explain(fault, is_exact)
+            self.explain(fault, trusts_rows)
         })
     }
 
@@ -194,8 +194,8 @@ impl Target for SqliteTarget {
         self.try_commit(position, context).map_err(|fault| self.explain(fault, context.is_fresh))
     }
 
-    /// A long batch pays by changing a page many times and writing it once. Appends gain nothing that way, and in
-    /// short batches they use the same stretch of WAL again and never outgrow SQLite's cache.
+    /// A batch of appends ends early. Long batches help only where a page changes many times, while short ones reuse
+    /// the same stretch of WAL and never outgrow SQLite's cache.
     #[inline]
     fn is_batch_full(&self) -> bool {
         self.session.as_ref().is_some_and(|session| session.writers.is_appending)
@@ -243,13 +243,14 @@ impl Target for SqliteTarget {
         let follow = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
         let chain = std::iter::successors(Some(self.path.clone()), follow).take(MAX_LINKS);
         let file = chain.last().unwrap_or_default();
-        let companions = COMPANIONS.map(|suffix| {
-            let mut name = file.clone().into_os_string();
-            name.push(suffix);
-            PathBuf::from(name)
-        });
-        [file].into_iter().chain(companions).collect()
+        FILE_SUFFIXES.map(|suffix| with_suffix(&file, suffix)).into()
     }
+}
+
+fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(suffix);
+    name.into()
 }
 
 impl Comparable for SqliteTarget {

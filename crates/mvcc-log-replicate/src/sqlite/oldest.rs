@@ -1,9 +1,10 @@
 //! What SQLite 3.40, which Debian 12 has, cannot read. The SQLite that we link is newer, and so is no judge of that.
 
-use mvcc_log_cdc::sql_tokens;
 use turso_parser::token::TokenType;
 
-/// Every `jsonb` function is newer too.
+use super::sql::words;
+
+/// The functions that came after 3.40, besides those that start with `jsonb`.
 const NEWER_FUNCTIONS: [&str; 16] = [
     "concat",
     "concat_ws",
@@ -36,26 +37,6 @@ struct Group {
     /// The index of the first word inside.
     start: usize,
     arguments: usize,
-}
-
-/// The statement's tokens in lower case and without quotes, apart from white space and comments.
-pub(super) fn words(sql: &str) -> Vec<(TokenType, String)> {
-    let tokens = sql_tokens(sql).filter(|(kind, _)| *kind != TokenType::TK_NONE);
-    tokens.map(|(kind, span)| (kind, unquoted(&sql[span]).to_ascii_lowercase())).collect()
-}
-
-pub(super) fn count(sql: &str, wanted: TokenType) -> usize {
-    sql_tokens(sql).filter(|(kind, _)| *kind == wanted).count()
-}
-
-pub(super) fn unquoted(token: &str) -> String {
-    match token.chars().next().zip(token.get(1..token.len().saturating_sub(1))) {
-        Some(('[', inner)) => inner.to_owned(),
-        Some((quote @ ('"' | '\'' | '`'), inner)) => {
-            inner.replace(&format!("{quote}{quote}"), &quote.to_string())
-        }
-        _ => token.to_owned(),
-    }
 }
 
 /// The error says what in this CREATE statement needs a newer SQLite.
@@ -100,7 +81,7 @@ pub(super) fn check(sql: &str) -> Result<(), String> {
                 let Some(Group { function: Some(name), start, arguments }) = open.pop() else {
                     continue;
                 };
-                // The longest that it took is the three words of `ABORT, 'message'`.
+                // SQLite 3.40 takes at most the three tokens of `ABORT, 'message'`.
                 let is_literal = matches!(words[at - 1].0, TokenType::TK_STRING | TokenType::TK_ID);
                 if name == "raise" && arguments > 1 && (at - start > 3 || !is_literal) {
                     return too_new("an expression in RAISE");

@@ -10,16 +10,16 @@ use super::sql::select;
 use crate::error::Fault;
 
 /// A table's rows and its AUTOINCREMENT counter, while it is made anew.
-pub(super) struct Carried {
+pub(super) struct SavedRows {
     /// A scratch table with the rowid and these many values.
     scratch: String,
     width: usize,
     counter: Option<i64>,
 }
 
-impl Carried {
+impl SavedRows {
     /// Drops the table, having kept its first `width` stored columns. `number` tells several apart.
-    pub(super) fn out_of(
+    pub(super) fn take(
         db: &Connection,
         table: &str,
         width: usize,
@@ -46,7 +46,7 @@ impl Carried {
     }
 
     /// Fills the new table by position. `added` has the values of its further columns.
-    pub(super) fn into(
+    pub(super) fn restore(
         self,
         db: &Connection,
         table: &str,
@@ -79,7 +79,7 @@ impl Carried {
             values.join(", ")
         );
         let lowest = columns.iter().zip(is_lowest).filter_map(|(name, is)| is.then_some(name));
-        lowest_real::keeping(db, table, &Vec::from_iter(lowest), || {
+        lowest_real::write_as_real(db, table, &Vec::from_iter(lowest), || {
             db.execute(&copy, rusqlite::params_from_iter(added))
         })?;
         db.execute_batch(&format!("DROP TABLE {scratch}"))?;
