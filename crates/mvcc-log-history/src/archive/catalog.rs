@@ -39,7 +39,7 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    /// Writes it anew if it lacks enough to be worth that. Less will do at a backup's end.
+    /// Writes the catalog anew if it lacks enough segments. With `is_last`, at a backup's end, their length does not matter.
     pub fn renew(&mut self, archive: &Archive, is_last: bool) -> Result<(), HistoryError> {
         let index = archive.latest()?;
         let len_of = |objects: &[&Listed]| objects.iter().map(|object| object.len).sum::<u64>();

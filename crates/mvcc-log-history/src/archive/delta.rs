@@ -2,9 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use mvcc_log_reader::ReadAt;
-
-use super::{Archive, Image, PageHashes, damaged, segment};
+use super::{Archive, Image, PageHashes, segment};
 use crate::HistoryError;
 
 impl Archive {
@@ -17,16 +15,13 @@ impl Archive {
         mut visit: impl FnMut(u32, &[u8]) -> Result<(), HistoryError>,
     ) -> Result<Image, HistoryError> {
         self.with_generation(to, |index, generation| {
-            let lacking =
-                |what: &str| damaged(self.path(), format!("it lacks {what} of generation {to}"));
-            let recorded = generation.recorded.as_ref().filter(|_| index.has_image(generation));
             let (image, count) =
-                recorded.and_then(|it| it.image).ok_or_else(|| lacking("the pages"))?;
+                index.image_of(generation).ok_or_else(|| self.lacks_part("the pages", to))?;
             let known = from
                 .filter(|from| (image.base..=to).contains(from))
-                .and_then(|from| Some((from, index.get(from)?.recorded.as_ref()?.image?.1)));
+                .and_then(|from| Some((from, index.get(from)?.image()?.1)));
             let (first, skipped) = known.unwrap_or((image.base, 0));
-            let chunks = index.page_chunks(first, generation, count).skip(skipped);
+            let chunks = index.page_chunks(first, to, count).skip(skipped);
             let chunks =
                 Vec::from_iter(chunks.filter(|(_, chunk)| chunk.page_size == image.page_size));
             let mut latest = HashMap::new();
@@ -37,7 +32,7 @@ impl Archive {
             }
             let unknown_from = if known.is_some() { own.page_count() + 1 } else { 1 };
             if !(unknown_from..=image.page_count).all(|number| latest.contains_key(&number)) {
-                return Err(lacking("some pages"));
+                return Err(self.lacks_part("some pages", to));
             }
             let mut wanted = BTreeMap::<usize, Vec<_>>::new();
             for (number, (hash, ordinal, slot)) in latest {
@@ -49,8 +44,9 @@ impl Archive {
                 let ((segment, chunk), page_size) = (chunks[ordinal], image.page_size as usize);
                 let read = || {
                     let object = self.open_object(&segment.object.name)?;
-                    let stored =
-                        segment::read_stored_by(ReadAt::read_only_at, &*object, &chunk.bytes)?;
+                    let stored = segment::read_stored_by(&*object, &chunk.bytes, |stored, at| {
+                        object.read_only_at(stored, at)
+                    })?;
                     segment::unpack(&chunk.bytes, stored, Vec::new())
                 };
                 let bytes = read().map_err(|error| self.unreadable(&segment.object.name, error))?;

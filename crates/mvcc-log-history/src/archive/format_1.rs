@@ -1,21 +1,17 @@
 //! Reads archives of format 1, which have a few files for each generation. Nothing writes them any more.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use mvcc_log_format::{CommitTs, Salt, checksum};
-use mvcc_log_reader::{Frames, Input, Limits, ReadAt};
+use mvcc_log_reader::{Frames, Input, Limits};
 use mvcc_log_store::Listed;
 
 use super::segment::Unreadable;
-use super::{Archive, Archived, Index, Manifest, damaged, file_checksum};
+use super::{Archive, Archived, Index, Manifest, Opened, damaged, file_checksum};
 use crate::HistoryError;
 
 const FORMAT: u32 = 1;
 const MAX_MANIFEST_LEN: usize = 64 * 1024;
-
-/// A file's path for messages, and its bytes.
-type Opened = (PathBuf, Arc<dyn ReadAt>);
 
 /// One of a generation's files in format 1.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -120,12 +116,10 @@ impl Archive {
 
     /// A generation's log, which counts only once its manifest is sealed.
     pub(super) fn open_format_1_log(&self, generation: &Archived) -> Result<Opened, HistoryError> {
-        match generation.end {
-            Some(_) => self.open_part(generation, Part::Log),
-            None => {
-                Ok((self.path().join(Part::Log.name(generation.sequence())), Arc::new(Vec::new())))
-            }
+        if generation.end.is_some() {
+            return self.open_part(generation, Part::Log);
         }
+        Ok((self.path().join(Part::Log.name(generation.sequence())), Arc::new(Vec::new())))
     }
 
     /// A generation's schema, checked against its manifest.

@@ -9,7 +9,7 @@ use crate::Position;
 /// What an archive has of one generation.
 #[derive(Debug, Clone)]
 pub struct Archived {
-    /// Stored as such in format 1, and made up in later ones.
+    /// Format 1 stores this. In later formats it is worked out from the records.
     pub manifest: Manifest,
     /// The salt of its log; stock Turso has none before the first frame.
     pub salt: Option<Salt>,
@@ -25,14 +25,14 @@ pub struct Archived {
     pub(super) sound_from: u64,
     /// The first generation that starts from the same state as this one.
     pub(super) state_since: u64,
-    /// What format 1 lacks.
+    /// Its records; `None` in format 1.
     pub recorded: Option<Recorded>,
 }
 
 /// A generation's records.
 #[derive(Debug, Clone)]
 pub struct Recorded {
-    /// The first.
+    /// The record that begins it.
     pub begin: Begin,
     /// Its schema, which may stand in an earlier generation.
     pub schema: In<Blob>,
@@ -72,6 +72,21 @@ impl Archived {
         self.recorded.as_ref().map(|recorded| &recorded.begin)
     }
 
+    /// Its [`Recorded::image`], whose base may have been pruned or lost since.
+    pub(crate) fn image(&self) -> Option<(Image, usize)> {
+        self.recorded.as_ref()?.image
+    }
+
+    /// Its own chunks of frames. Format 1 has none.
+    pub(crate) fn frames(&self) -> &[In<FrameChunk>] {
+        self.recorded.as_ref().map_or(&[], |recorded| &recorded.frames)
+    }
+
+    /// Its own chunks of pages. Format 1 has none.
+    pub(super) fn pages(&self) -> &[In<PageChunk>] {
+        self.recorded.as_ref().map_or(&[], |recorded| &recorded.pages)
+    }
+
     /// Its timeline, counted from 1.
     pub fn timeline(&self) -> u64 {
         self.begin().and_then(|begin| begin.lineage).map_or(1, |lineage| lineage.timeline)
@@ -83,7 +98,7 @@ impl Archived {
     }
 
     /// See [`Begin::repeats`].
-    pub fn is_repeat(&self) -> bool {
+    pub(crate) fn is_repeat(&self) -> bool {
         self.begin().is_some_and(|begin| begin.repeats.is_some())
     }
 
@@ -140,12 +155,10 @@ impl Archived {
 
     /// The bytes of its frames and pages in the segments that `is_counted`. Format 1 has none there.
     pub fn stored_len_in(&self, is_counted: impl Fn(Numbers) -> bool) -> u64 {
-        let Some(Recorded { frames, pages, .. }) = &self.recorded else { return 0 };
-        let blobs = frames
-            .iter()
-            .map(|(segment, chunk)| (segment, chunk.bytes))
-            .chain(pages.iter().map(|(segment, chunk)| (segment, chunk.bytes)));
-        blobs
+        let frames = self.frames().iter().map(|(segment, chunk)| (segment, chunk.bytes));
+        let pages = self.pages().iter().map(|(segment, chunk)| (segment, chunk.bytes));
+        frames
+            .chain(pages)
             .filter(|(segment, _)| is_counted(segment.contents.label.numbers))
             .map(|(_, blob)| u64::from(blob.stored_len))
             .sum()

@@ -10,7 +10,7 @@ use mvcc_log_store::Store;
 
 use super::{Begin, Index, Label, LogStart, Numbers, Record, SegmentBuilder, Time};
 
-/// Its numbers, which no segment of ours reaches.
+/// The guard's numbers, which no real segment reaches.
 pub(super) const GUARD: Numbers = Numbers { first: 999_999_999_999, last: 999_999_999_999 };
 const TEXT: &str =
     "This archive has format 3. Upgrade mvcc-log to read or continue it. Keep this object.";

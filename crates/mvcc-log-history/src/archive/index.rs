@@ -7,7 +7,7 @@ use std::sync::Arc;
 use mvcc_log_format::{CommitTs, LogHeader, Position as LogPosition, Salt};
 use mvcc_log_store::Listed;
 
-use super::record::{Begin, Head, Lineage, LogStart, Record, Time};
+use super::record::{Begin, Head, Image, Lineage, LogStart, Record, Time};
 use super::segment::{Contents, Label, Numbers};
 use super::stretches::Stretches;
 use super::{Archived, Manifest, Recorded, Seal};
@@ -41,7 +41,7 @@ impl Segment {
     }
 }
 
-/// Something in a segment.
+/// A record or a blob, with the segment that holds it.
 pub type In<T> = (Arc<Segment>, T);
 
 /// An archive as one listing showed it, and the segments that were found since.
@@ -65,7 +65,7 @@ pub struct Index {
     pub file: Option<FileStamp>,
     /// The generation that opens the latest complete base.
     latest_base: Option<u64>,
-    /// That of the last generation that was met.
+    /// The lineage of the last generation that was met.
     pub lineage: Option<Lineage>,
     /// The times for which it knows the database's state.
     pub stretches: Stretches,
@@ -93,7 +93,7 @@ pub(super) fn pruned_to(objects: &[Listed]) -> Option<u64> {
 }
 
 /// The segments among `objects` that are not pruned and that no merged one has replaced, in order.
-pub(crate) fn current_segments(objects: &[Listed]) -> Vec<(Numbers, &Listed)> {
+pub(super) fn current_segments(objects: &[Listed]) -> Vec<(Numbers, &Listed)> {
     let start = pruned_to(objects).unwrap_or(1);
     let all = objects.iter().filter_map(|object| Some((Numbers::parse(&object.name)?, object)));
     let mut all: Vec<_> = all.filter(|(numbers, _)| numbers.last >= start).collect();
@@ -124,6 +124,17 @@ impl Index {
         )
     }
 
+    /// The generations from `first` to `last`, both included.
+    pub(super) fn between(&self, first: u64, last: u64) -> &[Archived] {
+        let later = self.split_at(first).1;
+        &later[..later.partition_point(|generation| generation.sequence() <= last)]
+    }
+
+    /// The generations after this number.
+    pub(crate) fn after(&self, sequence: u64) -> &[Archived] {
+        self.split_at(sequence + 1).1
+    }
+
     /// Every piece of damage, the oldest first.
     pub fn damage(&self) -> impl Iterator<Item = &Damage> {
         self.generations
@@ -134,13 +145,18 @@ impl Index {
 
     /// Whether a generation's page image can be had.
     pub fn has_image(&self, generation: &Archived) -> bool {
-        match &generation.recorded {
+        match generation.recorded {
             None => generation.manifest.base_checksum.is_some(),
-            Some(recorded) => recorded.image.is_some_and(|(image, _)| {
-                (generation.sound_from..=generation.sequence()).contains(&image.base)
-                    && self.get(image.base).is_some()
-            }),
+            Some(_) => self.image_of(generation).is_some(),
         }
+    }
+
+    /// A generation's [`Recorded::image`], if its base is there and no damage lies between the two.
+    pub(crate) fn image_of(&self, generation: &Archived) -> Option<(Image, usize)> {
+        generation.image().filter(|(image, _)| {
+            (generation.sound_from..=generation.sequence()).contains(&image.base)
+                && self.get(image.base).is_some()
+        })
     }
 
     /// The label of the last segment, if that can be read.
@@ -174,18 +190,16 @@ impl Index {
         let starts_anew = |generation: &Archived| {
             generation.damage_before.is_some() || generation.begin().is_some_and(|it| it.is_fresh)
         };
-        match self.damage_at_end {
-            Some(_) => &[],
-            None => {
-                &self.generations[self.generations.iter().rposition(starts_anew).unwrap_or(0)..]
-            }
+        if self.damage_at_end.is_some() {
+            return &[];
         }
+        &self.generations[self.generations.iter().rposition(starts_anew).unwrap_or(0)..]
     }
 
     /// The generation that opens the base which the newest state builds on, or will once its pages are stored.
-    pub fn newest_base(&self) -> Option<u64> {
+    fn newest_base(&self) -> Option<u64> {
         let run = self.sound_run();
-        let image = run.iter().rev().find_map(|generation| generation.recorded.as_ref()?.image);
+        let image = run.iter().rev().find_map(Archived::image);
         image.map(|(image, _)| image.base).or(run.first().map(Archived::sequence))
     }
 
@@ -223,8 +237,7 @@ impl Index {
         };
         let label = &segment.contents.label;
         let fail = |cause: &str| Damage { name: numbers.name(), cause: cause.into() };
-        if self.segments.first().is_some_and(|first| first.contents.label.archive != label.archive)
-        {
+        if self.id().is_some_and(|id| id != label.archive) {
             return self.note(fail("it belongs to another archive"));
         }
         let earlier = self.segments.last().filter(|it| it.numbers().last + 1 == numbers.first);
@@ -245,12 +258,11 @@ impl Index {
         segment: &'a Segment,
     ) -> impl Iterator<Item = &'a Record> + use<'a> {
         let start = self.pruned_to.filter(|&start| segment.numbers().first < start);
-        let is_start = move |record: &Record| matches!(record, Record::Begin(begin) if begin.opens_base == start);
-        segment
-            .contents
-            .records
-            .iter()
-            .skip_while(move |record| start.is_some() && !is_start(record))
+        let is_pruned = move |record: &&Record| match record {
+            Record::Begin(begin) if begin.opens_base == start => false,
+            _ => start.is_some(),
+        };
+        segment.contents.records.iter().skip_while(is_pruned)
     }
 
     /// An index of `objects` that nothing has been added to.
@@ -311,14 +323,6 @@ impl Index {
 
     /// `None` for a record that is out of place.
     fn add_record(&mut self, segment: &Arc<Segment>, record: &Record) -> Option<()> {
-        self.add_to_generations(segment, record)?;
-        if let (None, Some(newest)) = (&self.damage_at_end, self.generations.last()) {
-            self.stretches.add(record, newest);
-        }
-        Some(())
-    }
-
-    fn add_to_generations(&mut self, segment: &Arc<Segment>, record: &Record) -> Option<()> {
         match record {
             Record::Begin(begin) => {
                 self.last_sequence = self.last_sequence.max(begin.sequence);
@@ -327,13 +331,18 @@ impl Index {
             Record::Seen(seen) => self.file = seen.file.or(self.file),
             _ => {}
         }
-        match record {
-            // After damage, nothing makes sense before the next base.
-            Record::Begin(begin) if begin.opens_base.is_some() || self.damage_at_end.is_none() => {
-                return self.begin(segment, begin);
-            }
-            _ if self.damage_at_end.is_some() => return Some(()),
-            _ => {}
+        // After damage, nothing makes sense before the next base.
+        let opens_base = matches!(record, Record::Begin(Begin { opens_base: Some(_), .. }));
+        if self.damage_at_end.is_none() || opens_base {
+            self.add_to_generations(segment, record)?;
+            self.stretches.add(record, self.generations.last()?);
+        }
+        Some(())
+    }
+
+    fn add_to_generations(&mut self, segment: &Arc<Segment>, record: &Record) -> Option<()> {
+        if let Record::Begin(begin) = record {
+            return self.begin(segment, begin);
         }
         let (newest, earlier) = self.generations.split_last_mut()?;
         let recorded = newest.recorded.as_mut()?;

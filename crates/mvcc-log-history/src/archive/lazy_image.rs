@@ -6,12 +6,12 @@ use std::sync::{Arc, Mutex};
 
 use mvcc_log_reader::ReadAt;
 
-use super::{Archive, Archived, Blob, Image, In, Index, PageChunk, damaged, segment};
+use super::{Archive, Archived, Blob, Image, In, Index, Opened, PageChunk, damaged, segment};
 use crate::spool::Spool;
 use crate::temporary::{Temporary, WriteAt};
 use crate::{HistoryError, HistoryOptions, Snapshot, lock};
 
-/// Stands for the chunk of a page that none has.
+/// The ordinal for a page that is in no chunk.
 const NOWHERE: u32 = u32::MAX;
 /// The most that one request fetches for a scan.
 const MAX_RUN_LEN: u64 = 4 << 20;
@@ -22,8 +22,8 @@ struct LazyImage {
     image: Image,
     /// For each page, its chunk's ordinal since the base, and its place in that chunk. Merging changes neither.
     places: Vec<(u32, u32)>,
-    /// The checksum of each chunk, by which it is known again.
-    checksums: Vec<u32>,
+    /// By ordinal.
+    chunks: Vec<ChunkId>,
     fetched: Mutex<Fetched>,
 }
 
@@ -38,7 +38,7 @@ struct Fetched {
 impl Archive {
     /// The contents that a generation starts from. Its pages are fetched and checked as they are read, which fails
     /// once the generation is pruned.
-    pub fn lazy_snapshot(
+    pub(crate) fn lazy_snapshot(
         &self,
         sequence: u64,
         options: &HistoryOptions,
@@ -46,27 +46,34 @@ impl Archive {
         self.snapshot_of(self.lazy_image(sequence)?, sequence, options)
     }
 
-    pub(crate) fn lazy_image(
-        &self,
-        sequence: u64,
-    ) -> Result<(std::path::PathBuf, Arc<dyn ReadAt>), HistoryError> {
+    pub(crate) fn lazy_image(&self, sequence: u64) -> Result<Opened, HistoryError> {
         match self.with_generation(sequence, |index, it| LazyImage::of(self, index, it))? {
             None => self.open_image(sequence),
-            Some(image) => {
-                Ok((self.path().join(format!("generation {sequence}")), Arc::new(image)))
-            }
+            Some(image) => Ok((self.path_of(sequence), Arc::new(image))),
         }
     }
 }
 
-fn chunks_of<'i>(
-    index: &'i Index,
-    generation: &Archived,
-) -> Option<(Image, Vec<&'i In<PageChunk>>)> {
-    let (image, own) =
-        generation.recorded.as_ref()?.image.filter(|_| index.has_image(generation))?;
-    let chunks = index.page_chunks(image.base, generation, own);
-    Some((image, chunks.filter(|(_, chunk)| chunk.page_size == image.page_size).collect()))
+/// Finds a chunk again in a later index, in which merging may have moved it to another segment.
+struct ChunkId {
+    sequence: u64,
+    /// Its place among that generation's chunks of pages.
+    place: usize,
+    checksum: u32,
+}
+
+impl ChunkId {
+    fn all_of(generation: &Archived, page_size: u32) -> impl Iterator<Item = Self> {
+        let (sequence, chunks) = (generation.sequence(), generation.pages().iter().enumerate());
+        chunks.filter(move |(_, (_, chunk))| chunk.page_size == page_size).map(
+            move |(place, (_, chunk))| Self { sequence, place, checksum: chunk.bytes.checksum },
+        )
+    }
+
+    fn find<'i>(&self, index: &'i Index) -> Option<&'i In<PageChunk>> {
+        let found = index.get(self.sequence)?.pages().get(self.place);
+        found.filter(|(_, chunk)| chunk.bytes.checksum == self.checksum)
+    }
 }
 
 impl LazyImage {
@@ -76,7 +83,7 @@ impl LazyImage {
         index: &Index,
         generation: &Archived,
     ) -> Result<Option<Self>, HistoryError> {
-        let Some((image, chunks)) = chunks_of(index, generation) else { return Ok(None) };
+        let Some((image, chunks)) = index.image_chunks(generation) else { return Ok(None) };
         let count_in = |chunk: &PageChunk| chunk.bytes.len / chunk.page_size;
         if !(512..=65_536).contains(&image.page_size)
             || u64::from(image.page_count)
@@ -111,13 +118,15 @@ impl LazyImage {
         if places.iter().any(|place| place.0 == NOWHERE) {
             return Ok(None);
         }
+        let generations = index.between(image.base, generation.sequence()).iter();
+        let ids = generations.flat_map(|it| ChunkId::all_of(it, image.page_size));
         let file = Temporary::new(archive.store.is_sealed()).map_err(Spool::failed)?;
         Ok(Some(Self {
             archive: archive.clone(),
             sequence: generation.sequence(),
             image,
             places,
-            checksums: chunks.iter().map(|(_, chunk)| chunk.bytes.checksum).collect(),
+            chunks: ids.take(chunks.len()).collect(),
             fetched: Mutex::new(Fetched { file, offsets: vec![None; chunks.len()] }),
         }))
     }
@@ -126,21 +135,16 @@ impl LazyImage {
     fn fetch(&self, wanted: Range<usize>) -> Result<Vec<Vec<u8>>, HistoryError> {
         let Self { archive, sequence, .. } = self;
         archive.with_generation(*sequence, |index, generation| {
-            let all = chunks_of(index, generation).map(|(_, all)| all).unwrap_or_default();
-            let known =
-                |at: usize| all.get(at).filter(|it| it.1.bytes.checksum == self.checksums[at]);
-            let (segment, first) =
-                known(wanted.start).ok_or_else(|| match index.damage().next() {
-                    Some(damage) => archive.explain(damage),
-                    None => HistoryError::gap(
-                        archive.path(),
-                        format!("the pages of generation {sequence} were pruned"),
-                    ),
-                })?;
+            let mut chunks = self.chunks[wanted.clone()].iter().map_while(|id| id.find(index));
+            let Some((segment, first)) = chunks.next().filter(|_| index.has_image(generation))
+            else {
+                let cause = format!("the pages of generation {sequence} were pruned");
+                return Err(archive.damage_or_gap(index, cause));
+            };
             let (start, mut blobs) = (first.bytes.at, vec![first.bytes]);
             let end_of = |blob: &Blob| blob.at.saturating_add(blob.stored_len.into());
             let mut end = end_of(&first.bytes);
-            for (other, chunk) in wanted.clone().skip(1).map_while(known) {
+            for (other, chunk) in chunks {
                 let is_next = Arc::ptr_eq(other, segment) && chunk.bytes.at == end;
                 if !is_next || end_of(&chunk.bytes) - start > MAX_RUN_LEN {
                     break;
@@ -152,9 +156,9 @@ impl LazyImage {
                 let object = archive.open_object(&segment.object.name)?;
                 let mut run = vec![0; (end - start).min(segment::MAX_BLOB_LEN as u64) as usize];
                 object.read_only_at(&mut run, start)?;
-                let cut = |_: &_, stored: &mut [u8], at: u64| run.read_fully_at(stored, at - start);
+                let cut = |stored: &mut [u8], at: u64| run.read_fully_at(stored, at - start);
                 let unpack = |blob| {
-                    segment::unpack(blob, segment::read_stored_by(cut, &*object, blob)?, Vec::new())
+                    segment::unpack(blob, segment::read_stored_by(&*object, blob, cut)?, Vec::new())
                 };
                 blobs.iter().map(unpack).collect::<Result<_, _>>()
             };
@@ -162,7 +166,7 @@ impl LazyImage {
         })
     }
 
-    /// Returns where the chunk is in the file. A scan gets half as many more as it has just read in a row.
+    /// Fetches a chunk, and returns where it is in the file. A scan reads ahead by half of the run that it has behind it.
     fn store(&self, ordinal: usize, fetched: &mut Fetched) -> Result<u64, HistoryError> {
         let (before, from_it) = fetched.offsets.split_at(ordinal);
         let behind = before.iter().rev().take_while(|it| it.is_some()).count();

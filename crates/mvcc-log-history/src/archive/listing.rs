@@ -81,7 +81,7 @@ impl Archive {
         }
     }
 
-    /// The same from the segments themselves, and not from their catalog.
+    /// Like [`refresh`](Self::refresh), but reads the segments themselves and not their catalog.
     pub fn reread(&self) -> Result<Arc<Index>, HistoryError> {
         let mut known = self.known();
         if std::mem::take(&mut known.trusts_catalog) {
@@ -136,13 +136,13 @@ impl Archive {
         Ok(end != known_end && !Arc::ptr_eq(&self.refresh()?, &index))
     }
 
-    /// The objects that hold history have a number as their name. The others are a writer's notes.
+    /// The objects that hold history, after this name.
     fn list_after(&self, after: &str) -> Result<Vec<Listed>, HistoryError> {
         let mut objects = self.store.list_after(after).map_err(HistoryError::io(self.path()))?;
         if objects.iter().any(|object| super::is_keys(&object.name)) {
             return Err(super::needs_key(self.path()));
         }
-        objects.retain(|object| object.name.starts_with(|first: char| first.is_ascii_digit()));
+        objects.retain(|object| super::is_numbered(&object.name));
         Ok(objects)
     }
 
@@ -192,18 +192,15 @@ impl Archive {
         if earlier.is_none() && current.len() >= MIN_SEGMENTS && self.known().trusts_catalog {
             let (mut copies, _) = self.read_catalog();
             // The last segment is read, and shows by its label whether the copies are of this archive.
-            current.last().map(|(_, last)| copies.remove(last));
+            copies.remove(current[current.len() - 1].1);
             let index = self.index_of(objects, None, copies.iter().collect())?;
             if index.damage().next().is_none() {
                 return Ok(index);
             }
         }
         let segments = earlier.iter().flat_map(|earlier| &earlier.segments);
-        self.index_of(
-            objects,
-            earlier,
-            segments.map(|segment| (&segment.object, segment)).collect(),
-        )
+        let known = segments.map(|segment| (&segment.object, segment));
+        self.index_of(objects, earlier, known.collect())
     }
 
     fn index_of(

@@ -8,23 +8,21 @@ use std::sync::{Arc, Mutex};
 use mvcc_log_format::{LogHeader, Salt};
 use mvcc_log_reader::{Input, LogEnd, ReadAt, Reader, ReaderOptions};
 
-use super::{Archive, Archived, FrameChunk, In, Index, Time, damaged};
+use super::{Archive, Archived, FrameChunk, In, Index, Opened, Time, damaged};
 use crate::schema::SchemaEdit;
 use crate::{HistoryError, SchemaEntry, lock};
 
-/// A reader and the thread that verifies ahead of it are each in a chunk, or between two.
+/// Enough for a reader and the thread that verifies ahead of it, each of which may straddle two chunks.
 const KEPT_CHUNKS: usize = 4;
-
-type Log = (PathBuf, Arc<dyn ReadAt>);
 
 impl Archive {
     /// A generation's log, and a path for messages. That of the newest one grows with the index.
-    pub fn open_log(&self, sequence: u64) -> Result<Log, HistoryError> {
+    pub fn open_log(&self, sequence: u64) -> Result<Opened, HistoryError> {
         self.with_generation(sequence, |_, generation| match &generation.recorded {
             None => self.open_format_1_log(generation),
             Some(_) => {
                 let log = RecordedLog { archive: self.clone(), sequence, chunks: Mutex::default() };
-                Ok((self.path().join(format!("generation {sequence}")), Arc::new(log) as _))
+                Ok((self.path_of(sequence), Arc::new(log) as _))
             }
         })
     }
@@ -49,7 +47,7 @@ impl Archive {
     }
 
     /// The schema that a generation starts from, as a log of one frame.
-    pub(crate) fn schema_log(&self, sequence: u64) -> Result<Log, HistoryError> {
+    pub(crate) fn schema_log(&self, sequence: u64) -> Result<Opened, HistoryError> {
         self.with_generation(sequence, |_, generation| {
             let Some(recorded) = &generation.recorded else {
                 return self.open_format_1_schema(generation);
@@ -110,7 +108,7 @@ pub fn encode_time(end: u64, time: Time, out: &mut Vec<u8>) {
 }
 
 /// Reads [`Commits::times`](super::Commits::times).
-pub(crate) fn decode_times(bytes: &[u8]) -> impl Iterator<Item = (u64, Time)> {
+fn decode_times(bytes: &[u8]) -> impl Iterator<Item = (u64, Time)> {
     let pairs = bytes.as_chunks::<8>().0.as_chunks::<2>().0.iter();
     pairs.map(|&[end, time]| (u64::from_le_bytes(end), Time(u64::from_le_bytes(time))))
 }
@@ -139,9 +137,12 @@ impl Index {
 struct RecordedLog {
     archive: Archive,
     sequence: u64,
-    /// The latest chunks that were read, each with its offset and checksum.
-    chunks: Mutex<VecDeque<(u64, u32, Vec<u8>)>>,
+    /// The chunks that were read last, the latest first.
+    chunks: Mutex<VecDeque<(ChunkId, Vec<u8>)>>,
 }
+
+/// A chunk's offset in its log, and its checksum.
+type ChunkId = (u64, u32);
 
 impl RecordedLog {
     fn read(
@@ -156,12 +157,7 @@ impl RecordedLog {
             return Ok(0);
         };
         let mut chunks = index.chunks_of(generation);
-        let lacking = || {
-            damaged(
-                self.archive.path(),
-                format!("it lacks the start of the log of generation {}", self.sequence),
-            )
-        };
+        let lacking = || self.archive.lacks_part("the start of the log", self.sequence);
         if offset < LogHeader::LEN as u64 {
             let header = chunks.next().ok_or_else(lacking)?.1.header().encode();
             return Ok((&header[offset as usize..]).read(buffer).unwrap_or(0));
@@ -173,17 +169,16 @@ impl RecordedLog {
             })
             .ok_or_else(lacking)?;
         let mut kept = lock(&self.chunks);
-        let is_it =
-            |&(at, sum, _): &(u64, u32, Vec<u8>)| (at, sum) == (chunk.offset, chunk.bytes.checksum);
-        if !kept.iter().any(is_it) {
-            kept.truncate(KEPT_CHUNKS - 1);
-            kept.push_front((
-                chunk.offset,
-                chunk.bytes.checksum,
-                self.archive.read_blob(segment, &chunk.bytes)?,
-            ));
-        }
-        let bytes = kept.iter().find(|kept| is_it(kept)).map_or(&[][..], |(_, _, bytes)| bytes);
+        let id = (chunk.offset, chunk.bytes.checksum);
+        let place = match kept.iter().position(|(known, _)| *known == id) {
+            Some(place) => place,
+            None => {
+                kept.truncate(KEPT_CHUNKS - 1);
+                kept.push_front((id, self.archive.read_blob(segment, &chunk.bytes)?));
+                0
+            }
+        };
+        let (_, bytes) = &kept[place];
         let bytes = bytes
             .get((offset - chunk.offset) as usize..)
             .filter(|bytes| !bytes.is_empty())

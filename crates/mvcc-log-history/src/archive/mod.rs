@@ -25,7 +25,7 @@ mod stretches;
 mod times;
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use mvcc_log_crypto::Key;
@@ -49,7 +49,8 @@ pub use self::record::{
     Begin, Blob, Commits, Fork, FrameChunk, Head, Image, Lineage, LogStart, PageChunk, Record,
     Seen, Time,
 };
-pub use self::sealed::{Sealed, is_keys, needs_key};
+use self::sealed::needs_key;
+pub use self::sealed::{Sealed, is_keys};
 use self::segment::Unreadable;
 pub use self::segment::{
     CHUNK_LEN, Contents, FORMAT, Label, Numbers, PAGE_CHUNK_LEN, SegmentBuilder,
@@ -60,6 +61,9 @@ use crate::{ErrorKind, HistoryError};
 
 /// How often a read starts again because a writer merged away what it was about to read.
 const ATTEMPTS: u32 = 8;
+
+/// A file's path for messages, and its bytes.
+type Opened = (PathBuf, Arc<dyn ReadAt>);
 
 /// An archive, for reading. Clones share what has been read of it.
 #[derive(Clone)]
@@ -123,7 +127,7 @@ impl Archive {
         Self::open_trusting(location, key, false)
     }
 
-    /// With `trusts_catalog`, that stands in for the contents of a remote archive's segments.
+    /// With `trusts_catalog`, a remote archive's index is built from its catalog, which saves a request for each segment.
     pub(crate) fn open_trusting(
         location: &Path,
         key: Option<&Key>,
@@ -131,11 +135,8 @@ impl Archive {
     ) -> Result<Self, HistoryError> {
         if location.is_file() {
             let cause = "this is a file, and an archive is a folder";
-            return Err(HistoryError::unsupported(
-                location,
-                cause,
-                "give the folder that it was backed up to",
-            ));
+            let remedy = "give the folder that it was backed up to";
+            return Err(HistoryError::unsupported(location, cause, remedy));
         }
         let archive = Self::at(&Location::parse(location)?, key)?;
         archive.listing.trust_catalog(trusts_catalog && archive.is_remote());
@@ -191,10 +192,7 @@ impl Archive {
                 outcome => return outcome,
             }
         }
-        let damage = index.damage().next().map(|damage| self.explain(damage));
-        Err(damage.unwrap_or_else(|| {
-            HistoryError::gap(self.path(), format!("generation {sequence} was pruned"))
-        }))
+        Err(self.damage_or_gap(&index, format!("generation {sequence} was pruned")))
     }
 
     /// A whole segment, every part of which is checked.
@@ -227,6 +225,7 @@ impl Archive {
         self.read_blob_reusing(segment, blob, Vec::new())
     }
 
+    /// Decompresses into the room of `spare`.
     fn read_blob_reusing(
         &self,
         segment: &Segment,
@@ -286,6 +285,24 @@ impl Archive {
         damaged(&self.path().join(&damage.name), &damage.cause)
     }
 
+    /// The error for something that `index` lacks. Damage, if there is any, is the likelier cause.
+    fn damage_or_gap(&self, index: &Index, cause: String) -> HistoryError {
+        index.damage().next().map_or_else(|| self.gap(cause), |damage| self.explain(damage))
+    }
+
+    pub(crate) fn gap(&self, cause: impl std::fmt::Display) -> HistoryError {
+        HistoryError::gap(self.path(), cause)
+    }
+
+    fn lacks_part(&self, part: &str, sequence: u64) -> HistoryError {
+        damaged(self.path(), format!("it lacks {part} of generation {sequence}"))
+    }
+
+    /// What messages call a generation's log or image, which is no single object.
+    fn path_of(&self, sequence: u64) -> PathBuf {
+        self.path().join(format!("generation {sequence}"))
+    }
+
     fn cache(&self) -> MutexGuard<'_, Cache> {
         crate::lock(&self.cache)
     }
@@ -296,6 +313,11 @@ impl Index {
     pub fn is_empty(&self) -> bool {
         self.generations.is_empty() && self.damage_at_end.is_none() && self.last_segment == 0
     }
+}
+
+/// The objects that hold history have a number as their name. The others are a writer's notes.
+fn is_numbered(name: &str) -> bool {
+    name.starts_with(|first: char| first.is_ascii_digit())
 }
 
 /// Whether an object was gone when it was to be read.

@@ -1,14 +1,14 @@
 //! An archived generation's page image.
 
 use std::io;
-use std::path::PathBuf;
+
 use std::sync::{Arc, mpsc};
 
 use mvcc_log_crypto::PageDigester;
 use mvcc_log_reader::{ReadAt, ReaderOptions};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Archive, Archived, Image, In, Index, PageChunk, Record, Segment, damaged};
+use super::{Archive, Archived, Image, In, Index, Opened, PageChunk, Record, Segment, damaged};
 use crate::database::PageNumbers;
 use crate::spool::Spool;
 use crate::temporary::{Temporary, WriteAt};
@@ -16,9 +16,9 @@ use crate::{DatabaseImage, HistoryError, HistoryOptions, Snapshot};
 
 /// A page's number and hash.
 const ENTRY_LEN: usize = 12;
-/// Stands for the hash of a page that is there. No page has it, but by the chance of any collision.
+/// Marks a page that the archive has, but whose hash is not known.
 const UNKNOWN_HASH: u64 = 1;
-/// Linux caches a file in pieces as long as its writes. In a megabyte, a later change to one page is much slower.
+/// Linux caches a file in pieces as long as its writes, and a later change to one page of a long piece is slow.
 const WRITE_LEN: usize = 64 << 10;
 
 /// A chunk's pages, with the number and hash of each.
@@ -44,16 +44,15 @@ impl PageChunk {
 }
 
 impl Pages {
-    /// Those with consecutive numbers, and the first of these.
+    /// Each run of pages with consecutive numbers, and its first number.
     fn runs(&self) -> impl Iterator<Item = (u32, &[u8])> {
         let mut rest = &self.bytes[..];
-        self.entries.chunk_by(|before, after| before.0.checked_add(1) == Some(after.0)).map(
-            move |run| {
-                let pages;
-                (pages, rest) = rest.split_at(run.len() * self.page_size);
-                (run[0].0, pages)
-            },
-        )
+        let runs = self.entries.chunk_by(|before, after| before.0.checked_add(1) == Some(after.0));
+        runs.map(move |run| {
+            let pages;
+            (pages, rest) = rest.split_at(run.len() * self.page_size);
+            (run[0].0, pages)
+        })
     }
 }
 
@@ -92,7 +91,7 @@ impl PageHashes {
 
     /// Whether the page with this hash is the one that the archive has under this number.
     pub fn has(&self, number: u32, hash: u64) -> bool {
-        self.hashes.get(number as usize - 1) == Some(&hash)
+        self.get(number) == Some(hash)
     }
 
     /// The hash of a page that is there.
@@ -108,7 +107,7 @@ impl PageHashes {
 
     /// Whether the archive is known to have another page under this number than the one with this hash.
     pub fn has_other(&self, number: u32, hash: u64) -> bool {
-        self.hashes.get(number as usize - 1).is_some_and(|&own| own > UNKNOWN_HASH && own != hash)
+        self.get(number).is_some_and(|own| own > UNKNOWN_HASH && own != hash)
     }
 
     /// Notes a page, and appends its entry to a [`PageChunk::list`].
@@ -156,37 +155,36 @@ impl PageHashes {
 }
 
 impl Index {
-    /// The page chunks from generation `first` on, up to so many of those of `last`.
+    /// The page chunks of the generations from `first` to `last`, with only the first `of_last` chunks of the last.
     pub(super) fn page_chunks(
         &self,
         first: u64,
-        last: &Archived,
-        own: usize,
-    ) -> impl Iterator<Item = &In<PageChunk>> + use<'_> {
-        let last = last.sequence();
-        let generations = self
-            .split_at(first)
-            .1
-            .iter()
-            .take_while(move |generation| generation.sequence() <= last);
-        generations.filter_map(|generation| generation.recorded.as_ref()).flat_map(
-            move |recorded| {
-                recorded.pages.iter().take(if recorded.begin.sequence == last {
-                    own
-                } else {
-                    usize::MAX
-                })
-            },
-        )
+        last: u64,
+        of_last: usize,
+    ) -> impl Iterator<Item = &In<PageChunk>> {
+        self.between(first, last).iter().flat_map(move |generation| {
+            let count = if generation.sequence() == last { of_last } else { usize::MAX };
+            generation.pages().iter().take(count)
+        })
+    }
+
+    /// A generation's image and the chunks that make it up. A later chunk's page replaces an earlier one's.
+    pub(super) fn image_chunks(
+        &self,
+        generation: &Archived,
+    ) -> Option<(Image, Vec<&In<PageChunk>>)> {
+        let (image, own) = self.image_of(generation)?;
+        let chunks = self.page_chunks(image.base, generation.sequence(), own);
+        Some((image, chunks.filter(|(_, chunk)| chunk.page_size == image.page_size).collect()))
     }
 }
 
 impl Archive {
     /// The pages that the newest generation has so far, from the base that generation `base` opens.
     pub fn page_hashes(&self, base: u64, newest: u64) -> Result<PageHashes, HistoryError> {
-        self.with_generation(newest, |index, generation| {
+        self.with_generation(newest, |index, _| {
             let mut hashes = PageHashes::default();
-            for (segment, chunk) in index.page_chunks(base, generation, usize::MAX) {
+            for (segment, chunk) in index.page_chunks(base, newest, usize::MAX) {
                 for (number, hash) in self.entries(segment, chunk)? {
                     hashes
                         .set(number, chunk.page_size as usize, hash)
@@ -210,10 +208,8 @@ impl Archive {
             || entries.iter().any(|&(number, _)| number == 0)
             || chunk.run_from.is_some_and(|first| PageChunk::run_in(&list) != Some(first))
         {
-            return Err(damaged(
-                &self.path().join(&segment.object.name),
-                "a list does not fit its pages",
-            ));
+            let path = self.path().join(&segment.object.name);
+            return Err(damaged(&path, "a list does not fit its pages"));
         }
         Ok(entries)
     }
@@ -224,18 +220,14 @@ impl Archive {
         (segment, chunk): &In<PageChunk>,
         spare: Vec<u8>,
     ) -> Result<Pages, HistoryError> {
-        let (entries, bytes) =
-            (self.entries(segment, chunk)?, self.read_blob_reusing(segment, &chunk.bytes, spare)?);
+        let entries = self.entries(segment, chunk)?;
+        let bytes = self.read_blob_reusing(segment, &chunk.bytes, spare)?;
         let page_size = chunk.page_size as usize;
-        if let Some(((number, _), _)) = entries
-            .iter()
-            .zip(bytes.chunks_exact(page_size))
-            .find(|((_, hash), page)| !chunk.is_keyed && plain_hash(page) != *hash)
-        {
-            return Err(damaged(
-                &self.path().join(&segment.object.name),
-                format!("page {number} does not have its hash"),
-            ));
+        for (&(number, hash), page) in entries.iter().zip(bytes.chunks_exact(page_size)) {
+            if !chunk.is_keyed && plain_hash(page) != hash {
+                let path = self.path().join(&segment.object.name);
+                return Err(damaged(&path, format!("page {number} does not have its hash")));
+            }
         }
         Ok(Pages { page_size, entries, bytes })
     }
@@ -249,13 +241,13 @@ impl Archive {
         let ((give, taken), (give_back, spares)) = (mpsc::sync_channel(1), mpsc::channel());
         std::thread::scope(|scope| {
             let read = move || {
-                let mut read = chunks
-                    .map(|chunk| self.read_pages(chunk, spares.try_recv().unwrap_or_default()));
-                // After an error nobody takes any more.
-                read.all(|pages| {
-                    let is_ok = pages.is_ok();
-                    give.send(pages).is_ok() && is_ok
-                })
+                for chunk in chunks {
+                    let pages = self.read_pages(chunk, spares.try_recv().unwrap_or_default());
+                    let has_failed = pages.is_err();
+                    if give.send(pages).is_err() || has_failed {
+                        break;
+                    }
+                }
             };
             std::thread::Builder::new()
                 .spawn_scoped(scope, read)
@@ -277,44 +269,34 @@ impl Archive {
         // Merging keeps page chunks as they are, so after an interruption those that are done can be skipped.
         let (mut done, mut written, mut done_from) = (0, PageNumbers::default(), None);
         self.with_generation(sequence, |index, generation| {
-            let Some(recorded) = &generation.recorded else {
+            if generation.recorded.is_none() {
                 let ((_, base), mut piece) =
                     (self.open_format_1_base(generation)?, vec![0; WRITE_LEN]);
-                let mut copy = |offset| {
-                    base.read_fully_at(&mut piece, offset)
-                        .and_then(|len| out.write_at(&piece[..len], offset))
-                };
-                return (0..base.size().map_err(failed)?)
-                    .step_by(WRITE_LEN)
-                    .try_for_each(|at| copy(at).map_err(failed));
-            };
-            let lacking = |what: String| {
-                damaged(self.path(), format!("it lacks {what} of generation {sequence}"))
-            };
-            let (Image { page_size, page_count, base, .. }, own) = recorded
-                .image
-                .filter(|_| index.has_image(generation))
-                .ok_or_else(|| lacking("the pages".into()))?;
+                for at in (0..base.size().map_err(failed)?).step_by(WRITE_LEN) {
+                    let len = base.read_fully_at(&mut piece, at).map_err(failed)?;
+                    out.write_at(&piece[..len], at).map_err(failed)?;
+                }
+                return Ok(());
+            }
+            let lacking = |part: &str| self.lacks_part(part, sequence);
+            let (Image { page_size, page_count, base, .. }, chunks) =
+                index.image_chunks(generation).ok_or_else(|| lacking("the pages"))?;
             if done_from.replace(base) != Some(base) {
                 (done, written) = (0, PageNumbers::default());
             }
-            let chunks = || {
-                index
-                    .page_chunks(base, generation, own)
-                    .filter(|(_, chunk)| chunk.page_size == page_size)
-            };
+
             let image_len = u64::from(page_count) * u64::from(page_size);
-            if image_len > chunks().map(|(_, chunk)| u64::from(chunk.bytes.len)).sum() {
-                return Err(lacking("some pages".into()));
+            if image_len > chunks.iter().map(|(_, chunk)| u64::from(chunk.bytes.len)).sum() {
+                return Err(lacking("some pages"));
             }
-            self.for_each_chunk(chunks().skip(done), |pages| {
+            self.for_each_chunk(chunks.into_iter().skip(done), |pages| {
                 for (first, run) in pages.runs() {
                     let offset = u64::from(first - 1) * u64::from(page_size);
                     let run =
                         &run[..image_len.saturating_sub(offset).min(run.len() as u64) as usize];
-                    (0..run.len() as u32 / page_size).for_each(|index| {
+                    for index in 0..run.len() as u32 / page_size {
                         written.insert(first + index);
-                    });
+                    }
                     for (at, piece) in (offset..).step_by(WRITE_LEN).zip(run.chunks(WRITE_LEN)) {
                         out.write_at(piece, at).map_err(failed)?;
                     }
@@ -324,22 +306,19 @@ impl Archive {
             })?;
             (1..=page_count)
                 .find(|&number| !written.contains(number))
-                .map_or(Ok(()), |number| Err(lacking(format!("page {number}"))))
+                .map_or(Ok(()), |number| Err(lacking(&format!("page {number}"))))
         })
     }
 
     /// The database file that a generation builds on, checked, and a path for messages.
-    pub(crate) fn open_image(
-        &self,
-        sequence: u64,
-    ) -> Result<(PathBuf, Arc<dyn ReadAt>), HistoryError> {
+    pub(super) fn open_image(&self, sequence: u64) -> Result<Opened, HistoryError> {
         let stored = self.with_generation(sequence, |_, generation| {
             generation.recorded.is_none().then(|| self.open_format_1_base(generation)).transpose()
         })?;
-        if let Some(stored) = stored {
-            return Ok(stored);
+        match stored {
+            Some(stored) => Ok(stored),
+            None => Ok((self.path_of(sequence), self.copy_image(sequence)?)),
         }
-        Ok((self.path().join(format!("generation {sequence}")), self.copy_image(sequence)?))
     }
 
     /// The database file that a generation builds on, checked, in a temporary file that has no name.
@@ -360,7 +339,7 @@ impl Archive {
 
     pub(super) fn snapshot_of(
         &self,
-        (path, file): (PathBuf, Arc<dyn ReadAt>),
+        (path, file): Opened,
         sequence: u64,
         options: &HistoryOptions,
     ) -> Result<Snapshot, HistoryError> {
@@ -386,30 +365,21 @@ impl Archive {
     pub fn check_objects(&self, first: u64, last: u64) -> Result<(), HistoryError> {
         // What was read before may have been damaged since.
         self.rest();
-        let index = self.index()?;
-        for sequence in index
-            .split_at(first)
-            .1
-            .iter()
-            .map(Archived::sequence)
-            .take_while(|&sequence| sequence <= last)
-        {
+        for sequence in self.index()?.between(first, last).iter().map(Archived::sequence) {
             self.schema_log(sequence)?;
-            self.with_generation(sequence, |_, generation| match &generation.recorded {
-                None if generation.manifest.base_checksum.is_some() => {
-                    self.open_format_1_base(generation).map(drop)
+            self.with_generation(sequence, |_, generation| {
+                if generation.recorded.is_none() && generation.manifest.base_checksum.is_some() {
+                    self.open_format_1_base(generation)?;
                 }
-                None => Ok(()),
-                Some(recorded) => {
-                    recorded.pages.iter().try_fold(Vec::new(), |spare, chunk| {
-                        self.read_pages(chunk, spare).map(|pages| pages.bytes)
-                    })?;
-                    recorded.frames.iter().try_for_each(|chunk| {
-                        self.times(chunk)
-                            .and_then(|_| self.read_stored(&chunk.0, &chunk.1.bytes))
-                            .map(drop)
-                    })
+                let mut spare = Vec::new();
+                for chunk in generation.pages() {
+                    spare = self.read_pages(chunk, spare)?.bytes;
                 }
+                for chunk in generation.frames() {
+                    self.times(chunk)?;
+                    self.read_stored(&chunk.0, &chunk.1.bytes)?;
+                }
+                Ok(())
             })?;
         }
         Ok(())

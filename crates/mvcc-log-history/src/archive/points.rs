@@ -24,32 +24,26 @@ impl Index {
         self.generations.iter().rev().filter(|generation| generation.holds(position))
     }
 
-    /// The stretches between breaks, in order.
+    /// The runs of generations between breaks, in order.
     pub fn spans(&self) -> impl DoubleEndedIterator<Item = &[Archived]> {
         self.generations.chunk_by(|_, later| !later.follows_break())
     }
 
     /// The nearest times around `time` that can be restored to, for a message.
     fn nearest(&self, time: Time) -> String {
-        let restorable = || {
-            self.stretches.all().iter().flat_map(|stretch| {
-                let within = self.split_at(stretch.first.0).1.iter();
-                let within = within.take_while(|it| it.sequence() <= stretch.last.0);
-                within.filter(|it| self.has_image(it)).filter_map(|it| {
-                    let (recorded, is_first) =
-                        (it.recorded.as_ref()?, it.sequence() == stretch.first.0);
-                    let from = if is_first { stretch.from } else { recorded.begin.time };
-                    let to = if it.sequence() == stretch.last.0 {
-                        stretch.to
-                    } else {
-                        recorded.confirmed_at
-                    };
-                    Some((from.min(to), to))
-                })
-            })
-        };
-        let before = restorable().map(|(_, to)| to).filter(|&to| to < time).max();
-        match (before, restorable().map(|(from, _)| from).filter(|&from| from > time).min()) {
+        let (mut before, mut after) = (Vec::new(), Vec::new());
+        for stretch in self.stretches.all() {
+            let (first, last) = stretch.generations().into_inner();
+            for generation in self.between(first, last).iter().filter(|it| self.has_image(it)) {
+                let Some(recorded) = &generation.recorded else { continue };
+                let sequence = generation.sequence();
+                let from = if sequence == first { stretch.from } else { recorded.begin.time };
+                let to = if sequence == last { stretch.to } else { recorded.confirmed_at };
+                before.extend(Some(to).filter(|&to| to < time));
+                after.extend(Some(from.min(to)).filter(|&from| from > time));
+            }
+        }
+        match (before.iter().max(), after.iter().min()) {
             (Some(before), Some(after)) => {
                 format!("the nearest times that it has are {before} and {after}")
             }
@@ -94,7 +88,7 @@ impl Archive {
         let mut states: Vec<_> = index.holders(position).collect();
         states.dedup_by_key(|generation| generation.state_since);
         let Some(then) = position.fingerprint else {
-            // An archive gave it before there were marks.
+            // A position with neither digest nor mark comes from an archive of format 1 or 2.
             let is_unmarked = |it: &&Archived| {
                 index.get(it.state_since).is_some_and(|it| it.start().mark.is_none())
             };
@@ -122,15 +116,12 @@ impl Archive {
 
     /// The error for a position to restore to that no generation holds.
     pub fn lacks(&self, position: &Position) -> HistoryError {
-        match self.absent(position) {
-            absent if absent.kind() == ErrorKind::Corrupt || absent.kind() == ErrorKind::Io => {
-                absent
-            }
-            absent => {
-                let cause = "the archive does not hold that position: its generation was pruned or lost, or it is of another history";
-                HistoryError::new(absent.kind(), self.path(), cause, Remedy::ListArchive)
-            }
+        let absent = self.absent(position);
+        if matches!(absent.kind(), ErrorKind::Corrupt | ErrorKind::Io) {
+            return absent;
         }
+        let cause = "the archive does not hold that position: its generation was pruned or lost, or it is of another history";
+        HistoryError::new(absent.kind(), self.path(), cause, Remedy::ListArchive)
     }
 
     /// The error for a position to resume from that no generation holds.
@@ -143,14 +134,11 @@ impl Archive {
             self.explain(damage)
         } else if index.has_forked_since(position) {
             let cause = "the archive does not hold the position; it was pruned, or is on a timeline that a restore has left";
-            HistoryError::gap(self.path(), cause)
+            self.gap(cause)
         } else if Some(position.highest) > index.generations.last().map(|newest| newest.highest) {
             HistoryError::diverged(self.path(), "the position is ahead of this archive")
         } else {
-            HistoryError::gap(
-                self.path(),
-                "the archive does not hold the position; its generation was pruned or lost",
-            )
+            self.gap("the archive does not hold the position; its generation was pruned or lost")
         }
     }
 
@@ -174,12 +162,8 @@ impl Archive {
                     "a clock was wrong, so {time} came twice: at position {} and at {}",
                     one.position, other.position
                 );
-                Err(HistoryError::new(
-                    ErrorKind::Gap,
-                    self.path(),
-                    cause,
-                    "give one of those positions",
-                ))
+                let remedy = "give one of those positions";
+                Err(HistoryError::new(ErrorKind::Gap, self.path(), cause, remedy))
             }
         }
     }
@@ -200,14 +184,13 @@ impl Archive {
 
     fn point_in(&self, stretch: &Stretch, time: Time) -> Result<Point, HistoryError> {
         let index = self.index()?;
-        let later = index.split_at(stretch.last.0 + 1).0.iter().rev();
-        let mut later = later.take_while(|generation| generation.sequence() > stretch.first.0);
+        let later = index.between(stretch.first.0 + 1, stretch.last.0);
         let has_begun = |it: &&Archived| {
             time >= stretch.to || it.begin().is_some_and(|begin| begin.time <= time)
         };
-        let sequence = later.find(has_begun).map_or(stretch.first.0, Archived::sequence);
+        let sequence = later.iter().rfind(has_begun).map_or(stretch.first.0, Archived::sequence);
         let end = self.with_generation(sequence, |_, generation| {
-            let chunks = generation.recorded.as_ref().map_or(&[][..], |recorded| &recorded.frames);
+            let chunks = generation.frames();
             let mut end = match chunks.first() {
                 _ if sequence == stretch.first.0 => stretch.first.1,
                 Some((_, first)) => first.offset,
@@ -238,19 +221,16 @@ impl Archive {
                 .and_then(|it| it.damage_before.as_ref()),
             None => index.damage_at_end.as_ref(),
         };
-        let place =
-            match (damage, before, next.filter(|next| time < next.from).map(|next| next.lead_up)) {
-                (Some(damage), ..) => return self.explain(damage),
-                (_, None, _) => "before the archive's oldest base",
-                (.., Some(LeadUp::Break)) => "inside a break, where commits were missed",
-                (.., Some(LeadUp::Commits)) => {
-                    "in a span in which commits were made while no backup ran"
-                }
-                (.., Some(LeadUp::Nothing)) => {
-                    "between two runs of the backup whose clocks do not agree"
-                }
-                (.., None) => "later than the archive is known to have every commit",
-            };
+        if let Some(damage) = damage {
+            return self.explain(damage);
+        }
+        let place = match next.filter(|next| time < next.from).map(|next| next.lead_up) {
+            _ if before.is_none() => "before the archive's oldest base",
+            Some(LeadUp::Break) => "inside a break, where commits were missed",
+            Some(LeadUp::Commits) => "in a span in which commits were made while no backup ran",
+            Some(LeadUp::Nothing) => "between two runs of the backup whose clocks do not agree",
+            None => "later than the archive is known to have every commit",
+        };
         self.no_such_time(index, time, place)
     }
 

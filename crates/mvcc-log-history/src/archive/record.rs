@@ -55,7 +55,7 @@ pub struct Blob {
     pub at: u64,
     /// How many are stored.
     pub stored_len: u32,
-    /// How many that makes.
+    /// How many there are after decompression.
     pub len: u32,
     /// The CRC32C of the stored ones.
     pub checksum: u32,

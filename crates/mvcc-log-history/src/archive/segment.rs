@@ -16,7 +16,7 @@ use crate::spool::Spool;
 pub const FORMAT: u32 = 3;
 /// Format 3 with page frames, which an earlier release would take for a log of rows.
 const PAGED_FORMAT: u32 = 5;
-/// After the stored length, the length and the CRC32C of the contents, each 32 bits and little-endian.
+/// Ends the footer, after the contents' stored length, length and CRC32C, each 32 bits and little-endian.
 const MAGIC: [u8; 8] = *b"MVCCSEG\n";
 const FOOTER_LEN: usize = 12 + MAGIC.len();
 /// So much of a segment's end is read at first, which has the contents of most.
@@ -25,7 +25,7 @@ const END_LEN: u64 = 4 << 10;
 pub(super) const MAX_BLOB_LEN: usize = 64 << 20;
 /// Frames are cut into blobs of about this length.
 pub const CHUNK_LEN: usize = 1 << 20;
-/// Those of pages are shorter, since a lookup fetches one for each level of a b-tree.
+/// Blobs of pages are shorter, since a lookup fetches one for each level of a b-tree.
 pub const PAGE_CHUNK_LEN: usize = 256 << 10;
 /// A longer segment is built in a temporary file.
 const MEMORY_LEN: usize = 8 << 20;
@@ -97,7 +97,7 @@ pub struct Contents {
     #[serde(flatten)]
     pub label: Label,
     /// Where the lists of pages start. They stand together, so that a writer can fetch them without the pages.
-    pub lists_at: u64,
+    pub(super) lists_at: u64,
     /// The records.
     pub records: Vec<Record>,
 }
@@ -145,11 +145,11 @@ impl Contents {
             return damaged("it does not end as a segment does");
         };
         let blob = Blob { at, stored_len, len: raw_len, checksum: sum, is_compressed: true };
-        let read = |_: &_, stored: &mut [u8], at: u64| match at.checked_sub(end_at) {
+        let read = |stored: &mut [u8], at: u64| match at.checked_sub(end_at) {
             Some(within) => end.read_fully_at(stored, within),
             None => object.read_only_at(stored, at),
         };
-        let json = unpack(&blob, read_stored_by(read, object, &blob)?, Vec::new())?;
+        let json = unpack(&blob, read_stored_by(object, &blob, read)?, Vec::new())?;
         match (serde_json::from_slice::<Self>(&json), serde_json::from_slice(&json)) {
             (_, Ok(Versioned { format })) if format > FORMAT && format != PAGED_FORMAT => {
                 Err(Unreadable::Newer(format))
@@ -173,13 +173,15 @@ pub(super) fn ending_of_format(format: u32) -> Vec<u8> {
 
 /// A blob's stored bytes, checked.
 pub(super) fn read_stored(object: &dyn ReadAt, blob: &Blob) -> Result<Vec<u8>, Unreadable> {
-    read_stored_by(ReadAt::read_fully_at, object, blob)
+    read_stored_by(object, blob, |stored, at| object.read_fully_at(stored, at))
 }
 
-pub(super) fn read_stored_by<R: ReadAt + ?Sized>(
-    read: impl FnOnce(&R, &mut [u8], u64) -> io::Result<usize>,
-    object: &R,
+/// Like [`read_stored`], for a caller that has the bytes already or wants none read ahead. `read` fills a buffer from
+/// an offset of the object.
+pub(super) fn read_stored_by(
+    object: &dyn ReadAt,
     blob: &Blob,
+    read: impl FnOnce(&mut [u8], u64) -> io::Result<usize>,
 ) -> Result<Vec<u8>, Unreadable> {
     let at = blob.at;
     if blob.len.max(blob.stored_len) as usize > MAX_BLOB_LEN {
@@ -189,14 +191,14 @@ pub(super) fn read_stored_by<R: ReadAt + ?Sized>(
         return damaged("it is cut short");
     }
     let mut stored = vec![0; blob.stored_len as usize];
-    read(object, &mut stored, at)?;
+    read(&mut stored, at)?;
     if checksum(0, &stored) != blob.checksum {
         return damaged(format!("the checksum of the part at offset {at} does not match"));
     }
     Ok(stored)
 }
 
-/// `spare` lends its room, which saves the system a fresh megabyte for each of many blobs.
+/// Decompresses into `spare`, so that a run of blobs does not allocate a megabyte for each.
 pub(super) fn unpack(
     blob: &Blob,
     stored: Vec<u8>,
@@ -304,10 +306,8 @@ impl SegmentBuilder {
 
     /// Returns the object's bytes, and starts another segment.
     pub fn finish(&mut self, label: Label) -> io::Result<Arc<dyn ReadAt>> {
-        self.finish_as(
-            if self.records.iter().any(Record::is_paged) { PAGED_FORMAT } else { FORMAT },
-            label,
-        )
+        let format = if self.records.iter().any(Record::is_paged) { PAGED_FORMAT } else { FORMAT };
+        self.finish_as(format, label)
     }
 
     pub(super) fn finish_as(&mut self, format: u32, label: Label) -> io::Result<Arc<dyn ReadAt>> {
@@ -315,9 +315,8 @@ impl SegmentBuilder {
         self.blobs.write_all(&std::mem::take(&mut self.lists))?;
         let contents = Contents { format, label, lists_at, records };
         let blob = self.add(&serde_json::to_vec(&contents)?, true)?;
-        self.blobs.write_all(
-            [blob.stored_len, blob.len, blob.checksum].map(u32::to_le_bytes).as_flattened(),
-        )?;
+        let footer = [blob.stored_len, blob.len, blob.checksum].map(u32::to_le_bytes);
+        self.blobs.write_all(footer.as_flattened())?;
         self.blobs.write_all(&MAGIC)?;
         std::mem::replace(&mut self.blobs, Spool::sealed(MEMORY_LEN)).finish()
     }

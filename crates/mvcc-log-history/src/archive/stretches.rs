@@ -78,27 +78,21 @@ impl Stretches {
             Record::Seen(seen) => (seen.time, None, false),
             Record::Pages(_) | Record::Image(_) => return,
         };
-        match lead_up {
-            Some(lead_up) => {
-                // What a backup finds comes in several steps, and only the last one is a state of that moment.
-                let earlier = self.0.pop_if(|last| is_finding && last.is_finding);
-                self.0.push(Stretch {
-                    from: time,
-                    to: time,
-                    first: spot,
-                    last: spot,
-                    lead_up: earlier.map_or(lead_up, |earlier| earlier.lead_up.max(lead_up)),
-                    is_of_format_2: begin.lineage.is_none()
-                        && matches!(record, Record::Begin(_))
-                        && !is_finding,
-                    is_finding,
-                });
-            }
-            None => {
-                if let Some(last) = self.0.last_mut() {
-                    (last.to, last.last) = (last.to.max(time), spot);
-                }
-            }
+        if let Some(lead_up) = lead_up {
+            // What a backup finds comes in several steps, and only the last one is a state of that moment.
+            let earlier = self.0.pop_if(|last| is_finding && last.is_finding);
+            let is_begin = matches!(record, Record::Begin(_));
+            self.0.push(Stretch {
+                from: time,
+                to: time,
+                first: spot,
+                last: spot,
+                lead_up: earlier.map_or(lead_up, |earlier| earlier.lead_up.max(lead_up)),
+                is_of_format_2: begin.lineage.is_none() && is_begin && !is_finding,
+                is_finding,
+            });
+        } else if let Some(last) = self.0.last_mut() {
+            (last.to, last.last) = (last.to.max(time), spot);
         }
     }
 

@@ -118,18 +118,18 @@ impl CommitTimes {
             let (path, log) = self.archive.open_log(sequence)?;
             let mut frames = Frames::new(Input::file(log), Limits::default());
             while let Some(frame) = frames.next_frame().map_err(HistoryError::reading(&path))? {
-                let end = frame.end;
-                times.extend(
-                    time_in(&seen, end.offset).map(|time| ((end.offset, end.checksum), time)),
-                );
+                if let Some(time) = time_in(&seen, frame.end.offset) {
+                    times.insert((frame.end.offset, frame.end.checksum), time);
+                }
             }
             Ok::<_, HistoryError>(())
         };
         for sequence in sequences {
-            // A later generation may be there to stand in for a damaged one.
-            add(sequence).or_else(|error| {
-                if error.kind() == ErrorKind::Corrupt { Ok(()) } else { Err(error) }
-            })?;
+            match add(sequence) {
+                // A later generation may be there to stand in for a damaged one.
+                Err(error) if error.kind() == ErrorKind::Corrupt => {}
+                added => added?,
+            }
         }
         Ok(Known::Forked { salt, times })
     }

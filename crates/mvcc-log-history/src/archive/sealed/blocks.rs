@@ -22,7 +22,7 @@ static TRAILER: LazyLock<Vec<u8>> = LazyLock::new(|| segment::ending_of_format(S
 #[error("its seal is broken, so it was changed, or is another object or another archive's")]
 pub(crate) struct BrokenSeal;
 
-fn broken() -> io::Error {
+pub(super) fn broken() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, BrokenSeal)
 }
 
@@ -120,7 +120,7 @@ impl Opened {
             return Err(broken());
         }
         let opened = Self { binding, stored, len, last: Mutex::new((u64::MAX, Vec::new())) };
-        // No read would look at its one block.
+        // No read would check the one block of an empty object, so that is done here.
         if len == 0 {
             opened.open_blocks(ReadAt::read_fully_at, (0, 0), |_| {})?;
         }

@@ -1,6 +1,6 @@
 //! A layer over a store that encrypts and authenticates all that an archive knows of its database.
 //!
-//! Segments are compressed before they come here. The lease's notes and the guard stay clear, and have none of that.
+//! Segments are compressed before they come here. The lease's notes and the guard stay clear, since they tell nothing of the database.
 
 mod blocks;
 mod keys;
@@ -16,9 +16,9 @@ use mvcc_log_reader::ReadAt;
 use mvcc_log_store::{Listed, Short, Store, copy_all, present};
 
 pub(crate) use self::blocks::BrokenSeal;
-use self::blocks::{Binding, Opened, Sealing, looks_sealed, opened_len};
+use self::blocks::{Binding, Opened, Sealing, broken, looks_sealed, opened_len};
 use self::keys::{Keys, NAMES};
-use super::{Numbers, catalog, damaged, is_guard, newer_format, note, start_in};
+use super::{Numbers, catalog, damaged, is_guard, is_numbered, newer_format, note, start_in};
 use crate::{ErrorKind, HistoryError, Remedy, lock};
 
 /// Format 3 in sealed objects.
@@ -51,7 +51,7 @@ pub fn is_keys(name: &str) -> bool {
 }
 
 /// The error for a sealed archive that is opened with no key.
-pub fn needs_key(path: &Path) -> HistoryError {
+pub(super) fn needs_key(path: &Path) -> HistoryError {
     HistoryError::new(ErrorKind::Key, path, "this archive is sealed", Remedy::GiveArchiveKey)
 }
 
@@ -61,7 +61,7 @@ impl Sealed {
         key.map_or(store.clone(), |key| Arc::new(Self::new(store, key, false)))
     }
 
-    /// The same for a staging folder. What another key has sealed there can no longer be read.
+    /// Like [`over`](Self::over), for a staging folder. What another key has sealed there can no longer be read.
     pub fn over_staging(store: Arc<dyn Store>, key: Option<&Key>) -> Arc<dyn Store> {
         key.map_or(store.clone(), |key| Arc::new(Self::new(store, key, true)))
     }
@@ -70,7 +70,7 @@ impl Sealed {
         Self { store, user_key: key.clone(), is_staging, known: Mutex::default() }
     }
 
-    /// Has just `new_keys` open the archive in `store` from now on. No other object is written.
+    /// Makes `new_keys` the only keys that open the archive in `store`. No other object is written.
     pub fn rekey(store: Arc<dyn Store>, key: &Key, new_keys: &[Key]) -> Result<(), HistoryError> {
         let (path, sealed) = (store.location().to_owned(), Self::new(store, key, false));
         let rewrap = || {
@@ -96,7 +96,7 @@ impl Sealed {
 
     fn store_copies(&self, keys: &Keys) -> io::Result<()> {
         NAMES.iter().try_for_each(|name| self.store.replace(name, &note::encode(keys)))?;
-        // Removing nothing makes a folder's names durable.
+        // An empty delete syncs a folder, which makes the new names durable.
         self.store.delete(&[])
     }
 
@@ -123,18 +123,14 @@ impl Sealed {
             return Err(self.refuse("the archive key is wrong", Remedy::GiveArchiveKey));
         }
         let objects = present(self.store.list())?.unwrap_or_default();
-        let is_history = |it: &&Listed| {
-            it.name.starts_with(|first: char| first.is_ascii_digit()) && !is_guard(&it.name)
-        };
+        let is_history = |it: &&Listed| is_numbered(&it.name) && !is_guard(&it.name);
         match objects.iter().rfind(is_history) {
             None => Ok(()),
             // Another writer has just begun it.
             Some(_) if self.read_copies().next().is_some() => self.load(known),
             Some(last) if is_keys(&last.name) || looks_sealed(&*self.store.open(&last.name)?)? => {
-                Err(io::Error::other(damaged(
-                    &self.location().join(NAMES[0]),
-                    "both copies of the keys are lost",
-                )))
+                let path = self.location().join(NAMES[0]);
+                Err(io::Error::other(damaged(&path, "both copies of the keys are lost")))
             }
             Some(_) => Err(self.refuse(
                 "an archive key is given, and this archive is not sealed",
@@ -186,23 +182,13 @@ impl Sealed {
         self.load(&mut known)?;
         let sealer = known.opened.as_ref().map(|(_, sealer, _)| sealer.clone());
         drop(known);
-        let sealer =
-            sealer.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, BrokenSeal))?;
-        Opened::new(self.binding(sealer, name), stored)
+        Opened::new(self.binding(sealer.ok_or_else(broken)?, name), stored)
     }
 
-    fn write(
-        &self,
-        (name, bytes): (&str, &dyn ReadAt),
-        write: impl FnOnce(&dyn Store, &dyn ReadAt) -> io::Result<()>,
-    ) -> io::Result<()> {
-        match self.is_sealed_name(name) {
-            true => write(
-                &*self.store,
-                &Sealing::new(self.binding(self.sealer_for_writing()?, name), bytes)?,
-            ),
-            false => write(&*self.store, bytes),
-        }
+    /// The bytes to store under `name`; `None` if that object stays clear.
+    fn sealing<'a>(&self, name: &str, bytes: &'a dyn ReadAt) -> io::Result<Option<Sealing<'a>>> {
+        let seal = || Sealing::new(self.binding(self.sealer_for_writing()?, name), bytes);
+        self.is_sealed_name(name).then(seal).transpose()
     }
 
     fn is_forged_start(&self, name: &str) -> io::Result<bool> {
@@ -249,14 +235,11 @@ impl Store for Sealed {
         known.lacks_copy |= after.is_empty() && copies < NAMES.len() && known.opened.is_some();
         drop(known);
         for Listed { name, len } in listed {
+            let is_sealed = self.is_sealed_name(&name);
             // Objects of format 1 have no seal, so anyone could have put them there.
-            let is_clear_history = name.starts_with(|first: char| first.is_ascii_digit())
-                && !(self.is_sealed_name(&name) || is_guard(&name));
+            let is_clear_history = is_numbered(&name) && !is_sealed && !is_guard(&name);
             if !is_clear_history && !self.is_forged_start(&name)? {
-                objects.push(Listed {
-                    len: if self.is_sealed_name(&name) { opened_len(len) } else { len },
-                    name,
-                });
+                objects.push(Listed { len: if is_sealed { opened_len(len) } else { len }, name });
             }
         }
         Ok(objects)
@@ -272,7 +255,8 @@ impl Store for Sealed {
     }
 
     fn create(&self, name: &str, bytes: &dyn ReadAt) -> io::Result<()> {
-        self.write((name, bytes), |store, bytes| store.create(name, bytes))
+        let sealed = self.sealing(name, bytes)?;
+        self.store.create(name, sealed.as_ref().map_or(bytes, |sealed| sealed))
     }
 
     fn delete(&self, names: &[String]) -> io::Result<()> {
@@ -280,7 +264,8 @@ impl Store for Sealed {
     }
 
     fn replace(&self, name: &str, bytes: &dyn ReadAt) -> io::Result<()> {
-        self.write((name, bytes), |store, bytes| store.replace(name, bytes))
+        let sealed = self.sealing(name, bytes)?;
+        self.store.replace(name, sealed.as_ref().map_or(bytes, |sealed| sealed))
     }
 
     fn read_short(&self, name: &str) -> io::Result<Option<Short>> {
