@@ -42,7 +42,7 @@ pub(crate) struct Capture {
 impl Capture {
     pub(crate) fn take(database: &mut LiveDatabase, need: Need<'_>) -> Result<Self, HistoryError> {
         let (log_path, options) = (database.log_path.clone(), database.options.clone());
-        let (_, capture) = database.read(|image, &look| {
+        let (_, capture) = database.read_until_some(|image, &look| {
             let (base, mut copy) = (image.base()?, Spool::new(SNAPSHOT_MEMORY as usize));
             if matches!(need, Need::Snapshot) {
                 image.copy_to(&mut copy).map_err(Spool::failed)?;
@@ -101,12 +101,8 @@ impl LogCopy {
     pub(crate) fn take(path: &Path, in_place: bool) -> Result<Option<Self>, HistoryError> {
         let failed = HistoryError::io(path);
         let Some(file) = present(File::open(path)).map_err(&failed)? else {
-            return Ok(Some(Self {
-                exists: false,
-                salt: None,
-                len: 0,
-                bytes: Arc::new(Vec::new()),
-            }));
+            let bytes = Arc::new(Vec::new());
+            return Ok(Some(Self { exists: false, salt: None, len: 0, bytes }));
         };
         let file = Arc::new(file);
         let salt = read_salt(&*file).map_err(&failed)?;
@@ -119,12 +115,8 @@ impl LogCopy {
             copy.truncate(length);
             Arc::new(copy)
         };
-        Ok((read_salt(&*file).map_err(&failed)? == salt).then_some(Self {
-            exists: true,
-            salt,
-            len,
-            bytes,
-        }))
+        let is_uncut = read_salt(&*file).map_err(&failed)? == salt;
+        Ok(is_uncut.then_some(Self { exists: true, salt, len, bytes }))
     }
 }
 

@@ -8,7 +8,7 @@ mod tests;
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::{self, Seek, SeekFrom, Write};
+use std::io;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
@@ -16,9 +16,9 @@ use mvcc_log_reader::ReadAt;
 
 use crate::capture::{Capture, Need};
 use crate::database::{FileStamp, LiveDatabase, Look, PageNumbers, Scope};
-use crate::live::{PageNews, Trail, Watch, between_observations, copy_pages};
+use crate::live::{ChangedPages, PageNews, Trail, Watch, between_observations};
 use crate::spool::Spool;
-use crate::{HistoryError, SchemaEntry, TableChoice, lock};
+use crate::{HistoryError, SchemaEntry, TableChoice, WriteAt, lock};
 
 /// The file is copied in runs of this length. The tests' databases are small, and need many runs too.
 const RUN_LEN: usize = if cfg!(test) { 1 << 10 } else { 1 << 20 };
@@ -47,7 +47,7 @@ struct Watcher {
 impl Watcher {
     /// Starts a trail. The WAL's pages are its first news, since the file may not have them yet.
     fn start(database: &mut LiveDatabase) -> Result<(Trail, PageNews), HistoryError> {
-        let (look, pages) = database.read(|image, _| copy_pages(image, 0).map(Some))?;
+        let (look, pages) = database.read(|image, _| ChangedPages::in_wal(image))?;
         Ok((Trail::from(look), PageNews::Changed(pages)))
     }
 
@@ -76,14 +76,12 @@ impl Watcher {
 }
 
 impl CopyUpdater {
-    pub(crate) fn start(
-        database: LiveDatabase,
-        tables: Option<TableChoice>,
-    ) -> Result<Self, HistoryError> {
+    pub(crate) fn start(database: LiveDatabase) -> Result<Self, HistoryError> {
         let files: Vec<_> =
             database.wal_paths.iter().chain([&database.path]).map(AsRef::as_ref).collect();
         // No warning of polling: a follower gives its own, and here polling only costs time.
         let (watch, _) = Watch::new(&files, database.options.poll);
+        let tables = database.options.tables.clone();
         let updater = Self::unwatched(database, tables)?;
         let watched = Arc::downgrade(&updater.watcher);
         let thread = std::thread::Builder::new().name("mvcc-log-copy".into());
@@ -100,7 +98,7 @@ impl CopyUpdater {
     ) -> Result<Self, HistoryError> {
         let live = File::open(&database.path).map_err(HistoryError::io(&database.path))?;
         let (trail, in_wal) = Watcher::start(&mut database)?;
-        let page_size = database.read(|image, _| Ok(Some(image.page_size())))?.1;
+        let page_size = database.read(|image, _| Ok(image.page_size()))?.1;
         let file = tempfile::tempfile().map_err(Spool::failed)?;
         let watcher = Watcher { database: database.clone(), trail, news: vec![in_wal] };
         Ok(Self {
@@ -117,11 +115,9 @@ impl CopyUpdater {
     /// Brings the copy up to the present, and returns a look at the database and log that it is equal to.
     pub(crate) fn catch_up(&mut self) -> Result<(Capture, Scope), HistoryError> {
         loop {
-            if self.database.options.stopped()
-                || self.first_loss.is_some_and(|at| {
-                    !self.is_complete && at.elapsed() > self.database.options.patience
-                })
-            {
+            let options = &self.database.options;
+            let first_loss = self.first_loss.filter(|_| !self.is_complete);
+            if options.stopped() || first_loss.is_some_and(|at| options.gives_up(at)) {
                 return Err(self.database.too_busy());
             }
             if self.tables.is_none() && !self.is_complete {
@@ -218,10 +214,9 @@ impl CopyUpdater {
                 PageNews::Changed(pages) if pages.page_size == self.copy.page_size => {
                     let mut page = vec![0; pages.page_size];
                     for (index, &number) in (0..).zip(&pages.numbers) {
-                        let read =
-                            pages.bytes.read_fully_at(&mut page, index * pages.page_size as u64);
-                        read.and_then(|_| self.copy.replace(number, &page))
-                            .map_err(Spool::failed)?;
+                        let at = index * pages.page_size as u64;
+                        pages.bytes.read_fully_at(&mut page, at).map_err(Spool::failed)?;
+                        self.copy.replace(number, &page).map_err(Spool::failed)?;
                     }
                 }
                 PageNews::Changed(_) => return Err(self.database.too_busy()),
@@ -290,10 +285,7 @@ impl PageCopy {
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        if bytes.is_empty() {
-            return Ok(());
-        }
-        (&self.file).seek(SeekFrom::Start(offset)).and_then(|_| (&self.file).write_all(bytes))
+        if bytes.is_empty() { Ok(()) } else { self.file.write_at(bytes, offset) }
     }
 }
 

@@ -291,7 +291,22 @@ impl HistoryError {
         Self::new(ErrorKind::Corrupt, path, cause, remedy).at_offset(offset)
     }
 
-    /// The same message again, for an error that stands for a while.
+    #[cold]
+    pub(crate) fn corrupt_page(
+        path: &Path,
+        page: u32,
+        cause: impl fmt::Display,
+        remedy: &'static str,
+    ) -> Self {
+        let cause = format!("corrupt at page {page}: {cause}");
+        Self::new(ErrorKind::Corrupt, path, cause, remedy).on_page(page)
+    }
+
+    pub(crate) fn too_busy(path: &Path, remedy: &'static str) -> Self {
+        Self::new(ErrorKind::Busy, path, "checkpoints kept changing it while it was read", remedy)
+    }
+
+    /// A copy with only the kind and the message, for an error that is reported more than once.
     pub fn repeated(&self) -> Self {
         Self::new(self.kind(), self.path(), self.cause(), self.remedy())
     }

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use mvcc_log_reader::ReaderOptions;
 
@@ -98,6 +98,11 @@ impl Default for HistoryOptions {
 impl HistoryOptions {
     pub(crate) fn stopped(&self) -> bool {
         self.stop.load(Ordering::Relaxed)
+    }
+
+    /// Whether to give up on a read that has been tried again and again since `started`.
+    pub(crate) fn gives_up(&self, started: Instant) -> bool {
+        started.elapsed() > self.patience || self.stopped()
     }
 }
 

@@ -53,6 +53,11 @@ impl SchemaEntry {
         is_reserved_name(&self.name) || is_reserved_name(&self.table_name)
     }
 
+    /// Whether its SQL may say WITHOUT ROWID. Only its root page tells for sure.
+    pub(crate) fn may_lack_rowids(&self) -> bool {
+        self.sql.as_ref().is_some_and(|sql| sql.to_ascii_uppercase().contains("WITHOUT"))
+    }
+
     /// See [`Definition`].
     pub fn definition(&self) -> Definition<'_> {
         (self.kind, &self.name, &self.table_name, self.sql.as_deref())

@@ -106,8 +106,7 @@ impl Archive {
                 continue;
             };
             let snapshot = self.snapshot(pictured.sequence(), options)?;
-            let now = snapshot.image.fingerprint(&snapshot.base, then.scope, || true)?;
-            if now.is_some_and(|now| now.is_of_same_contents(&then)) {
+            if snapshot.fingerprint(then.scope)?.is_of_same_contents(&then) {
                 return Ok(Some(state.sequence()));
             }
         }

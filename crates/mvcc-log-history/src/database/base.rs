@@ -5,6 +5,7 @@ use std::sync::Arc;
 use mvcc_log_crypto::Cipher;
 use mvcc_log_format::{CommitTs, ObjectKind, Value};
 
+use super::page::Kind;
 use super::wal::word;
 use super::{DatabaseImage, Walk};
 use crate::{HistoryError, SchemaEntry};
@@ -58,12 +59,8 @@ impl DatabaseImage {
         self.walk().for_each_record(1, |rowid, record| {
             let entry = SchemaEntry::parse(rowid, record)
                 .map_err(|cause| cause.to_string())
-                .and_then(agreeing);
-            schema.push(
-                entry.map_err(|cause| {
-                    self.corrupt(1, format!("row {rowid}: {cause}")).in_row(rowid)
-                })?,
-            );
+                .and_then(with_agreeing_names);
+            schema.push(entry.map_err(|cause| self.corrupt_row(1, rowid, cause))?);
             Ok::<_, HistoryError>(())
         })?;
         let boundary = meta_root(&schema).map(|root| self.boundary_at(root)).transpose()?;
@@ -108,14 +105,12 @@ impl DatabaseImage {
 
     /// `false` for an index, and for a WITHOUT ROWID table. The SQL has to agree, so that a damaged page passes for neither.
     pub(super) fn has_rowids(&self, tree: &SchemaEntry) -> Result<bool, HistoryError> {
-        let may_lack_them =
-            tree.sql.as_ref().is_some_and(|sql| sql.to_ascii_uppercase().contains("WITHOUT"));
-        if tree.kind == ObjectKind::Index || !may_lack_them {
+        if tree.kind == ObjectKind::Index || !tree.may_lack_rowids() {
             return Ok(tree.kind != ObjectKind::Index);
         }
         let mut page = Vec::new();
         self.read_page(u32::try_from(tree.root_page).unwrap_or(0), &mut page)?;
-        Ok(!matches!(page[0], 2 | 10))
+        Ok(Kind::of(page[0]).is_none_or(|kind| kind.is_table))
     }
 
     pub(crate) fn require_mvcc(&self) -> Result<(), HistoryError> {
@@ -139,7 +134,7 @@ pub(crate) fn meta_root(schema: &[SchemaEntry]) -> Option<i64> {
 }
 
 /// A table's row has its name three times, so damage to one shows. A name that needs quotes has many spellings in SQL.
-fn agreeing(entry: SchemaEntry) -> Result<SchemaEntry, String> {
+fn with_agreeing_names(entry: SchemaEntry) -> Result<SchemaEntry, String> {
     let SchemaEntry { name, sql, .. } = &entry;
     let is_plain =
         !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');

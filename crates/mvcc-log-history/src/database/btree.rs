@@ -1,14 +1,13 @@
 //! Walks b-trees in key order, holding one page for each level, and checks how their pages fit together.
 
+use std::fmt::Display;
+
 use mvcc_log_format::{Record, Rowid};
 
-use super::DatabaseImage;
 use super::page::{Cell, Page, PageNumbers};
 use super::wal::word;
+use super::{DatabaseImage, header};
 use crate::{Base, HistoryError, SchemaEntry};
-
-/// SQLite leaves the page at this offset unused, since it takes its locks there.
-const LOCK_BYTE: u64 = 1 << 30;
 
 /// One pass over some of a database's b-trees. No page may turn up twice in it.
 pub struct Walk<'a> {
@@ -82,12 +81,12 @@ impl<'a> Walk<'a> {
                 tree.pass(cell.rowid, true).map_err(|cause| image.corrupt(number, cause))?;
                 let (rowid, payload) = (Rowid(cell.rowid), self.payload(depth, cell)?);
                 let record = Record::parse(payload).map_err(|cause| match is_table {
-                    true => image.corrupt(number, format!("row {rowid}: {cause}")).in_row(rowid),
+                    true => image.corrupt_row(number, rowid, cause),
                     false => image.corrupt(number, format!("a key: {cause}")),
                 })?;
                 visit(rowid, record)?;
             } else if !is_leaf && index <= page.cells.len() {
-                let child = cell.map_or(page.right_child, |cell| cell.child);
+                let child = page.child(index);
                 // The cell before divides the subtree that was just left from this one.
                 if let Some(divider) = index.checked_sub(1).map(|before| page.cells[before]) {
                     tree.pass(divider.rowid, false)
@@ -120,17 +119,12 @@ impl<'a> Walk<'a> {
         }
         self.claim(number)?;
         let Level { page, next_cell } = &mut self.levels[depth];
-        (page.number, *next_cell) = (number, 0);
-        image.read_page(number, &mut page.bytes)?;
-        page.parse().map_err(|cause| image.corrupt(number, cause))?;
-        if page.is_table != tree.is_table {
-            return Err(image
-                .corrupt(number, "a table has the page of an index, or an index that of a table"));
-        }
+        *next_cell = 0;
+        image.read_tree_page(number, page)?;
+        image.require_kind(page, tree.is_table)?;
         if page.is_leaf && *tree.leaf_depth.get_or_insert(depth) != depth {
-            return Err(
-                image.corrupt(number, "it is not as deep as the other leaves of its b-tree")
-            );
+            let cause = "it is not as deep as the other leaves of its b-tree";
+            return Err(image.corrupt(number, cause));
         }
         Ok(())
     }
@@ -166,7 +160,7 @@ impl<'a> Walk<'a> {
     /// Checks the list of free pages, and that the pass so far has used none of them.
     pub fn check_free_pages(&mut self) -> Result<(), HistoryError> {
         let (image, mut page) = (self.image, Vec::new());
-        let (mut trunk, mut count) = (word(&image.header, 32), 0u64);
+        let (mut trunk, mut count) = (word(&image.header, header::FIRST_FREE_TRUNK), 0u64);
         while trunk != 0 {
             self.claim(trunk)?;
             image.read_page(trunk, &mut page)?;
@@ -177,13 +171,13 @@ impl<'a> Walk<'a> {
             (0..leaves).try_for_each(|leaf| self.claim(word(&page, 8 + 4 * leaf)))?;
             (trunk, count) = (word(&page, 0), count + 1 + leaves as u64);
         }
-        match word(&image.header, 36) {
-            stated if u64::from(stated) == count => Ok(()),
-            stated => Err(image.corrupt(
-                1,
-                format!("its header counts {stated} free pages, and their list has {count}"),
-            )),
+        let stated = word(&image.header, header::FREE_PAGE_COUNT);
+        if u64::from(stated) != count {
+            let cause =
+                format!("its header counts {stated} free pages, and their list has {count}");
+            return Err(image.corrupt(1, cause));
         }
+        Ok(())
     }
 
     /// Checks all that the pass has not reached: the trees for which `is_done` says no, and the free pages. Then
@@ -193,50 +187,43 @@ impl<'a> Walk<'a> {
         base: &Base,
         is_done: impl Fn(&SchemaEntry) -> bool,
     ) -> Result<(), HistoryError> {
-        let image = self.image;
         self.check_apart_from(std::iter::empty())?;
-        let trees = base.schema.iter().filter(|entry| entry.root_page != 0 && !is_done(entry));
-        trees.into_iter().try_for_each(|entry| self.check(entry))?;
+        let mut trees = base.schema.iter().filter(|entry| entry.root_page != 0 && !is_done(entry));
+        trees.try_for_each(|entry| self.check(entry))?;
         self.check_free_pages()?;
-        // The engine goes by the header's count, and may leave unused pages beyond it.
-        let stated = word(&image.header, 28);
-        let count = if stated == 0 { image.page_count } else { stated };
-        let lock_page = (LOCK_BYTE / image.page_size() as u64 + 1) as u32;
-        let (has_pointer_maps, map_span) =
-            (word(&image.header, 52) != 0, image.usable_len as u32 / 5 + 1);
-        if word(&image.header, 64) != 0 && !has_pointer_maps {
-            return Err(
-                image.corrupt(1, "its header has incremental vacuuming on, and vacuuming off")
-            );
+        self.account_for_pages()
+    }
+
+    /// Checks that the pass has used each page, but for those that the header sets aside.
+    fn account_for_pages(&self) -> Result<(), HistoryError> {
+        let Self { image, used, .. } = self;
+        let field = |at| word(&image.header, at);
+        if field(header::INCREMENTAL_VACUUM) != 0 && field(header::AUTO_VACUUM) == 0 {
+            let cause = "its header has incremental vacuuming on, and vacuuming off";
+            return Err(image.corrupt(1, cause));
         }
-        let is_pointer_map =
-            |number: u32| has_pointer_maps && number >= 2 && (number - 2).is_multiple_of(map_span);
-        let is_special = |number| {
+        // The engine goes by the header's count, and may leave unused pages beyond it.
+        let stated = field(header::PAGE_COUNT);
+        let count = if stated == 0 { image.page_count } else { stated };
+        let lock_page = header::lock_page(image.page_size());
+        let is_pointer_map = |page| header::is_pointer_map(&image.header, image.usable_len, page);
+        let is_reserved = |number| {
             number == lock_page
                 || is_pointer_map(number)
                 || (number == lock_page + 1 && is_pointer_map(lock_page))
         };
-        if let Some(number) =
-            (1..=count).find(|&number| !self.used.contains(number) && !is_special(number))
-        {
+        if let Some(number) = (1..=count).find(|&it| !used.contains(it) && !is_reserved(it)) {
             image.require_page(number)?;
             return Err(image.corrupt(number, "no table, index or list of free pages has it"));
         }
-        if let Some(number) =
-            (1..=count).find(|&number| self.used.contains(number) && is_special(number))
-        {
+        if let Some(number) = (1..=count).find(|&it| used.contains(it) && is_reserved(it)) {
             return Err(image.corrupt(number, "it is in use, and the header reserves it"));
         }
-        match (count..image.page_count)
-            .map(|before| before + 1)
-            .find(|&number| self.used.contains(number))
-        {
-            Some(number) => Err(image.corrupt(
-                number,
-                format!("it is in use, and the header counts only {count} pages"),
-            )),
-            None => Ok(()),
+        if let Some(number) = (count..=image.page_count).skip(1).find(|&it| used.contains(it)) {
+            let cause = format!("it is in use, and the header counts only {count} pages");
+            return Err(image.corrupt(number, cause));
         }
+        Ok(())
     }
 }
 
@@ -254,12 +241,27 @@ impl DatabaseImage {
         walk.check_free_pages()
     }
 
-    /// The same for an image that may have failed to open. One in UTF-16 cannot be read, and passes.
+    /// Checks the structure of an image that may have failed to open. One in UTF-16 cannot be read, and passes.
     pub fn check_if_readable(opened: Result<Self, HistoryError>) -> Result<(), HistoryError> {
         match opened {
             Err(error) if error.kind() == crate::ErrorKind::Unsupported => Ok(()),
             opened => opened?.check_structure(),
         }
+    }
+
+    pub(super) fn read_tree_page(&self, number: u32, page: &mut Page) -> Result<(), HistoryError> {
+        page.number = number;
+        self.read_page(number, &mut page.bytes)?;
+        page.parse().map_err(|cause| self.corrupt(number, cause))
+    }
+
+    #[inline]
+    pub(super) fn require_kind(&self, page: &Page, is_table: bool) -> Result<(), HistoryError> {
+        if page.is_table != is_table {
+            let cause = "a table has the page of an index, or an index that of a table";
+            return Err(self.corrupt(page.number, cause));
+        }
+        Ok(())
     }
 
     /// Puts a payload together in `row`, from its cell and its overflow pages.
@@ -272,21 +274,15 @@ impl DatabaseImage {
     ) -> Result<(), HistoryError> {
         let (rowid, mut overflow_page) = (Rowid(cell.rowid), Vec::new());
         let (number, length) = (page.number, cell.payload_len);
+        let corrupt = |fault| self.corrupt(number, format!("row {rowid} {fault}")).in_row(rowid);
         if length > self.byte_len() {
-            return Err(self
-                .corrupt(number, format!("row {rowid} is longer than the file"))
-                .in_row(rowid));
+            return Err(corrupt("is longer than the file"));
         }
         if length > self.row_limit {
-            let cause = format!(
-                "row {rowid} on page {number} is over the limit of {} bytes",
-                self.row_limit
-            );
-            let error = HistoryError::unsupported(
-                &self.path,
-                cause,
-                "raise the limit in the library's options",
-            );
+            let limit = self.row_limit;
+            let cause = format!("row {rowid} on page {number} is over the limit of {limit} bytes");
+            let remedy = "raise the limit in the library's options";
+            let error = HistoryError::unsupported(&self.path, cause, remedy);
             return Err(error.on_page(number).in_row(rowid));
         }
         let (local, rest) =
@@ -303,18 +299,19 @@ impl DatabaseImage {
             row.extend_from_slice(&overflow_page[4..overflow_page.len().min(4 + missing)]);
         }
         if next != 0 {
-            return Err(self
-                .corrupt(number, format!("row {rowid} has more overflow pages than it needs"))
-                .in_row(rowid));
+            return Err(corrupt("has more overflow pages than it needs"));
         }
         Ok(())
     }
 
     pub(super) fn too_deep(&self, number: u32) -> HistoryError {
-        self.corrupt(
-            number,
-            format!("its b-tree is deeper than the limit of {} levels", self.depth_limit),
-        )
+        let cause = format!("its b-tree is deeper than the limit of {} levels", self.depth_limit);
+        self.corrupt(number, cause)
+    }
+
+    #[cold]
+    pub(super) fn corrupt_row(&self, page: u32, rowid: Rowid, cause: impl Display) -> HistoryError {
+        self.corrupt(page, format!("row {rowid}: {cause}")).in_row(rowid)
     }
 }
 

@@ -57,17 +57,17 @@ impl Fingerprint {
 }
 
 impl DatabaseImage {
-    /// A digest of the user's objects and rows, whatever pages they are on. `None` if `go_on` said no.
+    /// A digest of the user's objects and rows, whatever pages they are on.
     pub(crate) fn fingerprint(
         &self,
         base: &Base,
         scope: Scope,
-        go_on: impl Fn() -> bool,
-    ) -> Result<Option<Fingerprint>, HistoryError> {
-        Digester::new(self, base, scope).finish(go_on)
+    ) -> Result<Fingerprint, HistoryError> {
+        Digester::new(self, base, scope).finish()
     }
 
     /// The fingerprint of the live files, with their stamp. If `known` has that stamp, they are not read.
+    /// `None` if `go_on` said no.
     pub(crate) fn live_fingerprint(
         &self,
         base: &Base,
@@ -80,8 +80,11 @@ impl DatabaseImage {
             return Ok(known);
         }
         let stamp = path.and_then(|path| StatusDigest::at_rest(path));
-        let found = self.fingerprint(base, known.map_or(Scope::ALL, |known| known.scope), go_on)?;
-        Ok(found.map(|found| Fingerprint { stamp: if_current(stamp), ..found }))
+        let mut digester = Digester::new(self, base, known.map_or(Scope::ALL, |known| known.scope));
+        if !digester.read(digester.objects.len(), go_on)? {
+            return Ok(None);
+        }
+        Ok(Some(Fingerprint { stamp: if_current(stamp), ..digester.finish()? }))
     }
 }
 
@@ -104,7 +107,7 @@ impl<'a> Digester<'a> {
         digester
     }
 
-    /// Moves on to a table. If this says so, all its rows have to be [added](Self::add_row) next, in rowid order.
+    /// Moves on to a table. If this returns `true`, all its rows have to be [added](Self::add_row) next, in rowid order.
     /// Tables that come in order of name are read only once.
     pub fn enter(&mut self, table: &SchemaEntry) -> Result<bool, HistoryError> {
         let ahead = self.objects.as_slice();
@@ -122,17 +125,10 @@ impl<'a> Digester<'a> {
         add(&mut self.digest, rowid.0, record);
     }
 
-    /// `None` if `go_on` said no.
-    pub(crate) fn finish(
-        mut self,
-        go_on: impl Fn() -> bool,
-    ) -> Result<Option<Fingerprint>, HistoryError> {
-        let is_whole = self.read(self.objects.len(), go_on)?;
-        Ok(is_whole.then(|| Fingerprint {
-            digest: self.digest.digest(),
-            scope: self.scope,
-            stamp: None,
-        }))
+    /// Reads the objects that are left.
+    pub(crate) fn finish(mut self) -> Result<Fingerprint, HistoryError> {
+        self.read(self.objects.len(), || true)?;
+        Ok(Fingerprint { digest: self.digest.digest(), scope: self.scope, stamp: None })
     }
 
     /// Digests the next `count` objects with their rows; `false` if `go_on` said no.

@@ -59,12 +59,14 @@ impl RowFinder {
         for _ in 0..self.image.depth_limit {
             let place = self.load(number, true)?;
             let page = &self.cache[place];
-            let cell = page.cells.get(page.cells.partition_point(|cell| cell.rowid < rowid.0));
+            let at = page.cells.partition_point(|cell| cell.rowid < rowid.0);
             if !page.is_leaf {
-                number = cell.map_or(page.right_child, |cell| cell.child);
+                number = page.child(at);
                 continue;
             }
-            let Some(&cell) = cell.filter(|cell| cell.rowid == rowid.0) else { return Ok(None) };
+            let Some(&cell) = page.cells.get(at).filter(|cell| cell.rowid == rowid.0) else {
+                return Ok(None);
+            };
             return self.record(place, cell).map(Some);
         }
         Err(self.image.too_deep(number))
@@ -162,11 +164,10 @@ impl RowFinder {
         })
     }
 
-    /// The page to the left of a cell, or after the last one.
+    /// Loads the page again, since a search below it may have taken its place in the cache.
     fn child(&mut self, number: u32, at: usize, is_table: bool) -> Result<u32, HistoryError> {
         let place = self.load(number, is_table)?;
-        let page = &self.cache[place];
-        Ok(page.cells.get(at).map_or(page.right_child, |cell| cell.child))
+        Ok(self.cache[place].child(at))
     }
 
     fn enter(&mut self, number: u32, depth: usize, is_table: bool) -> Result<usize, HistoryError> {
@@ -185,18 +186,13 @@ impl RowFinder {
         if self.cache[place].number != number {
             // After an error the place is empty.
             let mut page = std::mem::take(&mut self.cache[place]);
-            page.number = number;
-            self.image.read_page(number, &mut page.bytes)?;
-            page.parse().map_err(|cause| self.image.corrupt(number, cause))?;
+            self.image.read_tree_page(number, &mut page)?;
             if page.is_table && !page.cells.is_sorted_by(|first, next| first.rowid <= next.rowid) {
                 return Err(self.image.corrupt(number, "its rowids are out of order"));
             }
             self.cache[place] = page;
         }
-        if self.cache[place].is_table != is_table {
-            let cause = "a table has the page of an index, or an index that of a table";
-            return Err(self.image.corrupt(number, cause));
-        }
+        self.image.require_kind(&self.cache[place], is_table)?;
         Ok(place)
     }
 }

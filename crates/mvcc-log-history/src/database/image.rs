@@ -9,8 +9,8 @@ use mvcc_log_crypto::{Cipher, Sealer};
 use mvcc_log_format::DatabaseHeader;
 use mvcc_log_reader::ReadAt;
 
-use super::wal::{WalIndex, is_page_size, word};
-
+use super::header::{SCHEMA_FORMAT, TEXT_ENCODING};
+use super::wal::{WalIndex, half_word, is_page_size, word};
 use crate::{ErrorKind, HistoryError, HistoryOptions, Remedy};
 
 const ENCRYPTED_MAGIC: &[u8] = b"Turso\0";
@@ -20,18 +20,18 @@ const MVCC_VERSIONS: [u8; 2] = [255, 255];
 const MIN_USABLE_LEN: usize = 464;
 /// Every database has these in its header.
 const PAYLOAD_FRACTIONS: [u8; 3] = [64, 32, 32];
-const RESTORE: &str = "restore the database from a backup";
+pub(crate) const RESTORE: &str = "restore the database from a backup";
 /// Without its WAL, a sound file looks torn during a checkpoint, or after a kill in one.
 const FIND_WAL: &str = "restore the database from a backup. But if the application opens it through a symbolic link, its WAL is beside that link, so give the link's path";
 const COPY_LEN: usize = 256 * 1024;
 
-/// Whether a file starts like a database, be its magic damaged.
+/// Whether a file starts like a database, even if its magic is damaged.
 pub(crate) fn looks_like_database(start: &[u8]) -> bool {
     has_magic(start) || start.get(21..24) == Some(&PAYLOAD_FRACTIONS)
 }
 
 pub(crate) fn page_size_in(header: &[u8]) -> Option<usize> {
-    let size = usize::from(u16::from_be_bytes(*header.get(16..)?.first_chunk()?));
+    let size = half_word(header, 16);
     Some(if size == 1 { 65_536 } else { size }).filter(|&size| is_page_size(size))
 }
 
@@ -108,15 +108,13 @@ impl DatabaseImage {
         let is_version = |version| matches!(version, 1 | 2 | 255);
         if !header[18..20].iter().copied().all(is_version)
             || header[21..24] != PAYLOAD_FRACTIONS
-            || word(&header, 44) > 4
-            || word(&header, 56) > 3
+            || word(&header, SCHEMA_FORMAT) > 4
+            || word(&header, TEXT_ENCODING) > 3
         {
-            return Err(image.corrupt(
-                1,
-                "the header has a version, a format or an encoding that does not exist",
-            ));
+            let cause = "the header has a version, a format or an encoding that does not exist";
+            return Err(image.corrupt(1, cause));
         }
-        if index.page_count.is_some() && index.page_size() != image.page_size {
+        if index.page_count.is_some() && index.header.page_size() != image.page_size {
             return Err(image.corrupt(1, "the WAL has another page size"));
         }
         // No more pages than the files hold, whatever they claim.
@@ -124,7 +122,7 @@ impl DatabaseImage {
         let held = u32::try_from(in_file + index.pages.len() as u64).unwrap_or(u32::MAX);
         image.page_count = index.page_count.unwrap_or(held).min(held);
         image.sealer = image.unlock(options)?;
-        if word(&header, 56) > 1 {
+        if word(&header, TEXT_ENCODING) > 1 {
             let cause = "its text is UTF-16, in which rows cannot be read";
             return Err(HistoryError::unsupported(path, cause, "export it to a database in UTF-8"));
         }
@@ -181,18 +179,10 @@ impl DatabaseImage {
         self.overlay.is_empty() && self.byte_len() > crate::capture::SNAPSHOT_MEMORY
     }
 
-    /// A copy of this database's pages as an image of its own.
+    /// This image with its pages read from `copy`, which needs no WAL.
     pub(crate) fn over(&self, copy: Arc<dyn ReadAt>) -> Self {
-        let (path, sealer) = (self.path.clone(), self.sealer.clone());
-        Self {
-            path,
-            file: copy,
-            wal: None,
-            overlay: Arc::default(),
-            has_wal_header: false,
-            sealer,
-            ..*self
-        }
+        let overlay = Arc::default();
+        Self { file: copy, wal: None, overlay, has_wal_header: false, ..self.clone() }
     }
 
     /// Fills `run` with the pages from `first` on, as they are stored. Encrypted pages stay encrypted.
@@ -244,8 +234,7 @@ impl DatabaseImage {
 
     #[cold]
     pub(super) fn corrupt(&self, page: u32, cause: impl std::fmt::Display) -> HistoryError {
-        let cause = format!("corrupt at page {page}: {cause}");
-        HistoryError::new(ErrorKind::Corrupt, &self.path, cause, self.remedy).on_page(page)
+        HistoryError::corrupt_page(&self.path, page, cause, self.remedy)
     }
 
     fn offset(&self, number: u32) -> u64 {
@@ -264,33 +253,23 @@ impl DatabaseImage {
     }
 
     fn unlock(&self, options: &HistoryOptions) -> Result<Option<Sealer>, HistoryError> {
-        let refuse = |cause: String, remedy: Remedy| {
-            HistoryError::new(ErrorKind::Key, &self.path, cause, remedy)
-        };
+        let refuse = |cause, remedy| HistoryError::new(ErrorKind::Key, &self.path, cause, remedy);
+        let wrong_cipher = |cause| refuse(cause, Remedy::Other("leave the cipher out"));
+        let wrong_key = |cause| refuse(cause, Remedy::Other("check the key"));
         let Some(&[id, ..]) = self.header.strip_prefix(ENCRYPTED_MAGIC) else {
-            return match options.reader.cipher {
-                Some(cipher) => Err(refuse(
-                    format!("it is not encrypted, although {cipher} is expected"),
-                    "leave the cipher out".into(),
-                )),
-                None => Ok(None),
-            };
+            let Some(named) = options.reader.cipher else { return Ok(None) };
+            return Err(wrong_cipher(format!("it is not encrypted, although {named} is expected")));
         };
         let cipher = Cipher::from_id(id)
             .ok_or_else(|| self.corrupt(1, format!("unknown cipher id {id}")))?;
         if let Some(named) = options.reader.cipher.filter(|&named| named != cipher) {
-            return Err(refuse(
-                format!("it is encrypted with {cipher}, not {named}"),
-                "leave the cipher out".into(),
-            ));
+            return Err(wrong_cipher(format!("it is encrypted with {cipher}, not {named}")));
         }
-        let key = options
-            .reader
-            .key
-            .as_ref()
-            .ok_or_else(|| refuse(format!("it is encrypted with {cipher}"), Remedy::GiveKey))?;
-        let sealer = Sealer::new(cipher, key)
-            .map_err(|cause| refuse(format!("wrong key: {cause}"), "check the key".into()))?;
+        let Some(key) = &options.reader.key else {
+            return Err(refuse(format!("it is encrypted with {cipher}"), Remedy::GiveKey));
+        };
+        let sealer =
+            Sealer::new(cipher, key).map_err(|cause| wrong_key(format!("wrong key: {cause}")))?;
         let mut page = vec![0; self.page_size];
         let mut opens = |number| {
             self.read_stored(number, &mut page).is_ok()
@@ -300,6 +279,6 @@ impl DatabaseImage {
         if opens(1) || opens(2) {
             return Ok(Some(sealer));
         }
-        Err(refuse(format!("the key does not open it ({cipher})"), "check the key".into()))
+        Err(wrong_key(format!("the key does not open it ({cipher})")))
     }
 }

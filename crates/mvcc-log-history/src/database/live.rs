@@ -18,8 +18,9 @@ use super::base::meta_root;
 use super::stamp::FileStamp;
 use super::wal::{WalIndex, WalState};
 use super::{Base, DatabaseImage};
-use crate::{ErrorKind, HistoryError, HistoryOptions};
+use crate::{HistoryError, HistoryOptions};
 
+/// The stamps of a database file and its WAL; `None` for one that is not there.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Stamp {
     pub(crate) file: Option<FileStamp>,
@@ -119,8 +120,16 @@ impl LiveDatabase {
         wal.map(|wal| wal.len == 0 && Some(wal) == then.wal_file && wal.modified != file.modified)
     }
 
-    /// Runs `read` until no checkpoint interrupts it. It returns `None` to be run again for reasons of its own.
+    /// Runs `read` until no checkpoint interrupts it.
     pub(crate) fn read<T>(
+        &mut self,
+        mut read: impl FnMut(&DatabaseImage, &Look) -> Result<T, HistoryError>,
+    ) -> Result<(Look, T), HistoryError> {
+        self.read_until_some(|image, look| read(image, look).map(Some))
+    }
+
+    /// Like [`read`](Self::read), but also runs `read` again when that returns `None`.
+    pub(crate) fn read_until_some<T>(
         &mut self,
         mut read: impl FnMut(&DatabaseImage, &Look) -> Result<Option<T>, HistoryError>,
     ) -> Result<(Look, T), HistoryError> {
@@ -157,7 +166,7 @@ impl LiveDatabase {
                 _ => {}
             }
             if attempt >= 3 {
-                if started.elapsed() > self.options.patience || self.options.stopped() {
+                if self.options.gives_up(started) {
                     break;
                 }
                 std::thread::sleep(Duration::from_millis(attempt.min(20).into()));
@@ -173,7 +182,7 @@ impl LiveDatabase {
         mut read: impl FnMut(&DatabaseImage) -> Result<T, HistoryError>,
     ) -> Result<Option<T>, HistoryError> {
         let if_same = |image: &DatabaseImage, now: &Look| {
-            now.shows_same_pages(&then).then(|| read(image)).transpose().map(Some)
+            now.shows_same_pages(&then).then(|| read(image)).transpose()
         };
         Ok(self.read(if_same)?.1)
     }
@@ -181,20 +190,15 @@ impl LiveDatabase {
     pub(crate) fn too_busy(&self) -> HistoryError {
         let remedy =
             "try again when writes are slower, or raise `PRAGMA mvcc_checkpoint_threshold`";
-        HistoryError::new(
-            ErrorKind::Busy,
-            &self.path,
-            "checkpoints kept changing it while it was read",
-            remedy,
-        )
+        HistoryError::too_busy(&self.path, remedy)
     }
 
     pub(crate) fn look(&mut self) -> Result<Look, HistoryError> {
-        self.read(|_, _| Ok(Some(()))).map(|(look, ())| look)
+        self.read(|_, _| Ok(())).map(|(look, ())| look)
     }
 
     pub(crate) fn base(&mut self) -> Result<(Look, Base), HistoryError> {
-        self.read(|image, _| image.base().map(Some))
+        self.read(|image, _| image.base())
     }
 
     fn boundary(&mut self, image: &DatabaseImage) -> Result<CommitTs, HistoryError> {

@@ -2,7 +2,7 @@
 
 use mvcc_log_format::{DatabaseHeader, varint};
 
-use super::wal::word;
+use super::wal::{half_word, word};
 
 const INDEX_INTERIOR: u8 = 2;
 const TABLE_INTERIOR: u8 = 5;
@@ -20,10 +20,8 @@ pub(crate) struct Kind {
 impl Kind {
     /// By the first byte of a page's header.
     pub(crate) fn of(first: u8) -> Option<Self> {
-        let (is_table, is_leaf) = (
-            matches!(first, TABLE_INTERIOR | TABLE_LEAF),
-            matches!(first, INDEX_LEAF | TABLE_LEAF),
-        );
+        let is_table = matches!(first, TABLE_INTERIOR | TABLE_LEAF);
+        let is_leaf = matches!(first, INDEX_LEAF | TABLE_LEAF);
         (is_table || is_leaf || first == INDEX_INTERIOR).then_some(Self { is_table, is_leaf })
     }
 }
@@ -49,7 +47,7 @@ pub(super) struct Page {
     pub(super) is_leaf: bool,
     pub(super) cells: Vec<Cell>,
     /// The child after the last cell; 0 in a leaf.
-    pub(super) right_child: u32,
+    right_child: u32,
     /// The start and end of each cell and free block.
     extents: Vec<(u32, u32)>,
 }
@@ -63,8 +61,8 @@ impl Page {
         (self.is_table, self.is_leaf) = (kind.is_table, kind.is_leaf);
         self.right_child = if self.is_leaf { 0 } else { word(&self.bytes, header_at + 8) };
         let pointers_at = header_at + if self.is_leaf { 8 } else { 12 };
-        let cell_count = self.half_word(header_at + 3);
-        let contents_at = match self.half_word(header_at + 5) {
+        let cell_count = half_word(&self.bytes, header_at + 3);
+        let contents_at = match half_word(&self.bytes, header_at + 5) {
             0 => 65_536,
             offset => offset,
         };
@@ -74,19 +72,26 @@ impl Page {
         self.cells.clear();
         self.extents.clear();
         for index in 0..cell_count {
-            let start = self.half_word(pointers_at + 2 * index);
+            let start = half_word(&self.bytes, pointers_at + 2 * index);
             let (cell, end) =
                 cell_at(&self.bytes, kind, start).ok_or("a cell is outside the page")?;
             self.cells.push(cell);
             self.extents.push((start as u32, end as u32));
         }
-        self.list_free_blocks(self.half_word(header_at + 1))?;
+        self.list_free_blocks(half_word(&self.bytes, header_at + 1))?;
         self.account_for_bytes(contents_at, self.bytes[header_at + 7].into())
+    }
+
+    /// The page to the left of the cell at `index`, or after the last one.
+    #[inline]
+    pub(super) fn child(&self, index: usize) -> u32 {
+        self.cells.get(index).map_or(self.right_child, |cell| cell.child)
     }
 
     fn list_free_blocks(&mut self, mut start: usize) -> Result<(), String> {
         while start != 0 {
-            let (next, end) = (self.half_word(start), start + self.half_word(start + 2));
+            let (next, end) =
+                (half_word(&self.bytes, start), start + half_word(&self.bytes, start + 2));
             if end < start + MIN_CELL_LEN || end > self.bytes.len() || (1..end).contains(&next) {
                 return Err(format!("the free block at byte {start} is out of place"));
             }
@@ -113,15 +118,6 @@ impl Page {
             ));
         }
         Ok(())
-    }
-
-    /// The big-endian 16 bits at `at`; 0 past the end.
-    #[inline]
-    fn half_word(&self, at: usize) -> usize {
-        self.bytes
-            .get(at..)
-            .and_then(<[u8]>::first_chunk)
-            .map_or(0, |half| u16::from_be_bytes(*half).into())
     }
 }
 

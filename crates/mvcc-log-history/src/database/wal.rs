@@ -20,9 +20,13 @@ pub(crate) struct WalHeader([u8; HEADER_LEN]);
 
 impl WalHeader {
     pub(crate) fn read(wal: &dyn ReadAt) -> io::Result<Option<Self>> {
-        let mut header = [0; HEADER_LEN];
-        let length = wal.read_fully_at(&mut header, 0)?;
-        Ok((length == HEADER_LEN && is_valid(&header)).then_some(Self(header)))
+        let mut header = Self::default();
+        let length = wal.read_fully_at(&mut header.0, 0)?;
+        let is_valid = length == HEADER_LEN
+            && word(&header.0, 0) & !1 == MAGIC
+            && is_page_size(header.page_size())
+            && header.sum([0, 0], &header.0[..24]) == header.checksum();
+        Ok(is_valid.then_some(header))
     }
 
     pub(crate) fn page_size(&self) -> usize {
@@ -46,22 +50,44 @@ impl WalHeader {
         word(&self.0, 16) == word(&earlier.0, 16).wrapping_add(1)
     }
 
-    /// If the frame goes on from `checksum`, moves that on. Returns its page's number, and for a commit the database's size.
+    /// Whether a frame was written under this header, and is not left over from an earlier WAL.
+    pub(crate) fn owns(&self, frame: &[u8]) -> bool {
+        frame[8..16] == self.0[16..24]
+    }
+
+    /// If the frame continues `checksum`, moves that on. Returns its page's number, and for a commit the database's size.
     pub(crate) fn take_frame(&self, frame: &[u8], checksum: &mut Checksum) -> Option<(u32, u32)> {
-        let (header, page) = frame.split_at(FRAME_HEADER_LEN);
-        let number = Some(word(header, 0))
-            .filter(|&number| number > 0 && header[8..16] == self.0[16..24])?;
-        let next =
-            continue_checksum(&self.0, continue_checksum(&self.0, *checksum, &header[..8]), page);
-        (next == [word(header, 16), word(header, 20)])
-            .then(|| (*checksum = next, (number, word(header, 4))).1)
+        let number = Some(word(frame, 0)).filter(|&number| number > 0 && self.owns(frame))?;
+        let next = self.sum(self.sum(*checksum, &frame[..8]), &frame[FRAME_HEADER_LEN..]);
+        if next != stored_checksum(frame) {
+            return None;
+        }
+        *checksum = next;
+        Some((number, word(frame, 4)))
+    }
+
+    /// Continues a checksum over `bytes`, in this WAL's byte order.
+    fn sum(&self, start: Checksum, bytes: &[u8]) -> Checksum {
+        #[inline(always)]
+        fn sum(start: Checksum, bytes: &[u8], read: impl Fn([u8; 4]) -> u32) -> Checksum {
+            let pairs = bytes.as_chunks::<4>().0.as_chunks::<2>().0;
+            pairs.iter().fold(start, |[first, second], &[a, b]| {
+                let first = first.wrapping_add(read(a)).wrapping_add(second);
+                [first, second.wrapping_add(read(b)).wrapping_add(first)]
+            })
+        }
+        if self.0[3] & 1 == 1 {
+            sum(start, bytes, u32::from_be_bytes)
+        } else {
+            sum(start, bytes, u32::from_le_bytes)
+        }
     }
 }
 
 /// What tells one state of a WAL from another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct WalState {
-    header: [u8; HEADER_LEN],
+    header: WalHeader,
     /// The end of the last commit, and the checksum there.
     pub(crate) commit: Option<(u64, Checksum)>,
     /// How many commits the WAL has. A checkpoint makes one, and so does VACUUM.
@@ -76,16 +102,15 @@ impl WalState {
 
     /// Whether this is the very next WAL after `earlier`. Each restart adds one to a counter and to the first salt.
     pub(crate) fn succeeds(&self, earlier: &Self) -> bool {
-        [12, 16]
-            .into_iter()
-            .all(|at| word(&self.header, at) == word(&earlier.header, at).wrapping_add(1))
+        self.header.follows(&earlier.header)
+            && word(&self.header.0, 12) == word(&earlier.header.0, 12).wrapping_add(1)
     }
 }
 
 /// The committed frames of a WAL. It is kept between looks, so that a growing WAL is read once.
 #[derive(Clone, Default)]
 pub(crate) struct WalIndex {
-    header: [u8; HEADER_LEN],
+    pub(super) header: WalHeader,
     /// The end of the valid frames, and the checksum there.
     scanned: u64,
     checksum: Checksum,
@@ -99,10 +124,6 @@ pub(crate) struct WalIndex {
 }
 
 impl WalIndex {
-    pub(super) fn page_size(&self) -> usize {
-        word(&self.header, 8) as usize
-    }
-
     /// `None` while the WAL has no header.
     pub(super) fn state(&self) -> Option<WalState> {
         (self.scanned > 0).then(|| WalState {
@@ -114,15 +135,15 @@ impl WalIndex {
 
     /// As in SQLite's recovery, the WAL ends at the first frame that is not valid.
     pub(super) fn refresh(&mut self, wal: Option<&dyn ReadAt>) -> io::Result<()> {
-        let Some((wal, WalHeader(header))) = wal.zip(wal.map_or(Ok(None), WalHeader::read)?) else {
+        let Some((wal, header)) = wal.zip(wal.map_or(Ok(None), WalHeader::read)?) else {
             *self = Self::default();
             return Ok(());
         };
         if header != self.header || !self.chain_holds(wal)? {
-            let checksum = [word(&header, 24), word(&header, 28)];
+            let checksum = header.checksum();
             *self = Self { header, scanned: HEADER_LEN as u64, checksum, ..Self::default() };
         }
-        let frame_len = FRAME_HEADER_LEN + self.page_size();
+        let frame_len = header.frame_len();
         if wal.size()? < self.scanned + frame_len as u64 {
             return Ok(());
         }
@@ -137,21 +158,18 @@ impl WalIndex {
         }
     }
 
-    /// Frames that were never committed can be written over.
+    /// Whether the last scanned frame is still there. Frames that were never committed can be written over.
     fn chain_holds(&self, wal: &dyn ReadAt) -> io::Result<bool> {
-        let Some(last) = self.scanned.checked_sub((FRAME_HEADER_LEN + self.page_size()) as u64)
-        else {
+        let Some(last) = self.scanned.checked_sub(self.header.frame_len() as u64) else {
             return Ok(true);
         };
         let mut header = [0; FRAME_HEADER_LEN];
         wal.read_fully_at(&mut header, last)?;
-        Ok([word(&header, 16), word(&header, 20)] == self.checksum && wal.size()? >= self.scanned)
+        Ok(stored_checksum(&header) == self.checksum && wal.size()? >= self.scanned)
     }
 
     fn add(&mut self, frame: &[u8]) -> bool {
-        let Some((number, page_count)) =
-            WalHeader(self.header).take_frame(frame, &mut self.checksum)
-        else {
+        let Some((number, page_count)) = self.header.take_frame(frame, &mut self.checksum) else {
             return false;
         };
         self.uncommitted.push((number, self.scanned + FRAME_HEADER_LEN as u64));
@@ -168,7 +186,7 @@ impl WalIndex {
 /// Writes a WAL that has one commit.
 pub struct WalWriter<W> {
     out: W,
-    header: [u8; HEADER_LEN],
+    header: WalHeader,
     checksum: Checksum,
     numbers: Vec<u32>,
     /// The page that was added last, which waits since its frame may be the commit's.
@@ -179,13 +197,12 @@ impl<W: Write> WalWriter<W> {
     /// Writes the header.
     pub fn new(mut out: W, page_size: u32, salt: u64) -> io::Result<Self> {
         const VERSION: u32 = 3_007_000;
-        let mut header = [0; HEADER_LEN];
-        header[..16]
-            .copy_from_slice([MAGIC, VERSION, page_size, 0].map(u32::to_be_bytes).as_flattened());
-        header[16..24].copy_from_slice(&salt.to_be_bytes());
-        let checksum = continue_checksum(&header, [0, 0], &header[..24]);
-        header[24..].copy_from_slice(checksum.map(u32::to_be_bytes).as_flattened());
-        out.write_all(&header)?;
+        let (mut header, start) = (WalHeader::default(), [MAGIC, VERSION, page_size, 0]);
+        header.0[..16].copy_from_slice(start.map(u32::to_be_bytes).as_flattened());
+        header.0[16..24].copy_from_slice(&salt.to_be_bytes());
+        let checksum = header.sum([0, 0], &header.0[..24]);
+        header.0[24..].copy_from_slice(checksum.map(u32::to_be_bytes).as_flattened());
+        out.write_all(&header.0)?;
         Ok(Self { out, header, checksum, numbers: Vec::new(), last: Vec::new() })
     }
 
@@ -209,44 +226,31 @@ impl<W: Write> WalWriter<W> {
         let Some(&number) = self.numbers.last() else { return Ok(()) };
         let start = [number, page_count].map(u32::to_be_bytes);
         for part in [start.as_flattened(), &self.last] {
-            self.checksum = continue_checksum(&self.header, self.checksum, part);
+            self.checksum = self.header.sum(self.checksum, part);
         }
         let checksum = self.checksum.map(u32::to_be_bytes);
         let parts =
-            [start.as_flattened(), &self.header[16..24], checksum.as_flattened(), &self.last];
+            [start.as_flattened(), &self.header.0[16..24], checksum.as_flattened(), &self.last];
         parts.into_iter().try_for_each(|part| self.out.write_all(part))
     }
-}
-
-fn is_valid(header: &[u8; HEADER_LEN]) -> bool {
-    word(header, 0) & !1 == MAGIC
-        && is_page_size(word(header, 8) as usize)
-        && continue_checksum(header, [0, 0], &header[..24]) == [word(header, 24), word(header, 28)]
 }
 
 pub(crate) fn is_page_size(size: usize) -> bool {
     size.is_power_of_two() && (512..=65_536).contains(&size)
 }
 
-fn continue_checksum(wal_header: &[u8; HEADER_LEN], start: Checksum, bytes: &[u8]) -> Checksum {
-    #[inline(always)]
-    fn sum(start: Checksum, bytes: &[u8], read: impl Fn([u8; 4]) -> u32) -> Checksum {
-        bytes.as_chunks::<4>().0.as_chunks::<2>().0.iter().fold(
-            start,
-            |[first, second], &[a, b]| {
-                let first = first.wrapping_add(read(a)).wrapping_add(second);
-                [first, second.wrapping_add(read(b)).wrapping_add(first)]
-            },
-        )
-    }
-    if wal_header[3] & 1 == 1 {
-        sum(start, bytes, u32::from_be_bytes)
-    } else {
-        sum(start, bytes, u32::from_le_bytes)
-    }
+/// The checksum in a frame's header.
+pub(crate) fn stored_checksum(frame: &[u8]) -> Checksum {
+    [word(frame, 16), word(frame, 20)]
 }
 
 /// The big-endian word at `at`; 0 past the end.
 pub(crate) fn word(bytes: &[u8], at: usize) -> u32 {
     bytes.get(at..).and_then(<[u8]>::first_chunk).map_or(0, |word| u32::from_be_bytes(*word))
+}
+
+/// The big-endian 16 bits at `at`; 0 past the end.
+#[inline]
+pub(crate) fn half_word(bytes: &[u8], at: usize) -> usize {
+    bytes.get(at..).and_then(<[u8]>::first_chunk).map_or(0, |half| u16::from_be_bytes(*half).into())
 }

@@ -27,9 +27,8 @@ pub use self::promise::UnseenCheckpoint;
 pub(crate) use self::promise::{Promise, Promiser};
 pub use self::tail::{FrameRun, Opening, Tail, TailReader, Tailed};
 use self::tailer::Tailer;
+pub(crate) use self::trail::Trail;
 pub use self::trail::{ChangedPages, PageNews};
-pub(crate) use self::trail::{Trail, copy_pages};
-
 pub(crate) use self::watch::Watch;
 use crate::{ErrorKind, HistoryError, HistoryOptions, Warning, lock};
 

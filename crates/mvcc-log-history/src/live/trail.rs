@@ -89,7 +89,7 @@ impl Trail {
         Ok(self.advance_and_read(database, |_| Ok(()))?.map(|(news, ())| news))
     }
 
-    /// The same, with what `read` makes of the pages that any news leads to.
+    /// Like [`advance`](Self::advance). If there is news, it also runs `read` on the pages that the news leads to.
     pub(super) fn advance_and_read<T>(
         &mut self,
         database: &mut LiveDatabase,
@@ -97,11 +97,11 @@ impl Trail {
     ) -> Result<Option<(PageNews, T)>, HistoryError> {
         let (look, news) = database.read(|image, look| {
             let news = match self.link(look) {
-                Link::Unchanged | Link::Unconfirmed => return Ok(Some(None)),
+                Link::Unchanged | Link::Unconfirmed => return Ok(None),
                 Link::Commits { from, .. } => PageNews::Changed(copy_pages(image, from)?),
                 Link::Lost => PageNews::Lost,
             };
-            Ok(Some(Some((news, read(image)?))))
+            Ok(Some((news, read(image)?)))
         })?;
         self.pass(look);
         Ok(news)
@@ -162,21 +162,14 @@ impl Trail {
     }
 }
 
-pub(crate) fn copy_pages(
-    image: &DatabaseImage,
-    wal_offset: u64,
-) -> Result<ChangedPages, HistoryError> {
-    let (numbers, mut page, mut copy) =
-        (image.wal_pages(wal_offset), vec![0; image.page_size()], Spool::new(MEMORY_LEN));
+/// The pages that the WAL holds from this offset on.
+fn copy_pages(image: &DatabaseImage, wal_offset: u64) -> Result<ChangedPages, HistoryError> {
+    let (page_size, numbers) = (image.page_size(), image.wal_pages(wal_offset));
+    let (mut page, mut copy) = (vec![0; page_size], Spool::new(MEMORY_LEN));
     for &number in &numbers {
         image.read_run(number, &mut page)?;
         copy.write_all(&page).map_err(Spool::failed)?;
     }
     let bytes = copy.finish().map_err(Spool::failed)?;
-    Ok(ChangedPages {
-        page_size: image.page_size(),
-        page_count: image.page_count(),
-        numbers,
-        bytes,
-    })
+    Ok(ChangedPages { page_size, page_count: image.page_count(), numbers, bytes })
 }

@@ -97,12 +97,11 @@ fn take(
     let stop = database.options.stop.clone();
     let go_on = || !is_obsolete.load(Ordering::Relaxed) && !stop.load(Ordering::Relaxed);
     let read = database.read(|image, look| match look.boundary == boundary && go_on() {
-        true => image.live_fingerprint(&image.base()?, known, go_on).map(Some),
-        false => Ok(Some(None)),
+        true => image.live_fingerprint(&image.base()?, known, go_on),
+        false => Ok(None),
     });
-    read.inspect_err(
-        |error| tracing::warn!(%error, "no position can be given while the log is empty"),
-    )
-    .ok()?
-    .1
+    if let Err(error) = &read {
+        tracing::warn!(%error, "no position can be given while the log is empty");
+    }
+    read.ok()?.1
 }

@@ -130,8 +130,7 @@ impl History {
             generation => generation?,
         };
         if let Some(snapshot) = snapshot.as_ref().filter(|_| generation.start.log.is_none()) {
-            generation.start.fingerprint =
-                snapshot.image.fingerprint(&snapshot.base, Scope::ALL, || true)?;
+            generation.start.fingerprint = Some(snapshot.fingerprint(Scope::ALL)?);
         }
         let past = match find_image(archive, &index, Some(first.sequence()), false) {
             _ if !self.options.wants_past || wants_snapshot => None,

@@ -12,7 +12,7 @@ pub(super) struct Copier {
     pub(super) database: LiveDatabase,
     pub(super) is_whole: bool,
     means: Means,
-    /// From before any page was read, if the file was at rest.
+    /// The file's stamp from before any page was read, if it was at rest.
     stamp: Option<StatusDigest>,
 }
 
@@ -30,7 +30,7 @@ impl Copier {
         may_stay: bool,
     ) -> Result<Self, HistoryError> {
         let mut database = LiveDatabase::new(source.path(), options)?;
-        if database.read(|image, _| Ok(Some(image.byte_len() <= SNAPSHOT_MEMORY)))?.1 {
+        if database.read(|image, _| Ok(image.byte_len() <= SNAPSHOT_MEMORY))?.1 {
             return Ok(Self { database, is_whole: true, means: Means::Memory, stamp: None });
         }
         let stamp = StatusDigest::at_rest(&database.path);
@@ -40,10 +40,8 @@ impl Copier {
                 && options.poll.is_none()
                 && StatusDigest::at_rest(&database.log_path).is_some()
         };
-        let means = match stamp
-            .filter(will_stay)
-            .and_then(|stamp| RestingFile::open(&database.path, stamp))
-        {
+        let resting = stamp.filter(will_stay).and_then(|it| RestingFile::open(&database.path, it));
+        let means = match resting {
             Some(file) => Means::InPlace(file.into()),
             None => Self::updated_copy(&database)?,
         };
@@ -51,8 +49,7 @@ impl Copier {
     }
 
     fn updated_copy(database: &LiveDatabase) -> Result<Means, HistoryError> {
-        CopyUpdater::start(database.clone(), database.options.tables.clone())
-            .map(|updater| Means::Updated(updater.into()))
+        Ok(Means::Updated(CopyUpdater::start(database.clone())?.into()))
     }
 
     /// The pages as they are now, with a look at the database and log that they are equal to.

@@ -14,6 +14,10 @@ pub struct LateFingerprint {
 }
 
 impl Snapshot {
+    pub(crate) fn fingerprint(&self, scope: Scope) -> Result<Fingerprint, HistoryError> {
+        self.image.fingerprint(&self.base, scope)
+    }
+
     /// What to feed the rows to, while the fingerprint is owed.
     pub fn digester(&self) -> Option<Digester<'_>> {
         let owed = self.late.as_ref().filter(|late| late.promiser.promise().get().is_none())?;
@@ -22,7 +26,8 @@ impl Snapshot {
 
     /// Takes the digester back, once the rows have been fed to it.
     pub fn keep_digest(&self, digester: Digester<'_>) -> Result<(), HistoryError> {
-        if let (Some(late), Some(found)) = (&self.late, digester.finish(|| true)?) {
+        let found = digester.finish()?;
+        if let Some(late) = &self.late {
             late.promiser.keep(Some(Fingerprint { stamp: late.stamp, ..found }));
         }
         Ok(())
@@ -30,7 +35,9 @@ impl Snapshot {
 
     /// The snapshot's position with the fingerprint that was owed; `None` if none was.
     pub fn complete(&self, position: Position) -> Result<Option<Position>, HistoryError> {
-        self.digester().map(|unfed| self.keep_digest(unfed)).transpose()?;
+        if let Some(unfed) = self.digester() {
+            self.keep_digest(unfed)?;
+        }
         let kept = self.late.as_ref().and_then(|late| *late.promiser.promise().get()?);
         Ok(kept.map(|fingerprint| Position { fingerprint: Some(fingerprint), ..position }))
     }

@@ -84,7 +84,7 @@ impl History {
                     Past::Copied(Snapshot { image, base, is_whole: copier.is_whole, late: None });
                 return Ok(Plan { past: Some(past), ..plan });
             }
-            if started.elapsed() > self.options.patience || self.options.stopped() {
+            if self.options.gives_up(started) {
                 return Err(copier.database.too_busy());
             }
         }
@@ -145,9 +145,8 @@ impl History {
                     late = Some(LateFingerprint { scope, stamp, promiser }.into())
                 }
                 Some(promiser) => {
-                    let found = image.fingerprint(&base, scope, || true)?;
-                    generation.start.fingerprint =
-                        found.map(|found| Fingerprint { stamp, ..found });
+                    let found = image.fingerprint(&base, scope)?;
+                    generation.start.fingerprint = Some(Fingerprint { stamp, ..found });
                     promiser.keep(generation.start.fingerprint);
                 }
                 None => {}

@@ -71,7 +71,7 @@ impl History {
             }
         }
         let mut live = live.ok_or_else(|| lacks_pages(self.source.path()))?;
-        Ok(live.read(|image, _| read(image, &image.base()?).map(Some))?.1)
+        Ok(live.read(|image, _| read(image, &image.base()?))?.1)
     }
 
     /// The generations whose frames lead from the pages of `past` to its plan.

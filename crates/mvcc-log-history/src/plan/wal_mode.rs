@@ -23,8 +23,7 @@ impl History {
         let mut position = Position::at_base(CommitTs(0), None);
         let then = if let Start::After(then) = start { Some(then) } else { options.until };
         if start != Start::Now || !options.wants_past {
-            position.fingerprint =
-                snapshot.image.fingerprint(&snapshot.base, Scope::ALL, || true)?;
+            position.fingerprint = Some(snapshot.fingerprint(Scope::ALL)?);
         }
         let has_arrived = |then: Position| {
             then.fingerprint
