@@ -2,19 +2,18 @@
 
 use std::collections::VecDeque;
 use std::sync::{Condvar, Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use super::FrameRun;
 use super::promise::Promise;
-use super::trail::PageNews;
-use crate::ChangedPages;
-use crate::wal_mode::{PagedGeneration, StoredPages, WalPlace};
+use super::{FrameRun, PageNews, Tailed};
 use crate::{Base, ErrorKind, HistoryError, Position, lock};
 
 /// With this much waiting, the tailer waits too, and may then miss a checkpoint.
 const MAX_BYTES: u64 = 256 << 20;
 /// What a message costs besides its frames.
 const MESSAGE_COST: u64 = 256;
+/// A look that is later than its pace by more than this has left commits unwatched.
+const TOLERATED_DELAY: Duration = Duration::from_secs(2);
 
 pub(crate) enum Message {
     Frames(FrameRun),
@@ -26,18 +25,8 @@ pub(crate) enum Message {
     NewGeneration(Base),
     /// A position at the start of the new generation.
     Anchor(Position),
-    /// For a backup: changed pages. The base that goes with them comes later.
-    Pages(PageNews),
-    /// For a backup in WAL mode: this generation begins, after one that has changed these pages.
-    PagedGeneration(PagedGeneration, ChangedPages),
-    /// For a backup in WAL mode: where the last commit's state is by now.
-    WalPlace(WalPlace),
-    /// For a backup in WAL mode: pages of the present generation's image.
-    Run(StoredPages),
-    /// For a backup: the log has a bad frame before sound ones, and is taken to end there.
-    Damage(HistoryError),
-    /// For a backup: a frame that was passed on is bad now.
-    DamageBehind(HistoryError),
+    /// What only a backup is sent: pages, places in the WAL, and damage.
+    ForBackup(Tailed),
     /// The messages end here with this error, unless the promise is kept with a fingerprint.
     Unless(Promise, HistoryError),
     /// The last message.
@@ -46,14 +35,14 @@ pub(crate) enum Message {
 
 impl Message {
     fn cost(&self) -> u64 {
-        MESSAGE_COST
-            + match self {
-                Self::Frames(run) => run.end.offset - run.start.offset,
-                Self::Pages(PageNews::Changed(pages)) | Self::PagedGeneration(_, pages) => {
-                    (pages.numbers.len() * pages.page_size) as u64
-                }
-                _ => 0,
-            }
+        let len = match self {
+            Self::Frames(run) => run.end.offset - run.start.offset,
+            Self::ForBackup(
+                Tailed::Pages(PageNews::Changed(pages)) | Tailed::PagedGeneration(_, pages),
+            ) => (pages.numbers.len() * pages.page_size) as u64,
+            _ => 0,
+        };
+        MESSAGE_COST + len
     }
 }
 
@@ -62,6 +51,10 @@ struct State {
     messages: VecDeque<Message>,
     bytes: u64,
     closed: bool,
+    /// For a backup: when the latest step began that found nothing more.
+    read_all_at: Option<SystemTime>,
+    /// For a backup: how long it is to the next step at most.
+    pace: Option<Duration>,
 }
 
 #[derive(Default)]
@@ -74,11 +67,8 @@ impl Backlog {
     /// Waits while the consumer is far behind; `false` once it is gone.
     pub(super) fn wait_for_room(&self) -> bool {
         let is_full = |state: &mut State| state.bytes > MAX_BYTES && !state.closed;
-        !self
-            .changed
-            .wait_while(lock(&self.state), is_full)
-            .unwrap_or_else(PoisonError::into_inner)
-            .closed
+        let waited = self.changed.wait_while(lock(&self.state), is_full);
+        !waited.unwrap_or_else(PoisonError::into_inner).closed
     }
 
     pub(super) fn has_room(&self) -> bool {
@@ -94,10 +84,13 @@ impl Backlog {
         self.changed.notify_all();
     }
 
+    pub(crate) fn tell_backup(&self, news: Tailed) {
+        self.push(Message::ForBackup(news));
+    }
+
     pub(super) fn pop(&self, wait: Duration) -> Option<Message> {
-        let waited = self
-            .changed
-            .wait_timeout_while(lock(&self.state), wait, |state| state.messages.is_empty());
+        let is_empty = |state: &mut State| state.messages.is_empty();
+        let waited = self.changed.wait_timeout_while(lock(&self.state), wait, is_empty);
         let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         let message = state.messages.pop_front()?;
         if state.bytes > MAX_BYTES {
@@ -119,6 +112,25 @@ impl Backlog {
         };
         let waited = self.changed.wait_while(lock(&self.state), |state| verdict(state).is_none());
         verdict(&waited.unwrap_or_else(PoisonError::into_inner)) == Some(true)
+    }
+
+    pub(super) fn set_pace(&self, pace: Duration) {
+        lock(&self.state).pace = Some(pace);
+    }
+
+    pub(super) fn note_read_all(&self, at: SystemTime) {
+        lock(&self.state).read_all_at = Some(at);
+    }
+
+    pub(super) fn read_all_at(&self) -> Option<SystemTime> {
+        lock(&self.state).read_all_at
+    }
+
+    /// The [`FrameRun::unwatched_since`] of frames that are seen at this time.
+    pub(crate) fn unwatched_since(&self, seen_at: SystemTime) -> Option<SystemTime> {
+        let state = lock(&self.state);
+        let longest = state.pace?.saturating_add(TOLERATED_DELAY);
+        state.read_all_at.filter(|&at| seen_at.duration_since(at).is_ok_and(|gap| gap > longest))
     }
 
     pub(super) fn is_closed(&self) -> bool {

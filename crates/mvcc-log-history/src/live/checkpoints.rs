@@ -11,8 +11,8 @@ use std::sync::Arc;
 
 use mvcc_log_format::{CommitTs, Salt};
 
-use super::Message;
-use super::backlog::Backlog;
+use super::Tailed;
+use super::backlog::{Backlog, Message};
 use super::promise::{Promise, UnseenCheckpoint};
 use super::trail::{PageNews, Trail};
 use super::unlogged::Unlogged;
@@ -113,12 +113,12 @@ impl Checkpoints {
     fn pass_on_pages(&mut self, news: PageNews) {
         (self.has_new_pages, self.page_news) = (true, self.page_news + 1);
         self.follows_held_cut &= matches!(news, PageNews::Changed(_));
-        self.backlog.push(Message::Pages(news));
+        self.backlog.tell_backup(Tailed::Pages(news));
     }
 
     pub(super) fn note_damage(&mut self, damage: HistoryError) {
         if !std::mem::replace(&mut self.has_damage, true) {
-            self.backlog.push(Message::Damage(damage));
+            self.backlog.tell_backup(Tailed::Damage(damage));
         }
     }
 
@@ -238,10 +238,8 @@ impl Checkpoints {
     }
 
     fn beyond_bad_frame(&self) -> HistoryError {
-        HistoryError::gap(
-            &self.database.log_path,
-            "a checkpoint covered commits beyond a bad frame",
-        )
+        let cause = "a checkpoint covered commits beyond a bad frame";
+        HistoryError::gap(&self.database.log_path, cause)
     }
 
     /// The log was read to its end, with its salt intact, after `boundary` was seen.
@@ -264,10 +262,8 @@ impl Checkpoints {
             return Err(self.beyond_bad_frame());
         }
         if !self.came_through_wal && self.highest < self.newest.boundary {
-            return Err(self.missed(
-                &self.database.path,
-                "the database has commits that were never seen in the log",
-            ));
+            let cause = "the database has commits that were never seen in the log";
+            return Err(self.missed(&self.database.path, cause));
         }
         self.has_rebased = true;
         self.take_base()
@@ -283,10 +279,8 @@ impl Checkpoints {
             let (look, base) = self.database.base()?;
             if look.boundary != boundary {
                 self.check_same_database(&look)?;
-                return Err(self.missed(
-                    &self.database.path,
-                    "another checkpoint came before the schema of one was read",
-                ));
+                let cause = "another checkpoint came before the schema of one was read";
+                return Err(self.missed(&self.database.path, cause));
             }
             // VACUUM keeps the boundary, and a backup has to get its pages before a base that has them.
             if !self.is_for_backup || look.shows_same_pages(&self.newest) {
@@ -335,8 +329,8 @@ impl Checkpoints {
             && !self.is_base_stale()
     }
 
-    /// Goes on after a cut that was held while [that](Self::is_ready_for_cut) was so. The database is not looked at: a
-    /// passive checkpoint adds to the WAL with no pause, so it may be a checkpoint further already.
+    /// Goes on after a cut that was held when the backup was [ready](Self::is_ready_for_cut). The database is not looked
+    /// at: a passive checkpoint adds to the WAL with no pause, so it may be a checkpoint further already.
     pub(super) fn cross_held_cut(&mut self) {
         if let Some(base) = self.newest_base.clone() {
             self.begin_generation(base, self.newest.file);
@@ -369,8 +363,8 @@ impl Checkpoints {
             if is_next_log || (self.follows_held_cut && has_begun()?) {
                 return Ok(());
             }
-            return Err(self
-                .missed(log_path, "a checkpoint covered commits that were never seen in the log"));
+            let cause = "a checkpoint covered commits that were never seen in the log";
+            return Err(self.missed(log_path, cause));
         }
         if self.is_for_backup {
             return self.note_end(boundary);
@@ -387,20 +381,16 @@ impl Checkpoints {
         }
         let Some(unlogged) = &mut self.unlogged else { return Ok(()) };
         if salt.is_some() || unlogged.fingerprint_became_ready(&self.database, boundary)? {
-            let fingerprint = unlogged.fingerprint();
-            self.backlog.push(Message::Anchor(Position {
-                fingerprint,
-                ..Position::at_base(boundary, salt)
-            }));
+            let mut anchor = Position::at_base(boundary, salt);
+            anchor.fingerprint = unlogged.fingerprint();
+            self.backlog.push(Message::Anchor(anchor));
         }
         Ok(())
     }
 
     fn changed_unlogged(&self) -> HistoryError {
-        HistoryError::gap(
-            &self.database.path,
-            "the database file changed without a frame in its log",
-        )
+        let cause = "the database file changed without a frame in its log";
+        HistoryError::gap(&self.database.path, cause)
     }
 
     /// The gap for a checkpoint that was not watched, with the reason if the files show one.
@@ -421,10 +411,8 @@ impl Checkpoints {
     }
 
     fn no_longer_there(&self, how: &str) -> HistoryError {
-        HistoryError::diverged(
-            &self.database.path,
-            format!("the database was {how} while it was followed"),
-        )
+        let cause = format!("the database was {how} while it was followed");
+        HistoryError::diverged(&self.database.path, cause)
     }
 
     /// Turns an error into a plainer one if the database was removed, replaced or overwritten.

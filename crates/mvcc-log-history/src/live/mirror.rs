@@ -22,9 +22,10 @@ impl ReadAt for Mirror {
         }
         match run.start.offset.checked_sub(offset).map(|back| back as usize) {
             None | Some(0) => run.bytes.read_at(buffer, offset - run.start.offset),
-            Some(back @ ..=Trailer::LEN) => (&Trailer { checksum: run.start.checksum }.encode()
-                [Trailer::LEN - back..])
-                .read(buffer),
+            Some(back @ ..=Trailer::LEN) => {
+                let trailer = Trailer { checksum: run.start.checksum }.encode();
+                (&trailer[Trailer::LEN - back..]).read(buffer)
+            }
             Some(_) => Err(io::Error::other("these frames were passed on already")),
         }
     }

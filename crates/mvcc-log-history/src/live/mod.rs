@@ -18,6 +18,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use mvcc_log_format::{Position as LogPosition, Salt};
 use mvcc_log_reader::Input;
 
 pub(crate) use self::backlog::{Backlog, Message};
@@ -54,14 +55,13 @@ impl Follower {
     /// `checkpoints` is `None` for a log by itself, which cannot be followed across one.
     pub(crate) fn start(
         log_path: &Path,
-        salt: Option<mvcc_log_format::Salt>,
+        salt: Option<Salt>,
         checkpoints: Option<Checkpoints>,
         options: &HistoryOptions,
     ) -> Result<(Self, Option<Warning>), HistoryError> {
-        let tailer =
-            Tailer::new(log_path, salt.map(mvcc_log_format::Position::start), checkpoints, options);
-        let ((watch, warning), backlog) =
-            (Watch::new(&tailer.files(), options.poll), tailer.backlog.clone());
+        let tailer = Tailer::new(log_path, salt.map(LogPosition::start), checkpoints, options);
+        let (watch, warning) = Watch::new(&tailer.files(), options.poll);
+        let backlog = tailer.backlog.clone();
         spawn_reporting(log_path, backlog.clone(), move || follow(tailer, watch))?;
         Ok((Self { backlog, mirror: Arc::default(), held: None }, warning))
     }
@@ -131,12 +131,8 @@ fn spawn_reporting(
     backlog: Arc<Backlog>,
     work: impl FnOnce() -> Result<(), HistoryError> + Send + 'static,
 ) -> Result<(), HistoryError> {
-    let panicked = HistoryError::new(
-        ErrorKind::Io,
-        path,
-        "the thread that follows it panicked",
-        "please report this",
-    );
+    let cause = "the thread that follows it panicked";
+    let panicked = HistoryError::new(ErrorKind::Io, path, cause, "please report this");
     let report = move || {
         if let Err(error) = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(panicked)) {
             backlog.push(Message::Failed(error));

@@ -5,14 +5,14 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use mvcc_log_format::{CommitTs, LogHeader, Position as LogPosition};
-use mvcc_log_reader::{Frames, Input, ReadAt, ReadError};
+use mvcc_log_reader::{Frames, Input, Limits, ReadAt, ReadError};
 
 use super::backlog::Backlog;
 use super::{Checkpoints, Message, PageNews, Tailer, UnseenCheckpoint};
 use crate::ChangedPages;
 use crate::capture::{Capture, Need, passes, sound_end};
 use crate::database::LiveDatabase;
-use crate::spool::Spool;
+use crate::spool::{Spool, Stretch};
 use crate::wal_mode::{PageTailer, PagedGeneration, StoredPages, WalPause, WalPlace};
 use crate::{Base, DatabaseImage, FileStamp, HistoryError, HistoryOptions, Warning, lock};
 
@@ -52,7 +52,7 @@ impl FrameRun {
         end: u64,
         highest: CommitTs,
     ) -> Result<Option<Self>, ReadError> {
-        let mut frames = Frames::new(Input::file(log.clone()), mvcc_log_reader::Limits::default());
+        let mut frames = Frames::new(Input::file(log.clone()), Limits::default());
         let (mut reached, mut found) = (start, CommitTs(0));
         if start.offset < end {
             frames.resume(start)?;
@@ -63,11 +63,8 @@ impl FrameRun {
         {
             (reached, found) = (frame.end, found.max(frame.header.commit_ts));
         }
-        let bytes = Arc::new(crate::spool::Stretch {
-            bytes: log,
-            start: start.offset,
-            len: reached.offset - start.offset,
-        });
+        let len = reached.offset - start.offset;
+        let bytes = Arc::new(Stretch { bytes: log, start: start.offset, len });
         let header = frames.header()?.filter(|_| reached != start);
         Ok(header.map(|header| Self {
             header,
@@ -234,11 +231,7 @@ impl AnyTailer {
 
 impl Tail {
     fn of(backlog: Arc<Backlog>, tailer: AnyTailer) -> Self {
-        let reader = Arc::new(TailReader {
-            tailer: Mutex::new(tailer),
-            backlog,
-            read_all_at: Mutex::default(),
-        });
+        let reader = Arc::new(TailReader { tailer: Mutex::new(tailer), backlog });
         Self { reader, complete_at: None, page_news: 0 }
     }
 
@@ -261,12 +254,12 @@ impl Tail {
         self.with_pages(|tailer| tailer.look_while(pause));
     }
 
-    /// In WAL mode, has the pages from `first` on given next, unless the WAL begins anew just then.
+    /// In WAL mode, asks for a [`Tailed::Run`] from page `first` on. None comes if the WAL begins anew just then.
     pub fn ask_for_run(&mut self, first: u32) {
         self.with_pages(|tailer| tailer.pass_run(first));
     }
 
-    /// In WAL mode, has a generation begin.
+    /// In WAL mode, ends the present generation and begins the next.
     pub fn end_generation(&mut self) {
         self.with_pages(|tailer| {
             tailer.end_generation();
@@ -281,16 +274,13 @@ impl Tail {
         }
     }
 
-    /// In WAL mode, once it has ended: what it has led to, if that is known.
+    /// In WAL mode, once the tail has ended: the generation that it has led to, unless it failed within a commit.
     pub fn paged_generation(&self) -> Option<PagedGeneration> {
-        if let AnyTailer::Pages(tailer) = &*lock(&self.reader.tailer) {
-            tailer.generation()
-        } else {
-            None
-        }
+        let AnyTailer::Pages(tailer) = &*lock(&self.reader.tailer) else { return None };
+        tailer.generation()
     }
 
-    /// What lets another thread read the files for it, while this one waits for the disk.
+    /// With this, another thread can read the files while this one waits for the disk.
     pub fn reader(&self) -> &Arc<TailReader> {
         &self.reader
     }
@@ -315,8 +305,8 @@ impl Tail {
     /// Call this while the engine is held right before it cuts the log, if it is held before every cut.
     pub fn look_before_cut(&mut self) {
         self.reader.read();
-        if let (AnyTailer::Log(tailer), true) =
-            (&mut *lock(&self.reader.tailer), self.reader.backlog.has_room())
+        if let AnyTailer::Log(tailer) = &mut *lock(&self.reader.tailer)
+            && self.reader.backlog.has_room()
         {
             tailer.note_held_cut();
         }
@@ -327,19 +317,14 @@ impl Tail {
         let mut may_have_more = true;
         loop {
             // Taken first, so that all which had been read by then is in the backlog or has been given.
-            let read_all_at = *lock(&self.reader.read_all_at);
+            let read_all_at = self.reader.backlog.read_all_at();
             return Ok(Some(match self.reader.backlog.pop(Duration::ZERO) {
                 Some(Message::Frames(run)) => Tailed::Frames(run),
-                Some(Message::Pages(news)) => {
-                    self.page_news += 1;
-                    Tailed::Pages(news)
-                }
                 Some(Message::Rebase(base) | Message::NewGeneration(base)) => Tailed::Base(base),
-                Some(Message::PagedGeneration(next, pages)) => Tailed::PagedGeneration(next, pages),
-                Some(Message::WalPlace(place)) => Tailed::WalPlace(place),
-                Some(Message::Run(run)) => Tailed::Run(run),
-                Some(Message::Damage(error)) => Tailed::Damage(error),
-                Some(Message::DamageBehind(error)) => Tailed::DamageBehind(error),
+                Some(Message::ForBackup(news)) => {
+                    self.page_news += u64::from(matches!(news, Tailed::Pages(_)));
+                    news
+                }
                 Some(Message::Failed(error)) => return Err(error),
                 Some(Message::CaughtUp | Message::Anchor(_) | Message::Unless(..)) => continue,
                 None if may_have_more => {
@@ -386,8 +371,6 @@ impl Drop for Tail {
 pub struct TailReader {
     tailer: Mutex<AnyTailer>,
     backlog: Arc<Backlog>,
-    /// When the latest step began that found nothing more.
-    read_all_at: Mutex<Option<SystemTime>>,
 }
 
 impl TailReader {
@@ -406,10 +389,7 @@ impl TailReader {
 
     /// Says how long it is to the next read at most.
     pub fn set_pace(&self, pace: Duration) {
-        match &mut *lock(&self.tailer) {
-            AnyTailer::Log(tailer) => tailer.pace = pace,
-            AnyTailer::Pages(tailer) => tailer.pace = pace,
-        }
+        self.backlog.set_pace(pace);
     }
 
     /// Frees the log's descriptor and buffer until the next read. The evidence stays.
@@ -432,13 +412,13 @@ impl TailReader {
         if !self.backlog.has_room() {
             return false;
         }
-        let (stepped, read_all_at) = match &mut *tailer {
-            AnyTailer::Log(tailer) => (tailer.step(), &mut tailer.read_all_at),
-            AnyTailer::Pages(tailer) => (tailer.step(), &mut tailer.read_all_at),
+        let stepped = match &mut *tailer {
+            AnyTailer::Log(tailer) => tailer.step(),
+            AnyTailer::Pages(tailer) => tailer.step(),
         };
         match stepped {
             Ok(true) => return true,
-            Ok(false) => (*read_all_at, *lock(&self.read_all_at)) = (Some(began), Some(began)),
+            Ok(false) => self.backlog.note_read_all(began),
             Err(error) => self.fail(error),
         }
         false

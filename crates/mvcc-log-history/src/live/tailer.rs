@@ -4,15 +4,15 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use mvcc_log_format::{CommitTs, LogHeader, Position as LogPosition, Salt};
 use mvcc_log_reader::{Frames, Input, Limits, LogEnd, ReadAt, ReadError};
 use mvcc_log_store::present;
 
-use super::FrameRun;
 use super::backlog::{Backlog, Message};
 use super::checkpoints::Checkpoints;
+use super::{FrameRun, Tailed};
 use crate::capture::{LogCopy, sound_end};
 use crate::database::FileStamp;
 use crate::spool::{Spool, Stretch};
@@ -23,8 +23,6 @@ const BATCH_LEN: u64 = 1 << 20;
 const MEMORY_BACKLOG: u64 = 12 << 20;
 /// A temporary file is freed only as a whole, so a long backlog takes several.
 const OVERFLOW_FILE_LEN: u64 = 32 << 20;
-/// A look that is later than its pace by more than this has left commits unwatched.
-const TOLERATED_DELAY: Duration = Duration::from_secs(2);
 
 /// Frames that were read and not yet passed on.
 struct Batch {
@@ -58,6 +56,7 @@ enum Stop {
     Failed(ReadError),
 }
 
+/// Reads the log in steps, and pushes what it finds to the backlog.
 pub(super) struct Tailer {
     path: PathBuf,
     limits: Limits,
@@ -66,6 +65,7 @@ pub(super) struct Tailer {
     log: Option<(Frames<'static>, FileStamp)>,
     /// The end of what was passed on; `None` until this generation has a salt.
     position: Option<LogPosition>,
+    /// The temporary file in which frames wait, and its length.
     overflow: Option<(Arc<File>, u64)>,
     /// For a backup: the log's stamp before a step that ended at this position.
     settled: Option<(FileStamp, LogPosition)>,
@@ -73,9 +73,6 @@ pub(super) struct Tailer {
     damaged_at: Option<Option<LogPosition>>,
     /// For a backup: the log's length while its cut is held, or has yet to be seen.
     held_cut: Option<u64>,
-    /// For a backup: when the latest step began that found nothing more, and how long it is to the next at most.
-    pub(super) read_all_at: Option<SystemTime>,
-    pub(super) pace: Duration,
 }
 
 impl Tailer {
@@ -88,10 +85,7 @@ impl Tailer {
         Self {
             path: path.to_owned(),
             limits: options.reader.limits,
-            backlog: checkpoints
-                .as_ref()
-                .map(|checkpoints| checkpoints.backlog.clone())
-                .unwrap_or_default(),
+            backlog: checkpoints.as_ref().map(|it| it.backlog.clone()).unwrap_or_default(),
             checkpoints,
             log: None,
             position,
@@ -99,17 +93,13 @@ impl Tailer {
             settled: None,
             damaged_at: None,
             held_cut: None,
-            read_all_at: None,
-            pace: Duration::MAX,
         }
     }
 
     /// The files to watch, with the log first.
     pub(super) fn files(&self) -> Vec<&Path> {
-        [&*self.path]
-            .into_iter()
-            .chain(self.checkpoints.iter().flat_map(Checkpoints::files))
-            .collect()
+        let others = self.checkpoints.iter().flat_map(Checkpoints::files);
+        std::iter::once(&*self.path).chain(others).collect()
     }
 
     /// The next step opens the log again, and checks that it still has the position.
@@ -226,7 +216,7 @@ impl Tailer {
             let cause = format!("the frame at offset {offset} was sound, and no longer is");
             HistoryError::new(ErrorKind::Corrupt, &self.path, cause, Remedy::InspectFrames)
         });
-        self.backlog.push(Message::DamageBehind(damage));
+        self.backlog.tell_backup(Tailed::DamageBehind(damage));
         Ok(())
     }
 
@@ -300,10 +290,7 @@ impl Tailer {
         let (bytes, stored_at) = self.store(batch.bytes).map_err(Spool::failed)?;
         let (mut start, mut end, mut highest) = (first, first, CommitTs(0));
         let (backlog, seen_at) = (self.backlog.clone(), SystemTime::now());
-        let longest = self.pace.saturating_add(TOLERATED_DELAY);
-        let unwatched_since = self
-            .read_all_at
-            .filter(|&at| seen_at.duration_since(at).is_ok_and(|gap| gap > longest));
+        let unwatched_since = backlog.unwatched_since(seen_at);
         let is_beside_wal =
             self.checkpoints.as_ref().is_some_and(|checkpoints| checkpoints.newest.wal.is_some());
         let mut pass_on = |end: LogPosition, highest: CommitTs, unseen_checkpoint| {

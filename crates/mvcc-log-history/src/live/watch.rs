@@ -31,12 +31,10 @@ impl Watch {
     /// Look at the files after this: it renews the watches last, so each later write has an event.
     pub(crate) fn wait(&mut self) {
         let Some(events) = &self.events else { return std::thread::sleep(self.longest_wait) };
-        let mut until = Some(Instant::now() + self.longest_wait);
-        while let Some(left) = until.and_then(|at| at.checked_duration_since(Instant::now())) {
+        let (until, mut has_changed) = (Instant::now() + self.longest_wait, false);
+        while !has_changed && let Some(left) = until.checked_duration_since(Instant::now()) {
             events.wait(left, &mut |path| {
-                until.take_if(|_| {
-                    path.is_none_or(|path| self.files.iter().any(|ours| ours == path))
-                });
+                has_changed |= path.is_none_or(|path| self.files.iter().any(|ours| ours == path));
             });
         }
         self.renew();

@@ -8,7 +8,6 @@ use mvcc_log_reader::{Input, LogEnd, Reader};
 
 use super::place::Place;
 use super::{Generation, History};
-
 use crate::database::LiveDatabase;
 use crate::live::{Follower, Message};
 use crate::{Base, HistoryError, Position};
@@ -79,16 +78,7 @@ impl History {
                 Some(Message::NewGeneration(base)) => Turn::Cut(follower.new_input(), base),
                 Some(Message::Anchor(position)) => Turn::Anchor(position),
                 Some(Message::Failed(error)) => return Err(error),
-                Some(
-                    Message::Pages(_)
-                    | Message::PagedGeneration(..)
-                    | Message::WalPlace(_)
-                    | Message::Run(_)
-                    | Message::Damage(_)
-                    | Message::DamageBehind(_)
-                    | Message::Unless(..),
-                )
-                | None => Turn::Idle,
+                Some(Message::ForBackup(_) | Message::Unless(..)) | None => Turn::Idle,
             },
             Supply::Archive(place) => self.turn_in_archive(place, wait)?,
             _ if self.options.until.is_some() => return Err(self.until_is_behind()),

@@ -19,9 +19,12 @@ use serde::{Deserialize, Serialize};
 use super::pages::StoredPages;
 use super::shared_index::SharedIndex;
 use crate::archive::CHUNK_LEN;
-use crate::database::wal::{Checksum, FRAME_HEADER_LEN, HEADER_LEN, WalHeader, word};
+use crate::database::wal::{
+    Checksum, FRAME_HEADER_LEN, HEADER_LEN, WalHeader, stored_checksum, word,
+};
 use crate::{FileStamp, HistoryError, wal_of};
 
+/// The WAL is read in windows. The first is short, since most looks find little.
 const FIRST_WINDOW: usize = 128 << 10;
 const WINDOW: usize = 1 << 20;
 /// A commit up to this long is read in one piece.
@@ -86,9 +89,9 @@ impl Commit<'_> {
 pub(super) struct Commits {
     pub(super) database: PathBuf,
     wal_paths: Vec<PathBuf>,
-    /// The database file that is followed.
+    /// The stamp of the database file that is followed.
     pub(super) stamp: FileStamp,
-    /// Its stamp at the start, if any later write gives it another.
+    /// The file's stamp at the start, if any later write gives it another.
     opened: Option<FileStamp>,
     pub(super) place: WalPlace,
     header: Option<WalHeader>,
@@ -150,8 +153,7 @@ impl Commits {
 
     /// Whether the file and the WAL's header are as they were at the place. If so, the file has no later commit.
     pub(super) fn rely_on_file(&mut self) -> Result<bool, HistoryError> {
-        let header =
-            self.present().map_err(HistoryError::io(&self.database))?.map(|(_, header)| header);
+        let header = self.present_header()?;
         let (then, now) = (self.place.file.or(self.opened), FileStamp::of(&self.database)?);
         self.place.file = then.filter(|then| {
             header == self.header && now.is_some_and(|now| then.is_same_state(&now))
@@ -168,9 +170,14 @@ impl Commits {
         }
     }
 
+    /// The WAL that is there now, if it has a header.
     fn present(&self) -> io::Result<Option<(File, WalHeader)>> {
         let Some(wal) = present(File::open(self.wal_path()))? else { return Ok(None) };
         Ok(WalHeader::read(&wal)?.map(|header| (wal, header)))
+    }
+
+    fn present_header(&self) -> Result<Option<WalHeader>, HistoryError> {
+        Ok(self.present().map_err(HistoryError::io(&self.database))?.map(|(_, header)| header))
     }
 
     fn begin(&mut self, wal: Option<(File, WalHeader)>) {
@@ -240,7 +247,7 @@ impl Commits {
         }
         if header == self.header && (header.is_some() || is_untouched) {
             let (has_end, has_more) = self.look_at_end().map_err(&failed)?;
-            if self.present().map_err(&failed)?.map(|(_, header)| header) != header {
+            if self.present_header()? != header {
                 return Ok(true);
             }
             if !has_end {
@@ -257,7 +264,7 @@ impl Commits {
         let is_next = header.zip(self.header).is_some_and(|(new, old)| new.follows(&old));
         if !(is_untouched || is_expected || (is_next && self.has_old_end().map_err(&failed)?)) {
             // The expected WAL may have begun, and been checkpointed, between the looks at the two files.
-            if self.present().map_err(&failed)?.map(|(_, header)| header) != header {
+            if self.present_header()? != header {
                 return Ok(true);
             }
             return gap("the database file changed, and commits may have left its WAL unseen");
@@ -268,25 +275,22 @@ impl Commits {
 
     /// Whether the WAL still has the last frame that was taken, and whether it has just got a later one.
     fn look_at_end(&self) -> io::Result<(bool, bool)> {
-        let (Some(wal), Some(header), Some((salts, offset, checksum))) =
+        let (Some(wal), Some(header), Some((_, offset, checksum))) =
             (&self.wal, self.header, self.place.end)
         else {
             return Ok((true, false));
         };
         let frame_at = |offset| {
             let mut frame = [0; FRAME_HEADER_LEN];
-            wal.read_fully_at(&mut frame, offset)
-                .map(|_| (frame[8..16] == salts.to_be_bytes()).then_some(frame))
+            wal.read_fully_at(&mut frame, offset).map(|_| header.owns(&frame).then_some(frame))
         };
         let has_end = match offset.checked_sub(header.frame_len() as u64) {
-            Some(last) => frame_at(last)?
-                .is_some_and(|frame| [word(&frame, 16), word(&frame, 20)] == checksum),
+            Some(last) => frame_at(last)?.is_some_and(|frame| stored_checksum(&frame) == checksum),
             None => true,
         };
         let is_recent = || {
-            wal.metadata()
-                .and_then(|it| it.modified())
-                .is_ok_and(|at| at.elapsed().unwrap_or_default() < TIME_TO_PUBLISH)
+            let written_at = wal.metadata().and_then(|it| it.modified());
+            written_at.is_ok_and(|at| at.elapsed().unwrap_or_default() < TIME_TO_PUBLISH)
         };
         Ok((has_end, frame_at(offset)?.is_some() && is_recent()))
     }
@@ -407,7 +411,7 @@ impl Commits {
     }
 }
 
-/// Whether a frame from `offset` on claims to end a commit. Asking again soon says no.
+/// Whether a frame from `offset` on claims to end a commit. After a search in vain, it does not search before `search_at`.
 fn has_commit(
     wal: &File,
     header: WalHeader,
@@ -419,9 +423,7 @@ fn has_commit(
         return Ok(false);
     }
     for offset in (offset..).step_by(header.frame_len()) {
-        if wal.read_fully_at(&mut frame, offset)? < frame.len()
-            || frame[8..16] != header.salts().to_be_bytes()
-        {
+        if wal.read_fully_at(&mut frame, offset)? < frame.len() || !header.owns(&frame) {
             break;
         } else if word(&frame, 4) > 0 {
             return Ok(true);

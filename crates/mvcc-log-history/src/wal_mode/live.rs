@@ -12,12 +12,14 @@ use mvcc_log_reader::ReadAt;
 use super::commits::{Commit, Commits};
 use super::pages::{Overlay, PageSet, StoredPages};
 use super::{PageTailer, PagedGeneration, WalPlace, says_wal_mode};
-use crate::database::{RestingFile, StatusDigest, page_size_in};
+use crate::database::{RESTORE, RestingFile, StatusDigest, page_size_in};
 use crate::spool::Spool;
 use crate::temporary::{Temporary, WriteAt};
-use crate::{DatabaseImage, ErrorKind, FileStamp, HistoryError, HistoryOptions, SchemaEntry, Tail};
+use crate::{
+    DatabaseImage, ErrorKind, FileStamp, HistoryError, HistoryOptions, SchemaEntry, Tail, Tailed,
+};
 
-/// How long a file is waited for to be left alone for a moment.
+/// The longest wait for a stamp of the file that any later write would change.
 const TIME_TO_SETTLE: Duration = Duration::from_millis(100);
 const COPY_LEN: usize = 256 << 10;
 
@@ -41,11 +43,8 @@ impl WalDatabase {
         File::open(path)
             .and_then(|file| file.read_fully_at(&mut header, 0))
             .map_err(HistoryError::io(path))?;
-        let cause = "corrupt at page 1: the header has a bad page size";
-        let damaged = || {
-            HistoryError::new(ErrorKind::Corrupt, path, cause, "restore the database from a backup")
-                .on_page(1)
-        };
+        let damaged =
+            || HistoryError::corrupt_page(path, 1, "the header has a bad page size", RESTORE);
         Ok(Self { page_size: page_size_in(&header).ok_or_else(damaged)?, commits })
     }
 
@@ -64,13 +63,8 @@ impl WalDatabase {
         let open =
             |path: &Path| File::open(path).ok().map(|file| Arc::new(file) as Arc<dyn ReadAt>);
         let path = &self.commits.database;
-        Some(
-            DatabaseImage::new(path, open(path)?, open(self.wal_path()), options)
-                .ok()?
-                .base()
-                .ok()?
-                .schema,
-        )
+        let image = DatabaseImage::new(path, open(path)?, open(self.wal_path()), options).ok()?;
+        Some(image.base().ok()?.schema)
     }
 
     /// Where its WAL is.
@@ -101,15 +95,15 @@ impl WalDatabase {
 
     /// The length of a page, and how many there are.
     pub fn size(&self) -> Result<(usize, u32), HistoryError> {
-        let in_file = || {
-            FileStamp::of(&self.commits.database)
-                .map(|it| it.map_or(0, |it| it.len / self.page_size as u64) as u32)
-        };
-        Ok((self.page_size, self.commits.page_count.map_or_else(in_file, Ok)?))
+        if let Some(page_count) = self.commits.page_count {
+            return Ok((self.page_size, page_count));
+        }
+        let len = FileStamp::of(&self.commits.database)?.map_or(0, |file| file.len);
+        Ok((self.page_size, (len / self.page_size as u64) as u32))
     }
 
-    /// Page 1, unless that says by now that it has left WAL mode.
-    pub fn first_page(&mut self) -> Result<Option<Vec<u8>>, HistoryError> {
+    /// Page 1; `None` if the database has left WAL mode by now.
+    pub fn first_page(&self) -> Result<Option<Vec<u8>>, HistoryError> {
         let mut page = self.commits.read_run(1, self.page_size)?.bytes;
         page.truncate(self.page_size);
         Ok(says_wal_mode(&page).then_some(page))
@@ -152,7 +146,8 @@ impl WalDatabase {
         Ok(is_read && is_whole && count > 1 && commits.restarts == 1)
     }
 
-    /// Follows it from its place, where it is as `generation` has it. `only_page` is all that it had at that one's start.
+    /// Follows it from its place, which is where `generation` ends. `only_page` is given if the database had just that
+    /// page at the generation's start, and is passed on as its image.
     pub fn tail(
         self,
         generation: PagedGeneration,
@@ -160,7 +155,10 @@ impl WalDatabase {
         only_page: Option<Vec<u8>>,
     ) -> Tail {
         let tailer = PageTailer::new(self.commits, generation, cipher.is_some());
-        only_page.into_iter().for_each(|page| tailer.pass_only_page(page));
+        if let Some(bytes) = only_page {
+            let image = StoredPages { first: 1, page_size: bytes.len(), page_count: 1, bytes };
+            tailer.backlog.tell_backup(Tailed::Run(image));
+        }
         Tail::of_pages(tailer)
     }
 
@@ -180,18 +178,11 @@ pub(crate) fn copy(
     let began = Instant::now();
     loop {
         match try_copy(path, may_stay) {
-            Err(gap)
-                if gap.kind() == ErrorKind::Gap
-                    && began.elapsed() < options.patience
-                    && !options.stopped() => {}
             Err(gap) if gap.kind() == ErrorKind::Gap => {
-                let remedy = "try again when writes are slower, or read a backup of it";
-                return Err(HistoryError::new(
-                    ErrorKind::Busy,
-                    path,
-                    "checkpoints kept changing it while it was read",
-                    remedy,
-                ));
+                if options.gives_up(began) {
+                    let remedy = "try again when writes are slower, or read a backup of it";
+                    return Err(HistoryError::too_busy(path, remedy));
+                }
             }
             pages => return DatabaseImage::new(path, Arc::new(pages?), None, options),
         }

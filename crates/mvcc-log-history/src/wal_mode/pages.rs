@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use mvcc_log_reader::ReadAt;
 
 use crate::ChangedPages;
+use crate::database::header::lock_page;
 use crate::temporary::{Temporary, WriteAt};
 
 /// An overlay keeps so much in memory, and the rest in a temporary file.
@@ -31,7 +32,7 @@ enum Slot {
     Spilled(Arc<Temporary>, u64),
 }
 
-/// Some pages by their numbers. A clone stays as it is.
+/// Some pages by their numbers. Later changes do not reach a clone.
 #[derive(Clone, Default)]
 pub(crate) struct Overlay {
     slots: HashMap<u32, Slot>,
@@ -59,6 +60,12 @@ impl Overlay {
         self.slots.keys().copied()
     }
 
+    pub(crate) fn sorted_numbers(&self) -> Vec<u32> {
+        let mut numbers = Vec::from_iter(self.numbers());
+        numbers.sort_unstable();
+        numbers
+    }
+
     pub(crate) fn get(&self, number: u32) -> io::Result<Option<Page>> {
         Ok(match self.slots.get(&number) {
             Some(Slot::Memory(page)) => Some(page.clone()),
@@ -81,9 +88,9 @@ impl Overlay {
 
     pub(crate) fn insert(&mut self, number: u32, page: Page) -> io::Result<()> {
         self.page_size = page.len();
-        let slot = if self.byte_len() < if self.is_frugal { FRUGAL_LEN } else { MEMORY_LEN }
-            || matches!(self.slots.get(&number), Some(Slot::Memory(_)))
-        {
+        let limit = if self.is_frugal { FRUGAL_LEN } else { MEMORY_LEN };
+        let is_in_memory = || matches!(self.slots.get(&number), Some(Slot::Memory(_)));
+        let slot = if self.byte_len() < limit || is_in_memory() {
             Slot::Memory(page)
         } else {
             let file = self.spill.take().map_or_else(|| Temporary::new(true).map(Arc::new), Ok)?;
@@ -117,7 +124,7 @@ impl Overlay {
 
     /// Follows a commit that has changed the database's size. SQLite never writes the page where its locks are.
     pub(crate) fn resize(&mut self, page_size: usize, from: u32, to: u32) -> io::Result<()> {
-        let lock_page = ((1 << 30) / page_size + 1) as u32;
+        let lock_page = lock_page(page_size);
         if to < from {
             self.cut_to(to);
         } else if from < lock_page && lock_page <= to && !self.contains(lock_page) {
@@ -127,8 +134,7 @@ impl Overlay {
     }
 
     pub(crate) fn as_changes(&self, page_size: usize, page_count: u32) -> ChangedPages {
-        let mut numbers = Vec::from_iter(self.numbers());
-        numbers.sort_unstable();
+        let numbers = self.sorted_numbers();
         let bytes = Arc::new(InOrder { overlay: self.clone(), numbers: numbers.clone() });
         ChangedPages { page_size, page_count, numbers, bytes }
     }

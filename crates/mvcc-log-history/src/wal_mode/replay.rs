@@ -1,6 +1,5 @@
 //! An archived generation's pages at any of its commits.
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -12,12 +11,10 @@ use super::pages::{Overlay, PageSet};
 use super::tailer::{PAGE_COUNT, PAGES};
 use super::{PagedGeneration, delta};
 use crate::archive::{Archive, Archived, PageHashes, Point, damaged, lacks_pages};
-use crate::database::wal::word;
+use crate::database::header::{CHANGE_COUNTER, SCHEMA_COOKIE};
+use crate::database::wal::{is_page_size, word};
 use crate::spool::Spool;
 use crate::{DatabaseImage, HistoryError, HistoryOptions, Position, Snapshot};
-
-const CHANGE_COUNTER_AT: usize = 24;
-const SCHEMA_COOKIE_AT: usize = 40;
 
 /// So many of the newest generations are searched for a state.
 const SEARCHED_GENERATIONS: usize = 8;
@@ -40,13 +37,12 @@ impl Archive {
         self.with_generation(sequence, |index, it| {
             index.has_image(it).then_some(()).ok_or_else(|| lacks_pages(self.path()))
         })?;
-        self.replay_over(
-            point,
-            if is_whole { self.copy_image(sequence)? } else { self.lazy_image(sequence)?.1 },
-        )
+        let image =
+            if is_whole { self.copy_image(sequence)? } else { self.lazy_image(sequence)?.1 };
+        self.replay_over(point, image)
     }
 
-    /// The same with the image at hand.
+    /// Like [`replay`](Self::replay), over the `bytes` of an image that the caller has already.
     pub fn replay_over(
         &self,
         point: Point,
@@ -54,10 +50,7 @@ impl Archive {
     ) -> Result<Replay, HistoryError> {
         let sequence = point.sequence;
         let (start, image) = self.with_generation(sequence, |index, it| {
-            let image =
-                it.recorded.as_ref().and_then(|it| it.image).filter(|_| index.has_image(it));
-            let image = image
-                .filter(|(image, _)| crate::database::wal::is_page_size(image.page_size as usize));
+            let image = index.image_of(it).filter(|(it, _)| is_page_size(it.page_size as usize));
             Ok((it.start(), image.ok_or_else(|| lacks_pages(self.path()))?.0))
         })?;
         let (path, log) = self.open_log(sequence)?;
@@ -68,13 +61,9 @@ impl Archive {
 
     /// The newest generation, which has page frames, as a backup goes on in it.
     pub fn paged_generation(&self, newest: &Archived) -> Result<PagedGeneration, HistoryError> {
-        let Replay { pages, position, .. } = self.replay(
-            Point { sequence: newest.sequence(), position: newest.last_position() },
-            false,
-        )?;
-        let end = position
-            .log()
-            .ok_or_else(|| damaged(self.path(), "a generation of pages has no salt"))?;
+        let Replay { pages, position, .. } = self.replay_to_end(newest)?;
+        let no_salt = || damaged(self.path(), "a generation of pages has no salt");
+        let end = position.log().ok_or_else(no_salt)?;
         let image_count = (!newest.has_commits()).then_some(pages.page_count);
         let PageSet { overlay: changed, page_size, page_count, .. } = pages;
         let place = newest.recorded.as_ref().and_then(|it| it.wal).unwrap_or_default();
@@ -110,15 +99,18 @@ impl Archive {
         options: &HistoryOptions,
     ) -> bool {
         // Turso's VACUUM resets the change counter, but like any it raises the schema's cookie.
-        let counts =
-            |header: &[u8]| [SCHEMA_COOKIE_AT, CHANGE_COUNTER_AT].map(|at| word(header, at));
+        let counts = |header: &[u8]| [SCHEMA_COOKIE, CHANGE_COUNTER].map(|at| word(header, at));
         let archived = generation.is_paged().then(|| self.snapshot_at_end(generation, options));
         archived.flatten().is_some_and(|it| counts(it.image.header_bytes()) > counts(first_page))
     }
 
-    fn snapshot_at_end(&self, generation: &Archived, options: &HistoryOptions) -> Option<Snapshot> {
+    fn replay_to_end(&self, generation: &Archived) -> Result<Replay, HistoryError> {
         let (sequence, position) = (generation.sequence(), generation.last_position());
-        self.replay(Point { sequence, position }, false).ok()?.snapshot(options).ok()
+        self.replay(Point { sequence, position }, false)
+    }
+
+    fn snapshot_at_end(&self, generation: &Archived, options: &HistoryOptions) -> Option<Snapshot> {
+        self.replay_to_end(generation).ok()?.snapshot(options).ok()
     }
 
     /// The hashes of a generation's image, under the encryption of `reading`.
@@ -127,8 +119,7 @@ impl Archive {
         sequence: u64,
         reading: &ReaderOptions,
     ) -> Result<PageHashes, HistoryError> {
-        let image = self
-            .with_generation(sequence, |_, it| Ok(it.recorded.as_ref().and_then(|it| it.image)))?;
+        let image = self.with_generation(sequence, |_, it| Ok(it.image()))?;
         let (image, _) = image.ok_or_else(|| lacks_pages(self.path()))?;
         let mut hashes = self.page_hashes(image.base, sequence)?;
         hashes.set_encryption(&self.schema(sequence, reading)?.1);
@@ -147,13 +138,10 @@ impl Archive {
             index.generations.iter().rev().filter(|it| it.is_paged() && index.has_image(it));
         for generation in generations.take(SEARCHED_GENERATIONS) {
             let (sequence, position) = (generation.sequence(), generation.start());
-            let (hashes, mut replay) = (
-                self.image_hashes(sequence, reading)?,
-                self.replay(Point { sequence, position }, false)?,
-            );
-            let mut differing = HashSet::from_iter(
-                (1..=own.page_count()).filter(|&it| hashes.get(it) != own.get(it)),
-            );
+            let hashes = self.image_hashes(sequence, reading)?;
+            let mut replay = self.replay(Point { sequence, position }, false)?;
+            let differs = |&number: &u32| hashes.get(number) != own.get(number);
+            let mut differing: HashSet<_> = (1..=own.page_count()).filter(differs).collect();
             loop {
                 if differing.is_empty() && replay.pages.page_count == own.page_count() {
                     return Ok(Some(sequence));
@@ -164,11 +152,11 @@ impl Archive {
                 for number in replay.written.numbers().filter(|&it| it <= own.page_count()) {
                     let page =
                         replay.written.get(number).map_err(Spool::failed)?.unwrap_or_default();
-                    _ = if own.has(number, hashes.hash(number, &page)) {
-                        differing.remove(&number)
+                    if own.has(number, hashes.hash(number, &page)) {
+                        differing.remove(&number);
                     } else {
-                        differing.insert(number)
-                    };
+                        differing.insert(number);
+                    }
                 }
                 replay.apply()?;
             }
@@ -204,13 +192,11 @@ impl Replay {
         {
             self.apply()?;
         }
-        match self.position.log() == Some(goal) {
-            true => Ok(()),
-            false => Err(HistoryError::diverged(
-                &self.path,
-                "its commits do not lead through the position",
-            )),
+        if self.position.log() != Some(goal) {
+            let cause = "its commits do not lead through the position";
+            return Err(HistoryError::diverged(&self.path, cause));
         }
+        Ok(())
     }
 
     /// Reads the next frame into `written`, and returns its commit and its end.
@@ -218,10 +204,8 @@ impl Replay {
         let (failed, unread) = (HistoryError::reading(&self.path), HistoryError::io(&self.path));
         let Some(frame) = self.reader.next_transaction().map_err(&failed)? else { return Ok(None) };
         let unfit = || {
-            damaged(
-                &self.path,
-                format!("commit {} does not fit the pages before it", frame.commit_ts()),
-            )
+            let cause = format!("commit {} does not fit the pages before it", frame.commit_ts());
+            damaged(&self.path, cause)
         };
         let (mut ops, pages) = (frame.ops(), &self.pages);
         while let Some(op) = ops.next_op().map_err(&failed)? {
@@ -232,7 +216,7 @@ impl Replay {
                 u32::try_from(rowid.0).ok().filter(|number| (1..=self.next_count).contains(number));
             let page = match (record.get(0), number) {
                 (Some(Value::Integer(count)), _) if rowid == PAGE_COUNT => {
-                    // Every new page is written, but for one.
+                    // Each new page has an op. The lock page has none, and this op makes up for it.
                     let most =
                         i64::from(pages.page_count) + i64::from(frame.frame().header.op_count);
                     self.next_count = u32::try_from(count)
@@ -268,9 +252,8 @@ impl Replay {
     pub(super) fn apply(&mut self) -> Result<(), HistoryError> {
         let PageSet { overlay, page_size, page_count, .. } = &mut self.pages;
         overlay.absorb(&mut self.written).map_err(Spool::failed)?;
-        overlay
-            .resize(*page_size, std::mem::replace(page_count, self.next_count), self.next_count)
-            .map_err(Spool::failed)
+        let earlier_count = std::mem::replace(page_count, self.next_count);
+        overlay.resize(*page_size, earlier_count, self.next_count).map_err(Spool::failed)
     }
 
     /// The position after the last frame that was read.
@@ -285,14 +268,12 @@ impl Replay {
 
     /// The pages that the frames so far have written, in ascending order.
     pub fn changed(&self) -> Vec<u32> {
-        let mut numbers = Vec::from_iter(self.pages.overlay.numbers());
-        numbers.sort_unstable();
-        numbers
+        self.pages.overlay.sorted_numbers()
     }
 
     /// A page as it is now.
     pub fn page(&self, number: u32) -> Result<Arc<[u8]>, HistoryError> {
-        self.pages.get(number).map_err(|error: io::Error| HistoryError::io(&self.path)(error))
+        self.pages.get(number).map_err(HistoryError::io(&self.path))
     }
 
     /// The contents as they are now.

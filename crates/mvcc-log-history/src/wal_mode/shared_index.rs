@@ -27,7 +27,7 @@ pub(super) struct SharedIndex {
     path: PathBuf,
     /// The database and this file, while they are locked.
     locked: Option<[File; 2]>,
-    pub(super) is_reader: bool,
+    is_reader: bool,
     /// When another process was last known to use the file, and the WAL's salts and length then.
     used: Option<(Instant, (u64, u32))>,
 }
@@ -53,16 +53,12 @@ impl SharedIndex {
         }
     }
 
-    /// `None` unless a process uses it. The next one then recovers every commit that the WAL has.
+    /// `None` unless a process uses the file. Then every commit in the WAL counts, since the next process recovers it.
     pub(super) fn read(&self) -> Option<Published> {
         let mut bytes = [0; 120];
         match &self.locked {
             Some([_, file]) => file.read_fully_at(&mut bytes, 0).ok()?,
-            None => File::open(&self.path)
-                .ok()
-                .filter(|file| locks::is_taken(file, IN_USE))?
-                .read_fully_at(&mut bytes, 0)
-                .ok()?,
+            None => self.open_if_in_use()?.read_fully_at(&mut bytes, 0).ok()?,
         };
         let word = |at: usize| u32::from_ne_bytes(bytes.as_chunks().0[at / 4]);
         // The header is there twice, and the second is written first.
@@ -98,9 +94,13 @@ impl SharedIndex {
         }
     }
 
+    fn open_if_in_use(&self) -> Option<File> {
+        File::open(&self.path).ok().filter(|file| locks::is_taken(file, IN_USE))
+    }
+
     /// Only while a process uses the file: one that is left from before a crash must not be kept alive.
     fn lock(&self) -> Option<[File; 2]> {
-        let file = File::open(&self.path).ok().filter(|file| locks::is_taken(file, IN_USE))?;
+        let file = self.open_if_in_use()?;
         let (database, mut header) = (File::open(&self.database).ok()?, [0; 100]);
         // Turso cannot open a database that has any lock, so one that SQLite has only read gets none.
         database.read_fully_at(&mut header, 0).ok().filter(|_| super::is_by_sqlite(&header))?;

@@ -10,11 +10,11 @@ use mvcc_log_format::{
 };
 
 use super::commits::{Commit, Commits};
-use super::pages::{Overlay, StoredPages};
+use super::pages::Overlay;
 use super::{WalPlace, delta, says_wal_mode};
 use crate::live::{Backlog, Message};
 use crate::spool::Spool;
-use crate::{FrameRun, HistoryError};
+use crate::{FrameRun, HistoryError, Tailed};
 
 /// The table of a page frame's ops. Each has a page's number for its rowid, and that page's delta as its one value.
 pub(super) const PAGES: TableId = TableId::new(-2).unwrap();
@@ -24,15 +24,14 @@ pub(super) const PAGE_COUNT: Rowid = Rowid(0);
 /// A generation ends with so many changed pages, or so long a log. A reader has to hold the first, and read the second.
 const MAX_CHANGED_LEN: usize = 12 << 20;
 const MAX_LOG_LEN: u64 = 48 << 20;
-/// It also ends if nothing is committed for a while, unless it takes so little memory.
-const QUIET: (Duration, usize) = (Duration::from_secs(60), 256 << 10);
+/// It also ends after so long without a commit, if its changed pages take more memory than `MAX_QUIET_LEN`.
+const QUIET: Duration = Duration::from_secs(60);
+const MAX_QUIET_LEN: usize = 256 << 10;
 /// The pages of the generation before are dropped once both together take more memory than this.
 const MAX_KEPT_LEN: usize = 16 << 20;
 /// In a commit with more pages than this, most are new ones, and searching the old ones for their bytes would not pay.
 const MAX_SEARCHED_LEN: usize = 256 << 10;
 const RUN_MEMORY: usize = 4 << 20;
-/// A look may be so much later than planned, and still count as watching.
-const LATENESS: Duration = Duration::from_secs(2);
 
 /// The newest generation of a database in WAL mode, as far as it has come.
 #[derive(Clone)]
@@ -56,16 +55,14 @@ impl PagedGeneration {
     /// One that has no commits yet.
     pub fn new((page_size, page_count): (usize, u32), boundary: CommitTs) -> Self {
         let salt = Salt(mvcc_log_crypto::random_u64().unwrap_or(boundary.0));
-        let (end, changed, place) =
-            (Position::start(salt), Overlay::default(), WalPlace::default());
         Self {
             page_size,
             page_count,
             image_count: Some(page_count),
-            changed,
-            end,
+            changed: Overlay::default(),
+            end: Position::start(salt),
             highest: boundary,
-            place,
+            place: WalPlace::default(),
         }
     }
 
@@ -92,11 +89,11 @@ pub(crate) struct PageTailer {
     pub(super) commits: Commits,
     frames: Framer,
     pub(crate) backlog: Arc<Backlog>,
-    pub(crate) pace: Duration,
-    pub(crate) read_all_at: Option<SystemTime>,
+
     committed_at: Instant,
 }
 
+/// Encodes commits as page frames.
 struct Framer {
     generation: PagedGeneration,
     /// Pages of the generation before, which deltas can build on too.
@@ -106,37 +103,31 @@ struct Framer {
     /// Set after a failure in the middle of a commit.
     is_spoiled: bool,
     has_left_mode: bool,
+    /// How many generations have ended.
     generations: u64,
-    ops: Vec<u8>,
-    record: Vec<u8>,
+    buffers: Buffers,
+}
+
+/// Room that one commit leaves to the next.
+#[derive(Default)]
+struct Buffers {
+    ops: Ops,
     delta: Vec<u8>,
     sources: delta::Sources,
 }
 
 impl PageTailer {
     pub(super) fn new(commits: Commits, generation: PagedGeneration, is_encrypted: bool) -> Self {
-        let (earlier, is_spoiled, has_left_mode, generations, ops, record, delta, sources) =
-            Default::default();
         let frames = Framer {
             generation,
-            earlier,
+            earlier: Overlay::default(),
             is_encrypted,
-            is_spoiled,
-            has_left_mode,
-            generations,
-            ops,
-            record,
-            delta,
-            sources,
+            is_spoiled: false,
+            has_left_mode: false,
+            generations: 0,
+            buffers: Buffers::default(),
         };
-        Self {
-            commits,
-            frames,
-            backlog: Arc::default(),
-            pace: Duration::MAX,
-            read_all_at: None,
-            committed_at: Instant::now(),
-        }
+        Self { commits, frames, backlog: Arc::default(), committed_at: Instant::now() }
     }
 
     /// `false` if there is nothing more for now.
@@ -146,38 +137,33 @@ impl PageTailer {
         let has_more = self.commits.read(&mut |commit| frames.add(commit, &mut out));
         let PagedGeneration { end, highest, .. } = frames.generation;
         if end != start && !frames.is_spoiled {
-            let is_late = |at: &SystemTime| {
-                at.elapsed().is_ok_and(|since| since > self.pace.saturating_add(LATENESS))
-            };
             frames.generation.place = self.commits.place;
             self.committed_at = Instant::now();
+            let bytes =
+                out.finish().map_err(Spool::failed).inspect_err(|_| frames.is_spoiled = true)?;
+            let seen_at = SystemTime::now();
             self.backlog.push(Message::Frames(FrameRun {
                 header: LogHeader::new(Version::V2, end.salt),
                 start,
                 end,
-                bytes: out
-                    .finish()
-                    .map_err(Spool::failed)
-                    .inspect_err(|_| frames.is_spoiled = true)?,
+                bytes,
                 highest,
-                seen_at: SystemTime::now(),
-                unwatched_since: self.read_all_at.filter(is_late),
+                seen_at,
+                unwatched_since: self.backlog.unwatched_since(seen_at),
                 is_beside_wal: false,
                 unseen_checkpoint: None,
                 wal: Some(self.commits.place),
             }));
         }
         if frames.has_left_mode {
-            return Err(HistoryError::gap(
-                &self.commits.database,
-                "the database has left WAL mode",
-            ));
+            let cause = "the database has left WAL mode";
+            return Err(HistoryError::gap(&self.commits.database, cause));
         }
         let (has_more, changed_len) = (has_more?, frames.generation.changed.byte_len());
-        let is_quiet = self.committed_at.elapsed() > QUIET.0;
+        let is_quiet = self.committed_at.elapsed() > QUIET;
         if changed_len >= MAX_CHANGED_LEN
             || end.offset >= MAX_LOG_LEN
-            || (is_quiet && changed_len > QUIET.1)
+            || (is_quiet && changed_len > MAX_QUIET_LEN)
         {
             self.end_generation();
         }
@@ -196,8 +182,8 @@ impl PageTailer {
             ..PagedGeneration::new(size, generation.highest)
         };
         let ended = std::mem::replace(generation, next).changed;
-        self.backlog
-            .push(Message::PagedGeneration(generation.clone(), ended.as_changes(size.0, size.1)));
+        let changes = ended.as_changes(size.0, size.1);
+        self.backlog.tell_backup(Tailed::PagedGeneration(generation.clone(), changes));
         *earlier = ended;
         *generations += 1;
     }
@@ -213,11 +199,10 @@ impl PageTailer {
         if let WalPause::NewWal(salts) = pause {
             self.commits.expect(salts);
         }
-        if pause != WalPause::Sync
-            && std::mem::replace(&mut self.frames.generation.place, self.commits.place)
-                != self.commits.place
-        {
-            self.backlog.push(Message::WalPlace(self.commits.place));
+        let place = self.commits.place;
+        if pause != WalPause::Sync && place != self.frames.generation.place {
+            self.frames.generation.place = place;
+            self.backlog.tell_backup(Tailed::WalPlace(place));
         }
         Ok(())
     }
@@ -251,18 +236,8 @@ impl PageTailer {
         if image_count.is_none() {
             self.end_generation();
         }
-        self.backlog.push(Message::Run(run));
+        self.backlog.tell_backup(Tailed::Run(run));
         Ok(())
-    }
-
-    /// Passes on the one page that the database had at the generation's start.
-    pub(super) fn pass_only_page(&self, bytes: Vec<u8>) {
-        self.backlog.push(Message::Run(StoredPages {
-            first: 1,
-            page_size: bytes.len(),
-            page_count: 1,
-            bytes,
-        }));
     }
 
     /// What the messages so far lead to, if that is known.
@@ -284,8 +259,7 @@ impl PageTailer {
 
     pub(crate) fn rest(&mut self) {
         self.commits.rest();
-        let Framer { ops, record, delta, sources, .. } = &mut self.frames;
-        (*ops, *record, *delta, *sources) = Default::default();
+        self.frames.buffers = Buffers::default();
     }
 }
 
@@ -302,42 +276,36 @@ impl Framer {
             return Err(io::ErrorKind::Unsupported.into());
         }
         self.is_spoiled = true;
-        let (commit_ts, earlier_count) =
-            (CommitTs(self.generation.highest.0 + 1), self.generation.page_count);
-        self.ops.clear();
-        if commit.page_count != earlier_count {
-            push_op(
-                PAGE_COUNT,
-                Value::Integer(commit.page_count.into()),
-                (&mut self.record, &mut self.ops),
-            );
+        let commit_ts = CommitTs(self.generation.highest.0 + 1);
+        let is_resized = commit.page_count != self.generation.page_count;
+        let ops = &mut self.buffers.ops;
+        ops.bytes.clear();
+        if is_resized {
+            ops.push(PAGE_COUNT, Value::Integer(commit.page_count.into()));
         }
-        let op_count = commit.pages.len() as u32 + u32::from(commit.page_count != earlier_count);
+        let op_count = commit.pages.len() as u32 + u32::from(is_resized);
         let mut frame = FrameOut { out, end: self.generation.end };
         if commit.is_long() {
             // Its pages go whole, so that the frame's length is known before any is read.
-            let (page, mut op) = (vec![0; commit.page_size], Vec::new());
-            let mut len_of = |&(number, _): &(u32, u64)| {
-                op.clear();
-                push_op(Rowid(number.into()), Value::Blob(&page), (&mut self.record, &mut op));
-                op.len() as u64
+            let (page, mut trial) = (vec![0; commit.page_size], Ops::default());
+            let len_of = |&(number, _): &(u32, u64)| {
+                trial.bytes.clear();
+                trial.push_page(number, &page);
+                trial.bytes.len() as u64
             };
-            frame.begin(
-                commit_ts,
-                op_count,
-                self.ops.len() as u64 + commit.pages.iter().map(&mut len_of).sum::<u64>(),
-            )?;
+            let pages_len: u64 = commit.pages.iter().map(len_of).sum();
+            frame.begin(commit_ts, op_count, ops.bytes.len() as u64 + pages_len)?;
             commit.for_each_page(|number, page| {
-                push_op(Rowid(number.into()), Value::Blob(page), (&mut self.record, &mut self.ops));
-                frame.write(&self.ops)?;
-                self.ops.clear();
+                ops.push_page(number, page);
+                frame.write(&ops.bytes)?;
+                ops.bytes.clear();
                 self.generation.changed.insert(number, page.into())
             })?;
         } else {
             self.add_pages(commit)?;
-            frame.begin(commit_ts, op_count, self.ops.len() as u64)?;
+            frame.begin(commit_ts, op_count, self.buffers.ops.bytes.len() as u64)?;
         }
-        frame.write(&self.ops)?;
+        frame.write(&self.buffers.ops.bytes)?;
         (self.generation.end, self.generation.highest) = (frame.finish()?, commit_ts);
         self.resize(commit.page_count)?;
         self.is_spoiled = false;
@@ -346,7 +314,7 @@ impl Framer {
 
     /// Adds an op for each of a commit's pages. Those that have changed much are put together from old ones.
     fn add_pages(&mut self, commit: &Commit<'_>) -> io::Result<()> {
-        let Self { generation, earlier, sources, record, ops, delta, .. } = self;
+        let Self { generation, earlier, buffers: Buffers { ops, delta, sources }, .. } = self;
         let (changed, mut reshaped) = (&mut generation.changed, Vec::new());
         let is_small = commit.pages.len() * commit.page_size <= MAX_SEARCHED_LEN;
         let most_new = if is_small { commit.page_size / 8 } else { usize::MAX };
@@ -358,7 +326,7 @@ impl Framer {
             };
             match old {
                 Some(old) if delta::encode(&old, page, most_new, delta) => {
-                    push_op(Rowid(number.into()), Value::Blob(delta), (record, ops));
+                    ops.push_page(number, delta);
                 }
                 old => {
                     old.into_iter().for_each(|old| sources.add(number, old));
@@ -374,7 +342,7 @@ impl Framer {
         commit.for_each_page(|number, page| {
             if reshaped.binary_search(&number).is_ok() {
                 sources.encode(page, delta);
-                push_op(Rowid(number.into()), Value::Blob(delta), (record, ops));
+                ops.push_page(number, delta);
             }
             Ok(())
         })?;
@@ -388,18 +356,29 @@ impl Framer {
             generation.image_count = None;
             self.earlier.cut_to(page_count);
         }
-        generation.changed.resize(
-            generation.page_size,
-            std::mem::replace(&mut generation.page_count, page_count),
-            page_count,
-        )
+        let earlier_count = std::mem::replace(&mut generation.page_count, page_count);
+        generation.changed.resize(generation.page_size, earlier_count, page_count)
     }
 }
 
-fn push_op(rowid: Rowid, value: Value<'_>, (record, ops): (&mut Vec<u8>, &mut Vec<u8>)) {
-    record.clear();
-    Op::new(PAGES, OpBody::UpsertRow { rowid, record: Record::encode([value], record) })
-        .encode(ops);
+/// The encoded ops of a page frame.
+#[derive(Default)]
+struct Ops {
+    bytes: Vec<u8>,
+    /// Room for one op's record.
+    record: Vec<u8>,
+}
+
+impl Ops {
+    fn push(&mut self, rowid: Rowid, value: Value<'_>) {
+        self.record.clear();
+        let record = Record::encode([value], &mut self.record);
+        Op::new(PAGES, OpBody::UpsertRow { rowid, record }).encode(&mut self.bytes);
+    }
+
+    fn push_page(&mut self, number: u32, delta: &[u8]) {
+        self.push(Rowid(number.into()), Value::Blob(delta));
+    }
 }
 
 /// Writes one frame in parts.
@@ -416,8 +395,8 @@ impl FrameOut<'_> {
     }
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
-        (self.end.offset, self.end.checksum) =
-            (self.end.offset + bytes.len() as u64, checksum(self.end.checksum, bytes));
+        self.end.offset += bytes.len() as u64;
+        self.end.checksum = checksum(self.end.checksum, bytes);
         self.out.write_all(bytes)
     }
 

@@ -13,14 +13,29 @@ use foldhash::{HashMap, HashSet};
 
 use super::tree::{Cells, ChangedParts, Node, Side};
 use crate::HistoryError;
+use crate::database::header::{FIRST_FREE_TRUNK, FREE_PAGE_COUNT, is_pointer_map};
 use crate::database::page::Cell;
 use crate::database::wal::word;
 
 /// From this size on, the first byte of an overflow page can be a b-tree page's.
 const AMBIGUOUS_PAGE_COUNT: u32 = 1 << 25;
 
-/// A table's root page before a commit, if it was there, and after it.
-pub(super) type Roots = (Option<u32>, u32);
+/// A table that has rowids.
+pub(super) struct Table {
+    /// The index of its object in the schema.
+    pub(super) object: usize,
+    /// Its root page before the commit, if it was there.
+    pub(super) old_root: Option<u32>,
+    pub(super) root: u32,
+}
+
+impl Table {
+    /// Its root page on each side of the commit.
+    fn roots(&self) -> [Option<u32>; 2] {
+        [self.old_root, Some(self.root)]
+    }
+}
+
 /// Takes a table's index, a rowid, and the row before and after.
 pub(super) type Visit<'v> =
     dyn FnMut(usize, i64, Option<&[u8]>, Option<&[u8]>) -> Result<(), HistoryError> + 'v;
@@ -32,7 +47,7 @@ pub(crate) struct Hints {
     pub(super) tables: HashMap<u32, usize>,
     /// The rowid of the row that an overflow page last belonged to.
     owners: HashMap<u32, i64>,
-    /// Whether that has every table's overflow pages.
+    /// Whether `owners` has every table's overflow pages.
     has_all_owners: bool,
 }
 
@@ -46,7 +61,7 @@ struct Marks {
 
 pub(super) struct Comparison<'a> {
     sides: [Side<'a>; 2],
-    tables: &'a [Roots],
+    tables: &'a [Table],
     hints: &'a mut Hints,
     /// The written pages and those above them.
     marked: HashSet<u32>,
@@ -59,7 +74,7 @@ pub(super) struct Comparison<'a> {
 }
 
 impl<'a> Comparison<'a> {
-    pub(super) fn new(sides: [Side<'a>; 2], tables: &'a [Roots], hints: &'a mut Hints) -> Self {
+    pub(super) fn new(sides: [Side<'a>; 2], tables: &'a [Table], hints: &'a mut Hints) -> Self {
         let marked = sides[1].written.into_iter().flat_map(|written| written.numbers()).collect();
         Self {
             sides,
@@ -86,14 +101,14 @@ impl<'a> Comparison<'a> {
             self.classify(number, &mut touched, &mut indexes)?;
         }
         self.has_suspects = !self.suspects.is_empty();
-        for (table, &(old, new)) in self.tables.iter().enumerate().filter(|_| explained.is_some()) {
-            if old != Some(new) || narrowed.contains(&table) {
-                touched.entry(table).or_default().is_reshaped = true;
+        for (index, table) in self.tables.iter().enumerate().filter(|_| explained.is_some()) {
+            if table.old_root != Some(table.root) || narrowed.contains(&index) {
+                touched.entry(index).or_default().is_reshaped = true;
             }
         }
         for (table, marks) in touched {
             self.takes_all = narrowed.contains(&table);
-            let [old, new] = self.leaves(self.tables[table], marks)?;
+            let [old, new] = self.leaves(&self.tables[table], marks)?;
             self.compare(table, [&old, &new], visit)?;
         }
         self.takes_all = false;
@@ -112,10 +127,8 @@ impl<'a> Comparison<'a> {
             return Ok(());
         }
         let [before, after] = self.sides;
-        let (old, new) = (
-            (number <= before.page_count).then(|| before.page(number)).transpose()?,
-            after.page(number)?,
-        );
+        let old = (number <= before.page_count).then(|| before.page(number)).transpose()?;
+        let new = after.page(number)?;
         let may_overflow = |page: &[u8]| page[0] == 0 || after.page_count >= AMBIGUOUS_PAGE_COUNT;
         if may_overflow(&new) && old.as_ref().is_some_and(|old| may_overflow(old) && *old != new) {
             self.suspects.insert(number);
@@ -126,11 +139,11 @@ impl<'a> Comparison<'a> {
             return Ok(());
         }
         let old = old.and_then(|old| before.as_node(number, old)).filter(|old| old.kind.is_table);
-        let key = Side::key_in(&node);
-        let table = match (key, old.as_ref().and_then(Side::key_in)) {
-            (Some(key), _) => self.mark(1, (number, key))?,
-            (None, old_key) => match self.tables.iter().position(|&(_, root)| root == number) {
-                None => old_key.map_or(Ok(None), |key| self.mark(0, (number, key)))?,
+        let key = node.key();
+        let table = match (key, old.as_ref().and_then(Node::key)) {
+            (Some(key), _) => self.mark(1, number, key)?,
+            (None, old_key) => match self.tables.iter().position(|table| table.root == number) {
+                None => old_key.map_or(Ok(None), |key| self.mark(0, number, key))?,
                 root => root,
             },
         };
@@ -144,16 +157,11 @@ impl<'a> Comparison<'a> {
     }
 
     /// Finds the table that has a page on one side, and marks the way to it. A free page is in none.
-    fn mark(
-        &mut self,
-        side: usize,
-        (number, key): (u32, i64),
-    ) -> Result<Option<usize>, HistoryError> {
+    fn mark(&mut self, side: usize, number: u32, key: i64) -> Result<Option<usize>, HistoryError> {
         let (hint, mut path) = (self.hints.tables.get(&number).copied(), Vec::new());
         for table in hint.into_iter().chain(0..self.tables.len()) {
-            let (old, new) = self.tables[table];
-            let Some(root) = [old, Some(new)][side] else { continue };
-            self.sides[side].descend((root, key), number, &mut path)?;
+            let Some(root) = self.tables[table].roots()[side] else { continue };
+            self.sides[side].descend(root, key, number, &mut path)?;
             if path.last() == Some(&number) {
                 self.marked.extend(path);
                 self.hints.tables.insert(number, table);
@@ -164,24 +172,17 @@ impl<'a> Comparison<'a> {
     }
 
     /// The leaves of each side that the other may lack, in key order.
-    fn leaves(
-        &self,
-        (old_root, new_root): Roots,
-        mut marks: Marks,
-    ) -> Result<[Vec<u32>; 2], HistoryError> {
+    fn leaves(&self, table: &Table, mut marks: Marks) -> Result<[Vec<u32>; 2], HistoryError> {
         if !marks.is_reshaped {
             marks.leaves.sort_unstable();
             return Ok([(); 2].map(|()| marks.leaves.iter().map(|&(_, number)| number).collect()));
         }
-        let (is_marked, mut frontiers, mut leaves) = (
-            |page| self.takes_all || self.marked.contains(&page),
-            [vec![], vec![]],
-            [vec![], vec![]],
-        );
-        for ((side, root), frontier) in
-            self.sides.iter().zip([old_root, Some(new_root)]).zip(&mut frontiers)
-        {
-            root.map_or(Ok(()), |root| side.frontier(root, &is_marked, frontier))?;
+        let is_marked = |page| self.takes_all || self.marked.contains(&page);
+        let (mut frontiers, mut leaves) = ([vec![], vec![]], [vec![], vec![]]);
+        for side in [0, 1] {
+            if let Some(root) = table.roots()[side] {
+                self.sides[side].frontier(root, &is_marked, &mut frontiers[side])?;
+            }
         }
         for side in [0, 1] {
             let other = HashSet::from_iter(frontiers[1 - side].iter().copied());
@@ -242,12 +243,12 @@ impl<'a> Comparison<'a> {
     ) -> Result<(), HistoryError> {
         let Some((_, Cell { rowid, .. })) = before.or(after) else { return Ok(()) };
         let [old_row, new_row] = &mut self.rows;
-        before.map_or(Ok(()), |(node, cell)| self.sides[0].gather((node, &cell), old_row, drop))?;
+        before.map_or(Ok(()), |(node, cell)| self.sides[0].gather(node, &cell, old_row, drop))?;
         let note = |page| {
             self.suspects.remove(&page);
             self.hints.owners.insert(page, rowid);
         };
-        after.map_or(Ok(()), |(node, cell)| self.sides[1].gather((node, &cell), new_row, note))?;
+        after.map_or(Ok(()), |(node, cell)| self.sides[1].gather(node, &cell, new_row, note))?;
         let (old, new) = (before.map(|_| &old_row[..]), after.map(|_| &new_row[..]));
         if old == new && !self.takes_all { Ok(()) } else { visit(table, rowid, old, new) }
     }
@@ -258,34 +259,35 @@ impl<'a> Comparison<'a> {
             return Ok(());
         }
         let after = self.sides[1];
-        let (header, span) = (after.page(1)?, after.usable_len as u32 / 5 + 1);
-        self.suspects.retain(|page| word(&header, 52) == 0 || !(page - 2).is_multiple_of(span));
+        let header = after.page(1)?;
+        self.suspects.retain(|&page| !is_pointer_map(&header, after.usable_len, page));
         // A page that was freed in this commit can point anywhere.
         let mut indexes = HashMap::from_iter(indexes.iter().map(|node| (node.number, node)));
-        let (mut trunk, mut left) = (word(&header, 32), word(&header, 36).min(after.page_count));
+        let mut trunk = word(&header, FIRST_FREE_TRUNK);
+        let mut left = word(&header, FREE_PAGE_COUNT).min(after.page_count);
         while trunk != 0 && left > 0 && !self.suspects.is_empty() {
             let page = after.page(trunk)?;
             let leaves = (0..(word(&page, 4) as usize).min(page.len() / 4))
                 .map(|leaf| word(&page, 8 + 4 * leaf));
-            leaves
-                .chain([trunk])
-                .for_each(|free| _ = (self.suspects.remove(&free), indexes.remove(&free)));
+            for free in leaves.chain([trunk]) {
+                self.suspects.remove(&free);
+                indexes.remove(&free);
+            }
             (trunk, left) = (word(&page, 0), left - 1);
         }
         if self.suspects.is_empty() || after.page_count >= AMBIGUOUS_PAGE_COUNT {
             return Ok(());
         }
-        for (node, index) in
-            indexes.into_values().flat_map(|node| (0..node.len).map(move |index| (node, index)))
-        {
-            after.gather((node, &after.cell(node, index)?), &mut self.rows[1], |page| {
-                _ = self.suspects.remove(&page)
-            })?;
+        for node in indexes.into_values() {
+            for index in 0..node.len {
+                let clear = |page| _ = self.suspects.remove(&page);
+                after.gather(node, &after.cell(node, index)?, &mut self.rows[1], clear)?;
+            }
         }
         Ok(())
     }
 
-    /// Both engines overwrite overflow pages in place, and nothing in such a page says whose it is.
+    /// Finds and compares the rows of the overflow pages that were overwritten in place.
     fn follow_suspects(&mut self, visit: &mut Visit<'_>) -> Result<(), HistoryError> {
         while let Some(&page) = self.suspects.iter().min() {
             let mut owner = self.owner_of(page)?;
@@ -294,14 +296,10 @@ impl<'a> Comparison<'a> {
                 owner = self.owner_of(page)?;
             }
             if let Some((table, leaf, cell)) = owner {
-                let before = self.tables[table]
-                    .0
-                    .map_or(Ok(None), |root| self.sides[0].find(root, cell.rowid))?;
-                self.compare_row(
-                    table,
-                    [before.as_ref().map(|(leaf, cell)| (leaf, *cell)), Some((&leaf, cell))],
-                    visit,
-                )?;
+                let old_root = self.tables[table].old_root;
+                let old = old_root.map_or(Ok(None), |root| self.sides[0].find(root, cell.rowid))?;
+                let before = old.as_ref().map(|(leaf, cell)| (leaf, *cell));
+                self.compare_row(table, [before, Some((&leaf, cell))], visit)?;
             }
             self.suspects.remove(&page);
         }
@@ -310,12 +308,10 @@ impl<'a> Comparison<'a> {
 
     fn owner_of(&mut self, page: u32) -> Result<Option<(usize, Node, Cell)>, HistoryError> {
         let Some(&rowid) = self.hints.owners.get(&page) else { return Ok(None) };
-        for (table, &(_, root)) in self.tables.iter().enumerate() {
-            let (Some((leaf, cell)), mut has_it) = (self.sides[1].find(root, rowid)?, false) else {
-                continue;
-            };
-            self.sides[1]
-                .gather((&leaf, &cell), &mut self.rows[1], |other| has_it |= other == page)?;
+        for (table, &Table { root, .. }) in self.tables.iter().enumerate() {
+            let Some((leaf, cell)) = self.sides[1].find(root, rowid)? else { continue };
+            let mut has_it = false;
+            self.sides[1].gather(&leaf, &cell, &mut self.rows[1], |it| has_it |= it == page)?;
             if has_it {
                 return Ok(Some((table, leaf, cell)));
             }
@@ -329,8 +325,8 @@ impl<'a> Comparison<'a> {
         );
         let (after, owners, row) = (self.sides[1], &mut self.hints.owners, &mut self.rows[1]);
         let mut note = |node: &Node, cell: &Cell| {
-            after.gather((node, cell), row, |page| _ = owners.insert(page, cell.rowid))
+            after.gather(node, cell, row, |page| _ = owners.insert(page, cell.rowid))
         };
-        self.tables.iter().try_for_each(|&(_, root)| after.for_each_cell(root, &mut note))
+        self.tables.iter().try_for_each(|table| after.for_each_cell(table.root, &mut note))
     }
 }

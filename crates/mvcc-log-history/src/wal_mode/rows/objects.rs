@@ -41,14 +41,11 @@ pub(super) fn read_schema(
 ) -> Result<Vec<SchemaEntry>, HistoryError> {
     let (mut entries, mut row) = (Vec::new(), Vec::new());
     side.for_each_cell(1, |node, cell| {
-        side.gather((node, cell), &mut row, &mut note)?;
+        side.gather(node, cell, &mut row, &mut note)?;
         let entry =
             Record::parse(&row).and_then(|record| SchemaEntry::parse(Rowid(cell.rowid), record));
-        entries.push(
-            entry.map_err(|cause| {
-                side.corrupt(node.number, format!("row {}: {cause}", cell.rowid))
-            })?,
-        );
+        let corrupt = |cause| side.corrupt(node.number, format!("row {}: {cause}", cell.rowid));
+        entries.push(entry.map_err(corrupt)?);
         Ok(())
     })?;
     Ok(entries)
@@ -58,14 +55,14 @@ pub(super) fn read_schema(
 pub(super) fn shadows(entries: &[SchemaEntry]) -> Vec<bool> {
     let mut names = Vec::new();
     for table in entries.iter().filter(|it| it.kind == ObjectKind::Table && it.root_page == 0) {
-        let words = words(table);
+        let sql = table.sql.as_deref().unwrap_or_default();
+        let words = words(sql);
         let module = words.iter().skip_while(|word| *word != "using").nth(1);
         let known = SHADOWS.iter().filter(|(modules, _)| {
             modules.split(' ').any(|it| Some(it) == module.map(String::as_str))
         });
         // With this option a full-text index has no content of its own, so a table of that name is the user's.
-        let sql = table.sql.as_deref().unwrap_or_default().to_ascii_lowercase();
-        let sql = String::from_iter(sql.split_whitespace());
+        let sql = String::from_iter(sql.to_ascii_lowercase().split_whitespace());
         let has_own_content = !sql.contains(",content=") && !sql.contains("(content=");
         names.extend(
             known
@@ -85,13 +82,9 @@ pub(super) fn shadows(entries: &[SchemaEntry]) -> Vec<bool> {
     entries.iter().map(|entry| !names.is_empty() && is_shadow(entry)).collect()
 }
 
-/// The words of an object's SQL, in lower case and with no quotes or signs.
-fn words(entry: &SchemaEntry) -> Vec<String> {
-    let words = entry
-        .sql
-        .as_deref()
-        .unwrap_or_default()
-        .split(|it: char| !it.is_alphanumeric() && it != '_');
+/// The words of some SQL, in lower case and with no quotes or signs.
+fn words(sql: &str) -> Vec<String> {
+    let words = sql.split(|it: char| !it.is_alphanumeric() && it != '_');
     words.filter(|word| !word.is_empty()).map(str::to_lowercase).collect()
 }
 
@@ -112,6 +105,7 @@ pub(super) fn lineage(
     let (mut origins, mut is_taken) = (vec![None; new.len()], vec![false; old.len()]);
     let is_written = |page: i64| sides[1].written.is_some_and(|it| it.contains(page as u32));
     // A dropped table's rowid and root page can pass to a new one in the same commit. That writes the root page.
+    // So tables are matched first by a root page that was not written, then by definition, and last by likeness.
     for round in 0..3 {
         for (entry, origin) in
             new.iter().zip(&mut origins).filter(|(it, origin)| has_tree(it) && origin.is_none())
@@ -173,12 +167,8 @@ fn is_altered(
         return Ok(true);
     }
     let columns = |entry: &SchemaEntry| {
-        let sql = entry
-            .sql
-            .as_deref()
-            .and_then(|sql| sql.split_once('('))
-            .map(|(_, rest)| rest.to_owned());
-        words(&SchemaEntry { sql, ..entry.clone() })
+        let parts = entry.sql.as_deref().and_then(|sql| sql.split_once('('));
+        words(parts.map_or("", |(_, rest)| rest))
     };
     let [earlier, later] = [old, new].map(columns);
     let is_within = |few: &[String], many: &[String]| {

@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use mvcc_log_crypto::Sealer;
+use mvcc_log_format::DatabaseHeader;
 
+use crate::HistoryError;
 use crate::database::page::{Cell, Kind, cell_at};
-use crate::database::wal::word;
+use crate::database::wal::{half_word, word};
 use crate::wal_mode::delta::differ;
 use crate::wal_mode::pages::{Overlay, Page, PageSet};
-use crate::{ErrorKind, HistoryError};
 
 /// So many pages of the image are kept in memory.
 const CACHED_LEN: usize = 8 << 20;
@@ -60,6 +61,11 @@ impl Node {
         cell_at(&self.page[..self.usable_len], self.kind, start.into()).map(|(cell, _)| cell)
     }
 
+    /// A rowid whose search leads through this node, if it is in a table at all.
+    pub(super) fn key(&self) -> Option<i64> {
+        self.cell(0).filter(|_| self.len > 0 && self.kind.is_table).map(|cell| cell.rowid)
+    }
+
     /// The part of a cell's payload that is here, and the page on which it goes on.
     pub(super) fn local(&self, cell: &Cell) -> (&[u8], Option<u32>) {
         let (local, rest) = self.page[cell.payload_at as usize..].split_at(cell.local_len as usize);
@@ -70,9 +76,7 @@ impl Node {
 impl Side<'_> {
     #[cold]
     pub(super) fn corrupt(&self, page: u32, cause: impl std::fmt::Display) -> HistoryError {
-        let cause = format!("corrupt at page {page}: {cause}");
-        HistoryError::new(ErrorKind::Corrupt, self.path, cause, "restore to an earlier point")
-            .on_page(page)
+        HistoryError::corrupt_page(self.path, page, cause, "restore to an earlier point")
     }
 
     /// A page, decrypted.
@@ -80,7 +84,7 @@ impl Side<'_> {
         if !(1..=self.page_count).contains(&number) {
             return Err(self.corrupt(number, "it is referred to, but the file has no such page"));
         }
-        let mut page = self.stored(number).map_err(|error| HistoryError::io(self.path)(error))?;
+        let mut page = self.stored(number).map_err(HistoryError::io(self.path))?;
         if let Some(sealer) = &self.shared.sealer {
             sealer
                 .open_page(Arc::make_mut(&mut page), number)
@@ -107,11 +111,8 @@ impl Side<'_> {
 
     /// `None` for a page of no b-tree.
     pub(super) fn as_node(&self, number: u32, page: Page) -> Option<Node> {
-        let header_at = if number == 1 { 100 } else { 0 };
-        let (kind, len) = (
-            Kind::of(page[header_at])?,
-            usize::from(u16::from_be_bytes([page[header_at + 3], page[header_at + 4]])),
-        );
+        let header_at = if number == 1 { DatabaseHeader::LEN } else { 0 };
+        let (kind, len) = (Kind::of(page[header_at])?, half_word(&page, header_at + 3));
         Some(Node { page, number, kind, len, usable_len: self.usable_len, header_at })
     }
 
@@ -133,21 +134,16 @@ impl Side<'_> {
         }
     }
 
-    /// A rowid whose search leads through a node, if it is in a tree at all.
-    pub(super) fn key_in(node: &Node) -> Option<i64> {
-        node.cell(0).filter(|_| node.len > 0 && node.kind.is_table).map(|cell| cell.rowid)
-    }
-
     /// The first cell whose rowid is not less.
     fn search(&self, node: &Node, rowid: i64) -> Result<usize, HistoryError> {
         let (mut low, mut high) = (0, node.len);
         while low < high {
             let middle = low.midpoint(high);
-            (low, high) = if self.cell(node, middle)?.rowid < rowid {
-                (middle + 1, high)
+            if self.cell(node, middle)?.rowid < rowid {
+                low = middle + 1;
             } else {
-                (low, middle)
-            };
+                high = middle;
+            }
         }
         Ok(low)
     }
@@ -155,7 +151,8 @@ impl Side<'_> {
     /// Searches for `rowid` until it comes to the page `goal` or to a leaf. `path` gets the pages on the way, that one too.
     pub(super) fn descend(
         &self,
-        (root, rowid): (u32, i64),
+        root: u32,
+        rowid: i64,
         goal: u32,
         path: &mut Vec<u32>,
     ) -> Result<(), HistoryError> {
@@ -177,12 +174,11 @@ impl Side<'_> {
 
     pub(super) fn find(&self, root: u32, rowid: i64) -> Result<Option<(Node, Cell)>, HistoryError> {
         let mut path = Vec::new();
-        self.descend((root, rowid), 0, &mut path)?;
+        self.descend(root, rowid, 0, &mut path)?;
         let leaf = self.table_node(path[path.len() - 1])?;
-        let cell = Some(self.search(&leaf, rowid)?)
-            .filter(|&index| index < leaf.len)
-            .map(|index| self.cell(&leaf, index));
-        Ok(cell.transpose()?.filter(|cell| cell.rowid == rowid).map(|cell| (leaf, cell)))
+        let index = self.search(&leaf, rowid)?;
+        let cell = (index < leaf.len).then(|| self.cell(&leaf, index)).transpose()?;
+        Ok(cell.filter(|cell| cell.rowid == rowid).map(|cell| (leaf, cell)))
     }
 
     /// The pages under `root` in key order, as far down as `is_opened` lets interior ones be replaced by their children.
@@ -198,15 +194,13 @@ impl Side<'_> {
             if visited + waiting.len().max(out.len()) > 2 * self.page_count as usize {
                 return Err(self.corrupt(root, "a page of its b-tree is used twice"));
             }
-            match is_opened(number)
-                .then(|| self.table_node(number))
-                .transpose()?
-                .filter(|node| !node.kind.is_leaf)
-            {
-                Some(node) => (0..=node.len)
-                    .rev()
-                    .try_for_each(|index| self.child(&node, index).map(|it| waiting.push(it)))?,
-                None => out.push(number),
+            let node = is_opened(number).then(|| self.table_node(number)).transpose()?;
+            let Some(interior) = node.filter(|node| !node.kind.is_leaf) else {
+                out.push(number);
+                continue;
+            };
+            for index in (0..=interior.len).rev() {
+                waiting.push(self.child(&interior, index)?);
             }
         }
         Ok(())
@@ -215,19 +209,17 @@ impl Side<'_> {
     /// Puts a cell's payload together in `row`, and shows each of its overflow pages to `note`.
     pub(super) fn gather(
         &self,
-        (node, cell): (&Node, &Cell),
+        node: &Node,
+        cell: &Cell,
         row: &mut Vec<u8>,
         mut note: impl FnMut(u32),
     ) -> Result<(), HistoryError> {
         let (local, next) = node.local(cell);
         local.clone_into(row);
-        if cell.payload_len
-            > self.shared.row_limit.min(u64::from(self.page_count) * self.usable_len as u64)
-        {
-            return Err(self.corrupt(
-                node.number,
-                format!("row {} is longer than the file, or than the limit", cell.rowid),
-            ));
+        let file_len = u64::from(self.page_count) * self.usable_len as u64;
+        if cell.payload_len > self.shared.row_limit.min(file_len) {
+            let cause = format!("row {} is longer than the file, or than the limit", cell.rowid);
+            return Err(self.corrupt(node.number, cause));
         }
         let mut next = next.unwrap_or(0);
         while let missing @ 1.. = cell.payload_len as usize - row.len() {
@@ -277,10 +269,8 @@ impl<'a> Cells<'a> {
                 Some(leaf) => {
                     let cell = self.side.cell(leaf, self.index)?;
                     if !leaf.kind.is_leaf || self.passed.replace(cell.rowid) >= Some(cell.rowid) {
-                        return Err(self.side.corrupt(
-                            leaf.number,
-                            format!("rowid {} is out of order", cell.rowid),
-                        ));
+                        let cause = format!("rowid {} is out of order", cell.rowid);
+                        return Err(self.side.corrupt(leaf.number, cause));
                     }
                     self.next = Some(cell);
                 }
