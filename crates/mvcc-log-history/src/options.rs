@@ -26,6 +26,12 @@ pub enum Start {
     Since(SystemTime),
 }
 
+impl Start {
+    pub(crate) fn is_snapshot(self) -> bool {
+        matches!(self, Self::Snapshot | Self::LatestSnapshot)
+    }
+}
+
 /// Says by its name whether a table is wanted.
 #[derive(Clone)]
 pub struct TableChoice(pub Arc<dyn Fn(&str) -> bool + Send + Sync>);
@@ -59,8 +65,8 @@ pub struct HistoryOptions {
     pub tables: Option<TableChoice>,
     /// Reads the SQL of tables whose rows are worked out from pages.
     pub sql: SqlReader,
-    /// In WAL mode, whether the latest snapshot is that of its generation's start, with the commits since after it, as
-    /// it always is in MVCC mode. What is hidden has to be followed through their renames and copies.
+    /// In WAL mode, makes the latest snapshot that of the generation's start, followed by the commits since, as it always
+    /// is in MVCC mode. A consumer that hides columns needs those commits, to follow renames and copies.
     pub wants_recent_commits: bool,
     /// Whether a plan is to have its [`Past`](crate::Past).
     pub wants_past: bool,

@@ -39,7 +39,8 @@ pub struct Source {
     pipe: Pipe,
     pub(crate) archive: Option<Archive>,
     archive_key: Option<Key>,
-    is_in_archive: bool,
+    /// Set when it is joined with an archive, which in WAL mode has all the history that there is.
+    is_in_wal_mode: bool,
 }
 
 impl Source {
@@ -48,7 +49,7 @@ impl Source {
         Self::open_with_key(path, None)
     }
 
-    /// The same with the key of a sealed archive, which is this source or is joined with it later.
+    /// Like [`open`](Self::open), with the key of a sealed archive, which is this source or is joined with it later.
     pub fn open_with_key(
         path: impl AsRef<Path>,
         archive_key: Option<&Key>,
@@ -56,10 +57,8 @@ impl Source {
         let path = path.as_ref();
         let failed = HistoryError::io(path);
         if Location::is_url(path) || path.metadata().map_err(&failed)?.is_dir() {
-            return Ok(Self {
-                path: path.to_owned(),
-                ..Self::of_archive(Archive::open_trusting(path, archive_key, true)?)
-            });
+            let archive = Archive::open_trusting(path, archive_key, true)?;
+            return Ok(Self { path: path.to_owned(), ..Self::of_archive(archive) });
         }
         let file = File::open(path).map_err(&failed)?;
         if !file.metadata().map_err(&failed)?.is_file() {
@@ -71,10 +70,8 @@ impl Source {
         let has_log = path.extension().is_some_and(|extension| extension == "db")
             && path.with_extension("db-log").is_file();
         if (looks_like_database(&start) || has_log) && !start.starts_with(&LogHeader::MAGIC) {
-            return Ok(Self {
-                archive_key: archive_key.cloned(),
-                ..Self::new(SourceKind::Database, path)
-            });
+            let archive_key = archive_key.cloned();
+            return Ok(Self { archive_key, ..Self::new(SourceKind::Database, path) });
         }
         Ok(Self::new(SourceKind::Log, path))
     }
@@ -86,7 +83,7 @@ impl Source {
             pipe: Pipe::default(),
             archive: None,
             archive_key: None,
-            is_in_archive: false,
+            is_in_wal_mode: false,
         }
     }
 
@@ -100,33 +97,20 @@ impl Source {
     /// A log on a stream, under a name for messages.
     pub fn pipe(stream: impl Read + Send + 'static, name: impl Into<PathBuf>) -> Self {
         let pipe = Arc::new(Mutex::new(Some(Box::new(stream) as Box<dyn Read + Send>)));
-        Self {
-            kind: SourceKind::Pipe,
-            path: name.into(),
-            pipe,
-            archive: None,
-            archive_key: None,
-            is_in_archive: false,
-        }
+        Self { pipe, ..Self::new(SourceKind::Pipe, &name.into()) }
     }
 
     /// Joins a database with its archive, so that history goes back beyond the live log.
     pub fn with_archive(self, folder: impl AsRef<Path>) -> Result<Self, HistoryError> {
         if self.kind != SourceKind::Database {
             let cause = "only a database file can be joined with an archive";
-            return Err(HistoryError::unsupported(
-                &self.path,
-                cause,
-                "give the database, or the archive alone",
-            ));
+            let remedy = "give the database, or the archive alone";
+            return Err(HistoryError::unsupported(&self.path, cause, remedy));
         }
         let archive = Archive::open_trusting(folder.as_ref(), self.archive_key.as_ref(), true)?;
-        // In WAL mode the archive has all the history that there is.
-        Ok(Self {
-            is_in_archive: crate::wal_mode::is_in_wal_mode(&self.path),
-            archive: Some(archive),
-            ..self
-        })
+
+        let is_in_wal_mode = crate::wal_mode::is_in_wal_mode(&self.path);
+        Ok(Self { is_in_wal_mode, archive: Some(archive), ..self })
     }
 
     /// What it is.
@@ -136,7 +120,7 @@ impl Source {
 
     /// Whether history goes on from its archive into a live log.
     pub(crate) fn has_live_log(&self) -> bool {
-        self.kind == SourceKind::Database && !self.is_in_archive
+        self.kind == SourceKind::Database && !self.is_in_wal_mode
     }
 
     /// The path as it was given.
@@ -169,15 +153,10 @@ impl Source {
             owned.extend(database.wal_paths.into_iter().chain([database.log_path]));
         }
         let Some(target) = resolved(path) else { return false };
-        let in_archive = self
-            .archive
-            .as_ref()
-            .and_then(|archive| resolved(archive.path()))
-            .is_some_and(|folder| target.starts_with(folder));
-        in_archive
-            || owned
-                .iter()
-                .any(|own| resolved(own).as_ref() == Some(&target) || is_same_file(own, path))
+        let folder = self.archive.as_ref().and_then(|archive| resolved(archive.path()));
+        let is_target =
+            |own: &PathBuf| resolved(own).as_ref() == Some(&target) || is_same_file(own, path);
+        folder.is_some_and(|folder| target.starts_with(folder)) || owned.iter().any(is_target)
     }
 
     /// The source's logs in order, each with its path, for reading frames with no regard to their meaning.

@@ -53,13 +53,11 @@ impl Spool {
 
     pub(crate) fn finish(mut self) -> io::Result<Arc<dyn ReadAt>> {
         self.spill(self.memory.len())?;
-        Ok(match self.file {
-            Some(file) => Arc::new(file),
-            None => Arc::new({
-                self.memory.shrink_to_fit();
-                self.memory
-            }),
-        })
+        if let Some(file) = self.file {
+            return Ok(Arc::new(file));
+        }
+        self.memory.shrink_to_fit();
+        Ok(Arc::new(self.memory))
     }
 
     pub(crate) fn failed(error: io::Error) -> HistoryError {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use mvcc_log_crypto::{Cipher, Key, Sealer};
 use mvcc_log_reader::ReadAt;
 
-/// Writes begin at a multiple of this, which the smallest page is.
+/// Writes begin at a multiple of this, the size of the smallest page.
 pub(crate) const BLOCK_LEN: usize = 512;
 const CIPHER: Cipher = Cipher::Aegis128L;
 const STORED_LEN: usize = BLOCK_LEN + CIPHER.overhead();

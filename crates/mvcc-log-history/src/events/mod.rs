@@ -24,7 +24,7 @@ pub enum Writes {
     Next,
 }
 
-/// Hears of a file that may have changed, or with `None` that any may have.
+/// Is called with a file that may have changed, or with `None` if any may have.
 type Listener<'a> = &'a mut dyn FnMut(Option<&Path>);
 
 /// The path with its folder canonical, as far as that exists. Events and paused calls name files that way.

@@ -81,8 +81,12 @@ impl History {
                 Some(Message::ForBackup(_) | Message::Unless(..)) | None => Turn::Idle,
             },
             Supply::Archive(place) => self.turn_in_archive(place, wait)?,
-            _ if self.options.until.is_some() => return Err(self.until_is_behind()),
-            _ => Turn::End,
+            Supply::Nothing => self.turn_at_end()?,
         })
+    }
+
+    /// The source has ended, which is an error if a position to stop at was never met.
+    pub(super) fn turn_at_end(&self) -> Result<Turn, HistoryError> {
+        if self.options.until.is_some() { Err(self.until_is_behind()) } else { Ok(Turn::End) }
     }
 }

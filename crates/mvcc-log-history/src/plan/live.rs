@@ -11,7 +11,6 @@ use crate::archive::Purpose;
 use crate::capture::{Capture, LogCopy, Need};
 use crate::database::{Fingerprint, LiveDatabase, Look};
 use crate::live::{Checkpoints, Follower, Promise, Promiser};
-
 use crate::{ErrorKind, HistoryError, Position, Remedy, SourceKind, Start, UnseenCheckpoint};
 
 /// How often a snapshot is brought up to date again because its follower started too close to a checkpoint.
@@ -31,30 +30,27 @@ impl History {
             Start::Log | Start::Now | Start::Since(_) => None,
             Start::After(position) if position.log.is_some() => Some(position),
             Start::After(_) => {
-                return Err(HistoryError::gap(
-                    path,
-                    "only the database file can confirm a position at an empty log",
-                ));
+                return Err(
+                    self.gap("only the database file can confirm a position at an empty log")
+                );
             }
             Start::Snapshot | Start::LatestSnapshot => {
-                return Err(HistoryError::unsupported(
-                    path,
-                    "a log by itself has no snapshot",
-                    "give the database file",
-                ));
+                return Err(
+                    self.unsupported("a log by itself has no snapshot", "give the database file")
+                );
             }
         };
         let mut generation = Generation::bare(path, &self.options.reader);
         if self.source.kind() == SourceKind::Pipe {
             if self.options.until.is_some() || start == Start::Now {
                 let cause = "a pipe cannot be searched for the position to start or stop at";
-                return Err(HistoryError::unsupported(path, cause, "give the log as a file"));
+                return Err(self.unsupported(cause, "give the log as a file"));
             }
             generation.input = self.source.take_pipe()?;
             return Ok(Plan { resume, ..generation.into() });
         }
         let log = LogCopy::take(path, self.options.follow)?
-            .ok_or_else(|| HistoryError::gap(path, "a checkpoint cut the log as it was opened"))?;
+            .ok_or_else(|| self.gap("a checkpoint cut the log as it was opened"))?;
         generation.start = bare_start(log.salt.map(LogPosition::start));
         if start == Start::Now {
             resume = self.end_of(path, log.bytes.clone(), generation.start)?;
@@ -95,21 +91,15 @@ impl History {
             Start::Log | Start::Snapshot | Start::LatestSnapshot => Need::Nothing,
             Start::Since(_) => return Err(self.until_is_behind()),
             Start::Now => Need::Position,
-
             Start::After(position) => Need::ProofFor(position),
         })?;
+        let (path, log) = (&database.log_path, &capture.log.bytes);
         let resume = match start {
             Start::After(position) => self.place(&position, &capture)?,
-            Start::Now => {
-                self.end_of(&database.log_path, capture.log.bytes.clone(), capture.start())?
-            }
+            Start::Now => self.end_of(path, log.clone(), capture.start())?,
             _ => None,
         };
-        self.check_until_in(
-            &database.log_path,
-            capture.log.bytes.clone(),
-            &resume.unwrap_or(capture.start()),
-        )?;
+        self.check_until_in(path, log.clone(), &resume.unwrap_or(capture.start()))?;
         let covered = resume.map_or(Some(capture.base.boundary), |position| position.boundary);
         let fingerprint = capture.fingerprint.map(|known| Promise::new(Some(known).into()));
         let generation = self.live_generation(database, &capture, covered, fingerprint)?;
@@ -124,12 +114,8 @@ impl History {
             // The follower starts before the digest, which may take long.
             let promiser = capture.log.is_empty().then(Promiser::new);
             let promise = promiser.as_ref().map(|promiser| promiser.promise().clone());
-            let mut generation = self.live_generation(
-                copier.database.clone(),
-                &capture,
-                Some(capture.base.boundary),
-                promise,
-            )?;
+            let (database, covered) = (copier.database.clone(), Some(capture.base.boundary));
+            let mut generation = self.live_generation(database, &capture, covered, promise)?;
             if let Supply::Live(follower) = &generation.feed.0
                 && attempts.next() < Some(FOLLOWER_ATTEMPTS)
                 && !follower.has_started_well()
@@ -137,7 +123,7 @@ impl History {
                 continue;
             }
             let (stamp, is_in_place) = (copier.stamp_for(&capture), copier.is_in_place());
-            let (database, is_whole) = (copier.database.clone(), copier.is_whole);
+            let is_whole = copier.is_whole;
             drop(copier);
             let (Capture { image, base, log, .. }, mut late) = (capture, None);
             match promiser {
@@ -151,13 +137,9 @@ impl History {
                 }
                 None => {}
             }
-            self.check_until_in(&database.log_path, log.bytes, &generation.start)?;
-            return Ok(Plan {
-                generation,
-                snapshot: Some(Snapshot { image, base, is_whole, late }),
-                resume: None,
-                past: None,
-            });
+            self.check_until_in(&generation.path, log.bytes, &generation.start)?;
+            let snapshot = Some(Snapshot { image, base, is_whole, late });
+            return Ok(Plan { snapshot, ..generation.into() });
         }
     }
 
@@ -234,7 +216,7 @@ impl History {
             )),
             _ if Purpose::read(path).is_some_and(|it| it.has_abandoned(position.highest)) => {
                 let cause = "a restore has set the database back, and the position may be of the timeline that it left";
-                Err(HistoryError::gap(path, cause))
+                Err(self.gap(cause))
             }
             _ if self.options.single_writer && position.highest == boundary => Ok(None),
             _ if position.highest == boundary => Err(HistoryError::new(
@@ -243,13 +225,10 @@ impl History {
                 "a checkpoint cut the log after the position, and nothing proves that no commit was missed",
                 Remedy::TakeSnapshotOrDeclareSingleWriter,
             )),
-            _ => Err(HistoryError::gap(
-                path,
-                format!(
-                    "a checkpoint cut the log, with the commits after {} up to {boundary}",
-                    position.highest
-                ),
-            )),
+            _ => Err(self.gap(format!(
+                "a checkpoint cut the log, with the commits after {} up to {boundary}",
+                position.highest
+            ))),
         }
     }
 }

@@ -5,6 +5,7 @@ mod copier;
 mod feed;
 mod late;
 mod live;
+mod onward;
 mod past;
 mod place;
 mod wal_mode;
@@ -21,8 +22,8 @@ pub use self::feed::{Feed, Turn};
 pub use self::late::LateFingerprint;
 pub use self::past::Past;
 use crate::{
-    Base, BaseTypes, DatabaseImage, ErrorKind, HistoryError, HistoryOptions, Position, SchemaEntry,
-    Source, SourceKind, Start,
+    Base, BaseTypes, DatabaseImage, ErrorKind, HistoryError, HistoryOptions, Position, Remedy,
+    SchemaEntry, Source, SourceKind, Start,
 };
 
 /// Something about a source's files that a person should hear of.
@@ -86,7 +87,7 @@ pub struct Generation {
     pub is_made: bool,
     /// What comes after the input ends.
     pub feed: Feed,
-    /// What there is to tell.
+    /// What a person should hear of.
     pub warnings: Vec<Warning>,
 }
 
@@ -154,11 +155,9 @@ impl History {
     /// Finds `start`. When following, a thread begins to watch the source's files.
     pub fn plan(&self, start: Start) -> Result<Plan, HistoryError> {
         let mut plan = match (&self.source.archive, self.source.kind()) {
-            (None, _) if matches!(start, Start::Since(_)) => Err(HistoryError::unsupported(
-                self.source.path(),
-                "a log has no times",
-                "give an archive",
-            )),
+            (None, _) if matches!(start, Start::Since(_)) => {
+                Err(self.unsupported("a log has no times", "give an archive"))
+            }
             (Some(archive), _) => self.plan_with_archive(archive, start),
             (None, SourceKind::Database) if crate::wal_mode::is_in_wal_mode(self.source.path()) => {
                 self.plan_wal_database(start)
@@ -189,6 +188,14 @@ impl History {
             Err(ReadError::OtherGeneration) => Err(self.until_is_behind()),
             resumed => resumed.map_err(HistoryError::reading(path)),
         }
+    }
+
+    fn unsupported(&self, cause: &str, remedy: impl Into<Remedy>) -> HistoryError {
+        HistoryError::unsupported(self.source.path(), cause, remedy)
+    }
+
+    fn gap(&self, cause: impl std::fmt::Display) -> HistoryError {
+        HistoryError::gap(self.source.path(), cause)
     }
 
     fn until_is_behind(&self) -> HistoryError {

@@ -50,15 +50,11 @@ impl History {
         if let Some(Snapshot { image, base, .. }) = self.pages_in_wal_mode(start)? {
             return read(&image, &base);
         }
-        let has_database = self.source.has_live_log();
-        let mut live = has_database
-            .then(|| LiveDatabase::new(self.source.path(), &self.options))
-            .transpose()?;
-        let is_current = live
-            .as_mut()
-            .map(LiveDatabase::look)
-            .transpose()?
-            .is_some_and(|look| Some(look.boundary) == start.boundary);
+        let (mut live, mut is_current) = (None, false);
+        if self.source.has_live_log() {
+            let database = live.insert(LiveDatabase::new(self.source.path(), &self.options)?);
+            is_current = Some(database.look()?.boundary) == start.boundary;
+        }
         if let Some(archive) = self.source.archive().filter(|_| !is_current) {
             let index = archive.index()?;
             let with_image =
@@ -98,7 +94,7 @@ pub(super) fn explain_absence(
     index: &Index,
     sequence: u64,
 ) -> HistoryError {
-    if error.kind() != ErrorKind::Busy || index.split_at(sequence + 1).1.is_empty() {
+    if error.kind() != ErrorKind::Busy || index.after(sequence).is_empty() {
         return error;
     }
     let cause = format!(

@@ -28,20 +28,9 @@ pub(super) struct Place {
 }
 
 impl Place {
-    pub(super) fn of(archive: &Archive, generation: &Archived) -> Self {
+    pub(super) fn of(archive: &Archive, generation: &Archived, hints: Arc<Mutex<Hints>>) -> Self {
         let (sequence, end, now) = (generation.sequence(), generation.end, Instant::now());
-        Self {
-            archive: archive.clone(),
-            sequence,
-            end,
-            hints: Arc::default(),
-            asked_at: now,
-            grown_at: now,
-        }
-    }
-
-    pub(super) fn with_hints(self, hints: Arc<Mutex<Hints>>) -> Self {
-        Self { hints, ..self }
+        Self { archive: archive.clone(), sequence, end, hints, asked_at: now, grown_at: now }
     }
 
     /// Whether the archive has grown, after a wait of up to `wait`.
@@ -99,6 +88,6 @@ impl Place {
             return Err(damaged(path, "it does not end where its manifest says"));
         }
         Ok(is_at_known_end
-            && (now.manifest.seal.is_some() || !index.split_at(self.sequence + 1).1.is_empty()))
+            && (now.manifest.seal.is_some() || !index.after(self.sequence).is_empty()))
     }
 }

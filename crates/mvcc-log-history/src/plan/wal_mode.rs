@@ -8,16 +8,17 @@ use super::place::Place;
 use super::{Feed, Generation, History, Past, Plan, Snapshot, Supply};
 use crate::archive::{Archive, Archived, Point};
 use crate::database::Scope;
+use crate::wal_mode::Replay;
 use crate::wal_mode::rows::{Hints, Rows, shown};
-use crate::{Base, BaseTypes, ErrorKind, HistoryError, Position, Remedy, Start, wal_mode};
+use crate::{Base, BaseTypes, HistoryError, Position, Remedy, Start, wal_mode};
 
 impl History {
     /// Such a database has only its present contents.
     pub(super) fn plan_wal_database(&self, start: Start) -> Result<Plan, HistoryError> {
-        let (path, options) = (self.source.path(), &self.options);
+        let options = &self.options;
         if options.follow || matches!(start, Start::Log | Start::Since(_)) {
             let cause = "it is in WAL mode, where only a backup has its commits";
-            return Err(HistoryError::unsupported(path, cause, Remedy::ReadBackup));
+            return Err(self.unsupported(cause, Remedy::ReadBackup));
         }
         let snapshot = self.copy_of_database(options.snapshot_in_place)?;
         let mut position = Position::at_base(CommitTs(0), None);
@@ -26,14 +27,13 @@ impl History {
             position.fingerprint = Some(snapshot.fingerprint(Scope::ALL)?);
         }
         let has_arrived = |then: Position| {
-            then.fingerprint
-                .zip(position.fingerprint)
-                .is_some_and(|(then, now)| then.is_of_same_contents(&now))
+            let both = then.fingerprint.zip(position.fingerprint);
+            both.is_some_and(|(then, now)| then.is_of_same_contents(&now))
         };
         if !then.is_none_or(has_arrived) {
             let cause =
                 "it has changed since the position, and in WAL mode only a backup has its commits";
-            return Err(HistoryError::new(ErrorKind::Gap, path, cause, Remedy::TakeSnapshot));
+            return Err(self.gap(cause));
         }
         Ok(self.plan_on(self.generation_on(&snapshot, position)?, snapshot, start))
     }
@@ -49,13 +49,9 @@ impl History {
         };
         let sequence =
             archive.index()?.holders(position).find(|it| it.is_paged()).map(Archived::sequence);
-        sequence
-            .map(|sequence| {
-                archive
-                    .replay(Point { sequence, position: *position }, true)?
-                    .snapshot(&self.options)
-            })
-            .transpose()
+        let Some(sequence) = sequence else { return Ok(None) };
+        let replay = archive.replay(Point { sequence, position: *position }, true)?;
+        replay.snapshot(&self.options).map(Some)
     }
 
     fn copy_of_database(&self, may_stay: bool) -> Result<Snapshot, HistoryError> {
@@ -82,47 +78,52 @@ impl History {
     }
 
     fn plan_on(&self, generation: Generation, snapshot: Snapshot, start: Start) -> Plan {
-        match start {
-            Start::Snapshot | Start::LatestSnapshot => {
-                Plan { snapshot: Some(snapshot), ..generation.into() }
-            }
-            _ => Plan {
-                past: self.options.wants_past.then_some(Past::Copied(snapshot)),
-                ..generation.into()
-            },
+        if start.is_snapshot() {
+            return Plan { snapshot: Some(snapshot), ..generation.into() };
         }
+        let past = self.options.wants_past.then_some(Past::Copied(snapshot));
+        Plan { past, ..generation.into() }
     }
 
     /// Begins at `position` itself. The commits before it only move pages, and none of their rows are worked out.
     pub(super) fn plan_paged(
         &self,
         archive: &Archive,
-        (generation, position): (&Archived, Position),
+        generation: &Archived,
+        position: Position,
         start: Start,
     ) -> Result<Plan, HistoryError> {
-        let is_whole = matches!(start, Start::Snapshot | Start::LatestSnapshot)
-            && self.options.tables.is_none();
-        let (generation, snapshot) =
-            self.paged_generation(archive, (generation, position), is_whole, Arc::default())?;
+        let is_whole = start.is_snapshot() && self.options.tables.is_none();
+        let replay =
+            archive.replay(Point { sequence: generation.sequence(), position }, is_whole)?;
+        let (generation, snapshot) = self.rows_of(replay, archive, generation, Arc::default())?;
         Ok(self.plan_on(generation, snapshot, start))
     }
 
+    /// A generation of page frames from its start, as rows.
     pub(super) fn paged_generation(
         &self,
         archive: &Archive,
-        (generation, position): (&Archived, Position),
-        is_whole: bool,
+        generation: &Archived,
+        hints: Arc<Mutex<Hints>>,
+    ) -> Result<Generation, HistoryError> {
+        let start = Point { sequence: generation.sequence(), position: generation.start() };
+        Ok(self.rows_of(archive.replay(start, false)?, archive, generation, hints)?.0)
+    }
+
+    /// The rest of a generation as rows, and the contents that it starts from.
+    fn rows_of(
+        &self,
+        replay: Replay,
+        archive: &Archive,
+        generation: &Archived,
         hints: Arc<Mutex<Hints>>,
     ) -> Result<(Generation, Snapshot), HistoryError> {
-        let replay =
-            archive.replay(Point { sequence: generation.sequence(), position }, is_whole)?;
         let snapshot = replay.snapshot(&self.options)?;
         let made = self.generation_on(&snapshot, replay.position())?;
         let input = Rows::input(replay, &snapshot, hints.clone(), &self.options)?;
-        let feed = Feed(Supply::Archive(Place::of(archive, generation).with_hints(hints)));
-        Ok((
-            Generation { input, feed, len: generation.end.map_or(0, |end| end.offset), ..made },
-            snapshot,
-        ))
+        let feed = Feed(Supply::Archive(Place::of(archive, generation, hints)));
+        let len = generation.end.map_or(0, |end| end.offset);
+        Ok((Generation { input, feed, len, ..made }, snapshot))
     }
 }
