@@ -60,7 +60,7 @@ impl Client {
         *lock(&self.shared.stop) = stop.clone();
     }
 
-    /// How far to read ahead. It grows with what was read so, and a lookup therefore fetches little.
+    /// How far to read ahead. It starts small and grows with what has been streamed, so a single lookup fetches little.
     pub(super) fn read_ahead(&self) -> u64 {
         self.shared.streamed.load(Relaxed).clamp(FIRST_READ_AHEAD, PART_LEN)
     }
@@ -80,17 +80,18 @@ impl Client {
     {
         let (started, mut warned_at) = (Instant::now(), None::<Instant>);
         loop {
-            let (request, (sender, answer)) =
-                (request(self.api.clone(), key.clone()), mpsc::channel());
+            let (sender, answer) = mpsc::channel();
+            let request = request(self.api.clone(), key.clone());
             runtime()?.spawn(async move { drop(sender.send(request.await)) });
-            let error =
-                match answer.recv().map_err(|_| io::Error::other("the store's client failed"))? {
-                    Ok(answer) => {
-                        self.shared.has_answered.store(true, Relaxed);
-                        return Ok(answer);
-                    }
-                    Err(error) => error,
-                };
+            let answer =
+                answer.recv().map_err(|_| io::Error::other("the store's client failed"))?;
+            let error = match answer {
+                Ok(answer) => {
+                    self.shared.has_answered.store(true, Relaxed);
+                    return Ok(answer);
+                }
+                Err(error) => error,
+            };
             let patience = self.patience_with(&error);
             let error = failure::to_io(&error, self.lack_of_keys);
             if started.elapsed() >= patience || lock(&self.shared.stop).load(Relaxed) {

@@ -23,8 +23,8 @@ use object_store::path::Path as Key;
 use object_store::{ListResult, ObjectStoreExt, PutMode, PutPayload};
 
 use self::client::{Api, Client, runtime};
-use self::object::Object;
-use crate::{Cloud, Listed, Location, LocationError, Short, Store, lock, present};
+use self::object::{Fetched, Object};
+use crate::{Cloud, Listed, Location, LocationError, MAX_SHORT_LEN, Short, Store, lock, present};
 
 /// The most that one request carries, each way.
 const PART_LEN: u64 = 8 << 20;
@@ -61,15 +61,12 @@ impl Bucket {
         let prefix =
             Key::parse(prefix).map_err(|error| refuse(error.to_string(), "correct the prefix"))?;
         let variables = settings::trimmed(variables);
-        let client = match cloud {
-            Cloud::S3 => {
-                s3::client(bucket, variables).map_err(|it| refuse(it, "check the AWS_* variables"))
-            }
-            Cloud::Google => google::client(bucket, variables)
-                .map_err(|it| refuse(it, "check the GOOGLE_* variables")),
-            Cloud::Azure => azure::client(bucket, variables)
-                .map_err(|it| refuse(it, "check the AZURE_* variables")),
-        }?;
+        let (client, remedy) = match cloud {
+            Cloud::S3 => (s3::client(bucket, variables), "check the AWS_* variables"),
+            Cloud::Google => (google::client(bucket, variables), "check the GOOGLE_* variables"),
+            Cloud::Azure => (azure::client(bucket, variables), "check the AZURE_* variables"),
+        };
+        let client = client.map_err(|cause| refuse(cause, remedy))?;
         Ok(Self { location: place.into(), prefix, client, sizes: Mutex::default() })
     }
 
@@ -218,7 +215,8 @@ impl Store for Bucket {
     }
 
     fn read_short(&self, name: &str) -> io::Result<Option<Short>> {
-        present(object::fetch_short(&self.client, &self.key(name)?))
+        let fetched = present(object::fetch(&self.client, &self.key(name)?, 0..MAX_SHORT_LEN))?;
+        Ok(fetched.map(|Fetched { bytes, age, .. }| Short { bytes: bytes.into(), age }))
     }
 
     fn neighbour(&self, location: &str) -> io::Result<Arc<dyn Store>> {

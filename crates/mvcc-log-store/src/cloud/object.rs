@@ -1,6 +1,6 @@
 //! Reading an object in few requests.
 
-use std::io;
+use std::io::{self, Read};
 use std::ops::Range;
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
@@ -13,7 +13,7 @@ use object_store::{GetOptions, GetResult};
 use super::failure::Failure;
 use super::transport::AnsweredAt;
 use super::{Client, PART_LEN};
-use crate::{MAX_SHORT_LEN, Short, lock};
+use crate::lock;
 
 /// An object's end holds its index, which is read again and again between other reads.
 const TAIL_LEN: u64 = 256 << 10;
@@ -49,8 +49,8 @@ impl Piece {
 impl Object {
     /// Without a size, it takes a request, which brings the object's start too.
     pub(super) fn open(client: Client, key: Key, size: Option<u64>) -> io::Result<Self> {
-        let (bytes, size) = match size {
-            Some(size) => (Bytes::new(), size),
+        let Fetched { bytes, size, .. } = match size {
+            Some(size) => Fetched { size, ..Fetched::default() },
             None => fetch(&client, &key, 0..SMALL_LEN)?,
         };
         let kept = Kept { last: Piece { start: 0, bytes }, ..Kept::default() };
@@ -62,7 +62,7 @@ impl Object {
     }
 
     fn piece(&self, range: Range<u64>) -> io::Result<Piece> {
-        let (bytes, size) = fetch(&self.client, &self.key, range.clone())?;
+        let Fetched { bytes, size, .. } = fetch(&self.client, &self.key, range.clone())?;
         if size != self.size || bytes.len() as u64 != range.end - range.start {
             let cause =
                 format!("it is no longer the object of {} bytes that was opened", self.size);
@@ -82,10 +82,8 @@ impl ReadAt for Object {
         let tail_start =
             if self.is_small() { 0 } else { self.size.saturating_sub(TAIL_LEN.min(ahead)) };
         loop {
-            if let Some(rest) = kept.tail.from(offset).or(kept.last.from(offset)) {
-                let count = rest.len().min(buffer.len());
-                buffer[..count].copy_from_slice(&rest[..count]);
-                return Ok(count);
+            if let Some(mut rest) = kept.tail.from(offset).or(kept.last.from(offset)) {
+                return rest.read(buffer);
             }
             if offset >= tail_start {
                 kept.tail = self.piece(tail_start..self.size)?;
@@ -116,31 +114,26 @@ impl ReadAt for Object {
     }
 }
 
-/// What an object has of this range, and its whole size, which is given as 0 if it ends before the range.
-pub(super) fn fetch(client: &Client, key: &Key, range: Range<u64>) -> io::Result<(Bytes, u64)> {
-    fetch_with_age(client, key, range).map(|(bytes, size, _)| (bytes, size))
+/// Some bytes of an object.
+#[derive(Default)]
+pub(super) struct Fetched {
+    pub(super) bytes: Bytes,
+    /// The size of the whole object, or 0 if it ends before the range.
+    size: u64,
+    pub(super) age: Duration,
 }
 
-pub(super) fn fetch_short(client: &Client, key: &Key) -> io::Result<Short> {
-    let (bytes, _, age) = fetch_with_age(client, key, 0..MAX_SHORT_LEN)?;
-    Ok(Short { bytes: bytes.into(), age })
-}
-
-fn fetch_with_age(
-    client: &Client,
-    key: &Key,
-    range: Range<u64>,
-) -> io::Result<(Bytes, u64, Duration)> {
+pub(super) fn fetch(client: &Client, key: &Key, range: Range<u64>) -> io::Result<Fetched> {
     client.ask(key, |api, key| {
         let options = GetOptions { range: Some(range.clone().into()), ..GetOptions::default() };
         async move {
             match api.get_opts(&key, options).await {
                 Ok(answer) => {
                     let (size, age) = (answer.meta.size, age_of(&answer).unwrap_or_default());
-                    Ok((answer.bytes().await?, size, age))
+                    Ok(Fetched { bytes: answer.bytes().await?, size, age })
                 }
                 Err(error) if Failure::within(&error).is_some_and(Failure::is_past_the_end) => {
-                    Ok((Bytes::new(), 0, Duration::ZERO))
+                    Ok(Fetched::default())
                 }
                 Err(error) => Err(error),
             }

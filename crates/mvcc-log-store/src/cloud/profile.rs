@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use ini::{Ini, ParseOption};
 
 use super::s3::{ENDPOINTS, has_role};
+use super::settings::Variables;
 use crate::present;
 
 const MAX_FILE_LEN: u64 = 4 << 20;
@@ -16,7 +17,7 @@ const KEYS: [&str; 3] = ["aws_access_key_id", "aws_secret_access_key", "aws_sess
 const INDIRECT: [&str; 4] = ["role_arn", "credential_process", "sso_session", "sso_start_url"];
 
 /// Adds the variables that the chosen profile stands for, where none is set already.
-pub(super) fn fill_in(variables: &mut BTreeMap<String, String>) -> Result<(), String> {
+pub(super) fn fill_in(variables: &mut Variables) -> Result<(), String> {
     let named = variables.get("AWS_PROFILE").or(variables.get("AWS_DEFAULT_PROFILE")).cloned();
     let name = named.as_deref().unwrap_or("default");
     let has_credentials = variables.contains_key("AWS_ACCESS_KEY_ID") || has_role(variables);
@@ -60,7 +61,7 @@ pub(super) fn fill_in(variables: &mut BTreeMap<String, String>) -> Result<(), St
 /// The profile's settings in both files, of which the credentials file counts more.
 fn read_profile(
     name: &str,
-    variables: &BTreeMap<String, String>,
+    variables: &Variables,
 ) -> Result<Option<BTreeMap<String, String>>, String> {
     let home = variables.get("HOME").or(variables.get("USERPROFILE")).map(PathBuf::from);
     let mut profile = None::<BTreeMap<_, _>>;

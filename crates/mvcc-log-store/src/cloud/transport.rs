@@ -39,7 +39,7 @@ pub(super) struct Connector {
 
 impl HttpConnector for Connector {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        // Each has its own certificates and connections, so stores with equal options share one.
+        // A client has its own certificates and connections, so stores with equal options share one.
         static CLIENTS: Mutex<BTreeMap<String, HttpClient>> = Mutex::new(BTreeMap::new());
         let mut clients = lock(&CLIENTS);
         let http = match clients.entry(format!("{:?} {options:?}", self.ca_bundle)) {
