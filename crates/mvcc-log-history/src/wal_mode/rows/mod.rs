@@ -9,33 +9,19 @@ use std::sync::{Arc, Mutex};
 
 use foldhash::HashMap;
 use mvcc_log_format::{
-    DatabaseHeader, ObjectKind, Op, OpBody, Position as LogPosition, Record, Rowid, TableId, Value,
+    DatabaseHeader, Op, OpBody, Position as LogPosition, Record, Rowid, TableId, Value,
 };
 use mvcc_log_reader::{FrameMaker, Input};
 use mvcc_log_writer::{Commit, FrameEncoder, KeyLayout, SchemaContext, TableInfo, WriteError};
 
+use self::compare::Comparison;
 pub(crate) use self::compare::Hints;
-use self::compare::{Comparison, Table};
-use self::objects::{Object, lineage, read_schema, shadows};
+use self::objects::{Object, Objects, SchemaChange, each_shown};
 use self::tree::{Shared, Side};
 use super::{Replay, is_by_sqlite};
 use crate::database::header::SCHEMA_COOKIE;
 use crate::options::SqlReader;
 use crate::{ErrorKind, HeaderValues, HistoryError, HistoryOptions, SchemaEntry, Snapshot, lock};
-
-/// Each entry as a consumer has it; `None` for the tables that hold the data of virtual ones.
-fn each_shown(
-    schema: &[SchemaEntry],
-    is_by_sqlite: bool,
-    sql: SqlReader,
-) -> Vec<Option<SchemaEntry>> {
-    let show = |entry: &SchemaEntry| {
-        let own = entry.sql.as_deref().filter(|_| is_by_sqlite && entry.kind == ObjectKind::Table);
-        SchemaEntry { sql: own.and_then(sql.from_sqlite).or(entry.sql.clone()), ..entry.clone() }
-    };
-    let entries = schema.iter().zip(shadows(schema));
-    entries.map(|(entry, is_shadow)| (!is_shadow).then(|| show(entry))).collect()
-}
 
 /// A snapshot's schema as a consumer has it.
 pub(crate) fn shown(
@@ -58,69 +44,6 @@ pub(crate) struct Rows {
     encoder: FrameEncoder,
 }
 
-/// The schema's objects, as they are stored and as a consumer has them.
-struct Objects {
-    all: Vec<Object>,
-    tables: Vec<Table>,
-    /// The highest rowid and root page that an object has been shown with.
-    highest_rowid: i64,
-    highest_root: i64,
-    sql: SqlReader,
-}
-
-/// What a commit has done to the schema.
-#[derive(Default)]
-struct SchemaChange {
-    earlier: Vec<Object>,
-    /// The overflow pages of the new schema's rows.
-    overflow_pages: Vec<u32>,
-    /// The indexes of the tables that have lost a column.
-    narrowed: Vec<usize>,
-}
-
-impl Objects {
-    /// Moves on to the schema after a commit that has changed it.
-    fn follow(
-        &mut self,
-        sides: [Side<'_>; 2],
-        is_by_sqlite: bool,
-    ) -> Result<SchemaChange, HistoryError> {
-        let mut overflow_pages = Vec::new();
-        let entries = read_schema(sides[1], |page| overflow_pages.push(page))?;
-        let origins = lineage(&self.all, &entries, sides)?;
-        let earlier = std::mem::take(&mut self.all);
-        let shown = each_shown(&entries, is_by_sqlite, self.sql);
-        for ((stored, shown), origin) in entries.iter().zip(shown).zip(&origins) {
-            let (rowid, root_page) = match origin.and_then(|it| earlier[it].shown.as_ref()) {
-                Some(before) => (before.rowid, before.root_page),
-                None => {
-                    self.highest_rowid += 1;
-                    self.highest_root += 1;
-                    // A negative root page says that the generation's image does not have it.
-                    let root_page = if stored.root_page == 0 { 0 } else { -self.highest_root };
-                    (Rowid(self.highest_rowid), root_page)
-                }
-            };
-            let shown = shown.map(|shown| SchemaEntry { rowid, root_page, ..shown });
-            self.all.push(Object { stored: stored.clone(), shown });
-        }
-        let old_root = |object: usize| {
-            let origin = origins[object].filter(|&it| self.tables.iter().any(|t| t.object == it));
-            let old = &earlier[origin?];
-            (old.shown.is_some() == self.all[object].shown.is_some())
-                .then_some(old.stored.root_page as u32)
-        };
-        self.tables = tables_of(&self.all, sides[1], old_root)?;
-        let has_lost_column = |&table: &usize| {
-            let (object, count) = (self.tables[table].object, self.sql.column_count);
-            let (old, new) = (origins[object].map(|it| &earlier[it].stored), &entries[object]);
-            old.is_some_and(|old| old.sql != new.sql && count(new) < count(old))
-        };
-        let narrowed = (0..self.tables.len()).filter(has_lost_column).collect();
-        Ok(SchemaChange { earlier, overflow_pages, narrowed })
-    }
-}
-
 /// Each table's name, the places of its key in its records, and whether that is the rowid.
 #[derive(Default)]
 struct Names(HashMap<TableId, (String, (Vec<usize>, bool))>);
@@ -141,24 +64,15 @@ impl Rows {
         hints: Arc<Mutex<Hints>>,
         options: &HistoryOptions,
     ) -> Result<Input<'static>, HistoryError> {
-        let schema = &now.base.schema;
-        let shown = each_shown(schema, now.image.is_by_sqlite()?, options.sql);
-        let as_object = |(stored, shown)| Object { stored, shown };
-        let highest = |of: fn(&SchemaEntry) -> i64| schema.iter().map(of).max().unwrap_or(0).max(1);
+        let is_by_sqlite = now.image.is_by_sqlite()?;
         let shared = Shared {
             sealer: now.image.sealer().cloned(),
             depth_limit: options.btree_depth,
             row_limit: options.reader.limits.op,
             cached: Default::default(),
         };
-        let all: Vec<_> = schema.iter().cloned().zip(shown).map(as_object).collect();
-        let schema = Objects {
-            tables: tables_of(&all, sides(&replay, &shared)?[0], |_| None)?,
-            all,
-            highest_rowid: highest(|it| it.rowid.0),
-            highest_root: highest(|it| it.root_page),
-            sql: options.sql,
-        };
+        let [side, _] = sides(&replay, &shared)?;
+        let schema = Objects::new(&now.base.schema, side, is_by_sqlite, options.sql)?;
         let (commit, encoder) = (Commit::portable(Default::default()), FrameEncoder::new(None));
         let mut rows =
             Self { replay, shared, schema, names: Names::default(), hints, commit, encoder };
@@ -281,25 +195,6 @@ fn sides<'a>(replay: &'a Replay, shared: &'a Shared) -> Result<[Side<'a>; 2], Hi
             .map(|first| Side { usable_len: pages.page_size - usize::from(first[20]), ..side })
     };
     Ok([measured(before)?, measured(after)?])
-}
-
-/// The tables with rowids among `objects`, each with the root page that `old_root` gives for before.
-fn tables_of(
-    objects: &[Object],
-    side: Side<'_>,
-    old_root: impl Fn(usize) -> Option<u32>,
-) -> Result<Vec<Table>, HistoryError> {
-    let mut tables = Vec::new();
-    for (object, Object { stored, .. }) in objects.iter().enumerate() {
-        let Ok(root @ 1..) = u32::try_from(stored.root_page) else { continue };
-        let is_index = |page| side.as_node(root, page).is_some_and(|node| !node.kind.is_table);
-        if stored.kind == ObjectKind::Table
-            && !(stored.may_lack_rowids() && is_index(side.page(root)?))
-        {
-            tables.push(Table { object, old_root: old_root(object), root });
-        }
-    }
-    Ok(tables)
 }
 
 fn shown_of(objects: &[Object]) -> impl Iterator<Item = &SchemaEntry> {

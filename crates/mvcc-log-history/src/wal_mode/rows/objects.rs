@@ -6,8 +6,9 @@
 use foldhash::HashMap;
 use mvcc_log_format::{ObjectKind, Record, Rowid};
 
+use super::compare::Table;
 use super::tree::Side;
-use crate::{HistoryError, SchemaEntry};
+use crate::{HistoryError, SchemaEntry, SqlReader};
 
 /// What the modules of SQLite and of sqlite-vec add to a virtual table's name for the tables that hold its data.
 const SHADOWS: [(&str, &[&str]); 4] = [
@@ -30,12 +31,123 @@ const SHADOWS: [(&str, &[&str]); 4] = [
 
 pub(super) struct Object {
     /// As the database has it.
-    pub(super) stored: SchemaEntry,
+    stored: SchemaEntry,
     /// As a consumer has it; `None` for what belongs to a virtual table.
     pub(super) shown: Option<SchemaEntry>,
 }
 
-pub(super) fn read_schema(
+/// The schema's objects, as they are stored and as a consumer has them.
+pub(super) struct Objects {
+    pub(super) all: Vec<Object>,
+    pub(super) tables: Vec<Table>,
+    /// The highest rowid and root page that an object has been shown with.
+    highest_rowid: i64,
+    highest_root: i64,
+    pub(super) sql: SqlReader,
+}
+
+/// What a commit has done to the schema.
+#[derive(Default)]
+pub(super) struct SchemaChange {
+    pub(super) earlier: Vec<Object>,
+    /// The overflow pages of the new schema's rows.
+    pub(super) overflow_pages: Vec<u32>,
+    /// The indexes of the tables that have lost a column.
+    pub(super) narrowed: Vec<usize>,
+}
+
+impl Objects {
+    /// The objects of `schema`, whose pages `side` has.
+    pub(super) fn new(
+        schema: &[SchemaEntry],
+        side: Side<'_>,
+        is_by_sqlite: bool,
+        sql: SqlReader,
+    ) -> Result<Self, HistoryError> {
+        let pairs = schema.iter().cloned().zip(each_shown(schema, is_by_sqlite, sql));
+        let all: Vec<_> = pairs.map(|(stored, shown)| Object { stored, shown }).collect();
+        let highest = |of: fn(&SchemaEntry) -> i64| schema.iter().map(of).max().unwrap_or(0).max(1);
+        let (highest_rowid, highest_root) = (highest(|it| it.rowid.0), highest(|it| it.root_page));
+        Ok(Self { tables: tables_of(&all, side, |_| None)?, all, highest_rowid, highest_root, sql })
+    }
+
+    /// Moves on to the schema after a commit that has changed it.
+    pub(super) fn follow(
+        &mut self,
+        sides: [Side<'_>; 2],
+        is_by_sqlite: bool,
+    ) -> Result<SchemaChange, HistoryError> {
+        let mut overflow_pages = Vec::new();
+        let entries = read_schema(sides[1], |page| overflow_pages.push(page))?;
+        let origins = lineage(&self.all, &entries, sides)?;
+        let earlier = std::mem::take(&mut self.all);
+        let shown = each_shown(&entries, is_by_sqlite, self.sql);
+        for ((stored, shown), origin) in entries.iter().zip(shown).zip(&origins) {
+            let (rowid, root_page) = match origin.and_then(|it| earlier[it].shown.as_ref()) {
+                Some(before) => (before.rowid, before.root_page),
+                None => {
+                    self.highest_rowid += 1;
+                    self.highest_root += 1;
+                    // A negative root page says that the generation's image does not have it.
+                    let root_page = if stored.root_page == 0 { 0 } else { -self.highest_root };
+                    (Rowid(self.highest_rowid), root_page)
+                }
+            };
+            let shown = shown.map(|shown| SchemaEntry { rowid, root_page, ..shown });
+            self.all.push(Object { stored: stored.clone(), shown });
+        }
+        let old_root = |object: usize| {
+            let origin =
+                origins[object].filter(|&it| self.tables.iter().any(|table| table.object == it));
+            let old = &earlier[origin?];
+            (old.shown.is_some() == self.all[object].shown.is_some())
+                .then_some(old.stored.root_page as u32)
+        };
+        self.tables = tables_of(&self.all, sides[1], old_root)?;
+        let has_lost_column = |&table: &usize| {
+            let (object, count) = (self.tables[table].object, self.sql.column_count);
+            let (old, new) = (origins[object].map(|it| &earlier[it].stored), &entries[object]);
+            old.is_some_and(|old| old.sql != new.sql && count(new) < count(old))
+        };
+        let narrowed = (0..self.tables.len()).filter(has_lost_column).collect();
+        Ok(SchemaChange { earlier, overflow_pages, narrowed })
+    }
+}
+
+/// The tables with rowids among `objects`, each with the root page that `old_root` gives for before.
+fn tables_of(
+    objects: &[Object],
+    side: Side<'_>,
+    old_root: impl Fn(usize) -> Option<u32>,
+) -> Result<Vec<Table>, HistoryError> {
+    let mut tables = Vec::new();
+    for (object, Object { stored, .. }) in objects.iter().enumerate() {
+        let Ok(root @ 1..) = u32::try_from(stored.root_page) else { continue };
+        let is_index = |page| side.as_node(root, page).is_some_and(|node| !node.kind.is_table);
+        if stored.kind == ObjectKind::Table
+            && !(stored.may_lack_rowids() && is_index(side.page(root)?))
+        {
+            tables.push(Table { object, old_root: old_root(object), root });
+        }
+    }
+    Ok(tables)
+}
+
+/// Each entry as a consumer has it; `None` for the tables that hold the data of virtual ones.
+pub(super) fn each_shown(
+    schema: &[SchemaEntry],
+    is_by_sqlite: bool,
+    sql: SqlReader,
+) -> Vec<Option<SchemaEntry>> {
+    let show = |entry: &SchemaEntry| {
+        let own = entry.sql.as_deref().filter(|_| is_by_sqlite && entry.kind == ObjectKind::Table);
+        SchemaEntry { sql: own.and_then(sql.from_sqlite).or(entry.sql.clone()), ..entry.clone() }
+    };
+    let entries = schema.iter().zip(shadows(schema));
+    entries.map(|(entry, is_shadow)| (!is_shadow).then(|| show(entry))).collect()
+}
+
+fn read_schema(
     side: Side<'_>,
     mut note: impl FnMut(u32),
 ) -> Result<Vec<SchemaEntry>, HistoryError> {
@@ -52,7 +164,7 @@ pub(super) fn read_schema(
 }
 
 /// For each entry, whether it holds or indexes the data of a virtual table.
-pub(super) fn shadows(entries: &[SchemaEntry]) -> Vec<bool> {
+fn shadows(entries: &[SchemaEntry]) -> Vec<bool> {
     let mut names = Vec::new();
     for table in entries.iter().filter(|it| it.kind == ObjectKind::Table && it.root_page == 0) {
         let sql = table.sql.as_deref().unwrap_or_default();
@@ -89,7 +201,7 @@ fn words(sql: &str) -> Vec<String> {
 }
 
 /// For each of the `new` entries, the index of the old object that it goes on from.
-pub(super) fn lineage(
+fn lineage(
     old: &[Object],
     new: &[SchemaEntry],
     sides: [Side<'_>; 2],
