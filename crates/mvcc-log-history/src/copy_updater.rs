@@ -79,7 +79,7 @@ impl CopyUpdater {
     pub(crate) fn start(database: LiveDatabase) -> Result<Self, HistoryError> {
         let files: Vec<_> =
             database.wal_paths.iter().chain([&database.path]).map(AsRef::as_ref).collect();
-        // No warning of polling: a follower gives its own, and here polling only costs time.
+        // The warning about polling is dropped: a follower gives its own, and here polling only costs time.
         let (watch, _) = Watch::new(&files, database.options.poll);
         let tables = database.options.tables.clone();
         let updater = Self::unwatched(database, tables)?;

@@ -156,7 +156,7 @@ impl Archive {
         read().map_err(|error| self.unreadable(&object.name, error))
     }
 
-    /// `false` if it is not there under its own name, or cannot be understood. A listing then tells more.
+    /// `false` if the next segment is not there under its own name, or cannot be understood. A listing then tells more.
     fn add_next_segment(&self) -> Result<bool, HistoryError> {
         let asking = lock(&self.listing.asking);
         let Some(next) = self.known().index.as_ref().map(|index| index.last_segment + 1) else {

@@ -51,7 +51,7 @@ impl std::fmt::Display for Time {
 /// Some bytes of a segment.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Blob {
-    /// Where they start: in the segment, or for a list of pages among those lists.
+    /// Where they start in the segment. For a list of pages, this counts from the start of the segment's lists.
     pub at: u64,
     /// How many are stored.
     pub stored_len: u32,
@@ -160,7 +160,7 @@ pub struct Lineage {
 pub struct Fork {
     /// The timeline that it went back to.
     pub parent: u64,
-    /// The last commit that it has of that one. Only a restore tells.
+    /// The last commit that it shares with its parent, if a restore has noted that.
     pub commit: Option<u64>,
 }
 
@@ -215,7 +215,7 @@ pub struct FrameChunk {
     pub bytes: Blob,
     /// The commits that end in it, if any do.
     pub commits: Option<Commits>,
-    /// Set if nothing watched while they were made. That was between this time, or 0 if it is not known, and their own.
+    /// Set if nothing watched while the commits were made. They were made after this time, which is 0 if it is not known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unwatched_since: Option<Time>,
     /// For page frames, where in the WAL the last of its commits ends.
@@ -288,7 +288,7 @@ pub struct Image {
 /// The archive had all of the database's commits at this time.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Seen {
-    /// When.
+    /// The time of that look.
     pub time: Time,
     /// The database file then, by which a later run knows it again.
     pub file: Option<FileStamp>,

@@ -34,9 +34,9 @@ const COMPRESSION_LEVEL: i32 = 1;
 /// The numbers of the segments that an object stands for. A writer stores one at a time, and merges them later.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Numbers {
-    /// The first, counted from 1.
+    /// The number of the first segment, counted from 1.
     pub first: u64,
-    /// The last.
+    /// The number of the last segment.
     pub last: u64,
 }
 

@@ -15,7 +15,7 @@ use crate::{ErrorKind, HistoryError, Position};
 pub struct CommitTime {
     /// When it was seen, which is no earlier.
     pub seen_at: SystemTime,
-    /// Set if no backup ran then: it was made between this time and that. It is 1970 before an archive's first run.
+    /// Set if no backup ran then: it was made between this time and `seen_at`. It is 1970 before an archive's first run.
     pub unwatched_since: Option<SystemTime>,
 }
 
@@ -25,8 +25,8 @@ type Entry = (u64, CommitTime);
 /// Looks up when commits were seen, which is quick for one after another.
 pub struct CommitTimes {
     archive: Archive,
-    /// The times that were read last, and the index that they were found by. A strong hold on that would have it copied
-    /// for each new segment.
+    /// The times that were read last, and the index that they were found by. With an `Arc` here, each new segment would
+    /// copy the index.
     known: Option<(Weak<Index>, Known)>,
 }
 

@@ -174,7 +174,7 @@ impl DatabaseImage {
         numbers
     }
 
-    /// Whether it is all in its file, and so long that a stamp of that file is worth having.
+    /// Whether the WAL has none of its pages, and the file is long enough for a stamp to save much reading.
     pub(crate) fn is_one_large_file(&self) -> bool {
         self.overlay.is_empty() && self.byte_len() > crate::capture::SNAPSHOT_MEMORY
     }

@@ -28,9 +28,8 @@ pub struct FileStamp {
 impl FileStamp {
     /// `None` if there is no such file.
     pub fn of(path: &Path) -> Result<Option<Self>, HistoryError> {
-        present(path.metadata())
-            .map(|found| found.map(|metadata| Self::new(&metadata)))
-            .map_err(HistoryError::io(path))
+        let metadata = present(path.metadata()).map_err(HistoryError::io(path))?;
+        Ok(metadata.as_ref().map(Self::new))
     }
 
     pub(crate) fn new(metadata: &Metadata) -> Self {
@@ -73,7 +72,7 @@ impl FileStamp {
 
 /// Several ticks of the slowest kernel clock, and longer than a busy application goes without a commit.
 const QUIET: Duration = Duration::from_millis(50);
-/// For a file system whose times are whole seconds, or even ones.
+/// For a file system that rounds its times to one or two seconds.
 const COARSE_QUIET: Duration = Duration::from_millis(2050);
 
 /// A digest of a file's inode, length, modification time and status change time.

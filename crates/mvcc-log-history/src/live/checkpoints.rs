@@ -26,6 +26,7 @@ pub(crate) struct Checkpoints {
     pub(super) backlog: Arc<Backlog>,
     /// The files' stamp before `newest` was read.
     seen: Option<Stamp>,
+    /// The latest look at the database.
     pub(super) newest: Look,
     /// The database file's stamp when following began.
     original: Option<FileStamp>,

@@ -37,7 +37,7 @@ enum Slot {
 pub(crate) struct Overlay {
     slots: HashMap<u32, Slot>,
     page_size: usize,
-    /// It only grows, since clones share it.
+    /// The file for the pages that do not fit in memory. It only grows, since clones share it.
     spill: Option<Arc<Temporary>>,
     is_frugal: bool,
 }

@@ -21,7 +21,7 @@ pub(super) const PAGES: TableId = TableId::new(-2).unwrap();
 /// The rowid of the op that gives the database's size in pages, if that has changed.
 pub(super) const PAGE_COUNT: Rowid = Rowid(0);
 
-/// A generation ends with so many changed pages, or so long a log. A reader has to hold the first, and read the second.
+/// A generation ends at either of these lengths, since a reader has to hold its changed pages and to read its log.
 const MAX_CHANGED_LEN: usize = 12 << 20;
 const MAX_LOG_LEN: u64 = 48 << 20;
 /// It also ends after so long without a commit, if its changed pages take more memory than `MAX_QUIET_LEN`.

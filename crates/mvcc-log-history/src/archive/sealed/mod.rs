@@ -41,7 +41,7 @@ struct Known {
     opened: Option<(Key, Sealer, Keys)>,
     /// Whether a listing has missed a copy of the keys.
     lacks_copy: bool,
-    /// The marks of a prune that were found to be authentic. They say what they do by their name alone.
+    /// The start marks of a prune whose seal has been checked. A reader goes by their name alone, so a listing checks them.
     starts: HashSet<String>,
 }
 

@@ -88,11 +88,11 @@ impl<'a> Comparison<'a> {
         }
     }
 
-    /// `explained` are overflow pages of the schema, if that has changed. Of the `narrowed` tables, which have lost a
-    /// column, every row is visited: consumers expect that, also of a row that was older than the column.
+    /// `schema_pages` are the overflow pages of the schema, if that has changed. Every row of the `narrowed` tables, which
+    /// have lost a column, is visited: consumers expect that even of a row that never had the column.
     pub(super) fn run(
         mut self,
-        explained: Option<&[u32]>,
+        schema_pages: Option<&[u32]>,
         narrowed: &[usize],
         visit: &mut Visit<'_>,
     ) -> Result<(), HistoryError> {
@@ -101,7 +101,7 @@ impl<'a> Comparison<'a> {
             self.classify(number, &mut touched, &mut indexes)?;
         }
         self.has_suspects = !self.suspects.is_empty();
-        for (index, table) in self.tables.iter().enumerate().filter(|_| explained.is_some()) {
+        for (index, table) in self.tables.iter().enumerate().filter(|_| schema_pages.is_some()) {
             if table.old_root != Some(table.root) || narrowed.contains(&index) {
                 touched.entry(index).or_default().is_reshaped = true;
             }
@@ -112,7 +112,7 @@ impl<'a> Comparison<'a> {
             self.compare(table, [&old, &new], visit)?;
         }
         self.takes_all = false;
-        explained.into_iter().flatten().for_each(|page| _ = self.suspects.remove(page));
+        schema_pages.into_iter().flatten().for_each(|page| _ = self.suspects.remove(page));
         self.clear_suspects(&indexes)?;
         self.follow_suspects(visit)
     }

@@ -131,9 +131,12 @@ impl Rows {
                 commit.upsert_row(id, Rowid(rowid), parse(new)?).map_err(&refused)
             })
         };
-        let explained = (!has_same_schema).then_some(&overflow_pages[..]);
-        Comparison::new(sides, &schema.tables, &mut lock(&self.hints))
-            .run(explained, &narrowed, &mut visit)?;
+        let schema_pages = (!has_same_schema).then_some(&overflow_pages[..]);
+        Comparison::new(sides, &schema.tables, &mut lock(&self.hints)).run(
+            schema_pages,
+            &narrowed,
+            &mut visit,
+        )?;
         if HeaderValues::of(&old_first) != HeaderValues::of(&new_first) {
             let header = DatabaseHeader::parse(&new_first[..DatabaseHeader::LEN])
                 .map_err(|cause| sides[1].corrupt(1, cause))?;
