@@ -1,6 +1,6 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use mvcc_log_reader::ReaderOptions;
 
@@ -24,6 +24,12 @@ pub enum Start {
     Now,
     /// At the first commit that an archive saw at this time or later.
     Since(SystemTime),
+}
+
+impl Start {
+    pub(crate) fn is_snapshot(self) -> bool {
+        matches!(self, Self::Snapshot | Self::LatestSnapshot)
+    }
 }
 
 /// Says by its name whether a table is wanted.
@@ -59,8 +65,8 @@ pub struct HistoryOptions {
     pub tables: Option<TableChoice>,
     /// Reads the SQL of tables whose rows are worked out from pages.
     pub sql: SqlReader,
-    /// In WAL mode, whether the latest snapshot is that of its generation's start, with the commits since after it, as
-    /// it always is in MVCC mode. What is hidden has to be followed through their renames and copies.
+    /// In WAL mode, makes the latest snapshot that of the generation's start, followed by the commits since, as it always
+    /// is in MVCC mode. A consumer that hides columns needs those commits, to follow renames and copies.
     pub wants_recent_commits: bool,
     /// Whether a plan is to have its [`Past`](crate::Past).
     pub wants_past: bool,
@@ -98,6 +104,11 @@ impl Default for HistoryOptions {
 impl HistoryOptions {
     pub(crate) fn stopped(&self) -> bool {
         self.stop.load(Ordering::Relaxed)
+    }
+
+    /// Whether to give up on a read that has been tried again and again since `started`.
+    pub(crate) fn gives_up(&self, started: Instant) -> bool {
+        started.elapsed() > self.patience || self.stopped()
     }
 }
 

@@ -15,7 +15,7 @@ use crate::{ErrorKind, HistoryError, Position};
 pub struct CommitTime {
     /// When it was seen, which is no earlier.
     pub seen_at: SystemTime,
-    /// Set if no backup ran then: it was made between this time and that. It is 1970 before an archive's first run.
+    /// Set if no backup ran then: it was made between this time and `seen_at`. It is 1970 before an archive's first run.
     pub unwatched_since: Option<SystemTime>,
 }
 
@@ -25,8 +25,8 @@ type Entry = (u64, CommitTime);
 /// Looks up when commits were seen, which is quick for one after another.
 pub struct CommitTimes {
     archive: Archive,
-    /// The times that were read last, and the index that they were found by. A strong hold on that would have it copied
-    /// for each new segment.
+    /// The times that were read last, and the index that they were found by. With an `Arc` here, each new segment would
+    /// copy the index.
     known: Option<(Weak<Index>, Known)>,
 }
 
@@ -118,18 +118,18 @@ impl CommitTimes {
             let (path, log) = self.archive.open_log(sequence)?;
             let mut frames = Frames::new(Input::file(log), Limits::default());
             while let Some(frame) = frames.next_frame().map_err(HistoryError::reading(&path))? {
-                let end = frame.end;
-                times.extend(
-                    time_in(&seen, end.offset).map(|time| ((end.offset, end.checksum), time)),
-                );
+                if let Some(time) = time_in(&seen, frame.end.offset) {
+                    times.insert((frame.end.offset, frame.end.checksum), time);
+                }
             }
             Ok::<_, HistoryError>(())
         };
         for sequence in sequences {
-            // A later generation may be there to stand in for a damaged one.
-            add(sequence).or_else(|error| {
-                if error.kind() == ErrorKind::Corrupt { Ok(()) } else { Err(error) }
-            })?;
+            match add(sequence) {
+                // A later generation may be there to stand in for a damaged one.
+                Err(error) if error.kind() == ErrorKind::Corrupt => {}
+                added => added?,
+            }
         }
         Ok(Known::Forked { salt, times })
     }
