@@ -166,9 +166,7 @@ impl Copier {
                     "the copy ends before it, and goes on once the source is mended, or pruned past it"
                 }
             };
-            return Err(
-                HistoryError::new(damage.kind(), damage.path(), damage.cause(), remedy).into()
-            );
+            return Err(damage.with_remedy(remedy).into());
         }
         if only_appends && start == copy.pruned_to {
             self.to.set_written(reached);

@@ -118,9 +118,8 @@ fn require_restorable(
     (first, complete): (&Archived, &Archived),
     reading: &HistoryOptions,
 ) -> Result<(), HistoryError> {
-    let image = |generation: &Archived| Some(generation.recorded.as_ref()?.image?.0);
     let checked = index.split_at(complete.sequence()).1.iter().find(|generation| {
-        image(generation).is_some_and(|image| image.is_checked && image.base == first.sequence())
+        generation.image().is_some_and(|(it, _)| it.is_checked && it.base == first.sequence())
             && index.has_image(generation)
     });
     archive.check_objects(first.sequence(), checked.unwrap_or(complete).sequence())?;
@@ -229,11 +228,7 @@ fn first_kept<'a>(
         let is_allowed = count >= options.keep
             && complete.sequence() <= limit
             && horizon.is_none_or(|horizon| began.is_some_and(|began| began <= horizon));
-        let base = complete
-            .recorded
-            .as_ref()
-            .and_then(|recorded| recorded.image)
-            .map_or(complete.sequence(), |(image, _)| image.base);
+        let base = complete.image().map_or(complete.sequence(), |(image, _)| image.base);
         let from_base = index.split_at(base).1;
         let stands_alone = from_base
             .iter()

@@ -308,7 +308,12 @@ impl HistoryError {
 
     /// A copy with only the kind and the message, for an error that is reported more than once.
     pub fn repeated(&self) -> Self {
-        Self::new(self.kind(), self.path(), self.cause(), self.remedy())
+        self.with_remedy(self.remedy())
+    }
+
+    /// A copy with other advice.
+    pub fn with_remedy(&self, remedy: impl Into<Remedy>) -> Self {
+        Self::new(self.kind(), self.path(), self.cause(), remedy)
     }
 
     pub fn at_offset(mut self, offset: u64) -> Self {

@@ -126,8 +126,7 @@ impl Pages {
         let (Some(first), Some(newest)) = (recorded().next(), recorded().next_back()) else {
             return Ok(Self::default());
         };
-        let image =
-            recorded().filter_map(|recorded| recorded.image).next_back().map(|(image, _)| image);
+        let image = run.iter().rev().find_map(Archived::image).map(|(image, _)| image);
         let sequence =
             image.map_or(first.begin.sequence, |image| image.base.max(first.begin.sequence));
         let mut base = BaseAccount { sequence, time: now, database_len: 0, logged: 0, paged: 0 };

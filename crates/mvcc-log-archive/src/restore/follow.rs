@@ -228,9 +228,9 @@ impl Follower {
         if !is_archived {
             self.require_replaceable(stranger, || {
                 let newest = index.get(to.sequence);
-                let archived = newest.and_then(|it| self.archive.schema_at_end(it, &reading));
+                let archived = newest.and_then(|it| self.archive.end_of(it, &reading));
                 let schemas = archived.zip(database.schema(&reading));
-                Ok(schemas.is_none_or(|(archived, own)| share_a_table(&archived, &own)))
+                Ok(schemas.is_none_or(|(archived, own)| share_a_table(&archived.schema, &own)))
             })?;
             if fits {
                 self.keep_copy(None)?;

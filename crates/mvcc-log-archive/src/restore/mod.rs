@@ -139,7 +139,7 @@ fn attempt(
     let (failed, staged) = (ArchiveError::io(out), files.stage(mode)?);
     let [database_file, log_file] = staged.each_ref().map(|staged| staged.as_file());
     let cannot_write = |error| cannot_write(out, error);
-    let image = archive.index()?.get(point.sequence).and_then(|it| it.recorded.as_ref()?.image);
+    let image = archive.index()?.get(point.sequence).and_then(Archived::image);
     options
         .reading
         .progress

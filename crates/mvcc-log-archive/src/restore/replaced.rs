@@ -50,7 +50,7 @@ pub(super) fn is_archived(
 fn check_objects(archive: &Archive, sequence: u64, read: u64) -> Result<bool, HistoryError> {
     let index = archive.index()?;
     // It is the last copy if the archive's own is damaged.
-    let base_of = |sequence| Some(index.get(sequence)?.recorded.as_ref()?.image?.0.base);
+    let base_of = |sequence| Some(index.get(sequence)?.image()?.0.base);
     let first = if base_of(read) == base_of(sequence) {
         Some(read.min(sequence))
     } else {
@@ -126,7 +126,7 @@ pub(super) fn generation_of(
         None => index.generations.iter().rev().filter(|it| it.boundary() == boundary).collect(),
     };
     for generation in candidates.into_iter().filter(|it| index.has_image(it)).take(MAX_TRIED) {
-        let Some((image, _)) = generation.recorded.as_ref().and_then(|it| it.image) else {
+        let Some((image, _)) = generation.image() else {
             continue;
         };
         let mut hashes = archive.page_hashes(image.base, generation.sequence())?;

@@ -184,6 +184,6 @@ impl<'f> Locked<'f> {
 
 /// `None` for a generation of format 1, and for a size that no database has.
 pub(super) fn page_size_of(archive: &Archive, point: Point) -> Option<u32> {
-    let size = archive.index().ok()?.get(point.sequence)?.recorded.as_ref()?.image?.0.page_size;
+    let size = archive.index().ok()?.get(point.sequence)?.image()?.0.page_size;
     (size.is_power_of_two() && (512..=65_536).contains(&size)).then_some(size)
 }

@@ -73,7 +73,7 @@ impl Archived {
     }
 
     /// Its [`Recorded::image`], whose base may have been pruned or lost since.
-    pub(crate) fn image(&self) -> Option<(Image, usize)> {
+    pub fn image(&self) -> Option<(Image, usize)> {
         self.recorded.as_ref()?.image
     }
 

@@ -22,7 +22,7 @@ pub use self::commits::WalPlace;
 pub(crate) use self::live::copy;
 pub use self::live::{WalDatabase, check_structure};
 pub use self::pages::StoredPages;
-pub use self::replay::Replay;
+pub use self::replay::{GenerationEnd, Replay};
 pub(crate) use self::tailer::PageTailer;
 pub use self::tailer::{PagedGeneration, WalPause};
 

@@ -30,6 +30,26 @@ pub struct Replay {
     pub(super) next_count: u32,
 }
 
+/// A database near the end of an archived generation.
+pub struct GenerationEnd {
+    /// Its objects.
+    pub schema: Arc<[crate::SchemaEntry]>,
+    /// Only a generation of pages has this.
+    age: Option<[u32; 2]>,
+}
+
+impl GenerationEnd {
+    /// Whether a database with this first page is older. Only a change of the schema, the size or the free pages shows.
+    pub fn is_after(&self, first_page: &[u8]) -> bool {
+        self.age > Some(age_of(first_page))
+    }
+}
+
+/// Turso's VACUUM resets the change counter, but like any VACUUM it raises the schema's cookie.
+fn age_of(header: &[u8]) -> [u32; 2] {
+    [SCHEMA_COOKIE, CHANGE_COUNTER].map(|at| word(header, at))
+}
+
 impl Archive {
     /// Stands at `point`, in a generation of page frames. Its image is fetched as it is read, or if `is_whole` at once.
     pub fn replay(&self, point: Point, is_whole: bool) -> Result<Replay, HistoryError> {
@@ -78,39 +98,19 @@ impl Archive {
         })
     }
 
-    /// The schema near a generation's end, if that can be read.
-    pub fn schema_at_end(
-        &self,
-        generation: &Archived,
-        options: &HistoryOptions,
-    ) -> Option<Arc<[crate::SchemaEntry]>> {
-        match generation.is_paged() {
-            true => Some(self.snapshot_at_end(generation, options)?.base.schema),
-            false => Some(self.schema(generation.sequence(), &options.reader).ok()?.0),
+    /// What a database has to fit to go on from a generation, if that can be read.
+    pub fn end_of(&self, generation: &Archived, options: &HistoryOptions) -> Option<GenerationEnd> {
+        if !generation.is_paged() {
+            let (schema, _) = self.schema(generation.sequence(), &options.reader).ok()?;
+            return Some(GenerationEnd { schema, age: None });
         }
-    }
-
-    /// Whether a database with this first page is older than the end of a generation of pages. Only a change of the
-    /// schema, the size or the free pages shows there.
-    pub fn is_past(
-        &self,
-        first_page: &[u8],
-        generation: &Archived,
-        options: &HistoryOptions,
-    ) -> bool {
-        // Turso's VACUUM resets the change counter, but like any it raises the schema's cookie.
-        let counts = |header: &[u8]| [SCHEMA_COOKIE, CHANGE_COUNTER].map(|at| word(header, at));
-        let archived = generation.is_paged().then(|| self.snapshot_at_end(generation, options));
-        archived.flatten().is_some_and(|it| counts(it.image.header_bytes()) > counts(first_page))
+        let end = self.replay_to_end(generation).ok()?.snapshot(options).ok()?;
+        Some(GenerationEnd { age: Some(age_of(end.image.header_bytes())), schema: end.base.schema })
     }
 
     fn replay_to_end(&self, generation: &Archived) -> Result<Replay, HistoryError> {
         let (sequence, position) = (generation.sequence(), generation.last_position());
         self.replay(Point { sequence, position }, false)
-    }
-
-    fn snapshot_at_end(&self, generation: &Archived, options: &HistoryOptions) -> Option<Snapshot> {
-        self.replay_to_end(generation).ok()?.snapshot(options).ok()
     }
 
     /// The hashes of a generation's image, under the encryption of `reading`.

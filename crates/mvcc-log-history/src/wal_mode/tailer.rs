@@ -89,7 +89,6 @@ pub(crate) struct PageTailer {
     pub(super) commits: Commits,
     frames: Framer,
     pub(crate) backlog: Arc<Backlog>,
-
     committed_at: Instant,
 }
 

@@ -218,6 +218,8 @@ impl Change<'_> {
             shape::retype(link, name, field)?;
         }
         link.change_rows(&format!(
-"UPDATE {table} held SET {column} = c.value FROM {converted} c WHERE c.id = held.{key}; DROP TABLE {converted}"))
+            "UPDATE {table} held SET {column} = c.value FROM {converted} c WHERE c.id = held.{key};
+             DROP TABLE {converted}"
+        ))
     }
 }

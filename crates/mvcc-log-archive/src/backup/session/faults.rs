@@ -56,7 +56,7 @@ impl Session {
             Ok(())
         })?;
         let remedy = "the backup is storing a new base, after which later commits can be restored";
-        let damage = HistoryError::new(damage.kind(), damage.path(), damage.cause(), remedy);
+        let damage = damage.with_remedy(remedy);
         (self.tail, self.faults.archive, self.faults.healing) = (None, Some(damage), (first, None));
         self.tell_faults();
         Ok(())
@@ -92,9 +92,7 @@ impl Session {
         if self.recorder.as_ref().and_then(Recorder::unchecked_pass) != Some(pass) {
             return Ok(());
         }
-        self.faults.pages = outcome
-            .err()
-            .map(|it| HistoryError::new(it.kind(), it.path(), it.cause(), MEND_DATABASE));
+        self.faults.pages = outcome.err().map(|it| it.with_remedy(MEND_DATABASE));
         if self.faults.pages.is_none() {
             self.with_recorder(Recorder::note_checked)
         } else {

@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use mvcc_log_format::CommitTs;
-use mvcc_log_history::archive::{Archived, Fork, Purpose, Time};
-use mvcc_log_history::wal_mode::{PagedGeneration, WalDatabase, WalPause};
+use mvcc_log_history::archive::{Fork, Purpose, Time};
+use mvcc_log_history::wal_mode::{GenerationEnd, PagedGeneration, WalDatabase, WalPause};
 use mvcc_log_history::{ErrorKind, HistoryError, Remedy};
 
 use super::{JUST_CREATED, Session};
@@ -214,19 +214,16 @@ impl Session {
         }
         let is_same_file = recorder.file.is_none_or(|then| then.is_same_file(&database.stamp()));
         let newest = self.index.generations.iter().rfind(|it| self.index.has_image(it));
-        let has_its_tables = || {
-            let archived = newest.and_then(|newest| archive.schema_at_end(newest, &self.reading));
-            archived
-                .zip(database.schema(&self.reading))
-                .is_none_or(|(archived, own)| share_a_table(&archived, &own))
+        // While no backup ran, another database or an old copy may have been written over the file.
+        let end = newest.filter(|_| is_same_file && self.gap.is_none());
+        let end = end.and_then(|newest| archive.end_of(newest, &self.reading));
+        let shares_a_table = |end: &GenerationEnd| {
+            database.schema(&self.reading).is_none_or(|own| share_a_table(&end.schema, &own))
         };
-        let is_related = is_same_file && (self.gap.is_some() || has_its_tables());
-        // An old copy may have been written over the file while no backup ran.
-        let is_old_copy = |newest: &Archived| {
-            newest.timeline() == timeline && archive.is_past(first_page, newest, &self.reading)
-        };
-        let is_behind =
-            is_behind || (is_related && self.gap.is_none() && newest.is_some_and(is_old_copy));
+        let is_related = is_same_file && end.as_ref().is_none_or(shares_a_table);
+        let is_old_copy = newest.is_some_and(|it| it.timeline() == timeline)
+            && end.is_some_and(|end| end.is_after(first_page));
+        let is_behind = is_behind || (is_related && is_old_copy);
         if is_related && !is_behind {
             return Ok(None);
         }
