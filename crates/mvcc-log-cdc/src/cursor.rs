@@ -1,7 +1,7 @@
 //! Reads one generation: skips what the consumer has already, and names the rest.
 
 use std::path::Path;
-use std::sync::{LazyLock, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use mvcc_log_format::{CommitTs, LogHeader, Position as LogPosition};
 use mvcc_log_history::archive::CommitTimes;
@@ -13,7 +13,7 @@ use crate::doubt::Doubt;
 use crate::hiding::Hiding;
 use crate::old_rows::{OldRows, Taking};
 use crate::resend::Resend;
-use crate::{CdcError, Notice, Position, Source, StreamOptions};
+use crate::{CdcError, Notice, Position, Source, StreamOptions, Table};
 
 /// Cached, because finding out reads several files and each checkpoint brings a new reader.
 pub(crate) static HAS_SPARE_CORE: LazyLock<bool> =
@@ -32,11 +32,11 @@ pub(crate) struct Cursor {
     pub(crate) meta: Vec<(String, String)>,
     /// Where to read rows that no frame has, if those are wanted and can be had.
     pub(crate) source: Option<Source>,
-    /// Those rows, for the latest frame with schema changes.
+    /// The rows that the latest schema change has altered, and that its frame does not have.
     resend: Option<Box<Resend>>,
     /// Whether its frames go into a snapshot, and not to the consumer.
     pub(crate) is_folding: bool,
-    /// Whether it has failed on a frame of which it has taken nothing.
+    /// Whether the reader has refused a frame, so that the position is still right before it.
     pub(crate) is_at_bad_frame: bool,
     pub(crate) len: u64,
     /// The header of the latest log before this one that had any.
@@ -49,7 +49,9 @@ pub(crate) struct Cursor {
     pub(crate) resume: Option<Position>,
     /// The consumer has every commit up to here. A checkpointed frame above it is a gap.
     covered: Option<CommitTs>,
+    /// A checkpoint that left this log uncut. Its ids apply from the first frame above its boundary.
     later_base: Option<Base>,
+    /// How many frames were skipped because the database file has them.
     skipped: u64,
 }
 
@@ -58,35 +60,27 @@ impl Cursor {
     pub(crate) fn new(
         generation: Generation,
         resume: Option<Position>,
-        mut earlier: Option<&mut Self>,
+        earlier: Option<&mut Self>,
         options: &StreamOptions,
     ) -> Result<Self, CdcError> {
         let Generation { path, schema, types, start, .. } = generation;
-        let times = earlier.as_mut().and_then(|earlier| earlier.times.take());
-        let mut old_rows = earlier.as_mut().and_then(|earlier| earlier.old_rows.take());
-        old_rows.iter_mut().for_each(|old_rows| old_rows.leave_catalog());
-        let hiding = earlier.as_mut().and_then(|earlier| earlier.hiding.take());
-        let source = earlier.as_mut().and_then(|earlier| earlier.source.take());
-        let is_folding = earlier.as_ref().is_some_and(|earlier| earlier.is_folding);
-        let earlier_header = earlier.as_mut().and_then(|earlier| earlier.header());
-        let mut decoder =
-            Decoder::new(&path, schema, types, earlier.map(|earlier| &earlier.decoder), options)?;
+        let earlier_decoder = earlier.as_ref().map(|earlier| &earlier.decoder);
+        let mut decoder = Decoder::new(&path, schema, types, earlier_decoder, options)?;
         (decoder.doubt, decoder.is_made) = (Doubt::new(generation.is_in_wal), generation.is_made);
-        decoder.tolerant |= options.is_survey;
         decoder.require_rowids()?;
-        Ok(Self {
-            times,
+        let mut cursor = Self {
+            times: None,
             feed: generation.feed,
-            earlier_header,
+            earlier_header: None,
             reader: new_reader(generation.input, &generation.reader_options, options),
             reader_options: generation.reader_options,
             decoder,
-            old_rows,
-            hiding,
+            old_rows: None,
+            hiding: None,
             meta: Vec::new(),
-            source,
+            source: None,
             resend: None,
-            is_folding,
+            is_folding: false,
             is_at_bad_frame: false,
             len: generation.len,
             position: start,
@@ -95,7 +89,17 @@ impl Cursor {
             covered: resume.map_or(start.boundary(), |resume| resume.boundary()),
             later_base: generation.later_base,
             skipped: 0,
-        })
+        };
+        if let Some(earlier) = earlier {
+            cursor.times = earlier.times.take();
+            cursor.old_rows = earlier.old_rows.take();
+            cursor.old_rows.iter_mut().for_each(|old_rows| old_rows.expect_new_ids());
+            cursor.hiding = earlier.hiding.take();
+            cursor.source = earlier.source.take();
+            cursor.is_folding = earlier.is_folding;
+            cursor.earlier_header = earlier.header();
+        }
+        Ok(cursor)
     }
 
     /// Whether rows get old rows or lose columns, for which each frame needs a closer look.
@@ -114,6 +118,12 @@ impl Cursor {
     #[inline]
     pub(crate) fn position_tag(&self) -> &str {
         self.hiding.as_ref().map_or("", |hiding| hiding.tag())
+    }
+
+    /// A table as the consumer sees it; `None` if it is left out.
+    #[inline]
+    pub(crate) fn shown<'t>(&'t self, table: &'t Arc<Table>) -> Option<&'t Arc<Table>> {
+        self.hiding.as_ref().map_or(Some(table), |hiding| hiding.table(table))
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -153,7 +163,7 @@ impl Cursor {
                 && Some(frame.commit_ts()) > self.position.boundary()
             {
                 self.decoder.prepare(&frame)?;
-                pass(&mut self.position, &mut self.before_notices, &frame, &self.decoder);
+                move_past(&mut self.position, &mut self.before_notices, &frame, &self.decoder);
                 return Ok(true);
             }
             if self.take_or_skip(options)? {
@@ -200,11 +210,8 @@ impl Cursor {
     /// does.
     #[inline(never)]
     fn take_or_skip(&mut self, options: &StreamOptions) -> Result<bool, CdcError> {
-        let Some((commit_ts, end)) =
-            self.reader.current().map(|frame| (frame.commit_ts(), frame.position()))
-        else {
-            return Ok(false);
-        };
+        let Some(frame) = self.reader.current() else { return Ok(false) };
+        let (commit_ts, end) = (frame.commit_ts(), frame.position());
         if let Some(base) = self.later_base.take_if(|base| commit_ts > base.boundary) {
             self.rebase(base, options)?;
         }
@@ -217,14 +224,12 @@ impl Cursor {
         };
         let is_delivered = taking == Taking::Delivered;
         if let Some(frame) = self.reader.current().filter(|_| is_checkpointed) {
-            self.decoder
-                .doubt
-                .note_checkpointed(&frame)
-                .map_err(CdcError::reading(&self.decoder.path))?;
+            let Decoder { doubt, path, .. } = &mut self.decoder;
+            doubt.note_checkpointed(&frame).map_err(CdcError::reading(path))?;
         } else if let Some(frame) = self.reader.current() {
             let decoder = &mut self.decoder;
             let old_rows = self.old_rows.as_mut().and_then(|old_rows| {
-                old_rows.lacks(end, &decoder.catalog, is_delivered).then_some(old_rows)
+                old_rows.needs_frame(end, &decoder.catalog, is_delivered).then_some(old_rows)
             });
             if is_new {
                 self.hiding.iter_mut().try_for_each(|hiding| hiding.approach(decoder))?;
@@ -240,14 +245,17 @@ impl Cursor {
             if frame.has_schema_ops() {
                 let mut after = self.position;
                 after.advance(end, commit_ts);
-                let is_mended = |it: &Notice| matches!(it, Notice::TypeChangedInPlace { .. });
-                decoder.catalog.notices.retain(|it| self.source.is_none() || !is_mended(it));
+                if self.source.is_some() {
+                    // The rows of such a column are sent again, so there is nothing to warn of.
+                    let notices = &mut decoder.catalog.notices;
+                    notices.retain(|it| !matches!(it, Notice::TypeChangedInPlace { .. }));
+                }
                 self.resend = match self.source.as_ref().filter(|_| is_delivered) {
-                    Some(source) => Resend::of(source, (decoder, after), options)?.map(Box::new),
+                    Some(source) => Resend::of(source, decoder, after, options)?.map(Box::new),
                     None => None,
                 };
             }
-            pass(&mut self.position, &mut self.before_notices, &frame, &self.decoder);
+            move_past(&mut self.position, &mut self.before_notices, &frame, &self.decoder);
         }
         if !is_new {
             self.pass_over(commit_ts, end)?;
@@ -257,6 +265,7 @@ impl Cursor {
         Ok(is_new)
     }
 
+    /// Accounts for a frame that the consumer does not get, and notices when its position is reached or missed.
     #[cold]
     fn pass_over(&mut self, commit_ts: CommitTs, end: LogPosition) -> Result<(), CdcError> {
         match self.resume.and_then(|resume| resume.log()) {
@@ -282,10 +291,8 @@ impl Cursor {
             return Ok(());
         };
         if header.salt != wanted.salt {
-            return Err(CdcError::gap(
-                self.path(),
-                "the position is in another generation of the log, or in another log",
-            ));
+            let cause = "the position is in another generation of the log, or in another log";
+            return Err(CdcError::gap(self.path(), cause));
         }
         if self.reader.position() == Some(wanted) {
             self.resume = None;
@@ -330,7 +337,7 @@ impl Cursor {
         (self.decoder, self.later_base) = (decoder, None);
         self.position.rebase(base.boundary);
         self.covered = Some(base.boundary);
-        self.old_rows.iter_mut().for_each(|old_rows| old_rows.leave_catalog());
+        self.old_rows.iter_mut().for_each(|old_rows| old_rows.expect_new_ids());
         self.hiding.as_mut().map_or(Ok(()), |hiding| hiding.enter(&self.decoder))
     }
 
@@ -374,8 +381,9 @@ fn new_reader(
     if !options.verify_inline && *HAS_SPARE_CORE { reader.verifying_ahead() } else { reader }
 }
 
+/// Moves `position` past a frame, and keeps the one `before` it if the frame has notices.
 #[inline(always)]
-fn pass(
+fn move_past(
     position: &mut Position,
     before: &mut Option<Position>,
     frame: &mvcc_log_reader::Transaction<'_>,

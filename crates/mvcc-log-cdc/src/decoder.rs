@@ -72,7 +72,7 @@ pub(crate) struct Decoder {
     filter: TableFilter,
     pub(crate) doubt: Doubt,
     /// Counts what a plain frame does not name, instead of failing.
-    pub(crate) tolerant: bool,
+    tolerant: bool,
     /// See [`Generation::is_made`](mvcc_log_history::Generation::is_made).
     pub(crate) is_made: bool,
     pub(crate) as_stored: bool,
@@ -86,7 +86,7 @@ pub(crate) struct Decoder {
     planned_for: Option<FrameKind>,
     /// Whole sets of plans of earlier frames. With a few kinds of transaction, these halve the work of planning.
     kept: [(Option<FrameKind>, Vec<TablePlan>); KEPT_KINDS],
-    /// How many sets have been kept, which says whose place the next one takes.
+    /// How many sets have been kept. The next one replaces the one at this count modulo `KEPT_KINDS`.
     kept_count: usize,
     /// Single plans of earlier frames. With more kinds of transaction than are kept, these halve the work.
     remembered: BTreeMap<TableId, Remembered>,
@@ -107,8 +107,7 @@ impl Decoder {
         let has_types =
             schema.iter().flat_map(|all| &all[..]).any(|entry| entry.name == TYPES_TABLE);
         let types = match types {
-            // An archive has the definitions only in its pages, so loading them copies those to `TMPDIR`.
-            // Fetching an archive's pages is slow, and the decoder before has followed the types up to here.
+            // Loading an archive's types fetches its pages, which is slow. An earlier decoder has followed them already.
             BaseTypes::Archived(..) if earlier.is_some() || !has_types => Arc::default(),
             types => match types.load() {
                 // Columns of unreadable types are refused later, so a stream without them goes on. A store that is
@@ -129,7 +128,7 @@ impl Decoder {
             base_objects: OnceLock::new(),
             doubt: Doubt::default(),
             filter: options.filter.clone(),
-            tolerant: earlier.is_some_and(|earlier| earlier.tolerant),
+            tolerant: options.is_survey,
             is_made: false,
             as_stored: options.as_stored,
             key_memory: options.limits.key_memory,
@@ -173,7 +172,7 @@ impl Decoder {
             || self.catalog.writes_types(transaction)
         {
             self.change_schema(transaction)
-                .map_err(|error| self.doubt.excuse(error, &self.path))?;
+                .map_err(|error| self.doubt.gap_if_in_doubt(error, &self.path))?;
         }
         Ok(())
     }
@@ -188,7 +187,7 @@ impl Decoder {
             return Ok(());
         }
         self.prepare_plans(transaction, context)
-            .map_err(|error| self.doubt.excuse(error, &self.path))
+            .map_err(|error| self.doubt.gap_if_in_doubt(error, &self.path))
     }
 
     /// Whether the plans name just these tables, and have room for their rows.
@@ -242,8 +241,7 @@ impl Decoder {
 
     /// Gets ready to give the catalog as a snapshot's events. Tables come first, so that each object follows its table.
     pub(crate) fn prepare_snapshot(&mut self) {
-        let mut objects: Vec<_> =
-            self.catalog.objects.iter().filter(|object| self.keeps(object)).cloned().collect();
+        let mut objects: Vec<_> = self.kept_objects().cloned().collect();
         objects.sort_by_key(SchemaObject::kind);
         self.schema_changes = objects.into_iter().map(SchemaChange::Create).collect();
     }
@@ -255,14 +253,17 @@ impl Decoder {
             && self.filter.keeps(object.table_name())
     }
 
-    /// Refuses a table that the filter keeps, and whose rows would be left out.
+    pub(crate) fn kept_objects(&self) -> impl Iterator<Item = &SchemaObject> {
+        self.catalog.objects.iter().filter(|object| self.keeps(object))
+    }
+
+    /// Refuses a kept WITHOUT ROWID table of a database in WAL mode, since its rows would be left out.
     pub(crate) fn require_rowids(&self) -> Result<(), CdcError> {
-        let kept = self
-            .catalog
-            .objects
-            .iter()
-            .filter(|object| self.is_made && !self.tolerant && self.keeps(object));
-        let refused = kept.filter_map(SchemaObject::table).find(|table| table.is_without_rowid());
+        if !self.is_made || self.tolerant {
+            return Ok(());
+        }
+        let mut tables = self.kept_objects().filter_map(SchemaObject::table);
+        let refused = tables.find(|table| table.is_without_rowid());
         refused.map_or(Ok(()), |table| Err(table.without_rowid_error(&self.path)))
     }
 
@@ -271,8 +272,8 @@ impl Decoder {
         if !self.catalog.is_complete {
             return Vec::new();
         }
-        let keeps_nothing = self.filter.included().next().is_some()
-            && !self.catalog.objects.iter().any(|object| self.keeps(object));
+        let keeps_nothing =
+            self.filter.included().next().is_some() && self.kept_objects().next().is_none();
         let names: Vec<_> =
             self.catalog.objects.iter().map(SchemaObject::name_for_filter).collect();
         let idle =
@@ -360,7 +361,7 @@ impl Decoder {
                     before.as_ref().filter(|_| !self.is_made),
                     transaction.is_portable() && is_named(&now, mapped),
                 );
-                plan.width = now.table.columns().map_or(usize::MAX, <[_]>::len);
+                plan.width = now.table.max_values();
                 plan.named = Some(now.table);
             }
             // Deletes that a transaction made before it dropped their table stay in the frame.
@@ -411,6 +412,7 @@ impl Decoder {
         });
     }
 
+    /// Counts the rows of a table that has no name, and refuses rows with too many values.
     #[cold]
     fn note_misfit(
         &mut self,

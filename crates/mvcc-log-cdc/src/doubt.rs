@@ -50,9 +50,9 @@ impl Doubt {
         Ok(())
     }
 
-    /// A frame that does not fit the schema is no sign of damage while ids are in doubt.
+    /// Turns the error for a frame that does not fit the schema into a gap, since that is no damage while ids are in doubt.
     #[cold]
-    pub(crate) fn excuse(&self, error: CdcError, path: &Path) -> CdcError {
+    pub(crate) fn gap_if_in_doubt(&self, error: CdcError, path: &Path) -> CdcError {
         let is_misfit =
             error.kind() == ErrorKind::Corrupt && std::error::Error::source(&error).is_none();
         let is_in_doubt =

@@ -35,6 +35,5 @@ impl ChangeStream {
 }
 
 fn all_tables(cursor: &Cursor) -> impl Iterator<Item = &Table> {
-    let own = cursor.decoder.catalog.objects.iter().filter(|object| !object.is_reserved());
-    own.filter_map(|object| Some(&**object.table()?))
+    cursor.decoder.catalog.user_objects().filter_map(|object| Some(&**object.table()?))
 }

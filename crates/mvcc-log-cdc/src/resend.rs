@@ -8,16 +8,15 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
 use mvcc_log_format::{OpBody, Record};
-use mvcc_log_history::{Direction, lock};
+use mvcc_log_history::lock;
 use mvcc_log_reader::Transaction as Frame;
 
 use crate::decoder::Decoder;
-use crate::row::OldRow;
+use crate::row::{OldRow, is_same};
 use crate::selected::decoding;
-use crate::undo::is_same;
 use crate::{
-    CdcError, Column, ErrorKind, Moment, Position, RowAction, RowChange, Rowid, SchemaChange,
-    Source, State, StateRow, StreamOptions, Table, Value,
+    CdcError, Column, ErrorKind, Moment, Position, RowAction, RowChange, SchemaChange, Source,
+    State, StreamOptions, Table, Value,
 };
 
 /// The rows to add to one transaction.
@@ -34,8 +33,8 @@ struct Resent {
     is_whole: bool,
 }
 
-/// Whether a record gives the same value under both.
-fn reads_alike(old: &Column, new: &Column) -> bool {
+/// Whether every record gives the same value under a column's old and new definition.
+fn gives_same_values(old: &Column, new: &Column) -> bool {
     let reading =
         |it: &Column| (it.is_real, it.decoded_as, it.array_dimensions(), it.has_raw_default);
     let is_plain = |it: &Column| it.is_selected_as_stored();
@@ -47,7 +46,8 @@ impl Resend {
     /// `None` unless the decoder's frame, which leads to `position`, changes such rows.
     pub(crate) fn of(
         source: &Source,
-        (decoder, position): (&Decoder, Position),
+        decoder: &Decoder,
+        position: Position,
         options: &StreamOptions,
     ) -> Result<Option<Self>, CdcError> {
         let resent = |change: &SchemaChange| {
@@ -64,7 +64,7 @@ impl Resend {
                 || pairs().any(|(old, new)| old.name() != new.name())
                 || news.iter().skip(olds.len()).any(|it| it.value_in_older_rows() != Value::Null);
             let is_whole = is_reshaped && options.resends_altered_tables;
-            let is_due = is_whole || !pairs().all(|(old, new)| reads_alike(old, new));
+            let is_due = is_whole || !pairs().all(|(old, new)| gives_same_values(old, new));
             is_due.then_some(Resent { old, new, is_whole })
         };
         let tables = Vec::from_iter(decoder.schema_changes.iter().filter_map(resent));
@@ -95,7 +95,7 @@ impl Resend {
         frame: Frame<'_>,
         visit: &mut dyn FnMut(&RowChange<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (mut state, mut found) = (lock(&self.state), StateRow::default());
+        let mut state = lock(&self.state);
         for Resent { old, new: table, is_whole } in &self.tables {
             let path = state.path().to_owned();
             let lost = || CdcError::gap(&path, format!("table {:?} cannot be read", table.name()));
@@ -107,29 +107,25 @@ impl Resend {
                     in_frame.extend((op.table == table.id()).then_some(rowid));
                 }
             }
-            let mut next = Some(Rowid(i64::MIN));
-            while let Some(from) = next
-                && state.seek(&in_state, [from, Rowid(i64::MAX)], Direction::Up, &mut found)?
-            {
+            state.for_each_row(&in_state, |found| {
                 let rowid = found.rowid();
-                next = Direction::Up.step(rowid);
                 let record = Record::parse_again(found.as_stored(&in_state)).map_err(|_| lost())?;
                 let row = RowChange::new(RowAction::Insert, table, rowid, record);
                 let before = OldRow { table: old, record };
                 let update = RowChange { action: RowAction::Update, old: Some(&before), ..row };
                 if *is_whole {
-                    visit(&row)?;
-                } else if !in_frame.contains(&rowid) && decoding(require_same)(&update).is_err() {
-                    visit(&RowChange { old: update.old.filter(|_| self.has_old_rows), ..update })?;
+                    visit(&row)
+                } else if !in_frame.contains(&rowid) && decoding(changes_a_value)(&update) {
+                    visit(&RowChange { old: update.old.filter(|_| self.has_old_rows), ..update })
+                } else {
+                    Ok(())
                 }
-            }
+            })?;
         }
         Ok(())
     }
 }
 
-fn require_same(row: &RowChange<'_>) -> Result<(), ()> {
-    let mut pairs =
-        row.old_values().zip(row.values()).into_iter().flat_map(|(old, new)| old.zip(new));
-    pairs.all(|(old, new)| is_same(old, new)).then_some(()).ok_or(())
+fn changes_a_value(update: &RowChange<'_>) -> bool {
+    update.value_pairs().any(|(old, new)| !is_same(old, new))
 }

@@ -92,6 +92,11 @@ impl<'a> RowChange<'a> {
         self.old.map(|old| RowValues::new(old.table, self.rowid, old.record))
     }
 
+    /// Each value of an update, before and after.
+    pub(crate) fn value_pairs(&self) -> impl Iterator<Item = (Value<'a>, Value<'a>)> + use<'a> {
+        self.old_values().zip(self.values()).into_iter().flat_map(|(old, new)| old.zip(new))
+    }
+
     /// The table of the old row, as it was before the transaction.
     #[inline]
     pub fn old_table(&self) -> Option<&'a Arc<Table>> {
@@ -129,7 +134,7 @@ impl<'a> RowChange<'a> {
         self.key().is_none_or(|new| !new.eq(old.clone())).then_some(old)
     }
 
-    /// A quick look that settles most updates: the logged key's values are the first of the row, and those are its key.
+    /// A cheap test that most updates pass: the key is the row's first columns, and they still have the logged values.
     #[inline(always)]
     fn is_key_as_logged(&self) -> bool {
         let (Some(logged), Some(record), None) = (self.former_key, self.record, self.old) else {
@@ -163,6 +168,14 @@ impl<'a> RowChange<'a> {
     #[inline]
     pub(crate) fn logged_key(&self) -> Option<KeyValues<'a>> {
         Some(KeyValues(KeyOrigin::Logged(self.former_key?.values(), self.table, 0)))
+    }
+}
+
+/// Whether two values are equal and have the same storage class.
+pub(crate) fn is_same(first: Value<'_>, second: Value<'_>) -> bool {
+    match (first, second) {
+        (Value::Real(first), Value::Real(second)) => first.to_bits() == second.to_bits(),
+        _ => first == second,
     }
 }
 

@@ -1,7 +1,8 @@
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use mvcc_log_format::{CommitTs, Op, OpBody, TableId};
+use mvcc_log_history::lock;
 use mvcc_log_reader as reader;
 
 use crate::cursor::Cursor;
@@ -57,7 +58,7 @@ impl<'a> Transaction<'a> {
         let Some(times) = self.cursor.times.as_ref().filter(|_| !self.is_snapshot()) else {
             return Ok(None);
         };
-        times.lock().unwrap_or_else(PoisonError::into_inner).of(&self.cursor.position)
+        lock(times).of(&self.cursor.position)
     }
 
     /// The committing connection's metadata, and that from the [`meta_table`](crate::StreamOptions::meta_table), which
@@ -82,8 +83,7 @@ impl<'a> Transaction<'a> {
     /// The user's objects after this transaction that the filter keeps, as far as the source tells them.
     pub fn objects(&self) -> impl Iterator<Item = &'a SchemaObject> + use<'a> {
         let Cursor { decoder, hiding, .. } = self.cursor;
-        let kept = decoder.catalog.objects.iter().filter(|object| decoder.keeps(object));
-        kept.filter_map(move |object| {
+        decoder.kept_objects().filter_map(move |object| {
             hiding.as_ref().map_or(Some(object), |hiding| hiding.object(object))
         })
     }
@@ -144,7 +144,7 @@ impl<'a> Transaction<'a> {
     /// A row gets its old row, then its values as SELECT returns them, and last loses what is hidden.
     #[inline(never)]
     fn for_each_refined_row<E: From<CdcError>>(self, visit: Visitor<'_, E>) -> Result<(), E> {
-        let Cursor { decoder, hiding, old_rows, .. } = self.cursor;
+        let Cursor { decoder, hiding, .. } = self.cursor;
         let visit: Visitor<'_, E> = match hiding {
             Some(hiding) => &mut hiding.masking(&decoder.path, visit),
             None => visit,
@@ -158,10 +158,7 @@ impl<'a> Transaction<'a> {
             Some((resend, _)) if resend.has_all_of(row.table().name()) => Ok(()),
             _ => visit(row),
         };
-        match old_rows.as_ref().filter(|_| !self.is_snapshot()) {
-            Some(old_rows) => self.for_each_stored_row(old_rows.adding(decoder, logged))?,
-            None => self.for_each_stored_row(logged)?,
-        }
+        self.for_each_row_as_stored(logged)?;
         resend.map_or(Ok(()), |(resend, frame)| resend.for_each_row(frame, visit))
     }
 
@@ -170,12 +167,13 @@ impl<'a> Transaction<'a> {
         self.cursor.resend().is_some_and(|resend| resend.has_all_of(table))
     }
 
-    /// Visits a frame's rows with their old rows, both as the files hold them.
-    pub(crate) fn for_each_row_as_stored(
+    /// Visits the rows with their old rows, both as the files hold them.
+    #[inline]
+    pub(crate) fn for_each_row_as_stored<E: From<CdcError>>(
         &self,
-        visit: impl FnMut(&RowChange<'_>) -> Result<(), CdcError>,
-    ) -> Result<(), CdcError> {
-        match &self.cursor.old_rows {
+        visit: impl FnMut(&RowChange<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        match self.cursor.old_rows.as_ref().filter(|_| !self.is_snapshot()) {
             Some(old_rows) => {
                 self.for_each_stored_row(old_rows.adding(&self.cursor.decoder, visit))
             }
@@ -215,7 +213,7 @@ impl<'a> Transaction<'a> {
     #[inline]
     pub fn wanted_table(&self, id: TableId) -> Option<&'a Arc<Table>> {
         let (table, _) = PlanFinder::new(&self.cursor.decoder.plans).wanted(id)?;
-        self.cursor.hiding.as_ref().map_or(Some(table), |hiding| hiding.table(table))
+        self.cursor.shown(table)
     }
 
     /// Every `sqlite_schema` row that the frame's ids and schema rowids build on; `None` for a log by itself.

@@ -14,7 +14,7 @@ use crate::{Column, KeyValues, RowValues, Table};
 type Before<'a> = (Option<(&'a Arc<Table>, RowValues<'a>)>, Option<KeyValues<'a>>);
 
 impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F> {
-    /// Everything up to the payload.
+    /// Writes an envelope's schema, up to where its payload begins.
     pub(super) fn envelope_schema(
         &mut self,
         stamp: &Stamp,
@@ -56,7 +56,7 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F> {
         self.raw(r#"},"payload":"#);
     }
 
-    /// Everything up to the payload. Without a key, that has the rowid.
+    /// Writes a key's schema, up to where its payload begins. A row without a key has its rowid for one.
     pub(super) fn key_schema(&mut self, stamp: &Stamp, table: &Table, key: Option<KeyValues<'_>>) {
         self.raw(r#"{"schema":{"type":"struct","fields":["#);
         match key.zip(table.columns()) {

@@ -83,14 +83,12 @@ impl<'a> Transaction<'a> {
                 change.after().is_some_and(|new| self.keeps(new) && !self.resends(new.name()));
             (!goes_on).then_some(old)
         });
-        // A change to a hidden column is not among those, and its table comes again all the same.
+        // The consumer sees no schema change for a hidden column, but its table may be sent again all the same.
         let told = altered.clone();
         let repeated = self.cursor.resend().into_iter().flat_map(Resend::repeated);
         let repeated =
             repeated.filter(move |table| told.clone().all(|old| old.name() != table.name()));
-        altered.chain(repeated.filter_map(move |table| {
-            self.cursor.hiding.as_ref().map_or(Some(table), |hiding| hiding.table(table))
-        }))
+        altered.chain(repeated.filter_map(move |table| self.cursor.shown(table)))
     }
 }
 
@@ -110,7 +108,7 @@ impl Counts {
     }
 }
 
-/// Visits a transaction's events in their order, which follow those that are counted.
+/// Visits a transaction's row events in their order. Their numbers go on from the events that came `before`.
 pub(super) fn for_each_envelope<E: From<CdcError>>(
     transaction: &Transaction<'_>,
     before: &Counts,
@@ -164,12 +162,8 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
                 self.envelope_schema(stamp, table, (None, None), None);
             }
             self.raw(r#"{"before":null,"after":null"#);
-            self.origin(
-                transaction,
-                (cache.of(table), None),
-                ("t", counts.next(table.name())),
-                stamp,
-            );
+            let order = counts.next(table.name());
+            self.origin(transaction, (cache.of(table), None), ("t", order), stamp);
         }
         let outcome = for_each_envelope(transaction, &counts, |envelope| {
             if let Some(table) = open.take() {
@@ -201,12 +195,8 @@ impl<E: From<CdcError>, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F
                 let error = CdcError::new(ErrorKind::NeedsDatabase, path, cause, remedy);
                 return Err(error.in_table(table.name()).into());
             }
-            self.envelope_schema(
-                stamp,
-                table,
-                (old.clone(), envelope.old_key.clone()),
-                after.clone(),
-            );
+            let before = (old.clone(), envelope.old_key.clone());
+            self.envelope_schema(stamp, table, before, after.clone());
         }
         self.raw(r#"{"before":"#);
         match (old, envelope.old_key.clone()) {

@@ -175,7 +175,7 @@ impl JsonEncoder {
         written
     }
 
-    /// It takes the buffer, which is to be put back.
+    /// The writer takes the buffer. Put it back afterwards, so that its memory is used again.
     #[inline(always)]
     fn writer<F>(&mut self, emit: F) -> EventWriter<F> {
         self.buffer.clear();

@@ -34,7 +34,8 @@ pub struct JsonOptions {
     pub position_tags: bool,
 }
 
-/// What a transaction's envelopes say that may differ from one reading of it to the next.
+/// The database's name and the time in a transaction's envelopes. They can differ between two readings, so a target
+/// stores them to repeat its events.
 #[doc(hidden)]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {

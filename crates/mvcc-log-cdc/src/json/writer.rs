@@ -198,7 +198,7 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F> {
             let piece;
             (piece, rest) = rest.split_at(end.unwrap_or(rest.len()));
             text::escaped(piece, &mut self.out);
-            self.relieve()?;
+            self.hand_over_if_long()?;
         }
         self.raw("\"");
         Ok(())
@@ -209,13 +209,13 @@ impl<E, F: FnMut(EventPiece<'_>) -> Result<(), E>> EventWriter<F> {
         self.raw(before);
         for piece in bytes.chunks(PIECE_LEN) {
             text::base64(piece, &mut self.out);
-            self.relieve()?;
+            self.hand_over_if_long()?;
         }
         self.raw(after);
         Ok(())
     }
 
-    fn relieve(&mut self) -> Result<(), E> {
+    fn hand_over_if_long(&mut self) -> Result<(), E> {
         if self.out.len() < PIECE_LEN { Ok(()) } else { self.hand_over(None) }
     }
 

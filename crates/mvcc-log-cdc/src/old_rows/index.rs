@@ -1,10 +1,9 @@
 //! A map of any size from a table and a rowid to a number: a B+ tree in [`Scratch`] pages.
 
-use std::io;
-
 use mvcc_log_history::Direction;
 
 use super::scratch::{PAGE_LEN, Page, Scratch};
+use crate::CdcError;
 
 /// A key of 16 bytes, and a value or a child's page number of 8.
 const ENTRY_LEN: usize = 24;
@@ -38,12 +37,12 @@ impl RowIndex {
         Self { pages: Scratch::new(memory), root: None, recent: [None; 8] }
     }
 
-    pub(super) fn shrink(&mut self) -> io::Result<()> {
+    pub(super) fn shrink(&mut self) -> Result<(), CdcError> {
         self.pages.shrink()
     }
 
     #[inline]
-    pub(crate) fn get(&mut self, key: RowKey) -> io::Result<Option<u64>> {
+    pub(crate) fn get(&mut self, key: RowKey) -> Result<Option<u64>, CdcError> {
         let key = packed(key);
         let Some(leaf) = self.leaf_of(key)? else { return Ok(None) };
         let page = self.pages.page(leaf.number)?;
@@ -52,7 +51,7 @@ impl RowIndex {
 
     /// Returns the value that the key had.
     #[inline]
-    pub(crate) fn replace(&mut self, key: RowKey, value: u64) -> io::Result<Option<u64>> {
+    pub(crate) fn replace(&mut self, key: RowKey, value: u64) -> Result<Option<u64>, CdcError> {
         let (root, height) = match self.root {
             Some(root) => root,
             None => {
@@ -77,7 +76,7 @@ impl RowIndex {
         &mut self,
         from: RowKey,
         direction: Direction,
-    ) -> io::Result<Option<(RowKey, u64)>> {
+    ) -> Result<Option<(RowKey, u64)>, CdcError> {
         let (mut next, is_upward) = (Some(packed(from)), direction == Direction::Up);
         while let Some(key) = next
             && let Some(leaf) = self.leaf_of(key)?
@@ -94,7 +93,7 @@ impl RowIndex {
     }
 
     #[inline]
-    fn leaf_of(&mut self, key: u128) -> io::Result<Option<Leaf>> {
+    fn leaf_of(&mut self, key: u128) -> Result<Option<Leaf>, CdcError> {
         let Some((number, height)) = self.root else { return Ok(None) };
         let recent = &mut self.recent[(key >> 64) as usize % self.recent.len()];
         if recent.is_none_or(|leaf| key < leaf.first || key > leaf.last) {
@@ -112,11 +111,11 @@ impl RowIndex {
         Ok(*recent)
     }
 
-    /// Visits every entry.
-    pub(super) fn for_each(
+    /// Visits every entry, in the order of the keys.
+    pub(crate) fn for_each(
         &mut self,
-        mut visit: impl FnMut(RowKey, u64) -> io::Result<()>,
-    ) -> io::Result<()> {
+        mut visit: impl FnMut(RowKey, u64) -> Result<(), CdcError>,
+    ) -> Result<(), CdcError> {
         let mut pending = Vec::from_iter(self.root);
         while let Some((number, height)) = pending.pop() {
             let page = self.pages.page(number)?;
@@ -134,7 +133,7 @@ impl RowIndex {
         number: u64,
         height: u32,
         new: (u128, u64),
-    ) -> io::Result<(Option<u64>, Sibling)> {
+    ) -> Result<(Option<u64>, Sibling), CdcError> {
         if let Some(below) = height.checked_sub(1) {
             let (at, child) = child(self.pages.page(number)?, new.0);
             return match self.replace_below(child, below, new)? {
@@ -153,7 +152,7 @@ impl RowIndex {
         }
     }
 
-    fn insert(&mut self, number: u64, at: usize, new: (u128, u64)) -> io::Result<Sibling> {
+    fn insert(&mut self, number: u64, at: usize, new: (u128, u64)) -> Result<Sibling, CdcError> {
         let page = self.pages.page_mut(number)?;
         let len = count(page) + 1;
         let entries = page.as_chunks_mut().0;
@@ -171,7 +170,7 @@ impl RowIndex {
         Ok(Some((least, self.add_page(&moved)?)))
     }
 
-    fn add_page(&mut self, entries: &[[u8; ENTRY_LEN]]) -> io::Result<u64> {
+    fn add_page(&mut self, entries: &[[u8; ENTRY_LEN]]) -> Result<u64, CdcError> {
         let number = self.pages.add_page()?;
         let page = self.pages.page_mut(number)?;
         page.as_chunks_mut().0[..entries.len()].copy_from_slice(entries);

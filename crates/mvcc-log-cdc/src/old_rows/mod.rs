@@ -10,15 +10,15 @@ mod scratch;
 mod versions;
 
 use std::collections::{HashMap, HashSet};
-use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use mvcc_log_format::{OpBody, Position as LogPosition, Record, Rowid, TableId};
-use mvcc_log_history::{HistoryOptions, Past, RowFinder, SchemaEntry, TableChoice};
+use mvcc_log_history::{HistoryOptions, Past, RowFinder, SchemaEntry, TableChoice, lock};
 use mvcc_log_reader as reader;
 
 pub(crate) use self::index::RowIndex;
+use self::reading::InPages;
 pub(crate) use self::scratch::Scratch;
 use self::versions::{Version, Versions};
 use crate::decoder::Decoder;
@@ -33,10 +33,11 @@ const FRAME_MEMORY: usize = 1 << 20;
 /// What becomes of a frame.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Taking {
-    /// The consumer has it already, so the decoder has not checked its ids.
+    /// The consumer has the frame already, so the decoder has not checked its ids.
     Passed,
     /// It goes into a snapshot.
     Folded,
+    /// The consumer gets its events.
     Delivered,
 }
 
@@ -48,7 +49,7 @@ pub(crate) struct OldRows {
     reached: Option<LogPosition>,
     /// A frame was taken in part, so nothing after it can be trusted.
     is_torn: bool,
-    /// Whether any row may be asked for. Otherwise no frame asks for a deleted one, so those can be forgotten.
+    /// Set where any row may be looked up. Frames never ask for a deleted row, so otherwise those can be forgotten.
     pub(crate) keeps_deletes: bool,
     /// The old records of the latest frame, in the order of its deletes.
     of_frame: Mutex<Scratch>,
@@ -85,29 +86,26 @@ impl OldRows {
     }
 
     /// The frames from here on are read under another catalog, and may begin with some that were taken already.
-    pub(crate) fn leave_catalog(&mut self) {
+    pub(crate) fn expect_new_ids(&mut self) {
         self.numbers.is_stale = true;
     }
 
-    /// Call this before `catalog` has a frame's schema ops. It says whether to [`take`](Self::take) the frame.
+    /// Whether to [`take`](Self::take) the frame that ends at `end`. Call this before `catalog` has its schema ops.
     #[inline]
-    pub(crate) fn lacks(
+    pub(crate) fn needs_frame(
         &mut self,
         end: LogPosition,
         catalog: &Catalog,
         is_delivered: bool,
     ) -> bool {
-        if self.numbers.is_stale {
-            if self
-                .reached
-                .is_some_and(|reached| reached.salt == end.salt && end.offset <= reached.offset)
-            {
-                // The rows that this frame replaced have been overwritten, so they cannot be given.
-                self.is_torn |= is_delivered;
-                return is_delivered;
-            }
-            self.numbers.renumber(catalog);
+        let is_taken =
+            |reached: LogPosition| reached.salt == end.salt && end.offset <= reached.offset;
+        if self.numbers.is_stale && self.reached.is_some_and(is_taken) {
+            // The rows that this frame replaced have been overwritten, so they cannot be given.
+            self.is_torn |= is_delivered;
+            return is_delivered;
         }
+        self.renumber_if_stale(catalog);
         true
     }
 
@@ -123,17 +121,12 @@ impl OldRows {
             let cause = format!(
                 "the old rows of the frame at offset {offset} were lost to an earlier error"
             );
-            return Err(CdcError::unsupported(
-                &decoder.path,
-                cause,
-                "start again from the last position",
-            ));
+            let remedy = "start again from the last position";
+            return Err(CdcError::unsupported(&decoder.path, cause, remedy));
         }
+        let mut ids = frame.tables().iter().map(|table| table.id);
         if taking == Taking::Passed
-            && frame
-                .tables()
-                .iter()
-                .any(|table| decoder.doubt.is_ambiguous(table.id, &decoder.catalog))
+            && ids.any(|id| decoder.doubt.is_ambiguous(id, &decoder.catalog))
         {
             return Err(ambiguous(&decoder.path, offset));
         }
@@ -141,7 +134,7 @@ impl OldRows {
             let present: HashSet<_> =
                 self.numbers.tables.iter().map(|table| self.numbers.of(table.id())).collect();
             let is_there = |number| !decoder.catalog.is_complete || present.contains(&number);
-            self.versions.compact(is_there).map_err(no_room)?;
+            self.versions.compact(is_there)?;
         }
         self.take_ops(frame, decoder, taking == Taking::Delivered)?;
         if frame.has_schema_ops() {
@@ -172,25 +165,23 @@ impl OldRows {
             let key = (number, rowid.0);
             match (deleted.take(), op.body) {
                 (Some((same, old)), OpBody::UpsertRow { record, .. }) if same == key => {
-                    versions.update(key, old, record.as_bytes()).map_err(no_room)?;
+                    versions.update(key, old, record.as_bytes())?;
                     continue;
                 }
-                (Some((other, _)), _) => versions.delete(other).map_err(no_room)?,
+                (Some((other, _)), _) => versions.delete(other)?,
                 (None, _) => {}
             }
             match op.body {
                 // Tables outside the filter too, since they may be renamed into it.
-                OpBody::UpsertRow { record, .. } => {
-                    versions.put(key, record.as_bytes()).map_err(no_room)?
-                }
+                OpBody::UpsertRow { record, .. } => versions.put(key, record.as_bytes())?,
                 _ => {
-                    let version = versions.get(key).map_err(no_room)?;
+                    let version = versions.get(key)?;
                     deleted = Some((key, version));
                     let Some((table, _)) = plans.wanted(op.table) else { continue };
                     let place = |error: CdcError| error.in_table(table.name()).in_row(rowid);
                     let record = match version {
                         Version::At(at) => {
-                            self.versions.read(at, &mut self.record).map_err(no_room)?;
+                            self.versions.read(at, &mut self.record)?;
                             Some(&self.record[..])
                         }
                         Version::Untouched => {
@@ -200,11 +191,11 @@ impl OldRows {
                     };
                     let record =
                         record.ok_or_else(|| place(absent(frame, decoder, table, rowid)))?;
-                    of_frame.push(record).map_err(no_room)?;
+                    of_frame.push(record)?;
                 }
             }
         }
-        deleted.map_or(Ok(()), |(key, _)| self.versions.delete(key).map_err(no_room))
+        deleted.map_or(Ok(()), |(key, _)| self.versions.delete(key))
     }
 
     /// Wraps `visit`, so that the latest frame's updates and deletes come with their old rows.
@@ -218,20 +209,12 @@ impl OldRows {
             if row.action == RowAction::Insert {
                 return visit(row);
             }
-            let read =
-                self.of_frame.lock().unwrap_or_else(PoisonError::into_inner).get(at, &mut bytes);
-            at = read.map_err(no_room)?;
-            let superseded = &decoder.catalog.superseded;
-            let table = match superseded.is_empty() {
-                true => row.table,
-                false => superseded.get(&row.table.id()).map_or(row.table, |entry| &entry.table),
-            };
-            let record = Record::parse(&bytes).ok();
-            let record = record
-                .filter(|record| {
-                    table.columns().is_none_or(|columns| record.len() <= columns.len())
-                })
-                .ok_or_else(|| too_wide(decoder, table, row.rowid))?;
+            at = lock(&self.of_frame).get(at, &mut bytes)?;
+            let replaced = decoder.catalog.superseded.get(&row.table.id());
+            let table = replaced.map_or(row.table, |entry| &entry.table);
+            let record =
+                Record::parse(&bytes).ok().filter(|record| record.len() <= table.max_values());
+            let record = record.ok_or_else(|| too_wide(decoder, table, row.rowid))?;
             visit(&RowChange { old: Some(&OldRow { table, record }), ..*row })
         }
     }
@@ -294,8 +277,8 @@ struct Opened {
 }
 
 impl Pages {
-    /// The pages with a table's root page; `None` if the table is younger.
-    fn of(&mut self, number: u64, path: &Path) -> Result<Option<(&mut Opened, i64)>, CdcError> {
+    /// `None` if the table is younger than the pages.
+    fn of(&mut self, number: u64, path: &Path) -> Result<Option<InPages<'_>>, CdcError> {
         let (Some(past), Some(name)) = (&self.past, self.names.get(&number)) else {
             return Ok(None);
         };
@@ -318,12 +301,12 @@ impl Pages {
             );
             return Err(CdcError::unsupported(path, cause, "let the filter keep that name too"));
         };
-        Ok(Some((opened, root)))
+        Ok(Some(InPages { finder: &mut opened.finder, root, schema: &opened.schema }))
     }
 
     fn find(&mut self, number: u64, rowid: Rowid, path: &Path) -> Result<Option<&[u8]>, CdcError> {
-        let Some((opened, root)) = self.of(number, path)? else { return Ok(None) };
-        Ok(opened.finder.find(root, rowid)?.map(|record| record.as_bytes()))
+        let Some(pages) = self.of(number, path)? else { return Ok(None) };
+        Ok(pages.finder.find(pages.root, rowid)?.map(|record| record.as_bytes()))
     }
 }
 
@@ -337,11 +320,8 @@ fn absent(
     let (offset, change) =
         (frame.frame().offset, format!("changes row {rowid} of table {:?}", table.name()));
     if decoder.catalog.is_complete {
-        return CdcError::mismatch(
-            &decoder.path,
-            offset,
-            format!("{change}, which the database does not have"),
-        );
+        let cause = format!("{change}, which the database does not have");
+        return CdcError::mismatch(&decoder.path, offset, cause);
     }
     let cause =
         format!("the frame at offset {offset} {change}, whose old row is from before this log");
@@ -355,18 +335,7 @@ fn too_wide(decoder: &Decoder, table: &Table, rowid: Rowid) -> CdcError {
         "the old row {rowid} of table {:?} has more values than the table has columns",
         table.name()
     );
-    let error = CdcError::new(
-        ErrorKind::Corrupt,
-        &decoder.path,
-        cause,
-        "check that the log is this database's",
-    );
+    let remedy = "check that the log is this database's";
+    let error = CdcError::new(ErrorKind::Corrupt, &decoder.path, cause, remedy);
     error.in_table(table.name()).in_row(rowid)
-}
-
-#[cold]
-pub(crate) fn no_room(error: io::Error) -> CdcError {
-    let cause = format!("cannot keep rows in a temporary file here: {error}");
-    CdcError::new(ErrorKind::Io, &std::env::temp_dir(), cause, "set TMPDIR to a folder with room")
-        .caused_by(error)
 }

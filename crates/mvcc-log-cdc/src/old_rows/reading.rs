@@ -1,13 +1,12 @@
 //! Reads any row as the frames so far have left it.
 
 use std::path::Path;
-use std::sync::Arc;
 
 use mvcc_log_format::Rowid;
 use mvcc_log_history::{Direction, RowFinder, SchemaEntry};
 
+use super::OldRows;
 use super::versions::Version;
-use super::{OldRows, no_room};
 use crate::schema::Catalog;
 use crate::{CdcError, Table};
 
@@ -16,32 +15,34 @@ pub(crate) struct InPages<'a> {
     pub(crate) finder: &'a mut RowFinder,
     pub(crate) root: i64,
     /// The schema of those pages.
-    pub(crate) schema: &'a Arc<[SchemaEntry]>,
+    pub(crate) schema: &'a [SchemaEntry],
 }
 
 impl OldRows {
     /// Takes the tables' ids from `catalog`, which is the one after the last frame.
-    pub(crate) fn settle(&mut self, catalog: &Catalog) {
+    #[inline]
+    pub(crate) fn renumber_if_stale(&mut self, catalog: &Catalog) {
         if self.numbers.is_stale {
             self.numbers.renumber(catalog);
         }
     }
 
-    /// Leaves its memory to the consumer, if the rows did not fit there anyway.
-    pub(crate) fn make_room(&mut self) -> Result<(), CdcError> {
-        self.versions.shrink_if_spilled().map_err(no_room)
+    /// Frees most of its memory for the consumer, if the rows did not fit there anyway.
+    pub(crate) fn shrink_if_spilled(&mut self) -> Result<(), CdcError> {
+        self.versions.shrink_if_spilled()
     }
 
     /// Puts a row's record in `out`; `false` if there is no such row.
     pub(crate) fn read(
         &mut self,
-        (table, rowid): (&Table, Rowid),
+        table: &Table,
+        rowid: Rowid,
         path: &Path,
         out: &mut Vec<u8>,
     ) -> Result<bool, CdcError> {
         let number = self.numbers.of(table.id());
-        match self.versions.get((number, rowid.0)).map_err(no_room)? {
-            Version::At(at) => self.versions.read(at, out).map(|()| true).map_err(no_room),
+        match self.versions.get((number, rowid.0))? {
+            Version::At(at) => self.versions.read(at, out).map(|()| true),
             Version::Deleted => Ok(false),
             Version::Untouched => {
                 Ok(self.pages.find(number, rowid, path)?.map(|it| it.clone_into(out)).is_some())
@@ -52,24 +53,27 @@ impl OldRows {
     /// The first rowid from `from` on that a frame has written or deleted.
     pub(crate) fn nearest_in_frames(
         &mut self,
-        (table, from): (&Table, Rowid),
+        table: &Table,
+        from: Rowid,
         direction: Direction,
     ) -> Result<Option<Rowid>, CdcError> {
         let from = (self.numbers.of(table.id()), from.0);
-        Ok(self.versions.nearest(from, direction).map_err(no_room)?.map(|(rowid, _)| Rowid(rowid)))
+        Ok(self.versions.nearest(from, direction)?.map(|(rowid, _)| Rowid(rowid)))
     }
 
-    /// The same upwards, and whether the row is still there. Its record is then in `out`.
+    /// The first rowid from `from` upwards that a frame has written or deleted, and whether the row is still there. If
+    /// so, its record is in `out`.
     #[inline]
     pub(crate) fn next_in_frames(
         &mut self,
-        (table, from): (&Table, Rowid),
+        table: &Table,
+        from: Rowid,
         out: &mut Vec<u8>,
     ) -> Result<Option<(Rowid, bool)>, CdcError> {
         let from = (self.numbers.of(table.id()), from.0);
-        let found = self.versions.nearest(from, Direction::Up).map_err(no_room)?;
+        let found = self.versions.nearest(from, Direction::Up)?;
         if let Some((_, Version::At(at))) = found {
-            self.versions.read(at, out).map_err(no_room)?;
+            self.versions.read(at, out)?;
         }
         Ok(found.map(|(rowid, version)| (Rowid(rowid), version != Version::Deleted)))
     }
@@ -85,11 +89,6 @@ impl OldRows {
         table: &Table,
         path: &Path,
     ) -> Result<Option<InPages<'_>>, CdcError> {
-        let found = self.pages.of(self.numbers.of(table.id()), path)?;
-        Ok(found.map(|(opened, root)| InPages {
-            finder: &mut opened.finder,
-            root,
-            schema: &opened.schema,
-        }))
+        self.pages.of(self.numbers.of(table.id()), path)
     }
 }

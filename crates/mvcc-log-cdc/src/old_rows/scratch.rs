@@ -6,7 +6,10 @@ use std::io::{self, Seek, SeekFrom, Write};
 use mvcc_log_crypto::{Cipher, FrameBinding, Key, Sealer, random_u64};
 use mvcc_log_reader::ReadAt;
 
+use crate::{CdcError, ErrorKind};
+
 pub(super) const PAGE_LEN: usize = 4096;
+/// A cache that has shrunk keeps 64 pages.
 const SHRUNK_MASK: u64 = 63;
 const CIPHER: Cipher = Cipher::Aes128Gcm;
 const SEALED_LEN: usize = PAGE_LEN + CIPHER.overhead();
@@ -47,7 +50,7 @@ impl Scratch {
     }
 
     /// Gives up all memory but that for a few pages.
-    pub(super) fn shrink(&mut self) -> io::Result<()> {
+    pub(super) fn shrink(&mut self) -> Result<(), CdcError> {
         self.mask &= SHRUNK_MASK;
         for place in self.mask as usize + 1..self.cache.len() {
             self.save(place)?;
@@ -57,7 +60,7 @@ impl Scratch {
     }
 
     /// Adds a page with any contents, and returns its number.
-    pub(super) fn add_page(&mut self) -> io::Result<u64> {
+    pub(super) fn add_page(&mut self) -> Result<u64, CdcError> {
         let number = self.page_count;
         if (number & self.mask) as usize == self.cache.len() {
             self.cache.push(Cached { number, is_dirty: true, bytes: Box::new([0; PAGE_LEN]) });
@@ -68,12 +71,12 @@ impl Scratch {
     }
 
     #[inline]
-    pub(super) fn page(&mut self, number: u64) -> io::Result<&Page> {
+    pub(super) fn page(&mut self, number: u64) -> Result<&Page, CdcError> {
         Ok(&self.fetch(number)?.bytes)
     }
 
     #[inline]
-    pub(super) fn page_mut(&mut self, number: u64) -> io::Result<&mut Page> {
+    pub(super) fn page_mut(&mut self, number: u64) -> Result<&mut Page, CdcError> {
         let cached = self.fetch(number)?;
         cached.is_dirty = true;
         Ok(&mut cached.bytes)
@@ -81,7 +84,7 @@ impl Scratch {
 
     /// Adds a byte string, and returns where it is.
     #[inline]
-    pub(crate) fn push(&mut self, bytes: &[u8]) -> io::Result<u64> {
+    pub(crate) fn push(&mut self, bytes: &[u8]) -> Result<u64, CdcError> {
         let at = self.len;
         self.append(&(bytes.len() as u64).to_le_bytes())?;
         self.append(bytes).map(|()| at)
@@ -89,7 +92,7 @@ impl Scratch {
 
     /// Replaces the byte string at `at` with one that is no longer, if both lie in one page. Returns whether it did.
     #[inline]
-    pub(super) fn overwrite(&mut self, at: u64, bytes: &[u8]) -> io::Result<bool> {
+    pub(super) fn overwrite(&mut self, at: u64, bytes: &[u8]) -> Result<bool, CdcError> {
         let (number, offset) = locate(at);
         let Some((len, room)) = self.page_mut(number)?[offset..].split_first_chunk_mut() else {
             return Ok(false);
@@ -104,7 +107,7 @@ impl Scratch {
 
     /// Puts the byte string at `at` in `out`, and returns where the next one is.
     #[inline]
-    pub(crate) fn get(&mut self, at: u64, out: &mut Vec<u8>) -> io::Result<u64> {
+    pub(crate) fn get(&mut self, at: u64, out: &mut Vec<u8>) -> Result<u64, CdcError> {
         let mut len = [0; 8];
         let at = self.read(at, &mut len)?;
         out.resize(u64::from_le_bytes(len).min(self.len) as usize, 0);
@@ -112,7 +115,7 @@ impl Scratch {
     }
 
     #[inline]
-    fn append(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+    fn append(&mut self, mut bytes: &[u8]) -> Result<(), CdcError> {
         while !bytes.is_empty() {
             let (number, offset) = locate(self.len);
             if number == self.page_count {
@@ -127,9 +130,9 @@ impl Scratch {
     }
 
     #[inline]
-    fn read(&mut self, mut at: u64, mut out: &mut [u8]) -> io::Result<u64> {
+    fn read(&mut self, mut at: u64, mut out: &mut [u8]) -> Result<u64, CdcError> {
         if at + out.len() as u64 > self.len {
-            return Err(io::ErrorKind::UnexpectedEof.into());
+            return Err(no_room(io::ErrorKind::UnexpectedEof.into()));
         }
         while !out.is_empty() {
             let (number, offset) = locate(at);
@@ -142,18 +145,20 @@ impl Scratch {
     }
 
     #[inline]
-    fn fetch(&mut self, number: u64) -> io::Result<&mut Cached> {
+    fn fetch(&mut self, number: u64) -> Result<&mut Cached, CdcError> {
         let place = (number & self.mask) as usize;
         if self.cache[place].number != number {
             self.make_room(number)?;
-            let spill = self.spill.as_mut().ok_or(io::ErrorKind::UnexpectedEof)?;
-            spill.read(number, &mut self.cache[place].bytes)?;
+            let spill = self.spill.as_mut().ok_or(io::ErrorKind::UnexpectedEof.into());
+            spill
+                .and_then(|spill| spill.read(number, &mut self.cache[place].bytes))
+                .map_err(no_room)?;
         }
         Ok(&mut self.cache[place])
     }
 
     /// Gives this page its place in the cache, and saves the page that was there.
-    fn make_room(&mut self, number: u64) -> io::Result<&mut Cached> {
+    fn make_room(&mut self, number: u64) -> Result<&mut Cached, CdcError> {
         let place = (number & self.mask) as usize;
         self.save(place)?;
         let cached = &mut self.cache[place];
@@ -161,16 +166,24 @@ impl Scratch {
         Ok(cached)
     }
 
-    fn save(&mut self, place: usize) -> io::Result<()> {
+    fn save(&mut self, place: usize) -> Result<(), CdcError> {
         let Cached { number, is_dirty, bytes } = &self.cache[place];
         if !is_dirty || *number >= self.page_count {
             return Ok(());
         }
-        match &mut self.spill {
-            Some(spill) => spill.write(*number, bytes),
-            absent => absent.insert(Spill::new()?).write(*number, bytes),
-        }
+        let spill = match &mut self.spill {
+            Some(spill) => spill,
+            absent => absent.insert(Spill::new().map_err(no_room)?),
+        };
+        spill.write(*number, bytes).map_err(no_room)
     }
+}
+
+#[cold]
+fn no_room(error: io::Error) -> CdcError {
+    let cause = format!("cannot keep rows in a temporary file here: {error}");
+    CdcError::new(ErrorKind::Io, &std::env::temp_dir(), cause, "set TMPDIR to a folder with room")
+        .caused_by(error)
 }
 
 #[inline]

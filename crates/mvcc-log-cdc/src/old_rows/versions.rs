@@ -1,11 +1,10 @@
 //! The last version of each row that the frames so far have written.
 
-use std::io;
-
 use mvcc_log_history::Direction;
 
 use super::index::{RowIndex, RowKey};
 use super::scratch::Scratch;
+use crate::CdcError;
 
 const INDEX_MEMORY: usize = 8 << 20;
 const RECORD_MEMORY: usize = 16 << 20;
@@ -42,7 +41,7 @@ impl Versions {
     }
 
     #[inline]
-    pub(super) fn put(&mut self, key: RowKey, record: &[u8]) -> io::Result<()> {
+    pub(super) fn put(&mut self, key: RowKey, record: &[u8]) -> Result<(), CdcError> {
         let at = self.records.push(record)?;
         self.entry_count += u64::from(self.index.replace(key, at)?.is_none());
         Ok(())
@@ -50,7 +49,12 @@ impl Versions {
 
     /// Like [`put`](Self::put), for a row that is `old` now. Most updates fit in its place, and leave the index as it is.
     #[inline]
-    pub(super) fn update(&mut self, key: RowKey, old: Version, record: &[u8]) -> io::Result<()> {
+    pub(super) fn update(
+        &mut self,
+        key: RowKey,
+        old: Version,
+        record: &[u8],
+    ) -> Result<(), CdcError> {
         match old {
             Version::At(at) if self.records.overwrite(at, record)? => Ok(()),
             _ => self.put(key, record),
@@ -58,13 +62,13 @@ impl Versions {
     }
 
     #[inline]
-    pub(super) fn delete(&mut self, key: RowKey) -> io::Result<()> {
+    pub(super) fn delete(&mut self, key: RowKey) -> Result<(), CdcError> {
         self.entry_count += u64::from(self.index.replace(key, DELETED)?.is_none());
         Ok(())
     }
 
     #[inline]
-    pub(super) fn get(&mut self, key: RowKey) -> io::Result<Version> {
+    pub(super) fn get(&mut self, key: RowKey) -> Result<Version, CdcError> {
         Ok(match self.index.get(key)? {
             None => Version::Untouched,
             Some(DELETED) => Version::Deleted,
@@ -77,18 +81,18 @@ impl Versions {
     pub(super) fn nearest(
         &mut self,
         from: RowKey,
-        way: Direction,
-    ) -> io::Result<Option<(i64, Version)>> {
+        direction: Direction,
+    ) -> Result<Option<(i64, Version)>, CdcError> {
         let version = |at| if at == DELETED { Version::Deleted } else { Version::At(at) };
-        Ok(self.index.nearest(from, way)?.map(|((_, rowid), at)| (rowid, version(at))))
+        Ok(self.index.nearest(from, direction)?.map(|((_, rowid), at)| (rowid, version(at))))
     }
 
     #[inline]
-    pub(super) fn read(&mut self, at: u64, out: &mut Vec<u8>) -> io::Result<()> {
+    pub(super) fn read(&mut self, at: u64, out: &mut Vec<u8>) -> Result<(), CdcError> {
         self.records.get(at, out).map(drop)
     }
 
-    pub(super) fn shrink_if_spilled(&mut self) -> io::Result<()> {
+    pub(super) fn shrink_if_spilled(&mut self) -> Result<(), CdcError> {
         if self.len() > (INDEX_MEMORY + RECORD_MEMORY) as u64 {
             self.index.shrink()?;
             self.records.shrink()?;
@@ -106,7 +110,7 @@ impl Versions {
     }
 
     /// Keeps only the last versions, in the tables that are still there. So a follower's file does not grow for ever.
-    pub(super) fn compact(&mut self, is_there: impl Fn(u64) -> bool) -> io::Result<()> {
+    pub(super) fn compact(&mut self, is_there: impl Fn(u64) -> bool) -> Result<(), CdcError> {
         // The old and the new store are both in memory for a while, so the old one shrinks first.
         self.index.shrink()?;
         self.records.shrink()?;

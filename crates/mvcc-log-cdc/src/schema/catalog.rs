@@ -87,6 +87,11 @@ impl Catalog {
         Ok(catalog)
     }
 
+    /// All objects but the engine's own.
+    pub(crate) fn user_objects(&self) -> impl Iterator<Item = &SchemaObject> {
+        self.objects.iter().filter(|object| !object.is_reserved())
+    }
+
     pub(crate) fn table(&self, id: TableId) -> Option<TableEntry> {
         self.entry(self.objects.with_id(id)?)
     }
@@ -158,12 +163,13 @@ impl Catalog {
                 ),
             }
         }
-        changes.sort_by_key(|change| (change.after().is_some(), change.before().is_none()));
+        changes.sort_by_key(SchemaChange::order);
         self.follow_key_indexes(&changes);
         Ok(changes)
     }
 
-    /// The indexes keep their numbers, and the running engine goes on using each as before.
+    /// Remembers the index of a key whose constraint ALTER has reprinted in another place. The indexes keep their
+    /// numbers, and the running engine goes on using each as before.
     fn follow_key_indexes(&mut self, changes: &[SchemaChange]) {
         let mut kept = Vec::new();
         for change in changes {
@@ -233,28 +239,23 @@ impl Catalog {
         logged: Option<SchemaEntry>,
         offset: u64,
     ) -> Result<Option<SchemaObject>, CdcError> {
-        match (self.objects.row(rowid), logged) {
-            (Some(known), Some(logged))
-                if known.kind() != logged.kind
-                    || !known.name().eq_ignore_ascii_case(&logged.name) =>
-            {
-                if !self.is_complete {
-                    return self.describe(logged).map(Some);
-                }
-                let (logged, known) = (&logged.name, known.name());
-                let cause =
-                    format!("deletes {logged:?} from the schema, whose row {rowid} is {known:?}");
-                Err(CdcError::mismatch(&self.path, offset, cause))
-            }
-            // After an interrupted checkpoint a log by itself goes on with real root pages.
-            (Some(known), Some(logged)) if !self.is_complete && known.id() != logged.id() => {
-                self.describe(logged).map(Some)
-            }
-            (Some(known), _) => Ok(Some(known.clone())),
-            (None, Some(logged)) if !self.is_complete => self.describe(logged).map(Some),
-            // As in the engine's recovery, deleting a row that is not there does nothing.
-            (None, _) => Ok(None),
+        let known = self.objects.row(rowid);
+        let Some(logged) = logged else { return Ok(known.cloned()) };
+        let is_it = |known: &SchemaObject| {
+            known.kind() == logged.kind && known.name().eq_ignore_ascii_case(&logged.name)
+        };
+        // A log by itself may not have shown the object, or may go on with real root pages after an interrupted checkpoint.
+        if !self.is_complete && !known.is_some_and(|it| is_it(it) && it.id() == logged.id()) {
+            return self.describe(logged).map(Some);
         }
+        if let Some(other) = known.filter(|known| !is_it(known)) {
+            let (logged, other) = (&logged.name, other.name());
+            let cause =
+                format!("deletes {logged:?} from the schema, whose row {rowid} is {other:?}");
+            return Err(CdcError::mismatch(&self.path, offset, cause));
+        }
+        // As in the engine's recovery, deleting a row that is not there does nothing.
+        Ok(known.cloned())
     }
 
     fn refuse_twin(&self, object: &SchemaObject, offset: u64) -> Result<(), CdcError> {
@@ -297,10 +298,9 @@ impl Catalog {
     fn entry(&self, object: &SchemaObject) -> Option<TableEntry> {
         let table = object.table.clone()?;
         let former = self.former_key_indexes.get(&table.name).copied();
-        let index =
-            table.key_index_number.map(|number| former.unwrap_or(number)).and_then(|number| {
-                self.objects.named(&format!("sqlite_autoindex_{}_{number}", table.name))
-            });
+        let number = table.key_index_number.map(|number| former.unwrap_or(number));
+        let index = number
+            .and_then(|it| self.objects.named(&format!("sqlite_autoindex_{}_{it}", table.name)));
         let key_index = index
             .filter(|index| index.table_name().eq_ignore_ascii_case(&table.name))
             .and_then(SchemaObject::id);

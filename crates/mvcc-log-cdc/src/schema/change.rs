@@ -156,6 +156,15 @@ impl SchemaChange {
         }
     }
 
+    /// Sorts drops before alters, and those before creates.
+    pub(crate) fn order(&self) -> u8 {
+        match self {
+            Self::Drop(_) => 0,
+            Self::Alter { .. } => 1,
+            Self::Create(_) => 2,
+        }
+    }
+
     /// `create`, `alter` or `drop`.
     pub fn action(&self) -> &'static str {
         match self {

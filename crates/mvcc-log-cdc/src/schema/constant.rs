@@ -34,6 +34,17 @@ impl Constant {
         }
     }
 
+    /// A number with the other sign. Any other value stays as it is.
+    pub(super) fn negated(self) -> Self {
+        match self {
+            Self::Integer(integer) => {
+                integer.checked_neg().map_or(Self::Real(-(integer as f64)), Self::Integer)
+            }
+            Self::Real(real) => Self::Real(-real),
+            other => other,
+        }
+    }
+
     pub(crate) fn with_affinity(self, affinity: Affinity) -> Self {
         match (affinity, self) {
             (Affinity::Text, Self::Integer(integer)) => Self::Text(integer.to_string()),
@@ -52,13 +63,8 @@ fn evaluate(expression: &Expr) -> Option<Constant> {
     Some(match expression {
         Expr::Id(name) | Expr::Name(name) => Constant::Text(name.as_str().to_owned()),
         Expr::Parenthesized(inner) if inner.len() == 1 => evaluate(&inner[0])?,
-        Expr::Unary(operator, inner) => match (operator, evaluate(inner)?) {
-            (UnaryOperator::Negative, Constant::Integer(integer)) => {
-                integer.checked_neg().map_or(Constant::Real(-(integer as f64)), Constant::Integer)
-            }
-            (UnaryOperator::Negative, Constant::Real(real)) => Constant::Real(-real),
-            (_, unchanged) => unchanged,
-        },
+        Expr::Unary(UnaryOperator::Negative, inner) => evaluate(inner)?.negated(),
+        Expr::Unary(_, inner) => evaluate(inner)?,
         Expr::Literal(Literal::Numeric(digits)) => number(&digits.replace('_', ""))?,
         Expr::Literal(Literal::String(quoted)) => {
             Constant::Text(Name::from_string(quoted).as_str().to_owned())

@@ -27,33 +27,28 @@ pub enum CustomType {
 impl CustomType {
     /// What a STRICT table means by this declared type; `None` for SQLite's own.
     pub(super) fn named(declared_type: &str) -> Option<Self> {
-        Some(
-            match declared_type
-                .trim_matches(['"', '\'', '`', '[', ']'])
-                .to_ascii_lowercase()
-                .as_str()
-            {
-                "" | "any" | "blob" | "int" | "integer" | "real" | "text" => return None,
-                "bigint" | "int8" => Self::Bigint,
-                "boolean" | "bool" => Self::Boolean,
-                "bytea" => Self::Bytea,
-                "cidr" => Self::Cidr,
-                "date" => Self::Date,
-                "inet" => Self::Inet,
-                "json" => Self::Json,
-                "jsonb" => Self::Jsonb,
-                "macaddr" => Self::Macaddr,
-                "macaddr8" => Self::Macaddr8,
-                "numeric" => Self::Numeric,
-                "smallint" | "int2" => Self::Smallint,
-                "time" => Self::Time,
-                "timestamp" => Self::Timestamp,
-                "timestamptz" => Self::Timestamptz,
-                "uuid" => Self::Uuid,
-                "varchar" => Self::Varchar,
-                _ => Self::UserDefined,
-            },
-        )
+        let name = declared_type.trim_matches(['"', '\'', '`', '[', ']']).to_ascii_lowercase();
+        Some(match name.as_str() {
+            "" | "any" | "blob" | "int" | "integer" | "real" | "text" => return None,
+            "bigint" | "int8" => Self::Bigint,
+            "boolean" | "bool" => Self::Boolean,
+            "bytea" => Self::Bytea,
+            "cidr" => Self::Cidr,
+            "date" => Self::Date,
+            "inet" => Self::Inet,
+            "json" => Self::Json,
+            "jsonb" => Self::Jsonb,
+            "macaddr" => Self::Macaddr,
+            "macaddr8" => Self::Macaddr8,
+            "numeric" => Self::Numeric,
+            "smallint" | "int2" => Self::Smallint,
+            "time" => Self::Time,
+            "timestamp" => Self::Timestamp,
+            "timestamptz" => Self::Timestamptz,
+            "uuid" => Self::Uuid,
+            "varchar" => Self::Varchar,
+            _ => Self::UserDefined,
+        })
     }
 
     /// Whether it is stored as a blob and selected as text.

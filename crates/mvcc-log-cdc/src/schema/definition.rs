@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use turso_parser::ast::{
     ColumnConstraint, ColumnDefinition, CreateTableBody, ForeignKeyClause, Name,
-    NamedTableConstraint, Stmt, TableConstraint, TableOptions,
+    NamedTableConstraint, SortOrder, Stmt, TableConstraint, TableOptions,
 };
 
 use super::{listed_name, lower_case, parse_statement};
@@ -45,7 +45,14 @@ impl TableDefinition {
         })
     }
 
-    /// In order of declaration.
+    /// Whether a column is declared PRIMARY KEY DESC, which keeps it from being the rowid.
+    pub(crate) fn has_descending_key(&self) -> bool {
+        self.column_constraints().any(|(_, constraint)| {
+            matches!(constraint, ColumnConstraint::PrimaryKey { order: Some(SortOrder::Desc), .. })
+        })
+    }
+
+    /// The PRIMARY KEY and UNIQUE constraints, in order of declaration.
     pub(crate) fn unique_sets(&self) -> impl Iterator<Item = UniqueSet<'_>> {
         let of_columns = self.column_constraints().filter_map(|(name, constraint)| {
             let is_key = matches!(constraint, ColumnConstraint::PrimaryKey { .. });

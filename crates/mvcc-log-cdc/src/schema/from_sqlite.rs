@@ -66,13 +66,7 @@ fn in_older_rows(default: &Expr, affinity: Affinity) -> Option<Constant> {
         Expr::Literal(Literal::Numeric(digits)) => written("", digits)?,
         Expr::Unary(UnaryOperator::Negative, inner) => match &**inner {
             Expr::Literal(Literal::Numeric(digits)) => written("-", digits)?,
-            inner => match cast(in_older_rows(inner, affinity)?, Affinity::Numeric) {
-                Constant::Integer(integer) => integer
-                    .checked_neg()
-                    .map_or(Constant::Real(-(integer as f64)), Constant::Integer),
-                Constant::Real(real) => Constant::Real(-real),
-                null => null,
-            },
+            inner => cast(in_older_rows(inner, affinity)?, Affinity::Numeric).negated(),
         },
         Expr::Cast { expr, type_name } => {
             let to =

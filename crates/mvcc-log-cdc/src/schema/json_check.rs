@@ -2,10 +2,10 @@
 
 use turso_parser::ast::{ColumnConstraint, ColumnDefinition, Expr, Literal, Operator};
 
-use super::parse::listed_name;
+use super::parse::{listed_name, lower_case};
 
 pub(super) fn is_on(column: &ColumnDefinition) -> bool {
-    let name = column.col_name.as_str().to_ascii_lowercase();
+    let name = lower_case(&column.col_name);
     column.constraints.iter().any(|named| {
         matches!(&named.constraint, ColumnConstraint::Check { expr, .. } if admits_only_json(expr, &name))
     })

@@ -23,31 +23,30 @@ const REMEMBERED: usize = 65_536;
 pub(crate) struct Mentions {
     filter: TableFilter,
     as_stored: bool,
-    made: HashSet<String>,
+    given: HashSet<String>,
 }
 
 impl Mentions {
     pub(super) fn new(options: &StreamOptions) -> Self {
-        Self { filter: options.filter.clone(), as_stored: options.as_stored, made: HashSet::new() }
+        Self { filter: options.filter.clone(), as_stored: options.as_stored, given: HashSet::new() }
     }
 
     pub(super) fn note(&mut self, object: &SchemaObject, notices: &mut Vec<Notice>) {
-        if self.made.len() > REMEMBERED {
-            self.made.clear();
+        if self.given.len() > REMEMBERED {
+            self.given.clear();
         }
         let mut due = about(object);
         // Without `as_stored`, an undecodable column is refused or left out, and needs no notice.
         due.retain(|_| self.as_stored || object.is_reserved());
-        due.extend(
-            object
-                .is_virtual_table()
-                .then(|| Notice::VirtualTable { table: object.name().to_owned() }),
-        );
+        if object.is_virtual_table() {
+            due.push(Notice::VirtualTable { table: object.name().to_owned() });
+        }
         let due = due.into_iter().filter(|_| self.filter.keeps(object.name_for_filter()));
-        notices.extend(due.filter(|notice| self.made.insert(notice.to_string())));
+        notices.extend(due.filter(|notice| self.given.insert(notice.to_string())));
     }
 
-    /// The engine rewrites a column only if its affinity changes, and a stored form is a blob.
+    /// Tells of each column whose new type reads the same bytes otherwise. The engine rewrites a column only if its
+    /// affinity changes, and every stored form is a blob.
     pub(super) fn note_alter(
         &self,
         old: &SchemaObject,
@@ -82,15 +81,18 @@ pub(crate) fn about(object: &SchemaObject) -> Vec<Notice> {
         return Vec::from_iter(about_reserved(object));
     }
     let notices = columns_of(object).iter().filter_map(|column| {
-        let names = || (object.name().to_owned(), column.name().to_owned());
+        let (table, name) = (object.name(), column.name());
         if column.undecodable.is_some() {
-            let ((table, column), type_name) = (names(), column.declared_type().to_owned());
-            return Some(Notice::TypeAsStored { table, column, type_name });
+            let type_name = column.declared_type().to_owned();
+            return Some(Notice::TypeAsStored {
+                table: table.into(),
+                column: name.into(),
+                type_name,
+            });
         }
         column
             .has_raw_default
-            .then(names)
-            .map(|(table, column)| Notice::DefaultAsStored { table, column })
+            .then(|| Notice::DefaultAsStored { table: table.into(), column: name.into() })
     });
     notices.collect()
 }

@@ -2,8 +2,8 @@
 
 use mvcc_log_format::TableId;
 use turso_parser::ast::{
-    Cmd, ColumnConstraint, ColumnDefinition, Expr, GeneratedColumnType, Literal, Name, SortOrder,
-    Stmt, TypeSize,
+    Cmd, ColumnConstraint, ColumnDefinition, Expr, GeneratedColumnType, Literal, Name, Stmt,
+    TypeSize,
 };
 use turso_parser::lexer::Lexer;
 use turso_parser::parser::Parser;
@@ -117,14 +117,18 @@ pub(crate) fn lower_case(name: &Name) -> String {
 
 /// Every word and quoted name in some SQL, in lower case. Any of them may be a column.
 pub(crate) fn names_in(sql: &str) -> impl Iterator<Item = String> {
-    let words = sql_tokens(sql)
-        .filter(|(kind, _)| *kind != TokenType::TK_STRING)
-        .map(|(_, span)| &sql[span]);
-    words.map(|word| match word.strip_prefix('[').and_then(|word| word.strip_suffix(']')) {
+    let words = sql_tokens(sql).filter(|(kind, _)| *kind != TokenType::TK_STRING);
+    words.map(|(_, span)| name_in_token(&sql[span]))
+}
+
+/// One of the [`sql_tokens`] as a name: without its quotes, and in lower case.
+#[doc(hidden)]
+pub fn name_in_token(token: &str) -> String {
+    match token.strip_prefix('[').and_then(|token| token.strip_suffix(']')) {
         Some(bracketed) => bracketed.to_ascii_lowercase(),
-        None if word.starts_with(['"', '`']) => lower_case(&Name::from_string(word)),
-        None => word.to_ascii_lowercase(),
-    })
+        None if token.starts_with(['"', '`', '\'']) => lower_case(&Name::from_string(token)),
+        None => token.to_ascii_lowercase(),
+    }
 }
 
 pub(super) fn parse_table(
@@ -140,9 +144,6 @@ pub(super) fn parse_table(
     let TableDefinition { columns, options, .. } = &definition;
     let sets: Option<Vec<_>> = definition.unique_sets().map(|set| set.columns).collect();
     let sets = sets.ok_or("a key is not a list of columns")?;
-    let descending_key = definition.column_constraints().any(|(_, constraint)| {
-        matches!(constraint, ColumnConstraint::PrimaryKey { order: Some(SortOrder::Desc), .. })
-    });
 
     let strict = options.contains_strict();
     let stored: Vec<Column> = columns
@@ -165,7 +166,7 @@ pub(super) fn parse_table(
     // Unlike SQLite, Turso takes INTEGER(5) for an alias and a quoted "INTEGER" for none.
     if let [only] = table.key[..]
         && stored[only].declared_type.eq_ignore_ascii_case("INTEGER")
-        && !(descending_key || table.without_rowid)
+        && !(definition.has_descending_key() || table.without_rowid)
     {
         table.rowid_alias = Some(only);
     } else if !table.key.is_empty() {

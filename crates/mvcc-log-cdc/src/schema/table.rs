@@ -101,8 +101,7 @@ impl Column {
     }
 
     /// Whether SELECT returns each value as the files hold it, and the default as it is known here.
-    #[doc(hidden)]
-    pub fn is_selected_as_stored(&self) -> bool {
+    pub(crate) fn is_selected_as_stored(&self) -> bool {
         // ALTER COLUMN can leave any number under a boolean.
         !(self.has_stored_form() || self.has_raw_default)
             && self.undecodable.is_none()
@@ -230,6 +229,17 @@ impl Table {
     #[inline]
     pub(crate) fn known_columns(&self) -> &[Column] {
         self.columns().unwrap_or_default()
+    }
+
+    /// The place of the stored column with this name, in any letter case.
+    pub(crate) fn slot_of(&self, name: &str) -> Option<usize> {
+        self.known_columns().iter().position(|column| column.name.eq_ignore_ascii_case(name))
+    }
+
+    /// The most values that a row may have.
+    #[inline]
+    pub(crate) fn max_values(&self) -> usize {
+        self.columns().map_or(usize::MAX, <[_]>::len)
     }
 
     pub(crate) fn without_rowid_error(&self, source: &std::path::Path) -> crate::CdcError {

@@ -44,14 +44,13 @@ impl ChangeStream {
     /// The user's tables that the filter keeps, as far as the stream has read.
     #[doc(hidden)]
     pub fn tables(&mut self) -> impl Iterator<Item = &Table> {
-        let decoder = &self.cursor.decoder;
-        let kept = decoder.catalog.objects.iter().filter(|object| decoder.keeps(object));
-        kept.filter_map(|object| Some(&**object.table()?))
+        self.cursor.decoder.kept_objects().filter_map(|object| Some(&**object.table()?))
     }
 }
 
 impl Transaction<'_> {
-    /// Wraps `visit`, so that it gets rows with the values that SELECT returns, or none.
+    /// Wraps `visit`, so that it gets rows with the values that SELECT returns. A value that only the engine can
+    /// work out is an error, unless stored forms are accepted.
     pub(crate) fn selecting<E: From<CdcError>>(
         self,
         visit: impl FnMut(&RowChange<'_>) -> Result<(), E>,
@@ -70,9 +69,10 @@ impl Transaction<'_> {
     }
 }
 
-pub(crate) fn decoding<E>(
-    mut visit: impl FnMut(&RowChange<'_>) -> Result<(), E>,
-) -> impl FnMut(&RowChange<'_>) -> Result<(), E> {
+/// Wraps `visit`, so that it gets rows with the values that SELECT returns. What cannot be decoded stays as stored.
+pub(crate) fn decoding<T>(
+    mut visit: impl FnMut(&RowChange<'_>) -> T,
+) -> impl FnMut(&RowChange<'_>) -> T {
     let (mut record, mut key, mut old_record) = (Vec::new(), Vec::new(), Vec::new());
     move |row| {
         let old = row.old.filter(|old| old.table.has_stored_forms);
@@ -94,7 +94,7 @@ pub(crate) fn decoding<E>(
     }
 }
 
-/// `stored` has the values of the columns in `slots`.
+/// Writes a record of what SELECT returns to `out`. `stored` has the values of the columns in `slots`.
 pub(crate) fn select<'o>(
     table: &Table,
     slots: impl Iterator<Item = usize>,
@@ -115,7 +115,7 @@ pub(crate) fn select<'o>(
     Record::encode(values.iter().map(Selected::as_value), out)
 }
 
-/// ALTER COLUMN brings this about: it changes a type and leaves the values.
+/// Warns of a value that does not fit its type. ALTER COLUMN leaves such values when it changes a type.
 #[cold]
 fn warn_once(table: &Table, column: &Column) {
     if !table.has_warned.swap(true, Ordering::Relaxed) {

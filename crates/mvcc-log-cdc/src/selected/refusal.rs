@@ -18,15 +18,16 @@ impl Transaction<'_> {
             refuse_types(&decoder.path, table)?;
             // A target gives an added column's default to the rows that it has.
             if let Some(earlier) = change.before().and_then(|old| old.table()?.columns()) {
-                refuse_defaults(&decoder.path, table, &columns_from(table, earlier.len()))?;
+                let mut added = table.known_columns().iter().skip(earlier.len());
+                added.try_for_each(|column| refuse_default(&decoder.path, table, column))?;
             }
         }
         let plans = decoder.plans.iter().filter(|plan| plan.wanted && !self.is_snapshot());
         for plan in plans {
             let replaced = decoder.catalog.superseded.get(&plan.id).map(|entry| &entry.table);
             let of_old_rows = replaced.filter(|_| self.cursor.old_rows.is_some());
-            for table in plan.named.iter().chain(of_old_rows).filter_map(|table| self.shown(table))
-            {
+            let tables = plan.named.iter().chain(of_old_rows);
+            for table in tables.filter_map(|table| self.cursor.shown(table)) {
                 refuse_types(&decoder.path, table)?;
             }
         }
@@ -36,22 +37,15 @@ impl Transaction<'_> {
     /// Refuses a row that is older than a column whose default only the engine can work out.
     pub(crate) fn refuse_unknown_defaults(&self, row: &RowChange<'_>) -> Result<(), CdcError> {
         let check = |table: &Arc<Table>, record: Record<'_>| {
-            let mut lacking = columns_from(table, record.len());
-            let shown = self.shown(table).and_then(|shown| shown.columns()).unwrap_or_default();
-            lacking.retain(|column| shown.iter().any(|other| other.name() == column.name()));
-            refuse_defaults(&self.cursor.decoder.path, table, &lacking)
+            let shown = self.cursor.shown(table).map_or(&[][..], |shown| shown.known_columns());
+            let lacking = table.known_columns().iter().skip(record.len());
+            lacking
+                .filter(|column| shown.iter().any(|other| other.name() == column.name()))
+                .try_for_each(|column| refuse_default(&self.cursor.decoder.path, table, column))
         };
         row.record.map_or(Ok(()), |record| check(row.table, record))?;
         row.old.map_or(Ok(()), |old| check(old.table, old.record))
     }
-
-    fn shown<'t>(&'t self, table: &'t Arc<Table>) -> Option<&'t Arc<Table>> {
-        self.cursor.hiding.as_ref().map_or(Some(table), |hiding| hiding.table(table))
-    }
-}
-
-fn columns_from(table: &Table, first: usize) -> Vec<&Column> {
-    table.known_columns().iter().skip(first).collect()
 }
 
 fn refuse_types(path: &Path, table: &Table) -> Result<(), CdcError> {
@@ -66,7 +60,7 @@ pub(crate) fn refuse_column(
     is_stored: bool,
 ) -> Result<(), CdcError> {
     let Some(why) = column.undecodable else {
-        return if is_stored { Ok(()) } else { refuse_defaults(path, table, &[column]) };
+        return if is_stored { Ok(()) } else { refuse_default(path, table, column) };
     };
     let why = match why {
         Undecodable::Computed => "whose DECODE expression only Turso can compute",
@@ -75,10 +69,9 @@ pub(crate) fn refuse_column(
     Err(refused(path, table, column, &format!("the type {:?}, {why}", column.declared_type())))
 }
 
-fn refuse_defaults(path: &Path, table: &Table, columns: &[&Column]) -> Result<(), CdcError> {
-    columns.iter().find(|column| column.has_raw_default).map_or(Ok(()), |column| {
-        Err(refused(path, table, column, "a default that only Turso can compute for older rows"))
-    })
+fn refuse_default(path: &Path, table: &Table, column: &Column) -> Result<(), CdcError> {
+    let what = "a default that only Turso can compute for older rows";
+    if column.has_raw_default { Err(refused(path, table, column, what)) } else { Ok(()) }
 }
 
 fn refused(path: &Path, table: &Table, column: &Column, what: &str) -> CdcError {

@@ -13,8 +13,7 @@ use self::overlay::LoggedRows;
 pub(crate) use self::overlay::Overlay;
 use crate::schema::flaw;
 use crate::{
-    CdcError, Column, ErrorKind, Progress, RowAction, RowChange, Rowid, SchemaChange, SchemaObject,
-    Table, Value,
+    CdcError, Column, ErrorKind, Progress, RowAction, RowChange, Rowid, SchemaChange, Table, Value,
 };
 
 /// How much a pass over a snapshot checks besides the pages of the rows that it gives.
@@ -61,7 +60,7 @@ impl Snapshot {
         let objects = created.iter().map(SchemaChange::object);
         let mut tables =
             Vec::from_iter(objects.filter_map(|object| Some((object, object.table()?))));
-        let mut walked = Vec::new();
+        let mut walked = HashSet::new();
         let mut digester = self.stored.digester();
         if self.stored.late.is_some() {
             tables.sort_unstable_by_key(|(object, _)| object.name());
@@ -73,14 +72,17 @@ impl Snapshot {
                 logged.visit_up_to(Rowid(i64::MAX), visit)?;
                 continue;
             };
-            walked.push(object);
+            walked.insert(object.rowid());
             // In MVCC mode such a table takes no rows, but it may have some from before.
             if table.is_without_rowid()
                 && (walk.is_empty(object.entry())? || scrutiny == Scrutiny::Verifying)
             {
                 continue;
             }
-            let width = self.width_of(present)?;
+            if present.is_without_rowid() {
+                return Err(present.without_rowid_error(self.stored.image.path()).into());
+            }
+            let width = present.max_values();
             let (checked_columns, mut has_warned) = (checked_columns(table), false);
             let is_digested =
                 digester.as_mut().map(|digester| digester.enter(object.entry())).transpose()?;
@@ -122,7 +124,7 @@ impl Snapshot {
             logged.visit_up_to(Rowid(i64::MAX), visit)?;
         }
         digester.map(|digester| self.stored.keep_digest(digester)).transpose()?;
-        Ok(self.check_others(walk, walked.into_iter(), scrutiny)?)
+        Ok(self.check_others(walk, &walked, scrutiny)?)
     }
 
     /// A newer Turso may write SQL that this parser lacks, so a flaw stops only a verification.
@@ -146,27 +148,19 @@ impl Snapshot {
         Ok(())
     }
 
-    fn check_others<'a>(
+    /// Checks the pages outside the tables whose schema rows are in `walked`.
+    fn check_others(
         &self,
         mut walk: Walk<'_>,
-        walked: impl Iterator<Item = &'a SchemaObject>,
+        walked: &HashSet<Rowid>,
         scrutiny: Scrutiny,
     ) -> Result<(), CdcError> {
-        let walked: HashSet<Rowid> = walked.map(SchemaObject::rowid).collect();
         let is_done = |entry: &SchemaEntry| walked.contains(&entry.rowid);
         if scrutiny == Scrutiny::Verifying && self.stored.is_whole {
             return walk.check_rest(&self.stored.base, is_done);
         }
         walk.check_apart_from(self.stored.base.schema.iter().filter(|entry| !is_done(entry)))?;
         if self.stored.is_whole { walk.check_free_pages() } else { Ok(()) }
-    }
-
-    /// The most values that a row may have.
-    fn width_of(&self, table: &Table) -> Result<usize, CdcError> {
-        if table.is_without_rowid() {
-            return Err(table.without_rowid_error(self.stored.image.path()));
-        }
-        Ok(table.columns().map_or(usize::MAX, <[_]>::len))
     }
 
     #[cold]
@@ -199,12 +193,8 @@ impl Snapshot {
     }
 
     fn corrupt(&self, cause: String) -> CdcError {
-        CdcError::new(
-            ErrorKind::Corrupt,
-            self.stored.image.path(),
-            cause,
-            "restore the database from a backup",
-        )
+        let remedy = "restore the database from a backup";
+        CdcError::new(ErrorKind::Corrupt, self.stored.image.path(), cause, remedy)
     }
 }
 

@@ -71,7 +71,7 @@ impl<'a> LoggedRows<'a> {
     fn seek(&mut self, from: Option<Rowid>) -> Result<(), CdcError> {
         self.next = match self.overlay.zip(from) {
             Some((overlay, from)) => {
-                lock(&overlay.rows).next_in_frames((self.table, from), &mut self.record)?
+                lock(&overlay.rows).next_in_frames(self.table, from, &mut self.record)?
             }
             None => None,
         };

@@ -80,8 +80,7 @@ pub(super) fn stored_indexes(schema: &[SchemaEntry], root: i64, now: &Table) -> 
     });
     let Some((owner, then, definition)) = described else { return Vec::new() };
     let part = |name: &str, collation: Option<String>, is_descending| {
-        let columns = then.known_columns();
-        let slot = columns.iter().position(|column| column.name().eq_ignore_ascii_case(name))?;
+        let slot = then.slot_of(name)?;
         let declared = definition.column_constraints().filter_map(|(column, it)| match it {
             ColumnConstraint::Collate { collation_name } if lower_case(column) == name => {
                 Some(lower_case(collation_name))
@@ -91,13 +90,10 @@ pub(super) fn stored_indexes(schema: &[SchemaEntry], root: i64, now: &Table) -> 
         let collation = collation.or(declared.last());
         let collation =
             collation.map_or(Some(Collation::Binary), |name| Collation::named(&name))?;
-        let is_alike =
-            now.known_columns().get(slot).is_some_and(|it| reads_alike(it, &columns[slot]));
-        (is_alike && then.rowid_alias() != Some(slot)).then_some(KeyPart {
-            slot,
-            collation,
-            is_descending,
-        })
+        let is_valid =
+            is_still_indexed(now.known_columns().get(slot)?, &then.known_columns()[slot])
+                && then.rowid_alias() != Some(slot);
+        is_valid.then_some(KeyPart { slot, collation, is_descending })
     };
     let own = schema.iter().filter(|entry| {
         entry.kind == ObjectKind::Index && entry.table_name.eq_ignore_ascii_case(&owner.name)
@@ -131,8 +127,8 @@ pub(super) fn stored_indexes(schema: &[SchemaEntry], root: i64, now: &Table) -> 
         .collect()
 }
 
-/// Whether a stored value is selected as it is under both, and a row that lacks it gets the same default.
-fn reads_alike(now: &Column, then: &Column) -> bool {
+/// Whether index entries that were made under `then` are the values that the column has `now`.
+fn is_still_indexed(now: &Column, then: &Column) -> bool {
     [now, then].iter().all(|column| column.is_selected_as_stored())
         && now.affinity() == then.affinity()
         && now.value_in_older_rows() == then.value_in_older_rows()
@@ -140,14 +136,12 @@ fn reads_alike(now: &Column, then: &Column) -> bool {
 
 /// The columns of each automatic index, in the order of their numbers; `None` if its constraint sets an order.
 fn automatic_keys(definition: &TableDefinition, table: &Table) -> Vec<Option<Vec<String>>> {
-    let has_descending_key = definition.column_constraints().any(|(_, constraint)| {
-        matches!(constraint, ColumnConstraint::PrimaryKey { order: Some(SortOrder::Desc), .. })
-    });
     let mut keys: Vec<(Option<Vec<String>>, bool)> = Vec::new();
     for set in definition.unique_sets().filter(|set| !set.is_key || table.rowid_alias().is_none()) {
         let sql = set.sql.to_string();
         let sets_order = |word: String| ["desc", "collate", "nulls"].contains(&word.as_str());
-        let is_plain = !(names_in(&sql).any(sets_order) || set.is_key && has_descending_key);
+        let is_plain =
+            !(names_in(&sql).any(sets_order) || set.is_key && definition.has_descending_key());
         match keys.iter_mut().find(|(columns, _)| *columns == set.columns) {
             Some((_, are_plain)) => *are_plain &= is_plain,
             None => keys.push((set.columns, is_plain)),

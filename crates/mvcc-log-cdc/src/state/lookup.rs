@@ -33,7 +33,7 @@ pub struct Term {
     pub slot: usize,
     /// How it is compared.
     pub comparison: Comparison,
-    /// How texts are.
+    /// How texts are compared.
     pub collation: Collation,
 }
 
@@ -57,7 +57,7 @@ enum Covered {
     AllRows,
 }
 
-/// The same for keys that any collation calls equal; `None` with a NULL, which equals nothing.
+/// A hash on which keys agree if any collation calls them equal; `None` with a NULL, which equals nothing.
 pub(crate) fn digest<'v>(key: impl IntoIterator<Item = Value<'v>>) -> Option<i64> {
     let mut hasher = DefaultHasher::new();
     for value in key {
@@ -174,7 +174,8 @@ impl State {
         Ok(Some(rowids))
     }
 
-    /// The covered rows whose digest is that of these values; `None` if digests do not pay yet.
+    /// The covered rows whose digest is that of these values. `None` at the first search by these columns, for which a
+    /// scan is cheaper.
     fn digested(
         &mut self,
         table: &Table,
@@ -209,22 +210,20 @@ impl State {
         covered: Covered,
         mut visit: impl FnMut(&StateRow),
     ) -> Result<(), CdcError> {
-        let (mut row, mut next, up) = (StateRow::default(), Some(Rowid(i64::MIN)), Direction::Up);
-        while let Some(from) = next {
-            let (reached, is_there) = match covered {
-                Covered::AllRows if self.seek(table, [from, Rowid(i64::MAX)], up, &mut row)? => {
-                    (row.rowid(), true)
-                }
-                Covered::AllRows => break,
-                Covered::RowsInFrames => match self.rows.nearest_in_frames((table, from), up)? {
-                    Some(rowid) => (rowid, self.find(table, rowid, &mut row)?),
-                    None => break,
-                },
-            };
-            if is_there {
+        if covered == Covered::AllRows {
+            return self.for_each_row(table, |row| {
+                visit(row);
+                Ok(())
+            });
+        }
+        let (mut row, mut next) = (StateRow::default(), Some(Rowid(i64::MIN)));
+        while let Some(from) = next
+            && let Some(rowid) = self.rows.nearest_in_frames(table, from, Direction::Up)?
+        {
+            if self.find(table, rowid, &mut row)? {
                 visit(&row);
             }
-            next = up.step(reached);
+            next = Direction::Up.step(rowid);
         }
         Ok(())
     }

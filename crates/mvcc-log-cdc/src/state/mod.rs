@@ -17,8 +17,8 @@ pub use self::lookup::{Comparison, Condition, Term};
 use crate::old_rows::OldRows;
 use crate::selected::{refuse_column, select};
 use crate::{
-    CdcError, ChangeStream, ErrorKind, Notice, Position, Rowid, SchemaObject, Source, SourceKind,
-    Start, Step, StreamOptions, Table, TableFilter, TableId, Value,
+    CdcError, ChangeStream, ErrorKind, Notice, Position, Rowid, SchemaObject, Source, Start, Step,
+    StreamOptions, Table, TableFilter, TableId, Value,
 };
 
 /// Which of a source's states is meant.
@@ -110,15 +110,14 @@ impl State {
         }
         let (is_encrypted, cursor) =
             (stream.cipher().is_some() || source.is_sealed(), &mut stream.cursor);
-        let mut rows = cursor.old_rows.take().filter(|_| !options.stopped()).ok_or_else(|| {
-            CdcError::new(ErrorKind::Busy, path, "reading it was interrupted", "try again")
-        })?;
+        let rows = cursor.old_rows.take().filter(|_| !options.stopped());
+        let mut rows = rows.ok_or_else(|| interrupted(path))?;
         let catalog = &cursor.decoder.catalog;
-        rows.settle(catalog);
+        rows.renumber_if_stale(catalog);
         Ok(Self {
             path: path.to_owned(),
             position: cursor.position,
-            objects: catalog.objects.iter().filter(|it| !it.is_reserved()).cloned().collect(),
+            objects: catalog.user_objects().cloned().collect(),
             rows,
             lookups: HashMap::new(),
             notices,
@@ -160,7 +159,7 @@ impl State {
         row: &mut StateRow,
     ) -> Result<bool, CdcError> {
         let place = |error: CdcError| error.in_table(table.name()).in_row(rowid);
-        if !self.rows.read((table, rowid), &self.path, &mut row.record).map_err(place)? {
+        if !self.rows.read(table, rowid, &self.path, &mut row.record).map_err(place)? {
             return Ok(false);
         }
         if table.has_stored_forms {
@@ -203,12 +202,28 @@ impl State {
                 Some(pages) => pages.finder.nearest(pages.root, after, direction)?,
                 None => None,
             };
-            from = match (in_pages, self.rows.nearest_in_frames((table, after), direction)?) {
+            from = match (in_pages, self.rows.nearest_in_frames(table, after, direction)?) {
                 (Some(one), Some(other)) if direction.is_before(other, one) => other,
                 (Some(next), _) | (None, Some(next)) => next,
                 (None, None) => return Ok(false),
             };
         }
+    }
+
+    /// Visits all rows of a table by rowid.
+    pub(crate) fn for_each_row<E: From<CdcError>>(
+        &mut self,
+        table: &Table,
+        mut visit: impl FnMut(&StateRow) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (mut row, mut next) = (StateRow::default(), Some(Rowid(i64::MIN)));
+        while let Some(from) = next
+            && self.seek(table, [from, Rowid(i64::MAX)], Direction::Up, &mut row)?
+        {
+            visit(&row)?;
+            next = Direction::Up.step(row.rowid());
+        }
+        Ok(())
     }
 
     /// The value of one of a row's stored columns, as in events. It is an error if only the engine can work it out.
@@ -225,16 +240,17 @@ impl State {
     }
 }
 
-/// The start right before the commit that gave `position`.
+/// The error for a reading that the stop flag has cut short.
+pub(crate) fn interrupted(path: &Path) -> CdcError {
+    CdcError::new(ErrorKind::Busy, path, "reading it was interrupted", "try again")
+}
+
+/// The start right before the commit that gave `position`. It reads the source twice, so that cannot be a pipe.
 pub(crate) fn start_before(
     source: &Source,
     position: Position,
     reading: &StreamOptions,
 ) -> Result<Start, CdcError> {
-    if source.kind() == SourceKind::Pipe {
-        let cause = "a pipe cannot be searched for a commit";
-        return Err(CdcError::unsupported(source.path(), cause, "give a file"));
-    }
     let no_commit = || {
         let cause = "the position is not that of a commit here";
         CdcError::unsupported(source.path(), cause, "give the position of a commit event")
@@ -245,17 +261,19 @@ pub(crate) fn start_before(
         None => Start::Log,
     };
     // The commit's own position gives the plainest error if the source does not have it.
-    ChangeStream::open(source, reading.clone().starting(Start::After(position))).map_err(
-        |error| match error.kind() {
-            ErrorKind::Gap => CdcError::new(
-                ErrorKind::Gap,
-                source.path(),
-                format!("it no longer has that commit: {}", error.cause()),
-                "give an archive that has it",
-            ),
-            _ => error,
-        },
-    )?;
+    if let Err(error) = ChangeStream::open(source, reading.clone().starting(Start::After(position)))
+    {
+        if error.kind() != ErrorKind::Gap {
+            return Err(error);
+        }
+        let cause = format!("it no longer has that commit: {}", error.cause());
+        return Err(CdcError::new(
+            ErrorKind::Gap,
+            source.path(),
+            cause,
+            "give an archive that has it",
+        ));
+    }
     let up_to = StreamOptions { start, until: Some(position), ..reading.clone() };
     let mut stream = ChangeStream::open(source, up_to)?;
     while let Some(step) = stream.next_step()? {

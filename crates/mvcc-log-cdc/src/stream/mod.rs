@@ -184,6 +184,11 @@ impl ChangeStream {
         self.queue.extend(all.map(Queued::Notice));
     }
 
+    /// Queues the notices that the catalog has.
+    fn tell_pending(&mut self) {
+        self.tell([])
+    }
+
     fn next_queued(&mut self) -> Result<Option<Queued>, CdcError> {
         loop {
             if matches!(self.state, State::Failed) {
@@ -235,7 +240,7 @@ impl ChangeStream {
 
     /// `read` says whether the cursor has found a frame.
     fn act_on(&mut self, read: Result<bool, CdcError>) -> Result<(), CdcError> {
-        self.tell([]);
+        self.tell_pending();
         let outcome = read.and_then(|has_frame| match has_frame {
             true => {
                 self.give(Queued::Frame);
@@ -330,7 +335,7 @@ impl ChangeStream {
         Ok(())
     }
 
-    /// Once, when the stream first has the present schema.
+    /// Tells of patterns and a metadata table that match nothing. It does so once, when the stream has the present schema.
     fn check_filter(&mut self) {
         if !std::mem::replace(&mut self.has_checked_filter, true) {
             self.tell(self.cursor.decoder.idle_patterns());
@@ -368,6 +373,7 @@ impl ChangeStream {
         }
     }
 
+    /// Goes on after a gap from the archive or with a snapshot, where that is possible. Any other error is returned.
     #[cold]
     fn recover(&mut self, mut error: CdcError) -> Result<(), CdcError> {
         let delivered = self.delivered.filter(|_| self.folding.is_none());
@@ -385,11 +391,11 @@ impl ChangeStream {
             self.retries = Some((reached, retries + 1));
             tracing::info!(position = %reached, "looking in the archive for what a checkpoint cut");
             let start = Start::After(reached);
-            match if has_lost_pages {
-                self.history.plan_with_past(start)
-            } else {
-                self.history.plan(start)
-            } {
+            let planned = match has_lost_pages {
+                true => self.history.plan_with_past(start),
+                false => self.history.plan(start),
+            };
+            match planned {
                 Ok(plan) => return self.start_over(plan),
                 Err(again) => error = again,
             }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use mvcc_log_history::{TableChoice, Turn};
 
+use super::start::plan_snapshot;
 use super::{ChangeStream, Queued, WAIT};
 use crate::snapshot::{Overlay, Snapshot};
 use crate::{CdcError, ErrorKind, Position, SchemaObject, Start};
@@ -62,17 +63,19 @@ impl ChangeStream {
         }
     }
 
+    /// Whether the snapshot has reached its goal, or the stream's `until`.
     fn is_folded(&self) -> bool {
         let goal = self.folding.as_ref().and_then(|folding| folding.goal);
         let is_at = |goal: Position| self.cursor.position.stands_at(&goal, false);
         self.is_at_until() || (self.cursor.resume.is_none() && goal.is_some_and(is_at))
     }
 
+    /// Queues the snapshot with the frames so far, or starts it again if its pages lack a table.
     fn give_folded(&mut self) -> Result<(), CdcError> {
         let (cursor, Some(folding)) = (&mut self.cursor, &mut self.folding) else { return Ok(()) };
         let Some(mut rows) = cursor.old_rows.take() else { return Ok(()) };
-        rows.settle(&cursor.decoder.catalog);
-        rows.make_room()?;
+        rows.renumber_if_stale(&cursor.decoder.catalog);
+        rows.shrink_if_spilled()?;
         rows.keeps_deletes = self.options.keeps_state;
         let overlay = Overlay::new(rows, std::mem::take(&mut folding.tables));
         cursor.decoder.prepare_snapshot();
@@ -85,11 +88,7 @@ impl ChangeStream {
             let (mut unchosen, goal) = (self.history.clone(), folding.goal);
             unchosen.options.tables = None;
             self.snapshot_goal = goal;
-            return self.start_over(super::start::plan_snapshot(
-                &unchosen,
-                goal,
-                Start::LatestSnapshot,
-            )?);
+            return self.start_over(plan_snapshot(&unchosen, goal, Start::LatestSnapshot)?);
         }
         let Some(Folding { mut snapshot, .. }) = self.folding.take() else { return Ok(()) };
         (snapshot.overlay, cursor.is_folding) = (Some(overlay), false);
@@ -99,7 +98,7 @@ impl ChangeStream {
             hiding.give_notices(&mut cursor.decoder.catalog.notices);
         }
         self.snapshot = Some(snapshot);
-        self.tell([]);
+        self.tell_pending();
         self.give(Queued::Snapshot);
         Ok(())
     }

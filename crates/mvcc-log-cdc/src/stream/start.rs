@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use mvcc_log_history::archive::CommitTimes;
-use mvcc_log_history::{self as history, Generation, History, Past, Plan};
+use mvcc_log_history::{self as history, History, Past, Plan};
 
 use super::present::Folding;
 use super::{ChangeStream, Queued, State, announce_gap, recovers_by_snapshot};
@@ -100,7 +100,7 @@ impl ChangeStream {
 
     /// Queues what comes before the first frame of a new cursor. With `folds`, a snapshot waits for the log's frames.
     fn begin(&mut self, snapshot: Option<history::Snapshot>, folds: bool) -> Result<(), CdcError> {
-        // A fingerprint is owed only at an empty log, where the pages are the present.
+        // A snapshot whose digest comes late is at an empty log, so its pages are the present already.
         let folds = folds
             && !self.options.replays_log
             && snapshot.as_ref().is_some_and(|snapshot| snapshot.late.is_none());
@@ -125,7 +125,7 @@ impl ChangeStream {
             hiding.give_notices(&mut self.cursor.decoder.catalog.notices);
         }
         self.options.progress.restart(self.cursor.len);
-        self.tell([]);
+        self.tell_pending();
         let Some(stored) = snapshot else { return Ok(()) };
         let (header, progress) =
             (stored.image.header_bytes().to_vec(), self.options.progress.clone());
@@ -157,24 +157,21 @@ impl ChangeStream {
             Some(earlier) => earlier.hand_over(reached),
             None => (options.columns.memory(after), Default::default()),
         };
-        let mut plain = options.plainly(if source.archive().is_some() {
-            Start::After(start)
-        } else {
-            Start::Log
-        });
+        let same_start = if source.archive().is_some() { Start::After(start) } else { Start::Log };
+        let mut plain = options.plainly(same_start);
         (plain.filter, plain.progress) = Default::default();
         plain.only_logged_rows = true;
         // A comparison has to see a replica's columns as they were at its position.
         plain.until = options.until.filter(|_| memory.is_some());
         let ahead = || {
-            let opened =
-                (source.kind() != SourceKind::Pipe).then(|| Self::open(source, plain.clone()));
-            // A checkpoint may have come since this stream's start.
-            opened.filter(|opened| {
-                opened
-                    .as_ref()
-                    .map_or(true, |ahead| ahead.cursor.position.boundary() == start.boundary())
-            })
+            if source.kind() == SourceKind::Pipe {
+                return None;
+            }
+            match Self::open(source, plain.clone()) {
+                // A checkpoint has come since this stream's start.
+                Ok(ahead) if ahead.cursor.position.boundary() != start.boundary() => None,
+                opened => Some(opened),
+            }
         };
         let outset = Outset { decoder: &self.cursor.decoder, start, snapshot };
         self.cursor.hiding = Hiding::new((&self.history, options), (outset, memory), ahead, told)?;
@@ -186,26 +183,18 @@ impl ChangeStream {
         if self.cursor.hiding.is_some() && self.cursor.resume.is_some() {
             self.cursor
                 .advance(&StreamOptions { until: Some(position), ..self.options.clone() })?;
-            self.tell([]);
+            self.tell_pending();
         }
         Ok(())
     }
 
     /// Reads on in another generation.
-    fn switch(
-        &mut self,
-        mut generation: Generation,
-        resume: Option<Position>,
-    ) -> Result<(), CdcError> {
-        self.tell(std::mem::take(&mut generation.warnings).into_iter().map(Notice::Source));
-        self.has_caught_up = false;
-        self.cursor = Cursor::new(generation, resume, Some(&mut self.cursor), &self.options)?;
-        Ok(())
-    }
-
-    pub(super) fn start_over(&mut self, plan: Plan) -> Result<(), CdcError> {
+    pub(super) fn start_over(&mut self, mut plan: Plan) -> Result<(), CdcError> {
         let has_arrived = self.cursor.resume.is_none();
-        self.switch(plan.generation, plan.resume)?;
+        self.tell(std::mem::take(&mut plan.generation.warnings).into_iter().map(Notice::Source));
+        self.has_caught_up = false;
+        self.cursor =
+            Cursor::new(plan.generation, plan.resume, Some(&mut self.cursor), &self.options)?;
         if plan.past.is_some() && plan.snapshot.is_none() {
             self.cursor.old_rows =
                 Some(old_rows_up_to(&self.cursor, plan.past, &self.history, &self.options)?);
@@ -259,6 +248,6 @@ fn old_rows_up_to(
         reading = Cursor::new(next?, None, Some(&mut reading), &options)?;
     }
     let mut old_rows = reading.old_rows.expect("a cursor takes them over from the one before");
-    old_rows.leave_catalog();
+    old_rows.expect_new_ids();
     Ok(old_rows)
 }

@@ -2,11 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use mvcc_log_history::Direction;
-
 use super::UndoWarning;
 use super::net::{Net, row_index};
-use crate::old_rows::{RowIndex, no_room};
+use crate::old_rows::RowIndex;
 use crate::selected::decoding;
 use crate::state::digest;
 use crate::{
@@ -39,13 +37,10 @@ impl Later {
         let mut deleted_keys = row_index();
         for number in 0..net.tables.len() {
             net.for_each(number, |row, _| {
-                match key_digest(row).filter(|_| row.values().is_none()) {
-                    Some(key) => deleted_keys
-                        .replace((number as u64, key), row.rowid().0 as u64)
-                        .map(drop)
-                        .map_err(no_room),
-                    None => Ok(()),
+                if let Some(key) = key_digest(row).filter(|_| row.values().is_none()) {
+                    deleted_keys.replace((number as u64, key), row.rowid().0 as u64)?;
                 }
+                Ok::<_, CdcError>(())
             })?;
         }
         let (changed, objects, warnings) = (row_index(), objects.to_vec(), Vec::new());
@@ -58,27 +53,28 @@ impl Later {
             }
             Ok(())
         });
-        for (number, table) in (0..).zip(&net.tables) {
-            let (mut count, mut rowids, mut next) = (0, Vec::new(), Some(Rowid(i64::MIN)));
-            while let Some(from) = next
-                && let Some(((_, rowid), is_changed)) =
-                    later.changed.nearest((number, from.0), Direction::Up).map_err(no_room)?
-            {
-                count += is_changed;
-                rowids.extend((is_changed == 1 && rowids.len() < LISTED).then_some(Rowid(rowid)));
-                next = Direction::Up.step(Rowid(rowid));
-            }
-            let table = table.name().to_owned();
-            later.warnings.extend((count > 0).then_some(UndoWarning::RowsChanged {
-                table,
-                count,
-                rowids,
-            }));
+        later.warn_of_changed_rows(net)?;
+        if let Err(error) = read {
+            later.warnings.push(UndoWarning::LaterHistoryUnread { cause: error.problem() });
         }
-        let unread =
-            read.err().map(|error| UndoWarning::LaterHistoryUnread { cause: error.problem() });
-        later.warnings.extend(unread);
         Ok(later)
+    }
+
+    fn warn_of_changed_rows(&mut self, net: &Net) -> Result<(), CdcError> {
+        let mut by_table: BTreeMap<u64, (u64, Vec<Rowid>)> = BTreeMap::new();
+        self.changed.for_each(|(number, rowid), is_changed| {
+            if is_changed == 1 {
+                let (count, rowids) = by_table.entry(number).or_default();
+                *count += 1;
+                rowids.extend((rowids.len() < LISTED).then_some(Rowid(rowid)));
+            }
+            Ok(())
+        })?;
+        for (number, (count, rowids)) in by_table {
+            let table = net.tables[number as usize].name().to_owned();
+            self.warnings.push(UndoWarning::RowsChanged { table, count, rowids });
+        }
+        Ok(())
     }
 
     fn note(&mut self, net: &mut Net, transaction: &Transaction<'_>) -> Result<(), CdcError> {
@@ -102,21 +98,14 @@ impl Later {
         transaction.for_each_row_as_stored(|row| {
             let Some(&number) = self.numbers.get(row.table().name()) else { return Ok(()) };
             // A deleted row that has come back under another rowid has changed too.
-            let mut key = None;
-            decoding(|row| {
-                key = key_digest(row);
-                Ok::<_, CdcError>(())
-            })(row)?;
-            let deleted = key.map(|key| self.deleted_keys.get((number as u64, key)));
-            if let Some(rowid) = deleted.transpose().map_err(no_room)?.flatten() {
+            if let Some(key) = decoding(key_digest)(row)
+                && let Some(rowid) = self.deleted_keys.get((number as u64, key))?
+            {
                 let is_taken = row.values().is_some();
-                self.changed
-                    .replace((number as u64, rowid as i64), is_taken.into())
-                    .map_err(no_room)?;
+                self.changed.replace((number as u64, rowid as i64), is_taken.into())?;
             }
             if let Some(is_changed) = net.is_changed_by(number, row)? {
-                let key = (number as u64, row.rowid().0);
-                self.changed.replace(key, is_changed.into()).map_err(no_room)?;
+                self.changed.replace((number as u64, row.rowid().0), is_changed.into())?;
             }
             Ok(())
         })

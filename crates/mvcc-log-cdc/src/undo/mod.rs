@@ -9,12 +9,11 @@ mod sql;
 use self::later::{Later, changes_table};
 use self::net::Net;
 use self::script::Script;
-pub(crate) use self::sql::is_same;
 use crate::notice::listed;
-use crate::state::start_before;
+use crate::state::{interrupted, start_before};
 use crate::{
-    CdcError, ChangeStream, ErrorKind, Position, Remedy, Rowid, SchemaObject, Source, SourceKind,
-    Start, Step, StreamOptions, TableFilter,
+    CdcError, ChangeStream, Position, Remedy, Rowid, SchemaObject, Source, SourceKind, Start, Step,
+    StreamOptions, TableFilter,
 };
 
 /// Why running the statements of [`undo`] may do less than reverse the commits.
@@ -88,7 +87,7 @@ pub struct UndoOptions {
     pub filter: TableFilter,
     /// Change a row even if it is no longer as the commits left it.
     pub overwrite: bool,
-    /// Of these, the key, the limits and the stop flag count.
+    /// How to read the source. Only the key, the limits and the stop flag are used.
     pub reading: StreamOptions,
 }
 
@@ -116,19 +115,10 @@ pub fn undo<E: From<CdcError>>(
     let filter = options.filter.clone();
     let range = StreamOptions { start, until, filter, before_images: true, ..reading.clone() };
     let Undone { mut net, objects, end, mut warnings } = Undone::read(source, range)?;
-    let later = match end {
-        Some(end) => ChangeStream::open(source, reading.starting(Start::After(end))),
-        None => ChangeStream::open(source, reading.starting(Start::Now)),
-    };
+    let later = ChangeStream::open(source, reading.starting(end.map_or(Start::Now, Start::After)));
     let later = Later::read(&mut net, &objects, later)?;
     if options.reading.stopped() {
-        return Err(CdcError::new(
-            ErrorKind::Busy,
-            path,
-            "reading it was interrupted",
-            "try again",
-        )
-        .into());
+        return Err(interrupted(path).into());
     }
     let names = Vec::from_iter(objects.iter().chain(&later.objects).map(SchemaObject::name));
     let unmatched = options.filter.unmatched(&names).filter(|_| source.has_snapshot());
@@ -183,7 +173,7 @@ impl Undone {
             }
             net.add(&commit, path)?;
         }
-        let objects = stream.cursor.decoder.catalog.objects.iter().filter(|it| !it.is_reserved());
-        Ok(Self { net, objects: objects.cloned().collect(), end: stream.position(), warnings })
+        let objects = stream.cursor.decoder.catalog.user_objects().cloned().collect();
+        Ok(Self { net, objects, end: stream.position(), warnings })
     }
 }

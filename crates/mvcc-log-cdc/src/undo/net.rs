@@ -7,9 +7,8 @@ use std::sync::Arc;
 use mvcc_log_format::Record;
 use mvcc_log_history::Direction;
 
-use super::sql::is_same;
-use crate::old_rows::{RowIndex, Scratch, no_room};
-use crate::row::OldRow;
+use crate::old_rows::{RowIndex, Scratch};
+use crate::row::{OldRow, is_same};
 use crate::selected::{decoding, refuse_column};
 use crate::{CdcError, RowAction, RowChange, Rowid, Table, Transaction};
 
@@ -26,6 +25,7 @@ pub(super) fn row_index() -> RowIndex {
 pub(super) struct Net {
     pub(super) tables: Vec<Arc<Table>>,
     numbers: HashMap<String, usize>,
+    /// Where `records` has each row as the commits found it, and as they left it.
     found: RowIndex,
     left: RowIndex,
     /// As the files hold them.
@@ -42,22 +42,20 @@ impl Net {
     pub(super) fn add(&mut self, commit: &Transaction<'_>, path: &Path) -> Result<(), CdcError> {
         commit.for_each_row_as_stored(|row| {
             let table = row.table();
-            let number = match self.numbers.get(table.name()) {
-                Some(&number) => number,
-                None => {
-                    self.tables.push(table.clone());
-                    *self.numbers.entry(table.name().to_owned()).or_insert(self.tables.len() - 1)
-                }
-            };
+            let number = self.numbers.get(table.name()).copied().unwrap_or_else(|| {
+                self.numbers.insert(table.name().to_owned(), self.tables.len());
+                self.tables.push(table.clone());
+                self.tables.len() - 1
+            });
             let mut keep = |record: Option<Record<'_>>| {
                 let Some(record) = record else { return Ok(ABSENT) };
                 let mut lacking = table.known_columns().iter().skip(record.len());
                 lacking.try_for_each(|column| refuse_column(path, table, column, false))?;
-                self.records.push(record.as_bytes()).map_err(no_room)
+                self.records.push(record.as_bytes())
             };
             let key = (number as u64, row.rowid().0);
-            if self.left.replace(key, keep(row.record)?).map_err(no_room)?.is_none() {
-                self.found.replace(key, keep(row.old.map(|old| old.record))?).map_err(no_room)?;
+            if self.left.replace(key, keep(row.record)?)?.is_none() {
+                self.found.replace(key, keep(row.old.map(|old| old.record))?)?;
             }
             Ok(())
         })
@@ -67,7 +65,7 @@ impl Net {
         if at == ABSENT {
             return Ok(None);
         }
-        self.records.get(at, out).map_err(no_room)?;
+        self.records.get(at, out)?;
         Ok(Record::parse_again(out).ok())
     }
 
@@ -82,9 +80,9 @@ impl Net {
         let mut next = Some(Rowid(i64::MIN));
         while let Some(from) = next
             && let Some((key, found)) =
-                self.found.nearest((number as u64, from.0), Direction::Up).map_err(no_room)?
+                self.found.nearest((number as u64, from.0), Direction::Up)?
         {
-            let (rowid, left) = (Rowid(key.1), self.left.get(key).map_err(no_room)?);
+            let (rowid, left) = (Rowid(key.1), self.left.get(key)?);
             next = Direction::Up.step(rowid);
             let old = self.read(found, &mut old)?.map(|record| OldRow { table, record });
             let record = self.read(left.unwrap_or(ABSENT), &mut new)?;
@@ -108,7 +106,7 @@ impl Net {
         later: &RowChange<'_>,
     ) -> Result<Option<bool>, CdcError> {
         let key = (number as u64, later.rowid().0);
-        let Some(left) = self.left.get(key).map_err(no_room)? else { return Ok(None) };
+        let Some(left) = self.left.get(key)? else { return Ok(None) };
         let (mut bytes, table) = (Vec::new(), self.tables[number].clone());
         let record = self.read(left, &mut bytes)?;
         let left =

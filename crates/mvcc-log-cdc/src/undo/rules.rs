@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use mvcc_log_format::ObjectKind;
 use turso_parser::ast::{ColumnConstraint, RefAct, RefArg, Stmt, TriggerCmd, TriggerEvent};
 
-use super::sql::{Spelling, is_same};
+use super::sql::Spelling;
+use crate::row::is_same;
 use crate::schema::{TableDefinition, listed_name, lower_case, names_in};
 use crate::state::digest;
 use crate::{CustomType, RowChange, SchemaObject, Table, parse_statement};
@@ -19,7 +20,7 @@ pub(super) struct Unique {
 }
 
 impl Unique {
-    /// Digests of an update's old and new key, unless that is the same. Keys that any collation calls equal have one digest.
+    /// The digests of an update's old and new key; `None` if the key has not changed. A key with a NULL has no digest.
     pub(super) fn moves(&self, row: &RowChange<'_>) -> Option<[Option<i64>; 2]> {
         let [old, new] = [row.old_values()?, row.values()?].map(|values| {
             Vec::from_iter(self.slots.iter().filter_map(|&slot| values.clone().nth(slot)))
@@ -65,24 +66,20 @@ impl TableRules {
                     && name.as_str().eq_ignore_ascii_case(column)
             })
         };
-        let slot =
-            |name: &str| stored.iter().position(|column| column.name().eq_ignore_ascii_case(name));
         // `listed` is `None` for an expression, or for an index with a condition.
         let unique = |listed: Option<Vec<String>>, text: &str| {
             let slots: Option<Vec<_>> =
-                listed.and_then(|names| names.iter().map(|name| slot(name)).collect());
+                listed.and_then(|names| names.iter().map(|name| table.slot_of(name)).collect());
             // A custom type may call values equal that are spelled otherwise.
             let is_built_in = |&slot: &usize| stored[slot].custom_type().is_none();
-            match slots.filter(|slots| slots.iter().all(is_built_in)) {
-                Some(slots) => Unique { slots, is_plain: true },
-                None if names_in(text).any(|name| is_generated(&name)) => {
-                    Unique { slots: (0..stored.len()).collect(), is_plain: false }
-                }
-                None => Unique {
-                    slots: names_in(text).filter_map(|name| slot(&name)).collect(),
-                    is_plain: false,
-                },
+            if let Some(slots) = slots.filter(|slots| slots.iter().all(is_built_in)) {
+                return Unique { slots, is_plain: true };
             }
+            let slots = match names_in(text).any(|name| is_generated(&name)) {
+                true => (0..stored.len()).collect(),
+                false => names_in(text).filter_map(|name| table.slot_of(&name)).collect(),
+            };
+            Unique { slots, is_plain: false }
         };
         let mut uniques = Vec::from_iter(
             definition.unique_sets().map(|set| unique(set.columns, &set.sql.to_string())),
@@ -91,14 +88,12 @@ impl TableRules {
             if let Stmt::CreateIndex { unique: true, columns, where_clause, .. } = &statement {
                 let listed: Option<_> =
                     columns.iter().map(|column| listed_name(&column.expr)).collect();
-                uniques.push(unique(
-                    listed.filter(|_| where_clause.is_none()),
-                    &statement.to_string(),
-                ));
+                let listed = listed.filter(|_| where_clause.is_none());
+                uniques.push(unique(listed, &statement.to_string()));
             }
         }
         let words = Vec::from_iter(statements.flat_map(names_in));
-        let spelling = Spelling::new(table, (&names, &words), is_generated, overwrite)
+        let spelling = Spelling::new(table, &names, &words, is_generated, overwrite)
             .ok_or_else(|| format!("the columns of table {name:?} have every name of its rowid"))?;
         Ok(Self { spelling, uniques })
     }
@@ -146,13 +141,12 @@ pub(super) fn references(objects: &[SchemaObject]) -> Vec<Reference> {
 pub(super) fn depths(tables: &[String], references: &[Reference]) -> HashMap<String, usize> {
     let mut depths: HashMap<_, _> = tables.iter().map(|table| (table.clone(), 0)).collect();
     for _ in 1..tables.len() {
-        for Reference { child, parent, .. } in
-            references.iter().filter(|reference| reference.child != reference.parent)
+        for Reference { child, parent, .. } in references.iter().filter(|it| it.child != it.parent)
         {
-            if let (Some(below), Some(depth)) =
-                (depths.get(parent).map(|above| above + 1), depths.get_mut(child))
+            if let Some(&above) = depths.get(parent)
+                && let Some(depth) = depths.get_mut(child)
             {
-                *depth = below.clamp(*depth, tables.len().max(*depth));
+                *depth = (above + 1).min(tables.len()).max(*depth);
             }
         }
     }

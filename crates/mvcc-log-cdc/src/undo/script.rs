@@ -8,7 +8,7 @@ use super::UndoWarning;
 use super::net::{Net, row_index};
 use super::rules::{self, Reference, TableRules, Verb};
 use super::sql::{is_unprintable, on_one_line};
-use crate::old_rows::{RowIndex, no_room};
+use crate::old_rows::RowIndex;
 use crate::{CdcError, Remedy, RowAction, RowChange, SchemaObject, Source, quoted};
 
 /// Stands for the rowid where several rows have a key's digest.
@@ -49,7 +49,7 @@ impl Touched {
         let is_other = |holder| holder == SEVERAL || holder != row.rowid().0 as u64;
         for (number, unique) in (self.first_unique..).zip(&self.rules.uniques) {
             if let Some([Some(old), _]) = unique.moves(row)
-                && taken.get((number, old)).map_err(no_room)?.is_some_and(is_other)
+                && taken.get((number, old))?.is_some_and(is_other)
             {
                 return Ok(&[Verb::Delete, Verb::Insert]);
             }
@@ -85,12 +85,8 @@ impl<'a> Script<'a> {
                 for (number, unique) in (first_unique..).zip(&rules.uniques) {
                     let Some([_, Some(new)]) = unique.moves(row) else { continue };
                     loses_keys = true;
-                    if taken
-                        .replace((number, new), row.rowid().0 as u64)
-                        .map_err(no_room)?
-                        .is_some()
-                    {
-                        taken.replace((number, new), SEVERAL).map_err(no_room)?;
+                    if taken.replace((number, new), row.rowid().0 as u64)?.is_some() {
+                        taken.replace((number, new), SEVERAL)?;
                     }
                 }
                 Ok::<_, CdcError>(())
@@ -114,8 +110,8 @@ impl<'a> Script<'a> {
         self.tables.iter().find(|touched| touched.name.eq_ignore_ascii_case(name))
     }
 
-    /// Whether the statements on its parent would change a child, or be refused whatever their order.
-    fn trips(&self, reference: &Reference) -> bool {
+    /// Whether foreign keys must be off, since statements on the parent would change a child, or be refused in any order.
+    fn needs_keys_off(&self, reference: &Reference) -> bool {
         self.table(&reference.parent).is_some_and(|parent| {
             let acts = |verb: &Verb| parent.verbs.contains(verb) && parent.loses_keys;
             let is_own_parent = reference.child == reference.parent && !parent.verbs.is_empty();
@@ -149,12 +145,12 @@ impl<'a> Script<'a> {
             out(statement)
         };
         let references = Vec::from_iter(self.schemas.into_iter().flat_map(rules::references));
-        let tripped = Vec::from_iter(references.iter().filter(|reference| self.trips(reference)));
+        let keys_off = references.iter().any(|reference| self.needs_keys_off(reference));
         let present = self.triggers(self.schemas[1]);
         // A database that was restored to the end of the commits has the triggers of that time.
         let dropped = self.triggers(self.schemas[0]).into_iter().chain(present.iter().copied());
         let dropped = BTreeSet::from_iter(dropped.map(SchemaObject::name));
-        if !tripped.is_empty() {
+        if keys_off {
             emit("PRAGMA foreign_keys = OFF;")?;
         }
         emit("BEGIN;")?;
@@ -166,22 +162,22 @@ impl<'a> Script<'a> {
             emit(&on_one_line(sql))?;
         }
         emit("COMMIT;")?;
-        if !tripped.is_empty() {
+        if keys_off {
             emit("PRAGMA foreign_keys = ON;")?;
         }
-        let orphaned = references.iter().filter(|reference| {
-            !tripped.is_empty() && self.table(&reference.parent).is_some_and(|it| it.loses_keys)
-        });
-        let orphaned =
-            BTreeSet::from_iter(orphaned.map(|it| (it.child.clone(), it.parent.clone())));
-        let orphans =
-            orphaned.into_iter().map(|(child, parent)| UndoWarning::Orphans { child, parent });
+        let may_orphan =
+            |it: &&Reference| keys_off && self.table(&it.parent).is_some_and(|it| it.loses_keys);
+        let orphaned = BTreeSet::from_iter(
+            references.iter().filter(may_orphan).map(|it| (&it.child, &it.parent)),
+        );
+        let mut warnings = Vec::new();
+        for (child, parent) in orphaned {
+            warnings.push(UndoWarning::Orphans { child: child.clone(), parent: parent.clone() });
+        }
+        warnings.extend(spans_lines.then_some(UndoWarning::SpansLines));
         let is_idle = self.tables.iter().all(|table| table.verbs.is_empty());
-        let others =
-            [(spans_lines, UndoWarning::SpansLines), (is_idle, UndoWarning::NothingToUndo)];
-        Ok(orphans
-            .chain(others.into_iter().filter_map(|(holds, it)| holds.then_some(it)))
-            .collect())
+        warnings.extend(is_idle.then_some(UndoWarning::NothingToUndo));
+        Ok(warnings)
     }
 
     /// Children are deleted first, and parents inserted first.

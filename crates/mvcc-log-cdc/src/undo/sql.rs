@@ -1,10 +1,11 @@
-//! Quotes names and values for SQL, and writes the statements that reverse one row's change.
+//! Writes the statements that reverse one row's change.
 
 use std::fmt::Write;
 
 use mvcc_log_format::{Record, Value};
 use turso_parser::token::TokenType;
 
+use crate::row::is_same;
 use crate::{RowChange, Table, quoted, sql_tokens};
 
 const ROWID_NAMES: [&str; 3] = ["rowid", "_rowid_", "oid"];
@@ -50,14 +51,6 @@ fn literal(value: Value<'_>, out: &mut String) {
     };
 }
 
-/// Whether two values are equal and have the same storage class.
-pub(crate) fn is_same(first: Value<'_>, second: Value<'_>) -> bool {
-    match (first, second) {
-        (Value::Real(first), Value::Real(second)) => first.to_bits() == second.to_bits(),
-        _ => first == second,
-    }
-}
-
 /// How statements on one table are spelled.
 pub(super) struct Spelling {
     table: String,
@@ -74,10 +67,12 @@ pub(super) struct Spelling {
 }
 
 impl Spelling {
-    /// `None` if its columns have taken every name of the rowid. `words` are those of its SQL, in lower case.
+    /// `None` if its columns have taken every name of the rowid. `all_names` includes virtual columns, and `words` are
+    /// those of its SQL. Both are in lower case.
     pub(super) fn new(
         table: &Table,
-        (all_names, words): (&[String], &[String]),
+        all_names: &[String],
+        words: &[String],
         is_generated: impl Fn(&str) -> bool,
         overwrite: bool,
     ) -> Option<Self> {
@@ -136,6 +131,7 @@ impl Spelling {
         format!("DELETE FROM {} WHERE {};", self.table, self.guard(row, stored))
     }
 
+    /// The condition that no row has its rowid.
     fn is_absent(&self, row: &RowChange<'_>) -> String {
         format!("NOT EXISTS (SELECT 1 FROM {} WHERE {} = {})", self.table, self.rowid, row.rowid())
     }
@@ -183,9 +179,7 @@ impl Spelling {
     /// What sets an update's columns back; empty if it changed none.
     pub(super) fn settings(&self, row: &RowChange<'_>) -> String {
         let mut settings = String::new();
-        let values =
-            row.old_values().zip(row.values()).into_iter().flat_map(|(old, new)| old.zip(new));
-        for (name, (old, new)) in self.columns.iter().zip(values) {
+        for (name, (old, new)) in self.columns.iter().zip(row.value_pairs()) {
             if let Some(name) = name.as_ref().filter(|_| !is_same(old, new)) {
                 settings.extend([if settings.is_empty() { "" } else { ", " }, name, " = "]);
                 literal(old, &mut settings);
