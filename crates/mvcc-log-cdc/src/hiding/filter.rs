@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use globset::GlobMatcher;
 use hmac::{Hmac, KeyInit, Mac};
 use mvcc_log_format::Value;
 use serde::{Deserialize, Serialize};
@@ -12,7 +11,7 @@ use zeroize::Zeroizing;
 
 use super::imprint::Imprint;
 use super::memory::{Memory, TaggedPosition};
-use crate::filter::{compile_glob, is_match};
+use crate::filter::NamePattern;
 use crate::{PatternError, Position, TableFilter};
 
 /// No text starts with this byte, so no other value hashes as a text does.
@@ -104,8 +103,8 @@ pub(super) enum Effect {
 pub(super) struct Pattern {
     pub(super) text: String,
     pub(super) effect: Effect,
-    table: GlobMatcher,
-    column: GlobMatcher,
+    table: NamePattern,
+    column: NamePattern,
 }
 
 impl Pattern {
@@ -120,25 +119,25 @@ impl Pattern {
         Ok(Self {
             text: text.to_owned(),
             effect,
-            table: compile_glob(table)?,
-            column: compile_glob(column)?,
+            table: NamePattern::new(table)?,
+            column: NamePattern::new(column)?,
         })
     }
 
     pub(super) fn has_table(&self, table: &str) -> bool {
-        is_match(&self.table, table)
+        self.table.matches(table)
     }
 
     pub(super) fn has_column(&self, column: &str) -> bool {
-        is_match(&self.column, column)
+        self.column.matches(column)
     }
 
     pub(super) fn is_for_any_table(&self) -> bool {
-        self.table.glob().glob() == "*"
+        self.table.text() == "*"
     }
 
     pub(super) fn is_for_any_column(&self) -> bool {
-        self.column.glob().glob() == "*"
+        self.column.text() == "*"
     }
 }
 

@@ -88,12 +88,8 @@ impl Foresight {
                 found.entry(link.old.version.clone()).or_insert_with(|| entry(&link.old).1);
             if link.is_alter {
                 // A table that is renamed to match a wildcard exclusion stays visible up to that rename.
-                marks.table.extend(
-                    later
-                        .table
-                        .iter()
-                        .filter(|&&rule| rules.is_list(rule) || rules.is_literal(rule)),
-                );
+                let reaches_back = |&&rule: &&usize| rules.is_list(rule) || rules.is_literal(rule);
+                marks.table.extend(later.table.iter().filter(reaches_back));
                 cleared.table |= later_cleared.table;
             }
             for &(slot, place) in &link.pairs {
@@ -124,21 +120,24 @@ impl Foresight {
         let has_more =
             self.versions.iter().any(|tracked| found[&tracked.version].0 != tracked.marks);
         let renamed = (self.links.iter())
-            .filter(|link| link.is_alter && link.old.version.0 != link.new.0)
+            .filter(|link| link.is_alter && link.old.version.name != link.new.name)
             .map(|link| (link.old.version.clone(), self.lineage.first_imprint(&link.old)));
         (Foreseen { marks: found, first_imprints: renamed.collect() }, has_more)
     }
 
     pub(super) fn has_rows(&self, tracked: &Tracked) -> bool {
-        self.filled.contains(&tracked.version.0)
+        self.filled.contains(&tracked.version.name)
     }
 }
 
-/// The patterns that match a column of this table.
-pub(super) fn matching(tracked: &Tracked, rules: &Rules) -> RuleSet {
+/// The patterns that match a column of any of these tables.
+pub(super) fn matching<'t>(
+    tables: impl Iterator<Item = &'t Tracked> + Clone,
+    rules: &Rules,
+) -> RuleSet {
     let has_match = |pattern: &Pattern| {
-        pattern.has_table(&tracked.version.0)
-            && columns_of(&tracked.table).iter().any(|column| pattern.has_column(column))
+        let mut named = tables.clone().filter(|it| pattern.has_table(&it.version.name));
+        named.any(|it| columns_of(&it.table).iter().any(|column| pattern.has_column(column)))
     };
     rules.patterns().filter(|(_, pattern)| has_match(pattern)).map(|(number, _)| number).collect()
 }

@@ -15,14 +15,15 @@ pub(super) fn name_digest(table: &str, column: &str) -> u32 {
 pub(super) struct Imprint<R: Ord = usize> {
     pub(super) table: u32,
     /// The rules that list the table's allowed columns, or that leave its successor out.
-    pub(super) lists: BTreeSet<R>,
+    #[serde(rename = "lists")]
+    pub(super) table_rules: BTreeSet<R>,
     /// Each digest is of the column's name alone, so that it can be found in another table.
     pub(super) columns: Vec<(u32, BTreeSet<R>)>,
 }
 
 impl<R: Ord + Copy> Imprint<R> {
     pub(super) fn hides_anything(&self) -> bool {
-        !self.lists.is_empty() || self.columns.iter().any(|(_, rules)| !rules.is_empty())
+        !self.table_rules.is_empty() || self.columns.iter().any(|(_, rules)| !rules.is_empty())
     }
 
     /// The same imprint, with each rule named in another way.
@@ -32,6 +33,6 @@ impl<R: Ord + Copy> Imprint<R> {
     ) -> Imprint<S> {
         let renamed = |rules: &BTreeSet<R>| rules.iter().copied().flat_map(&rename).collect();
         let columns = self.columns.iter().map(|(name, rules)| (*name, renamed(rules))).collect();
-        Imprint { table: self.table, lists: renamed(&self.lists), columns }
+        Imprint { table: self.table, table_rules: renamed(&self.table_rules), columns }
     }
 }

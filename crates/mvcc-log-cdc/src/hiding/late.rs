@@ -20,7 +20,7 @@ impl Hiding {
     ) -> Result<(), CdcError> {
         let old_of = |link: &Link| {
             decoder.schema_changes.iter().filter_map(SchemaChange::before).find(|old| {
-                old.table().is_some() && old.name().eq_ignore_ascii_case(&link.old.version.0)
+                old.table().is_some() && old.name().eq_ignore_ascii_case(&link.old.version.name)
             })
         };
         let announced: HashMap<_, _> = (self.changes.iter())
@@ -35,7 +35,7 @@ impl Hiding {
             if !was_there.unwrap_or_else(|| !news.met.contains(&name)) {
                 continue;
             }
-            let link = news.links.iter().find(|link| link.is_alter && link.new.0 == name);
+            let link = news.links.iter().find(|link| link.is_alter && link.new.name == name);
             let old = link
                 .and_then(old_of)
                 .filter(|old| decoder.keeps(old))

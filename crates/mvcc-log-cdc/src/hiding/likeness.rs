@@ -90,6 +90,10 @@ pub(super) fn row_of(table: &Table, rowid: Rowid, record: Record<'_>) -> Row {
     cells.collect()
 }
 
+fn total_weight(cells: BTreeSet<Cell>) -> u32 {
+    cells.into_iter().map(Cell::weight).sum()
+}
+
 fn cell(row: &Row, slot: usize) -> Cell {
     row.get(slot).copied().unwrap_or(Cell::BLANK)
 }
@@ -171,8 +175,7 @@ impl<'a> Likeness<'a> {
         let has_support = is_same_table
             || name(self.suspect, place).eq_ignore_ascii_case(name(self.original, slot));
         let tells = |cells: BTreeSet<Cell>, needed| {
-            cells.into_iter().map(Cell::weight).sum::<u32>()
-                >= if has_support { TELLING_WITH_SUPPORT } else { needed }
+            total_weight(cells) >= if has_support { TELLING_WITH_SUPPORT } else { needed }
         };
         // Unrelated tables have equal rowids, so those prove nothing.
         let is_rowid = self.suspect.rowid_alias() == Some(place);
@@ -185,19 +188,14 @@ impl<'a> Likeness<'a> {
     /// more than half of that row's values, or no others, or its rowid and as many values.
     pub(super) fn copied_rows(&self, is_strict: bool) -> Option<Vec<(&'a Row, &'a Row)>> {
         let (slots, places) = (telling_slots(self.original), telling_slots(self.suspect));
-        let values = |row: &Row, slots: &[usize]| -> BTreeSet<Cell> {
-            slots
-                .iter()
-                .map(|&slot| cell(row, slot))
-                .filter(|&value| value != Cell::BLANK)
-                .collect()
-        };
         let (mut pairs, mut valued) = (Vec::new(), 0);
         let (mut in_place, mut anywhere) = (BTreeSet::new(), BTreeSet::new());
         for ((rowid, row), versions) in self.rows.iter().zip(&self.in_place) {
             // `CREATE TABLE … AS SELECT` makes an ordinary column of the key.
-            let values = |row, slots| {
-                &values(row, slots) - &BTreeSet::from([Cell::of(Value::Integer(rowid.0))])
+            let key = Cell::of(Value::Integer(rowid.0));
+            let values = |row: &Row, slots: &[usize]| -> BTreeSet<Cell> {
+                let cells = slots.iter().map(|&slot| cell(row, slot));
+                cells.filter(|&value| value != Cell::BLANK && value != key).collect()
             };
             let own = values(row, &places);
             valued += usize::from(!own.is_empty());
@@ -222,9 +220,8 @@ impl<'a> Likeness<'a> {
                 if is_in_place { &mut in_place } else { &mut anywhere }.extend(shared);
             }
         }
-        let weight = |cells: BTreeSet<Cell>| cells.into_iter().map(Cell::weight).sum::<u32>();
-        let is_telling =
-            weight(in_place) >= TELLING_WITH_SUPPORT || weight(anywhere) >= TELLING_ANYWHERE;
+        let is_telling = total_weight(in_place) >= TELLING_WITH_SUPPORT
+            || total_weight(anywhere) >= TELLING_ANYWHERE;
         (is_telling && 2 * pairs.len() >= valued).then_some(pairs)
     }
 }

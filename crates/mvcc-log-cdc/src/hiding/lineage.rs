@@ -72,7 +72,7 @@ pub(super) struct Lineage {
     pub(super) tables: BTreeMap<String, Tracked>,
     /// The table that last had each name, for the table that takes it next.
     former: HashMap<String, Tracked>,
-    /// What those hid, the oldest first. Unlike `former`, this outlasts a restart.
+    /// What the tables that gave up their names hid, the oldest first. Unlike `former`, this outlasts a restart.
     pub(super) departed: Vec<Imprint>,
     foreseen: Foreseen,
     /// Whether the schema is known whole, which it is not for a log by itself.
@@ -96,7 +96,7 @@ impl Lineage {
 
     /// A lineage with the same rules that has just these tables.
     pub(super) fn with_only(&self, tables: impl Iterator<Item = Tracked>) -> Self {
-        let tables = tables.map(|tracked| (tracked.version.0.clone(), tracked)).collect();
+        let tables = tables.map(|tracked| (tracked.version.name.clone(), tracked)).collect();
         Self { tables, ..Self::new(self.rules.clone(), std::iter::empty(), true) }
     }
 
@@ -120,19 +120,18 @@ impl Lineage {
             table: rules.shows(&name, ""),
             columns: columns.iter().map(|column| rules.shows(&name, column)).collect(),
         };
-        let has_column_rules = rules.patterns().next().is_some();
+        let version = Version { name: name.clone(), since };
+        // Foreign keys matter only to patterns for columns.
+        let sql = object.sql().filter(|_| rules.patterns().next().is_some());
         let mut tracked = Tracked {
             table: table.clone(),
-            version: (name.clone(), since),
-            birth: (name.clone(), since),
+            version: version.clone(),
+            birth: version,
             rowid: object.rowid(),
             marks: spelled.clone(),
             spelled,
             cleared,
-            references: references_in(
-                object.sql().filter(|_| has_column_rules).unwrap_or_default(),
-            )
-            .into(),
+            references: references_in(sql.unwrap_or_default()).into(),
         };
         self.apply_foresight(&mut tracked);
         // A log by itself may never show the table that this one is named after.
@@ -176,10 +175,11 @@ impl Lineage {
         let mut dropped = Vec::new();
         for (change, old) in changes.iter().zip(&olds) {
             let Some(old) = old else { continue };
-            if change.after().is_none_or(|new| !new.name().eq_ignore_ascii_case(&old.version.0)) {
+            if change.after().is_none_or(|new| !new.name().eq_ignore_ascii_case(&old.version.name))
+            {
                 // One scratch name serves the rebuilds of many tables.
-                if !kinship::is_all_scratch(&old.version.0) {
-                    self.former.insert(old.version.0.clone(), old.clone());
+                if !kinship::is_all_scratch(&old.version.name) {
+                    self.former.insert(old.version.name.clone(), old.clone());
                 }
                 dropped.extend(change.after().is_none().then_some(old));
             }
@@ -189,7 +189,7 @@ impl Lineage {
             let Some(mut new) = change.after().and_then(|new| self.track(new, at)) else {
                 continue;
             };
-            let predecessor = self.former.remove(&new.version.0);
+            let predecessor = self.former.remove(&new.version.name);
             let mut link = |old: &Tracked, new: &Tracked, pairs, is_alter| {
                 let renamed = match is_alter {
                     true => kinship::renamed_in_place(&old.table, &new.table),
@@ -198,7 +198,7 @@ impl Lineage {
                 links.push(Link {
                     old: old.clone(),
                     new: new.version.clone(),
-                    born: new.birth.1,
+                    born: new.birth.since,
                     pairs,
                     renamed,
                     is_alter,
@@ -212,45 +212,41 @@ impl Lineage {
                 inherit(old, &mut new, &pairs, predecessor.as_ref(), &rules);
                 link(old, &new, pairs, true);
             }
-            let is_alike = |gone: &&&Tracked| kinship::resembles(&new.table, &gone.table);
-            let unrelated = Vec::from_iter(
-                dropped.iter().filter(|_| old.is_none() && predecessor.is_none()).filter(is_alike),
-            );
-            let is_named_after =
-                |gone: &&&Tracked| kinship::is_named_after(&new.version.0, &gone.version.0);
-            for original in Vec::from_iter(dropped.iter().filter(is_named_after)) {
-                if !self.is_settled && kinship::could_be_copy(&new.table, &original.table) {
+            for &original in &dropped {
+                if !self.is_settled && new.is_named_as_copy_of(original) {
                     new.suspect_copy_of(original, true, &rules);
                     if self.guards_its_rows(original) {
                         new.suspect_table(&original.excluding_rules(&rules), &rules);
                     }
                 }
             }
-            for (original, may_rename) in predecessor
-                .iter()
-                .map(|old| (old, true))
-                .chain(unrelated.into_iter().map(|old| (*old, false)))
-            {
+            // A table may be a copy of the one whose name it takes. If there is none, a new table may be a copy of one
+            // with like columns that this commit drops.
+            let may_rename = predecessor.is_some();
+            let mut originals = Vec::from_iter(&predecessor);
+            if old.is_none() && predecessor.is_none() {
+                originals = dropped.clone();
+                originals.retain(|gone| kinship::resembles(&new.table, &gone.table));
+            }
+            for original in originals {
                 if !self.is_settled {
                     new.suspect_copy_of(original, may_rename, &rules);
                 }
                 let mut pairs = kinship::same_names(&original.table, &new.table);
-                pairs.extend(
-                    kinship::renamed_in_copy(&original.table, &new.table)
-                        .into_iter()
-                        .filter(|_| may_rename),
-                );
+                if may_rename {
+                    pairs.extend(kinship::renamed_in_copy(&original.table, &new.table));
+                }
                 link(original, &new, pairs, false);
             }
-            if let Some(imprint) = self.take_departed(name_digest(&new.version.0, ""))
+            if let Some(imprint) = self.take_departed(name_digest(&new.version.name, ""))
                 && !self.is_settled
             {
                 new.suspect_imprint(&imprint, true, &rules);
             }
-            self.tables.insert(new.version.0.clone(), new);
+            self.tables.insert(new.version.name.clone(), new);
         }
         for old in olds.iter().flatten().filter(|old| old.has_marks()) {
-            let name = &old.version.0;
+            let name = &old.version.name;
             // The next table of a name like `users_new` is suspected by that alone.
             let is_copy_of = |(other, tracked): (&String, &Tracked)| {
                 kinship::is_named_after(name, other) && tracked.has_marks()
@@ -268,6 +264,7 @@ impl Lineage {
         (olds.into_iter().flatten().collect(), links)
     }
 
+    /// What a version hid before marks were traced back to it from its later names.
     pub(super) fn first_imprint(&self, ended: &Tracked) -> Imprint {
         let foreseen = self.foreseen.first_imprints.get(&ended.version).cloned();
         foreseen.unwrap_or_else(|| ended.parting_imprint(&self.rules))
@@ -303,19 +300,19 @@ impl Lineage {
         let unmet =
             objects.filter(|object| object.table().is_some_and(|table| self.of(table).is_none()));
         let met = Vec::from_iter(unmet.filter_map(|object| self.track(object, CommitTs(0))));
-        let names = met.iter().map(|tracked| tracked.version.0.clone()).collect();
-        self.tables.extend(met.into_iter().map(|tracked| (tracked.version.0.clone(), tracked)));
+        let names = met.iter().map(|tracked| tracked.version.name.clone()).collect();
+        self.tables.extend(met.into_iter().map(|tracked| (tracked.version.name.clone(), tracked)));
         names
     }
 
     /// Whether rows that are like this table's are to be left out. A scratch copy of a table in sight hides nothing.
     pub(super) fn guards_its_rows(&self, tracked: &Tracked) -> bool {
-        let name = &tracked.version.0;
+        let name = &tracked.version.name;
         let is_copy_of = |(original, other): (&String, &Tracked)| {
-            kinship::is_named_after(name, original) && other.excluding_rules(&self.rules).is_empty()
+            kinship::is_named_after(name, original) && !other.is_excluded(&self.rules)
         };
         let is_spelled = tracked.spelled.table.iter().any(|&rule| self.rules.excludes_tables(rule));
-        !tracked.excluding_rules(&self.rules).is_empty()
+        tracked.is_excluded(&self.rules)
             && !(is_spelled
                 && (kinship::is_all_scratch(name) || self.tables.iter().any(is_copy_of)))
     }
@@ -327,11 +324,9 @@ impl Lineage {
             let marked: Vec<_> =
                 self.tables.values().filter(|tracked| tracked.has_marks()).cloned().collect();
             for original in &marked {
-                let (name, guards_rows) = (&original.version.0, self.guards_its_rows(original));
+                let (name, guards_rows) = (&original.version.name, self.guards_its_rows(original));
                 for (other, tracked) in &mut self.tables {
-                    if kinship::is_named_after(other, name)
-                        && kinship::could_be_copy(&tracked.table, &original.table)
-                    {
+                    if tracked.is_named_as_copy_of(original) {
                         tracked.suspect_copy_of(original, true, &rules);
                         if guards_rows {
                             tracked.suspect_table(&original.excluding_rules(&rules), &rules);
@@ -346,21 +341,15 @@ impl Lineage {
                     if !tracked.has_marks() && rules.patterns().any(names_it) {
                         tracked.suspect_copy_of(original, false, &rules);
                     }
-                    for reference in tracked
-                        .references
-                        .clone()
-                        .iter()
-                        .filter(|reference| reference.parent == *name)
+                    for reference in
+                        tracked.references.clone().iter().filter(|it| it.parent == *name)
                     {
-                        let slot_of = |table: &Table, name| {
-                            columns_of(table).iter().position(|column| column == name)
-                        };
                         let parent = match &reference.parent_column {
-                            Some(column) => slot_of(&original.table, column),
+                            Some(column) => original.table.slot_of(column),
                             None => original.table.key().get(reference.place).copied(),
                         };
                         if let Some((parent, slot)) =
-                            parent.zip(slot_of(&tracked.table, &reference.column))
+                            parent.zip(tracked.table.slot_of(&reference.column))
                         {
                             tracked.suspect_column(slot, &original.marks.columns[parent]);
                         }
@@ -384,11 +373,11 @@ fn inherit(
     rules: &Rules,
 ) {
     new.birth = old.birth.clone();
-    let (from, to) = (&old.version.0, &new.version.0);
+    let (from, to) = (&old.version.name, &new.version.name);
     // An excluded scratch table that replaces a table in sight is that table's rebuild.
     let is_rebuild = kinship::is_all_scratch(from)
         || kinship::is_named_after(from, to)
-        || predecessor.is_some_and(|replaced| replaced.excluding_rules(rules).is_empty());
+        || predecessor.is_some_and(|replaced| !replaced.is_excluded(rules));
     let is_released = |rule: &usize| {
         rules.excludes_tables(*rule)
             && old.spelled.table.contains(rule)

@@ -36,7 +36,7 @@ impl Mask {
         });
         let mut touched = hidden.collect();
         let hashed_default = |name: &str| {
-            let column = columns.iter().find(|column| column.name().eq_ignore_ascii_case(name))?;
+            let column = &columns[stored.slot_of(name)?];
             Some(String::from_utf8_lossy(&key?.hash(column.value_in_older_rows())?).into_owned())
         };
         let sql = sql::hide_in_table(sql, &mut touched, hashed_default)?;
@@ -75,12 +75,9 @@ impl Mask {
             });
         let shown: Vec<_> = shown.collect();
         out.clear();
-        Record::encode(
-            shown
-                .iter()
-                .map(|(value, hash)| hash.as_ref().map_or(*value, |hash| Value::Text(hash))),
-            out,
-        )
+        let values =
+            shown.iter().map(|(value, hash)| hash.as_ref().map_or(*value, |it| Value::Text(it)));
+        Record::encode(values, out)
     }
 }
 

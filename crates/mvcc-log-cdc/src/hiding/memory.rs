@@ -13,7 +13,7 @@ use super::kinship::{self, columns_of, name_of};
 use super::lineage::Lineage;
 use super::rules::{RuleSet, Rules};
 use super::samples::Contents;
-use super::tracked::Tracked;
+use super::tracked::{Marks, Tracked};
 use crate::{ParsePositionError, Position, Table};
 
 /// The most hidden names that a state lists. With more, a gap is crossed only if no new column is visible.
@@ -47,6 +47,12 @@ struct Entry {
     name: u32,
     /// The table and the column, which a tag does not have.
     words: Option<(String, String)>,
+}
+
+impl Entry {
+    fn rules(&self, lineage: &Lineage) -> RuleSet {
+        rules_with_digest(self.pattern, &lineage.rules)
+    }
 }
 
 /// What an earlier run had hidden at its position.
@@ -111,13 +117,9 @@ impl Memory {
         }
     }
 
-    fn rules_of(entry: &Entry, lineage: &Lineage) -> RuleSet {
-        rules_with_digest(entry.pattern, &lineage.rules)
-    }
-
     /// The rules that have matched a column at some time.
     pub(super) fn matched(&self, lineage: &Lineage) -> RuleSet {
-        self.entries.iter().flat_map(|entry| Self::rules_of(entry, lineage)).collect()
+        self.entries.iter().flat_map(|entry| entry.rules(lineage)).collect()
     }
 
     fn followed(&self) -> impl Iterator<Item = &Entry> {
@@ -127,21 +129,17 @@ impl Memory {
     /// Whether anything of this table was followed.
     pub(super) fn follows(&self, table: &Table) -> bool {
         let name = name_of(table);
-        let is_there = |entry: &Entry| {
-            columns_of(table)
-                .iter()
-                .map(String::as_str)
-                .chain([""])
-                .any(|column| name_digest(&name, column) == entry.name)
-        };
-        self.followed().any(is_there)
+        self.followed().any(|entry| {
+            let is_it = |column: &str| name_digest(&name, column) == entry.name;
+            is_it("") || columns_of(table).iter().any(|column| is_it(column))
+        })
     }
 
     /// Hides again what was followed.
     pub(super) fn mark(&self, lineage: &mut Lineage) {
         let (places, rules) = (places_in(lineage), lineage.rules.clone());
         for entry in self.followed() {
-            let added = Self::rules_of(entry, lineage);
+            let added = entry.rules(lineage);
             let Some((table, slot)) = places.get(&entry.name) else { continue };
             let Some(tracked) = lineage.tables.get_mut(table) else { continue };
             match (*slot, self.yields_to_shown) {
@@ -158,11 +156,11 @@ impl Memory {
 
     /// Refuses to show what a pattern had been followed to, only because that pattern is now worded otherwise.
     pub(super) fn check_patterns(&self, lineage: &Lineage) -> Result<(), String> {
+        if !self.has_compared() {
+            return Ok(());
+        }
         let places = places_in(lineage);
-        for entry in self
-            .followed()
-            .filter(|entry| self.has_compared() && Self::rules_of(entry, lineage).is_empty())
-        {
+        for entry in self.followed().filter(|entry| entry.rules(lineage).is_empty()) {
             let Some((name, slot)) = places.get(&entry.name) else { continue };
             let tracked = &lineage.tables[name];
             let is_settled = match *slot {
@@ -171,7 +169,7 @@ impl Memory {
                 }
                 None => tracked.cleared.table || !tracked.marks.table.is_empty(),
             };
-            if !is_settled && tracked.excluding_rules(&lineage.rules).is_empty() {
+            if !is_settled && !tracked.is_excluded(&lineage.rules) {
                 let column = slot
                     .map(|slot| columns_of(&tracked.table).swap_remove(slot))
                     .unwrap_or_default();
@@ -193,19 +191,15 @@ impl Memory {
         };
         let known = self.matched(lineage);
         let has_new_rule = |tracked: &Tracked| {
-            tracked
-                .spelled
-                .columns
-                .iter()
-                .chain([&tracked.spelled.table])
-                .any(|rules| !rules.is_subset(&known))
+            let Marks { table, columns } = &tracked.spelled;
+            columns.iter().chain([table]).any(|rules| !rules.is_subset(&known))
         };
         let gone = self
             .entries
             .iter()
             .filter(|entry| entry.standing != Standing::Spent && !places.contains_key(&entry.name));
         for entry in gone {
-            let Some(&rule) = Self::rules_of(entry, lineage).first() else { continue };
+            let Some(&rule) = entry.rules(lineage).first() else { continue };
             let is_explained = entry.words.as_ref().is_some_and(|(table, column)| {
                 let has_rejoined = |(name, other): (&String, &Tracked)| {
                     kinship::is_named_after(table, name)
@@ -261,23 +255,16 @@ fn places_in(lineage: &Lineage) -> HashMap<u32, (String, Option<usize>)> {
     places
 }
 
+/// The sums of the digests of the tables and of the columns that are not hidden.
 fn in_sight(lineage: &Lineage) -> [u32; 2] {
     let (mut tables, mut columns) = (0u32, 0u32);
-    for (name, tracked) in lineage
-        .tables
-        .iter()
-        .filter(|(_, tracked)| tracked.excluding_rules(&lineage.rules).is_empty())
-    {
+    for (name, tracked) in lineage.tables.iter().filter(|(_, it)| !it.is_excluded(&lineage.rules)) {
         tables = tables.wrapping_add(name_digest(name, ""));
-        let shown = tracked
-            .table
-            .known_columns()
-            .iter()
-            .zip(&tracked.marks.columns)
-            .filter(|(_, marks)| marks.is_empty());
-        columns = shown.fold(columns, |sum, (column, _)| {
-            sum.wrapping_add(name_digest(name, &column.name().to_ascii_lowercase()))
-        });
+        for (column, marks) in columns_of(&tracked.table).iter().zip(&tracked.marks.columns) {
+            if marks.is_empty() {
+                columns = columns.wrapping_add(name_digest(name, column));
+            }
+        }
     }
     [tables, columns]
 }
@@ -302,12 +289,10 @@ pub(super) fn remember(
                 spelled_count += usize::from(!is_followed);
                 spent.remove(rule);
                 if is_followed || spelled_count <= SPELLED_IN_STATE {
-                    let (pattern, table, column) =
-                        (lineage.rules.all[*rule].text().to_owned(), table.clone(), column.clone());
                     stored.names.push(HiddenColumn {
-                        pattern,
-                        table,
-                        column,
+                        pattern: lineage.rules.all[*rule].text().to_owned(),
+                        table: table.clone(),
+                        column: column.clone(),
                         is_present: true,
                         is_followed,
                     });
@@ -327,6 +312,7 @@ pub(super) fn remember(
     stored
 }
 
+/// The digests of the newest tables and columns that have had no value.
 fn unfilled(lineage: &Lineage, contents: &HashMap<String, Contents>) -> Vec<u32> {
     let mut found = Vec::new();
     for (name, tracked) in &lineage.tables {
@@ -337,7 +323,7 @@ fn unfilled(lineage: &Lineage, contents: &HashMap<String, Contents>) -> Vec<u32>
         let columns: Vec<_> =
             if contents.is_empty { vec![String::new()] } else { columns.collect() };
         found.extend(columns.iter().zip(0..).map(|(column, slot)| {
-            ((tracked.version.1, tracked.rowid, slot), name_digest(name, column))
+            ((tracked.version.since, tracked.rowid, slot), name_digest(name, column))
         }));
     }
     found.sort_unstable();
@@ -365,15 +351,13 @@ pub(super) fn tag(stored: &HiddenColumns) -> String {
         };
     }
     tag.extend(is_abridged.then_some('A'));
-    for Imprint { table, lists, columns } in &memory.departed {
-        tag.push('T');
-        for (name, patterns) in [(table, lists)]
-            .into_iter()
-            .chain(columns.iter().map(|(name, patterns)| (name, patterns)))
-        {
-            tag += &format!("{name:08x}");
-            tag.extend(patterns.iter().map(|pattern| format!("M{pattern:04x}")));
-        }
+    let marked_name = |name: &u32, patterns: &BTreeSet<u16>| {
+        let marks: String = patterns.iter().map(|pattern| format!("M{pattern:04x}")).collect();
+        format!("{name:08x}{marks}")
+    };
+    for Imprint { table, table_rules, columns } in &memory.departed {
+        tag += &format!("T{}", marked_name(table, table_rules));
+        tag.extend(columns.iter().map(|(name, patterns)| marked_name(name, patterns)));
     }
     if let Some(unfilled) = &memory.unfilled {
         tag.push('U');
@@ -435,8 +419,8 @@ fn parse_tag(tag: &str, commit_ts: CommitTs) -> Option<Memory> {
             }
             "T" => {
                 let mut names = std::iter::from_fn(|| marked_name(rest));
-                let (table, lists) = names.next()?;
-                memory.departed.push(Imprint { table, lists, columns: names.collect() });
+                let (table, table_rules) = names.next()?;
+                memory.departed.push(Imprint { table, table_rules, columns: names.collect() });
                 continue;
             }
             "U" => {

@@ -2,6 +2,10 @@
 //!
 //! It happens before a consumer sees anything. To the consumer, a table has no excluded column, and a hashed one is text.
 //! The `tracker` decides what is hidden, and the `view` shows the rest.
+//!
+//! A pattern is a numbered *rule*, and a *mark* says that a rule hides a table or a column. A mark is *spelled* if the
+//! pattern matches that name, and *followed* if it came through a rename, a copy or a foreign key. What has no mark is
+//! *in sight*. Where two tables are compared, a `slot` is a column of the older one and a `place` is one of the newer.
 
 mod filter;
 mod foresight;
@@ -110,9 +114,7 @@ impl Hiding {
         let (tracker, foresight) = outset.prepare((history, options), &rules, &memory, ahead)?;
         let mut matched =
             memory.as_ref().map(|memory| memory.matched(&tracker.lineage)).unwrap_or_default();
-        matched.extend(
-            foresight.versions.iter().flat_map(|tracked| foresight::matching(tracked, &rules)),
-        );
+        matched.extend(foresight::matching(foresight.versions.iter(), &rules));
         let mut hiding = Self {
             tracker,
             view: View::default(),
@@ -181,13 +183,9 @@ impl Hiding {
 
     /// Goes on with another decoder's catalog, which has the same tables under other ids.
     pub(crate) fn enter(&mut self, decoder: &Decoder) -> Result<(), CdcError> {
-        let (lineage, told) = (&self.tracker.lineage, &mut self.told);
-        self.view = View::new(
-            decoder.catalog.objects.iter(),
-            (lineage, decoder),
-            &self.view,
-            &mut |notice| told.tell(notice),
-        )?;
+        let (objects, lineage) = (decoder.catalog.objects.iter(), &self.tracker.lineage);
+        let tell = &mut |notice| self.told.tell(notice);
+        self.view = View::new(objects, lineage, decoder, &self.view, tell)?;
         let shown = decoder
             .schema_changes
             .iter()
@@ -196,7 +194,7 @@ impl Hiding {
         Ok(())
     }
 
-    /// Call this before the decoder has a frame that the consumer gets.
+    /// Takes a resumed consumer's view, once. Call this before the decoder has a frame that the consumer gets.
     #[inline]
     pub(crate) fn approach(&mut self, decoder: &Decoder) -> Result<(), CdcError> {
         self.resumed_with.take().map_or(Ok(()), |memory| self.resume(&memory, decoder))
@@ -212,7 +210,7 @@ impl Hiding {
         let objects = || decoder.catalog.objects.iter();
         let mut known = Lineage::new(self.tracker.lineage.rules.clone(), objects(), true);
         memory.mark(&mut known);
-        self.view = View::new(objects(), (&known, decoder), &self.view, &mut drop)?;
+        self.view = View::new(objects(), &known, decoder, &self.view, &mut drop)?;
         self.is_stale = true;
         Ok(())
     }
@@ -234,6 +232,7 @@ impl Hiding {
         if self.has_news { self.refresh(&news, decoder, is_delivered) } else { Ok(()) }
     }
 
+    /// Makes the view anew after a frame that may have changed what is hidden.
     #[cold]
     fn refresh(
         &mut self,
@@ -244,40 +243,26 @@ impl Hiding {
         self.remembered.take();
         let lineage = &self.tracker.lineage;
         if lineage.rules.patterns().any(|(number, _)| !self.matched.contains(&number)) {
-            self.matched.extend(
-                lineage
-                    .tables
-                    .values()
-                    .flat_map(|tracked| foresight::matching(tracked, &lineage.rules)),
-            );
-            self.check_patterns(
-                news.first_filled.iter().filter_map(|name| lineage.tables.get(name)),
-                false,
-                decoder,
-            )?;
+            self.matched.extend(foresight::matching(lineage.tables.values(), &lineage.rules));
+            let filled = news.first_filled.iter().filter_map(|name| lineage.tables.get(name));
+            self.check_patterns(filled, false, decoder)?;
         }
-        let (mut before, told) = (std::mem::take(&mut self.view), &mut self.told);
+        let mut before = std::mem::take(&mut self.view);
         let olds = || decoder.schema_changes.iter().filter_map(SchemaChange::before);
         if !decoder.catalog.is_complete {
             // A log by itself shows a table for the first time when it alters it.
             let unmet = lineage.with_only(news.ended.iter().cloned());
-            before.complete_with(View::new(olds(), (&unmet, decoder), &before, &mut drop)?);
+            before.complete_with(View::new(olds(), &unmet, decoder, &before, &mut drop)?);
         }
-        self.view = View::new(
-            decoder.catalog.objects.iter(),
-            (lineage, decoder),
-            &before,
-            &mut |notice| told.tell(notice),
-        )?;
+        let tell = &mut |notice| self.told.tell(notice);
+        self.view = View::new(decoder.catalog.objects.iter(), lineage, decoder, &before, tell)?;
         self.changes = self.view.changes_since(&before, decoder);
+        // A log by itself may show a table for the first time here. That alone is no change to pass on.
         let is_only_met = |change: &SchemaChange| {
-            change
-                .before()
-                .is_some_and(|old| news.met.contains(&old.table_name().to_ascii_lowercase()))
-                && !decoder
-                    .schema_changes
-                    .iter()
-                    .any(|logged| logged.object().rowid() == change.object().rowid())
+            let is_met =
+                |old: &SchemaObject| news.met.contains(&old.table_name().to_ascii_lowercase());
+            let mut logged = decoder.schema_changes.iter().map(|it| it.object().rowid());
+            change.before().is_some_and(is_met) && !logged.any(|it| it == change.object().rowid())
         };
         self.changes.retain(|change| !is_only_met(change));
         self.view.mask_old_rows(&before, decoder, &news.links, lineage);

@@ -36,10 +36,10 @@ impl Outset<'_> {
         // From a snapshot the consumer gets earlier commits again, and with them copies that are gone by its position.
         let trusts_memory = self.snapshot.is_none() || options.columns.is_for_comparison();
         let (mut foreseen, mut readings) = (None, 1..);
-        // What is found to be hidden under an earlier name may have had copies under that name.
+        // Read again while more is found: what turns out to be hidden under an earlier name may have had copies then.
         loop {
             let mut tracker =
-                self.tracker(history, rules.clone(), (memory.clone(), trusts_memory), foreseen)?;
+                self.tracker(history, rules.clone(), memory.clone(), trusts_memory, foreseen)?;
             let foresight = Foresight::gather(tracker.clone(), ahead())?;
             let (found, has_more) = foresight.trace_back(rules);
             // The first reading learns of a target's marks only at its position.
@@ -58,7 +58,8 @@ impl Outset<'_> {
         &self,
         history: &History,
         rules: Arc<Rules>,
-        (memory, trusts_memory): (Option<Arc<Memory>>, bool),
+        memory: Option<Arc<Memory>>,
+        trusts_memory: bool,
         foreseen: Option<Foreseen>,
     ) -> Result<Tracker, CdcError> {
         let (Self { decoder, start, snapshot }, source) = (*self, &history.source);
@@ -86,9 +87,7 @@ impl Outset<'_> {
         let can_wait = source.kind() == SourceKind::Archive
             && memory.is_some_and(|memory| memory.knows_unfilled());
         if compares || snapshot.is_some() || !can_wait {
-            let whole = snapshot.filter(|snapshot| snapshot.is_whole);
-            tracker
-                .sample_base(whole.map(|snapshot| (&snapshot.image, &snapshot.base)), compares)?;
+            tracker.sample_base(snapshot.filter(|snapshot| snapshot.is_whole), compares)?;
         }
         Ok(tracker)
     }

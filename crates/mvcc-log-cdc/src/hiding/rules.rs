@@ -2,12 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use globset::GlobMatcher;
-
 use super::filter::{Effect, HashKey, Pattern, Treatment};
 use super::kinship::stem;
 use crate::StreamOptions;
-use crate::filter::{compile_glob, is_match};
+use crate::filter::NamePattern;
 
 /// Numbers of rules.
 pub(super) type RuleSet = BTreeSet<usize>;
@@ -15,14 +13,14 @@ pub(super) type RuleSet = BTreeSet<usize>;
 pub(super) enum Rule {
     Columns(Pattern),
     /// A pattern that excludes tables.
-    Tables(GlobMatcher),
+    Tables(NamePattern),
 }
 
 impl Rule {
     pub(super) fn text(&self) -> &str {
         match self {
             Self::Columns(pattern) => &pattern.text,
-            Self::Tables(glob) => glob.glob().glob(),
+            Self::Tables(glob) => glob.text(),
         }
     }
 }
@@ -38,12 +36,11 @@ impl Rules {
         let filter = &options.columns;
         let (shown, hiding): (Vec<_>, Vec<_>) =
             filter.patterns.iter().cloned().partition(|pattern| pattern.effect == Effect::Show);
-        let layers = std::iter::successors(
-            Some(filter.guarded.as_ref().unwrap_or(&options.filter)),
-            |layer| layer.outer(),
-        );
-        let tables =
-            layers.flat_map(|layer| layer.excluded()).filter_map(|text| compile_glob(text).ok());
+        let innermost = filter.guarded.as_ref().unwrap_or(&options.filter);
+        let layers = std::iter::successors(Some(innermost), |layer| layer.outer());
+        let tables = layers
+            .flat_map(|layer| layer.excluded())
+            .filter_map(|text| NamePattern::new(text).ok());
         let all = hiding.into_iter().map(Rule::Columns).chain(tables.map(Rule::Tables)).collect();
         Self { all, shown, key: filter.key.clone() }
     }
@@ -56,11 +53,16 @@ impl Rules {
         })
     }
 
+    /// Whether a pattern for columns is about a table of this name.
+    pub(super) fn has_pattern_for(&self, table: &str) -> bool {
+        self.patterns().any(|(_, pattern)| pattern.has_table(table))
+    }
+
     /// The rules that exclude a table of this name, or list its columns.
     pub(super) fn for_table(&self, table: &str) -> RuleSet {
         let applies = |&number: &usize| match &self.all[number] {
             Rule::Columns(pattern) => pattern.effect == Effect::Include && pattern.has_table(table),
-            Rule::Tables(glob) => is_match(glob, table),
+            Rule::Tables(glob) => glob.matches(table),
         };
         (0..self.all.len()).filter(applies).collect()
     }
@@ -87,6 +89,7 @@ impl Rules {
         matches!(self.all[number], Rule::Tables(_))
     }
 
+    /// Whether it lists a table's allowed columns.
     pub(super) fn is_list(&self, number: usize) -> bool {
         matches!(&self.all[number], Rule::Columns(pattern) if pattern.effect == Effect::Include)
     }

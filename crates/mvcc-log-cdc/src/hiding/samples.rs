@@ -105,7 +105,8 @@ impl Sought {
         root_page: i64,
         tracked: &Tracked,
     ) -> Result<Vec<(Rowid, Row)>, CdcError> {
-        let is_all_hidden = tracked.marks.columns.iter().all(|marks| marks.is_empty());
+        // With no hidden column, it is the whole table that is excluded.
+        let is_all_hidden = !tracked.has_hidden_columns();
         let (mut rows, mut counts) = (Vec::new(), HashMap::new());
         let walked = image.walk().for_each_record(root_page, |rowid, record| {
             let hidden = record

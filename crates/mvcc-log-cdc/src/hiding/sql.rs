@@ -10,7 +10,7 @@ use turso_parser::ast::{
 
 use super::Treatment;
 use crate::parse_statement;
-use crate::schema::{listed_name, names_in};
+use crate::schema::{listed_name, lower_case, names_in};
 
 /// Columns by name in lower case.
 type Touched = HashMap<String, Treatment>;
@@ -29,7 +29,7 @@ pub(super) fn hide_in_table(
     else {
         return Err("it is not a CREATE TABLE statement with columns".into());
     };
-    let name_of = |column: &ColumnDefinition| column.col_name.as_str().to_ascii_lowercase();
+    let name_of = |column: &ColumnDefinition| lower_case(&column.col_name);
     let is_derived = |column: &ColumnDefinition, touched: &Touched| {
         let derives = |named: &NamedColumnConstraint| matches!(&named.constraint, ColumnConstraint::Generated { expr, .. } if mentions(expr, touched));
         !touched.contains_key(&name_of(column)) && column.constraints.iter().any(derives)
@@ -50,14 +50,11 @@ pub(super) fn hide_in_table(
         if is_hashed {
             column.col_type = Some(Type { name: "TEXT".into(), size: None, array_dimensions: 0 });
             // Rows from before the column was added have this value.
-            column.constraints.extend(hashed_default(column.col_name.as_str()).map(|hash| {
-                NamedColumnConstraint {
-                    name: None,
-                    constraint: ColumnConstraint::Default(
-                        Expr::Literal(Literal::String(format!("'{hash}'"))).into(),
-                    ),
-                }
-            }));
+            if let Some(hash) = hashed_default(column.col_name.as_str()) {
+                let default = Expr::Literal(Literal::String(format!("'{hash}'")));
+                let constraint = ColumnConstraint::Default(default.into());
+                column.constraints.push(NamedColumnConstraint { name: None, constraint });
+            }
         }
     }
     constraints.retain(|named| match &named.constraint {

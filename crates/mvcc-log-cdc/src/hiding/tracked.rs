@@ -7,13 +7,19 @@ use mvcc_log_format::{CommitTs, Rowid};
 
 use super::filter::Treatment;
 use super::imprint::{Imprint, name_digest};
-use super::kinship::columns_of;
+use super::kinship::{columns_of, could_be_copy, is_named_after};
 use super::references::Reference;
 use super::rules::{RuleSet, Rules};
 use crate::Table;
 
-/// A table from one change of its definition to the next: its name, and the commit that began it.
-pub(super) type Version = (String, CommitTs);
+/// A table from one change of its definition to the next.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Version {
+    /// In lower case.
+    pub(super) name: String,
+    /// The commit that began it.
+    pub(super) since: CommitTs,
+}
 
 /// The rules that hide a table or list its columns, and those that hide each column.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -47,7 +53,21 @@ pub(super) struct Tracked {
 
 impl Tracked {
     pub(super) fn has_marks(&self) -> bool {
-        !self.marks.table.is_empty() || self.marks.columns.iter().any(|rules| !rules.is_empty())
+        !self.marks.table.is_empty() || self.has_hidden_columns()
+    }
+
+    pub(super) fn has_hidden_columns(&self) -> bool {
+        self.marks.columns.iter().any(|rules| !rules.is_empty())
+    }
+
+    pub(super) fn is_excluded(&self, rules: &Rules) -> bool {
+        self.marks.table.iter().any(|&rule| rules.excludes_tables(rule))
+    }
+
+    /// Whether its name is the original's with scratch words around it, and its columns allow for a copy.
+    pub(super) fn is_named_as_copy_of(&self, original: &Self) -> bool {
+        is_named_after(&self.version.name, &original.version.name)
+            && could_be_copy(&self.table, &original.table)
     }
 
     /// A copy in which only what a pattern names is hidden.
@@ -70,6 +90,7 @@ impl Tracked {
         }
     }
 
+    /// Adds rules to the table, and hides the columns that they do not allow.
     pub(super) fn mark_table(&mut self, added: &RuleSet, rules: &Rules) {
         if added.is_subset(&self.marks.table) {
             return;
@@ -78,7 +99,8 @@ impl Tracked {
         for (slot, column) in columns_of(&self.table).iter().enumerate() {
             let is_rowid = self.table.rowid_alias() == Some(slot);
             if !self.cleared.columns[slot] {
-                let hiding = rules.for_column(&self.version.0, &self.marks.table, column, is_rowid);
+                let hiding =
+                    rules.for_column(&self.version.name, &self.marks.table, column, is_rowid);
                 self.spelled.columns[slot].extend(&hiding);
                 self.marks.columns[slot].extend(hiding);
             }
@@ -105,9 +127,10 @@ impl Tracked {
     }
 
     pub(super) fn imprint(&self, rules: &Rules) -> Imprint {
+        let lists = self.marks.table.iter().copied().filter(|&rule| rules.is_list(rule));
         Imprint {
-            table: name_digest(&self.version.0, ""),
-            lists: self.marks.table.iter().copied().filter(|&rule| rules.is_list(rule)).collect(),
+            table: name_digest(&self.version.name, ""),
+            table_rules: lists.collect(),
             columns: self.column_digests().zip(self.marks.columns.clone()).collect(),
         }
     }
@@ -115,7 +138,7 @@ impl Tracked {
     /// The imprint for the table that takes its name. If it was left out as a suspected copy, that one is too.
     pub(super) fn parting_imprint(&self, rules: &Rules) -> Imprint {
         let mut imprint = self.imprint(rules);
-        imprint.lists.extend(&self.excluding_rules(rules) - &self.spelled.table);
+        imprint.table_rules.extend(&self.excluding_rules(rules) - &self.spelled.table);
         imprint
     }
 
@@ -125,20 +148,21 @@ impl Tracked {
     }
 
     pub(super) fn suspect_imprint(&mut self, original: &Imprint, may_rename: bool, rules: &Rules) {
-        self.suspect_table(&original.lists, rules);
+        self.suspect_table(&original.table_rules, rules);
         let mut fresh: HashMap<_, _> = self.column_digests().zip(0..).collect();
         let mut gone = Vec::new();
         for (name, marks) in &original.columns {
             match fresh.remove(name) {
                 // A list says by itself which names are shown, and needs no guess.
-                Some(place) => self.suspect_column(place, &(marks - &original.lists)),
+                Some(place) => self.suspect_column(place, &(marks - &original.table_rules)),
                 None => gone.extend((may_rename && !marks.is_empty()).then_some(marks)),
             }
         }
         // A hidden column that is gone may be any of the new ones, unless one of those is hidden in the same way.
         fresh.retain(|_, place| self.table.rowid_alias() != Some(*place));
         gone.retain(|&marks| fresh.values().all(|&place| self.marks.columns[place] != *marks));
-        let homeless = &gone.into_iter().flatten().copied().collect::<RuleSet>() - &original.lists;
+        let homeless =
+            &gone.into_iter().flatten().copied().collect::<RuleSet>() - &original.table_rules;
         fresh.into_values().for_each(|place| self.suspect_column(place, &homeless));
     }
 }

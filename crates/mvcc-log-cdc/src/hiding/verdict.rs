@@ -2,7 +2,7 @@
 
 use super::kinship;
 use super::likeness::{self, Likeness, Row};
-use super::rules::{RuleSet, Rules};
+use super::rules::Rules;
 use super::tracked::Tracked;
 
 /// Hides each column that has the values of a hidden one, unless a column in sight has them too.
@@ -45,27 +45,24 @@ pub(super) fn mark_copy(
     let holds = |place, slot| {
         likeness::is_copied(pairs, place, slot) || same_names.contains(&(slot, place))
     };
+    let is_in_sight = |slot: usize| original.marks.columns[slot].is_empty();
+    let is_public = |place| slots.clone().any(|slot| is_in_sight(slot) && holds(place, slot));
+    let is_unexplained = |place| !slots.clone().any(|slot| holds(place, slot));
     let table = suspect.table.clone();
     let places = || places.clone().filter(|&place| table.rowid_alias() != Some(place));
     for slot in slots.clone() {
-        let marks: RuleSet = original.marks.columns[slot]
-            .iter()
-            .copied()
-            .filter(|&rule| !rules.is_list(rule))
-            .collect();
-        let is_public = |place| {
-            slots
-                .clone()
-                .any(|other| original.marks.columns[other].is_empty() && holds(place, other))
-        };
+        let mut marks = original.marks.columns[slot].clone();
+        marks.retain(|&rule| !rules.is_list(rule));
         let is_marked = |place: usize| !suspect.marks.columns[place].is_disjoint(&marks);
-        let has_home = places().any(|place| {
-            holds(place, slot)
-                || (is_marked(place) && !slots.clone().any(|other| holds(place, other)))
-        });
+        let has_home =
+            places().any(|place| holds(place, slot) || (is_marked(place) && is_unexplained(place)));
         for place in places() {
-            let is_unexplained = || !slots.clone().any(|other| holds(place, other));
-            if if has_home { holds(place, slot) && !is_public(place) } else { is_unexplained() } {
+            let is_suspect = if has_home {
+                holds(place, slot) && !is_public(place)
+            } else {
+                is_unexplained(place)
+            };
+            if is_suspect {
                 suspect.suspect_column(place, &marks);
             }
         }

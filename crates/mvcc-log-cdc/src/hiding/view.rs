@@ -13,6 +13,7 @@ use super::mask::{self, Mask};
 use super::tracked::Tracked;
 use super::{HidingNotice, sql};
 use crate::decoder::Decoder;
+use crate::schema::Catalog;
 use crate::{CdcError, Remedy, RowChange, SchemaChange, SchemaObject, Table};
 
 #[derive(Default)]
@@ -31,7 +32,8 @@ impl View {
     /// The consumer's view of `objects`. It reuses the masks of `earlier` that still fit.
     pub(super) fn new<'o>(
         objects: impl Iterator<Item = &'o SchemaObject>,
-        (lineage, decoder): (&Lineage, &Decoder),
+        lineage: &Lineage,
+        decoder: &Decoder,
         earlier: &Self,
         tell: &mut dyn FnMut(HidingNotice),
     ) -> Result<Self, CdcError> {
@@ -45,7 +47,7 @@ impl View {
         {
             if table.columns().is_none()
                 && decoder.keeps(object)
-                && lineage.rules.patterns().any(|(_, pattern)| pattern.has_table(table.name()))
+                && lineage.rules.has_pattern_for(table.name())
             {
                 return Err(cannot_mask(&decoder.path, table, unknown_columns(table)));
             }
@@ -73,10 +75,8 @@ impl View {
                             column: column.name().to_owned(),
                         });
                     }
-                    view.shown.insert(
-                        object.rowid(),
-                        Some(object.shown_as(&mask.sql, mask.shown.clone())),
-                    );
+                    let shown = object.shown_as(&mask.sql, mask.shown.clone());
+                    view.shown.insert(object.rowid(), Some(shown));
                     view.masks.insert(address(table), mask);
                 }
                 Ok(Look::Omitted) => {
@@ -125,17 +125,13 @@ impl View {
         links: &[Link],
         lineage: &Lineage,
     ) {
-        let (rules, objects) = (&lineage.rules, &decoder.catalog.objects);
+        let (rules, Catalog { objects, superseded, .. }) = (&lineage.rules, &decoder.catalog);
         // Where only the marks have changed, old rows are as the consumer has them.
-        for mask in self
-            .masks
-            .values()
-            .filter(|mask| !decoder.catalog.superseded.contains_key(&mask.stored.id()))
-        {
+        for mask in self.masks.values().filter(|mask| !superseded.contains_key(&mask.stored.id())) {
             let table = address(&mask.stored);
             self.old_masks.insert(table, before.masks.get(&table).cloned());
         }
-        for table in decoder.catalog.superseded.values().map(|replaced| &replaced.table) {
+        for table in superseded.values().map(|replaced| &replaced.table) {
             let Some(now) = objects.with_id(table.id()) else { continue };
             let Some(new) = now.table().and_then(|now| lineage.of(now)) else { continue };
             let link = links.iter().find(|link| link.is_alter && link.new == new.version);
@@ -150,11 +146,8 @@ impl View {
                 treatments[slot] = treatments[slot].max(rules.treatment(&new.marks.columns[place]));
             }
             let mut olds = decoder.all_schema_changes.iter().filter_map(SchemaChange::before);
-            let sql = olds
-                .find(|old| old.id() == Some(table.id()))
-                .unwrap_or(now)
-                .sql()
-                .unwrap_or_default();
+            let old = olds.find(|old| old.id() == Some(table.id())).unwrap_or(now);
+            let sql = old.sql().unwrap_or_default();
             if treatments.iter().all(Option::is_none) {
                 self.old_masks.insert(address(table), None);
             } else if let Ok(mask) = Mask::new(table, sql, treatments, rules.key.as_ref()) {
@@ -165,9 +158,7 @@ impl View {
 
     #[inline]
     pub(super) fn forget_old_masks(&mut self) {
-        if !self.old_masks.is_empty() {
-            self.old_masks.clear();
-        }
+        self.old_masks.clear();
     }
 
     /// The schema changes that the consumer sees since `before`: the decoder's, and those that hide something new.
@@ -200,13 +191,13 @@ impl View {
             }
         });
         let mut shown: Vec<_> = shown.collect();
-        shown.sort_by_key(|change| (change.after().is_some(), change.before().is_none()));
+        shown.sort_by_key(SchemaChange::order);
         shown
     }
 
     /// For each stored column of a table, how the consumer has it.
     pub(super) fn treatments(&self, table: &Arc<Table>) -> Vec<Option<Treatment>> {
-        let plain = || vec![None; table.columns().map_or(0, <[_]>::len)];
+        let plain = || vec![None; table.known_columns().len()];
         self.mask_of(table).map_or_else(plain, |mask| mask.treatments.clone())
     }
 
@@ -217,16 +208,12 @@ impl View {
 
     #[inline]
     pub(super) fn omits(&self, table: &Arc<Table>) -> bool {
-        !self.omitted.is_empty() && self.omitted.contains(&address(table))
+        self.omitted.contains(&address(table))
     }
 
     #[inline]
     pub(super) fn mask_of(&self, table: &Arc<Table>) -> Option<&Mask> {
-        if self.masks.is_empty() {
-            None
-        } else {
-            self.masks.get(&address(table)).map(|mask| &**mask)
-        }
+        self.masks.get(&address(table)).map(|mask| &**mask)
     }
 
     /// Wraps `visit`, so that it gets rows with their hidden columns removed or hashed.
@@ -246,9 +233,7 @@ impl View {
             let masks = [self.mask_of(row.table), old_mask];
             // A table that cannot be masked stops the stream, but an old row or a log by itself can still bring one.
             for table in tables.into_iter().flatten().filter(|table| table.columns().is_none()) {
-                if masks[0].is_some()
-                    || lineage.rules.patterns().any(|(_, pattern)| pattern.has_table(table.name()))
-                {
+                if masks[0].is_some() || lineage.rules.has_pattern_for(table.name()) {
                     let remedy = "give the database file, or leave the table out";
                     return Err(CdcError::unsupported(path, unknown_columns(table), remedy)
                         .in_table(table.name())

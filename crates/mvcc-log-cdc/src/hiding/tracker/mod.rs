@@ -103,6 +103,7 @@ impl Tracker {
         self.foreseen_frames > 0 || (self.trusts_memory && self.memory.is_some())
     }
 
+    /// Tells the lineage whether it may still suspect anything new.
     pub(super) fn settle(&mut self) {
         self.lineage.is_settled = self.is_decided() || self.is_rereading;
     }
@@ -274,12 +275,9 @@ impl Tracker {
             .collect();
         for (change, contents) in changes.iter().zip(olds) {
             let [old, new] = [change.before(), change.after()].map(|side| side?.table());
-            let mut contents = contents.unwrap_or_else(|| {
-                if old.is_some() {
-                    Contents::unknown()
-                } else {
-                    Contents { is_empty: true, ..Contents::default() }
-                }
+            let mut contents = contents.unwrap_or_else(|| match old {
+                Some(_) => Contents::unknown(),
+                None => Contents { is_empty: true, ..Contents::default() },
             });
             if self.loses_hidden_values(change) && !contents.sample.rows.is_empty() {
                 let tracked = old.and_then(|old| self.lineage.of(old)).cloned();
@@ -297,12 +295,8 @@ impl Tracker {
             if after.len() < before.len() || before.iter().enumerate().any(has_moved) {
                 (contents.name_in_base, contents.sample) = (None, Sample::default());
             }
-            contents.value_counts.extend(
-                after
-                    .into_iter()
-                    .filter(|column| !before.contains(column))
-                    .map(|column| (column, 0)),
-            );
+            let added = after.into_iter().filter(|column| !before.contains(column));
+            contents.value_counts.extend(added.map(|column| (column, 0)));
             self.contents.insert(name_of(new), contents);
         }
     }
@@ -354,6 +348,7 @@ impl Tracker {
         outcome.map(|()| written)
     }
 
+    /// Adds a frame's rows to the samples, and notes the tables whose rows need no more looks.
     fn keep_samples(
         &mut self,
         written: BTreeMap<String, Vec<(Rowid, Row)>>,
@@ -382,12 +377,10 @@ impl Tracker {
             let table = decoder.catalog.objects.with_id(used.id).and_then(|object| object.table());
             let known = table
                 .and_then(|table| self.lineage.of(table).zip(self.contents.get(&name_of(table))));
-            if known.is_none_or(|(tracked, contents)| {
-                !self.keeps_sample(tracked)
-                    && contents.value_counts.is_empty()
-                    && !contents.is_empty
-            }) && let Err(at) = self.uneventful.binary_search(&used.id)
-            {
+            let is_watched = known.is_some_and(|(tracked, contents)| {
+                self.keeps_sample(tracked) || !contents.value_counts.is_empty() || contents.is_empty
+            });
+            if !is_watched && let Err(at) = self.uneventful.binary_search(&used.id) {
                 self.uneventful.insert(at, used.id);
             }
         }
@@ -413,7 +406,9 @@ impl Tracker {
             // A suspected copy must not cast suspicion on a table that is older than itself.
             let is_named =
                 original.spelled.columns.iter().flatten().any(|&rule| !lineage.rules.is_list(rule));
-            if !is_named && (original.birth.1, original.rowid) > (suspect.birth.1, suspect.rowid) {
+            if !is_named
+                && (original.birth.since, original.rowid) > (suspect.birth.since, suspect.rowid)
+            {
                 continue;
             }
             let fresh = fresh.into_iter().flatten().map(|(rowid, row)| (*rowid, row));
@@ -434,10 +429,8 @@ impl Tracker {
             } else if is_alike {
                 suspect.suspect_copy_of(original, false, &lineage.rules);
             }
-            let is_retired = lineage
-                .tables
-                .get(&original.version.0)
-                .is_none_or(|now| now.version != original.version);
+            let now = lineage.tables.get(&original.version.name);
+            let is_retired = now.is_none_or(|now| now.version != original.version);
             if lineage.guards_its_rows(original)
                 && (suspect.rowid > original.rowid || is_retired)
                 && likeness.copied_rows(true).is_some()

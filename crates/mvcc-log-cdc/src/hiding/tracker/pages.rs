@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use mvcc_log_format::Rowid;
-use mvcc_log_history::{Base, DatabaseImage};
+use mvcc_log_history::{Base, DatabaseImage, Snapshot};
 
 use super::{Tracker, count_values};
 use crate::hiding::kinship::columns_of;
@@ -15,7 +15,7 @@ impl Tracker {
     /// Samples the pages that the generation builds on. With `compares`, each table in them is suspected too.
     pub(in crate::hiding) fn sample_base(
         &mut self,
-        pages: Option<(&DatabaseImage, &Base)>,
+        pages: Option<&Snapshot>,
         compares: bool,
     ) -> Result<(), CdcError> {
         let Some(start) = self.unsampled.take() else { return Ok(()) };
@@ -28,18 +28,17 @@ impl Tracker {
                 else {
                     continue;
                 };
-                let rows = roots
-                    .get(name_in_base)
-                    .map(|&root| {
-                        samples::first_rows(image, root, &tracked.table, self.keeps_sample(tracked))
-                    })
-                    .transpose()?;
-                found.insert(name.clone(), rows.unwrap_or((Vec::new(), true)));
+                let is_kept = self.keeps_sample(tracked);
+                let rows = match roots.get(name_in_base) {
+                    Some(&root) => samples::first_rows(image, root, &tracked.table, is_kept)?,
+                    None => (Vec::new(), true),
+                };
+                found.insert(name.clone(), rows);
             }
             Ok((found, Some(base.boundary) > start.boundary()))
         };
         let (mut found, is_later) = match pages {
-            Some((image, base)) => read(image, base)?,
+            Some(Snapshot { image, base, .. }) => read(image, base)?,
             None => self.history.read_pages(&start, read)?,
         };
         for (name, (rows, has_more)) in &mut found {
@@ -54,11 +53,7 @@ impl Tracker {
                     && (had == 0 || !*has_more)
                     && (!contents.has_had_rows || contents.value_counts.contains_key(&column))
                 {
-                    contents
-                        .value_counts
-                        .entry(column)
-                        .and_modify(|since| *since += had)
-                        .or_insert(had);
+                    *contents.value_counts.entry(column).or_default() += had;
                 } else {
                     contents.value_counts.remove(&column);
                 }
@@ -90,17 +85,16 @@ impl Tracker {
     /// A table is often excluded for its size, so those are searched only if `with_excluded`.
     pub(super) fn search_base<'r>(
         &mut self,
-        pages: Option<(&DatabaseImage, &Base)>,
+        pages: Option<&Snapshot>,
         position: &Position,
         suspects: impl Iterator<Item = &'r (Rowid, Row)>,
         with_excluded: bool,
     ) -> Result<(), CdcError> {
         let large = self.lineage.tables.iter().filter_map(|(name, tracked)| {
             let contents = self.contents.get(name).filter(|contents| contents.sample.is_partial)?;
-            let has_hidden_columns = tracked.marks.columns.iter().any(|marks| !marks.is_empty());
-            ((has_hidden_columns || (with_excluded && tracked.has_marks()))
-                && !contents.sample.rows.is_empty())
-            .then_some((name, tracked, &contents.name_in_base))
+            let is_hidden = tracked.has_hidden_columns() || (with_excluded && tracked.has_marks());
+            let is_searched = is_hidden && !contents.sample.rows.is_empty();
+            is_searched.then_some((name, tracked, &contents.name_in_base))
         });
         let (large, sought) = (Vec::from_iter(large), Sought::new(suspects));
         if large.is_empty() || sought.is_empty() {
@@ -116,7 +110,7 @@ impl Tracker {
             Ok(found)
         };
         let found = match pages {
-            Some((image, base)) => read(image, base)?,
+            Some(Snapshot { image, base, .. }) => read(image, base)?,
             None => match self.history.read_pages(position, read) {
                 // Checkpoints may keep interrupting the search. The sample and the names then decide alone.
                 Err(error)
