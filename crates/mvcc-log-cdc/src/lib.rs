@@ -82,8 +82,8 @@ pub use options::{OnGap, SourceLimits, StreamOptions};
 pub use row::{KeyValues, RowAction, RowChange, RowValues};
 pub use row_history::{RowChoice, row_history};
 pub use schema::{
-    Affinity, Column, CustomType, SchemaChange, SchemaObject, Table, parse_statement, quoted,
-    sql_tokens, with_enclosed_defaults,
+    Affinity, Column, CustomType, SchemaChange, SchemaObject, Table, name_in_token,
+    parse_statement, quoted, sql_tokens, with_enclosed_defaults,
 };
 pub use selected::jsonb_text;
 pub use state::{Collation, Comparison, Condition, Moment, State, StateRow, Term};

@@ -2,10 +2,10 @@
 
 use std::collections::HashSet;
 
-use mvcc_log_cdc::sql_tokens;
+use mvcc_log_cdc::{name_in_token, sql_tokens};
 use turso_parser::token::TokenType::{self, *};
 
-struct Word {
+pub(crate) struct Word {
     kind: TokenType,
     name: String,
     /// How many parentheses it is in.
@@ -14,25 +14,24 @@ struct Word {
     is_result: bool,
 }
 
-/// Whether `sql` may do more than select `column`, once that has become a result. It goes by names alone, so it can
+/// Whether the SQL may do more than select `column`, once that has become a result. It goes by names alone, so it can
 /// take another column of the same name for it.
-pub(crate) fn is_used_as_result(sql: &str, column: &str) -> bool {
-    let words = words(sql);
+pub(crate) fn is_used_as_result(words: &[Word], column: &str) -> bool {
     // The places where it gets a name. A list of column names may give it any of them.
-    let mut namings = HashSet::from_iter(listed_names(&words));
+    let mut namings = HashSet::from_iter(listed_names(words));
     let has_subquery = words.iter().filter(|word| word.kind == TK_SELECT).count() > 1;
-    let column = plain_name(column);
+    let column = column.to_ascii_lowercase();
     loop {
         let known = namings.len();
         for (at, word) in words.iter().enumerate().skip(1) {
             let is_alias = namings.iter().any(|&it| words[it].name == word.name);
             let is_column = word.kind != TK_STRING
                 && !matches!(words[at - 1].kind, TK_AS | TK_FROM | TK_JOIN)
-                && kind_at(&words, at + 1) != TK_LP;
+                && kind_at(words, at + 1) != TK_LP;
             if !is_column || namings.contains(&at) || !(is_alias || word.name == column) {
                 continue;
             }
-            let is_computed = !select(&words, at, &mut namings);
+            let is_computed = !note_if_result(words, at, &mut namings);
             if is_computed && (has_subquery || word.name != column) {
                 return true;
             }
@@ -44,7 +43,7 @@ pub(crate) fn is_used_as_result(sql: &str, column: &str) -> bool {
 }
 
 /// Whether the word at `at` is a result by itself. If so, notes its alias, and that of a subquery which stands for it.
-fn select(words: &[Word], at: usize, namings: &mut HashSet<usize>) -> bool {
+fn note_if_result(words: &[Word], at: usize, namings: &mut HashSet<usize>) -> bool {
     let ends = |at| matches!(kind_at(words, at), TK_COMMA | TK_FROM | TK_RP | TK_SEMI);
     let alias_after = |at: usize| {
         let alias = at + 1 + usize::from(kind_at(words, at + 1) == TK_AS);
@@ -78,12 +77,8 @@ fn kind_at(words: &[Word], at: usize) -> TokenType {
     words.get(at).map_or(TK_SEMI, |word| word.kind)
 }
 
-fn plain_name(text: &str) -> String {
-    text.replace(['"', '`', '\'', '[', ']'], "").to_ascii_lowercase()
-}
-
 /// The tokens, without spaces, comments and the table's name before a column's.
-fn words(sql: &str) -> Vec<Word> {
+pub(crate) fn words(sql: &str) -> Vec<Word> {
     let (mut words, mut is_result, mut outer) = (Vec::new(), false, Vec::new());
     for (kind, span) in sql_tokens(sql) {
         match kind {
@@ -98,7 +93,7 @@ fn words(sql: &str) -> Vec<Word> {
             TK_RP => is_result = outer.pop().unwrap_or_default(),
             _ => {}
         }
-        words.push(Word { kind, name: plain_name(&sql[span]), depth: outer.len(), is_result });
+        words.push(Word { kind, name: name_in_token(&sql[span]), depth: outer.len(), is_result });
     }
     words
 }
@@ -119,7 +114,7 @@ mod tests {
             "WITH c(n, p) AS (SELECT id, fee FROM t) SELECT p, sum(p) FROM c",
             "SELECT p, CAST(p AS REAL) FROM v; CREATE VIEW v(p) AS SELECT fee FROM t",
         ] {
-            assert!(is_used_as_result(sql, "fee"), "{sql}");
+            assert!(is_used_as_result(&words(sql), "fee"), "{sql}");
         }
     }
 
@@ -133,7 +128,7 @@ mod tests {
             "SELECT id, (SELECT fee FROM t) AS paid FROM other",
             "WITH c(p) AS (SELECT fee FROM t) SELECT c.p FROM c",
         ] {
-            assert!(!is_used_as_result(sql, "fee"), "{sql}");
+            assert!(!is_used_as_result(&words(sql), "fee"), "{sql}");
         }
     }
 }

@@ -91,11 +91,8 @@ impl Database {
     pub fn new(state: State) -> Result<Self, CdcError> {
         let path = state.path().to_owned();
         Self::set_up(state).map_err(|error| {
-            CdcError::unsupported(
-                &path,
-                format!("SQLite cannot take its schema: {error}"),
-                "restore it",
-            )
+            let cause = format!("SQLite cannot take its schema: {error}");
+            CdcError::unsupported(&path, cause, "restore it")
         })
     }
 
@@ -188,17 +185,22 @@ impl Database {
         }
     }
 
-    /// Such a column may be named only as often as it is a result, and nothing may be done with that result.
+    /// Refuses a statement that computes with a column whose type only Turso knows. Such a column may be named only as
+    /// often as it is a result, and nothing may be done with that result.
     fn refuse_computing(&self, statement: &Statement<'_>) -> Result<(), CdcError> {
         let (uses, shared) = (lock(&self.uses), lock(&self.shared));
+        if uses.named.is_empty() {
+            return Ok(());
+        }
         let views = shared.state.objects().iter().filter(|it| uses.views.contains(it.name()));
         let own = statement.expanded_sql().unwrap_or_default();
         let sql = Vec::from_iter(views.filter_map(|it| it.sql()).chain([&*own])).join("\n;");
+        let words = aliases::words(&sql);
         for ((table, column), &count) in &uses.named {
             let results = statement.columns_with_metadata().filter(|result| {
                 result.table_name() == Some(table) && result.origin_name() == Some(column)
             });
-            if results.count() < count || aliases::is_used_as_result(&sql, column) {
+            if results.count() < count || aliases::is_used_as_result(&words, column) {
                 return Err(self.turso_only(&format!("column {column:?} of table {table:?}")));
             }
         }
@@ -209,20 +211,14 @@ impl Database {
         let cause = format!(
             "{subject} has a type that SQLite, which runs the query, cannot evaluate as Turso would"
         );
-        CdcError::unsupported(
-            &self.path,
-            cause,
-            "only select it, or restore the database and ask Turso",
-        )
+        let remedy = "only select it, or restore the database and ask Turso";
+        CdcError::unsupported(&self.path, cause, remedy)
     }
 
     fn only_reads(&self) -> CdcError {
         let cause = "a query only reads, and cannot write, attach a file or run a pragma";
-        CdcError::unsupported(
-            &self.path,
-            cause,
-            "give a SELECT statement; sqlite_schema has the schema",
-        )
+        let remedy = "give a SELECT statement; sqlite_schema has the schema";
+        CdcError::unsupported(&self.path, cause, remedy)
     }
 
     fn explain(&self, error: rusqlite::Error) -> CdcError {
@@ -256,7 +252,7 @@ impl Database {
     }
 }
 
-/// The schema is the source's, so nothing but a view's statement is run.
+/// The source's schema is not trusted, so its SQL is run only if it creates a view.
 fn create_view(sqlite: &Connection, sql: &str) -> Result<(), String> {
     use turso_parser::ast::Stmt::CreateView;
     match mvcc_log_cdc::parse_statement(sql)? {
@@ -265,7 +261,7 @@ fn create_view(sqlite: &Connection, sql: &str) -> Result<(), String> {
     }
 }
 
-/// A name that is taken gets a number, as in a subquery. In a JSON object its value would be lost.
+/// Numbers a repeated name as a subquery does, since a JSON object would keep only one of its values.
 fn distinct_names<'n>(names: impl Iterator<Item = &'n str>) -> Vec<String> {
     let mut distinct: Vec<String> = Vec::new();
     for name in names {

@@ -41,10 +41,8 @@ impl Plan {
             None => true,
         };
         let constraints = info.constraints().map(|it| (it.column(), it.operator(), it.is_usable()));
-        let mut arguments = Vec::new();
-        for (index, (column, operator, is_usable)) in
-            Vec::from_iter(constraints).into_iter().enumerate()
-        {
+        let (constraints, mut arguments) = (Vec::from_iter(constraints), Vec::new());
+        for (index, (column, operator, is_usable)) in constraints.into_iter().enumerate() {
             let comparison = match operator {
                 _ if !is_usable => continue,
                 Op::SQLITE_INDEX_CONSTRAINT_EQ => Comparison::Equal,
@@ -106,20 +104,20 @@ impl Plan {
         (ROWS * by_rowid.product::<f64>()).min(by_values).max(1.0)
     }
 
-    /// A value that SQLite might convert first is left out, unless it is plain what it becomes.
+    /// What to scan, given the arguments' values. One that SQLite might convert in a way unknown here narrows nothing.
     pub(crate) fn search<'v>(&self, values: impl Iterator<Item = Value<'v>>) -> Search<'v> {
         let ([mut lowest, mut highest], mut conditions) = ([i64::MIN, i64::MAX], Vec::new());
         for (&argument, value) in self.arguments.iter().zip(values) {
             match (argument, as_number(value)) {
+                // NULL compares to nothing, so the range is empty.
                 (_, Some(Value::Null)) => [lowest, highest] = [1, 0],
                 (Argument::Rowid(comparison), Some(Value::Integer(rowid))) => {
-                    lowest =
-                        if comparison == Comparison::AtMost { lowest } else { lowest.max(rowid) };
-                    highest = if comparison == Comparison::AtLeast {
-                        highest
-                    } else {
-                        highest.min(rowid)
-                    };
+                    if comparison != Comparison::AtMost {
+                        lowest = lowest.max(rowid);
+                    }
+                    if comparison != Comparison::AtLeast {
+                        highest = highest.min(rowid);
+                    }
                 }
                 (Argument::Column { term, is_numeric: true }, Some(value)) => {
                     conditions.push((term, value))

@@ -81,23 +81,19 @@ impl Field {
             }
         }
         let slot = stored.iter().position(|column| column.name() == name);
-        let (kind, is_turso_only) = match slot.map(|slot| &stored[slot]) {
+        let column = slot.map(|slot| &stored[slot]);
+        let (kind, is_turso_only) = match column {
             Some(column) => type_of(column),
             None => (definition.col_type.as_ref().map_or("BLOB", |it| &it.name), false),
         };
-        let collation = match slot.and_then(|slot| stored[slot].custom_type()) {
+        let collation = quoted(match column.and_then(Column::custom_type) {
             _ if is_turso_only => TURSO_ONLY,
             // Turso compares the bytes that the digits stand for.
             Some(CustomType::Uuid) => "NOCASE",
             _ => collation,
-        };
+        });
         Self {
-            declaration: format!(
-                "{} {} COLLATE {}",
-                quoted(&name),
-                quoted(kind),
-                quoted(collation)
-            ),
+            declaration: format!("{} {} COLLATE {collation}", quoted(&name), quoted(kind)),
             origin: slot.map_or(Origin::Generated(expression), Origin::Stored),
             is_numeric: !matches!(kind, "TEXT" | "BLOB"),
             is_turso_only,
