@@ -83,7 +83,7 @@ pub use row::{KeyValues, RowAction, RowChange, RowValues};
 pub use row_history::{RowChoice, row_history};
 pub use schema::{
     Affinity, Column, CustomType, SchemaChange, SchemaObject, Table, name_in_token,
-    parse_statement, quoted, sql_tokens, with_enclosed_defaults,
+    parse_statement, parse_table_statement, quoted, sql_tokens, with_enclosed_defaults,
 };
 pub use selected::jsonb_text;
 pub use state::{Collation, Comparison, Condition, Moment, State, StateRow, Term};

@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use mvcc_log_cdc::{
-    Affinity, Column, CustomType, SchemaObject, Table, parse_statement, quoted,
-    with_enclosed_defaults,
+    Affinity, Column, CustomType, SchemaObject, Table, parse_table_statement, quoted,
 };
 use turso_parser::ast::{ColumnConstraint, ColumnDefinition, CreateTableBody, Stmt};
 
@@ -40,8 +39,7 @@ impl Shape {
         let (Some(table), Some(sql)) = (object.table(), object.sql()) else {
             return Err("it is a virtual table".into());
         };
-        let statement =
-            parse_statement(sql).or_else(|_| parse_statement(&with_enclosed_defaults(sql)))?;
+        let statement = parse_table_statement(sql)?;
         let (
             Stmt::CreateTable {
                 body: CreateTableBody::ColumnsAndConstraints { columns, .. }, ..

@@ -1,7 +1,6 @@
 //! The foreign keys that a table declares.
 
 use crate::schema::{TableDefinition, lower_case};
-use crate::with_enclosed_defaults;
 
 /// One column of a foreign key. Names are in lower case.
 #[derive(Clone)]
@@ -17,7 +16,7 @@ pub(super) fn references_in(sql: &str) -> Vec<Reference> {
     if !sql.to_ascii_uppercase().contains("REFERENCES") {
         return Vec::new();
     }
-    let Some(definition) = TableDefinition::parse(&with_enclosed_defaults(sql)) else {
+    let Some(definition) = TableDefinition::parse(sql) else {
         return Vec::new();
     };
     let mut found = Vec::new();

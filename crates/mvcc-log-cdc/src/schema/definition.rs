@@ -7,7 +7,7 @@ use turso_parser::ast::{
     NamedTableConstraint, SortOrder, Stmt, TableConstraint, TableOptions,
 };
 
-use super::{listed_name, lower_case, parse_statement};
+use super::{listed_name, lower_case, parse_table_statement};
 
 pub(crate) struct TableDefinition {
     pub(crate) columns: Vec<ColumnDefinition>,
@@ -35,7 +35,7 @@ impl TableDefinition {
     }
 
     pub(crate) fn parse(sql: &str) -> Option<Self> {
-        Self::of(parse_statement(sql).ok()?)
+        Self::of(parse_table_statement(sql).ok()?)
     }
 
     /// Each constraint that stands on a column, with that column's name.

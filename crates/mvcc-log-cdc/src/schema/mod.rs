@@ -22,7 +22,10 @@ pub use custom_type::CustomType;
 pub(crate) use definition::TableDefinition;
 pub(crate) use flaw::flaw;
 pub(crate) use parse::{listed_name, lower_case, names_in};
-pub use parse::{name_in_token, parse_statement, quoted, sql_tokens, with_enclosed_defaults};
+pub use parse::{
+    name_in_token, parse_statement, parse_table_statement, quoted, sql_tokens,
+    with_enclosed_defaults,
+};
 pub use table::{Affinity, Column, Table};
 pub(crate) use user_types::{OlderRows, Undecodable, UserTypes};
 

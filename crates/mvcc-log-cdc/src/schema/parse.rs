@@ -110,6 +110,13 @@ pub fn with_enclosed_defaults(sql: &str) -> String {
     out + &sql[copied..]
 }
 
+/// Parses a CREATE TABLE statement, even one with [bare calls](with_enclosed_defaults) as defaults.
+#[doc(hidden)]
+pub fn parse_table_statement(sql: &str) -> Result<Stmt, String> {
+    parse_statement(sql)
+        .or_else(|cause| parse_statement(&with_enclosed_defaults(sql)).or(Err(cause)))
+}
+
 /// A name without its quotes, in the form in which names are compared.
 pub(crate) fn lower_case(name: &Name) -> String {
     name.as_str().to_ascii_lowercase()
@@ -137,8 +144,7 @@ pub(super) fn parse_table(
     sql: &str,
     types: &UserTypes,
 ) -> Result<Table, String> {
-    let statement = parse_statement(sql)
-        .or_else(|cause| parse_statement(&with_enclosed_defaults(sql)).or(Err(cause)))?;
+    let statement = parse_table_statement(sql)?;
     let definition =
         TableDefinition::of(statement).ok_or("it is not a CREATE TABLE statement with columns")?;
     let TableDefinition { columns, options, .. } = &definition;

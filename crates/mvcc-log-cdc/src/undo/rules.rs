@@ -179,3 +179,30 @@ pub(super) fn fires_on(trigger: &SchemaObject) -> Option<Verb> {
         _ => Verb::Update,
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use mvcc_log_history::SchemaEntry;
+
+    use super::*;
+    use crate::{Rowid, TableId};
+
+    /// The engine prints a default so after `ADD COLUMN u uuid`.
+    #[test]
+    fn a_default_without_its_parentheses_hides_no_cascade() {
+        let sql = "CREATE TABLE child (p INT REFERENCES parent ON DELETE CASCADE, u uuid DEFAULT uuid4_str ()) STRICT";
+        let objects = [SchemaObject::from(SchemaEntry {
+            rowid: Rowid(1),
+            kind: ObjectKind::Table,
+            name: "child".into(),
+            table_name: "child".into(),
+            root_page: 2,
+            sql: Some(sql.into()),
+        })];
+        let found =
+            Vec::from_iter(references(&objects).into_iter().map(|it| (it.parent, it.acts_on)));
+        assert_eq!(found, [("parent".to_owned(), vec![Verb::Delete])]);
+        let table = Table::parse(TableId::SCHEMA, "child", sql).unwrap();
+        assert_eq!(TableRules::new(&table, &objects, false).err(), None);
+    }
+}
