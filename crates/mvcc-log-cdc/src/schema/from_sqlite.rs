@@ -2,11 +2,10 @@
 //!
 //! Everything else here, and a converted log's reader, can then go by Turso's rules alone.
 
-use turso_parser::ast::{
-    ColumnConstraint, CreateTableBody, Expr, Literal, Name, Stmt, UnaryOperator,
-};
+use turso_parser::ast::{ColumnConstraint, CreateTableBody, Expr, Literal, Stmt, UnaryOperator};
 
 use super::constant::{decimal, number};
+use super::parse::unquoted;
 use super::{Affinity, Constant, TableDefinition, lower_case, parse_statement};
 
 /// `None` if the statement means the same in both.
@@ -25,7 +24,7 @@ pub(crate) fn respelled(sql: &str) -> Option<String> {
         let is_key = key.as_deref() == Some(&[lower_case(&column.col_name)]);
         // SQLite makes a key the rowid if its type is INTEGER, in quotes or not, and has no size.
         if let Some(declared) = column.col_type.as_mut().filter(|_| is_key)
-            && Name::from_string(&declared.name).as_str().eq_ignore_ascii_case("INTEGER")
+            && unquoted(&declared.name).eq_ignore_ascii_case("INTEGER")
         {
             if declared.size.is_some() {
                 declared.name = "INT".into();
@@ -133,5 +132,18 @@ fn literal(value: Constant) -> Expr {
             Expr::Literal(Literal::String(format!("'{}'", text.replace('\'', "''"))))
         }
         Constant::Blob(bytes) => Expr::Literal(Literal::Blob(format!("x'{}'", hex::encode(bytes)))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{Table, TableId};
+
+    #[test]
+    fn a_type_may_have_only_its_first_word_in_quotes() {
+        assert_eq!(super::respelled(r#"CREATE TABLE t (id "big" int PRIMARY KEY)"#), None);
+        assert!(
+            Table::parse(TableId::SCHEMA, "t", r#"CREATE TABLE t (a "big" int) STRICT"#).is_ok()
+        );
     }
 }

@@ -131,10 +131,17 @@ pub(crate) fn names_in(sql: &str) -> impl Iterator<Item = String> {
 /// One of the [`sql_tokens`] as a name: without its quotes, and in lower case.
 #[doc(hidden)]
 pub fn name_in_token(token: &str) -> String {
-    match token.strip_prefix('[').and_then(|token| token.strip_suffix(']')) {
-        Some(bracketed) => bracketed.to_ascii_lowercase(),
-        None if token.starts_with(['"', '`', '\'']) => lower_case(&Name::from_string(token)),
-        None => token.to_ascii_lowercase(),
+    unquoted(token).to_ascii_lowercase()
+}
+
+/// The text without the quotes that enclose it, if any do. A type such as `"big" int` only begins with a quote, on which
+/// `Name::from_string` panics.
+pub(super) fn unquoted(text: &str) -> String {
+    match text.as_bytes() {
+        [b'"', .., b'"'] | [b'\'', .., b'\''] | [b'`', .., b'`'] | [b'[', .., b']'] => {
+            Name::from_string(text).as_str().to_owned()
+        }
+        _ => text.to_owned(),
     }
 }
 

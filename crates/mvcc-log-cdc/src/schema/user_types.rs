@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use turso_parser::ast::{CreateTypeBody, Expr, Name, Stmt};
+use turso_parser::ast::{CreateTypeBody, Expr, Stmt};
 
+use super::parse::unquoted;
 use super::{Affinity, CustomType, parse_statement};
 
 /// The engine refuses a circle of types, but a damaged file may have one.
@@ -131,5 +132,5 @@ impl UserTypes {
 }
 
 fn key(name: &str) -> String {
-    Name::from_string(name).as_str().to_lowercase()
+    unquoted(name).to_lowercase()
 }
