@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use mvcc_log_cdc::{
-    Affinity, Column, CustomType, SchemaObject, Table, parse_statement, quoted,
-    with_enclosed_defaults,
+    Affinity, Column, CustomType, SchemaObject, Table, parse_table_statement, quoted,
 };
 use turso_parser::ast::{ColumnConstraint, ColumnDefinition, CreateTableBody, Stmt};
 
@@ -40,8 +39,7 @@ impl Shape {
         let (Some(table), Some(sql)) = (object.table(), object.sql()) else {
             return Err("it is a virtual table".into());
         };
-        let statement =
-            parse_statement(sql).or_else(|_| parse_statement(&with_enclosed_defaults(sql)))?;
+        let statement = parse_table_statement(sql)?;
         let (
             Stmt::CreateTable {
                 body: CreateTableBody::ColumnsAndConstraints { columns, .. }, ..
@@ -81,23 +79,19 @@ impl Field {
             }
         }
         let slot = stored.iter().position(|column| column.name() == name);
-        let (kind, is_turso_only) = match slot.map(|slot| &stored[slot]) {
+        let column = slot.map(|slot| &stored[slot]);
+        let (kind, is_turso_only) = match column {
             Some(column) => type_of(column),
             None => (definition.col_type.as_ref().map_or("BLOB", |it| &it.name), false),
         };
-        let collation = match slot.and_then(|slot| stored[slot].custom_type()) {
+        let collation = quoted(match column.and_then(Column::custom_type) {
             _ if is_turso_only => TURSO_ONLY,
             // Turso compares the bytes that the digits stand for.
             Some(CustomType::Uuid) => "NOCASE",
             _ => collation,
-        };
+        });
         Self {
-            declaration: format!(
-                "{} {} COLLATE {}",
-                quoted(&name),
-                quoted(kind),
-                quoted(collation)
-            ),
+            declaration: format!("{} {} COLLATE {collation}", quoted(&name), quoted(kind)),
             origin: slot.map_or(Origin::Generated(expression), Origin::Stored),
             is_numeric: !matches!(kind, "TEXT" | "BLOB"),
             is_turso_only,
