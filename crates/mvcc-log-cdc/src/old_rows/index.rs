@@ -2,7 +2,8 @@
 
 use mvcc_log_history::Direction;
 
-use super::scratch::{PAGE_LEN, Page, Scratch};
+use super::scratch::Scratch;
+use super::spill::{PAGE_LEN, Page};
 use crate::CdcError;
 
 /// A key of 16 bytes, and a value or a child's page number of 8.

@@ -7,6 +7,7 @@
 mod index;
 mod reading;
 mod scratch;
+mod spill;
 mod versions;
 
 use std::collections::{HashMap, HashSet};

@@ -1,20 +1,12 @@
-//! Memory of any size. What does not fit its budget goes to a temporary file, sealed with a key that only this value has.
+//! Memory of any size. What does not fit its budget goes to a sealed temporary file.
 
-use std::fs::File;
-use std::io::{self, Seek, SeekFrom, Write};
+use std::io;
 
-use mvcc_log_crypto::{Cipher, FrameBinding, Key, Sealer, random_u64};
-use mvcc_log_reader::ReadAt;
-
+use super::spill::{PAGE_LEN, Page, Spill};
 use crate::{CdcError, ErrorKind};
 
-pub(super) const PAGE_LEN: usize = 4096;
 /// A cache that has shrunk keeps 64 pages.
 const SHRUNK_MASK: u64 = 63;
-const CIPHER: Cipher = Cipher::Aes128Gcm;
-const SEALED_LEN: usize = PAGE_LEN + CIPHER.overhead();
-
-pub(super) type Page = [u8; PAGE_LEN];
 
 struct Cached {
     number: u64,
@@ -191,52 +183,12 @@ fn locate(at: u64) -> (u64, usize) {
     (at / PAGE_LEN as u64, at as usize % PAGE_LEN)
 }
 
-struct Spill {
-    file: File,
-    sealer: Sealer,
-    buffer: Vec<u8>,
-}
-
-impl Spill {
-    fn new() -> io::Result<Self> {
-        let sealer = || {
-            let key = [random_u64()?, random_u64()?].map(u64::to_le_bytes);
-            Sealer::new(CIPHER, &Key::from_bytes(key.as_flattened())?)
-        };
-        Ok(Self {
-            file: tempfile::tempfile()?,
-            sealer: sealer().map_err(io::Error::other)?,
-            buffer: Vec::new(),
-        })
-    }
-
-    fn write(&mut self, number: u64, page: &Page) -> io::Result<()> {
-        page[..].clone_into(&mut self.buffer);
-        self.sealer.seal_body(&mut self.buffer, 0, &binding(number)).map_err(io::Error::other)?;
-        self.file.seek(SeekFrom::Start(number * SEALED_LEN as u64))?;
-        self.file.write_all(&self.buffer)
-    }
-
-    fn read(&mut self, number: u64, page: &mut Page) -> io::Result<()> {
-        self.buffer.resize(SEALED_LEN, 0);
-        self.file.read_fully_at(&mut self.buffer, number * SEALED_LEN as u64)?;
-        let opened = self.sealer.open_chunks(&mut self.buffer, 0, &binding(number));
-        page.copy_from_slice(opened.map_err(io::Error::other)?);
-        Ok(())
-    }
-}
-
-/// A page is sealed like a frame, and opens only under its own number.
-fn binding(number: u64) -> FrameBinding {
-    FrameBinding { salt: number, op_count: 0, commit_ts: 0, body_len: PAGE_LEN as u64 }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn strings_come_back_whole_and_are_sealed_on_the_disk() {
+    fn strings_come_back_whole_from_the_disk() {
         let (mut random, mut scratch) = (fastrand::Rng::with_seed(1), Scratch::new(2 * PAGE_LEN));
         for _ in 0..3 {
             scratch.clear();
@@ -251,10 +203,6 @@ mod tests {
                 assert_eq!(found, text.as_bytes());
             }
         }
-        let file = &scratch.spill.as_ref().unwrap().file;
-        let mut stored = vec![0; file.size().unwrap() as usize];
-        file.read_fully_at(&mut stored, 0).unwrap();
-        assert!(stored.len() > 500_000 && !stored.windows(6).any(|word| word == b"secret"));
         assert_eq!(scratch.cache.len(), 2);
     }
 }
