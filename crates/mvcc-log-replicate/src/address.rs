@@ -6,6 +6,8 @@ use crate::compare::Comparable;
 use crate::{ErrorKind, ReplicateError, SqliteTarget, Target};
 
 const SCHEMES: [&str; 5] = ["postgres", "postgresql", "nats", "tls", "kafka"];
+#[cfg(not(feature = "kafka"))]
+const NO_KAFKA: &str = "this build has no kafka:// target; build with `--features kafka`, which needs make, pkg-config and OpenSSL's headers";
 
 /// Where a built-in target is. Neither `Display` nor `Debug` shows a password.
 #[derive(Debug, Clone)]
@@ -39,17 +41,11 @@ impl Address {
                 crate::PostgresAddress::parse(url).map(Self::Postgres)
             }
             #[cfg(feature = "nats")]
-            (Some("nats" | "tls"), Some(url)) => {
-                crate::NatsAddress::parse(url).map(Self::Nats)
-            }
+            (Some("nats" | "tls"), Some(url)) => crate::NatsAddress::parse(url).map(Self::Nats),
             #[cfg(feature = "kafka")]
-            (Some("kafka"), Some(url)) => {
-                crate::KafkaAddress::parse(url).map(Self::Kafka)
-            }
+            (Some("kafka"), Some(url)) => crate::KafkaAddress::parse(url).map(Self::Kafka),
             #[cfg(not(feature = "kafka"))]
-(Some("kafka"), Some(_)) => Err(
-                "this build has no kafka:// target; build with `--features kafka`, which needs make, pkg-config and OpenSSL's headers".into(),
-            ),
+            (Some("kafka"), Some(_)) => Err(NO_KAFKA.into()),
             (Some(scheme), Some(_)) => Err(format!("this build has no {scheme}:// target; build with the default features")),
             _ => Err("there is no such target; give a file's path, or a postgres://, nats:// or kafka:// URL".into()),
         };

@@ -138,19 +138,17 @@ impl LogBuilder {
     /// Ends the transaction. One that changes nothing leaves no trace.
     pub fn commit(&mut self) -> &mut Self {
         let (mut payload, mut op_count) = (Vec::new(), 0);
-        let (schema, rows): (Vec<_>, Vec<_>) = std::mem::take(&mut self.open)
-            .into_iter()
-            .partition(|((table, _), _)| *table == TableId::SCHEMA);
-        for ((table, rowid), record) in schema.into_iter().chain(rows) {
+        let mut changes = Vec::from_iter(std::mem::take(&mut self.open));
+        // A table has to be defined before its rows.
+        changes.sort_by_key(|((table, _), _)| *table != TableId::SCHEMA);
+        for ((table, rowid), record) in changes {
             // The log has no update: it has a delete, directly followed by an upsert of the same rowid.
             let delete =
                 self.committed_rows.remove(&(table, rowid)).then_some(OpBody::DeleteRow { rowid });
             let upsert = record.as_deref().map(|bytes| {
                 self.committed_rows.insert((table, rowid));
-                OpBody::UpsertRow {
-                    rowid,
-                    record: Record::parse(bytes).expect("it was encoded here"),
-                }
+                let record = Record::parse(bytes).expect("it was encoded here");
+                OpBody::UpsertRow { rowid, record }
             });
             for body in delete.into_iter().chain(upsert) {
                 Op::new(table, body).encode(&mut payload);

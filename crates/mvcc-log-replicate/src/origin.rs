@@ -4,7 +4,8 @@ use std::fmt;
 use std::path::Path;
 
 use mvcc_log_cdc::{
-    CdcError, ChangeStream, Position, Source, SourceKind, Start, Step, StreamOptions,
+    CdcError, ChangeStream, ErrorKind as SourceErrorKind, Position, Source, SourceKind, Start,
+    Step, StreamOptions,
 };
 use serde_json::json;
 
@@ -132,20 +133,19 @@ impl Origin {
         let mut options = options.plainly(Start::After(position));
         // Two databases can have equal commit timestamps, which is all that a single writer's checkpoint shows.
         options.single_writer = false;
+        // The right archive proves nothing of a database beside it, unless it leads there without a gap.
+        let stops_at_first = is_archive || source.archive().is_none();
         let read = || {
             let mut stream = ChangeStream::open(source, options)?;
             while let Some(step) = stream.next_step()? {
-                // The right archive proves nothing of a database beside it, unless it leads there without a gap.
-                if matches!(step, Step::Transaction(_))
-                    && (is_archive || source.archive().is_none())
-                {
+                if stops_at_first && matches!(step, Step::Transaction(_)) {
                     break;
                 }
             }
             Ok(true)
         };
         read().or_else(|error: CdcError| match error.kind() {
-            mvcc_log_cdc::ErrorKind::Gap | mvcc_log_cdc::ErrorKind::Diverged => Ok(false),
+            SourceErrorKind::Gap | SourceErrorKind::Diverged => Ok(false),
             _ => Err(error),
         })
     }
@@ -181,7 +181,7 @@ pub fn check_source(
             let cause = format!(
                 "its source is {held}, not {given}, and nothing in that one's log proves its position"
             );
-            let kind = ErrorKind::Source(mvcc_log_cdc::ErrorKind::Diverged);
+            let kind = ErrorKind::Source(SourceErrorKind::Diverged);
             Err(Fault::new(kind, cause).advise(Remedy::SameSourceOrResync).about(target))
         }
         Some(_) => Ok(()),

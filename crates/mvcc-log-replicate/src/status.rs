@@ -10,7 +10,7 @@ use crate::{Address, TargetState};
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Lag {
-    /// The source has so many transactions after it, in so many bytes of log. None means up to date.
+    /// The source has so many transactions after it, in so many bytes of log. A count of 0 means up to date.
     #[non_exhaustive]
     Transactions {
         /// The number of transactions.
@@ -37,9 +37,9 @@ pub fn lag(source: &Source, position: Position, options: &StreamOptions) -> Resu
                     since = transaction.time()?.or_else(|| log_written_at(source));
                 }
                 count += 1;
-                bytes += transaction
-                    .frame()
-                    .map_or(0, |frame| frame.position().offset - frame.frame().offset);
+                if let Some(frame) = transaction.frame() {
+                    bytes += frame.position().offset - frame.frame().offset;
+                }
             }
         }
         Ok(Lag::Transactions { count, bytes, since })

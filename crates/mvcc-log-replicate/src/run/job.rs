@@ -257,10 +257,7 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
         if is_due && self.batch.end.is_none() && !self.target.written_files().is_empty() {
             self.disconnect();
         }
-        match self.duty {
-            Duty::Read => self.reading.is_none() || !self.is_state_known,
-            _ => is_due && (self.reading.is_none() || !self.is_state_known),
-        }
+        (self.duty == Duty::Read || is_due) && (self.reading.is_none() || !self.is_state_known)
     }
 
     /// Reads the target's state, and opens a stream from there unless it has one. `false` if a backup feeds it and it has
@@ -273,13 +270,12 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
         let updated_at = state.as_ref().and_then(|state| state.updated_at).map(Duration::from_secs);
         self.committed_at = updated_at.and_then(|at| SystemTime::UNIX_EPOCH.checked_add(at));
         let position = state.as_ref().map(|state| state.position);
-        if self.options.backup_of.is_some() && position.is_none() && self.summary.position.is_some()
-        {
+        let was_emptied = position.is_none() && self.summary.position.is_some();
+        if was_emptied && self.options.backup_of.is_some() {
             return Ok(false);
         }
-        if self.duty != Duty::AwaitBackup
-            && (position != self.summary.position || self.profile.needs_snapshot)
-        {
+        let is_stream_outdated = position != self.summary.position || self.profile.needs_snapshot;
+        if is_stream_outdated && self.duty != Duty::AwaitBackup {
             (self.reading, self.duty) = (None, Duty::Read);
         }
         if self.duty == Duty::Read && self.reading.is_none() {

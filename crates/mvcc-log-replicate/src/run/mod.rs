@@ -22,7 +22,7 @@ use crate::{Event, Remedy, ReplicateError, Target, TargetState};
 
 /// The longest that a follower waits before it tries an unavailable target again.
 const LONGEST_DELAY: Duration = Duration::from_secs(5);
-/// How long it sleeps before it looks at the stop flag.
+/// How often the stop flag is checked while a follower waits to try again.
 const NAP: Duration = Duration::from_millis(100);
 /// The clock is read once in so many ops.
 const OPS_BETWEEN_CLOCKS: u64 = 512;
@@ -99,7 +99,9 @@ fn drive(
             Ok(Next::Done) => return Ok(replica.summary),
             Ok(_) => {}
             Err(error) if follows && error.may_pass() => {
-                if std::mem::replace(&mut failed_at, replica.summary.position) != failed_at {
+                // Progress since the last failure starts the delays afresh.
+                if failed_at != replica.summary.position {
+                    failed_at = replica.summary.position;
                     backoff.clear();
                 }
                 let delay = backoff.fail(Instant::now());
@@ -301,12 +303,12 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
         if self.options.stream.follow {
             self.restarts = 0;
         }
-        let mut events = self.target.take_events();
-        // Only a log by itself lacks the rows that a new default changes.
-        events.retain(|it| {
-            !(self.source.has_snapshot() && matches!(it, Event::DefaultChanged { .. }))
-        });
-        events.into_iter().for_each(|event| self.tell(event));
+        for event in self.target.take_events() {
+            // Only a log by itself lacks the rows that a new default changes.
+            if !(self.source.has_snapshot() && matches!(event, Event::DefaultChanged { .. })) {
+                self.tell(event);
+            }
+        }
         Ok(())
     }
 
@@ -331,11 +333,10 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
     ) -> Result<(), ReplicateError> {
         self.commit()?;
         if !self.source.has_snapshot() {
-            let cause = match hides_late {
-                true => {
-                    "a column that it has is hidden now, and taking its values out needs a snapshot"
-                }
-                false => "a table was renamed into the filter, and this source lacks its rows",
+            let cause = if hides_late {
+                "a column that it has is hidden now, and taking its values out needs a snapshot"
+            } else {
+                "a table was renamed into the filter, and this source lacks its rows"
             };
             return Err(Fault::failed(cause).advise(Remedy::GiveDatabase).about(&self.target));
         }

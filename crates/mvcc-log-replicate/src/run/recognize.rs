@@ -29,11 +29,8 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
         let found = Outline::new(self.schema_version, snapshot.all_tables());
         if let Some(at) = restarted_at {
             if snapshot.commit_ts() < at.commit_ts() {
-                return Err(another_database(
-                    &self.source,
-                    "it was rewound while it was read",
-                    &self.target,
-                ));
+                let sign = "it was rewound while it was read";
+                return Err(another_database(&self.source, sign, &self.target));
             }
             self.remember_outline(found);
             return Ok(());

@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use mvcc_log_cdc::ErrorKind as SourceErrorKind;
-use mvcc_log_cdc::{OnGap, Position};
+use mvcc_log_cdc::{ErrorKind as SourceErrorKind, OnGap, Position};
 
 use super::{Pause, Replica, TargetRef};
 use crate::error::Fault;
@@ -16,34 +15,23 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
         mut error: ReplicateError,
         can_reopen: bool,
     ) -> ReplicateError {
-        let is_about_a_transaction = matches!(
-            error.kind(),
-            ErrorKind::Failed
-                | ErrorKind::Source(
-                    SourceErrorKind::Corrupt
-                        | SourceErrorKind::NeedsDatabase
-                        | SourceErrorKind::Unsupported
-                )
-        );
-        // The target is out of reach, is another replicator's, or was never this run's.
-        let is_foreign = match error.kind() {
-            ErrorKind::Unavailable | ErrorKind::Fenced => true,
-            ErrorKind::Refused | ErrorKind::Source(SourceErrorKind::Diverged) => {
-                !self.options.is_part_of_following() && self.summary.transactions == 0
+        use SourceErrorKind::{Corrupt, Diverged, NeedsDatabase, Unsupported};
+        let is_first_contact =
+            !self.options.is_part_of_following() && self.summary.transactions == 0;
+        match error.kind() {
+            // The target is out of reach, is another replicator's, or was never this run's. Nothing is recorded in it.
+            ErrorKind::Unavailable | ErrorKind::Fenced => return error,
+            ErrorKind::Refused | ErrorKind::Source(Diverged) if is_first_contact => return error,
+            // One transaction is at fault.
+            ErrorKind::Failed | ErrorKind::Source(Corrupt | NeedsDatabase | Unsupported) => {
+                if let (Some(end), true) = (self.batch.end, can_reopen) {
+                    error = self.salvage(end, error);
+                }
+                if self.context.is_fresh && error.remedy() == Some(&Remedy::Resync) {
+                    error = Fault::from(error).advise(Remedy::Exclude).about(&self.target);
+                }
             }
-            _ => false,
-        };
-        if !is_about_a_transaction {
-            if !is_foreign {
-                self.target.record_error(Some(&error.to_string()));
-            }
-            return error;
-        }
-        if let (Some(end), true) = (self.batch.end, can_reopen) {
-            error = self.salvage(end, error);
-        }
-        if self.context.is_fresh && error.remedy() == Some(&Remedy::Resync) {
-            error = Fault::from(error).advise(Remedy::Exclude).about(&self.target);
+            _ => {}
         }
         self.target.record_error(Some(&error.to_string()));
         error
@@ -84,8 +72,8 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
     /// Commits the next `suspects` transactions up to the first that fails, which it finds by halving.
     fn commit_sound_part(&mut self, mut suspects: u64) -> Result<(), ReplicateError> {
         loop {
-            let (tried, committed_before) =
-                (self.limit.unwrap_or(suspects), self.summary.transactions);
+            let tried = self.limit.unwrap_or(suspects);
+            let committed_before = self.summary.transactions;
             let outcome = self.attempt_or_roll_back();
             let committed = self.summary.transactions - committed_before;
             suspects = match outcome {

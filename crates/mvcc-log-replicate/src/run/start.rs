@@ -12,7 +12,6 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
     /// Where a target in this state has to start.
     pub(super) fn start(&mut self, state: Option<&TargetState>) -> Result<Start, ReplicateError> {
         self.summary.position = state.map(|state| state.position);
-
         self.context.is_fresh |= state.is_none() || self.options.resync;
         self.settle_origin(state)?;
         self.settle_columns(state);
@@ -67,14 +66,14 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
         Ok(matches!(lag(&self.source, position, &self.options.stream)?, Lag::Transactions { .. }))
     }
 
-    /// Goes on hiding what the target's patterns have been followed to.
+    /// Keeps hiding the columns that the target's patterns have followed through renames and copies.
     fn settle_columns(&mut self, state: Option<&TargetState>) {
         // A resync may bring another history, which never comes to the target's position.
         let is_ahead =
             |at: &Position| !self.options.resync || self.source_has(*at).unwrap_or(false);
         let position = state.map(|state| state.position).filter(is_ahead);
-        let (filter, held) =
-            (&mut self.options.stream.columns, &mut self.context.selection.columns);
+        let filter = &mut self.options.stream.columns;
+        let held = &mut self.context.selection.columns;
         *held = filter.to_hidden_columns();
         let Some(stored) = state.map(|state| &state.selection.columns) else { return };
         *filter = std::mem::take(filter).remembering(stored, position);
@@ -99,13 +98,8 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
         if !state.origin.as_ref().is_some_and(|held| held.matches(&given)) {
             check_source(&self.source, name, &self.target, state, &self.options.stream)?;
         }
-        self.context.origin = state
-            .origin
-            .clone()
-            .unwrap_or_default()
-            .continued_by(&self.source, name)
-            .backing_up(database);
-
+        let stored = state.origin.clone().unwrap_or_default();
+        self.context.origin = stored.continued_by(&self.source, name).backing_up(database);
         Ok(())
     }
 }

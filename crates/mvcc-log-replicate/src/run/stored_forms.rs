@@ -30,10 +30,8 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
         };
         let found = ChangeStream::open(&self.source, options).and_then(|mut stream| {
             while stream.next_step()?.is_some() {}
-            Ok(stream
-                .tables()
-                .flat_map(|table| table.columns().unwrap_or_default())
-                .any(is_suspect))
+            let mut columns = stream.tables().flat_map(|table| table.columns().unwrap_or_default());
+            Ok(columns.any(is_suspect))
         });
         let has_snapshot = self.source.has_snapshot();
         self.context.origin.is_decoded = true;
