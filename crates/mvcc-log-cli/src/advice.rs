@@ -20,6 +20,11 @@ pub(crate) fn explain(error: &anyhow::Error) -> String {
     parts.join(": ")
 }
 
+/// Like [`explain`], for a library's error.
+pub(crate) fn cause(error: impl Into<anyhow::Error>) -> String {
+    explain(&error.into())
+}
+
 fn is_from_a_library(error: &(dyn Error + 'static)) -> bool {
     error.is::<CdcError>()
         || error.is::<ArchiveError>()
@@ -45,7 +50,7 @@ fn reworded(error: &(dyn Error + 'static)) -> Option<String> {
     }
 }
 
-pub(crate) fn remedy(remedy: Remedy) -> String {
+fn remedy(remedy: Remedy) -> String {
     match remedy {
         Remedy::GiveKey => "give its key with --key-file or MVCC_LOG_KEY".into(),
         Remedy::TakeSnapshot => TAKE_SNAPSHOT.into(),
@@ -139,11 +144,9 @@ pub(crate) fn event(event: &Event) -> String {
             };
             format!("{event}; {step}")
         }
-        Event::DefaultChanged { .. } | Event::Respelled { .. } => {
-            format!(
-                "{event}; check with `mvcc-log diff`, and repair with --resync after a checkpoint"
-            )
-        }
+        Event::DefaultChanged { .. } | Event::Respelled { .. } => format!(
+            "{event}; check with `mvcc-log diff`, and repair with --resync after a checkpoint"
+        ),
         Event::Retrying { problem, remedy: Some(remedy), delay, .. } => {
             format!("{problem}; {}; trying again in {delay:?}", target_remedy(remedy))
         }

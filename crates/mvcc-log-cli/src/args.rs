@@ -12,7 +12,7 @@ use mvcc_log_cdc::reader::ReaderOptions;
 use mvcc_log_cdc::{Cipher, Key, Position, Source, SourceKind, StreamOptions};
 use zeroize::Zeroizing;
 
-use crate::exit::{Exit, Failure, usage};
+use crate::exit::{Exit, usage};
 use crate::signals;
 use crate::times::parse_time;
 
@@ -63,7 +63,7 @@ impl ArchiveKeyArgs {
             let cause = format!(
                 "{ARCHIVE_KEY_VARIABLE} is empty; give it the key, or unset it for an archive that is not sealed"
             );
-            return Err(Failure(Exit::Key, cause).into());
+            return Err(Exit::Key.because(cause));
         }
         Ok(key)
     }
@@ -76,7 +76,7 @@ pub(crate) fn read_archive_key(file: Option<&Path>) -> Result<Option<Key>> {
         let origin = file.map_or(ARCHIVE_KEY_VARIABLE.into(), |file| file.display().to_string());
         let cause =
             format!("{origin}: an archive key has 32 bytes; make one with `openssl rand -hex 32`");
-        return Err(Failure(Exit::Key, cause).into());
+        return Err(Exit::Key.because(cause));
     }
     Ok(key)
 }
@@ -84,28 +84,27 @@ pub(crate) fn read_archive_key(file: Option<&Path>) -> Result<Option<Key>> {
 impl KeyArgs {
     pub(crate) fn reader(&self) -> Result<ReaderOptions> {
         let mut options = ReaderOptions::new();
-        (options.cipher, options.key) =
-            (self.cipher, read_key(self.key_file.as_deref(), KEY_VARIABLE)?);
+        options.cipher = self.cipher;
+        options.key = read_key(self.key_file.as_deref(), KEY_VARIABLE)?;
         Ok(options)
     }
 }
 
 impl SourceArgs {
     pub(crate) fn open(&self, path: &Path) -> Result<(Source, StreamOptions)> {
-        let source = if path == "-" {
+        let mut source = if path == "-" {
             Source::pipe(std::io::stdin(), "standard input")
         } else {
             Source::open_with_key(path, self.key.archive.key()?.as_ref())?
         };
-        let source = match &self.archive {
-            Some(_) if source.kind() != SourceKind::Database => {
+        if let Some(archive) = &self.archive {
+            if source.kind() != SourceKind::Database {
                 return Err(usage(
                     "--archive goes with a database file; an archive alone is a SOURCE",
                 ));
             }
-            Some(folder) => source.with_archive(folder)?,
-            None => source,
-        };
+            source = source.with_archive(archive)?;
+        }
         let mut options = StreamOptions::new();
         options.reader = self.key.reader()?;
         Ok((source, options))
@@ -115,9 +114,8 @@ impl SourceArgs {
 /// The key in `file`, or else in the environment variable.
 pub(crate) fn read_key(file: Option<&Path>, variable: &str) -> Result<Option<Key>> {
     let Some((text, origin)) = read_secret(file, variable)? else { return Ok(None) };
-    Ok(Some(Key::from_hex(&*text).map_err(|cause| {
-        Failure(Exit::Key, format!("{origin}: not a key: {cause}, with nothing else"))
-    })?))
+    let no_key = |cause| format!("{origin}: not a key: {cause}, with nothing else");
+    Key::from_hex(&*text).map(Some).map_err(|cause| Exit::Key.because(no_key(cause)))
 }
 
 /// The bytes in `file`, or else in the environment variable, and which of the two that was.
@@ -134,17 +132,18 @@ pub(crate) fn read_secret(
             // A key typed in place of the file's name must not be echoed.
             let is_key = Key::from_hex(&origin).is_ok() || variable == HASH_KEY_VARIABLE;
             let shown = if is_key { "the key file" } else { &origin };
-            read.map_err(|cause| Failure(Exit::Key, format!("{shown}: cannot read it: {cause}; give the path of a file that holds the key")))?;
+            let step = "give the path of a file that holds the key";
+            read.map_err(|cause| {
+                Exit::Key.because(format!("{shown}: cannot read it: {cause}; {step}"))
+            })?;
         }
         (None, Some(value)) if !value.is_empty() => *text = value.into_encoded_bytes(),
         (None, _) => return Ok(None),
     }
     if text.len() > MAX_KEY_FILE_LEN {
-        return Err(Failure(
-            Exit::Key,
-            format!("{origin}: not a key: it is over the limit of {MAX_KEY_FILE_LEN} bytes"),
-        )
-        .into());
+        let cause =
+            format!("{origin}: not a key: it is over the limit of {MAX_KEY_FILE_LEN} bytes");
+        return Err(Exit::Key.because(cause));
     }
     Ok(Some((text, origin)))
 }

@@ -19,6 +19,13 @@ pub(crate) enum Exit {
     History = 5,
 }
 
+impl Exit {
+    /// An error that ends the command with this code.
+    pub(crate) fn because(self, message: impl Into<String>) -> anyhow::Error {
+        Failure(self, message.into()).into()
+    }
+}
+
 impl From<Exit> for ExitCode {
     fn from(exit: Exit) -> Self {
         Self::from(exit as u8)
@@ -28,10 +35,10 @@ impl From<Exit> for ExitCode {
 /// An error of the command line's own, with its exit code.
 #[derive(Debug, thiserror::Error)]
 #[error("{1}")]
-pub(crate) struct Failure(pub(crate) Exit, pub(crate) String);
+struct Failure(Exit, String);
 
 pub(crate) fn usage(message: impl Into<String>) -> anyhow::Error {
-    Failure(Exit::Usage, message.into()).into()
+    Exit::Usage.because(message)
 }
 
 /// clap quotes the arguments that it refuses, and a URL among them may hold a password.
@@ -57,10 +64,7 @@ pub(crate) fn usage_error(error: &clap::Error) -> ! {
 
 pub(crate) fn report(error: &anyhow::Error) -> ExitCode {
     // Whoever closed the pipe has seen enough.
-    if error
-        .downcast_ref::<io::Error>()
-        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
-    {
+    if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) {
         return Exit::Done.into();
     }
     logging::say(tracing::Level::ERROR, &advice::explain(error));

@@ -7,7 +7,7 @@ use clap::Args;
 use mvcc_log_cdc::{ColumnFilter, HashKey, PatternError, StreamOptions, TableFilter};
 
 use crate::args::{HASH_KEY_VARIABLE, read_secret};
-use crate::exit::{Exit, Failure, usage};
+use crate::exit::{Exit, usage};
 
 #[derive(Args)]
 #[command(next_help_heading = "Tables and columns")]
@@ -53,23 +53,13 @@ impl FilterArgs {
         for pattern in &self.show_column {
             columns = columns.showing(pattern).map_err(malformed)?;
         }
-        match self.hash_key()? {
-            Some(key) => {
-                let hashing =
-                    |columns: ColumnFilter, pattern: &String| columns.hashing(pattern, &key);
-                columns = self
-                    .hash_column
-                    .iter()
-                    .try_fold(columns.with_key(&key), hashing)
-                    .map_err(malformed)?;
+        if let Some(key) = self.hash_key()? {
+            columns = columns.with_key(&key);
+            for pattern in &self.hash_column {
+                columns = columns.hashing(pattern, &key).map_err(malformed)?;
             }
-            None if self.hash_column.is_empty() => {}
-            None => {
-                let message = format!(
-                    "--hash-column needs a secret key; give it with --hash-key-file or {HASH_KEY_VARIABLE}"
-                );
-                return Err(Failure(Exit::Key, message).into());
-            }
+        } else if !self.hash_column.is_empty() {
+            return Err(Exit::Key.because(format!("--hash-column needs a secret key; give it with --hash-key-file or {HASH_KEY_VARIABLE}")));
         }
         options.filter = TableFilter::new(&self.table, &self.exclude).map_err(malformed)?;
         (options.columns, options.as_stored) = (columns, self.as_stored);
@@ -77,13 +67,10 @@ impl FilterArgs {
     }
 
     fn hash_key(&self) -> Result<Option<HashKey>> {
-        let Some((text, origin)) = read_secret(self.hash_key_file.as_deref(), HASH_KEY_VARIABLE)?
-        else {
-            return Ok(None);
-        };
-        let message = format!(
-            "{origin}: not a key: it has to be text, such as what `openssl rand -hex 32` prints"
-        );
-        Ok(Some(HashKey::from_text(&text).ok_or(Failure(Exit::Key, message))?))
+        let secret = read_secret(self.hash_key_file.as_deref(), HASH_KEY_VARIABLE)?;
+        let Some((text, origin)) = secret else { return Ok(None) };
+        let cause = "not a key: it has to be text, such as what `openssl rand -hex 32` prints";
+        let key = HashKey::from_text(&text);
+        key.map(Some).ok_or_else(|| Exit::Key.because(format!("{origin}: {cause}")))
     }
 }

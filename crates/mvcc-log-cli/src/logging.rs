@@ -37,16 +37,14 @@ impl LogArgs {
         let level = [Level::WARN, Level::INFO, Level::DEBUG][usize::from(self.verbose.min(2))];
         // The drivers of other projects log statements and values, so only our own crates are heard.
         let filter = Targets::new().with_target("mvcc_log", level).with_target(NOTES, Level::INFO);
-        let (registry, lines) =
-            (tracing_subscriber::registry(), fmt::layer().with_writer(|| Stderr("")));
+        let registry = tracing_subscriber::registry();
+        let lines = fmt::layer().with_writer(|| Stderr(""));
         match self.log_format {
             // Only warnings get through, and they read like the command's own.
             LogFormat::Text if self.verbose == 0 => {
                 let bare = lines.without_time().with_level(false).with_target(false);
-                registry
-                    .with(bare.with_writer(|| Stderr("mvcc-log: warning: ")))
-                    .with(filter)
-                    .init()
+                let warnings = bare.with_writer(|| Stderr("mvcc-log: warning: "));
+                registry.with(warnings).with(filter).init()
             }
             LogFormat::Text => registry.with(lines).with(filter).init(),
             LogFormat::Json => {
@@ -79,7 +77,7 @@ fn write_line(line: &str) {
     progress::suspend(|| drop(io::stderr().write_all(line.as_bytes())));
 }
 
-/// Takes one whole event at a time, and puts its text before that. A table's name in it may hold what a terminal would obey.
+/// Writes each log event as one line after this prefix, and escapes the control characters that a name may hold.
 struct Stderr(&'static str);
 
 impl Write for Stderr {

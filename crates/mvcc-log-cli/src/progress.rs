@@ -8,8 +8,7 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use mvcc_log_cdc::Progress;
-
-use crate::monitor::lock;
+use mvcc_log_service::lock;
 
 /// Work that ends sooner shows no bar.
 const DELAY: Duration = Duration::from_millis(400);
@@ -21,10 +20,6 @@ static SHOWN: Mutex<Option<ProgressBar>> = Mutex::new(None);
 pub(crate) struct Bar(Option<(Sender<()>, JoinHandle<()>)>);
 
 impl Bar {
-    pub(crate) fn none() -> Self {
-        Self(None)
-    }
-
     /// For a stream's bytes.
     pub(crate) fn of_stream(options: &mvcc_log_cdc::StreamOptions) -> Self {
         let progress = options.progress.clone();
@@ -44,13 +39,12 @@ impl Bar {
     /// `read` gives what is done and what there is in all. The bar hides while nothing is left.
     pub(crate) fn start(counts: &str, read: impl Fn() -> (u64, u64) + Send + 'static) -> Self {
         let style = ProgressStyle::with_template(&format!("{{wide_bar}} {counts} {{eta}}"));
-        let (Ok(style), true) = (style, io::stderr().is_terminal()) else { return Self::none() };
+        let (Ok(style), true) = (style, io::stderr().is_terminal()) else { return Self(None) };
         let (stop, stopped) = channel();
         let draw = move || {
             let mut wait = DELAY;
-            while stopped.recv_timeout(std::mem::replace(&mut wait, TICK))
-                == Err(RecvTimeoutError::Timeout)
-            {
+            while stopped.recv_timeout(wait) == Err(RecvTimeoutError::Timeout) {
+                wait = TICK;
                 match read() {
                     (done, total) if done + total / 100 < total => {
                         let mut shown = lock(&SHOWN);

@@ -27,9 +27,8 @@ pub(crate) fn stop_at_end_of_input(stop: &Arc<AtomicBool>) -> io::Result<()> {
 
 /// Sets `stop` at Ctrl-C or SIGTERM, whatever else they do.
 pub(crate) fn note_stop(stop: &Arc<AtomicBool>) -> io::Result<()> {
-    [SIGINT, SIGTERM]
-        .into_iter()
-        .try_for_each(|signal| flag::register(signal, stop.clone()).map(drop))
+    flag::register(SIGINT, stop.clone())?;
+    flag::register(SIGTERM, stop.clone()).map(drop)
 }
 
 /// Sets `is_seen` at SIGHUP, where there is one.
@@ -44,11 +43,9 @@ pub(crate) fn require_finished(
     options: &mvcc_log_cdc::StreamOptions,
     next_step: &str,
 ) -> anyhow::Result<()> {
-    let was_stopped = options.stop.load(Ordering::Relaxed);
-    anyhow::ensure!(
-        options.follow || !was_stopped,
-        "interrupted after a whole transaction; {next_step}"
-    );
+    if !options.follow && options.stop.load(Ordering::Relaxed) {
+        anyhow::bail!("interrupted after a whole transaction; {next_step}");
+    }
     Ok(())
 }
 

@@ -4,7 +4,7 @@ use std::fmt::Write as _;
 use std::io::{self, Write};
 
 use anyhow::Result;
-use mvcc_log_cdc::{RowChange, Table, Transaction, Value};
+use mvcc_log_cdc::{HeaderValues, RowChange, Table, Transaction, Value};
 
 use crate::times::format_time;
 
@@ -83,11 +83,8 @@ pub(crate) fn write_transaction(
     }
     transaction.for_each_row(|row| write_row(out, row).map_err(anyhow::Error::from))?;
     if let Some(header) = transaction.header() {
-        writeln!(
-            out,
-            "header user_version={} application_id={}",
-            header.user_version, header.application_id
-        )?;
+        let HeaderValues { user_version, application_id, .. } = header;
+        writeln!(out, "header user_version={user_version} application_id={application_id}")?;
     }
     write_commit(out, transaction, with_time)
 }

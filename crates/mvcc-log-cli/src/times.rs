@@ -50,11 +50,8 @@ fn time_in(text: &str, local: Option<&TimeZone>, now: Timestamp) -> Result<Times
     let zone = offset.as_ref().or(named.as_ref()).or(local);
     let zone = zone.ok_or("TZ names no known time zone; mend it, or add a zone such as UTC")?;
     let today = zone.to_datetime(now).date();
-    let date = date.unwrap_or(if day == "yesterday" {
-        today.yesterday().map_err(no_such_time)?
-    } else {
-        today
-    });
+    let default = if day == "yesterday" { today.yesterday().map_err(no_such_time)? } else { today };
+    let date = date.unwrap_or(default);
     let instant = match time {
         Some(time) => only_instant(date.to_datetime(time), zone)?,
         // Where the clocks change at midnight, this is the day's first moment all the same.
@@ -117,10 +114,8 @@ fn parse_date(text: &str) -> Result<Date, String> {
 fn parse_clock(text: &str) -> Result<Time, String> {
     let forms = ["%H:%M", "%H:%M:%S%.f", "%I:%M %p", "%I:%M:%S%.f %p", "%I %p"];
     // 9:5 may be five past nine, or a slip for 9:50.
-    let is_whole = text
-        .split(':')
-        .skip(1)
-        .all(|rest| rest.bytes().take_while(u8::is_ascii_digit).count() == 2);
+    let has_two_digits = |rest: &str| rest.bytes().take_while(u8::is_ascii_digit).count() == 2;
+    let is_whole = text.split(':').skip(1).all(has_two_digits);
     let time = forms.iter().find_map(|form| Time::strptime(form, text.replace(',', ".")).ok());
     time.filter(|_| is_whole).ok_or_else(|| format!("no such time; {TIME_FORMS}"))
 }

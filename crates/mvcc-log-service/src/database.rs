@@ -12,7 +12,7 @@ use std::time::SystemTime;
 use mvcc_log_archive::{BackupEvent, BackupMode, BackupOptions, Location};
 use mvcc_log_replicate::{Address, ReplicateOptions};
 
-use crate::backups::{BackupNews, Backups, Mailbox, Member, Start};
+use crate::backups::{BackupNews, Backups, Mailbox, Member};
 use crate::targets::{Feed, Handle, Targets};
 use crate::{Failure, Observer, Part, Report, Status, lock};
 
@@ -25,7 +25,7 @@ pub struct DatabasePlan {
     pub archive: Location,
     /// The backup's options. Their `mode` and `stop` are not used.
     pub options: BackupOptions,
-    /// The options in any form that is equal when they are, such as the words that they were read from.
+    /// The words that the options were read from. A change in them restarts the backup.
     pub words: Vec<OsString>,
     /// What the backup feeds.
     pub targets: Vec<TargetPlan>,
@@ -38,7 +38,7 @@ pub struct TargetPlan {
     pub address: Address,
     /// Its options. Their `resync`, `follow`, `until` and `stop` are not used.
     pub options: ReplicateOptions,
-    /// The address and the options in any form that is equal when they are.
+    /// The words that the address and the options were read from. A change in them restarts the target.
     pub words: Vec<OsString>,
 }
 
@@ -50,7 +50,7 @@ pub(crate) struct Database {
     ties: Arc<Mutex<Ties>>,
 }
 
-/// What the backup's news is applied to.
+/// The state that the backup's threads update with its news.
 struct Ties {
     observer: Arc<dyn Observer>,
     /// The backup's counts and failure.
@@ -61,8 +61,8 @@ struct Ties {
 }
 
 /// A served backup ends as soon as it can be restored, and leaves a base that is under way for its next start.
-fn served(options: &BackupOptions) -> BackupOptions {
-    let mut options = options.clone();
+fn served(plan: &DatabasePlan) -> BackupOptions {
+    let mut options = plan.options.clone();
     (options.mode, options.stop) = (BackupMode::AwaitAndFollow, Arc::default());
     options.finishes_base = false;
     options
@@ -72,18 +72,18 @@ impl Database {
     pub(crate) fn start(
         label: &str,
         plan: &DatabasePlan,
-        (backups, targets): (&Arc<Backups>, &Targets),
+        backups: &Arc<Backups>,
+        targets: &Targets,
         observer: &Arc<dyn Observer>,
     ) -> Result<Self, Failure> {
-        let part = Part { database: label.into(), name: "backup".into() };
-        let (observer, status) = (observer.clone(), Status { part, ..Status::default() });
+        let status = Status { part: Part::backup(label), ..Status::default() };
         let ties =
-            Arc::new(Mutex::new(Ties { observer, status, targets: Vec::new(), has_stored: false }));
-        let hearing = ties.clone();
-        let tell = move |news| lock(&hearing).hear(news);
-        let member =
-            Member::new(backups, (&plan.database, &plan.archive), &served(&plan.options), tell)
-                .map_err(Failure::Backup)?;
+            Ties { observer: observer.clone(), status, targets: Vec::new(), has_stored: false };
+        let ties = Arc::new(Mutex::new(ties));
+        let shared = ties.clone();
+        let tell = move |news| lock(&shared).hear(news);
+        let member = Member::new(backups, &plan.database, &plan.archive, &served(plan), tell)
+            .map_err(Failure::Backup)?;
         let feed =
             Feed { database: plan.database.clone(), archive: member.backup.archive().clone() };
         lock(&ties).add_targets(plan, &feed, targets)?;
@@ -95,7 +95,7 @@ impl Database {
     pub(crate) fn change(&mut self, plan: &DatabasePlan, targets: &Targets) -> Result<(), Failure> {
         let (settings, mut ties) = ((plan.archive.clone(), plan.words.clone()), lock(&self.ties));
         if settings != self.settings || ties.status.failure.is_some() {
-            let restarted = self.backup.restart(&plan.archive, &served(&plan.options));
+            let restarted = self.backup.restart(&plan.archive, &served(plan));
             (self.feed.archive, self.settings) = (restarted.map_err(Failure::Backup)?, settings);
             (ties.targets, ties.has_stored) = (Vec::new(), false);
         }
@@ -113,7 +113,7 @@ impl Database {
 
     /// Whether an application may start on it, once that is known.
     pub(crate) fn may_start(&self) -> Option<bool> {
-        self.backup.start().map(|start| start == Start::Allowed)
+        self.backup.may_start()
     }
 
     pub(crate) fn is_backed_up(&self) -> bool {
@@ -132,7 +132,7 @@ impl Database {
         ties.handles().all(Handle::is_stopped)
     }
 
-    /// The backup's first.
+    /// The backup's status, and then each target's.
     pub(crate) fn statuses(&self) -> Vec<Status> {
         let ties = lock(&self.ties);
         let own = self.backup.status(ties.status.clone());
@@ -191,10 +191,7 @@ impl Ties {
             BackupNews::Event(BackupEvent::Restorable) => {}
             BackupNews::Unheld => self.observer.hear(&self.status.part, Report::UnheldCheckpoint),
             BackupNews::Event(event) => {
-                self.status.gaps += u64::from(matches!(
-                    event,
-                    BackupEvent::Break { .. } | BackupEvent::Fork { .. }
-                ));
+                self.status.count_gap(&event);
                 self.status.errors += u64::from(matches!(event, BackupEvent::Trouble(_)));
                 self.observer.hear(&self.status.part, Report::Backup(event));
             }

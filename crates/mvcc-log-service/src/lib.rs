@@ -27,7 +27,8 @@ mod targets;
 
 use std::time::Duration;
 
-use mvcc_log_history::lock;
+#[doc(hidden)]
+pub use mvcc_log_history::lock;
 
 pub use database::{DatabasePlan, TargetPlan};
 pub use deadline::{DEADLINES_VARIABLE, watch_deadlines};

@@ -8,19 +8,21 @@ use std::time::{Duration, Instant};
 
 use mvcc_log_history::{Next, lock};
 
-/// How long an idle thread waits at most, and a job that has panicked.
+/// The longest sleep of an idle thread, and the delay before a job that has panicked is tried again.
 const LONGEST_WAIT: Duration = Duration::from_secs(15);
 
-/// It gets the time of its turn.
+/// One turn of a job, which is given the current time.
 type Job = Box<dyn FnMut(Instant) -> Next + Send>;
 
 /// Threads start as they are needed, and end with the last job. Retries may hang, so they get only half of them.
-#[derive(Clone)]
 pub(crate) struct Pool(Arc<Shared>);
 
 /// A job in a [`Pool`].
 #[derive(Clone)]
-pub(crate) struct Task(Arc<Shared>, u64);
+pub(crate) struct Task {
+    pool: Arc<Shared>,
+    id: u64,
+}
 
 struct Shared {
     name: &'static str,
@@ -64,7 +66,7 @@ impl Pool {
     pub(crate) fn task(&self) -> Task {
         let mut state = self.0.lock();
         state.last_id += 1;
-        Task(self.0.clone(), state.last_id)
+        Task { pool: self.0.clone(), id: state.last_id }
     }
 }
 
@@ -74,39 +76,40 @@ impl Task {
         &self,
         job: impl FnMut(Instant) -> Next + Send + 'static,
     ) -> io::Result<()> {
-        let mut state = self.0.lock();
+        let mut state = self.pool.lock();
         if state.threads == 0 {
-            self.0.spawn(&mut state)?;
+            self.pool.spawn(&mut state)?;
         }
-        state.slots.insert(self.1, Slot { job: Some(Box::new(job)), ..Slot::default() });
-        self.0.schedule(&mut state, self.1, Instant::now(), false);
+        state.slots.insert(self.id, Slot { job: Some(Box::new(job)), ..Slot::default() });
+        self.pool.schedule(&mut state, self.id, Instant::now(), false);
         Ok(())
     }
 
     /// Has a turn begin as soon as may be, even if the last one failed.
     pub(crate) fn wake(&self) {
-        self.0.schedule(&mut self.0.lock(), self.1, Instant::now(), true);
+        self.pool.schedule(&mut self.pool.lock(), self.id, Instant::now(), true);
     }
 
     /// Has a turn begin after this call, and no later than `delay` if a thread is free.
     pub(crate) fn wake_within(&self, delay: Duration) {
-        self.0.schedule(&mut self.0.lock(), self.1, Instant::now() + delay, false);
+        self.pool.schedule(&mut self.pool.lock(), self.id, Instant::now() + delay, false);
     }
 
     /// Drops the job in place of its next turn.
     pub(crate) fn cancel(&self) {
-        self.0.lock().slots.entry(self.1).and_modify(|slot| slot.is_cancelled = true);
+        self.pool.lock().slots.entry(self.id).and_modify(|slot| slot.is_cancelled = true);
         self.wake();
     }
 
     /// Whether the job has been dropped.
     pub(crate) fn is_done(&self) -> bool {
-        !self.0.lock().slots.contains_key(&self.1)
+        !self.pool.lock().slots.contains_key(&self.id)
     }
 
-    /// Waits until it has.
+    /// Waits until the job has been dropped.
     pub(crate) fn join(&self) {
-        drop(self.0.dropped.wait_while(self.0.lock(), |state| state.slots.contains_key(&self.1)));
+        let is_alive = |state: &mut State| state.slots.contains_key(&self.id);
+        drop(self.pool.dropped.wait_while(self.pool.lock(), is_alive));
     }
 }
 
@@ -180,7 +183,7 @@ impl Shared {
             if state.running == state.threads
                 && state.threads < self.max_threads.min(state.slots.len())
             {
-                // Without it, the others only wait longer.
+                // If no thread can be started, the other jobs only wait longer.
                 let _ = self.spawn(&mut state);
             }
             drop(state);
@@ -239,7 +242,7 @@ mod tests {
         task.start(job).unwrap();
         eventually("the last turn", || task.is_done());
         assert_eq!(turns.load(SeqCst), 100);
-        eventually("the threads to end", || task.0.lock().threads == 0);
+        eventually("the threads to end", || task.pool.lock().threads == 0);
     }
 
     #[test]

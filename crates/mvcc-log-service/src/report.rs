@@ -25,6 +25,13 @@ pub struct Part {
     pub name: String,
 }
 
+impl Part {
+    /// The backup of the database with this label.
+    pub fn backup(label: &str) -> Self {
+        Self { database: label.into(), name: "backup".into() }
+    }
+}
+
 impl fmt::Display for Part {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", self.database, self.name)
@@ -58,7 +65,7 @@ pub enum Report {
     UnheldCheckpoint,
     /// The command has run for some seconds, or has ended, and for this reason there is no database to back up.
     NoDatabase(ArchiveError),
-    /// The part has failed, otherwise than the last time, and will be tried again.
+    /// The part has failed with a new error, and will be tried again.
     Failed(String),
     /// It works again after [`Failed`](Self::Failed) or [`Behind`](Self::Behind).
     Recovered,
@@ -77,7 +84,7 @@ pub enum Failure {
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Status {
-    /// Which it is.
+    /// The backup or target that this is about.
     pub part: Part,
     /// Why it is failing.
     pub failure: Option<String>,
@@ -104,6 +111,12 @@ pub struct Status {
 }
 
 impl Status {
+    /// Counts a backup's event if it is a gap in the archive.
+    pub(crate) fn count_gap(&mut self, event: &BackupEvent) {
+        self.gaps +=
+            u64::from(matches!(event, BackupEvent::Break { .. } | BackupEvent::Fork { .. }));
+    }
+
     /// Counts a failure, and reports it unless it is the last one again.
     pub(crate) fn fail(&mut self, failure: Failure, observer: &dyn Observer) {
         let message = observer.explain(failure);

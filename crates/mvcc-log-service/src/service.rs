@@ -41,7 +41,7 @@ struct Roster {
     leaving: Vec<Database>,
     /// Databases whose commits are to be durable, and that cannot be served.
     unserved: Vec<PathBuf>,
-    /// It is given up last.
+    /// The lease that all standbys of these databases share. It is released after every job has ended.
     fleet: Option<FleetLease>,
 }
 
@@ -73,13 +73,12 @@ impl Service {
     /// it was stopped. `fleet` is where all standbys of these databases have one lease, which the service then keeps.
     pub fn stand_by(
         &self,
-        fleet: Option<(&Location, &BackupOptions)>,
+        fleet: Option<(Location, BackupOptions)>,
         waiting: &mut Waiting<'_>,
     ) -> Result<bool, ArchiveError> {
-        let open = |(root, options): (&Location, &BackupOptions)| {
-            let mut options = options.clone();
-            options.pulses = self.backups.pulses();
-            FleetLease::new(root, &options)
+        let open = |(root, mut options): (Location, BackupOptions)| {
+            options.pulses = self.backups.pulses.clone();
+            FleetLease::new(&root, &options)
         };
         let mut fleet = fleet.map(open).transpose()?;
         let is_free = Standbys::new(&self.backups, waiting).wait(fleet.as_mut())?;
@@ -94,7 +93,7 @@ impl Service {
 
     /// Whether the command was ended because a lease was lost, or could not be renewed.
     pub fn is_fenced(&self) -> bool {
-        self.backups.is_fenced.load(Ordering::Relaxed)
+        self.backups.command.is_fenced.load(Ordering::Relaxed)
     }
 
     /// Starts to serve a database under this label. If it is served already, that starts anew whatever has other
@@ -105,8 +104,7 @@ impl Service {
             return database.change(plan, &self.targets);
         }
         tracing::info!(database = label, "serving");
-        let database =
-            Database::start(label, plan, (&self.backups, &self.targets), &self.observer)?;
+        let database = Database::start(label, plan, &self.backups, &self.targets, &self.observer)?;
         served.insert(plan.database.clone(), database);
         Ok(())
     }
@@ -134,7 +132,7 @@ impl Service {
 
     /// Whether the command was told to end because a backup has lost its archive, or cannot make its commits durable.
     pub fn has_ended_command(&self) -> bool {
-        self.backups.is_command_unwanted.load(Ordering::Relaxed)
+        self.backups.command.must_end.load(Ordering::Relaxed)
     }
 
     /// Runs the application, and holds its checkpoints. `id` has its process id while it runs. The result is why they
@@ -154,13 +152,10 @@ impl Service {
     /// Waits up to `limit` for news of the command. Keep calling it, with a command or without.
     pub fn wait(&self, limit: Duration) -> Option<CommandEvent> {
         let (news, stranger) = &mut *lock(&self.inbox);
-        // A call that still has no backup goes on.
+        // A call that still has no backup goes on, unless it is a commit that was to be durable.
         if let Some(held) = stranger.take().and_then(|held| self.backups.pass_on(held))
             && held.moment == Moment::Sync
-            && lock(&self.roster).unserved.iter().any(|it| {
-                held.is_on(&it.with_extension("db-log"))
-                    || held.is_on(&mvcc_log_history::wal_of(it))
-            })
+            && lock(&self.roster).unserved.iter().any(|database| held.is_on_log_of(database))
         {
             held.fail();
         }
@@ -184,7 +179,7 @@ impl Service {
     pub fn wind_down(&self, hurry: &AtomicBool) {
         let wait_until = |holds: &dyn Fn(&Database) -> bool| loop {
             let roster = lock(&self.roster);
-            // Each is asked, so that all are told.
+            // `all` would stop at the first, and `stop_targets` has to reach every database.
             if roster.served.values().chain(&roster.leaving).filter(|it| !holds(it)).count() == 0 {
                 return;
             }

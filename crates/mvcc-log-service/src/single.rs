@@ -10,16 +10,18 @@ use std::time::{Duration, Instant};
 use mvcc_log_archive::{
     ArchiveError, BackupEvent, BackupMode, BackupOptions, BackupReport, Location, Outlook,
 };
+use mvcc_log_history::archive::Archive;
 use mvcc_log_history::{ErrorKind, Progress};
 
 use crate::backups::{BackupNews, Backups, CommandNews, LEASE_POLL, Member};
-use crate::standby::Standbys;
+use crate::standby::{Standbys, is_new_trouble};
 use crate::{Report, Status, Waiting};
 
 /// How often the stop flag is looked at.
 const TICK: Duration = Duration::from_millis(100);
-/// A standby gives up once its database has not fitted a free archive so often. Another may have had it meanwhile.
-const MAX_MISFITS: u32 = 3;
+/// How often a standby retries when its database has diverged from a free archive. Another backup may have written
+/// to the archive just before.
+const MAX_DIVERGENCES: u32 = 3;
 /// Trouble that goes on is reported this often.
 const TROUBLE_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -54,22 +56,24 @@ pub fn backup(
     options: &BackupOptions,
     report: impl FnMut(Report),
 ) -> Result<Ended, ArchiveError> {
-    backup_with_status((database, archive), command, options, (report, drop))
+    backup_with_status(database, archive, command, options, report, drop)
 }
 
 /// Like [`backup`], and `show` gets the backup's status several times a second.
 pub fn backup_with_status(
-    (database, archive): (&Path, &Location),
+    database: &Path,
+    archive: &Location,
     command: Option<(Command, Arc<AtomicU32>)>,
     options: &BackupOptions,
-    (report, mut show): (impl FnMut(Report), impl FnMut(Status)),
+    report: impl FnMut(Report),
+    mut show: impl FnMut(Status),
 ) -> Result<Ended, ArchiveError> {
     let mut options = options.clone();
     if command.is_some() || options.is_standby {
         options.mode = BackupMode::AwaitAndFollow;
     }
-    let (backups, (sender, news)) =
-        (Backups::start().map_err(ArchiveError::io(database))?, channel());
+    let backups = Backups::start().map_err(ArchiveError::io(database))?;
+    let (sender, news) = channel();
     let mut run = Run {
         mode: options.mode,
         report,
@@ -78,35 +82,30 @@ pub fn backup_with_status(
         troubled_at: None,
         counts: Status::default(),
     };
-    let (mut misfits, mut trouble) = (0, None);
+    let (mut divergences, mut trouble) = (0, None);
     let member = loop {
-        options.known = match run.stand_by(&backups, (database, archive), &options) {
-            _ if options.is_standby && options.stop.load(Ordering::Relaxed) => {
-                return Ok(Ended {
-                    report: BackupReport::default(),
-                    status: None,
-                    had_database: true,
-                });
-            }
-            known => known?,
-        };
+        let known = run.stand_by(&backups, database, archive, &options);
+        if options.is_standby && options.stop.load(Ordering::Relaxed) {
+            return Ok(Ended { report: BackupReport::default(), status: None, had_database: true });
+        }
+        options.known = known?;
         let to_owner = sender.clone();
         let tell = move |news| drop(to_owner.send(News::Backup(news)));
-        let mut member = Member::new(&backups, (database, archive), &options, tell)?;
+        let mut member = Member::new(&backups, database, archive, &options, tell)?;
         member.make_sole();
         match run.start(&mut member, &options) {
             Ok(()) => break member,
             Err(error) if !options.is_standby => return Err(error),
             Err(ArchiveError::Taken { .. } | ArchiveError::Leased { .. }) => {}
             Err(error) if error.may_pass() => {
-                if trouble.replace(error.to_string()) != trouble {
+                if is_new_trouble(&mut trouble, &error) {
                     (run.report)(Report::Behind(error));
                 }
             }
             Err(ArchiveError::Source(it))
-                if it.kind() == ErrorKind::Diverged && misfits < MAX_MISFITS =>
+                if it.kind() == ErrorKind::Diverged && divergences < MAX_DIVERGENCES =>
             {
-                misfits += 1
+                divergences += 1
             }
             Err(error) => return Err(error),
         }
@@ -135,16 +134,14 @@ pub fn backup_with_status(
             Ok(News::Backup(news)) if outcome.is_none() => {
                 outcome = run.hear(news);
                 if outcome.is_some() {
-                    backups.is_command_unwanted.store(true, Ordering::Relaxed);
+                    backups.command.must_end.store(true, Ordering::Relaxed);
                     mailbox.abandon();
                 }
             }
             Ok(News::Command(CommandNews::Exited(exit))) => {
                 (is_running, status) = (false, exit.map(Some));
-                if outcome.is_none()
-                    && options.is_standby
-                    && backups.is_fenced.load(Ordering::Relaxed)
-                {
+                let is_fenced = backups.command.is_fenced.load(Ordering::Relaxed);
+                if outcome.is_none() && options.is_standby && is_fenced {
                     outcome = Some(Err(ArchiveError::fenced(&archive.to_path())));
                     mailbox.abandon();
                 }
@@ -174,13 +171,14 @@ struct Run<R> {
 }
 
 impl<R: FnMut(Report)> Run<R> {
-    /// Restores the database, or waits for its archive, if the options say so. Returns what it has read of that.
+    /// Restores the database, or waits for its archive, if the options say so. Returns the archive if it was read.
     fn stand_by(
         &mut self,
         backups: &Backups,
-        (database, archive): (&Path, &Location),
+        database: &Path,
+        archive: &Location,
         options: &BackupOptions,
-    ) -> Result<Option<mvcc_log_history::archive::Archive>, ArchiveError> {
+    ) -> Result<Option<Archive>, ArchiveError> {
         let mut waiting = Waiting {
             find: &mut || Ok(vec![(database.to_owned(), archive.clone(), options.clone())]),
             report: &mut |_, report| (self.report)(report),
@@ -189,11 +187,8 @@ impl<R: FnMut(Report)> Run<R> {
         };
         let mut standbys = Standbys::new(backups, &mut waiting);
         if !standbys.wait(None)? {
-            return Err(ArchiveError::refused(
-                database,
-                "interrupted before its backup began",
-                "run it again",
-            ));
+            let reason = "interrupted before its backup began";
+            return Err(ArchiveError::refused(database, reason, "run it again"));
         }
         Ok(standbys.members.remove(database).map(|member| member.standby.archive().clone()))
     }
@@ -226,15 +221,15 @@ impl<R: FnMut(Report)> Run<R> {
             BackupNews::Unheld => (self.report)(Report::UnheldCheckpoint),
             BackupNews::Failed(error, Outlook::Lasting) => return Some(Err(error)),
             BackupNews::Failed(error, outlook) => {
-                (self.counts.failure, self.counts.errors) =
-                    (Some(error.to_string()), self.counts.errors + 1);
+                self.counts.failure = Some(error.to_string());
+                self.counts.errors += 1;
                 if self.troubled_at.is_none_or(|at| at.elapsed() > TROUBLE_INTERVAL) {
                     self.troubled_at = Some(Instant::now());
                     self.warn(error, outlook);
                 }
             }
             BackupNews::Ended(reached, None) => return Some(Ok(reached)),
-            // It has gone to a rollback journal, so its latest commits are not saved.
+            // The database has switched to a rollback journal, so its latest commits are not saved.
             BackupNews::Ended(_, Some((ArchiveError::Source(error), _)))
                 if self.has_stored && error.kind() == ErrorKind::Unsupported =>
             {
@@ -254,8 +249,7 @@ impl<R: FnMut(Report)> Run<R> {
     }
 
     fn pass_on(&mut self, event: BackupEvent) {
-        self.counts.gaps +=
-            u64::from(matches!(event, BackupEvent::Break { .. } | BackupEvent::Fork { .. }));
+        self.counts.count_gap(&event);
         if let BackupEvent::Unrestorable(error) = &event {
             self.counts.failure = Some(error.to_string());
         }

@@ -38,7 +38,7 @@ pub struct Waiting<'a> {
 
 pub(crate) struct Member {
     pub(crate) standby: Standby,
-    /// Otherwise it only restores a missing database, and a holder that lives is an error.
+    /// Whether it is a standby. If not, it only restores a missing database, and a live holder is an error.
     waits: bool,
     due: Instant,
     pause: Duration,
@@ -88,7 +88,7 @@ impl<'w, 'a> Standbys<'w, 'a> {
                     if error.may_pass()
                         && (fleet.is_some() || self.members.values().any(|it| it.waits)) =>
                 {
-                    if self.trouble.replace(error.to_string()) != self.trouble {
+                    if is_new_trouble(&mut self.trouble, &error) {
                         (self.waiting.report)(None, Report::Behind(error));
                     }
                 }
@@ -101,14 +101,13 @@ impl<'w, 'a> Standbys<'w, 'a> {
 
     fn turn(&mut self, fleet: Option<&mut FleetLease>) -> Result<bool, ArchiveError> {
         let mut holder = fleet.map_or(Ok(Holder::Nobody), FleetLease::take)?;
-        self.backups.wake_pulses();
-        if let (Holder::Nobody, Some(member)) =
-            (&holder, self.watched.as_ref().and_then(|it| self.members.get_mut(it)))
-        {
+        self.backups.pulse_task.wake();
+        let watched = self.watched.as_ref().and_then(|path| self.members.get_mut(path));
+        if let (Holder::Nobody, Some(member)) = (&holder, watched) {
             holder = member.holder()?;
         }
-        if holder == Holder::Nobody || self.found_at.is_none_or(|at| at.elapsed() > ROSTER_INTERVAL)
-        {
+        let is_roster_old = self.found_at.is_none_or(|at| at.elapsed() > ROSTER_INTERVAL);
+        if holder == Holder::Nobody || is_roster_old {
             self.find()?;
         }
         if holder == Holder::Nobody {
@@ -131,9 +130,9 @@ impl<'w, 'a> Standbys<'w, 'a> {
         for (database, archive, mut options) in (self.waiting.find)()? {
             let is_wanted = options.is_standby || (options.restores && is_blank(&database));
             if is_wanted && !self.members.contains_key(&database) {
-                options.pulses = self.backups.pulses();
-                let (standby, waits) =
-                    (Standby::new(&database, &archive, &options)?, options.is_standby);
+                options.pulses = self.backups.pulses.clone();
+                let standby = Standby::new(&database, &archive, &options)?;
+                let waits = options.is_standby;
                 let member =
                     Member { standby, waits, due: Instant::now(), pause: POLL, trouble: None };
                 self.members.insert(database, member);
@@ -145,20 +144,19 @@ impl<'w, 'a> Standbys<'w, 'a> {
 
     /// Follows those that are due, and with no holder all. Returns whether each has succeeded.
     fn follow(&mut self, holder: &Holder) -> Result<bool, ArchiveError> {
-        let (now, longest) =
-            (Instant::now(), IDLE_POLL.max(IDLE_POLL_FOR_EACH * self.members.len() as u32));
-        let due = Vec::from_iter(
-            self.members.iter_mut().filter(|(_, it)| it.due <= now || *holder == Holder::Nobody),
-        );
+        let now = Instant::now();
+        let longest = IDLE_POLL.max(IDLE_POLL_FOR_EACH * self.members.len() as u32);
+        let is_free = *holder == Holder::Nobody;
+        let due =
+            Vec::from_iter(self.members.iter_mut().filter(|(_, it)| is_free || it.due <= now));
         let (progress, stop) = (self.waiting.progress, self.waiting.stop);
         progress.restart(due.len() as u64);
         let outcomes = in_parallel(due, |(path, member)| {
             let outcome =
                 if stop.load(Relaxed) { Ok(false) } else { member.standby.follow(holder, now) };
-            member.pause = if let Ok(true) = outcome {
-                Duration::ZERO
-            } else {
-                (member.pause * 2).clamp(POLL, longest)
+            member.pause = match outcome {
+                Ok(true) => Duration::ZERO,
+                _ => (member.pause * 2).clamp(POLL, longest),
             };
             member.due = Instant::now() + member.pause;
             progress.add_one();
@@ -181,7 +179,7 @@ impl<'w, 'a> Standbys<'w, 'a> {
                 Err(error) if !(error.may_pass() && member.waits) => {
                     failure = failure.or(Some(error))
                 }
-                Err(error) if member.trouble.replace(error.to_string()) != member.trouble => {
+                Err(error) if is_new_trouble(&mut member.trouble, &error) => {
                     report(Report::Behind(error))
                 }
                 Err(_) => {}
@@ -199,6 +197,12 @@ impl Member {
             None => Ok(holder),
         }
     }
+}
+
+/// Remembers an error's text, and says whether it differs from the one before.
+pub(crate) fn is_new_trouble(last: &mut Option<String>, error: &ArchiveError) -> bool {
+    let before = last.replace(error.to_string());
+    before != *last
 }
 
 fn name_of(holder: &Holder) -> Option<&str> {

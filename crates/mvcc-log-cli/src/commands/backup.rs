@@ -1,5 +1,4 @@
 use std::ffi::OsString;
-use std::fmt::Display;
 use std::net::TcpListener;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
@@ -14,11 +13,12 @@ use mvcc_log_archive::{
 };
 use mvcc_log_cdc::{CdcError, Notice};
 use mvcc_log_replicate::Event;
-use mvcc_log_service::{Part, Report, Status, backup_with_status};
+use mvcc_log_service::{Part, Report, Status, backup_with_status, lock};
 
+use crate::advice::cause;
 use crate::args::KeyArgs;
 use crate::exit::Exit;
-use crate::monitor::{self, Picture, lock};
+use crate::monitor::{self, Picture};
 use crate::text::count;
 use crate::times::parse_age;
 use crate::{advice, keeper, output, signals};
@@ -29,6 +29,8 @@ Examples:
   mvcc-log backup app.db backups/app --follow --retain 7d
   mvcc-log backup app.db s3://bucket/app -- python app.py
   mvcc-log backup app.db s3://bucket/app --standby --durable -- python app.py";
+
+const UNHELD_CHECKPOINT: &str = "a checkpoint was not held: the database is written through io_uring, or by a process outside the command. It is only followed, and one that is missed is a break";
 
 /// Keep a database's history in an archive, from which any commit can be restored.
 ///
@@ -93,19 +95,19 @@ pub(super) struct BackupArgs {
 impl BackupArgs {
     pub(super) fn options(&self) -> Result<BackupOptions> {
         let mut options = self.options_without_keys();
-        (options.reader, options.archive_key) =
-            (self.key.reader()?, self.key.archive.key_for_writing()?);
+        options.reader = self.key.reader()?;
+        options.archive_key = self.key.archive.key_for_writing()?;
         Ok(options)
     }
 
     pub(super) fn options_without_keys(&self) -> BackupOptions {
         let mut options = BackupOptions::new();
         options.poll = self.poll.map(Duration::from_millis);
-        (options.retain, options.staging, options.adopt) =
-            (self.retain, self.staging.clone(), self.adopt);
+        options.staging = self.staging.clone();
+        options.restores = self.restore || self.standby;
+        (options.retain, options.adopt) = (self.retain, self.adopt);
         (options.interval, options.lease) = (self.interval, self.lease);
-        (options.restores, options.is_standby, options.is_durable) =
-            (self.restore || self.standby, self.standby, self.durable);
+        (options.is_standby, options.is_durable) = (self.standby, self.durable);
         options
     }
 }
@@ -141,10 +143,8 @@ impl Backup {
         signals::note_stop(&is_told_to_end)?;
         let picture = Arc::new(Mutex::new(Picture { databases: 1, ..Picture::default() }));
         if let Some(address) = &self.listen {
-            let (listener, picture) = (
-                TcpListener::bind(address).context("--listen: cannot listen there")?,
-                picture.clone(),
-            );
+            let listener = TcpListener::bind(address).context("--listen: cannot listen there")?;
+            let picture = picture.clone();
             monitor::listen(listener, move || lock(&picture).clone())?;
         }
         let report = |report| {
@@ -156,17 +156,13 @@ impl Backup {
             }
             tell("", report);
         };
-        let part = Part {
-            database: self.database.file_stem().unwrap_or_default().display().to_string(),
-            name: "backup".into(),
-        };
+        let part = Part::backup(&self.database.file_stem().unwrap_or_default().to_string_lossy());
         let show = |mut status: Status| {
             status.part = part.clone();
             *lock(&picture) = Picture { parts: vec![status], databases: 1, ..Picture::default() };
         };
         let ended =
-            match backup_with_status((&self.database, &archive), command, &options, (report, show))
-            {
+            match backup_with_status(&self.database, &archive, command, &options, report, show) {
                 Err(lost @ ArchiveError::Taken { .. })
                     if options.is_standby && !is_told_to_end.load(Ordering::Relaxed) =>
                 {
@@ -174,19 +170,16 @@ impl Backup {
                 }
                 ended => ended?,
             };
-        if let Some(status) = ended.status.filter(|status| ended.had_database || !status.success())
-        {
+        if let Some(status) = ended.status.filter(|it| ended.had_database || !it.success()) {
             keeper::exit_as(status);
         }
         if !ended.had_database {
             return Ok(Exit::Failed);
         }
-        let was_stopped = options.stop.load(Ordering::Relaxed);
-        anyhow::ensure!(
-            self.follow || options.is_standby || !was_stopped,
-            "interrupted; run again to go on"
-        );
-        output::note(format_args!("{}: {}", self.archive.display(), summary(&ended.report)));
+        if !self.follow && !options.is_standby && options.stop.load(Ordering::Relaxed) {
+            anyhow::bail!("interrupted; run again to go on");
+        }
+        output::note(format!("{}: {}", self.archive.display(), summary(&ended.report)));
         Ok(Exit::Done)
     }
 }
@@ -194,7 +187,7 @@ impl Backup {
 /// Returns only if this program cannot start anew.
 pub(super) fn stand_by_again(lost: &ArchiveError) -> anyhow::Error {
     let ArchiveError::Taken { path, reason, .. } = lost else { return anyhow::anyhow!("{lost}") };
-    output::warn(format_args!("{}: {reason}; standing by again", path.display()));
+    output::warn(format!("{}: {reason}; standing by again", path.display()));
     keeper::start_again()
 }
 
@@ -202,10 +195,8 @@ pub(super) fn stand_by_again(lost: &ArchiveError) -> anyhow::Error {
 pub(super) fn describe_kept(kept: &Kept) -> String {
     let copy = kept.database.display();
     if let (false, Some(folder)) = (kept.database.exists(), kept.database.parent()) {
-        return format!(
-            "the files that were left of the database are kept in {}",
-            folder.display()
-        );
+        let folder = folder.display();
+        return format!("the files that were left of the database are kept in {folder}");
     }
     let Some(unarchived) = kept.unarchived else {
         return format!(
@@ -225,52 +216,40 @@ pub(super) fn describe_kept(kept: &Kept) -> String {
 
 /// Prints what a service reports. `part` goes before it.
 pub(super) fn tell(part: &str, report: Report) {
-    let (note, warn) = (
-        |text: &dyn Display| output::note(format_args!("{part}{text}")),
-        |text: &dyn Display| output::warn(format_args!("{part}{text}")),
-    );
+    let note = |text: String| output::note(format!("{part}{text}"));
+    let warn = |text: String| output::warn(format!("{part}{text}"));
     match report {
-        Report::Backup(BackupEvent::Source(warning)) => {
-            warn(&advice::notice(&Notice::Source(warning)))
+        Report::Backup(event) => match event {
+            BackupEvent::Source(warning) => warn(advice::notice(&Notice::Source(warning))),
+            BackupEvent::Trouble(error) => warn(format!("{}; the backup goes on", cause(error))),
+            BackupEvent::Unrestorable(error) => {
+                warn(format!("the newest commit cannot be restored: {}", cause(error)))
+            }
+            BackupEvent::Redefined | BackupEvent::Restorable => note(event.to_string()),
+            _ => warn(event.to_string()),
+        },
+        Report::Target(Event::Source(notice)) => warn(advice::notice(&notice)),
+        Report::Target(event @ Event::Reconciled { .. }) => note(event.to_string()),
+        Report::Target(event) => warn(advice::event(&event)),
+        Report::Waiting(error) => note(error.to_string()),
+        Report::StandingBy(holder) => note(format!("standing by while {holder} has the lease")),
+        Report::TakingOver => note("the lease has ended; taking over".into()),
+        Report::Behind(error) => {
+            warn(format!("{}; still standing by, and trying again", cause(error)))
         }
-        Report::Backup(BackupEvent::Trouble(error)) => {
-            warn(&format_args!("{}; the backup goes on", advice::explain(&error.into())))
-        }
-        Report::Backup(event @ (BackupEvent::Redefined | BackupEvent::Restorable)) => note(&event),
-        Report::Backup(BackupEvent::Unrestorable(error)) => warn(&format_args!(
-            "the newest commit cannot be restored: {}",
-            advice::explain(&error.into())
-        )),
-        Report::StandingBy(holder) => {
-            note(&format_args!("standing by while {holder} has the lease"))
-        }
-        Report::TakingOver => note(&"the lease has ended; taking over"),
-        Report::Behind(error) => warn(&format_args!(
-            "{}; still standing by, and trying again",
-            advice::explain(&error.into())
-        )),
-        Report::Kept(kept) => warn(&describe_kept(&kept)),
-        Report::Restored => note(&"the database was missing, and is restored"),
-        Report::NothingToRestore(archive) => note(&format_args!(
+        Report::Kept(kept) => warn(describe_kept(&kept)),
+        Report::Restored => note("the database was missing, and is restored".into()),
+        Report::NothingToRestore(archive) => note(format!(
             "the database is missing, and {} has no archive yet, so nothing was restored",
             archive.display()
         )),
-        Report::Waiting(error) => note(&error),
-        Report::Backup(event) => warn(&event),
-        Report::Target(Event::Source(notice)) => warn(&advice::notice(&notice)),
-        Report::Target(event @ Event::Reconciled { .. }) => note(&event),
-        Report::Target(event) => warn(&advice::event(&event)),
-        Report::Unheld(cause) => warn(&format_args!(
-            "checkpoints cannot be held here ({cause}), so the database is only followed, and one that is missed is a break"
+        Report::Unheld(reason) => warn(format!(
+            "checkpoints cannot be held here ({reason}), so the database is only followed, and one that is missed is a break"
         )),
-        Report::UnheldCheckpoint => warn(
-            &"a checkpoint was not held: the database is written through io_uring, or by a process outside the command. It is only followed, and one that is missed is a break",
-        ),
-        Report::NoDatabase(error) => {
-            warn(&format_args!("nothing has been backed up: {}", advice::explain(&error.into())))
-        }
-        Report::Failed(message) => warn(&format_args!("{message}; trying again")),
-        Report::Recovered => note(&"it works again"),
+        Report::UnheldCheckpoint => warn(UNHELD_CHECKPOINT.into()),
+        Report::NoDatabase(error) => warn(format!("nothing has been backed up: {}", cause(error))),
+        Report::Failed(message) => warn(format!("{message}; trying again")),
+        Report::Recovered => note("it works again".into()),
     }
 }
 

@@ -119,16 +119,16 @@ impl Changes {
         let (source, mut options) = self.reading.open(&self.source)?;
         self.filter.apply(&mut options)?;
         if (self.snapshot || self.on_gap == GapChoice::Snapshot) && !source.has_snapshot() {
-            // What is no log either may be a damaged database.
+            // A file that is no valid log either may be a damaged database, so that error comes first.
             for log in source.logs()?.filter(|_| source.kind() == SourceKind::Log) {
                 let (path, input) = log?;
                 Frames::new(input, options.reader.limits)
                     .header()
                     .map_err(|error| CdcError::from_read(&path, error))?;
             }
+            let log = source.path().display();
             return Err(usage(format!(
-                "{}: a log by itself has no snapshot; give the database file",
-                source.path().display()
+                "{log}: a log by itself has no snapshot; give the database file"
             )));
         }
         options.start = match &self.from {
@@ -154,9 +154,8 @@ impl Changes {
             output::warn("a log has no times; only an archive records them");
         }
 
-        let _bar = if io::stdout().is_terminal() { Bar::none() } else { Bar::of_stream(&options) };
-        let is_pipe = source.kind() == SourceKind::Pipe;
-        let flush_each = is_pipe && options.follow;
+        let _bar = (!io::stdout().is_terminal()).then(|| Bar::of_stream(&options));
+        let flush_each = source.kind() == SourceKind::Pipe && options.follow;
         let mut stream = ChangeStream::open(&source, options.clone())?;
         let (mut out, mut lines) = (output::stdout(), self.lines(&Origin::of(&source, None)));
         let printed = self.print(&mut stream, &mut lines, &mut out, flush_each);
@@ -200,7 +199,7 @@ impl Changes {
                     untold = (self.checkpoints && !has_events).then(|| transaction.position());
                 }
                 Step::Gap(reason) => {
-                    output::warn(format_args!(
+                    output::warn(format!(
                         "gap: {}; going on with a fresh snapshot",
                         reason.cause()
                     ));
@@ -252,7 +251,7 @@ fn warn_of_tables_renamed_in(transaction: &Transaction<'_>) {
             && !transaction.resends(change.object().name())
         {
             let (old, new) = (old.name(), change.object().name());
-            output::warn(format_args!(
+            output::warn(format!(
                 "table {old:?} was renamed to {new:?}, into the filter; its earlier rows are not in this output"
             ));
         }

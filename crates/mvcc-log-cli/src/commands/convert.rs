@@ -46,25 +46,21 @@ impl Convert {
         let (source, reading) = self.reading.open(&self.source)?;
         let mut options = ConvertOptions::new();
         options.overwrite = self.force;
-        options.encryption =
-            match (read_key(self.new_key_file.as_deref(), "MVCC_LOG_NEW_KEY")?, self.new_cipher) {
-                _ if self.decrypt => Encryption::Remove,
-                (None, None) => Encryption::Keep,
-                (key, cipher) => Encryption::Change { key, cipher },
-            };
+        let new_key = read_key(self.new_key_file.as_deref(), "MVCC_LOG_NEW_KEY")?;
+        options.encryption = match (new_key, self.new_cipher) {
+            _ if self.decrypt => Encryption::Remove,
+            (None, None) => Encryption::Keep,
+            (key, cipher) => Encryption::Change { key, cipher },
+        };
         let bar = Bar::of_stream(&reading);
         let report = convert(&source, reading, &self.out, &options)?;
         drop(bar);
         report.notices.iter().for_each(output::notice);
-        let cipher = report
-            .cipher
-            .map_or("not encrypted".into(), |cipher| format!("encrypted with {cipher}"));
-        let (transactions, bytes) =
-            (count(report.transactions, "transaction"), count(report.bytes, "byte"));
-        output::note(format_args!(
-            "wrote {transactions} to {}: {bytes}, {cipher}",
-            self.out.display()
-        ));
+        let cipher =
+            report.cipher.map_or("not encrypted".into(), |it| format!("encrypted with {it}"));
+        let transactions = count(report.transactions, "transaction");
+        let (out, bytes) = (self.out.display(), count(report.bytes, "byte"));
+        output::note(format!("wrote {transactions} to {out}: {bytes}, {cipher}"));
         Ok(Exit::Done)
     }
 }

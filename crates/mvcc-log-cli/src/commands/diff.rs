@@ -40,11 +40,8 @@ impl Diff {
         report.notices.iter().for_each(output::notice);
         let is_equal = report.differences.is_empty();
         let verdict = if is_equal { "equal to the source" } else { "different from the source" };
-        let last = format!(
-            "{verdict} as of commit {}; {}",
-            report.position.commit_ts(),
-            describe_lag(&report.lag)
-        );
+        let (commit, lag) = (report.position.commit_ts(), describe_lag(&report.lag));
+        let last = format!("{verdict} as of commit {commit}; {lag}");
         // A closed pipe must not turn a difference into success.
         let printed =
             output::print_lines(report.differences.iter().map(ToString::to_string).chain([last]));

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
-use mvcc_log_cdc::reader::format::{Op, OpBody, Record};
+use mvcc_log_cdc::reader::format::{LogHeader, Op, OpBody, Record};
 use mvcc_log_cdc::reader::{LogEnd, ReadError, Reader, Target, Transaction};
 use mvcc_log_cdc::{CdcError, Source, StreamOptions};
 use serde_json::json;
@@ -19,6 +19,10 @@ pub(super) fn list(source: &Source, options: &StreamOptions, is_json: bool) -> R
     let closed = listing.close();
     listed.and(closed)?;
     listing.damage.map_or(Ok(Exit::Done), |damage| Err(damage.into()))
+}
+
+pub(super) fn describe_header(header: LogHeader) -> String {
+    format!("version {}, salt {}", header.version as u8, header.salt)
 }
 
 /// As JSON this is one object, `{"frames":[…]}`, written as it goes.
@@ -51,9 +55,7 @@ impl Listing {
 
     fn log(&mut self, path: &Path, mut reader: Reader<'_>) -> Result<()> {
         let header = reader.header().map_err(|error| CdcError::from_read(path, error))?;
-        let described = header.map_or("empty".into(), |header| {
-            format!("version {}, salt {}", header.version as u8, header.salt)
-        });
+        let described = header.map_or("empty".into(), describe_header);
         self.remark(format!("log {}: {described}", path.display()), None)?;
         loop {
             match reader.next_transaction() {
@@ -64,10 +66,9 @@ impl Listing {
                     let line = format!(
                         "DAMAGE at offset {offset}: {cause}; what follows is beyond the damage"
                     );
-                    self.remark(
-                        line,
-                        Some(json!({ "offset": offset, "damage": cause.to_string(), "end": next })),
-                    )?;
+                    let entry =
+                        json!({ "offset": offset, "damage": cause.to_string(), "end": next });
+                    self.remark(line, Some(entry))?;
                     self.damage.get_or_insert(CdcError::from_read(path, error));
                     if next.is_none() {
                         return Ok(());
@@ -160,11 +161,10 @@ impl<'a> Described<'a> {
     fn of(transaction: &Transaction<'a>, op: &Op<'a>) -> Self {
         let (kind, rowid, record) = match op.body {
             OpBody::UpsertRow { rowid, record } => ("upsert", Some(rowid.0), Some(record)),
-            OpBody::DeleteRow { rowid } => (
-                "delete",
-                Some(rowid.0),
-                op.delete_identity().ok().and_then(|identity| identity.key.or(identity.old_record)),
-            ),
+            OpBody::DeleteRow { rowid } => {
+                let identity = op.delete_identity().ok();
+                ("delete", Some(rowid.0), identity.and_then(|it| it.key.or(it.old_record)))
+            }
             OpBody::UpsertIndex(entry) => ("index upsert", None, Some(entry)),
             OpBody::DeleteIndex(entry) => ("index delete", None, Some(entry)),
             _ => ("header", None, None),
@@ -190,9 +190,8 @@ impl<'a> Described<'a> {
 
     fn line(&self, op: &Op<'_>) -> String {
         let mut line = format!("  {} {}", self.kind, op.table);
-        line.extend(
-            self.table.or(self.rowid.map(|_| "(unresolved)")).map(|table| format!(" {table}")),
-        );
+        let table = self.table.or(self.rowid.map(|_| "(unresolved)"));
+        line.extend(table.map(|table| format!(" {table}")));
         line.extend(self.rowid.map(|rowid| format!(" rowid {rowid}")));
         line.extend(op.btree_resident.then_some(" [b-tree]"));
         line.extend(self.values().map(|values| format!(": {}", values.join(", "))));

@@ -61,8 +61,8 @@ impl History {
         let choice = self.rowid.map_or(RowChoice::Key(self.key), |it| RowChoice::Rowid(Rowid(it)));
         let mut json = JsonOptions::default();
         json.times = true;
-        let (mut encoder, mut out, mut is_found) =
-            (JsonEncoder::new(json), output::stdout(), false);
+        let (mut encoder, mut out) = (JsonEncoder::new(json), output::stdout());
+        let mut is_found = false;
         let read = row_history(&source, &self.table, &choice, &options, |transaction, row| {
             is_found = true;
             if self.format == Format::Json {
@@ -74,21 +74,16 @@ impl History {
         });
         out.flush()?;
         read?.iter().for_each(output::notice);
-        if source
-            .archive()
-            .map(|it| it.index())
-            .transpose()?
-            .is_some_and(|it| it.spans().count() > 1)
+        if let Some(archive) = source.archive()
+            && archive.index()?.spans().count() > 1
         {
             output::note(
                 "the archive has a break or a fork, and versions are given only from the last one on; --until reaches those before it",
             );
         }
         if !is_found {
-            output::note(format_args!(
-                "as far back as {} goes, there was no such row",
-                self.source.display()
-            ));
+            let source = self.source.display();
+            output::note(format!("as far back as {source} goes, there was no such row"));
         }
         Ok(Exit::Done)
     }

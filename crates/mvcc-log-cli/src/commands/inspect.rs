@@ -70,36 +70,25 @@ fn as_json(survey: &Survey) -> serde_json::Value {
 }
 
 fn as_text(survey: &Survey) -> Vec<String> {
-    let header = survey
-        .header
-        .map(|header| format!("version {}, salt {}", header.version as u8, header.salt));
+    let header = survey.header.map_or("none".into(), frames::describe_header);
+    let Survey { transactions, portable_transactions: portable, ops, .. } = survey;
     let share = 100.0 * survey.metadata_bytes as f64 / survey.frame_bytes.max(1) as f64;
     let facts = [
-        ("header", Some(header.unwrap_or("none".into()))),
+        ("header", Some(header)),
         ("cipher", survey.cipher.map(|cipher| cipher.to_string())),
         ("boundary", survey.boundary.map(|boundary| boundary.to_string())),
-        (
-            "transactions",
-            Some(format!(
-                "{} ({} portable), {} ops",
-                survey.transactions, survey.portable_transactions, survey.ops
-            )),
-        ),
+        ("transactions", Some(format!("{transactions} ({portable} portable), {ops} ops"))),
         ("commit_ts", survey.commit_range.map(|(low, high)| format!("{low} to {high}"))),
         ("frames", Some(format!("{} bytes", survey.frame_bytes))),
         ("metadata", Some(format!("{} bytes ({share:.1}%)", survey.metadata_bytes))),
         ("end", Some(verify::describe_end(survey))),
         ("position", survey.position.map(|position| position.to_string())),
     ];
-    let mut lines: Vec<String> = facts
-        .into_iter()
-        .filter_map(|(label, fact)| Some(format!("{label:<13} {}", fact?)))
-        .collect();
+    let line = |(label, fact): (_, Option<String>)| Some(format!("{label:<13} {}", fact?));
+    let mut lines = Vec::from_iter(facts.into_iter().filter_map(line));
     if !survey.tables.is_empty() {
-        lines.extend([
-            String::new(),
-            format!("{:>10} {:>10} {:>12}  table", "upserts", "deletes", "bytes"),
-        ]);
+        lines.push(String::new());
+        lines.push(format!("{:>10} {:>10} {:>12}  table", "upserts", "deletes", "bytes"));
         lines.extend(survey.tables.iter().map(|(name, totals)| {
             format!("{:>10} {:>10} {:>12}  {name}", totals.upserts, totals.deletes, totals.bytes)
         }));

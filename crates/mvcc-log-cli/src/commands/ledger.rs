@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use clap::{Args, Subcommand};
 use mvcc_log_ledger::{CheckReport, CorruptRow, MigrateOptions, check, migrate};
 
-use crate::exit::{Exit, Failure};
+use crate::exit::Exit;
 use crate::progress::Bar;
 use crate::text::count;
 use crate::{output, signals};
@@ -65,9 +65,9 @@ impl LedgerArgs {
             });
         drop(bar);
         let report = report.with_context(|| self.file.display().to_string())?;
-        report.retired.iter().for_each(|sql| {
-            output::warn(format_args!("this does not carry over to the narrow table: {sql}"))
-        });
+        for sql in &report.retired {
+            output::warn(format!("this does not carry over to the narrow table: {sql}"));
+        }
         let line = format!("{}: moved {}", report.table, count(report.moved, "row"));
         output::print_report(self.json, serde_json::to_value(&report)?, [line])?;
         self.name_corrupt(&report.corrupt)?;
@@ -92,7 +92,7 @@ impl LedgerArgs {
         let rows = count(rows.len() as u64, "corrupt row");
         let file = self.file.display();
         let message = format!("{file}: {rows}, left as found; repair from a backup, and run again");
-        bail!(Failure(Exit::Corrupt, message))
+        Err(Exit::Corrupt.because(message))
     }
 }
 

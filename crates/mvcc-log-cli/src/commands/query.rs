@@ -75,10 +75,8 @@ impl Query {
 
 fn read_input() -> Result<String> {
     let mut bytes = Vec::new();
-    io::stdin()
-        .take(MAX_INPUT_LEN + 1)
-        .read_to_end(&mut bytes)
-        .context("cannot read standard input")?;
+    let read = io::stdin().take(MAX_INPUT_LEN + 1).read_to_end(&mut bytes);
+    read.context("cannot read standard input")?;
     if bytes.len() as u64 > MAX_INPUT_LEN {
         return Err(usage(format!("standard input is over the limit of {MAX_INPUT_LEN} bytes")));
     }

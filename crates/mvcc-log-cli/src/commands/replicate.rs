@@ -73,10 +73,10 @@ impl ReplicaArgs {
         options.stream.meta_table = self.meta_table.clone();
         options.source_name = self.source_name.clone();
         let address = self.writing.applied_to(self.target.address(source)?)?;
-        if self.before_images && !address.target().profile().holds_events {
+        let profile = address.target().profile();
+        if self.before_images && !profile.holds_events {
             return Err(usage("--before-images goes with a target that holds events, not tables"));
         }
-        let profile = address.target().profile();
         if self.meta_table.is_some() && (!profile.holds_events || profile.lacks_schema_changes) {
             return Err(usage(
                 "--meta-table goes with NATS in the native format, which has commit events",
@@ -112,14 +112,9 @@ impl Replicate {
             _ => output::warn(advice::event(&event)),
         })?;
         drop(bar);
-        let at = summary
-            .position
-            .map(|position| format!(", now at position {position}"))
-            .unwrap_or_default();
-        output::note(format_args!(
-            "{address}: applied {}{at}",
-            count(summary.transactions, "transaction")
-        ));
+        let at = summary.position.map(|it| format!(", now at position {it}")).unwrap_or_default();
+        let applied = count(summary.transactions, "transaction");
+        output::note(format!("{address}: applied {applied}{at}"));
         crate::signals::require_finished(&options.stream, "run again to go on").map(|()| Exit::Done)
     }
 }

@@ -54,14 +54,12 @@ pub(crate) struct Restore {
 impl Restore {
     pub(crate) fn run(self) -> Result<Exit> {
         if self.if_missing && self.out.is_file() && !is_blank(&self.out) {
-            output::note(format_args!("{} exists, so nothing was restored", self.out.display()));
+            output::note(format!("{} exists, so nothing was restored", self.out.display()));
             return Ok(Exit::Done);
         }
         if self.if_archived && !exists(&self.archive)? {
-            output::note(format_args!(
-                "{} has no archive yet, so nothing was restored",
-                self.archive.display()
-            ));
+            let archive = self.archive.display();
+            output::note(format!("{archive} has no archive yet, so nothing was restored"));
             return Ok(Exit::Done);
         }
         let mut options = RestoreOptions::new();
@@ -86,7 +84,7 @@ impl Restore {
             );
         }
         if let Some(kept) = &report.kept {
-            output::warn(format_args!(
+            output::warn(format!(
                 "{} may have had commits that the archive lacks, so its files are kept in {}",
                 self.out.display(),
                 kept.display()

@@ -3,11 +3,11 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
-use mvcc_log_replicate::{Lag, TargetState, check_health, check_source, lag};
+use mvcc_log_replicate::{Heartbeat, Lag, TargetState, check_health, check_source, lag};
 use serde_json::json;
 
 use crate::args::{SourceArgs, WriterArgs};
-use crate::exit::{self, Exit, Failure};
+use crate::exit::{self, Exit};
 use crate::target_args::TargetArgs;
 use crate::text::count;
 use crate::times::parse_age;
@@ -49,7 +49,7 @@ impl Status {
     pub(crate) fn run(self) -> Result<Exit> {
         self.show().map_err(|error| match exit::classify(&error) {
             Exit::Usage => error,
-            _ if self.check => Failure(Exit::Failed, advice::explain(&error)).into(),
+            _ if self.check => Exit::Failed.because(advice::explain(&error)),
             _ => error,
         })
     }
@@ -119,18 +119,15 @@ fn as_text(state: &TargetState, lag: Option<&Lag>) -> Vec<String> {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         format!("{} ago", indicatif::HumanDuration(now.saturating_sub(Duration::from_secs(at))))
     };
+    let follower =
+        |beat: Heartbeat| format!("reported {}, and does every {} s", ago(beat.at), beat.interval);
     let patterns = |patterns: &[String]| (!patterns.is_empty()).then(|| patterns.join(" "));
     let facts = [
         ("position", Some(state.position.to_string())),
         ("commit_ts", Some(state.position.commit_ts().to_string())),
         ("source", state.origin.as_ref().map(ToString::to_string).filter(|text| !text.is_empty())),
         ("updated", state.updated_at.map(ago)),
-        (
-            "follower",
-            state.heartbeat.map(|beat| {
-                format!("reported {}, and does every {} s", ago(beat.at), beat.interval)
-            }),
-        ),
+        ("follower", state.heartbeat.map(follower)),
         ("table", patterns(&state.selection.include)),
         ("exclude", patterns(&state.selection.exclude)),
         ("only", patterns(&state.selection.columns.include)),

@@ -57,12 +57,12 @@ impl Undo {
             TableFilter::new(&self.table, &self.exclude).map_err(|it| usage(it.to_string()))?;
         (options.reading, options.overwrite) = (reading, self.overwrite);
         let until = self.until.map(|until| until.position_in(&source)).transpose()?;
-        let commits =
-            match (self.position, self.from.map(Start::After).or(self.since.map(Start::Since))) {
-                (Some(position), _) => Commits::One(position),
-                (None, Some(start)) => Commits::Range(start, until),
-                (None, None) => return Err(usage("give a POSITION, --from or --since")),
-            };
+        let start = self.from.map(Start::After).or(self.since.map(Start::Since));
+        let commits = match (self.position, start) {
+            (Some(position), _) => Commits::One(position),
+            (None, Some(start)) => Commits::Range(start, until),
+            (None, None) => return Err(usage("give a POSITION, --from or --since")),
+        };
         let (mut out, is_terminal) = (output::stdout(), io::stdout().is_terminal());
         let warnings = undo(&source, commits, &options, |statement| {
             // SQL has no escapes in names, and a terminal must not obey them.
@@ -81,7 +81,7 @@ impl Undo {
                 }
                 _ => "",
             };
-            output::warn(format_args!("{warning}{fate}"));
+            output::warn(format!("{warning}{fate}"));
         }
         Ok(Exit::Done)
     }

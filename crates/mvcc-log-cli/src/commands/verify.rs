@@ -64,10 +64,8 @@ impl Verify {
         survey.notices.iter().for_each(output::notice);
         if let Some(failure) = survey.failure.take() {
             if survey.transactions > 0 && is_alone {
-                output::note(format_args!(
-                    "{} before the failure checked out",
-                    count(survey.transactions, "transaction")
-                ));
+                let sound = count(survey.transactions, "transaction");
+                output::note(format!("{sound} before the failure checked out"));
             }
             if is_archive && failure.kind() == ErrorKind::Corrupt && report_damage(path) {
                 output::note(
@@ -77,12 +75,10 @@ impl Verify {
             return Err(failure.into());
         }
         recency.transpose()?;
-        let rows = survey
-            .snapshot_rows
-            .map(|rows| format!("{} in the database file, ", count(rows, "row")))
-            .unwrap_or_default();
-        let (transactions, ops) =
-            (count(survey.transactions, "transaction"), count(survey.ops, "op"));
+        let in_file = |rows| format!("{} in the database file, ", count(rows, "row"));
+        let rows = survey.snapshot_rows.map(in_file).unwrap_or_default();
+        let transactions = count(survey.transactions, "transaction");
+        let ops = count(survey.ops, "op");
         Ok(format!("ok: {rows}{transactions}, {ops}; {}", describe_end(&survey)))
     }
 }

@@ -37,9 +37,8 @@ static OPEN_FILES: OnceLock<u64> = OnceLock::new();
 /// Raises our limit on open files as far as is allowed. The command gets the old one back, as `select` may need that.
 pub(crate) fn raise_open_files() {
     let limit = getrlimit(Resource::Nofile);
-    if let (Some(old), Ok(())) =
-        (limit.current, setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }))
-    {
+    let raised = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    if let (Some(old), Ok(())) = (limit.current, raised) {
         let _ = OPEN_FILES.set(old);
     }
 }
@@ -51,10 +50,10 @@ fn program() -> io::Result<&'static PathBuf> {
 }
 
 fn limit_open_files(limit: Option<u64>) -> io::Result<()> {
-    let set = |limit| {
-        setrlimit(Resource::Nofile, Rlimit { current: Some(limit), ..getrlimit(Resource::Nofile) })
-    };
-    Ok(limit.map_or(Ok(()), set)?)
+    if limit.is_some() {
+        setrlimit(Resource::Nofile, Rlimit { current: limit, ..getrlimit(Resource::Nofile) })?;
+    }
+    Ok(())
 }
 
 /// Runs this program anew in this process, so that nothing is left of a lease that it has lost. It returns only an error.
@@ -74,10 +73,8 @@ pub(crate) fn start_again() -> anyhow::Error {
 pub(crate) fn command(words: &[OsString]) -> io::Result<Command> {
     let mut keeper = Command::new(program()?);
     keeper.args(["keeper", "--parent", &std::process::id().to_string()]);
-    keeper
-        .args(OPEN_FILES.get().map(|limit| format!("--open-files={limit}")))
-        .arg("--")
-        .args(words);
+    keeper.args(OPEN_FILES.get().map(|limit| format!("--open-files={limit}")));
+    keeper.arg("--").args(words);
     inherit::keep_ignored_signals(&mut keeper);
     Ok(keeper)
 }
@@ -129,9 +126,11 @@ pub(crate) fn collect_orphans(keeper: Option<Arc<AtomicU32>>) -> io::Result<()> 
     let collect = move || {
         for _ in &mut signals {
             let own = keeper.as_ref().map(|id| id.load(Ordering::SeqCst) as i32);
-            for child in children()
-                .filter(|child| ![Some(0), Some(child.as_raw_nonzero().get())].contains(&own))
-            {
+            // While the id is 0, any child may be the keeper.
+            if own == Some(0) {
+                continue;
+            }
+            for child in children().filter(|child| own != Some(child.as_raw_nonzero().get())) {
                 let _ = waitpid(Some(child), WaitOptions::NOHANG);
             }
         }
@@ -142,6 +141,11 @@ pub(crate) fn collect_orphans(keeper: Option<Arc<AtomicU32>>) -> io::Result<()> 
 /// Whether this process has caused it, as by writing to a closed pipe.
 fn is_own(origin: &Origin) -> bool {
     origin.process.is_some_and(|sender| sender.pid as u32 == std::process::id())
+}
+
+/// Whether a signal only repeats one that came by the other way at `first_at`. See [`ECHO`].
+fn is_echo(origin: &Origin, first: &Origin, first_at: Instant) -> bool {
+    first.signal == origin.signal && first.process != origin.process && first_at.elapsed() < ECHO
 }
 
 /// Whether the terminal gave this signal to our whole process group. It tells only a session's leader of a hang-up.
@@ -212,16 +216,10 @@ impl Keeper {
             if let Some(status) = family.collect()? {
                 exit_as(status);
             }
-            for origin in
-                signals.wait().filter(|origin| origin.signal != SIGCHLD && !is_own(origin))
-            {
+            for origin in signals.wait().filter(|it| it.signal != SIGCHLD && !is_own(it)) {
                 if is_from_terminal(&origin) {
                     family.signal_outside_our_group(origin.signal);
-                } else if !last.take().is_some_and(|(first, at)| {
-                    first.signal == origin.signal
-                        && first.process != origin.process
-                        && at.elapsed() < ECHO
-                }) {
+                } else if !last.take().is_some_and(|(first, at)| is_echo(&origin, &first, at)) {
                     family.signal(origin.signal);
                     last = Some((origin, Instant::now()));
                 }

@@ -26,7 +26,7 @@ pub(super) fn serve(
     listener: TcpListener,
     picture: impl Fn() -> Picture + Send + 'static,
 ) -> io::Result<()> {
-    // The metrics of many databases take megabytes, which the allocator would keep for each thread that has made them.
+    // One thread makes all pages: metrics can take megabytes, which the allocator would keep for each thread.
     let (asker, questions) = channel::<Question>();
     thread::Builder::new().name("mvcc-log-pages".into()).spawn(move || {
         for (request, to) in questions {
@@ -93,8 +93,8 @@ fn answer(mut stream: TcpStream, asker: &Sender<Question>) -> io::Result<()> {
 
 /// The method, and the path without its query.
 fn read_request(stream: &mut TcpStream) -> io::Result<Option<(String, String)>> {
-    let (deadline, mut bytes, mut filled) =
-        (Instant::now() + PATIENCE, vec![0; MAX_REQUEST_LEN], 0);
+    let deadline = Instant::now() + PATIENCE;
+    let (mut bytes, mut filled) = (vec![0; MAX_REQUEST_LEN], 0);
     loop {
         stream.set_read_timeout(left_until(deadline)?)?;
         let count = stream.read(&mut bytes[filled..])?;
@@ -104,10 +104,8 @@ fn read_request(stream: &mut TcpStream) -> io::Result<Option<(String, String)>> 
         match request.parse(&bytes[..filled]) {
             Ok(httparse::Status::Complete(_)) => {
                 let path = request.path.and_then(|path| path.split('?').next());
-                return Ok(request
-                    .method
-                    .zip(path)
-                    .map(|(method, path)| (method.into(), path.into())));
+                let found = request.method.zip(path);
+                return Ok(found.map(|(method, path)| (method.into(), path.into())));
             }
             Ok(httparse::Status::Partial) if count > 0 && filled < MAX_REQUEST_LEN => {}
             _ => return Ok(None),

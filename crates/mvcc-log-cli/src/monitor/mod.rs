@@ -5,7 +5,6 @@ mod metrics;
 
 use std::io;
 use std::net::TcpListener;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub(crate) use self::metrics::Picture;
 use crate::output;
@@ -15,10 +14,6 @@ pub(crate) fn listen(
     listener: TcpListener,
     picture: impl Fn() -> Picture + Send + Sync + 'static,
 ) -> io::Result<()> {
-    output::note(format_args!("listening on http://{}", listener.local_addr()?));
+    output::note(format!("listening on http://{}", listener.local_addr()?));
     http::serve(listener, picture)
-}
-
-pub(crate) fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
-    shared.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -3,7 +3,7 @@
 use std::io;
 use std::process::{Command, ExitStatus};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::{Backups, PATIENCE};
@@ -25,6 +25,26 @@ pub(crate) enum CommandNews {
     Exited(io::Result<ExitStatus>),
 }
 
+/// What the backups know of the application, and ask of it.
+#[derive(Default)]
+pub(crate) struct CommandState {
+    pub(super) has_started: AtomicBool,
+    pub(super) holds_checkpoints: AtomicBool,
+    pub(super) holds_commits: AtomicBool,
+    pub(super) has_succeeded: AtomicBool,
+    /// Set to have the application told to end.
+    pub(crate) must_end: AtomicBool,
+    /// Whether it must end because a lease was lost.
+    pub(crate) is_fenced: AtomicBool,
+}
+
+impl CommandState {
+    pub(super) fn fence(&self) {
+        self.is_fenced.store(true, Relaxed);
+        self.must_end.store(true, Relaxed);
+    }
+}
+
 impl Backups {
     /// Starts the application with its checkpoints held, and with `holds_commits` those too. `id` has its process id
     /// while it runs. The result is why checkpoints cannot be held, if so.
@@ -36,22 +56,21 @@ impl Backups {
         tell: impl Fn(CommandNews) + Send + 'static,
     ) -> io::Result<Option<io::Error>> {
         let mut deadlines = None;
-        if let Some([_, left]) = self.pulses.0.time_to_fence() {
+        if let Some([_, left]) = self.pulses.time_to_fence() {
             deadlines.insert(Deadlines::pass_to(&mut command)?).0.send(left);
         }
         let (mut application, why_unheld) = Application::start(command, holds_commits)?;
         let deadlines = deadlines.map(|(deadlines, _)| deadlines);
         id.store(application.id(), Relaxed);
-        self.has_command.store(true, Relaxed);
-        self.is_holding.store(why_unheld.is_none(), Relaxed);
-        self.holds_commits.store(holds_commits, Relaxed);
+        self.command.has_started.store(true, Relaxed);
+        self.command.holds_checkpoints.store(why_unheld.is_none(), Relaxed);
+        self.command.holds_commits.store(holds_commits, Relaxed);
         let backups = self.clone();
         std::thread::Builder::new().name("mvcc-log-hold".into()).spawn(move || {
             let status = backups.supervise(&mut application, deadlines, &tell);
             id.store(0, Relaxed);
-            backups
-                .has_command_succeeded
-                .store(status.as_ref().is_ok_and(ExitStatus::success), Relaxed);
+            let has_succeeded = status.as_ref().is_ok_and(ExitStatus::success);
+            backups.command.has_succeeded.store(has_succeeded, Relaxed);
             tell(CommandNews::Exited(status));
         })?;
         Ok(why_unheld)
@@ -78,7 +97,7 @@ impl Backups {
                 Happening::Nothing => {}
                 Happening::Exited(status) => return Ok(status),
             }
-            if self.is_command_unwanted.load(Relaxed) && told_at.is_none() {
+            if self.command.must_end.load(Relaxed) && told_at.is_none() {
                 application.terminate();
                 told_at = Some(Instant::now());
             }
@@ -90,19 +109,18 @@ impl Backups {
 
     /// Moves the command's deadline on, unless it is too late for that.
     fn renew(&self, deadlines: &mut Deadlines) {
-        let [to_notice, to_kill] = self.pulses.0.time_to_fence().unwrap_or_default();
-        // After a pause of this process, a new beat says nothing of the time between.
+        let [to_notice, to_kill] = self.pulses.time_to_fence().unwrap_or_default();
+        // If this process was paused past the deadline, the lease may have lapsed, whatever the newest beat says.
         if to_notice.is_zero() || deadlines.has_passed() {
-            self.is_fenced.store(true, Relaxed);
-            self.is_command_unwanted.store(true, Relaxed);
+            self.command.fence();
         }
-        if !self.is_fenced.load(Relaxed) {
+        if !self.command.is_fenced.load(Relaxed) {
             deadlines.send(to_kill);
         }
     }
 
     fn route(&self, held: Held, tell: &dyn Fn(CommandNews)) {
-        if held.moment == Moment::Sync && self.is_command_unwanted.load(Relaxed) {
+        if held.moment == Moment::Sync && self.command.must_end.load(Relaxed) {
             // Its backup may be gone, so nothing would hold the commit.
             held.fail();
         } else if held.file.is_none() && starts_wal(&held) && lock(&self.sole).strong_count() == 0 {

@@ -68,11 +68,8 @@ impl SyncWatch {
 pub(super) fn unsynced(database: &Path) -> ArchiveError {
     let reason = "it has had commits that were not durable, since no sync of its log or WAL was seen: the application has \
                   `PRAGMA synchronous` below FULL, uses io_uring, or runs outside the command";
-    ArchiveError::refused(
-        database,
-        reason,
-        "set `synchronous` to FULL, and write only from the command",
-    )
+    let remedy = "set `synchronous` to FULL, and write only from the command";
+    ArchiveError::refused(database, reason, remedy)
 }
 
 #[cfg(test)]

@@ -23,7 +23,8 @@ pub(crate) struct Mailbox {
     pub(super) lookout: Task,
     pub(super) uploader: Task,
     pub(super) upkeeper: Task,
-    pub(super) pulses: (Arc<Pulses>, Task),
+    pub(super) pulses: Arc<Pulses>,
+    pub(super) pulse_task: Task,
     pub(super) mail: Mutex<Mail>,
     pub(super) board: Mutex<Board>,
 }
@@ -53,22 +54,15 @@ pub(super) struct Board {
     pub(super) is_durable: bool,
     pub(super) is_standby: bool,
     pub(super) uploading: Uploading,
-    /// When the oldest commit began to wait that is not among those.
+    /// Since when the oldest commit has waited that is not yet saved on this machine.
     pub(super) unsaved_since: Option<Instant>,
     /// Whether the application's checkpoints are known to wait for the backup.
     pub(super) is_held: bool,
-    /// How its first try to claim the archive went, once that is known.
-    pub(super) start: Option<Start>,
+    /// Whether an application may start, once the backup has tried to claim the archive. It may not if another
+    /// backup has the archive, or if the database does not continue it.
+    pub(super) may_start: Option<bool>,
     /// Set after the archive has failed to open. The next try may wait long for a server, and the application must not.
     pub(super) unattended: Option<Unattended>,
-}
-
-/// Whether an application may start on a database.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Start {
-    Allowed,
-    /// Another backup has its archive, or it does not go on from that.
-    Refused,
 }
 
 /// How paused calls are answered while there is no archive to save to.
@@ -82,18 +76,15 @@ pub(super) enum Unattended {
 impl Unattended {
     pub(super) fn answer(self, held: Held, log: &Path) {
         let has_frames = log.metadata().is_ok_and(|log| log.len() > 0);
-        if self == Self::KeepLog
-            && held.moment == Moment::WalStart
-            && held.file.is_some()
-            && has_frames
-        {
+        let begins_checkpoint = held.moment == Moment::WalStart && held.file.is_some();
+        if self == Self::KeepLog && begins_checkpoint && has_frames {
             held.fail();
         }
     }
 }
 
 impl Mailbox {
-    /// A backup of the member's database whose wishes for turns come here.
+    /// Makes a backup of the database that wakes this mailbox's tasks.
     pub(super) fn new_backup(
         self: &Arc<Self>,
         archive: &Location,
@@ -101,7 +92,7 @@ impl Mailbox {
     ) -> Result<Backup, ArchiveError> {
         let (mailbox, poll) = (Arc::downgrade(self), options.poll);
         let mut options = options.clone();
-        options.pulses = self.pulses.0.clone();
+        options.pulses = self.pulses.clone();
         let mut board = lock(&self.board);
         (board.is_durable, board.is_standby) = (options.is_durable, options.is_standby);
         drop(board);
@@ -112,7 +103,7 @@ impl Mailbox {
                 Wake::Uploader => mailbox.uploader.wake_within(Duration::ZERO),
                 Wake::Upkeep => mailbox.upkeeper.wake_within(Duration::ZERO),
                 Wake::Stored => mailbox.release_stored(),
-                Wake::Pulse => mailbox.pulses.1.wake_within(Duration::from_millis(100)),
+                Wake::Pulse => mailbox.pulse_task.wake_within(Duration::from_millis(100)),
                 Wake::Lookout(reader) => {
                     let mut board = lock(&mailbox.board);
                     (board.reader, board.poll) = (reader, poll);
@@ -145,32 +136,24 @@ impl Mailbox {
         self.recorder.join();
     }
 
-    pub(crate) fn start(&self) -> Option<Start> {
-        lock(&self.board).start
+    pub(crate) fn may_start(&self) -> Option<bool> {
+        lock(&self.board).may_start
     }
 
     pub(crate) fn is_finished(&self) -> bool {
         self.recorder.is_done()
     }
 
-    /// Adds to its counts and failure how far it is behind, and how long it has held the application.
+    /// Completes `counts` with the backup's lag, and with how long it has held the application.
     pub(crate) fn status(&self, counts: Status) -> Status {
         let commit_wait = self.waiting_since().map(|since| since.elapsed());
         let Board { status, held, .. } = &*lock(&self.board);
-        let BackupStatus {
-            behind_since,
-            behind_bytes,
-            last_commit_at,
-            complete_at,
-            lacks_pages_since,
-            ..
-        } = *status;
         Status {
-            behind_since,
-            behind_bytes,
-            last_commit_at,
-            complete_at,
-            lacks_pages_since,
+            behind_since: status.behind_since,
+            behind_bytes: status.behind_bytes,
+            last_commit_at: status.last_commit_at,
+            complete_at: status.complete_at,
+            lacks_pages_since: status.lacks_pages_since,
             held: Some(*held),
             commit_wait,
             ..counts
@@ -187,7 +170,7 @@ impl Mailbox {
         let mut board = lock(&self.board);
         let chores = board.chores.upgrade();
         chores.iter().for_each(|chores| board.uploading.release_stored(chores));
-        // Dropping the last of them may wait for the network.
+        // Unlock first: dropping the last reference to the chores may wait for the network.
         drop(board);
     }
 
@@ -199,14 +182,11 @@ impl Mailbox {
     /// Gives the call back if no turn will answer it.
     pub(super) fn hold(&self, held: Held) -> Option<Held> {
         let board = lock(&self.board);
+        let is_on_wal = held.file.as_deref().is_some_and(is_wal);
         let held = match (held.moment, board.unattended) {
             (Moment::Sync, _) if !board.is_durable => return None,
-            // In MVCC mode, that sync is a checkpoint's.
-            (Moment::Sync, _)
-                if held.file.as_deref().is_some_and(is_wal) && !is_in_wal_mode(&self.database) =>
-            {
-                return None;
-            }
+            // In MVCC mode, a sync of the WAL belongs to a checkpoint and not to a commit.
+            (Moment::Sync, _) if is_on_wal && !is_in_wal_mode(&self.database) => return None,
             (Moment::Sync, _) => held.guarded(),
             (_, Some(unattended)) => {
                 unattended.answer(held, &board.files[0]);

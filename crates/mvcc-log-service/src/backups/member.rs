@@ -19,13 +19,13 @@ use mvcc_log_history::{Backoff, ErrorKind, Next, Remedy, wal_of};
 use super::Backups;
 use super::commits::SyncWatch;
 use super::lookout::Lookout;
-use super::mailbox::{Mail, Mailbox, Start, Unattended};
+use super::mailbox::{Mail, Mailbox, Unattended};
 use crate::hold::{Held, Moment};
 use crate::{LONGEST_DELAY, lock};
 
 /// A new database goes through several states before it is one. After this long, its path or its mode may be wrong.
 const TIME_TO_APPEAR: Duration = Duration::from_secs(3);
-/// Among many, a file that is there gets longer, since each step of that may wait for a turn.
+/// Among many databases, an existing file gets longer, since each step of its setup may wait for a turn.
 const TIME_TO_BE_SET_UP: Duration = Duration::from_secs(15);
 /// How often a database is looked for meanwhile.
 const SET_UP_POLL: Duration = Duration::from_millis(200);
@@ -48,19 +48,22 @@ pub(crate) enum BackupNews {
     Ended(BackupReport, Option<(ArchiveError, Outlook)>),
 }
 
+/// Passes a member's news to its owner.
+pub(super) type Tell = Arc<dyn Fn(BackupNews) + Send + Sync>;
+
 pub(crate) struct Member {
     backups: Arc<Backups>,
-    pub(crate) mailbox: Arc<Mailbox>,
+    mailbox: Arc<Mailbox>,
     pub(crate) backup: Backup,
-    tell: Arc<dyn Fn(BackupNews) + Send + Sync>,
-    /// What may come of the last turn's error, until one works.
+    tell: Tell,
+    /// The outlook of the latest error. A turn that saves everything clears it.
     failure: Option<Outlook>,
     is_upload_failing: bool,
     is_unrestorable: bool,
-    /// The checkpoints that it had met before the command ran, until one is held or is reported as unheld.
+    /// The count of checkpoints when the command started. `None` once one was held, or was reported as unheld.
     checkpoints_before: Option<u64>,
     backoff: Backoff,
-    /// When it began to wait for the database to be set up, until that is.
+    /// Since when it has waited for the database to be set up.
     waiting_since: Option<Instant>,
     /// Whether its file has been seen. The wait starts anew then.
     has_appeared: bool,
@@ -76,17 +79,21 @@ impl Member {
     /// Its helpers run at once, and the backup itself after [`start`](Self::start).
     pub(crate) fn new(
         backups: &Arc<Backups>,
-        (database, archive): (&Path, &Location),
+        database: &Path,
+        archive: &Location,
         options: &BackupOptions,
         tell: impl Fn(BackupNews) + Send + Sync + 'static,
     ) -> Result<Self, ArchiveError> {
+        let recorders =
+            if archive.is_remote() { &backups.remote_recorders } else { &backups.recorders };
         let mailbox = Arc::new(Mailbox {
             database: database.to_owned(),
-            recorder: backups.recorders[usize::from(archive.is_remote())].task(),
+            recorder: recorders.task(),
             lookout: backups.lookouts.task(),
             uploader: backups.uploaders.task(),
             upkeeper: backups.upkeepers.task(),
             pulses: backups.pulses.clone(),
+            pulse_task: backups.pulse_task.clone(),
             mail: Mutex::default(),
             board: Mutex::default(),
         });
@@ -117,7 +124,8 @@ impl Member {
 
     /// Has it take the calls on files that the application does not let us see, or that it has yet to link to.
     pub(crate) fn make_sole(&mut self) {
-        (self.is_sole, *lock(&self.backups.sole)) = (true, Arc::downgrade(&self.mailbox));
+        self.is_sole = true;
+        *lock(&self.backups.sole) = Arc::downgrade(&self.mailbox);
     }
 
     pub(crate) fn start(mut self) -> Result<Arc<Mailbox>, ArchiveError> {
@@ -127,10 +135,9 @@ impl Member {
     }
 
     fn start_helpers(&self, mode: BackupMode) -> io::Result<()> {
-        let tell = self.tell.clone();
-        let warn = move |warning| tell(BackupNews::Event(BackupEvent::Source(warning)));
-        let warn = (mode != BackupMode::Once).then_some(warn);
-        let mut lookout = Lookout::new(self.backups.clone(), self.mailbox.clone(), warn);
+        let (backups, mailbox) = (self.backups.clone(), self.mailbox.clone());
+        let warn = (mode != BackupMode::Once).then(|| self.tell.clone());
+        let mut lookout = Lookout { backups, mailbox, warn, is_busy: false };
         self.mailbox.lookout.start(move |_| lookout.turn())?;
 
         let mailbox = self.mailbox.clone();
@@ -178,8 +185,8 @@ impl Member {
         if has_successor || is_leaving {
             self.backup.end();
         }
-        let next = match (self.is_out_of_reach(), self.backoff.left(now)) {
-            // Its failure is known, and one more try could hold the end up for long.
+        let next = match (self.has_failed_to_open(), self.backoff.left(now)) {
+            // The failure has been reported, and one more try could delay the shutdown for long.
             (true, _) if self.backup.is_ending() && !self.is_sole => Next::Done,
             (true, Some(left)) if !self.backup.is_ending() => Next::Retry(left),
             _ => self.give_turn(now),
@@ -202,7 +209,7 @@ impl Member {
 
     fn note_unheld_checkpoint(&mut self) {
         let met = self.backup.status().checkpoints;
-        match (self.checkpoints_before, self.backups.is_holding.load(Ordering::Relaxed)) {
+        match (self.checkpoints_before, self.holds_checkpoints()) {
             (Some(_), false) => self.checkpoints_before = Some(met),
             (Some(before), true) if met > before && !self.backup.is_ending() => {
                 self.checkpoints_before = None;
@@ -217,10 +224,10 @@ impl Member {
             self.own_files();
         }
         let outcome = self.attempt(|backup| backup.turn(now));
-        self.backup.allow_locks(!self.backups.is_holding.load(Ordering::Relaxed));
+        self.backup.allow_locks(!self.holds_checkpoints());
         match outcome {
             Ok(next) => {
-                lock(&self.mailbox.board).start = Some(Start::Allowed);
+                lock(&self.mailbox.board).may_start = Some(true);
                 if self.backup.is_saved() {
                     (self.failure, self.waiting_since) = (None, None);
                     self.backoff.clear();
@@ -234,17 +241,15 @@ impl Member {
             Err(error) if self.backup.is_ending() => {
                 let outlook = *self.failure.insert(self.backup.outlook(&error));
                 let broken = self.broken_promise.take().map(|it| (it, Outlook::Lasting));
-                (self.tell)(BackupNews::Ended(
-                    self.backup.report(),
-                    broken.or(Some((error, outlook))),
-                ));
+                let cause = broken.or(Some((error, outlook)));
+                (self.tell)(BackupNews::Ended(self.backup.report(), cause));
                 Next::Done
             }
             Err(error) => self.fail(error, now),
         }
     }
 
-    /// Keeps a panic with this database, and passes on what the work has brought about.
+    /// Turns a panic into an error of this backup alone, and then publishes the backup's status and events.
     fn attempt<T>(
         &mut self,
         work: impl FnOnce(&mut Backup) -> Result<T, ArchiveError>,
@@ -287,40 +292,40 @@ impl Member {
         }
     }
 
+    fn holds_checkpoints(&self) -> bool {
+        self.backups.command.holds_checkpoints.load(Ordering::Relaxed)
+    }
+
     fn is_failing(&self) -> bool {
         self.failure.is_some() || self.is_upload_failing || self.is_unrestorable
     }
 
-    /// Whether the last try to claim the archive has failed.
-    fn is_out_of_reach(&self) -> bool {
+    /// Whether the last try to open and claim the archive has failed.
+    fn has_failed_to_open(&self) -> bool {
         !self.backup.is_open() && self.failure.is_some_and(|it| it != Outlook::NoDatabaseYet)
     }
 
     fn fail(&mut self, error: ArchiveError, now: Instant) -> Next {
         let outlook = self.backup.outlook(&error);
-        let start = match &error {
+        let is_standby = lock(&self.mailbox.board).is_standby;
+        let may_start = match &error {
             ArchiveError::Leased { .. } => None,
-            ArchiveError::Taken { .. } => Some(Start::Refused),
-            ArchiveError::Source(error) if error.kind() == ErrorKind::Diverged => {
-                Some(Start::Refused)
-            }
+            ArchiveError::Taken { .. } => Some(false),
+            ArchiveError::Source(error) if error.kind() == ErrorKind::Diverged => Some(false),
             // A standby's command needs the lease.
-            _ if outlook != Outlook::NoDatabaseYet && lock(&self.mailbox.board).is_standby => {
-                (outlook == Outlook::Lasting).then_some(Start::Refused)
+            _ if is_standby && outlook != Outlook::NoDatabaseYet => {
+                (outlook == Outlook::Lasting).then_some(false)
             }
-            _ => Some(Start::Allowed),
+            _ => Some(true),
         };
         // An application that runs on would split the history in two.
-        if matches!(error, ArchiveError::Taken { .. })
-            && (self.backups.has_command.load(Ordering::Relaxed)
-                || lock(&self.mailbox.board).is_standby)
-        {
-            self.backups.is_fenced.store(true, Ordering::Relaxed);
-            self.backups.is_command_unwanted.store(true, Ordering::Relaxed);
+        let has_command = self.backups.command.has_started.load(Ordering::Relaxed);
+        if matches!(error, ArchiveError::Taken { .. }) && (has_command || is_standby) {
+            self.backups.command.fence();
         }
         let next = self.report_and_wait(error, outlook, now);
-        lock(&self.mailbox.board).start = start;
-        if start.is_some() {
+        lock(&self.mailbox.board).may_start = may_start;
+        if may_start.is_some() {
             return next;
         }
         self.backoff.clear();
@@ -340,24 +345,22 @@ impl Member {
         }
         let is_among_many = !self.is_sole && self.mailbox.database.exists();
         let grace = if is_among_many { TIME_TO_BE_SET_UP } else { TIME_TO_APPEAR };
-        if outlook == Outlook::NoDatabaseYet
-            && self.waiting_since.is_some_and(|at| now < at + grace)
-        {
-            return Next::In(SET_UP_POLL);
-        }
-        if outlook == Outlook::NoDatabaseYet
-            && self.promises_durability()
-            && !is_blank(&self.mailbox.database)
-        {
-            let reason = format!("its commits cannot be durable: {error}");
-            self.break_promise(ArchiveError::refused(
-                &self.mailbox.database,
-                reason,
-                "the command was ended",
-            ));
+        if outlook == Outlook::NoDatabaseYet {
+            if self.waiting_since.is_some_and(|at| now < at + grace) {
+                return Next::In(SET_UP_POLL);
+            }
+            let database = &self.mailbox.database;
+            if self.promises_durability() && !is_blank(database) {
+                let reason = format!("its commits cannot be durable: {error}");
+                self.break_promise(ArchiveError::refused(
+                    database,
+                    reason,
+                    "the command was ended",
+                ));
+            }
         }
         let is_news = self.failure.replace(outlook) != Some(outlook);
-        lock(&self.mailbox.board).unattended = self.is_out_of_reach().then(|| self.unattended());
+        lock(&self.mailbox.board).unattended = self.has_failed_to_open().then(|| self.unattended());
         let left = self.backoff.left(now).filter(|_| !is_news).unwrap_or_else(|| {
             (self.tell)(BackupNews::Failed(error, outlook));
             self.backoff.fail(Instant::now())
@@ -381,10 +384,9 @@ impl Member {
     }
 
     fn unattended(&self) -> Unattended {
-        if self.failure == Some(Outlook::Passing) {
-            Unattended::KeepLog
-        } else {
-            Unattended::LetPass
+        match self.failure {
+            Some(Outlook::Passing) => Unattended::KeepLog,
+            _ => Unattended::LetPass,
         }
     }
 
@@ -411,7 +413,7 @@ impl Member {
         self.backup.expect_wal(held.salts);
         self.checkpoints_before = None;
         let (paused_at, mut may_go_on) = (held.since, true);
-        if !self.is_out_of_reach() {
+        if !self.has_failed_to_open() {
             let outcome = self.attempt(|backup| {
                 let outcome;
                 (may_go_on, outcome) = backup.hold(pause, now);
@@ -421,7 +423,7 @@ impl Member {
         }
         match may_go_on {
             false => held.fail(),
-            true if self.is_out_of_reach() => self.unattended().answer(held, &files[0]),
+            true if self.has_failed_to_open() => self.unattended().answer(held, &files[0]),
             true => held.release(),
         }
         let mut board = lock(&self.mailbox.board);

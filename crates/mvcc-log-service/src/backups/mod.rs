@@ -9,7 +9,7 @@ mod member;
 use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -18,7 +18,8 @@ use mvcc_log_history::Warning;
 use mvcc_log_history::events::FileEvents;
 
 pub(crate) use self::command::CommandNews;
-pub(crate) use self::mailbox::{Mailbox, Start};
+use self::command::CommandState;
+pub(crate) use self::mailbox::Mailbox;
 pub(crate) use self::member::{BackupNews, LEASE_POLL, Member};
 use crate::hold::Held;
 use crate::lock;
@@ -29,56 +30,47 @@ const RECORDERS: usize = 16;
 const LOOKOUTS: usize = 4;
 const UPLOADERS: usize = 8;
 const UPKEEPERS: usize = 4;
-/// How long the threads that wait for events and paused calls go without looking whether they are still wanted.
+/// How often the threads that wait for events and paused calls check whether they should end.
 const PATIENCE: Duration = Duration::from_millis(250);
 
 /// What all backups of a process share.
 pub(crate) struct Backups {
-    /// For archives in folders, and for remote ones, which can take long to open.
-    recorders: [Pool; 2],
+    recorders: Pool,
+    /// A remote archive can take long to open, which must not hold up the archives in folders.
+    remote_recorders: Pool,
     lookouts: Pool,
     uploaders: Pool,
     upkeepers: Pool,
-    /// What renews all leases, and its task.
-    pulses: (Arc<Pulses>, Task),
+    /// Renews all leases. A standby shares it with the backup that takes over from it.
+    pub(crate) pulses: Arc<Pulses>,
+    pub(crate) pulse_task: Task,
     events: Result<Arc<FileEvents>, Warning>,
     /// Whom each database, log and WAL belongs to, by canonical path.
     owners: Mutex<HashMap<PathBuf, Arc<Mailbox>>>,
     /// In a single run, the backup that gets the calls on unknown files too.
     sole: Mutex<Weak<Mailbox>>,
     members: AtomicU32,
-    has_command: AtomicBool,
-    /// Whether the command's checkpoints are expected to be held.
-    is_holding: AtomicBool,
-    /// Set to have the command told to end.
-    pub(crate) is_command_unwanted: AtomicBool,
-    /// Whether that was for the loss of a lease.
-    pub(crate) is_fenced: AtomicBool,
-    holds_commits: AtomicBool,
-    has_command_succeeded: AtomicBool,
+    pub(crate) command: CommandState,
 }
 
 impl Backups {
     pub(crate) fn start() -> io::Result<Arc<Self>> {
         let backups = Arc::new(Self {
-            recorders: [(); 2].map(|()| Pool::new("mvcc-log-backup", RECORDERS)),
+            recorders: Pool::new("mvcc-log-backup", RECORDERS),
+            remote_recorders: Pool::new("mvcc-log-backup", RECORDERS),
             lookouts: Pool::new("mvcc-log-tail", LOOKOUTS),
             uploaders: Pool::new("mvcc-log-upload", UPLOADERS),
             upkeepers: Pool::new("mvcc-log-upkeep", UPKEEPERS),
-            pulses: (Arc::default(), Pool::new("mvcc-log-pulse", 1).task()),
+            pulses: Arc::default(),
+            pulse_task: Pool::new("mvcc-log-pulse", 1).task(),
             events: FileEvents::new().map(Arc::new),
             owners: Mutex::default(),
             sole: Mutex::default(),
             members: AtomicU32::new(0),
-            has_command: AtomicBool::new(false),
-            is_holding: AtomicBool::new(false),
-            is_command_unwanted: AtomicBool::new(false),
-            is_fenced: AtomicBool::new(false),
-            holds_commits: AtomicBool::new(false),
-            has_command_succeeded: AtomicBool::new(false),
+            command: CommandState::default(),
         });
-        let pulses = backups.pulses.0.clone();
-        backups.pulses.1.start(move |_| pulses.turn())?;
+        let pulses = backups.pulses.clone();
+        backups.pulse_task.start(move |_| pulses.turn())?;
         if let Ok(events) = backups.events.clone() {
             let backups = Arc::downgrade(&backups);
             std::thread::Builder::new().name("mvcc-log-watch".into()).spawn(move || {
@@ -101,18 +93,8 @@ impl Backups {
         }
     }
 
-    /// What renews the leases, which a standby shares with the backup that follows it.
-    pub(crate) fn pulses(&self) -> Arc<Pulses> {
-        self.pulses.0.clone()
-    }
-
-    /// Has the pulses look whether a new one is due.
-    pub(crate) fn wake_pulses(&self) {
-        self.pulses.1.wake();
-    }
-
-    /// Gives a paused call to the backup of its file, or back if there is none. Every backup gets a call whose file the
-    /// application does not let us see.
+    /// Gives a paused call to the backup of its file, or returns it if there is none. A call whose file cannot be seen
+    /// goes to every backup.
     pub(crate) fn pass_on(&self, mut held: Held) -> Option<Held> {
         let owners = lock(&self.owners);
         let Some(file) = &held.file else {
@@ -141,6 +123,6 @@ impl Backups {
 
 impl Drop for Backups {
     fn drop(&mut self) {
-        self.pulses.1.cancel();
+        self.pulse_task.cancel();
     }
 }

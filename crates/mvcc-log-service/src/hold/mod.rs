@@ -24,7 +24,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
 use std::{io, panic, thread};
 
-use mvcc_log_history::FileStamp;
+use mvcc_log_history::{FileStamp, wal_of};
 
 use self::seccomp::Listener;
 
@@ -58,7 +58,7 @@ pub(crate) struct Held {
 struct Call {
     id: u64,
     listener: Arc<Listener>,
-    /// It fails unless this is 0 in the end.
+    /// The call fails unless this is 0 when the last `Held` is dropped.
     vetoes: AtomicU32,
 }
 
@@ -67,6 +67,11 @@ impl Held {
     pub(crate) fn is_on(&self, path: &Path) -> bool {
         let other = FileStamp::of(path).ok().flatten();
         self.stamp.zip(other).is_some_and(|(own, other)| own.is_same_file(&other))
+    }
+
+    /// Whether its file is this database's log or WAL.
+    pub(crate) fn is_on_log_of(&self, database: &Path) -> bool {
+        self.is_on(&database.with_extension("db-log")) || self.is_on(&wal_of(database))
     }
 
     /// Whether its file's name means something else here, as when the process has mounts of its own.
@@ -147,12 +152,10 @@ impl Application {
                 (child, None)
             }
             Err(reason) if holds_syncs => {
-                return Err(io::Error::new(
-                    reason.kind(),
-                    format!(
-                        "its commits cannot be held here, so they would not be durable ({reason})"
-                    ),
-                ));
+                let message = format!(
+                    "its commits cannot be held here, so they would not be durable ({reason})"
+                );
+                return Err(io::Error::new(reason.kind(), message));
             }
             Err(reason) => (command.spawn()?, Some(reason)),
         };
@@ -206,12 +209,9 @@ impl Application {
 fn take_calls(listener: &Arc<Listener>, events: &Sender<Event>) {
     while let Some(held) = listener.take().transpose() {
         let has_failed = held.is_err();
-        let is_log = |file: &PathBuf| {
-            is_wal(file) || file.extension().is_some_and(|extension| extension == "db-log")
-        };
-        if held
-            .as_ref()
-            .is_ok_and(|it| it.moment == Moment::Sync && !it.file.as_ref().is_none_or(is_log))
+
+        if let Ok(Held { moment: Moment::Sync, file: Some(file), .. }) = &held
+            && !is_log(file)
         {
             continue;
         }
@@ -221,6 +221,10 @@ fn take_calls(listener: &Arc<Listener>, events: &Sender<Event>) {
             return;
         }
     }
+}
+
+fn is_log(file: &Path) -> bool {
+    is_wal(file) || file.extension().is_some_and(|extension| extension == "db-log")
 }
 
 pub(crate) fn is_wal(file: &Path) -> bool {

@@ -36,13 +36,10 @@ impl Listener {
         // Without SPEC_ALLOW, some kernels slow a filtered process down with defences that are meant for sandboxes.
         let plain = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
         // From Linux 5.19, a call that we have taken can be spared all signals but fatal ones.
-        let attempt = || {
-            Self::load(&program, plain | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV).or_else(
-                |error| match error.raw_os_error() {
-                    Some(libc::EINVAL) => Self::load(&program, plain),
-                    _ => Err(error),
-                },
-            )
+        let killable = plain | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+        let attempt = || match Self::load(&program, killable) {
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Self::load(&program, plain),
+            outcome => outcome,
         };
         let listener = match attempt() {
             // Without CAP_SYS_ADMIN, the price of a filter is that set-user-id programs gain nothing under it.
@@ -108,45 +105,30 @@ impl Listener {
                 outcome => outcome?,
             }
             let call_of = Arc::new(Call { id: call.id, listener: self.clone(), vetoes: 0.into() });
-            let (process, [first, second, ..]) =
-                (Path::new("/proc").join(call.pid.to_string()), call.data.args);
-            let descriptor = |number: u64| process.join(format!("fd/{}", number as u32));
+            let process = Path::new("/proc").join(call.pid.to_string());
+            let [first, second, ..] = call.data.args;
+            let descriptor = |number| Some(descriptor_link(&process, number));
             let (moment, link, salts) = match i64::from(call.data.nr) {
-                libc::SYS_ftruncate => (Moment::Cut, Some(descriptor(first)), None),
+                libc::SYS_ftruncate => (Moment::Cut, descriptor(first), None),
                 libc::SYS_pwrite64 => {
-                    (Moment::WalStart, Some(descriptor(first)), salts_at(&process, second))
+                    (Moment::WalStart, descriptor(first), salts_at(&process, second))
                 }
-                libc::SYS_fsync | libc::SYS_fdatasync => {
-                    (Moment::Sync, Some(descriptor(first)), None)
-                }
+                libc::SYS_fsync | libc::SYS_fdatasync => (Moment::Sync, descriptor(first), None),
                 removal => {
-                    let (folder, name) = if removal == libc::SYS_unlinkat {
-                        (first, second)
-                    } else {
-                        (libc::AT_FDCWD as u64, first)
-                    };
-                    let folder = if folder as i32 == libc::AT_FDCWD {
-                        process.join("cwd")
-                    } else {
-                        descriptor(folder)
+                    let (folder, name) = match removal {
+                        libc::SYS_unlinkat => (first, second),
+                        _ => (libc::AT_FDCWD as u64, first),
                     };
                     match name_at(&process, name) {
                         Some(name) if !is_wal(&name) => continue,
-                        name => (
-                            Moment::Cut,
-                            name.map(|name| {
-                                name.strip_prefix("/")
-                                    .map_or(folder.join(&name), |it| process.join("root").join(it))
-                            }),
-                            None,
-                        ),
+                        name => {
+                            (Moment::Cut, name.map(|it| name_link(&process, folder, &it)), None)
+                        }
                     }
                 }
             };
-            let (file, stamp) = (
-                link.as_deref().and_then(path_behind),
-                link.as_deref().and_then(|it| FileStamp::of(it).transpose()),
-            );
+            let file = link.as_deref().and_then(path_behind);
+            let stamp = link.as_deref().and_then(|it| FileStamp::of(it).transpose());
             if link.is_some() && stamp.is_none() {
                 // There is no such file, so the call will fail by itself.
                 continue;
@@ -192,6 +174,19 @@ impl Listener {
                 return Err(error);
             }
         }
+    }
+}
+
+fn descriptor_link(process: &Path, number: u64) -> PathBuf {
+    process.join(format!("fd/{}", number as u32))
+}
+
+/// The path under /proc for a name that the process gave relative to the descriptor `folder`.
+fn name_link(process: &Path, folder: u64, name: &Path) -> PathBuf {
+    match name.strip_prefix("/") {
+        Ok(from_root) => process.join("root").join(from_root),
+        Err(_) if folder as i32 == libc::AT_FDCWD => process.join("cwd").join(name),
+        Err(_) => descriptor_link(process, folder).join(name),
     }
 }
 

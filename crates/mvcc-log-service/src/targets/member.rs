@@ -17,7 +17,7 @@ use crate::{Failure, LONGEST_DELAY, Observer, Part, Report, Status, TargetPlan, 
 
 /// All targets together make no more than one heartbeat in this time, on average.
 const HEARTBEAT_SPACING: Duration = Duration::from_millis(300);
-/// Its multiples, less their whole parts, spread evenly however many there are. That staggers heartbeats.
+/// Staggers the heartbeats: the fractional parts of its multiples spread evenly, for any number of targets.
 const GOLDEN_SECTION: f64 = 0.381;
 /// How long a target keeps its connection, and its stream, after its backup has last stored something.
 const CONNECTION_LINGER: Duration = Duration::from_secs(10);
@@ -51,7 +51,7 @@ struct Mail {
     /// What was announced since the last turn began: when it was first seen, and its length.
     news: Option<(SystemTime, u64)>,
     backup_failure: Option<String>,
-    /// Whether the target has yet to record a change of that.
+    /// Whether the target has yet to record a change of `backup_failure`.
     is_backup_changed: bool,
 }
 
@@ -68,12 +68,12 @@ impl Targets {
         let status = Status { part, rows: Some(0), ..Status::default() };
         let mail = Mutex::new(Mail { status, ..Mail::default() });
         let mailbox = Arc::new(Mailbox { task: server.pool.task(), stop: Arc::default(), mail });
-        let mut plan = plan.clone();
-        plan.options.stream.stop = mailbox.stop.clone();
+        let mut own_plan = plan.clone();
+        own_plan.options.stream.stop = mailbox.stop.clone();
         let recipe = Recipe {
             source: Source::of_archive(feed.archive.through(feed.archive.store().clone())),
             database: feed.database.clone(),
-            plan,
+            plan: own_plan,
             phase: (Arc::strong_count(&self.streams) as f64 * GOLDEN_SECTION).fract(),
             mailbox: mailbox.clone(),
             observer: observer.clone(),
@@ -87,9 +87,9 @@ impl Targets {
             lingers: false,
             recipe,
         };
-        let address = member.recipe.plan.address.to_string();
+
         let started = mailbox.task.start(move |now| member.turn(now));
-        started.map_err(|error| ReplicateError::new(ErrorKind::Failed, address, error))?;
+        started.map_err(|error| ReplicateError::new(ErrorKind::Failed, &plan.address, error))?;
         Ok(Handle(mailbox))
     }
 }
@@ -153,8 +153,8 @@ struct Recipe {
 
 impl Recipe {
     fn job(&self) -> Result<Job, ReplicateError> {
-        let (mailbox, observer, mut said) =
-            (self.mailbox.clone(), self.observer.clone(), Vec::new());
+        let (mailbox, observer) = (self.mailbox.clone(), self.observer.clone());
+        let mut said = Vec::new();
         let report = move |event: Event| {
             let is_warning = !matches!(
                 event,
@@ -180,11 +180,11 @@ struct Member {
     /// Locked during its turns. Between them, another member may have it let go of its connection or stream.
     job: Arc<Mutex<Job>>,
     server: Arc<Server>,
-    /// For streams without old rows, and with.
+    /// The places for streams, indexed by whether a stream keeps old rows.
     streams: Arc<[Shelf<Job>; 2]>,
     backoff: Backoff,
     news_at: Option<Instant>,
-    /// Whether it keeps its connection and its stream for a while after that.
+    /// Whether it keeps its connection and its stream for a while after `news_at`.
     lingers: bool,
 }
 
@@ -201,26 +201,24 @@ impl Member {
         let members = Arc::strong_count(&self.streams);
         if news.is_some() {
             job.wake();
-            // Every target has news at the start, and of many most are idle.
+            // Every target gets news at the start. Among many targets, only later news shows that this one is busy.
             self.lingers = self.news_at.replace(now).is_some() || members <= STREAMS;
         }
         let members = u32::try_from(members).unwrap_or(u32::MAX);
         job.set_backup_failure(backup_failure.clone());
-        job.set_heartbeat(Duration::from_secs(
-            HEARTBEAT.max(HEARTBEAT_SPACING * members).as_secs(),
-        ));
+        let heartbeat = HEARTBEAT.max(HEARTBEAT_SPACING * members);
+        job.set_heartbeat(Duration::from_secs(heartbeat.as_secs()));
 
         let (was_connected, rows_before) = (job.is_connected(), job.rows());
         let outcome = self.work(job, now);
         let mut mail = lock(&mailbox.mail);
-        mail.status.rows =
-            mail.status.rows.map(|rows| rows + job.rows().saturating_sub(rows_before));
+        *mail.status.rows.get_or_insert(0) += job.rows().saturating_sub(rows_before);
         mail.status.last_commit_at = job.committed_at().or(mail.status.last_commit_at);
         if outcome.is_ok() && job.is_caught_up() {
-            (mail.status.behind_since, mail.status.behind_bytes) =
-                (mail.news.map(|(since, _)| since), mail.news.map_or(0, |(_, bytes)| bytes));
-            (mail.status.failure, mail.is_backup_changed) =
-                (None, mail.backup_failure != backup_failure);
+            mail.status.behind_since = mail.news.map(|(since, _)| since);
+            mail.status.behind_bytes = mail.news.map_or(0, |(_, bytes)| bytes);
+            mail.status.failure = None;
+            mail.is_backup_changed = mail.backup_failure != backup_failure;
             self.backoff.clear();
         }
         drop(mail);
@@ -242,15 +240,13 @@ impl Member {
         self.server.connections.take_place(&self.job);
         if !job.is_caught_up() {
             self.streams[usize::from(job.has_old_rows())].take_place(&self.job);
-            if let (None, Some(folder)) =
-                (job.summary().position, address.path().and_then(Path::parent))
-            {
+            let folder = address.path().and_then(Path::parent);
+            if let (None, Some(folder)) = (job.summary().position, folder) {
                 // If it cannot be made, the turn says so.
                 let _ = std::fs::create_dir_all(folder);
             }
         }
-        let outcome = catch_unwind(AssertUnwindSafe(|| job.turn(now)));
-        match outcome {
+        match catch_unwind(AssertUnwindSafe(|| job.turn(now))) {
             Ok(Ok(Next::Done)) if !self.recipe.mailbox.stop.load(Ordering::Relaxed) => {
                 // The target was emptied, and gets everything again.
                 *job = self.recipe.job()?;
@@ -260,11 +256,8 @@ impl Member {
             Ok(outcome) => outcome,
             Err(_) => {
                 job.close_stream();
-                Err(ReplicateError::new(
-                    ErrorKind::Failed,
-                    address,
-                    "its turn panicked; please report this",
-                ))
+                let cause = "its turn panicked; please report this";
+                Err(ReplicateError::new(ErrorKind::Failed, address, cause))
             }
         }
     }

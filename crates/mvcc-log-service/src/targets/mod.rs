@@ -25,7 +25,7 @@ const STREAMS_WITH_OLD_ROWS: usize = 256;
 pub(crate) struct Targets {
     /// Each has its own threads, so that one which does not answer holds up no other.
     servers: Mutex<HashMap<String, Arc<Server>>>,
-    /// Each member has a clone, which counts them.
+    /// Each member has a clone, so the reference count is also the number of targets.
     streams: Arc<[Shelf<Job>; 2]>,
 }
 

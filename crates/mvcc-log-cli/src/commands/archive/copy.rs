@@ -32,17 +32,17 @@ pub(crate) struct Copy {
 impl Copy {
     pub(super) fn run(self) -> Result<Exit> {
         let key = self.key.key()?;
-        let to_key = self
-            .to_key_file
-            .as_deref()
-            .map_or(Ok(key.clone()), |file| read_archive_key(Some(file)))?;
+        let to_key = match &self.to_key_file {
+            Some(file) => read_archive_key(Some(file))?,
+            None => key.clone(),
+        };
         let mut copier =
             Copier::open((&self.archive, key.as_ref()), (&self.copy, to_key.as_ref()))?;
         let (bar, mut total) = (Bar::of("objects", copier.progress()), CopyReport::default());
         let mut turn = |now| {
             let report = copier.turn(now)?;
-            (total.objects, total.bytes) =
-                (total.objects + report.objects, total.bytes + report.bytes);
+            total.objects += report.objects;
+            total.bytes += report.bytes;
             Ok(())
         };
         if self.follow {

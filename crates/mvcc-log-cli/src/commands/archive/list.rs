@@ -92,47 +92,33 @@ fn forks(listing: &Listing) -> usize {
 fn as_text(listing: &Listing) -> Vec<String> {
     let mut lines = Vec::new();
     for span in &listing.spans {
-        lines.extend(match span.fork {
-            Some(fork) => {
-                let place =
-                    fork.commit.map(|commit| format!(" after commit {commit}")).unwrap_or_default();
-                Some(format!(
-                    "fork: timeline {} leaves timeline {}{place}",
-                    span.timeline, fork.parent
-                ))
-            }
-            None => (!lines.is_empty()).then(|| "break: commits were missed here".into()),
-        });
+        if let Some(fork) = span.fork {
+            let (timeline, parent) = (span.timeline, fork.parent);
+            let place = fork.commit.map(|it| format!(" after commit {it}")).unwrap_or_default();
+            lines.push(format!("fork: timeline {timeline} leaves timeline {parent}{place}"));
+        } else if !lines.is_empty() {
+            lines.push("break: commits were missed here".into());
+        }
         lines.extend(describe(span));
     }
     let forks = forks(listing) as u64;
     let mut breaks = count(listing.spans.len().saturating_sub(1) as u64 - forks, "break");
     breaks.extend((forks > 0).then(|| format!(", {}", count(forks, "fork"))));
-    lines.push(format!(
-        "{breaks}; {} in {}",
-        count(listing.bytes, "byte"),
-        count(listing.objects, "object")
-    ));
+    let (bytes, objects) = (count(listing.bytes, "byte"), count(listing.objects, "object"));
+    lines.push(format!("{breaks}; {bytes} in {objects}"));
     lines
 }
 
 fn describe(span: &Span) -> Vec<String> {
     let state = |position: Position, time: Option<std::time::SystemTime>| {
-        format!(
-            "{}commit {}, position {position}",
-            time.map(|time| format_time(time) + ", ").unwrap_or_default(),
-            position.commit_ts()
-        )
+        let time = time.map(|time| format_time(time) + ", ").unwrap_or_default();
+        format!("{time}commit {}, position {position}", position.commit_ts())
     };
+    let (generations, bases) = (count(span.generations, "generation"), count(span.bases, "base"));
     let mut lines = vec![
         format!("from {}", state(span.first, span.times.map(|(from, _)| from))),
         format!("  to {}", state(span.last, span.times.map(|(_, to)| to))),
-        format!(
-            "     {}, {}, {}",
-            count(span.generations, "generation"),
-            count(span.bases, "base"),
-            count(span.bytes, "byte")
-        ),
+        format!("     {generations}, {bases}, {}", count(span.bytes, "byte")),
     ];
     lines.extend(match span.restorable_from {
         Some((position, _)) if position == span.first => None,

@@ -15,7 +15,7 @@ use mvcc_log_cdc::ErrorKind;
 use crate::exit::Exit;
 use crate::{advice, output};
 
-/// The archive decides how often its store is really asked.
+/// The pause between turns. Not every turn makes a request: the archive has its own pace for those.
 const TICK: Duration = Duration::from_millis(50);
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 
@@ -83,9 +83,9 @@ pub(super) fn repeat_until(
         if is_last || !may_pass {
             return Err(error.into());
         }
-        let message = advice::explain(&error.into());
+        let message = advice::cause(error);
         if trouble.as_ref() != Some(&message) {
-            output::warn(format_args!("{}; trying again", trouble.insert(message)));
+            output::warn(format!("{}; trying again", trouble.insert(message)));
         }
         std::thread::sleep(RETRY_DELAY);
     }

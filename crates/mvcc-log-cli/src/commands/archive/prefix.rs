@@ -8,7 +8,7 @@ use mvcc_log_archive::{Location, find_archives, in_parallel};
 use mvcc_log_cdc::Progress;
 use tracing::Level;
 
-use crate::exit::{Exit, Failure, classify};
+use crate::exit::{Exit, classify};
 use crate::progress::Bar;
 use crate::text::count;
 use crate::{advice, logging};
@@ -18,8 +18,8 @@ pub(crate) fn archives_under(place: &Path) -> Result<Option<Vec<PathBuf>>> {
     if !Location::is_url(place) && !place.is_dir() {
         return Ok(None);
     }
-    let (found, itself) =
-        (find_archives(place)?, Location::parse(place).map(|it| it.to_path()).ok());
+    let found = find_archives(place)?;
+    let itself = Location::parse(place).map(|it| it.to_path()).ok();
     Ok((!found.is_empty() && found.first() != itself.as_ref()).then_some(found))
 }
 
@@ -45,13 +45,10 @@ pub(crate) fn for_each<T: Send>(
             }
         }
     }
-    // Damage weighs most.
+    // Corruption outranks any other failure.
     let Some(&exit) = exits.iter().find(|&&exit| exit == Exit::Corrupt).or(exits.first()) else {
         return Ok(Exit::Done);
     };
-    Err(Failure(
-        exit,
-        format!("{} of {} failed", exits.len(), count(archives.len() as u64, "archive")),
-    )
-    .into())
+    let all = count(archives.len() as u64, "archive");
+    Err(exit.because(format!("{} of {all} failed", exits.len())))
 }

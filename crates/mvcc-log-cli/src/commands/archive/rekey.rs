@@ -5,7 +5,7 @@ use clap::Args;
 use mvcc_log_archive::rekey;
 
 use crate::args::{ArchiveKeyArgs, read_archive_key};
-use crate::exit::{Exit, Failure};
+use crate::exit::Exit;
 use crate::output;
 use crate::text::count;
 
@@ -22,23 +22,15 @@ pub(crate) struct Rekey {
 
 impl Rekey {
     pub(super) fn run(self) -> Result<Exit> {
-        let missing = || {
-            Failure(
-                Exit::Key,
-                "give a key that opens it now, with --archive-key-file or MVCC_LOG_ARCHIVE_KEY"
-                    .into(),
-            )
-        };
-        let key = self.key.key()?.ok_or_else(missing)?;
+        let missing =
+            "give a key that opens it now, with --archive-key-file or MVCC_LOG_ARCHIVE_KEY";
+        let key = self.key.key()?.ok_or_else(|| Exit::Key.because(missing))?;
         let new_keys =
             self.new_key_file.iter().filter_map(|file| read_archive_key(Some(file)).transpose());
         let new_keys = new_keys.collect::<Result<Vec<_>>>()?;
         rekey(&self.archive, &key, &new_keys)?;
-        output::print_lines([format!(
-            "{} now opens with {}, and no other",
-            self.archive.display(),
-            count(new_keys.len() as u64, "key")
-        )])?;
+        let (archive, keys) = (self.archive.display(), count(new_keys.len() as u64, "key"));
+        output::print_lines([format!("{archive} now opens with {keys}, and no other")])?;
         Ok(Exit::Done)
     }
 }

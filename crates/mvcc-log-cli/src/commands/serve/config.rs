@@ -67,6 +67,11 @@ impl Mistake {
 }
 
 impl Config {
+    /// The usage error for a mistake in this file.
+    pub(super) fn error(&self, mistake: Mistake) -> anyhow::Error {
+        usage(mistake.in_file(&self.file))
+    }
+
     /// The first entry whose backup has this switch on.
     pub(super) fn first_with(&self, key: &str) -> Option<&Entry> {
         self.entries.iter().find(|entry| entry.backup.is_on(key))
@@ -91,7 +96,7 @@ impl Config {
             }
             None => reader.read(&text, &mut config),
         };
-        read.map_err(|mistake| usage(mistake.in_file(file)))?;
+        read.map_err(|mistake| config.error(mistake))?;
         Ok(config)
     }
 }
@@ -122,12 +127,10 @@ impl Reader {
                 "listen" => {
                     let address = expand_variables(self.text("listen", item)?)
                         .map_err(|cause| Mistake(line, format!("listen: {cause}")))?;
-                    let addresses = address.to_socket_addrs().map_err(|cause| {
-                        Mistake(
-                            line,
-                            format!("listen: {cause}; write HOST:PORT, like \"127.0.0.1:9464\""),
-                        )
-                    })?;
+                    let step = "write HOST:PORT, like \"127.0.0.1:9464\"";
+                    let addresses = address
+                        .to_socket_addrs()
+                        .map_err(|cause| Mistake(line, format!("listen: {cause}; {step}")))?;
                     config.listen = Some((addresses.collect(), line));
                 }
                 "database" => {
@@ -190,11 +193,10 @@ impl Reader {
             };
             let value = match item.get_ref() {
                 DeValue::Boolean(is_on) => Some(Value::Switch(*is_on)),
-                DeValue::Array(items) => items
-                    .iter()
-                    .map(|item| word(item.get_ref()))
-                    .collect::<Option<_>>()
-                    .map(Value::Many),
+                DeValue::Array(items) => {
+                    let words = items.iter().map(|item| word(item.get_ref()));
+                    words.collect::<Option<_>>().map(Value::Many)
+                }
                 other => word(other).map(Value::One),
             };
             let wrong = || Mistake(line, format!("{key:?} is unknown, or takes no such value"));
@@ -212,11 +214,10 @@ impl Reader {
         key: &str,
     ) -> Result<(String, usize), Mistake> {
         let Some(item) = table.get(key) else {
-            let keys: Vec<_> = table
-                .keys()
-                .map(|key| format!("{:?} in line {}", key.get_ref(), self.line(key)))
-                .collect();
-            let others = if keys.is_empty() { "no keys".into() } else { keys.join(", ") };
+            let keys =
+                table.keys().map(|it| format!("{:?} in line {}", it.get_ref(), self.line(it)));
+            let others =
+                if table.is_empty() { "no keys".into() } else { Vec::from_iter(keys).join(", ") };
             return Err(Mistake(
                 line,
                 format!("this section lacks the key {key}; it has {others}"),
@@ -229,10 +230,8 @@ impl Reader {
         // In double quotes, the backslashes of a Windows path can turn into tabs and line ends.
         let is_sound = |text: &&str| !text.trim().is_empty() && !text.contains(char::is_control);
         item.get_ref().as_str().filter(is_sound).ok_or_else(|| {
-            Mistake(
-                self.line(item),
-                format!("{key} takes a text in quotes, not empty and with no control character"),
-            )
+            let cause = "takes a text in quotes, not empty and with no control character";
+            Mistake(self.line(item), format!("{key} {cause}"))
         })
     }
 

@@ -12,7 +12,6 @@ use super::Terminal;
 use super::config::{Config, Mistake};
 use super::pattern::{Listed, modified, resolved};
 use super::plan::{self, Claims, Plan};
-use crate::exit::usage;
 use crate::monitor::Picture;
 use crate::output;
 
@@ -25,7 +24,7 @@ const DOTTED: &str = "a wildcard does not match a leading dot; a `path` with tha
 /// A file that has passed every check, and what it asks for the databases that are there.
 pub(super) struct Checked {
     pub(super) config: Config,
-    pub(super) plans: Vec<(Plan, usize)>,
+    pub(super) plans: Vec<Plan>,
     /// What a glob matches that would not be served, and why.
     pub(super) left_out: Vec<(PathBuf, String)>,
     claims: Claims,
@@ -36,13 +35,9 @@ impl Checked {
         Self::of(Config::read(file)?)
     }
 
-    pub(super) fn find_again(self) -> Result<Self> {
-        Self::of(self.config)
-    }
-
-    fn of(config: Config) -> Result<Self> {
-        let file = &config.file;
-        let wrong = |mistake: Mistake| usage(mistake.in_file(file));
+    /// Checks a file against the databases that are there now.
+    pub(super) fn of(config: Config) -> Result<Self> {
+        let wrong = |mistake| config.error(mistake);
         plan::check(&config).map_err(wrong)?;
         let (mut plans, mut left_out, mut claims) = (Vec::new(), Vec::new(), Claims::default());
         for entry in &config.entries {
@@ -50,28 +45,27 @@ impl Checked {
             let found = found.map_err(|error| wrong(Mistake(entry.line, error.to_string())))?;
             left_out.extend(found.dotted.into_iter().map(|path| (path, DOTTED.to_owned())));
             for database in found.databases {
-                // What is wrong with one of a glob's databases alone stays with it, and the next scan tells.
+                // A mistake for one of a glob's databases leaves out only that one. The next scan reports it.
                 match plan::plan(&config, entry, &database) {
                     Ok(plan) => {
                         claims.take(&plan).map_err(wrong)?;
-                        plans.push((plan, entry.line));
+                        plans.push(plan);
                     }
                     Err(mistake) if entry.pattern.literal().is_some() => {
                         return Err(wrong(mistake));
                     }
-                    Err(mistake) => left_out.push((database, mistake.in_file(file))),
+                    Err(mistake) => left_out.push((database, mistake.in_file(&config.file))),
                 }
             }
         }
-        left_out
-            .retain(|(path, _)| !plans.iter().any(|(plan, _)| plan.run.database.starts_with(path)));
+        left_out.retain(|(path, _)| !plans.iter().any(|plan| plan.run.database.starts_with(path)));
         Ok(Self { config, plans, left_out, claims })
     }
 }
 
 /// Keeps the service to the databases that the file's patterns find.
 pub(super) struct Discovery {
-    pub(super) service: Arc<Service>,
+    service: Arc<Service>,
     /// The label of each, and the line of its entry.
     pub(super) served: BTreeMap<PathBuf, (String, usize)>,
     /// Why a database is not served, or a folder not listed.
@@ -88,29 +82,24 @@ pub(super) struct Discovery {
 
 impl Discovery {
     pub(super) fn new(service: Arc<Service>) -> Self {
-        let (served, refused, is_file_refused, dotted, claims, listed, listed_at) =
-            Default::default();
         Self {
             service,
+            served: BTreeMap::new(),
+            refused: BTreeMap::new(),
+            is_file_refused: false,
             holder: None,
-            served,
-            refused,
-            is_file_refused,
-            dotted,
-            claims,
-            listed,
-            listed_at,
+            dotted: HashSet::new(),
+            claims: Claims::default(),
+            listed: Listed::new(),
+            listed_at: None,
         }
     }
 
     pub(super) fn picture(&self) -> Picture {
+        let refused = self.refused.iter().map(|(path, why)| format!("{}: {why}", path.display()));
         Picture {
             parts: self.service.statuses(),
-            refused: self
-                .refused
-                .iter()
-                .map(|(path, reason)| format!("{}: {reason}", path.display()))
-                .collect(),
+            refused: refused.collect(),
             databases: self.served.len(),
             is_file_refused: self.is_file_refused,
             holder: self.holder.clone(),
@@ -120,7 +109,7 @@ impl Discovery {
     /// Keeps running whatever the file still asks for in the same way.
     pub(super) fn adopt(&mut self, checked: Checked) -> Config {
         let Checked { config, plans, claims, .. } = checked;
-        let wanted: HashSet<_> = plans.iter().map(|(plan, _)| &plan.run.database).collect();
+        let wanted: HashSet<_> = plans.iter().map(|plan| &plan.run.database).collect();
         let unwanted: Vec<_> =
             self.served.keys().filter(|path| !wanted.contains(path)).cloned().collect();
         unwanted.iter().for_each(|database| self.dismiss(database));
@@ -130,15 +119,14 @@ impl Discovery {
         config
     }
 
-    fn start(&mut self, plans: Vec<(Plan, usize)>, config: &Config) {
+    fn start(&mut self, plans: Vec<Plan>, config: &Config) {
         let mut uses = HashMap::<String, usize>::new();
-        let new = plans.iter().filter(|(plan, _)| !self.served.contains_key(&plan.run.database));
-        for name in
-            new.map(|(plan, _)| &plan.name).chain(self.served.values().map(|(label, _)| label))
-        {
+        let new = plans.iter().filter(|plan| !self.served.contains_key(&plan.run.database));
+        let labels = self.served.values().map(|(label, _)| label);
+        for name in new.map(|plan| &plan.name).chain(labels) {
             *uses.entry(name.clone()).or_default() += 1;
         }
-        for (plan, line) in plans {
+        for plan in plans {
             let database = &plan.run.database;
             let label = match self.served.get(database) {
                 Some((label, _)) => label.clone(),
@@ -149,7 +137,7 @@ impl Discovery {
                 }
             };
             match self.service.serve(&label, &plan.run) {
-                Ok(()) => drop(self.served.insert(database.clone(), (label, line))),
+                Ok(()) => drop(self.served.insert(database.clone(), (label, plan.line))),
                 Err(failure) => {
                     self.dismiss(database);
                     self.refuse(database.clone(), Terminal.explain(failure), &BTreeMap::new());
@@ -166,7 +154,7 @@ impl Discovery {
 
     fn refuse(&mut self, path: PathBuf, reason: String, earlier: &BTreeMap<PathBuf, String>) {
         if earlier.get(&path) != Some(&reason) {
-            output::warn(format_args!("{} is not served: {reason}", path.display()));
+            output::warn(format!("{} is not served: {reason}", path.display()));
         }
         self.refused.insert(path, reason);
     }
@@ -190,7 +178,7 @@ impl Discovery {
         }
         self.dotted.retain(|path| !found.iter().any(|(file, _)| file.starts_with(path)));
         for path in self.dotted.difference(&told) {
-            output::warn(format_args!("{} is not served: {DOTTED}", path.display()));
+            output::warn(format!("{} is not served: {DOTTED}", path.display()));
         }
         // A folder that cannot be listed for a moment has not lost its databases.
         let present: HashSet<_> = found.iter().map(|(file, _)| file.as_os_str()).collect();
@@ -204,23 +192,19 @@ impl Discovery {
         found.retain(|(file, entry)| !known.contains(&(file.as_os_str(), entry.line)));
         let mut plans = Vec::new();
         for (database, entry) in found {
-            match plan::plan(config, entry, &database)
-                .and_then(|plan| self.claims.take(&plan).map(|()| plan))
-            {
-                Ok(plan) => plans.push((plan, entry.line)),
+            let plan = plan::plan(config, entry, &database);
+            match plan.and_then(|plan| self.claims.take(&plan).map(|()| plan)) {
+                Ok(plan) => plans.push(plan),
                 Err(mistake) => self.refuse(database, mistake.in_file(&config.file), &earlier),
             }
         }
         if !plans.is_empty() {
             self.start(plans, config);
         }
-        let durable =
-            Vec::from_iter(config.entries.iter().filter(|entry| entry.backup.is_on("durable")));
-        let unserved = self
-            .refused
-            .keys()
-            .filter(|path| durable.iter().any(|entry| entry.pattern.covers(&resolved(path))));
-        self.service.refuse_commits(unserved.cloned().collect());
+        let durable = Vec::from_iter(config.entries.iter().filter(|it| it.backup.is_on("durable")));
+        let is_durable =
+            |path: &&PathBuf| durable.iter().any(|it| it.pattern.covers(&resolved(path)));
+        self.service.refuse_commits(self.refused.keys().filter(is_durable).cloned().collect());
     }
 
     fn may_have_changed(&self, is_urgent: bool) -> bool {

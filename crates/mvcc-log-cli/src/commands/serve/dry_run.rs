@@ -12,13 +12,13 @@ use crate::text::count;
 use crate::{advice, output};
 
 pub(super) fn print(checked: &Checked) -> Result<Exit> {
-    output::print_lines(checked.plans.iter().flat_map(|(plan, _)| describe(&plan.run)))?;
+    output::print_lines(checked.plans.iter().flat_map(|plan| describe(&plan.run)))?;
     for (path, reason) in &checked.left_out {
-        output::warn(format_args!("{} is not served: {reason}", path.display()));
+        output::warn(format!("{} is not served: {reason}", path.display()));
     }
-    let targets = checked.plans.iter().map(|(plan, _)| plan.run.targets.len() as u64).sum();
+    let targets = checked.plans.iter().map(|plan| plan.run.targets.len() as u64).sum();
     let databases = count(checked.plans.len() as u64, "database");
-    output::note(format_args!("would serve {databases} and {}", count(targets, "target")));
+    output::note(format!("would serve {databases} and {}", count(targets, "target")));
     Ok(Exit::Done)
 }
 
@@ -35,7 +35,7 @@ fn describe(plan: &DatabasePlan) -> Vec<String> {
             Ok(names) if names.is_empty() => lines.push("    hides no column".into()),
             Ok(names) => lines.extend(names.iter().map(|name| format!("    hides {name}"))),
             Err(error) => {
-                output::warn(format_args!("{address}: {}", advice::explain(&error.into())));
+                output::warn(format!("{address}: {}", advice::cause(error)));
                 lines.push("    its hidden columns cannot be listed".into());
             }
         }
@@ -47,8 +47,8 @@ fn describe(plan: &DatabasePlan) -> Vec<String> {
 fn hidden_columns(database: &Path, options: &StreamOptions) -> Result<Vec<String>, CdcError> {
     let mut options = options.clone().starting(Start::LatestSnapshot);
     options.snapshot_in_place = true;
-    let (mut stream, mut latest) =
-        (ChangeStream::open(&Source::open(database)?, options.clone())?, None);
+    let mut stream = ChangeStream::open(&Source::open(database)?, options.clone())?;
+    let mut latest = None;
     while let Some(step) = stream.next_step()? {
         if let Step::Transaction(transaction) = step {
             latest = transaction.hidden_columns().or(latest);

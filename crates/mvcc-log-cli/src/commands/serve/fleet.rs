@@ -7,26 +7,23 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use mvcc_log_archive::{
-    ArchiveError, BackupOptions, Location, exists, folders_in, in_parallel, is_blank,
-    missing_database,
+    ArchiveError, Location, exists, folders_in, in_parallel, is_blank, missing_database,
 };
 use mvcc_log_cdc::Progress;
-use mvcc_log_service::{Candidate, Report, Service, Waiting};
+use mvcc_log_service::{Candidate, Report, Service, Waiting, lock};
 
 use super::config::{Config, Entry, Mistake};
 use super::discovery::{Checked, Discovery};
 use super::pattern::{Around, resolved};
 use super::plan::{self, Claims};
 use crate::commands::backup::tell;
-use crate::exit::usage;
-use crate::monitor::lock;
 use crate::place::NAME;
 use crate::progress::Bar;
 use crate::text::count;
 use crate::{advice, output};
 
 /// Stands for the name while a place is taken apart. No user's path has it.
-const STAND_IN: &str = "mvcc-log-0a6f3c51-name";
+const PLACEHOLDER: &str = "mvcc-log-0a6f3c51-name";
 
 /// Where an entry's archives are: the place that holds them all, and how its folders give their names.
 struct Root {
@@ -38,18 +35,16 @@ impl Root {
     /// `None` if each is in a bucket of its own.
     fn of(config: &Config, entry: &Entry) -> Result<Option<Self>, Mistake> {
         if let Some(database) = entry.pattern.literal() {
-            return Ok(Some(Self {
-                place: plan::plan(config, entry, database)?.run.archive,
-                names: None,
-            }));
+            let place = plan::plan(config, entry, database)?.run.archive;
+            return Ok(Some(Self { place, names: None }));
         }
-        let example = plan::archive_of(config, entry, STAND_IN)?.to_string();
-        let Some((before, _)) = example.split_once(STAND_IN) else { return Ok(None) };
+        let example = plan::archive_of(config, entry, PLACEHOLDER)?.to_string();
+        let Some((before, _)) = example.split_once(PLACEHOLDER) else { return Ok(None) };
         let (place, _) = before.rsplit_once('/').unwrap_or_default();
         let part = example[place.len()..].split('/').nth(1).unwrap_or_default();
         let place = Location::parse(Path::new(if place.is_empty() { "/" } else { place })).ok();
         let place = place.filter(|it| it.is_remote() == Location::is_url(Path::new(&example)));
-        Ok(place.map(|place| Self { place, names: Around::of(&part.replace(STAND_IN, NAME)) }))
+        Ok(place.map(|place| Self { place, names: Around::of(&part.replace(PLACEHOLDER, NAME)) }))
     }
 }
 
@@ -59,7 +54,7 @@ pub(super) struct Fleet<'a> {
     roots: Vec<(&'a Entry, Root)>,
     /// What is to be restored or followed.
     candidates: BTreeMap<PathBuf, Candidate>,
-    /// The places of those, and of the databases that are there.
+    /// The places of the candidates, and of the databases that exist.
     claims: Claims,
 }
 
@@ -70,17 +65,13 @@ fn restores(entry: &Entry) -> bool {
 impl<'a> Fleet<'a> {
     pub(super) fn of(checked: &'a Checked) -> Result<Self> {
         let config = &checked.config;
-        let wrong = |mistake: Mistake| usage(mistake.in_file(&config.file));
-        let mut fleet = Self {
-            config,
-            roots: Vec::new(),
-            candidates: BTreeMap::new(),
-            claims: Claims::default(),
-        };
+        let wrong = |mistake| config.error(mistake);
+        let (roots, candidates, claims) = Default::default();
+        let mut fleet = Self { config, roots, candidates, claims };
         for entry in &config.entries {
             let root = Root::of(config, entry).map_err(wrong)?;
             let has_paths =
-                entry.pattern.literal().is_some() || entry.pattern.path_of(STAND_IN).is_some();
+                entry.pattern.literal().is_some() || entry.pattern.path_of(PLACEHOLDER).is_some();
             if restores(entry) && (root.is_none() || !has_paths) {
                 let cause = format!(
                     "an archive has to tell where its database belongs; give `path` no wildcard but {NAME}, and have that after the bucket in `backup`"
@@ -89,7 +80,7 @@ impl<'a> Fleet<'a> {
             }
             fleet.roots.extend(root.map(|root| (entry, root)));
         }
-        checked.plans.iter().try_for_each(|(plan, _)| fleet.add(plan)).map_err(wrong)?;
+        checked.plans.iter().try_for_each(|plan| fleet.add(plan)).map_err(wrong)?;
         Ok(fleet)
     }
 
@@ -97,10 +88,8 @@ impl<'a> Fleet<'a> {
         self.claims.take(plan)?;
         let run = &plan.run;
         if run.options.restores {
-            self.candidates.insert(
-                run.database.clone(),
-                (run.database.clone(), run.archive.clone(), run.options.clone()),
-            );
+            let candidate = (run.database.clone(), run.archive.clone(), run.options.clone());
+            self.candidates.insert(run.database.clone(), candidate);
         }
         Ok(())
     }
@@ -112,13 +101,12 @@ impl<'a> Fleet<'a> {
         root: &Root,
     ) -> Result<Vec<(String, Location)>, ArchiveError> {
         let Some(names) = &root.names else {
-            let Some(database) = entry.pattern.literal().filter(|it| is_blank(it)) else {
-                return Ok(Vec::new());
-            };
-            return Ok(Vec::from_iter(
-                exists(&root.place.to_path())?
-                    .then(|| (database.display().to_string(), root.place.clone())),
-            ));
+            return Ok(match entry.pattern.literal() {
+                Some(database) if is_blank(database) && exists(&root.place.to_path())? => {
+                    vec![(database.display().to_string(), root.place.clone())]
+                }
+                _ => Vec::new(),
+            });
         };
         let folders = folders_in(&root.place)?;
         let is_wanted = |name: &&str| {
@@ -142,21 +130,17 @@ impl<'a> Fleet<'a> {
     fn find(&mut self) -> Result<Vec<Candidate>, ArchiveError> {
         let mut found = Vec::new();
         for (entry, root) in self.roots.iter().filter(|(entry, _)| restores(entry)) {
-            let names = self.unclaimed(entry, root)?.into_iter();
-            found.extend(
-                names.filter_map(|(name, _)| Some((*entry, entry.pattern.path_of(&name)?))),
-            );
+            for (name, _) in self.unclaimed(entry, root)? {
+                found.extend(entry.pattern.path_of(&name).map(|database| (*entry, database)));
+            }
         }
         for (entry, database) in found {
-            plan::plan(self.config, entry, &database).and_then(|plan| self.add(&plan)).map_err(
-                |mistake| {
-                    ArchiveError::refused(
-                        &database,
-                        mistake.in_file(&self.config.file),
-                        "nothing is served without it",
-                    )
-                },
-            )?;
+            let added = plan::plan(self.config, entry, &database).and_then(|plan| self.add(&plan));
+            if let Err(mistake) = added {
+                let reason = mistake.in_file(&self.config.file);
+                let remedy = "nothing is served without it";
+                return Err(ArchiveError::refused(&database, reason, remedy));
+            }
         }
         Ok(self.candidates.values().cloned().collect())
     }
@@ -172,14 +156,11 @@ impl<'a> Fleet<'a> {
         let lease = standby.map(|(entry, root)| {
             Ok((root.place.clone(), plan::example_options(self.config, entry)?))
         });
-        let lease: Option<(Location, BackupOptions)> =
-            lease.transpose().map_err(|it: Mistake| usage(it.in_file(&self.config.file)))?;
+        let lease = lease.transpose().map_err(|mistake| self.config.error(mistake))?;
         let (progress, mut restored) = (Arc::new(Progress::default()), HashSet::new());
         let mut report = |database: Option<&Path>, report: Report| {
-            let (part, key) = (
-                database.map(|it| format!("{}: ", it.display())),
-                database.unwrap_or(Path::new("standby")),
-            );
+            let part = database.map(|it| format!("{}: ", it.display()));
+            let key = database.unwrap_or(Path::new("standby"));
             match &report {
                 Report::Restored => {
                     restored.insert(key.to_owned());
@@ -197,12 +178,11 @@ impl<'a> Fleet<'a> {
         let bar = Bar::of("databases", &progress);
         let mut waiting =
             Waiting { find: &mut || self.find(), report: &mut report, progress: &progress, stop };
-        let is_free = service
-            .stand_by(lease.as_ref().map(|(place, options)| (place, options)), &mut waiting)?;
+        let is_free = service.stand_by(lease, &mut waiting)?;
         drop(bar);
         lock(discovery).holder = None;
         if !restored.is_empty() {
-            output::note(format_args!("restored {}", count(restored.len() as u64, "database")));
+            output::note(format!("restored {}", count(restored.len() as u64, "database")));
         }
         Ok(is_free)
     }
@@ -213,41 +193,36 @@ impl<'a> Fleet<'a> {
         for (entry, root) in self.roots.iter().filter(|(entry, _)| !restores(entry)) {
             // A store that is away is no reason to stop an application that has its databases.
             let has_databases = || {
-                entry
-                    .pattern
-                    .find(&mut Vec::new())
-                    .is_ok_and(|it| it.databases.iter().any(|it| !is_blank(it)))
+                let found = entry.pattern.find(&mut Vec::new()).unwrap_or_default();
+                found.databases.iter().any(|it| !is_blank(it))
             };
             match self.unclaimed(entry, root) {
                 Ok(found) => missing.extend(found.into_iter().map(|(name, archive)| {
-                    missing_database(
-                        &entry.pattern.path_of(&name).unwrap_or(name.into()),
-                        &archive.to_path(),
-                    )
+                    let database = entry.pattern.path_of(&name).unwrap_or(name.into());
+                    missing_database(&database, &archive.to_path())
                 })),
                 Err(error) if has_command && root.place.is_remote() && !has_databases() => {
                     return Err(anyhow::Error::from(error).context(
                         "the command was not started, since its databases may be in the archives",
                     ));
                 }
-                Err(error) => output::warn(format_args!(
+                Err(error) => output::warn(format!(
                     "missing databases cannot be looked for: {}",
-                    advice::explain(&error.into())
+                    advice::cause(error)
                 )),
             }
         }
         let others = missing.len().saturating_sub(1) as u64;
         let Some(first) = missing.into_iter().next() else { return Ok(()) };
-        let context = if others > 0 {
-            format!(", as for {}", count(others, "other database"))
-        } else {
-            String::new()
+        let context = match others {
+            0 => String::new(),
+            _ => format!(", as for {}", count(others, "other database")),
         };
         if has_command {
             let refusal = format!("the command was not started{context}");
             return Err(anyhow::Error::from(first).context(refusal));
         }
-        output::warn(format_args!("{}{context}", advice::explain(&first.into())));
+        output::warn(format!("{}{context}", advice::cause(first)));
         Ok(())
     }
 }

@@ -15,14 +15,13 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::Args;
 use mvcc_log_archive::ArchiveError;
-use mvcc_log_service::{CommandEvent, Failure, Observer, Part, Report, Service};
+use mvcc_log_service::{CommandEvent, Failure, Observer, Part, Report, Service, lock};
 
 use self::config::{Config, Mistake};
 use self::discovery::{Checked, Discovery};
 use self::fleet::Fleet;
 use super::backup::{stand_by_again, tell};
 use crate::exit::{Exit, usage};
-use crate::monitor::lock;
 use crate::text::count;
 use crate::{advice, keeper, monitor, output, signals};
 
@@ -77,7 +76,7 @@ impl Serve {
             .map(|key| checked.config.first_with(key).map(|entry| entry.line));
         if let (Some(line), None) = (durable, &command) {
             let cause = "`durable` holds the commits of a COMMAND; give one after --";
-            return Err(usage(Mistake(line, cause.into()).in_file(&self.config)));
+            return Err(checked.config.error(Mistake(line, cause.into())));
         }
         let service = Arc::new(Service::start(Terminal)?);
         let discovery = Arc::new(Mutex::new(Discovery::new(service.clone())));
@@ -95,7 +94,8 @@ impl Serve {
         }
         fleet.require_none_missing(command.is_some())?;
         if standby.or(restore).is_some() {
-            checked = checked.find_again()?;
+            // Databases may have been restored meanwhile.
+            checked = Checked::of(checked.config)?;
         }
         let stand_by_if_fenced =
             || match standby.is_some() && service.is_fenced() && !stop.load(Ordering::Relaxed) {
@@ -103,10 +103,8 @@ impl Serve {
                 false => Ok(()),
             };
         let mut config = lock(&discovery).adopt(checked);
-        output::note(format_args!(
-            "serving {}",
-            count(lock(&discovery).served.len() as u64, "database")
-        ));
+        let served = lock(&discovery).served.len() as u64;
+        output::note(format!("serving {}", count(served, "database")));
         warn_of_missing_folders(&config);
         if let Some(command) = command {
             if let Some(refused) = service.await_claims().first() {
@@ -137,7 +135,7 @@ impl Serve {
         service.wind_down(&stop);
         let picture = lock(&discovery).picture();
         for failure in picture.failures() {
-            output::warn(format_args!("still failing at the end: {failure}"));
+            output::warn(format!("still failing at the end: {failure}"));
         }
         let has_missed_folder = status.is_some() && warn_of_missing_folders(&config);
         let is_backed_up = picture.is_backed_up() && !has_missed_folder;
@@ -150,7 +148,7 @@ impl Serve {
     }
 }
 
-/// Such a `path` may be mistyped, so that its databases have no backup. Returns whether there is one.
+/// A `path` whose folder is missing may be mistyped, which leaves its databases with no backup. `true` if there is one.
 fn warn_of_missing_folders(config: &Config) -> bool {
     let missing = config.entries.iter().filter_map(|entry| {
         let cause = format!("there is no folder {}", entry.pattern.missing_folder()?.display());
@@ -183,7 +181,7 @@ fn read_again(old: Config, discovery: &Mutex<Discovery>) -> Config {
         Ok(checked) => checked,
         Err(error) => {
             lock(discovery).is_file_refused = true;
-            output::warn(format_args!("{}; the earlier settings stay", advice::explain(&error)));
+            output::warn(format!("{}; the earlier settings stay", advice::explain(&error)));
             return old;
         }
     };
@@ -193,7 +191,7 @@ fn read_again(old: Config, discovery: &Mutex<Discovery>) -> Config {
         checked.config.listen = old.listen;
     }
     let config = lock(discovery).adopt(checked);
-    output::note(format_args!("reloaded {}", config.file.display()));
+    output::note(format!("reloaded {}", config.file.display()));
     config
 }
 
@@ -206,9 +204,9 @@ impl Observer for Terminal {
     }
 
     fn explain(&self, failure: Failure) -> String {
-        advice::explain(&match failure {
-            Failure::Backup(error) => error.into(),
-            Failure::Target(error) => error.into(),
-        })
+        match failure {
+            Failure::Backup(error) => advice::cause(error),
+            Failure::Target(error) => advice::cause(error),
+        }
     }
 }

@@ -1,11 +1,12 @@
 //! The `path` of a database: a glob, and the files that it finds.
 
 use std::ffi::OsStr;
-use std::io::{self, ErrorKind};
+use std::io;
+use std::io::ErrorKind::{NotADirectory, NotFound};
 use std::path::{Component, Path, PathBuf};
 use std::time::SystemTime;
 
-use globset::{GlobBuilder, GlobMatcher};
+use globset::{Glob, GlobMatcher};
 use mvcc_log_cdc::{Source, SourceKind};
 
 use crate::place::NAME;
@@ -29,9 +30,34 @@ pub(super) struct Found {
 pub(super) struct Pattern {
     /// The path up to its first wildcard.
     root: PathBuf,
-    parts: Vec<GlobMatcher>,
-    /// For each part that has [`NAME`], what stands around that.
-    named: Vec<Option<Around>>,
+    parts: Vec<Part>,
+}
+
+/// One component of a pattern, from its first wildcard on.
+struct Part {
+    glob: GlobMatcher,
+    /// Set if it has [`NAME`].
+    around: Option<Around>,
+}
+
+impl Part {
+    fn new(text: &str) -> Result<Self, String> {
+        let around = Around::of(text);
+        if around.is_some() && text.replacen(NAME, "", 1).contains(WILDCARD_STARTS) {
+            return Err(format!("{NAME} cannot share a part of the path with another wildcard"));
+        }
+        let glob = Glob::new(&text.replace(NAME, "*")).map_err(|error| error.kind().to_string())?;
+        Ok(Self { glob: glob.compile_matcher(), around })
+    }
+
+    fn text(&self) -> &str {
+        self.glob.glob().glob()
+    }
+
+    /// As in a shell, a wildcard does not match a leading dot.
+    fn skips_for_dot(&self, name: &OsStr) -> bool {
+        name.as_encoded_bytes().starts_with(b".") && !self.text().starts_with('.')
+    }
 }
 
 /// What stands before and after [`NAME`] in one part of a path.
@@ -59,25 +85,13 @@ impl Pattern {
         if path.to_string_lossy().contains("**") {
             return Err(WILDCARDS.into());
         }
-        let mut pattern = Self { root: folder.to_owned(), parts: Vec::new(), named: Vec::new() };
+        let mut pattern = Self { root: folder.to_owned(), parts: Vec::new() };
         for part in path.components().filter(|part| *part != Component::CurDir) {
             let name = part.as_os_str().to_string_lossy();
             if pattern.parts.is_empty() && !name.contains(WILDCARD_STARTS) {
                 pattern.root.push(part);
             } else {
-                let around = Around::of(&name);
-                if around.iter().any(|Around(before, after)| {
-                    [before, after].iter().any(|it| it.contains(WILDCARD_STARTS))
-                }) {
-                    return Err(format!(
-                        "{NAME} cannot share a part of the path with another wildcard"
-                    ));
-                }
-                let glob = GlobBuilder::new(&name.replace(NAME, "*"))
-                    .build()
-                    .map_err(|error| error.kind().to_string())?;
-                pattern.parts.push(glob.compile_matcher());
-                pattern.named.push(around);
+                pattern.parts.push(Part::new(&name)?);
             }
         }
         Ok(pattern)
@@ -102,13 +116,11 @@ impl Pattern {
 
     /// The one file that it would find under this name, if the name tells that.
     pub(super) fn path_of(&self, name: &str) -> Option<PathBuf> {
-        let last = self.parts.last()?.glob().glob();
-        let extension = last
-            .rsplit_once('.')
-            .filter(|(_, it)| !it.contains(WILDCARD_STARTS) && !it.contains([']', '}']));
-        let by_stem = extension
-            .filter(|_| self.parts.len() == 1)
-            .map(|(_, extension)| format!("{name}.{extension}"));
+        let is_literal =
+            |text: &&str| !text.contains(WILDCARD_STARTS) && !text.contains([']', '}']);
+        let extension = self.parts.last()?.text().rsplit_once('.').map(|(_, extension)| extension);
+        let extension = extension.filter(is_literal).filter(|_| self.parts.len() == 1);
+        let by_stem = extension.map(|extension| format!("{name}.{extension}"));
         self.path_with(|literal| literal.map(str::to_owned).or(by_stem.clone()), name)
     }
 
@@ -119,12 +131,10 @@ impl Pattern {
         name: &str,
     ) -> Option<PathBuf> {
         let mut path = self.root.clone();
-        for (part, around) in self.parts.iter().zip(&self.named) {
-            path.push(match around {
+        for part in &self.parts {
+            path.push(match &part.around {
                 Some(Around(before, after)) => format!("{before}{name}{after}"),
-                None => {
-                    fill(Some(part.glob().glob()).filter(|text| !text.contains(WILDCARD_STARTS)))?
-                }
+                None => fill(Some(part.text()).filter(|text| !text.contains(WILDCARD_STARTS)))?,
             });
         }
         Some(path)
@@ -133,22 +143,19 @@ impl Pattern {
     /// What [`NAME`] has matched in a path that it has found, or else the file's name without its extension. `None` if
     /// that is not one name.
     pub(super) fn name_of<'a>(&self, path: &'a Path) -> Option<&'a str> {
-        let parts = path.iter().rev().zip(self.named.iter().rev());
-        let mut names =
-            parts.filter_map(|(part, around)| around.as_ref().map(|it| it.name_in(part.to_str()?)));
+        let pairs = path.iter().rev().zip(self.parts.iter().rev());
+        let mut names = pairs
+            .filter_map(|(name, part)| part.around.as_ref().map(|it| it.name_in(name.to_str()?)));
         let name = names.next().unwrap_or_else(|| path.file_stem()?.to_str())?;
         (names.all(|other| other == Some(name)) && ![".", ".."].contains(&name)).then_some(name)
     }
 
     /// Whether it would find a file at this [`resolved`] path.
     pub(super) fn covers(&self, path: &Path) -> bool {
-        path.strip_prefix(resolved(&self.root)).is_ok_and(|rest| {
-            rest.iter().count() == self.parts.len()
-                && rest
-                    .iter()
-                    .zip(&self.parts)
-                    .all(|(name, part)| part.is_match(name) && !is_dotted(part, name))
-        })
+        let Ok(rest) = path.strip_prefix(resolved(&self.root)) else { return false };
+        let matches =
+            |(name, part): (&OsStr, &Part)| part.glob.is_match(name) && !part.skips_for_dot(name);
+        rest.iter().count() == self.parts.len() && rest.iter().zip(&self.parts).all(matches)
     }
 
     /// Lists the folders, and notes each of them in `listed`.
@@ -161,19 +168,12 @@ impl Pattern {
                     io::Error::other(format!("cannot list {}: {error}", folder.display()))
                 };
                 let entries = match folder.read_dir() {
-                    Err(error)
-                        if matches!(
-                            error.kind(),
-                            ErrorKind::NotFound | ErrorKind::NotADirectory
-                        ) =>
-                    {
-                        continue;
-                    }
+                    Err(error) if matches!(error.kind(), NotFound | NotADirectory) => continue,
                     entries => entries.map_err(failed)?,
                 };
                 for entry in entries {
                     let entry = entry.map_err(failed)?;
-                    if !part.is_match(entry.file_name()) {
+                    if !part.glob.is_match(entry.file_name()) {
                         continue;
                     }
                     let is_file = || {
@@ -183,23 +183,20 @@ impl Pattern {
                     if is_file() != is_last || (is_last && is_companion(&entry.path())) {
                         continue;
                     }
-                    match is_dotted(part, &entry.file_name()) {
+                    match part.skips_for_dot(&entry.file_name()) {
                         true => dotted.push(entry.path()),
                         false => found.push(entry.path()),
                     }
                 }
             }
         }
-        found
-            .retain(|path| self.named.iter().flatten().count() < 2 || self.name_of(path).is_some());
+        // Where the name stands several times, it has to be the same each time.
+        if self.parts.iter().filter(|part| part.around.is_some()).count() > 1 {
+            found.retain(|path| self.name_of(path).is_some());
+        }
         found.sort();
         Ok(Found { databases: found, dotted })
     }
-}
-
-/// As in a shell, a wildcard does not match a leading dot.
-fn is_dotted(part: &GlobMatcher, name: &OsStr) -> bool {
-    name.as_encoded_bytes().starts_with(b".") && !part.glob().glob().starts_with('.')
 }
 
 /// Whether it is a database's log or the like, and not a database that is called `audit-log`.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use clap::{ArgAction, Args, Command, FromArgMatches};
+use clap::{Arg, ArgAction, Args, Command, FromArgMatches};
 use mvcc_log_archive::{BackupOptions, Location};
 use mvcc_log_cdc::Key;
 use mvcc_log_replicate::{Address, ReplicateOptions};
@@ -20,6 +20,8 @@ use crate::place::{Kind, NAME, Place, Reading, expand_variables, variables_in};
 
 pub(super) struct Plan {
     pub(super) name: String,
+    /// The line of its entry in the file.
+    pub(super) line: usize,
     pub(super) run: DatabasePlan,
     /// The places that it reads or writes, each with its line.
     claims: Vec<(String, usize)>,
@@ -83,17 +85,15 @@ pub(super) fn plan(config: &Config, entry: &Entry, database: &Path) -> Result<Pl
 
 /// The options of an entry's backups, as far as they do not go by a database's name.
 pub(super) fn example_options(config: &Config, entry: &Entry) -> Result<BackupOptions, Mistake> {
-    let planner =
-        Planner { config, entry, database: Path::new(""), name: "example", is_example: true };
-    Ok(planner
-        .parse(&entry.backup, None, |args: &BackupArgs| Ok(args.options_without_keys()))?
-        .0
-        .unwrap_or_default())
+    let resolve = |args: &BackupArgs| Ok(args.options_without_keys());
+    let (options, _) =
+        Planner::by_name(config, entry, "example").parse(&entry.backup, None, resolve)?;
+    Ok(options.unwrap_or_default())
 }
 
 /// Where the archive of an entry's database with this name is.
 pub(super) fn archive_of(config: &Config, entry: &Entry, name: &str) -> Result<Location, Mistake> {
-    Planner { config, entry, database: Path::new(""), name, is_example: true }.archive()
+    Planner::by_name(config, entry, name).archive()
 }
 
 struct Planner<'a> {
@@ -101,7 +101,7 @@ struct Planner<'a> {
     entry: &'a Entry,
     database: &'a Path,
     name: &'a str,
-    /// Then a key file that goes by the database's name need not exist.
+    /// The database is made up, so a key file that goes by its name need not exist.
     is_example: bool,
 }
 
@@ -112,13 +112,16 @@ impl<'a> Planner<'a> {
         database: &'a Path,
         is_example: bool,
     ) -> Result<Self, Mistake> {
-        let name = entry.pattern.name_of(database).ok_or_else(|| {
-            Mistake(
-                entry.line,
-                format!("{} has no name that can stand for {NAME}", database.display()),
-            )
-        })?;
+        let Some(name) = entry.pattern.name_of(database) else {
+            let cause = format!("{} has no name that can stand for {NAME}", database.display());
+            return Err(Mistake(entry.line, cause));
+        };
         Ok(Self { config, entry, database, name, is_example })
+    }
+
+    /// For a database of which only the name is known.
+    fn by_name(config: &'a Config, entry: &'a Entry, name: &'a str) -> Self {
+        Self { config, entry, database: Path::new(""), name, is_example: true }
     }
 
     fn plan(&self) -> Result<Plan, Mistake> {
@@ -153,7 +156,7 @@ impl<'a> Planner<'a> {
         }
         let run =
             DatabasePlan { database: self.database.to_owned(), archive, options, words, targets };
-        Ok(Plan { name: self.name.to_owned(), run, claims })
+        Ok(Plan { name: self.name.to_owned(), line: entry.line, run, claims })
     }
 
     fn archive(&self) -> Result<Location, Mistake> {
@@ -168,27 +171,15 @@ impl<'a> Planner<'a> {
     fn require_apart(&self, address: &Address, line: usize) -> Result<(), Mistake> {
         let Some(file) = address.path().map(resolved) else { return Ok(()) };
         let text = file.to_string_lossy();
-        let owner = COMPANIONS
-            .iter()
-            .find_map(|suffix| text.strip_suffix(suffix))
-            .map_or(&*file, Path::new);
-        // Paths with no wildcard are many, and clash as claims do.
-        let mut globs = self
-            .config
-            .entries
-            .iter()
-            .filter(|entry| entry.pattern.literal().is_none() || owner != file);
-        match globs.find(|entry| entry.pattern.covers(owner)) {
-            Some(entry) => Err(Mistake(
-                line,
-                format!(
-                    "{} is among the databases of line {}; keep replicas in another folder",
-                    file.display(),
-                    entry.line
-                ),
-            )),
-            None => Ok(()),
-        }
+        let owner = COMPANIONS.iter().find_map(|suffix| text.strip_suffix(suffix));
+        let owner = owner.map_or(&*file, Path::new);
+        // A path with no wildcard is left to `Claims`, which finds the same clash faster.
+        let covers = |entry: &&Entry| {
+            (entry.pattern.literal().is_none() || owner != file) && entry.pattern.covers(owner)
+        };
+        let Some(entry) = self.config.entries.iter().find(covers) else { return Ok(()) };
+        let clash = format!("{} is among the databases of line {}", file.display(), entry.line);
+        Err(Mistake(line, format!("{clash}; keep replicas in another folder")))
     }
 
     fn place_of(&self, section: &Section, kind: Kind) -> Result<OsString, Mistake> {
@@ -245,15 +236,8 @@ impl<'a> Planner<'a> {
         };
         let attempt = |count| {
             let parsed = command.clone().try_get_matches_from(words(count));
-            let args =
-                parsed.and_then(|matches| A::from_arg_matches(&matches)).map_err(|error| {
-                    let text = error.to_string();
-                    let lines = text
-                        .trim_start_matches("error: ")
-                        .lines()
-                        .take_while(|line| !line.is_empty());
-                    (lines.map(str::trim).collect::<Vec<_>>().join(" "), Exit::Usage)
-                })?;
+            let args = parsed.and_then(|matches| A::from_arg_matches(&matches));
+            let args = args.map_err(|error| (first_paragraph(&error), Exit::Usage))?;
             resolve(&args).map_err(|error| (advice::explain(&error), classify(&error)))
         };
         let all = settings.len();
@@ -280,15 +264,10 @@ impl<'a> Planner<'a> {
     fn words(&self, command: &Command, setting: &Setting) -> Result<Vec<OsString>, Mistake> {
         let Setting { key, line, value } = setting;
         let wrong = |cause: String| Err(Mistake(*line, cause));
-        let Some(option) =
-            command.get_arguments().find(|option| option.get_long() == Some(key.as_str()))
-        else {
-            let known: Vec<_> =
-                command.get_arguments().filter_map(|option| option.get_long()).collect();
-            return wrong(format!(
-                "unknown key {key:?}; the optional ones here are {}",
-                known.join(", ")
-            ));
+        let Some(option) = command.get_arguments().find(|it| it.get_long() == Some(key)) else {
+            let known =
+                Vec::from_iter(command.get_arguments().filter_map(Arg::get_long)).join(", ");
+            return wrong(format!("unknown key {key:?}; the optional ones here are {known}"));
         };
         let values = match (value, option.get_action()) {
             (Value::Switch(is_on), ArgAction::SetTrue) => {
@@ -320,6 +299,13 @@ impl<'a> Planner<'a> {
         let words = values.iter().map(word).collect::<Result<_, _>>();
         words.or_else(|cause| wrong(format!("{key}: {cause}")))
     }
+}
+
+/// What clap says is wrong, on one line and without its advice on usage.
+fn first_paragraph(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let lines = text.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty());
+    Vec::from_iter(lines.map(str::trim)).join(" ")
 }
 
 /// Takes the values of a setting's variables, which may be secrets, out of a message.

@@ -15,9 +15,9 @@ use crate::lock;
 const LONGEST_DELAY_OF_COMMITS: Duration = Duration::from_millis(250);
 
 impl Member {
-    /// Saves the commits whose syncs are paused, and leaves those to the upload.
+    /// Saves the commits whose syncs are paused. Each sync then waits until its segment is uploaded.
     pub(super) fn secure_commits(&mut self, now: Instant) {
-        let must_wait = self.is_out_of_reach() && self.backoff.left(now).is_some();
+        let must_wait = self.has_failed_to_open() && self.backoff.left(now).is_some();
         if !self.syncs.is_empty() && !must_wait {
             match self.attempt(|backup| backup.secure(now)) {
                 Ok(Some(segment)) => {
@@ -72,19 +72,20 @@ impl Member {
     }
 
     pub(super) fn promises_durability(&self) -> bool {
-        self.backups.holds_commits.load(Ordering::Relaxed) && lock(&self.mailbox.board).is_durable
+        self.backups.command.holds_commits.load(Ordering::Relaxed)
+            && lock(&self.mailbox.board).is_durable
     }
 
     pub(super) fn break_promise(&mut self, error: ArchiveError) {
         self.broken_promise.get_or_insert(error);
-        self.backups.is_command_unwanted.store(true, Ordering::Relaxed);
+        self.backups.command.must_end.store(true, Ordering::Relaxed);
     }
 
     /// Why commits were not durable, as the backup ends.
     pub(super) fn take_broken_promise(&mut self) -> Option<ArchiveError> {
         // A command that fails may have been stopped between a write and its sync.
         let has_unsynced = self.promises_durability()
-            && self.backups.has_command_succeeded.load(Ordering::Relaxed)
+            && self.backups.command.has_succeeded.load(Ordering::Relaxed)
             && self.sync_watch.has_unsynced(self.backup.status().sightings);
         let unsynced = has_unsynced.then(|| commits::unsynced(&self.mailbox.database));
         self.broken_promise.take().or(unsynced)
