@@ -69,19 +69,24 @@ impl LedgerArgs {
             output::warn(format!("this does not carry over to the narrow table: {sql}"));
         }
         let line = format!("{}: moved {}", report.table, count(report.moved, "row"));
-        output::print_report(self.json, serde_json::to_value(&report)?, [line])?;
+        let printed = output::print_report(self.json, serde_json::to_value(&report)?, [line]);
         self.name_corrupt(&report.corrupt)?;
         if !report.finished {
             bail!("{}: stopped before the end; run again to go on", self.file.display());
         }
+        // Last, since a closed pipe counts as success.
+        printed?;
         Ok(Exit::Done)
     }
 
     fn check(&self) -> Result<Exit> {
         let report = check(&self.file, self.table.as_deref())
             .with_context(|| self.file.display().to_string())?;
-        output::print_report(self.json, serde_json::to_value(&report)?, as_text(&report))?;
-        self.name_corrupt(&report.corrupt).map(|()| Exit::Done)
+        let printed =
+            output::print_report(self.json, serde_json::to_value(&report)?, as_text(&report));
+        self.name_corrupt(&report.corrupt)?;
+        printed?;
+        Ok(Exit::Done)
     }
 
     fn name_corrupt(&self, rows: &[CorruptRow]) -> Result<()> {

@@ -77,3 +77,25 @@ fn a_killed_restore_leaves_nothing_behind() {
     let names = Vec::from_iter(fs::read_dir(out).unwrap().map(|file| file.unwrap().file_name()));
     assert!(names.iter().all(|name| name == "app.db" || name == "app.db-log"), "{names:?}");
 }
+
+#[test]
+fn a_closed_pipe_does_not_hide_a_damaged_archive() {
+    let shop = Growing::shop(8);
+    let prefix = shop.folder.path().join("backups");
+    let (sound, damaged) = (prefix.join("a"), prefix.join("b"));
+    mvcc_log!["backup", shop.db, sound].ok();
+    mvcc_log!["backup", shop.db, damaged].ok();
+    let unread = |command: &[&str]| {
+        let mut invocation = mvcc_log![].args(command).arg(&prefix);
+        invocation.0.stdout(std::io::pipe().unwrap().1);
+        invocation
+    };
+    unread(&["verify"]).ok();
+    for file in fs::read_dir(&damaged).unwrap().map(|file| file.unwrap().path()) {
+        if file.extension() == Some("segment".as_ref()) {
+            fs::write(file, "lost").unwrap();
+        }
+    }
+    unread(&["verify"]).fails(3, "1 of 2 archives failed");
+    unread(&["archive", "list"]).fails(3, "1 of 2 archives failed");
+}

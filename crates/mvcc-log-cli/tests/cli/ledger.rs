@@ -39,6 +39,9 @@ fn a_corrupt_row_is_named_every_time() {
     );
     for command in ["check", "migrate", "migrate", "check"] {
         mvcc_log!["ledger", command, store].fails(3, "second").says("1 corrupt row");
+        let mut unread = mvcc_log!["ledger", command, store];
+        unread.0.stdout(std::io::pipe().unwrap().1);
+        unread.fails(3, "1 corrupt row");
     }
     std::fs::write(&store, "no database ".repeat(100)).unwrap();
     mvcc_log!["ledger", "check", store].fails(3, "store.db");

@@ -31,13 +31,17 @@ impl List {
             return for_each(&archives, list, |archive, listing| {
                 let mut json = as_json(&listing);
                 json["archive"] = archive.display().to_string().into();
-                output::print_report(self.json, json, [as_line(archive, &listing)])?;
-                require_sound(listing)
+                let printed = output::print_report(self.json, json, [as_line(archive, &listing)]);
+                require_sound(listing)?;
+                Ok(printed?)
             });
         }
         let listing = list_sealed(&self.archive, key.as_ref())?;
-        output::print_report(self.json, as_json(&listing), as_text(&listing))?;
-        require_sound(listing).map(|()| Exit::Done)
+        let printed = output::print_report(self.json, as_json(&listing), as_text(&listing));
+        require_sound(listing)?;
+        // Last, since a closed pipe counts as success.
+        printed?;
+        Ok(Exit::Done)
     }
 }
 

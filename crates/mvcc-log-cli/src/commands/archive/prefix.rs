@@ -34,11 +34,12 @@ pub(crate) fn for_each<T: Send>(
     let bar = Bar::of("archives", &progress);
     let outcomes = in_parallel(archives, |archive| (examine(archive), progress.add_one()).0);
     drop(bar);
-    let mut exits = Vec::new();
+    let (mut exits, mut printed) = (Vec::new(), Ok(Exit::Done));
     for (archive, outcome) in archives.iter().zip(outcomes) {
         match outcome.and_then(|found| show(archive, found)) {
             Ok(()) => {}
-            Err(error) if error.is::<std::io::Error>() => return Err(error),
+            // A closed pipe counts as success, so it must not hide the archives that have failed.
+            Err(error) if error.is::<std::io::Error>() => printed = Err(error),
             Err(error) => {
                 logging::say(Level::ERROR, &advice::explain(&error));
                 exits.push(classify(&error));
@@ -47,7 +48,7 @@ pub(crate) fn for_each<T: Send>(
     }
     // Corruption outranks any other failure.
     let Some(&exit) = exits.iter().find(|&&exit| exit == Exit::Corrupt).or(exits.first()) else {
-        return Ok(Exit::Done);
+        return printed;
     };
     let all = count(archives.len() as u64, "archive");
     Err(exit.because(format!("{} of {all} failed", exits.len())))
