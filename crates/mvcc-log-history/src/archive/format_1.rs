@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use mvcc_log_format::{CommitTs, Salt, checksum};
+use mvcc_log_format::{CommitTs, Salt};
 use mvcc_log_reader::{Frames, Input, Limits};
 use mvcc_log_store::Listed;
 
@@ -94,24 +94,17 @@ impl Archive {
         let mut bytes = vec![0; MAX_MANIFEST_LEN];
         let length =
             self.store.open(&Part::Manifest.name(sequence))?.read_fully_at(&mut bytes, 0)?;
-        let parse = || {
-            let text = str::from_utf8(&bytes[..length]).map_err(|error| error.to_string())?;
-            let mut lines = text.lines();
-            let (json, sum) = lines.next().zip(lines.next()).ok_or("it is cut short")?;
-            if u32::from_str_radix(sum, 16) != Ok(checksum(0, json.as_bytes())) {
-                return Err("its checksum does not match".into());
+        let cause = match super::note::parse::<Manifest>(&bytes[..length]) {
+            Ok(Manifest { format, .. }) if format != FORMAT => {
+                format!("it has format {format}, which has no manifests")
             }
-            match serde_json::from_str::<Manifest>(json).map_err(|error| error.to_string())? {
-                Manifest { format, .. } if format != FORMAT => {
-                    Err(format!("it has format {format}, which has no manifests"))
-                }
-                other if other.sequence != sequence => {
-                    Err(format!("it is that of generation {}", other.sequence))
-                }
-                manifest => Ok(manifest),
+            Ok(other) if other.sequence != sequence => {
+                format!("it is that of generation {}", other.sequence)
             }
+            Ok(manifest) => return Ok(manifest),
+            Err(cause) => cause,
         };
-        parse().map_err(Unreadable::Damaged)
+        Err(Unreadable::Damaged(cause))
     }
 
     /// A generation's log, which counts only once its manifest is sealed.

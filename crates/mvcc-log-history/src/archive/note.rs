@@ -12,8 +12,15 @@ pub fn encode(note: &impl Serialize) -> Vec<u8> {
 
 /// `None` for bytes that are no sound note.
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
-    let mut lines = str::from_utf8(bytes).ok()?.lines();
-    let (json, sum) = lines.next().zip(lines.next())?;
-    (u32::from_str_radix(sum, 16) == Ok(checksum(0, json.as_bytes()))).then_some(())?;
-    serde_json::from_str(json).ok()
+    parse(bytes).ok()
+}
+
+/// Like [`decode`], but the error says what is wrong.
+pub(super) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
+    let mut lines = str::from_utf8(bytes).map_err(|error| error.to_string())?.lines();
+    let (json, sum) = lines.next().zip(lines.next()).ok_or("it is cut short")?;
+    if u32::from_str_radix(sum, 16) != Ok(checksum(0, json.as_bytes())) {
+        return Err("its checksum does not match".into());
+    }
+    serde_json::from_str(json).map_err(|error| error.to_string())
 }
