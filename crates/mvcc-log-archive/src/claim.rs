@@ -27,22 +27,15 @@ impl ClaimedFolder {
         let failed = ArchiveError::io(path);
         let absolute = std::path::absolute(path).map_err(&failed)?;
         if absolute.is_file() {
-            return Err(ArchiveError::refused(
-                path,
-                "this is a file, and an archive is a folder",
-                "choose another",
-            ));
+            let reason = "this is a file, and an archive is a folder";
+            return Err(ArchiveError::refused(path, reason, "choose another"));
         }
         create_folder(&absolute).map_err(&failed)?;
         let mut options = File::options();
         #[cfg(unix)]
         std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-        let lock = options
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .open(absolute.join(LOCK_FILE))
-            .map_err(&failed)?;
+        options.write(true).create(true).truncate(false);
+        let lock = options.open(absolute.join(LOCK_FILE)).map_err(&failed)?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::Error(cause) => failed(cause),
             TryLockError::WouldBlock => match signer_of(&absolute) {
@@ -54,14 +47,9 @@ impl ClaimedFolder {
             },
         })?;
         for file in fs::read_dir(&absolute).map_err(&failed)?.flatten() {
-            let age = file
-                .metadata()
-                .and_then(|file| file.modified())
-                .ok()
-                .and_then(|time| time.elapsed().ok());
-            if file.file_name().to_string_lossy().starts_with(Folder::UNFINISHED)
-                && age > Some(ABANDONED_AFTER)
-            {
+            let age = || file.metadata().ok()?.modified().ok()?.elapsed().ok();
+            let is_unfinished = file.file_name().to_string_lossy().starts_with(Folder::UNFINISHED);
+            if is_unfinished && age() > Some(ABANDONED_AFTER) {
                 fs::remove_file(file.path()).map_err(&failed)?;
             }
         }

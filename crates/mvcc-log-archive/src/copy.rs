@@ -55,21 +55,13 @@ impl Copier {
             .canonicalize()
             .is_ok_and(|to| from.path().canonicalize().is_ok_and(|from| from == to));
         if source == target || is_same_folder {
-            return Err(ArchiveError::refused(
-                to,
-                "this is the source itself",
-                "choose another place",
-            ));
+            let reason = "this is the source itself";
+            return Err(ArchiveError::refused(to, reason, "choose another place"));
         }
         let store = target.open(source.mode_of_segments())?;
         let to = Archive::in_store(Sealed::over(store, to_key));
-        Ok(Self {
-            from,
-            to,
-            catalog: Catalog::default(),
-            is_level: false,
-            progress: Arc::default(),
-        })
+        let catalog = Catalog::default();
+        Ok(Self { from, to, catalog, is_level: false, progress: Arc::default() })
     }
 
     /// Counts the source's objects as a pass goes through them.
@@ -106,13 +98,8 @@ impl Copier {
                 }
             }
         }
-        Err(HistoryError::new(
-            ErrorKind::Busy,
-            self.from.path(),
-            "it changes too quickly",
-            "try again",
-        )
-        .into())
+        let cause = "it changes too quickly";
+        Err(HistoryError::new(ErrorKind::Busy, self.from.path(), cause, "try again").into())
     }
 
     /// Has the copy open quickly, as a backup does at its end.
@@ -129,12 +116,8 @@ impl Copier {
         let (mut reached, mut damage, mut only_appends) =
             (start.map_or(0, |start| start - 1), None, true);
         self.progress.restart(source.segments.len() as u64);
-        for segment in source
-            .segments
-            .iter()
-            .inspect(|_| self.progress.add_one())
-            .filter(|it| Some(it.numbers().last) >= start)
-        {
+        let segments = source.segments.iter().inspect(|_| self.progress.add_one());
+        for segment in segments.filter(|it| Some(it.numbers().last) >= start) {
             reached = reach(&spans, reached);
             if segment.numbers().first > reached + 1 {
                 break;
@@ -150,8 +133,8 @@ impl Copier {
                     stored => stored?,
                 }
                 only_appends &= segment.numbers().first > copy.last_segment;
-                (report.objects, report.bytes) =
-                    (report.objects + 1, report.bytes + segment.object.len);
+                report.objects += 1;
+                report.bytes += segment.object.len;
             }
             reached = reached.max(segment.numbers().last);
         }
@@ -186,7 +169,7 @@ impl Copier {
             place_guard(store, segment.contents.label.archive).map_err(&failed)?;
         }
         match copy.objects.iter().any(|object| object.name == *name) {
-            // It is there, and cannot be read.
+            // The copy's object is damaged. Deleting nothing syncs the folder, which makes its replacement durable.
             true => store.replace(name, &bytes).and_then(|()| store.delete(&[])).map_err(failed),
             false => store_once(store, name, &bytes),
         }
@@ -208,20 +191,13 @@ impl Copier {
     /// Refuses a copy that has anything which the source has not pruned and does not have.
     fn require_same_history(&self, source: &Index, copy: &Index) -> Result<(), HistoryError> {
         let refuse = |cause: &str| {
-            Err(HistoryError::new(
-                ErrorKind::Diverged,
-                self.to.path(),
-                cause,
-                "keep it, and copy to another place",
-            ))
+            let remedy = "keep it, and copy to another place";
+            Err(HistoryError::new(ErrorKind::Diverged, self.to.path(), cause, remedy))
         };
         if source.generations.iter().any(|it| it.recorded.is_none()) {
             let remedy = "back the database up once more, prune the archive, and copy it then";
-            return Err(HistoryError::unsupported(
-                self.from.path(),
-                "it begins in format 1",
-                remedy,
-            ));
+            let cause = "it begins in format 1";
+            return Err(HistoryError::unsupported(self.from.path(), cause, remedy));
         }
         if !copy.is_empty() && copy.id().zip(source.id()).is_none_or(|(own, other)| own != other) {
             return match source.damage().next().filter(|_| source.id().is_none()) {
@@ -230,11 +206,10 @@ impl Copier {
             };
         }
         if copy.last_segment > source.last_segment {
-            let lost = Numbers { first: source.last_segment + 1, last: source.last_segment + 1 };
-            return Err(damaged(
-                &self.from.path().join(lost.name()),
-                "it is missing, and the copy has it; unless a backup has written to the copy",
-            ));
+            let lost = self.from.path().join(Numbers::single(source.last_segment + 1).name());
+            let cause =
+                "it is missing, and the copy has it; unless a backup has written to the copy";
+            return Err(damaged(&lost, cause));
         }
         let (Some(label), Some(newest)) = (copy.last_label(), copy.generations.last()) else {
             return Ok(());

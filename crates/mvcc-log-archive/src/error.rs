@@ -100,6 +100,11 @@ impl ArchiveError {
         Self::Taken { path: path.to_owned(), reason }
     }
 
+    /// The error for work on `path` that was stopped before it had written anything.
+    pub(crate) fn interrupted(path: &Path) -> Self {
+        Self::refused(path, "interrupted, so nothing was written", "run it again")
+    }
+
     /// Whether waiting may cure it.
     pub fn may_pass(&self) -> bool {
         match self {

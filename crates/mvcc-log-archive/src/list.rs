@@ -150,34 +150,23 @@ fn span(index: &Index, generations: &[Archived]) -> Option<Span> {
     let files = index.objects.iter().filter(|object| holds(&object.name)).map(|object| object.len);
     let last =
         generations.iter().rfind(|generation| generation.has_commits()).or(generations.last())?;
-    let (first, sequences) =
-        (generations.first()?, generations[0].sequence()..=generations.last()?.sequence());
+    let first = generations.first()?;
+    let sequences = first.sequence()..=generations.last()?.sequence();
     let mut stretches =
         index.stretches.all().iter().filter(|it| sequences.contains(it.generations().end()));
     let from = stretches.clone().next().map(|first| first.from);
+    let fork = first.begin().and_then(|begin| begin.fork);
+    let restorable = generations.iter().find(|generation| index.has_image(generation));
     Some(Span {
         timeline: first.timeline(),
-        fork: first
-            .begin()
-            .and_then(|begin| begin.fork)
-            .map(|fork| Forked { parent: fork.parent, commit: fork.commit }),
+        fork: fork.map(|fork| Forked { parent: fork.parent, commit: fork.commit }),
         first: first.start(),
         last: last.last_position(),
         times: from.zip(stretches.next_back()).map(|(from, last)| (from.into(), last.to.into())),
-        restorable_from: generations
-            .iter()
-            .find(|generation| index.has_image(generation))
-            .map(|first| (first.start(), began(first).max(from.map(Into::into)))),
+        restorable_from: restorable.map(|it| (it.start(), began(it).max(from.map(Into::into)))),
         generations: generations.len() as u64,
         redefinitions: generations[1..].iter().filter(|later| !later.is_linked).count() as u64,
-        bases: generations
-            .iter()
-            .filter(|generation| generation.manifest.base_checksum.is_some())
-            .count() as u64,
-        bytes: generations
-            .iter()
-            .map(|generation| generation.stored_len_in(|_| true))
-            .chain(files)
-            .sum(),
+        bases: generations.iter().filter(|it| it.manifest.base_checksum.is_some()).count() as u64,
+        bytes: generations.iter().map(|it| it.stored_len_in(|_| true)).chain(files).sum(),
     })
 }

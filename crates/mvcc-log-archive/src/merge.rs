@@ -1,6 +1,5 @@
 //! Merges small segments into large ones, so that a long history takes few requests to read.
 
-use std::io;
 use std::sync::Arc;
 
 use mvcc_log_history::archive::{
@@ -44,9 +43,8 @@ pub(crate) fn merge_due(
         let bad =
             group.iter().position(|segment| damage.iter().any(|error| is_about(error, segment)));
         if let Some(bad) = bad {
-            waiting.extend(
-                [&group[bad + 1..], &group[..bad]].into_iter().filter(|part| part.len() > 1),
-            );
+            let around = [&group[bad + 1..], &group[..bad]];
+            waiting.extend(around.into_iter().filter(|part| part.len() > 1));
             continue;
         }
         match replace(archive, &index, group) {
@@ -60,23 +58,19 @@ pub(crate) fn merge_due(
             outcome => outcome?,
         }
     }
-    // What a kill left between the two steps. One that ends with its merged segment may be a pruned form of that.
+    // A kill between storing a merged segment and removing its inputs leaves those behind. An object that ends where the
+    // merged one does is kept, since it may be a pruned form of that.
     let index = if due.is_empty() { index.clone() } else { archive.refresh()? };
-    let is_replaced = |old: Numbers| {
-        index
-            .segments
-            .iter()
-            .map(|segment| segment.numbers())
-            .any(|new| new.first <= old.first && old.last < new.last)
-    };
+    let merged = || index.segments.iter().map(|segment| segment.numbers());
+    let is_replaced =
+        |old: Numbers| merged().any(|new| new.first <= old.first && old.last < new.last);
     let names = index.objects.iter().map(|object| &object.name);
     let replaced: Vec<_> =
         names.filter(|name| Numbers::parse(name).is_some_and(is_replaced)).cloned().collect();
     if replaced.is_empty() {
-        Ok(())
-    } else {
-        archive.store().delete(&replaced).map_err(ArchiveError::io(archive.path()))
+        return Ok(());
     }
+    archive.store().delete(&replaced).map_err(ArchiveError::io(archive.path()))
 }
 
 pub(crate) fn is_about(error: &HistoryError, segment: &Segment) -> bool {
@@ -86,12 +80,12 @@ pub(crate) fn is_about(error: &HistoryError, segment: &Segment) -> bool {
 /// Puts one object in the place of consecutive segments.
 fn replace(archive: &Archive, index: &Index, group: &[Arc<Segment>]) -> Result<(), ArchiveError> {
     let mut inputs: Vec<_> = group.iter().map(|segment| segment.object.name.clone()).collect();
-    // A prune to a base that the last one opens would keep that, and remove the merged one.
-    if matches!(group[group.len() - 1].contents.records.first(), Some(Record::Begin(begin)) if begin.opens_base.is_some())
-    {
+    // If the last input opens a base, it stays: a prune to that base would keep it, and remove the merged segment.
+    let opening = group[group.len() - 1].contents.records.first();
+    if matches!(opening, Some(Record::Begin(begin)) if begin.opens_base.is_some()) {
         inputs.pop();
     }
-    // Whoever else has made it removes its inputs.
+    // If another process has stored the merged segment, that one removes the inputs.
     if merge(archive, index, group)? {
         archive.store().delete(&inputs).map_err(ArchiveError::io(archive.path()))?;
         tracing::debug!(segments = inputs.len(), "merged");
@@ -148,10 +142,7 @@ pub(crate) fn merge(
     merger.close_frames()?;
     let label = Label { numbers, follows: first.contents.label.follows, ..last.contents.label };
     let bytes = merger.builder.finish(label).map_err(&failed)?;
-    match archive.store().create(&numbers.name(), &bytes) {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
-        created => created.map(|()| true).map_err(failed),
-    }
+    archive.store().create_if_free(&numbers.name(), &bytes).map_err(failed)
 }
 
 struct Merger<'a> {

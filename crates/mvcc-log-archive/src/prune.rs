@@ -1,4 +1,3 @@
-use std::io;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
@@ -6,7 +5,7 @@ use mvcc_log_format::CommitTs;
 use mvcc_log_history::archive::{
     Archive, Archived, Index, Numbers, Part, Time, is_missing, start_in, start_name,
 };
-use mvcc_log_history::{ErrorKind, HistoryError, HistoryOptions, Position};
+use mvcc_log_history::{DatabaseImage, ErrorKind, HistoryError, HistoryOptions, Position};
 use mvcc_log_reader::{Key, ReaderOptions};
 
 use crate::ArchiveError;
@@ -77,16 +76,12 @@ pub(crate) fn prune_archive(
         first_segment.is_some_and(|new| old.first < new.first && old.last == new.last)
     };
     let is_pruned = |name: &str| {
-        let is_old_part = Part::ALL.iter().any(|part| {
-            part.sequence_in(name)
-                .is_some_and(|sequence| start.is_some() || sequence < first.sequence())
-        });
-        is_old_part
-            || Numbers::parse(name).is_some_and(has_pruned_form)
-            || Numbers::parse(name)
-                .map(|numbers| numbers.last)
-                .or(start_in(name))
-                .is_some_and(|last| Some(last) < start)
+        let mut sequences = Part::ALL.iter().filter_map(|part| part.sequence_in(name));
+        let numbers = Numbers::parse(name);
+        let last = numbers.map(|numbers| numbers.last).or(start_in(name));
+        sequences.any(|sequence| start.is_some() || sequence < first.sequence())
+            || numbers.is_some_and(has_pruned_form)
+            || last.is_some_and(|last| Some(last) < start)
     };
     let mut pruned: Vec<_> =
         index.objects.iter().filter(|object| is_pruned(&object.name)).collect();
@@ -97,11 +92,8 @@ pub(crate) fn prune_archive(
     let bytes =
         pruned.iter().map(|object| object.len).chain(removed.iter().map(in_straddling)).sum();
     if !options.dry_run {
-        remove(
-            archive,
-            start,
-            &pruned.into_iter().map(|object| object.name.clone()).collect::<Vec<_>>(),
-        )?;
+        let names: Vec<_> = pruned.iter().map(|object| object.name.clone()).collect();
+        remove(archive, start, &names)?;
     }
     Ok(PruneReport {
         generations: removed.len() as u64,
@@ -130,17 +122,10 @@ fn require_restorable(
     let snapshot = archive
         .schema(complete.sequence(), &reading.reader)
         .and_then(|_| archive.snapshot(complete.sequence(), reading));
-    match mvcc_log_history::DatabaseImage::check_if_readable(
-        snapshot.map(|snapshot| snapshot.image),
-    ) {
-        // Earlier formats have no record of a check, and were always pruned with no key.
-        Err(error)
-            if error.kind() == ErrorKind::Key
-                && reading.reader.key.is_none()
-                && !is_of_format_3 =>
-        {
-            Ok(())
-        }
+    // Earlier formats have no record of a check, and were always pruned with no key.
+    let may_lack_key = reading.reader.key.is_none() && !is_of_format_3;
+    match DatabaseImage::check_if_readable(snapshot.map(|snapshot| snapshot.image)) {
+        Err(error) if error.kind() == ErrorKind::Key && may_lack_key => Ok(()),
         outcome => outcome,
     }
 }
@@ -151,30 +136,20 @@ pub(crate) fn remove(
     names: &[String],
 ) -> Result<(), ArchiveError> {
     let (store, failed) = (archive.store(), ArchiveError::io(archive.path()));
-    if let Some(start) =
-        start.filter(|&start| archive.index().is_ok_and(|index| index.pruned_to != Some(start)))
+    if let Some(start) = start
+        && archive.index().is_ok_and(|index| index.pruned_to != Some(start))
     {
-        match store.create(&start_name(start), &Vec::new()) {
-            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
-                return Err(failed(error));
-            }
-            _ => {}
-        }
+        store.create_if_free(&start_name(start), &Vec::new()).map_err(&failed)?;
     }
     let (manifests, others) =
         names.split_at(names.partition_point(|name| Part::Manifest.sequence_in(name).is_some()));
-    [manifests, others]
-        .into_iter()
-        .filter(|names| !names.is_empty())
-        .try_for_each(|names| store.delete(names))
-        .map_err(&failed)?;
+    for names in [manifests, others].into_iter().filter(|names| !names.is_empty()) {
+        store.delete(names).map_err(&failed)?;
+    }
     // A merged segment may have records from both sides of the start.
     let index = archive.refresh()?;
-    let Some(straddling) =
-        index.segments.first().filter(|first| Some(first.numbers().first) < index.pruned_to)
-    else {
-        return Ok(());
-    };
+    let straddling = index.segments.first().filter(|it| Some(it.numbers().first) < index.pruned_to);
+    let Some(straddling) = straddling else { return Ok(()) };
     match merge(archive, &index, std::slice::from_ref(straddling)) {
         Ok(_) => store.delete(std::slice::from_ref(&straddling.object.name)).map_err(failed),
         // The writer has just merged it, and the next prune finds that.
@@ -192,10 +167,8 @@ fn ages(index: &Index, now: Time) -> Vec<Option<Time>> {
     let began = |generation: &Archived| {
         let Some(recorded) = &generation.recorded else { return earliest };
         let began = recorded.begin.time.max(reached);
-        reached = [began, recorded.confirmed_at]
-            .into_iter()
-            .filter(|&time| time <= now)
-            .fold(reached, Time::max);
+        let past = [began, recorded.confirmed_at].into_iter().filter(|&time| time <= now);
+        reached = past.fold(reached, Time::max);
         Some(began)
     };
     index.generations.iter().map(began).collect()
@@ -222,9 +195,8 @@ fn first_kept<'a>(
     if let Some(damage) = &index.damage_at_end {
         return Err(archive.explain(damage).into());
     }
-    for (count, (complete, began)) in
-        (1..).zip(index.generations.iter().zip(ages(index, now)).rev())
-    {
+    let newest_first = index.generations.iter().zip(ages(index, now)).rev();
+    for (count, (complete, began)) in (1..).zip(newest_first) {
         let is_allowed = count >= options.keep
             && complete.sequence() <= limit
             && horizon.is_none_or(|horizon| began.is_some_and(|began| began <= horizon));
@@ -234,11 +206,8 @@ fn first_kept<'a>(
             .iter()
             .find(|generation| generation.end.is_some() || !generation.needs_earlier_log())
             .is_some_and(|first| !first.needs_earlier_log());
-        if is_allowed
-            && complete.manifest.base_checksum.is_some()
-            && index.has_image(complete)
-            && stands_alone
-        {
+        let completes_base = complete.manifest.base_checksum.is_some() && index.has_image(complete);
+        if is_allowed && completes_base && stands_alone {
             return Ok((&from_base[0], Some(complete)));
         }
     }

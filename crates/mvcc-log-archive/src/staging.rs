@@ -46,7 +46,7 @@ impl Staging {
     pub(crate) fn last_label(&self) -> Result<Option<Label>, ArchiveError> {
         let (sent, staged) = (self.label_of(SENT), self.segments()?);
         let begins_archive =
-            staged.first().is_some_and(|first| first.name == Numbers { first: 1, last: 1 }.name());
+            staged.first().is_some_and(|first| first.name == Numbers::single(1).name());
         Ok(match staged.last() {
             Some(last) if sent.is_some() || begins_archive => self.label_of(&last.name),
             _ => sent,
@@ -78,14 +78,13 @@ impl Staging {
     /// leaves none that seems to fit.
     pub(crate) fn set_aside(&self) -> Result<PathBuf, ArchiveError> {
         let from = self.folder.location();
-        let (to, staged) =
-            (from.join(format!("unsent-{}", Time::now()).replace(':', "")), self.segments()?);
+        let to = from.join(format!("unsent-{}", Time::now()).replace(':', ""));
+        let staged = self.segments()?;
         let move_all = || {
             create_folder(&to)?;
-            staged
-                .iter()
-                .rev()
-                .try_for_each(|it| fs::rename(from.join(&it.name), to.join(&it.name)))?;
+            for Listed { name, .. } in staged.iter().rev() {
+                fs::rename(from.join(name), to.join(name))?;
+            }
             sync_folder(&to).and_then(|()| sync_folder(from))
         };
         move_all().map_err(ArchiveError::io(from))?;

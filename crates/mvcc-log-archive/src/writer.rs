@@ -7,11 +7,12 @@ use std::time::Duration;
 use mvcc_log_crypto::Key;
 use mvcc_log_format::{CommitTs, Position};
 use mvcc_log_history::archive::{Archive, Fork, LogStart, Time};
+use mvcc_log_history::wal_mode::PageRun;
 use mvcc_log_history::{ChangedPages, FileStamp};
 
 use crate::claim::ClaimedFolder;
 use crate::merge::{block_of, merge_due};
-use crate::recorder::{BasePolicy, PageRun, Recorder, Setup};
+use crate::recorder::{BasePolicy, Recorder, Setup};
 use crate::{ArchiveError, Clock, LiveFiles};
 
 /// Commits this close together share a time.
@@ -126,11 +127,8 @@ impl ArchiveWriter {
     pub fn seal(&mut self, live: &LiveFiles<'_>) -> Result<(), ArchiveError> {
         if !self.is_open(live)? {
             let reason = "the archive changed during a checkpoint, so the log was kept";
-            return Err(ArchiveError::refused(
-                self.folder.path(),
-                reason,
-                "the next checkpoint tries again",
-            ));
+            let remedy = "the next checkpoint tries again";
+            return Err(ArchiveError::refused(self.folder.path(), reason, remedy));
         }
         self.step(live, |step| step.seal(CommitTs(u64::MAX)))?;
         self.stage = Stage::Sealed;
@@ -214,10 +212,8 @@ impl ArchiveWriter {
                     tracing::info!(%error, "segments were not merged, which is tried again later");
                 }
             };
-            (self.merger, self.merged_block) = (
-                std::thread::Builder::new().name("mvcc-log-merge".into()).spawn(merge).ok(),
-                block,
-            );
+            let thread = std::thread::Builder::new().name("mvcc-log-merge".into());
+            (self.merger, self.merged_block) = (thread.spawn(merge).ok(), block);
         }
     }
 }
@@ -231,12 +227,10 @@ struct Step<'a> {
 
 impl Step<'_> {
     fn is_open(&self) -> bool {
-        let boundary = self.live.base.boundary;
-        let tip = self
-            .recorder
-            .tip()
-            .filter(|tip| self.stage != Stage::Broken && tip.boundary <= boundary);
-        tip.and_then(|tip| tip.log_end).is_some_and(|end| self.live.passes(end))
+        let Some(tip) = self.recorder.tip() else { return false };
+        self.stage != Stage::Broken
+            && tip.boundary <= self.live.base.boundary
+            && tip.log_end.is_some_and(|end| self.live.passes(end))
     }
 
     fn is_current(&self) -> Result<bool, ArchiveError> {
@@ -244,13 +238,11 @@ impl Step<'_> {
         let mut first_page = vec![0; image.page_size()];
         image.read_run(1, &mut first_page)?;
         // Every VACUUM changes page 1, also one that leaves each root page where it was.
-        let has_pages = !self.recorder.is_exact() || self.recorder.has_page(1, &first_page);
-        Ok(self.is_open()
-            && has_pages
-            && self
-                .recorder
-                .tip()
-                .is_some_and(|tip| tip.boundary == base.boundary && tip.schema == base.schema))
+        let has_pages = !self.recorder.pages.is_exact() || self.recorder.pages.has(1, &first_page);
+        let tip = self.recorder.tip();
+        let has_base =
+            tip.is_some_and(|it| it.boundary == base.boundary && it.schema == base.schema);
+        Ok(self.is_open() && has_pages && has_base)
     }
 
     fn begin(&mut self) -> Result<(), ArchiveError> {
@@ -267,19 +259,17 @@ impl Step<'_> {
         let tip = self.recorder.tip().filter(|tip| {
             self.stage != Stage::Broken && tip.boundary == base.boundary && !tip.has_own_frames
         });
-        let (awaits_salt, is_sealed) = (
-            tip.is_some_and(|tip| tip.log_end.is_none() || tip.frames_end().is_some()),
-            tip.is_some_and(|tip| tip.is_sealed),
-        );
+        let awaits_salt = tip.is_some_and(|it| it.log_end.is_none() || it.frames_end().is_some());
+        let is_sealed = tip.is_some_and(|tip| tip.is_sealed);
         let read = |first| PageRun::read(&self.live.image, first).map(Some);
         let is_unchanged = tip.is_some()
-            && (self.stage == Stage::Sealed || self.recorder.has_pages(read)? == Some(true));
+            && (self.stage == Stage::Sealed || self.recorder.pages.equals(read)? == Some(true));
         if is_unchanged && (awaits_salt || self.stage == Stage::Sealed) {
             return self.note(Some(empty));
         }
-        let lacked =
-            self.recorder.tip().filter(|tip| base.boundary < tip.highest).map(|tip| tip.highest);
-        if let Some(abandoned) = lacked {
+        if let Some(abandoned) = self.recorder.tip().map(|tip| tip.highest)
+            && base.boundary < abandoned
+        {
             // The engine has opened an older state, and cannot be refused.
             let fork = Fork { parent: self.recorder.timeline(), commit: None };
             self.recorder.fork(fork, abandoned)?;
@@ -316,20 +306,14 @@ impl Step<'_> {
     }
 
     fn add_frames(&mut self, highest: CommitTs) -> Result<(), ArchiveError> {
-        let start = self
-            .recorder
-            .tip()
-            .and_then(|tip| tip.log_end)
-            .unwrap_or(Position::start(self.live.end.salt));
+        let archived = self.recorder.tip().and_then(|tip| tip.log_end);
+        let start = archived.unwrap_or(Position::start(self.live.end.salt));
         let run = self.live.frames(start, highest)?;
         let reached = run.as_ref().map_or(start, |run| run.end);
         if highest == CommitTs(u64::MAX) && reached != self.live.end {
             let reason = "the log no longer holds the frames that were written to it";
-            return Err(ArchiveError::refused(
-                self.live.log_path,
-                reason,
-                "check the disk, and open the database again",
-            ));
+            let remedy = "check the disk, and open the database again";
+            return Err(ArchiveError::refused(self.live.log_path, reason, remedy));
         }
         run.map_or(Ok(()), |run| self.recorder.add_frames(&run, self.times))?;
         self.times.retain(|&(end, _)| end > reached.offset);
@@ -338,14 +322,14 @@ impl Step<'_> {
 
     /// The engine writes nothing meanwhile, so a comparison or a base is done in one go.
     fn finish_pages(&mut self) -> Result<(), ArchiveError> {
-        while let Some(first) = self.recorder.wanted_pages() {
+        while let Some(first) = self.recorder.pages.wanted() {
             self.recorder.add_pages(&PageRun::read(&self.live.image, first)?)?;
-            if let Some(page) = self.recorder.decayed_page() {
+            if let Some(page) = self.recorder.pages.decayed {
                 tracing::warn!(
                     page,
                     "a page of the database has changed with no checkpoint, so no base is taken"
                 );
-            } else if self.recorder.wanted_pages().is_none() {
+            } else if self.recorder.pages.wanted().is_none() {
                 match self.live.image.check_structure() {
                     Ok(()) => self.recorder.note_checked()?,
                     Err(damage) => {

@@ -80,6 +80,14 @@ pub trait Store: fmt::Debug + Send + Sync {
     /// Stores an object durably; [`io::ErrorKind::AlreadyExists`] if its name is taken.
     fn create(&self, name: &str, bytes: &dyn ReadAt) -> io::Result<()>;
 
+    /// Like [`create`](Self::create), but a name that is taken gives `false`.
+    fn create_if_free(&self, name: &str, bytes: &dyn ReadAt) -> io::Result<bool> {
+        match self.create(name, bytes) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+            created => created.map(|()| true),
+        }
+    }
+
     /// Removes objects durably, in this order. They may be gone already.
     fn delete(&self, names: &[String]) -> io::Result<()>;
 

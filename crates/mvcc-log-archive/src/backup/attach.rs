@@ -4,11 +4,12 @@ use std::path::Path;
 
 use mvcc_log_format::{CommitTs, ObjectKind, Position};
 use mvcc_log_history::archive::{Archive, Fork, Index, LogStart, Purpose, Time};
+use mvcc_log_history::wal_mode::PageRun;
 use mvcc_log_history::{
     DatabaseImage, ErrorKind, HistoryError, Opening, Remedy, SchemaEntry, Tail,
 };
 
-use crate::recorder::{Link, PageRun, Recorder, Tip};
+use crate::recorder::{Link, Recorder, Tip};
 use crate::{ArchiveError, BackupEvent, BackupOptions};
 
 pub(super) enum Attached {
@@ -54,7 +55,7 @@ impl Attachment<'_> {
     ) -> Result<Attached, ArchiveError> {
         let (base, stamp) = (opening.base().clone(), opening.stamp());
         let empty = LogStart::Empty(opening.log_start().map(|start| start.salt.0));
-        let end = recorder.tip().or(recorder.lost_tip.as_ref()).cloned();
+        let end = recorder.last_known_tip().cloned();
         let log = self.read_log(&opening, end.as_ref(), recorder)?;
         let mut may_be_unchanged = false;
         if let Some(tip) = recorder.tip().filter(|tip| !tip.is_paged).cloned() {
@@ -65,10 +66,9 @@ impl Attachment<'_> {
                 && base.boundary == tip.boundary
                 && (log.is_same || !tip.has_own_frames || tip.highest == tip.boundary);
             let is_unchanged = match may_be_unchanged {
-                true if recorder.is_exact() && !is_untouched => {
-                    match recorder.has_pages(|first| {
-                        opening.read_pages(|image| PageRun::read(image, first))
-                    })? {
+                true if recorder.pages.is_exact() && !is_untouched => {
+                    let read = |first| opening.read_pages(|image| PageRun::read(image, first));
+                    match recorder.pages.equals(read)? {
                         Some(false) if is_same_file(&opening, recorder) => {
                             is_damaged(&mut opening, events)
                         }
@@ -85,11 +85,8 @@ impl Attachment<'_> {
                 if is_unchanged && !is_untouched {
                     recorder.note(Time(0), stamp, None)?;
                 }
-                return Ok(Attached::Seamlessly(opening.tail_from(
-                    tip.log_end,
-                    tip.boundary,
-                    tip.highest,
-                )));
+                let tail = opening.tail_from(tip.log_end, tip.boundary, tip.highest);
+                return Ok(Attached::Seamlessly(tail));
             }
             if is_unchanged && tip.has_own_frames {
                 // The archive began in the middle of a checkpoint, with frames that its pages had. They have been cut since.
@@ -113,15 +110,11 @@ impl Attachment<'_> {
         fork.map_or(Ok(()), |(fork, abandoned)| recorder.fork(fork, abandoned))?;
         let tip = recorder.tip().filter(|_| fork.is_none());
         let shared = tip
-            .filter(|_| log.is_same && recorder.has_base())
+            .filter(|_| log.is_same && recorder.pages.has_base())
             .and_then(|tip| Some((tip.frames_end()?, tip.highest)));
         let has_all_frames = may_be_unchanged && tip.is_some_and(|tip| tip.is_sealed);
-        let link = recorder.begin(
-            &base,
-            has_all_frames,
-            shared.map_or(empty, |_| LogStart::Uncut),
-            None,
-        )?;
+        let start = if shared.is_some() { LogStart::Uncut } else { empty };
+        let link = recorder.begin(&base, has_all_frames, start, None)?;
         recorder.note(Time(0), stamp, None)?;
         let tail = match shared {
             Some((end, highest)) => {
@@ -153,9 +146,7 @@ impl Attachment<'_> {
         if !is_same_file(opening, recorder) {
             let left =
                 self.index.generations.iter().filter(|it| it.timeline() < recorder.timeline());
-            for at in
-                left.filter_map(|generation| generation.end).filter(|&at| !is_within(at, own_end))
-            {
+            for at in left.filter_map(|it| it.end).filter(|&at| !is_within(at, own_end)) {
                 has_abandoned_commits |= passes(at)?;
             }
         }
@@ -202,12 +193,11 @@ impl Attachment<'_> {
         // While it is followed, its tables may well be renamed between two looks.
         let has_its_tables =
             self.is_after_gap || end.is_none_or(|end| share_a_table(&end.schema, &base.schema));
-        if !is_behind
-            && (log.is_same || (is_same_file && has_its_tables) || (end.is_none() && knows_log))
-        {
+        let is_own_file = is_same_file && has_its_tables;
+        if !is_behind && (log.is_same || is_own_file || (end.is_none() && knows_log)) {
             return Ok(None);
         }
-        let is_related = knows_log || (is_same_file && has_its_tables);
+        let is_related = knows_log || is_own_file;
         // The engine has dropped commits from its log and runs on, so refusing would only leave its next ones unsaved.
         let has_run_on = self.is_after_gap
             && is_same_file
@@ -217,42 +207,31 @@ impl Attachment<'_> {
             return Ok(Some((fork, if is_related { highest } else { CommitTs(0) })));
         }
         let database = self.database.display();
-        let (cause, remedy) = match &log.damage {
-            Some(damage) if is_behind => (
-                format!(
-                    "it has commits up to {highest}, some of which {database} has lost to damage: {}",
-                    damage.problem()
-                ),
-                Remedy::CatchUpOrAdopt,
+        let cause = match &log.damage {
+            Some(damage) if is_behind => format!(
+                "it has commits up to {highest}, some of which {database} has lost to damage: {}",
+                damage.problem()
             ),
-            _ if log.has_abandoned_commits => (
-                format!("{database} has commits of a timeline that a restore has left"),
-                Remedy::CatchUpOrAdopt,
-            ),
-            _ if is_behind && is_related => (
-                format!("{database} is behind the archive, which has commits up to {highest}"),
-                Remedy::CatchUpOrAdopt,
-            ),
-            _ if is_behind => (
-                format!(
-                    "it holds another database than {database}, or that one is behind the archive, which has commits up to {highest}"
-                ),
-                Remedy::CatchUpOrAdopt,
+            _ if log.has_abandoned_commits => {
+                format!("{database} has commits of a timeline that a restore has left")
+            }
+            _ if is_behind && is_related => {
+                format!("{database} is behind the archive, which has commits up to {highest}")
+            }
+            _ if is_behind => format!(
+                "it holds another database than {database}, or that one is behind the archive, which has commits up to {highest}"
             ),
             _ => {
-                let difference = if is_same_file {
-                    "it has none of the archive's tables"
-                } else {
-                    "it is another file"
+                let difference = match is_same_file {
+                    true => "it has none of the archive's tables",
+                    false => "it is another file",
                 };
-                (
-                    format!(
-                        "it holds another database than {database}: {difference}, and its log does not go on from the archive's"
-                    ),
-                    Remedy::Adopt,
+                format!(
+                    "it holds another database than {database}: {difference}, and its log does not go on from the archive's"
                 )
             }
         };
+        let remedy = if is_behind { Remedy::CatchUpOrAdopt } else { Remedy::Adopt };
         Err(HistoryError::new(ErrorKind::Diverged, self.archive.path(), cause, remedy))
     }
 }
@@ -272,25 +251,21 @@ pub(super) fn require_use_of_key(
 
 /// Whether damage explains why the pages differ from the archive's, which then keeps its own.
 fn is_damaged(opening: &mut Opening, events: &mut Vec<BackupEvent>) -> bool {
-    let damage = opening
-        .read_pages(DatabaseImage::check_structure)
-        .err()
-        .filter(|it| it.kind() == ErrorKind::Corrupt);
-    let Some(damage) = damage else { return false };
+    let damage = opening.read_pages(DatabaseImage::check_structure).err();
+    let Some(damage) = damage.filter(|it| it.kind() == ErrorKind::Corrupt) else { return false };
     let cause = format!("{}. The archive has the pages as they were before", damage.cause());
     let remedy = "check the disk, and restore the archive's newest state over the database";
-    events.push(BackupEvent::Trouble(
-        HistoryError::new(damage.kind(), damage.path(), cause, remedy).into(),
-    ));
+    let trouble = HistoryError::new(damage.kind(), damage.path(), cause, remedy);
+    events.push(BackupEvent::Trouble(trouble.into()));
     true
 }
 
-/// Also if the archive does not tell.
+/// Whether the database is the file that the archive names. An archive that names none counts as a match.
 fn is_same_file(opening: &Opening, recorder: &Recorder) -> bool {
     recorder.file.zip(opening.stamp()).is_none_or(|(then, now)| then.is_same_file(&now))
 }
 
-/// Also if either has none, as before a first checkpoint.
+/// Whether two schemas have a table in common. One with no tables, as before a first checkpoint, matches any.
 pub(crate) fn share_a_table(first: &[SchemaEntry], second: &[SchemaEntry]) -> bool {
     fn names(schema: &[SchemaEntry]) -> std::collections::HashSet<&str> {
         let tables =

@@ -26,13 +26,9 @@ pub(super) type Found = Option<(u64, HistoryError)>;
 /// Tells the archive's backup that damage was found, so that it reads back all that it needs, and takes a new base if it
 /// must. Returns whether that could be noted, which takes the right to write there.
 pub fn report_damage(archive: &Path) -> bool {
-    let open = |location: Location| {
-        location.open_with_patience(location.mode_of_segments(), Duration::ZERO).ok()
-    };
-    Location::parse(archive)
-        .ok()
-        .and_then(open)
-        .is_some_and(|store| store.replace(SUSPECT, &Vec::new()).is_ok())
+    let Ok(location) = Location::parse(archive) else { return false };
+    let store = location.open_with_patience(location.mode_of_segments(), Duration::ZERO);
+    store.is_ok_and(|store| store.replace(SUSPECT, &Vec::new()).is_ok())
 }
 
 pub(super) struct Audit {
@@ -58,10 +54,10 @@ impl Audit {
 
     /// What a listing shows. It was taken after segment `delivered` was stored.
     pub(super) fn review(&self, index: &Index, delivered: u64) -> Result<Found, HistoryError> {
-        if let (false, Some(id)) = (index.has_guard(), index.id().filter(|_| delivered > 0)) {
+        if let Some(id) = index.id().filter(|_| delivered > 0 && !index.has_guard()) {
             place_guard(self.store(), id).map_err(HistoryError::io(self.archive.path()))?;
         }
-        let last = Numbers { first: delivered, last: delivered }.name();
+        let last = Numbers::single(delivered).name();
         let lost = (index.last_segment < delivered)
             .then(|| damaged(&self.archive.path().join(last), "it is missing"));
         let damage = index.damage_to_newest().map(|damage| self.archive.explain(damage));
@@ -160,10 +156,9 @@ impl Audit {
             left: needed.iter().map(|segment| segment.object.len).sum(),
             next: (start.numbers(), 0),
         });
-        let (mut budget, objects) = (
-            STEP_LEN,
-            if self.archive.is_remote() { REMOTE_STEP_OBJECTS } else { FOLDER_STEP_OBJECTS },
-        );
+        let mut budget = STEP_LEN;
+        let objects =
+            if self.archive.is_remote() { REMOTE_STEP_OBJECTS } else { FOLDER_STEP_OBJECTS };
         let first = needed.partition_point(|segment| segment.numbers().last < pass.next.0.first);
         for known in needed.iter().cycle().skip(first).take(objects) {
             if pass.left == 0 {
@@ -180,11 +175,8 @@ impl Audit {
                 budget = budget.saturating_sub(self.archive.check_record(&segment, record)?);
                 pass.next.1 += 1;
             }
-            let following = known.numbers().last + 1;
-            (pass.left, pass.next) = (
-                pass.left.saturating_sub(known.object.len),
-                (Numbers { first: following, last: 0 }, 0),
-            );
+            pass.left = pass.left.saturating_sub(known.object.len);
+            pass.next = (Numbers { first: known.numbers().last + 1, last: 0 }, 0);
         }
         Ok(())
     }

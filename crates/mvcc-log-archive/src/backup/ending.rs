@@ -100,30 +100,28 @@ impl Ending {
         session: &mut Session,
         now: Instant,
     ) -> Result<Option<Next>, ArchiveError> {
-        let breaks_before = match self.breaks_before {
-            Some(breaks) => session.catch_up().map(|()| breaks)?,
-            None => {
-                session.catch_up_fully().map(|()| *self.breaks_before.insert(session.breaks))?
-            }
-        };
+        match self.breaks_before {
+            Some(_) => session.catch_up()?,
+            None => session.catch_up_fully()?,
+        }
+        let breaks_before = *self.breaks_before.get_or_insert(session.breaks);
         if session.options.finishes_base {
             session.renew_base()?;
         }
         // An interrupted base is started again later, but without an image nothing newer can be restored.
-        let wants_pages =
-            match session.options.stop.load(Ordering::Relaxed) || !session.options.finishes_base {
-                true => session.options.mode != BackupMode::Once && session.lacks_image(),
-                false => session.wants_pages(),
-            };
+        let leaves_base =
+            session.options.stop.load(Ordering::Relaxed) || !session.options.finishes_base;
+        let wants_pages = match leaves_base {
+            true => session.options.mode != BackupMode::Once && session.lacks_image(),
+            false => session.wants_pages(),
+        };
         if !wants_pages {
             return Ok(None);
         }
         if session.breaks > breaks_before + MAX_BREAKS {
-            return Err(ArchiveError::refused(
-                &session.database,
-                "checkpoints come too quickly for its pages to be stored",
-                "run the application under the backup, which holds them",
-            ));
+            let reason = "checkpoints come too quickly for its pages to be stored";
+            let remedy = "run the application under the backup, which holds them";
+            return Err(ArchiveError::refused(&session.database, reason, remedy));
         }
         if !session.add_pages(4)? && session.outbox.is_congested() {
             return self.await_upload(session, now).map(Some);
@@ -138,10 +136,8 @@ impl Ending {
         if let Some(left) = (since + UPLOAD_PATIENCE).checked_duration_since(now) {
             return Ok(Next::In(left));
         }
-        let reason = format!(
-            "it cannot be reached, so the latest changes are still in {}",
-            session.outbox.local.location().display()
-        );
+        let staging = session.outbox.local.location().display();
+        let reason = format!("it cannot be reached, so the latest changes are still in {staging}");
         let remedy = "run the backup again to upload them";
         Err(ArchiveError::refused(session.outbox.archive.path(), reason, remedy))
     }

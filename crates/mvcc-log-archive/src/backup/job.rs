@@ -106,7 +106,7 @@ impl Backup {
             absent_at: None,
             next_salts: None,
             ending: (options.mode == BackupMode::Once).then(Ending::default),
-            progress: Progress::from(BackupStatus::default()),
+            progress: Progress::new(BackupStatus::default()),
             events: Vec::new(),
         }
     }
@@ -121,7 +121,7 @@ impl Backup {
         let (looked_at, stamps) =
             (SystemTime::now(), self.session.as_ref().and_then(Session::stamps));
         let outcome = self.work(now);
-        self.take_stock((looked_at, now), outcome.as_ref().err());
+        self.take_stock(looked_at, now, outcome.as_ref().err());
         let is_complete = self.progress.status.behind_since.is_none();
         self.session.iter().for_each(|session| session.attest(stamps.filter(|_| is_complete)));
         outcome
@@ -148,13 +148,12 @@ impl Backup {
                 return Err(missing);
             }
             Ok(session) => session,
-            // Its checkpoints are refused until the store is back, so the log keeps its commits.
             Err(error) => {
-                return if awaits && self.destination.wrote_last && error.outage().is_some() {
-                    if must_be_new { Err(missing) } else { Ok(()) }
-                } else {
-                    Err(error)
-                };
+                if !(awaits && self.destination.wrote_last && error.outage().is_some()) {
+                    return Err(error);
+                }
+                // Its checkpoints are refused until the store is back, so the log keeps its commits.
+                return if must_be_new { Err(missing) } else { Ok(()) };
             }
         };
         if mode == BackupMode::Once {
@@ -168,12 +167,11 @@ impl Backup {
             if awaits {
                 session.finish_paged_image()?;
             }
-            session
-                .add_pages(if awaits { MEGABYTES_BEFORE_APPLICATION } else { 0 })
-                .and_then(|_| session.save())
+            session.add_pages(if awaits { MEGABYTES_BEFORE_APPLICATION } else { 0 })?;
+            session.save()
         };
         let outcome = store_start();
-        self.take_stock((looked_at, now), outcome.as_ref().err());
+        self.take_stock(looked_at, now, outcome.as_ref().err());
         outcome.or_else(|error| unless_absent(self, error))
     }
 
@@ -187,7 +185,7 @@ impl Backup {
             && !is_in_wal_mode(&self.database)
             && self.session.as_ref().is_some_and(|session| session.has_seen_database)
             && outcome.as_ref().is_err_and(|error| self.outlook(error) != Outlook::NoDatabaseYet);
-        self.take_stock((looked_at, now), outcome.as_ref().err());
+        self.take_stock(looked_at, now, outcome.as_ref().err());
         (!is_refused, outcome)
     }
 
@@ -198,9 +196,9 @@ impl Backup {
 
     /// Says whether it may take the locks of a SQLite reader, which stand in for the hold.
     pub fn allow_locks(&mut self, may_lock: bool) {
-        self.session.iter_mut().for_each(|session| {
-            session.allow_locks(may_lock && self.options.mode != BackupMode::Once)
-        });
+        if let Some(session) = &mut self.session {
+            session.allow_locks(may_lock && self.options.mode != BackupMode::Once);
+        }
     }
 
     /// Saves the database's present commits at once, and returns the segment that [`Chores::has_stored`] has to hold for.
@@ -208,7 +206,7 @@ impl Backup {
     pub fn secure(&mut self, now: Instant) -> Result<Option<u64>, ArchiveError> {
         let looked_at = SystemTime::now();
         let outcome = self.session(now).and_then(Session::secure);
-        self.take_stock((looked_at, now), outcome.as_ref().err());
+        self.take_stock(looked_at, now, outcome.as_ref().err());
         outcome
     }
 
@@ -228,7 +226,7 @@ impl Backup {
             // What was read is sound, and waits in the staging folder if it cannot go further.
             let _ = session.save();
         }
-        self.progress = Progress::from(self.status().clone());
+        self.progress = Progress::new(self.status().clone());
     }
 
     /// Whether it has the archive. Getting that may take as long as a server does not answer.
@@ -331,13 +329,8 @@ impl Backup {
     }
 
     fn open(&mut self, caller: Caller, now: Instant) -> Result<&mut Session, ArchiveError> {
-        let mut session = Session::open(
-            &self.database,
-            &mut self.destination,
-            &self.options,
-            (caller, now),
-            &mut self.events,
-        )?;
+        let Self { database, destination, options, events, .. } = self;
+        let mut session = Session::open(database, destination, options, caller, now, events)?;
         session.absent_at = self.absent_at;
         let status = &mut self.progress.status;
         status.last_commit_at = status.last_commit_at.or(session.last_archived_commit_at());
@@ -358,11 +351,7 @@ impl Backup {
         require_use_of_key(cipher, &self.database, &self.options)
     }
 
-    fn take_stock(
-        &mut self,
-        (looked_at, now): (SystemTime, Instant),
-        error: Option<&ArchiveError>,
-    ) {
+    fn take_stock(&mut self, looked_at: SystemTime, now: Instant, error: Option<&ArchiveError>) {
         self.absent_at = error
             .filter(|error| self.was_blank && self.outlook(error) == Outlook::NoDatabaseYet)
             .map(|_| now);

@@ -58,7 +58,7 @@ pub struct BackupOptions {
     pub adopt: bool,
     /// How long a writer that has gone silent keeps a remote archive; 15 seconds by default.
     pub lease: Duration,
-    /// First restore the database if it is missing. A service does that, and the two below.
+    /// First restore the database if it is missing. The service acts on this, on `is_standby` and on `is_durable`.
     pub restores: bool,
     /// Follow the archive while another backup has it, and end the command if the lease cannot be renewed.
     pub is_standby: bool,

@@ -41,10 +41,10 @@ impl Destination {
         let recent =
             Location::is_url(store.location()).then(|| Arc::new(Recent::over(store.clone())));
         let cached = recent.clone().map_or(store.clone(), |recent| recent);
-        let archive = options
-            .known
-            .as_ref()
-            .map_or(Archive::in_store(cached.clone()), |it| it.through(cached));
+        let archive = match &options.known {
+            Some(known) => known.through(cached),
+            None => Archive::in_store(cached),
+        };
         let destination = Self { store, archive, recent, wake, wrote_last: false };
         destination.stop_waiting();
         destination
@@ -78,7 +78,7 @@ pub(super) struct Outbox {
     /// The last segment that is durable on this machine.
     saved: u64,
     claim: Arc<ClaimedFolder>,
-    /// That of an archive in a folder. A lease has its own.
+    /// The pulse of an archive in a folder. A remote archive's pulse belongs to its lease.
     _pulse: Option<Arc<Pulse>>,
 }
 
@@ -91,18 +91,18 @@ impl Outbox {
         now: Instant,
     ) -> Result<Self, ArchiveError> {
         let (location, is_remote) = (to.store.location(), to.recent.is_some());
-        let claim = Arc::new(match is_remote {
-            false => ClaimedFolder::take(location)?,
-            true => ClaimedFolder::take(&staging_folder(database, location, options)).map_err(
-                |error| match error {
-                    ArchiveError::Io { path, cause } => ArchiveError::refused(
-                        &path,
-                        format!("cannot stage here: {cause}"),
-                        Remedy::ChooseStaging,
-                    ),
-                    other => other,
-                },
-            )?,
+        let cannot_stage = |error| match error {
+            ArchiveError::Io { path, cause } => {
+                let reason = format!("cannot stage here: {cause}");
+                ArchiveError::refused(&path, reason, Remedy::ChooseStaging)
+            }
+            other => other,
+        };
+        let claim = Arc::new(if is_remote {
+            ClaimedFolder::take(&staging_folder(database, location, options))
+                .map_err(cannot_stage)?
+        } else {
+            ClaimedFolder::take(location)?
         });
         let folder = Folder::at(claim.path()).with_mode(private_mode(database));
         let (folder, key) = (Arc::new(folder), options.archive_key.as_ref());
@@ -184,9 +184,8 @@ impl Outbox {
     }
 
     pub(super) fn is_congested(&self) -> bool {
-        self.staged().is_ok_and(|staged| {
-            staged.iter().map(|segment| segment.len).sum::<u64>() > MAX_STAGED_LEN
-        })
+        let staged = self.staged().unwrap_or_default();
+        staged.iter().map(|segment| segment.len).sum::<u64>() > MAX_STAGED_LEN
     }
 
     /// An error if the disk that the recorder stores on is known to have less room than this.
@@ -240,7 +239,7 @@ impl Drop for Outbox {
     }
 }
 
-/// Each archive has its own, so that nothing is ever uploaded to another.
+/// Where segments wait for their upload. Each archive has its own folder, so that nothing is ever uploaded to another.
 pub(crate) fn staging_folder(database: &Path, archive: &Path, options: &BackupOptions) -> PathBuf {
     let name = database.file_name().unwrap_or_default().to_string_lossy();
     let digest = mvcc_log_format::checksum(0, archive.as_os_str().as_encoded_bytes());

@@ -26,6 +26,7 @@ pub struct BackupStatus {
     pub sightings: u64,
 }
 
+#[derive(Default)]
 pub(super) struct Progress {
     pub(super) status: BackupStatus,
     unsaved: Option<Intake>,
@@ -39,15 +40,9 @@ pub(super) struct Progress {
 
 impl Progress {
     /// Nothing is under way. Until a look shows otherwise, the archive counts as behind.
-    pub(super) fn from(mut status: BackupStatus) -> Self {
+    pub(super) fn new(mut status: BackupStatus) -> Self {
         status.behind_since.get_or_insert_with(SystemTime::now);
-        Self {
-            status,
-            unsaved: None,
-            undelivered: VecDeque::new(),
-            counted: None,
-            told_despite_damage: None,
-        }
+        Self { status, ..Self::default() }
     }
 
     /// Takes stock after a look that began at `looked_at`, and reports what has arrived. A look that was not sound

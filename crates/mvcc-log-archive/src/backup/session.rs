@@ -25,7 +25,7 @@ use super::outbox::Outbox;
 use super::{BackupEvent, BackupMode, BackupOptions, CHECK_AT_REST, SAVE_INTERVAL};
 use crate::ArchiveError;
 use crate::clock::Reading;
-use crate::recorder::{Link, Recorder};
+use crate::recorder::{Link, Recorder, Tip};
 
 /// A database that was not there so short a time ago has no older commits than a look can be late for.
 const JUST_CREATED: Duration = Duration::from_secs(2);
@@ -72,7 +72,6 @@ pub(super) struct Session {
     /// When the database was last found not to be there yet.
     pub(super) absent_at: Option<Instant>,
     pub(super) has_seen_database: bool,
-    /// What the next base's checkpoints have changed.
     changes: Changes,
     /// The length of the pages that the last checkpoint changed.
     changed_len: u64,
@@ -95,9 +94,11 @@ pub(super) struct Session {
     pub(super) is_ending: bool,
 }
 
+/// The pages that checkpoints have changed since the last generation began.
 enum Changes {
     None,
     Known(Vec<ChangedPages>),
+    /// They are not known, so the database has to be compared with the archive.
     Lost,
 }
 
@@ -110,6 +111,10 @@ impl Session {
 
     pub(super) fn is_attached(&self) -> bool {
         self.tail.is_some()
+    }
+
+    fn tip(&self) -> Option<&Tip> {
+        self.recorder.as_ref()?.tip()
     }
 
     /// Hands what the files show to the recorder. A writer that never pauses must not keep its own commits from being
@@ -233,10 +238,10 @@ impl Session {
                 recorder.watch(time)?;
             }
             if since > Time(0) {
-                recorder.note(since, None, None).and_then(|()| recorder.lose_sight(since))
-            } else {
-                Ok(())
+                recorder.note(since, None, None)?;
+                recorder.lose_sight(since)?;
             }
+            Ok(())
         })
     }
 
@@ -245,12 +250,8 @@ impl Session {
         // The engine writes such a file more than once without its WAL, which would be a break.
         let awaits_database = self.options.mode == BackupMode::AwaitAndFollow;
         if awaits_database && opening.is_being_set_up() {
-            return Err(HistoryError::unsupported(
-                &self.database,
-                "the application has not finished putting it in MVCC mode",
-                Remedy::AwaitSetUp,
-            )
-            .into());
+            let cause = "the application has not finished putting it in MVCC mode";
+            return Err(HistoryError::unsupported(&self.database, cause, Remedy::AwaitSetUp).into());
         }
         require_use_of_key(opening.base().cipher, &self.database, &self.options)?;
         let is_first = !std::mem::replace(&mut self.has_seen_database, true);
@@ -261,22 +262,20 @@ impl Session {
         self.note_start_of_watch(is_just_created)?;
         let attached = self.recording(|session| {
             let Some(recorder) = &mut session.recorder else { return Ok(Attached::Disturbed) };
-            let (database, archive, index) =
-                (&*session.database, &session.outbox.archive, &*session.index);
-            Attachment {
-                database,
-                archive,
-                index,
+            let attachment = Attachment {
+                database: &session.database,
+                archive: &session.outbox.archive,
+                index: &session.index,
                 is_after_gap: session.gap.is_some(),
                 adopts: session.options.adopt,
-            }
-            .attach(opening, recorder, &mut session.events)
+            };
+            attachment.attach(opening, recorder, &mut session.events)
         })?;
         Ok((attached, warning))
     }
 
     fn attach(&mut self) -> Result<(), ArchiveError> {
-        let was_paged = self.recorder.as_ref().and_then(Recorder::tip).map(|tip| tip.is_paged);
+        let was_paged = self.tip().map(|tip| tip.is_paged);
         let in_wal_mode =
             if is_in_wal_mode(&self.database) { self.attach_in_wal_mode()? } else { None };
         let has_switched = was_paged == Some(in_wal_mode.is_none());
@@ -298,9 +297,8 @@ impl Session {
             }
             Attached::OnNewTimeline(tail) => {
                 self.count_break();
-                self.events.extend(
-                    self.recorder.as_ref().map(|it| BackupEvent::Fork { timeline: it.timeline() }),
-                );
+                let timeline = self.recorder.as_ref().map(Recorder::timeline);
+                self.events.extend(timeline.map(|timeline| BackupEvent::Fork { timeline }));
                 tail
             }
             Attached::Disturbed => return Ok(()),
@@ -360,7 +358,7 @@ impl Session {
                     return Ok(());
                 };
                 self.has_unsaved_pages = true;
-                return recorder.begin_paged((&next, recorder.cipher()), Some(pages), tail.stamp());
+                return recorder.begin_paged(&next, recorder.cipher(), Some(pages), tail.stamp());
             }
             (Tailed::WalPlace(place), _) => {
                 let Some(recorder) = &mut self.recorder else { return Ok(()) };
@@ -369,8 +367,8 @@ impl Session {
             }
             (Tailed::Run(run), _) => {
                 let recorder =
-                    self.recorder.as_mut().filter(|it| it.wanted_pages() == Some(run.first));
-                return recorder.map_or(Ok(()), |recorder| recorder.add_pages(&run.into()));
+                    self.recorder.as_mut().filter(|it| it.pages.wanted() == Some(run.first));
+                return recorder.map_or(Ok(()), |recorder| recorder.add_pages(&run));
             }
             (Tailed::Damage(error), _) => self.faults.log = Some(error),
             (Tailed::DamageBehind(error), _) => {
@@ -383,11 +381,10 @@ impl Session {
     fn begin(&mut self, base: &Base) -> Result<(), ArchiveError> {
         let (Some(recorder), Some(tail)) = (&mut self.recorder, &self.tail) else { return Ok(()) };
         self.faults.log.take_if(|_| matches!(self.changes, Changes::None));
-        let (has_log, has_own_frames) = recorder
-            .tip()
-            .map_or((false, false), |tip| (tip.frames_end().is_some(), tip.has_own_frames));
-        let (cut, uncut) =
-            (LogStart::Empty(None), if has_log { LogStart::Uncut } else { LogStart::Empty(None) });
+        let has_log = recorder.tip().and_then(Tip::frames_end).is_some();
+        let has_own_frames = recorder.tip().is_some_and(|tip| tip.has_own_frames);
+        let cut = LogStart::Empty(None);
+        let uncut = if has_log { LogStart::Uncut } else { cut };
         // A base comes with pages when a checkpoint commits, and again without when it cuts the log.
         let link = match std::mem::replace(&mut self.changes, Changes::None) {
             Changes::None if !has_own_frames => {

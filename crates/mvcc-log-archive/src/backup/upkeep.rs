@@ -89,15 +89,14 @@ impl Upkeep {
         }
         let prune_interval = (self.retain)
             .map(|retain| (retain / 10).clamp(Duration::from_secs(1), Duration::from_secs(3600)));
-        let is_due = |last: &mut Instant, interval: Duration| {
-            now >= *last + interval && {
-                *last = now;
-                true
-            }
-        };
-        let is_audit_due = is_due(&mut self.audited_at, AUDIT_INTERVAL);
-        let is_prune_due =
-            prune_interval.is_some_and(|interval| is_due(&mut self.pruned_at, interval));
+        let is_audit_due = now >= self.audited_at + AUDIT_INTERVAL;
+        if is_audit_due {
+            self.audited_at = now;
+        }
+        let is_prune_due = prune_interval.is_some_and(|interval| now >= self.pruned_at + interval);
+        if is_prune_due {
+            self.pruned_at = now;
+        }
         if chores.has_archive() {
             let block = block_of(chores.delivered());
             let merged = (std::mem::replace(&mut self.merged_block, block) < block)
@@ -128,13 +127,9 @@ impl Upkeep {
             }
         }
         self.archive.rest();
-        let turns = [
-            prune_interval.map(|interval| self.pruned_at + interval),
-            unchecked.map(|_| self.may_check_at),
-        ];
-        Next::In(
-            turns.into_iter().flatten().fold(self.audited_at + AUDIT_INTERVAL, Instant::min) - now,
-        )
+        let prune_at = prune_interval.map(|interval| self.pruned_at + interval);
+        let others = prune_at.into_iter().chain(unchecked.map(|_| self.may_check_at));
+        Next::In(others.fold(self.audited_at + AUDIT_INTERVAL, Instant::min) - now)
     }
 
     /// Forgets that the store refuses an object, once it gives it again.
@@ -167,10 +162,8 @@ impl Upkeep {
         let delivered = chores.delivered();
         merge_due(&self.archive, &mut self.unmergeable, || chores.has_archive())?;
         self.listed_at = now;
-        Ok(self
-            .audit
-            .review(&*self.archive.index()?, delivered)?
-            .or(self.audit.weigh(&self.unmergeable)?))
+        let listed = self.audit.review(&*self.archive.index()?, delivered)?;
+        Ok(listed.or(self.audit.weigh(&self.unmergeable)?))
     }
 
     fn audit(&mut self, now: Instant, chores: &Chores) -> Result<Found, ArchiveError> {
@@ -199,7 +192,7 @@ impl Upkeep {
         }
     }
 
-    /// What is left to do after that.
+    /// Merges, prunes and writes the catalog, after the last check.
     pub(super) fn finish(&mut self, now: Instant) -> Result<(), ArchiveError> {
         merge_due(&self.archive, &mut self.unmergeable, || true).and_then(|()| self.prune(now))?;
         self.renew_catalog(true);

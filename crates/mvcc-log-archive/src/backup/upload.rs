@@ -77,11 +77,8 @@ impl Uploader {
                 "another backup has written to it since this machine did, so the changes that were not sent no longer fit. They are kept in {}",
                 self.staging.set_aside()?.display()
             );
-            unsent(ArchiveError::refused(
-                self.archive.path(),
-                reason,
-                "the database has them too, unless it was replaced",
-            ));
+            let remedy = "the database has them too, unless it was replaced";
+            unsent(ArchiveError::refused(self.archive.path(), reason, remedy));
         }
         self.found_end = Some(end_of(&*self.archive.index()?));
         Ok(())
@@ -169,20 +166,20 @@ impl Uploader {
     /// `was_own` says that no other machine has had the lease since this one.
     fn fits(&self, index: &Index, was_own: bool) -> Result<bool, ArchiveError> {
         let (last, writer) = end_of(index);
-        let (own_last, own_writer) =
-            match self.staging.segments()?.first().map(|it| self.staging.label_of(&it.name)) {
-                Some(None) => return Ok(false),
-                // Its upload got through, and the answer did not.
-                Some(Some(first)) if (first.numbers.last, first.writer) == (last, writer) => {
-                    return Ok(true);
-                }
-                Some(Some(first)) => (first.numbers.first.saturating_sub(1), first.follows),
-                None => {
-                    let sent =
-                        self.staging.last_label()?.map(|sent| (sent.numbers.last, sent.writer));
-                    self.found_end.or(sent).unwrap_or_default()
-                }
-            };
+        let staged = self.staging.segments()?;
+        let (own_last, own_writer) = match staged.first().map(|it| self.staging.label_of(&it.name))
+        {
+            Some(None) => return Ok(false),
+            // Its upload got through, and the answer did not.
+            Some(Some(first)) if (first.numbers.last, first.writer) == (last, writer) => {
+                return Ok(true);
+            }
+            Some(Some(first)) => (first.numbers.first.saturating_sub(1), first.follows),
+            None => {
+                let sent = self.staging.last_label()?.map(|sent| (sent.numbers.last, sent.writer));
+                self.found_end.or(sent).unwrap_or_default()
+            }
+        };
         Ok(match last.cmp(&own_last) {
             Ordering::Equal if own_writer != 0 && writer != 0 => own_writer == writer,
             Ordering::Equal => true,
@@ -193,7 +190,7 @@ impl Uploader {
     }
 
     fn lost(&self) -> ArchiveError {
-        // If that stays, a start during an outage finds out only later that the archive is another's.
+        // If this fails, a start during an outage finds out only later that the archive is another's.
         let _ = self.staging.forget_sent();
         let reason = format!(
             "another backup has taken this archive over{}, so this one stores nothing more. What it had not sent is in {}, and in its database",

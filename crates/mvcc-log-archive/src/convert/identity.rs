@@ -37,11 +37,10 @@ impl Identities {
     /// Starts a frame.
     pub(super) fn enter(&mut self, base: Option<&Arc<[SchemaObject]>>) -> Result<(), FormatError> {
         self.vacated.clear();
-        let Some(base) =
-            base.filter(|base| !self.base.as_ref().is_some_and(|known| Arc::ptr_eq(known, base)))
-        else {
+        let Some(base) = base else { return Ok(()) };
+        if self.base.as_ref().is_some_and(|known| Arc::ptr_eq(known, base)) {
             return Ok(());
-        };
+        }
         self.base = Some(base.clone());
         let earlier = std::mem::take(&mut self.written);
         let by_name: HashMap<_, _> = earlier
@@ -52,11 +51,8 @@ impl Identities {
             .collect();
         (self.rowids, self.ids, self.taken_rowids, self.taken_ids) = Default::default();
         for object in base.iter() {
-            let Some(&(rowid, id)) =
-                by_name.get(&(object.kind() == ObjectKind::Trigger, object.name()))
-            else {
-                continue;
-            };
+            let name = (object.kind() == ObjectKind::Trigger, object.name());
+            let Some(&(rowid, id)) = by_name.get(&name) else { continue };
             self.rowids.insert(object.rowid(), rowid);
             self.taken_rowids.insert(rowid);
             self.ids.extend(TableId::from_root_page(object.root_page()).zip(id));
@@ -83,12 +79,8 @@ impl Identities {
     ) -> Result<(Rowid, Vec<u8>), FormatError> {
         let mut row = SchemaEntry::parse(rowid, record)?;
         // Turso's sync engine refuses a frame in which a schema row changes type, so the newcomer gets another row.
-        if self
-            .rowids
-            .get(&rowid)
-            .and_then(|out| self.vacated.get(out))
-            .is_some_and(|&kind| kind != row.kind)
-        {
+        let vacated = self.rowids.get(&rowid).and_then(|out| self.vacated.get(out));
+        if vacated.is_some_and(|&kind| kind != row.kind) {
             self.rowids.remove(&rowid);
         }
         let rowid = self.rowid(rowid);
@@ -117,10 +109,8 @@ impl Identities {
 
     fn rowid(&mut self, rowid: Rowid) -> Rowid {
         *self.rowids.entry(rowid).or_insert_with(|| {
-            (rowid.0..=i64::MAX)
-                .map(Rowid)
-                .find(|&free| self.taken_rowids.insert(free))
-                .unwrap_or(rowid)
+            let mut candidates = (rowid.0..=i64::MAX).map(Rowid);
+            candidates.find(|&free| self.taken_rowids.insert(free)).unwrap_or(rowid)
         })
     }
 }

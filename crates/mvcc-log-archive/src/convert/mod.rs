@@ -80,20 +80,14 @@ pub fn convert(
     out: &Path,
     options: &ConvertOptions,
 ) -> Result<ConvertReport, ArchiveError> {
+    let refuse = |reason| Err(ArchiveError::refused(out, reason, "choose another output"));
     if source.owns(out) {
-        return Err(ArchiveError::refused(
-            out,
-            "this is a file of the source",
-            "choose another output",
-        ));
+        return refuse("this is a file of the source");
     }
     match out.metadata() {
-        Ok(existing) if !existing.is_file() => {
-            return Err(ArchiveError::refused(out, "this is not a file", "choose another output"));
-        }
+        Ok(existing) if !existing.is_file() => return refuse("this is not a file"),
         Ok(existing) if existing.len() > 0 && is_database(out) => {
-            let cause = "this is a database, and a log would destroy it";
-            return Err(ArchiveError::refused(out, cause, "choose another output"));
+            return refuse("this is a database, and a log would destroy it");
         }
         Ok(existing) if existing.len() > 0 && !options.overwrite => {
             return Err(ArchiveError::refused(out, "it exists", Remedy::Overwrite));
@@ -111,6 +105,7 @@ pub fn convert(
     let mut report = ConvertReport::default();
     let mut rewriter = Rewriter::new();
     let known_cipher = stream.cipher();
+    let sealer_for = |cipher| choose_sealer(&options.encryption, cipher, source_key.as_ref(), out);
     while let Some(step) = stream.next_step()? {
         match step {
             Step::Transaction(transaction) => {
@@ -124,9 +119,7 @@ pub fn convert(
                     continue;
                 }
                 let cipher = known_cipher.or(frame.and_then(|frame| frame.cipher()));
-                output.open(|| {
-                    choose_sealer(&options.encryption, cipher, source_key.as_ref(), out)
-                })?;
+                output.open(|| sealer_for(cipher))?;
                 rewriter.rewrite(&transaction, out)?;
                 output.write(&rewriter.commit, &rewriter.names)?;
             }
@@ -135,13 +128,9 @@ pub fn convert(
         }
     }
     if stop.load(Ordering::Relaxed) {
-        return Err(ArchiveError::refused(
-            out,
-            "interrupted, so nothing was written",
-            "run it again",
-        ));
+        return Err(ArchiveError::interrupted(out));
     }
-    output.open(|| choose_sealer(&options.encryption, known_cipher, source_key.as_ref(), out))?;
+    output.open(|| sealer_for(known_cipher))?;
     output.file.flush().map_err(ArchiveError::io(out))?;
     (report.bytes, report.cipher) = (output.end.offset, output.cipher);
     drop(output);
@@ -165,20 +154,11 @@ struct Output<'a, W> {
 
 impl<'a, W: Write> Output<'a, W> {
     fn start(mut file: W, path: &'a Path) -> Result<Self, ArchiveError> {
-        let salt = Salt(
-            mvcc_log_crypto::random_u64()
-                .map_err(|cause| ArchiveError::write(path)(cause.into()))?,
-        );
-        file.write_all(&LogHeader::new(Version::V3, salt).encode())
-            .map_err(ArchiveError::io(path))?;
-        Ok(Self {
-            file,
-            path,
-            end: Position::start(salt),
-            encoder: None,
-            cipher: None,
-            held: Vec::new(),
-        })
+        let salt = mvcc_log_crypto::random_u64().map_err(WriteError::from);
+        let end = Position::start(Salt(salt.map_err(ArchiveError::write(path))?));
+        let header = LogHeader::new(Version::V3, end.salt).encode();
+        file.write_all(&header).map_err(ArchiveError::io(path))?;
+        Ok(Self { file, path, end, encoder: None, cipher: None, held: Vec::new() })
     }
 
     fn open(

@@ -11,7 +11,7 @@ use mvcc_log_writer::{Commit, KeyLayout, SchemaContext, TableInfo, WriteError};
 use super::identity::Identities;
 use crate::ArchiveError;
 
-/// What a log by itself does not name stays out of the map, as it was.
+/// The name for a table that the source does not name. The writer leaves such a reserved name out of the frame.
 const UNNAMED: &str = "sqlite_unnamed";
 
 /// The names of one frame's tables, under the output's ids.
@@ -69,6 +69,7 @@ impl Rewriter {
         if op.table == TableId::SCHEMA {
             return self.add_schema_op(op);
         }
+        // A local copy has a shorter lifetime, so it can borrow from the buffers.
         let mut op = op;
         if op.table != TableId::NONE {
             op.table = self.identities.id(op.table);
@@ -84,11 +85,8 @@ impl Rewriter {
                 let end = columns
                     .skip(record.len())
                     .find(|(_, column)| column.custom_type().is_some() || column.has_stored_form());
-                let values = row
-                    .values()
-                    .into_iter()
-                    .flatten()
-                    .take(end.map_or(usize::MAX, |(slot, _)| slot));
+                let len = end.map_or(usize::MAX, |(slot, _)| slot);
+                let values = row.values().into_iter().flatten().take(len);
                 op.body =
                     OpBody::UpsertRow { rowid, record: Record::encode(values, &mut self.record) };
             }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use mvcc_log_history::{HistoryError, lock};
 
-use super::notes::{Claims, bucket_and_prefix, claim_name, shown};
-use super::{Lease, UNKNOWN_HOLDER};
+use super::Lease;
+use super::notes::{Claims, bucket_and_prefix, claim_name};
 use crate::ArchiveError;
 
 /// The next claim is asked for by its name. It may have come and gone, so they are listed this often.
@@ -51,12 +51,6 @@ impl Lease {
         if numbers.is_empty() || is_void {
             return Ok(Holder::Nobody);
         }
-        let name = latest.as_ref().map_or(UNKNOWN_HOLDER.into(), |claim| shown(&claim.holder));
-        match self.require_silence(latest.as_ref()) {
-            Ok(()) => Ok(Holder::Nobody),
-            Err(ArchiveError::Taken { .. }) => Ok(Holder::Alive(name)),
-            Err(ArchiveError::Leased { .. }) => Ok(Holder::Silent(name)),
-            Err(error) => Err(error),
-        }
+        self.listen_to(latest.as_ref())
     }
 }

@@ -13,7 +13,6 @@ mod pulse;
 mod watch;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -94,12 +93,18 @@ impl Lease {
     /// Takes it, or takes it again after a silence. Returns whether nobody else has had it since this machine.
     pub(crate) fn take(&self) -> Result<bool, ArchiveError> {
         let Claims { numbers, latest } = Claims::read(&*self.store)?;
-        let (prefix, number) =
-            (bucket_and_prefix(&*self.store).1, numbers.last().map_or(1, |last| last + 1));
+        let prefix = bucket_and_prefix(&*self.store).1;
+        let number = numbers.last().map_or(1, |last| last + 1);
         let is_own =
             numbers.is_empty() || latest.as_ref().is_some_and(|claim| claim.seat == self.seat);
         if !is_own && latest.as_ref().is_none_or(|claim| claim.prefix == prefix) {
-            self.require_silence(latest.as_ref())?;
+            match self.listen_to(latest.as_ref())? {
+                Holder::Alive(name) => {
+                    return Err(ArchiveError::taken(self.store.location(), &name));
+                }
+                Holder::Silent(name) => return Err(self.contested(&name)),
+                Holder::Nobody | Holder::Here => {}
+            }
         }
         let pulse = self.pulses.in_bucket(&self.store, self.length, &self.clock);
         let life = pulse.join(&self.witness)?;
@@ -128,7 +133,7 @@ impl Lease {
         });
         let dead =
             dead.filter(|old| is_own || self.is_silent(old)).map(|old| pulse_name(old.pulse.1));
-        // What stays behind counts for nothing.
+        // Old claims and pulses do no harm if they cannot be removed.
         let _ = self.store.delete(&Vec::from_iter(numbers.into_iter().map(claim_name).chain(dead)));
         Ok(is_own)
     }
@@ -137,10 +142,9 @@ impl Lease {
     pub(crate) fn confirm(&self) -> Result<(), HistoryError> {
         let Some(number) = lock(&self.held).as_ref().map(|held| held.number) else { return Ok(()) };
         if !self.store.has(&claim_name(number)).map_err(HistoryError::io(self.store.location()))? {
-            lock(&self.held)
-                .iter_mut()
-                .filter(|held| held.number == number)
-                .for_each(|held| held.life = None);
+            if let Some(held) = lock(&self.held).as_mut().filter(|held| held.number == number) {
+                held.life = None;
+            }
             (self.witness.wake)();
         }
         Ok(())
@@ -165,34 +169,32 @@ impl Lease {
 
     /// `false` if the number is another's.
     fn create(&self, number: u64, claim: &Claim) -> Result<bool, ArchiveError> {
-        match self.store.create(&claim_name(number), &encode(claim)) {
-            // The answer to a first try may have been lost.
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                let stored = notes::read::<Claim>(&*self.store, &claim_name(number))?;
-                Ok(stored.is_some_and(|(stored, _)| stored == *claim))
-            }
-            created => created.map(|()| true).map_err(ArchiveError::io(self.store.location())),
+        let (name, failed) = (claim_name(number), ArchiveError::io(self.store.location()));
+        if self.store.create_if_free(&name, &encode(claim)).map_err(failed)? {
+            return Ok(true);
         }
+        // The answer to a first try may have been lost.
+        Ok(notes::read::<Claim>(&*self.store, &name)?.is_some_and(|(stored, _)| stored == *claim))
     }
 
-    /// An error unless the holder has left, or was silent for its whole lease. `None` is a claim that cannot be read.
-    fn require_silence(&self, claim: Option<&Claim>) -> Result<(), ArchiveError> {
-        let holder = claim.map_or(UNKNOWN_HOLDER.into(), |claim| shown(&claim.holder));
-        let taken = || ArchiveError::taken(self.store.location(), &holder);
+    /// Reads the holder's pulse. `Nobody` if it has left, or was silent for its whole lease. `None` is a claim that cannot
+    /// be read.
+    fn listen_to(&self, claim: Option<&Claim>) -> Result<Holder, ArchiveError> {
+        let name = claim.map_or(UNKNOWN_HOLDER.into(), |claim| shown(&claim.holder));
         let (pulse, length) =
             claim.map_or((0, self.length), |it| (it.pulse.1, length_of(it.millis)));
         if claim.is_some_and(|claim| claim.is_released) {
             // One that has left while it was waited for was alive when this backup started.
             let heard = lock(&self.pulses.heard).remove(&pulse);
-            return if heard.is_some_and(|heard| !heard.was_alive) { Err(taken()) } else { Ok(()) };
+            let was_awaited = heard.is_some_and(|heard| !heard.was_alive);
+            return Ok(if was_awaited { Holder::Alive(name) } else { Holder::Nobody });
         }
         let asked_at = self.clock.instant();
         let beat = claim.map(|claim| claim.beat(&self.store)).transpose()?.flatten();
-        if claim
-            .zip(beat.as_ref())
-            .is_some_and(|(claim, (beat, _))| beat.given_up.contains(&claim.id))
+        if let (Some(claim), Some((beat, _))) = (claim, &beat)
+            && beat.given_up.contains(&claim.id)
         {
-            return Ok(());
+            return Ok(Holder::Nobody);
         }
         let (count, now) = (beat.as_ref().map(|(beat, _)| beat.count), self.clock.instant());
         let since = beat.and_then(|(_, age)| now.checked_sub(age.min(2 * length))).unwrap_or(now);
@@ -202,9 +204,9 @@ impl Lease {
             *heard = Heard { count, since, was_alive: true };
         }
         match (asked_at >= heard.since + length, heard.was_alive) {
-            (true, _) => Ok(()),
-            (false, true) => Err(taken()),
-            (false, false) => Err(self.contested(&holder)),
+            (true, _) => Ok(Holder::Nobody),
+            (false, true) => Ok(Holder::Alive(name)),
+            (false, false) => Ok(Holder::Silent(name)),
         }
     }
 

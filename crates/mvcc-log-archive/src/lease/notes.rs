@@ -1,6 +1,5 @@
 //! What a writer leaves beside the segments: who it is, and that it lives.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -128,9 +127,7 @@ impl Claims {
         let latest =
             read::<serde_json::Value>(store, &name)?.map(|(fields, _)| fields).unwrap_or_default();
         match latest["format"].as_u64().filter(|&format| format > FORMAT.into()) {
-            Some(format) => {
-                Err(newer_format(&store.location().join(Path::new(&name)), format as u32))
-            }
+            Some(format) => Err(newer_format(&store.location().join(&name), format as u32)),
             None => Ok(Self { numbers, latest: serde_json::from_value(latest).ok() }),
         }
     }

@@ -36,7 +36,7 @@ pub struct Pulses {
 #[derive(Clone, Copy)]
 pub(super) struct Heard {
     pub(super) count: Option<u64>,
-    /// Since when there has been no other.
+    /// Since when the count has stayed the same.
     pub(super) since: Instant,
     pub(super) was_alive: bool,
 }
@@ -140,13 +140,11 @@ impl Pulses {
         request: impl FnOnce() -> Result<T, ArchiveError>,
     ) -> Result<T, ArchiveError> {
         let (bucket, began) = (bucket_and_prefix(store).0, Instant::now());
-        if let Some((_, cause)) =
-            lock(&self.outages).get(&bucket).filter(|(at, _)| now < *at + OUTAGE_MEMORY)
+        if let Some((at, cause)) = lock(&self.outages).get(&bucket)
+            && now < *at + OUTAGE_MEMORY
         {
-            return Err(ArchiveError::io(store.location())(io::Error::new(
-                io::ErrorKind::TimedOut,
-                &**cause,
-            )));
+            let cause = io::Error::new(io::ErrorKind::TimedOut, &**cause);
+            return Err(ArchiveError::io(store.location())(cause));
         }
         request().inspect_err(|error| {
             if let Some(cause) = error.outage() {
@@ -165,15 +163,8 @@ impl fmt::Debug for Pulses {
 impl Pulse {
     fn among(all: &mut Vec<Weak<Self>>, home: Home, length: Duration, clock: &Clock) -> Arc<Self> {
         let (state, beating, fences) = Default::default();
-        let pulse = Arc::new(Self {
-            id: random(),
-            home,
-            fences,
-            length,
-            clock: clock.clone(),
-            state,
-            beating,
-        });
+        let clock = clock.clone();
+        let pulse = Arc::new(Self { id: random(), home, fences, length, clock, state, beating });
         all.push(Arc::downgrade(&pulse));
         pulse
     }
@@ -228,13 +219,8 @@ impl Pulse {
             (state.count, state.given_up.clone(), state.began.is_none());
         drop(state);
         let complete = witnesses.iter().filter_map(|witness| witness.token_at(began)).collect();
-        let beat = Beat {
-            count,
-            time: began.time,
-            millis: self.length.as_millis() as u64,
-            complete,
-            given_up,
-        };
+        let millis = self.length.as_millis() as u64;
+        let beat = Beat { count, time: began.time, millis, complete, given_up };
         let outcome = match &self.home {
             Home::Folder(folder) => {
                 folder.upgrade().map_or(Ok(()), |folder| folder.sign(Some(beat)))
@@ -264,14 +250,14 @@ impl Pulse {
 impl Drop for Pulse {
     fn drop(&mut self) {
         if let (Home::Store(store), Some(_)) = (&self.home, self.life()) {
-            // One that stays behind is silent, which says the same.
+            // If the object cannot be removed, its silence shows as well that the holder is gone.
             let _ = store.delete(&[pulse_name(self.id)]);
         }
     }
 }
 
 impl Witness {
-    /// That of a lease which stands for no archive of its own.
+    /// A witness with nothing to show, for a lease that no backup writes under.
     pub(crate) fn blank() -> Arc<Self> {
         Arc::new(Self { completeness: Mutex::default(), wake: Box::new(|| {}) })
     }
@@ -287,13 +273,10 @@ impl Witness {
 
 /// Stores a new object, and finds out whether the store refuses to create it a second time.
 fn probe(store: &dyn Store, name: &str, bytes: &Vec<u8>) -> Result<(), ArchiveError> {
+    let failed = ArchiveError::io(store.location());
     for _ in 0..2 {
-        match store.create(name, bytes) {
-            Ok(()) => {}
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                return store.replace(name, bytes).map_err(ArchiveError::io(store.location()));
-            }
-            Err(error) => return Err(ArchiveError::io(store.location())(error)),
+        if !store.create_if_free(name, bytes).map_err(&failed)? {
+            return store.replace(name, bytes).map_err(&failed);
         }
     }
     let _ = store.delete(&[name.into()]);

@@ -48,10 +48,8 @@ impl FrameBuffer {
             self.wal = run.wal;
             // The header's version can rise in the middle of a log.
             self.start.get_or_insert((run.header, offset, run.is_beside_wal)).0 = run.header;
-            let (filled, length) = (
-                self.bytes.len(),
-                (run.end.offset - offset).min((CHUNK_LEN - self.bytes.len()) as u64),
-            );
+            let filled = self.bytes.len();
+            let length = (run.end.offset - offset).min((CHUNK_LEN - filled) as u64);
             self.bytes.resize(filled + length as usize, 0);
             let read =
                 run.bytes.read_fully_at(&mut self.bytes[filled..], offset - run.start.offset);
@@ -72,26 +70,20 @@ impl FrameBuffer {
         out: &mut Segments,
     ) -> Result<(), ArchiveError> {
         let Some((header, offset, is_beside_wal)) = self.start.take() else { return Ok(()) };
-        let bytes =
-            out.builder.add(&self.bytes, is_compressed).map_err(|cause| out.failed(cause))?;
-        let commits = self.commits.take().map(|(end, highest, time)| {
-            let times = out.builder.add(&self.times, true).map_err(|cause| out.failed(cause))?;
-            Ok::<_, ArchiveError>(Commits {
-                end: end.offset,
-                checksum: end.checksum,
-                highest: highest.0,
-                time,
-                times,
-            })
-        });
-        let (salt, is_portable) = (header.salt.0, header.version != Version::V2);
+        let bytes = out.add_blob(&self.bytes, is_compressed)?;
+        let mut commits = None;
+        if let Some((end, CommitTs(highest), time)) = self.commits.take() {
+            let times = out.add_blob(&self.times, true)?;
+            commits =
+                Some(Commits { end: end.offset, checksum: end.checksum, highest, time, times });
+        }
         let chunk = FrameChunk {
-            salt,
-            is_portable,
+            salt: header.salt.0,
+            is_portable: header.version != Version::V2,
             is_beside_wal,
             offset,
             bytes,
-            commits: commits.transpose()?,
+            commits,
             unwatched_since: self.unwatched_since,
             wal: self.wal,
         };

@@ -49,7 +49,7 @@ impl Recorder {
         Ok(())
     }
 
-    /// How long until retention wants a base although no checkpoint has come. It first gives one time to.
+    /// How long until retention wants a base although no checkpoint has come. It leaves a checkpoint some time to come first.
     /// Such a base repeats the present log, so the next one waits until there has been a checkpoint.
     pub(crate) fn renewal_due_in(&self) -> Option<Duration> {
         let tip =
@@ -66,13 +66,8 @@ impl Recorder {
         let Some(Tip { schema, boundary, log_end, .. }) = self.tip.clone() else { return Ok(()) };
         self.close_chunks()?;
         let start = LogStart::Empty(log_end.map(|end| end.salt.0));
-        self.push_begin(
-            (schema, false),
-            boundary,
-            Link::Whole,
-            start,
-            log.map(|log| log.end.offset),
-        )?;
+        let repeats = log.map(|log| log.end.offset);
+        self.push_begin(schema, false, boundary, Link::Whole, start, repeats)?;
         if let Some(log) = log {
             // Their own times go when the generation before is pruned.
             let unwatched_since = self.unwatched_since.replace(Time(0));
@@ -102,13 +97,8 @@ impl Recorder {
         };
         self.close_chunks()?;
         self.set_cipher(base.cipher);
-        self.push_begin(
-            (base.schema.clone(), false),
-            base.boundary,
-            link,
-            if is_overlapping { LogStart::Overlapping } else { log },
-            None,
-        )?;
+        let log = if is_overlapping { LogStart::Overlapping } else { log };
+        self.push_begin(base.schema.clone(), false, base.boundary, link, log, None)?;
         self.pages.begin(changes, &mut self.segments)?;
         Ok(link)
     }
@@ -116,17 +106,16 @@ impl Recorder {
     /// Begins a generation of page frames. It follows the one before if that has changed just these pages.
     pub(crate) fn begin_paged(
         &mut self,
-        (next, cipher): (&PagedGeneration, Option<Cipher>),
+        next: &PagedGeneration,
+        cipher: Option<Cipher>,
         changes: Option<ChangedPages>,
         file: Option<FileStamp>,
     ) -> Result<(), ArchiveError> {
         self.close_chunks()?;
         self.set_cipher(cipher);
-        let (link, log) = (
-            if changes.is_some() { Link::Whole } else { Link::Broken },
-            LogStart::Empty(Some(next.end.salt.0)),
-        );
-        self.push_begin((Arc::default(), true), next.highest, link, log, None)?;
+        let link = if changes.is_some() { Link::Whole } else { Link::Broken };
+        let log = LogStart::Empty(Some(next.end.salt.0));
+        self.push_begin(Arc::default(), true, next.highest, link, log, None)?;
         self.pages.begin(changes.as_ref().map(std::slice::from_ref), &mut self.segments)?;
         self.wal = Some(next.place);
         self.note(Time(0), file, None)
@@ -146,7 +135,8 @@ impl Recorder {
 
     pub(super) fn push_begin(
         &mut self,
-        (schema, is_paged): (Arc<[SchemaEntry]>, bool),
+        schema: Arc<[SchemaEntry]>,
+        is_paged: bool,
         boundary: CommitTs,
         link: Link,
         log: LogStart,
@@ -189,12 +179,10 @@ impl Recorder {
             is_linked,
             "began a generation"
         );
-        let earlier = self.tip.take();
-        let (log_end, highest) = match (log, earlier) {
+        let (log_end, highest) = match (log, &self.tip) {
             (LogStart::Empty(salt), _) => (salt.map(Salt).map(Position::start), boundary),
-            (_, earlier) => earlier.map_or((None, boundary), |earlier| {
-                (earlier.log_end, earlier.highest.max(boundary))
-            }),
+            (_, Some(earlier)) => (earlier.log_end, earlier.highest.max(boundary)),
+            (_, None) => (None, boundary),
         };
         self.wal.take_if(|_| !is_paged);
         self.led_to =
@@ -224,29 +212,20 @@ impl Recorder {
         let refused = ArchiveError::write(&path);
         let sealer = self.reading.cipher.map(|cipher| {
             let sealer = self.reading.key.as_ref().and_then(|key| Sealer::new(cipher, key).ok());
-            sealer.ok_or_else(|| {
-                ArchiveError::refused(
-                    &path,
-                    "the database is encrypted, and so is its archive",
-                    Remedy::GiveKey,
-                )
-            })
+            let reason = "the database is encrypted, and so is its archive";
+            sealer.ok_or_else(|| ArchiveError::refused(&path, reason, Remedy::GiveKey))
         });
         let (mut commit, mut record) = (Commit::plain(boundary), Vec::new());
         for entry in schema {
             record.clear();
-            commit
-                .upsert_row(TableId::SCHEMA, entry.rowid, entry.encode(&mut record))
-                .map_err(&refused)?;
+            let row = entry.encode(&mut record);
+            commit.upsert_row(TableId::SCHEMA, entry.rowid, row).map_err(&refused)?;
         }
         let salt = Salt(mvcc_log_crypto::random_u64().map_err(|cause| refused(cause.into()))?);
         let mut encoder = FrameEncoder::new(sealer.transpose()?);
         let frame = encoder.encode(&commit, &NoTables, Position::start(salt)).map_err(&refused)?;
         let log = [&LogHeader::new(Version::V3, salt).encode()[..], frame.bytes].concat();
-        self.segments
-            .builder
-            .add(&log, self.reading.cipher.is_none())
-            .map_err(ArchiveError::io(&path))
+        self.segments.add_blob(&log, self.reading.cipher.is_none())
     }
 }
 

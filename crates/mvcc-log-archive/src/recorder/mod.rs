@@ -12,14 +12,14 @@ use std::sync::Arc;
 use mvcc_log_format::{Position, Salt};
 use mvcc_log_history::archive::{Fork, Head, Lineage, LogStart, Record, Seen, Time};
 use mvcc_log_history::schema::Schema;
-use mvcc_log_history::wal_mode::WalPlace;
-use mvcc_log_history::{FileStamp, FrameRun, HistoryError};
+use mvcc_log_history::wal_mode::{PageRun, WalPlace};
+use mvcc_log_history::{FileStamp, FrameRun};
 use mvcc_log_reader::{Input, ReadAt, Reader, ReaderOptions};
 
 use self::frames::FrameBuffer;
 pub(crate) use self::generations::Link;
 use self::pages::Pages;
-pub(crate) use self::pages::{BasePolicy, PageRun};
+pub(crate) use self::pages::{BasePolicy, pages_match};
 pub(crate) use self::resume::Setup;
 use self::segments::Segments;
 pub(crate) use self::segments::store_once;
@@ -31,12 +31,12 @@ use crate::lease::end_token;
 pub(crate) struct Recorder {
     segments: Segments,
     frames: FrameBuffer,
-    pages: Pages,
+    pub(crate) pages: Pages,
     policy: BasePolicy,
     reading: ReaderOptions,
     tip: Option<Tip>,
     /// Where the archive ended, if damage keeps a writer from building on that.
-    pub(crate) lost_tip: Option<Tip>,
+    lost_tip: Option<Tip>,
     last_sequence: u64,
     lineage: Option<Lineage>,
     /// Set if the next generation begins a timeline.
@@ -60,22 +60,25 @@ impl Recorder {
         self.tip.as_ref()
     }
 
+    /// Where the archive ends, even if damage keeps a writer from building on that.
+    pub(crate) fn last_known_tip(&self) -> Option<&Tip> {
+        self.tip().or(self.lost_tip.as_ref())
+    }
+
     /// Takes up the newest generation in `log`, which has to pass through its end.
     pub(crate) fn take_up(&mut self, log: Arc<dyn ReadAt>) -> Result<(), ArchiveError> {
         let Some(tip) = self.tip.clone() else { return Ok(()) };
         if let (None, Some(end)) = (&self.led_to, tip.log_end) {
-            let (mut schema, mut reader) =
-                (Schema::of(&tip.schema), Reader::new(Input::file(log), self.reading.clone()));
-            self.led_to = schema
-                .replay(&mut reader, tip.boundary, end)
-                .is_ok_and(|is_whole| is_whole)
-                .then_some(schema);
+            let mut schema = Schema::of(&tip.schema);
+            let mut reader = Reader::new(Input::file(log), self.reading.clone());
+            let is_whole = schema.replay(&mut reader, tip.boundary, end).unwrap_or(false);
+            self.led_to = is_whole.then_some(schema);
         }
         if let Some(is_linked) = tip.unbegun {
             self.last_sequence = tip.sequence - 1;
             let log = LogStart::Empty(tip.log_end.map(|start| start.salt.0));
             let link = if is_linked { Link::Whole } else { Link::Broken };
-            self.push_begin((tip.schema, false), tip.boundary, link, log, None)?;
+            self.push_begin(tip.schema, false, tip.boundary, link, log, None)?;
             self.pages.begin(None, &mut self.segments)?;
         }
         Ok(())
@@ -107,19 +110,15 @@ impl Recorder {
         run: &FrameRun,
         times: &[(u64, Time)],
     ) -> Result<(), ArchiveError> {
-        let within = times
-            .iter()
-            .copied()
-            .filter(|&(end, _)| run.start.offset < end && end <= run.end.offset);
-        let mut times: Vec<_> = within.collect();
+        let is_within = |&(end, _): &(u64, Time)| run.start.offset < end && end <= run.end.offset;
+        let mut times: Vec<_> = times.iter().copied().filter(is_within).collect();
         if times.last().is_none_or(|&(end, _)| end < run.end.offset) {
             times.push((run.end.offset, self.clock.shifted(Time::after(run.seen_at))));
         }
         times.iter_mut().for_each(|(_, time)| *time = self.tick(*time));
         let Some(tip) = self.tip.as_mut().filter(|tip| tip.takes(run.start)) else {
-            return Err(self
-                .segments
-                .failed(std::io::Error::other("frames came that do not follow those before")));
+            let cause = std::io::Error::other("frames came that do not follow those before");
+            return Err(self.segments.failed(cause));
         };
         (self.frames.unwatched_since, self.wal) = (self.unwatched_since, run.wal);
         self.frames.add(run, &times, self.reading.cipher.is_none(), &mut self.segments)?;
@@ -130,10 +129,9 @@ impl Recorder {
             (Some(run.end), tip.highest.max(run.highest), true);
         if let Some(schema) = &mut self.led_to {
             let mut reader = Reader::new(run.as_log(), self.reading.clone());
-            if let Err(error) = reader
-                .resume(run.start)
-                .and_then(|()| schema.replay(&mut reader, tip.boundary, run.end))
-            {
+            let resumed = reader.resume(run.start);
+            let replayed = resumed.and_then(|()| schema.replay(&mut reader, tip.boundary, run.end));
+            if let Err(error) = replayed {
                 tracing::warn!(%error, "a frame is stored that cannot be read, so a break follows it");
                 self.led_to = None;
             }
@@ -200,50 +198,13 @@ impl Recorder {
         self.pages.note_checked(&mut self.segments)
     }
 
-    /// A page that is no longer as the engine wrote it.
-    pub(crate) fn decayed_page(&self) -> Option<u32> {
-        self.pages.decayed
-    }
-
     /// See [`end_token`].
     pub(crate) fn end_token(&self) -> u64 {
         end_token(self.segments.writer, self.last_segment())
     }
 
-    /// Whether the archive has anything in segments to go on from.
-    pub(crate) fn has_base(&self) -> bool {
-        self.pages.has_base()
-    }
-
-    /// Whether the archive has the newest generation's page image.
-    pub(crate) fn is_exact(&self) -> bool {
-        self.pages.is_exact()
-    }
-
-    /// The first page of the run that the archive wants next, for that image or for a base.
-    pub(crate) fn wanted_pages(&self) -> Option<u32> {
-        self.pages.wanted()
-    }
-
     pub(crate) fn add_pages(&mut self, run: &PageRun) -> Result<(), ArchiveError> {
         self.pages.add_run(run, &mut self.segments)
-    }
-
-    pub(crate) fn has_page(&self, number: u32, page: &[u8]) -> bool {
-        self.pages.has(number, page)
-    }
-
-    /// Whether two pages are the same, however often they were encrypted.
-    pub(crate) fn is_same_page(&self, number: u32, pages: [&[u8]; 2]) -> bool {
-        self.pages.is_same(number, pages)
-    }
-
-    /// Whether the archive has just the pages that `read` gives; `None` if that gives up.
-    pub(crate) fn has_pages(
-        &self,
-        read: impl FnMut(u32) -> Result<Option<PageRun>, HistoryError>,
-    ) -> Result<Option<bool>, HistoryError> {
-        self.pages.equals(read)
     }
 
     /// Frees the buffers that are empty.

@@ -7,10 +7,10 @@
 use std::time::Duration;
 
 use mvcc_log_history::archive::{
-    Archive, Archived, CHUNK_LEN, Image, Index, PAGE_CHUNK_LEN, PageChunk, PageHashes, Record, Time,
+    Archive, Archived, Image, Index, PAGE_CHUNK_LEN, PageChunk, PageHashes, Record, Time,
 };
-use mvcc_log_history::wal_mode::StoredPages;
-use mvcc_log_history::{ChangedPages, DatabaseImage, HistoryError};
+use mvcc_log_history::wal_mode::PageRun;
+use mvcc_log_history::{ChangedPages, HistoryError};
 use mvcc_log_reader::ReaderOptions;
 
 use super::segments::Segments;
@@ -22,57 +22,21 @@ const MIN_PAGES_BEFORE_BASE: u64 = 16 << 20;
 /// Another machine's clock may be ahead by this much without being wrong.
 const LONGEST_CLOCK_LEAD: Duration = Duration::from_secs(300);
 
-/// Consecutive pages of the database, as they are stored.
-pub(crate) struct PageRun {
-    first: u32,
-    page_size: usize,
-    page_count: u32,
-    bytes: Vec<u8>,
-}
-
-impl From<StoredPages> for PageRun {
-    fn from(StoredPages { first, page_size, page_count, bytes }: StoredPages) -> Self {
-        Self { first, page_size, page_count, bytes }
-    }
-}
-
-impl PageRun {
-    pub(crate) fn read(image: &DatabaseImage, first: u32) -> Result<Self, HistoryError> {
-        let (page_size, page_count) = (image.page_size(), image.page_count());
-        let count = (page_count.saturating_sub(first - 1) as usize).min(CHUNK_LEN / page_size);
-        let mut bytes = vec![0; count * page_size];
-        image.read_run(first, &mut bytes)?;
-        Ok(Self { first, page_size, page_count, bytes })
-    }
-
-    /// Whether the pages that `read` gives are just those with these hashes; `None` if that gives up.
-    pub(crate) fn all_have(
-        hashes: &PageHashes,
-        mut read: impl FnMut(u32) -> Result<Option<Self>, HistoryError>,
-    ) -> Result<Option<bool>, HistoryError> {
-        let mut next = Some(1);
-        while let Some(first) = next {
-            let Some(run) = read(first)? else { return Ok(None) };
-            if run.page_count != hashes.page_count()
-                || !run.pages().all(|(number, page)| hashes.has(number, hashes.hash(number, page)))
-            {
-                return Ok(Some(false));
-            }
-            next = run.next();
+/// Whether the pages that `read` gives are just those with these hashes; `None` if `read` gives up.
+pub(crate) fn pages_match(
+    hashes: &PageHashes,
+    mut read: impl FnMut(u32) -> Result<Option<PageRun>, HistoryError>,
+) -> Result<Option<bool>, HistoryError> {
+    let is_known = |(number, page): (u32, &[u8])| hashes.has(number, hashes.hash(number, page));
+    let mut next = Some(1);
+    while let Some(first) = next {
+        let Some(run) = read(first)? else { return Ok(None) };
+        if run.page_count != hashes.page_count() || !run.pages().all(is_known) {
+            return Ok(Some(false));
         }
-        Ok(Some(true))
+        next = run.next();
     }
-
-    /// The page after these, unless they are the last.
-    fn next(&self) -> Option<u32> {
-        self.first
-            .checked_add((self.bytes.len() / self.page_size) as u32)
-            .filter(|&next| next <= self.page_count)
-    }
-
-    fn pages(&self) -> impl Iterator<Item = (u32, &[u8])> {
-        (self.first..=u32::MAX).zip(self.bytes.chunks_exact(self.page_size))
-    }
+    Ok(Some(true))
 }
 
 /// When every page is stored anew.
@@ -94,8 +58,9 @@ struct BaseAccount {
     paged: u64,
 }
 
+/// What the archive has of the database's pages. Only the recorder changes it.
 #[derive(Default)]
-pub(super) struct Pages {
+pub(crate) struct Pages {
     hashes: PageHashes,
     /// The latest complete base, or the very first while that is being stored.
     base: Option<BaseAccount>,
@@ -108,7 +73,7 @@ pub(super) struct Pages {
     /// Counts the passes that have made an earlier check void.
     pub(super) passes: u64,
     /// A page that has changed with no checkpoint. No base opens until one rewrites it.
-    pub(super) decayed: Option<u32>,
+    pub(crate) decayed: Option<u32>,
     /// The pages of a chunk that is not full yet, and their list.
     bytes: Vec<u8>,
     list: Vec<u8>,
@@ -130,26 +95,21 @@ impl Pages {
         let sequence =
             image.map_or(first.begin.sequence, |image| image.base.max(first.begin.sequence));
         let mut base = BaseAccount { sequence, time: now, database_len: 0, logged: 0, paged: 0 };
-        for recorded in index
-            .split_at(sequence)
-            .1
-            .iter()
-            .rev()
-            .filter_map(|generation| generation.recorded.as_ref())
-        {
+        let since_base = index.split_at(sequence).1.iter();
+        for recorded in since_base.rev().filter_map(|generation| generation.recorded.as_ref()) {
             base.time = recorded.begin.time;
-            base.database_len = recorded.image.map_or(base.database_len, |(image, _)| {
-                u64::from(image.page_count) * u64::from(image.page_size)
-            });
+            if let Some((image, _)) = recorded.image {
+                base.database_len = image.file_len();
+            }
             base.logged +=
                 recorded.frames.iter().map(|(_, chunk)| u64::from(chunk.bytes.len)).sum::<u64>();
             base.paged +=
                 recorded.pages.iter().map(|(_, chunk)| u64::from(chunk.bytes.len)).sum::<u64>();
         }
         // A base from the future was taken under a wrong clock, and may be of any age.
-        base.time = Some(base.time)
-            .filter(|&time| between(now, time) < LONGEST_CLOCK_LEAD)
-            .unwrap_or_default();
+        if between(now, base.time) >= LONGEST_CLOCK_LEAD {
+            base.time = Time(0);
+        }
         let mut hashes = archive.page_hashes(sequence, newest.begin.sequence)?;
         let unknown_from =
             newest.image.map_or(Some(1), |(image, _)| hashes.cut_to(image.page_count));
@@ -159,7 +119,7 @@ impl Pages {
 
     /// Goes on from an image that the archive has, without knowing its pages.
     pub(super) fn after(image: &Image, time: Time) -> Self {
-        let database_len = u64::from(image.page_count) * u64::from(image.page_size);
+        let database_len = image.file_len();
         let base = BaseAccount { sequence: image.base, time, database_len, logged: 0, paged: 0 };
         let (hashes, is_checked) = (PageHashes::unknown(image), image.is_checked);
         Self { hashes, base: Some(base), is_checked, ..Self::default() }
@@ -193,7 +153,7 @@ impl Pages {
     }
 
     /// Whether the archive has the present generation's page image.
-    pub(super) fn is_exact(&self) -> bool {
+    pub(crate) fn is_exact(&self) -> bool {
         self.base.is_some() && self.unknown_from.is_none()
     }
 
@@ -202,20 +162,22 @@ impl Pages {
         self.list.shrink_to_fit();
     }
 
-    pub(super) fn has_base(&self) -> bool {
+    /// Whether the archive has anything in segments to go on from.
+    pub(crate) fn has_base(&self) -> bool {
         self.base.is_some()
     }
 
-    /// The first page of the next run that [`add_run`](Self::add_run) wants.
-    pub(super) fn wanted(&self) -> Option<u32> {
+    /// The first page of the run that is wanted next, for the present image or for a base.
+    pub(crate) fn wanted(&self) -> Option<u32> {
         self.unknown_from.or(self.next_base.map(|(_, next)| next))
     }
 
-    pub(super) fn has(&self, number: u32, page: &[u8]) -> bool {
+    pub(crate) fn has(&self, number: u32, page: &[u8]) -> bool {
         self.hashes.has(number, self.hashes.hash(number, page))
     }
 
-    pub(super) fn is_same(&self, number: u32, [one, other]: [&[u8]; 2]) -> bool {
+    /// Whether two pages are the same, however often they were encrypted.
+    pub(crate) fn is_same(&self, number: u32, one: &[u8], other: &[u8]) -> bool {
         self.hashes.hash(number, one) == self.hashes.hash(number, other)
     }
 
@@ -225,11 +187,11 @@ impl Pages {
     }
 
     /// Whether the archive has just the pages that `read` gives; `None` if that gives up.
-    pub(super) fn equals(
+    pub(crate) fn equals(
         &self,
         read: impl FnMut(u32) -> Result<Option<PageRun>, HistoryError>,
     ) -> Result<Option<bool>, HistoryError> {
-        if self.is_exact() { PageRun::all_have(&self.hashes, read) } else { Ok(Some(false)) }
+        if self.is_exact() { pages_match(&self.hashes, read) } else { Ok(Some(false)) }
     }
 
     pub(super) fn note_logged(&mut self, bytes: u64) {
@@ -252,11 +214,9 @@ impl Pages {
         };
         let age = between(base.time, time);
         // The base's own pages count among those stored since it opened.
+        let changed = base.paged.saturating_sub(base.database_len);
         let is_due = reaches(base.logged, base.database_len)
-            || reaches(
-                base.paged.saturating_sub(base.database_len),
-                (2 * base.database_len).max(MIN_PAGES_BEFORE_BASE),
-            )
+            || reaches(changed, (2 * base.database_len).max(MIN_PAGES_BEFORE_BASE))
             || policy.age.is_some_and(|limit| age >= limit);
         let opens =
             is_due && base.database_len > 0 && self.next_base.is_none() && self.decayed.is_none();
@@ -272,9 +232,8 @@ impl Pages {
         changes: Option<&[ChangedPages]>,
         out: &mut Segments,
     ) -> Result<(), ArchiveError> {
-        let Some(changes) = changes.filter(|changes| {
-            changes.iter().all(|changed| changed.page_size == self.hashes.page_size())
-        }) else {
+        let has_known_size = |changed: &ChangedPages| changed.page_size == self.hashes.page_size();
+        let Some(changes) = changes.filter(|changes| changes.iter().all(has_known_size)) else {
             (self.unknown_from, self.decayed) = (Some(1), None);
             self.void_check();
             return Ok(());
@@ -282,10 +241,8 @@ impl Pages {
         for changed in changes {
             let mut page = vec![0; changed.page_size];
             for (index, &number) in (0..).zip(&changed.numbers) {
-                changed
-                    .bytes
-                    .read_fully_at(&mut page, index * changed.page_size as u64)
-                    .map_err(|cause| out.failed(cause))?;
+                let read = changed.bytes.read_fully_at(&mut page, index * changed.page_size as u64);
+                read.map_err(|cause| out.failed(cause))?;
                 self.decayed.take_if(|decayed| *decayed == number);
                 // A pass that has yet to reach the page will find it.
                 let is_still_to_come = self.unknown_from.is_some_and(|from| from <= number);
@@ -343,7 +300,7 @@ impl Pages {
     fn declare_image(&mut self, out: &mut Segments) -> Result<(), ArchiveError> {
         let (Some(image), Some(base)) = (self.image(), &mut self.base) else { return Ok(()) };
         if base.database_len == 0 {
-            base.database_len = u64::from(image.page_count) * u64::from(image.page_size);
+            base.database_len = image.file_len();
             tracing::info!(generation = base.sequence, bytes = base.database_len, "stored a base");
         }
         self.close(out)?;
@@ -375,7 +332,7 @@ impl Pages {
             return Ok(());
         }
         let is_keyed = self.hashes.is_keyed();
-        let bytes = out.builder.add(&self.bytes, !is_keyed).map_err(|cause| out.failed(cause))?;
+        let bytes = out.add_blob(&self.bytes, !is_keyed)?;
         let chunk = PageChunk {
             page_size: self.hashes.page_size() as u32,
             bytes,

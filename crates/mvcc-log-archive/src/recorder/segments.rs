@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use mvcc_log_history::archive::{
-    Head, Label, Numbers, Record, SegmentBuilder, file_checksum, place_guard,
+    Blob, Head, Label, Numbers, Record, SegmentBuilder, file_checksum, place_guard,
 };
 use mvcc_log_reader::ReadAt;
 use mvcc_log_store::{Store, sync_folder};
@@ -66,7 +66,7 @@ impl Segments {
 
     fn label(&self, number: u64, head: Option<Head>) -> Label {
         let follows = if number == self.first.0 { self.first.1 } else { self.writer };
-        let numbers = Numbers { first: number, last: number };
+        let numbers = Numbers::single(number);
         Label { archive: self.archive, numbers, writer: self.writer, follows, head }
     }
 
@@ -76,6 +76,10 @@ impl Segments {
 
     pub(super) fn failed(&self, cause: io::Error) -> ArchiveError {
         ArchiveError::io(self.out.location())(cause)
+    }
+
+    pub(super) fn add_blob(&mut self, bytes: &[u8], compress: bool) -> Result<Blob, ArchiveError> {
+        self.builder.add(bytes, compress).map_err(|cause| self.failed(cause))
     }
 
     /// A failure to store counts here only once too much is waiting; [`save`](Self::save) reports it.
@@ -110,10 +114,8 @@ impl Segments {
             return Ok(());
         }
         let may_grow = self.staging.is_some() && is_short(&self.builder);
-        let last = may_grow
-            .then(|| copy_of(&self.builder))
-            .transpose()
-            .map_err(|cause| self.failed(cause))?;
+        let last = may_grow.then(|| copy_of(&self.builder)).transpose();
+        let last = last.map_err(|cause| self.failed(cause))?;
         self.cut(head)?;
         self.last = last;
         self.store_unsaved()
@@ -123,8 +125,7 @@ impl Segments {
     fn grow_last(&mut self, head: Option<Head>) -> io::Result<bool> {
         let last = self.last.take().filter(|last| is_short(last) && is_short(&self.builder));
         let (Some(staging), Some(mut last)) = (&self.staging, last) else { return Ok(false) };
-        let (taken, numbers) =
-            (staging.taken(), Numbers { first: self.next - 1, last: self.next - 1 });
+        let (taken, numbers) = (staging.taken(), Numbers::single(self.next - 1));
         if *taken >= numbers.last {
             return Ok(false);
         }
@@ -183,16 +184,10 @@ pub(crate) fn store_once(
         let stored = store.open(name)?;
         Ok(stored.size()? == bytes.size()? && file_checksum(&stored)? == file_checksum(bytes)?)
     };
-    match store.create(name, bytes) {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-            if is_ours().map_err(ArchiveError::io(&path))? {
-                Ok(())
-            } else {
-                Err(ArchiveError::taken(store.location(), &format!("it has stored {name}")))
-            }
-        }
-        created => created
-            .inspect(|()| tracing::debug!(segment = name, "stored"))
-            .map_err(ArchiveError::io(&path)),
+    if store.create_if_free(name, bytes).map_err(ArchiveError::io(&path))? {
+        tracing::debug!(segment = name, "stored");
+    } else if !is_ours().map_err(ArchiveError::io(&path))? {
+        return Err(ArchiveError::taken(store.location(), &format!("it has stored {name}")));
     }
+    Ok(())
 }

@@ -31,10 +31,8 @@ impl Tip {
     pub(super) fn of(newest: &Archived, run: &[Archived], schema: Arc<[SchemaEntry]>) -> Self {
         let has_log =
             |generation: &&Archived| generation.end.is_some() || !generation.needs_earlier_log();
-        let log_end = run
-            .iter()
-            .rfind(has_log)
-            .and_then(|owner| owner.end.or(owner.salt.map(Position::start)));
+        let owner = run.iter().rfind(has_log);
+        let log_end = owner.and_then(|owner| owner.end.or(owner.salt.map(Position::start)));
         Self {
             sequence: newest.sequence(),
             boundary: newest.boundary(),
@@ -50,15 +48,12 @@ impl Tip {
     }
 
     pub(crate) fn at(head: &Head, schema: Arc<[SchemaEntry]>) -> Self {
+        let position = |(salt, offset, checksum)| Position { salt: Salt(salt), offset, checksum };
         Self {
             sequence: head.sequence,
             boundary: CommitTs(head.boundary),
             highest: CommitTs(head.highest),
-            log_end: head.log_end.map(|(salt, offset, checksum)| Position {
-                salt: Salt(salt),
-                offset,
-                checksum,
-            }),
+            log_end: head.log_end.map(position),
             has_own_frames: head.has_own_frames,
             schema,
             unbegun: None,
@@ -76,8 +71,8 @@ impl Tip {
         reading: &ReaderOptions,
     ) -> Result<Self, HistoryError> {
         let (None, Some(end)) = (&newest.recorded, newest.end) else { return Ok(self) };
-        let (mut schema, (path, log)): (Schema, _) =
-            (Schema::of(&self.schema), archive.open_log(self.sequence)?);
+        let (path, log) = archive.open_log(self.sequence)?;
+        let mut schema: Schema = Schema::of(&self.schema);
         schema
             .replay(&mut Reader::new(Input::file(log), reading.clone()), self.boundary, end)
             .map_err(HistoryError::reading(&path))?;

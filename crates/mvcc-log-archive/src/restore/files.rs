@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use mvcc_log_history::archive::{Time, file_checksum};
 use mvcc_log_history::{Remedy, wal_of};
 use mvcc_log_reader::ReadAt;
-use mvcc_log_store::{create_folder, present, sync_folder};
+use mvcc_log_store::{Location, create_folder, present, sync_folder};
 
 use crate::staged::{StagedFile, stage};
 use crate::{ArchiveError, is_blank};
@@ -26,6 +26,8 @@ pub(super) struct Files {
     pub(super) database: PathBuf,
     pub(super) log: PathBuf,
     pub(super) wals: [PathBuf; 2],
+    /// The Unix mode for a file that replaces none.
+    mode: u32,
 }
 
 impl Files {
@@ -37,10 +39,9 @@ impl Files {
         let (Some(folder), false) = (database.parent(), database.is_dir()) else {
             return refuse("this is a folder");
         };
-        let (folder, log) = (
-            present(folder.canonicalize()).map_err(ArchiveError::io(out))?.unwrap_or(folder.into()),
-            database.with_extension("db-log"),
-        );
+        let real_folder = present(folder.canonicalize()).map_err(ArchiveError::io(out))?;
+        let (folder, log) =
+            (real_folder.unwrap_or(folder.into()), database.with_extension("db-log"));
         if log == database {
             return refuse("that is the name of a log");
         }
@@ -48,7 +49,8 @@ impl Files {
             return refuse("this is inside the archive");
         }
         let wals = [out, &database].map(wal_of);
-        Ok(Self { folder, database, log, wals })
+        let mode = Location::parse(archive).map_or(0o600, |at| at.mode_of_segments());
+        Ok(Self { folder, database, log, wals, mode })
     }
 
     /// Whether there is anything to replace, or an error if that may not be done.
@@ -59,33 +61,29 @@ impl Files {
     ) -> Result<bool, ArchiveError> {
         let has_contents = |path: &&PathBuf| !is_blank(path);
         let checksum = |file: &File| file.size().ok().zip(file_checksum(file).ok());
+        let is_old_log = |new| File::open(&self.log).is_ok_and(|it| checksum(&it) == checksum(new));
         let log = match new_log {
             NewLog::ToCome => None,
-            NewLog::Is(new)
-                if File::open(&self.log).is_ok_and(|old| checksum(&old) == checksum(new)) =>
-            {
-                None
-            }
+            NewLog::Is(new) if is_old_log(new) => None,
             _ => Some(&self.log),
         };
         match [&self.database].into_iter().chain(&self.wals).chain(log).find(has_contents) {
             Some(existing) if !overwrite => {
                 Err(ArchiveError::refused(existing, "it exists", Remedy::Overwrite))
             }
-            Some(_) if self.is_open() => Err(ArchiveError::refused(
-                &self.database,
-                "it is open",
-                "stop the application first",
-            )),
+            Some(_) if self.is_open() => {
+                let remedy = "stop the application first";
+                Err(ArchiveError::refused(&self.database, "it is open", remedy))
+            }
             existing => Ok(existing.is_some()),
         }
     }
 
-    /// The new database and its log, with no names yet. They get the owner and mode of what they replace, or else `mode`.
-    pub(super) fn stage(&self, mode: u32) -> Result<[StagedFile; 2], ArchiveError> {
+    /// The new database and its log, with no names yet. They get the owner and mode of what they replace.
+    pub(super) fn stage(&self) -> Result<[StagedFile; 2], ArchiveError> {
         create_folder(&self.folder).map_err(ArchiveError::io(&self.folder))?;
         let stage = |path: &Path| {
-            let file = stage(path, mode).map_err(ArchiveError::io(path))?;
+            let file = stage(path, self.mode).map_err(ArchiveError::io(path))?;
             if let Ok(old) = path.metadata().or_else(|_| self.database.metadata()) {
                 take_over_rights(file.as_file(), &old).map_err(|cause| {
                     let reason = format!("a new file cannot be given its owner and mode: {cause}");
@@ -127,22 +125,19 @@ impl Files {
     pub(super) fn replace_with(
         &self,
         [database, log]: [StagedFile; 2],
-        (keeps_old, has_log): (bool, bool),
+        keeps_old: bool,
+        has_log: bool,
     ) -> io::Result<Option<PathBuf>> {
         let kept = keeps_old.then(|| self.new_kept_folder()).transpose()?;
         let log_if_unused = Some(&self.log).filter(|_| keeps_old || !has_log);
-        for old in [&self.database]
-            .into_iter()
-            .chain(&self.wals)
-            .chain(&self.of_sqlite())
-            .chain(log_if_unused)
-        {
-            match &kept {
-                Some(kept) => {
-                    present(fs::rename(old, kept.join(old.file_name().unwrap_or_default())))
-                        .and_then(|_| sync_folder(kept))?
-                }
-                None => drop(present(fs::remove_file(old))?),
+        let of_sqlite = self.of_sqlite();
+        let beside = self.wals.iter().chain(&of_sqlite).chain(log_if_unused);
+        for old in [&self.database].into_iter().chain(beside) {
+            if let Some(kept) = &kept {
+                present(fs::rename(old, kept.join(old.file_name().unwrap_or_default())))?;
+                sync_folder(kept)?;
+            } else {
+                present(fs::remove_file(old))?;
             }
             sync_folder(&self.folder)?;
         }

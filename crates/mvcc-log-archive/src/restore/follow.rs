@@ -8,7 +8,6 @@ use mvcc_log_history::wal_mode::{WalDatabase, is_in_wal_mode};
 use mvcc_log_history::{
     ErrorKind, FileStamp, HistoryError, HistoryOptions, Opening, Position, Remedy,
 };
-use mvcc_log_store::Location;
 
 use super::files::Files;
 use super::replaced::{self, Unarchived};
@@ -22,7 +21,6 @@ pub struct Follower {
     pub(crate) archive: Archive,
     out: PathBuf,
     files: Files,
-    mode: u32,
     options: RestoreOptions,
     /// What the files held when they had these stamps.
     held: Option<(Held, Stamps)>,
@@ -72,17 +70,8 @@ impl Follower {
         options: &RestoreOptions,
     ) -> Result<Self, ArchiveError> {
         let files = Files::of(out, archive.path())?;
-        let mode = Location::parse(archive.path()).map_or(0o600, |at| at.mode_of_segments());
         let options = RestoreOptions { to: RestoreTo::Latest, dry_run: false, ..options.clone() };
-        Ok(Self {
-            archive,
-            out: out.to_owned(),
-            files,
-            mode,
-            options,
-            held: None,
-            kept: Vec::new(),
-        })
+        Ok(Self { archive, out: out.to_owned(), files, options, held: None, kept: Vec::new() })
     }
 
     /// Takes what the archive has that is new, and returns the position reached if that has changed. While an engine has
@@ -149,7 +138,7 @@ impl Follower {
         let Some(locked) = locked.filter(|_| self.stamps().is_ok_and(is_untouched)) else {
             return Err(self.in_use());
         };
-        locked.update(&mut held, (&self.archive, to), &self.options.reading.reader)?;
+        locked.update(&mut held, &self.archive, to, &self.options.reading.reader)?;
         let purpose = Purpose::of(&*self.archive.index()?, to);
         Purpose::write(purpose, &locked.database, &self.files.database).map_err(&failed)?;
         self.held = Some((held, self.stamps()?));
@@ -158,7 +147,7 @@ impl Follower {
 
     fn restore_whole(&mut self) -> Result<Position, ArchiveError> {
         let options = RestoreOptions { overwrite: true, ..self.options.clone() };
-        let report = restore_from(&self.archive, (&self.out, &self.files, self.mode), &options)?;
+        let report = restore_from(&self.archive, &self.out, &self.files, &options)?;
         self.kept.extend(report.kept.map(|folder| self.kept_in(&folder, None)));
         let index = self.archive.index()?;
         let point = point::latest(&self.archive, &index).ok().map(|(point, _)| point);
@@ -305,10 +294,8 @@ impl Follower {
     }
 
     fn kept_in(&self, folder: &Path, unarchived: Option<Unarchived>) -> Kept {
-        Kept {
-            database: folder.join(self.files.database.file_name().unwrap_or_default()),
-            unarchived,
-        }
+        let database = folder.join(self.files.database.file_name().unwrap_or_default());
+        Kept { database, unarchived }
     }
 
     fn stamps(&self) -> Result<Stamps, HistoryError> {
@@ -317,10 +304,8 @@ impl Follower {
     }
 
     fn in_use(&self) -> ArchiveError {
-        let (cause, remedy) = (
-            "it is open, so it cannot be brought up to date",
-            "close it, and read it with `query`",
-        );
+        let cause = "it is open, so it cannot be brought up to date";
+        let remedy = "close it, and read it with `query`";
         HistoryError::new(ErrorKind::Busy, &self.out, cause, remedy).into()
     }
 }

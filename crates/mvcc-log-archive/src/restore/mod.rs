@@ -19,7 +19,6 @@ use mvcc_log_format::{LogHeader, Version};
 use mvcc_log_history::archive::{Archive, Archived, CommitTimes, Index, Point, Purpose};
 use mvcc_log_history::{DatabaseImage, HistoryOptions, Progress, WriteAt};
 use mvcc_log_reader::{Input, Key, ReadAt, Reader};
-use mvcc_log_store::Location;
 
 use self::files::{Files, NewLog};
 pub(crate) use self::follow::Stranger;
@@ -93,33 +92,34 @@ pub fn restore(
 ) -> Result<RestoreReport, ArchiveError> {
     let files = Files::of(out, archive)?;
     files.check_replaceable(options.overwrite, NewLog::ToCome)?;
-    let mode = Location::parse(archive)?.mode_of_segments();
     let archive = Archive::open(archive, options.archive_key.as_ref())?;
     archive.store().stop_waiting_at(&options.reading.stop);
-    restore_from(&archive, (out, &files, mode), options)
+    restore_from(&archive, out, &files, options)
 }
 
 fn restore_from(
     archive: &Archive,
-    output: (&Path, &Files, u32),
+    out: &Path,
+    files: &Files,
     options: &RestoreOptions,
 ) -> Result<RestoreReport, ArchiveError> {
     let oldest = |index: &Index| index.generations.first().map(Archived::sequence);
     for _ in 0..RESTARTS {
         let began_with = oldest(&*archive.index()?);
-        match attempt(archive, output, options) {
+        match attempt(archive, out, files, options) {
             Err(ArchiveError::Source(error))
                 if matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::Gap)
                     && archive.refresh().is_ok_and(|now| oldest(&now) != began_with) => {}
             outcome => return outcome,
         }
     }
-    attempt(archive, output, options)
+    attempt(archive, out, files, options)
 }
 
 fn attempt(
     archive: &Archive,
-    (out, files, mode): (&Path, &Files, u32),
+    out: &Path,
+    files: &Files,
     options: &RestoreOptions,
 ) -> Result<RestoreReport, ArchiveError> {
     let mut reading = options.reading.for_history();
@@ -127,32 +127,22 @@ fn attempt(
     let purpose = Purpose::of(&*archive.index()?, point);
     // This refuses a wrong key before anything is fetched.
     reading.reader = archive.schema(point.sequence, &reading.reader)?.1;
-    let report = RestoreReport {
-        position: point.position,
-        time: time_of(archive, point)?,
-        is_behind,
-        kept: None,
-    };
+    let time = time_of(archive, point)?;
+    let report = RestoreReport { position: point.position, time, is_behind, kept: None };
     if options.dry_run {
         return files.check_replaceable(options.overwrite, NewLog::None).map(|_| report);
     }
-    let (failed, staged) = (ArchiveError::io(out), files.stage(mode)?);
+    let (failed, staged) = (ArchiveError::io(out), files.stage()?);
     let [database_file, log_file] = staged.each_ref().map(|staged| staged.as_file());
     let cannot_write = |error| cannot_write(out, error);
     let image = archive.index()?.get(point.sequence).and_then(Archived::image);
-    options
-        .reading
-        .progress
-        .restart(image.map_or(0, |(it, _)| u64::from(it.page_size) * u64::from(it.page_count)));
-    archive.write_image(
-        point.sequence,
-        &Counted(database_file, &options.reading.progress),
-        &cannot_write,
-    )?;
+    let progress = &options.reading.progress;
+    progress.restart(image.map_or(0, |(image, _)| image.file_len()));
+    archive.write_image(point.sequence, &Counted(database_file, progress), &cannot_write)?;
     let is_paged = wal_mode::is_paged(archive, point)?;
     match is_paged {
         true => wal_mode::write_commits(archive, point, database_file, &cannot_write)?,
-        false => copy_log(archive, (point, 0), log_file, &cannot_write)?,
+        false => copy_log(archive, point, 0, log_file, &cannot_write)?,
     }
     // The disk writes while the rows are checked.
     let (synced, verified) = std::thread::scope(|scope| {
@@ -165,10 +155,8 @@ fn attempt(
     });
     verified.map_err(|error| match error.kind() {
         ErrorKind::Corrupt => {
-            let cause = format!(
-                "the database that it holds for that point is not sound: {}",
-                error.cause()
-            );
+            let cause = error.cause();
+            let cause = format!("the database that it holds for that point is not sound: {cause}");
             CdcError::new(ErrorKind::Corrupt, archive.path(), cause, "restore to an earlier point")
                 .caused_by(error)
         }
@@ -176,11 +164,7 @@ fn attempt(
     })?;
     synced.map_err(&failed)?;
     if options.reading.stop.load(Ordering::Relaxed) {
-        return Err(ArchiveError::refused(
-            out,
-            "interrupted, so nothing was written",
-            "run it again",
-        ));
+        return Err(ArchiveError::interrupted(out));
     }
     let check = || files.check_replaceable(options.overwrite, NewLog::Is(log_file));
     let keeps_old =
@@ -188,10 +172,8 @@ fn attempt(
     // The application may have been started meanwhile.
     check()?;
     Purpose::write(purpose, database_file, &files.database).map_err(&failed)?;
-    Ok(RestoreReport {
-        kept: files.replace_with(staged, (keeps_old, !is_paged)).map_err(&failed)?,
-        ..report
-    })
+    let kept = files.replace_with(staged, keeps_old, !is_paged).map_err(&failed)?;
+    Ok(RestoreReport { kept, ..report })
 }
 
 /// A file whose length so far counts as progress.
@@ -205,8 +187,8 @@ impl WriteAt for Counted<'_> {
 }
 
 fn cannot_write(out: &Path, error: io::Error) -> CdcError {
-    let (cause, remedy) =
-        (format!("cannot write it: {error}"), "check the folder's permissions and free space");
+    let cause = format!("cannot write it: {error}");
+    let remedy = "check the folder's permissions and free space";
     CdcError::new(ErrorKind::Io, out, cause, remedy).caused_by(error)
 }
 
@@ -222,15 +204,15 @@ fn time_of(archive: &Archive, point: Point) -> Result<Option<SystemTime>, CdcErr
     let committed = newest_first.find_map(|pair| {
         pair[0].recorded.as_ref().filter(|_| !pair[1].overlaps_earlier())?.last_commit_at
     });
-    Ok(committed
-        .or(generation.recorded.as_ref().map(|recorded| recorded.begin.time))
-        .map(SystemTime::from))
+    let began = generation.recorded.as_ref().map(|recorded| recorded.begin.time);
+    Ok(committed.or(began).map(SystemTime::from))
 }
 
 /// Writes the point's log to `out`, which has it up to the offset `from` already.
 fn copy_log(
     archive: &Archive,
-    (point, from): (Point, u64),
+    point: Point,
+    from: u64,
     out: &File,
     failed: &dyn Fn(io::Error) -> CdcError,
 ) -> Result<(), CdcError> {
@@ -248,8 +230,8 @@ fn copy_log(
     };
     // The header's version can change under the same salt.
     copy(0, LogHeader::LEN as u64)?;
-    let offsets = (from.max(LogHeader::LEN as u64)..end.offset).step_by(COPY_LEN as usize);
-    offsets.into_iter().try_for_each(|offset| copy(offset, COPY_LEN.min(end.offset - offset)))
+    let mut offsets = (from.max(LogHeader::LEN as u64)..end.offset).step_by(COPY_LEN as usize);
+    offsets.try_for_each(|offset| copy(offset, COPY_LEN.min(end.offset - offset)))
 }
 
 /// Reads every row and frame, which have to lead to the point.
@@ -268,17 +250,11 @@ fn verify(
         let frame = transaction.frame();
         reached = Some(frame.end).filter(|_| frame.header.commit_ts > base.boundary).or(reached);
     }
-    let wanted = point
-        .position
-        .log()
-        .filter(|_| Some(point.position.commit_ts()) > point.position.boundary());
-    if Some(base.boundary) != point.position.boundary() || reached != wanted {
-        return Err(CdcError::new(
-            ErrorKind::Corrupt,
-            path,
-            "its pages and frames do not lead there",
-            Remedy::ListArchive,
-        ));
+    let position = point.position;
+    let wanted = position.log().filter(|_| Some(position.commit_ts()) > position.boundary());
+    if Some(base.boundary) != position.boundary() || reached != wanted {
+        let cause = "its pages and frames do not lead there";
+        return Err(CdcError::new(ErrorKind::Corrupt, path, cause, Remedy::ListArchive));
     }
     Ok(())
 }

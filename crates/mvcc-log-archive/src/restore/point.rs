@@ -33,11 +33,8 @@ pub(super) fn find(
             match (to, end) {
                 (RestoreTo::Before(_), None) => {
                     let cause = "that position is a checkpoint's or a snapshot's, and has no one commit before it";
-                    return Err(HistoryError::unsupported(
-                        archive.path(),
-                        cause,
-                        "give the position of a commit event",
-                    ));
+                    let remedy = "give the position of a commit event";
+                    return Err(HistoryError::unsupported(archive.path(), cause, remedy));
                 }
                 (RestoreTo::Before(_), Some(end)) => archive.point_up_to(sequence, end - 1)?,
                 (_, end) => archive.point_up_to(sequence, end.unwrap_or(0))?,
@@ -47,11 +44,10 @@ pub(super) fn find(
     let index = archive.index()?;
     match (with_image(archive, &index, point)?, to) {
         (Some(point), _) => Ok((point, false)),
-        (None, RestoreTo::Time(time)) => Err(archive.no_such_time(
-            &index,
-            Time::before(time),
-            "in a generation whose pages were not stored",
-        )),
+        (None, RestoreTo::Time(time)) => {
+            let place = "in a generation whose pages were not stored";
+            Err(archive.no_such_time(&index, Time::before(time), place))
+        }
         (None, _) => Err(without_image(archive, &index, point.sequence)),
     }
 }
@@ -62,12 +58,11 @@ pub(super) fn latest(archive: &Archive, index: &Index) -> Result<(Point, bool), 
     }
     let mut is_behind = false;
     for generation in index.generations.iter().rev() {
-        let point = Point { sequence: generation.sequence(), position: generation.last_position() };
+        let sequence = generation.sequence();
         if index.has_image(generation) {
-            let point = if generation.recorded.is_none() {
-                archive.point_up_to(point.sequence, u64::MAX)?
-            } else {
-                point
+            let point = match generation.recorded {
+                Some(_) => Point { sequence, position: generation.last_position() },
+                None => archive.point_up_to(sequence, u64::MAX)?,
             };
             return Ok((point, is_behind));
         }
@@ -94,11 +89,8 @@ fn with_image(
         return Ok(Some(point));
     }
     let is_at_start = point.position == generation.start();
-    if let Some(before) = earlier
-        .last()
-        .filter(|_| is_at_start && generation.starts_at_earlier_end())
-        .filter(|before| index.has_image(before))
-    {
+    let before = earlier.last().filter(|_| is_at_start && generation.starts_at_earlier_end());
+    if let Some(before) = before.filter(|before| index.has_image(before)) {
         return archive.point_up_to(before.sequence(), u64::MAX).map(Some);
     }
     let is_at_end = !generation.has_commits() || point.position.log() == generation.end;
@@ -113,11 +105,8 @@ fn without_image(archive: &Archive, index: &Index, sequence: u64) -> HistoryErro
         let cause = format!(
             "generation {sequence} is in format 1, which has pages only where it has a base"
         );
-        return HistoryError::unsupported(
-            archive.path(),
-            cause,
-            "replicate the archive up to that position instead",
-        );
+        let remedy = "replicate the archive up to that position instead";
+        return HistoryError::unsupported(archive.path(), cause, remedy);
     }
     let cause = format!(
         "the pages of generation {sequence} were not all stored before the backup ended or the next checkpoint came"

@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use mvcc_log_format::{CommitTs, Position as LogPosition};
 use mvcc_log_history::archive::{Archive, Archived};
-use mvcc_log_history::wal_mode::is_in_wal_mode;
+use mvcc_log_history::wal_mode::{PageRun, is_in_wal_mode};
 use mvcc_log_history::{HistoryError, HistoryOptions, Opening, Position};
 use mvcc_log_reader::{Frames, Input, ReadAt};
 
-use crate::recorder::PageRun;
+use crate::recorder::pages_match;
 
 /// Several generations can have one boundary. Each that is tried may cost a pass over the database.
 const MAX_TRIED: usize = 4;
@@ -49,13 +49,10 @@ pub(super) fn is_archived(
 /// Checks what it takes to restore a generation, but for what was read for the generation `read`.
 fn check_objects(archive: &Archive, sequence: u64, read: u64) -> Result<bool, HistoryError> {
     let index = archive.index()?;
-    // It is the last copy if the archive's own is damaged.
+    // If the archive's objects are damaged, the database is the last copy of that state.
     let base_of = |sequence| Some(index.get(sequence)?.image()?.0.base);
-    let first = if base_of(read) == base_of(sequence) {
-        Some(read.min(sequence))
-    } else {
-        base_of(sequence)
-    };
+    let base = base_of(sequence);
+    let first = if base_of(read) == base { Some(read.min(sequence)) } else { base };
     archive.check_objects(first.unwrap_or(0), sequence).map(|()| true)
 }
 
@@ -95,13 +92,10 @@ pub(super) fn unarchived(
         if archived.contains(&(end.offset, end.checksum)) {
             after.get_or_insert(Position::at_base(boundary, None)).advance(end, commit_ts);
         } else if commit_ts > boundary {
-            let it = found.get_or_insert(Unarchived {
-                count: 0,
-                commits: (commit_ts, commit_ts),
-                after,
-            });
-            (it.count, it.commits) =
-                (it.count + 1, (it.commits.0.min(commit_ts), it.commits.1.max(commit_ts)));
+            let commits = (commit_ts, commit_ts);
+            let found = found.get_or_insert(Unarchived { count: 0, commits, after });
+            found.count += 1;
+            found.commits = (found.commits.0.min(commit_ts), found.commits.1.max(commit_ts));
         }
     });
     Ok(found)
@@ -119,21 +113,16 @@ pub(super) fn generation_of(
         Some(end) => {
             let mut position = Position::at_base(boundary, None);
             position.advance(end, boundary);
-            Vec::from_iter(
-                archive.find(&position, options)?.and_then(|sequence| index.get(sequence)),
-            )
+            let sequence = archive.find(&position, options)?;
+            Vec::from_iter(sequence.and_then(|sequence| index.get(sequence)))
         }
         None => index.generations.iter().rev().filter(|it| it.boundary() == boundary).collect(),
     };
-    for generation in candidates.into_iter().filter(|it| index.has_image(it)).take(MAX_TRIED) {
-        let Some((image, _)) = generation.image() else {
-            continue;
-        };
-        let mut hashes = archive.page_hashes(image.base, generation.sequence())?;
-        hashes.cut_to(image.page_count);
-        hashes.set_encryption(&archive.schema(generation.sequence(), &options.reader)?.1);
+    let tried = candidates.into_iter().filter(|it| index.has_image(it)).take(MAX_TRIED);
+    for generation in tried.filter(|it| it.image().is_some()) {
+        let hashes = archive.image_hashes(generation.sequence(), &options.reader)?;
         let pages = |first| opening.read_pages(|image| PageRun::read(image, first));
-        if PageRun::all_have(&hashes, pages)? == Some(true) {
+        if pages_match(&hashes, pages)? == Some(true) {
             return Ok(Some(generation.sequence()));
         }
     }

@@ -57,42 +57,35 @@ impl<'f> Locked<'f> {
             }
             std::os::unix::fs::OpenOptionsExt::mode(&mut options, private_mode(&files.database));
         }
-        Ok(Some(Self {
-            files,
-            database,
-            log: has_log
-                .then(|| options.create(true).truncate(false).open(&files.log))
-                .transpose()?,
-        }))
+        let log = has_log.then(|| options.create(true).truncate(false).open(&files.log));
+        Ok(Some(Self { files, database, log: log.transpose()? }))
     }
 
-    /// After an error, `held` says nothing any more.
+    /// Brings the files to `to`. After an error, `held` is no longer true and has to be dropped.
     pub(super) fn update(
         &self,
         held: &mut Held,
-        (archive, to): (&Archive, Point),
+        archive: &Archive,
+        to: Point,
         reading: &ReaderOptions,
     ) -> Result<(), ArchiveError> {
         let failed = ArchiveError::io(&self.files.database);
         let Some(log) = &self.log else {
             held.point = Some(to);
-            return self.update_pages(held, (archive, to), reading);
+            return self.update_pages(held, archive, to, reading);
         };
-        let kept_end = (held
-            .point
-            .filter(|it| it.sequence == to.sequence)
-            .and_then(|it| it.position.log()))
-        .filter(|own| {
+        let own = held.point.filter(|it| it.sequence == to.sequence);
+        let kept_end = own.and_then(|it| it.position.log()).filter(|own| {
             to.position.log().is_some_and(|end| end.salt == own.salt && end.offset >= own.offset)
         });
         if held.image != Some(to.sequence) {
-            self.update_pages(held, (archive, to), reading)?;
+            self.update_pages(held, archive, to, reading)?;
         }
         if kept_end.is_none() {
             log.set_len(0).map_err(&failed)?;
         }
         let from = kept_end.map_or(0, |end| end.offset);
-        super::copy_log(archive, (to, from), log, &|error| self.cannot_write(error))?;
+        super::copy_log(archive, to, from, log, &|error| self.cannot_write(error))?;
         (held.image, held.point, held.highest) =
             (Some(to.sequence), Some(to), to.position.commit_ts());
         Ok(())
@@ -101,7 +94,8 @@ impl<'f> Locked<'f> {
     fn update_pages(
         &self,
         held: &mut Held,
-        (archive, to): (&Archive, Point),
+        archive: &Archive,
+        to: Point,
         reading: &ReaderOptions,
     ) -> Result<(), ArchiveError> {
         let (failed, [other_wal, wal_path]) =
@@ -124,12 +118,10 @@ impl<'f> Locked<'f> {
             Some(_) => {
                 archive.for_each_differing_page((held.image, to.sequence), &hashes, add)?.page_count
             }
-            None => Following::for_each_differing_page(
-                &mut held.following,
-                (archive, to, reading),
-                &hashes,
-                add,
-            )?,
+            None => {
+                let known = &mut held.following;
+                Following::for_each_differing_page(known, archive, to, reading, &hashes, add)?
+            }
         };
         let apply = || {
             let pages = writer.commit(page_count)?;
@@ -153,9 +145,9 @@ impl<'f> Locked<'f> {
             hashes.cut_to(page_count);
             self.database.set_len(u64::from(page_count) * page_size as u64)?;
             self.database.sync_all()?;
-            [wal_path, other_wal, &self.files.of_sqlite()[0]]
-                .into_iter()
-                .try_for_each(|path| present(fs::remove_file(path)).map(drop))?;
+            for path in [wal_path, other_wal, &self.files.of_sqlite()[0]] {
+                present(fs::remove_file(path))?;
+            }
             wal_path.parent().map_or(Ok(()), sync_folder)
         };
         apply().map_err(&failed)?;
@@ -163,7 +155,7 @@ impl<'f> Locked<'f> {
         Ok(())
     }
 
-    /// Those of the file itself, whatever its WAL has.
+    /// The hashes of the database file's own pages, without those in its WAL.
     fn hashes(&self, page_size: usize, reading: &ReaderOptions) -> io::Result<PageHashes> {
         let (mut hashes, mut buffer, mut number) = (PageHashes::default(), vec![0; READ_LEN], 0);
         hashes.set_encryption(reading);

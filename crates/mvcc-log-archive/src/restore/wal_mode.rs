@@ -50,17 +50,14 @@ pub(super) fn generation_of(
     reading.cipher = WalDatabase::cipher(path, options)?;
     hashes.set_encryption(&reading);
     database.go_to_end()?;
-    match database.all_pages(|number, page| {
+    let add = |number, page: &[u8]| {
         hashes.set(number, page.len(), hashes.hash(number, page)).map(|()| true)
-    })? {
-        true => archive.find_pages(&hashes, &options.reader),
-        false => Err(HistoryError::new(
-            ErrorKind::Busy,
-            path,
-            "it is being written",
-            "stop the application first",
-        )),
+    };
+    if !database.all_pages(add)? {
+        let remedy = "stop the application first";
+        return Err(HistoryError::new(ErrorKind::Busy, path, "it is being written", remedy));
     }
+    archive.find_pages(&hashes, &options.reader)
 }
 
 /// Whether the database's WAL lacks commits that the archive has of it.
@@ -80,7 +77,9 @@ impl Following {
     /// Goes on to `to`, and visits the pages there that `own` lacks. Returns how many there are in all.
     pub(super) fn for_each_differing_page(
         known: &mut Option<Self>,
-        (archive, to, reading): (&Archive, Point, &ReaderOptions),
+        archive: &Archive,
+        to: Point,
+        reading: &ReaderOptions,
         own: &PageHashes,
         mut visit: impl FnMut(u32, &[u8]) -> Result<(), HistoryError>,
     ) -> Result<u32, HistoryError> {
@@ -90,11 +89,9 @@ impl Following {
             earlier.is_none().then(|| archive.image_hashes(to.sequence, reading)).transpose()?;
         let replay = earlier.map_or_else(|| archive.replay(to, false), Ok)?;
         let ((_, page_count), mut numbers) = (replay.size(), replay.changed());
-        numbers.extend(
-            image
-                .iter()
-                .flat_map(|image| (1..=page_count).filter(|&it| image.get(it) != own.get(it))),
-        );
+        if let Some(image) = image {
+            numbers.extend((1..=page_count).filter(|&it| image.get(it) != own.get(it)));
+        }
         numbers.sort_unstable();
         numbers.dedup();
         for number in numbers {

@@ -279,7 +279,7 @@ impl Index {
     /// Notes it if even the segment to start from is missing.
     pub(super) fn finish(&mut self) {
         if let Some(start) = self.pruned_to.filter(|&start| self.last_segment < start) {
-            self.note_missing(Numbers { first: start, last: start });
+            self.note_missing(Numbers::single(start));
             self.last_segment = start;
         }
     }

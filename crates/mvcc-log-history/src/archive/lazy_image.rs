@@ -208,6 +208,6 @@ impl ReadAt for LazyImage {
     }
 
     fn size(&self) -> io::Result<u64> {
-        Ok(u64::from(self.image.page_count) * u64::from(self.image.page_size))
+        Ok(self.image.file_len())
     }
 }

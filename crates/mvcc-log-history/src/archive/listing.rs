@@ -162,7 +162,7 @@ impl Archive {
         let Some(next) = self.known().index.as_ref().map(|index| index.last_segment + 1) else {
             return Ok(false);
         };
-        let numbers = Numbers { first: next, last: next };
+        let numbers = Numbers::single(next);
         let read = || {
             let bytes = self.open_object(&numbers.name())?;
             read_segment(&Listed { name: numbers.name(), len: bytes.size()? }, numbers, &*bytes)

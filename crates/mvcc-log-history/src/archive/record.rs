@@ -285,6 +285,13 @@ pub struct Image {
     pub is_checked: bool,
 }
 
+impl Image {
+    /// The length of the database file.
+    pub fn file_len(&self) -> u64 {
+        u64::from(self.page_count) * u64::from(self.page_size)
+    }
+}
+
 /// The archive had all of the database's commits at this time.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Seen {

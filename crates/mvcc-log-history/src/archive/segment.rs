@@ -41,6 +41,11 @@ pub struct Numbers {
 }
 
 impl Numbers {
+    /// The numbers of an object that holds one segment.
+    pub fn single(number: u64) -> Self {
+        Self { first: number, last: number }
+    }
+
     /// The object's name.
     pub fn name(self) -> String {
         format!("{:012}-{:012}.segment", self.first, self.last)

@@ -13,7 +13,7 @@ use crate::ChangedPages;
 use crate::capture::{Capture, Need, passes, sound_end};
 use crate::database::LiveDatabase;
 use crate::spool::{Spool, Stretch};
-use crate::wal_mode::{PageTailer, PagedGeneration, StoredPages, WalPause, WalPlace};
+use crate::wal_mode::{PageRun, PageTailer, PagedGeneration, WalPause, WalPlace};
 use crate::{Base, DatabaseImage, FileStamp, HistoryError, HistoryOptions, Warning, lock};
 
 /// A longer copy of a log goes to a temporary file.
@@ -99,7 +99,7 @@ pub enum Tailed {
     /// In WAL mode: where the last commit's state is by now.
     WalPlace(WalPlace),
     /// In WAL mode: pages of the present generation's image, which were [asked for](Tail::ask_for_run).
-    Run(StoredPages),
+    Run(PageRun),
     /// The log has a bad frame with sound ones after it, which the engine would not recover.
     Damage(HistoryError),
     /// A frame that was given is bad now. If the engine has recovered since, it may have written a commit there.

@@ -16,7 +16,7 @@ use mvcc_log_reader::ReadAt;
 use mvcc_log_store::present;
 use serde::{Deserialize, Serialize};
 
-use super::pages::StoredPages;
+use super::pages::PageRun;
 use super::shared_index::SharedIndex;
 use crate::archive::CHUNK_LEN;
 use crate::database::wal::{
@@ -384,11 +384,7 @@ impl Commits {
 
     /// About a megabyte of the database from page `first` on: the file under the WAL's pages up to the place. A later
     /// commit may have got into it by a checkpoint, and after a restart it means nothing.
-    pub(super) fn read_run(
-        &self,
-        first: u32,
-        page_size: usize,
-    ) -> Result<StoredPages, HistoryError> {
+    pub(super) fn read_run(&self, first: u32, page_size: usize) -> Result<PageRun, HistoryError> {
         let read = || {
             let file = File::open(&self.database)?;
             let page_count = self.page_count.unwrap_or((file.size()? / page_size as u64) as u32);
@@ -400,7 +396,7 @@ impl Commits {
                     wal.read_fully_at(page, offset)?;
                 }
             }
-            Ok(StoredPages { first, page_size, page_count, bytes })
+            Ok(PageRun { first, page_size, page_count, bytes })
         };
         read().map_err(HistoryError::io(&self.database))
     }

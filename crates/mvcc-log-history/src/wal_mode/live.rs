@@ -10,7 +10,7 @@ use mvcc_log_crypto::Cipher;
 use mvcc_log_reader::ReadAt;
 
 use super::commits::{Commit, Commits};
-use super::pages::{Overlay, PageSet, StoredPages};
+use super::pages::{Overlay, PageRun, PageSet};
 use super::{PageTailer, PagedGeneration, WalPlace, says_wal_mode};
 use crate::database::{RESTORE, RestingFile, StatusDigest, page_size_in};
 use crate::spool::Spool;
@@ -116,7 +116,7 @@ impl WalDatabase {
     ) -> Result<bool, HistoryError> {
         let (path, mut first) = (self.commits.database.clone(), 1u64);
         while first <= self.size()?.1.into() {
-            let StoredPages { page_size, page_count, bytes, .. } =
+            let PageRun { page_size, page_count, bytes, .. } =
                 self.commits.read_run(first as u32, self.page_size)?;
             for (number, page) in (first as u32..=page_count).zip(bytes.chunks_exact(page_size)) {
                 if !visit(number, page).map_err(HistoryError::io(&path))? {
@@ -156,7 +156,7 @@ impl WalDatabase {
     ) -> Tail {
         let tailer = PageTailer::new(self.commits, generation, cipher.is_some());
         if let Some(bytes) = only_page {
-            let image = StoredPages { first: 1, page_size: bytes.len(), page_count: 1, bytes };
+            let image = PageRun { first: 1, page_size: bytes.len(), page_count: 1, bytes };
             tailer.backlog.tell_backup(Tailed::Run(image));
         }
         Tail::of_pages(tailer)

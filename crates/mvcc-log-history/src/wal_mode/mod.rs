@@ -21,7 +21,7 @@ use mvcc_log_reader::ReadAt;
 pub use self::commits::WalPlace;
 pub(crate) use self::live::copy;
 pub use self::live::{WalDatabase, check_structure};
-pub use self::pages::StoredPages;
+pub use self::pages::PageRun;
 pub use self::replay::{GenerationEnd, Replay};
 pub(crate) use self::tailer::PageTailer;
 pub use self::tailer::{PagedGeneration, WalPause};

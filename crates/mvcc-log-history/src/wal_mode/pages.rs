@@ -6,9 +6,10 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use mvcc_log_reader::ReadAt;
 
-use crate::ChangedPages;
+use crate::archive::CHUNK_LEN;
 use crate::database::header::lock_page;
 use crate::temporary::{Temporary, WriteAt};
+use crate::{ChangedPages, DatabaseImage, HistoryError};
 
 /// An overlay keeps so much in memory, and the rest in a temporary file.
 const MEMORY_LEN: usize = 20 << 20;
@@ -19,11 +20,33 @@ pub(crate) type Page = Arc<[u8]>;
 /// Consecutive pages of a database that has `page_count`.
 #[derive(Debug)]
 #[allow(missing_docs, reason = "the names say it")]
-pub struct StoredPages {
+pub struct PageRun {
     pub first: u32,
     pub page_size: usize,
     pub page_count: u32,
     pub bytes: Vec<u8>,
+}
+
+impl PageRun {
+    /// Reads as many pages from `first` on as fit a chunk.
+    pub fn read(image: &DatabaseImage, first: u32) -> Result<Self, HistoryError> {
+        let (page_size, page_count) = (image.page_size(), image.page_count());
+        let count = (page_count.saturating_sub(first - 1) as usize).min(CHUNK_LEN / page_size);
+        let mut bytes = vec![0; count * page_size];
+        image.read_run(first, &mut bytes)?;
+        Ok(Self { first, page_size, page_count, bytes })
+    }
+
+    /// The page after these, unless they are the last.
+    pub fn next(&self) -> Option<u32> {
+        let count = (self.bytes.len() / self.page_size) as u32;
+        self.first.checked_add(count).filter(|&next| next <= self.page_count)
+    }
+
+    /// Each page with its number.
+    pub fn pages(&self) -> impl Iterator<Item = (u32, &[u8])> {
+        (self.first..=u32::MAX).zip(self.bytes.chunks_exact(self.page_size))
+    }
 }
 
 #[derive(Clone)]

@@ -15,8 +15,10 @@ const MEND_DATABASE: &str =
 pub(crate) struct Faults {
     /// An object that is lost or damaged, until a new base has taken its place.
     archive: Option<HistoryError>,
-    /// The first segment of the latest such base, and its last once it is saved.
-    healing: (u64, Option<u64>),
+    /// The first segment of the latest such base.
+    healing_from: u64,
+    /// That base's last segment, once it is saved.
+    healed_at: Option<u64>,
     /// An object that the store will not give.
     refusal: Option<HistoryError>,
     /// The structure of the database's pages.
@@ -56,8 +58,8 @@ impl Session {
             Ok(())
         })?;
         let remedy = "the backup is storing a new base, after which later commits can be restored";
-        let damage = damage.with_remedy(remedy);
-        (self.tail, self.faults.archive, self.faults.healing) = (None, Some(damage), (first, None));
+        (self.tail, self.faults.archive) = (None, Some(damage.with_remedy(remedy)));
+        (self.faults.healing_from, self.faults.healed_at) = (first, None);
         self.tell_faults();
         Ok(())
     }
@@ -69,7 +71,7 @@ impl Session {
         let (structure, damage) = (findings.structure.take(), findings.damage.take());
         drop(findings);
         structure.map_or(Ok(()), |(pass, outcome)| self.note_structure(pass, outcome))?;
-        if let Some((_, damage)) = damage.filter(|&(as_of, _)| as_of >= self.faults.healing.0) {
+        if let Some((_, damage)) = damage.filter(|&(as_of, _)| as_of >= self.faults.healing_from) {
             self.heal(damage).and_then(|()| self.catch_up())?;
         }
         Ok(())
@@ -94,10 +96,9 @@ impl Session {
         }
         self.faults.pages = outcome.err().map(|it| it.with_remedy(MEND_DATABASE));
         if self.faults.pages.is_none() {
-            self.with_recorder(Recorder::note_checked)
-        } else {
-            Ok(())
+            self.with_recorder(Recorder::note_checked)?;
         }
+        Ok(())
     }
 
     /// Brings the faults up to date, and reports those that have come or gone.
@@ -106,13 +107,13 @@ impl Session {
         self.faults.refusal =
             lock(&self.outbox.chores.findings).refusal.as_ref().map(HistoryError::repeated);
         let Some(recorder) = &self.recorder else { return };
-        if self.faults.archive.is_some() && recorder.is_exact() && is_saved {
-            let last = *self.faults.healing.1.get_or_insert(saved);
+        if self.faults.archive.is_some() && recorder.pages.is_exact() && is_saved {
+            let last = *self.faults.healed_at.get_or_insert(saved);
             self.faults.archive.take_if(|_| delivered >= last);
         }
-        let (decayed, pass) = (recorder.decayed_page(), recorder.unchecked_pass());
-        if let Some(page) =
-            decayed.filter(|&page| self.faults.told_page.replace(page) != Some(page))
+        let (decayed, pass) = (recorder.pages.decayed, recorder.unchecked_pass());
+        if let Some(page) = decayed
+            && self.faults.told_page.replace(page) != Some(page)
         {
             let cause = format!(
                 "page {page} is no longer as the engine wrote it. The archive has the sound one, and takes no new base meanwhile"
@@ -121,9 +122,9 @@ impl Session {
             let damage = HistoryError::new(ErrorKind::Corrupt, &self.database, cause, remedy);
             self.events.push(BackupEvent::Trouble(damage.into()));
         }
-        if std::mem::replace(&mut lock(&self.outbox.chores.findings).unchecked_pass, pass) != pass
-            && pass.is_some()
-        {
+        let earlier =
+            std::mem::replace(&mut lock(&self.outbox.chores.findings).unchecked_pass, pass);
+        if pass.is_some() && pass != earlier {
             self.outbox.wake(Wake::Upkeep);
         }
         self.tell_faults();

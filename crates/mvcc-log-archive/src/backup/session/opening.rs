@@ -27,7 +27,8 @@ impl Session {
         database: &Path,
         to: &mut Destination,
         options: &BackupOptions,
-        (caller, now): (Caller, Instant),
+        caller: Caller,
+        now: Instant,
         events: &mut Vec<BackupEvent>,
     ) -> Result<Self, ArchiveError> {
         let mut session = Self {

@@ -2,11 +2,11 @@
 
 use std::time::{Duration, SystemTime};
 
-use mvcc_log_history::wal_mode::{WalPause, is_in_wal_mode};
+use mvcc_log_history::wal_mode::{PageRun, WalPause, is_in_wal_mode};
 use mvcc_log_history::{Opening, Tail};
 
 use super::{Changes, SAVE_INTERVAL, Session};
-use crate::recorder::{PageRun, Recorder};
+use crate::recorder::{Recorder, Tip};
 use crate::{ArchiveError, BackupReport, Pause};
 
 /// The bounds on the room that a held checkpoint has to find for its pages.
@@ -37,8 +37,7 @@ impl Session {
         if pause == Pause::BeforeLogCut {
             self.tail.iter_mut().for_each(Tail::look_before_cut);
         }
-        let has_commits =
-            self.recorder.as_ref().and_then(Recorder::tip).is_some_and(|tip| tip.has_own_frames);
+        let has_commits = self.tip().is_some_and(|tip| tip.has_own_frames);
         if pause == Pause::BeforeWal {
             // The pages are about to change, and without them the commits since the last checkpoint cannot be restored.
             let added = if has_commits {
@@ -65,7 +64,8 @@ impl Session {
         self.catch_up_while(WalPause::Sync)?;
         self.finish_image().and_then(|()| self.save())?;
         self.review_faults();
-        let is_whole = self.is_attached() && self.recorder.as_ref().is_some_and(Recorder::is_exact);
+        let is_whole =
+            self.is_attached() && self.recorder.as_ref().is_some_and(|it| it.pages.is_exact());
         Ok((is_whole && self.faults.first().is_none()).then(|| self.outbox.segments().0))
     }
 
@@ -77,9 +77,9 @@ impl Session {
     /// Stores all that the present image lacks, whatever waits for the network already.
     fn finish_image(&mut self) -> Result<(), ArchiveError> {
         while self.lacks_image() {
-            let is_small = self.recorder.as_ref().is_some_and(|it| it.wanted_pages() == Some(1));
-            self.outbox
-                .require_room(self.checkpoint_room() + if is_small { 0 } else { BASE_ROOM })?;
+            let is_small = self.recorder.as_ref().is_some_and(|it| it.pages.wanted() == Some(1));
+            let base_room = if is_small { 0 } else { BASE_ROOM };
+            self.outbox.require_room(self.checkpoint_room() + base_room)?;
             if !self.add_run()? {
                 break;
             }
@@ -89,10 +89,9 @@ impl Session {
 
     /// How long until retention wants a base although no checkpoint has come.
     pub(crate) fn renewal_due_in(&self) -> Option<Duration> {
-        self.recorder
-            .as_ref()
-            .filter(|it| it.is_watching() && self.tail.is_some())?
-            .renewal_due_in()
+        let recorder =
+            self.recorder.as_ref().filter(|it| it.is_watching() && self.is_attached())?;
+        recorder.renewal_due_in()
     }
 
     /// Opens that base if it is due, so that an idle database's old history can be pruned too.
@@ -104,7 +103,7 @@ impl Session {
             self.tail.iter_mut().for_each(Tail::end_generation);
             return self.catch_up_within(Duration::MAX);
         }
-        let end = self.recorder.as_ref().and_then(|recorder| recorder.tip()?.frames_end());
+        let end = self.tip().and_then(Tip::frames_end);
         let copy = |end| Opening::take(&self.database, &self.reading)?.copy_frames(end);
         match end.map(copy).transpose()? {
             // A checkpoint has cut the log, and opens the base.
@@ -115,21 +114,20 @@ impl Session {
 
     /// Whether a comparison is under way, or a base that there is room for.
     pub(crate) fn wants_pages(&self) -> bool {
-        let recorder = self.recorder.as_ref().filter(|_| self.tail.is_some());
-        recorder.filter(|recorder| recorder.wanted_pages().is_some()).is_some_and(|recorder| {
-            !recorder.is_exact()
-                || self.outbox.require_room(self.checkpoint_room() + BASE_ROOM).is_ok()
-        })
+        let (Some(recorder), Some(_)) = (&self.recorder, &self.tail) else { return false };
+        let has_room = || self.outbox.require_room(self.checkpoint_room() + BASE_ROOM).is_ok();
+        recorder.pages.wanted().is_some() && (!recorder.pages.is_exact() || has_room())
     }
 
     /// Whether nothing newer can be restored until the wanted pages are stored.
     pub(crate) fn lacks_image(&self) -> bool {
-        self.recorder.as_ref().is_some_and(|recorder| !recorder.is_exact()) && self.wants_pages()
+        self.recorder.as_ref().is_some_and(|recorder| !recorder.pages.is_exact())
+            && self.wants_pages()
     }
 
     /// A guess at what the next checkpoint's pages will take.
     fn checkpoint_room(&self) -> u64 {
-        let log_end = self.recorder.as_ref().and_then(|recorder| recorder.tip()?.log_end);
+        let log_end = self.tip().and_then(|tip| tip.log_end);
         let len = log_end.map_or(0, |end| end.offset).max(self.changed_len);
         (2 * len).clamp(CHECKPOINT_ROOM.0, CHECKPOINT_ROOM.1)
     }
@@ -149,7 +147,7 @@ impl Session {
 
     /// `false` if it has to wait for a checkpoint's news.
     fn add_run(&mut self) -> Result<bool, ArchiveError> {
-        let first = self.recorder.as_ref().and_then(Recorder::wanted_pages);
+        let first = self.recorder.as_ref().and_then(|recorder| recorder.pages.wanted());
         if let Some(first) = first.filter(|_| self.is_paged()) {
             self.tail.iter_mut().for_each(|tail| tail.ask_for_run(first));
             return self.catch_up_within(Duration::MAX).map(|()| true);
@@ -177,8 +175,7 @@ impl Session {
 
     /// Makes all that the recorder has durable on this machine.
     pub(crate) fn save(&mut self) -> Result<(), ArchiveError> {
-        let Some(recorder) = self.recorder.as_mut().filter(|recorder| recorder.has_unsaved())
-        else {
+        let Some(recorder) = self.recorder.as_mut().filter(|it| it.has_unsaved()) else {
             return Ok(());
         };
         let saved = recorder.save();
@@ -201,10 +198,8 @@ impl Session {
 
     /// When the last commit was seen that the archive had as this session began.
     pub(crate) fn last_archived_commit_at(&self) -> Option<SystemTime> {
-        let mut generations = self.index.generations.iter().rev();
-        generations
-            .find_map(|generation| generation.recorded.as_ref()?.last_commit_at)
-            .map(Into::into)
+        let mut newest_first = self.index.generations.iter().rev();
+        newest_first.find_map(|it| it.recorded.as_ref()?.last_commit_at).map(Into::into)
     }
 
     /// Saves the frames, and finds out as far as can be known whether the pages of a checkpoint could be saved too.
@@ -226,11 +221,8 @@ impl Session {
         }
         self.save()?;
         if let Some(recorder) = &mut self.recorder {
-            let stamp = self
-                .tail
-                .as_ref()
-                .filter(|_| matches!(self.changes, Changes::None))
-                .and_then(Tail::stamp);
+            let tail = self.tail.as_ref().filter(|_| matches!(self.changes, Changes::None));
+            let stamp = tail.and_then(Tail::stamp);
             recorder.end_segment()?;
             recorder.note(self.confirmed_at, stamp, None)?;
         }

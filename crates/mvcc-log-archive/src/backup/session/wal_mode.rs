@@ -26,8 +26,7 @@ pub(super) struct WalMode {
 
 impl Session {
     pub(super) fn is_paged(&self) -> bool {
-        self.tail.is_some()
-            && self.recorder.as_ref().and_then(Recorder::tip).is_some_and(|tip| tip.is_paged)
+        self.is_attached() && self.tip().is_some_and(|tip| tip.is_paged)
     }
 
     /// Hands the recorder all that the WAL has while the application is paused, and where that leaves the WAL.
@@ -66,23 +65,17 @@ impl Session {
         if is_first && self.options.mode == BackupMode::AwaitAndFollow {
             let unborn = &mut self.wal_mode.unborn;
             if size.1 == 1 {
-                *unborn =
-                    Some((first_page.clone(), unborn.take().map_or(self.now, |(_, since)| since)));
+                let since = unborn.as_ref().map_or(self.now, |&(_, since)| since);
+                *unborn = Some((first_page.clone(), since));
             }
             if unborn.is_some() && at_end.has_grown_from_one_page()? {
                 only_page = unborn.take().map(|(page, _)| page);
             }
             // Turso makes each database in WAL mode, and an application may ask for MVCC mode next.
-            if size.1 == 1
-                && !self.is_ending
-                && unborn.as_ref().is_some_and(|(_, since)| self.now < *since + JUST_CREATED)
-            {
-                return Err(HistoryError::unsupported(
-                    &self.database,
-                    "it has no table yet",
-                    Remedy::AwaitSetUp,
-                )
-                .into());
+            let is_young = unborn.as_ref().is_some_and(|(_, at)| self.now < *at + JUST_CREATED);
+            if size.1 == 1 && !self.is_ending && is_young {
+                let (cause, remedy) = ("it has no table yet", Remedy::AwaitSetUp);
+                return Err(HistoryError::unsupported(&self.database, cause, remedy).into());
             }
         }
         (self.has_seen_database, self.log_path, self.wal_mode.unborn) =
@@ -91,10 +84,8 @@ impl Session {
             || self.absent_at.take().is_some_and(|at| self.now < at + JUST_CREATED);
         self.note_start_of_watch(is_just_created)?;
         let mut is_behind = false;
-        if let Some(reached) = self
-            .reached_in_archive()?
-            .filter(|_| self.recorder.as_ref().is_some_and(|it| it.cipher() == cipher))
-        {
+        let has_same_cipher = self.recorder.as_ref().is_some_and(|it| it.cipher() == cipher);
+        if let Some(reached) = self.reached_in_archive()?.filter(|_| has_same_cipher) {
             let mut database = self.open_in_wal_mode()?;
             is_behind = database.has_wal_of(&reached.place);
             if database.go_to(&reached.place)? && self.gap.is_none() {
@@ -112,10 +103,9 @@ impl Session {
         }
         let fork = self.judge_in_wal_mode(&at_end, &first_page, is_behind)?;
         let highest = self.highest_archived();
-        let (database, size) = if only_page.is_some() {
-            (self.open_in_wal_mode()?, (size.0, 1))
-        } else {
-            (at_end, size)
+        let (database, size) = match only_page {
+            Some(_) => (self.open_in_wal_mode()?, (size.0, 1)),
+            None => (at_end, size),
         };
         // The state after a break gets a number of its own.
         let mut generation =
@@ -123,7 +113,7 @@ impl Session {
         generation.place = database.place();
         self.with_recorder(|recorder| {
             fork.map_or(Ok(()), |fork| recorder.fork(fork, highest))?;
-            recorder.begin_paged((&generation, cipher), None, Some(database.stamp()))
+            recorder.begin_paged(&generation, cipher, None, Some(database.stamp()))
         })?;
         let tail = database.tail(generation, cipher, only_page);
         Ok(Some(match fork {
@@ -138,22 +128,15 @@ impl Session {
     }
 
     fn highest_archived(&self) -> CommitTs {
-        let own = self
-            .recorder
-            .iter()
-            .filter_map(|it| it.tip().or(it.lost_tip.as_ref()))
-            .map(|tip| tip.highest);
-        own.chain(self.index.generations.last().map(|it| it.highest)).max().unwrap_or_default()
+        let own = self.recorder.as_ref().and_then(Recorder::last_known_tip).map(|tip| tip.highest);
+        own.max(self.index.generations.last().map(|it| it.highest)).unwrap_or_default()
     }
 
     /// The newest generation, if the recorder can go on in it.
     fn reached_in_archive(&self) -> Result<Option<PagedGeneration>, HistoryError> {
-        let Some(tip) = self.recorder.as_ref().and_then(Recorder::tip).filter(|tip| tip.is_paged)
-        else {
-            return Ok(None);
-        };
-        let (archive, is_tip) =
-            (&self.outbox.archive, |it: &PagedGeneration| Some(it.end) == tip.log_end);
+        let Some(tip) = self.tip().filter(|tip| tip.is_paged) else { return Ok(None) };
+        let archive = &self.outbox.archive;
+        let is_tip = |generation: &PagedGeneration| Some(generation.end) == tip.log_end;
         if let Some(reached) = self.wal_mode.reached.clone().filter(is_tip) {
             return Ok(Some(reached));
         }
@@ -167,15 +150,11 @@ impl Session {
         database: &mut WalDatabase,
         reached: &PagedGeneration,
     ) -> Result<bool, HistoryError> {
-        let Some(recorder) = self.recorder.as_ref().filter(|it| it.is_exact()) else {
-            return Ok(false);
-        };
-        let has_page = |number, page: &[u8]| {
-            let changed = reached.changed_page(number)?;
-            Ok(changed.map_or_else(
-                || recorder.has_page(number, page),
-                |it| recorder.is_same_page(number, [&it, page]),
-            ))
+        let pages = self.recorder.as_ref().map(|recorder| &recorder.pages);
+        let Some(pages) = pages.filter(|pages| pages.is_exact()) else { return Ok(false) };
+        let has_page = |number, page: &[u8]| match reached.changed_page(number)? {
+            Some(changed) => Ok(pages.is_same(number, &changed, page)),
+            None => Ok(pages.has(number, page)),
         };
         Ok(database.size()? == (reached.page_size, reached.page_count)
             && database.all_pages(has_page)?)
