@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use mvcc_log_store::{Folder, Store, create_folder, sync_folder};
 
 use crate::ArchiveError;
-use crate::lease::{Beat, LOCK_FILE, Signature, decode, encode, own_name, shown};
+use crate::lease::{Beat, LOCK_FILE, Signature, decode, encode, own_name, printable};
 
 /// An unfinished file this old was left by a kill. A younger one may be a prune's.
 const ABANDONED_AFTER: Duration = Duration::from_secs(600);
@@ -68,7 +68,7 @@ impl ClaimedFolder {
             Err(TryLockError::WouldBlock) => {
                 Some(signer_of(path).unwrap_or("another process".into()))
             }
-            // A child process that is being started would keep it locked.
+            // Unlock it by hand: a child process that is being started shares the descriptor, and would keep the lock.
             _ => lock.unlock().ok().and(None),
         }
     }
@@ -92,7 +92,7 @@ impl ClaimedFolder {
         Some((device, inode, file.created().ok()))
     }
 
-    /// Closing would not do: a child process that is being started shares the descriptor, and so the lock.
+    /// Unlocks the folder. Closing the file would not do: a child process that is being started shares the descriptor, and so the lock.
     pub(crate) fn release(&self) {
         if !self.is_released.swap(true, Ordering::SeqCst) {
             let _ = (self.lock.set_len(0), self.lock.unlock());
@@ -111,7 +111,7 @@ impl ClaimedFolder {
 
 fn signer_of(folder: &Path) -> Option<String> {
     let note = Folder::at(folder).read_short(LOCK_FILE).ok()??;
-    decode(&note.bytes).map(|Signature { holder, .. }| shown(&holder))
+    decode(&note.bytes).map(|Signature { holder, .. }| printable(&holder))
 }
 
 impl Drop for ClaimedFolder {

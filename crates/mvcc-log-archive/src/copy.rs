@@ -26,7 +26,7 @@ pub struct Copier {
     to: Archive,
     catalog: Catalog,
     /// Whether the copy had all that the source had when that was last looked at.
-    is_level: bool,
+    is_in_sync: bool,
     progress: Arc<Progress>,
 }
 
@@ -61,7 +61,7 @@ impl Copier {
         let store = target.open(source.mode_of_segments())?;
         let to = Archive::in_store(Sealed::over(store, to_key));
         let catalog = Catalog::default();
-        Ok(Self { from, to, catalog, is_level: false, progress: Arc::default() })
+        Ok(Self { from, to, catalog, is_in_sync: false, progress: Arc::default() })
     }
 
     /// Counts the source's objects as a pass goes through them.
@@ -72,13 +72,13 @@ impl Copier {
     /// Copies what is new. If the source has damage, that is the error, after all that could be copied.
     pub fn turn(&mut self, now: Instant) -> Result<CopyReport, ArchiveError> {
         let mut report = CopyReport::default();
-        if std::mem::take(&mut self.is_level) {
+        if std::mem::take(&mut self.is_in_sync) {
             let mut has_more = false;
             while self.from.look_for_more(now)? {
                 has_more = true;
             }
             if !has_more {
-                self.is_level = true;
+                self.is_in_sync = true;
                 return Ok(report);
             }
         } else {
@@ -93,7 +93,7 @@ impl Copier {
                     self.to.refresh()?;
                 }
                 outcome => {
-                    self.is_level = outcome.is_ok();
+                    self.is_in_sync = outcome.is_ok();
                     return outcome.map(|()| report);
                 }
             }

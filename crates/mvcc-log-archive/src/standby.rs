@@ -11,13 +11,13 @@ use mvcc_log_store::{Location, Store, create_folder};
 use crate::backup::staging_folder;
 use crate::claim::ClaimedFolder;
 use crate::lease::{Holder, Lease, Witness, seat_of};
-use crate::restore::Stranger;
+use crate::restore::IfForeign;
 use crate::{ArchiveError, BackupOptions, Follower, Kept, RestoreOptions, random};
 
 /// One database that waits for its archive. It writes nothing there. Drop it before the backup starts.
 pub struct Standby {
     follower: Follower,
-    /// That of a remote archive, with the staging folder and its claim once this has that.
+    /// For a remote archive: its lease, the staging folder, and the lock on that folder once it is taken.
     lease: Option<(Lease, PathBuf, Option<ClaimedFolder>)>,
 }
 
@@ -101,9 +101,12 @@ impl Standby {
         let has_state = index.damage().next().is_some()
             || index.generations.iter().any(|it| index.has_image(it));
         drop(index);
-        let stranger =
-            if let Holder::Alive(_) = holder { Stranger::KeptIfRelated } else { Stranger::MayLead };
-        Ok(has_state && self.follower.update(stranger)?.is_some())
+        let if_foreign = if let Holder::Alive(_) = holder {
+            IfForeign::KeptIfRelated
+        } else {
+            IfForeign::MayLead
+        };
+        Ok(has_state && self.follower.update(if_foreign)?.is_some())
     }
 
     /// See [`Follower::take_kept`].

@@ -32,7 +32,7 @@ pub fn report_damage(archive: &Path) -> bool {
 }
 
 pub(super) struct Audit {
-    /// Its store keeps nothing in memory.
+    /// A handle with no cache, so that each read reaches the store.
     archive: Archive,
     pass: Option<Pass>,
     /// Set if a request to read everything could not be removed, so that it does not count again and again.
@@ -52,7 +52,7 @@ impl Audit {
         Self { archive, pass: None, ignores_suspicion: false }
     }
 
-    /// What a listing shows. It was taken after segment `delivered` was stored.
+    /// Finds the damage that a listing shows, and replaces a lost guard. The listing was taken after segment `delivered` was stored.
     pub(super) fn review(&self, index: &Index, delivered: u64) -> Result<Found, HistoryError> {
         if let Some(id) = index.id().filter(|_| delivered > 0 && !index.has_guard()) {
             place_guard(self.store(), id).map_err(HistoryError::io(self.archive.path()))?;
@@ -69,7 +69,7 @@ impl Audit {
     }
 
     /// Damage that merging has met, if a restore would meet it too.
-    pub(super) fn weigh(&self, met: &[HistoryError]) -> Result<Found, HistoryError> {
+    pub(super) fn needed_damage(&self, met: &[HistoryError]) -> Result<Found, HistoryError> {
         let index = self.archive.index()?;
         let is_needed = |error: &&HistoryError| {
             !is_missing(error)

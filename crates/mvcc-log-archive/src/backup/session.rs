@@ -27,7 +27,7 @@ use crate::ArchiveError;
 use crate::clock::Reading;
 use crate::recorder::{Link, Recorder, Tip};
 
-/// A database that was not there so short a time ago has no older commits than a look can be late for.
+/// A database that was missing this recently counts as watched from its first commit.
 const JUST_CREATED: Duration = Duration::from_secs(2);
 /// How often a failing disk is tried again once the recorder had to be dropped.
 const RESUME_INTERVAL: Duration = Duration::from_secs(1);

@@ -74,7 +74,7 @@ impl Upkeep {
     }
 
     /// Notes when the run before this one was last heard of.
-    pub(super) fn follows(&mut self, confirmed_at: Time) {
+    pub(super) fn note_previous_run(&mut self, confirmed_at: Time) {
         let absence = between(confirmed_at, self.clock.now());
         if confirmed_at > Time(0) && Some(absence) > self.retain.max(Some(LONGEST_LIKELY_ABSENCE)) {
             self.doubtful = absence;
@@ -163,7 +163,7 @@ impl Upkeep {
         merge_due(&self.archive, &mut self.unmergeable, || chores.has_archive())?;
         self.listed_at = now;
         let listed = self.audit.review(&*self.archive.index()?, delivered)?;
-        Ok(listed.or(self.audit.weigh(&self.unmergeable)?))
+        Ok(listed.or(self.audit.needed_damage(&self.unmergeable)?))
     }
 
     fn audit(&mut self, now: Instant, chores: &Chores) -> Result<Found, ArchiveError> {

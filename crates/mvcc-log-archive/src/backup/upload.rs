@@ -22,7 +22,7 @@ pub(super) struct Uploader {
     archive: Archive,
     pub(super) lease: Arc<Lease>,
     wake: Waker,
-    /// How long the newest segment waits for more commits. Saves pace the shorter intervals.
+    /// How long the newest segment waits for more commits. It is zero for a short interval, which the saves keep already.
     interval: Duration,
     last_began_at: Option<Instant>,
     /// Whether the archive was found to end where this machine goes on, since the lease was last taken.

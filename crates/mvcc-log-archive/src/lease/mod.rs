@@ -23,14 +23,14 @@ use mvcc_log_store::Store;
 pub use self::holder::Holder;
 pub use self::notes::LONGEST_LEASE;
 pub(crate) use self::notes::{
-    Beat, LOCK_FILE, Signature, decode, encode, end_token, own_name, shown,
+    Beat, LOCK_FILE, Signature, decode, encode, end_token, own_name, printable,
 };
 use self::notes::{
     Claim, Claims, bucket_and_prefix, claim_name, claim_numbers, length_of, pulse_name,
 };
 pub use self::pulse::Pulses;
 pub(crate) use self::pulse::{Completeness, Pulse, Witness};
-use self::pulse::{Heard, Home};
+use self::pulse::{Home, LastBeat};
 pub(crate) use self::watch::known_until;
 use crate::claim::ClaimedFolder;
 use crate::clock::Clock;
@@ -138,7 +138,7 @@ impl Lease {
         Ok(is_own)
     }
 
-    /// Has it taken again if its claim is gone, as after a bucket's lifecycle rule.
+    /// Makes the backup take the lease again if its claim is gone, as after a bucket's lifecycle rule.
     pub(crate) fn confirm(&self) -> Result<(), HistoryError> {
         let Some(number) = lock(&self.held).as_ref().map(|held| held.number) else { return Ok(()) };
         if !self.store.has(&claim_name(number)).map_err(HistoryError::io(self.store.location()))? {
@@ -164,10 +164,10 @@ impl Lease {
     /// Who else holds it or held it last, if that can be found out.
     pub(crate) fn rival(&self) -> Option<String> {
         let claim = Claims::read(&*self.store).ok()?.latest?;
-        (claim.seat != self.seat).then(|| shown(&claim.holder))
+        (claim.seat != self.seat).then(|| printable(&claim.holder))
     }
 
-    /// `false` if the number is another's.
+    /// Stores a claim; `false` if another claim has that number.
     fn create(&self, number: u64, claim: &Claim) -> Result<bool, ArchiveError> {
         let (name, failed) = (claim_name(number), ArchiveError::io(self.store.location()));
         if self.store.create_if_free(&name, &encode(claim)).map_err(failed)? {
@@ -180,7 +180,7 @@ impl Lease {
     /// Reads the holder's pulse. `Nobody` if it has left, or was silent for its whole lease. `None` is a claim that cannot
     /// be read.
     fn listen_to(&self, claim: Option<&Claim>) -> Result<Holder, ArchiveError> {
-        let name = claim.map_or(UNKNOWN_HOLDER.into(), |claim| shown(&claim.holder));
+        let name = claim.map_or(UNKNOWN_HOLDER.into(), |claim| printable(&claim.holder));
         let (pulse, length) =
             claim.map_or((0, self.length), |it| (it.pulse.1, length_of(it.millis)));
         if claim.is_some_and(|claim| claim.is_released) {
@@ -199,9 +199,9 @@ impl Lease {
         let (count, now) = (beat.as_ref().map(|(beat, _)| beat.count), self.clock.instant());
         let since = beat.and_then(|(_, age)| now.checked_sub(age.min(2 * length))).unwrap_or(now);
         let mut all = lock(&self.pulses.heard);
-        let heard = all.entry(pulse).or_insert(Heard { count, since, was_alive: false });
+        let heard = all.entry(pulse).or_insert(LastBeat { count, since, was_alive: false });
         if count > heard.count {
-            *heard = Heard { count, since, was_alive: true };
+            *heard = LastBeat { count, since, was_alive: true };
         }
         match (asked_at >= heard.since + length, heard.was_alive) {
             (true, _) => Ok(Holder::Nobody),

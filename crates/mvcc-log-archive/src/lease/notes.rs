@@ -82,7 +82,7 @@ pub(crate) fn own_name() -> String {
 }
 
 /// A holder's name, fit for a message.
-pub(crate) fn shown(holder: &str) -> String {
+pub(crate) fn printable(holder: &str) -> String {
     holder.chars().filter(|letter| !letter.is_control()).take(MAX_HOLDER_LEN).collect()
 }
 

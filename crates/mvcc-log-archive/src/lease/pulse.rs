@@ -28,13 +28,13 @@ const OUTAGE_MEMORY: Duration = Duration::from_secs(10);
 pub struct Pulses {
     own: Mutex<Vec<Weak<Pulse>>>,
     /// What was last heard of each pulse of another process.
-    pub(super) heard: Mutex<HashMap<u64, Heard>>,
+    pub(super) heard: Mutex<HashMap<u64, LastBeat>>,
     /// When each bucket last failed to answer, and how.
     outages: Mutex<HashMap<String, (Instant, String)>>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Heard {
+pub(super) struct LastBeat {
     pub(super) count: Option<u64>,
     /// Since when the count has stayed the same.
     pub(super) since: Instant,
@@ -119,7 +119,8 @@ impl Pulses {
             pulse.length == length
                 && matches!(&pulse.home, Home::Store(home) if bucket_and_prefix(&**home).0 == bucket)
         });
-        known.unwrap_or_else(|| Pulse::among(&mut own, Home::Store(store.clone()), length, clock))
+        known
+            .unwrap_or_else(|| Pulse::register(&mut own, Home::Store(store.clone()), length, clock))
     }
 
     /// A pulse in a folder's lock file. The lock is the lease there, so this only tells readers what is complete.
@@ -129,11 +130,11 @@ impl Pulses {
         length: Duration,
         clock: &Clock,
     ) -> Arc<Pulse> {
-        Pulse::among(&mut lock(&self.own), Home::Folder(Arc::downgrade(folder)), length, clock)
+        Pulse::register(&mut lock(&self.own), Home::Folder(Arc::downgrade(folder)), length, clock)
     }
 
     /// Runs `request` unless the bucket of `store` has just failed to answer.
-    pub(crate) fn unless_away<T>(
+    pub(crate) fn unless_down<T>(
         &self,
         store: &dyn Store,
         now: Instant,
@@ -161,7 +162,12 @@ impl fmt::Debug for Pulses {
 }
 
 impl Pulse {
-    fn among(all: &mut Vec<Weak<Self>>, home: Home, length: Duration, clock: &Clock) -> Arc<Self> {
+    fn register(
+        all: &mut Vec<Weak<Self>>,
+        home: Home,
+        length: Duration,
+        clock: &Clock,
+    ) -> Arc<Self> {
         let (state, beating, fences) = Default::default();
         let clock = clock.clone();
         let pulse = Arc::new(Self { id: random(), home, fences, length, clock, state, beating });

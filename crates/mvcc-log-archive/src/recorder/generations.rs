@@ -36,7 +36,7 @@ impl Recorder {
         let abandoned = self.lineage.map_or(0, |lineage| lineage.abandoned).max(abandoned.0);
         self.lineage = Some(Lineage { timeline: self.timeline() + 1, mark: new_mark(), abandoned });
         self.fork = Some(fork);
-        // The log has commits of any age.
+        // Nothing is known of when the commits in the new timeline's log were made.
         self.lose_sight(Time(0))
     }
 
@@ -69,7 +69,7 @@ impl Recorder {
         let repeats = log.map(|log| log.end.offset);
         self.push_begin(schema, false, boundary, Link::Whole, start, repeats)?;
         if let Some(log) = log {
-            // Their own times go when the generation before is pruned.
+            // The repeated frames count as unwatched, since their times are pruned with the generation before.
             let unwatched_since = self.unwatched_since.replace(Time(0));
             self.add_frames(log, &[]).and_then(|()| self.close_chunks())?;
             self.unwatched_since = unwatched_since;

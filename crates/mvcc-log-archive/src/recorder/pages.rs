@@ -307,7 +307,7 @@ impl Pages {
         out.push(Record::Image(image))
     }
 
-    /// Only a base takes a page that the archive has already.
+    /// Adds a page to the open chunk. One that the archive has already is skipped, unless it is for a base.
     fn store(
         &mut self,
         number: u32,

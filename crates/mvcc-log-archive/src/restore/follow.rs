@@ -41,7 +41,7 @@ pub struct Kept {
 
 /// What becomes of a database that a follower did not write.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Stranger {
+pub(crate) enum IfForeign {
     /// It is refused unless it is a state of the archive.
     Refused,
     /// It is overwritten. A copy is kept unless it is a state of the archive.
@@ -78,7 +78,7 @@ impl Follower {
     /// the database open, this is an error of the kind `Busy`.
     pub fn turn(&mut self, now: Instant) -> Result<Option<Position>, ArchiveError> {
         self.look(now)?;
-        self.update(if self.options.overwrite { Stranger::Kept } else { Stranger::Refused })
+        self.update(if self.options.overwrite { IfForeign::Kept } else { IfForeign::Refused })
     }
 
     /// The copies that were made since the last call.
@@ -93,8 +93,11 @@ impl Follower {
         Ok(())
     }
 
-    pub(crate) fn update(&mut self, stranger: Stranger) -> Result<Option<Position>, ArchiveError> {
-        let outcome = self.update_to_latest(stranger);
+    pub(crate) fn update(
+        &mut self,
+        if_foreign: IfForeign,
+    ) -> Result<Option<Position>, ArchiveError> {
+        let outcome = self.update_to_latest(if_foreign);
         self.archive.rest();
         if let Err(ArchiveError::Source(error)) = &outcome
             && (is_missing(error) || error.kind() == ErrorKind::Gap)
@@ -104,7 +107,10 @@ impl Follower {
         outcome
     }
 
-    fn update_to_latest(&mut self, stranger: Stranger) -> Result<Option<Position>, ArchiveError> {
+    fn update_to_latest(
+        &mut self,
+        if_foreign: IfForeign,
+    ) -> Result<Option<Position>, ArchiveError> {
         let (to, _) = point::latest(&self.archive, &*self.archive.index()?)?;
         let stamps = self.stamps()?;
         self.held.take_if(|(_, then)| *then != stamps);
@@ -118,7 +124,7 @@ impl Follower {
         let held = match self.held.take() {
             Some((held, _)) => Some(held),
             None if is_blank(&self.out) => None,
-            None => match self.examine(to, stranger)? {
+            None => match self.examine(to, if_foreign)? {
                 Examined::Leads => return Ok(None),
                 Examined::Follows(held) => held,
             },
@@ -161,10 +167,10 @@ impl Follower {
     }
 
     /// Finds out how a database that is there stands to the archive, and keeps a copy if that is needed.
-    fn examine(&mut self, to: Point, stranger: Stranger) -> Result<Examined, ArchiveError> {
+    fn examine(&mut self, to: Point, if_foreign: IfForeign) -> Result<Examined, ArchiveError> {
         let reading = self.options.reading.for_history();
         if is_in_wal_mode(&self.out) {
-            return self.examine_in_wal_mode(to, stranger);
+            return self.examine_in_wal_mode(to, if_foreign);
         }
         let mut opening = match Opening::take(&self.out, &reading) {
             Ok(opening) => opening,
@@ -173,17 +179,17 @@ impl Follower {
             {
                 return Err(error.into());
             }
-            Err(_) if stranger == Stranger::Refused => return Err(self.foreign()),
+            Err(_) if if_foreign == IfForeign::Refused => return Err(self.foreign()),
             Err(_) => return Ok(Examined::Follows(None)),
         };
         let generation = replaced::generation_of(&mut opening, &self.archive, &reading)?;
-        if stranger == Stranger::MayLead && self.may_lead(&opening, generation.is_some())? {
+        if if_foreign == IfForeign::MayLead && self.may_lead(&opening, generation.is_some())? {
             return Ok(Examined::Leads);
         }
         let page_size = opening.read_pages(|image| Ok(image.page_size() as u32))?;
         let fits = page_size == page_size_of(&self.archive, to);
         if generation.is_none() {
-            self.require_replaceable(stranger, || self.is_related(&opening, to, &reading))?;
+            self.require_replaceable(if_foreign, || self.is_related(&opening, to, &reading))?;
             let unarchived = replaced::unarchived(&opening, &self.archive, &reading)?;
             if fits {
                 self.keep_copy(unarchived)?;
@@ -197,7 +203,7 @@ impl Follower {
     fn examine_in_wal_mode(
         &mut self,
         to: Point,
-        stranger: Stranger,
+        if_foreign: IfForeign,
     ) -> Result<Examined, ArchiveError> {
         let (reading, index) = (self.options.reading.for_history(), self.archive.index()?);
         let is_archived = wal_mode::generation_of(&self.out, &self.archive, &reading)?.is_some();
@@ -208,14 +214,14 @@ impl Follower {
                     && !wal_mode::is_behind(&self.out, index.generations.last())?
             }
         };
-        if stranger == Stranger::MayLead && leads {
+        if if_foreign == IfForeign::MayLead && leads {
             return Ok(Examined::Leads);
         }
         let database = WalDatabase::open(&self.out, true)?;
         let fits = wal_mode::is_paged(&self.archive, to)?
             && Some(database.size()?.0 as u32) == page_size_of(&self.archive, to);
         if !is_archived {
-            self.require_replaceable(stranger, || {
+            self.require_replaceable(if_foreign, || {
                 let newest = index.get(to.sequence);
                 let archived = newest.and_then(|it| self.archive.end_of(it, &reading));
                 let schemas = archived.zip(database.schema(&reading));
@@ -267,13 +273,13 @@ impl Follower {
     /// Decides on a database that is no state of the archive.
     fn require_replaceable(
         &self,
-        stranger: Stranger,
+        if_foreign: IfForeign,
         is_related: impl FnOnce() -> Result<bool, HistoryError>,
     ) -> Result<(), ArchiveError> {
-        if stranger == Stranger::Refused {
+        if if_foreign == IfForeign::Refused {
             return Err(self.foreign());
         }
-        if stranger == Stranger::Kept || is_related()? {
+        if if_foreign == IfForeign::Kept || is_related()? {
             return Ok(());
         }
         let out = self.out.display();
@@ -312,8 +318,8 @@ impl Follower {
 
 #[allow(clippy::large_enum_variant, reason = "there is one at a time")]
 enum Examined {
-    /// It stays as it is.
+    /// A backup could go on from the database, so it stays as it is.
     Leads,
-    /// `None` if it has to be restored whole.
+    /// The database is brought up to date from these contents, or with `None` restored whole.
     Follows(Option<Held>),
 }

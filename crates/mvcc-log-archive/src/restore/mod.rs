@@ -21,7 +21,7 @@ use mvcc_log_history::{DatabaseImage, HistoryOptions, Progress, WriteAt};
 use mvcc_log_reader::{Input, Key, ReadAt, Reader};
 
 use self::files::{Files, NewLog};
-pub(crate) use self::follow::Stranger;
+pub(crate) use self::follow::IfForeign;
 pub use self::follow::{Follower, Kept};
 pub use self::point::position_at;
 pub use self::replaced::Unarchived;

@@ -26,8 +26,9 @@ pub(crate) struct Faults {
     /// A bad frame, after which there may be commits.
     pub(super) log: Option<HistoryError>,
     /// The problem that was reported last.
-    told: Option<String>,
-    told_page: Option<u32>,
+    reported: Option<String>,
+    /// The decayed page that was reported last.
+    reported_page: Option<u32>,
 }
 
 impl Faults {
@@ -60,7 +61,7 @@ impl Session {
         let remedy = "the backup is storing a new base, after which later commits can be restored";
         (self.tail, self.faults.archive) = (None, Some(damage.with_remedy(remedy)));
         (self.faults.healing_from, self.faults.healed_at) = (first, None);
-        self.tell_faults();
+        self.report_faults();
         Ok(())
     }
 
@@ -113,7 +114,7 @@ impl Session {
         }
         let (decayed, pass) = (recorder.pages.decayed, recorder.unchecked_pass());
         if let Some(page) = decayed
-            && self.faults.told_page.replace(page) != Some(page)
+            && self.faults.reported_page.replace(page) != Some(page)
         {
             let cause = format!(
                 "page {page} is no longer as the engine wrote it. The archive has the sound one, and takes no new base meanwhile"
@@ -127,18 +128,18 @@ impl Session {
         if pass.is_some() && pass != earlier {
             self.outbox.wake(Wake::Upkeep);
         }
-        self.tell_faults();
+        self.report_faults();
     }
 
-    fn tell_faults(&mut self) {
+    fn report_faults(&mut self) {
         let problem = self.faults.first().map(HistoryError::problem);
-        if std::mem::replace(&mut self.faults.told, problem.clone()) != problem {
+        if std::mem::replace(&mut self.faults.reported, problem.clone()) != problem {
             let fault = self.faults.first().map(HistoryError::repeated);
             self.events.push(fault.map_or(BackupEvent::Restorable, BackupEvent::Unrestorable));
         }
     }
 
-    /// Take these before a look, for [`attest`](Self::attest).
+    /// The stamps of the database and its log. Take them before a look, for [`attest`](Self::attest).
     pub(crate) fn stamps(&self) -> Option<[Option<FileStamp>; 2]> {
         Some([FileStamp::of(&self.database).ok()?, FileStamp::of(self.log_path.as_ref()?).ok()?])
     }

@@ -75,7 +75,7 @@ impl Session {
             session.index = session.outbox.archive.index()?;
             session.resume()
         };
-        let connected = options.pulses.unless_away(&**to.archive.store(), now, &mut connect);
+        let connected = options.pulses.unless_down(&**to.archive.store(), now, &mut connect);
         to.stop_waiting();
         let confirmed_at = match connected {
             Err(error) if may_go_alone && error.outage().is_some() => {
@@ -99,7 +99,7 @@ impl Session {
             }
             connected => connected.map(|()| session.index.confirmed_at())?,
         };
-        lock(&session.outbox.chores.upkeep).follows(confirmed_at.unwrap_or_default());
+        lock(&session.outbox.chores.upkeep).note_previous_run(confirmed_at.unwrap_or_default());
         Ok(session)
     }
 
