@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use mvcc_log_store::{Folder, Store, create_folder, sync_folder};
 
 use crate::ArchiveError;
-use crate::lease::{Beat, LOCK_FILE, Signature, decode, encode, own_name, shown};
+use crate::lease::{Beat, LOCK_FILE, Signature, decode, encode, own_name, printable};
 
 /// An unfinished file this old was left by a kill. A younger one may be a prune's.
 const ABANDONED_AFTER: Duration = Duration::from_secs(600);
@@ -27,22 +27,15 @@ impl ClaimedFolder {
         let failed = ArchiveError::io(path);
         let absolute = std::path::absolute(path).map_err(&failed)?;
         if absolute.is_file() {
-            return Err(ArchiveError::refused(
-                path,
-                "this is a file, and an archive is a folder",
-                "choose another",
-            ));
+            let reason = "this is a file, and an archive is a folder";
+            return Err(ArchiveError::refused(path, reason, "choose another"));
         }
         create_folder(&absolute).map_err(&failed)?;
         let mut options = File::options();
         #[cfg(unix)]
         std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-        let lock = options
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .open(absolute.join(LOCK_FILE))
-            .map_err(&failed)?;
+        options.write(true).create(true).truncate(false);
+        let lock = options.open(absolute.join(LOCK_FILE)).map_err(&failed)?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::Error(cause) => failed(cause),
             TryLockError::WouldBlock => match signer_of(&absolute) {
@@ -54,14 +47,9 @@ impl ClaimedFolder {
             },
         })?;
         for file in fs::read_dir(&absolute).map_err(&failed)?.flatten() {
-            let age = file
-                .metadata()
-                .and_then(|file| file.modified())
-                .ok()
-                .and_then(|time| time.elapsed().ok());
-            if file.file_name().to_string_lossy().starts_with(Folder::UNFINISHED)
-                && age > Some(ABANDONED_AFTER)
-            {
+            let age = || file.metadata().ok()?.modified().ok()?.elapsed().ok();
+            let is_unfinished = file.file_name().to_string_lossy().starts_with(Folder::UNFINISHED);
+            if is_unfinished && age() > Some(ABANDONED_AFTER) {
                 fs::remove_file(file.path()).map_err(&failed)?;
             }
         }
@@ -80,7 +68,7 @@ impl ClaimedFolder {
             Err(TryLockError::WouldBlock) => {
                 Some(signer_of(path).unwrap_or("another process".into()))
             }
-            // A child process that is being started would keep it locked.
+            // Unlock it by hand: a child process that is being started shares the descriptor, and would keep the lock.
             _ => lock.unlock().ok().and(None),
         }
     }
@@ -104,7 +92,7 @@ impl ClaimedFolder {
         Some((device, inode, file.created().ok()))
     }
 
-    /// Closing would not do: a child process that is being started shares the descriptor, and so the lock.
+    /// Unlocks the folder. Closing the file would not do: a child process that is being started shares the descriptor, and so the lock.
     pub(crate) fn release(&self) {
         if !self.is_released.swap(true, Ordering::SeqCst) {
             let _ = (self.lock.set_len(0), self.lock.unlock());
@@ -123,7 +111,7 @@ impl ClaimedFolder {
 
 fn signer_of(folder: &Path) -> Option<String> {
     let note = Folder::at(folder).read_short(LOCK_FILE).ok()??;
-    decode(&note.bytes).map(|Signature { holder, .. }| shown(&holder))
+    decode(&note.bytes).map(|Signature { holder, .. }| printable(&holder))
 }
 
 impl Drop for ClaimedFolder {

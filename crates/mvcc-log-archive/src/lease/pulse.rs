@@ -28,15 +28,15 @@ const OUTAGE_MEMORY: Duration = Duration::from_secs(10);
 pub struct Pulses {
     own: Mutex<Vec<Weak<Pulse>>>,
     /// What was last heard of each pulse of another process.
-    pub(super) heard: Mutex<HashMap<u64, Heard>>,
+    pub(super) heard: Mutex<HashMap<u64, LastBeat>>,
     /// When each bucket last failed to answer, and how.
     outages: Mutex<HashMap<String, (Instant, String)>>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Heard {
+pub(super) struct LastBeat {
     pub(super) count: Option<u64>,
-    /// Since when there has been no other.
+    /// Since when the count has stayed the same.
     pub(super) since: Instant,
     pub(super) was_alive: bool,
 }
@@ -119,7 +119,8 @@ impl Pulses {
             pulse.length == length
                 && matches!(&pulse.home, Home::Store(home) if bucket_and_prefix(&**home).0 == bucket)
         });
-        known.unwrap_or_else(|| Pulse::among(&mut own, Home::Store(store.clone()), length, clock))
+        known
+            .unwrap_or_else(|| Pulse::register(&mut own, Home::Store(store.clone()), length, clock))
     }
 
     /// A pulse in a folder's lock file. The lock is the lease there, so this only tells readers what is complete.
@@ -129,24 +130,22 @@ impl Pulses {
         length: Duration,
         clock: &Clock,
     ) -> Arc<Pulse> {
-        Pulse::among(&mut lock(&self.own), Home::Folder(Arc::downgrade(folder)), length, clock)
+        Pulse::register(&mut lock(&self.own), Home::Folder(Arc::downgrade(folder)), length, clock)
     }
 
     /// Runs `request` unless the bucket of `store` has just failed to answer.
-    pub(crate) fn unless_away<T>(
+    pub(crate) fn unless_down<T>(
         &self,
         store: &dyn Store,
         now: Instant,
         request: impl FnOnce() -> Result<T, ArchiveError>,
     ) -> Result<T, ArchiveError> {
         let (bucket, began) = (bucket_and_prefix(store).0, Instant::now());
-        if let Some((_, cause)) =
-            lock(&self.outages).get(&bucket).filter(|(at, _)| now < *at + OUTAGE_MEMORY)
+        if let Some((at, cause)) = lock(&self.outages).get(&bucket)
+            && now < *at + OUTAGE_MEMORY
         {
-            return Err(ArchiveError::io(store.location())(io::Error::new(
-                io::ErrorKind::TimedOut,
-                &**cause,
-            )));
+            let cause = io::Error::new(io::ErrorKind::TimedOut, &**cause);
+            return Err(ArchiveError::io(store.location())(cause));
         }
         request().inspect_err(|error| {
             if let Some(cause) = error.outage() {
@@ -163,17 +162,15 @@ impl fmt::Debug for Pulses {
 }
 
 impl Pulse {
-    fn among(all: &mut Vec<Weak<Self>>, home: Home, length: Duration, clock: &Clock) -> Arc<Self> {
+    fn register(
+        all: &mut Vec<Weak<Self>>,
+        home: Home,
+        length: Duration,
+        clock: &Clock,
+    ) -> Arc<Self> {
         let (state, beating, fences) = Default::default();
-        let pulse = Arc::new(Self {
-            id: random(),
-            home,
-            fences,
-            length,
-            clock: clock.clone(),
-            state,
-            beating,
-        });
+        let clock = clock.clone();
+        let pulse = Arc::new(Self { id: random(), home, fences, length, clock, state, beating });
         all.push(Arc::downgrade(&pulse));
         pulse
     }
@@ -228,13 +225,8 @@ impl Pulse {
             (state.count, state.given_up.clone(), state.began.is_none());
         drop(state);
         let complete = witnesses.iter().filter_map(|witness| witness.token_at(began)).collect();
-        let beat = Beat {
-            count,
-            time: began.time,
-            millis: self.length.as_millis() as u64,
-            complete,
-            given_up,
-        };
+        let millis = self.length.as_millis() as u64;
+        let beat = Beat { count, time: began.time, millis, complete, given_up };
         let outcome = match &self.home {
             Home::Folder(folder) => {
                 folder.upgrade().map_or(Ok(()), |folder| folder.sign(Some(beat)))
@@ -264,14 +256,14 @@ impl Pulse {
 impl Drop for Pulse {
     fn drop(&mut self) {
         if let (Home::Store(store), Some(_)) = (&self.home, self.life()) {
-            // One that stays behind is silent, which says the same.
+            // If the object cannot be removed, its silence shows as well that the holder is gone.
             let _ = store.delete(&[pulse_name(self.id)]);
         }
     }
 }
 
 impl Witness {
-    /// That of a lease which stands for no archive of its own.
+    /// A witness with nothing to show, for a lease that no backup writes under.
     pub(crate) fn blank() -> Arc<Self> {
         Arc::new(Self { completeness: Mutex::default(), wake: Box::new(|| {}) })
     }
@@ -287,13 +279,10 @@ impl Witness {
 
 /// Stores a new object, and finds out whether the store refuses to create it a second time.
 fn probe(store: &dyn Store, name: &str, bytes: &Vec<u8>) -> Result<(), ArchiveError> {
+    let failed = ArchiveError::io(store.location());
     for _ in 0..2 {
-        match store.create(name, bytes) {
-            Ok(()) => {}
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                return store.replace(name, bytes).map_err(ArchiveError::io(store.location()));
-            }
-            Err(error) => return Err(ArchiveError::io(store.location())(error)),
+        if !store.create_if_free(name, bytes).map_err(&failed)? {
+            return store.replace(name, bytes).map_err(&failed);
         }
     }
     let _ = store.delete(&[name.into()]);
