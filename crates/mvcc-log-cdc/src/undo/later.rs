@@ -21,6 +21,8 @@ pub(super) struct Later {
     changed: RowIndex,
     /// For each deleted row whose key is not its rowid: its rowid by the key's digest.
     deleted_keys: RowIndex,
+    /// The rowids of those rows.
+    deleted_rowids: RowIndex,
     /// The schema as far as history was read.
     pub(super) objects: Vec<SchemaObject>,
     pub(super) warnings: Vec<UndoWarning>,
@@ -34,17 +36,18 @@ impl Later {
         stream: Result<ChangeStream, CdcError>,
     ) -> Result<Self, CdcError> {
         let numbers = net.tables.iter().map(|table| table.name().to_owned()).zip(0..).collect();
-        let mut deleted_keys = row_index();
+        let (mut deleted_keys, mut deleted_rowids) = (row_index(), row_index());
         for number in 0..net.tables.len() {
             net.for_each(number, |row, _| {
                 if let Some(key) = key_digest(row).filter(|_| row.values().is_none()) {
                     deleted_keys.replace((number as u64, key), row.rowid().0 as u64)?;
+                    deleted_rowids.replace((number as u64, row.rowid().0), 1)?;
                 }
                 Ok::<_, CdcError>(())
             })?;
         }
         let (changed, objects, warnings) = (row_index(), objects.to_vec(), Vec::new());
-        let mut later = Self { numbers, changed, deleted_keys, objects, warnings };
+        let mut later = Self { numbers, changed, deleted_keys, deleted_rowids, objects, warnings };
         let read = stream.and_then(|mut stream| {
             while let Some(step) = stream.next_step()? {
                 if let Step::Transaction(transaction) = step {
@@ -97,14 +100,16 @@ impl Later {
         }
         transaction.for_each_row_as_stored(|row| {
             let Some(&number) = self.numbers.get(row.table().name()) else { return Ok(()) };
-            // A deleted row that has come back under another rowid has changed too.
+            // A deleted row with a key has changed if its key has come back, whatever has become of its rowid.
             if let Some(key) = decoding(key_digest)(row)
                 && let Some(rowid) = self.deleted_keys.get((number as u64, key))?
             {
                 let is_taken = row.values().is_some();
                 self.changed.replace((number as u64, rowid as i64), is_taken.into())?;
             }
-            if let Some(is_changed) = net.is_changed_by(number, row)? {
+            if self.deleted_rowids.get((number as u64, row.rowid().0))?.is_none()
+                && let Some(is_changed) = net.is_changed_by(number, row)?
+            {
                 self.changed.replace((number as u64, row.rowid().0), is_changed.into())?;
             }
             Ok(())

@@ -153,19 +153,33 @@ pub(super) fn depths(tables: &[String], references: &[Reference]) -> HashMap<Str
     depths
 }
 
-/// Whether a trigger writes only to virtual tables, as one that keeps a full-text index does.
-pub(super) fn keeps_virtual_table(trigger: &SchemaObject, objects: &[SchemaObject]) -> bool {
-    let Some(Ok(Stmt::CreateTrigger { commands, .. })) = trigger.sql().map(parse_statement) else {
-        return false;
+/// How much of a trigger writes to virtual tables, as one that keeps a full-text index does.
+pub(super) enum VirtualPart {
+    Nothing,
+    /// The statement for a trigger of the same name that does only that.
+    Some(String),
+    All,
+}
+
+pub(super) fn virtual_part(trigger: &SchemaObject, objects: &[SchemaObject]) -> VirtualPart {
+    let Some(Ok(mut statement)) = trigger.sql().map(parse_statement) else {
+        return VirtualPart::Nothing;
     };
-    commands.iter().all(|command| match command {
+    let Stmt::CreateTrigger { commands, .. } = &mut statement else { return VirtualPart::Nothing };
+    let count = commands.len();
+    commands.retain(|command| match command {
         TriggerCmd::Insert { tbl_name, .. }
         | TriggerCmd::Update { tbl_name, .. }
         | TriggerCmd::Delete { tbl_name, .. } => objects
             .iter()
             .any(|it| it.is_virtual_table() && it.name().eq_ignore_ascii_case(tbl_name.as_str())),
         TriggerCmd::Select(_) => false,
-    })
+    });
+    match commands.len() {
+        0 => VirtualPart::Nothing,
+        kept if kept == count => VirtualPart::All,
+        _ => VirtualPart::Some(statement.to_string()),
+    }
 }
 
 /// The kind of statement that fires a trigger.

@@ -6,7 +6,7 @@ use mvcc_log_format::ObjectKind;
 
 use super::UndoWarning;
 use super::net::{Net, row_index};
-use super::rules::{self, Reference, TableRules, Verb};
+use super::rules::{self, Reference, TableRules, Verb, VirtualPart, virtual_part};
 use super::sql::{is_unprintable, on_one_line};
 use crate::old_rows::RowIndex;
 use crate::{CdcError, Remedy, RowAction, RowChange, SchemaObject, Source, quoted};
@@ -36,6 +36,7 @@ pub(super) struct Script<'a> {
     taken: RowIndex,
     /// The schema right after the commits, and the latest one.
     schemas: [&'a [SchemaObject]; 2],
+    overwrite: bool,
 }
 
 impl Touched {
@@ -100,10 +101,15 @@ impl<'a> Script<'a> {
                 touched.reinserts |= verbs.len() > 1;
                 Ok::<_, CdcError>(())
             })?;
+            // An insert that replaces a row deletes it, with all that a delete sets off.
+            if overwrite && touched.verbs.contains(&Verb::Insert) {
+                touched.verbs.insert(Verb::Delete);
+                touched.loses_keys = true;
+            }
             first_unique += touched.rules.uniques.len() as u64;
             tables.push(touched);
         }
-        Ok(Self { net, tables, taken, schemas })
+        Ok(Self { net, tables, taken, schemas, overwrite })
     }
 
     fn table(&self, name: &str) -> Option<&Touched> {
@@ -123,7 +129,7 @@ impl<'a> Script<'a> {
     fn triggers<'o>(&self, objects: &'o [SchemaObject]) -> Vec<&'o SchemaObject> {
         let triggers = objects.iter().filter(|object| object.kind() == ObjectKind::Trigger);
         // No statement puts a virtual table back, so its own triggers have to.
-        let triggers = triggers.filter(|trigger| !rules::keeps_virtual_table(trigger, objects));
+        let triggers = triggers.filter(|it| !matches!(virtual_part(it, objects), VirtualPart::All));
         let fires = |trigger: &&SchemaObject| {
             let verbs = self.table(trigger.table_name()).map(|table| &table.verbs);
             verbs.is_some_and(|verbs| {
@@ -133,6 +139,13 @@ impl<'a> Script<'a> {
         let table_of = |trigger: &SchemaObject| trigger.table_name().to_ascii_lowercase();
         let firing = BTreeSet::from_iter(triggers.clone().filter(fires).map(table_of));
         triggers.filter(|trigger| firing.contains(&table_of(trigger))).collect()
+    }
+
+    /// Whether a trigger on one of the undone tables writes to a virtual table.
+    fn keeps_virtual_tables(&self) -> bool {
+        let objects = self.schemas[1];
+        let mut own = objects.iter().filter(|it| self.table(it.table_name()).is_some());
+        own.any(|it| !matches!(virtual_part(it, objects), VirtualPart::Nothing))
     }
 
     pub(super) fn write<E: From<CdcError>>(
@@ -154,10 +167,26 @@ impl<'a> Script<'a> {
             emit("PRAGMA foreign_keys = OFF;")?;
         }
         emit("BEGIN;")?;
-        for name in dropped {
-            emit(&format!("DROP TRIGGER IF EXISTS {};", quoted(name)))?;
+        let drop_trigger = |name| format!("DROP TRIGGER IF EXISTS {};", quoted(name));
+        dropped.into_iter().try_for_each(|name| emit(&drop_trigger(name)))?;
+        // A trigger that does other things too is replaced by its part for virtual tables meanwhile.
+        let mut replaced = Vec::new();
+        for trigger in &present {
+            if let VirtualPart::Some(sql) = virtual_part(trigger, self.schemas[1]) {
+                emit(&on_one_line(&sql))?;
+                replaced.push(trigger.name());
+            }
+        }
+        // Without this pragma, SQLite fires no trigger for a row that is replaced.
+        let needs_recursion = self.overwrite && self.keeps_virtual_tables();
+        if needs_recursion {
+            emit("PRAGMA recursive_triggers = ON;")?;
         }
         self.write_rows(&references, &mut emit)?;
+        if needs_recursion {
+            emit("PRAGMA recursive_triggers = OFF;")?;
+        }
+        replaced.into_iter().try_for_each(|name| emit(&drop_trigger(name)))?;
         for sql in present.iter().filter_map(|trigger| trigger.sql()) {
             emit(&on_one_line(sql))?;
         }
@@ -199,7 +228,7 @@ impl<'a> Script<'a> {
             if !table.verbs.contains(&verb) {
                 continue;
             }
-            let spelling = &table.rules.spelling;
+            let (spelling, mut has_movable) = (&table.rules.spelling, false);
             self.net.for_each(number, |row, stored| match (verb, table.verbs(row, taken)?) {
                 (_, verbs) if !verbs.contains(&verb) => Ok(()),
                 (Verb::Delete, verbs) => {
@@ -209,8 +238,19 @@ impl<'a> Script<'a> {
                     emit(&spelling.delete(row, stored))
                 }
                 (Verb::Update, _) => emit(&spelling.update(row, stored)),
+                (Verb::Insert, _) if spelling.may_move(row) => {
+                    has_movable = true;
+                    Ok(())
+                }
                 (Verb::Insert, _) => emit(&spelling.insert(row)),
             })?;
+            // These come last, so that a new rowid is never one that another row needs.
+            if has_movable {
+                self.net.for_each(number, |row, _| match spelling.may_move(row) {
+                    true => emit(&spelling.insert(row)),
+                    false => Ok(()),
+                })?;
+            }
         }
         Ok(())
     }

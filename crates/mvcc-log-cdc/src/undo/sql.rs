@@ -136,19 +136,20 @@ impl Spelling {
         format!("NOT EXISTS (SELECT 1 FROM {} WHERE {} = {})", self.table, self.rowid, row.rowid())
     }
 
-    /// One more guard for a deleted row whose key is not its rowid, since a later row may have that key.
-    fn is_key_free(&self, row: &RowChange<'_>) -> String {
-        let (table, Some(key)) = (row.table(), row.key().filter(|_| row.values().is_none())) else {
-            return String::new();
-        };
-        let guards = table.key().iter().zip(key).map(|(&slot, value)| {
+    /// The condition that a row has a deleted row's primary key; `None` unless that key alone tells which row it is.
+    fn has_key_of(&self, row: &RowChange<'_>) -> Option<String> {
+        let key = row.key().filter(|_| row.values().is_none())?;
+        let guards = row.table().key().iter().zip(key).map(|(&slot, value)| {
             let mut guard = format!("{} = ", self.columns.get(slot)?.as_ref()?);
             literal(value, &mut guard);
-            Some(guard)
+            (!matches!(value, Value::Null)).then_some(guard)
         });
-        guards.collect::<Option<Vec<_>>>().map_or_else(String::new, |guards| {
-            format!(" AND NOT EXISTS (SELECT 1 FROM {} WHERE {})", self.table, all_of(&guards))
-        })
+        Some(all_of(&guards.collect::<Option<Vec<_>>>()?))
+    }
+
+    /// Whether its insert takes a new rowid if a row with another key has got its own.
+    pub(super) fn may_move(&self, row: &RowChange<'_>) -> bool {
+        self.has_key_of(row).is_some()
     }
 
     /// A statement that fails if the row is gone. The insert that follows its delete could not tell who deleted it.
@@ -157,23 +158,29 @@ impl Spelling {
         self.has_guards.then(|| format!("SELECT abs(-9223372036854775807 - ({absent}));"))
     }
 
-    /// Puts the old row back. If another has its rowid, that is passed over or fails, or without guards is replaced.
+    /// Puts the old row back. If another is in its place, that is passed over or fails, or without guards is replaced.
     pub(super) fn insert(&self, row: &RowChange<'_>) -> String {
+        let (table, name, rowid) = (&self.table, &self.rowid, row.rowid());
+        let (rowid, is_free) = match self.has_key_of(row) {
+            Some(key) => (
+                format!(
+                    "nullif({rowid}, (SELECT {name} FROM {table} WHERE {name} = {rowid} AND ({key}) IS NOT 1))"
+                ),
+                format!("NOT EXISTS (SELECT 1 FROM {table} WHERE {key})"),
+            ),
+            None => (rowid.to_string(), self.is_absent(row)),
+        };
         let conflict = if self.has_guards { self.conflict } else { " OR REPLACE" };
-        let mut sql = format!("INSERT{conflict} INTO {}({}", self.table, self.rowid);
+        let mut sql = format!("INSERT{conflict} INTO {table}({name}");
         self.columns.iter().flatten().for_each(|name| sql.extend([", ", name]));
         let selects = self.has_guards && self.can_select;
-        let _ = write!(sql, ") {}{}", if selects { "SELECT " } else { "VALUES(" }, row.rowid());
+        sql.extend([") ", if selects { "SELECT " } else { "VALUES(" }, &rowid]);
         let values = self.columns.iter().zip(row.old_values().into_iter().flatten());
         for (_, value) in values.filter(|(name, _)| name.is_some()) {
             sql.push_str(", ");
             literal(value, &mut sql);
         }
-        if selects {
-            format!("{sql} WHERE {}{};", self.is_absent(row), self.is_key_free(row))
-        } else {
-            sql + ");"
-        }
+        if selects { format!("{sql} WHERE {is_free};") } else { sql + ");" }
     }
 
     /// What sets an update's columns back; empty if it changed none.

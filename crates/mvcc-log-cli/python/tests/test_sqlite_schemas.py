@@ -1,7 +1,9 @@
 """Schemas that only SQLite has, or reads otherwise than Turso. Its own SELECT is the judge."""
 
+import contextlib
 import sqlite3
 import uuid
+import warnings
 
 import pytest
 
@@ -89,6 +91,27 @@ def test_a_full_text_index_leaves_its_content_table_and_follows_an_undo(write):
     (version,) = mvcc_log.history("archive", "docs_content", 2)
     write("".join(mvcc_log.undo("archive", version.position)))
     assert sqlite3.connect("app.db").execute("SELECT rowid FROM docs('mistake')").fetchall() == []
+
+
+@pytest.mark.parametrize(("overwrite", "body"), [(False, "later"), (True, "tea")])
+def test_an_undo_keeps_a_full_text_index_and_sets_nothing_else_off(write, overwrite, body):
+    write("""CREATE TABLE docs(id INTEGER PRIMARY KEY, body); CREATE TABLE audit(what);
+        CREATE TABLE notes(doc REFERENCES docs ON DELETE CASCADE);
+        CREATE VIRTUAL TABLE words USING fts5(body, content = docs, content_rowid = id);
+        CREATE TRIGGER added AFTER INSERT ON docs BEGIN
+            INSERT INTO words(rowid, body) VALUES(new.id, new.body); INSERT INTO audit VALUES('+'); END;
+        CREATE TRIGGER gone AFTER DELETE ON docs BEGIN
+            INSERT INTO words(words, rowid, body) VALUES('delete', old.id, old.body); INSERT INTO audit VALUES('-'); END;
+        INSERT INTO docs VALUES(1, 'tea'), (2, 'milk'); DELETE FROM docs;
+        INSERT INTO docs VALUES(1, 'later'); INSERT INTO notes VALUES(1)""")
+    *_, deletion = mvcc_log.history("archive", "docs", 2)
+    with contextlib.closing(sqlite3.connect("app.db", isolation_level=None)) as database, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        database.executescript("PRAGMA foreign_keys = ON;" + "".join(mvcc_log.undo("archive", deletion.position, overwrite=overwrite)))
+        database.execute("INSERT INTO words(words, rank) VALUES('integrity-check', 1)")
+        database.execute("INSERT INTO docs VALUES(3, 'new')")
+        kept = "SELECT (SELECT group_concat(body) FROM docs), (SELECT group_concat(what, '') FROM audit), count(*) FROM notes"
+        assert database.execute(kept).fetchall() == [(f"{body},milk,new", "++++", 1)]
 
 
 @pytest.mark.parametrize("hidden", [["--exclude-column", "users.ssn"], ["--exclude", "users"]])

@@ -298,3 +298,18 @@ fn undoing_passes_over_a_deleted_row_whose_key_has_come_back() {
     let rows = Value::from_iter(history.engine.contents().tables["t"].values().cloned());
     assert_eq!(rows, json!([["b", 1], ["c", 1], ["a", 2]]));
 }
+
+#[test]
+#[ignore = "needs the engine"]
+fn undoing_keeps_a_row_with_another_key_that_has_got_a_deleted_ones_rowid() {
+    let script = "CREATE TABLE t(code TEXT PRIMARY KEY, n)\nINSERT INTO t VALUES('a', 1), ('b', 2)\n\
+                  DELETE FROM t WHERE code = 'b'\nINSERT INTO t(rowid, code, n) VALUES(2, 'c', 3)\n";
+    for flags in [&[][..], &["--overwrite"]] {
+        let history = Recorded::of(script, STOCK).unwrap();
+        let deletion = history.commit_with(|it| it["op"] == "delete");
+        let undone = mvcc_log!["undo", history.archive, deletion].args(flags).ok();
+        history.engine.run(&undone.text().repeat(2));
+        let rows = Value::from_iter(history.engine.contents().tables["t"].values().cloned());
+        assert_eq!(rows, json!([["a", 1], ["c", 3], ["b", 2]]));
+    }
+}
