@@ -40,10 +40,12 @@ impl Inspect {
         let mut survey = Survey::take(&source, options, Depth::Describe);
         drop(bar);
         survey.notices.iter().for_each(output::notice);
-        if survey.failure.is_none() || survey.transactions > 0 {
-            output::print_report(self.json, as_json(&survey), as_text(&survey))?;
-        }
-        survey.failure.take().map_or(Ok(Exit::Done), |failure| Err(failure.into()))
+        let printed = (survey.failure.is_none() || survey.transactions > 0)
+            .then(|| output::print_report(self.json, as_json(&survey), as_text(&survey)));
+        survey.failure.take().map_or(Ok(()), Err)?;
+        // Last, since a closed pipe counts as success.
+        printed.transpose()?;
+        Ok(Exit::Done)
     }
 }
 
