@@ -4,7 +4,9 @@ use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime};
 
-use mvcc_log_cdc::{ErrorKind as SourceErrorKind, OnGap, Source, SourceKind};
+use mvcc_log_cdc::{
+    ErrorKind as SourceErrorKind, HiddenColumns, OnGap, Position, Source, SourceKind,
+};
 use mvcc_log_history::Next;
 use tracing::info;
 
@@ -35,6 +37,8 @@ pub struct Replica<T, R> {
     /// Set while a failed batch is gone through again, whose events were reported before.
     pub(super) is_muted: bool,
     pub(super) context: Context,
+    /// What its target had hidden, and where that was, before it was emptied.
+    pub(super) hidden_before: Option<(HiddenColumns, Position)>,
     pub(super) summary: Summary,
     pub(super) batch: Batch,
     reading: Option<Reading>,
@@ -95,6 +99,7 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
             options,
             report,
             is_muted: false,
+            hidden_before: None,
             summary: Summary::default(),
             batch: Batch::default(),
             reading: None,
@@ -123,6 +128,12 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
         let stream = &mut self.options.stream;
         (stream.follow, stream.never_waits, stream.until) = (true, true, None);
         Self { duty: Duty::AwaitBackup, phase, ..self }
+    }
+
+    /// Has it take over from a replica whose target was emptied, and hide what that had followed to other names.
+    pub fn succeeding(self, earlier: &Self) -> Self {
+        let hidden = earlier.context.selection.columns.clone();
+        Self { hidden_before: earlier.summary.position.map(|at| (hidden, at)), ..self }
     }
 
     /// Applies what the source has, up to the end of one batch, and says when to call again.

@@ -68,14 +68,16 @@ impl<T: TargetRef, R: FnMut(Event)> Replica<T, R> {
 
     /// Keeps hiding the columns that the target's patterns have followed through renames and copies.
     fn settle_columns(&mut self, state: Option<&TargetState>) {
-        // A resync may bring another history, which never comes to the target's position.
-        let is_ahead =
-            |at: &Position| !self.options.resync || self.source_has(*at).unwrap_or(false);
-        let position = state.map(|state| state.position).filter(is_ahead);
+        let in_target = state.map(|state| (&state.selection.columns, state.position));
+        let known = in_target.or(self.hidden_before.as_ref().map(|(hidden, at)| (hidden, *at)));
+        // A fresh start may bring another history, which never comes to that position.
+        let resumes = state.is_some() && !self.options.resync;
+        let is_ahead = |at: &Position| resumes || self.source_has(*at).unwrap_or(false);
+        let position = known.map(|(_, at)| at).filter(is_ahead);
         let filter = &mut self.options.stream.columns;
         let held = &mut self.context.selection.columns;
         *held = filter.to_hidden_columns();
-        let Some(stored) = state.map(|state| &state.selection.columns) else { return };
+        let Some((stored, _)) = known else { return };
         *filter = std::mem::take(filter).remembering(stored, position);
         if stored.asks_as(held) {
             *held = stored.clone();

@@ -249,7 +249,7 @@ impl Member {
         match catch_unwind(AssertUnwindSafe(|| job.turn(now))) {
             Ok(Ok(Next::Done)) if !self.recipe.mailbox.stop.load(Ordering::Relaxed) => {
                 // The target was emptied, and gets everything again.
-                *job = self.recipe.job()?;
+                *job = self.recipe.job()?.succeeding(job);
                 job.wake();
                 Ok(Next::In(Duration::ZERO))
             }
@@ -292,7 +292,8 @@ impl Member {
         let is_early = error.kind() == ErrorKind::Source(mvcc_log_history::ErrorKind::Busy)
             && self.news_at.is_some_and(|at| now < at + BACKUP_PATIENCE)
             && lock(&mailbox.mail).backup_failure.is_none();
-        if !is_early {
+        // A target that was stopped for a reload may be fenced out by its own successor.
+        if !is_early && !mailbox.stop.load(Ordering::Relaxed) {
             // The announcements do not tell what a target has lacked since before it was added.
             let is_first = lock(&mailbox.mail).status.failure.is_none() && !job.is_caught_up();
             let position = job.summary().position.filter(|_| is_first);
