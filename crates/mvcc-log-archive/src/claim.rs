@@ -92,6 +92,11 @@ impl ClaimedFolder {
         Some((device, inode, file.created().ok()))
     }
 
+    /// Whether the lock file is still in the folder, which someone may have removed or emptied.
+    pub(crate) fn is_in_place(&self) -> bool {
+        self.path.join(LOCK_FILE).exists()
+    }
+
     /// Unlocks the folder. Closing the file would not do: a child process that is being started shares the descriptor, and so the lock.
     pub(crate) fn release(&self) {
         if !self.is_released.swap(true, Ordering::SeqCst) {

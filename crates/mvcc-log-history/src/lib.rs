@@ -34,7 +34,7 @@ pub mod wal_mode;
 
 pub use database::{
     Base, DatabaseImage, Digester, Direction, FileStamp, HeaderValues, RowFinder, WalWriter, Walk,
-    wal_of,
+    is_moved_since_written, wal_of,
 };
 pub use error::{ErrorKind, HistoryError, Remedy};
 pub use live::{

@@ -7,7 +7,9 @@ use mvcc_log_history::archive::{Archive, Fork, Index, LogStart, Purpose, Time};
 use mvcc_log_history::wal_mode::PageRun;
 use mvcc_log_history::{
     DatabaseImage, ErrorKind, HistoryError, Opening, Remedy, SchemaEntry, Tail,
+    is_moved_since_written,
 };
+use mvcc_log_store::present;
 
 use crate::recorder::{Link, Recorder, Tip};
 use crate::{ArchiveError, BackupEvent, BackupOptions};
@@ -41,6 +43,7 @@ pub(super) struct Attachment<'a> {
 struct Log {
     /// It leads through the archive's last frame, and has nothing of a timeline that was left.
     is_same: bool,
+    has_frames: bool,
     has_abandoned_commits: bool,
     /// A bad frame that hides sound ones.
     damage: Option<HistoryError>,
@@ -153,7 +156,8 @@ impl Attachment<'_> {
         let is_same = !has_abandoned_commits
             && end.is_some_and(|end| opening.base().boundary >= end.boundary)
             && own_end.map_or(Ok(false), passes)?;
-        Ok(Log { is_same, has_abandoned_commits, damage })
+        let has_frames = sound_end != opening.log_start();
+        Ok(Log { is_same, has_frames, has_abandoned_commits, damage })
     }
 
     /// Decides on a database that does not go on seamlessly: `None` for a break, or else a fork and the commit that it
@@ -194,6 +198,10 @@ impl Attachment<'_> {
         let has_its_tables =
             self.is_after_gap || end.is_none_or(|end| share_a_table(&end.schema, &base.schema));
         let is_own_file = is_same_file && has_its_tables;
+        let has_same_pages = is_same_file && end.is_some_and(|end| base.boundary == end.boundary);
+        if self.is_after_gap && has_same_pages {
+            require_engines_log(opening, log, is_behind)?;
+        }
         if !is_behind && (log.is_same || is_own_file || (end.is_none() && knows_log)) {
             return Ok(None);
         }
@@ -234,6 +242,21 @@ impl Attachment<'_> {
         let remedy = if is_behind { Remedy::CatchUpOrAdopt } else { Remedy::Adopt };
         Err(HistoryError::new(ErrorKind::Diverged, self.archive.path(), cause, remedy))
     }
+}
+
+/// A database that is being deleted or replaced loses its files one by one, and what is left meanwhile must not become
+/// the archive's newest state. So a log that is gone, or was moved here, counts only once the engine has written again.
+fn require_engines_log(opening: &Opening, log: &Log, is_behind: bool) -> Result<(), HistoryError> {
+    let path = opening.log_path();
+    let cause = match present(path.metadata()).map_err(HistoryError::io(path))? {
+        None if is_behind => "it was removed, with commits that only the archive has now",
+        Some(file) if log.has_frames && is_moved_since_written(&file) => {
+            "another log was put in its place"
+        }
+        _ => return Ok(()),
+    };
+    let remedy = "restore the database before its application writes to it again";
+    Err(HistoryError::unsupported(path, cause, remedy))
 }
 
 /// Refuses a key for a plain database with a clear archive, since whoever gives one expects it to protect the backup.

@@ -38,6 +38,8 @@ pub(super) type Waker = Arc<dyn Fn(Wake) + Send + Sync>;
 pub(super) struct Findings {
     /// Whether commits have come since the archive was last listed.
     pub(super) has_commits: bool,
+    /// Whether the archive is to be checked now, and not at the usual time.
+    pub(super) wants_audit: bool,
     /// The pass whose pages are to have their structure checked.
     pub(super) unchecked_pass: Option<u64>,
     /// How that went for a pass.

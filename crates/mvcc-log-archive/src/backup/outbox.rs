@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use mvcc_log_history::archive::{Archive, Sealed, is_keys};
-use mvcc_log_history::{Remedy, lock};
+use mvcc_log_history::{ErrorKind, HistoryError, Remedy, lock};
 use mvcc_log_store::{Folder, Listed, Location, Recent, Store, private_mode};
 
 use super::chores::{Chores, Wake, Waker};
@@ -78,6 +78,8 @@ pub(super) struct Outbox {
     /// The last segment that is durable on this machine.
     saved: u64,
     claim: Arc<ClaimedFolder>,
+    /// Whether the folder was found to have lost its files.
+    was_emptied: bool,
     /// The pulse of an archive in a folder. A remote archive's pulse belongs to its lease.
     _pulse: Option<Arc<Pulse>>,
 }
@@ -141,6 +143,7 @@ impl Outbox {
             was_sealed,
             saved: 0,
             claim,
+            was_emptied: false,
             _pulse: pulse,
         })
     }
@@ -157,6 +160,24 @@ impl Outbox {
             None => drop(self.archive.refresh()?),
         }
         self.archive.set_written(self.archive.index()?.last_segment);
+        Ok(())
+    }
+
+    /// Fails if an archive's folder is gone, and has one that was emptied checked at once. A folder is not made anew,
+    /// since it may be on a disk that is only unmounted.
+    pub(super) fn check_folder(&mut self) -> Result<(), HistoryError> {
+        if self.staging.is_some() || self.claim.is_in_place() {
+            return Ok(());
+        }
+        if !self.claim.path().is_dir() {
+            let remedy = "put it back, or start the backup again to begin a new archive";
+            let cause = "the archive's folder is gone";
+            return Err(HistoryError::new(ErrorKind::Io, self.archive.path(), cause, remedy));
+        }
+        if !std::mem::replace(&mut self.was_emptied, true) {
+            lock(&self.chores.findings).wants_audit = true;
+            self.wake(Wake::Upkeep);
+        }
         Ok(())
     }
 

@@ -89,7 +89,8 @@ impl Upkeep {
         }
         let prune_interval = (self.retain)
             .map(|retain| (retain / 10).clamp(Duration::from_secs(1), Duration::from_secs(3600)));
-        let is_audit_due = now >= self.audited_at + AUDIT_INTERVAL;
+        let is_audit_due = std::mem::take(&mut lock(&chores.findings).wants_audit)
+            || now >= self.audited_at + AUDIT_INTERVAL;
         if is_audit_due {
             self.audited_at = now;
         }

@@ -153,6 +153,39 @@ def test_an_old_copy_over_the_file_is_refused(engine, later):
     assert "is behind the archive" in run("backup", "app.db", "archive", code=5)
 
 
+def killed_after(engine, *lines):
+    with Process(*SHELL, engine, "app.db") as application:
+        application.run(*lines)
+
+
+def commit_only_to_the_wal(engine):
+    """The file is made older, since a clock's tick may be too coarse to tell its write from the WAL's."""
+    alone(engine, TABLE, INSERT, CHECKPOINT)
+    os.utime("app.db", (0, Path("app.db").stat().st_mtime - 60))
+    killed_after(engine, INSERT, INSERT)
+
+
+@both_engines
+def test_a_database_whose_wal_was_removed_is_behind_the_archive(engine):
+    commit_only_to_the_wal(engine)
+    run("backup", "app.db", "archive")
+    Path("app.db-wal").unlink()
+    assert "is behind the archive" in run("backup", "app.db", "archive", code=5)
+    assert count_in("archive") == 3
+
+
+@both_engines
+def test_a_follower_forks_when_an_application_goes_on_without_the_wal(engine):
+    commit_only_to_the_wal(engine)
+    with ours("backup", "app.db", "archive", "--follow") as backup:
+        eventually(lambda: count_in("archive") == 3)
+        for suffix in ["-wal", "-shm"]:
+            Path(f"app.db{suffix}").unlink(missing_ok=True)
+        killed_after(engine, INSERT)
+        backup.awaits("fork")
+        eventually(lambda: count_in("archive") == 2)
+
+
 def test_a_writer_outside_the_command_is_never_missed_in_silence():
     with under_backup("sqlite") as application:
         application.run(TABLE, INSERT)

@@ -2,6 +2,8 @@
 
 use std::fs;
 use std::io::{Seek, SeekFrom, Write};
+use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use mvcc_log_testkit::{Contents, Engine, Setup};
 
@@ -85,9 +87,8 @@ fn a_replica_drops_the_commits_that_the_engine_has_lost_to_damage() {
         (Engine::new(folder.path(), Setup::default()), folder.path().join("replica.db"));
     let inserts: String = (0..10).map(|n| format!("INSERT INTO t VALUES({n})\n")).collect();
     engine.run(&format!("CREATE TABLE t(v)\n{inserts}"));
-    let config = "[[database]]\npath = 'app.db'\nbackup = 'backups'\n[[database.target]]\nurl = 'replica.db'";
-    let service = Service::start(folder.path(), config, &[]);
-    let has = |value| query(&replica, &format!("SELECT 'it' FROM t WHERE v = {value}")).is_some();
+    let service = Service::start(folder.path(), WITH_REPLICA, &[]);
+    let has = |value| has_row(folder.path(), value);
     service.awaits("the replica", || has(9));
 
     let log = fs::read(engine.log()).unwrap();
@@ -99,4 +100,83 @@ fn a_replica_drops_the_commits_that_the_engine_has_lost_to_damage() {
     service.awaits("the new timeline", || has(77));
     assert!(!has(9));
     Contents::of_sqlite(&replica).assert_is(&engine.contents(), "the replica");
+}
+
+const WITH_REPLICA: &str =
+    "[[database]]\npath = 'app.db'\nbackup = 'backups'\n[[database.target]]\nurl = 'replica.db'";
+
+/// A service over an engine whose one row is only in its log, once the replica has that row.
+fn serving_one_row(folder: &Path, config: &str) -> (Engine, Service) {
+    let engine = Engine::new(folder, Setup::default());
+    engine.run("CREATE TABLE t(v, ssn)\nPRAGMA wal_checkpoint(TRUNCATE)\nINSERT INTO t VALUES(1, 'hush')\n");
+    let service = Service::start(folder, config, &[]);
+    service.awaits("the replica", || has_row(folder, 1));
+    (engine, service)
+}
+
+fn has_row(folder: &Path, value: u32) -> bool {
+    query(&folder.join("replica.db"), &format!("SELECT 'it' FROM t WHERE v = {value}")).is_some()
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn a_log_that_is_removed_or_replaced_does_not_become_the_newest_state() {
+    for cause in ["it was removed", "another log was put in its place"] {
+        let (folder, elsewhere) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let (engine, service) = serving_one_row(folder.path(), WITH_REPLICA);
+        if cause == "it was removed" {
+            fs::remove_file(engine.log()).unwrap();
+        } else {
+            let other = Engine::new(elsewhere.path(), Setup::default());
+            other.run("CREATE TABLE t(v, ssn)\nPRAGMA wal_checkpoint(TRUNCATE)\nINSERT INTO t VALUES(2, 0)\n");
+            let log = fs::File::options().write(true).open(other.log()).unwrap();
+            log.set_modified(SystemTime::now() - Duration::from_secs(60)).unwrap();
+            fs::rename(other.log(), engine.log()).unwrap();
+        }
+        service.awaits("the refusal", || service.said().contains(cause));
+        let newest = mvcc_log!["query", folder.path().join("backups"), "SELECT ssn FROM t"];
+        newest.ok().prints("hush");
+        assert!(has_row(folder.path(), 1) && !has_row(folder.path(), 2));
+    }
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn an_emptied_archive_is_stored_anew_and_one_that_is_gone_is_reported() {
+    let folder = tempfile::tempdir().unwrap();
+    let (_engine, service) = serving_one_row(folder.path(), WITH_REPLICA);
+    let (archive, restored) = (folder.path().join("backups"), folder.path().join("restored.db"));
+    // The lock goes last, since the backup looks at the archive when it misses that.
+    let mut files = Vec::from_iter(fs::read_dir(&archive).unwrap().map(|it| it.unwrap().path()));
+    files.sort_by_key(|path| path.to_string_lossy().ends_with("lock"));
+    files.iter().for_each(|path| fs::remove_file(path).unwrap());
+    service.awaits("a new base", || {
+        mvcc_log!["restore", archive, restored].run();
+        restored.exists()
+    });
+    fs::rename(&archive, folder.path().join("moved")).unwrap();
+    service.awaits("the report", || service.said().contains("the archive's folder is gone"));
+    assert!(!archive.exists());
+}
+
+#[test]
+#[ignore = "needs the engine"]
+fn a_deleted_replica_is_rebuilt_without_a_hidden_column_that_was_renamed() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = format!("{WITH_REPLICA}\nexclude-column = ['t.ssn']");
+    let (engine, service) = serving_one_row(folder.path(), &config);
+    let replica = folder.path().join("replica.db");
+    engine.run("ALTER TABLE t RENAME COLUMN ssn TO former\nINSERT INTO t VALUES(2, 'hush')\n");
+    service.awaits("the rename", || has_row(folder.path(), 2));
+    engine.run("PRAGMA wal_checkpoint(TRUNCATE)\nINSERT INTO t VALUES(3, 'hush')\n");
+    service.awaits("the checkpoint", || has_row(folder.path(), 3));
+    for suffix in ["-wal", "-shm", ""] {
+        let _ = fs::remove_file(folder.path().join(format!("replica.db{suffix}")));
+    }
+    engine.run("INSERT INTO t VALUES(4, 'hush')\n");
+    service.awaits("the new replica", || has_row(folder.path(), 4));
+    assert_eq!(
+        query(&replica, "SELECT group_concat(name) FROM pragma_table_info('t')").unwrap(),
+        "v"
+    );
 }

@@ -25,6 +25,6 @@ pub use live::wal_of;
 pub(crate) use live::{LiveDatabase, Look, Stamp};
 pub(crate) use page::PageNumbers;
 pub(crate) use rest::RestingFile;
-pub use stamp::FileStamp;
 pub(crate) use stamp::StatusDigest;
+pub use stamp::{FileStamp, is_moved_since_written};
 pub(crate) use wal::WalState;

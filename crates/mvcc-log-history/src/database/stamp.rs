@@ -64,6 +64,10 @@ impl FileStamp {
         self.modified.is_some_and(is_past)
     }
 
+    pub(crate) fn is_written_after(&self, other: &Self) -> bool {
+        self.modified.zip(other.modified).is_some_and(|(own, other)| own > other)
+    }
+
     /// Whether both are of one file, which was not written in between.
     pub fn is_same_state(&self, other: &Self) -> bool {
         self.is_same_file(other) && (self.len, self.modified) == (other.len, other.modified)
@@ -97,6 +101,13 @@ impl StatusDigest {
         let (now, _) = status(&path.metadata().ok()?)?;
         (now == self).then_some(self)
     }
+}
+
+/// Whether a file has got its name, owner or mode after its last write, as one that was moved into place has.
+pub fn is_moved_since_written(file: &Metadata) -> bool {
+    let written =
+        file.modified().ok().and_then(|it| it.duration_since(SystemTime::UNIX_EPOCH).ok());
+    status(file).zip(written).is_some_and(|((_, changed), written)| changed > written + QUIET)
 }
 
 /// The digest, and the status change time since 1970.

@@ -5,6 +5,8 @@
 //! 1. The application was held before it wrote the new header, and the old WAL was read to its end then.
 //! 2. The database file is as it was before the old WAL was read to its end. A later commit would have been copied to it.
 //! 3. The new WAL is the very next, and has not yet overwritten the old one's last frame.
+//!
+//! None counts if the file was last written before the old WAL's last commit. Then someone has removed that WAL.
 
 use std::fs::File;
 use std::io;
@@ -44,6 +46,9 @@ pub struct WalPlace {
     /// The database file before the WAL was read up to here, if any later write gives it another stamp.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     file: Option<FileStamp>,
+    /// Whether the WAL is known to have commits that this state of the file lacks.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_ahead_of_file: bool,
 }
 
 /// One transaction's pages.
@@ -186,6 +191,7 @@ impl Commits {
             self.header.map(|header| (header.salts(), HEADER_LEN as u64, header.checksum()));
         (self.page_count, self.search_at, self.restarts) = (None, None, self.restarts + 1);
         self.in_wal.clear();
+        self.place.is_ahead_of_file = false;
         if self.header.is_some() {
             (self.place.next, self.takes_any_next) = (None, false);
         }
@@ -197,15 +203,24 @@ impl Commits {
 
     /// Goes from the start of the WAL to where the database was at `place`; `false` without evidence of where that is.
     pub(super) fn go_to(&mut self, place: &WalPlace) -> Result<bool, HistoryError> {
-        self.place.file = place.file;
+        (self.place.file, self.place.is_ahead_of_file) = (place.file, place.is_ahead_of_file);
         if let Some((_, offset, _)) = place.end.filter(|_| self.has_wal_of(place)) {
             while self.scan(offset, &mut |_| Ok(()))? {}
             return Ok(self.place.end == place.end);
         }
         let is_next = self.header.is_some_and(|header| Some(header.salts()) == place.next);
+        self.place.is_ahead_of_file = false;
+        Ok(if self.has_file_of(place)? { !place.is_ahead_of_file } else { is_next })
+    }
+
+    /// Whether the WAL of `place` is gone, with commits that never reached the file.
+    pub(super) fn has_lost_wal_of(&self, place: &WalPlace) -> Result<bool, HistoryError> {
+        Ok(place.is_ahead_of_file && !self.has_wal_of(place) && self.has_file_of(place)?)
+    }
+
+    fn has_file_of(&self, place: &WalPlace) -> Result<bool, HistoryError> {
         let now = FileStamp::of(&self.database)?;
-        let is_untouched = place.file.zip(now).is_some_and(|(then, now)| then.is_same_state(&now));
-        Ok(is_next || is_untouched)
+        Ok(place.file.zip(now).is_some_and(|(then, now)| then.is_same_state(&now)))
     }
 
     /// The application is held before it writes a header with these salts, or with `None` one that cannot be seen. Call
@@ -243,9 +258,11 @@ impl Commits {
         self.search_at.take_if(|_| !is_untouched);
         if self.scan(limit, visit)? {
             self.takes_any_next = false;
+            self.place.is_ahead_of_file = is_untouched;
             return Ok(true);
         }
         if header == self.header && (header.is_some() || is_untouched) {
+            let is_newer = self.ends_in_commit_after(&stamp).map_err(&failed)?;
             let (has_end, has_more) = self.look_at_end().map_err(&failed)?;
             if self.present_header()? != header {
                 return Ok(true);
@@ -254,10 +271,18 @@ impl Commits {
                 return gap("the WAL no longer has a commit that it had");
             }
             self.stamp = stamp;
+            self.place.is_ahead_of_file = is_newer || (is_untouched && self.place.is_ahead_of_file);
             self.place.file = Some(stamp).filter(|_| is_untouched || is_trusted);
             self.shared.keep_locks(self.may_lock, self.place.file.is_some());
             self.is_expecting = self.place.file.is_none() || (has_more && limit != u64::MAX);
             return Ok(false);
+        }
+        if is_untouched && self.place.is_ahead_of_file {
+            // The database may be being deleted, so its last state stands until the application writes again.
+            return match header.is_some() || self.is_held {
+                true => gap("the WAL was removed, with commits that the database file lacks"),
+                false => Ok(false),
+            };
         }
         let is_expected =
             header.is_some_and(|it| self.takes_any_next || Some(it.salts()) == self.place.next);
@@ -271,6 +296,18 @@ impl Commits {
         }
         self.begin(present);
         Ok(true)
+    }
+
+    /// Whether the WAL's last write is the last commit that was taken, and is later than the file's.
+    fn ends_in_commit_after(&self, file: &FileStamp) -> io::Result<bool> {
+        let (Some(wal), Some(header), Some((_, offset, _))) =
+            (&self.wal, self.header, self.place.end)
+        else {
+            return Ok(false);
+        };
+        let (written, mut next) = (FileStamp::new(&wal.metadata()?), [0; FRAME_HEADER_LEN]);
+        wal.read_fully_at(&mut next, offset)?;
+        Ok(offset > HEADER_LEN as u64 && !header.owns(&next) && written.is_written_after(file))
     }
 
     /// Whether the WAL still has the last frame that was taken, and whether it has just got a later one.

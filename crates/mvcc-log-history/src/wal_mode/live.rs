@@ -82,6 +82,11 @@ impl WalDatabase {
         self.commits.has_wal_of(place)
     }
 
+    /// Whether the WAL of `place` is gone, with commits that never reached the file.
+    pub fn has_lost_wal_of(&self, place: &WalPlace) -> Result<bool, HistoryError> {
+        self.commits.has_lost_wal_of(place)
+    }
+
     /// Goes to where it was at `place`; `false` without evidence of where that is.
     pub fn go_to(&mut self, place: &WalPlace) -> Result<bool, HistoryError> {
         self.commits.go_to(place)

@@ -18,6 +18,7 @@ impl Session {
     /// Takes what the files show, works on pages, and saves what is due.
     pub(crate) fn advance(&mut self) -> Result<(), ArchiveError> {
         self.catch_up()?;
+        self.outbox.check_folder()?;
         self.attend_to_findings()?;
         self.renew_base()?;
         self.add_pages(if self.lacks_image() { 4 } else { 1 })?;

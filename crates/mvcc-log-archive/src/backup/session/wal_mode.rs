@@ -99,7 +99,8 @@ impl Session {
             if !is_behind && self.has_pages_of(&mut database, &reached)? {
                 return self.go_on(database, reached).map(Some);
             }
-            is_behind = is_behind && !database.go_to(&reached.place)?;
+            is_behind = database.has_lost_wal_of(&reached.place)?
+                || (is_behind && !database.go_to(&reached.place)?);
         }
         let fork = self.judge_in_wal_mode(&at_end, &first_page, is_behind)?;
         let highest = self.highest_archived();
