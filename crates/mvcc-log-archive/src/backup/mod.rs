@@ -46,7 +46,7 @@ pub struct BackupOptions {
     pub archive: ArchiveOptions,
     /// How long it goes on.
     pub mode: BackupMode,
-    /// How often the archive gets new commits; every 400 ms by default.
+    /// How often the archive gets new commits; every 400 ms by default, and at least every hour.
     pub interval: Duration,
     /// Look at the files this often instead of waking on file events, which network file systems lack.
     pub poll: Option<Duration>,

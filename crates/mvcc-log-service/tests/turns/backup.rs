@@ -1,4 +1,5 @@
 use std::fs;
+use std::time::Duration;
 
 use mvcc_log_archive::{Outlook, Pause, list};
 use mvcc_log_history::Next;
@@ -34,7 +35,7 @@ fn a_checkpoint_does_not_wait_for_a_long_interval() {
     let mut script = script();
     add_row(add_row(&mut script, 1, 1).checkpoint(Checkpoint::Whole), 2, 1)
         .checkpoint(Checkpoint::Whole);
-    let mut site = Site::new(&script, |options| options.interval = ms(3_600_000));
+    let mut site = Site::new(&script, |options| options.interval = Duration::MAX);
 
     // One that is held has its frames saved before it begins.
     site.engine.advance(1);
