@@ -134,8 +134,7 @@ pub(crate) fn merge(
         last: last.numbers().last,
     };
     let failed = ArchiveError::io(archive.path());
-    let mut merger =
-        Merger { archive, builder: SegmentBuilder::new().map_err(&failed)?, frames: None };
+    let mut merger = Merger { archive, builder: SegmentBuilder::default(), frames: None };
     for segment in inputs {
         index.kept_records(segment).try_for_each(|record| merger.add(segment, record))?;
     }

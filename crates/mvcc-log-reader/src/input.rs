@@ -8,7 +8,7 @@ use mvcc_log_format::Position;
 /// Large enough to make system calls rare, small enough to stay in the processor's cache.
 const READ_AHEAD: usize = 256 * 1024;
 /// Reads double from this, so that a short look at a log touches little memory.
-const FIRST_READ: usize = 32 * 1024;
+const FIRST_READ: usize = 4 * 1024;
 
 /// Bytes that can be read at any offset, and that may change or grow between reads.
 pub trait ReadAt: Send + Sync {

@@ -211,7 +211,6 @@ impl Recorder {
     pub(crate) fn rest(&mut self) {
         self.frames.shrink();
         self.pages.shrink();
-        self.segments.builder.rest();
     }
 
     pub(crate) fn has_unsaved(&self) -> bool {

@@ -26,8 +26,8 @@ pub(crate) struct Setup {
 
 impl Recorder {
     /// A recorder for a new archive.
-    pub(crate) fn new(setup: &Setup) -> Result<Self, ArchiveError> {
-        Ok(Self::storing_in(Segments::after(None, (0, 0), setup)?, setup))
+    pub(crate) fn new(setup: &Setup) -> Self {
+        Self::storing_in(Segments::after(None, (0, 0), setup), setup)
     }
 
     fn storing_in(segments: Segments, setup: &Setup) -> Self {
@@ -64,7 +64,7 @@ impl Recorder {
     ) -> Result<(Self, Option<HistoryError>), ArchiveError> {
         let index = archive.index()?;
         let end = (index.last_segment, index.last_label().map_or(0, |last| last.writer));
-        let mut recorder = Self::storing_in(Segments::after(index.id(), end, setup)?, setup);
+        let mut recorder = Self::storing_in(Segments::after(index.id(), end, setup), setup);
         let head = index.head();
         let lineages = index.lineage.into_iter().chain(head.and_then(|head| head.lineage));
         recorder.lineage = lineages.rev().max_by_key(|it| it.timeline);
@@ -105,7 +105,7 @@ impl Recorder {
             && head.file.zip(opening.stamp()).is_some_and(|(then, now)| then.is_same_state(&now));
         let Some(image) = head.image.filter(|_| is_unchanged) else { return Ok(None) };
         let segments =
-            Segments::after(Some(label.archive), (label.numbers.last, label.writer), setup)?;
+            Segments::after(Some(label.archive), (label.numbers.last, label.writer), setup);
         let mut recorder = Self::storing_in(segments, setup);
         (recorder.lineage, recorder.file, recorder.last_sequence) =
             (head.lineage, head.file, head.sequence);

@@ -44,12 +44,8 @@ pub(super) struct Segments {
 
 impl Segments {
     /// Goes on after segment `last` of the archive with this id, which `follows` has written.
-    pub(super) fn after(
-        archive: Option<u64>,
-        (last, follows): (u64, u64),
-        setup: &Setup,
-    ) -> Result<Self, ArchiveError> {
-        Ok(Self {
+    pub(super) fn after(archive: Option<u64>, (last, follows): (u64, u64), setup: &Setup) -> Self {
+        Self {
             out: setup.out.clone(),
             staging: setup.staging.clone(),
             last: None,
@@ -58,10 +54,10 @@ impl Segments {
             first: (last + 1, follows),
             lacks_guard: setup.staging.is_none(),
             next: last + 1,
-            builder: SegmentBuilder::new().map_err(ArchiveError::io(setup.out.location()))?,
+            builder: SegmentBuilder::default(),
             unsaved: VecDeque::new(),
             unsaved_len: 0,
-        })
+        }
     }
 
     fn label(&self, number: u64, head: Option<Head>) -> Label {
@@ -168,7 +164,7 @@ fn is_short(builder: &SegmentBuilder) -> bool {
 }
 
 fn copy_of(builder: &SegmentBuilder) -> io::Result<SegmentBuilder> {
-    let mut copy = SegmentBuilder::new()?;
+    let mut copy = SegmentBuilder::default();
     copy.append(builder).map(|()| copy)
 }
 

@@ -25,7 +25,7 @@ pub fn place_guard(store: &dyn Store, archive: u64) -> io::Result<()> {
     if store.has(&GUARD.name())? {
         return Ok(());
     }
-    let mut builder = SegmentBuilder::new()?;
+    let mut builder = SegmentBuilder::default();
     let begin = Begin {
         sequence: GUARD.first,
         time: Time(u64::MAX),

@@ -1,11 +1,13 @@
 //! A segment: one object of formats 2 and 3. It has blobs, then the lists of its pages, then its contents, then a footer.
 
+use std::cell::RefCell;
 use std::io::{self, Write};
 use std::sync::Arc;
 
 use mvcc_log_format::checksum;
 use mvcc_log_reader::ReadAt;
 use serde::{Deserialize, Serialize};
+use zstd::bulk::Compressor;
 
 use super::guard::GUARD;
 use super::record::{Blob, Head, Record};
@@ -222,34 +224,30 @@ pub(super) fn unpack(
     }
 }
 
+/// Each thread has one compressor, since its tables are too large for every open archive to keep its own.
+fn compress(bytes: &[u8]) -> io::Result<Vec<u8>> {
+    thread_local!(static COMPRESSOR: RefCell<Compressor<'static>> = RefCell::default());
+    COMPRESSOR.with_borrow_mut(|compressor| {
+        compressor.set_compression_level(COMPRESSION_LEVEL)?;
+        compressor.compress(bytes)
+    })
+}
+
 /// Puts one segment together after another.
 pub struct SegmentBuilder {
     blobs: Spool,
     lists: Vec<u8>,
     /// The records so far.
     pub records: Vec<Record>,
-    compressor: zstd::bulk::Compressor<'static>,
+}
+
+impl Default for SegmentBuilder {
+    fn default() -> Self {
+        Self { blobs: Spool::sealed(MEMORY_LEN), lists: Vec::new(), records: Vec::new() }
+    }
 }
 
 impl SegmentBuilder {
-    /// An empty segment.
-    pub fn new() -> io::Result<Self> {
-        let compressor = zstd::bulk::Compressor::new(COMPRESSION_LEVEL)?;
-        Ok(Self {
-            blobs: Spool::sealed(MEMORY_LEN),
-            lists: Vec::new(),
-            records: Vec::new(),
-            compressor,
-        })
-    }
-
-    /// Frees the compressor's tables.
-    pub fn rest(&mut self) {
-        if let Ok(fresh) = zstd::bulk::Compressor::new(COMPRESSION_LEVEL) {
-            self.compressor = fresh;
-        }
-    }
-
     /// The bytes stored so far.
     pub fn stored_len(&self) -> u64 {
         self.blobs.len()
@@ -257,7 +255,7 @@ impl SegmentBuilder {
 
     /// Adds a blob.
     pub fn add(&mut self, bytes: &[u8], is_compressed: bool) -> io::Result<Blob> {
-        let compressed = is_compressed.then(|| self.compressor.compress(bytes)).transpose()?;
+        let compressed = is_compressed.then(|| compress(bytes)).transpose()?;
         let stored = compressed.as_deref().unwrap_or(bytes);
         if bytes.len().max(stored.len()) > MAX_BLOB_LEN {
             return Err(io::Error::other(format!(

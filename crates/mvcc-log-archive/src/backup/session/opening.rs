@@ -91,7 +91,7 @@ impl Session {
                 };
                 let recorder = match (&own_end, &opening) {
                     (Some(label), Ok(opening)) => Recorder::after(label, opening, &setup)?,
-                    (None, Ok(opening)) if is_new(opening) => Some(Recorder::new(&setup)?),
+                    (None, Ok(opening)) if is_new(opening) => Some(Recorder::new(&setup)),
                     _ => None,
                 };
                 session.recorder = Some(recorder.ok_or(error)?);
