@@ -14,7 +14,7 @@ use crate::random;
 /// The empty object by which `verify` asks a backup to read everything back.
 const SUSPECT: &str = "suspect";
 /// One step reads back so many bytes, and so many objects of a remote store.
-const STEP_LEN: u64 = 8 << 20;
+const STEP_LEN: u64 = 4 << 20;
 const REMOTE_STEP_OBJECTS: usize = 2;
 const FOLDER_STEP_OBJECTS: usize = 256;
 /// A pass over the archive begins no more often than this.
