@@ -91,6 +91,16 @@ impl Commit<'_> {
     }
 }
 
+/// What the WAL has around the last frame that was taken.
+struct WalEnd {
+    /// Whether it still has that frame.
+    is_intact: bool,
+    /// Whether it has just got a later one.
+    has_more: bool,
+    /// The WAL's stamp, if that frame was its last write.
+    last_write: Option<FileStamp>,
+}
+
 pub(super) struct Commits {
     pub(super) database: PathBuf,
     wal_paths: Vec<PathBuf>,
@@ -262,19 +272,19 @@ impl Commits {
             return Ok(true);
         }
         if header == self.header && (header.is_some() || is_untouched) {
-            let is_newer = self.ends_in_commit_after(&stamp).map_err(&failed)?;
-            let (has_end, has_more) = self.look_at_end().map_err(&failed)?;
+            let end = self.look_at_end().map_err(&failed)?;
             if self.present_header()? != header {
                 return Ok(true);
             }
-            if !has_end {
+            if !end.is_intact {
                 return gap("the WAL no longer has a commit that it had");
             }
             self.stamp = stamp;
+            let is_newer = end.last_write.is_some_and(|it| it.is_written_after(&stamp));
             self.place.is_ahead_of_file = is_newer || (is_untouched && self.place.is_ahead_of_file);
             self.place.file = Some(stamp).filter(|_| is_untouched || is_trusted);
             self.shared.keep_locks(self.may_lock, self.place.file.is_some());
-            self.is_expecting = self.place.file.is_none() || (has_more && limit != u64::MAX);
+            self.is_expecting = self.place.file.is_none() || (end.has_more && limit != u64::MAX);
             return Ok(false);
         }
         if is_untouched && self.place.is_ahead_of_file {
@@ -298,30 +308,19 @@ impl Commits {
         Ok(true)
     }
 
-    /// Whether the WAL's last write is the last commit that was taken, and is later than the file's.
-    fn ends_in_commit_after(&self, file: &FileStamp) -> io::Result<bool> {
-        let (Some(wal), Some(header), Some((_, offset, _))) =
-            (&self.wal, self.header, self.place.end)
-        else {
-            return Ok(false);
-        };
-        let (written, mut next) = (FileStamp::new(&wal.metadata()?), [0; FRAME_HEADER_LEN]);
-        wal.read_fully_at(&mut next, offset)?;
-        Ok(offset > HEADER_LEN as u64 && !header.owns(&next) && written.is_written_after(file))
-    }
-
-    /// Whether the WAL still has the last frame that was taken, and whether it has just got a later one.
-    fn look_at_end(&self) -> io::Result<(bool, bool)> {
+    fn look_at_end(&self) -> io::Result<WalEnd> {
         let (Some(wal), Some(header), Some((_, offset, checksum))) =
             (&self.wal, self.header, self.place.end)
         else {
-            return Ok((true, false));
+            return Ok(WalEnd { is_intact: true, has_more: false, last_write: None });
         };
+        // Taken before the frames are read, so that it is never the stamp of a frame that was not seen.
+        let stamp = FileStamp::new(&wal.metadata()?);
         let frame_at = |offset| {
             let mut frame = [0; FRAME_HEADER_LEN];
             wal.read_fully_at(&mut frame, offset).map(|_| header.owns(&frame).then_some(frame))
         };
-        let has_end = match offset.checked_sub(header.frame_len() as u64) {
+        let is_intact = match offset.checked_sub(header.frame_len() as u64) {
             Some(last) => frame_at(last)?.is_some_and(|frame| stored_checksum(&frame) == checksum),
             None => true,
         };
@@ -329,7 +328,9 @@ impl Commits {
             let written_at = wal.metadata().and_then(|it| it.modified());
             written_at.is_ok_and(|at| at.elapsed().unwrap_or_default() < TIME_TO_PUBLISH)
         };
-        Ok((has_end, frame_at(offset)?.is_some() && is_recent()))
+        let has_next = frame_at(offset)?.is_some();
+        let last_write = (offset > HEADER_LEN as u64 && !has_next).then_some(stamp);
+        Ok(WalEnd { is_intact, has_more: has_next && is_recent(), last_write })
     }
 
     /// Whether the file still shows how the old WAL ended. A limit on its size cuts it off within a frame.
@@ -342,7 +343,7 @@ impl Commits {
         let len = wal.size()?;
         let is_uncut = len == offset || len >= offset + header.frame_len() as u64;
         let is_same_file = WalHeader::read(wal)?.is_some_and(|now| now.follows(&header));
-        Ok(offset > HEADER_LEN as u64 && is_uncut && is_same_file && self.look_at_end()?.0)
+        Ok(offset > HEADER_LEN as u64 && is_uncut && is_same_file && self.look_at_end()?.is_intact)
     }
 
     /// Visits the commits of one window that end by `limit`, or else one long commit.
