@@ -29,7 +29,6 @@ const PAUSE_IN_NEEDED_BASE: Duration = Duration::from_millis(1);
 const MEGABYTES_BEFORE_APPLICATION: u32 = 32;
 /// A backup keeps its buffers only while its work comes closer together than this.
 const QUIET_BEFORE_REST: Duration = Duration::from_secs(1);
-const LONGEST_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// Keeps a live database's history in an archive. `mvcc-log-service` drives it.
 ///
@@ -102,7 +101,7 @@ impl Backup {
             database: database.to_owned(),
             destination: Destination::new(store, options, Arc::new(wake)),
             options: BackupOptions {
-                interval: options.interval.min(LONGEST_INTERVAL),
+                interval: options.interval.min(BackupOptions::LONGEST_INTERVAL),
                 ..options.clone()
             },
             session: None,

@@ -114,6 +114,9 @@ impl Default for BackupOptions {
 }
 
 impl BackupOptions {
+    /// A longer [`interval`](Self::interval) counts as this.
+    pub const LONGEST_INTERVAL: Duration = Duration::from_secs(3600);
+
     /// Once, with no key.
     pub fn new() -> Self {
         Self::default()

@@ -113,7 +113,7 @@ impl BackupArgs {
 }
 
 fn parse_interval(text: &str) -> Result<Duration, &'static str> {
-    let allowed = Duration::from_millis(10)..=Duration::from_secs(3600);
+    let allowed = Duration::from_millis(10)..=BackupOptions::LONGEST_INTERVAL;
     let interval = parse_age(text).ok().filter(|interval| allowed.contains(interval));
     interval.ok_or("give a time from 10ms to 1h with its unit, like 400ms, 10s or 5m")
 }
